@@ -1,0 +1,90 @@
+"""Write sharding, adapter and checkpoint code once, for every PyTorch training backend.
+
+The names in ``__all__`` are the public interface. Each is imported on first use, so importing
+this package imports no framework.
+"""
+
+__version__ = "0.1.0"
+
+# Importing `typing` would take longer than everything else here.
+TYPE_CHECKING = False
+
+if TYPE_CHECKING:
+    from backendmap.core.backend import Backend
+    from backendmap.core.discovery import backends
+    from backendmap.core.errors import (
+        BackendImportError,
+        BackendNotInstalledError,
+        LaunchError,
+        PluginError,
+    )
+    from backendmap.core.mapping import BackendMapping
+    from backendmap.core.ownership import kind_of
+    from backendmap.layers.conversion import convert
+    from backendmap.layers.description import Description, describe
+    from backendmap.layers.state import full_state_dict, load_full_state_dict, read, write
+    from backendmap.layers.tree import detect, find
+    from backendmap.runtime.launcher import launch
+    from backendmap.runtime.session import average, device, init, rank, world_size
+    from backendmap.training.clipping import clip_grad_norm_
+    from backendmap.training.stepping import optimizer
+
+__all__ = [
+    "Backend",
+    "BackendImportError",
+    "BackendMapping",
+    "BackendNotInstalledError",
+    "Description",
+    "LaunchError",
+    "PluginError",
+    "average",
+    "backends",
+    "clip_grad_norm_",
+    "convert",
+    "describe",
+    "detect",
+    "device",
+    "find",
+    "full_state_dict",
+    "init",
+    "kind_of",
+    "launch",
+    "load_full_state_dict",
+    "optimizer",
+    "rank",
+    "read",
+    "world_size",
+    "write",
+]
+
+_HOMES = {
+    "core.backend": ("Backend",),
+    "core.discovery": ("backends",),
+    "core.errors": ("BackendImportError", "BackendNotInstalledError", "LaunchError", "PluginError"),
+    "core.mapping": ("BackendMapping",),
+    "core.ownership": ("kind_of",),
+    "layers.conversion": ("convert",),
+    "layers.description": ("Description", "describe"),
+    "layers.state": ("full_state_dict", "load_full_state_dict", "read", "write"),
+    "layers.tree": ("detect", "find"),
+    "runtime.launcher": ("launch",),
+    "runtime.session": ("average", "device", "init", "rank", "world_size"),
+    "training.clipping": ("clip_grad_norm_",),
+    "training.stepping": ("optimizer",),
+}
+
+if not TYPE_CHECKING:
+    # Python binds a subpackage to its parent when it is first imported, which would later hide
+    # the function `backends`. Have that happen now, and undo it.
+    __import__(f"{__name__}.backends")
+    globals().pop("backends", None)
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                module = __import__(f"{__name__}.{home}", fromlist=[name])
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""The built-in backends. They are reached by dotted path, as a plugin is."""

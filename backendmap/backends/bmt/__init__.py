@@ -1,0 +1,34 @@
+"""BMTrain and ModelCenter."""
+
+from backendmap.core.backend import Backend
+
+
+def _norm_kind(layer: object) -> str:
+    # Without a bias, ModelCenter's LayerNorm is an RMS norm. Reading `layer.bias` would gather.
+    return "rms_norm" if vars(layer).get("_parameters", {}).get("bias") is None else "layer_norm"
+
+
+BACKEND = Backend(
+    {
+        "linear": "model_center.layer.Linear",
+        "layer_norm": "model_center.layer.LayerNorm",
+        "module": "bmtrain.DistributedModule",
+        "parameter": "bmtrain.DistributedParameter",
+        "embedding": "model_center.layer.Embedding",
+        "rms_norm": "model_center.layer.LayerNorm",
+    },
+    also={
+        "linear": [
+            "bmtrain.nn.Linear",
+            "bmtrain.nn.ColumnParallelLinear",
+            "bmtrain.nn.RowParallelLinear",
+        ],
+        "embedding": ["bmtrain.nn.VPEmbedding"],
+        "module": ["bmtrain.Block", "bmtrain.TransformerBlockList"],
+    },
+    decide={"model_center.layer.LayerNorm": _norm_kind},
+    wraps_torch=True,
+    packages={"bmtrain": "bmtrain", "model_center": "model-center"},
+    _storage="backendmap.backends.bmt.storage.STORAGE",
+    _runtime="backendmap.backends.bmt.runtime.RUNTIME",
+)

@@ -1,0 +1,1 @@
+"""Names: backends, their classes and type checks. Imports no framework."""

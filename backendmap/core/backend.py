@@ -1,0 +1,72 @@
+"""The declaration of a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from backendmap.core.paths import path_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import Any
+
+
+class Backend:
+    """What a backend calls its classes. Making one imports nothing.
+
+    Args:
+        classes: kind to the canonical class, or its dotted path.
+        also: kind to the dotted paths of further classes of that kind. One ``*`` in a path
+            stands for any text, and is matched against where a class is defined.
+        decide: for a class that serves several kinds, its dotted path to a function that
+            returns the kind of an instance.
+        wraps_torch: whether the backend makes subclasses of plain layers. If so, an object that
+            is both its ``module`` and a plain linear is its ``linear``, and so on.
+        packages: import name to pip name, for what the backend needs installed.
+    """
+
+    # Not a dataclass: importing `dataclasses` would double the time to make a mapping.
+    __slots__ = ("_also", "_classes", "_decide", "_packages", "_runtime", "_storage", "_wraps")
+
+    def __init__(
+        self,
+        classes: Mapping[str, str | type],
+        *,
+        also: Mapping[str, Iterable[str]] | None = None,
+        decide: Mapping[str, Callable[[Any], str]] | None = None,
+        wraps_torch: bool = False,
+        packages: Mapping[str, str] | None = None,
+        _storage: str | None = None,
+        _runtime: str | None = None,
+    ) -> None:
+        if not isinstance(classes, Mapping) or not classes:
+            raise TypeError(f'Expected a dict {{kind: "dotted.path"}}, found {classes!r}.')
+        self._classes = {
+            checked_kind(kind): target if isinstance(target, type) else path_of(target)
+            for kind, target in classes.items()
+        }
+        self._also = {kind: self._further(kind, paths) for kind, paths in (also or {}).items()}
+        self._decide = {path_of(path): choose for path, choose in (decide or {}).items()}
+        self._wraps = wraps_torch
+        self._packages = dict(packages or {})
+        self._storage = _storage
+        self._runtime = _runtime
+
+    def _further(self, kind: str, paths: Iterable[str]) -> tuple[str, ...]:
+        if kind not in self._classes:
+            raise ValueError(f"`also` names the kind {kind!r}, which `classes` lacks. Add it there.")
+        listed = [paths] if isinstance(paths, str) else paths
+        return tuple(
+            path if isinstance(path, str) and path.count("*") == 1 else path_of(path)
+            for path in listed
+        )
+
+    def __repr__(self) -> str:
+        return f"Backend({self._classes!r})"
+
+
+def checked_kind(kind: object) -> str:
+    if not isinstance(kind, str) or not kind:
+        raise TypeError(f'Expected a kind such as "linear", found {kind!r}.')
+    return kind

@@ -1,0 +1,58 @@
+"""From a backend's name to its declaration: built in, or else an entry point."""
+
+from __future__ import annotations
+
+from backendmap.core.backend import Backend
+from backendmap.core.paths import resolve
+
+PLAIN = "hf"
+"""The backend of plain PyTorch, on which every other one is defined."""
+
+BUILT_IN = {
+    PLAIN: "backendmap.backends.hf.BACKEND",
+    "bmt": "backendmap.backends.bmt.BACKEND",
+}
+
+loaded: dict[str, Backend] = {}
+
+
+def backends() -> list[str]:
+    """Return the names of the built-in backends and the installed plugins. Imports none."""
+    from backendmap.core import plugins
+
+    return [*BUILT_IN, *sorted(plugins.scan().keys() - BUILT_IN.keys())]
+
+
+def declaration(name: str) -> Backend:
+    """Return the backend called ``name``, importing no other."""
+    if not isinstance(name, str):
+        raise ValueError(_unknown(name))
+    if name not in loaded:
+        loaded.setdefault(name, _load(name))
+    return loaded[name]
+
+
+def _load(name: str) -> Backend:
+    if name in BUILT_IN:
+        return resolve(BUILT_IN[name], name, {})
+
+    from backendmap.core import plugins
+
+    claims = plugins.scan().get(name)
+    if not claims:
+        raise ValueError(_unknown(name))
+    return plugins.load(name, claims)
+
+
+def _unknown(name: object) -> str:
+    known = backends()
+    return f"Unknown backend {name!r}. {choices(name, known)}"
+
+
+def choices(given: object, known: list[str]) -> str:
+    """Return the sentences that list ``known`` and point at the one nearest to ``given``."""
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(str(given).strip().lower()[:200], known, n=1, cutoff=0.4)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"Known: {', '.join(known) or 'none'}.{hint}"

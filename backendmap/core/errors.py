@@ -1,0 +1,17 @@
+"""The exceptions that callers may want to tell apart."""
+
+
+class BackendNotInstalledError(ModuleNotFoundError):
+    """A package that the backend needs is absent. The message gives the install command."""
+
+
+class BackendImportError(ImportError):
+    """The backend's package is present but does not load. ``__cause__`` is the real fault."""
+
+
+class PluginError(ImportError):
+    """An entry point is broken, stale or claimed twice. The message names its distribution."""
+
+
+class LaunchError(RuntimeError):
+    """A rank started by ``launch`` raised or died. The message holds that rank's traceback."""

@@ -1,0 +1,241 @@
+"""BackendMapping: a backend's classes under abstract names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from sys import modules
+
+from backendmap.core.backend import checked_kind
+from backendmap.core.discovery import PLAIN, choices, declaration
+from backendmap.core.matching import Match, distance
+from backendmap.core.paths import path_of, resolve
+from backendmap.core.watched import WatchedDict
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+# Some frameworks make a class for each module, and a cache must not keep them all alive.
+_CACHED_CLASSES = 4096
+
+
+class BackendMapping(Mapping[str, type]):
+    """Maps a kind such as ``"linear"`` to a backend's class, which is imported on first use.
+
+    Attributes:
+        backend: the backend's name.
+        backend_mapping: kind to dotted path. Assigning to a kind replaces its classes.
+        registered: kind to class, for those loaded so far.
+    """
+
+    def __init__(self, backend: str) -> None:
+        self.backend = backend
+        self._declared = declared = declaration(backend)
+        self._plain = BackendMapping(PLAIN) if declared._wraps else None
+        self._paths = WatchedDict(
+            {kind: path_of(target) for kind, target in declared._classes.items()}, self._repath
+        )
+        # Classes that were handed over as objects, and so may have no importable path.
+        self._given = {kind: c for kind, c in declared._classes.items() if isinstance(c, type)}
+        self._registered = WatchedDict(self._given, self._reclass)
+        self._also: dict[str, tuple[str | type, ...]] = dict(declared._also)
+        self._forget()
+
+    @property
+    def backend_mapping(self) -> dict[str, str]:
+        return self._paths
+
+    @backend_mapping.setter
+    def backend_mapping(self, paths: Mapping[str, str]) -> None:
+        _assign(self._paths, paths)
+
+    @property
+    def registered(self) -> dict[str, type]:
+        return self._registered
+
+    @registered.setter
+    def registered(self, classes: Mapping[str, type]) -> None:
+        _assign(self._registered, classes)
+
+    def load(self, model_type: str) -> type:
+        """Return the canonical class of a kind, importing it if need be.
+
+        Raises:
+            KeyError: the backend has no such kind.
+            BackendNotInstalledError: its package is absent.
+            BackendImportError: its package is present, but does not import.
+        """
+        if model_type in self._registered:
+            return self._registered[model_type]
+        path = path_of(self._path(model_type))
+        cls = resolve(path, self.backend, self._declared._packages)
+        if not isinstance(cls, type):
+            raise TypeError(
+                f"Backend {self.backend!r} maps {model_type!r} to {path}, "
+                f"which is a {type(cls).__name__}. Name a class."
+            )
+        dict.__setitem__(self._registered, model_type, cls)
+        self._forget()
+        return cls
+
+    def check_type(self, module: object, expect_type: str) -> bool:
+        """Whether ``module`` is an instance of any class of this kind. Never imports."""
+        try:
+            answer = self._answers[expect_type][type(module)]
+        except KeyError:
+            pass
+        else:
+            if answer is True:
+                return True
+            # A miss is stored as the number of imported modules: an import may overturn it.
+            if answer == len(modules):
+                return False
+            if type(answer) is not int:
+                return answer(module)
+        return self._check_afresh(module, expect_type)
+
+    def _check_afresh(self, obj: object, kind: str) -> bool:
+        answers, imported = self._answers, len(modules)
+        own = self._match(type(obj), kind)
+        matches = [own, *self._wrapped(obj, kind)]
+        tests = [test for match in matches for _, test in match.tests]
+        known = _bounded(answers.setdefault(kind, {}))
+        if any(match.base is not None for match in matches):
+            known[type(obj)] = True
+            return True
+        if not tests and all(match.settled for match in matches):
+            known[type(obj)] = imported
+        elif len(tests) == 1 and all(match.complete for match in matches):
+            known[type(obj)] = tests[0]
+        return any(test(obj) for test in tests)
+
+    def kind_of(self, obj: object) -> str | None:
+        """Return the most specific kind of ``obj`` in this backend, or None. Never imports."""
+        kinds = [kind for kind in self._paths if self.check_type(obj, kind)]
+        if len(kinds) > 1 and "module" in kinds:
+            kinds.remove("module")
+        if len(kinds) > 1:
+            kinds.sort(key=lambda kind: min(distance(type(obj), b) for b in self._bases(obj, kind)))
+        return kinds[0] if kinds else None
+
+    def register(self, kind: str, target: str | type) -> None:
+        """Make ``target``, a class or its dotted path, the canonical class of ``kind``.
+
+        Only this instance changes. Classes that were of that kind still pass ``check_type``.
+        """
+        path = path_of(target)
+        former = self._targets(kind) if checked_kind(kind) in self._paths else ()
+        self._paths[kind] = path
+        if isinstance(target, type):
+            self._registered[kind] = target
+        self._also[kind] = former
+        self._forget()
+
+    def build(self, kind: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Return a new, initialised layer. The arguments are those of torch.nn's class.
+
+        A class that was registered here, or comes from a names-only plugin, gets the arguments
+        as they are.
+        """
+        cls = self.load(kind)
+        declared = self._declared
+        if declared._storage is None or declared._classes.get(kind) != self._targets(kind)[0]:
+            return cls(*args, **kwargs)
+        storage = resolve(declared._storage, self.backend, declared._packages)
+        return storage.build(kind, cls, *args, **kwargs)
+
+    def _path(self, kind: str) -> str:
+        if kind not in self._paths:
+            known = choices(kind, list(self._paths))
+            raise KeyError(f"Backend {self.backend!r} has no kind {kind!r}. {known}")
+        return self._paths[kind]
+
+    def _targets(self, kind: str) -> tuple[str | type, ...]:
+        return self._given.get(kind) or path_of(self._path(kind)), *self._also.get(kind, ())
+
+    def _match(self, cls: type, kind: str) -> Match:
+        matches, imported = self._matches, len(modules)
+        stamp, match = matches.get((cls, kind), (0, None))
+        if match is None or stamp != imported:
+            match = Match(cls, kind, self._targets(kind), self._declared._decide)
+            if match.settled:
+                _bounded(matches)[cls, kind] = imported, match
+        return match
+
+    def _wrapped(self, obj: object, kind: str) -> list[Match]:
+        """Return the match as a plain layer, if ``obj`` is one that this backend subclassed."""
+        plain = self._plain
+        if plain is None or kind in ("module", "parameter") or kind not in plain:
+            return []
+        if "module" not in self._paths or not self.check_type(obj, "module"):
+            return []
+        return [plain._match(type(obj), kind)]
+
+    def _bases(self, obj: object, kind: str) -> list[type]:
+        """Return the classes through which ``obj`` is of this kind."""
+        matches = [self._match(type(obj), kind), *self._wrapped(obj, kind)]
+        return [base for match in matches if (base := match.base_of(obj)) is not None]
+
+    def _forget(self) -> None:
+        # New dicts, so that a check under way in another thread fills the old ones.
+        self._matches: dict[tuple[type, str], tuple[int, Match]] = {}
+        self._answers: dict[str, dict[type, Any]] = {}
+
+    def _repath(self, kind: str) -> None:
+        dict.pop(self._registered, kind, None)
+        self._given.pop(kind, None)
+        self._also.pop(kind, None)
+        self._forget()
+
+    def _reclass(self, kind: str) -> None:
+        self._given.pop(kind, None)
+        if kind in self._registered:
+            self._given[kind] = self._registered[kind]
+        self._forget()
+
+    def __getitem__(self, kind: str) -> type:
+        return self.load(kind)
+
+    def __contains__(self, kind: object) -> bool:
+        return kind in self._paths
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, BackendMapping):
+            return self.__reduce__() == other.__reduce__()
+        return super().__eq__(other)
+
+    def __hash__(self) -> int:
+        return hash(self.backend)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Loaded classes stay out, or unpickling would import their framework.
+        return type(self), (self.backend,), (dict(self._paths), self._given, self._also)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        paths, given, also = state
+        self.backend_mapping = paths
+        self.registered = given
+        self._also = dict(also)
+        self._forget()
+
+    def __repr__(self) -> str:
+        return f"BackendMapping({self.backend!r})"
+
+
+def _assign(target: dict[str, Any], items: Mapping[str, Any]) -> None:
+    for key in target.keys() - items.keys():
+        del target[key]
+    target.update(items)
+
+
+def _bounded(cache: dict[Any, Any]) -> dict[Any, Any]:
+    if len(cache) >= _CACHED_CLASSES:
+        cache.clear()
+    return cache

@@ -1,0 +1,88 @@
+"""Which backend an object belongs to, across all of them."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+
+from backendmap.core import discovery
+from backendmap.core.discovery import BUILT_IN, PLAIN
+from backendmap.core.errors import PluginError
+from backendmap.core.mapping import BackendMapping
+from backendmap.core.matching import distance
+from backendmap.core.paths import resolve
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Literal
+
+
+@cache
+def mapping(name: str) -> BackendMapping:
+    """Return the library's own mapping of a backend, which nobody edits."""
+    return BackendMapping(name)
+
+
+def known() -> list[str]:
+    """Return the built-in backends and the plugins loaded so far, the plain one first."""
+    return list(dict.fromkeys([*BUILT_IN, *discovery.loaded]))
+
+
+@cache
+def part(name: str, which: Literal["_storage", "_runtime"]) -> Any:
+    """Return a backend's storage or runtime, importing its framework; None if it has none."""
+    declared = discovery.declaration(name)
+    path = getattr(declared, which)
+    return None if path is None else resolve(path, name, declared._packages)
+
+
+def owner_of(obj: object) -> str | None:
+    """Return the most specific backend that knows the class of ``obj``, or None."""
+    cls = type(obj)
+    for base in cls.__mro__:
+        _load_plugins_for(base.__module__)
+    plain = mapping(PLAIN)
+    claims = [
+        (distance(cls, base), name)
+        for name in known()[1:]
+        for kind in mapping(name)
+        if mapping(name).check_type(obj, kind)
+        for base in mapping(name)._bases(obj, kind)
+        # A backend that reuses a plain class has no claim on its instances.
+        if not any(base in plain._bases(obj, other) for other in plain)
+    ]
+    if claims:
+        return min(claims)[1]
+    return PLAIN if any(plain.check_type(obj, kind) for kind in plain) else None
+
+
+def classify(obj: object) -> tuple[str | None, str | None]:
+    """Return the backend and the kind of ``obj``."""
+    owner = owner_of(obj)
+    return owner, None if owner is None else mapping(owner).kind_of(obj)
+
+
+def kind_of(obj: object) -> str | None:
+    """Return the kind of ``obj`` in the most specific backend that knows it, or None.
+
+    No framework is imported. A plugin is, if it serves the package that defines the object's
+    class: see "Plugins" in docs/names.md.
+    """
+    return classify(obj)[1]
+
+
+@cache
+def _load_plugins_for(module: str) -> None:
+    package = str(module).partition(".")[0]
+    if package in ("builtins", "__main__", "backendmap") or any(
+        package in discovery.declaration(name)._packages for name in BUILT_IN
+    ):
+        return
+
+    from backendmap.core import plugins
+
+    for name in plugins.serving(package):
+        try:
+            discovery.declaration(name)
+        except PluginError as error:
+            warnings.warn(f"{error} Its classes are taken for plain ones.", stacklevel=2)

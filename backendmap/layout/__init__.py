@@ -1,0 +1,1 @@
+"""Pure geometry: which part of a tensor lies where."""

@@ -1,0 +1,1 @@
+"""Optimizer steps and clipping that equal those of a single process."""
