@@ -55,7 +55,9 @@ class Backend:
 
     def _further(self, kind: str, paths: Iterable[str]) -> tuple[str, ...]:
         if kind not in self._classes:
-            raise ValueError(f"`also` names the kind {kind!r}, which `classes` lacks. Add it there.")
+            raise ValueError(
+                f"`also` names the kind {kind!r}, which `classes` lacks. Add it there."
+            )
         listed = [paths] if isinstance(paths, str) else paths
         return tuple(
             path if isinstance(path, str) and path.count("*") == 1 else path_of(path)

@@ -51,8 +51,11 @@ def _unknown(name: object) -> str:
 
 def choices(given: object, known: list[str]) -> str:
     """Return the sentences that list ``known`` and point at the one nearest to ``given``."""
+    return f"Known: {', '.join(known) or 'none'}.{nearest(given, known)}"
+
+
+def nearest(given: object, known: list[str]) -> str:
     from difflib import get_close_matches
 
-    nearest = get_close_matches(str(given).strip().lower()[:200], known, n=1, cutoff=0.4)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return f"Known: {', '.join(known) or 'none'}.{hint}"
+    close = get_close_matches(str(given).strip().lower()[:200], known, n=1, cutoff=0.4)
+    return f" Did you mean {close[0]!r}?" if close else ""

@@ -36,7 +36,9 @@ def flat_range_boxes(shape: Sequence[int], start: int, stop: int) -> list[ShardM
     strides = [prod(shape[dim + 1 :]) for dim in range(len(shape))]
     boxes = []
     while start < stop:
-        dim = next(d for d, step in enumerate(strides) if start % step == 0 and start + step <= stop)
+        dim = next(
+            d for d, step in enumerate(strides) if start % step == 0 and start + step <= stop
+        )
         offsets = tuple(start // step % size for step, size in zip(strides, shape, strict=True))
         count = min((stop - start) // strides[dim], shape[dim] - offsets[dim])
         boxes.append(ShardMetadata(offsets, (*[1] * dim, count, *shape[dim + 1 :])))

@@ -1,0 +1,72 @@
+"""Making gradients in a Block accumulate and clear as those of plain parameters do."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import bmtrain as bmt
+import torch
+
+from backendmap.backends.bmt import group
+
+USED = "_backendmap_used"
+"""Marks a parameter that received a gradient since it was last cleared."""
+
+
+class TrackedBlock(bmt.Block):
+    """A Block that honours ``zero_grad()``.
+
+    A Block sums gradients in a buffer of its own, and each ``.grad`` is a view of that. Setting
+    ``.grad`` to None, as ``zero_grad()`` does, would leave the sum to grow step after step.
+    """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # BMTrain sets this at the start of every gather, and it offers no hook there.
+        if name == "_ready" and value:
+            _follow_parameters(self)
+        super().__setattr__(name, value)
+
+
+def track(block: Any) -> None:
+    """Make a Block that the user built honour ``zero_grad()``."""
+    if not isinstance(block, TrackedBlock):
+        object.__setattr__(block, "__class__", _tracked(type(block)))
+
+
+@cache
+def _tracked(cls: type) -> type:
+    return TrackedBlock if cls is bmt.Block else type(cls.__name__, (cls, TrackedBlock), {})
+
+
+@torch.no_grad()
+def _follow_parameters(block: Any) -> None:
+    """Bring the Block's buffers into line with what each ``.grad`` now is."""
+    for key, storage in block._storage_params.items():
+        held = [info for info in block._param_info if info["kw_name"] == key and "begin" in info]
+        for info in held:
+            if info["parameter"].grad is None:
+                setattr(info["parameter"], USED, False)
+        if storage.grad is None:
+            continue
+        group.wait_for_loader()
+        if all(info["parameter"].grad is None for info in held):
+            storage.grad = None
+            continue
+        for info in held:
+            gradient = info["parameter"].grad
+            stretch = storage.grad.narrow(0, info["begin"], *info["end"])
+            if gradient is None:
+                stretch.zero_()
+            elif gradient.data_ptr() != stretch.data_ptr():
+                stretch.copy_(gradient)
+
+
+def check_trainable(block: Any) -> None:
+    for info in block._param_info:
+        storage = block._storage_params[info["kw_name"]]
+        if info["parameter"].requires_grad and not storage.requires_grad:
+            raise RuntimeError(
+                f"{info['name']} was frozen when its Block was made, so BMTrain cannot reduce its "
+                'gradient. Convert the model to "hf", unfreeze the weight, and convert it again.'
+            )

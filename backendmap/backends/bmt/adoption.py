@@ -1,0 +1,172 @@
+"""Putting a plain model on BMTrain.
+
+``BMTrainModelWrapper`` is not used: it unties tied weights, and its Blocks drop keyword
+arguments and run a layer twice.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import bmtrain as bmt
+import torch
+from torch import nn
+
+from backendmap.backends.bmt import group
+from backendmap.backends.bmt.block import BLOCK, LayerBlock, refuse_copy
+from backendmap.layers import transfer, tree
+from backendmap.runtime.group import copy_from_first
+
+PLAIN_CLASS = "_backendmap_plain_class"
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_classes: dict[type, type] = {}
+
+
+class Adopted(bmt.DistributedModule):
+    """Mixed into the class of each module that ``adopt`` puts on BMTrain."""
+
+    __reduce_ex__ = refuse_copy
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if name in self._parameters and getattr(value, "grad_fn", None) is not None:
+            value.register_hook(_with_own_storage)
+        return value
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        # A part of a Block may be called without it, by the model's other methods or by a user.
+        block = vars(self).get(BLOCK)
+        if block is None or block._ready:
+            return super()._call_impl(*args, **kwargs)
+        return block.run(super()._call_impl, args, kwargs)
+
+
+def _with_own_storage(gradient: torch.Tensor) -> torch.Tensor:
+    # BMTrain reduces a gradient's storage from its start, and resizes it. For a slice, as
+    # torch.cat hands back, that gives wrong numbers.
+    own = gradient.storage_offset() == 0 and gradient.untyped_storage().nbytes() == gradient.nbytes
+    return gradient if own else gradient.clone(memory_format=torch.contiguous_format)
+
+
+def is_distributable(parameter: torch.Tensor) -> bool:
+    """Whether BMTrain can split it. Any other parameter stays whole on every rank."""
+    return parameter.dtype in _DTYPES and parameter.numel() > 0
+
+
+def check(model: nn.Module) -> None:
+    group.require_started()
+    for name, layer in tree.modules(model):
+        where = name or "The model"
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise TypeError(f"{where} is TorchScript. Convert the eager module.")
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (
+            layer.sparse or layer.max_norm is not None
+        ):
+            raise ValueError(
+                f"{where} is an embedding with sparse gradients or max_norm, which BMTrain's "
+                "gathered weights cannot honour. Turn that off."
+            )
+    for slot in (*tree.parameters(model), *tree.buffers(model)):
+        piece = slot.piece()
+        transfer.check_has_values(slot, piece)
+        ordinary = type(slot.raw) is nn.Parameter and slot.raw.layout == torch.strided
+        if slot.name in slot.layer._parameters and not (ordinary or piece.axes):
+            raise TypeError(
+                f"{slot.path} is a {type(slot.raw).__name__} with layout {slot.raw.layout}, and "
+                "BMTrain holds only ordinary parameters. Replace it with one."
+            )
+
+
+def distributed(parameter: torch.Tensor) -> nn.Parameter:
+    """Return this rank's stretch of a whole parameter, which must be the same on all ranks."""
+    return bmt.DistributedParameter(parameter.detach().contiguous(), parameter.requires_grad)
+
+
+def adopt(model: nn.Module, *, blocks: bool) -> nn.Module:
+    """Collective: distribute rank 0's values of whatever in ``model`` is still plain."""
+    world = group.named("comm")
+    # The originals are kept as keys, so that no id is reused while this runs.
+    replacements: dict[torch.Tensor, Any] = {}
+    for slot in (*tree.parameters(model), *tree.buffers(model)):
+        raw, is_parameter = slot.raw, slot.name in slot.layer._parameters
+        if isinstance(raw, bmt.DistributedParameter):
+            continue
+        if raw not in replacements:
+            value = raw.detach().to(world.device, copy=True).requires_grad_(raw.requires_grad)
+            copy_from_first(value, world)
+            if is_parameter and is_distributable(raw):
+                value = distributed(value)
+            elif is_parameter:
+                value = nn.Parameter(value, raw.requires_grad)
+            replacements[raw] = value
+        table: Any = slot.layer._parameters if is_parameter else slot.layer._buffers
+        table[slot.name] = replacements[raw]
+    del replacements
+    group.publish()
+
+    fresh = [layer for _, layer in tree.modules(model) if not _is_native(layer)]
+    for layer in fresh:
+        layer.__class__ = _adopted_class(type(layer))
+    if blocks:
+        for container, key in list(_layers_for_blocks(model)):
+            container._modules[key] = LayerBlock(container._modules[key])
+        group.publish()
+    return model
+
+
+def _is_native(layer: nn.Module) -> bool:
+    return isinstance(layer, bmt.DistributedModule | bmt.TransformerBlockList)
+
+
+def _adopted_class(cls: type) -> type:
+    if cls not in _classes:
+        # The same name: transformers keys tables by it, and writes it into config.json.
+        names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, PLAIN_CLASS: cls}
+        bases = (Adopted,) if cls is nn.Module else (cls, Adopted)
+        _classes[cls] = type(cls.__name__, bases, names)
+    return _classes[cls]
+
+
+def _layers_for_blocks(model: nn.Module) -> Iterator[tuple[Any, str]]:
+    """Yield the outermost entries of ModuleLists that can be gathered as a unit."""
+    uses = _uses(model)
+    seen: set[nn.Module] = set()
+    pending = [model]
+    while pending:
+        module = pending.pop()
+        if module in seen or isinstance(module, bmt.Block):
+            continue
+        seen.add(module)
+        for key, child in module.named_children():
+            if isinstance(module, nn.ModuleList) and _is_self_contained(child, uses):
+                yield module, key
+            else:
+                pending.append(child)
+
+
+def _uses(model: nn.Module) -> Counter[int]:
+    """Count the names under which each module and parameter is reached."""
+    return Counter(
+        id(part)
+        for _, layer in tree.modules(model, aliases=True)
+        for part in (layer, *layer._parameters.values())
+        if part is not None
+    )
+
+
+def _is_self_contained(layer: nn.Module, uses: Counter[int]) -> bool:
+    # A bare layer in a list is often used through its weight, and gains nothing from a Block.
+    if not layer._modules or type(layer).forward is nn.Module.forward:
+        return False
+    parameters = [slot.raw for slot in tree.parameters(layer)]
+    own = _uses(layer)
+    return (
+        bool(parameters)
+        and all(isinstance(module, Adopted) for module in layer.modules())
+        and not any(isinstance(module, bmt.Block) for module in layer.modules())
+        and all(isinstance(p, bmt.DistributedParameter) and not p._in_block for p in parameters)
+        and all(own[id(part)] == uses[id(part)] for part in (layer, *parameters))
+    )

@@ -1,0 +1,140 @@
+"""BMTrain's binding to NCCL, served by gloo for ranks on the CPU."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from datetime import timedelta
+from itertools import count
+from typing import Any, NoReturn
+from uuid import uuid4
+
+import torch
+import torch.distributed as dist
+from bmtrain.nccl import enums
+
+from backendmap.runtime import session
+from backendmap.runtime.group import Reduction, TorchGroup
+
+_DTYPES = {
+    enums.ncclInt8: torch.int8,
+    enums.ncclUint8: torch.uint8,
+    enums.ncclInt32: torch.int32,
+    enums.ncclInt64: torch.int64,
+    enums.ncclFloat16: torch.float16,
+    enums.ncclFloat32: torch.float32,
+    enums.ncclFloat64: torch.float64,
+    enums.ncclBFloat16: torch.bfloat16,
+}
+_REDUCTIONS: dict[int, Reduction] = {
+    enums.ncclSum: "sum",
+    enums.ncclAvg: "sum",
+    enums.ncclProd: "prod",
+    enums.ncclMax: "max",
+    enums.ncclMin: "min",
+}
+
+
+def _at(pointer: int, length: int, code: int) -> torch.Tensor:
+    dtype = _DTYPES[code]
+    if not length:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    memory = (ctypes.c_char * (length * dtype.itemsize)).from_address(pointer)
+    return torch.frombuffer(memory, dtype=dtype)
+
+
+class GlooBinding:
+    """Stands in for ``bmtrain.C``. As there, buffers are raw pointers and ``_`` is a stream.
+
+    The groups are not registered with torch.distributed, which BMTrain wants left unstarted.
+    """
+
+    def __init__(self, timeout: timedelta) -> None:
+        self._timeout = timeout
+        self._store, self._rank, self._size = session.rendezvous(timeout)
+        self._groups: dict[int, TorchGroup] = {}
+        self._serial = count()
+
+    def rendezvous(self, *_: Any, **__: Any) -> Iterator[tuple[dist.Store, int, int]]:
+        # Fresh keys for each start, or a second one would read the ids of the first.
+        yield dist.PrefixStore(f"start{next(self._serial)}", self._store), self._rank, self._size
+
+    def ncclGetUniqueId(self) -> bytes:
+        return uuid4().bytes
+
+    def ncclCommInitRank(self, unique_id: bytes, size: int, rank: int) -> int:
+        store = dist.PrefixStore(unique_id.hex(), self._store)
+        # BMTrain has put its own half hour on the store.
+        self._store.set_timeout(self._timeout)
+        handle = dist.ProcessGroupGloo(store, rank, size, self._timeout)
+        comm = next(self._serial)
+        self._groups[comm] = TorchGroup(handle, torch.device("cpu"))
+        return comm
+
+    def ncclCommDestroy(self, comm: int) -> None:
+        del self._groups[comm]
+
+    def ncclCommCount(self, comm: int) -> int:
+        return self._groups[comm].size
+
+    def ncclCommUserRank(self, comm: int) -> int:
+        return self._groups[comm].rank
+
+    def ncclGroupStart(self) -> None:
+        """Each call completes before it returns, so there is nothing to batch."""
+
+    ncclGroupEnd = ncclGroupStart
+
+    def ncclAllGather(self, src: int, dst: int, n: int, code: int, comm: int, _: int) -> None:
+        group = self._groups[comm]
+        group.all_gather(_at(dst, n * group.size, code), _at(src, n, code))
+
+    def ncclBroadcast(
+        self, src: int, dst: int, n: int, code: int, root: int, comm: int, _: int
+    ) -> None:
+        group, target = self._groups[comm], _at(dst, n, code)
+        if group.rank == root and src != dst:
+            target.copy_(_at(src, n, code))
+        group.broadcast(target, root)
+
+    def ncclAllReduce(
+        self, src: int, dst: int, n: int, code: int, op: int, comm: int, _: int
+    ) -> None:
+        target = _at(dst, n, code)
+        if src != dst:
+            target.copy_(_at(src, n, code))
+        self._reduced(target, op, comm)
+
+    def ncclReduce(
+        self, src: int, dst: int, n: int, code: int, op: int, root: int, comm: int, _: int
+    ) -> None:
+        total = self._reduced(_at(src, n, code).clone(), op, comm)
+        if self._groups[comm].rank == root:
+            _at(dst, n, code).copy_(total)
+
+    def ncclReduceScatter(
+        self, src: int, dst: int, n: int, code: int, op: int, comm: int, _: int
+    ) -> None:
+        group = self._groups[comm]
+        total = self._reduced(_at(src, n * group.size, code).clone(), op, comm)
+        _at(dst, n, code).copy_(total.narrow(0, n * group.rank, n))
+
+    def ncclSend(self, src: int, n: int, code: int, peer: int, comm: int, _: int) -> None:
+        self._groups[comm].send(_at(src, n, code), peer)
+
+    def ncclRecv(self, dst: int, n: int, code: int, peer: int, comm: int, _: int) -> None:
+        self._groups[comm].receive(_at(dst, n, code), peer)
+
+    def _reduced(self, tensor: torch.Tensor, op: int, comm: int) -> torch.Tensor:
+        group = self._groups[comm]
+        group.all_reduce(tensor, _REDUCTIONS[op])
+        return tensor.copy_(tensor / group.size) if op == enums.ncclAvg else tensor
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        # Launched on CPU memory, a kernel would do nothing and report nothing.
+        raise NotImplementedError(
+            f'BMTrain\'s native kernel {name} does not run with device="cpu". '
+            "Use torch's own loss and optimizer, or a GPU."
+        )

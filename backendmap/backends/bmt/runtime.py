@@ -1,0 +1,104 @@
+"""BMTrain's processes, on CUDA and NCCL or, on request, on CPUs."""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+import bmtrain as bmt
+import numpy
+import torch
+from torch import nn
+
+from backendmap.backends.bmt import adoption, cpu, gradients, group, release
+from backendmap.runtime.group import Group
+from backendmap.runtime.interface import Runtime
+
+
+class BMTrainRuntime(Runtime):
+    elementwise_optimizers = (bmt.optim.AdamOptimizer, bmt.optim.AdamOffloadOptimizer)
+
+    def choose_device(self, requested: str | None) -> str:
+        return requested or "cuda"
+
+    def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
+        tp_size, seed = options.pop("tp_size", None), options.pop("seed", None)
+        if options:
+            raise TypeError(f"BMTrain takes tp_size and seed, found {', '.join(options)}.")
+        ranks = int(os.environ.get("WORLD_SIZE", 1))
+        if tp_size is not None and (not isinstance(tp_size, int) or tp_size < 1 or ranks % tp_size):
+            raise ValueError(f"Expected a tp_size that divides {ranks} ranks, found {tp_size!r}.")
+        if bmt.config["initialized"]:
+            if device != group.device() or tp_size not in (None, bmt.config["tp_size"]):
+                raise RuntimeError(
+                    f"BMTrain already runs on {group.device()} with tp_size="
+                    f"{bmt.config['tp_size']}. Leave out your own init_distributed()."
+                )
+            return
+        if device.type == "cpu":
+            cpu.enable(timeout)
+        else:
+            torch.cuda.set_device(device)
+            if ranks == 1:
+                os.environ.setdefault("MASTER_PORT", "0")
+        with _quiet(), _same_random_state(device) if seed is None else nullcontext():
+            bmt.init_distributed(tp_size=tp_size or 1, seed=seed or 0)
+
+    def world(self) -> Group | None:
+        return group.named("comm") if "comm" in bmt.config else None
+
+    def check_adopt(self, model: nn.Module, **options: Any) -> None:
+        if options.keys() - {"blocks"} or not isinstance(options.get("blocks", True), bool):
+            raise TypeError(f"BMTrain takes blocks=True or blocks=False, found {options}.")
+        adoption.check(model)
+
+    def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
+        return adoption.adopt(model, blocks=options.get("blocks", True))
+
+    def check_release(self, name: str, module: nn.Module) -> None:
+        release.plain_form(module)
+
+    def release(self, module: nn.Module) -> None:
+        release.release(module)
+
+    def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
+        return gradients.prepare(model)
+
+    def finish_backward(self, model: nn.Module) -> None:
+        gradients.finish_backward(model)
+
+    def finish_step(self, model: nn.Module) -> None:
+        gradients.finish_step(model)
+
+
+@contextmanager
+def _same_random_state(device: torch.device) -> Iterator[None]:
+    """Undo BMTrain's seeding, so that a script draws the same numbers on every backend."""
+    states = random.getstate(), numpy.random.get_state()
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        yield
+    random.setstate(states[0])
+    numpy.random.set_state(states[1])
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep each rank's start-up banner out of the program's output."""
+    names = vars(sys.modules["bmtrain.init"])
+    banner, names["print_dict"] = names["print_dict"], lambda *_: None
+    try:
+        with warnings.catch_warnings():
+            # torch says this once, about BMTrain's code, and the user can do nothing about it.
+            warnings.filterwarnings("ignore", "TypedStorage is deprecated")
+            yield
+    finally:
+        names["print_dict"] = banner
+
+
+RUNTIME = BMTrainRuntime()

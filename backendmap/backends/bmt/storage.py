@@ -1,0 +1,73 @@
+"""How BMTrain and ModelCenter store layers."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import bmtrain as bmt
+from torch import nn
+
+from backendmap.backends.bmt import building, group
+from backendmap.core.paths import peek
+from backendmap.layers.storage import Piece, Storage
+from backendmap.layout.boxes import flat_range_boxes
+
+
+class BMTrainStorage(Storage):
+    def inner(self, module: nn.Module) -> nn.Module | None:
+        return module._module if isinstance(module, bmt.Block) else None
+
+    def scale(self, layer: nn.Module) -> float | None:
+        stated = vars(layer)
+        for path, width in (("Linear", "dim_in"), ("Embedding", "dim_model")):
+            cls = peek(f"model_center.layer.{path}")
+            if isinstance(cls, type) and isinstance(layer, cls) and stated["length_scale"]:
+                return stated[width] ** -0.5
+        return None
+
+    def piece(self, layer: nn.Module, name: str, tensor: Any) -> Piece | None:
+        if not isinstance(tensor, bmt.DistributedParameter):
+            return None
+        if bmt.config["pipe_enabled"]:
+            raise NotImplementedError(
+                "BMTrain's pipeline parallelism is not supported. Start it without pipe_size."
+            )
+        # A rank holds a flat range of its tensor-parallel slice, which is often the whole tensor.
+        sliced = tuple(tensor._original_shape)
+        start = tensor._start_partition or 0
+        stop = max(start, tensor._end_partition)
+        elements = tensor.detach().view(-1)
+        # While a Block runs, the parameter points at a gathered copy.
+        gathered = tensor.dim() != 1 or elements.numel() != stop - start
+        if gathered:
+            elements = elements[start:stop]
+
+        boxes = flat_range_boxes(sliced, start, stop)
+        chunks = elements.split([prod(box.shard_sizes) for box in boxes]) if boxes else ()
+        views = [chunk.view(box.shard_sizes) for box, chunk in zip(boxes, chunks, strict=True)]
+        axes = [group.Communicator(tensor._zero_comm, group.device())]
+        if tensor._tp_mode and (dim := tensor._tp_split_dim) >= 0:
+            axes.append(group.named("tp_comm"))
+            boxes = [box.shifted(dim, axes[-1].rank * sliced[dim]) for box in boxes]
+        return Piece(
+            tensor,
+            tuple(tensor._tp_original_shape),
+            list(zip(boxes, views, strict=True)),
+            tuple(axes),
+            flat=True,
+            locked="its Block is running on a gathered copy. Write between passes."
+            if gathered
+            else None,
+        )
+
+    def written(self, layer: nn.Module, name: str) -> None:
+        if bmt.config["initialized"]:
+            group.publish()
+
+    def build(self, kind: str, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        group.require_started()
+        return building.build(kind, cls, *args, **kwargs)
+
+
+STORAGE = BMTrainStorage()

@@ -1,0 +1,64 @@
+"""FSDP2 swaps a layer's parameter for a gathered copy, at times past the end of a forward pass."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch import nn
+
+# Weak on both sides, because a parameter group refers to its layers.
+_groups: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[weakref.ref[Any], int]]]
+_groups = weakref.WeakKeyDictionary()
+
+
+def manages(layer: nn.Module) -> bool:
+    return vars(layer).get("_is_fsdp_managed_module", False)
+
+
+def lookup(layer: nn.Module, name: str) -> tuple[Any, nn.Parameter] | None:
+    """Return the FSDP parameter group of a layer's weight, and the shard that it keeps."""
+    if not manages(layer):
+        return None
+    if name not in _groups.get(layer, {}):
+        _index()
+    reference, position = _groups.get(layer, {}).get(name, (None, 0))
+    group = reference and reference()
+    return None if group is None else (group, group.fsdp_params[position].sharded_param)
+
+
+def _index() -> None:
+    # A layer has no link to the module that was sharded; torch's table of those is the only way.
+    from torch.distributed._composable_state import _module_state_mapping
+
+    for state in list(_module_state_mapping.values()):
+        for group in getattr(state(), "_fsdp_param_groups", ()):
+            for position, parameter in enumerate(group.fsdp_params):
+                info = parameter._module_info
+                layers = [info.module, *info.shared_modules]
+                names = [info.param_name, *info.shared_param_names]
+                for layer, name in zip(layers, names, strict=True):
+                    _groups.setdefault(layer, {})[name] = weakref.ref(group), position
+
+
+def reshard(layer: nn.Module, name: str) -> None:
+    """Drop the gathered copy of a weight, if there is one. Does not communicate."""
+    found = lookup(layer, name)
+    if found is not None and layer._parameters[name] is not found[1]:
+        found[0].reshard()
+
+
+def release(module: nn.Module) -> None:
+    """Remove FSDP2's class and marks from a module."""
+    if not manages(module):
+        return
+    from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    if isinstance(module, FSDPModule):
+        module.__class__ = type(module).__mro__[module._orig_cls_mro_index]
+    _module_state_mapping.pop(module, None)
+    _groups.pop(module, None)
+    for mark in (STATE_KEY, REGISTRY_KEY, "_is_fsdp_managed_module", "_fsdp_use_orig_params"):
+        vars(module).pop(mark, None)

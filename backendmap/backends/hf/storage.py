@@ -1,0 +1,72 @@
+"""How plain PyTorch, transformers and torch.distributed store layers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeGuard
+
+import torch
+from torch import nn
+
+from backendmap.backends.hf import fsdp
+from backendmap.core.paths import peek
+from backendmap.layers.storage import Piece, Storage
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+# Looked up without importing: an object of a class that was never imported cannot exist.
+_WRAPPERS = {
+    "torch.nn.parallel.DistributedDataParallel": "module",
+    "torch.nn.parallel.DataParallel": "module",
+    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": (
+        "_checkpoint_wrapped_module"
+    ),
+}
+_FSDP1 = "torch.distributed.fsdp.FullyShardedDataParallel"
+
+
+def _is_a(obj: object, path: str) -> bool:
+    cls = peek(path)
+    return isinstance(cls, type) and issubclass(type(obj), cls)
+
+
+def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
+    return _is_a(tensor, "torch.distributed.tensor.DTensor")
+
+
+class PlainStorage(Storage):
+    def inner(self, module: nn.Module) -> nn.Module | None:
+        if len(module._modules) != 1:
+            return None
+        if _is_a(module, _FSDP1):
+            raise NotImplementedError(
+                "FullyShardedDataParallel (FSDP1) is not supported. "
+                "Shard the model with torch.distributed.fsdp.fully_shard."
+            )
+        for path, child in _WRAPPERS.items():
+            if child in module._modules and _is_a(module, path):
+                return module._modules[child]
+        return None
+
+    def transposed(self, layer: nn.Module) -> bool:
+        return _is_a(layer, "transformers.pytorch_utils.Conv1D")
+
+    def piece(self, layer: nn.Module, name: str, tensor: torch.Tensor) -> Piece | None:
+        if name in layer._parameters and (managed := fsdp.lookup(layer, name)):
+            tensor = managed[1]
+        if not is_dtensor(tensor):
+            return None
+        from backendmap.backends.hf import dtensor
+
+        return dtensor.piece(name, tensor)
+
+    def written(self, layer: nn.Module, name: str) -> None:
+        if name in layer._parameters:
+            fsdp.reshard(layer, name)
+
+    def local(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+STORAGE = PlainStorage()

@@ -1,0 +1,17 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import typer
+
+from backendmap.cli.doctor import doctor
+from backendmap.cli.inspection import inspect
+
+app = typer.Typer(
+    help="One interface to the layers and weights of every PyTorch training backend.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(doctor)
+app.command()(inspect)

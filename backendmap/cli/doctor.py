@@ -1,0 +1,99 @@
+"""`backendmap doctor`: which backends there are, and why one does not load."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Annotated, Any
+
+import importlib_metadata as metadata
+import typer
+
+from backendmap import __version__
+from backendmap.cli import output
+from backendmap.core import discovery, plugins
+from backendmap.core.errors import BackendNotInstalledError
+from backendmap.core.mapping import BackendMapping
+
+
+def doctor(
+    backend: Annotated[
+        str | None, typer.Argument(help="Check only this one, and exit with 1 if it does not load.")
+    ] = None,
+    json: output.JsonFlag = False,
+) -> None:
+    """Show each backend, where it comes from, its classes, and why any of them does not load."""
+    names = discovery.backends()
+    if backend is not None and backend not in names:
+        output.fail(f"Unknown backend {backend!r}. {discovery.choices(backend, names)}")
+    claims = plugins.scan()
+    # A framework may print when it is imported.
+    with contextlib.redirect_stdout(sys.stderr):
+        reports = [_examine(n, claims.get(n, [])) for n in names if backend in (None, n)]
+    if json:
+        output.as_json({"version": __version__, "backends": reports})
+    else:
+        for report in reports:
+            _show(report)
+    if backend is not None and reports[0]["status"] != "ok":
+        raise typer.Exit(1)
+
+
+def _examine(name: str, claims: list[metadata.EntryPoint]) -> dict[str, Any]:
+    origins = [f"{plugins.origin(entry)} ({entry.value})" for entry in claims]
+    built_in = name in discovery.BUILT_IN
+    report: dict[str, Any] = {
+        "name": name,
+        "source": f"built in, backendmap {__version__}" if built_in else ", ".join(origins),
+        "ignored_plugins": origins if built_in else [],
+        "packages": {},
+        "kinds": {},
+    }
+    errors: list[Exception] = []
+    try:
+        mapping = BackendMapping(name)
+    except ImportError as error:
+        errors.append(error)
+    else:
+        for requirement in mapping._declared._packages.values():
+            report["packages"][requirement] = _version(requirement)
+        for kind, path in mapping.backend_mapping.items():
+            report["kinds"][kind] = {"class": path, "loads": _loads(mapping, kind, errors)}
+    absent = all(isinstance(error, BackendNotInstalledError) for error in errors)
+    report["status"] = "ok" if not errors else "not installed" if absent else "broken"
+    report["errors"] = list(dict.fromkeys(map(str, errors)))
+    return report
+
+
+def _loads(mapping: BackendMapping, kind: str, errors: list[Exception]) -> bool:
+    try:
+        mapping.load(kind)
+    except (ImportError, TypeError) as error:
+        errors.append(error)
+        return False
+    return True
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _show(report: dict[str, Any]) -> None:
+    colour = {"ok": "green", "broken": "red"}.get(report["status"], "yellow")
+    output.line(f"{report['name']}: {report['status']}", f"bold {colour}")
+    output.line(f" from {report['source']}")
+    if report["packages"]:
+        versions = (f"{name} {found or '(absent)'}" for name, found in report["packages"].items())
+        output.line(f" uses {', '.join(versions)}")
+    for origin in report["ignored_plugins"]:
+        output.line(f" {origin} also claims this name, and is ignored", "yellow")
+    if report["kinds"]:
+        kinds = report["kinds"].items()
+        rows = ((kind, it["class"], "yes" if it["loads"] else "no") for kind, it in kinds)
+        output.table(("kind", "class", "loads"), rows)
+    for error in report["errors"]:
+        output.line(f" {error}", colour)
+    output.line("")

@@ -1,0 +1,76 @@
+"""`backendmap inspect`: a model's layers, logical shapes and ties."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from math import prod
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from backendmap.cli import output, skeleton
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def inspect(
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
+    json: output.JsonFlag = False,
+) -> None:
+    """Show a model's layers by kind, their logical shapes and their ties. Loads no weights."""
+    try:
+        built = skeleton.load(model)
+    except (ImportError, OSError, ValueError) as error:
+        output.fail(error)
+    except Exception as error:
+        output.fail(f"The config of {model} gives no model. {type(error).__name__}: {error}")
+    report = {"model": model, **_survey(built)}
+    if json:
+        output.as_json(report)
+    else:
+        _show(report)
+
+
+def _survey(model: nn.Module) -> dict[str, Any]:
+    from backendmap.layers import tree
+    from backendmap.layers.description import describe
+
+    layers = [
+        {"name": name, "kind": facts.kind, "class": type(layer).__name__, "shapes": facts.shapes}
+        for name, layer in tree.modules(model)
+        if (facts := describe(layer)).shapes or facts.kind != "module"
+    ]
+    names: dict[int, list[str]] = {}
+    for prefix, layer in tree.modules(model, aliases=True):
+        for slot in tree.own_parameters(prefix, layer):
+            names.setdefault(id(slot.raw), []).append(slot.path)
+    return {
+        "class": type(model).__name__,
+        "backend": tree.detect(model),
+        "parameters": sum(prod(s.piece().shape) for s in tree.untied(tree.parameters(model))),
+        "kinds": dict(Counter(layer["kind"] for layer in layers)),
+        "layers": layers,
+        "ties": [tied for tied in names.values() if len(tied) > 1],
+    }
+
+
+def _show(report: dict[str, Any]) -> None:
+    output.line(
+        f"{report['model']}: {report['class']}, {report['parameters']:,} parameters", "bold"
+    )
+    output.line(", ".join(f"{count} {kind}" for kind, count in report["kinds"].items()))
+    # Layers that differ only in their index make one row.
+    rows = Counter(
+        (
+            layer["kind"],
+            re.sub(r"(?<![^.])\d+(?![^.])", "*", layer["name"]),
+            layer["class"],
+            ", ".join(f"{name} {list(shape)}" for name, shape in layer["shapes"].items()),
+        )
+        for layer in sorted(report["layers"], key=lambda layer: layer["kind"])
+    )
+    output.table(("kind", "name", "class", "shapes", "count"), ((*r, n) for r, n in rows.items()))
+    for tied in report["ties"]:
+        output.line(f"tied: {' = '.join(tied)}")

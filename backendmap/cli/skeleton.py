@@ -1,0 +1,111 @@
+"""A Hugging Face model on the meta device, built from its config alone."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from backendmap.core.discovery import PLAIN, declaration, nearest
+from backendmap.core.paths import resolve
+
+if TYPE_CHECKING:
+    from torch import nn
+
+MAX_CONFIG_BYTES = 16 << 20
+MAX_NESTING = 32
+MAX_LAYERS = 10_000
+
+_CONFIG = "config.json"
+
+
+def _needed(path: str) -> Any:
+    return resolve(path, PLAIN, declaration(PLAIN)._packages)
+
+
+def load(source: str) -> nn.Module:
+    """Build the model that a hub name or a folder describes. No weights and no code are fetched."""
+    meta = _needed("torch.device")("meta")
+    path = _config_file(source)
+    settings = _read(path)
+    known = _needed("transformers.CONFIG_MAPPING")
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str):
+        raise ValueError(f'{path} has no "model_type". Name a model saved by transformers.')
+    settings["model_type"] = model_type = model_type.strip().lower()
+    if model_type not in known:
+        hint = nearest(model_type, list(known))
+        raise ValueError(
+            f"{path}: transformers has no model type {model_type!r}, and code that comes with a "
+            f"model is never run. Upgrade transformers if the type is new.{hint}"
+        )
+
+    import transformers
+
+    # transformers reads only UTF-8 without a byte order mark, so it gets a clean copy.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, _CONFIG).write_text(json.dumps(settings))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with meta:
+        if not config.architectures:
+            return transformers.AutoModel.from_config(config, trust_remote_code=False)
+        name = str(config.architectures[0]).strip()
+        cls = getattr(transformers, name, None)
+        if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+            raise ValueError(
+                f'{path}: transformers has no model class {name!r}. Correct "architectures", '
+                "or remove it to see the base model."
+            )
+        return cls._from_config(config)
+
+
+def _config_file(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if path.is_dir():
+        if not (path / _CONFIG).is_file():
+            raise ValueError(f"{path} has no {_CONFIG}. Name a folder from save_pretrained().")
+        return path / _CONFIG
+    if path.is_absolute() or source.startswith("."):
+        raise ValueError(f"There is no folder {source}.")
+    download = _needed("transformers.utils.cached_file")
+    try:
+        return Path(download(source.strip(), _CONFIG))
+    except Exception as error:
+        raise ValueError(
+            f"{source} is not a folder, and its {_CONFIG} did not come from the hub: {error}"
+        ) from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise ValueError(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB. Name a model's {_CONFIG}.")
+    try:
+        # Given bytes, json tells UTF-8, UTF-16 and byte order marks apart.
+        settings = json.loads(path.read_bytes())
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold a JSON object, found {type(settings).__name__}.")
+    _check_limits(path, settings, 1)
+    return settings
+
+
+def _too_deep(path: Path) -> ValueError:
+    return ValueError(f"{path} is nested more than {MAX_NESTING} levels deep.")
+
+
+def _check_limits(path: Path, value: object, depth: int) -> None:
+    if not isinstance(value, dict | list):
+        return
+    if depth > MAX_NESTING:
+        raise _too_deep(path)
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        counts_layers = str(key).endswith(("layer", "layers"))
+        if counts_layers and isinstance(item, int) and item > MAX_LAYERS:
+            raise ValueError(f"{path}: {key} is {item}, and the limit is {MAX_LAYERS}.")
+        _check_limits(path, item, depth + 1)

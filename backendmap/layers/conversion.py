@@ -1,0 +1,102 @@
+"""Moving a model between backends. Every move goes through the plain model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from backendmap.core import ownership
+from backendmap.core.discovery import PLAIN
+from backendmap.layers import transfer, tree
+from backendmap.layers.storage import Piece, Slot
+from backendmap.runtime.agreement import agreement
+from backendmap.runtime.interface import Runtime
+
+
+def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
+    """Collective if either side is sharded: put a model on a backend, and return it.
+
+    The model is changed in place, but use the result: a wrapper such as DDP is taken off.
+    ``to="hf"`` gives the plain model, whole on each rank. Ties, frozen weights, buffers and hooks
+    are kept. Gradients are not, and an optimizer must be made afterwards.
+
+    Args:
+        options: for the target. ``bmt`` takes ``blocks=False``; see docs/bmtrain.md.
+    """
+    target = _runtime(to, "to")
+    sources = [name for name in (*tree.owners(model), PLAIN) if name != to or to == PLAIN]
+    runtimes = [_runtime(name, "from") for name in sources]
+    slots = [*tree.parameters(model), *tree.buffers(model)]
+    leaving = [
+        (slot, piece)
+        for slot in slots
+        if (ownership.owner_of(slot.raw) or PLAIN) in sources
+        and _is_foreign(slot, piece := slot.piece())
+    ]
+    groups = [group for _, piece in leaving for group in piece.axes]
+    if to != PLAIN and (world := target.world()) is not None:
+        groups.append(world)
+
+    cure = "Build the same model on every rank, with the same weights frozen."
+    with agreement(groups, f"convert(to={to!r})", cure) as intent:
+        for slot, piece in leaving:
+            transfer.check_has_values(slot, piece)
+        for name, layer in tree.modules(model):
+            for runtime in runtimes:
+                runtime.check_release(name, layer)
+        target.check_adopt(model, **options)
+        intent.detail = [(s.path, s.piece().shape, s.raw.dtype, s.raw.requires_grad) for s in slots]
+
+    wholes = _gathered(leaving)
+    model = _unwrapped(model, sources)
+    for _, layer in list(tree.modules(model)):
+        for runtime in runtimes:
+            runtime.release(layer)
+    for slot, piece in leaving:
+        table: Any = slot.layer._buffers
+        if slot.name in slot.layer._parameters:
+            table = slot.layer._parameters
+        table[slot.name] = wholes[id(piece.tensor)]
+    return target.adopt(model, **options)
+
+
+def _runtime(backend: str, direction: str) -> Runtime:
+    runtime = ownership.part(backend, "_runtime")
+    if runtime is None:
+        raise NotImplementedError(
+            f"Backend {backend!r} only names its classes, so no model converts {direction} it. "
+            "Build the other model, and pass full_state_dict() to load_full_state_dict()."
+        )
+    return runtime
+
+
+def _is_foreign(slot: Slot, piece: Piece) -> bool:
+    return bool(piece.axes) or any(
+        storage.piece(slot.layer, slot.name, slot.raw) for storage in slot.storages()
+    )
+
+
+def _gathered(leaving: list[tuple[Slot, Piece]]) -> dict[int, Any]:
+    wholes: dict[int, Any] = {}
+    for slot, piece in leaving:
+        if id(piece.tensor) not in wholes:
+            whole = transfer.gather(piece)
+            if slot.name in slot.layer._parameters:
+                whole = nn.Parameter(whole, requires_grad=piece.tensor.requires_grad)
+            wholes[id(piece.tensor)] = whole
+    return wholes
+
+
+def _unwrapped(model: nn.Module, sources: list[str]) -> nn.Module:
+    """Take the wrappers of the source backends out of the tree."""
+
+    def bare(module: nn.Module) -> nn.Module:
+        *outer, inner = tree.wrappers(module)
+        return next((w for w in outer if ownership.owner_of(w) not in sources), inner)
+
+    for _, layer in list(tree.modules(model)):
+        for key, child in layer._modules.items():
+            if child is not None:
+                layer._modules[key] = bare(child)
+    return bare(model)

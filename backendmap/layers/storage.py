@@ -1,0 +1,114 @@
+"""What a backend says about its layers and weights. Nothing here communicates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.core import ownership
+from backendmap.core.discovery import PLAIN
+from backendmap.layout.boxes import ShardMetadata
+from backendmap.runtime.group import Group
+
+
+@dataclass(frozen=True)
+class Piece:
+    """This rank's part of one logical tensor.
+
+    Attributes:
+        tensor: the object that the backend keeps. Tied weights have the same one.
+        shape: that of the whole tensor, as the plain layer would store it.
+        parts: each box that this rank holds, with a view of the memory that holds it.
+        axes: the groups that the tensor is split over. Along them each element is held once.
+        flat: whether an optimizer sees a bare stretch of elements, without the tensor's shape.
+        locked: why a write would be lost just now, if it would.
+    """
+
+    tensor: torch.Tensor
+    shape: tuple[int, ...]
+    parts: Sequence[tuple[ShardMetadata, torch.Tensor]]
+    axes: tuple[Group, ...] = ()
+    flat: bool = False
+    locked: str | None = None
+
+    @classmethod
+    def whole(cls, tensor: torch.Tensor) -> Piece:
+        shape = tuple(tensor.shape)
+        return cls(tensor, shape, [(ShardMetadata((0,) * len(shape), shape), tensor.detach())])
+
+
+class Storage:
+    """A backend's storage. Where it has no answer, that of plain PyTorch is asked next."""
+
+    def inner(self, module: nn.Module) -> nn.Module | None:
+        """Return the module that ``module`` merely wraps, if it is a wrapper."""
+        return None
+
+    def transposed(self, layer: nn.Module) -> bool:
+        """Whether this linear's weight is (in, out) even in the plain model."""
+        return False
+
+    def scale(self, layer: nn.Module) -> float | None:
+        """Return the factor that the layer applies to its weight, if it has one."""
+        return None
+
+    def piece(self, layer: nn.Module, name: str, tensor: torch.Tensor) -> Piece | None:
+        """Describe ``tensor``, the raw parameter or buffer that ``layer`` keeps as ``name``."""
+        return None
+
+    def written(self, layer: nn.Module, name: str) -> None:
+        """Drop any copy that a write to the piece has outdated."""
+
+    def local(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return this rank's elements of a parameter or gradient as an ordinary tensor."""
+        return tensor
+
+    def build(self, kind: str, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a layer of ``kind``, whose canonical class is ``cls``, from torch's arguments."""
+        return cls(*args, **kwargs)
+
+
+def storages_of(obj: object) -> list[Storage]:
+    """Return the storages to ask about a module or tensor, the most specific first."""
+    names = dict.fromkeys([ownership.owner_of(obj) or PLAIN, PLAIN])
+    return [storage for name in names if (storage := ownership.part(name, "_storage"))]
+
+
+def local(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's elements of ``tensor``, which is ``parameter`` or its gradient."""
+    for storage in storages_of(parameter):
+        tensor = storage.local(tensor)
+    return tensor.detach()
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A parameter or buffer of one layer, under its logical name in the model."""
+
+    path: str
+    layer: nn.Module
+    name: str
+
+    @property
+    def raw(self) -> torch.Tensor:
+        # Attribute access would gather on some backends.
+        parameter = self.layer._parameters.get(self.name)
+        tensor = self.layer._buffers[self.name] if parameter is None else parameter
+        assert tensor is not None
+        return tensor
+
+    def storages(self) -> list[Storage]:
+        """Return the storages to ask: a plain layer may hold a backend's parameter, or reverse."""
+        both = [*storages_of(self.raw)[:-1], *storages_of(self.layer)]
+        return list(dict.fromkeys(both))
+
+    def piece(self) -> Piece:
+        raw = self.raw
+        if nn.parameter.is_lazy(raw):
+            raise ValueError(f"{self.path} has no shape yet. Run the lazy module once first.")
+        pieces = (storage.piece(self.layer, self.name, raw) for storage in self.storages())
+        return next(filter(None, pieces), None) or Piece.whole(raw)

@@ -1,0 +1,88 @@
+"""A set of ranks, and the few collectives that backendmap needs from any framework."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+Reduction = Literal["sum", "prod", "max", "min"]
+
+_REDUCTIONS = {
+    "sum": dist.ReduceOp.SUM,
+    "prod": dist.ReduceOp.PRODUCT,
+    "max": dist.ReduceOp.MAX,
+    "min": dist.ReduceOp.MIN,
+}
+
+
+class Group(ABC):
+    """Ranks that communicate. Collectives work in place, on contiguous tensors on ``device``.
+
+    Two objects for the same ranks and communicator are equal, and hash alike.
+    """
+
+    device: torch.device
+
+    @property
+    @abstractmethod
+    def rank(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> None: ...
+
+    @abstractmethod
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None: ...
+
+
+@dataclass(frozen=True)
+class TorchGroup(Group):
+    """A process group of torch.distributed. It need not be registered with the default one."""
+
+    handle: Any
+    device: torch.device
+
+    @property
+    def rank(self) -> int:
+        return self.handle.rank()
+
+    @property
+    def size(self) -> int:
+        return self.handle.size()
+
+    def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> None:
+        self.handle.allreduce([tensor], _REDUCTIONS[op]).wait()
+
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
+        self.handle.broadcast(tensor, root).wait()
+
+    def all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> None:
+        self.handle._allgather_base(whole, part).wait()
+
+    def send(self, tensor: torch.Tensor, peer: int) -> None:
+        self.handle.send([tensor], peer, 0).wait()
+
+    def receive(self, tensor: torch.Tensor, peer: int) -> None:
+        self.handle.recv([tensor], peer, 0).wait()
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the bytes of ``tensor`` in row-major order: a view, if it is contiguous."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def copy_from_first(tensor: torch.Tensor, group: Group) -> None:
+    """Collective: overwrite ``tensor``, of any dtype, strides and device, with rank 0's."""
+    if group.size > 1 and tensor.numel():
+        # A copy, so that a graph which saved the tensor on rank 0 stays valid.
+        sent = tensor.detach().to(group.device, memory_format=torch.contiguous_format, copy=True)
+        group.broadcast(as_bytes(sent))
+        tensor.data.copy_(sent)

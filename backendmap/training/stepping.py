@@ -1,0 +1,129 @@
+"""An ordinary torch optimizer whose step is the same on every backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn, optim
+
+from backendmap.layers import transfer, tree
+from backendmap.layers.storage import local
+from backendmap.runtime import session
+from backendmap.runtime.agreement import agreement
+from backendmap.runtime.group import copy_from_first
+from backendmap.runtime.interface import Runtime
+from backendmap.training import gradients
+
+OptimizerT = TypeVar("OptimizerT", bound=optim.Optimizer)
+
+_ELEMENTWISE = (
+    optim.ASGD,
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+    optim.SGD,
+)
+
+
+def optimizer(
+    model: nn.Module,
+    optimizer_class: Callable[..., OptimizerT],
+    *,
+    params: Iterable[Any] | None = None,
+    elementwise: bool = False,
+    **options: Any,
+) -> OptimizerT:
+    """Collective: return ``optimizer_class(params, **options)``, readied for the model's backend.
+
+    Each ``step()`` is collective, and equals a step of one process on the mean of the
+    data-parallel ranks' losses. Weights and buffers that every rank holds whole start from
+    rank 0's values, as under DDP.
+
+    Args:
+        params: parameters or groups of this model, as torch takes them. The default is all.
+        elementwise: vouch that an optimizer from outside torch treats each element alone, which
+            it must where a backend hands it flat stretches of the weights.
+    """
+    runtimes = gradients.runtimes_of(model)
+    cure = "Build the same model on every rank."
+    with agreement(session.everyone(), "optimizer()", cure) as intent:
+        pieces = [(slot, slot.piece()) for slot in tree.untied(tree.parameters(model))]
+        for slot, piece in pieces:
+            transfer.check_has_values(slot, piece)
+        everything = [piece.tensor for _, piece in pieces]
+        made = optimizer_class(everything if params is None else params, **options)
+        if not isinstance(made, optim.Optimizer):
+            raise TypeError(f"Expected a torch.optim.Optimizer class, found {optimizer_class!r}.")
+        held = _held(made, everything)
+        flat = [slot.path for slot, piece in pieces if piece.flat and id(piece.tensor) in held]
+        if flat and not elementwise:
+            _check_elementwise(made, runtimes, flat[0])
+        weights = gradients.prepare(model, runtimes)
+        buffers = [(slot, slot.piece()) for slot in tree.buffers(model)]
+        intent.detail = [(s.path, p.shape, p.tensor.dtype) for s, p in (*pieces, *buffers)]
+
+    for weight in weights:
+        for group in weight.copies:
+            copy_from_first(local(weight.parameter, weight.parameter), group)
+    for _, piece in buffers:
+        for group in () if piece.axes else session.everyone():
+            copy_from_first(local(piece.tensor, piece.tensor), group)
+    _attach(made, model, runtimes)
+    return made
+
+
+def _held(made: optim.Optimizer, parameters: Iterable[torch.Tensor]) -> set[int]:
+    held = {id(p) for group in made.param_groups for p in group["params"]}
+    strangers = held - {id(p) for p in parameters}
+    if strangers:
+        raise ValueError(
+            f"{len(strangers)} of the optimizer's parameters are not in the model. Make the "
+            "optimizer after convert() or any other sharding, from the model's own parameters."
+        )
+    return held
+
+
+def _check_elementwise(made: optim.Optimizer, runtimes: list[Runtime], example: str) -> None:
+    own = (cls for runtime in runtimes for cls in runtime.elementwise_optimizers)
+    if not isinstance(made, (*_ELEMENTWISE, *own)):
+        raise ValueError(
+            f"{type(made).__name__} may depend on a weight's shape or norm, but each rank holds "
+            f"only a flat stretch of {example}. Use an optimizer such as AdamW, or pass "
+            "elementwise=True if this one treats each element alone."
+        )
+
+
+def _attach(made: optim.Optimizer, model: nn.Module, runtimes: list[Runtime]) -> None:
+    def finish_backward() -> None:
+        _held(made, (weight.parameter for weight in gradients.finish(model, runtimes)))
+
+    def before(_: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            finish_backward()
+            return None
+
+        def mean_closure() -> Any:
+            loss = closure()
+            finish_backward()
+            # A line search must take the same turns on every rank.
+            return None if loss is None else session.average(loss)
+
+        if len(args) > 1:
+            return (args[0], mean_closure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": mean_closure}
+
+    def after(*_: Any) -> None:
+        for runtime in runtimes:
+            runtime.finish_step(model)
+
+    made.register_step_pre_hook(before)
+    made.register_step_post_hook(after)

@@ -1,0 +1,116 @@
+"""Fine-tune a causal language model on any backend, and save it for plain transformers.
+
+    python examples/finetune.py --backend hf
+    python examples/finetune.py --backend bmt
+
+Nothing below depends on which backend it is. The default text is the Python language reference,
+which comes with Python.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import transformers
+from rich.progress import MofNCompleteColumn, Progress
+
+import backendmap as bm
+
+
+def train(options: argparse.Namespace, batches: torch.Tensor) -> list[float]:
+    """Run on each rank. ``batches`` holds token ids as (step, sequence, position)."""
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    model.train(options.dropout)
+    model = bm.convert(model, to=options.backend)
+    optimizer = bm.optimizer(model, torch.optim.AdamW, lr=options.lr)
+
+    losses = []
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, disable=bm.rank() != 0) as progress:
+        for batch in progress.track(batches, description="Training"):
+            ids = batch[bm.rank() :: bm.world_size()].to(bm.device())
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            bm.clip_grad_norm_(model, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(bm.average(loss).item())
+            if bm.rank() == 0:
+                progress.print(f"step {len(losses)}: loss {losses[-1]:.6f}")
+
+    model = bm.convert(model, to="hf")
+    if bm.rank() == 0:
+        model.save_pretrained(options.output)
+    return losses
+
+
+def read_text(path: Path | None) -> str:
+    if path is None:
+        return "\n".join(topics[name] for name in sorted(topics))
+    data = path.read_bytes()
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 or UTF-16 ({error}). Save it as UTF-8.") from error
+
+
+def make_batches(
+    tokenizer: transformers.PreTrainedTokenizerBase, options: argparse.Namespace
+) -> torch.Tensor:
+    shape = torch.Size((options.steps, options.batch_size, options.length))
+    ids = tokenizer(read_text(options.text), verbose=False).input_ids
+    if len(ids) < shape.numel():
+        raise ValueError(
+            f"The text has {len(ids)} tokens, and this run needs {shape.numel()}. "
+            "Lower --steps, --batch-size or --length."
+        )
+    return torch.tensor(ids[: shape.numel()]).view(shape)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--backend", choices=bm.backends(), default="hf")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="hub name or folder")
+    parser.add_argument("--text", type=Path, help="a text file to train on")
+    parser.add_argument("--output", type=Path, default=Path("finetuned"))
+    parser.add_argument("--world-size", type=int, default=2)
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if GPUs suffice")
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--batch-size", type=int, default=4, help="sequences a step, on all ranks")
+    parser.add_argument("--length", type=int, default=64, help="tokens a sequence")
+    parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--dropout", action="store_true", help="losses then vary with the ranks")
+    options = parser.parse_args()
+    if min(options.world_size, options.steps, options.batch_size, options.length - 1) < 1:
+        parser.error("--world-size, --steps and --batch-size must be at least 1, --length 2")
+    if options.batch_size % options.world_size:
+        parser.error("--batch-size must be a multiple of --world-size")
+    if options.device is None:
+        options.device = "cuda" if torch.cuda.device_count() >= options.world_size else "cpu"
+    return options
+
+
+def main() -> None:
+    options = parse()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    batches = make_batches(tokenizer, options)
+    options.output.mkdir(parents=True, exist_ok=True)
+    print(f"{options.model} on {options.backend}, {options.world_size} ranks, {options.device}")
+    results = bm.launch(
+        train, options.world_size, options.backend, options.device, args=(options, batches)
+    )
+    tokenizer.save_pretrained(options.output)
+    (options.output / "losses.json").write_text(json.dumps(results[0]))
+    print(f"Saved to {options.output}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        sys.exit(f"Error: {error}")
