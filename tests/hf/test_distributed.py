@@ -1,0 +1,168 @@
+"""Replicas, DDP, FSDP2 and DTensor, on real processes."""
+
+from functools import cache
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing import assert_close
+
+import backendmap as bm
+from tests.support import contract, models
+from tests.support.oracle import assert_descends_alike, assert_same_state
+from tests.support.ranks import on_ranks
+
+
+@cache
+def mesh(*shape):
+    names = ("dp", "tp")[: len(shape)]
+    return init_device_mesh(
+        bm.device().type, shape or (bm.world_size(),), mesh_dim_names=names or None
+    )
+
+
+def replicas(model):
+    return bm.convert(model, to="hf")
+
+
+def ddp(model):
+    return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+
+def fsdp(model, over=None):
+    for layer in model.layers:
+        fully_shard(layer, mesh=over or mesh())
+    return fully_shard(model, mesh=over or mesh())
+
+
+@on_ranks("hf", 2, 3)
+@pytest.mark.parametrize("check", contract.CHECKS)
+@pytest.mark.parametrize("store", [replicas, ddp, fsdp])
+def test_data_parallel(store, check):
+    check(store(models.net()), models.net())
+
+
+@on_ranks("hf", 4)
+@pytest.mark.parametrize("check", contract.CHECKS)
+def test_hybrid_sharding(check):
+    check(fsdp(models.net(), mesh(2, 2)), models.net())
+
+
+@on_ranks("hf", 3)
+def test_a_fault_on_one_rank_raises_on_all():
+    contract.a_fault_on_one_rank_raises_on_all(fsdp(models.net()), models.net())
+
+
+def mlp():
+    torch.manual_seed(0)
+    layers = nn.Embedding(13, 7), nn.Linear(7, 12), nn.Tanh(), nn.Linear(12, 13)
+    return nn.Sequential(*layers).to(bm.device(), torch.float64)
+
+
+@on_ranks("hf", 4)
+@pytest.mark.parametrize("sharded", [False, True])
+def test_tensor_parallel_with_data_parallel(sharded):
+    grid, plain = mesh(2, 2), mlp()
+    model = parallelize_module(mlp(), grid["tp"], {"1": ColwiseParallel(), "3": RowwiseParallel()})
+    if sharded:
+        fully_shard(model, mesh=grid["dp"])
+    assert bm.describe(model[1]).out_features == 12
+    assert_descends_alike(
+        model, plain, clip=(0.01, 2), share=lambda rows: rows.chunk(2)[grid["dp"].get_local_rank()]
+    )
+    back = bm.convert(model, to="hf")
+    assert_close(back(models.batch(0)), plain(models.batch(0)))
+
+
+@on_ranks("hf", 4)
+@pytest.mark.parametrize("shape", [(7, 5), (1, 2)])
+def test_any_placement_reads_and_writes(shape):
+    choices = [Replicate(), Shard(0), Shard(1)]
+    whole = torch.arange(float(shape[0] * shape[1]), device=bm.device()).view(shape)
+    for placements in [[a, b] for a in choices for b in choices]:
+        layer = nn.Linear(shape[1], shape[0], bias=False)
+        layer.weight = nn.Parameter(distribute_tensor(whole.clone(), mesh(2, 2), placements))
+        assert bm.kind_of(layer.weight) == "parameter"
+        assert_close(bm.read(layer, "weight"), whole)
+        bm.write(layer, "weight", -whole)
+        assert_close(layer.weight.full_tensor(), -whole)
+
+
+@on_ranks("hf", 2)
+def test_a_pending_sum_is_not_read_as_a_value():
+    layer = nn.Linear(2, 2)
+    layer.bias = nn.Parameter(DTensor.from_local(torch.ones(2), mesh(), [Partial()]))
+    with pytest.raises(ValueError, match="Redistribute it"):
+        bm.read(layer, "bias")
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_transformers_under_fsdp(name):
+    model = fully_shard(models.transformer(name), mesh=mesh())
+    assert_descends_alike(model, models.transformer(name), models.transformer_loss)
+
+
+@on_ranks("hf", 2)
+def test_replicas_start_from_the_first_ranks_values():
+    model = models.net()
+    for tensor in model.state_dict().values():
+        tensor += bm.rank()
+    bm.optimizer(model, torch.optim.SGD)
+    assert_same_state(model, models.net())
+
+
+@on_ranks("hf", 2)
+def test_ranks_with_different_models_are_refused():
+    with pytest.raises(ValueError, match="same model on every rank"):
+        bm.optimizer(nn.Linear(2, 2 + bm.rank()), torch.optim.SGD)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_weight_that_one_rank_used_moves_on_all(sparse):
+    model = nn.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False, sparse=sparse)
+    optimizer = bm.optimizer(model.to(bm.device()), torch.optim.SGD, lr=1.0)
+    if bm.rank() == 1:
+        model(torch.tensor([1], device=bm.device())).sum().backward()
+    assert bm.clip_grad_norm_(model, 10).item() == 0.5
+    optimizer.step()
+    assert model.weight.tolist() == [[0.0], [-0.5]]
+
+
+@on_ranks("hf", 2)
+def test_a_weight_unfrozen_after_ddp_is_averaged_too():
+    model, plain = ddp(models.net()), models.net()
+    for net in (model.module, plain):
+        net.layers[0].down.weight.requires_grad_(True)
+    assert_descends_alike(model, plain)
+
+
+@on_ranks("hf", 2)
+def test_a_line_search_sees_the_mean_loss():
+    def search(model, optimizer, ids):
+        def closure():
+            optimizer.zero_grad()
+            loss = models.net_loss(model, ids)
+            loss.backward()
+            return loss
+
+        optimizer.step(closure=closure)
+
+    model, plain, options = mlp(), mlp(), {"max_iter": 3, "line_search_fn": "strong_wolfe"}
+    search(model, bm.optimizer(model, torch.optim.LBFGS, **options), models.mine(models.batch(0)))
+    search(plain, torch.optim.LBFGS(plain.parameters(), **options), models.batch(0))
+    assert_same_state(model, plain)
+
+
+@on_ranks("hf", 2)
+def test_init_again_is_harmless_but_cannot_change_anything():
+    bm.init("hf")
+    assert (bm.rank(), bm.world_size()) == (torch.distributed.get_rank(), 2)
+    assert bm.average(bm.rank()).item() == 0.5
+    with pytest.raises(RuntimeError, match="cannot become"):
+        bm.init("hf", tp_size=2)

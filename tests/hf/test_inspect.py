@@ -1,0 +1,68 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from backendmap.cli import app
+
+CONFIG = {
+    "model_type": "gpt2",
+    "architectures": ["GPT2LMHeadModel"],
+    "n_embd": 4,
+    "n_head": 2,
+    "n_layer": 2,
+    "n_positions": 3,
+    "vocab_size": 5,
+}
+
+
+def inspect(*arguments):
+    return CliRunner().invoke(app, ["inspect", *map(str, arguments)])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_folder_with_only_a_config_shows_logical_shapes_and_ties(tmp_path, encoding):
+    text = json.dumps(CONFIG, indent=2).replace("\n", "\r\n")
+    (tmp_path / "config.json").write_bytes(text.encode(encoding))
+    report = json.loads(inspect(tmp_path, "--json").stdout)
+    assert report["kinds"] == {"embedding": 2, "layer_norm": 5, "linear": 9}
+    assert report["ties"] == [["transformer.wte.weight", "lm_head.weight"]]
+    shapes = {layer["name"]: layer["shapes"] for layer in report["layers"]}
+    assert shapes["transformer.h.1.attn.c_attn"] == {"weight": [12, 4], "bias": [12]}
+    assert report["parameters"] == 5 * 4 + 3 * 4 + 2 * (12 * 4 * 4 + 13 * 4) + 2 * 4
+
+
+def test_a_hub_name_is_shown_with_repeated_layers_folded():
+    shown = " ".join(inspect("HuggingFaceTB/SmolLM2-135M").stdout.split())
+    assert "134,515,008 parameters" in shown
+    assert "linear model.layers.*.self_attn.k_proj Linear weight [192, 576] 30" in shown
+    assert "tied: model.embed_tokens.weight = lm_head.weight" in shown
+
+
+def test_a_model_far_too_large_for_memory_is_shown(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**CONFIG, "n_embd": 2**18}))
+    assert json.loads(inspect(tmp_path, "--json").stdout)["parameters"] > 10**12
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "has no config.json"),
+        ("{", "not valid JSON"),
+        ("[]", "must hold a JSON object"),
+        ("{}", 'no "model_type"'),
+        ('{"model_type": "lama"}', "Did you mean 'llama'"),
+        ('{"model_type": "\\u001b[2J[/red]"}', r"\x1b[2j[/red]"),
+        (json.dumps({**CONFIG, "architectures": ["pipeline"]}), "no model class 'pipeline'"),
+        (json.dumps({**CONFIG, "n_layer": 10**9}), "the limit is 10000"),
+        (json.dumps({**CONFIG, "n_embd": "four"}), "n_embd"),
+        pytest.param("[" * 100_000, "nested more than", id="deep"),
+        pytest.param(" " * (17 << 20), "over 16 MiB", id="large"),
+    ],
+)
+def test_a_bad_folder_gets_a_message_and_no_traceback(tmp_path, text, message):
+    if text is not None:
+        (tmp_path / "config.json").write_text(text)
+    result = inspect(tmp_path)
+    assert (result.exit_code, type(result.exception)) == (1, SystemExit)
+    assert message in result.stderr
