@@ -57,7 +57,7 @@ def load(source: str) -> nn.Module:
                 f'{path}: transformers has no model class {name!r}. Correct "architectures", '
                 "or remove it to see the base model."
             )
-        return cls._from_config(config)
+        return getattr(transformers, name)._from_config(config)
 
 
 def _config_file(source: str) -> Path:

@@ -162,14 +162,16 @@ def test_modelcenters_models_convert_with_equal_outputs(name):
     depths = ["num_encoder_layers", "num_decoder_layers"] if name == "T5" else ["num_layers"]
     config = getattr(zoo, f"{name}Config")(**sizes, **dict.fromkeys(depths, 2), half=False)
     model, ids = randomised(getattr(zoo, name)(config)).eval(), models.batch(0)
-    inputs = {"input_ids": ids, "length": ids.new_full((len(ids),), 4), "output_logits": True}
+    inputs = {"input_ids": ids, "length": ids.new_full((len(ids),), 4)}
+    # Bert's head is fixed to half precision.
+    inputs["output_logits"] = name != "Bert"
     if name == "T5":
         inputs |= {"decoder_input_ids": ids, "decoder_length": inputs["length"]}
-    expected, state = model(**inputs).logits, bm.full_state_dict(model)
+    expected, state = dict(model(**inputs)), bm.full_state_dict(model)
     plain = bm.convert(model, to="hf")
     assert_is_plain(plain)
     assert_close(dict(plain.state_dict()), state, check_device=False)
-    assert_close(copy.deepcopy(plain)(**inputs).logits, expected)
+    assert_close(dict(copy.deepcopy(plain)(**inputs)), expected)
 
 
 @on_ranks("bmt", 2)

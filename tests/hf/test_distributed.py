@@ -125,13 +125,13 @@ def test_ranks_with_different_models_are_refused():
 @on_ranks("hf", 2)
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_weight_that_one_rank_used_moves_on_all(sparse):
-    model = nn.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False, sparse=sparse)
+    model = nn.Embedding.from_pretrained(torch.zeros(2, 4), freeze=False, sparse=sparse)
     optimizer = bm.optimizer(model.to(bm.device()), torch.optim.SGD, lr=1.0)
     if bm.rank() == 1:
-        model(torch.tensor([1], device=bm.device())).sum().backward()
-    assert bm.clip_grad_norm_(model, 10).item() == 0.5
+        model(torch.tensor([1], device=bm.device())).mul(1).sum().backward()
+    assert bm.clip_grad_norm_(model, 10).item() == 1
     optimizer.step()
-    assert model.weight.tolist() == [[0.0], [-0.5]]
+    assert model.weight.tolist() == [[0.0] * 4, [-0.5] * 4]
 
 
 @on_ranks("hf", 2)

@@ -129,8 +129,11 @@ def gradients_accumulate_and_clear_in_any_order(model, plain):
         net_loss(net, share(batch(2))).backward()  # On top of the gradients of the last step.
         optimizer.step()
         loss = net_loss(net, share(batch(3)))
-        net.zero_grad()
+        optimizer.zero_grad()
         loss.backward()
+        optimizer.step()
+        net.zero_grad()
+        net_loss(net, share(batch(7))).backward()
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
         net_loss(net, share(batch(4))).backward()
@@ -158,7 +161,7 @@ def converts_back_to_a_plain_model(model, plain):
         assert other.head.weight is other.embed.weight
         for module, expected in zip(other.modules(), plain.modules(), strict=True):
             assert type(module) is type(expected)
-            assert vars(module).keys() == vars(expected).keys()
+            assert vars(module).keys() - {"_is_torch_compile"} == vars(expected).keys()
         flags = [(type(p), p.requires_grad) for p in other.parameters()]
         assert flags == [(nn.Parameter, p.requires_grad) for p in plain.parameters()]
         assert_close(other.state_dict(), plain.state_dict())

@@ -31,7 +31,7 @@ class TrackedBlock(bmt.Block):
 def track(block: Any) -> None:
     """Make a Block that the user built honour ``zero_grad()``."""
     if not isinstance(block, TrackedBlock):
-        object.__setattr__(block, "__class__", _tracked(type(block)))
+        object.__setattr__(block, "__class__", _tracked(block.__class__))
 
 
 @cache

@@ -49,8 +49,8 @@ class LayerBlock(TrackedBlock):
         for info in self._param_info:
             if info["parameter"].requires_grad:
                 info["parameter"].register_hook(self._receiver(info["name"], info["shape"]))
-        vars(self)["training"] = layer.training
-        vars(self)["_forwards_attributes"] = True
+        self.training = layer.training
+        self._forwards_attributes = True
 
     # The model's code must take this for its layer: it checks types and sets flags on it.
     @property  # type: ignore[misc]
@@ -80,47 +80,66 @@ class LayerBlock(TrackedBlock):
     def run(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Collective: call the layer, or a part of it, with the weights gathered."""
         if torch._C._current_graph_task_id() == -1:
-            self.end_backward()  # One that raised has left its Block open.
-        if self._ready:  # Activation checkpointing is running the layer again.
-            return call(*args, **kwargs)
-        recording = torch.is_grad_enabled()
-        if recording:
+            self.abandon_backward()
+        if torch.is_grad_enabled():
             check_trainable(self)
-        context = ZeroContext(self)
         first_node = torch._C._autograd._get_sequence_nr()
-        with _bookkeeping():
-            context.enter()
-        try:
-            if not recording:
+        with self._gathered() as context:
+            if not torch.is_grad_enabled():
                 return call(*args, **kwargs)
             with torch.autograd.graph.saved_tensors_hooks(self._packer(context), _unpack):
                 result = call(*args, **kwargs)
-        finally:
-            with _bookkeeping():
-                context.exit()
         for leaf in tree_leaves(result):
             node = leaf.grad_fn if isinstance(leaf, torch.Tensor) else None
             if node is not None and node._sequence_nr() >= first_node:
                 leaf.register_hook(lambda _: self._begin_backward())
         return result
 
+    @contextmanager
+    def _gathered(self) -> Iterator[ZeroContext]:
+        if self in self._in_backward:  # Activation checkpointing is running the layer again.
+            yield self._backward_block_ctx
+            return
+        context = ZeroContext(self)
+        with _bookkeeping():
+            context.enter()
+        try:
+            yield context
+        finally:
+            with _bookkeeping():
+                context.exit()
+
     def _begin_backward(self) -> None:
         if self._ready:
             return
         # Autograd runs nodes in the reverse order of their making, so the Block before is done.
-        self.end_backward()
+        self._end_backward()
         self._backward_block_ctx = ZeroContext(self)
         with _bookkeeping():
             self._backward_block_ctx.enter(requires_grad=True)
         self._in_backward.append(self)
-        torch.autograd.Variable._execution_engine.queue_callback(self.end_backward)
+        torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
 
     @classmethod
-    def end_backward(cls) -> None:
+    def _end_backward(cls) -> None:
         """Collective: reduce the gradients of the Block that is open, and free its weights."""
         while cls._in_backward:
             with _bookkeeping():
                 cls._in_backward.pop().release(0)
+
+    @classmethod
+    def abandon_backward(cls) -> None:
+        """Close the Block that a backward pass left open when it raised, dropping its share."""
+        while cls._in_backward:
+            block = cls._in_backward.pop()
+            parameters = [info["parameter"] for info in block._param_info]
+            cleared = [parameter for parameter in parameters if parameter.grad is None]
+            for parameter in parameters:
+                parameter.grad = None
+            with _bookkeeping():
+                block._backward_block_ctx.exit()
+            for parameter in cleared:
+                parameter.grad = None
 
     def _receiver(self, name: str, shape: torch.Size) -> Callable[[torch.Tensor], None]:
         def receive(gradient: torch.Tensor | None) -> None:

@@ -92,7 +92,7 @@ def _style(layer: Any) -> str | None:
 
 
 def finish_backward(model: nn.Module) -> None:
-    LayerBlock.end_backward()
+    LayerBlock.abandon_backward()
     blocks = _blocks(model)
     for block in blocks:
         # In a TransformerBlockList whose first layers are frozen, nothing closes the next one.

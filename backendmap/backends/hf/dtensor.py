@@ -14,8 +14,9 @@ from backendmap.runtime.group import Group, TorchGroup
 
 
 def axis(mesh: DeviceMesh, dim: int | str) -> Group:
-    on_gpu = mesh.device_type == "cuda"
-    device = torch.device(mesh.device_type, torch.cuda.current_device() if on_gpu else None)
+    device = torch.device(mesh.device_type)
+    if device.type == "cuda":
+        device = torch.device("cuda", torch.cuda.current_device())
     return TorchGroup(mesh.get_group(dim), device)
 
 

@@ -23,7 +23,7 @@ def lookup(layer: nn.Module, name: str) -> tuple[Any, nn.Parameter] | None:
     if name not in _groups.get(layer, {}):
         _index()
     reference, position = _groups.get(layer, {}).get(name, (None, 0))
-    group = reference and reference()
+    group = None if reference is None else reference()
     return None if group is None else (group, group.fsdp_params[position].sharded_param)
 
 
