@@ -6,6 +6,7 @@ import faulthandler
 import json
 import os
 import pickle
+import shutil
 import signal
 import threading
 import time
@@ -43,7 +44,7 @@ class Mailbox:
 def main(folder: str) -> None:
     mailbox = Mailbox(Path(folder), int(os.environ["RANK"]))
     faulthandler.enable(os.open(mailbox.crash, os.O_WRONLY | os.O_CREAT))
-    dismissed = _follow_launcher()
+    dismissed = _follow_launcher(folder)
     try:
         _post(mailbox.result, _run(pickle.loads(Path(folder, JOB_FILE).read_bytes())))
     except BaseException:
@@ -76,7 +77,7 @@ def _post(path: Path, data: bytes) -> None:
     draft.replace(path)
 
 
-def _follow_launcher() -> threading.Event:
+def _follow_launcher(folder: str) -> threading.Event:
     """Watch the launcher's pipe: a byte dismisses this rank, and its end means that it died."""
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -85,6 +86,7 @@ def _follow_launcher() -> threading.Event:
     def watch() -> None:
         while os.read(pipe, 1):
             dismissed.set()
+        shutil.rmtree(folder, ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -5,7 +5,7 @@ from backendmap.core.backend import Backend
 
 def _norm_kind(layer: object) -> str:
     # Without a bias, ModelCenter's LayerNorm is an RMS norm. Reading `layer.bias` would gather.
-    return "rms_norm" if vars(layer).get("_parameters", {}).get("bias") is None else "layer_norm"
+    return "rms_norm" if getattr(layer, "_parameters", {}).get("bias") is None else "layer_norm"
 
 
 BACKEND = Backend(

@@ -1,0 +1,113 @@
+"""The cost of the names layer, each figure beside its peer in one run."""
+
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+from collections.abc import Iterator
+from importlib import import_module
+
+import torch
+from torch import nn
+
+import backendmap as bm
+
+# What is measured, ours, the peer's, the unit, and the ratio that must not be reached.
+Row = tuple[str, float, float, str, float]
+
+
+class LookupThenIsinstance:
+    """The peer for `check_type`: a cached lookup in one method, `isinstance` in another."""
+
+    def __init__(self, paths: dict[str, str]) -> None:
+        self.paths = paths
+        self.classes: dict[str, type] = {}
+
+    def lookup(self, kind: str) -> type:
+        if kind not in self.classes:
+            module, _, name = self.paths[kind].rpartition(".")
+            self.classes[kind] = getattr(import_module(module), name)
+        return self.classes[kind]
+
+    def check_type(self, obj: object, kind: str) -> bool:
+        return isinstance(obj, self.lookup(kind))
+
+
+def cold_seconds(statement: str) -> float:
+    code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    return float(subprocess.check_output([sys.executable, "-I", "-c", code]))
+
+
+def imports() -> Iterator[Row]:
+    for name in ("hf", "bmt"):
+        statements = f"import backendmap; backendmap.BackendMapping({name!r})", "import einops"
+        runs = [[cold_seconds(statement) for statement in statements] for _ in range(21)]
+        ours, peer = (1e3 * statistics.median(column) for column in zip(*runs, strict=True))
+        yield f"import and make the `{name}` mapping / `import einops`", ours, peer, "ms", 1
+
+
+def type_checks() -> Iterator[Row]:
+    bm.init("bmt", device="cpu")
+    build = bm.BackendMapping("bmt").build
+    cases = [
+        ("hf", "linear", "hit", nn.Linear(1, 1)),
+        ("hf", "linear", "miss", nn.ReLU()),
+        ("hf", "parameter", "hit", nn.Parameter(torch.ones(1))),
+        ("hf", "parameter", "miss", torch.ones(1)),
+        ("bmt", "linear", "hit", build("linear", 1, 1)),
+        ("bmt", "linear", "miss", nn.ReLU()),
+        ("bmt", "layer_norm", "hit", build("layer_norm", 1)),
+        ("bmt", "layer_norm", "miss", nn.ReLU()),
+    ]
+    for backend, kind, outcome, obj in cases:
+        mapping = bm.BackendMapping(backend)
+        timers = []
+        for subject in (mapping, LookupThenIsinstance(mapping.backend_mapping)):
+            assert subject.check_type(obj, kind) == (outcome == "hit")
+            names = {"subject": subject, "obj": obj, "kind": kind}
+            timers.append(timeit.Timer("subject.check_type(obj, kind)", globals=names))
+        runs = [[timer.timeit(100_000) for timer in timers] for _ in range(25)]
+        ours, peer = (1e4 * min(column) for column in zip(*runs, strict=True))
+        label = f"`check_type`, {backend} {kind}, {outcome} / lookup and `isinstance`"
+        yield label, ours, peer, "ns", 1
+
+
+def find_seconds_per_module(count: int) -> float:
+    def block() -> nn.Module:
+        return nn.Sequential(nn.Linear(1, 1), nn.ReLU(), nn.LayerNorm(1), nn.Linear(1, 1))
+
+    model = nn.Sequential(*(block() for _ in range(count // 5)))
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        found = bm.find(model, "linear")
+        times.append(time.perf_counter() - start)
+    assert len(found) == count // 5 * 2
+    return min(times) / count
+
+
+def finding() -> Iterator[Row]:
+    small = 1e6 * find_seconds_per_module(1_000)
+    for count in (10_000, 100_000):
+        large = 1e6 * find_seconds_per_module(count)
+        yield f"`find`, time a module: {count:,} modules / 1,000", large, small, "µs", 1.5
+
+
+def main() -> None:
+    print(
+        f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, "
+        f"torch {torch.__version__}\n"
+    )
+    print("| Measure / peer | Ours | Peer | Ratio | Target | |\n|---|---|---|---|---|---|")
+    for measure in (imports, type_checks, finding):
+        for label, ours, peer, unit, limit in measure():
+            met = ours / peer < limit
+            figures = f"{ours:.1f} {unit} | {peer:.1f} {unit} | {ours / peer:.2f} | < {limit}"
+            print(f"| {label} | {figures} | {'met' if met else 'missed'} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
