@@ -18,8 +18,8 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
     """Collective if either side is sharded: put a model on a backend, and return it.
 
     The model is changed in place, but use the result: a wrapper such as DDP is taken off.
-    ``to="hf"`` gives the plain model, whole on each rank. Ties, frozen weights, buffers and hooks
-    are kept. Gradients are not, and an optimizer must be made afterwards.
+    ``to="hf"`` gives the plain model, whole on each rank. Ties, frozen weights, buffers and the
+    modules' hooks are kept. Gradients are not, and an optimizer must be made afterwards.
 
     Args:
         options: for the target. ``bmt`` takes ``blocks=False``; see docs/bmtrain.md.

@@ -14,7 +14,6 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from multiprocessing import spawn
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -86,13 +85,15 @@ def launch(
 
 
 def _main_script() -> dict[str, Any]:
-    """Return what multiprocessing needs to give a new process this one's main script."""
-    facts = spawn.get_preparation_data("rank")
-    wanted = ("sys_argv", "init_main_from_name", "init_main_from_path")
-    kept = {key: facts[key] for key in wanted if key in facts}
-    if not os.path.isfile(kept.get("init_main_from_path", "")):
-        kept.pop("init_main_from_path", None)
-    return kept
+    """Return what ``multiprocessing.spawn.prepare`` needs to import this process's main script."""
+    # Not `get_preparation_data()`, which fixes the caller's start method for good.
+    main = sys.modules["__main__"]
+    facts: dict[str, Any] = {"sys_argv": sys.argv}
+    if name := getattr(getattr(main, "__spec__", None), "name", None):
+        facts["init_main_from_name"] = name
+    elif os.path.isfile(path := getattr(main, "__file__", None) or ""):
+        facts["init_main_from_path"] = os.path.abspath(path)
+    return facts
 
 
 def _packed(fn: Callable[..., Any], args: Sequence[Any]) -> bytes:

@@ -66,6 +66,12 @@ def optimizer(
         flat = [slot.path for slot, piece in pieces if piece.flat and id(piece.tensor) in held]
         if flat and not elementwise:
             _check_elementwise(made, runtimes, flat[0])
+        if flat and not all(group["params"] for group in made.param_groups):
+            raise ValueError(
+                "A parameter group is empty. Each stored parameter is 1-D on this backend, so "
+                "choose groups by name or by describe(layer).shapes, not by ndim or shape. "
+                "Leave out a group that is meant to be empty."
+            )
         weights = gradients.prepare(model, runtimes)
         buffers = [(slot, slot.piece()) for slot in tree.buffers(model)]
         intent.detail = [(s.path, p.shape, p.tensor.dtype) for s, p in (*pieces, *buffers)]

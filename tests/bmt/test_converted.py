@@ -256,3 +256,87 @@ def test_back_on_hf_it_loads_where_bmtrain_is_absent(tmp_path):
             torch.testing.assert_close(model(ids).logits, logits)
         """
         python_without(["bmtrain", "model_center", "backendmap"], tmp_path, code)
+
+
+@on_ranks("bmt", 2)
+def test_what_is_added_to_a_block_outlives_it():
+    model, plain = both(lambda: models.transformer("llama"))
+    model(models.batch(0), output_hidden_states=True)  # Installs transformers' hooks.
+    model.model.layers[0].add_module("extra", nn.Linear(1, 1))
+    assert "model.layers.0.extra" in dict(bm.find(model, "linear"))
+    pair = bm.convert(model, to="hf"), plain
+    assert_close(*(m(models.batch(0), output_hidden_states=True).hidden_states for m in pair))
+
+
+@on_ranks("bmt", 2)
+def test_a_penalty_on_the_stored_parameters_has_the_plain_gradient():
+    model, plain = bm.convert(models.net(), to="bmt", blocks=False), models.net()
+
+    def loss(net, ids):
+        penalty = sum(p.square().sum() for p in net.layers[0].parameters())
+        return models.net_loss(net, ids) + (penalty - penalty.detach())
+
+    assert_descends_alike(model, plain, loss)
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.expert = nn.Linear(7, 7)
+
+    def forward(self, x, routed):
+        return x + self.expert(x) if routed else x
+
+
+@on_ranks("bmt", 2)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_one_rank_may_pass_a_block_by_inside_it(frozen):
+    def make():
+        model = models.net().requires_grad_(not frozen)
+        model.routed = nn.ModuleList([Routed()]).to(bm.device(), torch.float64)
+        return model
+
+    def loss(model, ids):
+        halves = [(bm.rank(), ids)] if len(ids) < models.BATCH else enumerate(ids.chunk(2))
+        rows = [model.routed[0](model.embed(half), routed) for routed, half in halves]
+        return torch.cat(rows).sin().mean()
+
+    assert_descends_alike(*both(make), loss)
+
+
+@on_ranks("bmt", 2)
+def test_ranks_that_gathered_different_weights_do_not_step():
+    heads = bm.convert(nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)]), to="bmt")
+    optimizer, before = bm.optimizer(heads, torch.optim.SGD), bm.full_state_dict(heads)
+    heads[bm.rank()](torch.ones(2, device=bm.device())).sum().backward()
+    with pytest.raises(RuntimeError, match="gathered different weights"):
+        optimizer.step()
+    assert_close(bm.full_state_dict(heads), before, **contract.EXACT)
+
+
+@on_ranks("bmt", 2)
+def test_a_layer_may_take_gradients_in_its_forward_pass():
+    def differentiate(layer, inputs, output):
+        return torch.autograd.grad(output.square().sum(), inputs[0], create_graph=True)[0]
+
+    pair = both(models.net)
+    for model in pair:
+        model.layers[1].register_forward_hook(differentiate)
+    assert_descends_alike(*pair)
+
+
+@on_ranks("bmt", 2)
+def test_torchs_idioms_that_do_not_carry_over_are_refused():
+    model, plain = both(models.net)
+    groups = [{"params": [p for p in model.parameters() if (p.ndim > 1) == x]} for x in (0, 1)]
+    with pytest.raises(ValueError, match="not by ndim"):
+        bm.optimizer(model, torch.optim.AdamW, params=groups)
+    for part in (model, model.layers[0]):
+        with pytest.raises(RuntimeError, match="cannot change its dtype"):
+            part.float()
+    with pytest.raises(NotImplementedError, match="Use load_full_state_dict"):
+        model.load_state_dict(plain.state_dict(), strict=False)
+    assert_descends_alike(model.to(bm.device(), torch.float64), plain)
+    plain.temperature.register_hook(torch.zeros_like)
+    with pytest.raises(ValueError, match="temperature has a gradient hook"):
+        bm.convert(plain, to="bmt")

@@ -209,3 +209,51 @@ def test_a_block_list_passes_its_hidden_states_on_as_before(history):
     inputs = torch.arange(3.0, device=bm.device()).unbind()
     expected = model(*inputs, return_hidden_states=history)
     assert_close(bm.convert(model, to="hf")(*inputs, return_hidden_states=history), expected)
+
+
+@on_ranks("bmt", 2)
+def test_native_weights_that_are_concatenated_get_their_own_gradients():
+    def loss(model, ids):
+        fused = torch.cat([model[1].weight, model[2].weight])
+        return (model[0](ids) @ fused.T).sin().mean()
+
+    def make():
+        linears = (mc.Linear(7, 6, **DOUBLE) for _ in "qk")
+        return randomised(nn.Sequential(mc.Embedding(13, 7, **DOUBLE), *linears))
+
+    assert_descends_alike(make(), bm.convert(make(), to="hf"), loss)
+
+
+@on_ranks("bmt", 2)
+def test_an_optimizer_may_be_made_between_the_two_passes():
+    layer = mc.Linear(2, 1, **DOUBLE)
+    bm.write(layer, "weight", torch.zeros(1, 2))
+    loss = layer(torch.ones(2, device=bm.device(), **DOUBLE)).sum()
+    optimizer = bm.optimizer(layer, torch.optim.SGD, lr=1.0)
+    loss.backward()
+    optimizer.step()
+    assert bm.read(layer, "weight").tolist() == [[-1, -1]]
+
+
+@on_ranks("bmt", 2)
+def test_an_optimizer_on_a_part_of_a_block_is_refused():
+    block = bmt.Block(nn.Sequential(inner := mc.Linear(2, 2)))
+    with pytest.raises(ValueError, match="belongs to a Block around"):
+        bm.optimizer(inner, torch.optim.SGD)
+    assert bm.optimizer(block, torch.optim.SGD, params=inner.parameters())
+
+
+class Choosy(nn.Sequential):
+    def forward(self, x):
+        return sum(self.gain(layer) * layer(x) for layer in self)
+
+    def gain(self, layer):
+        return 2 if isinstance(layer, mc.Linear) else 1
+
+
+@on_ranks("bmt", 2)
+def test_a_forward_pass_that_depends_on_bmtrains_classes_is_not_converted():
+    model = Choosy(mc.Linear(2, 2))
+    with pytest.raises(NotImplementedError, match=r"isinstance\(..., Linear\)"):
+        bm.convert(model, to="hf")
+    assert type(model[0]) is mc.Linear

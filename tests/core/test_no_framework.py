@@ -2,7 +2,7 @@ import json
 
 from tests.support.processes import python_without
 
-FRAMEWORKS = ["torch", "bmtrain", "model_center"]
+FRAMEWORKS = ["torch", "transformers", "bmtrain", "model_center"]
 
 
 def test_a_missing_backend_gives_its_install_command(tmp_path):
@@ -20,7 +20,10 @@ def test_a_missing_backend_gives_its_install_command(tmp_path):
                 print(str(error).partition("Run: ")[2])
         """,
     )
-    assert output.splitlines() == ["pip install torch", "pip install bmtrain model-center"]
+    assert output.splitlines() == [
+        "pip install torch transformers",
+        "pip install bmtrain model-center",
+    ]
 
 
 def test_doctor_needs_no_framework(tmp_path):

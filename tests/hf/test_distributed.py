@@ -4,7 +4,9 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 from torch import nn
+from torch.distributed._composable.replicate import replicate
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -166,3 +168,26 @@ def test_init_again_is_harmless_but_cannot_change_anything():
     assert bm.average(bm.rank()).item() == 0.5
     with pytest.raises(RuntimeError, match="cannot become"):
         bm.init("hf", tp_size=2)
+
+
+@on_ranks("hf", 2)
+def test_a_model_that_cannot_be_made_plain_is_refused():
+    with pytest.raises(NotImplementedError, match="into a fresh model"):
+        bm.convert(replicate(mlp()), to="hf")
+
+
+@on_ranks("hf", 2)
+def test_transformers_own_tensor_parallelism_gives_its_full_state(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 10, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    plain = transformers.LlamaModel(
+        transformers.LlamaConfig(vocab_size=13, num_hidden_layers=1, **sizes)
+    )
+    plain.save_pretrained(tmp_path)
+    bm.average(0).item()  # Rank 0 has saved.
+    config = transformers.DistributedConfig(tp_size=2)
+    model = transformers.LlamaModel.from_pretrained(tmp_path, distributed_config=config)
+    assert isinstance(model.layers[0].mlp.up_proj.weight, DTensor)
+    assert_same_state(model, plain)
+    with pytest.raises(NotImplementedError, match="transformers' tensor parallelism"):
+        bm.convert(model, to="hf")

@@ -139,3 +139,11 @@ def test_under_torchrun(tmp_path, start):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     run(*torchrun, "--nproc-per-node=2", "script.py", cwd=tmp_path)
     assert [(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)] == ["0.5", "0.5"]
+
+
+def test_the_callers_start_method_stays_open():
+    code = """
+        import multiprocessing, backendmap as bm
+        print(bm.launch(bm.rank, 1, device="cpu"), multiprocessing.get_start_method(True))
+    """
+    assert python(code) == "[0] None"

@@ -8,10 +8,7 @@ from typing import Any
 import bmtrain as bmt
 import torch
 
-from backendmap.backends.bmt import group
-
-USED = "_backendmap_used"
-"""Marks a parameter that received a gradient since it was last cleared."""
+from backendmap.backends.bmt import gathering, group
 
 
 class TrackedBlock(bmt.Block):
@@ -24,6 +21,8 @@ class TrackedBlock(bmt.Block):
     def __setattr__(self, name: str, value: Any) -> None:
         # BMTrain sets this at the start of every gather, and it offers no hook there.
         if name == "_ready" and value:
+            for info in self._param_info[:1]:
+                gathering.record(gathering.watch(info["parameter"]).name)
             _follow_parameters(self)
         super().__setattr__(name, value)
 
@@ -46,7 +45,7 @@ def _follow_parameters(block: Any) -> None:
         held = [info for info in block._param_info if info["kw_name"] == key and "begin" in info]
         for info in held:
             if info["parameter"].grad is None:
-                setattr(info["parameter"], USED, False)
+                gathering.watch(info["parameter"]).used = False
         if storage.grad is None:
             continue
         group.wait_for_loader()

@@ -14,8 +14,9 @@ import bmtrain as bmt
 import torch
 from torch import nn
 
-from backendmap.backends.bmt import group
-from backendmap.backends.bmt.block import BLOCK, LayerBlock, refuse_copy
+from backendmap.backends.bmt import gathering, group
+from backendmap.backends.bmt.block import BLOCK, LayerBlock
+from backendmap.backends.bmt.guards import Guarded
 from backendmap.layers import transfer, tree
 from backendmap.runtime.group import copy_from_first
 
@@ -25,16 +26,8 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _classes: dict[type, type] = {}
 
 
-class Adopted(bmt.DistributedModule):
+class Adopted(Guarded, bmt.DistributedModule):
     """Mixed into the class of each module that ``adopt`` puts on BMTrain."""
-
-    __reduce_ex__ = refuse_copy
-
-    def __getattr__(self, name: str) -> Any:
-        value = super().__getattr__(name)
-        if name in self._parameters and getattr(value, "grad_fn", None) is not None:
-            value.register_hook(_with_own_storage)
-        return value
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         # A part of a Block may be called without it, by the model's other methods or by a user.
@@ -42,13 +35,6 @@ class Adopted(bmt.DistributedModule):
         if block is None or block._ready:
             return super()._call_impl(*args, **kwargs)
         return block.run(super()._call_impl, args, kwargs)
-
-
-def _with_own_storage(gradient: torch.Tensor) -> torch.Tensor:
-    # BMTrain reduces a gradient's storage from its start, and resizes it. For a slice, as
-    # torch.cat hands back, that gives wrong numbers.
-    own = gradient.storage_offset() == 0 and gradient.untyped_storage().nbytes() == gradient.nbytes
-    return gradient if own else gradient.clone(memory_format=torch.contiguous_format)
 
 
 def is_distributable(parameter: torch.Tensor) -> bool:
@@ -78,11 +64,18 @@ def check(model: nn.Module) -> None:
                 f"{slot.path} is a {type(slot.raw).__name__} with layout {slot.raw.layout}, and "
                 "BMTrain holds only ordinary parameters. Replace it with one."
             )
+        if ordinary and (slot.raw._backward_hooks or slot.raw._post_accumulate_grad_hooks):
+            raise ValueError(
+                f"{slot.path} has a gradient hook, which cannot follow it onto BMTrain, where each "
+                "rank has a flat stretch of it. Remove the hook."
+            )
 
 
 def distributed(parameter: torch.Tensor) -> nn.Parameter:
     """Return this rank's stretch of a whole parameter, which must be the same on all ranks."""
-    return bmt.DistributedParameter(parameter.detach().contiguous(), parameter.requires_grad)
+    split = bmt.DistributedParameter(parameter.detach().contiguous(), parameter.requires_grad)
+    gathering.watch(split)
+    return split
 
 
 def adopt(model: nn.Module, *, blocks: bool) -> nn.Module:

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import torch
 from bmtrain.zero_context import ZeroContext
 from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from backendmap.backends.bmt.accumulation import TrackedBlock, check_trainable
+from backendmap.backends.bmt.guards import Guarded
+from backendmap.backends.bmt.proxy import LayerProxy
 
 BLOCK = "_backendmap_block"
 
 Saved = tuple[Callable[[Any], torch.Tensor], Any]
-
-
-def refuse_copy(self: object, protocol: object) -> NoReturn:
-    raise TypeError(
-        "A model on BMTrain cannot be pickled or copied: this rank holds only a part of it. "
-        'Use full_state_dict(model), or convert(model, to="hf") first.'
-    )
 
 
 @contextmanager
@@ -32,7 +27,7 @@ def _bookkeeping() -> Iterator[None]:
         yield
 
 
-class LayerBlock(TrackedBlock):
+class LayerBlock(LayerProxy, Guarded, TrackedBlock):
     """BMTrain's storage, gather and reduce-scatter around a layer that is called as it is.
 
     Arguments and results pass through untouched, and the layer runs once. The gathered weights
@@ -40,7 +35,9 @@ class LayerBlock(TrackedBlock):
     """
 
     _in_backward: ClassVar[list[LayerBlock]] = []
-    __reduce_ex__ = refuse_copy
+    _param_info: list[dict[str, Any]]
+    _storage_params: dict[str, nn.Parameter]
+    release: Callable[[int], None]
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer, use_checkpoint=False)
@@ -49,30 +46,8 @@ class LayerBlock(TrackedBlock):
         for info in self._param_info:
             if info["parameter"].requires_grad:
                 info["parameter"].register_hook(self._receiver(info["name"], info["shape"]))
-        self.training = layer.training
-        self._forwards_attributes = True
-
-    # The model's code must take this for its layer: it checks types and sets flags on it.
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._module)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_forwards_attributes" in vars(self) and name not in vars(self):
-            setattr(self._module, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._module[key]
-
-    def train(self, mode: bool = True) -> LayerBlock:
-        self._module.train(mode)
-        self.training = mode
-        return self
-
-    def eval(self) -> LayerBlock:
-        return self.train(False)
+        self._context: Any = None
+        self._stand_in()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(self._module, args, kwargs)
@@ -84,39 +59,54 @@ class LayerBlock(TrackedBlock):
         if torch.is_grad_enabled():
             check_trainable(self)
         first_node = torch._C._autograd._get_sequence_nr()
-        with self._gathered() as context:
+        with self._gathered():
             if not torch.is_grad_enabled():
                 return call(*args, **kwargs)
-            with torch.autograd.graph.saved_tensors_hooks(self._packer(context), _unpack):
+            with torch.autograd.graph.saved_tensors_hooks(self._packer(), _unpack):
                 result = call(*args, **kwargs)
-        for leaf in tree_leaves(result):
-            node = leaf.grad_fn if isinstance(leaf, torch.Tensor) else None
-            if node is not None and node._sequence_nr() >= first_node:
-                leaf.register_hook(lambda _: self._begin_backward())
-        return result
+        return self._hooked(result, first_node)
 
     @contextmanager
-    def _gathered(self) -> Iterator[ZeroContext]:
-        if self in self._in_backward:  # Activation checkpointing is running the layer again.
-            yield self._backward_block_ctx
+    def _gathered(self) -> Iterator[None]:
+        if self._ready and self._context is not None:  # Checkpointing runs the layer again.
+            yield
             return
-        context = ZeroContext(self)
+        self._context = ZeroContext(self)
         with _bookkeeping():
-            context.enter()
+            self._context.enter()
         try:
-            yield context
+            yield
         finally:
             with _bookkeeping():
-                context.exit()
+                self._context.exit()
+
+    def _hooked(self, result: Any, first_node: int) -> Any:
+        """Have the gradient of any output that this call computed open the Block."""
+
+        def is_new(leaf: torch.Tensor) -> bool:
+            return leaf.grad_fn is not None and leaf.grad_fn._sequence_nr() >= first_node
+
+        leaves, layout = tree_flatten(result)
+        tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        main = next((i for i in tensors if leaves[i].is_floating_point()), None)
+        trainable = any(storage.requires_grad for storage in self._storage_params.values())
+        if trainable and main is not None and not is_new(leaves[main]):
+            # This rank used no trainable weight. Another may have, and will wait for this one.
+            leaves[main] = leaves[main] + leaves[main].new_zeros(()).requires_grad_()
+            result = tree_unflatten(leaves, layout)
+        for index in tensors:
+            if is_new(leaves[index]):
+                leaves[index].register_hook(lambda _: self._begin_backward())
+        return result
 
     def _begin_backward(self) -> None:
         if self._ready:
             return
         # Autograd runs nodes in the reverse order of their making, so the Block before is done.
         self._end_backward()
-        self._backward_block_ctx = ZeroContext(self)
+        self._context = self._backward_block_ctx = ZeroContext(self)
         with _bookkeeping():
-            self._backward_block_ctx.enter(requires_grad=True)
+            self._context.enter(requires_grad=True)
         self._in_backward.append(self)
         torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
 
@@ -137,7 +127,7 @@ class LayerBlock(TrackedBlock):
             for parameter in parameters:
                 parameter.grad = None
             with _bookkeeping():
-                block._backward_block_ctx.exit()
+                block._context.exit()
             for parameter in cleared:
                 parameter.grad = None
 
@@ -146,16 +136,17 @@ class LayerBlock(TrackedBlock):
             if gradient is not None and gradient.shape != shape:
                 raise RuntimeError(
                     f"{name} was used outside the forward pass of its Block, where a rank has "
-                    'only a stretch of it. Use convert(model, to="bmt", blocks=False).'
+                    "only a stretch of it. Call the layer that holds it, or convert the model "
+                    "with blocks=False."
                 )
             # The loss may depend on a value that the layer stored rather than returned.
             self._begin_backward()
 
         return receive
 
-    def _packer(self, context: ZeroContext) -> Callable[[torch.Tensor], Saved]:
+    def _packer(self) -> Callable[[torch.Tensor], Saved]:
         """Return a hook that saves a view of the gathered weights as its position alone."""
-        buffers = {(t.data_ptr(), t.dtype): key for key, t in context._param_tensor.items()}
+        buffers = {(t.data_ptr(), t.dtype): key for key, t in self._context._param_tensor.items()}
         outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
 
         def pack(tensor: torch.Tensor) -> Saved:
@@ -173,7 +164,7 @@ class LayerBlock(TrackedBlock):
     def _regathered(self, position: tuple[str, Any]) -> torch.Tensor:
         self._begin_backward()
         key, view = position
-        return self._backward_block_ctx._param_tensor[key].as_strided(*view)
+        return self._context._param_tensor[key].as_strided(*view)
 
 
 def _unpack(saved: Saved) -> torch.Tensor:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import bmtrain as bmt
 import torch
 from torch import nn
 
-from backendmap.backends.bmt import accumulation, group
-from backendmap.backends.bmt.accumulation import USED
-from backendmap.backends.bmt.block import LayerBlock
+from backendmap.backends.bmt import accumulation, gathering, group
+from backendmap.backends.bmt.block import BLOCK, LayerBlock
 from backendmap.layers import tree
 from backendmap.runtime.group import Group
-
-_SCALED = "_backendmap_scaled"
 
 
 def _blocks(model: nn.Module) -> list[Any]:
@@ -24,14 +20,21 @@ def _blocks(model: nn.Module) -> list[Any]:
 
 def prepare(model: nn.Module) -> dict[int, tuple[Group, ...]]:
     sliced_losses = _sliced_losses(model)
+    tracked: set[int] = set()
     for block in _blocks(model):
         accumulation.check_trainable(block)
         accumulation.track(block)
+        tracked.update(id(info["parameter"]) for info in block._param_info)
     copies: dict[int, tuple[Group, ...]] = {}
     for slot in tree.parameters(model):
         raw: Any = slot.raw
         if not isinstance(raw, bmt.DistributedParameter):
             continue
+        if raw._in_block and id(raw) not in tracked and BLOCK not in vars(slot.layer):
+            raise ValueError(
+                f"{slot.path} belongs to a Block around this module. Pass the whole model, and "
+                "choose what to train with params=."
+            )
         losses = bmt.nccl.commCount(raw._zero_comm)
         copies[id(raw)] = ()
         if raw._tp_mode and raw._tp_split_dim < 0:
@@ -39,26 +42,12 @@ def prepare(model: nn.Module) -> dict[int, tuple[Group, ...]]:
             copies[id(raw)] = (group.named("tp_comm"),)
         elif raw._tp_mode:
             losses *= sliced_losses
-        if raw.requires_grad and not hasattr(raw, _SCALED):
-            # Scaling what arrives, not what has accumulated, is right however often that is read.
-            setattr(raw, _SCALED, raw.register_hook(_scaler(raw, losses)))
-            setattr(raw, USED, raw.grad is not None)
-            if raw.grad is not None:
-                group.wait_for_loader()
-                raw.grad.div_(losses)
+        watch = gathering.watch(raw)
+        watch.name = slot.path
+        if raw.requires_grad and watch.losses is None:
+            group.wait_for_loader()
+            watch.take_means(losses)
     return copies
-
-
-def _scaler(parameter: Any, losses: int) -> Callable[[torch.Tensor | None], torch.Tensor | None]:
-    marks = vars(parameter)  # Not the parameter itself, which would then own a cycle.
-
-    def scale(gradient: torch.Tensor | None) -> torch.Tensor | None:
-        if gradient is None:
-            return None
-        marks[USED] = True
-        return gradient if losses == 1 else gradient / losses
-
-    return scale
 
 
 def _sliced_losses(model: nn.Module) -> int:
@@ -100,23 +89,29 @@ def finish_backward(model: nn.Module) -> None:
             block.release(2 if block._zero_level == 2 else 0)
     group.wait_for_loader()
 
-    # A Block gives zeros to a weight that no rank used, and weight decay would then move it.
     parameters = _in_blocks(model)
-    if parameters:
-        world = group.named("comm")
-        flags = [p.requires_grad and getattr(p, USED, False) for p in parameters]
-        used = torch.tensor(flags, dtype=torch.int32, device=world.device)
-        world.all_reduce(used, "max")
-        for parameter, anywhere in zip(parameters, used.tolist(), strict=True):
-            if not anywhere:
-                parameter.grad = None
+    flags = [p.requires_grad and gathering.watch(p).used for p in parameters]
+    world, order = group.named("comm"), gathering.take_order()
+    shared = torch.tensor([order, -order, *flags], dtype=torch.int64, device=world.device)
+    world.all_reduce(shared, "max")
+    highest, lowest, *used = shared.tolist()
+    if highest != -lowest:
+        raise RuntimeError(
+            "The ranks gathered different weights since the last step, so their outputs and "
+            "gradients are mixed up. On BMTrain all ranks must run the same layers in the same "
+            "order, except inside one Block."
+        )
+    # A Block gives zeros to a weight that no rank used, and weight decay would then move it.
+    for parameter, anywhere in zip(parameters, used, strict=True):
+        if not anywhere:
+            parameter.grad = None
 
 
 def finish_step(model: nn.Module) -> None:
     for parameter in _in_blocks(model):
         # A rank that holds none of a weight has no `.grad` by which to see it being cleared.
         if not parameter.numel():
-            setattr(parameter, USED, False)
+            gathering.watch(parameter).used = False
     group.publish()
 
 

@@ -11,20 +11,31 @@ from backendmap.backends.bmt import plain
 from backendmap.backends.bmt.adoption import PLAIN_CLASS
 from backendmap.backends.bmt.block import BLOCK
 from backendmap.backends.bmt.twins import twin_of
+from backendmap.backends.bmt.type_tests import tested_class
 from backendmap.core.paths import peek
 
 _GELU = "model_center.layer.feedforward.gelu_new"
 
 
-def plain_form(module: nn.Module) -> tuple[type, dict[str, Any]]:
+def _plain_form(module: nn.Module) -> tuple[type, dict[str, Any]]:
     """Return the class that makes the module plain, and the attributes which that one needs."""
     cls = _unwrapped(type(module))
     native, replacement, attributes = _counterpart(cls, module)
     return twin_of(cls, native, replacement), attributes
 
 
+def check(name: str, module: nn.Module) -> None:
+    _plain_form(module)
+    tested = tested_class(_unwrapped(type(module)))
+    if tested is not None:
+        raise NotImplementedError(
+            f"{name or 'The model'} asks isinstance(..., {tested.__name__}) in its forward pass, "
+            "which would turn False on plain classes. Test an attribute or kind_of() instead."
+        )
+
+
 def release(module: nn.Module) -> None:
-    cls, attributes = plain_form(module)
+    cls, attributes = _plain_form(module)
     state = vars(module)
     state.pop(BLOCK, None)
     state.update(attributes)

@@ -62,7 +62,7 @@ class BMTrainRuntime(Runtime):
         return adoption.adopt(model, blocks=options.get("blocks", True))
 
     def check_release(self, name: str, module: nn.Module) -> None:
-        release.plain_form(module)
+        release.check(name, module)
 
     def release(self, module: nn.Module) -> None:
         release.release(module)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from backendmap.backends.hf import fsdp
-from backendmap.backends.hf.storage import is_dtensor
+from backendmap.backends.hf.storage import is_a, is_dtensor
 from backendmap.layers import tree
 from backendmap.runtime import session
 from backendmap.runtime.group import Group, TorchGroup
@@ -64,10 +64,15 @@ class PlainRuntime(Runtime):
 
     def check_release(self, name: str, module: nn.Module) -> None:
         if _origin(vars(module).get("forward")).startswith("transformers.distributed"):
-            raise NotImplementedError(
-                f"{name}: transformers' tensor parallelism has replaced its forward, which cannot "
-                "be undone. Load full_state_dict(model) into a fresh model."
-            )
+            cause = "transformers' tensor parallelism"
+        elif is_a(module, "torch.distributed._composable.replicate.DDP"):
+            cause = "torch's replicate()"
+        else:
+            return
+        raise NotImplementedError(
+            f"{name or 'The model'} was changed by {cause}, which cannot be undone. "
+            "Load full_state_dict(model) into a fresh model."
+        )
 
     def release(self, module: nn.Module) -> None:
         fsdp.release(module)

@@ -26,31 +26,31 @@ _WRAPPERS = {
 _FSDP1 = "torch.distributed.fsdp.FullyShardedDataParallel"
 
 
-def _is_a(obj: object, path: str) -> bool:
+def is_a(obj: object, path: str) -> bool:
     cls = peek(path)
     return isinstance(cls, type) and issubclass(type(obj), cls)
 
 
 def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
-    return _is_a(tensor, "torch.distributed.tensor.DTensor")
+    return is_a(tensor, "torch.distributed.tensor.DTensor")
 
 
 class PlainStorage(Storage):
     def inner(self, module: nn.Module) -> nn.Module | None:
         if len(module._modules) != 1:
             return None
-        if _is_a(module, _FSDP1):
+        if is_a(module, _FSDP1):
             raise NotImplementedError(
                 "FullyShardedDataParallel (FSDP1) is not supported. "
                 "Shard the model with torch.distributed.fsdp.fully_shard."
             )
         for path, child in _WRAPPERS.items():
-            if child in module._modules and _is_a(module, path):
+            if child in module._modules and is_a(module, path):
                 return module._modules[child]
         return None
 
     def transposed(self, layer: nn.Module) -> bool:
-        return _is_a(layer, "transformers.pytorch_utils.Conv1D")
+        return is_a(layer, "transformers.pytorch_utils.Conv1D")
 
     def piece(self, layer: nn.Module, name: str, tensor: torch.Tensor) -> Piece | None:
         if name in layer._parameters and (managed := fsdp.lookup(layer, name)):

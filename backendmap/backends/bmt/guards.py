@@ -1,0 +1,41 @@
+"""Methods of nn.Module that would damage a model on BMTrain, and so refuse."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import bmtrain as bmt
+import torch
+from torch import nn
+
+from backendmap.layers import tree
+
+
+class Guarded(nn.Module):
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(
+            "A model on BMTrain cannot be pickled or copied: this rank holds only a part of it. "
+            'Use full_state_dict(model), or convert(model, to="hf") first.'
+        )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        held = (p for p in self.parameters() if isinstance(p, bmt.DistributedParameter))
+        for dtype, device in {(p.dtype, p.device) for p in held}:
+            probe = torch.empty(0, dtype=dtype, device=device)
+            if fn(probe) is not probe:
+                raise RuntimeError(
+                    "A model on BMTrain cannot change its dtype or device. "
+                    'Do that before convert(model, to="bmt").'
+                )
+        return super()._apply(fn, *args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        for slot in (*tree.parameters(self), *tree.buffers(self)):
+            saved = slot.name not in slot.layer._non_persistent_buffers_set
+            if saved and not isinstance(slot.raw, bmt.DistributedParameter):
+                raise NotImplementedError(
+                    f"BMTrain's load_state_dict cannot load {slot.path}, which is not a "
+                    "distributed parameter. Use load_full_state_dict(model, state)."
+                )
+        return super().load_state_dict(*args, **kwargs)

@@ -1,0 +1,64 @@
+"""Finding a forward pass that asks whether something is of one of BMTrain's classes."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import bmtrain as bmt
+
+_LOST = (bmt.DistributedModule, bmt.DistributedParameter, bmt.Block, bmt.TransformerBlockList)
+
+
+@cache
+def tested_class(cls: type) -> type | None:
+    """Return a class of BMTrain that ``forward``, or a method it calls, passes to isinstance."""
+    pending, seen = ["forward"], {"forward"}
+    while pending:
+        method = inspect.getattr_static(cls, pending.pop(), None)
+        if isinstance(method, FunctionType):
+            method = inspect.unwrap(method)
+        if not isinstance(method, FunctionType):
+            continue
+        names = {**method.__globals__, **_closure(method)}
+        for code in _with_nested(method.__code__):
+            for value in _isinstance_arguments(code, names):
+                if isinstance(value, type) and issubclass(value, _LOST):
+                    return value
+            pending += set(code.co_names) - seen
+            seen.update(code.co_names)
+    return None
+
+
+def _closure(function: FunctionType) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # An empty cell.
+            found[name] = cell.cell_contents
+    return found
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
+
+
+def _isinstance_arguments(code: CodeType, names: dict[str, Any]) -> Iterator[object]:
+    inside, value = False, None
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            inside |= step.argval == "isinstance"
+            value = names.get(step.argval)
+        elif step.opname == "LOAD_ATTR" and isinstance(value, ModuleType):
+            value = vars(value).get(step.argval)
+        elif step.opname.startswith("CALL"):
+            inside = False
+        if inside:
+            yield from value if isinstance(value, tuple) else (value,)
