@@ -82,7 +82,9 @@ def test_bmtrains_own_collectives_give_the_right_values():
 def test_under_torchrun(tmp_path, device):
     ranks = 2 if device == "cpu" else max(1, min(2, torch.cuda.device_count()))
     (tmp_path / "script.py").write_text(
-        "import backendmap as bm, bmtrain, torch\n"
+        "import sys, backendmap as bm, bmtrain, torch\n"
+        # Starves gloo's threads of the GIL, so that they still have work at exit.
+        "sys.setswitchinterval(5)\n"
         f"bm.init('bmt', {device!r})\n"
         "torch.manual_seed(0)\n"
         "layer = bm.BackendMapping('bmt').build('linear', 2, 1, bias=False)\n"

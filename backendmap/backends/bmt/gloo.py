@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 from collections.abc import Iterator
 from datetime import timedelta
@@ -54,6 +55,8 @@ class GlooBinding:
         self._store, self._rank, self._size = session.rendezvous(timeout)
         self._groups: dict[int, TorchGroup] = {}
         self._serial = count()
+        # Joins gloo's threads. One that frees a tensor while Python shuts down aborts the process.
+        atexit.register(self._groups.clear)
 
     def rendezvous(self, *_: Any, **__: Any) -> Iterator[tuple[dist.Store, int, int]]:
         # Fresh keys for each start, or a second one would read the ids of the first.
