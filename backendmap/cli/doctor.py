@@ -25,7 +25,7 @@ def doctor(
     """Show each backend, where it comes from, its classes, and why any of them does not load."""
     names = discovery.backends()
     if backend is not None and backend not in names:
-        output.fail(f"Unknown backend {backend!r}. {discovery.choices(backend, names)}")
+        output.fail(discovery.unknown_backend(backend))
     claims = plugins.scan()
     # A framework may print when it is imported.
     with contextlib.redirect_stdout(sys.stderr):

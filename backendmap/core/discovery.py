@@ -26,7 +26,7 @@ def backends() -> list[str]:
 def declaration(name: str) -> Backend:
     """Return the backend called ``name``, importing no other."""
     if not isinstance(name, str):
-        raise ValueError(_unknown(name))
+        raise ValueError(unknown_backend(name))
     if name not in loaded:
         loaded.setdefault(name, _load(name))
     return loaded[name]
@@ -40,11 +40,11 @@ def _load(name: str) -> Backend:
 
     claims = plugins.scan().get(name)
     if not claims:
-        raise ValueError(_unknown(name))
+        raise ValueError(unknown_backend(name))
     return plugins.load(name, claims)
 
 
-def _unknown(name: object) -> str:
+def unknown_backend(name: object) -> str:
     known = backends()
     return f"Unknown backend {name!r}. {choices(name, known)}"
 

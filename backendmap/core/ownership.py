@@ -56,19 +56,14 @@ def owner_of(obj: object) -> str | None:
     return PLAIN if any(plain.check_type(obj, kind) for kind in plain) else None
 
 
-def classify(obj: object) -> tuple[str | None, str | None]:
-    """Return the backend and the kind of ``obj``."""
-    owner = owner_of(obj)
-    return owner, None if owner is None else mapping(owner).kind_of(obj)
-
-
 def kind_of(obj: object) -> str | None:
     """Return the kind of ``obj`` in the most specific backend that knows it, or None.
 
     No framework is imported. A plugin is, if it serves the package that defines the object's
     class: see "Plugins" in docs/names.md.
     """
-    return classify(obj)[1]
+    owner = owner_of(obj)
+    return None if owner is None else mapping(owner).kind_of(obj)
 
 
 @cache

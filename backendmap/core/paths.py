@@ -57,6 +57,12 @@ def peek(path: str) -> object:
     return found
 
 
+def is_a(obj: object, path: str) -> bool:
+    """Whether the type of ``obj`` descends from the class at ``path``. Never imports."""
+    cls = peek(path)
+    return isinstance(cls, type) and issubclass(type(obj), cls)
+
+
 def is_lazy_export(path: str, cls: type) -> bool:
     """Whether ``path`` names ``cls`` through a package that binds its exports on first use."""
     package, _, name = path.rpartition(".")

@@ -27,12 +27,11 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
     target = _runtime(to, "to")
     sources = [name for name in (*tree.owners(model), PLAIN) if name != to or to == PLAIN]
     runtimes = [_runtime(name, "from") for name in sources]
-    slots = [*tree.parameters(model), *tree.buffers(model)]
+    slots = tree.tensors(model)
     leaving = [
         (slot, piece)
         for slot in slots
-        if (ownership.owner_of(slot.raw) or PLAIN) in sources
-        and _is_foreign(slot, piece := slot.piece())
+        if (ownership.owner_of(slot.raw) or PLAIN) in sources and (piece := slot.stored_piece())
     ]
     groups = [group for _, piece in leaving for group in piece.axes]
     if to != PLAIN and (world := target.world()) is not None:
@@ -54,10 +53,7 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
         for runtime in runtimes:
             runtime.release(layer)
     for slot, piece in leaving:
-        table: Any = slot.layer._buffers
-        if slot.name in slot.layer._parameters:
-            table = slot.layer._parameters
-        table[slot.name] = wholes[id(piece.tensor)]
+        slot.replace(wholes[id(piece.tensor)])
     return target.adopt(model, **options)
 
 
@@ -71,18 +67,12 @@ def _runtime(backend: str, direction: str) -> Runtime:
     return runtime
 
 
-def _is_foreign(slot: Slot, piece: Piece) -> bool:
-    return bool(piece.axes) or any(
-        storage.piece(slot.layer, slot.name, slot.raw) for storage in slot.storages()
-    )
-
-
 def _gathered(leaving: list[tuple[Slot, Piece]]) -> dict[int, Any]:
     wholes: dict[int, Any] = {}
     for slot, piece in leaving:
         if id(piece.tensor) not in wholes:
             whole = transfer.gather(piece)
-            if slot.name in slot.layer._parameters:
+            if slot.is_parameter:
                 whole = nn.Parameter(whole, requires_grad=piece.tensor.requires_grad)
             wholes[id(piece.tensor)] = whole
     return wholes

@@ -11,7 +11,7 @@ from torch import nn
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
 from backendmap.layers import tree
-from backendmap.layers.storage import Slot, storages_of
+from backendmap.layers.storage import Piece, Slot, storages_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +46,8 @@ def is_transposed(slot: Slot) -> bool:
     return slot.name == "weight" and any(s.transposed(slot.layer) for s in storages_of(slot.layer))
 
 
-def logical_shape(slot: Slot) -> tuple[int, ...]:
-    shape = slot.piece().shape
-    return shape[::-1] if is_transposed(slot) else shape
+def logical_shape(slot: Slot, piece: Piece) -> tuple[int, ...]:
+    return piece.shape[::-1] if is_transposed(slot) else piece.shape
 
 
 def describe(layer: nn.Module) -> Description:
@@ -57,7 +56,7 @@ def describe(layer: nn.Module) -> Description:
     layer = chain[-1]
     kind = ownership.kind_of(layer) or "module"
     slots = tree.own_parameters("", layer)
-    shapes = {slot.name: logical_shape(slot) for slot in slots}
+    shapes = {slot.name: logical_shape(slot, slot.piece()) for slot in slots}
     owners = (ownership.owner_of(part) for part in (*chain, *(slot.raw for slot in slots)))
     scales = (storage.scale(layer) for storage in storages_of(layer))
     return Description(

@@ -41,7 +41,7 @@ def write(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
     piece = slot.piece()
     cure = "Pass the same values on every rank; seed whatever makes them."
     with agreement(piece.axes, f"write({name!r})", cure) as intent:
-        transfer.check_fits(slot, piece, tensor, logical_shape(slot))
+        transfer.check_fits(slot, piece, tensor, logical_shape(slot, piece))
         intent.detail = fingerprint(tensor) if piece.axes else None
     whole = transfer.detached(tensor, transfer.memory_of([piece]))
     transfer.scatter(slot, piece, whole.T if is_transposed(slot) else whole)
@@ -107,7 +107,7 @@ def _slot(module: nn.Module, path: str) -> Slot:
             known = choices(step, list(layer._modules))
             raise KeyError(f"{path}: {type(layer).__name__} has no module {step!r}. {known}")
         layer = tree.unwrap(child)
-    names = [slot.name for slot in (*tree.own_parameters("", layer), *tree.own_buffers("", layer))]
+    names = [slot.name for slot in tree.own_tensors("", layer)]
     if name not in names:
         raise KeyError(
             f"{type(layer).__name__} has no parameter or buffer {name!r}. {choices(name, names)}"
@@ -116,12 +116,7 @@ def _slot(module: nn.Module, path: str) -> Slot:
 
 
 def _state_slots(model: nn.Module) -> list[Slot]:
-    return [
-        slot
-        for prefix, layer in tree.modules(model, aliases=True)
-        for slot in (*tree.own_parameters(prefix, layer), *tree.own_buffers(prefix, layer))
-        if slot.name not in layer._non_persistent_buffers_set
-    ]
+    return [slot for slot in tree.tensors(model, aliases=True) if slot.is_persistent]
 
 
 def _with_extra_state(model: nn.Module) -> dict[str, nn.Module]:

@@ -101,14 +101,30 @@ class Slot:
         assert tensor is not None
         return tensor
 
+    @property
+    def is_parameter(self) -> bool:
+        return self.name in self.layer._parameters
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.name not in self.layer._non_persistent_buffers_set
+
+    def replace(self, tensor: Any) -> None:
+        table = self.layer._parameters if self.is_parameter else self.layer._buffers
+        table[self.name] = tensor
+
     def storages(self) -> list[Storage]:
         """Return the storages to ask: a plain layer may hold a backend's parameter, or reverse."""
         both = [*storages_of(self.raw)[:-1], *storages_of(self.layer)]
         return list(dict.fromkeys(both))
 
     def piece(self) -> Piece:
+        return self.stored_piece() or Piece.whole(self.raw)
+
+    def stored_piece(self) -> Piece | None:
+        """Return the piece if a backend keeps the tensor its own way; None if it is plain."""
         raw = self.raw
         if nn.parameter.is_lazy(raw):
             raise ValueError(f"{self.path} has no shape yet. Run the lazy module once first.")
         pieces = (storage.piece(self.layer, self.name, raw) for storage in self.storages())
-        return next(filter(None, pieces), None) or Piece.whole(raw)
+        return next(filter(None, pieces), None)

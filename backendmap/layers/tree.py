@@ -66,6 +66,16 @@ def own_buffers(prefix: str, layer: nn.Module) -> list[Slot]:
     return [Slot(join(prefix, name), layer, name) for name, raw in held if raw is not None]
 
 
+def own_tensors(prefix: str, layer: nn.Module) -> list[Slot]:
+    return [*own_parameters(prefix, layer), *own_buffers(prefix, layer)]
+
+
+def tensors(model: nn.Module, *, aliases: bool = False) -> list[Slot]:
+    """Return the model's parameters and buffers, in the order of ``state_dict``."""
+    named = modules(model, aliases=aliases)
+    return [slot for name, layer in named for slot in own_tensors(name, layer)]
+
+
 def parameters(model: nn.Module) -> list[Slot]:
     """Return the model's parameters; a tied one comes once for each layer that holds it."""
     return [slot for name, layer in modules(model) for slot in own_parameters(name, layer)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import bmtrain as bmt
@@ -23,7 +24,6 @@ from backendmap.runtime.group import copy_from_first
 PLAIN_CLASS = "_backendmap_plain_class"
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_classes: dict[type, type] = {}
 
 
 class Adopted(Guarded, bmt.DistributedModule):
@@ -55,11 +55,11 @@ def check(model: nn.Module) -> None:
                 f"{where} is an embedding with sparse gradients or max_norm, which BMTrain's "
                 "gathered weights cannot honour. Turn that off."
             )
-    for slot in (*tree.parameters(model), *tree.buffers(model)):
+    for slot in tree.tensors(model):
         piece = slot.piece()
         transfer.check_has_values(slot, piece)
         ordinary = type(slot.raw) is nn.Parameter and slot.raw.layout == torch.strided
-        if slot.name in slot.layer._parameters and not (ordinary or piece.axes):
+        if slot.is_parameter and not (ordinary or piece.axes):
             raise TypeError(
                 f"{slot.path} is a {type(slot.raw).__name__} with layout {slot.raw.layout}, and "
                 "BMTrain holds only ordinary parameters. Replace it with one."
@@ -83,26 +83,25 @@ def adopt(model: nn.Module, *, blocks: bool) -> nn.Module:
     world = group.named("comm")
     # The originals are kept as keys, so that no id is reused while this runs.
     replacements: dict[torch.Tensor, Any] = {}
-    for slot in (*tree.parameters(model), *tree.buffers(model)):
-        raw, is_parameter = slot.raw, slot.name in slot.layer._parameters
+    for slot in tree.tensors(model):
+        raw = slot.raw
         if isinstance(raw, bmt.DistributedParameter):
             continue
         if raw not in replacements:
             value = raw.detach().to(world.device, copy=True).requires_grad_(raw.requires_grad)
             copy_from_first(value, world)
-            if is_parameter and is_distributable(raw):
+            if slot.is_parameter and is_distributable(raw):
                 value = distributed(value)
-            elif is_parameter:
+            elif slot.is_parameter:
                 value = nn.Parameter(value, raw.requires_grad)
             replacements[raw] = value
-        table: Any = slot.layer._parameters if is_parameter else slot.layer._buffers
-        table[slot.name] = replacements[raw]
+        slot.replace(replacements[raw])
     del replacements
     group.publish()
 
     fresh = [layer for _, layer in tree.modules(model) if not _is_native(layer)]
     for layer in fresh:
-        layer.__class__ = _adopted_class(type(layer))
+        layer.__class__ = _adopted_class(type(layer))  # type: ignore[arg-type]
     if blocks:
         for container, key in list(_layers_for_blocks(model)):
             container._modules[key] = LayerBlock(container._modules[key])
@@ -114,13 +113,12 @@ def _is_native(layer: nn.Module) -> bool:
     return isinstance(layer, bmt.DistributedModule | bmt.TransformerBlockList)
 
 
+@cache
 def _adopted_class(cls: type) -> type:
-    if cls not in _classes:
-        # The same name: transformers keys tables by it, and writes it into config.json.
-        names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, PLAIN_CLASS: cls}
-        bases = (Adopted,) if cls is nn.Module else (cls, Adopted)
-        _classes[cls] = type(cls.__name__, bases, names)
-    return _classes[cls]
+    # The same name: transformers keys tables by it, and writes it into config.json.
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, PLAIN_CLASS: cls}
+    bases = (Adopted,) if cls is nn.Module else (cls, Adopted)
+    return type(cls.__name__, bases, names)
 
 
 def _layers_for_blocks(model: nn.Module) -> Iterator[tuple[Any, str]]:

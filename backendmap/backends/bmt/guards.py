@@ -31,9 +31,8 @@ class Guarded(nn.Module):
         return super()._apply(fn, *args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        for slot in (*tree.parameters(self), *tree.buffers(self)):
-            saved = slot.name not in slot.layer._non_persistent_buffers_set
-            if saved and not isinstance(slot.raw, bmt.DistributedParameter):
+        for slot in tree.tensors(self):
+            if slot.is_persistent and not isinstance(slot.raw, bmt.DistributedParameter):
                 raise NotImplementedError(
                     f"BMTrain's load_state_dict cannot load {slot.path}, which is not a "
                     "distributed parameter. Use load_full_state_dict(model, state)."

@@ -9,7 +9,7 @@ import bmtrain as bmt
 from torch import nn
 
 from backendmap.backends.bmt import building, group
-from backendmap.core.paths import peek
+from backendmap.core.paths import is_a
 from backendmap.layers.storage import Piece, Storage
 from backendmap.layout.boxes import flat_range_boxes
 
@@ -21,8 +21,7 @@ class BMTrainStorage(Storage):
     def scale(self, layer: nn.Module) -> float | None:
         stated = vars(layer)
         for path, width in (("Linear", "dim_in"), ("Embedding", "dim_model")):
-            cls = peek(f"model_center.layer.{path}")
-            if isinstance(cls, type) and isinstance(layer, cls) and stated["length_scale"]:
+            if is_a(layer, f"model_center.layer.{path}") and stated["length_scale"]:
                 return stated[width] ** -0.5
         return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import product
+from math import prod
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -74,7 +75,7 @@ def copies(name: str, tensor: DTensor, world_size: int, *, managed: bool) -> tup
     if mesh.size() < world_size:
         root, own = mesh._get_root_mesh(), mesh.mesh_dim_names or ()
         others = [axis(root, dim) for dim in root.mesh_dim_names or () if dim not in own]
-        reach = mesh.size() * torch.Size(group.size for group in others).numel()
+        reach = mesh.size() * prod(group.size for group in others)
         if reach != world_size:
             raise ValueError(
                 f"{name} lives on {mesh.size()} of {world_size} ranks, and which of the others "

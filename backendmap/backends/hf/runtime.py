@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from backendmap.backends.hf import fsdp
-from backendmap.backends.hf.storage import is_a, is_dtensor
+from backendmap.backends.hf.storage import is_dtensor
+from backendmap.core.paths import is_a
 from backendmap.layers import tree
 from backendmap.runtime import session
 from backendmap.runtime.group import Group, TorchGroup

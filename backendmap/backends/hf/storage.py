@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from backendmap.backends.hf import fsdp
-from backendmap.core.paths import peek
+from backendmap.core.paths import is_a
 from backendmap.layers.storage import Piece, Storage
 
 if TYPE_CHECKING:
@@ -24,11 +24,6 @@ _WRAPPERS = {
     ),
 }
 _FSDP1 = "torch.distributed.fsdp.FullyShardedDataParallel"
-
-
-def is_a(obj: object, path: str) -> bool:
-    cls = peek(path)
-    return isinstance(cls, type) and issubclass(type(obj), cls)
 
 
 def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
