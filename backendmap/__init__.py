@@ -1,7 +1,7 @@
 """Write sharding, adapter and checkpoint code once, for every PyTorch training backend.
 
-The names in ``__all__``, here and in ``backendmap.layout``, are the public interface. Each is
-imported on first use, so importing this package imports no framework.
+The names in ``__all__``, here and in ``layout``, ``registry``, ``plugin`` and ``testing``, are the
+public interface. Each is imported on first use, so importing this package imports no framework.
 """
 
 __version__ = "0.1.0"
@@ -11,12 +11,15 @@ TYPE_CHECKING = False
 
 if TYPE_CHECKING:
     from backendmap import layout as layout
+    from backendmap import plugin as plugin
+    from backendmap import registry as registry
     from backendmap.core.backend import Backend
     from backendmap.core.discovery import backends
     from backendmap.core.errors import (
         BackendImportError,
         BackendNotInstalledError,
         LaunchError,
+        LossyWriteWarning,
         PluginError,
     )
     from backendmap.core.mapping import BackendMapping
@@ -49,6 +52,7 @@ __all__ = [
     "BackendNotInstalledError",
     "Description",
     "LaunchError",
+    "LossyWriteWarning",
     "PluginError",
     "annotate_sharding",
     "average",
@@ -84,7 +88,13 @@ __all__ = [
 _HOMES = {
     "core.backend": ("Backend",),
     "core.discovery": ("backends",),
-    "core.errors": ("BackendImportError", "BackendNotInstalledError", "LaunchError", "PluginError"),
+    "core.errors": (
+        "BackendImportError",
+        "BackendNotInstalledError",
+        "LaunchError",
+        "LossyWriteWarning",
+        "PluginError",
+    ),
     "core.mapping": ("BackendMapping",),
     "core.ownership": ("kind_of",),
     "layers.conversion": ("convert",),
@@ -116,7 +126,7 @@ if not TYPE_CHECKING:
     globals().pop("backends", None)
 
     def __getattr__(name: str) -> object:
-        if name == "layout":
+        if name in ("layout", "plugin", "registry"):
             return __import__(f"{__name__}.{name}", fromlist=["__all__"])
         for home, names in _HOMES.items():
             if name in names:

@@ -3,10 +3,12 @@
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import timeit
 from collections.abc import Iterator
 from importlib import import_module
+from pathlib import Path
 
 import torch
 from report import Row, report
@@ -32,8 +34,8 @@ class LookupThenIsinstance:
         return isinstance(obj, self.lookup(kind))
 
 
-def cold_seconds(statement: str) -> float:
-    code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+def cold_seconds(statement: str, setup: str = "pass") -> float:
+    code = f"{setup}; from time import perf_counter as c; t = c(); {statement}; print(c() - t)"
     return float(subprocess.check_output([sys.executable, "-I", "-c", code]))
 
 
@@ -43,6 +45,24 @@ def imports() -> Iterator[Row]:
         runs = [[cold_seconds(statement) for statement in statements] for _ in range(21)]
         ours, peer = (1e3 * statistics.median(column) for column in zip(*runs, strict=True))
         yield f"import and make the `{name}` mapping / `import einops`", ours, peer, "ms", 1
+
+
+def plugins() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as none, tempfile.TemporaryDirectory() as many:
+        for number in range(200):
+            info = Path(many, f"plugin{number}-1.0.dist-info")
+            info.mkdir()
+            (info / "METADATA").write_text(f"Name: plugin{number}\nVersion: 1.0\n")
+            entry = f"[backendmap.backends]\nplugin{number} = plugin{number}:CLASSES\n"
+            (info / "entry_points.txt").write_text(entry)
+            Path(many, f"plugin{number}.py").write_text('CLASSES = {"linear": "torch.nn.Linear"}')
+        # After the installed packages, which is where pip would have put them.
+        paths = [f"import sys; sys.path.append({folder!r})" for folder in (many, none)]
+        cold_seconds("import backendmap; assert len(backendmap.backends()) >= 202", paths[0])
+        statement = "import backendmap; backendmap.BackendMapping('hf')"
+        runs = [[cold_seconds(statement, path) for path in paths] for _ in range(41)]
+    ours, peer = (1e3 * statistics.median(column) for column in zip(*runs, strict=True))
+    yield "import and make the `hf` mapping: 200 plugins / none", ours, peer, "ms", 1.1
 
 
 def type_checks() -> Iterator[Row]:
@@ -93,4 +113,4 @@ def finding() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    report(imports, type_checks, finding)
+    report(imports, plugins, type_checks, finding)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from functools import partial
 from typing import Annotated, Any
 
 import importlib_metadata as metadata
@@ -11,9 +12,10 @@ import typer
 
 from backendmap import __version__
 from backendmap.cli import output
-from backendmap.core import discovery, plugins
+from backendmap.core import discovery, ownership, plugins
 from backendmap.core.errors import BackendNotInstalledError
 from backendmap.core.mapping import BackendMapping
+from backendmap.core.paths import resolve
 
 
 def doctor(
@@ -48,6 +50,7 @@ def _examine(name: str, claims: list[metadata.EntryPoint]) -> dict[str, Any]:
         "ignored_plugins": origins if built_in else [],
         "packages": {},
         "kinds": {},
+        "implementations": {},
     }
     errors: list[Exception] = []
     try:
@@ -59,6 +62,9 @@ def _examine(name: str, claims: list[metadata.EntryPoint]) -> dict[str, Any]:
             report["packages"][requirement] = _version(requirement)
         for kind, path in mapping.backend_mapping.items():
             report["kinds"][kind] = {"class": path, "loads": _loads(mapping, kind, errors)}
+        report["implementations"] = _implementations(mapping)
+        if not errors:
+            _load_parts(mapping, errors)
     absent = all(isinstance(error, BackendNotInstalledError) for error in errors)
     report["status"] = "ok" if not errors else "not installed" if absent else "broken"
     report["errors"] = list(dict.fromkeys(map(str, errors)))
@@ -72,6 +78,24 @@ def _loads(mapping: BackendMapping, kind: str, errors: list[Exception]) -> bool:
         errors.append(error)
         return False
     return True
+
+
+def _implementations(mapping: BackendMapping) -> dict[str, list[str]]:
+    offered = mapping._declared._implementations
+    return {key: [f"{mapping.backend}.{name}" for name in names] for key, names in offered.items()}
+
+
+def _load_parts(mapping: BackendMapping, errors: list[Exception]) -> None:
+    declared = mapping._declared
+    paths = [path for names in declared._implementations.values() for path in names.values()]
+    for load in (
+        *(partial(resolve, path, mapping.backend, declared._packages) for path in paths),
+        *(partial(ownership.part, mapping.backend, which) for which in ("storage", "runtime")),
+    ):
+        try:
+            load()
+        except ImportError as error:
+            errors.append(error)
 
 
 def _version(distribution: str) -> str | None:
@@ -94,6 +118,8 @@ def _show(report: dict[str, Any]) -> None:
         kinds = report["kinds"].items()
         rows = ((kind, it["class"], "yes" if it["loads"] else "no") for kind, it in kinds)
         output.table(("kind", "class", "loads"), rows)
+    for key, names in report["implementations"].items():
+        output.line(f" {key} implementations: {', '.join(names)}")
     for error in report["errors"]:
         output.line(f" {error}", colour)
     output.line("")

@@ -7,13 +7,13 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from backendmap.core import documents
 from backendmap.core.discovery import nearest, needed
 
 if TYPE_CHECKING:
     from torch import nn
 
-MAX_CONFIG_BYTES = 16 << 20
-MAX_NESTING = 32
+MAX_CONFIG_MIB = 16
 MAX_LAYERS = 10_000
 
 _CONFIG = "config.json"
@@ -75,32 +75,8 @@ def _config_file(source: str) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise ValueError(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB. Name a model's {_CONFIG}.")
-    try:
-        # Given bytes, json tells UTF-8, UTF-16 and byte order marks apart.
-        settings = json.loads(path.read_bytes())
-    except RecursionError:
-        raise _too_deep(path) from None
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} must hold a JSON object, found {type(settings).__name__}.")
-    _check_limits(path, settings, 1)
+    settings = documents.read(path, "JSON", json.loads, MAX_CONFIG_MIB)
+    for _, key, value in documents.entries(settings):
+        if str(key).endswith(("layer", "layers")) and isinstance(value, int) and value > MAX_LAYERS:
+            raise ValueError(f"{path}: {key} is {value}, and the limit is {MAX_LAYERS}.")
     return settings
-
-
-def _too_deep(path: Path) -> ValueError:
-    return ValueError(f"{path} is nested more than {MAX_NESTING} levels deep.")
-
-
-def _check_limits(path: Path, value: object, depth: int) -> None:
-    if not isinstance(value, dict | list):
-        return
-    if depth > MAX_NESTING:
-        raise _too_deep(path)
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        counts_layers = str(key).endswith(("layer", "layers"))
-        if counts_layers and isinstance(item, int) and item > MAX_LAYERS:
-            raise ValueError(f"{path}: {key} is {item}, and the limit is {MAX_LAYERS}.")
-        _check_limits(path, item, depth + 1)

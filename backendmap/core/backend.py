@@ -20,27 +20,39 @@ class Backend:
         also: kind to the dotted paths of further classes of that kind. One ``*`` in a path
             stands for any text, and is matched against where a class is defined.
         decide: for a class that serves several kinds, its dotted path to a function that
-            returns the kind of an instance.
+            returns the kind of an instance, or None for one that is not the backend's.
         wraps_torch: whether the backend makes subclasses of plain layers. If so, an object that
             is both its ``module`` and a plain linear is its ``linear``, and so on.
         packages: import name to pip name, for what the backend needs installed.
+        implementations: a registry's key, such as "linear", to names and dotted paths.
+        storage: the dotted path of a subclass of ``backendmap.plugin.Storage``.
+        runtime: the dotted path of ``backendmap.plugin.Runtime``, or of a subclass.
     """
 
     # Not a dataclass: importing `dataclasses` would double the time to make a mapping.
-    __slots__ = ("_also", "_classes", "_decide", "_packages", "_runtime", "_storage", "_wraps")
+    __slots__ = (
+        "_also",
+        "_classes",
+        "_decide",
+        "_implementations",
+        "_packages",
+        "_parts",
+        "_wraps",
+    )
 
     def __init__(
         self,
         classes: Mapping[str, str | type],
         *,
         also: Mapping[str, Iterable[str]] | None = None,
-        decide: Mapping[str, Callable[[Any], str]] | None = None,
+        decide: Mapping[str, Callable[[Any], str | None]] | None = None,
         wraps_torch: bool = False,
         packages: Mapping[str, str] | None = None,
-        _storage: str | None = None,
-        _runtime: str | None = None,
+        implementations: Mapping[str, Mapping[str, str]] | None = None,
+        storage: str | None = None,
+        runtime: str | None = None,
     ) -> None:
-        if not isinstance(classes, Mapping) or not classes:
+        if not isinstance(classes, Mapping) or not (classes or implementations):
             raise TypeError(f'Expected a dict {{kind: "dotted.path"}}, found {classes!r}.')
         self._classes = {
             checked_kind(kind): target if isinstance(target, type) else path_of(target)
@@ -50,8 +62,11 @@ class Backend:
         self._decide = {path_of(path): choose for path, choose in (decide or {}).items()}
         self._wraps = wraps_torch
         self._packages = dict(packages or {})
-        self._storage = _storage
-        self._runtime = _runtime
+        self._implementations = {
+            key: _offered(key, paths) for key, paths in (implementations or {}).items()
+        }
+        parts = {"storage": storage, "runtime": runtime}
+        self._parts = {which: path_of(path) for which, path in parts.items() if path is not None}
 
     def _further(self, kind: str, paths: Iterable[str]) -> tuple[str, ...]:
         if kind not in self._classes:
@@ -66,6 +81,19 @@ class Backend:
 
     def __repr__(self) -> str:
         return f"Backend({self._classes!r})"
+
+
+def _offered(key: str, paths: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(paths, Mapping) or not all(
+        isinstance(name, str) and name and "." not in name for name in paths
+    ):
+        raise TypeError(
+            f'Expected implementations[{key!r}] to be a dict {{name: "dotted.path"}} whose names '
+            f"have no dot, found {paths!r}."
+        )
+    if key in ("layer_norm", "rms_norm"):
+        raise ValueError(f'Implementations of {key!r} belong under the key "norm". Move them.')
+    return {name: path_of(path) for name, path in paths.items()}
 
 
 def checked_kind(kind: object) -> str:

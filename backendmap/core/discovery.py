@@ -19,6 +19,9 @@ BUILT_IN = {
 
 loaded: dict[str, Backend] = {}
 
+started = PLAIN
+"""The backend that ``init`` started in this process, if it was called."""
+
 
 def backends() -> list[str]:
     """Return the names of the built-in backends and the installed plugins. Imports none."""

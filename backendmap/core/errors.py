@@ -13,5 +13,9 @@ class PluginError(ImportError):
     """An entry point is broken, stale or claimed twice. The message names its distribution."""
 
 
+class LossyWriteWarning(UserWarning):
+    """A weight is quantised, so reading it back gives only nearly what was written."""
+
+
 class LaunchError(RuntimeError):
     """A rank started by ``launch`` raised or died. The message holds that rank's traceback."""

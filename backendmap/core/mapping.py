@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from sys import modules
 
 from backendmap.core.backend import checked_kind
-from backendmap.core.discovery import PLAIN, choices, declaration
+from backendmap.core.discovery import PLAIN, choices, declaration, needed
 from backendmap.core.matching import Match, distance
 from backendmap.core.paths import path_of, resolve
 from backendmap.core.watched import WatchedDict
@@ -18,6 +18,13 @@ if TYPE_CHECKING:
 
 # Some frameworks make a class for each module, and a cache must not keep them all alive.
 _CACHED_CLASSES = 4096
+
+_REGISTRY_KEYS = {
+    "linear": "linear",
+    "embedding": "embedding",
+    "layer_norm": "norm",
+    "rms_norm": "norm",
+}
 
 
 class BackendMapping(Mapping[str, type]):
@@ -135,15 +142,16 @@ class BackendMapping(Mapping[str, type]):
     def build(self, kind: str, /, *args: Any, **kwargs: Any) -> Any:
         """Return a new, initialised layer. The arguments are those of torch.nn's class.
 
-        A class that was registered here, or comes from a names-only plugin, gets the arguments
-        as they are.
+        The best of the backend's implementations in ``backendmap.registry`` makes it, unless
+        ``implementation=`` names one; ``implementation_config=`` holds its options. A class that
+        was registered here, or has no implementations, gets the arguments as they are.
         """
         cls = self.load(kind)
         declared = self._declared
-        if declared._storage is None or declared._classes.get(kind) != self._targets(kind)[0]:
+        replaced = declared._classes.get(kind) != self._targets(kind)[0]
+        if replaced or _REGISTRY_KEYS.get(kind) not in declared._implementations:
             return cls(*args, **kwargs)
-        storage = resolve(declared._storage, self.backend, declared._packages)
-        return storage.build(kind, cls, *args, **kwargs)
+        return needed("backendmap.registry.layers.build")(self.backend, kind, *args, **kwargs)
 
     def _path(self, kind: str) -> str:
         if kind not in self._paths:

@@ -29,23 +29,23 @@ class Match:
         cls: type,
         kind: str,
         targets: Iterable[str | type],
-        decide: Mapping[str, Callable[[Any], str]],
+        decide: Mapping[str, Callable[[Any], str | None]],
     ) -> None:
         self.tests: list[tuple[type, Test]] = []
         self.complete = self.settled = True
         bases = []
         for target in targets:
-            base = self._base_named(cls, target)
+            choose = decide.get(target) if isinstance(target, str) else None
+            base = self._base_named(cls, target, virtual=choose is None)
             if base is None:
                 continue
-            choose = decide.get(target) if isinstance(target, str) else None
             if choose is None:
                 bases.append(base)
             else:
                 self.tests.append((base, _chooses(choose, kind)))
         self.base = min(bases, key=cls.__mro__.index, default=None)
 
-    def _base_named(self, cls: type, target: str | type) -> type | None:
+    def _base_named(self, cls: type, target: str | type, *, virtual: bool) -> type | None:
         if isinstance(target, str) and "*" in target:
             return next((base for base in cls.__mro__ if _fits(base, target)), None)
         named = peek(target) if isinstance(target, str) else target
@@ -57,7 +57,7 @@ class Match:
             return next((base for base in cls.__mro__ if is_lazy_export(str(target), base)), None)
         if named in cls.__mro__:
             return named
-        if type(named).__instancecheck__ is not type.__instancecheck__:
+        if virtual and type(named).__instancecheck__ is not type.__instancecheck__:
             # torch.nn.Parameter, for one, accepts a DTensor that carries a flag.
             self.tests.append((named, type(named).__instancecheck__.__get__(named)))
         return None
@@ -69,7 +69,7 @@ class Match:
         return next((base for base, test in self.tests if test(obj)), None)
 
 
-def _chooses(choose: Callable[[Any], str], kind: str) -> Test:
+def _chooses(choose: Callable[[Any], str | None], kind: str) -> Test:
     return lambda obj: choose(obj) == kind
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
-from functools import cache
+from functools import cache, lru_cache
 
 from backendmap.core import discovery
 from backendmap.core.discovery import BUILT_IN, PLAIN
 from backendmap.core.errors import PluginError
 from backendmap.core.mapping import BackendMapping
 from backendmap.core.matching import distance
-from backendmap.core.paths import resolve
+from backendmap.core.paths import peek, resolve
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,11 +30,21 @@ def known() -> list[str]:
 
 
 @cache
-def part(name: str, which: Literal["_storage", "_runtime"]) -> Any:
+def part(name: str, which: Literal["storage", "runtime"]) -> Any:
     """Return a backend's storage or runtime, importing its framework; None if it has none."""
     declared = discovery.declaration(name)
-    path = getattr(declared, which)
-    return None if path is None else resolve(path, name, declared._packages)
+    path = declared._parts.get(which)
+    if path is None:
+        return None
+    cls = resolve(path, name, declared._packages)
+    interface = f"backendmap.plugin.{which.title()}"
+    if not (isinstance(cls, type) and issubclass(cls, discovery.needed(interface))):
+        raise PluginError(
+            f"Backend {name!r} is invalid: its {which}, {path}, must be a subclass of {interface}."
+        )
+    made = cls()
+    made.backend = name
+    return made
 
 
 def owner_of(obj: object) -> str | None:
@@ -42,14 +53,18 @@ def owner_of(obj: object) -> str | None:
     for base in cls.__mro__:
         _load_plugins_for(base.__module__)
     plain = mapping(PLAIN)
+    if plain.check_type(obj, "parameter") and any(name[0] != "_" for name in vars(obj)):
+        # A framework has marked it, and its class does not say which.
+        _load_plugins_in_use(len(sys.modules))
     claims = [
         (distance(cls, base), name)
         for name in known()[1:]
         for kind in mapping(name)
         if mapping(name).check_type(obj, kind)
         for base in mapping(name)._bases(obj, kind)
-        # A backend that reuses a plain class has no claim on its instances.
+        # A backend that reuses a plain class has a claim only on the instances that it picks.
         if not any(base in plain._bases(obj, other) for other in plain)
+        or base in map(peek, mapping(name)._declared._decide)
     ]
     if claims:
         return min(claims)[1]
@@ -64,6 +79,15 @@ def kind_of(obj: object) -> str | None:
     """
     owner = owner_of(obj)
     return None if owner is None else mapping(owner).kind_of(obj)
+
+
+@lru_cache(maxsize=1)
+def _load_plugins_in_use(imported: int) -> None:
+    from backendmap.core import plugins
+
+    for package in plugins.packages_served():
+        if package in sys.modules:
+            _load_plugins_for(package)
 
 
 @cache

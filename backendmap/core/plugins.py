@@ -84,6 +84,10 @@ def serving(package: str) -> list[str]:
     return [name for name, packages in _served(tuple(sys.path)).items() if package in packages]
 
 
+def packages_served() -> set[str]:
+    return set().union(*_served(tuple(sys.path)).values())
+
+
 @lru_cache(maxsize=1)
 def _served(search_path: tuple[str, ...]) -> dict[str, set[str]]:
     served: dict[str, set[str]] = {}

@@ -9,7 +9,8 @@ from torch import nn
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
 from backendmap.layers import transfer, tree
-from backendmap.layers.storage import Piece, Slot
+from backendmap.layers.piece import Piece
+from backendmap.layers.storage import Slot
 from backendmap.runtime.agreement import agreement
 from backendmap.runtime.interface import Runtime
 
@@ -22,17 +23,14 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
     modules' hooks are kept. Gradients are not, and an optimizer must be made afterwards.
 
     Args:
-        options: for the target. ``bmt`` takes ``blocks=False``; see docs/bmtrain.md.
+        options: for the target. See docs/bmtrain.md and docs/frameworks.md.
     """
     target = _runtime(to, "to")
     sources = [name for name in (*tree.owners(model), PLAIN) if name != to or to == PLAIN]
     runtimes = [_runtime(name, "from") for name in sources]
     slots = tree.tensors(model)
-    leaving = [
-        (slot, piece)
-        for slot in slots
-        if (ownership.owner_of(slot.raw) or PLAIN) in sources and (piece := slot.stored_piece())
-    ]
+    kept = ((slot, *slot.kept()) for slot in slots)
+    leaving = [(slot, piece) for slot, keeper, piece in kept if piece and keeper in sources]
     groups = [group for _, piece in leaving for group in piece.axes]
     if to != PLAIN and (world := target.world()) is not None:
         groups.append(world)
@@ -58,11 +56,12 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
 
 
 def _runtime(backend: str, direction: str) -> Runtime:
-    runtime = ownership.part(backend, "_runtime")
+    runtime = ownership.part(backend, "runtime")
     if runtime is None:
         raise NotImplementedError(
-            f"Backend {backend!r} only names its classes, so no model converts {direction} it. "
-            "Build the other model, and pass full_state_dict() to load_full_state_dict()."
+            f"Backend {backend!r} only names its classes and has no runtime, so no model converts "
+            f"{direction} it. Build the other model, and pass full_state_dict() to "
+            "load_full_state_dict()."
         )
     return runtime
 

@@ -11,7 +11,8 @@ from torch import nn
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
 from backendmap.layers import tree
-from backendmap.layers.storage import Piece, Slot, storages_of
+from backendmap.layers.piece import Piece
+from backendmap.layers.storage import Slot, storages_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,9 +23,10 @@ class Description:
         kind: "linear", "embedding", "layer_norm", "rms_norm", "module", or a plugin's own.
         backend: the most specific backend of the layer or its parameters.
         shapes: the shape that ``read`` gives for each of the layer's own parameters.
-        dtype: that of the first parameter.
+        dtype: that which ``read`` gives for the first parameter.
         bias: whether there is a bias parameter.
         scale: the layer computes with ``scale * weight``. It is 1 unless the backend says not.
+        quantization: the lossy form that the weight is kept in, such as "nf4", if any.
     """
 
     kind: str
@@ -33,6 +35,7 @@ class Description:
     dtype: torch.dtype | None
     bias: bool
     scale: float = 1.0
+    quantization: str | None = None
     in_features: int | None = None
     out_features: int | None = None
     num_embeddings: int | None = None
@@ -56,16 +59,18 @@ def describe(layer: nn.Module) -> Description:
     layer = chain[-1]
     kind = ownership.kind_of(layer) or "module"
     slots = tree.own_parameters("", layer)
-    shapes = {slot.name: logical_shape(slot, slot.piece()) for slot in slots}
+    pieces = [slot.piece() for slot in slots]
+    shapes = {s.name: logical_shape(s, p) for s, p in zip(slots, pieces, strict=True)}
     owners = (ownership.owner_of(part) for part in (*chain, *(slot.raw for slot in slots)))
     scales = (storage.scale(layer) for storage in storages_of(layer))
     return Description(
         kind=kind,
         backend=next((owner for owner in owners if owner and owner != PLAIN), PLAIN),
         shapes=shapes,
-        dtype=slots[0].raw.dtype if slots else None,
+        dtype=pieces[0].dtype if pieces else None,
         bias="bias" in shapes,
         scale=next((scale for scale in scales if scale is not None), 1.0),
+        quantization=next((piece._codec.name for piece in pieces if piece._codec), None),
         **_sizes(kind, layer, shapes.get("weight")),
     )
 

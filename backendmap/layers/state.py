@@ -10,7 +10,8 @@ from torch import nn
 
 from backendmap.layers import transfer, tree
 from backendmap.layers.description import is_transposed, logical_shape
-from backendmap.layers.storage import Piece, Slot
+from backendmap.layers.piece import Piece
+from backendmap.layers.storage import Slot, storages_of
 from backendmap.runtime.agreement import agreement, fingerprint
 from backendmap.runtime.group import Group
 
@@ -26,7 +27,7 @@ def read(layer: nn.Module, name: str = "weight") -> torch.Tensor:
     piece = slot.piece()
     with agreement(piece.axes, f"read({name!r})", "Read the same layer on each.") as intent:
         transfer.check_has_values(slot, piece)
-        intent.detail = piece.shape, piece.tensor.dtype
+        intent.detail = piece.shape, piece.dtype
     whole = transfer.gather(piece)
     return whole.T.contiguous() if is_transposed(slot) else whole
 
@@ -34,13 +35,15 @@ def read(layer: nn.Module, name: str = "weight") -> torch.Tensor:
 def write(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
     """Collective if the tensor is sharded: set a whole parameter or buffer, as ``read`` gives it.
 
-    Every rank passes the same values. They are cast to the layer's dtype and device.
+    Every rank passes the same values. They are cast to the layer's dtype and device. A quantised
+    weight is quantised again, with a ``LossyWriteWarning``.
     """
     slot = tree.slot_at(layer, name)
     piece = slot.piece()
     cure = "Pass the same values on every rank; seed whatever makes them."
     with agreement(piece.axes, f"write({name!r})", cure) as intent:
         transfer.check_fits(slot, piece, tensor, logical_shape(slot, piece))
+        transfer.warn_if_lossy([(slot, piece)])
         intent.detail = fingerprint(tensor) if piece.axes else None
     whole = transfer.detached(tensor, transfer.memory_of([piece]))
     transfer.scatter(slot, piece, whole.T if is_transposed(slot) else whole)
@@ -87,6 +90,7 @@ def load_full_state_dict(
             ]
             missing += [key for key in extras if key not in state]
             _check_names(missing, state, {*(slot.path for slot in slots), *extras})
+        transfer.warn_if_lossy([(slot, piece) for slot, piece, _ in writes.values()])
         intent.detail = [(s.path, fingerprint(v)) for s, p, v in writes.values() if p.axes]
     targets = transfer.memory_of(pieces)
     safe = [(s, p, transfer.detached(value, targets)) for s, p, value in writes.values()]
@@ -106,6 +110,7 @@ def _with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
         tree.join(prefix, _EXTRA_STATE): layer
         for prefix, layer in tree.modules(model, aliases=True)
         if type(layer).get_extra_state is not nn.Module.get_extra_state
+        and all(storage.has_logical_extra_state(layer) for storage in storages_of(layer))
     }
 
 

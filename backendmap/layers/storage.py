@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,40 +10,17 @@ from torch import nn
 
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.layout.boxes import ShardMetadata
-from backendmap.runtime.group import Group
-
-
-@dataclass(frozen=True)
-class Piece:
-    """This rank's part of one logical tensor.
-
-    Attributes:
-        tensor: the object that the backend keeps. Tied weights have the same one.
-        shape: that of the whole tensor, as the plain layer would store it.
-        parts: each box that this rank holds, with a view of the memory that holds it.
-        axes: the groups that the tensor is split over. Along them each element is held once.
-        flat: whether an optimizer sees a bare stretch of elements, without the tensor's shape.
-        locked: why a write would be lost just now, if it would.
-        boxes: computes the boxes of every rank, without communication. None if each holds all.
-    """
-
-    tensor: torch.Tensor
-    shape: tuple[int, ...]
-    parts: Sequence[tuple[ShardMetadata, torch.Tensor]]
-    axes: tuple[Group, ...] = ()
-    flat: bool = False
-    locked: str | None = None
-    boxes: Callable[[], Mapping[int, Sequence[ShardMetadata]]] | None = None
-
-    @classmethod
-    def whole(cls, tensor: torch.Tensor) -> Piece:
-        shape = tuple(tensor.shape)
-        return cls(tensor, shape, [(ShardMetadata((0,) * len(shape), shape), tensor.detach())])
+from backendmap.layers.piece import Piece
 
 
 class Storage:
-    """A backend's storage. Where it has no answer, that of plain PyTorch is asked next."""
+    """A backend's storage. Where it has no answer, that of plain PyTorch is asked next.
+
+    Attributes:
+        backend: the backend's name.
+    """
+
+    backend: str
 
     def inner(self, module: nn.Module) -> nn.Module | None:
         """Return the module that ``module`` merely wraps, if it is a wrapper."""
@@ -58,26 +34,29 @@ class Storage:
         """Return the factor that the layer applies to its weight, if it has one."""
         return None
 
+    def has_logical_extra_state(self, layer: nn.Module) -> bool:
+        """Whether the layer's ``get_extra_state`` belongs in the plain model's state."""
+        return True
+
     def piece(self, layer: nn.Module, name: str, tensor: torch.Tensor) -> Piece | None:
-        """Describe ``tensor``, the raw parameter or buffer that ``layer`` keeps as ``name``."""
+        """Describe ``tensor``, the raw parameter or buffer that ``layer`` keeps as ``name``.
+
+        Return None for one that is whole and plain.
+        """
         return None
 
-    def written(self, layer: nn.Module, name: str) -> None:
-        """Drop any copy that a write to the piece has outdated."""
+    def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
+        """Drop or renew any copy that is outdated, now that the piece holds ``whole``."""
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return this rank's elements of a parameter or gradient as an ordinary tensor."""
         return tensor
 
-    def build(self, kind: str, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        """Make a layer of ``kind``, whose canonical class is ``cls``, from torch's arguments."""
-        return cls(*args, **kwargs)
-
 
 def storages_of(obj: object) -> list[Storage]:
     """Return the storages to ask about a module or tensor, the most specific first."""
     names = dict.fromkeys([ownership.owner_of(obj) or PLAIN, PLAIN])
-    return [storage for name in names if (storage := ownership.part(name, "_storage"))]
+    return [storage for name in names if (storage := ownership.part(name, "storage"))]
 
 
 def local(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -125,8 +104,14 @@ class Slot:
 
     def stored_piece(self) -> Piece | None:
         """Return the piece if a backend keeps the tensor its own way; None if it is plain."""
+        return self.kept()[1]
+
+    def kept(self) -> tuple[str, Piece | None]:
+        """Return the backend that keeps the tensor, and its ``stored_piece``."""
         raw = self.raw
         if nn.parameter.is_lazy(raw):
             raise ValueError(f"{self.path} has no shape yet. Run the lazy module once first.")
-        pieces = (storage.piece(self.layer, self.name, raw) for storage in self.storages())
-        return next(filter(None, pieces), None)
+        for storage in self.storages():
+            if piece := storage.piece(self.layer, self.name, raw):
+                return storage.backend, piece
+        return PLAIN, None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from math import prod
 
 import torch
 
-from backendmap.layers.storage import Piece, Slot
+from backendmap.core.errors import LossyWriteWarning
+from backendmap.layers.piece import Piece
+from backendmap.layers.storage import Slot
 
 
 def check_has_values(slot: Slot, piece: Piece) -> None:
@@ -19,7 +22,9 @@ def check_has_values(slot: Slot, piece: Piece) -> None:
 
 def gather(piece: Piece) -> torch.Tensor:
     """Collective over the piece's axes: return a new tensor with the whole value, bit for bit."""
-    dtype = piece.tensor.dtype
+    dtype = piece.dtype
+    if piece._codec is not None:
+        return piece._codec.decode().detach().to(dtype, copy=True).reshape(piece.shape)
     axes = [group for group in piece.axes if group.size > 1]
     device = axes[0].device if axes else piece.tensor.device
     if not axes:
@@ -58,9 +63,26 @@ def check_fits(slot: Slot, piece: Piece, value: object, shape: tuple[int, ...]) 
         turned = len(shape) == 2 and tuple(value.shape) == shape[::-1]
         cure = "Transpose it." if turned else "Pass the whole tensor, not one rank's part."
         raise ValueError(f"{slot.path}: expected shape {shape}, found {tuple(value.shape)}. {cure}")
-    if not torch.can_cast(value.dtype, piece.tensor.dtype):
+    if not torch.can_cast(value.dtype, piece.dtype):
         raise TypeError(
-            f"{slot.path} is {piece.tensor.dtype}, which cannot hold {value.dtype}. Cast it first."
+            f"{slot.path} is {piece.dtype}, which cannot hold {value.dtype}. Cast it first."
+        )
+    if piece._codec is not None and not value.to(piece.dtype).isfinite().all():
+        raise ValueError(
+            f"{slot.path} is quantised, and a value that is not finite in {piece.dtype} would "
+            "spoil its neighbours. Replace it."
+        )
+
+
+def warn_if_lossy(targets: list[tuple[Slot, Piece]]) -> None:
+    lossy = [(slot.path, piece._codec.name) for slot, piece in targets if piece._codec]
+    if lossy:
+        others = f", like {len(lossy) - 1} more weights" if len(lossy) > 1 else ""
+        warnings.warn(
+            f"{lossy[0][0]} is quantised to {lossy[0][1]}{others}, so this write is lossy. "
+            'To keep the exact values, convert(model, to="hf") first.',
+            LossyWriteWarning,
+            stacklevel=3,
         )
 
 
@@ -70,10 +92,12 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
 
 def scatter(slot: Slot, piece: Piece, whole: torch.Tensor) -> None:
     """Keep this rank's boxes of ``whole``."""
+    if piece._codec is not None:
+        piece._codec.encode(whole.to(piece.tensor.device, piece.dtype).contiguous())
     for box, view in piece.parts:
         view.copy_(whole[box.index])
     for storage in slot.storages():
-        storage.written(slot.layer, slot.name)
+        storage.written(slot.layer, slot.name, whole)
 
 
 def detached(value: torch.Tensor, targets: set[int]) -> torch.Tensor:

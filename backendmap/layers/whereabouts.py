@@ -18,7 +18,8 @@ def layout_of(layer: nn.Module, name: str = "weight") -> Layout:
     slot = tree.slot_at(layer, name)
     piece = slot.piece()
     if piece.boxes is None:
-        held = {rank: [box for box, _ in piece.parts] for rank in range(world_size())}
+        whole = ShardMetadata([0] * len(piece.shape), piece.shape)
+        held = {rank: [whole] for rank in range(world_size())}
     else:
         held = {rank: list(boxes) for rank, boxes in sorted(piece.boxes().items())}
     # A scalar has no empty box.

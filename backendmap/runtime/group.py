@@ -28,6 +28,13 @@ class Group(ABC):
 
     device: torch.device
 
+    @staticmethod
+    def of(process_group: Any) -> Group:
+        """Return the group for a process group of torch.distributed."""
+        if "nccl" in str(dist.get_backend(process_group)):
+            return TorchGroup(process_group, torch.device("cuda", torch.cuda.current_device()))
+        return TorchGroup(process_group, torch.device("cpu"))
+
     @property
     @abstractmethod
     def rank(self) -> int: ...

@@ -15,6 +15,8 @@ from backendmap.runtime.group import Group
 class Runtime(ABC):
     """A backend's runtime. A backend without one uses that of plain PyTorch for its processes."""
 
+    backend: str
+
     elementwise_optimizers: tuple[type, ...] = ()
     """The framework's own optimizers that treat each element alone."""
 
@@ -52,6 +54,12 @@ class Runtime(ABC):
 
         Returns, by the id of each parameter that the framework looks after, the groups whose
         copies of it are still to be kept equal. Any other parameter is copied on all ranks.
+        """
+
+    def expose(self, model: nn.Module) -> None:  # noqa: B027
+        """Give each parameter the elements that an optimizer should update, if it hides them.
+
+        Called before an optimizer is made, and before each step.
         """
 
     def finish_backward(self, model: nn.Module) -> None:  # noqa: B027

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from backendmap.core import ownership
+from backendmap.core import discovery, ownership
 from backendmap.core.discovery import PLAIN, declaration
 from backendmap.runtime.group import Group
 from backendmap.runtime.interface import Runtime
@@ -22,7 +22,7 @@ _store: torch.distributed.Store | None = None
 
 def runtime_of(backend: str) -> Runtime:
     """Return the runtime that starts a backend's processes."""
-    return ownership.part(backend, "_runtime") or ownership.part(PLAIN, "_runtime")
+    return ownership.part(backend, "runtime") or ownership.part(PLAIN, "runtime")
 
 
 def device_type(backend: str, requested: str | torch.device | None, local_ranks: int) -> str:
@@ -65,7 +65,7 @@ def init(
         device: "cpu" or "cuda". None takes the GPU; without one, only a backend that runs on
             CPUs by itself takes those.
         timeout: seconds that a collective waits for the other ranks.
-        options: for the backend. ``bmt`` takes ``tp_size`` and ``seed``.
+        options: for the backend. ``bmt`` takes ``tp_size`` and ``seed``, ``megatron`` ``tp_size``.
     """
     global _started
     limit = checked_timeout(timeout)
@@ -78,7 +78,7 @@ def init(
     if _started is None:
         place = torch.device("cuda", local_rank) if kind == "cuda" else torch.device("cpu")
         runtime_of(backend).start(place, limit, **options)
-        _started = request
+        _started, discovery.started = request, backend
     elif _started != request:
         raise RuntimeError(
             f"This process was started as {_started} and cannot become {request}. "

@@ -30,7 +30,7 @@ class Weight:
 
 
 def runtimes_of(model: nn.Module) -> list[Runtime]:
-    parts = (ownership.part(name, "_runtime") for name in (PLAIN, *tree.owners(model)))
+    parts = (ownership.part(name, "runtime") for name in (PLAIN, *tree.owners(model)))
     return [runtime for runtime in parts if runtime is not None]
 
 
@@ -49,6 +49,7 @@ def finish(model: nn.Module, runtimes: list[Runtime]) -> list[Weight]:
     weights = prepare(model, runtimes)
     for runtime in runtimes:
         runtime.finish_backward(model)
+        runtime.expose(model)
     shared: dict[tuple[Group, ...], list[torch.Tensor]] = {}
     for weight in weights:
         if weight.copies:

@@ -11,7 +11,7 @@ from torch import nn, optim
 from backendmap.layers import transfer, tree
 from backendmap.layers.storage import local
 from backendmap.runtime import session
-from backendmap.runtime.agreement import agreement
+from backendmap.runtime.agreement import agreement, fingerprint
 from backendmap.runtime.group import copy_from_first
 from backendmap.runtime.interface import Runtime
 from backendmap.training import gradients
@@ -53,12 +53,14 @@ def optimizer(
             it must where a backend hands it flat stretches of the weights.
     """
     runtimes = gradients.runtimes_of(model)
-    cure = "Build the same model on every rank."
+    cure = "Build the same model on every rank, and quantise the same values."
     with agreement(session.everyone(), "optimizer()", cure) as intent:
         pieces = [(slot, slot.piece()) for slot in tree.untied(tree.parameters(model))]
         for slot, piece in pieces:
             transfer.check_has_values(slot, piece)
         everything = [piece.tensor for _, piece in pieces]
+        for runtime in runtimes:
+            runtime.expose(model)
         made = optimizer_class(everything if params is None else params, **options)
         if not isinstance(made, optim.Optimizer):
             raise TypeError(f"Expected a torch.optim.Optimizer class, found {optimizer_class!r}.")
@@ -74,10 +76,15 @@ def optimizer(
             )
         weights = gradients.prepare(model, runtimes)
         buffers = [(slot, slot.piece()) for slot in tree.buffers(model)]
-        intent.detail = [(s.path, p.shape, p.tensor.dtype) for s, p in (*pieces, *buffers)]
+        # The bytes of a quantised weight mean nothing without its scales, so it cannot be copied.
+        quantized = {id(p.tensor): p for _, p in pieces if p._codec and session.everyone()}
+        intent.detail = (
+            [(s.path, p.shape, p.dtype) for s, p in (*pieces, *buffers)],
+            [fingerprint(transfer.gather(piece)) for piece in quantized.values()],
+        )
 
     for weight in weights:
-        for group in weight.copies:
+        for group in () if id(weight.parameter) in quantized else weight.copies:
             copy_from_first(local(weight.parameter, weight.parameter), group)
     for _, piece in buffers:
         for group in () if piece.axes else session.everyone():

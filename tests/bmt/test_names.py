@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 import backendmap as bm
 from tests.support.processes import python
 from tests.support.ranks import on_ranks
+from tests.support.same_mlp import same_mlp
 
 
 def test_load_gives_the_real_classes():
@@ -89,3 +90,8 @@ def test_build_gives_the_same_layer_as_on_hf(kind, arguments, native):
     assert (bm.describe(layer).kind, bm.describe(layer).backend) == (kind, "bmt")
     x = torch.arange(5) if kind == "embedding" else torch.randn(2, 5, dtype=plain.weight.dtype)
     assert_close(layer(x.to(bm.device())), plain(x.to(bm.device())))
+
+
+def test_the_example_builds_the_same_mlp():
+    error, chosen = same_mlp("bmt")
+    assert (error < 1e-5, chosen) == (True, ["bmt.model_center"] * 2)

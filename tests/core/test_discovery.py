@@ -40,6 +40,21 @@ def test_only_the_plugin_asked_for_is_imported(site):
     )
 
 
+def test_a_built_in_mapping_touches_none_of_200_plugins(tmp_path):
+    for number in range(200):
+        distribution(tmp_path, f"p{number}", {f"p{number}": f"p{number}:X"}, {f"p{number}": ""})
+    code = """
+        import sys, backendmap as bm
+        opened = []
+        sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
+        bm.BackendMapping("hf").check_type(1, "linear")
+        before = sum("dist-info" in path for path in opened)
+        print(before, "importlib_metadata" in sys.modules, len(bm.backends()) > 200)
+        assert sum("dist-info" in path for path in opened) >= 200
+    """
+    assert python(code, [tmp_path]) == "0 False True"
+
+
 @pytest.mark.parametrize(
     ("modules", "cause"),
     [

@@ -38,7 +38,7 @@ def test_a_shell_example_runs(code):
         else:
             # These start this very suite, or an environment that it is run beside.
             assert program == "scripts/tox"
-            assert not arguments or arguments[1] in re.split(r",\s", tox["tox"]["env_list"])
+            assert not arguments or arguments[1] in re.split(r",\s+", tox["tox"]["env_list"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

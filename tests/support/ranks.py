@@ -1,16 +1,9 @@
-"""Process groups that stay up from one test to the next. A failed test gets a new one."""
+"""Tests whose body runs on process groups that stay up from one test to the next."""
 
-import contextlib
-import multiprocessing.connection as connection
-import socket
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 from unittest.mock import patch
 
 import pytest
-
-import backendmap as bm
 
 
 class Spec(NamedTuple):
@@ -35,17 +28,6 @@ def on_ranks(backend, *sizes, **options):
     return lambda test: pytest.mark.usefixtures("ranks")(parametrize(test))
 
 
-def serve(address):
-    with connection.Client(address) as line:
-        while (job := line.recv()) is not None:
-            test, arguments = job
-            try:
-                test(**arguments)
-            except pytest.fail.Exception as failure:
-                raise AssertionError(failure.msg) from failure
-            line.send("passed")
-
-
 def hashing_apart():
     """Ranks hash text differently. These seeds each give a set of placements another order."""
     from backendmap.runtime import launcher
@@ -60,50 +42,17 @@ def hashing_apart():
 
 class Pool:
     def __init__(self, spec):
-        self.spec = spec
-        self.lines = []
+        from backendmap.testing.ranks import Ranks
 
-    def start(self):
-        backend, size, device, options = self.spec
-        if device == "cuda":
-            import torch
-
-            assert torch.cuda.is_available(), "The gpu tests need a GPU."
-            if torch.cuda.device_count() < size:
-                pytest.skip(f"needs {size} GPUs")
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            socket.socket(socket.AF_UNIX) as server,
-            hashing_apart(),
-        ):
-            server.bind(address := f"{folder}/ranks")
-            server.listen()
-            self.launched = ThreadPoolExecutor(1).submit(
-                bm.launch, serve, size, backend, device, (address,), timeout=60, **dict(options)
-            )
-            while len(self.lines) < size:
-                if connection.wait([server], 0.1):
-                    self.lines.append(connection.Connection(server.accept()[0].detach()))
-                elif self.launched.done():
-                    self.lines = []
-                    self.launched.result()
+        self.ranks = Ranks(
+            spec.backend, spec.size, spec.device, {"timeout": 60, **dict(spec.options)}
+        )
 
     def run(self, test, arguments):
-        if not self.lines:
-            self.start()
-        lines, self.lines = self.lines, []
-        try:
-            for line in lines:
-                line.send((test, arguments))
-            for line in lines:
-                line.recv()
-        except (EOFError, OSError):
-            pytest.fail(str(self.launched.exception()), pytrace=False)
-        self.lines = lines
+        with hashing_apart():
+            fault = self.ranks.run(test, **arguments)
+        if fault:
+            pytest.fail(fault, pytrace=False)
 
     def close(self):
-        for line in self.lines:
-            with contextlib.suppress(OSError):
-                line.send(None)
-        if self.lines:
-            self.launched.result()
+        assert self.ranks.close() is None

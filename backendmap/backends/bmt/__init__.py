@@ -29,6 +29,13 @@ BACKEND = Backend(
     decide={"model_center.layer.LayerNorm": _norm_kind},
     wraps_torch=True,
     packages={"bmtrain": "bmtrain", "model_center": "model-center"},
-    _storage="backendmap.backends.bmt.storage.STORAGE",
-    _runtime="backendmap.backends.bmt.runtime.RUNTIME",
+    implementations={
+        key: {
+            "model_center": f"{__name__}.building.{key.title()}",
+            "torch": f"{__name__}.building.Torch{key.title()}",
+        }
+        for key in ("linear", "embedding", "norm")
+    },
+    storage=f"{__name__}.storage.BMTrainStorage",
+    runtime=f"{__name__}.runtime.BMTrainRuntime",
 )

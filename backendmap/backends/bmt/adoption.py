@@ -23,7 +23,7 @@ from backendmap.runtime.group import copy_from_first
 
 PLAIN_CLASS = "_backendmap_plain_class"
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Adopted(Guarded, bmt.DistributedModule):
@@ -39,7 +39,7 @@ class Adopted(Guarded, bmt.DistributedModule):
 
 def is_distributable(parameter: torch.Tensor) -> bool:
     """Whether BMTrain can split it. Any other parameter stays whole on every rank."""
-    return parameter.dtype in _DTYPES and parameter.numel() > 0
+    return parameter.dtype in DTYPES and parameter.numel() > 0
 
 
 def check(model: nn.Module) -> None:
@@ -56,10 +56,11 @@ def check(model: nn.Module) -> None:
                 "gathered weights cannot honour. Turn that off."
             )
     for slot in tree.tensors(model):
-        piece = slot.piece()
-        transfer.check_has_values(slot, piece)
+        transfer.check_has_values(slot, slot.piece())
+        if slot.stored_piece() is not None:
+            continue
         ordinary = type(slot.raw) is nn.Parameter and slot.raw.layout == torch.strided
-        if slot.is_parameter and not (ordinary or piece.axes):
+        if slot.is_parameter and not ordinary:
             raise TypeError(
                 f"{slot.path} is a {type(slot.raw).__name__} with layout {slot.raw.layout}, and "
                 "BMTrain holds only ordinary parameters. Replace it with one."

@@ -1,50 +1,97 @@
-"""ModelCenter's layers from torch.nn's arguments, with torch.nn's defaults and initial values."""
+"""The implementations of layers on BMTrain: ModelCenter's, or else torch's own, distributed."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from torch import nn
 
 from backendmap.backends.bmt import adoption, group
-from backendmap.core.discovery import PLAIN
-from backendmap.core.mapping import BackendMapping
+from backendmap.core.ownership import mapping
+from backendmap.registry import (
+    EmbeddingBuilder,
+    EmbeddingConfig,
+    LinearBuilder,
+    LinearConfig,
+    NormBuilder,
+    NormConfig,
+)
 
 
-def build(kind: str, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    if kind in ("module", "parameter"):
-        return cls(*args, **kwargs)
-    plain = BackendMapping(PLAIN).build(kind, *args, **kwargs)
+def _undistributable(dtype: str | None, *sizes: int) -> str | None:
+    if dtype is not None and getattr(torch, dtype) not in adoption.DTYPES:
+        return f"BMTrain cannot split {dtype}"
+    return None if all(sizes) else "BMTrain cannot split an empty weight"
+
+
+def _native(kind: str, plain: Any, *args: Any, **kwargs: Any) -> Any:
     adoption.check(plain)
-    layer = _native(kind, cls, plain)
-    if layer is None:
-        return adoption.adopt(plain, blocks=False)
+    layer = mapping("bmt").load(kind)(*args, dtype=plain.weight.dtype, **kwargs)
     for name, parameter in plain.named_parameters():
         layer._parameters[name] = adoption.distributed(parameter)
     group.publish()
     return layer
 
 
-def _native(kind: str, cls: type, plain: Any) -> Any:
-    """Return ModelCenter's layer for ``plain``, or None if it has none that computes the same."""
-    if plain.weight is None or not adoption.is_distributable(plain.weight):
-        return None
-    dtype = plain.weight.dtype
-    if kind == "linear":
-        return cls(plain.in_features, plain.out_features, bias=plain.bias is not None, dtype=dtype)
-    if kind == "embedding":
-        if plain.scale_grad_by_freq:
-            return None
-        layer = cls(plain.num_embeddings, plain.embedding_dim, dtype=dtype)
+class Linear(LinearBuilder):
+    @classmethod
+    def objection(cls, config: LinearConfig) -> str | None:
+        return _undistributable(config.dtype, config.in_features, config.out_features)
+
+    @classmethod
+    def from_plain(cls, plain: nn.Linear, options: object) -> nn.Module:
+        bias = plain.bias is not None
+        return _native("linear", plain, plain.in_features, plain.out_features, bias=bias)
+
+
+class Embedding(EmbeddingBuilder):
+    @classmethod
+    def objection(cls, config: EmbeddingConfig) -> str | None:
+        if config.scale_grad_by_freq:
+            return "has no scale_grad_by_freq"
+        return _undistributable(config.dtype, config.num_embeddings, config.embedding_dim)
+
+    @classmethod
+    def from_plain(cls, plain: nn.Embedding, options: object) -> nn.Module:
+        if not adoption.is_distributable(plain.weight):  # One that was passed as `_weight`.
+            return Adopting.from_plain(plain, options)
+        layer = _native("embedding", plain, plain.num_embeddings, plain.embedding_dim)
         # Given to the constructor, it would be zeroed in a gathered copy.
         layer.padding_idx = plain.padding_idx
         return layer
-    if plain.weight.dim() != 1:
-        return None
-    width = len(plain.weight)
-    if kind == "layer_norm":
-        return None if plain.bias is None else cls(width, dtype=dtype, eps=plain.eps)
-    if dtype == torch.float64:  # ModelCenter's RMS norm takes the variance in float32.
-        return None
-    eps = torch.finfo(torch.float32).eps if plain.eps is None else plain.eps
-    return cls(width, dtype=dtype, bias=False, eps=eps)
+
+
+class Norm(NormBuilder):
+    @classmethod
+    def objection(cls, config: NormConfig) -> str | None:
+        if len(config.normalized_shape) != 1 or not config.elementwise_affine:
+            return "normalises one dimension, and always has a weight"
+        if config.kind == "layer_norm" and config.bias is False:
+            return "is an RMS norm if it has no bias"
+        dtype = torch.get_default_dtype() if config.dtype is None else getattr(torch, config.dtype)
+        if config.kind == "rms_norm" and dtype == torch.float64:
+            return "takes the variance of an RMS norm in float32"
+        return _undistributable(config.dtype, *config.normalized_shape)
+
+    @classmethod
+    def from_plain(cls, plain: nn.LayerNorm | nn.RMSNorm, options: object) -> nn.Module:
+        eps = torch.finfo(torch.float32).eps if plain.eps is None else plain.eps
+        centred = isinstance(plain, nn.LayerNorm)
+        return _native("layer_norm", plain, len(plain.weight), bias=centred, eps=eps)
+
+
+class Adopting:
+    @classmethod
+    def from_plain(cls, plain: nn.Module, options: object) -> nn.Module:
+        adoption.check(plain)
+        return adoption.adopt(plain, blocks=False)
+
+
+class TorchLinear(Adopting, LinearBuilder): ...
+
+
+class TorchEmbedding(Adopting, EmbeddingBuilder): ...
+
+
+class TorchNorm(Adopting, NormBuilder): ...

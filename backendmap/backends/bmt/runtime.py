@@ -17,9 +17,8 @@ import torch
 from torch import nn
 
 from backendmap.backends.bmt import adoption, cpu, gradients, group, release
+from backendmap.plugin import Group, Runtime
 from backendmap.runtime import session
-from backendmap.runtime.group import Group
-from backendmap.runtime.interface import Runtime
 
 
 class BMTrainRuntime(Runtime):
@@ -103,6 +102,3 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         names["print_dict"] = banner
-
-
-RUNTIME = BMTrainRuntime()

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from functools import partial
-from math import prod
 from typing import Any
 
 import bmtrain as bmt
 from torch import nn
 
-from backendmap.backends.bmt import building, group, ranges
+from backendmap.backends.bmt import group, ranges
 from backendmap.core.paths import is_a
-from backendmap.layers.storage import Piece, Storage
+from backendmap.layers.piece import flat_parts
+from backendmap.plugin import Piece, Storage
 
 
 class BMTrainStorage(Storage):
@@ -42,15 +42,13 @@ class BMTrainStorage(Storage):
             elements = elements[start:stop]
 
         boxes = ranges.boxes(tensor, bmt.config["rank"], start, stop)
-        chunks = elements.split([prod(box.shard_sizes) for box in boxes]) if boxes else ()
-        views = [chunk.view(box.shard_sizes) for box, chunk in zip(boxes, chunks, strict=True)]
         axes = [group.Communicator(tensor._zero_comm, group.device())]
         if ranges.is_sliced(tensor):
             axes.append(group.named("tp_comm"))
         return Piece(
             tensor,
             tuple(tensor._tp_original_shape),
-            list(zip(boxes, views, strict=True)),
+            flat_parts(boxes, elements),
             tuple(axes),
             flat=True,
             locked="its Block is running on a gathered copy. Write between passes."
@@ -59,13 +57,6 @@ class BMTrainStorage(Storage):
             boxes=partial(ranges.boxes_by_rank, layer, tensor),
         )
 
-    def written(self, layer: nn.Module, name: str) -> None:
+    def written(self, layer: nn.Module, name: str, whole: Any) -> None:
         if bmt.config["initialized"]:
             group.publish()
-
-    def build(self, kind: str, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        group.require_started()
-        return building.build(kind, cls, *args, **kwargs)
-
-
-STORAGE = BMTrainStorage()

@@ -36,6 +36,11 @@ BACKEND = Backend(
         ],
     },
     packages={"torch": "torch", "transformers": "transformers"},
-    _storage="backendmap.backends.hf.storage.STORAGE",
-    _runtime="backendmap.backends.hf.runtime.RUNTIME",
+    implementations={
+        "linear": {"torch": f"{__name__}.building.Linear", "conv1d": f"{__name__}.building.Conv1D"},
+        "embedding": {"torch": f"{__name__}.building.Embedding"},
+        "norm": {"torch": f"{__name__}.building.Norm"},
+    },
+    storage=f"{__name__}.storage.PlainStorage",
+    runtime=f"{__name__}.runtime.PlainRuntime",
 )

@@ -12,7 +12,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from backendmap.layers.storage import Piece
+from backendmap.layers.piece import Piece
 from backendmap.layout.boxes import ShardMetadata, runs, slices
 from backendmap.runtime.group import Group, TorchGroup
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, TypeGuard
 import torch
 from torch import nn
 
-from backendmap.backends.hf import fsdp
+from backendmap.backends.hf import fsdp, strangers
 from backendmap.core.paths import is_a
-from backendmap.layers.storage import Piece, Storage
+from backendmap.plugin import Piece, Storage
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -55,17 +55,15 @@ class PlainStorage(Storage):
                 f"{name} is a ShardedTensor, which torch has deprecated. Shard it as a DTensor."
             )
         if not is_dtensor(tensor):
+            strangers.check(layer, name, tensor)
             return None
         from backendmap.backends.hf import dtensor
 
         return dtensor.piece(name, tensor)
 
-    def written(self, layer: nn.Module, name: str) -> None:
+    def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
         if name in layer._parameters:
             fsdp.reshard(layer, name)
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor._local_tensor if is_dtensor(tensor) else tensor
-
-
-STORAGE = PlainStorage()

@@ -1,0 +1,74 @@
+"""Reading the JSON and TOML files that users type, within limits of size and nesting."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+MAX_NESTING = 32
+
+
+def read(path: Path, language: str, parse: Callable[[str], Any], max_mib: int) -> dict[str, Any]:
+    """Return the table that ``parse`` makes of a file, or raise a ValueError that names it."""
+    with path.open("rb") as file:
+        data = file.read((max_mib << 20) + 1)
+    if len(data) > max_mib << 20:
+        raise ValueError(f"{path} is over {max_mib} MiB, which is too large for a config.")
+    too_deep = ValueError(f"{path} is nested more than {MAX_NESTING} levels deep.")
+    try:
+        # It tells UTF-8, UTF-16 and byte order marks apart in any text that starts in ASCII.
+        table = parse(data.decode(json.detect_encoding(data)))
+    except RecursionError:
+        raise too_deep from None
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not valid {language}: {error}. Save it as UTF-8.") from error
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid {language}: {error}.") from error
+    if not isinstance(table, dict):
+        raise ValueError(f"{path} must hold a {language} object, found {type(table).__name__}.")
+    if any(depth > MAX_NESTING and _is_nest(value) for depth, _, value in entries(table)):
+        raise too_deep
+    return table
+
+
+def entries(table: dict[str, Any]) -> Iterator[tuple[int, str | int, object]]:
+    """Yield the depth, key and value of everything in a table, whose own depth is 1."""
+    pending: list[tuple[int, Any]] = [(1, table)]
+    while pending:
+        depth, nest = pending.pop()
+        for key, value in nest.items() if isinstance(nest, dict) else enumerate(nest):
+            yield depth + 1, key, value
+            if _is_nest(value):
+                pending.append((depth + 1, value))
+
+
+def _is_nest(value: object) -> bool:
+    return isinstance(value, dict | list)
+
+
+def parse_toml(text: str) -> Any:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    # The parser takes quadratic time over one dotted key.
+    if any(line.partition("=")[0].count(".") > 1000 for line in text.splitlines()):
+        raise RecursionError
+    return tomllib.loads(text)
+
+
+def parse_json(text: str) -> Any:
+    """Parse JSON, but refuse a repeated key, of which the last would win in silence."""
+    return json.loads(text, object_pairs_hook=_unique)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = dict(pairs)
+    if len(table) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} comes twice in one object; remove one")
+    return table

@@ -1,0 +1,107 @@
+"""The runtime that backends derive from: torch.distributed, and one layer swapped for another."""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+from datetime import timedelta
+from math import prod
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from backendmap.core.discovery import declaration
+from backendmap.layers import tree
+from backendmap.plugin import hooks, swapping
+from backendmap.runtime import interface, session
+from backendmap.runtime.group import Group
+
+
+class Runtime(interface.Runtime):
+    """How a backend's ranks start, and how a model gets onto it and off. Override what differs.
+
+    As it stands, it starts torch.distributed, and converts a model by having the backend's
+    implementations remake its linears, embeddings and norms.
+
+    Attributes:
+        backend: the backend's name.
+        interchangeable: the backend's classes that are called like torch's layer of their kind,
+            and compute the same. Only these convert back.
+    """
+
+    interchangeable: tuple[type, ...] = ()
+
+    def choose_device(self, requested: str | None) -> str:
+        return requested or ("cuda" if torch.cuda.is_available() else "cpu")
+
+    def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
+        refuse(options)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if dist.is_initialized():
+            return
+        # Its default arguments name the world. Imported later, as DTensor would have it, they
+        # keep gloo's threads alive while Python shuts down, which can abort the process.
+        importlib.import_module("torch.distributed.nn.functional")
+        store, rank, size = session.rendezvous(timeout)
+        engine = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(engine, store=store, rank=rank, world_size=size, timeout=timeout)
+        atexit.register(_stop)
+
+    def world(self) -> Group | None:
+        return Group.of(dist.group.WORLD) if dist.is_initialized() else None
+
+    def check_adopt(self, model: nn.Module, **options: Any) -> None:
+        swapping.Request.of(self.backend, model, options)
+
+    def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
+        swapping.adopt(model, swapping.Request.of(self.backend, model, options), self.world())
+        return model
+
+    def check_release(self, name: str, module: nn.Module) -> None:
+        if swapping.is_layer_of(self.backend, module) and type(module) not in self.interchangeable:
+            raise NotImplementedError(
+                f"{name or 'The model'} is a {type(module).__name__}, which torch's layer cannot "
+                "stand in for. Load full_state_dict(model) into a plain model."
+            )
+
+    def release(self, module: nn.Module) -> None:
+        """Make one module plain, in place. Hooks from the framework or this class's file go too."""
+        packages = (*declaration(self.backend)._packages, type(self).__module__)
+        hooks.remove(module, tuple(f"{name}." for name in packages))
+        if type(module) in self.interchangeable:
+            swapping.release(module)
+
+    def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
+        copies = {}
+        for slot in tree.parameters(model):
+            keeper, piece = slot.kept()
+            if keeper == self.backend and piece is not None and piece.axes:
+                copies[id(slot.raw)] = groups = self.copies(slot.layer, slot.name)
+                reach = prod(group.size for group in (*piece.axes, *groups))
+                if reach != session.world_size():
+                    raise NotImplementedError(
+                        f"Backend {self.backend!r} accounts for {slot.path} on {reach} of "
+                        f"{session.world_size()} ranks. Its Runtime.copies must name the groups "
+                        "that hold the copies."
+                    )
+        return copies
+
+    def copies(self, layer: nn.Module, name: str) -> tuple[Group, ...]:
+        """Return the groups that hold copies of this rank's piece of a split parameter.
+
+        Its gradient is averaged over them. Along the piece's own axes that is up to the layer.
+        """
+        return ()
+
+
+def refuse(options: dict[str, Any]) -> None:
+    if options:
+        raise TypeError(f"This backend takes no option {', '.join(options)}.")
+
+
+def _stop() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

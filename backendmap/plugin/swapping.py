@@ -1,0 +1,190 @@
+"""Converting a model layer by layer. Each layer object stays, so hooks and references hold."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.core import ownership
+from backendmap.core.discovery import PLAIN, choices
+from backendmap.layers import description, transfer, tree
+from backendmap.layers.storage import Slot
+from backendmap.plugin import hooks
+from backendmap.registry import ConfigBundle, layer_configs
+from backendmap.registry.layers import REGISTRIES, qualified
+from backendmap.registry.table import AUTO
+from backendmap.runtime.group import Group, copy_from_first
+
+_PLAIN_ATTRIBUTES = "_backendmap_plain_attributes"
+_OF_ANY_MODULE = frozenset(vars(nn.Module()))
+_OPTIONS = ("implementation", "implementation_config", "skip")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The checked options of one conversion."""
+
+    backend: str
+    implementation: str
+    options: Mapping[str, Any]
+    skip: tuple[str, ...]
+
+    @classmethod
+    def of(cls, backend: str, model: nn.Module, options: dict[str, Any]) -> Request:
+        if unknown := options.keys() - _OPTIONS:
+            raise TypeError(f"Backend {backend!r} takes {', '.join(_OPTIONS)}, found {unknown}.")
+        skip = options.get("skip", ())
+        request = cls(
+            backend,
+            qualified(backend, options.get("implementation")),
+            options.get("implementation_config") or {},
+            (skip,) if isinstance(skip, str) else tuple(skip),
+        )
+        request._check_implementation()
+        names = [name for name, _ in tree.modules(model, aliases=True)]
+        for pattern in request.skip:
+            if not any(_is_under(name, pattern) for name in names):
+                raise KeyError(f"skip: no module is called {pattern!r}. Try a form like '*.head'.")
+        for slot in tree.tensors(model):
+            transfer.check_has_values(slot, slot.piece())
+        return request
+
+    def _check_implementation(self) -> None:
+        offered = {n: r for r in REGISTRIES.values() for n in r.names(self.backend)}
+        if self.implementation == AUTO:
+            if self.options:
+                raise TypeError("implementation_config needs implementation=, to say whose it is.")
+        elif self.implementation not in offered:
+            known = choices(self.implementation, list(offered))
+            raise KeyError(f"There is no implementation {self.implementation!r}. {known}")
+        else:
+            builder: Any = offered[self.implementation]._load(self.implementation)
+            builder._options(self.options)
+
+    def remake(self, kind: str, layer: nn.Module) -> nn.Module:
+        """Return the backend's form of a plain layer, or that layer if there is none."""
+        registry = REGISTRIES[kind]
+        named = self.implementation in registry.names(self.backend)
+        config = layer_configs.from_layer(kind, layer)
+        bundle: ConfigBundle[Any] = ConfigBundle(self.implementation if named else AUTO, config)
+        chosen = registry._choose(bundle, self.backend).chosen
+        if chosen is None:
+            return layer
+        builder: Any = registry._load(chosen)
+        return builder._made_from(layer, builder._options(self.options if named else None))
+
+
+def _is_under(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def adopt(model: nn.Module, request: Request, world: Group | None) -> None:
+    """Collective: remake the layers that can be, from rank 0's values."""
+    for slot in tree.untied(tree.tensors(model)):
+        if world is not None and slot.stored_piece() is None:
+            copy_from_first(slot.raw, world)
+
+    remade = {layer: request.remake(kind, layer) for kind, layer in _candidates(model, request)}
+    remade = {layer: made for layer, made in remade.items() if made is not layer}
+    _keep_ties(tree.parameters(model), remade)
+    for layer, made in remade.items():
+        _become(layer, made, {_PLAIN_ATTRIBUTES: _attributes(layer)} | _attributes(layer))
+    if world is not None and world.device.type != "cpu":
+        model.to(world.device)
+    if request.backend not in tree.owners(model):
+        warnings.warn(
+            f"Backend {request.backend!r} took no layer of this model, which stays plain. It takes "
+            "only torch.nn's own classes, and the registry's explain() tells which sizes.",
+            stacklevel=4,
+        )
+
+
+def _candidates(model: nn.Module, request: Request) -> Iterator[tuple[str, nn.Module]]:
+    """Yield torch's own layers. A subclass, or one that was changed, may compute anything."""
+    kinds = {ownership.mapping(PLAIN).load(kind): kind for kind in REGISTRIES}
+    skipped = {
+        layer
+        for name, layer in tree.modules(model, aliases=True)
+        if any(_is_under(name, pattern) for pattern in request.skip)
+    }
+    for _, layer in tree.modules(model):
+        if type(layer) not in kinds or layer in skipped or "forward" in vars(layer):
+            continue
+        held = {name: p for name, p in layer._parameters.items() if p is not None}
+        if (
+            held.keys() in ({"weight"}, {"weight", "bias"})
+            and all(type(p) is nn.Parameter and p.layout == torch.strided for p in held.values())
+            and not (layer._buffers or layer._modules)
+        ):
+            yield kinds[type(layer)], layer
+
+
+def _keep_ties(slots: list[Slot], remade: dict[nn.Module, nn.Module]) -> None:
+    """Tie the remade layers as the plain ones are. Drop those that would store a tie unalike."""
+    holders: dict[int, list[Slot]] = defaultdict(list)
+    for slot in slots:
+        holders[id(slot.raw)].append(slot)
+    ties = [tie for tie in holders.values() if len(tie) > 1]
+
+    def after(tie: list[Slot]) -> list[Slot]:
+        return [Slot(s.path, remade.get(s.layer, s.layer), s.name) for s in tie]
+
+    while broken := [
+        slot.layer
+        for tie in ties
+        if len(set(map(_form, after(tie)))) > 1
+        for slot in tie
+        if slot.layer in remade
+    ]:
+        for layer in broken:
+            remade.pop(layer, None)
+    for first, *others in map(after, ties):
+        for slot in others:
+            slot.replace(first.raw)
+
+
+def _form(slot: Slot) -> object:
+    """Return a value that is the same for slots that could share one parameter, on every rank."""
+    piece = slot.piece()
+    if piece._codec is not None:
+        # A layer may keep scales of its own, which another could not follow.
+        return slot.path
+    where = piece.boxes() if piece.boxes else [view.stride() for _, view in piece.parts]
+    return type(slot.raw), piece.axes, piece.flat, repr(where)
+
+
+def is_layer_of(backend: str, module: nn.Module) -> bool:
+    return ownership.owner_of(module) == backend and ownership.kind_of(module) != "module"
+
+
+def release(layer: Any) -> None:
+    """Give a layer torch's class and attributes. Its parameters are left as they are."""
+    facts = description.describe(layer)
+    attributes = vars(layer).get(_PLAIN_ATTRIBUTES)
+    config = layer_configs.CONFIGS[facts.kind]
+    stated = {**vars(layer), **{k: v for k, v in vars(facts).items() if v is not None}}
+    given = {name: stated[name] for name in stated.keys() & config.model_fields}
+    plain = layer_configs.plain_layer(config(**given | {"device": "meta"}))
+    plain._parameters = {name: layer._parameters.get(name) for name in plain._parameters}
+    _become(layer, plain, attributes or {})
+
+
+def _attributes(layer: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(layer).items() if name not in _OF_ANY_MODULE}
+
+
+def _become(layer: nn.Module, other: nn.Module, kept: dict[str, Any]) -> None:
+    for name in _attributes(layer):
+        del vars(layer)[name]
+    layer.__class__ = type(other)
+    vars(layer).update(kept | _attributes(other))
+    for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
+        vars(layer)[name] = vars(other)[name]
+    hooks.copy(other, layer)

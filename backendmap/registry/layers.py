@@ -1,0 +1,111 @@
+"""The registries of linears, embeddings and norms, which are what ``build`` builds from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from backendmap.core import discovery
+from backendmap.core.ownership import mapping
+from backendmap.registry import layer_configs
+from backendmap.registry.builders import Builder, EmbeddingBuilder, LinearBuilder, NormBuilder
+from backendmap.registry.config import ConfigBundle
+from backendmap.registry.table import AUTO, Entry, ModuleRegistry
+
+
+class LayerRegistry(ModuleRegistry):
+    @classmethod
+    def _for_auto(cls) -> list[str]:
+        # Installing a plugin must not shard or quantise anybody's layers.
+        own = cls.names(discovery.started) or cls.names(discovery.PLAIN)
+        return [*(name for name in cls.registry if "." not in name), *own]
+
+    @classmethod
+    def _declared(cls, backend: str) -> Mapping[str, Entry]:
+        offered = super()._declared(backend)
+        if offered or not any(REGISTRIES.get(kind) is cls for kind in mapping(backend)):
+            return offered
+        return {f"{backend}.default": _calling_the_class(backend, cls.associated_class())}
+
+
+class LinearRegistry(LayerRegistry):
+    """Linears. "auto" keeps to the backend that this process started, or else to ``hf``."""
+
+    key = "linear"
+
+    @classmethod
+    def associated_class(cls) -> type[LinearBuilder]:
+        return LinearBuilder
+
+
+class EmbeddingRegistry(LayerRegistry):
+    """Embeddings; like ``LinearRegistry``."""
+
+    key = "embedding"
+
+    @classmethod
+    def associated_class(cls) -> type[EmbeddingBuilder]:
+        return EmbeddingBuilder
+
+
+class NormRegistry(LayerRegistry):
+    """Layer norms and RMS norms; like ``LinearRegistry``."""
+
+    key = "norm"
+
+    @classmethod
+    def associated_class(cls) -> type[NormBuilder]:
+        return NormBuilder
+
+
+REGISTRIES: dict[str, type[LayerRegistry]] = {
+    "linear": LinearRegistry,
+    "embedding": EmbeddingRegistry,
+    "layer_norm": NormRegistry,
+    "rms_norm": NormRegistry,
+}
+
+
+@cache
+def _calling_the_class(backend: str, interface: Any) -> type[Builder]:
+    """Return the implementation of a backend that only names its class."""
+
+    class Default(interface):
+        def __new__(cls, config: Any, implementation_config: Any = None) -> Any:
+            arguments = layer_configs.as_arguments(config) | dict(implementation_config or {})
+            return mapping(backend).load(layer_configs.kind_of(config))(**arguments)
+
+        @classmethod
+        def from_plain(cls, plain: Any, options: Any) -> Any:
+            # Nothing says how the class keeps its weights, so a conversion leaves the layer alone.
+            return plain
+
+        @classmethod
+        def objection(cls, config: Any) -> str | None:
+            kind = layer_configs.kind_of(config)
+            return None if kind in mapping(backend) else f"its backend has no {kind}"
+
+    return Default
+
+
+def qualified(backend: str, implementation: str | None) -> str:
+    """Return the name for a bundle, from one that may leave out the backend."""
+    if implementation in (None, AUTO):
+        return AUTO
+    return f"{backend}.{str(implementation).removeprefix(f'{backend}.')}"
+
+
+def build(
+    backend: str,
+    kind: str,
+    /,
+    *args: Any,
+    implementation: str | None = None,
+    implementation_config: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> Any:
+    config = layer_configs.from_arguments(kind, args, kwargs)
+    name = qualified(backend, implementation)
+    bundle: ConfigBundle[Any] = ConfigBundle(name, config, implementation_config or {})
+    return REGISTRIES[kind].instantiate_config(bundle, backend=backend)

@@ -1,0 +1,66 @@
+"""Picking the best of some implementations, and saying why the others lost."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from backendmap.core.errors import BackendNotInstalledError
+from backendmap.registry.config import ModuleConfig
+from backendmap.registry.module import ModuleBase
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which implementation a bundle gets. It prints as one line for each.
+
+    Attributes:
+        chosen: its name, or None if none will do.
+        passed_over: for each other one, the reason.
+    """
+
+    chosen: str | None
+    passed_over: dict[str, str]
+
+    def __str__(self) -> str:
+        chosen = {} if self.chosen is None else {self.chosen: "chosen"}
+        return "\n".join(f"{name}: {why}" for name, why in (chosen | self.passed_over).items())
+
+
+def refusal(implementation: type[ModuleBase], config: ModuleConfig) -> str | None:
+    """Return why an implementation does not support a config, or None if it does."""
+    expected = implementation.config_class()
+    if not isinstance(config, expected):
+        return f"takes a {expected.__name__}, not a {type(config).__name__}"
+    if implementation.supports_config(config):
+        return None
+    return implementation.objection(config) or "does not support this config"
+
+
+def best(
+    names: Iterable[str], load: Callable[[str], type[ModuleBase]], config: ModuleConfig
+) -> Choice:
+    able: dict[str, float] = {}
+    reasons: dict[str, str] = {}
+    for name in names:
+        try:
+            implementation = load(name)
+        except ImportError as error:
+            if not isinstance(error, BackendNotInstalledError):
+                warnings.warn(f"{error} {name!r} is passed over.", stacklevel=4)
+            reasons[name] = f"does not load. {error}"
+            continue
+        reasons[name] = refusal(implementation, config) or ""
+        if not reasons[name]:
+            able[name] = implementation.priority
+    chosen = max(able, key=able.__getitem__, default=None)
+    if chosen is not None:
+        for name, priority in able.items():
+            reasons[name] = (
+                f"would do, but its priority {priority} is below the {able[chosen]} of {chosen}"
+                if priority < able[chosen]
+                else f"would do, but {chosen} has the same priority and comes first"
+            )
+        del reasons[chosen]
+    return Choice(chosen, reasons)

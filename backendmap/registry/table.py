@@ -1,0 +1,213 @@
+"""A table of implementations, filled by decorator, by dotted path and by backends."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar, TypeVar, overload
+
+from backendmap.core import discovery
+from backendmap.core.errors import PluginError
+from backendmap.core.paths import path_of, resolve
+from backendmap.registry import selection
+from backendmap.registry.config import ConfigBundle
+from backendmap.registry.module import ModuleBase
+from backendmap.registry.selection import Choice
+
+AUTO = "auto"
+
+ClassT = TypeVar("ClassT", bound=type)
+Entry = type[ModuleBase] | str
+
+_filing = threading.RLock()
+
+
+class ModuleRegistry(ABC):
+    """The implementations of one interface. Subclass it; each subclass has its own table.
+
+    Attributes:
+        key: what backends call this registry in ``Backend(implementations={key: ...})``. Theirs
+            are named "backend.name". It is not inherited.
+        registry: name to class or dotted path, for what was registered here.
+    """
+
+    key: ClassVar[str | None] = None
+    registry: ClassVar[dict[str, Entry]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.key = vars(cls).get("key")
+        cls.registry = dict(vars(cls).get("registry", {}))
+
+    @classmethod
+    @abstractmethod
+    def associated_class(cls) -> type[ModuleBase]:
+        """Return the class that every implementation derives from."""
+        raise TypeError(
+            f"{cls.__name__} has no interface. Define associated_class() on a subclass."
+        )
+
+    @overload
+    @classmethod
+    def register_module(cls, child_class: ClassT, *, replace: bool = False) -> ClassT: ...
+
+    @overload
+    @classmethod
+    def register_module(cls, *, replace: bool = False) -> Callable[[ClassT], ClassT]: ...
+
+    @classmethod
+    def register_module(cls, child_class: Any = ..., *, replace: bool = False) -> Any:
+        """Decorator: file a class under its ``name()``.
+
+        Raises:
+            TypeError: the class is outside the interface.
+            ValueError: the name is taken, and ``replace`` was not passed.
+        """
+        if child_class is ...:
+            return partial(cls.register_module, replace=replace)
+        cls._file(cls._checked(child_class).name(), child_class, replace)
+        return child_class
+
+    @classmethod
+    def register_lazy(cls, name: str, path: str, *, replace: bool = False) -> None:
+        """File a class by its dotted path. It is imported when it is asked for, or by "auto"."""
+        cls.associated_class()
+        cls._file(name, path_of(path), replace)
+
+    @classmethod
+    def names(cls, backend: str | None = None) -> list[str]:
+        """Return the names of all implementations, or of one backend's. Imports none of them."""
+        if backend is not None:
+            discovery.declaration(backend)
+            own = [name for name in cls.registry if _backend_of(name) == backend]
+            return list(dict.fromkeys([*cls._declared(backend), *own]))
+        found = list(cls.registry)
+        for name in discovery.backends() if cls.key else ():
+            try:
+                found += cls._declared(name)
+            except PluginError as error:
+                warnings.warn(f"{error} Its implementations are left out.", stacklevel=2)
+        return list(dict.fromkeys(found))
+
+    @classmethod
+    def instantiate_config(
+        cls, config_bundle: ConfigBundle[Any], *, backend: str | None = None
+    ) -> Any:
+        """Return ``implementation(config, implementation_config)``.
+
+        Args:
+            backend: have "auto" choose among this backend's implementations only.
+
+        Raises:
+            KeyError: no implementation has the bundle's name.
+            ValueError: it does not support the config, or for "auto", none does.
+        """
+        choice = cls._choose(config_bundle, backend)
+        if choice.chosen is None:
+            raise ValueError(
+                f"{cls.__name__} cannot make {config_bundle.config!r} as {config_bundle.name!r}. "
+                f"Change the config or the name.\n{str(choice) or 'It has no implementation.'}"
+            )
+        options = dict(config_bundle.implementation_config)
+        return cls._load(choice.chosen)(config_bundle.config, options)
+
+    @classmethod
+    def explain(cls, config_bundle: ConfigBundle[Any], *, backend: str | None = None) -> Choice:
+        """Return what ``instantiate_config`` would choose, and why not each of the others."""
+        choice = cls._choose(config_bundle, backend)
+        others = {
+            name: "was not asked for; name it, or its backend"
+            for name in cls.names()
+            if name != choice.chosen and name not in choice.passed_over
+        }
+        return Choice(choice.chosen, choice.passed_over | others)
+
+    @classmethod
+    def _choose(cls, bundle: ConfigBundle[Any], backend: str | None) -> Choice:
+        cls.associated_class()
+        if not isinstance(bundle, ConfigBundle):
+            raise TypeError(
+                f"Expected a ConfigBundle(name, config), found {type(bundle).__name__}."
+            )
+        name = bundle.name
+        if name == AUTO:
+            names = cls._for_auto() if backend is None else cls.names(backend)
+        elif cls._entry(name) is not None:
+            reason = selection.refusal(cls._load(name), bundle.config)
+            return Choice(None, {name: reason}) if reason else Choice(name, {})
+        elif cls.key and _is_backend(name):
+            names = cls.names(name)
+        else:
+            known = discovery.choices(name, [AUTO, *cls.names()])
+            raise KeyError(f"{cls.__name__} has no implementation {name!r}. {known}")
+        return selection.best(names, cls._load, bundle.config)
+
+    @classmethod
+    def _for_auto(cls) -> list[str]:
+        return cls.names()
+
+    @classmethod
+    def _declared(cls, backend: str) -> Mapping[str, Entry]:
+        offered = discovery.declaration(backend)._implementations.get(cls.key or "", {})
+        return {f"{backend}.{name}": path for name, path in offered.items()}
+
+    @classmethod
+    def _entry(cls, name: str) -> Entry | None:
+        if name in cls.registry:
+            return cls.registry[name]
+        backend = _backend_of(name)
+        return cls._declared(backend).get(name) if cls.key and _is_backend(backend) else None
+
+    @classmethod
+    def _load(cls, name: str) -> type[ModuleBase]:
+        entry = cls._entry(name)
+        if isinstance(entry, str):
+            declared = discovery.loaded.get(backend := _backend_of(name))
+            entry = resolve(entry, backend or name, declared._packages if declared else {})
+        return cls._checked(entry)
+
+    @classmethod
+    def _checked(cls, candidate: object) -> type[ModuleBase]:
+        interface = cls.associated_class()
+        if not (isinstance(candidate, type) and issubclass(candidate, interface)):
+            raise TypeError(
+                f"{cls.__name__} takes subclasses of {interface.__name__}, found {candidate!r}."
+            )
+        if lacking := sorted(getattr(candidate, "__abstractmethods__", ())):
+            raise TypeError(f"{candidate.__name__} is abstract. Define {', '.join(lacking)}.")
+        return candidate
+
+    @classmethod
+    def _file(cls, name: object, entry: Entry, replace: bool) -> None:
+        if not isinstance(name, str) or name != name.strip() or name in ("", AUTO):
+            raise ValueError(f'Expected a name without spaces, other than "auto", found {name!r}.')
+        declared = cls._entry(name)  # May import a plugin, which may register: not under the lock.
+        with _filing:
+            holder = cls.registry.get(name, declared)
+            if holder is not None and not replace and not _announced(holder, entry):
+                raise ValueError(
+                    f"{cls.__name__} already has {name!r}: {path_of(holder)}. "
+                    "Choose another name, or pass replace=True."
+                )
+            cls.registry[name] = entry
+
+
+def _backend_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _is_backend(name: str) -> bool:
+    # Listing the plugins reads every distribution, so that comes last.
+    known = name in discovery.BUILT_IN or name in discovery.loaded
+    return known or (bool(name) and name in discovery.backends())
+
+
+def _announced(holder: Entry, entry: Entry) -> bool:
+    """Whether ``holder`` is a path to the class ``entry``, which registers itself on import."""
+    if not isinstance(holder, str) or isinstance(entry, str):
+        return False
+    package, _, name = holder.rpartition(".")
+    return name == entry.__name__ and path_of(entry).startswith(f"{package}.")

@@ -1,0 +1,224 @@
+"""Checks of a whole model. The plain model in one process is the oracle."""
+
+from __future__ import annotations
+
+import copy
+import pickle
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+import backendmap as bm
+from backendmap.core import ownership
+from backendmap.core.discovery import PLAIN
+from backendmap.layers import tree
+from backendmap.testing.abilities import check, undeclared
+from backendmap.testing.comparing import is_close, is_near, lossy_writes, require, require_close
+
+if TYPE_CHECKING:
+    from backendmap.testing.suite import Conformance
+
+_FROZEN = ("down.weight", "gate.bias")
+_TIE = ("embed.weight", "head.weight")
+
+
+class Net(nn.Module):
+    """Has a tie, frozen weights, a bare parameter, a buffer, and a layer that it never uses."""
+
+    def __init__(self, make: Callable[..., nn.Module]) -> None:
+        super().__init__()
+        self.embed = make("embedding", 24, 12)
+        self.norm = make("layer_norm", 12)
+        self.up = make("linear", 12, 7)
+        self.gate = make("linear", 7, 7)
+        self.down = make("linear", 7, 12, bias=False)
+        self.spare = make("linear", 12, 12)
+        self.final = make("rms_norm", 12)
+        self.head = make("linear", 12, 24, bias=False)
+        self.temperature = nn.Parameter(torch.tensor([0.3]))
+        self.register_buffer("shift", torch.randn(12))
+        for name in _FROZEN:
+            tree.slot_at(self, name).raw.requires_grad_(False)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        x = self.embed(ids) + self.shift
+        x = x + self.down(self.gate(self.up(self.norm(x)).tanh()).relu_())
+        return self.head(self.final(x)) * self.temperature
+
+
+def _plain_net(*, tied: bool = True) -> Any:
+    torch.manual_seed(0)
+    net: Any = Net(bm.BackendMapping(PLAIN).build)
+    if tied:
+        net.head.weight = net.embed.weight
+    return net.to(bm.device())
+
+
+def _built_net(suite: Conformance) -> Any:
+    mapping = bm.BackendMapping(suite.backend)
+
+    def make(kind: str, *args: Any, **kwargs: Any) -> nn.Module:
+        try:
+            return (mapping if kind in mapping else ownership.mapping(PLAIN)).build(
+                kind, *args, **kwargs
+            )
+        except ValueError:  # No implementation takes these sizes.
+            return ownership.mapping(PLAIN).build(kind, *args, **kwargs)
+
+    torch.manual_seed(0)
+    return Net(make).to(bm.device())
+
+
+def _converts(suite: Conformance) -> bool:
+    return "convert" not in suite.lacks and not undeclared(suite.backend, "convert")
+
+
+def _models(suite: Conformance) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each way to the backend, the model, and a plain one with what ``read`` gives."""
+    for way in ("built", "converted") if _converts(suite) else ("built",):
+        model = _built_net(suite) if way == "built" else bm.convert(_plain_net(), suite.backend)
+        plain = _plain_net(tied=way == "converted")
+        plain.load_state_dict(bm.full_state_dict(model))
+        for name in _quantized(model):
+            plain.get_parameter(name).requires_grad_(False)
+        yield f"A {way} model", model, plain
+
+
+def _quantized(model: nn.Module) -> set[str]:
+    return {slot.path for slot in tree.parameters(model) if slot.piece()._codec}
+
+
+def _batch(step: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(step)
+    return torch.randint(24, (2 * bm.world_size(), 5), generator=generator).to(bm.device())
+
+
+def _loss(model: nn.Module, ids: torch.Tensor) -> torch.Tensor:
+    return nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.roll(1, 1).flatten())
+
+
+def _step(suite: Conformance, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    _loss(model, suite.share(_batch(0))).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@check("ties")
+def a_tie_is_one_tensor(suite: Conformance) -> None:
+    model: Any
+    if _converts(suite):
+        names, model = _TIE, bm.convert(_plain_net(), suite.backend)
+    else:
+        names, model = ("spare.weight", "twin.weight"), _built_net(suite)
+        model.twin = _built_net(suite).spare
+        tree.slot_at(model, names[1]).replace(tree.slot_at(model, names[0]).raw)
+    state = bm.full_state_dict(model)
+    require(state[names[0]] is state[names[1]], f"{' and '.join(names)} are no longer tied.")
+    with lossy_writes():
+        bm.write(model, names[0], torch.randn(state[names[0]].shape))
+    first, second = (bm.read(model, name) for name in names)
+    require(is_close(first, second), f"A write to {names[0]} does not reach its tie {names[1]}.")
+
+
+@check("frozen")
+def frozen_weights_stay_as_they_are(suite: Conformance) -> None:
+    for label, model, _ in _models(suite):
+        with lossy_writes():
+            bm.load_full_state_dict(model, bm.full_state_dict(model))
+        for name in _FROZEN:
+            thawed = tree.slot_at(model, name).raw.requires_grad
+            require(not thawed, f"{label}: {name} was frozen, and now requires a gradient.")
+        if "training" in suite.lacks:
+            continue
+        before = bm.full_state_dict(model)
+        _step(suite, model, bm.optimizer(model, torch.optim.AdamW, lr=0.1, weight_decay=0.1))
+        after = bm.full_state_dict(model)
+        for name in (*_FROZEN, "spare.weight"):
+            require(is_close(after[name], before[name]), f"{label}: a step moved the idle {name}.")
+        require(
+            not is_close(after["up.bias"], before["up.bias"]), f"{label}: a step moved nothing."
+        )
+
+
+@check("training")
+def steps_equal_those_of_one_process(suite: Conformance) -> None:
+    options = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
+    for label, model, plain in _models(suite):
+        ours = bm.optimizer(model, torch.optim.SGD, **options)  # type: ignore[arg-type]
+        theirs = torch.optim.SGD(plain.parameters(), **options)  # type: ignore[arg-type]
+        for step in range(3):
+            for batch in (_batch(step), _batch(step + 10)):
+                found, expected = _loss(model, suite.share(batch)), _loss(plain, batch)
+                fault = (
+                    f"{label}, step {step}: the mean loss is not one process's. If some ranks "
+                    "need the same batch, override share()."
+                )
+                require_close(bm.average(found), expected, suite.tolerance, fault)
+                found.backward()
+                expected.backward()
+            # SGD without clipping shows a gradient of the wrong scale.
+            norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.1) if step == 2 else None
+            if norm is not None:
+                fault = f"{label}: the gradient's norm is not one process's."
+                require_close(bm.clip_grad_norm_(model, 0.1), norm, suite.tolerance, fault)
+            for optimizer in (ours, theirs):
+                optimizer.step()
+                optimizer.zero_grad()
+            state = bm.full_state_dict(model)
+            for name, value in plain.state_dict().items():
+                fault = (
+                    f"{label}, step {step}: {name} is not one process's. Its gradient must be "
+                    "that of the mean of the ranks' losses, not of their sum."
+                )
+                require_close(state[name], value, suite.tolerance, fault)
+
+
+@check("convert")
+def a_converted_model_is_the_same_model(suite: Conformance) -> None:
+    source, model = _plain_net(), _plain_net()
+    calls: list[None] = []
+    model.up.register_forward_hook(lambda *_: calls.append(None))
+    for attempt in ("Converted", "Converted twice"):
+        model = bm.convert(model, to=suite.backend)
+        require(bm.detect(model) == suite.backend, f"{attempt}, a model is {bm.detect(model)}'s.")
+        state, expected, lossy = bm.full_state_dict(model), source.state_dict(), _quantized(model)
+        require(list(state) == list(expected), f"{attempt}, its names are {list(state)}.")
+        for name, value in expected.items():
+            error = suite.quantization_error if name in lossy else 0.0
+            require(is_near(state[name], value, error), f"{attempt}, it has another {name}.")
+        plain = _plain_net()
+        plain.load_state_dict(state)
+        calls.clear()
+        with torch.no_grad():
+            fault = f"{attempt}, its output is not the plain model's."
+            require_close(model(_batch(0)), plain(_batch(0)), suite.tolerance, fault)
+        require(len(calls) == 1, f"{attempt}, a layer's hook runs {len(calls)} times.")
+
+
+@check("convert")
+def a_model_comes_back_plain(suite: Conformance) -> None:
+    model = bm.convert(_plain_net(), to=suite.backend)
+    with torch.no_grad():
+        output = model(_batch(0))
+    state, lossy, plain = bm.full_state_dict(model), _quantized(model), _plain_net()
+    back: Any = bm.convert(model, to=PLAIN)
+    for name, expected in plain.named_modules():
+        found, where = back.get_submodule(name), f"Back on hf, {name or 'the model'}"
+        require(type(found) is type(expected), f"{where} is a {type(found)}.")
+        changed = sorted(vars(found).keys() ^ vars(expected).keys())
+        require(not changed, f"{where} differs from the plain one in the attributes {changed}.")
+    for name, expected in plain.named_parameters():
+        found, where = back.get_parameter(name), f"Back on hf, {name}"
+        require(type(found) is nn.Parameter, f"{where} is a {type(found)}.")
+        require_close(found, state[name], 0, f"{where} has changed.")
+        trains = expected.requires_grad and name not in lossy
+        require(found.requires_grad == trains, f"{where} has requires_grad={not trains}.")
+    require(back.head.weight is back.embed.weight, "Back on hf, the head is no longer tied.")
+    pickled = pickle.dumps(back)
+    if suite.backend != PLAIN:
+        for package in ownership.mapping(suite.backend)._declared._packages:
+            require(package.encode() not in pickled, f"Back on hf, its pickle needs {package}.")
+    for twin in (back, copy.deepcopy(back)):
+        require_close(twin(_batch(0)), output, suite.tolerance, "Back on hf, the output differs.")

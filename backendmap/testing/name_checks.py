@@ -1,0 +1,71 @@
+"""Checks of a backend's names."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+import backendmap as bm
+from backendmap.core import ownership
+from backendmap.layers import tree
+from backendmap.testing.abilities import check
+from backendmap.testing.comparing import require
+from backendmap.testing.samples import ARGUMENTS, samples
+
+if TYPE_CHECKING:
+    from backendmap.testing.suite import Conformance
+
+_LOOK_WITHOUT_LOADING = """
+import json, sys
+sys.path[:] = json.loads(sys.argv[2])
+import backendmap
+before = set(sys.modules)
+mapping = backendmap.BackendMapping(sys.argv[1])
+for kind in mapping:
+    mapping.check_type(object(), kind)
+print()
+print(json.dumps(sorted(sys.modules.keys() - before)))
+"""
+
+
+@check("laziness")
+def declaring_imports_no_framework(suite: Conformance) -> None:
+    command = [sys.executable, "-c", _LOOK_WITHOUT_LOADING, suite.backend, json.dumps(sys.path)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    require(done.returncode == 0, f"Its mapping cannot be made in a new process:\n{done.stderr}")
+    imported = set(json.loads(done.stdout.splitlines()[-1]))
+    frameworks = {"torch", *ownership.mapping(suite.backend)._declared._packages}
+    require(
+        not imported & frameworks,
+        f"Merely making its mapping imports {', '.join(sorted(imported & frameworks))}. "
+        "Name classes by dotted path, and keep imports out of the declaring package.",
+    )
+
+
+@check("type_checks")
+def each_kind_loads_and_rejects_strangers(suite: Conformance) -> None:
+    mapping = bm.BackendMapping(suite.backend)
+    for kind in mapping:
+        mapping.load(kind)
+        strangers = [None, object(), *([] if kind == "module" else [nn.ReLU()])]
+        for stranger in strangers:
+            require(not mapping.check_type(stranger, kind), f"{stranger!r} passes for its {kind}.")
+
+
+@check("type_checks")
+def each_layer_is_of_its_own_kind_alone(suite: Conformance) -> None:
+    mapping = bm.BackendMapping(suite.backend)
+    for sample in samples(suite):
+        layer = tree.unwrap(sample.layer)
+        kinds = [kind for kind in ARGUMENTS if kind in mapping and mapping.check_type(layer, kind)]
+        require(
+            kinds == [sample.kind],
+            f"{sample.label}: check_type accepts this {type(layer).__name__} as {kinds}, and "
+            f"should as {sample.kind!r} alone. Name its class in `also`, or use `decide`.",
+        )
+        found = bm.find(nn.Sequential(nn.ReLU(), sample.layer), sample.kind)
+        require(found == [("1", layer)], f"{sample.label}: find() gives {found}, not this layer.")

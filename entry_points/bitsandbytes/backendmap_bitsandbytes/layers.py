@@ -1,0 +1,62 @@
+"""Quantising torch's linears. They are frozen, and stay on their device."""
+
+from typing import Literal
+
+import bitsandbytes as bnb
+import torch
+from torch import nn
+
+from backendmap.plugin import Runtime
+from backendmap.registry import LinearBuilder, LinearConfig, ModuleConfig
+
+
+def _writable(layer: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
+    # Autograd forbids an operation in place, such as a ReLU's, on the view that these return.
+    return output.clone() if output.requires_grad else output
+
+
+class Quantizing(LinearBuilder):
+    @classmethod
+    def objection(cls, config: LinearConfig) -> str | None:
+        if config.device == "meta" or not config.in_features * config.out_features:
+            return "has no values to quantise"
+        usable = config.dtype in (None, "float16", "bfloat16", "float32")
+        return None if usable else f"cannot quantise {config.dtype}"
+
+
+class FourBit(Quantizing):
+    class Options(ModuleConfig):
+        quant_type: Literal["nf4", "fp4"] = "nf4"
+        blocksize: Literal[32, 64, 128, 256, 512, 1024, 2048, 4096] = 64
+        compress_statistics: bool = False
+
+    @classmethod
+    def from_plain(cls, plain: nn.Linear, options: Options) -> nn.Module:
+        layer = bnb.nn.Linear4bit(*plain.weight.shape[::-1], device="meta")
+        weight = bnb.nn.Params4bit(plain.weight.data, **options.model_dump())
+        layer.weight, layer.bias = weight.to(plain.weight.device), plain.bias
+        layer.quant_state = layer.weight.quant_state
+        # That kernel refuses most shapes, and rounds the scales to bfloat16 for good.
+        layer.support_avx512bf16_for_cpu = False
+        layer.register_forward_hook(_writable)
+        return layer
+
+
+class EightBit(Quantizing):
+    class Options(ModuleConfig):
+        threshold: float = 0.0
+
+    @classmethod
+    def from_plain(cls, plain: nn.Linear, options: Options) -> nn.Module:
+        fixed = {"has_fp16_weights": False}
+        sizes = plain.weight.shape[::-1]
+        layer = bnb.nn.Linear8bitLt(*sizes, threshold=options.threshold, device="meta", **fixed)
+        weight = bnb.nn.Int8Params(plain.weight.data.cpu(), requires_grad=False, **fixed)
+        layer.weight, layer.bias = weight.to(plain.weight.device), plain.bias
+        layer.dtype = plain.weight.dtype
+        layer.register_forward_hook(_writable)
+        return layer
+
+
+class QuantizedRuntime(Runtime):
+    interchangeable = (bnb.nn.Linear4bit, bnb.nn.LinearFP4, bnb.nn.LinearNF4, bnb.nn.Linear8bitLt)

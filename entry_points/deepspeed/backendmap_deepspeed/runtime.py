@@ -1,0 +1,78 @@
+"""Starting DeepSpeed, and putting layers and models on ZeRO-3 and taking them off."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+
+import backendmap as bm
+from backendmap.plugin import Runtime
+from backendmap.registry import EmbeddingBuilder, LinearBuilder, NormBuilder
+from backendmap_deepspeed import driver
+
+
+class ZeroRuntime(Runtime):
+    def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
+        if (found := deepspeed.get_accelerator().device_name()) != device.type:
+            raise RuntimeError(f"DeepSpeed has chosen {found}. Set DS_ACCELERATOR={device.type}.")
+        super().start(device, timeout, **options)
+        os.environ.setdefault("LOCAL_RANK", "0")
+        # Only its inference engine uses this all-reduce, which would take a minute to compile.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(timeout=timeout)
+
+    def check_adopt(self, model: nn.Module, **options: Any) -> None:
+        if options:
+            raise TypeError(f"ZeRO-3 takes no option {', '.join(options)}.")
+        _check(model)
+
+    def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(bm.device())
+        return driver.partition(model)
+
+    def release(self, module: nn.Module) -> None:
+        driver.detach(module)
+        driver.unmark(module)
+        super().release(module)
+
+    def expose(self, model: nn.Module) -> None:
+        _refuse_engine(model, "Train with its backward() and step()")
+        driver.expose(model)
+
+
+def _refuse_engine(model: nn.Module, cure: str) -> None:
+    if any(map(driver.has_engine, model.modules())):
+        raise NotImplementedError(f"A DeepSpeed engine runs this model. {cure}.")
+
+
+def _check(model: nn.Module) -> None:
+    if not deepspeed.comm.is_initialized():
+        raise RuntimeError('DeepSpeed is not started. Call backendmap.init("deepspeed") first.')
+    _refuse_engine(model, 'Use it as it is, or convert it to "hf" first')
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (
+            module.sparse or module.max_norm
+        ):
+            raise ValueError(f"{name or 'The model'}: ZeRO-3 has no sparse gradients or max_norm.")
+    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        raise ValueError("The model is on the meta device. Give it memory with to_empty() first.")
+
+
+class Partitioning:
+    @classmethod
+    def from_plain(cls, plain: nn.Module, options: object) -> nn.Module:
+        _check(plain)
+        return driver.partition(plain) if any(True for _ in plain.parameters()) else plain
+
+
+class Linear(Partitioning, LinearBuilder): ...
+
+
+class Embedding(Partitioning, EmbeddingBuilder): ...
+
+
+class Norm(Partitioning, NormBuilder): ...

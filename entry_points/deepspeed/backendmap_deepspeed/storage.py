@@ -1,0 +1,46 @@
+"""Where ZeRO keeps a parameter, and the further copies that a write must reach."""
+
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils
+from torch import nn
+
+from backendmap.plugin import Piece, Storage
+
+
+class ZeroStorage(Storage):
+    def inner(self, module: nn.Module) -> nn.Module | None:
+        if isinstance(module, deepspeed.PipelineEngine):
+            raise NotImplementedError("DeepSpeed's pipeline parallelism is not supported.")
+        return module.module if isinstance(module, deepspeed.DeepSpeedEngine) else None
+
+    def piece(self, layer: nn.Module, name: str, tensor: Any) -> Piece | None:
+        if "ds_tensor" not in vars(tensor):
+            return Piece.whole(tensor) if "_hp_mapping" in vars(tensor) else None
+        share = tensor.ds_tensor
+        if share.final_location == "nvme" or share.dtype != tensor.dtype:
+            raise NotImplementedError(
+                f"{name} is offloaded to NVMe or quantised by ZeRO++. Turn that off in the config."
+            )
+        busy = tensor.ds_status.name == "INFLIGHT"
+        locked = (
+            "ZeRO is gathering it. Call engine.empty_partition_cache() first." if busy else None
+        )
+        return Piece.flat_share(
+            tensor, tensor.ds_shape, share, tensor.ds_process_group, locked=locked
+        )
+
+    def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
+        parameter: Any = layer._parameters.get(name)
+        # The engine's next step overwrites a parameter from its master copy.
+        if getattr(parameter, "_hp_mapping", None) is not None:
+            utils.safe_set_full_fp32_param(parameter, parameter.data.float())
+        if hasattr(parameter, "ds_tensor"):
+            parameter.ds_secondary_tensor = None
+            if parameter.ds_status.name == "AVAILABLE":
+                parameter.data.copy_(whole)
+            zero = getattr(parameter, "_z3_optimizer", None)
+            if zero is not None and zero.get_param_id(parameter) in zero.grad_position:
+                utils.safe_set_local_fp32_param(parameter, parameter.ds_tensor)

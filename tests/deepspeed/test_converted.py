@@ -1,0 +1,97 @@
+"""Models that `convert` puts on ZeRO-3, in the one training loop."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import backendmap as bm
+from tests.support import contract, models
+from tests.support.oracle import assert_descends_alike, assert_trains_alike
+from tests.support.processes import python
+from tests.support.ranks import on_ranks
+from tests.support.same_mlp import same_mlp
+
+
+def both(make):
+    return bm.convert(make(), to="deepspeed"), make()
+
+
+@on_ranks("deepspeed", 2, 3)
+@pytest.mark.parametrize("check", [*contract.CHECKS, contract.a_fault_on_one_rank_raises_on_all])
+def test_a_converted_model(check):
+    check(*both(models.net))
+
+
+@on_ranks("deepspeed", 2)
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": True}, {"use_reentrant": False}])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5"])
+def test_transformers_train_and_come_back(name, checkpointing):
+    model, plain = both(lambda: models.transformer(name))
+    if checkpointing:
+        model.gradient_checkpointing_enable(checkpointing)
+        for module in model.modules():
+            if getattr(module, "gradient_checkpointing", False):
+                module.training = True
+    assert_descends_alike(model, plain, models.transformer_loss, clip=(0.5, 2))
+    back = bm.convert(model, to="hf")
+    assert_close(*(models.transformer_loss(m, models.batch(9)) for m in (back, plain)))
+
+
+@on_ranks("deepspeed", 3)
+def test_between_steps_each_rank_holds_a_share_of_weights_and_gradients():
+    model, plain = both(models.net)
+    optimizer = bm.optimizer(model, torch.optim.Adam)
+    models.net_loss(model, models.batch(0)).backward()
+    optimizer.step()
+    for ours, whole in zip(model.parameters(), plain.parameters(), strict=True):
+        held = [ours, *([] if ours.grad is None else [ours.grad, optimizer.state[ours]["exp_avg"]])]
+        assert max(tensor.numel() for tensor in held) <= -(-whole.numel() // 3)
+
+
+@on_ranks("deepspeed", 2)
+def test_an_optimizer_that_makes_its_state_at_once_trains_alike():
+    assert_trains_alike(*both(models.net), cls=torch.optim.Adagrad, lr=0.01)
+    with pytest.raises(ValueError, match="flat stretch"):
+        bm.optimizer(both(models.net)[0], torch.optim.Adafactor)
+
+
+@on_ranks("deepspeed", 2)
+def test_a_weight_that_is_used_outside_its_layer_is_gathered():
+    def make():
+        model = models.net()
+        model.head.forward = lambda x: (
+            x @ model.embed.weight.T @ model.layers[1].spare.bias.new_ones(13, 13)
+        )
+        return model
+
+    assert_descends_alike(*both(make))
+
+
+@on_ranks("deepspeed", 2)
+def test_a_dropped_model_is_freed():
+    model = bm.convert(nn.Linear(3, 5), to="deepspeed")
+    model(torch.ones(3, device=bm.device())).sum().backward()
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_lone_process_starts_and_is_told_to():
+    code = """
+        import pytest, torch, backendmap as bm
+        with pytest.raises(RuntimeError, match="init..deepspeed"):
+            bm.BackendMapping("deepspeed").build("linear", 2, 3)
+        bm.init("deepspeed", "cpu")
+        print(bm.BackendMapping("deepspeed").build("linear", 2, 3)(torch.ones(2)).shape)
+    """
+    assert python(code).endswith("torch.Size([3])")
+
+
+def test_the_example_builds_the_same_mlp():
+    error, chosen = same_mlp("deepspeed")
+    assert (error < 1e-5, chosen) == (True, ["deepspeed.zero3"] * 2)

@@ -1,0 +1,91 @@
+"""The conformance kit fails each wrong backend, and says what is wrong."""
+
+import re
+
+import pytest
+
+from backendmap.testing import Conformance
+from tests.plugins import wrong
+from tests.support.processes import ROOT, distribution, run
+
+NAMES = [layer.__name__ for layer in wrong.LAYERS]
+DECLARATIONS = f"""
+    from backendmap import Backend
+    for name in {NAMES}:
+        globals()[name] = Backend(
+            {{"linear": f"{wrong.__name__}.{{name}}"}},
+            implementations={{"linear": {{"only": f"{wrong.__name__}.{{name}}Builder"}}}},
+            storage="{wrong.__name__}.WrongStorage",
+            runtime="{wrong.__name__}.WrongRuntime",
+        )
+"""
+EAGER = "import torch; CLASSES = {'linear': torch.nn.Linear}"
+
+# Each backend, the abilities to try, and what each failure must say. None must pass.
+FAULTS = {
+    "turned": {
+        "read_write": None,
+        "forward": r"12, out_features=12\): read\(\) gives the weight transposed",
+    },
+    "cached": {"read_write": None, "forward": "a write is lost.*forward pass uses the old weight"},
+    "copied": {
+        "read_write": r"weight: the write is lost, and read\(\) gives the old values",
+        "ties": "embed.weight and head.weight are no longer tied",
+    },
+    "thawed": {"forward": None, "frozen": "down.weight was frozen, and now requires a gradient"},
+    "gapped": {
+        "shards": r"weight: the shards do not tile it.*\[5:6, 0:7\]",
+        "build": r"read\(\) does not give the weight",
+    },
+    "summed": {"shards": None, "training": r"up\.weight is not one process's.*not of their sum"},
+    "sticky": {"training": None, "convert": "Back on hf, up is a .*Sticky"},
+    "eager": {"laziness": "Merely making its mapping imports torch", "forward": None},
+}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    entries = {name.lower(): f"wrong_plugins:{name}" for name in NAMES} | {"eager": "eager:CLASSES"}
+    modules = {"wrong_plugins": DECLARATIONS, "eager": EAGER}
+    return distribution(tmp_path_factory.mktemp("site"), "wrong-plugins", entries, modules)
+
+
+@pytest.fixture(scope="module")
+def outcomes(site, tmp_path_factory):
+    """One pytest run, as a plugin's author would make it."""
+    folder = tmp_path_factory.mktemp("author")
+    classes = [
+        f"class Test_{name}(Conformance): backend = {name!r}; world_sizes = (2,)" for name in FAULTS
+    ]
+    (folder / "test_mine.py").write_text(
+        "\n".join(["from backendmap.testing import Conformance", *classes])
+    )
+    chosen = " or ".join(f"(Test_{n} and {a})" for n, faults in FAULTS.items() for a in faults)
+    arguments = ["-m", "pytest", "-v", "--import-mode=importlib", "-k", chosen]
+    return run(*arguments, path=[site, ROOT], cwd=folder, check=False).stdout
+
+
+@pytest.mark.parametrize(
+    ("backend", "ability", "message"),
+    [(backend, *fault) for backend, faults in FAULTS.items() for fault in faults.items()],
+)
+def test_a_wrong_backend_fails_with_its_cause(outcomes, backend, ability, message):
+    verdict = "PASSED" if message is None else "FAILED"
+    assert re.search(rf"Test_{backend}::test_ability\[{ability}(-2)?\] {verdict}", outcomes), (
+        outcomes
+    )
+    assert message is None or re.search(f"'{backend}' fails '{ability}'.*{message}", outcomes), (
+        outcomes
+    )
+
+
+def test_a_suite_tests_what_the_backend_declares_less_what_it_lacks():
+    class Suite(Conformance):
+        backend, world_sizes, lacks = "example", (2,), {"training": "it is for inference"}
+
+    assert {ability for ability, _ in Suite._cases()} == {
+        *("laziness", "type_checks", "build", "read_write", "forward", "shards", "ties", "frozen")
+    }
+    Suite.lacks = {"trainng": ""}
+    with pytest.raises(ValueError, match="Did you mean 'training'"):
+        Suite.results()

@@ -1,0 +1,96 @@
+"""Backends like the template, each with a fault."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from backendmap.layout import ShardMetadata
+from backendmap.plugin import Piece, Runtime, Storage
+from backendmap.registry import LinearBuilder
+from backendmap_template.framework import ShardedLinear
+
+
+class Whole(nn.Module):
+    def __init__(self, weight, bias):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(weight.detach().clone(), weight.requires_grad), bias
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+class Turned(Whole):
+    """Keeps a square weight as (in, out), and has no Storage that says so."""
+
+    def forward(self, x):
+        square = len(set(self.weight.shape)) == 1
+        return nn.functional.linear(x, self.weight.T if square else self.weight, self.bias)
+
+
+class Cached(Whole):
+    def forward(self, x):
+        weight = vars(self).setdefault("cache", self.weight.detach().clone())
+        return nn.functional.linear(x, weight, self.bias)
+
+
+class Copied(Whole): ...
+
+
+class Thawed(Whole):
+    def __init__(self, weight, bias):
+        super().__init__(weight.detach().requires_grad_(), bias)
+
+
+class Gapped(ShardedLinear): ...
+
+
+class Summed(ShardedLinear):
+    def __init__(self, weight, bias):
+        super().__init__(weight, bias)
+        if self.weight.requires_grad:
+            self.weight.register_hook(lambda mean: mean * torch.distributed.get_world_size())
+
+
+class Sticky(Whole): ...
+
+
+def builder(layer):
+    def from_plain(cls, plain, options):
+        return layer(plain.weight, plain.bias)
+
+    return type(
+        f"{layer.__name__}Builder", (LinearBuilder,), {"from_plain": classmethod(from_plain)}
+    )
+
+
+LAYERS = [Turned, Cached, Copied, Thawed, Gapped, Summed, Sticky]
+globals().update({f"{layer.__name__}Builder": builder(layer) for layer in LAYERS})
+
+
+class WrongStorage(Storage):
+    def piece(self, layer, name, tensor):
+        if isinstance(layer, Copied):
+            return Piece.whole(tensor, tensor.clone())
+        if not isinstance(layer, ShardedLinear) or name != "weight":
+            return None
+        piece = Piece.split(tensor, 0, [layer.out_features], torch.distributed.group.WORLD)
+        if isinstance(layer, Gapped) and layer.out_features == 11:
+            boxes = {0: [ShardMetadata((0, 0), (5, 7))], 1: [ShardMetadata((6, 0), (5, 7))]}
+            (box,) = boxes[torch.distributed.get_rank()]
+            return replace(piece, parts=[(box, tensor.detach()[:5])], boxes=lambda: boxes)
+        return piece
+
+
+class WrongRuntime(Runtime):
+    interchangeable = tuple(LAYERS)
+
+    def adopt(self, model, **options):
+        model = super().adopt(model, **options)
+        if self.backend == "copied":
+            model.head.weight = nn.Parameter(model.head.weight.detach().clone())
+        return model
+
+    def release(self, module):
+        if not isinstance(module, Sticky):
+            super().release(module)
