@@ -75,7 +75,7 @@ def kind_of(obj: object) -> str | None:
     """Return the kind of ``obj`` in the most specific backend that knows it, or None.
 
     No framework is imported. A plugin is, if it serves the package that defines the object's
-    class: see "Plugins" in docs/names.md.
+    class: see docs/backends.md.
     """
     owner = owner_of(obj)
     return None if owner is None else mapping(owner).kind_of(obj)

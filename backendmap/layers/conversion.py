@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
+import torch
 from torch import nn
 
 from backendmap.core import ownership
@@ -45,7 +47,7 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
         target.check_adopt(model, **options)
         intent.detail = [(s.path, s.piece().shape, s.raw.dtype, s.raw.requires_grad) for s in slots]
 
-    wholes = _gathered(leaving)
+    wholes = _gathered(leaving, _usual_dtype(slots))
     model = _unwrapped(model, sources)
     for _, layer in list(tree.modules(model)):
         for runtime in runtimes:
@@ -66,11 +68,18 @@ def _runtime(backend: str, direction: str) -> Runtime:
     return runtime
 
 
-def _gathered(leaving: list[tuple[Slot, Piece]]) -> dict[int, Any]:
+def _usual_dtype(slots: list[Slot]) -> torch.dtype:
+    dtypes = Counter(s.raw.dtype for s in slots if s.is_parameter and s.raw.is_floating_point())
+    return max(dtypes, key=dtypes.__getitem__, default=torch.float32)
+
+
+def _gathered(leaving: list[tuple[Slot, Piece]], usual: torch.dtype) -> dict[int, Any]:
     wholes: dict[int, Any] = {}
     for slot, piece in leaving:
         if id(piece.tensor) not in wholes:
             whole = transfer.gather(piece)
+            if piece._codec is not None and piece._codec.dtype is None:
+                whole = whole.to(usual)
             if slot.is_parameter:
                 whole = nn.Parameter(whole, requires_grad=piece.tensor.requires_grad)
             wholes[id(piece.tensor)] = whole

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from math import prod
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,7 @@ Boxes = Sequence[ShardMetadata]
 @dataclass(frozen=True)
 class Codec:
     name: str
-    dtype: torch.dtype
+    dtype: torch.dtype | None
     decode: Callable[[], torch.Tensor]
     encode: Callable[[torch.Tensor], None]
 
@@ -52,7 +53,7 @@ class Piece:
     @property
     def dtype(self) -> torch.dtype:
         """That of the logical tensor."""
-        return self.tensor.dtype if self._codec is None else self._codec.dtype
+        return self.tensor.dtype if self._codec is None else self._codec.dtype or torch.float32
 
     @classmethod
     def whole(cls, tensor: torch.Tensor, view: torch.Tensor | None = None) -> Piece:
@@ -62,10 +63,8 @@ class Piece:
         return cls(tensor, shape, [(ShardMetadata((0,) * len(shape), shape), values)])
 
     @classmethod
-    def split(
-        cls, tensor: torch.Tensor, dim: int, segments: Sequence[int], group: dist.ProcessGroup
-    ) -> Piece:
-        """The ranks of ``group`` share out one dimension.
+    def split(cls, tensor: torch.Tensor, dim: int, segments: Sequence[int], group: Any) -> Piece:
+        """The ranks of a torch process ``group`` share out one dimension.
 
         ``segments`` are the whole lengths of what is fused along it; most weights have one. Each
         is cut as ``torch.chunk`` cuts, and ``tensor`` holds this rank's chunks one after another.
@@ -92,7 +91,7 @@ class Piece:
         tensor: torch.Tensor,
         shape: Sequence[int],
         share: torch.Tensor,
-        group: dist.ProcessGroup,
+        group: Any,
         *,
         locked: str | None = None,
     ) -> Piece:
@@ -107,7 +106,7 @@ class Piece:
         cls,
         tensor: torch.Tensor,
         shape: Sequence[int],
-        dtype: torch.dtype,
+        dtype: torch.dtype | None,
         name: str,
         decode: Callable[[], torch.Tensor],
         encode: Callable[[torch.Tensor], None],
@@ -115,7 +114,8 @@ class Piece:
         """Every rank holds all, in the lossy form called ``name``.
 
         ``decode`` returns the values. ``encode`` stores new ones, given in ``dtype`` and on the
-        tensor's device.
+        tensor's device. If the framework forgets the dtype, pass None: ``read`` then gives
+        float32, and ``convert`` the dtype of the model's other weights.
         """
         return cls(tensor, tuple(shape), (), _codec=Codec(name, dtype, decode, encode))
 

@@ -16,7 +16,7 @@ from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN, choices
 from backendmap.layers import description, transfer, tree
 from backendmap.layers.storage import Slot
-from backendmap.plugin import hooks
+from backendmap.plugin import forward_code, hooks
 from backendmap.registry import ConfigBundle, layer_configs
 from backendmap.registry.layers import REGISTRIES, qualified
 from backendmap.registry.table import AUTO
@@ -109,11 +109,12 @@ def adopt(model: nn.Module, request: Request, world: Group | None) -> None:
 def _candidates(model: nn.Module, request: Request) -> Iterator[tuple[str, nn.Module]]:
     """Yield torch's own layers. A subclass, or one that was changed, may compute anything."""
     kinds = {ownership.mapping(PLAIN).load(kind): kind for kind in REGISTRIES}
-    skipped = {
-        layer
-        for name, layer in tree.modules(model, aliases=True)
-        if any(_is_under(name, pattern) for pattern in request.skip)
-    }
+    named: dict[str, Any] = dict(tree.modules(model, aliases=True))
+    skipped = {named[n] for n in named if any(_is_under(n, pattern) for pattern in request.skip)}
+    # Code that uses a layer's weight itself would get a shard of it, or packed bytes.
+    for name, user in named.items():
+        paths = (tree.join(name, path) for path in forward_code.reached_into(type(user)))
+        skipped.update(named[path] for path in paths if path in named)
     for _, layer in tree.modules(model):
         if type(layer) not in kinds or layer in skipped or "forward" in vars(layer):
             continue

@@ -13,7 +13,6 @@ import backendmap as bm
 from tests.support import models
 from tests.support.processes import python_without
 from tests.support.ranks import on_ranks
-from tests.support.same_mlp import same_mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore::backendmap.LossyWriteWarning")
 each_width = pytest.mark.parametrize("implementation", ["4bit", "8bit"])
@@ -82,14 +81,17 @@ def test_a_weight_that_eval_mode_repacked_reads_and_writes(nested):
     )
     assert bm.read(layer).dtype == torch.float32
     assert_close(bm.read(layer), before, rtol=2**-8, atol=0)  # Its scales are now in bfloat16.
-    bm.write(layer, "weight", -before)
+    bm.write(layer, "weight", 2 * before)
     x = torch.randn(2, 128)
     assert_close(layer(x), functional.linear(x, bm.read(layer), layer.bias))
-    assert error(bm.read(layer), -before) < 0.01
+    assert error(bm.read(layer), 2 * before) < 0.01
 
 
 def test_a_float_weight_of_an_8_bit_layer_is_exact_and_reaches_its_cache():
-    layer, x = bnb.nn.Linear8bitLt(64, 32, bias=False).eval(), torch.randn(2, 64)
+    layer, x = (
+        bnb.nn.Linear8bitLt(64, 32, bias=False).eval().requires_grad_(False),
+        torch.randn(2, 64),
+    )
     layer(x)
     bm.write(layer, "weight", value := torch.randn(32, 64))
     assert_close(bm.read(layer), value, rtol=0, atol=0)
@@ -100,7 +102,7 @@ def test_options_reach_the_quantiser_and_bad_ones_are_named():
     options = {"quant_type": "fp4", "blocksize": 128, "compress_statistics": True}
     state = build(64, 32, implementation_config=options).weight.quant_state
     assert (state.quant_type, state.blocksize, state.nested) == ("fp4", 128, True)
-    with pytest.raises(ValueError, match="quant_type: .*'nf4' or 'fp4', found 'int4'"):
+    with pytest.raises(ValueError, match=r"quant_type: .*'nf4' or 'fp4', found 'int4'"):
         build(64, 32, implementation_config={"quant_type": "int4"})
     with pytest.raises(ValueError, match="cannot quantise float64"):
         build(64, 32, dtype=torch.float64)
@@ -147,7 +149,8 @@ def test_ranks_that_quantised_different_weights_cannot_train():
 def test_without_the_plugin_a_packed_weight_is_refused(tmp_path):
     code = """
         import bitsandbytes as bnb, backendmap as bm
-        for layer in (bnb.nn.Linear4bit(64, 32), bnb.nn.Linear8bitLt(64, 32, has_fp16_weights=False)):
+        eight = bnb.nn.Linear8bitLt(64, 32, has_fp16_weights=False)
+        for layer in (bnb.nn.Linear4bit(64, 32), eight):
             try:
                 bm.describe(layer.to("cpu"))
             except NotImplementedError as error:
@@ -155,8 +158,3 @@ def test_without_the_plugin_a_packed_weight_is_refused(tmp_path):
     """
     message = python_without(["backendmap_bitsandbytes"], tmp_path, code)
     assert message.count("Install the plugin backendmap-bitsandbytes") == 2
-
-
-def test_the_example_builds_nearly_the_same_mlp():
-    found, chosen = same_mlp("bitsandbytes")
-    assert (0 < found < 0.2, chosen) == (True, ["bitsandbytes.4bit"] * 2)

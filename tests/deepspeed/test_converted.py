@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from transformers import GradientCheckpointingLayer
 
 import backendmap as bm
 from tests.support import contract, models
 from tests.support.oracle import assert_descends_alike, assert_trains_alike
 from tests.support.processes import python
 from tests.support.ranks import on_ranks
-from tests.support.same_mlp import same_mlp
 
 
 def both(make):
@@ -23,7 +23,10 @@ def both(make):
 @on_ranks("deepspeed", 2, 3)
 @pytest.mark.parametrize("check", [*contract.CHECKS, contract.a_fault_on_one_rank_raises_on_all])
 def test_a_converted_model(check):
-    check(*both(models.net))
+    model, plain = both(models.net)
+    if check is contract.each_rank_alone_knows_the_boxes_of_all:
+        bm.optimizer(model, torch.optim.SGD)  # Until then the parameters look empty.
+    check(model, plain)
 
 
 @on_ranks("deepspeed", 2)
@@ -33,9 +36,9 @@ def test_transformers_train_and_come_back(name, checkpointing):
     model, plain = both(lambda: models.transformer(name))
     if checkpointing:
         model.gradient_checkpointing_enable(checkpointing)
+        model.config.use_cache = False
         for module in model.modules():
-            if getattr(module, "gradient_checkpointing", False):
-                module.training = True
+            module.training = isinstance(module, GradientCheckpointingLayer)  # No dropout.
     assert_descends_alike(model, plain, models.transformer_loss, clip=(0.5, 2))
     back = bm.convert(model, to="hf")
     assert_close(*(models.transformer_loss(m, models.batch(9)) for m in (back, plain)))
@@ -90,8 +93,3 @@ def test_a_lone_process_starts_and_is_told_to():
         print(bm.BackendMapping("deepspeed").build("linear", 2, 3)(torch.ones(2)).shape)
     """
     assert python(code).endswith("torch.Size([3])")
-
-
-def test_the_example_builds_the_same_mlp():
-    error, chosen = same_mlp("deepspeed")
-    assert (error < 1e-5, chosen) == (True, ["deepspeed.zero3"] * 2)

@@ -58,8 +58,9 @@ def test_a_write_outlasts_the_engines_next_step_and_the_model_comes_back(setting
     bm.load_full_state_dict(running, plain.state_dict())
     step(running, plain, 1)
     assert_same_state(running, plain)
-    with pytest.raises(NotImplementedError, match=r"Train with its backward\(\) and step\(\)"):
-        bm.optimizer(running, torch.optim.SGD, lr=0.1)
+    for part in (running, running.module.norm):
+        with pytest.raises(NotImplementedError, match=r"Train with its backward\(\) and step"):
+            bm.optimizer(part, torch.optim.SGD, lr=0.1)
 
     back = bm.convert(running, to="hf")
     assert (type(back), bm.detect(back)) == (models.Net, "hf")

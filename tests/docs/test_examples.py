@@ -6,25 +6,13 @@ import shlex
 
 import pytest
 
+from tests.support.pages import PAGES, blocks, run_example
 from tests.support.processes import ROOT, run
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(language):
-    return [
-        pytest.param(code, id=f"{page.stem}-{number}")
-        for page in PAGES
-        for number, code in enumerate(
-            re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
-        )
-    ]
 
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_a_python_example_runs(tmp_path, code):
-    (tmp_path / "example.py").write_text(code)
-    run("example.py", cwd=tmp_path)
+    run_example(tmp_path, code)
 
 
 @pytest.mark.parametrize("code", blocks("bash"))

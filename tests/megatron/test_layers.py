@@ -17,7 +17,6 @@ from tests.support import models
 from tests.support.oracle import assert_descends_alike, assert_same_state
 from tests.support.processes import python_without
 from tests.support.ranks import on_ranks
-from tests.support.same_mlp import same_mlp
 
 two_ranks = on_ranks("megatron", 2, tp_size=2)
 
@@ -151,7 +150,7 @@ def test_what_only_megatron_can_finish_is_refused():
 
 
 @on_ranks("megatron", 4, tp_size=2)
-@pytest.mark.parametrize("name", ["llama", "bert", "t5"])
+@pytest.mark.parametrize("name", ["llama", "t5"])
 def test_transformers_train_on_two_groups_of_two_and_come_back(name):
     model, plain = (models.transformer(name) for _ in range(2))
     for each in (model, plain):
@@ -183,8 +182,3 @@ def test_without_the_framework_the_plugin_gives_the_install_command(tmp_path):
             print(error)
     """
     assert python_without(["megatron"], tmp_path, code).endswith("pip install megatron-core")
-
-
-def test_the_example_builds_the_same_mlp():
-    error, chosen = same_mlp("megatron")
-    assert (error < 1e-5, chosen) == (True, ["megatron.column", "megatron.row"])

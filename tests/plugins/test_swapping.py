@@ -64,6 +64,25 @@ def test_what_may_compute_otherwise_stays_plain():
 
 
 @on_ranks("template", 3)
+def test_a_layer_whose_weight_the_model_uses_itself_stays_plain():
+    class Base(nn.Module):
+        def forward(self, x):
+            return self.project(self.called(x.to(self.called.weight.device)))
+
+        def project(self, x):
+            return x @ self.inner.used.weight
+
+    class Model(Base):
+        def forward(self, x):
+            return super().forward(x)
+
+    model = Model()
+    model.called, model.inner = nn.Linear(2, 2), nn.ModuleDict({"used": nn.Linear(2, 2)})
+    bm.convert(model, to="template")
+    assert (type(model.called), type(model.inner.used)) == (ShardedLinear, nn.Linear)
+
+
+@on_ranks("template", 3)
 def test_skip_names_modules_and_a_bad_option_changes_nothing():
     model = models.net()
     for options, error, message in [

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -12,26 +11,18 @@ from typing import Any
 
 import bmtrain as bmt
 
+from backendmap.plugin import forward_code
+
 _LOST = (bmt.DistributedModule, bmt.DistributedParameter, bmt.Block, bmt.TransformerBlockList)
 
 
 @cache
 def tested_class(cls: type) -> type | None:
     """Return a class of BMTrain that ``forward``, or a method it calls, passes to isinstance."""
-    pending, seen = ["forward"], {"forward"}
-    while pending:
-        method = inspect.getattr_static(cls, pending.pop(), None)
-        if isinstance(method, FunctionType):
-            method = inspect.unwrap(method)
-        if not isinstance(method, FunctionType):
-            continue
-        names = {**method.__globals__, **_closure(method)}
-        for code in _with_nested(method.__code__):
-            for value in _isinstance_arguments(code, names):
-                if isinstance(value, type) and issubclass(value, _LOST):
-                    return value
-            pending += set(code.co_names) - seen
-            seen.update(code.co_names)
+    for method, code in forward_code.of(cls):
+        for value in _isinstance_arguments(code, {**method.__globals__, **_closure(method)}):
+            if isinstance(value, type) and issubclass(value, _LOST):
+                return value
     return None
 
 
@@ -41,13 +32,6 @@ def _closure(function: FunctionType) -> dict[str, Any]:
         with suppress(ValueError):  # An empty cell.
             found[name] = cell.cell_contents
     return found
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
 
 
 def _isinstance_arguments(code: CodeType, names: dict[str, Any]) -> Iterator[object]:

@@ -63,13 +63,14 @@ def _eight_bits(layer: Any, weight: Any) -> Piece:
     holder = weight if weight.SCB is not None else layer.state
 
     def encode(values: torch.Tensor) -> None:
-        shrink = (values.abs().amax(1).float() / 60_000).clamp(min=1)  # Its kernel takes float16.
-        rows, scales, _ = functional.int8_vectorwise_quant((values / shrink[:, None]).half())
-        weight.data, holder.CB, holder.SCB = rows, rows, scales * shrink
+        # Its kernel takes float16, so bring each row near 1 by a power of two.
+        unit = 2.0 ** values.abs().amax(1).float().frexp().exponent.clamp(-120, 120)
+        rows, scales, _ = functional.int8_vectorwise_quant((values / unit[:, None]).half())
+        weight.data, holder.CB, holder.SCB = rows, rows, scales * unit
 
     def decode() -> torch.Tensor:
         return functional.int8_vectorwise_dequant(weight.data, holder.SCB)
 
     # bitsandbytes forgets the dtype that it quantised from.
-    dtype = getattr(layer, "dtype", getattr(layer._parameters.get("bias"), "dtype", torch.float32))
+    dtype = getattr(layer, "dtype", getattr(layer._parameters.get("bias"), "dtype", None))
     return Piece.quantized(weight, weight.shape, dtype, "int8", decode, encode)

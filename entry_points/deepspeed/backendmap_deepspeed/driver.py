@@ -48,9 +48,11 @@ def unmark(module: Any) -> None:
 
 
 def has_engine(module: nn.Module) -> bool:
-    # An engine's forward hook has this name, at any stage.
-    hooks = module._forward_pre_hooks.values()
-    return any(getattr(hook, "__name__", "") == "_module_forward_pre_hook" for hook in hooks)
+    # An engine hooks the model's root, and its optimizer marks the parameters.
+    hooks = [getattr(hook, "__name__", "") for hook in module._forward_pre_hooks.values()]
+    marks = [vars(parameter) for parameter in module.parameters(recurse=False)]
+    trained = any("_hp_mapping" in mark or mark.get("_z3_optimizer") for mark in marks)
+    return trained or "_module_forward_pre_hook" in hooks
 
 
 def _call(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +103,7 @@ def _keep_share(parameter: Any) -> None:
     parameter.grad.data = share.clone() if earlier is None else share + earlier
 
 
-def expose(model: nn.Module) -> None:
+def expose(model: Any) -> None:
     """Drop all gathered copies, and let each parameter be this rank's share, without padding."""
     for module in model.modules():
         if gatherer := vars(module).get(GATHERER):

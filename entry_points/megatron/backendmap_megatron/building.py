@@ -69,7 +69,9 @@ def _made(cls: type, plain: Any, *sizes: int, fused: list[int], size: int, **mor
     for name, parameter in plain.named_parameters():
         getattr(layer, name).requires_grad_(parameter.requires_grad)
         if not parameter.is_meta:
-            bm.write(layer, name, parameter)
+            value = parameter.detach().to(bm.device(), copy=True).contiguous()
+            torch.distributed.broadcast(value, group=group, group_src=0)
+            bm.write(layer, name, value)
     return layer
 
 
@@ -86,7 +88,7 @@ class Column(Fused):
     @classmethod
     def from_plain(cls, plain: nn.Linear, options: Fused.Options) -> nn.Module:
         rows, columns = plain.weight.shape
-        more = {"fused": options.segments or [rows], "bias": plain.bias is not None}
+        more: Any = {"fused": options.segments or [rows], "bias": plain.bias is not None}
         return _made(WholeColumnLinear, plain, columns, rows, size=rows, **more)
 
 
@@ -98,7 +100,7 @@ class Row(Fused):
     @classmethod
     def from_plain(cls, plain: nn.Linear, options: Fused.Options) -> nn.Module:
         rows, columns = plain.weight.shape
-        more = {"fused": options.segments or [columns], "bias": plain.bias is not None}
+        more: Any = {"fused": options.segments or [columns], "bias": plain.bias is not None}
         more |= {"input_is_parallel": True, "skip_bias_add": False}
         return _made(WholeRowLinear, plain, columns, rows, size=columns, **more)
 

@@ -1,0 +1,52 @@
+"""Reading the code of a forward pass, for what it assumes of the layers that it uses."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FunctionType
+
+
+def of(cls: type, *, parents: bool = False) -> Iterator[tuple[FunctionType, CodeType]]:
+    """Yield the code of ``forward`` and of each method that it names, with its function.
+
+    With ``parents``, a method that calls its own name on ``super()`` is followed there.
+    """
+    pending, seen = ["forward"], {"forward"}
+    while pending:
+        name = pending.pop()
+        for method in (vars(base)[name] for base in cls.__mro__ if name in vars(base)):
+            if isinstance(method, FunctionType):
+                method = inspect.unwrap(method)
+            if not isinstance(method, FunctionType):
+                break
+            for code in _with_nested(method.__code__):
+                yield method, code
+                pending += set(code.co_names) - seen
+                seen.update(code.co_names)
+            if not (parents and {"super", name} <= set(method.__code__.co_names)):
+                break
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
+
+
+@lru_cache(maxsize=1024)
+def reached_into(cls: type) -> frozenset[str]:
+    """Return each dotted ``path`` for which the forward pass has ``self.path.weight`` or bias."""
+    found = set()
+    for _, code in of(cls, parents=True):
+        steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+        names = (s.argval if s.opname in ("LOAD_ATTR", "LOAD_METHOD") else " " for s in steps)
+        for chain in ".".join(names).split():
+            for name in (".weight.", ".bias."):
+                path, used, rest = chain.partition(name)
+                if used and path and rest != "device.":
+                    found.add(path.strip("."))
+    return frozenset(found)

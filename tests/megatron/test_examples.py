@@ -1,0 +1,14 @@
+import pytest
+
+from tests.support.pages import blocks, run_example
+from tests.support.same_mlp import same_mlp
+
+
+@pytest.mark.parametrize("code", blocks("python", "megatron"))
+def test_the_example_in_the_docs_runs(tmp_path, code):
+    run_example(tmp_path, code)
+
+
+def test_the_example_builds_the_same_mlp():
+    error, chosen = same_mlp("megatron")
+    assert (error < 1e-5, chosen) == (True, ["megatron.column", "megatron.row"])
