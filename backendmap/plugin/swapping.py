@@ -113,7 +113,7 @@ def _candidates(model: nn.Module, request: Request) -> Iterator[tuple[str, nn.Mo
     skipped = {named[n] for n in named if any(_is_under(n, pattern) for pattern in request.skip)}
     # Code that uses a layer's weight itself would get a shard of it, or packed bytes.
     for name, user in named.items():
-        paths = (tree.join(name, path) for path in forward_code.reached_into(type(user)))
+        paths = (tree.join(name, path) for path in forward_code.reached_into(user.__class__))
         skipped.update(named[path] for path in paths if path in named)
     for _, layer in tree.modules(model):
         if type(layer) not in kinds or layer in skipped or "forward" in vars(layer):
