@@ -19,12 +19,7 @@ if TYPE_CHECKING:
 # Some frameworks make a class for each module, and a cache must not keep them all alive.
 _CACHED_CLASSES = 4096
 
-_REGISTRY_KEYS = {
-    "linear": "linear",
-    "embedding": "embedding",
-    "layer_norm": "norm",
-    "rms_norm": "norm",
-}
+_REGISTERED_KINDS = ("linear", "embedding", "layer_norm", "rms_norm")
 
 
 class BackendMapping(Mapping[str, type]):
@@ -144,12 +139,12 @@ class BackendMapping(Mapping[str, type]):
 
         The best of the backend's implementations in ``backendmap.registry`` makes it, unless
         ``implementation=`` names one; ``implementation_config=`` holds its options. A class that
-        was registered here, or has no implementations, gets the arguments as they are.
+        was registered here, or comes from a names-only plugin, gets the arguments as they are.
         """
         cls = self.load(kind)
         declared = self._declared
         replaced = declared._classes.get(kind) != self._targets(kind)[0]
-        if replaced or _REGISTRY_KEYS.get(kind) not in declared._implementations:
+        if replaced or not declared._implementations or kind not in _REGISTERED_KINDS:
             return cls(*args, **kwargs)
         return needed("backendmap.registry.layers.build")(self.backend, kind, *args, **kwargs)
 

@@ -62,9 +62,9 @@ def owner_of(obj: object) -> str | None:
         for kind in mapping(name)
         if mapping(name).check_type(obj, kind)
         for base in mapping(name)._bases(obj, kind)
-        # A backend that reuses a plain class has a claim only on the instances that it picks.
+        # A backend that reuses a plain class has a claim only on the parameters that it picks.
         if not any(base in plain._bases(obj, other) for other in plain)
-        or base in map(peek, mapping(name)._declared._decide)
+        or (kind == "parameter" and base in map(peek, mapping(name)._declared._decide))
     ]
     if claims:
         return min(claims)[1]

@@ -47,7 +47,7 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
         target.check_adopt(model, **options)
         intent.detail = [(s.path, s.piece().shape, s.raw.dtype, s.raw.requires_grad) for s in slots]
 
-    wholes = _gathered(leaving, _usual_dtype(slots))
+    wholes = _gathered(leaving, slots)
     model = _unwrapped(model, sources)
     for _, layer in list(tree.modules(model)):
         for runtime in runtimes:
@@ -68,18 +68,24 @@ def _runtime(backend: str, direction: str) -> Runtime:
     return runtime
 
 
-def _usual_dtype(slots: list[Slot]) -> torch.dtype:
+def _dequantized_dtype(slot: Slot, piece: Piece, others: Counter[torch.dtype]) -> torch.dtype:
+    """Return a dtype that suits the model. A quantised layer takes any, and ignores a cast."""
+    bias = slot.layer._parameters.get("bias")
+    if bias is not None and bias.is_floating_point():
+        return bias.dtype
+    if piece._codec is not None and piece._codec.dtype in others:
+        return piece.dtype
+    return max(others, key=others.__getitem__, default=piece.dtype)
+
+
+def _gathered(leaving: list[tuple[Slot, Piece]], slots: list[Slot]) -> dict[int, Any]:
     dtypes = Counter(s.raw.dtype for s in slots if s.is_parameter and s.raw.is_floating_point())
-    return max(dtypes, key=dtypes.__getitem__, default=torch.float32)
-
-
-def _gathered(leaving: list[tuple[Slot, Piece]], usual: torch.dtype) -> dict[int, Any]:
     wholes: dict[int, Any] = {}
     for slot, piece in leaving:
         if id(piece.tensor) not in wholes:
             whole = transfer.gather(piece)
-            if piece._codec is not None and piece._codec.dtype is None:
-                whole = whole.to(usual)
+            if piece._codec is not None:
+                whole = whole.to(_dequantized_dtype(slot, piece, dtypes))
             if slot.is_parameter:
                 whole = nn.Parameter(whole, requires_grad=piece.tensor.requires_grad)
             wholes[id(piece.tensor)] = whole

@@ -13,6 +13,7 @@ from backendmap.core.discovery import PLAIN
 from backendmap.layers import tree
 from backendmap.layers.piece import Piece
 from backendmap.layers.storage import Slot, storages_of
+from backendmap.registry.layer_configs import WEIGHT_DIMENSIONS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,10 +82,7 @@ def _sizes(kind: str, layer: nn.Module, weight: tuple[int, ...] | None) -> dict[
     if kind in ("layer_norm", "rms_norm"):
         eps = stated.get("eps", stated.get("variance_epsilon"))
         return {"normalized_shape": weight or stated.get("normalized_shape"), "eps": eps}
-    names = {
-        "linear": ("out_features", "in_features"),
-        "embedding": ("num_embeddings", "embedding_dim"),
-    }.get(kind)
+    names = WEIGHT_DIMENSIONS.get(kind)
     if names is None:
         return {}
     if weight is None or len(weight) != 2:

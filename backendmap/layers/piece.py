@@ -114,8 +114,7 @@ class Piece:
         """Every rank holds all, in the lossy form called ``name``.
 
         ``decode`` returns the values. ``encode`` stores new ones, given in ``dtype`` and on the
-        tensor's device. If the framework forgets the dtype, pass None: ``read`` then gives
-        float32, and ``convert`` the dtype of the model's other weights.
+        tensor's device. If the framework forgets the dtype, pass None, and ``read`` gives float32.
         """
         return cls(tensor, tuple(shape), (), _codec=Codec(name, dtype, decode, encode))
 

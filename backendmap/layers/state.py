@@ -11,7 +11,7 @@ from torch import nn
 from backendmap.layers import transfer, tree
 from backendmap.layers.description import is_transposed, logical_shape
 from backendmap.layers.piece import Piece
-from backendmap.layers.storage import Slot, storages_of
+from backendmap.layers.storage import Slot, is_logical
 from backendmap.runtime.agreement import agreement, fingerprint
 from backendmap.runtime.group import Group
 
@@ -110,7 +110,7 @@ def _with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
         tree.join(prefix, _EXTRA_STATE): layer
         for prefix, layer in tree.modules(model, aliases=True)
         if type(layer).get_extra_state is not nn.Module.get_extra_state
-        and all(storage.has_logical_extra_state(layer) for storage in storages_of(layer))
+        and is_logical(layer, _EXTRA_STATE)
     }
 
 

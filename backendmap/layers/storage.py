@@ -34,8 +34,8 @@ class Storage:
         """Return the factor that the layer applies to its weight, if it has one."""
         return None
 
-    def has_logical_extra_state(self, layer: nn.Module) -> bool:
-        """Whether the layer's ``get_extra_state`` belongs in the plain model's state."""
+    def is_logical(self, layer: nn.Module, name: str) -> bool:
+        """Whether the plain layer has this buffer, or "_extra_state", too. A scale it has not."""
         return True
 
     def piece(self, layer: nn.Module, name: str, tensor: torch.Tensor) -> Piece | None:
@@ -57,6 +57,10 @@ def storages_of(obj: object) -> list[Storage]:
     """Return the storages to ask about a module or tensor, the most specific first."""
     names = dict.fromkeys([ownership.owner_of(obj) or PLAIN, PLAIN])
     return [storage for name in names if (storage := ownership.part(name, "storage"))]
+
+
+def is_logical(layer: nn.Module, name: str) -> bool:
+    return all(storage.is_logical(layer, name) for storage in storages_of(layer))
 
 
 def local(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from torch import nn
 
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN, choices
-from backendmap.layers.storage import Slot, storages_of
+from backendmap.layers.storage import Slot, is_logical, storages_of
 
 
 def wrappers(module: nn.Module) -> list[nn.Module]:
@@ -62,8 +62,8 @@ def own_parameters(prefix: str, layer: nn.Module) -> list[Slot]:
 
 
 def own_buffers(prefix: str, layer: nn.Module) -> list[Slot]:
-    held = layer._buffers.items()
-    return [Slot(join(prefix, name), layer, name) for name, raw in held if raw is not None]
+    held = (name for name, raw in layer._buffers.items() if raw is not None)
+    return [Slot(join(prefix, name), layer, name) for name in held if is_logical(layer, name)]
 
 
 def own_tensors(prefix: str, layer: nn.Module) -> list[Slot]:

@@ -99,7 +99,7 @@ class Runtime(interface.Runtime):
 
 def refuse(options: dict[str, Any]) -> None:
     if options:
-        raise TypeError(f"This backend takes no option {', '.join(options)}.")
+        raise TypeError(f"This backend takes no options, found {', '.join(options)}.")
 
 
 def _stop() -> None:

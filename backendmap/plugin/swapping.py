@@ -52,6 +52,12 @@ class Request:
         for pattern in request.skip:
             if not any(_is_under(name, pattern) for name in names):
                 raise KeyError(f"skip: no module is called {pattern!r}. Try a form like '*.head'.")
+        for name, layer in tree.modules(model) if request.implementation != AUTO else ():
+            if is_layer_of(backend, layer) and not request.skips(name):
+                raise ValueError(
+                    f"{name or 'The model'} is on {backend!r} already, and would keep its "
+                    'implementation. Name it in skip, or convert the model to "hf" first.'
+                )
         for slot in tree.tensors(model):
             transfer.check_has_values(slot, slot.piece())
         return request
@@ -67,6 +73,9 @@ class Request:
         else:
             builder: Any = offered[self.implementation]._load(self.implementation)
             builder._options(self.options)
+
+    def skips(self, name: str) -> bool:
+        return any(_is_under(name, pattern) for pattern in self.skip)
 
     def remake(self, kind: str, layer: nn.Module) -> nn.Module:
         """Return the backend's form of a plain layer, or that layer if there is none."""
@@ -110,7 +119,7 @@ def _candidates(model: nn.Module, request: Request) -> Iterator[tuple[str, nn.Mo
     """Yield torch's own layers. A subclass, or one that was changed, may compute anything."""
     kinds = {ownership.mapping(PLAIN).load(kind): kind for kind in REGISTRIES}
     named: dict[str, Any] = dict(tree.modules(model, aliases=True))
-    skipped = {named[n] for n in named if any(_is_under(n, pattern) for pattern in request.skip)}
+    skipped = {layer for name, layer in named.items() if request.skips(name)}
     # Code that uses a layer's weight itself would get a shard of it, or packed bytes.
     for name, user in named.items():
         paths = (tree.join(name, path) for path in forward_code.reached_into(user.__class__))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
@@ -10,15 +9,19 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from backendmap.core.discovery import PLAIN, choices, needed
-from backendmap.core.ownership import mapping
+from backendmap.core.mapping import BackendMapping
 from backendmap.core.paths import is_a
-from backendmap.registry.config import ModuleConfig, validated
+from backendmap.registry.config import ModuleConfig
 
 _DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 _SHORT_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
+WEIGHT_DIMENSIONS = {
+    "linear": ("out_features", "in_features"),
+    "embedding": ("num_embeddings", "embedding_dim"),
+}
 
 
-def _integer(value: Any) -> Any:
+def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"Expected a number, found {value}.")
     return operator.index(value) if hasattr(value, "__index__") else value
@@ -44,8 +47,9 @@ def _word(value: Any) -> Any:
     return str(value).strip().lower() if named else value
 
 
-Integer = Annotated[int, BeforeValidator(_integer)]
+Integer = Annotated[int, BeforeValidator(_number)]
 Size = Annotated[Integer, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 
 
 class LayerConfig(ModuleConfig):
@@ -55,8 +59,7 @@ class LayerConfig(ModuleConfig):
     device: Annotated[str | None, BeforeValidator(_word)] = None
 
     _kind: ClassVar[str]
-    # What a file cannot hold: an embedding's `_weight` and `_freeze`.
-    _further: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _layer: Any = PrivateAttr(default=None)
 
 
 class LinearConfig(LayerConfig):
@@ -77,8 +80,8 @@ class EmbeddingConfig(LayerConfig):
     num_embeddings: Size
     embedding_dim: Size
     padding_idx: Integer | None = None
-    max_norm: float | None = None
-    norm_type: float = 2.0
+    max_norm: Amount | None = None
+    norm_type: Amount = 2.0
     scale_grad_by_freq: bool = False
     sparse: bool = False
 
@@ -96,7 +99,7 @@ class NormConfig(LayerConfig):
 
     kind: Annotated[Literal["layer_norm", "rms_norm"], BeforeValidator(_word)] = "layer_norm"
     normalized_shape: Annotated[tuple[Size, ...], BeforeValidator(_shape)]
-    eps: float | None = None
+    eps: Amount | None = None
     elementwise_affine: bool = True
     bias: bool | None = None
 
@@ -120,56 +123,38 @@ def kind_of(config: LayerConfig) -> str:
 
 
 def as_arguments(config: LayerConfig) -> dict[str, Any]:
-    """Return the keywords that torch's class takes, without those that are None or left out."""
-    fields = CONFIGS[kind_of(config)].model_fields
-    given = {name: getattr(config, name) for name in fields if name in config.model_fields_set}
+    """Return the keywords for torch's class, less the defaults that another class may not know."""
+    kind = kind_of(config)
+    given = {
+        name: getattr(config, name)
+        for name, field in CONFIGS[kind].model_fields.items()
+        if getattr(config, name) not in (None, field.default) or (kind, name) == ("linear", "bias")
+    }
     given.pop("kind", None)
-    if kind_of(config) == "rms_norm":
+    if kind == "rms_norm":
         given.pop("bias", None)
-    if config.dtype is not None:
-        given["dtype"] = needed(f"torch.{config.dtype}")
-    return {name: value for name, value in given.items() if value is not None} | config._further
+    if "dtype" in given:
+        given["dtype"] = needed(f"torch.{_dtype(given['dtype'])}")
+    return given
 
 
 def plain_layer(config: LayerConfig) -> Any:
-    """Return torch's own layer, initialised."""
-    return mapping(PLAIN).load(kind_of(config))(**as_arguments(config))
-
-
-def from_arguments(kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LayerConfig:
-    """Return the config for a call of torch's class, taking all that torch would take."""
-    cls = mapping(PLAIN).load(kind)
-    try:
-        given = dict(inspect.signature(cls).bind(*args, **kwargs).arguments)
-    except TypeError as error:
-        raise TypeError(f"build({kind!r}): {error}. Pass those of {cls.__name__}.") from None
-    further = {name: given.pop(name) for name in list(given) if name.startswith("_")}
-    for flag in given.keys() & {"bias", "elementwise_affine", "scale_grad_by_freq", "sparse"}:
-        given[flag] = bool(given[flag])
-    if given.get("dtype") is not None:
-        given["dtype"] = needed("torch.empty")(0, dtype=given["dtype"], device="meta").dtype
-    if given.get("device") is not None:
-        given["device"] = needed("torch.device")(given["device"])
-    config = _made(kind, given, f"build({kind!r})")
-    config._further = further
-    return config
+    """Return torch's own layer, initialised: the one that the config was taken from, if any."""
+    if config._layer is not None:
+        return config._layer
+    return BackendMapping(PLAIN).load(kind_of(config))(**as_arguments(config))
 
 
 def from_layer(kind: str, layer: Any) -> LayerConfig:
-    """Return the config of one of torch's own layers."""
-    weight = layer._parameters.get("weight")
-    given = {name: vars(layer)[name] for name in vars(layer).keys() & CONFIGS[kind].model_fields}
-    if kind != "embedding":
-        given["bias"] = layer._parameters.get("bias") is not None
+    """Return the config of one of torch's own layers. It is for that layer, and one use, only."""
+    cls, weight = CONFIGS[kind], layer._parameters.get("weight")
+    given = {name: vars(layer)[name] for name in vars(layer).keys() & cls.model_fields}
+    given |= {"kind": kind, "bias": layer._parameters.get("bias") is not None}
     if weight is not None:
         # The weight is the truth: pruning often leaves the attributes behind.
-        sizes = {"linear": ("out_features", "in_features")}.get(kind, ())
-        sizes = ("num_embeddings", "embedding_dim") if kind == "embedding" else sizes
-        given |= dict(zip(sizes, weight.shape, strict=False))
-        given |= {"dtype": weight.dtype, "device": weight.device}
-    return _made(kind, given, type(layer).__name__)
-
-
-def _made(kind: str, given: dict[str, Any], where: str) -> LayerConfig:
-    cls = CONFIGS[kind]
-    return validated(cls, {**given, "kind": kind} if cls is NormConfig else given, where)
+        given |= dict(zip(WEIGHT_DIMENSIONS.get(kind, ()), weight.shape, strict=False))
+        given |= {"dtype": _dtype(weight.dtype), "device": str(weight.device)}
+    # Unchecked, because torch has accepted these values, and it takes more than a file may hold.
+    config = cls.model_construct(**{name: given[name] for name in given.keys() & cls.model_fields})
+    config._layer = layer
+    return config

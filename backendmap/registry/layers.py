@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from backendmap.core import discovery
+from backendmap.core.mapping import BackendMapping
 from backendmap.core.ownership import mapping
 from backendmap.registry import layer_configs
 from backendmap.registry.builders import Builder, EmbeddingBuilder, LinearBuilder, NormBuilder
@@ -73,8 +74,11 @@ def _calling_the_class(backend: str, interface: Any) -> type[Builder]:
 
     class Default(interface):
         def __new__(cls, config: Any, implementation_config: Any = None) -> Any:
-            arguments = layer_configs.as_arguments(config) | dict(implementation_config or {})
-            return mapping(backend).load(layer_configs.kind_of(config))(**arguments)
+            cls._options(implementation_config)
+            named = mapping(backend).load(layer_configs.kind_of(config))
+            if type(config._layer) is named:
+                return config._layer
+            return named(**layer_configs.as_arguments(config))
 
         @classmethod
         def from_plain(cls, plain: Any, options: Any) -> Any:
@@ -105,7 +109,11 @@ def build(
     implementation_config: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Any:
-    config = layer_configs.from_arguments(kind, args, kwargs)
-    name = qualified(backend, implementation)
+    name, known = qualified(backend, implementation), REGISTRIES[kind].names(backend)
+    if name != AUTO and name not in known:
+        hint = discovery.choices(name, known)
+        raise KeyError(f"Backend {backend!r} has no {kind} called {implementation!r}. {hint}")
+    plain = BackendMapping(discovery.PLAIN).load(kind)(*args, **kwargs)
+    config = layer_configs.from_layer(kind, plain)
     bundle: ConfigBundle[Any] = ConfigBundle(name, config, implementation_config or {})
     return REGISTRIES[kind].instantiate_config(bundle, backend=backend)

@@ -20,8 +20,9 @@ class ModuleBase(ABC):
 
     def __init__(self, config: Any, implementation_config: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        self.config = config
-        self.implementation_config = dict(implementation_config or {})
+        # With underscores, these are the names that code written for DeepSpeed reads.
+        self.config = self._config = config
+        self.implementation_config = self._implementation_config = dict(implementation_config or {})
 
     @classmethod
     @abstractmethod

@@ -46,12 +46,12 @@ def best(
     for name in names:
         try:
             implementation = load(name)
-        except ImportError as error:
-            if not isinstance(error, BackendNotInstalledError):
-                warnings.warn(f"{error} {name!r} is passed over.", stacklevel=4)
+            reasons[name] = refusal(implementation, config) or ""
+        except BackendNotInstalledError as error:
             reasons[name] = f"does not load. {error}"
-            continue
-        reasons[name] = refusal(implementation, config) or ""
+        except Exception as error:
+            reasons[name] = f"is broken. {type(error).__name__}: {error}"
+            warnings.warn(f"{name!r} is passed over, because it {reasons[name]}", stacklevel=4)
         if not reasons[name]:
             able[name] = implementation.priority
     chosen = max(able, key=able.__getitem__, default=None)

@@ -14,31 +14,37 @@ import backendmap as bm
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
 from backendmap.layers import tree
+from backendmap.registry import ConfigBundle, layer_configs
+from backendmap.registry.layers import REGISTRIES
+from backendmap.registry.table import AUTO
 from backendmap.testing.abilities import check, undeclared
 from backendmap.testing.comparing import is_close, is_near, lossy_writes, require, require_close
+from backendmap.testing.oracle import follow
 
 if TYPE_CHECKING:
     from backendmap.testing.suite import Conformance
 
 _FROZEN = ("down.weight", "gate.bias")
+_SIZES = "If it needs round sizes, set size_multiple."
 _TIE = ("embed.weight", "head.weight")
 
 
 class Net(nn.Module):
     """Has a tie, frozen weights, a bare parameter, a buffer, and a layer that it never uses."""
 
-    def __init__(self, make: Callable[..., nn.Module]) -> None:
+    def __init__(self, make: Callable[..., nn.Module], multiple: int) -> None:
         super().__init__()
-        self.embed = make("embedding", 24, 12)
-        self.norm = make("layer_norm", 12)
-        self.up = make("linear", 12, 7)
-        self.gate = make("linear", 7, 7)
-        self.down = make("linear", 7, 12, bias=False)
-        self.spare = make("linear", 12, 12)
-        self.final = make("rms_norm", 12)
-        self.head = make("linear", 12, 24, bias=False)
-        self.temperature = nn.Parameter(torch.tensor([0.3]))
-        self.register_buffer("shift", torch.randn(12))
+        words, width, odd = 24 * multiple, 12 * multiple, 7 * multiple
+        self.embed = make("embedding", words, width)
+        self.norm = make("layer_norm", width)
+        self.up = make("linear", width, odd)
+        self.gate = make("linear", odd, odd)
+        self.down = make("linear", odd, width, bias=False)
+        self.spare = make("linear", width, width)
+        self.final = make("rms_norm", width)
+        self.head = make("linear", width, words, bias=False)
+        self.temperature = nn.Parameter(torch.tensor([0.3 / multiple]))
+        self.register_buffer("shift", torch.randn(width))
         for name in _FROZEN:
             tree.slot_at(self, name).raw.requires_grad_(False)
 
@@ -48,27 +54,39 @@ class Net(nn.Module):
         return self.head(self.final(x)) * self.temperature
 
 
-def _plain_net(*, tied: bool = True) -> Any:
+def _plain_net(suite: Conformance, *, tied: bool = True) -> Any:
     torch.manual_seed(0)
-    net: Any = Net(bm.BackendMapping(PLAIN).build)
+    net: Any = Net(bm.BackendMapping(PLAIN).build, suite.size_multiple)
     if tied:
         net.head.weight = net.embed.weight
     return net.to(bm.device())
 
 
 def _built_net(suite: Conformance) -> Any:
-    mapping = bm.BackendMapping(suite.backend)
+    mapping, plain = bm.BackendMapping(suite.backend), ownership.mapping(PLAIN)
+    own = []
 
     def make(kind: str, *args: Any, **kwargs: Any) -> nn.Module:
-        try:
-            return (mapping if kind in mapping else ownership.mapping(PLAIN)).build(
-                kind, *args, **kwargs
-            )
-        except ValueError:  # No implementation takes these sizes.
-            return ownership.mapping(PLAIN).build(kind, *args, **kwargs)
+        layer = plain.build(kind, *args, **kwargs)
+        if kind not in mapping:
+            return layer
+        bundle: ConfigBundle[Any] = ConfigBundle(AUTO, layer_configs.from_layer(kind, layer))
+        if REGISTRIES[kind]._choose(bundle, suite.backend).chosen is None:
+            return layer
+        own.append(kind)
+        return mapping.build(kind, *args, **kwargs)
 
     torch.manual_seed(0)
-    return Net(make).to(bm.device())
+    net = Net(make, suite.size_multiple)
+    require("linear" in own, f"No implementation takes a linear of the kit's model. {_SIZES}")
+    return net.to(bm.device())
+
+
+def _converted(suite: Conformance, model: nn.Module | None = None) -> Any:
+    model = bm.convert(model or _plain_net(suite), suite.backend)
+    fault = f"convert() took no layer of the kit's model. The backend needs a builder. {_SIZES}"
+    require(bm.detect(model) == suite.backend, fault)
+    return model
 
 
 def _converts(suite: Conformance) -> bool:
@@ -78,11 +96,8 @@ def _converts(suite: Conformance) -> bool:
 def _models(suite: Conformance) -> Iterator[tuple[str, Any, Any]]:
     """Yield each way to the backend, the model, and a plain one with what ``read`` gives."""
     for way in ("built", "converted") if _converts(suite) else ("built",):
-        model = _built_net(suite) if way == "built" else bm.convert(_plain_net(), suite.backend)
-        plain = _plain_net(tied=way == "converted")
-        plain.load_state_dict(bm.full_state_dict(model))
-        for name in _quantized(model):
-            plain.get_parameter(name).requires_grad_(False)
+        model = _built_net(suite) if way == "built" else _converted(suite)
+        plain = follow(model, _plain_net(suite, tied=way == "converted"))
         yield f"A {way} model", model, plain
 
 
@@ -109,7 +124,7 @@ def _step(suite: Conformance, model: nn.Module, optimizer: torch.optim.Optimizer
 def a_tie_is_one_tensor(suite: Conformance) -> None:
     model: Any
     if _converts(suite):
-        names, model = _TIE, bm.convert(_plain_net(), suite.backend)
+        names, model = _TIE, _converted(suite)
     else:
         names, model = ("spare.weight", "twin.weight"), _built_net(suite)
         model.twin = _built_net(suite).spare
@@ -117,7 +132,7 @@ def a_tie_is_one_tensor(suite: Conformance) -> None:
     state = bm.full_state_dict(model)
     require(state[names[0]] is state[names[1]], f"{' and '.join(names)} are no longer tied.")
     with lossy_writes():
-        bm.write(model, names[0], torch.randn(state[names[0]].shape))
+        bm.write(model, names[0], torch.randn(bm.read(model, names[0]).shape))
     first, second = (bm.read(model, name) for name in names)
     require(is_close(first, second), f"A write to {names[0]} does not reach its tie {names[1]}.")
 
@@ -166,29 +181,27 @@ def steps_equal_those_of_one_process(suite: Conformance) -> None:
             for optimizer in (ours, theirs):
                 optimizer.step()
                 optimizer.zero_grad()
-            state = bm.full_state_dict(model)
             for name, value in plain.state_dict().items():
                 fault = (
                     f"{label}, step {step}: {name} is not one process's. Its gradient must be "
                     "that of the mean of the ranks' losses, not of their sum."
                 )
-                require_close(state[name], value, suite.tolerance, fault)
+                require_close(bm.read(model, name), value, suite.tolerance, fault)
 
 
 @check("convert")
 def a_converted_model_is_the_same_model(suite: Conformance) -> None:
-    source, model = _plain_net(), _plain_net()
+    source, model = _plain_net(suite), _plain_net(suite)
     calls: list[None] = []
     model.up.register_forward_hook(lambda *_: calls.append(None))
     for attempt in ("Converted", "Converted twice"):
-        model = bm.convert(model, to=suite.backend)
-        require(bm.detect(model) == suite.backend, f"{attempt}, a model is {bm.detect(model)}'s.")
+        model = _converted(suite, model)
         state, expected, lossy = bm.full_state_dict(model), source.state_dict(), _quantized(model)
         require(list(state) == list(expected), f"{attempt}, its names are {list(state)}.")
         for name, value in expected.items():
             error = suite.quantization_error if name in lossy else 0.0
             require(is_near(state[name], value, error), f"{attempt}, it has another {name}.")
-        plain = _plain_net()
+        plain = _plain_net(suite)
         plain.load_state_dict(state)
         calls.clear()
         with torch.no_grad():
@@ -199,10 +212,10 @@ def a_converted_model_is_the_same_model(suite: Conformance) -> None:
 
 @check("convert")
 def a_model_comes_back_plain(suite: Conformance) -> None:
-    model = bm.convert(_plain_net(), to=suite.backend)
+    model = _converted(suite)
     with torch.no_grad():
         output = model(_batch(0))
-    state, lossy, plain = bm.full_state_dict(model), _quantized(model), _plain_net()
+    state, lossy, plain = bm.full_state_dict(model), _quantized(model), _plain_net(suite)
     back: Any = bm.convert(model, to=PLAIN)
     for name, expected in plain.named_modules():
         found, where = back.get_submodule(name), f"Back on hf, {name or 'the model'}"

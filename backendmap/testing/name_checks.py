@@ -11,7 +11,10 @@ from torch import nn
 
 import backendmap as bm
 from backendmap.core import ownership
+from backendmap.core.paths import resolve
 from backendmap.layers import tree
+from backendmap.registry import ModuleBase
+from backendmap.registry.layers import REGISTRIES
 from backendmap.testing.abilities import check
 from backendmap.testing.comparing import require
 from backendmap.testing.samples import ARGUMENTS, samples
@@ -57,6 +60,27 @@ def each_kind_loads_and_rejects_strangers(suite: Conformance) -> None:
 
 
 @check("type_checks")
+def each_declared_path_loads(suite: Conformance) -> None:
+    declared = ownership.mapping(suite.backend)._declared
+    for which in ("storage", "runtime"):
+        ownership.part(suite.backend, which)
+    keys = {registry.associated_class(): registry.key for registry in REGISTRIES.values()}
+    for key, paths in declared._implementations.items():
+        for path in paths.values():
+            cls = resolve(path, suite.backend, declared._packages)
+            require(
+                isinstance(cls, type) and issubclass(cls, ModuleBase), f"{path} is no ModuleBase."
+            )
+            right = next((keys[base] for base in cls.__mro__ if base in keys), key)
+            require(right == key, f"{path} is listed under {key!r}, and belongs under {right!r}.")
+            served = right not in keys.values() or any(
+                registry.key == key and kind in declared._classes
+                for kind, registry in REGISTRIES.items()
+            )
+            require(served, f"{path} builds a {key}, but the backend names no class for that.")
+
+
+@check("type_checks")
 def each_layer_is_of_its_own_kind_alone(suite: Conformance) -> None:
     mapping = bm.BackendMapping(suite.backend)
     for sample in samples(suite):
@@ -65,7 +89,8 @@ def each_layer_is_of_its_own_kind_alone(suite: Conformance) -> None:
         require(
             kinds == [sample.kind],
             f"{sample.label}: check_type accepts this {type(layer).__name__} as {kinds}, and "
-            f"should as {sample.kind!r} alone. Name its class in `also`, or use `decide`.",
+            f"should as {sample.kind!r} alone. Name its class in `also`. A class that serves "
+            "several kinds needs `decide`, and a builder.",
         )
         found = bm.find(nn.Sequential(nn.ReLU(), sample.layer), sample.kind)
         require(found == [("1", layer)], f"{sample.label}: find() gives {found}, not this layer.")

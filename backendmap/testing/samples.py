@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 import backendmap as bm
+from backendmap.core.discovery import PLAIN
+from backendmap.layers import tree
 from backendmap.registry import ConfigBundle, layer_configs
 from backendmap.registry.layers import REGISTRIES
-from backendmap.testing.comparing import require
+from backendmap.testing.comparing import Violation, require
 
 if TYPE_CHECKING:
     from backendmap.testing.suite import Conformance
@@ -33,6 +35,17 @@ ARGUMENTS: dict[str, list[dict[str, Any]]] = {
     ],
     "layer_norm": [{"normalized_shape": 7, "eps": 0.1}, {"normalized_shape": 12}],
     "rms_norm": [{"normalized_shape": 7, "eps": 0.1}, {"normalized_shape": 12}],
+}
+# A builder must honour these or object to them. A class that is only named need not know them.
+_RARER: dict[str, list[dict[str, Any]]] = {
+    "linear": [],
+    "embedding": [{"num_embeddings": 12, "embedding_dim": 7, "scale_grad_by_freq": True}],
+    "layer_norm": [
+        {"normalized_shape": (3, 4)},
+        {"normalized_shape": 12, "bias": False},
+        {"normalized_shape": 12, "elementwise_affine": False},
+    ],
+    "rms_norm": [{"normalized_shape": (3, 4)}],
 }
 
 
@@ -64,7 +77,8 @@ def samples(suite: Conformance) -> Iterator[Sample]:
         yield Sample(label, kind, layer)
 
 
-def built(suite: Conformance) -> Iterator[Sample]:
+def built(suite: Conformance, *, frozen: bool = False) -> Iterator[Sample]:
+    """Collective: yield what each implementation builds; with ``frozen``, from a frozen weight."""
     mapping = bm.BackendMapping(suite.backend)
     refused: dict[str, str] = {}
     made = set()
@@ -72,26 +86,58 @@ def built(suite: Conformance) -> Iterator[Sample]:
         registry = REGISTRIES[kind]
         declared = registry.key in mapping._declared._implementations
         for name in registry.names(suite.backend):
-            for arguments in ARGUMENTS[kind]:
-                config = layer_configs.from_arguments(kind, (), arguments)
-                choice = registry._choose(ConfigBundle(name, config), None)
-                if choice.chosen is None:
-                    refused[name] = choice.passed_over[name]
+            for arguments in (*ARGUMENTS[kind], *(_RARER[kind] if declared else ())):
+                arguments = _scaled(arguments, suite.size_multiple)
+                plain = _plain(kind, arguments, frozen)
+                draws = torch.get_rng_state()
+                config = layer_configs.from_layer(kind, _plain(kind, arguments, frozen))
+                bundle: ConfigBundle[Any] = ConfigBundle(name, config)
+                if reason := registry._choose(bundle, None).passed_over.get(name):
+                    refused[name] = reason
                     continue
                 made.add(name)
                 shown = ", ".join(f"{key}={value}" for key, value in arguments.items())
-                torch.manual_seed(0)
-                plain = layer_configs.plain_layer(config).to(bm.device())
-                draws = torch.get_rng_state()
-                torch.manual_seed(0)
-                chosen = {"implementation": name} if declared else {}
-                layer = mapping.build(kind, **arguments, **chosen)
                 label = f"{name}, {kind}({shown})"
-                require(
-                    not declared or torch.equal(draws, torch.get_rng_state()),
-                    f"{label}: building it draws other random numbers than torch's layer does.",
-                )
+                if declared:
+                    layer = registry.instantiate_config(bundle)
+                    same = torch.equal(draws, torch.get_rng_state())
+                    require(same, f"{label}: it draws other random numbers than torch's layer.")
+                else:
+                    layer = _from_its_class(mapping, kind, arguments, label, frozen)
                 require(isinstance(layer, nn.Module), f"{label}: build gave {type(layer)}.")
-                yield Sample(label, kind, layer.to(bm.device()), plain, declared)
+                yield Sample(label, kind, layer.to(bm.device()), plain.to(bm.device()), declared)
     for name in refused.keys() - made:
-        require(False, f"{name} supports none of the kit's configs: it {refused[name]}.")
+        raise Violation(
+            f"{name} supports none of the kit's configs: it {refused[name]}. "
+            "If it needs round sizes, set size_multiple."
+        )
+
+
+def _scaled(arguments: dict[str, Any], multiple: int) -> dict[str, Any]:
+    sizes = ("features", "embeddings", "dim", "shape")
+    return {
+        name: value * multiple if name.endswith(sizes) and isinstance(value, int) else value
+        for name, value in arguments.items()
+    }
+
+
+def _plain(kind: str, arguments: dict[str, Any], frozen: bool) -> Any:
+    torch.manual_seed(0)
+    layer = bm.BackendMapping(PLAIN).load(kind)(**arguments)
+    if frozen and layer.weight is not None:
+        layer.weight.requires_grad_(False)
+    return layer
+
+
+def _from_its_class(
+    mapping: bm.BackendMapping, kind: str, arguments: dict[str, Any], label: str, frozen: bool
+) -> Any:
+    try:
+        layer = mapping.build(kind, **arguments)
+    except TypeError as error:
+        raise Violation(
+            f"{label}: its class does not take torch's arguments: {error}. Give it a builder."
+        ) from None
+    if frozen:
+        tree.slot_at(layer, "weight").raw.requires_grad_(False)
+    return layer

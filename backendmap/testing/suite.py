@@ -17,7 +17,7 @@ from backendmap.testing.ranks import Ranks
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-for _module in ("name_checks", "layer_checks", "model_checks"):
+for _module in ("name_checks", "storage_checks", "layer_checks", "model_checks"):
     import_module(f"{__package__}.{_module}")
 
 
@@ -31,6 +31,7 @@ class Conformance:
         world_sizes: the numbers of ranks.
         device: "cpu" or "cuda".
         lacks: abilities to leave out, each with the reason.
+        size_multiple: multiplies the sizes of all layers, for a backend that needs round ones.
         tolerance: of outputs and gradients in float32, as a share of the largest value.
         quantization_error: the largest relative error of a quantised weight, by norm.
     """
@@ -39,6 +40,7 @@ class Conformance:
     world_sizes: ClassVar[tuple[int, ...]] = (1, 2, 3)
     device: ClassVar[str] = "cpu"
     lacks: ClassVar[Mapping[str, str]] = {}
+    size_multiple: ClassVar[int] = 1
     tolerance: ClassVar[float] = 1e-5
     quantization_error: ClassVar[float] = 0.2
 

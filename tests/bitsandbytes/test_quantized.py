@@ -139,6 +139,22 @@ def test_a_model_that_transformers_quantised_comes_back_plain(tmp_path, setting,
     assert back(models.batch(0)).logits.dtype == dtype
 
 
+@each_width
+def test_a_model_that_was_cast_comes_back_in_its_new_dtype(implementation):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, bias=False))
+    tiny = model[1].weight.data.mul_(1e-8).clone()
+    bm.convert(model, "bitsandbytes", implementation=implementation).bfloat16()
+    assert {p.dtype for p in bm.convert(model, "hf").parameters()} == {torch.bfloat16}
+    assert error(model[1].weight, tiny) < 0.2
+
+
+def test_a_kind_without_builders_goes_through_the_registry_too():
+    mapping = bm.BackendMapping("bitsandbytes")
+    assert mapping.build("layer_norm", 4, eps=0.5, implementation="default").eps == 0.5
+    with pytest.raises(ValueError, match="Unknown key 'eps'"):
+        mapping.build("layer_norm", 4, implementation_config={"eps": 0.5})
+
+
 @on_ranks("bitsandbytes", 2)
 def test_ranks_that_quantised_different_weights_cannot_train():
     torch.manual_seed(bm.rank())

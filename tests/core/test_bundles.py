@@ -62,6 +62,13 @@ def test_a_faulty_file_is_refused_with_the_cause(tmp_path, name, text, message):
     assert name in str(caught.value)
 
 
+@pytest.mark.parametrize("eps", ["-1", "true", "nan"])
+def test_an_impossible_number_is_refused(tmp_path, eps):
+    text = f"normalized_shape = 4\neps = {eps}"
+    with pytest.raises(ValueError, match=r"a\.toml: eps: "):
+        load(tmp_path, "a.toml", text, NormConfig)
+
+
 def test_without_the_class_of_the_config_the_message_says_how_to_give_it(tmp_path):
     with pytest.raises(ValueError, match=r"ConfigBundle\[LinearConfig\]"):
         load(tmp_path, "a.toml", TOML, ConfigBundle)

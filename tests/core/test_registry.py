@@ -162,8 +162,12 @@ def test_a_broken_implementation_raises_by_name_and_warns_under_auto(registry, m
     registry.register_module(implementation("eager"))
     with pytest.raises(ImportError, match=r"libkernels\.so"):
         registry.instantiate_config(bundle("lazy"))
-    with pytest.warns(UserWarning, match=r"libkernels\.so.*passed over"):
+    registry.register_lazy("stranger", "collections.deque")
+    registry.register_module(implementation("raising", 1, lambda config: config.typo))
+    with pytest.warns(UserWarning, match="passed over") as said:
         assert registry.instantiate_config(bundle("auto")).name() == "eager"
+    causes = ["libkernels.so", "subclasses of Attention", "'typo'"]
+    assert all(cause in str(w.message) for cause, w in zip(causes, said, strict=True))
 
 
 def test_a_plugin_fills_a_registry_by_its_key(tmp_path):

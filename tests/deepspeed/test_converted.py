@@ -75,6 +75,35 @@ def test_a_weight_that_is_used_outside_its_layer_is_gathered():
 
 
 @on_ranks("deepspeed", 2)
+def test_asking_for_a_gradient_leaves_the_accumulated_ones():
+    def loss(model, ids):
+        models.net_loss(model, ids).backward()
+        torch.autograd.grad(models.net_loss(model, ids), model.layers[0].up.weight)
+        return models.net_loss(model, ids)
+
+    assert_descends_alike(*both(models.net), loss)
+
+
+@on_ranks("deepspeed", 2)
+def test_a_part_of_the_model_may_be_called_first():
+    model, plain = both(lambda: models.transformer("t5"))
+    ids = models.batch(0)
+    assert_close(*(m.encoder(ids).last_hidden_state for m in (model, plain)))
+    assert_descends_alike(model, plain, models.transformer_loss)
+
+
+@on_ranks("deepspeed", 2)
+def test_buffers_come_from_rank_zero_and_what_cannot_work_is_refused():
+    model = models.net()
+    model.shift += bm.rank()
+    assert_close(bm.convert(model, to="deepspeed").shift, models.net().shift)
+    with pytest.raises(RuntimeError, match=r"empty or partial weights. Use full_state_dict"):
+        model.state_dict()
+    with pytest.raises(ValueError, match="empty weight"):
+        bm.convert(nn.ParameterList([torch.ones(2), torch.ones(0)]), to="deepspeed")
+
+
+@on_ranks("deepspeed", 2)
 def test_a_dropped_model_is_freed():
     model = bm.convert(nn.Linear(3, 5), to="deepspeed")
     model(torch.ones(3, device=bm.device())).sum().backward()

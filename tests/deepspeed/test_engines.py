@@ -44,7 +44,13 @@ def test_a_weight_that_looks_empty_has_its_logical_shape():
 @on_ranks("deepspeed", 2)
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"zero": {"stage3_param_persistence_threshold": 0}}, {"stage": 2}, {"stage": 1}],
+    [
+        {},
+        {"zero": {"stage3_param_persistence_threshold": 0}},
+        {"stage": 2},
+        {"stage": 1},
+        {"stage": 2, "zero": {"round_robin_gradients": True}},
+    ],
     ids=str,
 )
 def test_a_write_outlasts_the_engines_next_step_and_the_model_comes_back(settings):
@@ -66,6 +72,28 @@ def test_a_write_outlasts_the_engines_next_step_and_the_model_comes_back(setting
     assert (type(back), bm.detect(back)) == (models.Net, "hf")
     assert [vars(m).keys() for m in back.modules()] == [vars(m).keys() for m in plain.modules()]
     assert_close(back(models.batch(2)), plain(models.batch(2)))
+
+
+@on_ranks("deepspeed", 2)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"stage": 0},
+        {"stage": 1, "data_types": {"grad_accum_dtype": "fp32"}},
+        {"stage": 2, "zero": {"round_robin_gradients": True}},
+        {"stage": 3},
+    ],
+    ids=str,
+)
+def test_a_write_to_one_layer_reaches_its_float32_copy_and_no_other(settings):
+    model = net()
+    running = engine(model, lr=0.0, bf16={"enabled": True}, **settings)
+    expected = bm.full_state_dict(running) if settings["stage"] == 0 else bm.full_state_dict(model)
+    expected["layers.1.up.weight"] = torch.arange(77.0).view(11, 7).bfloat16() / 128
+    bm.write(model.layers[1].up, "weight", expected["layers.1.up.weight"])
+    running.backward(models.net_loss(running, models.batch(0)))
+    running.step()
+    assert_close(bm.full_state_dict(running), expected, rtol=0, atol=0)
 
 
 @on_ranks("deepspeed", 2)

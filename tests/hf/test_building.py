@@ -30,6 +30,7 @@ HF = bm.BackendMapping("hf")
         ("embedding", (5, 3, -1, 1.0, 1), {"scale_grad_by_freq": True, "sparse": True}),
         ("embedding", (2, 2), {"_weight": torch.eye(2), "_freeze": True}),
         ("embedding", (2, 2, 0), {"max_norm": numpy.float32(2)}),
+        ("embedding", (2, 2), {"padding_idx": False, "norm_type": None}),
         ("layer_norm", ([2, 3], 0.5), {"bias": False}),
         ("layer_norm", (torch.Size([3]),), {"elementwise_affine": False, "eps": 0}),
         ("layer_norm", (numpy.int32(3),), {}),
@@ -50,6 +51,26 @@ def test_build_takes_all_that_torch_takes(kind, args, kwargs):
     assert [p.requires_grad for p in found.parameters()] == [
         p.requires_grad for p in expected.parameters()
     ]
+
+
+def test_build_calls_a_patched_class_with_its_own_arguments(monkeypatch):
+    class Patched(nn.Linear):
+        def __init__(self, *args, gain, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.gain = gain
+
+    monkeypatch.setattr(nn, "Linear", Patched)
+    assert bm.BackendMapping("hf").build("linear", 2, 3, gain=5).gain == 5
+
+
+def test_the_defaults_of_a_configs_subclass_count():
+    class Lean(LinearConfig):
+        bias: bool = False
+        dtype: str = "bfloat16"
+
+    bundle = ConfigBundle("auto", Lean(in_features=2, out_features=3))
+    layer = LinearRegistry.instantiate_config(bundle)
+    assert (layer.bias, layer.weight.dtype) == (None, torch.bfloat16)
 
 
 def test_build_follows_the_device_context():

@@ -5,8 +5,11 @@ import torch
 from megatron.core import parallel_state
 from megatron.core import tensor_parallel as tp
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -43,6 +46,18 @@ def gated_mlp(**settings):
     torch.manual_seed(0)
     parts = MLPSubmodules(linear_fc1=tp.ColumnParallelLinear, linear_fc2=tp.RowParallelLinear)
     return MLP(config, parts).to(bm.device())
+
+
+def attention_with_norms():
+    sizes = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
+    parts = SelfAttentionSubmodules(
+        linear_qkv=tp.ColumnParallelLinear,
+        core_attention=DotProductAttention,
+        linear_proj=tp.RowParallelLinear,
+        q_layernorm=WrappedTorchNorm,
+        k_layernorm=WrappedTorchNorm,
+    )
+    return SelfAttention(native.config(TransformerConfig, qk_layernorm=True, **sizes), parts, 1)
 
 
 class PlainMLP(nn.Module):
@@ -130,6 +145,20 @@ def test_an_embedding_keeps_torchs_padding_and_bounds():
 
 
 @two_ranks
+def test_ranks_of_one_group_with_different_inputs_all_raise():
+    if bm.device().type != "cpu":
+        return
+    torch.manual_seed(bm.rank())
+    for layer, x in [
+        (build("linear", 8, 4), functional.dropout(torch.ones(3, 8))),
+        (build("linear", 8, 3), torch.zeros(1 + bm.rank(), 8)),
+        (build("embedding", 4, 3), torch.tensor([[0, 1], [1, 0]][bm.rank()])),
+    ]:
+        with pytest.raises(RuntimeError, match="same batch, and for dropout the same seed"):
+            layer(x)
+
+
+@two_ranks
 def test_a_layer_takes_inputs_of_any_shape():
     for layer in (build("linear", 3, 4), build("linear", 4, 3)):
         weight, bias = bm.read(layer), bm.read(layer, "bias")
@@ -143,6 +172,15 @@ def test_what_only_megatron_can_finish_is_refused():
     layer = native.row(4, 4, settings={"sequence_parallel": True})
     with pytest.raises(NotImplementedError, match="sequence parallelism"):
         bm.optimizer(layer, torch.optim.SGD, lr=0.1)
+    layer = native.column(4, 4)
+    layer.weight.requires_grad_(False)
+    with pytest.raises(NotImplementedError, match="gives its bias no gradient"):
+        bm.optimizer(layer, torch.optim.SGD, lr=0.1)
+    with pytest.raises(NotImplementedError, match="q and k norms"):
+        bm.optimizer(attention_with_norms(), torch.optim.SGD, lr=0.1)
+    x = torch.ones(4, device=bm.device(), requires_grad=True)
+    with pytest.raises(NotImplementedError, match="create_graph"):
+        torch.autograd.grad(build("linear", 4, 4)(x).sum(), x, create_graph=True)
     stranger = nn.Conv1d(2, 2, 1)
     tp.set_tensor_model_parallel_attributes(stranger.weight, True, 0, 1)
     with pytest.raises(NotImplementedError, match=r"Conv1d\.weight is split by Megatron"):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import backendmap as bm
-from tests.support.processes import python, run
+from tests.support.processes import distribution, python, run
 
 
 def test_the_installed_plugin_is_listed_and_loaded_lazily():
@@ -51,6 +51,20 @@ def test_converting_needs_more_than_names():
     for model, target in [(layer, "hf"), (nn.Linear(2, 1), "example")]:
         with pytest.raises(NotImplementedError, match="'example' only names its classes"):
             bm.convert(model, to=target)
+
+
+def test_a_plugin_that_tells_plain_layers_apart_has_no_claim_on_them(tmp_path):
+    declaration = """
+        from backendmap import Backend
+        norm = "torch.nn.LayerNorm"
+        BACKEND = Backend({"layer_norm": norm}, decide={norm: lambda layer: "layer_norm"})
+    """
+    distribution(tmp_path, "acme", {"acme": "acme:BACKEND"}, {"acme": declaration})
+    code = """
+        import torch, backendmap as bm
+        print(bm.BackendMapping("acme").kind_of(norm := torch.nn.LayerNorm(2)), bm.detect(norm))
+    """
+    assert python(code, [tmp_path]) == "layer_norm hf"
 
 
 def test_doctor_says_where_it_comes_from():

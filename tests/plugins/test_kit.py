@@ -18,6 +18,14 @@ DECLARATIONS = f"""
             storage="{wrong.__name__}.WrongStorage",
             runtime="{wrong.__name__}.WrongRuntime",
         )
+    Second = Backend(
+        {{"linear": "backendmap_template.framework.ShardedLinear"}},
+        implementations={{"linear": {{
+            "good": "backendmap_template.plugin.Sharded", "bad": "{wrong.__name__}.SummedBuilder"
+        }}}},
+        storage="{wrong.__name__}.WrongStorage",
+    )
+    Misfiled = Backend({{}}, implementations={{"linaer": {{"a": "{wrong.__name__}.PickyBuilder"}}}})
 """
 EAGER = "import torch; CLASSES = {'linear': torch.nn.Linear}"
 
@@ -32,20 +40,27 @@ FAULTS = {
         "read_write": r"weight: the write is lost, and read\(\) gives the old values",
         "ties": "embed.weight and head.weight are no longer tied",
     },
-    "thawed": {"forward": None, "frozen": "down.weight was frozen, and now requires a gradient"},
+    "thawed": {"forward": None, "frozen": "its weight was frozen, and now is not"},
     "gapped": {
         "shards": r"weight: the shards do not tile it.*\[5:6, 0:7\]",
         "build": r"read\(\) does not give the weight",
     },
-    "summed": {"shards": None, "training": r"up\.weight is not one process's.*not of their sum"},
+    "summed": {"shards": None, "training": "its weight is not one process's.*not for their sum"},
     "sticky": {"training": None, "convert": "Back on hf, up is a .*Sticky"},
+    "chatty": {"shards": "Describing a layer communicates, with c10d.allreduce"},
+    "widening": {"forward": "the output is torch.float32, and torch's torch.bfloat16"},
+    "second": {"training": r"second\.bad, linear.*its weight is not one process's"},
+    "misfiled": {"type_checks": "listed under 'linaer', and belongs under 'linear'"},
+    "picky": {"ties": "took no layer.*size_multiple", "training": "No implementation takes"},
+    "rounded": dict.fromkeys(["read_write", "ties", "frozen", "training", "convert"]),
     "eager": {"laziness": "Merely making its mapping imports torch", "forward": None},
 }
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    entries = {name.lower(): f"wrong_plugins:{name}" for name in NAMES} | {"eager": "eager:CLASSES"}
+    entries = {name.lower(): f"wrong_plugins:{name}" for name in (*NAMES, "Second", "Misfiled")}
+    entries |= {"eager": "eager:CLASSES", "rounded": "wrong_plugins:Picky"}
     modules = {"wrong_plugins": DECLARATIONS, "eager": EAGER}
     return distribution(tmp_path_factory.mktemp("site"), "wrong-plugins", entries, modules)
 
@@ -58,7 +73,13 @@ def outcomes(site, tmp_path_factory):
         f"class Test_{name}(Conformance): backend = {name!r}; world_sizes = (2,)" for name in FAULTS
     ]
     (folder / "test_mine.py").write_text(
-        "\n".join(["from backendmap.testing import Conformance", *classes])
+        "\n".join(
+            [
+                "from backendmap.testing import Conformance",
+                *classes,
+                "Test_rounded.size_multiple = 16",
+            ]
+        )
     )
     chosen = " or ".join(f"(Test_{n} and {a})" for n, faults in FAULTS.items() for a in faults)
     arguments = ["-m", "pytest", "-v", "--import-mode=importlib", "-k", chosen]

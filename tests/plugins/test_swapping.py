@@ -97,6 +97,8 @@ def test_skip_names_modules_and_a_bad_option_changes_nothing():
     bm.convert(model, to="template", skip=["layers.0", "*.up"])
     taken = [name for name, layer in model.named_modules() if type(layer) is ShardedLinear]
     assert taken == ["layers.1.down", "layers.1.spare"]
+    with pytest.raises(ValueError, match=r"layers\.1\.down is on 'template' already"):
+        bm.convert(model, to="template", implementation="sharded")
 
 
 @on_ranks("template", 3)

@@ -55,21 +55,47 @@ class Summed(ShardedLinear):
 class Sticky(Whole): ...
 
 
+class Chatty(Whole): ...
+
+
+class Widening(Whole):
+    def forward(self, x):
+        return super().forward(x).float()
+
+
+class Picky(Whole):
+    """Has no fault, but takes only multiples of 16, and keeps a buffer of its own."""
+
+    def __init__(self, weight, bias):
+        super().__init__(weight, bias)
+        self.register_buffer("scratch", torch.zeros(1))
+
+
 def builder(layer):
     def from_plain(cls, plain, options):
         return layer(plain.weight, plain.bias)
 
+    def objection(cls, config):
+        return "needs multiples of 16" if layer is Picky and config.in_features % 16 else None
+
     return type(
-        f"{layer.__name__}Builder", (LinearBuilder,), {"from_plain": classmethod(from_plain)}
+        f"{layer.__name__}Builder",
+        (LinearBuilder,),
+        {"from_plain": classmethod(from_plain), "objection": classmethod(objection)},
     )
 
 
-LAYERS = [Turned, Cached, Copied, Thawed, Gapped, Summed, Sticky]
+LAYERS = [Turned, Cached, Copied, Thawed, Gapped, Summed, Sticky, Chatty, Widening, Picky]
 globals().update({f"{layer.__name__}Builder": builder(layer) for layer in LAYERS})
 
 
 class WrongStorage(Storage):
+    def is_logical(self, layer, name):
+        return name != "scratch"
+
     def piece(self, layer, name, tensor):
+        if isinstance(layer, Chatty):
+            torch.distributed.all_reduce(torch.zeros(1))
         if isinstance(layer, Copied):
             return Piece.whole(tensor, tensor.clone())
         if not isinstance(layer, ShardedLinear) or name != "weight":

@@ -54,8 +54,6 @@ class Embedding(EmbeddingBuilder):
 
     @classmethod
     def from_plain(cls, plain: nn.Embedding, options: object) -> nn.Module:
-        if not adoption.is_distributable(plain.weight):  # One that was passed as `_weight`.
-            return Adopting.from_plain(plain, options)
         layer = _native("embedding", plain, plain.num_embeddings, plain.embedding_dim)
         # Given to the constructor, it would be zeroed in a gathered copy.
         layer.padding_idx = plain.padding_idx

@@ -37,6 +37,8 @@ class Conv1D(LinearBuilder):
     @classmethod
     def from_plain(cls, plain: nn.Linear, options: object) -> nn.Module:
         layer = needed("transformers.pytorch_utils.Conv1D")(plain.out_features, plain.in_features)
-        layer.weight = nn.Parameter(plain.weight.detach().T.contiguous())
+        layer.weight = nn.Parameter(
+            plain.weight.detach().T.contiguous(), plain.weight.requires_grad
+        )
         layer.bias = plain.bias
         return layer

@@ -8,6 +8,7 @@ from torch import nn
 
 from backendmap.plugin import Runtime
 from backendmap.registry import LinearBuilder, LinearConfig, ModuleConfig
+from backendmap_bitsandbytes.storage import quantize_rows
 
 
 def _writable(layer: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
@@ -51,9 +52,9 @@ class EightBit(Quantizing):
         fixed = {"has_fp16_weights": False}
         sizes = plain.weight.shape[::-1]
         layer = bnb.nn.Linear8bitLt(*sizes, threshold=options.threshold, device="meta", **fixed)
-        weight = bnb.nn.Int8Params(plain.weight.data.cpu(), requires_grad=False, **fixed)
-        layer.weight, layer.bias = weight.to(plain.weight.device), plain.bias
-        layer.dtype = plain.weight.dtype
+        rows, scales = quantize_rows(plain.weight.data.contiguous())
+        layer.weight = bnb.nn.Int8Params(rows, requires_grad=False, CB=rows, SCB=scales, **fixed)
+        layer.bias, layer.dtype = plain.bias, plain.weight.dtype
         layer.register_forward_hook(_writable)
         return layer
 

@@ -63,10 +63,8 @@ def _eight_bits(layer: Any, weight: Any) -> Piece:
     holder = weight if weight.SCB is not None else layer.state
 
     def encode(values: torch.Tensor) -> None:
-        # Its kernel takes float16, so bring each row near 1 by a power of two.
-        unit = 2.0 ** values.abs().amax(1).float().frexp().exponent.clamp(-120, 120)
-        rows, scales, _ = functional.int8_vectorwise_quant((values / unit[:, None]).half())
-        weight.data, holder.CB, holder.SCB = rows, rows, scales * unit
+        holder.CB, holder.SCB = quantize_rows(values)
+        weight.data = holder.CB
 
     def decode() -> torch.Tensor:
         return functional.int8_vectorwise_dequant(weight.data, holder.SCB)
@@ -74,3 +72,10 @@ def _eight_bits(layer: Any, weight: Any) -> Piece:
     # bitsandbytes forgets the dtype that it quantised from.
     dtype = getattr(layer, "dtype", getattr(layer._parameters.get("bias"), "dtype", None))
     return Piece.quantized(weight, weight.shape, dtype, "int8", decode, encode)
+
+
+def quantize_rows(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    # The kernel takes float16, so bring each row near 1 by a power of two.
+    unit = 2.0 ** values.abs().amax(1).float().frexp().exponent.clamp(-120, 120)
+    rows, scales, _ = functional.int8_vectorwise_quant((values / unit[:, None]).half())
+    return rows, scales * unit

@@ -1,11 +1,15 @@
 """DeepSpeed. ZeRO has no layers of its own: it marks torch's parameters, and empties them."""
 
+import sys
+
 from backendmap import Backend
 
 
 def _parameter_kind(parameter: object) -> str | None:
-    # Stage 3 leaves the first mark; the other stages, which keep a master copy, the second.
-    return "parameter" if vars(parameter).keys() & {"ds_tensor", "_hp_mapping"} else None
+    # Stage 3 leaves the first mark, stages 1 and 2 the second, and stage 0 none.
+    marked = vars(parameter).keys() & {"ds_tensor", "_hp_mapping"}
+    engine_of = getattr(sys.modules.get(f"{__name__}.masters"), "engine_of", None)
+    return "parameter" if marked or (engine_of and engine_of(parameter)) else None
 
 
 BACKEND = Backend(

@@ -1,8 +1,4 @@
-"""ZeRO-3 without an engine, so that ``model(x).backward()`` and a torch optimizer train it.
-
-DeepSpeed partitions, gathers, prefetches and releases the parameters, and reduces the gradients.
-Each rank's share of a mean gradient is left in ``.grad``, where ``zero_grad`` finds it.
-"""
+"""ZeRO-3 without an engine. DeepSpeed partitions, gathers, prefetches and releases the weights."""
 
 from functools import partial
 from types import MethodType
@@ -10,10 +6,11 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesced
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK, DeepSpeedZeRoOffload
 from deepspeed.utils.timer import NoopTimer
 from torch import nn
+
+from backendmap_deepspeed import gradients, masters
 
 GATHERER = "ds_gatherer"
 _MARKS = (
@@ -28,12 +25,16 @@ def partition(model: nn.Module) -> nn.Module:
         detach(module)
     deepspeed.zero.Init(module=model, dtype=torch.float32, mem_efficient_linear=False)
     # The hooks come with the first call. Until then, deepspeed.initialize() may set its own.
-    vars(model)["_call_impl"] = MethodType(_call, model)
+    for module in model.modules():
+        vars(module)["_call_impl"] = MethodType(partial(_call, model), module)
+    vars(model)["ds_guard"] = model.register_state_dict_pre_hook(_refuse_shares)
     return model
 
 
 def detach(module: nn.Module) -> None:
     vars(module).pop("_call_impl", None)
+    if guard := vars(module).pop("ds_guard", None):
+        guard.remove()
     if gatherer := vars(module).pop(GATHERER, None):
         gatherer.partition_all_parameters()
         gatherer.destroy()
@@ -48,36 +49,51 @@ def unmark(module: Any) -> None:
 
 
 def has_engine(module: nn.Module) -> bool:
-    # An engine hooks the model's root, and its optimizer marks the parameters.
+    # An engine hooks the model's root, and its optimizer knows the parameters.
     hooks = [getattr(hook, "__name__", "") for hook in module._forward_pre_hooks.values()]
-    marks = [vars(parameter) for parameter in module.parameters(recurse=False)]
-    trained = any("_hp_mapping" in mark or mark.get("_z3_optimizer") for mark in marks)
-    return trained or "_module_forward_pre_hook" in hooks
+    return "_module_forward_pre_hook" in hooks or any(
+        "_hp_mapping" in vars(p) or vars(p).get("_z3_optimizer") or masters.engine_of(p)
+        for p in module.parameters(recurse=False)
+    )
 
 
-def _call(model: Any, *args: Any, **kwargs: Any) -> Any:
-    if GATHERER not in vars(model) and "ds_id" in vars(model):  # An engine came first.
-        return type(model)._call_impl(model, *args, **kwargs)
+def _refuse_shares(model: Any, *_: object) -> None:
+    statuses = (vars(p)["ds_status"].name for p in model.parameters() if "ds_status" in vars(p))
+    if not _is_taken(model) and any(status != "AVAILABLE" for status in statuses):
+        raise RuntimeError(
+            "On ZeRO-3, state_dict() would hold empty or partial weights. Use "
+            'full_state_dict(model), or convert(model, to="hf") first.'
+        )
+
+
+def _is_taken(model: nn.Module) -> bool:
+    """Whether an engine, or a model around this one, set its hooks first."""
+    return "ds_id" in vars(model) and GATHERER not in vars(model)
+
+
+def _call(model: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call = partial(type(module)._call_impl, module, *args, **kwargs)
+    if _is_taken(model):
+        return call()
     gatherer = vars(model).get(GATHERER) or _attach(model)
     if model._parameters is not gatherer.tables[0]:
         raise RuntimeError(
             "This model had already run when deepspeed.initialize() got it, so it has ZeRO's hooks "
             'twice. Initialize it before its first call, or convert it to "hf" first.'
         )
+    if gatherer.tables[0]._in_forward:
+        return call()
     for parameter in model.parameters():
         if parameter.requires_grad and parameter not in gatherer.watched:
             gatherer.watched.add(parameter)
-            gatherer.backward_hooks += [
-                parameter.register_hook(partial(_set_aside, parameter)),
-                parameter.register_post_accumulate_grad_hook(_keep_share),
-            ]
+            gatherer.backward_hooks += gradients.watch(parameter)
     # As under an engine, a weight that is used outside its own layer is gathered too.
     depth = len(FWD_MODULE_STACK)
     FWD_MODULE_STACK.append(model)
     for table in gatherer.tables:
         table._in_forward = True
     try:
-        return type(model)._call_impl(model, *args, **kwargs)
+        return call()
     finally:
         del FWD_MODULE_STACK[depth:]
         for table in gatherer.tables:
@@ -90,17 +106,6 @@ def _attach(model: nn.Module) -> Any:
     gatherer.tables, gatherer.watched = [module._parameters for module in model.modules()], set()
     vars(model)[GATHERER] = gatherer
     return gatherer
-
-
-def _set_aside(parameter: Any, gradient: torch.Tensor) -> None:
-    parameter.ds_earlier_grad, parameter.grad = parameter.grad, None
-
-
-def _keep_share(parameter: Any) -> None:
-    whole = parameter.grad.to_dense().contiguous()
-    (share,) = reduce_scatter_coalesced([whole], parameter.ds_process_group)
-    earlier, parameter.ds_earlier_grad = parameter.ds_earlier_grad, None
-    parameter.grad.data = share.clone() if earlier is None else share + earlier
 
 
 def expose(model: Any) -> None:

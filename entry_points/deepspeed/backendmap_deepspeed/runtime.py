@@ -32,6 +32,9 @@ class ZeroRuntime(Runtime):
     def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
         for buffer in model.buffers():
             buffer.data = buffer.data.to(bm.device())
+            first = buffer.contiguous()
+            torch.distributed.broadcast(first.view(-1).view(torch.uint8), 0)
+            buffer.data.copy_(first)
         return driver.partition(model)
 
     def release(self, module: nn.Module) -> None:
@@ -58,6 +61,11 @@ def _check(model: nn.Module) -> None:
             module.sparse or module.max_norm
         ):
             raise ValueError(f"{name or 'The model'}: ZeRO-3 has no sparse gradients or max_norm.")
+    for name, layer in bm.find(model, "module"):
+        if any(0 in shape for shape in bm.describe(layer).shapes.values()):
+            raise ValueError(
+                f"{name or 'The model'} has an empty weight, which ZeRO-3 cannot hold."
+            )
     if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
         raise ValueError("The model is on the meta device. Give it memory with to_empty() first.")
 

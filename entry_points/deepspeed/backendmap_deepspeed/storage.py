@@ -8,17 +8,22 @@ from deepspeed import utils
 from torch import nn
 
 from backendmap.plugin import Piece, Storage
+from backendmap_deepspeed import masters
 
 
 class ZeroStorage(Storage):
     def inner(self, module: nn.Module) -> nn.Module | None:
         if isinstance(module, deepspeed.PipelineEngine):
             raise NotImplementedError("DeepSpeed's pipeline parallelism is not supported.")
-        return module.module if isinstance(module, deepspeed.DeepSpeedEngine) else None
+        if not isinstance(module, deepspeed.DeepSpeedEngine):
+            return None
+        masters.note(module)
+        return module.module
 
     def piece(self, layer: nn.Module, name: str, tensor: Any) -> Piece | None:
         if "ds_tensor" not in vars(tensor):
-            return Piece.whole(tensor) if "_hp_mapping" in vars(tensor) else None
+            mirrored = "_hp_mapping" in vars(tensor) or masters.engine_of(tensor)
+            return Piece.whole(tensor) if mirrored else None
         share = tensor.ds_tensor
         if share.final_location == "nvme" or share.dtype != tensor.dtype:
             raise NotImplementedError(
@@ -34,9 +39,6 @@ class ZeroStorage(Storage):
 
     def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
         parameter: Any = layer._parameters.get(name)
-        # The engine's next step overwrites a parameter from its master copy.
-        if getattr(parameter, "_hp_mapping", None) is not None:
-            utils.safe_set_full_fp32_param(parameter, parameter.data.float())
         if hasattr(parameter, "ds_tensor"):
             parameter.ds_secondary_tensor = None
             if parameter.ds_status.name == "AVAILABLE":
@@ -44,3 +46,5 @@ class ZeroStorage(Storage):
             zero = getattr(parameter, "_z3_optimizer", None)
             if zero is not None and zero.get_param_id(parameter) in zero.grad_position:
                 utils.safe_set_local_fp32_param(parameter, parameter.ds_tensor)
+        elif parameter is not None:
+            masters.renew(parameter)

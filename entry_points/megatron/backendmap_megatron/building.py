@@ -1,48 +1,14 @@
-"""Megatron's layers, made to take and return whole tensors as torch's do."""
+"""Splitting torch's layers over the tensor-parallel group, from the values of its first rank."""
 
 from typing import Any
 
 import torch
 from megatron.core import ModelParallelConfig, parallel_state
-from megatron.core import tensor_parallel as tp
 from torch import nn
 
 import backendmap as bm
 from backendmap.registry import EmbeddingBuilder, LinearBuilder, ModuleConfig
-
-
-def _held(layer: Any, whole: torch.Tensor) -> torch.Tensor:
-    """Return the numbers of the features that this rank holds."""
-    runs = torch.arange(sum(layer.segments), device=whole.device).split(layer.segments)
-    return torch.cat([run.chunk(layer.tp_group.size())[layer.tp_group.rank()] for run in runs])
-
-
-# Megatron's own gather_output and input_is_parallel=False need CUDA, and ignore fused weights.
-class WholeColumnLinear(tp.ColumnParallelLinear):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        mine, _ = super().forward(x.reshape(-1, x.shape[-1]))
-        placed = mine.new_zeros(len(mine), self.output_size).index_copy(1, _held(self, x), mine)
-        whole = tp.reduce_from_tensor_model_parallel_region(placed, group=self.tp_group)
-        return whole.view(*x.shape[:-1], self.output_size).clone()
-
-
-class WholeRowLinear(tp.RowParallelLinear):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        rows = x.reshape(x.shape[:-1].numel(), self.input_size)
-        shared = tp.copy_to_tensor_model_parallel_region(rows, group=self.tp_group)
-        whole, _ = super().forward(shared.index_select(1, _held(self, x)))
-        return whole.view(*x.shape[:-1], self.output_size).clone()
-
-
-class WholeEmbedding(tp.VocabParallelEmbedding):
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        # Megatron would give zeros for these.
-        inside = ((ids >= 0) & (ids < self.num_embeddings)).all()
-        torch._assert_async(inside, f"An id is outside the {self.num_embeddings} embeddings.")
-        whole = super().forward(ids).clone()
-        if self.padding_idx is None:
-            return whole
-        return whole.where((ids != self.padding_idx)[..., None], whole.detach())
+from backendmap_megatron.whole import WholeColumnLinear, WholeEmbedding, WholeRowLinear
 
 
 def _indivisible(size: int, what: str) -> str | None:
@@ -89,7 +55,7 @@ class Column(Fused):
     def from_plain(cls, plain: nn.Linear, options: Fused.Options) -> nn.Module:
         rows, columns = plain.weight.shape
         more: Any = {"fused": options.segments or [rows], "bias": plain.bias is not None}
-        return _made(WholeColumnLinear, plain, columns, rows, size=rows, **more)
+        return _made(WholeColumnLinear, plain, columns, rows, size=rows, skip_bias_add=True, **more)
 
 
 class Row(Fused):

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import nn
 
 from backendmap.plugin import Group, Runtime
-from backendmap_megatron import building
+from backendmap_megatron import whole
 
 
 class MegatronRuntime(Runtime):
-    interchangeable = (building.WholeColumnLinear, building.WholeRowLinear, building.WholeEmbedding)
+    interchangeable = (whole.WholeColumnLinear, whole.WholeRowLinear, whole.WholeEmbedding)
 
     def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
         size, ranks = options.pop("tp_size", None), int(os.environ.get("WORLD_SIZE", 1))
@@ -32,15 +33,32 @@ class MegatronRuntime(Runtime):
         super().check_adopt(model, **options)
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
-        for name, parameter in model.named_parameters():
-            if hasattr(parameter, "main_grad") or getattr(parameter, "sequence_parallel", False):
-                raise NotImplementedError(
-                    f"{name} is under Megatron's DDP or sequence parallelism, so only Megatron can "
-                    "finish its gradient. Train with Megatron's optimizer."
-                )
+        for name, module in model.named_modules():
+            if obstacle := _obstacle(module):
+                raise NotImplementedError(f"{name or 'The model'} {obstacle}")
         return super().prepare(model)
 
     def copies(self, layer: nn.Module, name: str) -> tuple[Group, ...]:
         if not parallel_state.is_initialized():
             return ()
         return (Group.of(parallel_state.get_data_parallel_group(with_context_parallel=True)),)
+
+
+def _obstacle(module: Any) -> str | None:
+    """Return why a mean over the ranks would not give this module's gradients."""
+    cure = "so only Megatron can finish its gradients. Train with Megatron's optimizer."
+    for parameter in module.parameters(recurse=False):
+        if hasattr(parameter, "main_grad") or getattr(parameter, "sequence_parallel", False):
+            return f"is under Megatron's DDP or sequence parallelism, {cure}"
+    config = vars(module).get("config")
+    if getattr(config, "tensor_model_parallel_size", 1) > 1:
+        if vars(module).get("sequence_parallel"):
+            return f"uses sequence parallelism, {cure}"
+        norms = (module._modules.get(name) for name in ("q_layernorm", "k_layernorm"))
+        if any(p.requires_grad for norm in norms if norm is not None for p in norm.parameters()):
+            return f"has q and k norms that each see only some heads, {cure}"
+    if isinstance(module, ColumnParallelLinear) and not module.skip_bias_add:
+        trains = [getattr(p, "requires_grad", None) for p in (module.weight, module.bias)]
+        if trains == [False, True]:
+            return "is frozen, so Megatron gives its bias no gradient. Use skip_bias_add=True."
+    return None

@@ -18,8 +18,8 @@ class MegatronStorage(Storage):
     def inner(self, module: nn.Module) -> nn.Module | None:
         return module.module if isinstance(module, _BaseDataParallel | Float16Module) else None
 
-    def has_logical_extra_state(self, layer: nn.Module) -> bool:
-        return not isinstance(layer, LINEARS)  # Theirs is always None.
+    def is_logical(self, layer: nn.Module, name: str) -> bool:
+        return not (name == "_extra_state" and isinstance(layer, LINEARS))  # Always None.
 
     def piece(self, layer: Any, name: str, tensor: Any) -> Piece | None:
         if isinstance(layer, layers.ColumnParallelLinear) and name in ("weight", "bias"):

@@ -1,0 +1,144 @@
+"""Checks of how single layers are built, read, written and split."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import backendmap as bm
+from backendmap.layers import tree
+from backendmap.layers.description import is_transposed
+from backendmap.layout import Layout, LayoutError, validate_shards
+from backendmap.testing import oracle
+from backendmap.testing.abilities import check
+from backendmap.testing.comparing import Violation, is_close, is_near, require, require_close
+from backendmap.testing.samples import Sample, built, samples
+
+if TYPE_CHECKING:
+    from backendmap.testing.suite import Conformance
+
+_FACTS = (
+    *("kind", "shapes", "dtype", "bias"),
+    *("in_features", "out_features", "num_embeddings", "embedding_dim", "normalized_shape"),
+)
+
+
+def _error(suite: Conformance, sample: Sample, name: str) -> float:
+    return suite.quantization_error if oracle.is_quantized(sample.layer, name) else 0.0
+
+
+@check("build")
+def a_built_layer_is_torchs(suite: Conformance) -> None:
+    for sample in built(suite):
+        assert sample.plain is not None
+        found, expected = bm.describe(sample.layer), bm.describe(sample.plain)
+        for fact in (*_FACTS, *(["eps"] if expected.eps else [])):
+            ours, theirs = getattr(found, fact), getattr(expected, fact)
+            require(ours == theirs, f"{sample.label}: its {fact} is {ours}, not {theirs}.")
+        for name, value in oracle.read_all(sample).items():
+            require(value.isfinite().all(), f"{sample.label}: its {name} is not initialised.")
+            require(
+                not sample.seeded
+                or is_near(value, getattr(sample.plain, name), _error(suite, sample, name)),
+                f"{sample.label}: read() does not give the {name} that from_plain was given.",
+            )
+
+
+@check("read_write")
+def read_gives_what_was_written(suite: Conformance) -> None:
+    for sample in samples(suite):
+        for name, before in oracle.read_all(sample).items():
+            where, error = f"{sample.label}, {name}", _error(suite, sample, name)
+            value = oracle.draw(sample, name)
+            with warnings.catch_warnings(record=True) as said:
+                warnings.simplefilter("always")
+                bm.write(sample.layer, name, value)
+            lossy = any(warning.category is bm.LossyWriteWarning for warning in said)
+            require(lossy == bool(error), f"{where}: write() is wrong about being lossy.")
+            found = bm.read(sample.layer, name)
+            require(
+                not is_close(found, before),
+                f"{where}: the write is lost, and read() gives the old values. A Piece needs "
+                "views of the layer's own memory, not copies.",
+            )
+            if not is_near(found, value, error):
+                cause = " If it is quantised, use Piece.quantized." if not error else ""
+                require_close(found, value, 0, f"{where}: read() differs from the write.{cause}")
+            kept = found.clone()
+            found.zero_()
+            require(is_close(bm.read(sample.layer, name), kept), f"{where}: read() gave no copy.")
+
+
+@check("read_write")
+def the_state_is_that_of_the_plain_layer(suite: Conformance) -> None:
+    for sample in samples(suite):
+        found = sorted(bm.full_state_dict(sample.layer))
+        names = sorted(bm.describe(sample.layer).shapes)
+        require(
+            found == names,
+            f"{sample.label}: full_state_dict() has {found}, but torch's layer {names}. "
+            "Hide the others with Storage.is_logical.",
+        )
+
+
+class _NoCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        require(
+            "c10d" not in func.namespace,
+            f"Describing a layer communicates, with {func}. A Storage must work on one rank alone.",
+        )
+        return func(*args, **kwargs or {})
+
+
+@check("shards")
+def one_rank_alone_can_describe_a_layer(suite: Conformance) -> None:
+    for sample in samples(suite):
+        with _NoCollectives():
+            bm.describe(sample.layer)
+        if bm.rank() == 0:
+            with _NoCollectives():
+                for name in bm.describe(sample.layer).shapes:
+                    bm.layout_of(sample.layer, name)
+        # Another library's collective would meet this one, and fail or wait until the timeout.
+        total = bm.average(float(bm.rank() + 1)) * 2 / (bm.world_size() + 1)
+        require(abs(total - 1) < 1e-5, f"{sample.label}: describing it communicates.")
+
+
+@check("shards")
+def the_shards_tile_each_tensor(suite: Conformance) -> None:
+    for sample in samples(suite):
+        for name in bm.describe(sample.layer).shapes:
+            where, layout = f"{sample.label}, {name}", bm.layout_of(sample.layer, name)
+            try:
+                bm.check_across_ranks(torch.tensor(list(repr(layout).encode())))
+            except ValueError:
+                raise Violation(f"{where}: the ranks disagree on its layout.") from None
+            try:
+                validate_shards(layout, layout.shape, replicas=True)
+            except LayoutError as error:
+                raise Violation(f"{where}: the shards do not tile it. {error}") from None
+            if not oracle.is_quantized(sample.layer, name):
+                _check_parts(where, tree.slot_at(sample.layer, name), layout)
+
+
+def _check_parts(where: str, slot: Any, layout: Layout) -> None:
+    piece = slot.piece()
+    held, stated = (torch.zeros(piece.shape, dtype=torch.int32) for _ in range(2))
+    for box, view in piece.parts:
+        require(view.shape == box.shard_sizes, f"{where}: {box} has a view of {view.shape}.")
+        held[box.index] += 1
+    for box in layout.of_rank(bm.rank()):
+        (stated.T if is_transposed(slot) else stated)[box.index] += 1
+    fault = f"{where}: this rank's Piece.parts are not the boxes that Piece.boxes gives it."
+    require(held.equal(stated), fault)
+    for group in piece.axes:
+        held = held.to(group.device)
+        group.all_reduce(held)
+    require(
+        (held == 1).all(),
+        f"{where}: along Piece.axes, an element is held {held.min()} to {held.max()} times, and "
+        "must be exactly once.",
+    )
