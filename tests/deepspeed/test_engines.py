@@ -85,8 +85,8 @@ def test_a_write_outlasts_the_engines_next_step_and_the_model_comes_back(setting
     ],
     ids=str,
 )
-def test_a_write_to_one_layer_reaches_its_float32_copy_and_no_other(settings):
-    model = net()
+def test_a_write_to_one_layer_reaches_its_float32_copy(settings):
+    model = net().bfloat16()
     running = engine(model, lr=0.0, bf16={"enabled": True}, **settings)
     expected = bm.full_state_dict(running) if settings["stage"] == 0 else bm.full_state_dict(model)
     expected["layers.1.up.weight"] = torch.arange(77.0).view(11, 7).bfloat16() / 128
