@@ -15,6 +15,7 @@ from torch import nn
 from backendmap.core.discovery import declaration
 from backendmap.layers import tree
 from backendmap.plugin import hooks, swapping
+from backendmap.plugin.request import Request, is_layer_of
 from backendmap.runtime import interface, session
 from backendmap.runtime.group import Group
 
@@ -54,14 +55,14 @@ class Runtime(interface.Runtime):
         return Group.of(dist.group.WORLD) if dist.is_initialized() else None
 
     def check_adopt(self, model: nn.Module, **options: Any) -> None:
-        swapping.Request.of(self.backend, model, options)
+        Request.of(self.backend, model, options)
 
     def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
-        swapping.adopt(model, swapping.Request.of(self.backend, model, options), self.world())
+        swapping.adopt(model, Request.of(self.backend, model, options), self.world())
         return model
 
     def check_release(self, name: str, module: nn.Module) -> None:
-        if swapping.is_layer_of(self.backend, module) and type(module) not in self.interchangeable:
+        if is_layer_of(self.backend, module) and type(module) not in self.interchangeable:
             raise NotImplementedError(
                 f"{name or 'The model'} is a {type(module).__name__}, which torch's layer cannot "
                 "stand in for. Load full_state_dict(model) into a plain model."

@@ -4,94 +4,24 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from backendmap.core import ownership
-from backendmap.core.discovery import PLAIN, choices
-from backendmap.layers import description, transfer, tree
+from backendmap.core.discovery import PLAIN
+from backendmap.layers import description, tree
 from backendmap.layers.storage import Slot
 from backendmap.plugin import forward_code, hooks
-from backendmap.registry import ConfigBundle, layer_configs
-from backendmap.registry.layers import REGISTRIES, qualified
-from backendmap.registry.table import AUTO
+from backendmap.plugin.request import Request
+from backendmap.registry import layer_configs
+from backendmap.registry.layers import REGISTRIES
 from backendmap.runtime.group import Group, copy_from_first
 
 _PLAIN_ATTRIBUTES = "_backendmap_plain_attributes"
 _OF_ANY_MODULE = frozenset(vars(nn.Module()))
-_OPTIONS = ("implementation", "implementation_config", "skip")
-
-
-@dataclass(frozen=True)
-class Request:
-    """The checked options of one conversion."""
-
-    backend: str
-    implementation: str
-    options: Mapping[str, Any]
-    skip: tuple[str, ...]
-
-    @classmethod
-    def of(cls, backend: str, model: nn.Module, options: dict[str, Any]) -> Request:
-        if unknown := options.keys() - _OPTIONS:
-            raise TypeError(f"Backend {backend!r} takes {', '.join(_OPTIONS)}, found {unknown}.")
-        skip = options.get("skip", ())
-        request = cls(
-            backend,
-            qualified(backend, options.get("implementation")),
-            options.get("implementation_config") or {},
-            (skip,) if isinstance(skip, str) else tuple(skip),
-        )
-        request._check_implementation()
-        names = [name for name, _ in tree.modules(model, aliases=True)]
-        for pattern in request.skip:
-            if not any(_is_under(name, pattern) for name in names):
-                raise KeyError(f"skip: no module is called {pattern!r}. Try a form like '*.head'.")
-        for name, layer in tree.modules(model) if request.implementation != AUTO else ():
-            if is_layer_of(backend, layer) and not request.skips(name):
-                raise ValueError(
-                    f"{name or 'The model'} is on {backend!r} already, and would keep its "
-                    'implementation. Name it in skip, or convert the model to "hf" first.'
-                )
-        for slot in tree.tensors(model):
-            transfer.check_has_values(slot, slot.piece())
-        return request
-
-    def _check_implementation(self) -> None:
-        offered = {n: r for r in REGISTRIES.values() for n in r.names(self.backend)}
-        if self.implementation == AUTO:
-            if self.options:
-                raise TypeError("implementation_config needs implementation=, to say whose it is.")
-        elif self.implementation not in offered:
-            known = choices(self.implementation, list(offered))
-            raise KeyError(f"There is no implementation {self.implementation!r}. {known}")
-        else:
-            builder: Any = offered[self.implementation]._load(self.implementation)
-            builder._options(self.options)
-
-    def skips(self, name: str) -> bool:
-        return any(_is_under(name, pattern) for pattern in self.skip)
-
-    def remake(self, kind: str, layer: nn.Module) -> nn.Module:
-        """Return the backend's form of a plain layer, or that layer if there is none."""
-        registry = REGISTRIES[kind]
-        named = self.implementation in registry.names(self.backend)
-        config = layer_configs.from_layer(kind, layer)
-        bundle: ConfigBundle[Any] = ConfigBundle(self.implementation if named else AUTO, config)
-        chosen = registry._choose(bundle, self.backend).chosen
-        if chosen is None:
-            return layer
-        builder: Any = registry._load(chosen)
-        return builder._made_from(layer, builder._options(self.options if named else None))
-
-
-def _is_under(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def adopt(model: nn.Module, request: Request, world: Group | None) -> None:
@@ -168,10 +98,6 @@ def _form(slot: Slot) -> object:
         return slot.path
     where = piece.boxes() if piece.boxes else [view.stride() for _, view in piece.parts]
     return type(slot.raw), piece.axes, piece.flat, repr(where)
-
-
-def is_layer_of(backend: str, module: nn.Module) -> bool:
-    return ownership.owner_of(module) == backend and ownership.kind_of(module) != "module"
 
 
 def release(layer: Any) -> None:

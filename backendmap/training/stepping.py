@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn, optim
 
+from backendmap.core import ownership
 from backendmap.layers import transfer, tree
-from backendmap.layers.storage import local
+from backendmap.layers.storage import Slot, local
 from backendmap.runtime import session
 from backendmap.runtime.agreement import agreement, fingerprint
 from backendmap.runtime.group import copy_from_first
@@ -58,6 +59,8 @@ def optimizer(
         pieces = [(slot, slot.piece()) for slot in tree.untied(tree.parameters(model))]
         for slot, piece in pieces:
             transfer.check_has_values(slot, piece)
+            if any(group.size > 1 for group in piece.axes):
+                _check_has_runtime(slot)
         everything = [piece.tensor for _, piece in pieces]
         for runtime in runtimes:
             runtime.expose(model)
@@ -102,6 +105,16 @@ def _held(made: optim.Optimizer, parameters: Iterable[torch.Tensor]) -> set[int]
             "optimizer after convert() or any other sharding, from the model's own parameters."
         )
     return held
+
+
+def _check_has_runtime(slot: Slot) -> None:
+    # Without one, the ranks' pieces would be taken for copies, and overwritten with rank 0's.
+    backend, _ = slot.kept()
+    if ownership.part(backend, "runtime") is None:
+        raise NotImplementedError(
+            f"Backend {backend!r} splits {slot.path}, but has no runtime to say how it trains. "
+            'Its plugin must declare one, such as runtime="backendmap.plugin.Runtime".'
+        )
 
 
 def _check_elementwise(made: optim.Optimizer, runtimes: list[Runtime], example: str) -> None:

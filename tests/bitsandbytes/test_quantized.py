@@ -148,6 +148,16 @@ def test_a_model_that_was_cast_comes_back_in_its_new_dtype(implementation):
     assert error(model[1].weight, tiny) < 0.2
 
 
+@pytest.mark.parametrize("cls", [bnb.nn.Embedding4bit, bnb.nn.Embedding8bit])
+def test_a_quantised_embedding_reads_and_writes_but_does_not_convert(cls):
+    layer = cls(5, 64).to("cpu")
+    bm.write(layer, "weight", value := torch.randn(5, 64))
+    assert error(bm.read(layer), value) < 0.2
+    assert_close(layer(torch.arange(5)), bm.read(layer))
+    with pytest.raises(NotImplementedError, match="cannot stand in for"):
+        bm.convert(layer, to="hf")
+
+
 def test_a_kind_without_builders_goes_through_the_registry_too():
     mapping = bm.BackendMapping("bitsandbytes")
     assert mapping.build("layer_norm", 4, eps=0.5, implementation="default").eps == 0.5

@@ -24,6 +24,12 @@ DECLARATIONS = f"""
             "good": "backendmap_template.plugin.Sharded", "bad": "{wrong.__name__}.SummedBuilder"
         }}}},
         storage="{wrong.__name__}.WrongStorage",
+        runtime="backendmap.plugin.Runtime",
+    )
+    Lone = Backend(
+        {{"linear": "backendmap_template.framework.ShardedLinear"}},
+        implementations={{"linear": {{"good": "backendmap_template.plugin.Sharded"}}}},
+        storage="{wrong.__name__}.WrongStorage",
     )
     Misfiled = Backend({{}}, implementations={{"linaer": {{"a": "{wrong.__name__}.PickyBuilder"}}}})
 """
@@ -50,6 +56,7 @@ FAULTS = {
     "chatty": {"shards": "Describing a layer communicates, with c10d.allreduce"},
     "widening": {"forward": "the output is torch.float32, and torch's torch.bfloat16"},
     "second": {"training": r"second\.bad, linear.*its weight is not one process's"},
+    "lone": {"training": "splits weight, but has no runtime"},
     "misfiled": {"type_checks": "listed under 'linaer', and belongs under 'linear'"},
     "picky": {"ties": "took no layer.*size_multiple", "training": "No implementation takes"},
     "rounded": dict.fromkeys(["read_write", "ties", "frozen", "training", "convert"]),
@@ -59,7 +66,9 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    entries = {name.lower(): f"wrong_plugins:{name}" for name in (*NAMES, "Second", "Misfiled")}
+    entries = {
+        name.lower(): f"wrong_plugins:{name}" for name in (*NAMES, "Second", "Lone", "Misfiled")
+    }
     entries |= {"eager": "eager:CLASSES", "rounded": "wrong_plugins:Picky"}
     modules = {"wrong_plugins": DECLARATIONS, "eager": EAGER}
     return distribution(tmp_path_factory.mktemp("site"), "wrong-plugins", entries, modules)

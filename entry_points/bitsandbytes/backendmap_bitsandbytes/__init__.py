@@ -11,7 +11,11 @@ BACKEND = Backend(
         "module": "torch.nn.Module",
         "parameter": "bitsandbytes.nn.Params4bit",
     },
-    also={"linear": ["bitsandbytes.nn.Linear8bitLt"], "parameter": ["bitsandbytes.nn.Int8Params"]},
+    also={
+        "linear": ["bitsandbytes.nn.Linear8bitLt"],
+        "embedding": ["bitsandbytes.nn.Embedding4bit", "bitsandbytes.nn.Embedding8bit"],
+        "parameter": ["bitsandbytes.nn.Int8Params"],
+    },
     packages={"bitsandbytes": "bitsandbytes"},
     implementations={
         "linear": {"4bit": f"{__name__}.layers.FourBit", "8bit": f"{__name__}.layers.EightBit"}
