@@ -56,12 +56,14 @@ def plugins() -> Iterator[Row]:
             entry = f"[backendmap.backends]\nplugin{number} = plugin{number}:CLASSES\n"
             (info / "entry_points.txt").write_text(entry)
             Path(many, f"plugin{number}.py").write_text('CLASSES = {"linear": "torch.nn.Linear"}')
-        # After the installed packages, which is where pip would have put them.
-        paths = [f"import sys; sys.path.append({folder!r})" for folder in (many, none)]
+        # Python lists site-packages as it starts, so have it list these folders beforehand too.
+        listed = "import importlib.util; importlib.util.find_spec('absent')"
+        paths = [f"import sys; sys.path.append({folder!r}); {listed}" for folder in (many, none)]
         cold_seconds("import backendmap; assert len(backendmap.backends()) >= 202", paths[0])
         statement = "import backendmap; backendmap.BackendMapping('hf')"
-        runs = [[cold_seconds(statement, path) for path in paths] for _ in range(41)]
-    ours, peer = (1e3 * statistics.median(column) for column in zip(*runs, strict=True))
+        runs = [[cold_seconds(statement, path) for path in paths] for _ in range(101)]
+    # Noise is larger than any difference, and only ever adds time.
+    ours, peer = (1e3 * min(column) for column in zip(*runs, strict=True))
     yield "import and make the `hf` mapping: 200 plugins / none", ours, peer, "ms", 1.1
 
 
