@@ -174,8 +174,8 @@ def steps_equal_those_of_one_process(suite: Conformance) -> None:
                 found.backward()
                 expected.backward()
             # SGD without clipping shows a gradient of the wrong scale.
-            norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.1) if step == 2 else None
-            if norm is not None:
+            if step == 2:
+                norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
                 fault = f"{label}: the gradient's norm is not one process's."
                 require_close(bm.clip_grad_norm_(model, 0.1), norm, suite.tolerance, fault)
             for optimizer in (ours, theirs):

@@ -18,7 +18,10 @@ ENGINES: Any = WeakIdKeyDictionary()
 
 
 def note(engine: Any) -> None:
-    if _mirrors(vars(engine).get("optimizer")):
+    # Every read and write through an engine comes here, so go through its parameters only once.
+    if vars(engine).get("optimizer") is None:
+        return
+    if engine_of(next(engine.module.parameters())) is not engine and _mirrors(engine.optimizer):
         ENGINES.update(dict.fromkeys(engine.module.parameters(), weakref.ref(engine)))
 
 

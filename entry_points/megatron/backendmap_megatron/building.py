@@ -18,8 +18,13 @@ def _indivisible(size: int, what: str) -> str | None:
     return None if size and not size % ranks else f"cannot split {size} {what} over {ranks} ranks"
 
 
-def _made(cls: type, plain: Any, *sizes: int, fused: list[int], size: int, **more: Any) -> Any:
+def _made(cls: type, plain: Any, dim: int, segments: list[int] | None, **more: Any) -> Any:
+    """Return a ``cls`` with the values of ``plain``, whose weight it splits along ``dim``."""
     group = parallel_state.get_tensor_model_parallel_group()
+    sizes, size = plain.weight.shape, plain.weight.shape[dim]
+    if isinstance(plain, nn.Linear):
+        sizes, more["bias"] = sizes[::-1], plain.bias is not None
+    fused = segments or [size]
     if sum(fused) != size or any(length < 1 or length % group.size() for length in fused):
         raise ValueError(
             f"Expected segments that add up to {size} and each divide by {group.size()} ranks, "
@@ -53,9 +58,7 @@ class Column(Fused):
 
     @classmethod
     def from_plain(cls, plain: nn.Linear, options: Fused.Options) -> nn.Module:
-        rows, columns = plain.weight.shape
-        more: Any = {"fused": options.segments or [rows], "bias": plain.bias is not None}
-        return _made(WholeColumnLinear, plain, columns, rows, size=rows, skip_bias_add=True, **more)
+        return _made(WholeColumnLinear, plain, 0, options.segments, skip_bias_add=True)
 
 
 class Row(Fused):
@@ -65,10 +68,9 @@ class Row(Fused):
 
     @classmethod
     def from_plain(cls, plain: nn.Linear, options: Fused.Options) -> nn.Module:
-        rows, columns = plain.weight.shape
-        more: Any = {"fused": options.segments or [columns], "bias": plain.bias is not None}
-        more |= {"input_is_parallel": True, "skip_bias_add": False}
-        return _made(WholeRowLinear, plain, columns, rows, size=columns, **more)
+        return _made(
+            WholeRowLinear, plain, 1, options.segments, input_is_parallel=True, skip_bias_add=False
+        )
 
 
 class Vocab(EmbeddingBuilder):
@@ -80,7 +82,6 @@ class Vocab(EmbeddingBuilder):
 
     @classmethod
     def from_plain(cls, plain: nn.Embedding, options: object) -> nn.Module:
-        rows, width = plain.weight.shape
-        layer = _made(WholeEmbedding, plain, rows, width, fused=[rows], size=rows)
+        layer = _made(WholeEmbedding, plain, 0, None)
         layer.padding_idx = plain.padding_idx
         return layer
