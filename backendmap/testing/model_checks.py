@@ -19,7 +19,7 @@ from backendmap.registry.layers import REGISTRIES
 from backendmap.registry.table import AUTO
 from backendmap.testing.abilities import check, undeclared
 from backendmap.testing.comparing import is_close, is_near, lossy_writes, require, require_close
-from backendmap.testing.oracle import follow
+from backendmap.testing.oracle import allowed_error, follow, is_quantized
 
 if TYPE_CHECKING:
     from backendmap.testing.suite import Conformance
@@ -99,10 +99,6 @@ def _models(suite: Conformance) -> Iterator[tuple[str, Any, Any]]:
         model = _built_net(suite) if way == "built" else _converted(suite)
         plain = follow(model, _plain_net(suite, tied=way == "converted"))
         yield f"A {way} model", model, plain
-
-
-def _quantized(model: nn.Module) -> set[str]:
-    return {slot.path for slot in tree.parameters(model) if slot.piece()._codec}
 
 
 def _batch(step: int) -> torch.Tensor:
@@ -196,10 +192,10 @@ def a_converted_model_is_the_same_model(suite: Conformance) -> None:
     model.up.register_forward_hook(lambda *_: calls.append(None))
     for attempt in ("Converted", "Converted twice"):
         model = _converted(suite, model)
-        state, expected, lossy = bm.full_state_dict(model), source.state_dict(), _quantized(model)
+        state, expected = bm.full_state_dict(model), source.state_dict()
         require(list(state) == list(expected), f"{attempt}, its names are {list(state)}.")
         for name, value in expected.items():
-            error = suite.quantization_error if name in lossy else 0.0
+            error = allowed_error(suite, model, name)
             require(is_near(state[name], value, error), f"{attempt}, it has another {name}.")
         plain = _plain_net(suite)
         plain.load_state_dict(state)
@@ -215,7 +211,8 @@ def a_model_comes_back_plain(suite: Conformance) -> None:
     model = _converted(suite)
     with torch.no_grad():
         output = model(_batch(0))
-    state, lossy, plain = bm.full_state_dict(model), _quantized(model), _plain_net(suite)
+    state, plain = bm.full_state_dict(model), _plain_net(suite)
+    lossy = {name for name in state if is_quantized(model, name)}
     back: Any = bm.convert(model, to=PLAIN)
     for name, expected in plain.named_modules():
         found, where = back.get_submodule(name), f"Back on hf, {name or 'the model'}"

@@ -38,6 +38,10 @@ def is_quantized(model: nn.Module, name: str) -> bool:
     return tree.slot_at(model, name).piece()._codec is not None
 
 
+def allowed_error(suite: Conformance, model: nn.Module, name: str) -> float:
+    return suite.quantization_error if is_quantized(model, name) else 0.0
+
+
 def follow(model: nn.Module, plain: nn.Module) -> nn.Module:
     """Give ``plain`` the values of ``model``, and freeze what is quantised there."""
     for name, tensor in plain.state_dict(keep_vars=True).items():
@@ -57,9 +61,9 @@ def an_input(facts: bm.Description, *batch: int) -> torch.Tensor:
 
 
 def output(sample: Sample, weights: Weights, x: torch.Tensor) -> torch.Tensor:
-    facts = bm.describe(sample.layer)
     if sample.plain is not None:
         return torch.func.functional_call(sample.plain, weights, x)
+    facts = bm.describe(sample.layer)
     weight, bias = weights["weight"] * facts.scale, weights.get("bias")
     if facts.kind == "linear":
         return functional.linear(x, weight, bias)

@@ -15,7 +15,7 @@ from backendmap.layout import Layout, LayoutError, validate_shards
 from backendmap.testing import oracle
 from backendmap.testing.abilities import check
 from backendmap.testing.comparing import Violation, is_close, is_near, require, require_close
-from backendmap.testing.samples import Sample, built, samples
+from backendmap.testing.samples import built, samples
 
 if TYPE_CHECKING:
     from backendmap.testing.suite import Conformance
@@ -24,10 +24,6 @@ _FACTS = (
     *("kind", "shapes", "dtype", "bias"),
     *("in_features", "out_features", "num_embeddings", "embedding_dim", "normalized_shape"),
 )
-
-
-def _error(suite: Conformance, sample: Sample, name: str) -> float:
-    return suite.quantization_error if oracle.is_quantized(sample.layer, name) else 0.0
 
 
 @check("build")
@@ -40,9 +36,9 @@ def a_built_layer_is_torchs(suite: Conformance) -> None:
             require(ours == theirs, f"{sample.label}: its {fact} is {ours}, not {theirs}.")
         for name, value in oracle.read_all(sample).items():
             require(value.isfinite().all(), f"{sample.label}: its {name} is not initialised.")
+            error = oracle.allowed_error(suite, sample.layer, name)
             require(
-                not sample.seeded
-                or is_near(value, getattr(sample.plain, name), _error(suite, sample, name)),
+                not sample.seeded or is_near(value, getattr(sample.plain, name), error),
                 f"{sample.label}: read() does not give the {name} that from_plain was given.",
             )
 
@@ -51,7 +47,10 @@ def a_built_layer_is_torchs(suite: Conformance) -> None:
 def read_gives_what_was_written(suite: Conformance) -> None:
     for sample in samples(suite):
         for name, before in oracle.read_all(sample).items():
-            where, error = f"{sample.label}, {name}", _error(suite, sample, name)
+            where, error = (
+                f"{sample.label}, {name}",
+                oracle.allowed_error(suite, sample.layer, name),
+            )
             value = oracle.draw(sample, name)
             with warnings.catch_warnings(record=True) as said:
                 warnings.simplefilter("always")
