@@ -10,10 +10,10 @@ from torch import nn
 
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
+from backendmap.core.kinds import WEIGHT_DIMENSIONS
 from backendmap.layers import tree
 from backendmap.layers.piece import Piece
 from backendmap.layers.storage import Slot, storages_of
-from backendmap.registry.layer_configs import WEIGHT_DIMENSIONS
 
 
 @dataclass(frozen=True, kw_only=True)

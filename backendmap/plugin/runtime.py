@@ -1,4 +1,7 @@
-"""The runtime that backends derive from: torch.distributed, and one layer swapped for another."""
+"""The runtime that backends derive from: torch.distributed, and one layer swapped for another.
+
+Swapping is imported on first use. It needs pydantic, which starting and describing do not.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,7 @@ from torch import nn
 
 from backendmap.core.discovery import declaration
 from backendmap.layers import tree
-from backendmap.plugin import hooks, swapping
-from backendmap.plugin.request import Request, is_layer_of
+from backendmap.plugin import hooks
 from backendmap.runtime import interface, session
 from backendmap.runtime.group import Group
 
@@ -55,13 +57,20 @@ class Runtime(interface.Runtime):
         return Group.of(dist.group.WORLD) if dist.is_initialized() else None
 
     def check_adopt(self, model: nn.Module, **options: Any) -> None:
+        from backendmap.plugin.request import Request
+
         Request.of(self.backend, model, options)
 
     def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
+        from backendmap.plugin import swapping
+        from backendmap.plugin.request import Request
+
         swapping.adopt(model, Request.of(self.backend, model, options), self.world())
         return model
 
     def check_release(self, name: str, module: nn.Module) -> None:
+        from backendmap.plugin.request import is_layer_of
+
         if is_layer_of(self.backend, module) and type(module) not in self.interchangeable:
             raise NotImplementedError(
                 f"{name or 'The model'} is a {type(module).__name__}, which torch's layer cannot "
@@ -73,6 +82,8 @@ class Runtime(interface.Runtime):
         packages = (*declaration(self.backend)._packages, type(self).__module__)
         hooks.remove(module, tuple(f"{name}." for name in packages))
         if type(module) in self.interchangeable:
+            from backendmap.plugin import swapping
+
             swapping.release(module)
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:

@@ -9,16 +9,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from backendmap.core.discovery import PLAIN, choices, needed
+from backendmap.core.kinds import WEIGHT_DIMENSIONS
 from backendmap.core.mapping import BackendMapping
 from backendmap.core.paths import is_a
 from backendmap.registry.config import ModuleConfig
 
 _DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 _SHORT_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
-WEIGHT_DIMENSIONS = {
-    "linear": ("out_features", "in_features"),
-    "embedding": ("num_embeddings", "embedding_dim"),
-}
 
 
 def _number(value: Any) -> Any:
