@@ -10,7 +10,7 @@ from torch import nn
 
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.layers import transfer, tree
+from backendmap.layers import cuts, transfer, tree
 from backendmap.layers.piece import Piece
 from backendmap.layers.storage import Slot
 from backendmap.runtime.agreement import agreement
@@ -31,7 +31,10 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
     sources = [name for name in (*tree.owners(model), PLAIN) if name != to or to == PLAIN]
     runtimes = [_runtime(name, "from") for name in sources]
     slots = tree.tensors(model)
-    kept = ((slot, *slot.kept()) for slot in slots)
+    # Tensor parallelism on the target's own groups lies under its storage, and stays.
+    marks = (cuts.mark_of(layer) for _, layer in tree.modules(model))
+    stays_cut = to != PLAIN and any(mark and mark.grid.backend == to for mark in marks)
+    kept = ((slot, *(slot.kept_here() if stays_cut else slot.kept())) for slot in slots)
     leaving = [(slot, piece) for slot, keeper, piece in kept if piece and keeper in sources]
     groups = [group for _, piece in leaving for group in piece.axes]
     if to != PLAIN and (world := target.world()) is not None:
@@ -52,6 +55,8 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
     for _, layer in list(tree.modules(model)):
         for runtime in runtimes:
             runtime.release(layer)
+        if not stays_cut:
+            cuts.release(layer)
     for slot, piece in leaving:
         slot.replace(wholes[id(piece.tensor)])
     return target.adopt(model, **options)

@@ -49,6 +49,8 @@ class Piece:
     locked: str | None = None
     boxes: Callable[[], Mapping[int, Boxes]] | None = None
     _codec: Codec | None = None
+    # Boxes that another rank along the axes holds too, and answers for. They are only written.
+    _copies: Sequence[tuple[ShardMetadata, torch.Tensor]] = ()
 
     @property
     def dtype(self) -> torch.dtype:

@@ -10,6 +10,7 @@ from torch import nn
 
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
+from backendmap.layers import cuts
 from backendmap.layers.piece import Piece
 
 
@@ -112,6 +113,13 @@ class Slot:
 
     def kept(self) -> tuple[str, Piece | None]:
         """Return the backend that keeps the tensor, and its ``stored_piece``."""
+        keeper, piece = self.kept_here()
+        if cuts.is_cut(self.layer, self.name):
+            piece = cuts.composed(self.layer, self.name, piece or Piece.whole(self.raw))
+        return keeper, piece
+
+    def kept_here(self) -> tuple[str, Piece | None]:
+        """Like ``kept``, for what ``parallelize`` left to this rank, as if that were all."""
         raw = self.raw
         if nn.parameter.is_lazy(raw):
             raise ValueError(f"{self.path} has no shape yet. Run the lazy module once first.")

@@ -94,7 +94,7 @@ def scatter(slot: Slot, piece: Piece, whole: torch.Tensor) -> None:
     """Keep this rank's boxes of ``whole``."""
     if piece._codec is not None:
         piece._codec.encode(whole.to(piece.tensor.device, piece.dtype).contiguous())
-    for box, view in piece.parts:
+    for box, view in (*piece.parts, *piece._copies):
         view.copy_(whole[box.index])
     for storage in slot.storages():
         storage.written(slot.layer, slot.name, whole)
@@ -107,5 +107,5 @@ def detached(value: torch.Tensor, targets: set[int]) -> torch.Tensor:
 
 
 def memory_of(pieces: list[Piece]) -> set[int]:
-    views = (view for piece in pieces for _, view in piece.parts if not _is_wrapper(view))
-    return {view.untyped_storage().data_ptr() for view in views}
+    views = (view for piece in pieces for _, view in (*piece.parts, *piece._copies))
+    return {view.untyped_storage().data_ptr() for view in views if not _is_wrapper(view)}

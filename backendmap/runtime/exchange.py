@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from backendmap.layout.routes import AllReduce, Exchange, Regions
-from backendmap.runtime.group import TorchGroup
+from backendmap.runtime.group import Group, TorchGroup
 from backendmap.runtime.meshes import group_of
 
 if TYPE_CHECKING:
@@ -42,6 +42,27 @@ def follow(
         else:
             tensor = _exchange(step, tensor, _group(step, tensor, mesh))
     return tensor
+
+
+def summed(tensor: torch.Tensor, group: Group) -> torch.Tensor:
+    """Collective: return the sum of the ranks' tensors as a new one, with the same bits on all."""
+    if isinstance(group, TorchGroup):
+        return _all_reduce(tensor, group, owned=False)
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    if total.numel():
+        group.all_reduce(total)
+    return total
+
+
+def from_each(tensor: torch.Tensor, counts: list[int], group: Group) -> Sequence[torch.Tensor]:
+    """Collective: return each rank's tensor, flat. ``counts`` are their numbers of elements."""
+    if isinstance(group, TorchGroup):
+        return _all_gather(_flat(tensor), counts, group).split(counts)
+    whole = tensor.new_zeros(sum(counts))
+    whole.split(counts)[group.rank].copy_(_flat(tensor))
+    if whole.numel():
+        group.all_reduce(whole)
+    return whole.split(counts)
 
 
 def gather_bytes(data: bytes, group: TorchGroup) -> list[bytes]:

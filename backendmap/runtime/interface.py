@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap.runtime.grid import Grid
 from backendmap.runtime.group import Group
 
 
@@ -67,3 +68,18 @@ class Runtime(ABC):
 
     def finish_step(self, model: nn.Module) -> None:  # noqa: B027
         """Let the framework see the updated parameters."""
+
+    def _check_grid(self, tp: int) -> None:
+        """Raise unless ``parallelize`` can have this backend's ranks in groups of ``tp``."""
+        raise NotImplementedError(
+            f"parallelize() cannot split a model on backend {self.backend!r}. "
+            'Use convert(model, to="hf") first.'
+        )
+
+    def _grid(self, tp: int) -> Grid:
+        """Collective: return this rank's groups."""
+        raise NotImplementedError
+
+    def _spread(self, model: nn.Module, grid: Grid) -> nn.Module:
+        """Collective: share out a model that is cut for ``grid.tp`` over ``grid.dp``."""
+        raise NotImplementedError

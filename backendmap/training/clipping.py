@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from backendmap.layers.piece import Piece
 from backendmap.layers.storage import local
 from backendmap.runtime import session
 from backendmap.runtime.group import Group
@@ -29,9 +30,9 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     # Every rank lists every split, even one of which it holds no gradient: all must reduce.
     norms: dict[tuple[Group, ...], list[torch.Tensor]] = {(): [zero]}
     for weight in weights:
-        parts = norms.setdefault(weight.slot.piece().axes, [zero])
-        if weight.parameter.grad is not None:
-            parts.append(_norm(local(weight.parameter, weight.parameter.grad), order).to(device))
+        piece = weight.slot.piece()
+        parts = norms.setdefault(piece.axes, [zero])
+        parts += [_norm(part, order).to(device) for part in _counted(weight.parameter, piece)]
     totals = [_across(axes, torch.stack(parts), order) for axes, parts in norms.items()]
     total = torch.linalg.vector_norm(torch.stack(totals), order)
 
@@ -41,6 +42,19 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
             gradients.scale(weight.parameter, factor)
     double = any(weight.parameter.dtype == torch.float64 for weight in weights)
     return total if double else total.float()
+
+
+def _counted(parameter: torch.Tensor, piece: Piece) -> list[torch.Tensor]:
+    """Return this rank's gradient, without the boxes that another rank answers for."""
+    if parameter.grad is None:
+        return []
+    gradient = local(parameter, parameter.grad)
+    if not piece._copies:
+        return [gradient]
+    gradient = gradient.contiguous()
+    shift = gradient.storage_offset() - local(parameter, parameter).storage_offset()
+    views = (view for _, view in piece.parts)
+    return [gradient.as_strided(v.shape, v.stride(), v.storage_offset() + shift) for v in views]
 
 
 def _norm(gradient: torch.Tensor, order: float) -> torch.Tensor:

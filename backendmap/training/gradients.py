@@ -10,7 +10,7 @@ from torch import nn
 
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.layers import tree
+from backendmap.layers import cuts, tree
 from backendmap.layers.storage import Slot, local
 from backendmap.runtime import session
 from backendmap.runtime.group import Group
@@ -41,7 +41,18 @@ def prepare(model: nn.Module, runtimes: list[Runtime]) -> list[Weight]:
         copies |= runtime.prepare(model)
     everyone = session.everyone()
     slots = tree.untied(tree.parameters(model))
-    return [Weight(slot, slot.raw, copies.get(id(slot.raw), everyone)) for slot in slots]
+    return [Weight(s, s.raw, _copies(s, copies.get(id(s.raw)), everyone)) for s in slots]
+
+
+def _copies(
+    slot: Slot, stated: tuple[Group, ...] | None, everyone: tuple[Group, ...]
+) -> tuple[Group, ...]:
+    mark = cuts.mark_of(slot.layer)
+    if mark is None:
+        return everyone if stated is None else stated
+    # Along the tensor-parallel axis, the backward pass has left each gradient complete.
+    groups = (mark.grid.dp,) if stated is None else stated
+    return tuple(group for group in groups if group != mark.grid.tp and group.size > 1)
 
 
 def finish(model: nn.Module, runtimes: list[Runtime]) -> list[Weight]:

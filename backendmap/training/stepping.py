@@ -9,7 +9,7 @@ import torch
 from torch import nn, optim
 
 from backendmap.core import ownership
-from backendmap.layers import transfer, tree
+from backendmap.layers import cuts, transfer, tree
 from backendmap.layers.storage import Slot, local
 from backendmap.runtime import session
 from backendmap.runtime.agreement import agreement, fingerprint
@@ -51,7 +51,8 @@ def optimizer(
     Args:
         params: parameters or groups of this model, as torch takes them. The default is all.
         elementwise: vouch that an optimizer from outside torch treats each element alone, which
-            it must where a backend hands it flat stretches of the weights.
+            it must where a backend hands it flat stretches of the weights, and after
+            ``parallelize``.
     """
     runtimes = gradients.runtimes_of(model)
     cure = "Build the same model on every rank, and quantise the same values."
@@ -68,9 +69,12 @@ def optimizer(
         if not isinstance(made, optim.Optimizer):
             raise TypeError(f"Expected a torch.optim.Optimizer class, found {optimizer_class!r}.")
         held = _held(made, everything)
-        flat = [slot.path for slot, piece in pieces if piece.flat and id(piece.tensor) in held]
-        if flat and not elementwise:
-            _check_elementwise(made, runtimes, flat[0])
+        trained = [(slot, piece) for slot, piece in pieces if id(piece.tensor) in held]
+        flat = [slot.path for slot, piece in trained if piece.flat]
+        cut = [slot.path for slot, _ in trained if cuts.is_cut(slot.layer, slot.name)]
+        if (flat or cut) and not elementwise:
+            part = f"a flat stretch of {flat[0]}" if flat else f"a part of {cut[0]}"
+            _check_elementwise(made, runtimes, part)
         if flat and not all(group["params"] for group in made.param_groups):
             raise ValueError(
                 "A parameter group is empty. Each stored parameter is 1-D on this backend, so "
@@ -117,12 +121,12 @@ def _check_has_runtime(slot: Slot) -> None:
         )
 
 
-def _check_elementwise(made: optim.Optimizer, runtimes: list[Runtime], example: str) -> None:
+def _check_elementwise(made: optim.Optimizer, runtimes: list[Runtime], part: str) -> None:
     own = (cls for runtime in runtimes for cls in runtime.elementwise_optimizers)
     if not isinstance(made, (*_ELEMENTWISE, *own)):
         raise ValueError(
             f"{type(made).__name__} may depend on a weight's shape or norm, but each rank holds "
-            f"only a flat stretch of {example}. Use an optimizer such as AdamW, or pass "
+            f"only {part}. Use an optimizer such as AdamW, or pass "
             "elementwise=True if this one treats each element alone."
         )
 

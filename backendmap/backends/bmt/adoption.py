@@ -6,8 +6,6 @@ arguments and run a layer twice.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -18,7 +16,7 @@ from torch import nn
 from backendmap.backends.bmt import gathering, group
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
 from backendmap.backends.bmt.guards import Guarded
-from backendmap.layers import transfer, tree
+from backendmap.layers import cuts, transfer, tree, units
 from backendmap.runtime.group import copy_from_first
 
 PLAIN_CLASS = "_backendmap_plain_class"
@@ -57,7 +55,7 @@ def check(model: nn.Module) -> None:
             )
     for slot in tree.tensors(model):
         transfer.check_has_values(slot, slot.piece())
-        if slot.stored_piece() is not None:
+        if slot.kept_here()[1] is not None:
             continue
         ordinary = type(slot.raw) is nn.Parameter and slot.raw.layout == torch.strided
         if slot.is_parameter and not ordinary:
@@ -72,9 +70,13 @@ def check(model: nn.Module) -> None:
             )
 
 
-def distributed(parameter: torch.Tensor) -> nn.Parameter:
-    """Return this rank's stretch of a whole parameter, which must be the same on all ranks."""
-    split = bmt.DistributedParameter(parameter.detach().contiguous(), parameter.requires_grad)
+def distributed(parameter: torch.Tensor, *, cut: bool = False) -> nn.Parameter:
+    """Return this rank's stretch of a parameter, which must be the same on all ranks.
+
+    One that ``parallelize`` has cut is the same, and is split, only across the replicas.
+    """
+    values = parameter.detach().contiguous()
+    split = bmt.DistributedParameter(values, parameter.requires_grad, tp_mode=cut)
     gathering.watch(split)
     return split
 
@@ -90,9 +92,10 @@ def adopt(model: nn.Module, *, blocks: bool) -> nn.Module:
             continue
         if raw not in replacements:
             value = raw.detach().to(world.device, copy=True).requires_grad_(raw.requires_grad)
-            copy_from_first(value, world)
+            cut = cuts.is_cut(slot.layer, slot.name)
+            copy_from_first(value, group.named("tp_zero_comm") if cut else world)
             if slot.is_parameter and is_distributable(raw):
-                value = distributed(value)
+                value = distributed(value, cut=cut)
             elif slot.is_parameter:
                 value = nn.Parameter(value, raw.requires_grad)
             replacements[raw] = value
@@ -104,7 +107,7 @@ def adopt(model: nn.Module, *, blocks: bool) -> nn.Module:
     for layer in fresh:
         layer.__class__ = _adopted_class(type(layer))  # type: ignore[arg-type]
     if blocks:
-        for container, key in list(_layers_for_blocks(model)):
+        for container, key in list(units.repeated(model, _suits_a_block)):
             container._modules[key] = LayerBlock(container._modules[key])
         group.publish()
     return model
@@ -122,43 +125,9 @@ def _adopted_class(cls: type) -> type:
     return type(cls.__name__, bases, names)
 
 
-def _layers_for_blocks(model: nn.Module) -> Iterator[tuple[Any, str]]:
-    """Yield the outermost entries of ModuleLists that can be gathered as a unit."""
-    uses = _uses(model)
-    seen: set[nn.Module] = set()
-    pending = [model]
-    while pending:
-        module = pending.pop()
-        if module in seen or isinstance(module, bmt.Block):
-            continue
-        seen.add(module)
-        for key, child in module.named_children():
-            if isinstance(module, nn.ModuleList) and _is_self_contained(child, uses):
-                yield module, key
-            else:
-                pending.append(child)
-
-
-def _uses(model: nn.Module) -> Counter[int]:
-    """Count the names under which each module and parameter is reached."""
-    return Counter(
-        id(part)
-        for _, layer in tree.modules(model, aliases=True)
-        for part in (layer, *layer._parameters.values())
-        if part is not None
-    )
-
-
-def _is_self_contained(layer: nn.Module, uses: Counter[int]) -> bool:
-    # A bare layer in a list is often used through its weight, and gains nothing from a Block.
-    if not layer._modules or type(layer).forward is nn.Module.forward:
-        return False
-    parameters = [slot.raw for slot in tree.parameters(layer)]
-    own = _uses(layer)
-    return (
-        bool(parameters)
-        and all(isinstance(module, Adopted) for module in layer.modules())
-        and not any(isinstance(module, bmt.Block) for module in layer.modules())
-        and all(isinstance(p, bmt.DistributedParameter) and not p._in_block for p in parameters)
-        and all(own[id(part)] == uses[id(part)] for part in (layer, *parameters))
-    )
+def _suits_a_block(layer: nn.Module) -> bool:
+    raws = (slot.raw for slot in tree.parameters(layer))
+    return all(
+        isinstance(module, Adopted) and not isinstance(module, bmt.Block)
+        for module in layer.modules()
+    ) and all(isinstance(raw, bmt.DistributedParameter) and not raw._in_block for raw in raws)

@@ -10,7 +10,7 @@ from torch import nn
 
 from backendmap.backends.bmt import accumulation, gathering, group
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
-from backendmap.layers import tree
+from backendmap.layers import cuts, tree
 from backendmap.runtime.group import Group
 
 
@@ -38,7 +38,7 @@ def prepare(model: nn.Module) -> dict[int, tuple[Group, ...]]:
         losses = bmt.nccl.commCount(raw._zero_comm)
         copies[id(raw)] = ()
         if raw._tp_mode and raw._tp_split_dim < 0:
-            # A row-parallel bias. BMTrain lets its copies drift apart.
+            # Such as a row-parallel bias. BMTrain lets its copies drift apart.
             copies[id(raw)] = (group.named("tp_comm"),)
         elif raw._tp_mode:
             losses *= sliced_losses
@@ -56,6 +56,7 @@ def _sliced_losses(model: nn.Module) -> int:
         name: _style(layer)
         for name, layer in tree.modules(model)
         if any(getattr(p, "_tp_mode", False) for p in layer._parameters.values())
+        and not cuts.mark_of(layer)
     }
     found = set(styles.values())
     if None in found or len(found) > 1:

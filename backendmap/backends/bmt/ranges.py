@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import gc
+import weakref
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import bmtrain as bmt
@@ -10,10 +13,13 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backendmap.backends.bmt.block import BLOCK
+from backendmap.layers import cuts, tree
 from backendmap.layout.boxes import ShardMetadata, flat_range_boxes
 
-# For each parameter in a Block: where it starts in the Block's buffer, and a rank's share of that.
-_places: Any = WeakIdKeyDictionary()
+# In a Block's buffer, each parameter starts at a multiple of this many bytes.
+_ALIGNMENT = 512
+
+_blocks: Any = WeakIdKeyDictionary()
 
 
 def is_sliced(tensor: Any) -> bool:
@@ -21,10 +27,11 @@ def is_sliced(tensor: Any) -> bool:
     return tensor._tp_mode and tensor._tp_split_dim >= 0
 
 
-def boxes(tensor: Any, rank: int, start: int, stop: int) -> list[ShardMetadata]:
+def boxes(
+    tensor: Any, sliced: Sequence[int], rank: int, start: int, stop: int
+) -> list[ShardMetadata]:
     """Return the boxes of the whole tensor that a range of one rank's slice holds."""
-    sliced = tuple(tensor._original_shape)
-    found = flat_range_boxes(sliced, start, stop)
+    found = flat_range_boxes(tuple(sliced), start, stop)
     if not is_sliced(tensor):
         return found
     dim = tensor._tp_split_dim
@@ -37,37 +44,47 @@ def boxes(tensor: Any, rank: int, start: int, stop: int) -> list[ShardMetadata]:
     ]
 
 
-def boxes_by_rank(layer: nn.Module, tensor: Any) -> dict[int, list[ShardMetadata]]:
-    elements = tensor._original_shape.numel()
-    if tensor._in_block:
-        offset, share = _place_in_block(layer, tensor)
-    else:
-        offset, share = 0, -(-elements // bmt.nccl.commCount(tensor._zero_comm))
+def boxes_by_rank(layer: nn.Module, name: str, tensor: Any) -> dict[int, list[ShardMetadata]]:
+    slices = bmt.config["tp_size"] if tensor._tp_mode else 1
     found = {}
-    for rank in range(bmt.config["world_size"]):
-        position = rank // bmt.config["tp_size"] if tensor._tp_mode else rank
-        start = position * share - offset
-        found[rank] = boxes(tensor, rank, max(start, 0), min(start + share, elements))
+    for first in range(slices):
+        shape = cuts.shape_on(layer, name, tensor._original_shape, first)
+        elements = prod(shape)
+        offset, total = _place_in_block(layer, tensor, first) if tensor._in_block else (0, elements)
+        share = -(-total // bmt.nccl.commCount(tensor._zero_comm))
+        for position, rank in enumerate(range(first, bmt.config["world_size"], slices)):
+            start = position * share - offset
+            found[rank] = boxes(tensor, shape, rank, max(start, 0), min(start + share, elements))
     return found
 
 
-def _place_in_block(layer: nn.Module, tensor: Any) -> tuple[int, int]:
-    if tensor not in _places and BLOCK in vars(layer):
-        _index(vars(layer)[BLOCK])
-    if tensor not in _places:
+def _place_in_block(layer: nn.Module, tensor: Any, rank: int) -> tuple[int, int]:
+    """Return where the parameter starts in its Block's buffer on a rank, and that one's length."""
+    block = _block_of(layer, tensor)
+    slots = {id(slot.raw): slot for slot in tree.parameters(block)}
+    own = next(info for info in block._param_info if info["parameter"] is tensor)
+    offset = total = 0
+    for info in block._param_info:
+        if info["kw_name"] == own["kw_name"]:
+            slot = slots[id(info["parameter"])]
+            offset = total if info is own else offset
+            total += prod(cuts.shape_on(slot.layer, slot.name, info["shape"], rank))
+            total += -total % (_ALIGNMENT // tensor.element_size())
+    return offset, total
+
+
+def _block_of(layer: nn.Module, tensor: Any) -> Any:
+    if BLOCK in vars(layer):
+        return vars(layer)[BLOCK]
+    if tensor not in _blocks or _blocks[tensor]() is None:
         # A layer in one of BMTrain's own Blocks has no link to it, and BMTrain keeps no list.
         for candidate in gc.get_objects():
             if issubclass(type(candidate), bmt.Block):
-                _index(candidate)
-    if tensor not in _places:
+                for info in vars(candidate).get("_param_info", ()):
+                    _blocks[info["parameter"]] = weakref.ref(candidate)
+    if tensor not in _blocks or _blocks[tensor]() is None:
         raise RuntimeError(
             "The Block that held this parameter is gone, or gc.freeze() hides it. "
             "Keep the model, and ask for the layout before freezing."
         )
-    return _places[tensor]
-
-
-def _index(block: Any) -> None:
-    for info in vars(block).get("_param_info", ()):
-        share = block._storage_info[info["kw_name"]]["partition_size"]
-        _places[info["parameter"]] = info["offset"], share
+    return _blocks[tensor]()

@@ -16,9 +16,10 @@ import numpy
 import torch
 from torch import nn
 
-from backendmap.backends.bmt import adoption, cpu, gradients, group, release
+from backendmap.backends.bmt import adoption, cpu, gradients, group, release, topology
 from backendmap.plugin import Group, Runtime
 from backendmap.runtime import session
+from backendmap.runtime.grid import Grid
 
 
 class BMTrainRuntime(Runtime):
@@ -78,6 +79,16 @@ class BMTrainRuntime(Runtime):
 
     def finish_step(self, model: nn.Module) -> None:
         gradients.finish_step(model)
+
+    def _check_grid(self, tp: int) -> None:
+        topology.check(tp)
+
+    def _grid(self, tp: int) -> Grid:
+        return Grid(self.backend, *topology.groups(tp))
+
+    def _spread(self, model: nn.Module, grid: Grid) -> nn.Module:
+        # BMTrain holds no weight without values. convert() takes the model on once it has them.
+        return model if any(p.is_meta for p in model.parameters()) else self.adopt(model)
 
 
 @contextmanager

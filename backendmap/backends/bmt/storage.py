@@ -41,7 +41,7 @@ class BMTrainStorage(Storage):
         if gathered:
             elements = elements[start:stop]
 
-        boxes = ranges.boxes(tensor, bmt.config["rank"], start, stop)
+        boxes = ranges.boxes(tensor, tensor._original_shape, bmt.config["rank"], start, stop)
         axes = [group.Communicator(tensor._zero_comm, group.device())]
         if ranges.is_sliced(tensor):
             axes.append(group.named("tp_comm"))
@@ -54,7 +54,7 @@ class BMTrainStorage(Storage):
             locked="its Block is running on a gathered copy. Write between passes."
             if gathered
             else None,
-            boxes=partial(ranges.boxes_by_rank, layer, tensor),
+            boxes=partial(ranges.boxes_by_rank, layer, name, tensor),
         )
 
     def written(self, layer: nn.Module, name: str, whole: Any) -> None:

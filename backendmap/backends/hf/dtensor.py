@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from itertools import product
 from math import prod
 from typing import Any
@@ -16,6 +16,7 @@ from backendmap.layers.piece import Piece
 from backendmap.layout.boxes import ShardMetadata, runs, slices
 from backendmap.runtime.group import Group, TorchGroup
 
+Shape = tuple[int, ...]
 Stretch = tuple[int, int, int]
 
 
@@ -26,7 +27,8 @@ def axis(mesh: DeviceMesh, dim: int | str) -> Group:
     return TorchGroup(mesh.get_group(dim), device)
 
 
-def piece(name: str, tensor: DTensor) -> Piece:
+def piece(name: str, tensor: DTensor, shape_on: Callable[[int], Shape]) -> Piece:
+    """``shape_on`` gives the DTensor's shape on a rank, which tensor parallelism may vary."""
     mesh, shape = tensor.device_mesh, tuple(tensor.shape)
     coordinate = mesh.get_coordinate()
     if coordinate is None:
@@ -39,7 +41,7 @@ def piece(name: str, tensor: DTensor) -> Piece:
             )
 
     local = tensor._local_tensor.detach()
-    stretches = _stretches(tensor, tuple(coordinate), {})
+    stretches = _stretches(tensor, shape, tuple(coordinate), {})
     expected = tuple(sum(length for _, _, length in along) for along in stretches)
     if tuple(local.shape) != expected and (local.numel() or all(expected)):
         raise ValueError(
@@ -48,11 +50,14 @@ def piece(name: str, tensor: DTensor) -> Piece:
         )
     parts = [(box, local[slices(held, box.shard_sizes)]) for held, box in _boxes(stretches)]
     axes = [axis(mesh, dim) for dim, p in enumerate(tensor.placements) if not p.is_replicate()]
-    return Piece(tensor, shape, parts, tuple(axes), boxes=partial(_boxes_by_rank, tensor))
+    return Piece(tensor, shape, parts, tuple(axes), boxes=partial(_boxes_by_rank, tensor, shape_on))
 
 
 def _stretches(
-    tensor: DTensor, coordinate: tuple[int, ...], splits: dict[tuple[int, ...], list[torch.Tensor]]
+    tensor: DTensor,
+    shape: Shape,
+    coordinate: tuple[int, ...],
+    splits: dict[tuple[int, ...], list[torch.Tensor]],
 ) -> list[list[Stretch]]:
     """Return, for each dimension, the stretches of it that the rank at ``coordinate`` holds.
 
@@ -69,12 +74,12 @@ def _stretches(
         outer = coordinate[:mesh_dim]
         if outer not in splits:
             if dim not in indices:
-                indices[dim] = torch.arange(tensor.shape[dim], device="cpu").view(along)
+                indices[dim] = torch.arange(shape[dim], device="cpu").view(along)
             splits[outer], _ = placement._split_tensor(indices[dim], count, with_padding=False)
         indices[dim] = splits[outer][coordinate[mesh_dim]]
     return [
         runs(indices[dim].flatten().tolist()) if dim in indices else [(0, 0, size)]
-        for dim, size in enumerate(tensor.shape)
+        for dim, size in enumerate(shape)
     ]
 
 
@@ -85,16 +90,26 @@ def _boxes(stretches: list[list[Stretch]]) -> Iterator[tuple[tuple[int, ...], Sh
         yield held, ShardMetadata(offsets, sizes)
 
 
-def _boxes_by_rank(tensor: DTensor) -> dict[int, list[ShardMetadata]]:
+def _boxes_by_rank(
+    tensor: DTensor, shape_on: Callable[[int], Shape]
+) -> dict[int, list[ShardMetadata]]:
     mesh = tensor.device_mesh
-    splits: dict[tuple[int, ...], list[torch.Tensor]] = {}
-    held = [
-        [box for _, box in _boxes(_stretches(tensor, coordinate, splits))]
-        for coordinate in product(*map(range, mesh.shape))
-    ]
-    # A mesh that was sliced from a larger one has twins on the other ranks, with the same boxes.
-    twins = mesh._layout.remap_to_tensor(mesh._rank_map).reshape(-1, len(held)).tolist()
-    return {rank: boxes for ranks in twins for rank, boxes in zip(ranks, held, strict=True)}
+
+    @cache
+    def held(shape: Shape) -> list[list[ShardMetadata]]:
+        splits: dict[tuple[int, ...], list[torch.Tensor]] = {}
+        return [
+            [box for _, box in _boxes(_stretches(tensor, shape, coordinate, splits))]
+            for coordinate in product(*map(range, mesh.shape))
+        ]
+
+    # A mesh that was sliced from a larger one has twins on the other ranks.
+    twins = mesh._layout.remap_to_tensor(mesh._rank_map).reshape(-1, mesh.size()).tolist()
+    return {
+        rank: boxes
+        for ranks in twins
+        for rank, boxes in zip(ranks, held(shape_on(ranks[0])), strict=True)
+    }
 
 
 def copies(name: str, tensor: DTensor, world_size: int, *, managed: bool) -> tuple[Group, ...]:

@@ -7,9 +7,21 @@ from typing import Any
 
 from torch import nn
 
+from backendmap.layers import units
+
 # Weak on both sides, because a parameter group refers to its layers.
 _groups: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[weakref.ref[Any], int]]]
 _groups = weakref.WeakKeyDictionary()
+
+
+def shard(model: nn.Module, mesh: Any) -> None:
+    """Apply ``fully_shard`` to each repeated layer, and to the rest."""
+    from torch.distributed.fsdp import fully_shard
+
+    # FSDP2 refuses scalars. They stay whole, and optimizer() averages their gradients.
+    scalars = {parameter for parameter in model.parameters() if not parameter.dim()}
+    for layer in [*(held._modules[key] for held, key in units.repeated(model)), model]:
+        fully_shard(layer, mesh=mesh, ignored_params=scalars)  # type: ignore[arg-type]
 
 
 def manages(layer: nn.Module) -> bool:

@@ -10,9 +10,12 @@ from backendmap.backends.hf import fsdp
 from backendmap.backends.hf.storage import is_dtensor
 from backendmap.core.paths import is_a
 from backendmap.layers import tree
+from backendmap.layout.mesh import Mesh
 from backendmap.plugin import Group, Runtime, hooks
 from backendmap.plugin.runtime import refuse
 from backendmap.runtime import session
+from backendmap.runtime.grid import Grid
+from backendmap.runtime.meshes import torch_mesh
 
 
 class PlainRuntime(Runtime):
@@ -57,6 +60,21 @@ class PlainRuntime(Runtime):
                     copies |= dict.fromkeys(_averaged_by(wrapper, world_size), ())
         return copies
 
+    def _check_grid(self, tp: int) -> None:
+        pass
+
+    def _grid(self, tp: int) -> Grid:
+        from backendmap.backends.hf import dtensor
+
+        mesh = _mesh(tp)
+        return Grid(self.backend, dtensor.axis(mesh, "tp"), dtensor.axis(mesh, "dp"))
+
+    def _spread(self, model: nn.Module, grid: Grid) -> nn.Module:
+        model = self.adopt(model)
+        if grid.dp.size > 1:
+            fsdp.shard(model, _mesh(grid.tp.size)["dp"])
+        return model
+
     def finish_backward(self, model: nn.Module) -> None:
         for parameter in model.parameters():
             gradient = parameter.grad
@@ -67,6 +85,11 @@ class PlainRuntime(Runtime):
                 and gradient.placements != parameter.placements
             ):
                 parameter.grad = gradient.redistribute(placements=parameter.placements)
+
+
+def _mesh(tp: int) -> Any:
+    ranks = session.world_size()
+    return torch_mesh(Mesh((ranks // tp, tp), range(ranks), ("dp", "tp")))
 
 
 def _averaged_by(wrapper: nn.parallel.DistributedDataParallel, world_size: int) -> list[int]:

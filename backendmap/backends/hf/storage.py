@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, TypeGuard
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from backendmap.backends.hf import fsdp, strangers
 from backendmap.core.paths import is_a
+from backendmap.layers import cuts
 from backendmap.plugin import Piece, Storage
 
 if TYPE_CHECKING:
@@ -59,7 +61,7 @@ class PlainStorage(Storage):
             return None
         from backendmap.backends.hf import dtensor
 
-        return dtensor.piece(name, tensor)
+        return dtensor.piece(name, tensor, partial(cuts.shape_on, layer, name, tensor.shape))
 
     def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
         if name in layer._parameters:

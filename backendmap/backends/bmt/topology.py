@@ -1,0 +1,47 @@
+"""BMTrain's tensor-parallel groups, formed late if it was started without them."""
+
+from __future__ import annotations
+
+import sys
+
+import bmtrain as bmt
+import torch
+from bmtrain import nccl
+
+from backendmap.backends.bmt import group
+
+
+def check(tp: int) -> None:
+    group.require_started()
+    if bmt.config["pipe_enabled"] or bmt.config["tp_size"] not in (1, tp):
+        raise ValueError(
+            f"BMTrain runs with tp_size={bmt.config['tp_size']} and pipe_size="
+            f"{bmt.config['pipe_size']}, and has one layout for the whole process. "
+            f'For tp={tp}, start it with init("bmt", tp_size={tp}).'
+        )
+
+
+def groups(tp: int) -> tuple[group.Communicator, group.Communicator]:
+    """Collective: return this rank's tensor-parallel group, and that of its replicas."""
+    config = bmt.config
+    if "tp_comm" not in config or config["tp_size"] != tp:
+        ranks, rank = config["world_size"], config["rank"]
+        first = rank - rank % tp
+        config["tp_comm"] = _communicator(range(first, first + tp))
+        config["tp_zero_comm"] = _communicator(range(rank % tp, ranks, tp))
+        config["tp_size"] = tp
+        config["topology"] = sys.modules["bmtrain.init"].topology(config)
+        config["tp_zero_rank"], config["tp_rank"] = divmod(rank, tp)
+    return group.named("tp_comm"), group.named("tp_zero_comm")
+
+
+def _communicator(members: range) -> object:
+    """Collective over all ranks, each of which names its own group."""
+    world = group.named("comm")
+    # Every rank offers an id, and a group takes that of its first member.
+    offered = list(nccl.getUniqueId())
+    ids = torch.zeros(world.size, len(offered), dtype=torch.uint8, device=world.device)
+    ids[world.rank] = torch.tensor(offered, dtype=torch.uint8)
+    world.all_reduce(ids)
+    chosen = bytes(ids[members[0]].tolist())
+    return nccl.commInitRank(chosen, len(members), members.index(world.rank))

@@ -1,0 +1,82 @@
+"""Plain copies of a model's modules, around other tensors than its own."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map
+
+from backendmap.core import ownership
+from backendmap.layers import tree
+from backendmap.layers.storage import Slot
+
+_ATOMS = (bool, int, float, str, type(None))
+
+
+def plain_copy(
+    model: nn.Module,
+    for_slot: Callable[[Slot], torch.Tensor],
+    for_loose: Callable[[torch.Tensor], torch.Tensor],
+) -> nn.Module:
+    """Return a copy without wrappers or backend. Ties are kept. Never communicates.
+
+    Args:
+        for_slot: gives what stands for a parameter or buffer.
+        for_loose: does so for a tensor that a module keeps as an ordinary attribute.
+    """
+    chains = [chain for _, chain in tree.nodes(model)]
+    memo: dict[int, Any] = {id(s.raw): for_slot(s) for s in tree.untied(tree.tensors(model))}
+    for chain in chains:
+        for value in vars(chain[-1]).values():
+            if isinstance(value, torch.Tensor) and id(value) not in memo:
+                memo[id(value)] = for_loose(value)
+    twins = _twins(chains, memo)
+    for backend in tree.owners(model):
+        for twin in twins:
+            ownership.part(backend, "runtime").release(twin)
+    return twins[0]
+
+
+def again(plain: nn.Module, tensors: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
+    """Return a copy of what ``plain_copy`` made, several times as quickly."""
+    memo: dict[int, Any] = {}
+    modules = list(plain.modules())
+    for module in modules:
+        for table in (module._parameters, module._buffers, vars(module)):
+            for value in table.values():
+                if isinstance(value, torch.Tensor) and id(value) not in memo:
+                    memo[id(value)] = tensors(value)
+    return _twins([[module] for module in modules], memo)[0]
+
+
+def _twins(chains: list[list[nn.Module]], memo: dict[int, Any]) -> list[nn.Module]:
+    twins = [object.__new__(type(chain[-1])) for chain in chains]
+    for chain, twin in zip(chains, twins, strict=True):
+        memo.update(dict.fromkeys(map(id, chain), twin))
+    for chain, twin in zip(chains, twins, strict=True):
+        vars(twin).update({name: _copied(v, memo) for name, v in vars(chain[-1]).items()})
+        vars(twin).pop("_compiled_call_impl", None)
+    return twins
+
+
+def _copied(value: Any, memo: dict[int, Any]) -> Any:
+    if type(value) in _ATOMS:
+        return value
+    if type(value) in (dict, OrderedDict, set) and not value:
+        return type(value)()
+    try:
+        return copy.deepcopy(value, memo)
+    except Exception:  # A lock or an open file, which the copy may share.
+        memo[id(value)] = value
+        return value
+
+
+def of_objects(value: Any) -> Any:
+    """Return a nest of inputs in which all but the tensors is a copy."""
+    memo: dict[int, Any] = {}
+    return tree_map(lambda v: v if isinstance(v, torch.Tensor) else _copied(v, memo), value)

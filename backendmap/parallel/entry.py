@@ -1,0 +1,169 @@
+"""``parallelize`` and ``infer_plan``."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from backendmap.core import discovery, ownership
+from backendmap.core.discovery import PLAIN
+from backendmap.core.paths import is_a
+from backendmap.layers import cuts, tree
+from backendmap.layers.conversion import convert
+from backendmap.parallel import lockstep, patterns
+from backendmap.parallel.metadata import TransformerMetadata
+from backendmap.parallel.resolving import Resolved, resolve
+from backendmap.parallel.tensor import applying
+from backendmap.parallel.tensor.scheme import Scheme
+from backendmap.runtime import session
+from backendmap.runtime.agreement import agreement
+from backendmap.runtime.group import copy_from_first
+from backendmap.runtime.interface import Runtime
+
+Plan = TransformerMetadata | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def infer_plan(
+    model: nn.Module, example_inputs: Mapping[str, Any] | None = None
+) -> TransformerMetadata:
+    """Derive a tensor-parallel plan from the model's dataflow, for any number of ranks.
+
+    What cannot be proven stays whole, with its reason in ``replicated``. The model's weights are
+    not read, so it may be on the meta device. Never communicates.
+
+    Args:
+        example_inputs: small keyword inputs, of several tokens. Without them, some are guessed.
+    """
+    check_not_parallelized(model)
+    return resolve(model, None, example_inputs, None).plan()
+
+
+def parallelize(
+    model: nn.Module,
+    tp: int = 1,
+    cp: int = 1,
+    dp: int = 1,
+    plan: Plan = None,
+    example_inputs: Mapping[str, Any] | None = None,
+    *,
+    check_inputs: bool = True,
+) -> nn.Module:
+    """Collective: split a model over all ranks, in place, and return it.
+
+    Ranks ``0`` to ``tp - 1`` form the first of ``dp`` replicas, and compute one batch together.
+    The weights are rank 0's. Make the optimizer afterwards. If this raises, nothing has changed.
+
+    Args:
+        cp: context parallelism, which must be 1 for now.
+        plan: the default is the class's registered one, or else an inferred one.
+        example_inputs: what the plan is derived from or proven on; see ``infer_plan``.
+        check_inputs: whether each call makes sure that the ranks of a replica have one input.
+    """
+    cure = "Pass the same model, sizes and plan on every rank."
+    with agreement(session.everyone(), "parallelize()", cure) as intent:
+        check_not_parallelized(model)
+        _check_sizes(tp, cp, dp)
+        runtime = _runtime_for(model, tp)
+        resolved = resolve(model, plan, example_inputs, tp) if tp > 1 else None
+        intent.detail = (
+            (tp, dp, check_inputs),
+            [(s.path, s.piece().shape, s.raw.dtype, s.raw.is_meta) for s in tree.tensors(model)],
+            [slot.raw.requires_grad for slot in tree.parameters(model)],
+            resolved and resolved.plan().tp_plan,
+        )
+        if resolved is not None:
+            _warn_if_little(resolved)
+    if tp * dp == 1:
+        return model
+
+    if tree.owners(model):
+        model = convert(model, to=PLAIN)
+    grid = runtime._grid(tp)
+    for slot in tree.untied(tree.tensors(model)):
+        for world in () if slot.raw.is_meta else session.everyone():
+            copy_from_first(slot.raw, world)
+    for _, module in tree.modules(model):
+        cuts.mark(module, grid)
+    if resolved is not None:
+        applying.apply(model, resolved.scheme, resolved.inventory, grid)
+        check_inputs = check_inputs and not _takes_parts(resolved.scheme)
+        lockstep.install(tree.unwrap(model), grid, check_inputs=check_inputs)
+    return runtime._spread(model, grid)
+
+
+def check_not_parallelized(model: nn.Module) -> None:
+    for name, module in tree.modules(model):
+        if cuts.mark_of(module):
+            raise ValueError(
+                f"{name or 'The model'} is already parallelized. Use it as it is, or undo that "
+                'with convert(model, to="hf") first.'
+            )
+
+
+def checked_count(name: str, value: object) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"Expected {name} as a whole number, 1 or more, found {value!r}.")
+    return value
+
+
+def _check_sizes(tp: int, cp: int, dp: int) -> None:
+    for name, value in (("tp", tp), ("cp", cp), ("dp", dp)):
+        checked_count(name, value)
+    if cp != 1:
+        raise NotImplementedError("Context parallelism is not implemented. Pass cp=1.")
+    ranks = session.world_size()
+    if tp * dp != ranks:
+        cure = f"Pass dp={ranks // tp}." if ranks % tp == 0 else "Start that many."
+        if ranks == 1:
+            cure = "Start them with launch(), or torchrun and init(); verify() needs only one."
+        raise ValueError(f"tp={tp} and dp={dp} need {tp * dp} ranks, and there are {ranks}. {cure}")
+
+
+def _runtime_for(model: nn.Module, tp: int) -> Runtime:
+    """Return the runtime whose groups the model is split over, or raise if there is none."""
+    owners = tree.owners(model)
+    started = discovery.started or PLAIN
+    # Frameworks that run on torch.distributed leave a plain model to it.
+    own_world = type(session.runtime_of(started))._grid is not Runtime._grid
+    for name in owners or [started if own_world else PLAIN]:
+        runtime: Runtime = ownership.part(name, "runtime")
+        if runtime is None:
+            raise NotImplementedError(
+                f"parallelize() cannot split a model on backend {name!r}, which has no runtime. "
+                "Load full_state_dict(model) into a plain model, and split that."
+            )
+        runtime._check_grid(tp)
+    for name, chain in tree.nodes(model):
+        slots = tree.own_tensors(name, chain[-1])
+        sharded = any(keeper == PLAIN and piece for keeper, piece in (s.kept() for s in slots))
+        if sharded or any(is_a(w, "torch.nn.parallel.DistributedDataParallel") for w in chain):
+            raise NotImplementedError(
+                f"{name or 'The model'} is already spread over ranks by DDP, FSDP2 or DTensor. "
+                "Call parallelize() on the plain model, with dp= for data parallelism."
+            )
+        for owner in owners:
+            session.runtime_of(owner).check_release(name, chain[-1])
+    return runtime
+
+
+def _takes_parts(scheme: Scheme) -> bool:
+    """Whether the plan has only row layers, to which each rank may bring its own features."""
+    return not scheme.blocks and set(scheme.alone.values()) == {"row"}
+
+
+def _warn_if_little(resolved: Resolved) -> None:
+    scheme = resolved.scheme
+    reasons = {n: why for n, why in scheme.whole.items() if "too few" in why or not scheme.blocks}
+    if "the plan leaves it out" in reasons.values() and scheme.alone:
+        reasons = {name: why for name, why in reasons.items() if "too few" in why}
+    linears = [name for name in reasons if not resolved.inventory.is_a(name, "embedding")]
+    if linears and session.rank() == 0:
+        warnings.warn(
+            f"{len(linears)} linears stay whole on every rank, such as "
+            f"{patterns.shown(linears[0])}: {reasons[linears[0]]}.",
+            stacklevel=3,
+        )

@@ -1,0 +1,101 @@
+"""What the models of transformers have in common. Nothing here imports it, or names a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.core.paths import is_a
+from backendmap.parallel import calls
+
+BATCH, LENGTH = 2, 7
+
+
+def is_model(model: nn.Module) -> bool:
+    return is_a(model, "transformers.modeling_utils.PreTrainedModel")
+
+
+def own_plan(model: nn.Module) -> dict[str, Any]:
+    """Return the plan that the model ships, under its own names and those of its base model."""
+    if not is_model(model):
+        return {}
+    of_base = getattr(model.config, "base_model_tp_plan", None)
+    return {**(of_base or {}), **(getattr(model, "_tp_plan", None) or {})}
+
+
+def base_prefix(model: nn.Module) -> str:
+    return str(model.base_model_prefix) if is_model(model) else ""
+
+
+def make_portable(copy: nn.Module) -> None:
+    """Have a copy of a model use the kernels that run anywhere, and run each layer once."""
+    for module in copy.modules():
+        state = vars(module)
+        if state.get("gradient_checkpointing") is True:
+            state["gradient_checkpointing"] = False
+        config = state.get("config")
+        if is_a(config, "transformers.configuration_utils.PreTrainedConfig"):
+            settings = vars(config)
+            if settings.get("_attn_implementation_internal") not in (None, "eager", "sdpa"):
+                settings["_attn_implementation_internal"] = "eager"
+            if settings.get("_experts_implementation_internal"):
+                settings["_experts_implementation_internal"] = "eager"
+
+
+def example(model: Any) -> dict[str, Any] | None:
+    """Return small inputs for the model's main job, if its config says enough."""
+    config, main = model.config, model.main_input_name
+    takes = {parameter.name for parameter in calls.parameters(model)}
+    text = config.get_text_config(decoder=True)
+    words = getattr(text, "vocab_size", None) or 4
+    ids = 3 + torch.arange(BATCH * LENGTH).view(BATCH, LENGTH) % max(words - 3, 1)
+    inputs: dict[str, Any]
+    if main == "input_ids" and main in takes:
+        inputs = {main: ids}
+    elif main == "pixel_values":
+        vision = getattr(config, "vision_config", config)
+        size = getattr(vision, "image_size", 224)
+        sides = (size, size) if isinstance(size, int) else tuple(size)
+        inputs = {main: torch.randn(1, getattr(vision, "num_channels", 3), *sides)}
+    elif main == "input_features" and hasattr(config, "num_mel_bins"):
+        frames = 2 * getattr(config, "max_source_positions", 32)
+        inputs = {main: torch.randn(1, config.num_mel_bins, frames)}
+    elif main == "input_values":
+        inputs = {main: torch.randn(1, 8000)}
+    else:
+        return None
+    if config.is_encoder_decoder and "decoder_input_ids" in takes:
+        inputs["decoder_input_ids"] = ids[: len(inputs[main]), :5]
+    return inputs
+
+
+def wider(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the inputs with an optional one added, which may run further layers."""
+    ids = inputs.get("input_ids")
+    if not (is_model(model) and isinstance(ids, torch.Tensor) and ids.dim() == 2):
+        return
+    config = model.config
+    width = getattr(config, "cross_attention_hidden_size", None) or getattr(
+        config, "hidden_size", 1
+    )
+    encoded = torch.randn(len(ids), 5, width)
+    first = (torch.arange(ids.shape[1]) == 0).long().expand(ids.shape)
+    extras = {"encoder_hidden_states": encoded, "global_attention_mask": first}
+    extras |= {} if config.is_encoder_decoder else {"encoder_outputs": (encoded,)}  # type: ignore[dict-item]
+    for parameter in calls.parameters(model):
+        if parameter.name in extras and inputs.get(parameter.name) is None:
+            yield {**inputs, parameter.name: extras[parameter.name]}
+
+
+def refuse_attentions(model: nn.Module, kwargs: dict[str, Any]) -> None:
+    asked = kwargs.get("output_attentions")
+    if asked is None and (config := vars(model).get("config")) is not None:
+        asked = getattr(config, "output_attentions", None)
+    if asked:
+        raise NotImplementedError(
+            "output_attentions would give each rank the weights of its own heads alone. "
+            'Turn it off, or use convert(model, to="hf") first.'
+        )

@@ -1,0 +1,108 @@
+"""Carrying out a scheme on this rank. Nothing here communicates, and nothing is checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import nn
+
+from backendmap.layers import cuts, tree
+from backendmap.layers.cuts import Cut
+from backendmap.layers.storage import Slot
+from backendmap.parallel.tensor import forwards
+from backendmap.parallel.tensor.dealing import evenly, segments_of
+from backendmap.parallel.tensor.inventory import Inventory
+from backendmap.parallel.tensor.randomness import Fork
+from backendmap.parallel.tensor.region import Region
+from backendmap.parallel.tensor.scheme import Scheme
+from backendmap.runtime.grid import Grid
+
+Select = Callable[[torch.Tensor, int, Cut, int], torch.Tensor]
+
+
+def layer_cuts(scheme: Scheme, inventory: Inventory, ranks: int) -> dict[str, tuple[bool, Cut]]:
+    """Return for each split layer whether its input features are cut, and the cut."""
+    found = {}
+    for name, style in scheme.alone.items():
+        found[name] = style == "row", evenly(inventory.layers[name].shape[style == "row"], ranks)
+    for block in scheme.blocks:
+        deal = block.deal(ranks)
+        for name, shares in zip(block.columns, block.spec.columns.values(), strict=True):
+            found[name] = False, deal.cut(segments_of(shares, inventory.layers[name].shape[0]))
+        found[block.row] = True, deal.cut(segments_of("heads", block.width))
+    return found
+
+
+def tensor_cuts(scheme: Scheme, inventory: Inventory, ranks: int) -> Iterator[tuple[str, int, Cut]]:
+    """Yield the name of each tensor that is cut, with the dimension as it is stored."""
+    for name, (is_row, cut) in layer_cuts(scheme, inventory, ranks).items():
+        yield tree.join(name, "weight"), int(is_row != inventory.layers[name].transposed), cut
+        if not is_row and (bias := tree.join(name, "bias")) in inventory.shapes:
+            yield bias, 0, cut
+    for block in scheme.blocks:
+        for relative, (dim, shares) in block.spec.tensors.items():
+            name = block.path(relative)
+            yield name, dim, block.deal(ranks).cut(segments_of(shares, inventory.shapes[name][dim]))
+
+
+def _own_copy(whole: torch.Tensor, dim: int, cut: Cut, position: int) -> torch.Tensor:
+    return cut.select(whole, dim, position).clone(memory_format=torch.contiguous_format)
+
+
+def cut_tensors(
+    modules: Mapping[str, nn.Module],
+    scheme: Scheme,
+    inventory: Inventory,
+    grid: Grid,
+    select: Select = _own_copy,
+) -> None:
+    """Replace each split tensor with this rank's part, under every name that it has."""
+    done = set()
+    for name, dim, cut in tensor_cuts(scheme, inventory, grid.tp.size):
+        if name in done:
+            continue
+        done.update(inventory.ties[name])
+        paths = (path.rpartition(".") for path in inventory.ties[name])
+        slots = [Slot(name, modules[module], own) for module, _, own in paths]
+        whole = slots[0].raw
+        part = select(whole.detach(), dim, cut, grid.tp.rank)
+        if slots[0].is_parameter:
+            part = nn.Parameter(part, whole.requires_grad)
+        for slot in slots:
+            slot.replace(part)
+            cuts.mark(slot.layer, grid).cuts[slot.name] = dim, cut
+
+
+def apply(model: nn.Module, scheme: Scheme, inventory: Inventory, grid: Grid) -> None:
+    modules = dict(tree.modules(model))
+    with torch.inference_mode(False):
+        cut_tensors(modules, scheme, inventory, grid)
+    of_layers = layer_cuts(scheme, inventory, grid.tp.size)
+
+    def take_over(cls: type[forwards.Forward], name: str, *rest: object) -> None:
+        made = cls(
+            name, modules[name], of_layers[name][1], grid, inventory.layers[name].transposed, *rest
+        )  # type: ignore[arg-type]
+        cuts.override(modules[name], grid, "forward", made)
+
+    for name, style in scheme.alone.items():
+        take_over(_ALONE[style], name)
+        padding = vars(modules[name]).get("padding_idx")
+        if style == "embedding" and padding is not None:
+            (rows,) = of_layers[name][1].held[grid.tp.rank]
+            own = padding - rows.start if padding in rows else None
+            cuts.override(modules[name], grid, "padding_idx", own)
+    fork = Fork(grid.tp.rank)
+    for block in scheme.blocks:
+        region = Region(block, modules[block.owner], grid, fork)
+        for name in block.spec.columns:
+            take_over(forwards.Column, block.path(name), region, name in block.spec.inner)
+        take_over(forwards.Row, block.row, region)
+        for relative, segments in block.spec.gathered.items():
+            name, cut = block.path(relative), block.deal(grid.tp.size).cut(tuple(segments))
+            made = forwards.Gathered(name, modules[name], cut, grid)
+            cuts.override(modules[name], grid, "forward", made)
+
+
+_ALONE = {"embedding": forwards.Embedding, "head": forwards.Column, "row": forwards.Row}

@@ -1,0 +1,82 @@
+"""Dealing a block's heads out to the ranks. Any unit counts as a head, such as an MLP's feature."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from backendmap.layers.cuts import Cut
+
+Segments = tuple[tuple[int, str], ...]
+
+
+def segments_of(shares: str | Sequence[tuple[int, str]], size: int) -> Segments:
+    return ((size, shares),) if isinstance(shares, str) else tuple(shares)
+
+
+def _even(count: int, among: int) -> list[range]:
+    each, more = divmod(count, among)
+    starts = [each * position + min(position, more) for position in range(among + 1)]
+    return list(map(range, starts, starts[1:]))
+
+
+@dataclass(frozen=True)
+class Deal:
+    """``heads``, in ``kv_heads`` equal groups, on no more ``ranks`` than there are heads.
+
+    A rank gets whole groups, or a part of one. So it has as many heads for each of its KV heads,
+    which attention code takes for granted.
+    """
+
+    heads: int
+    kv_heads: int
+    ranks: int
+
+    @cached_property
+    def hands(self) -> list[dict[str, range]]:
+        each = self.heads // self.kv_heads
+        if self.ranks <= self.kv_heads:
+            groups = _even(self.kv_heads, self.ranks)
+            dealt = [(range(kv.start * each, kv.stop * each), kv) for kv in groups]
+        else:
+            dealt = [
+                (range(kv * each + own.start, kv * each + own.stop), range(kv, kv + 1))
+                for kv, sharing in enumerate(_even(self.ranks, self.kv_heads))
+                for own in _even(each, len(sharing))
+            ]
+        return [{"heads": heads, "kv_heads": kv, "shared": range(1)} for heads, kv in dealt]
+
+    def count(self, by: str) -> int:
+        return {"heads": self.heads, "kv_heads": self.kv_heads, "shared": 1}[by]
+
+    def cut(self, segments: Segments) -> Cut:
+        return _cut(self, segments)
+
+    def scaled(self, value: int, by: str, position: int) -> int:
+        """Return what a size that is proportional to ``by`` comes to at one position."""
+        hand = self.hands[position]
+        if by == "heads_per_kv_head":
+            return len(hand["heads"]) // len(hand["kv_heads"])
+        return value // self.count(by) * len(hand[by])
+
+    def samples(self) -> list[int]:
+        """Return the two ends, and a position for each other size of hand."""
+        sizes = [tuple(map(len, hand.values())) for hand in self.hands]
+        return sorted({self.ranks - 1, *map(sizes.index, set(sizes))})
+
+
+@lru_cache(maxsize=256)
+def _cut(deal: Deal, segments: Segments) -> Cut:
+    held: list[list[range]] = [[] for _ in deal.hands]
+    start = 0
+    for size, by in segments:
+        width = size // deal.count(by)
+        for own, hand in zip(held, deal.hands, strict=True):
+            own.append(range(start + hand[by].start * width, start + hand[by].stop * width))
+        start += size
+    return Cut(start, tuple(map(tuple, held)))
+
+
+def evenly(size: int, ranks: int) -> Cut:
+    return Deal(size, size, ranks).cut(((size, "heads"),))

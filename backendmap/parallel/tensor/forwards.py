@@ -1,0 +1,101 @@
+"""What takes the place of a split layer's ``forward``. Each computes on plain local tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from backendmap.layers.cuts import Cut
+from backendmap.parallel.tensor import edges
+from backendmap.parallel.tensor.region import Region
+from backendmap.runtime.grid import Grid
+
+
+@dataclass(eq=False)
+class Forward:
+    name: str
+    layer: Any
+    cut: Cut
+    grid: Grid
+    transposed: bool = False
+    region: Region | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # The one argument has another name in each class of layer.
+        return self.run(*args, *kwargs.values())
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Column(Forward):
+    """Gives this rank's features; outside a block, gathers all of them.
+
+    Attributes:
+        inner: whether the input comes from the block's other columns, and so has entered already.
+    """
+
+    inner: bool = False
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        group, cut = self.grid.tp, self.cut
+        weight, bias = self.layer.weight, getattr(self.layer, "bias", None)
+        if self.transposed:
+            weight = weight.T
+        if self.region is None:
+            part = functional.linear(edges.enter(x, group), weight, bias)
+            return edges.gather(part, cut, group)
+        self.region.open(x.device)
+        if cut.copied:
+            weight = edges.share_copies(weight, cut, 0, group)
+            bias = None if bias is None else edges.share_copies(bias, cut, 0, group)
+        return functional.linear(x if self.inner else self.region.enter(x), weight, bias)
+
+
+class Row(Forward):
+    """Takes this rank's features, or all of them, and gives the whole output."""
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        if self.region is not None:
+            self.region.close()
+        group = self.grid.tp
+        weight, bias = self.layer.weight, getattr(self.layer, "bias", None)
+        if self.transposed:
+            weight = weight.T
+        if x.shape[-1] != weight.shape[1]:
+            if x.shape[-1] != self.cut.size:
+                raise ValueError(
+                    f"{self.name}: expected this rank's {weight.shape[1]} features or all "
+                    f"{self.cut.size}, found {x.shape[-1]}. The model took a path that the plan "
+                    "was not made for; pass example_inputs that take it."
+                )
+            x = edges.take(x, self.cut, -1, group)
+        total = edges.reduce(functional.linear(x, weight), group)
+        return total if bias is None else total + bias.to(total.dtype)
+
+
+class Embedding(Forward):
+    """Looks up the ids whose rows this rank holds, and sums over the ranks."""
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        (rows,) = self.cut.held[self.grid.tp.rank]
+        ids = x - rows.start
+        # An id outside the vocabulary stays out of range, so that every rank raises.
+        foreign = ((ids < 0) & (x >= 0)) | ((x >= rows.stop) & (x < self.cut.size))
+        found = type(self.layer).forward(self.layer, ids.masked_fill_(foreign, 0))
+        return edges.reduce(found.masked_fill(foreign.unsqueeze(-1), 0), self.grid.tp)
+
+
+class Gathered(Forward):
+    """Runs a module that needs all features, such as a norm, whole on every rank."""
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        group = self.grid.tp
+        layer: nn.Module = self.layer
+        whole = type(layer).forward(layer, edges.gather(x, self.cut, group))
+        return edges.take(whole, self.cut, -1, group)

@@ -1,0 +1,143 @@
+"""One block while it runs: from the call of its first column layer to that of its row layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from backendmap.layers import cuts
+from backendmap.layers.cuts import Cut
+from backendmap.parallel import calls
+from backendmap.parallel.tensor import edges, sizes
+from backendmap.parallel.tensor.dealing import segments_of
+from backendmap.parallel.tensor.randomness import Fork
+from backendmap.parallel.tensor.reshapes import Reshapes
+from backendmap.parallel.tensor.scheme import Block
+from backendmap.runtime.grid import Grid
+
+_DROPOUT = nn.modules.dropout._DropoutNd
+
+
+class Region:
+    """Making one readies the block's module for this rank's heads. Its tensors are not cut here."""
+
+    def __init__(
+        self,
+        block: Block,
+        owner: nn.Module,
+        grid: Grid,
+        fork: Fork,
+        learn: Callable[[list[int]], int] | None = None,
+    ) -> None:
+        self.is_open = False
+        self._grid, self._fork, self._forked = grid, fork, False
+        self._entered: list[tuple[torch.Tensor, int, torch.Tensor]] = []
+        self._modes = [owner, *(m for m in owner.modules() if isinstance(m, _DROPOUT))]
+        spec, position = block.spec, grid.tp.rank
+        self._deal = deal = block.deal(grid.tp.size)
+
+        for path, scaling in spec.sizes.items():
+            sizes.scale(owner, path, scaling, deal, grid)
+        self._summed = [sizes.located(owner, path) for path in (*spec.shared, *spec.tensors)]
+        self._arguments = spec.arguments
+        self._names = calls.positional_names(owner) if spec.arguments else []
+        self._reshapes = None
+        if spec.reshapes or learn:
+            ratios = [(len(deal.hands[position][by]), deal.count(by)) for by in _COUNTS]
+            segmented = (s for s in spec.columns.values() if not isinstance(s, str))
+            fused = [(deal.cut(tuple(s)), [size for size, _ in s]) for s in segmented]
+            self._reshapes = Reshapes(spec.reshapes, ratios, fused, position, learn)
+
+        hooks = cuts.mark(owner, grid).hooks
+        if self._summed or self._arguments:
+            hooks.append(owner.register_forward_pre_hook(self._before, with_kwargs=True))
+        # A hook also keeps torch's encoder layer off its fused kernel, which reads the weights.
+        hooks.append(owner.register_forward_hook(self._after, always_call=True))
+
+    def open(self, device: torch.device) -> None:
+        if self.is_open:
+            return
+        self.is_open = True
+        self._forked = any(module.training for module in self._modes)
+        if self._forked:
+            self._fork.open(device)
+        if self._reshapes is not None:
+            self._reshapes.__enter__()
+
+    def close(self) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        self._entered.clear()
+        if self._reshapes is not None:
+            self._reshapes.__exit__(None, None, None)
+        if self._forked:
+            self._fork.close()
+
+    def enter(self, whole: torch.Tensor) -> torch.Tensor:
+        """Let a value in. Columns with one input share the one reduction of its gradient."""
+        if not (whole.requires_grad and torch.is_grad_enabled()):
+            return whole
+        for known, version, entered in self._entered:
+            if known is whole and version == whole._version:
+                return entered
+        entered = edges.enter(whole, self._grid.tp)
+        self._entered.append((whole, whole._version, entered))
+        return entered
+
+    def _before(self, owner: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.is_grad_enabled():
+            for module, (name,) in self._summed:
+                self._shadow(module, name)
+        if not self._arguments:
+            return None
+        names = [*self._names, *[""] * len(args)]
+        args = tuple(self._argument(*pair) for pair in zip(names, args, strict=False))
+        return args, {name: self._argument(name, value) for name, value in kwargs.items()}
+
+    def _after(self, *_: object) -> None:
+        self.close()
+        for module, (name,) in self._summed:
+            if name in module._parameters:
+                vars(module).pop(name, None)
+
+    def _shadow(self, module: nn.Module, name: str) -> None:
+        """Until the forward pass ends, have a parameter's name give it with its gradient summed.
+
+        A hook on the parameter would be lost where a backend swaps that for a gathered one.
+        """
+        if name in module._parameters:
+            vars(module).pop(name, None)
+            weight, cut = getattr(module, name), cuts.mark(module, self._grid).cuts.get(name)
+            if cut is None:
+                vars(module)[name] = edges.enter(weight, self._grid.tp)
+            else:
+                vars(module)[name] = edges.share_copies(weight, cut[1], cut[0], self._grid.tp)
+
+    def _argument(self, name: str, value: Any) -> Any:
+        if name not in self._arguments:
+            return value
+        dim, by = self._arguments[name]
+        return tree_map_only(torch.Tensor, lambda tensor: self._taken(tensor, dim, by), value)
+
+    def _taken(self, tensor: torch.Tensor, dim: int, by: str) -> torch.Tensor:
+        group = self._grid.tp
+        if by == "batch_and_heads":
+            apart = tensor.unflatten(dim, (-1, self._deal.heads))
+            return edges.take(apart, self._cut("heads"), dim + 1, group).flatten(dim, dim + 1)
+        if by == "shared" or tensor.dim() <= dim:
+            return edges.enter(tensor, group)
+        if tensor.shape[dim] == self._deal.count(by):
+            return edges.take(tensor, self._cut(by), dim, group)
+        # An earlier block has passed on its own heads of it.
+        return tensor
+
+    def _cut(self, by: str) -> Cut:
+        return self._deal.cut(segments_of(by, self._deal.count(by)))
+
+
+_COUNTS = ("heads", "kv_heads")

@@ -1,0 +1,86 @@
+"""A plan as it falls on one model: its blocks, and the layers that are split alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from backendmap.layers.tree import join
+from backendmap.parallel import patterns
+from backendmap.parallel.tensor.dealing import Deal
+from backendmap.parallel.tensor.inventory import Inventory
+from backendmap.parallel.tensor.styles import Row
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Column layers, the row layer that they feed, and all that lies between.
+
+    Attributes:
+        row: the row layer's name.
+        width: its input features.
+    """
+
+    row: str
+    width: int
+    spec: Row
+
+    @property
+    def owner(self) -> str:
+        """The module in whose forward pass all of it runs."""
+        return patterns.parent(self.row, self.spec.up)
+
+    @property
+    def heads(self) -> int:
+        return self.spec.heads or self.width
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.path(name) for name in self.spec.columns]
+
+    @property
+    def layers(self) -> list[str]:
+        return [*self.columns, self.row]
+
+    def path(self, relative: str) -> str:
+        return join(self.owner, relative)
+
+    def deal(self, ranks: int) -> Deal:
+        return Deal(self.heads, self.spec.kv_heads or self.heads, ranks)
+
+
+@dataclass
+class Scheme:
+    """What is split, and what is not.
+
+    Attributes:
+        alone: layers in no block, as "embedding", "head" or "row".
+        whole: the reason for each layer that is left whole.
+    """
+
+    blocks: list[Block] = field(default_factory=list)
+    alone: dict[str, str] = field(default_factory=dict)
+    whole: dict[str, str] = field(default_factory=dict)
+
+    def styles(self) -> Iterator[tuple[str, str | Row]]:
+        yield from self.alone.items()
+        for block in self.blocks:
+            for name, shares in block.spec.columns.items():
+                yield block.path(name), "column" if isinstance(shares, str) else "fused_column"
+            yield block.row, block.spec
+
+    def leave_too_small(self, inventory: Inventory, ranks: int) -> list[str]:
+        """Leave whole what has fewer parts than there are ranks, and return those layers."""
+        reasons = {
+            name: f"its block has {block.heads} heads, which is too few for {ranks} ranks"
+            for block in self.blocks
+            if block.heads < ranks
+            for name in block.layers
+        }
+        for name, style in self.alone.items():
+            if (size := inventory.layers[name].shape[style == "row"]) < ranks:
+                reasons[name] = f"it has {size} features, which is too few for {ranks} ranks"
+        self.blocks = [block for block in self.blocks if block.row not in reasons]
+        self.alone = {name: style for name, style in self.alone.items() if name not in reasons}
+        self.whole |= reasons
+        return list(reasons)

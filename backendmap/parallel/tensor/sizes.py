@@ -1,0 +1,74 @@
+"""The attributes by which a block's code knows its heads and widths."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from backendmap.layers import cuts, tree
+from backendmap.parallel.tensor.dealing import Deal
+from backendmap.runtime.grid import Grid
+
+
+class Overlay:
+    """A config that the whole model shares, with some values as one module must see them."""
+
+    def __init__(self, config: object, values: dict[str, Any]) -> None:
+        vars(self).update(values, _backendmap_config=config)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_backendmap_config" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._backendmap_config, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._backendmap_config, name, value)
+
+
+def located(owner: nn.Module, path: str) -> tuple[nn.Module, list[str]]:
+    """Return the innermost module on a dotted path, and the steps that remain."""
+    module, steps = owner, path.split(".")
+    while len(steps) > 1 and (child := module._modules.get(steps[0])) is not None:
+        module, steps = tree.unwrap(child), steps[1:]
+    return module, steps
+
+
+def value_of(owner: nn.Module, path: str) -> Any:
+    """Return an attribute of a module or of its config; None if there is none."""
+    module, (name, *rest) = located(owner, path)
+    if len(rest) > 1 or name in module._parameters:
+        return None
+    value = getattr(module, name, None) if rest else vars(module).get(name)
+    try:
+        return getattr(value, rest[0]) if rest else value
+    except Exception:  # A config may refuse a value that differs between layers in any way.
+        return None
+
+
+def fits(value: object, scaling: str | list[str], deal: Deal) -> bool:
+    if not isinstance(scaling, str):
+        return (
+            type(value) in (list, tuple)
+            and len(value) == len(scaling)  # type: ignore[arg-type]
+            and all(fits(v, by, deal) for v, by in zip(value, scaling, strict=True))  # type: ignore[call-overload]
+        )
+    if type(value) is not int or value <= 0:
+        return False
+    if scaling == "heads_per_kv_head":
+        return value * deal.kv_heads == deal.heads
+    return value % deal.count(scaling) == 0
+
+
+def scale(owner: nn.Module, path: str, scaling: Any, deal: Deal, grid: Grid) -> None:
+    """Set one attribute to this rank's share of it."""
+    value, position = value_of(owner, path), grid.tp.rank
+    if isinstance(scaling, str):
+        value = deal.scaled(value, scaling, position)
+    else:
+        pairs = zip(value, scaling, strict=True)
+        value = type(value)(deal.scaled(size, by, position) for size, by in pairs)
+    module, (name, *rest) = located(owner, path)
+    if rest:
+        value = Overlay(getattr(module, name), {rest[0]: value})
+    cuts.override(module, grid, name, value)

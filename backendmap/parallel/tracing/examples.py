@@ -1,0 +1,89 @@
+"""The runs that a plan is proven on: of the given inputs, or of inputs that are guessed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.parallel import calls, hub
+from backendmap.parallel.tracing import hollow
+from backendmap.parallel.tracing.standin import StandIn
+from backendmap.parallel.tracing.trace import Trace
+
+
+def by_name(model: nn.Module, inputs: object) -> dict[str, Any]:
+    """Return example inputs as keywords. A tensor or a tuple counts as positional."""
+    if isinstance(inputs, Mapping):
+        return dict(inputs)
+    values = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
+    names = calls.positional_names(model)
+    if not isinstance(values, tuple | list) or len(values) > len(names):
+        raise TypeError(
+            f"Expected example_inputs as a dict of keyword inputs, such as "
+            f"{{{(names or ['x'])[0]!r}: tensor}}, found {type(inputs).__name__}."
+        )
+    return dict(zip(names, values, strict=False))
+
+
+def traces(standin: StandIn, inputs: object) -> list[Trace]:
+    """Return the runs, with first the one that has most layers; none if no input can be guessed."""
+    if inputs is None:
+        first = _first_that_runs(standin)
+        if first is None:
+            return []
+    else:
+        named = by_name(standin.template, inputs)
+        try:
+            first = Trace(standin, named)
+        except Exception as error:
+            raise ValueError(
+                f"The model does not run on example_inputs: {type(error).__name__}: {error}. A "
+                "plan is proven on the CPU, with made-up float32 weights. Pass inputs for which "
+                "model(**example_inputs) runs there."
+            ) from error
+    found = [first]
+    inventory = standin.inventory
+    if any(inventory.is_a(n, "linear") and n not in first.linears for n in inventory.layers):
+        with hollow.isolated():
+            options = list(hub.wider(standin.template, first.inputs))
+        for option in options:
+            with suppress(Exception):
+                other = Trace(standin, option)
+                if other.linears.keys() > found[0].linears.keys():
+                    found = [other, first]
+    # A model may need labels to train, or a larger batch.
+    with suppress(Exception):
+        found.append(Trace(standin, found[0].inputs, training=True))
+    return found
+
+
+def _first_that_runs(standin: StandIn) -> Trace | None:
+    with hollow.isolated():
+        options = list(guesses(standin))
+    for option in options:
+        with suppress(Exception):
+            return Trace(standin, option)
+    return None
+
+
+def guesses(standin: StandIn) -> Iterator[dict[str, Any]]:
+    """Yield inputs that may suit the model, the likeliest first."""
+    model = standin.template
+    if hub.is_model(model):
+        with suppress(Exception):
+            yield from filter(None, [hub.example(model)])
+        return
+    needed = [p.name for p in calls.parameters(model) if p.default is p.empty]
+    needed = needed or calls.positional_names(model)[:1]
+    layers = standin.inventory.layers.values()
+    values = []
+    if rows := [layer.shape[0] for layer in layers if layer.kind == "embedding"]:
+        values.append(torch.arange(hub.BATCH * hub.LENGTH).view(hub.BATCH, -1) % max(rows))
+    for width in list(dict.fromkeys(x.shape[1] for x in layers if x.kind == "linear"))[:3]:
+        values += [torch.randn(hub.BATCH, hub.LENGTH, width), torch.randn(hub.LENGTH, width)]
+    for value in values:
+        yield dict.fromkeys(needed, value)

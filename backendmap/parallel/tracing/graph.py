@@ -1,0 +1,68 @@
+"""Reading the dataflow of a run from autograd's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from typing import Any
+
+import torch
+
+INPUT = "<input>"
+
+
+class Graph:
+    """``leaves`` names the tensors that the graph starts from, by id. Any other is ``INPUT``."""
+
+    def __init__(self, leaves: dict[int, str]) -> None:
+        self._leaves = leaves
+        self._names = list(dict.fromkeys([INPUT, *leaves.values()]))
+        self._bits = {name: 1 << index for index, name in enumerate(self._names)}
+        self._known: dict[Any, int] = {}
+
+    def leaf(self, node: Any) -> str | None:
+        variable = getattr(node, "variable", None)
+        return None if variable is None else self._leaves.get(id(variable), INPUT)
+
+    def origins(self, tensors: Iterable[torch.Tensor]) -> list[str]:
+        """Return the leaves that these tensors depend on."""
+        bits = 0
+        for tensor in tensors:
+            if tensor.grad_fn is not None:
+                bits |= self._bits_of(tensor.grad_fn)
+            elif id(tensor) in self._leaves:
+                bits |= self._bits[self._leaves[id(tensor)]]
+        digits = reversed(f"{bits:b}")
+        return [name for name, digit in zip(self._names, digits, strict=False) if digit == "1"]
+
+    def _bits_of(self, start: Any) -> int:
+        known, pending = self._known, [start]
+        while pending:
+            node = pending[-1]
+            before = _before(node)
+            unknown = [other for other in before if other not in known]
+            if unknown:
+                pending += unknown
+                continue
+            name = self.leaf(node)
+            bits = 0 if name is None else self._bits[name]
+            for other in before:
+                bits |= known[other]
+            known[pending.pop()] = bits
+        return known[start]
+
+
+def _before(node: Any) -> list[Any]:
+    return [other for other, _ in node.next_functions if other is not None]
+
+
+def upstream(starts: Iterable[Any], stops: Container[Any]) -> list[Any]:
+    """Return the nodes that lead to ``starts``, up to and with those in ``stops``."""
+    seen = dict.fromkeys(node for node in starts if node is not None)
+    pending = list(seen)
+    while pending:
+        node = pending.pop()
+        for other in () if node in stops else _before(node):
+            if other not in seen:
+                seen[other] = None
+                pending.append(other)
+    return list(seen)

@@ -1,0 +1,213 @@
+"""The proof of a scheme: the stand-in, run as one rank, must feed each linear what it did whole."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from backendmap.layers.cuts import Cut
+from backendmap.parallel import calls
+from backendmap.parallel.patterns import PlanError
+from backendmap.parallel.tensor import applying
+from backendmap.parallel.tensor.randomness import Fork
+from backendmap.parallel.tensor.region import Region
+from backendmap.parallel.tensor.scheme import Block, Scheme
+from backendmap.parallel.tracing import hollow
+from backendmap.parallel.tracing.standin import inputs_for_a_run
+from backendmap.parallel.tracing.trace import Event, Trace
+from backendmap.runtime.grid import Grid
+from backendmap.runtime.group import Group
+
+_TOLERANCE = 1e-4
+
+
+class Mismatch(PlanError):
+    """``block`` is the one that was running, if any was."""
+
+    block: Block | None = None
+
+
+class _Done(BaseException):
+    """Ends a run early, past any handler in the model's code."""
+
+
+@dataclass(frozen=True)
+class _Seat(Group):
+    """One position among ranks that do not exist. A replay has nothing to tell them."""
+
+    position: int
+    count: int
+
+    @property
+    def rank(self) -> int:
+        return self.position
+
+    @property
+    def size(self) -> int:
+        return self.count
+
+    def all_reduce(self, *_: Any, **__: Any) -> NoReturn:
+        raise AssertionError("A replay does not communicate.")
+
+    broadcast = all_reduce
+
+
+class Replay:
+    """Raises a ``Mismatch`` from ``run``, unless this rank's values are its part of the whole.
+
+    Args:
+        until: a row layer at which to stop.
+        learn: see ``Reshapes``.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        scheme: Scheme,
+        ranks: int,
+        position: int,
+        until: str | None = None,
+        learn: Callable[[list[int]], int] | None = None,
+    ) -> None:
+        self._trace, self._scheme, self._until, self._learn = trace, scheme, until, learn
+        self._grid = Grid("", _Seat(position, ranks), _Seat(0, 1))
+        self._regions: dict[Block, Region] = {}
+        self._counts: Counter[str] = Counter()
+        self._dropouts = iter(trace.dropouts)
+
+    def run(self) -> None:
+        trace = self._trace
+        economy = hollow.Economy(trace.standin.hollows, on_dropout=self._on_dropout)
+        with hollow.isolated(), torch.no_grad():
+            model = self._prepared()
+            given = inputs_for_a_run(trace.inputs)
+            try:
+                with economy:
+                    outputs = calls.tensors_in(model(**given))
+            except _Done:
+                return
+            except Mismatch:
+                raise
+            except Exception as error:
+                cause = f"on a part of the heads, the code raises {type(error).__name__}: {error}"
+                raise self._mismatch("", cause[:300], self._failed) from None
+            finally:
+                for region in reversed(self._regions.values()):
+                    region.close()
+        for name, events in trace.linears.items():
+            if self._counts[name] != len(events):
+                raise self._mismatch(name, "it is not called as often as in the whole model")
+        if len(outputs) != len(trace.outputs) or not all(map(_same, outputs, trace.outputs)):
+            raise self._mismatch("", "its output is not that of the whole model")
+
+    _failed: Block | None = None
+
+    def _prepared(self) -> torch.nn.Module:
+        trace, scheme, grid = self._trace, self._scheme, self._grid
+        model = trace.standin.fresh(training=trace.training)
+        modules = dict(model.named_modules())
+        with hollow.Economy(trace.standin.hollows):
+            applying.cut_tensors(modules, scheme, trace.inventory, grid, _view)
+        of_layers = applying.layer_cuts(scheme, trace.inventory, grid.tp.size)
+        forwards: dict[str, Any] = {
+            name: partial(self._linear, name, None, None)
+            for name, layer in trace.inventory.layers.items()
+            if layer.kind == "linear"
+        }
+        for name, style in scheme.alone.items():
+            if style == "embedding":
+                forwards[name] = trace.inventory.modules[name].forward
+        fork = Fork(grid.tp.rank)
+        for block in scheme.blocks:
+            owner = modules[block.owner]
+            # Before the region's own hook, which closes it.
+            owner.register_forward_hook(partial(self._leave, block), always_call=True)
+            self._regions[block] = Region(block, owner, grid, fork, self._learn)
+            for name in block.layers:
+                forwards[name] = partial(self._linear, name, block, of_layers[name][1])
+            for relative, segments in block.spec.gathered.items():
+                name, cut = block.path(relative), block.deal(grid.tp.size).cut(tuple(segments))
+                forwards[name] = partial(self._norm, name, cut)
+        for name, forward in forwards.items():
+            vars(modules[name])["forward"] = forward
+        # As in the trace, hooks keep torch's layers off their fused kernels.
+        for name in forwards:
+            modules[name].register_forward_pre_hook(lambda *_: None)
+        return model
+
+    def _leave(self, block: Block, *_: object) -> None:
+        if self._regions[block].is_open:
+            self._failed = self._failed or block
+
+    def _mismatch(self, name: str, cause: str, block: Block | None = None) -> Mismatch:
+        running = (block for block, region in self._regions.items() if region.is_open)
+        block = block or next(running, None)
+        fault = Mismatch(name or (block.row if block else ""), cause)
+        fault.block = block
+        return fault
+
+    def _event(self, name: str, events: list[Event]) -> Event:
+        self._counts[name] += 1
+        if self._counts[name] > len(events):
+            raise self._mismatch(name, "it is called more often than in the whole model")
+        return events[self._counts[name] - 1]
+
+    def _linear(
+        self, name: str, block: Block | None, cut: Cut | None, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        (x,) = (*args, *kwargs.values())
+        event = self._event(name, self._trace.linears.get(name, []))
+        fed, gave = event.fed, event.gave
+        if block is not None and cut is not None:
+            if name == block.row:
+                fed = cut.select(fed, -1, self._grid.tp.rank)
+                if not fed.isfinite().all():
+                    raise self._mismatch(name, "its input is not finite on made-up weights")
+            else:
+                self._regions[block].open(x.device)
+                gave = cut.select(gave, -1, self._grid.tp.rank)
+        if not _same(x, fed):
+            raise self._mismatch(name, "one rank feeds it other values than the whole model does")
+        if block is not None and name == block.row:
+            self._regions[block].close()
+        if name == self._until:
+            raise _Done
+        return gave.clone(memory_format=torch.contiguous_format)
+
+    def _norm(self, name: str, cut: Cut, x: torch.Tensor) -> torch.Tensor:
+        event = self._event(name, self._trace.norms.get(name, []))
+        if not _same(x, cut.select(event.fed, -1, self._grid.tp.rank)):
+            raise self._mismatch(name, "one rank feeds it other values than the whole model does")
+        return cut.select(event.gave, -1, self._grid.tp.rank).clone()
+
+    def _on_dropout(self, shape: torch.Size) -> None:
+        whole = next(self._dropouts, None)
+        if shape == whole and any(region.is_open for region in self._regions.values()):
+            raise self._mismatch("", "dropout acts among its heads on a value that all ranks share")
+
+
+def _view(whole: torch.Tensor, dim: int, cut: Cut, position: int) -> torch.Tensor:
+    return cut.select(whole, dim, position)
+
+
+def _same(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return False
+    if torch.equal(found, expected):
+        return True
+    if not expected.is_floating_point():
+        return False
+    typical = float(expected.nan_to_num(0, 0, 0).abs().clamp(max=1e3).mean())
+    return torch.allclose(found, expected, _TOLERANCE, _TOLERANCE * typical, equal_nan=True)
+
+
+def prove(trace: Trace, scheme: Scheme, ranks: int, **options: Any) -> None:
+    """Replay each kind of position among ``ranks``."""
+    positions = {p for block in scheme.blocks for p in block.deal(ranks).samples()}
+    for position in sorted(positions or {ranks - 1}, reverse=True):
+        Replay(trace, scheme, ranks, position, **options).run()

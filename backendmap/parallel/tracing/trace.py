@@ -1,0 +1,148 @@
+"""One run of the whole stand-in: what each linear was fed, and where that came from."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.parallel import calls
+from backendmap.parallel.tracing import hollow
+from backendmap.parallel.tracing.graph import Graph
+from backendmap.parallel.tracing.standin import StandIn, inputs_for_a_run
+
+
+@dataclass(eq=False)
+class Call:
+    """A call of a module. The nodes are those of autograd, at the time."""
+
+    name: str
+    arguments: dict[str, Any]
+    nodes: dict[Any, str]
+    results: list[Any] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Event:
+    """A call of a linear or of a norm. ``blind`` if autograd was off, and saw none of it."""
+
+    name: str
+    fed: torch.Tensor
+    gave: torch.Tensor
+    stack: tuple[Call, ...]
+    blind: bool
+
+
+class Trace:
+    """Runs the stand-in. Whatever the model raises comes through.
+
+    Attributes:
+        linears: the calls of each linear that ran.
+        norms: likewise. To autograd they treat each feature alone.
+        lookups: the ids that each embedding was given.
+        reached_into: the layers whose parameters were used outside their own forward pass.
+        dropouts: the shape of each mask that was drawn.
+    """
+
+    def __init__(self, standin: StandIn, inputs: dict[str, Any], *, training: bool = False) -> None:
+        self.standin, self.inputs, self.training = standin, inputs, training
+        self.inventory = inventory = standin.inventory
+        self.linears: dict[str, list[Event]] = {}
+        self.norms: dict[str, list[Event]] = {}
+        self.lookups: dict[str, list[torch.Tensor]] = {}
+        self.reached_into: set[str] = set()
+        self.dropouts: list[torch.Size] = []
+        self._stack: list[Call] = []
+        self._holders: dict[int, set[str]] = defaultdict(set)
+        self._running = True
+
+        with hollow.isolated():
+            model = standin.fresh(training=training)
+            for name, module in model.named_modules():
+                self._watch(name, module)
+            given = inputs_for_a_run(inputs)
+            with hollow.Economy(standin.hollows, self._on_use, self.dropouts.append):
+                self.outputs = calls.tensors_in(model(**given))
+        self._running = False
+
+        leaves = {id(p): name for name, p in model.named_parameters()}
+        leaves |= {id(e.gave): name for name, events in self.linears.items() for e in events}
+        graph = Graph(leaves)
+        self.graph = graph
+        # For each linear and parameter, the linears that it reaches. None is the model's output.
+        self.reaches: dict[str, list[str | None]] = defaultdict(list)
+        self.sources: dict[str, list[str]] = {}
+        sinks: Iterable[tuple[str | None, list[torch.Tensor]]] = [
+            *((name, [e.fed for e in events]) for name, events in self.linears.items()),
+            (None, self.outputs),
+        ]
+        order = {name: index for index, name in enumerate(self.linears)}
+        for sink, tensors in sinks:
+            found = graph.origins(tensors)
+            for name in found:
+                self.reaches[name].append(sink)
+            if sink is not None:
+                linears = (name for name in found if inventory.is_a(name, "linear"))
+                self.sources[sink] = sorted(linears, key=order.__getitem__)
+
+    def _watch(self, name: str, module: nn.Module) -> None:
+        module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True, prepend=True)
+        module.register_forward_hook(self._leave, always_call=True)
+        if name in self.inventory.layers:
+            for parameter in module.parameters():
+                self._holders[hollow.address(parameter)].add(name)
+        if self.inventory.is_a(name, "linear"):
+            vars(module)["forward"] = partial(self._linear, name)
+        elif name in self.inventory.norms:
+            vars(module)["forward"] = partial(self._norm, name, module.forward)
+
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        named = {**dict(zip(calls.positional_names(module), args, strict=False)), **kwargs}
+        nodes = {
+            tensor.grad_fn: key
+            for key, value in named.items()
+            for tensor in calls.tensors_in(value)
+            if tensor.grad_fn is not None
+        }
+        self._stack.append(Call(name, named, nodes))
+        if self.inventory.is_a(name, "embedding"):
+            self.lookups.setdefault(name, []).extend(calls.tensors_in((args, kwargs)))
+
+    def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
+        self._stack.pop().results = [tensor.grad_fn for tensor in calls.tensors_in(result)]
+
+    def _on_use(self, tensor: torch.Tensor) -> None:
+        holders = self._holders.get(hollow.address(tensor))
+        if holders and not (self._stack and self._stack[-1].name in holders):
+            self.reached_into |= holders
+
+    def _linear(self, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
+        (x,) = (*args, *kwargs.values())
+        features = self.inventory.layers[name].shape[1]
+        if x.shape[-1:] != (features,):
+            raise ValueError(f"{name} takes {features} features, and was given {tuple(x.shape)}.")
+        gave = self.standin.output_of(name, x).detach().requires_grad_()
+        self._note(self.linears, name, x.clone(), gave)
+        return gave.clone()
+
+    def _norm(self, name: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1 or not isinstance(args[0], torch.Tensor):
+            return forward(*args, **kwargs)
+        x = args[0].clone()
+        result = forward(x.detach().clone())
+        if not (isinstance(result, torch.Tensor) and result.shape == x.shape):
+            return forward(*args)
+        self._note(self.norms, name, x, result.detach())
+        return result + (x - x.detach()).to(result.dtype)
+
+    def _note(self, table: dict[str, list[Event]], name: str, *values: torch.Tensor) -> None:
+        # Activation checkpointing calls the layers again when the graph is probed.
+        if self._running:
+            blind = not torch.is_grad_enabled()
+            event = Event(name, values[0], values[1], tuple(self._stack), blind)
+            table.setdefault(name, []).append(event)

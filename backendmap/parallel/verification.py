@@ -1,0 +1,242 @@
+"""``verify``: the split model beside the whole one, with the real weights, in one process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from backendmap.layers import cuts, transfer, tree
+from backendmap.layers.storage import Slot
+from backendmap.parallel import calls, copying, hub, patterns, simulation
+from backendmap.parallel.entry import Plan, check_not_parallelized, checked_count
+from backendmap.parallel.patterns import PlanError
+from backendmap.parallel.resolving import Resolved, resolve
+from backendmap.parallel.tensor import applying
+from backendmap.parallel.tracing import hollow
+from backendmap.runtime.grid import Grid
+from backendmap.runtime.group import Group
+
+_GRADIENT_SLACK = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What ``verify`` found. It prints as a sentence, and is true if ``ok``.
+
+    Attributes:
+        module: the first that diverges, if one does; "" is the model itself.
+        cause: how it does.
+        output_error: the largest relative error of an output on any rank; None if none ran.
+        gradient_error: likewise, of the gradient of a parameter or an input.
+    """
+
+    ok: bool
+    tp: int
+    module: str | None = None
+    cause: str | None = None
+    output_error: float | None = None
+    gradient_error: float | None = None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        if not self.ok:
+            return f"Mismatch at tp={self.tp}, first in {patterns.shown(self.module or '')}: {self.cause}"
+        return (
+            f"tp={self.tp} matches one process: outputs within {self.output_error:.1e} and "
+            f"gradients within {self.gradient_error:.1e}, relative."
+        )
+
+
+@dataclass
+class _Run:
+    """One rank's values. ``seen`` has each module's outputs, in the order that they came."""
+
+    model: nn.Module
+    seen: list[tuple[str, list[torch.Tensor]]] = field(default_factory=list)
+    outputs: list[torch.Tensor] = field(default_factory=list)
+    gradients: dict[str, torch.Tensor | None] = field(default_factory=dict)
+
+
+def verify(
+    model: nn.Module,
+    example_inputs: Mapping[str, Any] | None = None,
+    tp: int = 2,
+    plan: Plan = None,
+    *,
+    tolerance: float = 1e-4,
+) -> Report:
+    """Compare outputs and gradients on ``tp`` simulated ranks with those of the whole model.
+
+    Runs copies on the CPU, in eval mode and at least float32, and leaves the model as it is.
+    Never communicates. A plan that gives wrong numbers is reported; a malformed one raises.
+
+    Args:
+        tolerance: for the relative error of each output. A gradient may have ten times that.
+    """
+    check_not_parallelized(model)
+    checked_count("tp", tp)
+    if not 0 <= tolerance < 1:
+        raise ValueError(f"Expected a tolerance from 0 to below 1, found {tolerance!r}.")
+    for slot in tree.tensors(model):
+        transfer.check_has_values(slot, slot.piece())
+        if slot.stored_piece() is not None:
+            raise ValueError(
+                f"{slot.path} is sharded or quantised, and verify() compares with the plain "
+                'model. Use convert(model, to="hf") first.'
+            )
+    try:
+        resolved = resolve(model, plan, example_inputs, tp)
+    except PlanError as fault:
+        return Report(ok=False, tp=tp, module=fault.module, cause=fault.cause)
+    inputs = resolved.inputs
+    if inputs is None:
+        raise ValueError(
+            "No input could be guessed. Pass example_inputs, a dict of keyword inputs."
+        )
+
+    with hollow.isolated():
+        plain = copying.plain_copy(model, _trainable, _widened).eval()
+        hub.make_portable(plain)
+        stream = torch.get_rng_state()
+        whole = _run(copying.again(plain, _sharing), inputs)
+        if not any(output.requires_grad for output in whole.outputs):
+            raise ValueError(
+                "The model returned no tensor that has a gradient, so there is nothing to "
+                "compare. Return tensors, or a tuple, dict or dataclass of them."
+            )
+        torch.set_rng_state(stream)
+        ranks = simulation.on_ranks(tp, partial(_rank, plain, resolved, inputs))
+    return _compared(whole, ranks, resolved, tolerance)
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.detach().to("cpu", torch.float32 if narrow else tensor.dtype)
+
+
+def _trainable(slot: Slot) -> torch.Tensor:
+    values = _widened(slot.raw)
+    values = values.clone() if values.is_inference() else values
+    return nn.Parameter(values, values.is_floating_point()) if slot.is_parameter else values
+
+
+def _sharing(tensor: torch.Tensor) -> torch.Tensor:
+    """A parameter of its own, for a gradient of its own, on the same memory."""
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(tensor.detach(), tensor.requires_grad)
+    return tensor.clone()
+
+
+def _rank(plain: nn.Module, resolved: Resolved, inputs: dict[str, Any], group: Group) -> _Run:
+    model = copying.again(plain, _sharing)
+    applying.apply(model, resolved.scheme, resolved.inventory, Grid("", group, group))
+    return _run(model, inputs)
+
+
+def _run(model: nn.Module, inputs: dict[str, Any]) -> _Run:
+    run = _Run(model)
+    leaves: list[torch.Tensor] = []
+
+    def note(name: str, module: nn.Module, args: Any, result: Any) -> None:
+        run.seen.append((name, [tensor.detach().clone() for tensor in calls.tensors_in(result)]))
+
+    def fed(tensor: torch.Tensor, name: str) -> torch.Tensor:
+        made = _widened(tensor).clone()
+        if made.is_floating_point() and "mask" not in name:
+            leaves.append(made.requires_grad_())
+        return made.clone()
+
+    for name, module in model.named_modules():
+        module.register_forward_hook(partial(note, name))
+    given = copying.of_objects(inputs)
+    given = {k: tree_map_only(torch.Tensor, partial(fed, name=k), v) for k, v in given.items()}
+    run.outputs = calls.tensors_in(model(**given))
+    count = len(run.seen)
+    terms = [(o * hollow.noise(o.shape, "")).sum() for o in run.outputs if o.requires_grad]
+    if terms:
+        torch.stack([term.real.float() for term in terms]).sum().backward()
+    del run.seen[count:]
+    run.gradients = {f"<input {index}>": leaf.grad for index, leaf in enumerate(leaves)}
+    run.gradients |= {name: parameter.grad for name, parameter in model.named_parameters()}
+    return run
+
+
+def _error(found: torch.Tensor | None, expected: torch.Tensor | None, floor: float = 0) -> float:
+    """Return the norm of the difference, relative to that of ``expected`` or to ``floor``."""
+    if found is None or expected is None or found.shape != expected.shape:
+        return 0.0 if found is expected else float("inf")
+    found, expected = (t.detach().to_dense() for t in (found, expected))
+    if not expected.is_floating_point():
+        return 0.0 if torch.equal(found, expected) else float("inf")
+    # Masked logits would drown the rest. They must be where they are expected.
+    plain = expected.abs() < 1e30
+    if not plain.all():
+        if not torch.equal(found.abs() < 1e30, plain):
+            return float("inf")
+        found, expected = found[plain], expected[plain]
+    difference = float((found - expected).norm().nan_to_num(float("inf"), float("inf")))
+    return difference and difference / max(float(expected.norm()), floor, 1e-30)
+
+
+def _compared(whole: _Run, ranks: list[_Run], resolved: Resolved, tolerance: float) -> Report:
+    errors = (
+        _error(found, expected)
+        for run in ranks
+        for found, expected in zip(run.outputs, whole.outputs, strict=True)
+    )
+    output_error = max(errors, default=0.0)
+    norms = [float(g.to_dense().norm()) for g in whole.gradients.values() if g is not None]
+    # A gradient that is zero in exact arithmetic, such as that of a key's bias, is all rounding.
+    floor = 1e-3 * max(norms, default=0.0)
+    of_gradients = {
+        name: max(
+            _error(r.gradients[name], _part(r, name, g, p), floor) for p, r in enumerate(ranks)
+        )
+        for name, g in whole.gradients.items()
+    }
+    gradient_error = max(of_gradients.values(), default=0.0)
+    report = partial(
+        Report, tp=len(ranks), output_error=output_error, gradient_error=gradient_error
+    )
+    if output_error > tolerance:
+        module, error = _first_to_diverge(whole, ranks, resolved, tolerance) or ("", output_error)
+        return report(ok=False, module=module, cause=f"its output is off by {error:.1e}, relative.")
+    # The backward pass comes to the last parameter first.
+    for name, error in reversed(of_gradients.items()):
+        if error > _GRADIENT_SLACK * tolerance:
+            cause = f"the gradient of {name} is off by {error:.1e}, relative."
+            return report(ok=False, module=name.rpartition(".")[0], cause=cause)
+    return report(ok=True)
+
+
+def _part(run: _Run, name: str, gradient: torch.Tensor | None, position: int) -> Any:
+    path, _, own = name.rpartition(".")
+    mark = cuts.mark_of(run.model.get_submodule(path))
+    if gradient is None or mark is None or own not in mark.cuts:
+        return gradient
+    dim, cut = mark.cuts[own]
+    return cut.select(gradient, dim, position)
+
+
+def _first_to_diverge(
+    whole: _Run, ranks: list[_Run], resolved: Resolved, tolerance: float
+) -> tuple[str, float] | None:
+    of_layers = applying.layer_cuts(resolved.scheme, resolved.inventory, len(ranks))
+    columns = {name for block in resolved.scheme.blocks for name in block.columns}
+    for (name, values), *theirs in zip(whole.seen, *(run.seen for run in ranks), strict=False):
+        for position, (_, found) in enumerate(theirs):
+            for mine, expected in zip(found, values, strict=False):
+                if name in columns:
+                    expected = of_layers[name][1].select(expected, -1, position)
+                # Other values among the heads have another shape, and show in the row's output.
+                if mine.shape == expected.shape and (error := _error(mine, expected)) > tolerance:
+                    return name, error
+    return None

@@ -1,0 +1,48 @@
+"""Tiny models of transformers' architectures, from tests/zoo/zoo.json."""
+
+import json
+import re
+from math import prod
+from pathlib import Path
+
+import torch
+
+import backendmap as bm
+
+FOLDER = Path(__file__).parent.parent / "zoo"
+ZOO = {entry["model_type"]: entry for entry in json.loads((FOLDER / "zoo.json").read_text())}
+
+
+def build(entry, **overrides):
+    """The model, with no parameter left at zero or one."""
+    import transformers
+
+    config = transformers.AutoConfig.for_model(
+        entry["model_type"], **{**entry["config"], **overrides}
+    )
+    torch.manual_seed(0)
+    model = getattr(transformers, entry["auto_class"]).from_config(config).float().eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    return model.to(bm.device())
+
+
+def inputs_for(entry):
+    generator = torch.Generator().manual_seed(1)
+    if "Image" in entry["auto_class"]:
+        inputs = {"pixel_values": torch.randn(2, 3, 32, 32, generator=generator)}
+    else:
+        inputs = {"input_ids": torch.randint(5, 200, (2, 13), generator=generator)}
+    if "Seq2Seq" in entry["auto_class"]:
+        inputs["decoder_input_ids"] = torch.randint(5, 200, (2, 7), generator=generator)
+    return {name: value.to(bm.device()) for name, value in inputs.items()}
+
+
+def block_linears(model):
+    """The sizes of the linears' weights in the numbered layers, by name."""
+    return {
+        name: prod(bm.describe(layer).shapes["weight"])
+        for name, layer in bm.find(model, "linear")
+        if re.search(r"\.\d+\.", name)
+    }
