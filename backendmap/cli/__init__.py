@@ -6,6 +6,7 @@ import typer
 
 from backendmap.cli.doctor import doctor
 from backendmap.cli.inspection import inspect
+from backendmap.cli.planning import plan, verify
 
 app = typer.Typer(
     help="One interface to the layers and weights of every PyTorch training backend.",
@@ -15,3 +16,5 @@ app = typer.Typer(
 )
 app.command()(doctor)
 app.command()(inspect)
+app.command()(plan)
+app.command()(verify)

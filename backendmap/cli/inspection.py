@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from backendmap.cli import output, skeleton, splitting
+from backendmap.core.indices import folded
 
 if TYPE_CHECKING:
     from torch import nn
@@ -76,7 +77,7 @@ def _show(report: dict[str, Any]) -> None:
     rows = Counter(
         (
             layer["kind"],
-            splitting.folded(layer["name"]),
+            folded(layer["name"]),
             layer["class"],
             ", ".join(f"{name} {list(shape)}" for name, shape in layer["shapes"].items()),
         )

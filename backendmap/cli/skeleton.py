@@ -1,4 +1,4 @@
-"""A Hugging Face model on the meta device, built from its config alone."""
+"""A Hugging Face model built from its config alone, on the meta device until it is filled."""
 
 from __future__ import annotations
 
@@ -53,6 +53,24 @@ def load(source: str) -> nn.Module:
                 "or remove it to see the base model."
             )
         return getattr(transformers, name)._from_config(config)
+
+
+def filled(model: Any, source: str | None) -> nn.Module:
+    """Return such a model in float32, with the safetensors of ``source`` or with random weights."""
+    import torch
+
+    if source is not None:
+        path = Path(source).expanduser()
+        where = str(path.parent if path.is_file() else path) if path.exists() else source.strip()
+        options = {"config": model.config, "use_safetensors": True, "dtype": torch.float32}
+        return type(model).from_pretrained(where, **options)
+    torch.manual_seed(0)
+    made = type(model)._from_config(model.config, dtype=torch.float32)
+    with torch.no_grad():
+        for parameter in made.parameters():
+            # Biases that start at zero hide faults.
+            parameter.add_(torch.randn_like(parameter), alpha=0.02 * (parameter.dim() < 2))
+    return made
 
 
 def _config_file(source: str) -> Path:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from backendmap.cli import output
 from backendmap.core.discovery import nearest
+from backendmap.core.indices import folded
 from backendmap.layout import DTensor, Mesh, Placement
 from backendmap.layout.errors import brief
 from backendmap.layout.splitting import check_placement
@@ -44,11 +45,6 @@ def request(weight: str | None, shape: str | None, placement: str | None) -> Req
     chosen = Placement([0] * mesh.ndim) if placement is None else Placement.from_text(placement)
     check_placement(chosen, mesh, None)
     return Request(weight, mesh, chosen)
-
-
-def folded(name: str) -> str:
-    """Return a module's or a weight's name with * for each index."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
 def show(model: nn.Module, asked: Request, *, as_json: bool) -> None:

@@ -17,7 +17,9 @@ from backendmap.parallel.tensor import styles
 FORMAT = 1
 MAX_FILE_MIB = 4
 
-_KEYS = ["format", "tp_plan", "replicated"]
+_TABLES = ["tp_plan", "replicated"]
+# The last is what `backendmap plan --json` adds.
+_KEYS = ["format", *_TABLES, "costs"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class TransformerMetadata:
         """Write the plan as JSON, with one line for each pattern."""
         if self.cp_plan:
             raise NotImplementedError("A cp_plan cannot be saved yet. Save a plan without one.")
-        tables = (f'"{key}": {_lines(getattr(self, key))}' for key in _KEYS[1:])
+        tables = (f'"{key}": {_lines(getattr(self, key))}' for key in _TABLES)
         text = ",\n  ".join([f'"format": {FORMAT}', *tables])
         Path(path).expanduser().write_text(f"{{\n  {text}\n}}\n", encoding="utf-8")
 

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
+from backendmap.core.indices import folded
+
 ValueT = TypeVar("ValueT")
 
 
@@ -31,11 +33,6 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
     return list(filter(re.compile(r"\.".join(steps)).fullmatch, names))
 
 
-def folded(name: str) -> str:
-    """Return a module's or a weight's name with * for each index."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
-
-
 def compressed(values: Mapping[str, ValueT], names: Iterable[str]) -> dict[str, ValueT]:
     """Return the same table, with one pattern wherever all that it matches have one value."""
     known = dict.fromkeys(names)
@@ -43,7 +40,7 @@ def compressed(values: Mapping[str, ValueT], names: Iterable[str]) -> dict[str, 
     table = {}
     for name, value in values.items():
         # All indices; failing that the first alone, which usually counts the layers.
-        for pattern in (folded(name), re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=1), name):
+        for pattern in (folded(name), folded(name, 1), name):
             if pattern not in alike:
                 found = matching(pattern, known)
                 alike[pattern] = (len(found) > 1 or pattern == name) and all(

@@ -89,9 +89,9 @@ def _completed(
         if isinstance(style, Row) and style.columns:
             scheme.blocks.append(Block(name, inventory.layers[name].shape[1], style))
         elif isinstance(style, Row) and any(_is_column(split.get(other)) for other in feeding):
-            assert trace is not None and finder is not None
+            assert finder is not None
             try:
-                scheme.blocks.append(finder.block(dataflow.flow_to(trace, name)))
+                scheme.blocks.append(finder.block(dataflow.flow_to(finder.trace, name)))
             except PlanError as fault:
                 raise PlanError(fault.module, f"{fault.cause}. {_CURE}") from None
         elif not _is_column(style):

@@ -48,7 +48,8 @@ class Report:
 
     def __str__(self) -> str:
         if not self.ok:
-            return f"Mismatch at tp={self.tp}, first in {patterns.shown(self.module or '')}: {self.cause}"
+            where = patterns.shown(self.module or "")
+            return f"Mismatch at tp={self.tp}, first in {where}: {self.cause}"
         return (
             f"tp={self.tp} matches one process: outputs within {self.output_error:.1e} and "
             f"gradients within {self.gradient_error:.1e}, relative."

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from backendmap.core.discovery import nearest
+from backendmap.core.indices import folded
 from backendmap.layers.tree import join
 from backendmap.parallel import hub, patterns
 from backendmap.parallel.patterns import PlanError
@@ -29,7 +30,7 @@ def bound(tp_plan: Mapping[str, Any], inventory: Inventory) -> dict[str, Style]:
         # transformers has one plan for all the variants of a model.
         is_shipped = pattern in shipped and shipped[pattern] == tp_plan.get(pattern)
         if not matches and not is_shipped:
-            known = list(dict.fromkeys(map(patterns.folded, inventory.layers)))
+            known = list(dict.fromkeys(map(folded, inventory.layers)))
             raise ValueError(
                 f"The pattern {pattern!r:.200} matches no module of {type(model).__name__}. "
                 f"* stands for one whole segment of a name.{nearest(pattern, known)}"
@@ -138,6 +139,9 @@ def check_block(block: Block, split: Mapping[str, Style], inventory: Inventory) 
     for name, segments in spec.gathered.items():
         total = sum(size for size, _ in segments)
         require(block.path(name) in inventory.norms and divides(segments, total), name, "a norm")
+    for name, (_, shares) in spec.arguments.items():
+        if not isinstance(shares, str):
+            require(divides(shares, sum(size for size, _ in shares)), name, "made of such heads")
     for name, scaling in spec.sizes.items():
         value = sizes.value_of(inventory.modules[block.owner], name)
         require(sizes.fits(value, scaling, deal), name, f"a size that follows {scaling}")

@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from backendmap.layers import cuts
-from backendmap.layers.cuts import Cut
 from backendmap.parallel import calls
 from backendmap.parallel.tensor import edges, sizes
 from backendmap.parallel.tensor.dealing import segments_of
@@ -33,7 +32,7 @@ class Region:
         fork: Fork,
         learn: Callable[[list[int]], int] | None = None,
     ) -> None:
-        self.is_open = False
+        self.is_open = self._reshaping = False
         self._grid, self._fork, self._forked = grid, fork, False
         self._entered: list[tuple[torch.Tensor, int, torch.Tensor]] = []
         self._modes = [owner, *(m for m in owner.modules() if isinstance(m, _DROPOUT))]
@@ -65,7 +64,8 @@ class Region:
         self._forked = any(module.training for module in self._modes)
         if self._forked:
             self._fork.open(device)
-        if self._reshapes is not None:
+        if self._reshapes is not None and not self._reshaping:
+            self._reshaping = True
             self._reshapes.__enter__()
 
     def close(self) -> None:
@@ -73,10 +73,15 @@ class Region:
             return
         self.is_open = False
         self._entered.clear()
-        if self._reshapes is not None:
-            self._reshapes.__exit__(None, None, None)
         if self._forked:
             self._fork.close()
+
+    def finish(self) -> None:
+        """End the owner's call, in which the row may have run more than once, or not at all."""
+        self.close()
+        if self._reshapes is not None and self._reshaping:
+            self._reshaping = False
+            self._reshapes.__exit__(None, None, None)
 
     def enter(self, whole: torch.Tensor) -> torch.Tensor:
         """Let a value in. Columns with one input share the one reduction of its gradient."""
@@ -100,7 +105,7 @@ class Region:
         return args, {name: self._argument(name, value) for name, value in kwargs.items()}
 
     def _after(self, *_: object) -> None:
-        self.close()
+        self.finish()
         for module, (name,) in self._summed:
             if name in module._parameters:
                 vars(module).pop(name, None)
@@ -124,20 +129,20 @@ class Region:
         dim, by = self._arguments[name]
         return tree_map_only(torch.Tensor, lambda tensor: self._taken(tensor, dim, by), value)
 
-    def _taken(self, tensor: torch.Tensor, dim: int, by: str) -> torch.Tensor:
-        group = self._grid.tp
-        if by == "batch_and_heads":
-            apart = tensor.unflatten(dim, (-1, self._deal.heads))
-            return edges.take(apart, self._cut("heads"), dim + 1, group).flatten(dim, dim + 1)
-        if by == "shared" or tensor.dim() <= dim:
+    def _taken(self, tensor: torch.Tensor, dim: int, shares: Any) -> torch.Tensor:
+        group, deal = self._grid.tp, self._deal
+        if shares == "batch_and_heads":
+            apart = tensor.unflatten(dim, (-1, deal.heads))
+            return self._taken(apart, dim + 1, "heads").flatten(dim, dim + 1)
+        if shares == "shared" or tensor.dim() <= dim:
             return edges.enter(tensor, group)
-        if tensor.shape[dim] == self._deal.count(by):
-            return edges.take(tensor, self._cut(by), dim, group)
+        cut = deal.cut(segments_of(shares, deal.count(shares) if isinstance(shares, str) else 0))
+        if tensor.shape[dim] == cut.size:
+            return edges.take(tensor, cut, dim, group)
+        if tensor.shape[dim] == 1 < min(map(cut.length, range(group.size))):
+            return edges.enter(tensor, group)
         # An earlier block has passed on its own heads of it.
         return tensor
-
-    def _cut(self, by: str) -> Cut:
-        return self._deal.cut(segments_of(by, self._deal.count(by)))
 
 
 _COUNTS = ("heads", "kv_heads")

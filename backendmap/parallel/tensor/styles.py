@@ -20,8 +20,9 @@ Word = BeforeValidator(_word)
 Count = Annotated[int, Field(gt=0)]
 Dim = Annotated[int, Field(ge=0)]
 By = Annotated[Literal["heads", "kv_heads", "shared"], Word]
+Segments = list[tuple[Count, By]]
 # How a dimension is dealt out: all of it one way, or as segments of these lengths.
-Shares = By | list[tuple[Count, By]]
+Shares = By | Segments
 Scaling = Annotated[Literal["heads", "kv_heads", "heads_per_kv_head"], Word] | list[By]
 ArgumentBy = Annotated[Literal["heads", "kv_heads", "batch_and_heads", "shared"], Word]
 
@@ -48,8 +49,8 @@ class Row(Style):
     sizes: dict[str, Scaling] = Field(default_factory=dict)
     tensors: dict[str, tuple[Dim, Shares]] = Field(default_factory=dict)
     shared: list[str] = Field(default_factory=list)
-    gathered: dict[str, list[tuple[Count, By]]] = Field(default_factory=dict)
-    arguments: dict[str, tuple[Dim, ArgumentBy]] = Field(default_factory=dict)
+    gathered: dict[str, Segments] = Field(default_factory=dict)
+    arguments: dict[str, tuple[Dim, ArgumentBy | Segments]] = Field(default_factory=dict)
     reshapes: dict[str, Dim] = Field(default_factory=dict)
 
     @field_validator("columns", "sizes", "tensors", "gathered", "arguments", "reshapes")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from math import prod
 
+from backendmap.core.indices import folded
 from backendmap.parallel import patterns
 from backendmap.parallel.patterns import PlanError
 from backendmap.parallel.tensor.scheme import Block, Scheme
@@ -17,14 +19,14 @@ class Finder:
     """Searches once for all blocks that look alike. ``fault_in`` then tries each."""
 
     def __init__(self, trace: Trace, ranks: int | None) -> None:
-        self._trace, self._ranks = trace, ranks
+        self.trace, self._ranks = trace, ranks
         self._known: dict[object, Block | PlanError] = {}
 
     def block(self, flow: Flow) -> Block:
         key = self._likeness(flow)
         if key not in self._known:
             try:
-                self._known[key] = search.block_of(self._trace, flow, self._ranks)
+                self._known[key] = search.block_of(self.trace, flow, self._ranks)
             except PlanError as fault:
                 self._known[key] = fault
         found = self._known[key]
@@ -33,7 +35,7 @@ class Finder:
         return replace(found, row=flow.row)
 
     def _likeness(self, flow: Flow) -> object:
-        inventory = self._trace.inventory
+        inventory = self.trace.inventory
         owner = inventory.modules[flow.owner]
         names = (*flow.columns, flow.row, *flow.parameters, *flow.norms)
         shapes = [inventory.shapes.get(name) or inventory.layers.get(name) for name in names]
@@ -43,7 +45,7 @@ class Finder:
             for name, value in vars(module).items()
             if type(value) in (int, bool) and not ("layer" in name or name.endswith(("idx", "id")))
         ]
-        call = next(c for c in self._trace.linears[flow.row][0].stack if c.name == flow.owner)
+        call = next(c for c in self.trace.linears[flow.row][0].stack if c.name == flow.owner)
         given = [name for name, value in call.arguments.items() if value is not None]
         relative = [patterns.relative(name, flow.owner) for name in names]
         return type(owner), *map(tuple, (relative, shapes, numbers, given, flow.arguments))
@@ -134,7 +136,7 @@ def _without_culprit(traces: list[Trace], scheme: Scheme, fault: PlanError, rank
 
 def _explain(scheme: Scheme, layers: list[str], fault: PlanError, *, insist: bool = False) -> None:
     # Without indices, the reason reads the same for each layer, and the plan gives it once.
-    reason = " ".join(map(patterns.folded, str(fault).split(" ")))
+    reason = re.sub(r"(?<=\w\.)\d+(?=\.[^\d\s])", "*", str(fault))
     for name in layers:
         if insist or name not in scheme.whole:
             scheme.whole[name] = reason
@@ -154,4 +156,4 @@ def _why_alone(trace: Trace, name: str) -> str:
         return "no gradient flows from its output to another linear"
     if len(sinks) > 1:
         return "its output reaches several linears, and no column layers alone feed it"
-    return f"its output reaches {patterns.folded(sinks[0] or '')}, which cannot be its row layer"
+    return f"its output reaches {folded(sinks[0] or '')}, which cannot be its row layer"

@@ -100,7 +100,7 @@ class Probe:
         return head, group if group % head == 0 else head
 
     def _owners(self, count: int) -> Reached:
-        """Return for each index the one of ``count`` runs that needs it; -1 unless just one does."""
+        """Return for each index which of ``count`` runs needs it; -1 unless just one does."""
         run = torch.arange(self._width) // (self._width // count)
         owners = {axis: some.long() - 1 for axis, some in self._reach(run >= 0).items()}
         for bit in range((count - 1).bit_length()):

@@ -61,7 +61,7 @@ class Replay:
     """Raises a ``Mismatch`` from ``run``, unless this rank's values are its part of the whole.
 
     Args:
-        until: a row layer at which to stop.
+        until: a block after whose first call to stop.
         learn: see ``Reshapes``.
     """
 
@@ -71,12 +71,13 @@ class Replay:
         scheme: Scheme,
         ranks: int,
         position: int,
-        until: str | None = None,
+        until: Block | None = None,
         learn: Callable[[list[int]], int] | None = None,
     ) -> None:
         self._trace, self._scheme, self._until, self._learn = trace, scheme, until, learn
         self._grid = Grid("", _Seat(position, ranks), _Seat(0, 1))
         self._regions: dict[Block, Region] = {}
+        self._failed: Block | None = None
         self._counts: Counter[str] = Counter()
         self._dropouts = iter(trace.dropouts)
 
@@ -98,14 +99,12 @@ class Replay:
                 raise self._mismatch("", cause[:300], self._failed) from None
             finally:
                 for region in reversed(self._regions.values()):
-                    region.close()
+                    region.finish()
         for name, events in trace.linears.items():
             if self._counts[name] != len(events):
                 raise self._mismatch(name, "it is not called as often as in the whole model")
         if len(outputs) != len(trace.outputs) or not all(map(_same, outputs, trace.outputs)):
             raise self._mismatch("", "its output is not that of the whole model")
-
-    _failed: Block | None = None
 
     def _prepared(self) -> torch.nn.Module:
         trace, scheme, grid = self._trace, self._scheme, self._grid
@@ -128,6 +127,8 @@ class Replay:
             # Before the region's own hook, which closes it.
             owner.register_forward_hook(partial(self._leave, block), always_call=True)
             self._regions[block] = Region(block, owner, grid, fork, self._learn)
+            if block is self._until:
+                owner.register_forward_hook(partial(self._stop, block))
             for name in block.layers:
                 forwards[name] = partial(self._linear, name, block, of_layers[name][1])
             for relative, segments in block.spec.gathered.items():
@@ -143,6 +144,10 @@ class Replay:
     def _leave(self, block: Block, *_: object) -> None:
         if self._regions[block].is_open:
             self._failed = self._failed or block
+
+    def _stop(self, block: Block, *_: object) -> None:
+        if self._counts[block.row]:
+            raise _Done
 
     def _mismatch(self, name: str, cause: str, block: Block | None = None) -> Mismatch:
         running = (block for block, region in self._regions.items() if region.is_open)
@@ -175,8 +180,6 @@ class Replay:
             raise self._mismatch(name, "one rank feeds it other values than the whole model does")
         if block is not None and name == block.row:
             self._regions[block].close()
-        if name == self._until:
-            raise _Done
         return gave.clone(memory_format=torch.contiguous_format)
 
     def _norm(self, name: str, cut: Cut, x: torch.Tensor) -> torch.Tensor:
@@ -187,8 +190,11 @@ class Replay:
 
     def _on_dropout(self, shape: torch.Size) -> None:
         whole = next(self._dropouts, None)
-        if shape == whole and any(region.is_open for region in self._regions.values()):
+        forked = any(region.is_open for region in self._regions.values())
+        if forked and shape == whole:
             raise self._mismatch("", "dropout acts among its heads on a value that all ranks share")
+        if not forked and shape != whole:
+            raise self._mismatch("", "dropout acts on a rank's own heads after their row layer")
 
 
 def _view(whole: torch.Tensor, dim: int, cut: Cut, position: int) -> torch.Tensor:

@@ -84,7 +84,7 @@ def _search(trace: Trace, flow: Flow, heads: Heads, counts: list[int]) -> Block:
         learn = picks[-1] if fallback is None else None
         try:
             for count in counts:
-                replay.prove(trace, Scheme([block]), count, until=flow.row, learn=learn)
+                replay.prove(trace, Scheme([block]), count, until=block, learn=learn)
             dataflow.check(trace, block)
         except PlanError as fault:
             first_fault = first_fault or fault
@@ -195,25 +195,26 @@ def _scalings(path: str, deal: Deal) -> list[str]:
 
 
 def _values(trace: Trace, flow: Flow, heads: Heads) -> Iterator[Choice]:
-    """Yield the arguments and buffers that may have a dimension of heads."""
-    counts = {heads.kv_heads: "kv_heads", heads.heads: "heads"}
-    counts.pop(1, None)
+    """Yield the arguments and buffers that may have a dimension of heads, or of their features."""
+    segments = (segment for found in heads.columns.values() for segment in found)
+    known: dict[int, Any] = {size: [(size, by)] for size, by in segments if by != "shared"}
+    known |= {heads.kv_heads: "kv_heads", heads.heads: "heads"}
+    known.pop(1, None)
+
+    def dims(tensor: torch.Tensor) -> list[tuple[int, Any]]:
+        return [(dim, known[size]) for dim, size in enumerate(tensor.shape) if size in known]
+
     call = next(c for c in reversed(trace.linears[flow.row][0].stack) if c.name == flow.owner)
     for name, value in call.arguments.items():
         options: list[Any] = [(0, "shared") if name in flow.arguments else None]
         if isinstance(value, torch.Tensor) and name not in flow.feeding:
-            options += [
-                (dim, counts[size]) for dim, size in enumerate(value.shape) if size in counts
-            ]
+            # First, because with a batch of one it would pass for a dimension of heads.
             if value.dim() > 1 and len(value) % heads.heads == 0:
-                # First, because with a batch of one it passes for a dimension of heads.
-                options.insert(1, (0, "batch_and_heads"))
+                options.append((0, "batch_and_heads"))
+            options += dims(value)
         if options != [None]:
             yield Choice("arguments", name, options)
-    widths = {size: by for found in heads.columns.values() for size, by in found if by != "shared"}
     for prefix, module in _members(trace, flow).items():
         for name, buffer in module.named_buffers(recurse=False):
-            known = widths | counts
-            dims = [(dim, known[size]) for dim, size in enumerate(buffer.shape) if size in known]
-            if dims:
-                yield Choice("tensors", join(prefix, name), [None, *dims])
+            if dims(buffer):
+                yield Choice("tensors", join(prefix, name), [None, *dims(buffer)])
