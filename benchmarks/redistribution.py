@@ -1,13 +1,12 @@
 """`redistribute` beside torch's, on the same DTensors and real processes."""
 
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import product
 
 import torch
 from report import Row, report
+from timing import median_seconds
 from torch.distributed.tensor import DTensor
 
 import backendmap as bm
@@ -26,22 +25,6 @@ MOVES = {
     ],
     (2, 2): [("S[0], S[1]", "R, R"), ("S[0], S[1]", "S[1], S[0]"), ("P, P", "S[0], R")],
 }
-
-
-def median_seconds(calls: list[Callable[[], object]], runs: int) -> list[float]:
-    """Time the calls in turns. A run lasts as long as its slowest rank."""
-    times = torch.zeros(runs + 3, len(calls), dtype=torch.float64)
-    for run in range(len(times)):
-        for which in sorted(range(len(calls)), reverse=run % 2 == 1):
-            torch.distributed.barrier()
-            start = time.perf_counter()
-            calls[which]()
-            if bm.device().type == "cuda":
-                torch.cuda.synchronize()
-            times[run, which] = time.perf_counter() - start
-    times = times.to(bm.device())
-    torch.distributed.all_reduce(times, torch.distributed.ReduceOp.MAX)
-    return [statistics.median(column.tolist()) for column in times[3:].T]
 
 
 def on_each_rank(axes: tuple[int, ...]) -> list[Row]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ _REDUCTIONS = {
     "max": dist.ReduceOp.MAX,
     "min": dist.ReduceOp.MIN,
 }
+
+_LINGER_SECONDS = 5e-3
 
 
 class Group(ABC):
@@ -87,13 +91,23 @@ class TorchGroup(Group):
         self, received: torch.Tensor, sent: torch.Tensor, taken: list[int], given: list[int]
     ) -> None:
         """``taken`` and ``given`` count the elements from and for each rank."""
-        self.handle.alltoall_base(received, sent, taken, given).wait()
+        work = self.handle.alltoall_base(received, sent, taken, given)
+        if not received.is_cuda:
+            _linger(work)
+        work.wait()
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
         self.handle.send([tensor], peer, 0).wait()
 
     def receive(self, tensor: torch.Tensor, peer: int) -> None:
         self.handle.recv([tensor], peer, 0).wait()
+
+
+def _linger(work: Any) -> None:
+    """Stay awake for a moment. On gloo, waking an idle core takes longer than a small exchange."""
+    deadline = time.perf_counter() + _LINGER_SECONDS
+    while not work.is_completed() and time.perf_counter() < deadline:
+        os.sched_yield()
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -39,7 +39,7 @@ class Flow:
 
 
 class Open(PlanError):
-    """A linear's output goes to more than one place, as that of any row layer does."""
+    """The layers are no block at all, as is so for any two on either side of a residual sum."""
 
 
 def flow_to(trace: Trace, row: str) -> Flow:
@@ -55,12 +55,6 @@ def flow_to(trace: Trace, row: str) -> Flow:
         stray = [sink for sink in trace.reaches[column] if sink != row and sink not in inner]
         if stray or column == row:
             raise Open(column, f"its output reaches {_sink(*stray[:1] or [row])} as well as {row}")
-    for name in (*columns, row):
-        if name in trace.reached_into:
-            raise PlanError(name, "its weight is used outside its own forward pass")
-        if tied := trace.inventory.tied_layers(name):
-            raise PlanError(name, f"it is tied to {tied[0]}")
-
     events = [event for name in (*columns, row) for event in trace.linears[name]]
     owner = _owner(events)
     flow = Flow(row, columns, inner, owner, [], [], [], [], set())
@@ -70,6 +64,12 @@ def flow_to(trace: Trace, row: str) -> Flow:
         by_call.setdefault(call, []).append(event)
     for call, within in by_call.items():
         _follow(trace, flow, call, within)
+    for name in (*columns, row):
+        if name in trace.reached_into:
+            raise PlanError(name, "its weight is used outside its own forward pass")
+        if tied := trace.inventory.tied_layers(name):
+            raise PlanError(name, f"it is tied to {tied[0]}")
+
     return flow
 
 
@@ -99,7 +99,7 @@ def _follow(trace: Trace, flow: Flow, call: Call, events: list[Event]) -> None:
             continue
         if leaf == INPUT or not patterns.is_within(leaf, flow.owner):
             source = "a value" if leaf == INPUT else leaf
-            raise PlanError(flow.row, f"its input depends on {source} from outside its module")
+            raise Open(flow.row, f"its input depends on {source} from outside its module")
         flow.parameters.append(leaf)
     flow.norms += [
         name
@@ -117,7 +117,9 @@ def _follow(trace: Trace, flow: Flow, call: Call, events: list[Event]) -> None:
         if call in event.stack
     )
     flow.feeding |= {call.nodes[n] for n in upstream(others, call.nodes) if n in call.nodes}
-    returned = {call.nodes[n] for n in upstream(call.results, call.nodes) if n in call.nodes}
+    # A result that comes from the columns, such as attention weights, is known to go nowhere.
+    results = (n for n in call.results if set(flow.columns).isdisjoint(trace.graph.origins([n])))
+    returned = {call.nodes[n] for n in upstream(results, call.nodes) if n in call.nodes}
     for name in dict.fromkeys(call.nodes[node] for node in nodes if node in call.nodes):
         if name in flow.feeding:
             raise Open(flow.row, f"the argument {name!r} reaches it past the linears that feed it")

@@ -23,14 +23,11 @@ class Graph:
         variable = getattr(node, "variable", None)
         return None if variable is None else self._leaves.get(id(variable), INPUT)
 
-    def origins(self, tensors: Iterable[torch.Tensor]) -> list[str]:
-        """Return the leaves that these tensors depend on."""
+    def origins(self, nodes: Iterable[Any]) -> list[str]:
+        """Return the leaves that these nodes depend on."""
         bits = 0
-        for tensor in tensors:
-            if tensor.grad_fn is not None:
-                bits |= self._bits_of(tensor.grad_fn)
-            elif id(tensor) in self._leaves:
-                bits |= self._bits[self._leaves[id(tensor)]]
+        for node in filter(None, nodes):
+            bits |= self._bits_of(node)
         digits = reversed(f"{bits:b}")
         return [name for name, digit in zip(self._names, digits, strict=False) if digit == "1"]
 

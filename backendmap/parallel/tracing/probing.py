@@ -44,6 +44,7 @@ class Probe:
             parameter = trace.standin.template.get_parameter(name)
             self._targets.append((name, parameter, list(range(parameter.dim()))))
         self._targets = [target for target in self._targets if target[1].requires_grad]
+        self._reached = self._reach(torch.ones(self._width))
 
     def readings(self) -> Iterator[Heads]:
         """Yield the ways to see the block as heads, the finest first; raise if there is none."""
@@ -102,7 +103,7 @@ class Probe:
     def _owners(self, count: int) -> Reached:
         """Return for each index which of ``count`` runs needs it; -1 unless just one does."""
         run = torch.arange(self._width) // (self._width // count)
-        owners = {axis: some.long() - 1 for axis, some in self._reach(run >= 0).items()}
+        owners = {axis: some.long() - 1 for axis, some in self._reached.items()}
         for bit in range((count - 1).bit_length()):
             ones, zeros = self._reach(run >> bit & 1 == 1), self._reach(run >> bit & 1 == 0)
             for axis, owner in owners.items():
@@ -114,7 +115,11 @@ class Probe:
         flow = self._flow
         of_heads = self._owners(heads)
         of_groups = self._owners(kv_heads) if kv_heads < heads else of_heads
-        found = {a: _segments(of_heads[a], of_groups[a], heads, kv_heads) for a in of_heads}
+        found = {
+            axis: _segments(owners, of_groups[axis], heads, kv_heads)
+            or _despite_gaps(owners, self._reached[axis], heads)
+            for axis, owners in of_heads.items()
+        }
         for (name, _), segments in found.items():
             if segments is None and name not in flow.parameters:
                 raise PlanError(name, f"its features do not reach {flow.row} head by head")
@@ -152,3 +157,12 @@ def _segments(
             start += len(expected)
         start = stop
     return tuple(segments)
+
+
+def _despite_gaps(owners: torch.Tensor, reached: torch.Tensor, heads: int) -> Segments | None:
+    """Return one segment, if all that a gradient reaches suits it. Saturation stops some."""
+    size = len(owners)
+    if size % heads:
+        return None
+    expected = torch.arange(size) // (size // heads)
+    return ((size, "heads"),) if torch.equal(owners[reached], expected[reached]) else None

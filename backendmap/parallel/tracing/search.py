@@ -100,11 +100,23 @@ def _search(trace: Trace, flow: Flow, heads: Heads, counts: list[int]) -> Block:
 
 def _candidates(choices: list[Choice]) -> Iterator[tuple[int, list[Any]]]:
     """Yield a pick for each choice: first the first ones, then with more and more changes."""
+    # Buffers with a dimension of heads tend to come together, so all at once count as one change.
+    with_buffers = [
+        choice._replace(options=[*choice.options[1:], None]) if choice.field == "tensors" else choice
+        for choice in choices
+    ]
+    several = sum(choice.field == "tensors" for choice in choices) > 1
     for changes in range(_MAX_CHANGES + 1):
-        for changed in combinations(range(len(choices)), changes):
-            for others in product(*(choices[index].options[1:] for index in changed)):
-                picks = dict(zip(changed, others, strict=True))
-                yield changes, [picks.get(i, choice.options[0]) for i, choice in enumerate(choices)]
+        yield from ((changes, picks) for picks in _changed(choices, changes))
+        if several and changes:
+            yield from ((changes, picks) for picks in _changed(with_buffers, changes - 1))
+
+
+def _changed(choices: list[Choice], count: int) -> Iterator[list[Any]]:
+    for changed in combinations(range(len(choices)), count):
+        for others in product(*(choices[index].options[1:] for index in changed)):
+            picks = dict(zip(changed, others, strict=True))
+            yield [picks.get(index, choice.options[0]) for index, choice in enumerate(choices)]
 
 
 def _shares(segments: Segments) -> Any:

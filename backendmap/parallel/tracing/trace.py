@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
 from backendmap.parallel import calls
 from backendmap.parallel.tracing import hollow
@@ -83,7 +84,7 @@ class Trace:
         ]
         order = {name: index for index, name in enumerate(self.linears)}
         for sink, tensors in sinks:
-            found = graph.origins(tensors)
+            found = graph.origins(get_gradient_edge(t).node for t in tensors if t.requires_grad)
             for name in found:
                 self.reaches[name].append(sink)
             if sink is not None:
