@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -14,7 +15,7 @@ from backendmap.core.discovery import PLAIN
 from backendmap.core.paths import is_a
 from backendmap.layers import cuts, tree
 from backendmap.layers.conversion import convert
-from backendmap.parallel import lockstep, patterns
+from backendmap.parallel import hub, lockstep, patterns
 from backendmap.parallel.metadata import TransformerMetadata
 from backendmap.parallel.resolving import Resolved, resolve
 from backendmap.parallel.tensor import applying
@@ -92,6 +93,9 @@ def parallelize(
         applying.apply(model, resolved.scheme, resolved.inventory, grid)
         check_inputs = check_inputs and not _takes_parts(resolved.scheme)
         lockstep.install(tree.unwrap(model), grid, check_inputs=check_inputs)
+        for _, module in tree.modules(model):
+            if hub.is_model(module):
+                cuts.override(module, grid, "save_pretrained", partial(hub.save_whole, module))
     return runtime._spread(model, grid)
 
 

@@ -90,6 +90,15 @@ def wider(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield {**inputs, parameter.name: extras[parameter.name]}
 
 
+def continues(kwargs: dict[str, Any]) -> bool:
+    """Whether a call goes on from a cache that an earlier one has filled."""
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    try:
+        return cache is not None and bool(cache.get_seq_length())
+    except (AttributeError, ValueError):  # Not transformers' cache, or one without attention.
+        return False
+
+
 def refuse_attentions(model: nn.Module, kwargs: dict[str, Any]) -> None:
     asked = kwargs.get("output_attentions")
     if asked is None and (config := vars(model).get("config")) is not None:
@@ -99,3 +108,13 @@ def refuse_attentions(model: nn.Module, kwargs: dict[str, Any]) -> None:
             "output_attentions would give each rank the weights of its own heads alone. "
             'Turn it off, or use convert(model, to="hf") first.'
         )
+
+
+def save_whole(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands for ``save_pretrained``, which would write rank 0's parts as if they were all."""
+    if kwargs.get("state_dict") is None:
+        raise NotImplementedError(
+            "Each rank holds only a part of this model. Call full_state_dict(model) on all ranks, "
+            "and pass the result as state_dict=."
+        )
+    return type(model).save_pretrained(model, *args, **kwargs)

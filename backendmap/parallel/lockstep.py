@@ -35,7 +35,8 @@ class Lockstep:
 
     def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         hub.refuse_attentions(model, kwargs)
-        if not (self._check_inputs or model.training):
+        # Decoding is bound by latency, and its first call was checked.
+        if not model.training and (not self._check_inputs or hub.continues(kwargs)):
             return
         group = self._grid.tp
         generators = {torch.default_generator: None, generator_of(group.device): None}

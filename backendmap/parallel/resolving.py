@@ -14,7 +14,7 @@ from backendmap.parallel.tensor import binding, styles
 from backendmap.parallel.tensor.inventory import Inventory
 from backendmap.parallel.tensor.scheme import Block, Scheme
 from backendmap.parallel.tensor.styles import COLUMNS, Row, Style
-from backendmap.parallel.tracing import dataflow, examples, inference
+from backendmap.parallel.tracing import dataflow, examples, hollow, inference
 from backendmap.parallel.tracing.standin import StandIn
 from backendmap.parallel.tracing.trace import Trace
 
@@ -46,6 +46,7 @@ class Resolved:
         )
 
 
+@hollow.isolated()
 def resolve(model: nn.Module, plan: object, inputs: object, ranks: int | None) -> Resolved:
     """Never communicates, and leaves the model as it is. A wrong plan is a ``PlanError``."""
     standin = StandIn(model)

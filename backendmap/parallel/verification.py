@@ -210,12 +210,21 @@ def _compared(whole: _Run, ranks: list[_Run], resolved: Resolved, tolerance: flo
     if output_error > tolerance:
         module, error = _first_to_diverge(whole, ranks, resolved, tolerance) or ("", output_error)
         return report(ok=False, module=module, cause=f"its output is off by {error:.1e}, relative.")
-    # The backward pass comes to the last parameter first.
-    for name, error in reversed(of_gradients.items()):
+    # The backward pass goes through the modules in the opposite order.
+    order = {name: index for index, (name, _) in reversed(list(enumerate(whole.seen)))}
+    for name in sorted(reversed(of_gradients), key=lambda name: -_place(name, order)):
+        error = of_gradients[name]
         if error > _GRADIENT_SLACK * tolerance:
             cause = f"the gradient of {name} is off by {error:.1e}, relative."
             return report(ok=False, module=name.rpartition(".")[0], cause=cause)
     return report(ok=True)
+
+
+def _place(name: str, order: dict[str, int]) -> int:
+    """Return when the innermost module around a parameter first ended. Inputs come before all."""
+    while name not in order and name:
+        name = patterns.parent(name)
+    return order[name] if name else -1
 
 
 def _part(run: _Run, name: str, gradient: torch.Tensor | None, position: int) -> Any:

@@ -1,4 +1,4 @@
-"""Tiny models of transformers' architectures, from tests/zoo/zoo.json."""
+"""Tiny models of transformers' architectures, from the configs in tests/zoo."""
 
 import json
 import re
@@ -10,7 +10,10 @@ import torch
 import backendmap as bm
 
 FOLDER = Path(__file__).parent.parent / "zoo"
-ZOO = {entry["model_type"]: entry for entry in json.loads((FOLDER / "zoo.json").read_text())}
+ZOO, OTHERS = (
+    {entry["model_type"]: entry for entry in json.loads((FOLDER / name).read_text())}
+    for name in ("zoo.json", "others.json")
+)
 
 
 def build(entry, **overrides):

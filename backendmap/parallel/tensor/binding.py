@@ -11,7 +11,7 @@ from backendmap.layers.tree import join
 from backendmap.parallel import hub, patterns
 from backendmap.parallel.patterns import PlanError
 from backendmap.parallel.tensor import sizes, styles
-from backendmap.parallel.tensor.dealing import Segments, segments_of
+from backendmap.parallel.tensor.dealing import Segments, dealt_as, segments_of
 from backendmap.parallel.tensor.inventory import Inventory
 from backendmap.parallel.tensor.scheme import Block
 from backendmap.parallel.tensor.styles import COLUMNS, Fused, Style
@@ -100,7 +100,8 @@ def check_column(name: str, style: Style | None, segments: Segments, row: str) -
             'give a rank the wrong parts of them. Use the style "fused_column".',
         )
     stated = style.segments if isinstance(style, Fused) else None
-    if stated and [n * sum(lengths) for n in stated] != [n * sum(stated) for n in lengths]:
+    # They may be given as proportions.
+    if stated and not dealt_as([n * sum(lengths) // sum(stated) for n in stated], segments):
         raise PlanError(name, f"its segments are {lengths}, not {stated}. Correct the plan.")
 
 

@@ -15,6 +15,23 @@ def segments_of(shares: str | Sequence[tuple[int, str]], size: int) -> Segments:
     return ((size, shares),) if isinstance(shares, str) else tuple(shares)
 
 
+def dealt_as(lengths: object, segments: Segments) -> list[str] | None:
+    """Return how each of these lengths is dealt out, if they are the segments.
+
+    What all ranks share is one segment, however many lengths make it up.
+    """
+    if not isinstance(lengths, list | tuple) or any(type(n) is not int for n in lengths):
+        return None
+    ways, rest = [], list(lengths)
+    for size, by in segments:
+        while rest and size and (rest[0] == size or (by == "shared" and 0 < rest[0] < size)):
+            size -= rest.pop(0)
+            ways.append(by)
+        if size:
+            return None
+    return None if rest else ways
+
+
 def _even(count: int, among: int) -> list[range]:
     each, more = divmod(count, among)
     starts = [each * position + min(position, more) for position in range(among + 1)]

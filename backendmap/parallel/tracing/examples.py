@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from backendmap.parallel import calls, hub
-from backendmap.parallel.tracing import hollow
 from backendmap.parallel.tracing.standin import StandIn
 from backendmap.parallel.tracing.trace import Trace
 
@@ -48,9 +47,7 @@ def traces(standin: StandIn, inputs: object) -> list[Trace]:
     found = [first]
     inventory = standin.inventory
     if any(inventory.is_a(n, "linear") and n not in first.linears for n in inventory.layers):
-        with hollow.isolated():
-            options = list(hub.wider(standin.template, first.inputs))
-        for option in options:
+        for option in hub.wider(standin.template, first.inputs):
             with suppress(Exception):
                 other = Trace(standin, option)
                 if other.linears.keys() > found[0].linears.keys():
@@ -62,15 +59,13 @@ def traces(standin: StandIn, inputs: object) -> list[Trace]:
 
 
 def _first_that_runs(standin: StandIn) -> Trace | None:
-    with hollow.isolated():
-        options = list(guesses(standin))
-    for option in options:
+    for option in _guesses(standin):
         with suppress(Exception):
             return Trace(standin, option)
     return None
 
 
-def guesses(standin: StandIn) -> Iterator[dict[str, Any]]:
+def _guesses(standin: StandIn) -> Iterator[dict[str, Any]]:
     """Yield inputs that may suit the model, the likeliest first."""
     model = standin.template
     if hub.is_model(model):

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from typing import Any
 
-import torch
-
 INPUT = "<input>"
 
 

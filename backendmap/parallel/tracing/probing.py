@@ -61,7 +61,7 @@ class Probe:
     def _reach(self, features: torch.Tensor) -> Reached:
         """Return which indices of each axis these of the row's input features depend on."""
         try:
-            with hollow.isolated(), hollow.Economy(self._trace.standin.hollows):
+            with hollow.Economy(self._trace.standin.hollows):
                 gradients = torch.autograd.grad(
                     self._fed,
                     [tensor for _, tensor, _ in self._targets],

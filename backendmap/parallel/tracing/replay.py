@@ -208,7 +208,7 @@ def _same(found: torch.Tensor, expected: torch.Tensor) -> bool:
         return True
     if not expected.is_floating_point():
         return False
-    typical = float(expected.nan_to_num(0, 0, 0).abs().clamp(max=1e3).mean())
+    typical = float(expected.detach().nan_to_num(0, 0, 0).abs().clamp(max=1e3).mean())
     return torch.allclose(found, expected, _TOLERANCE, _TOLERANCE * typical, equal_nan=True)
 
 

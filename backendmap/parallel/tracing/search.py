@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import combinations, islice, product
 from operator import itemgetter
@@ -16,7 +16,7 @@ from backendmap.layers.tree import join
 from backendmap.parallel import patterns
 from backendmap.parallel.patterns import PlanError
 from backendmap.parallel.tensor import sizes
-from backendmap.parallel.tensor.dealing import Deal, Segments
+from backendmap.parallel.tensor.dealing import Deal, Segments, dealt_as
 from backendmap.parallel.tensor.scheme import Block, Scheme
 from backendmap.parallel.tensor.styles import Row
 from backendmap.parallel.tracing import dataflow, replay
@@ -102,7 +102,9 @@ def _candidates(choices: list[Choice]) -> Iterator[tuple[int, list[Any]]]:
     """Yield a pick for each choice: first the first ones, then with more and more changes."""
     # Buffers with a dimension of heads tend to come together, so all at once count as one change.
     with_buffers = [
-        choice._replace(options=[*choice.options[1:], None]) if choice.field == "tensors" else choice
+        choice._replace(options=[*choice.options[1:], None])
+        if choice.field == "tensors"
+        else choice
         for choice in choices
     ]
     several = sum(choice.field == "tensors" for choice in choices) > 1
@@ -180,18 +182,13 @@ def _attributes(trace: Trace, flow: Flow, heads: Heads) -> Iterator[Choice]:
                 paths += [f"{name}.{entry}" for entry in sorted(_names_read(type(module)))]
         for path in paths:
             value = sizes.value_of(module, path)
-            lists = [[by for _, by in s] for s in fused if value in _as_sequences(s, value)]
+            lists = filter(None, (dealt_as(value, segments) for segments in fused))
             options = [o for o in (*_scalings(path, deal), *lists) if sizes.fits(value, o, deal)]
             if options:
                 named = _COUNT.search(path.rpartition(".")[2])
                 yield Choice(
                     "sizes", join(prefix, path), [*options, None] if named else [None, *options]
                 )
-
-
-def _as_sequences(segments: Segments, value: object) -> list[Sequence[int]]:
-    lengths = [size for size, _ in segments]
-    return [lengths, tuple(lengths)] if type(value) in (list, tuple) else []
 
 
 def _scalings(path: str, deal: Deal) -> list[str]:

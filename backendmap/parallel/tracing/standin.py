@@ -24,10 +24,9 @@ class StandIn:
     def __init__(self, model: nn.Module) -> None:
         self.hollows = hollow.Hollows()
         self._outputs: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
-        with hollow.isolated():
-            self.template = copying.plain_copy(model, self._for_slot, _on_cpu)
-            hub.make_portable(self.template)
-            self.inventory = Inventory(self.template)
+        self.template = copying.plain_copy(model, self._for_slot, _on_cpu)
+        hub.make_portable(self.template)
+        self.inventory = Inventory(self.template)
 
     def _for_slot(self, slot: Slot) -> torch.Tensor:
         if not slot.is_parameter:

@@ -1,0 +1,74 @@
+"""`backendmap plan` and `backendmap verify`."""
+
+import json
+
+import pytest
+import transformers
+from typer.testing import CliRunner
+
+from backendmap.cli import app
+from tests.support import zoo
+
+
+def run(*arguments, code=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)))
+    assert result.exit_code == code, result.output
+    return result
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    zoo.build(zoo.ZOO["gpt2"], n_positions=16).save_pretrained(folder)
+    return folder
+
+
+def test_plan_gives_the_costs_of_arithmetic(gpt2):
+    costs = json.loads(run("plan", gpt2, "--tp", 2, "--json").stdout)["costs"]
+    blocks = 2 * (65 * 192 + 64 * 64 + 65 * 96 + 96 * 64)
+    whole = 16 * 64 + 5 * 128 + 4 * 64  # Positions, norms, and the biases of the rows.
+    assert costs["parameters"] == blocks + whole + 203 * 64
+    assert costs["sharded_share"] == pytest.approx(1 - whole / costs["parameters"])
+    assert costs["bytes_per_rank"] == 4 * (blocks // 2 + whole + 102 * 64)
+    # On 2 ranks a sum sends the whole vector, and a gather half of it.
+    assert costs["forward_bytes_per_token"] == 4 * (5 * 64 + 203 / 2)
+    assert costs["backward_bytes_per_token"] == 4 * 5 * 64
+
+
+def test_plan_shows_styles_reasons_and_figures(gpt2):
+    shown = run("plan", gpt2, "--tp", 8).stdout
+    for text in ("mlp.c_fc", "too few for 8 ranks", "Sharded:", "Memory per rank", "per token"):
+        assert text in shown
+
+
+def test_both_forms_of_a_printed_plan_verify(gpt2, tmp_path):
+    printed = run("plan", gpt2, "--tp", 3, "--json", "--save", tmp_path / "saved.json").stdout
+    (tmp_path / "printed.json").write_text(printed)
+    for name, extra in (("saved.json", ["--weights"]), ("printed.json", [])):
+        result = run("verify", gpt2, "--tp", 3, "--plan", tmp_path / name, *extra)
+        assert "tp=3 matches one process" in result.stdout
+
+
+def test_verify_exits_with_1_and_names_the_module(gpt2, tmp_path):
+    (file := tmp_path / "plan.json").write_text(
+        '{"h.*.attn.c_attn": "column", "h.*.attn.c_proj": "row"}'
+    )
+    assert "h.0.attn.c_attn" in run("verify", gpt2, "--plan", file, code=1).stdout
+    report = json.loads(run("verify", gpt2, "--plan", file, "--json", code=1).stdout)
+    assert (report["ok"], report["module"]) == (False, "transformer.h.0.attn.c_attn")
+
+
+@pytest.mark.parametrize("command", ["plan", "verify"])
+def test_bad_arguments_are_named(gpt2, tmp_path, command):
+    assert "no folder" in run(command, tmp_path / "gone", code=1).stderr
+    assert "gone.json" in run(command, gpt2, "--plan", tmp_path / "gone.json", code=1).stderr
+    (file := tmp_path / "plan.json").write_text('{"[red]\\u001b[2J": "row"}')
+    shown = run(command, gpt2, "--plan", file, code=1).stderr
+    assert "[red]" in shown
+    assert "\x1b[2J" not in shown
+    run(command, gpt2, "--tp", 0, code=2)
+
+
+def test_verify_refuses_a_model_that_would_not_fit(tmp_path):
+    transformers.LlamaConfig(hidden_size=1 << 19, num_hidden_layers=1).save_pretrained(tmp_path)
+    assert "fewer layers" in run("verify", tmp_path, code=1).stderr

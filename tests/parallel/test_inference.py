@@ -1,0 +1,198 @@
+"""`infer_plan` and `verify`, in one process."""
+
+import copy
+import random
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+import backendmap as bm
+from backendmap.parallel import infer_plan, verify
+from backendmap.parallel.tensor.dealing import Deal
+from tests.support import handwritten, zoo
+from tests.support.handwritten import Between
+
+
+def split(plan):
+    return {pattern.rpartition(".")[2] for pattern in plan.tp_plan}
+
+
+@pytest.mark.parametrize("block", handwritten.BLOCKS)
+def test_every_linear_of_a_hand_written_model_is_split(block):
+    model = handwritten.model(block)
+    plan = infer_plan(model, {"ids": torch.randint(13, (2, 5))})
+    assert plan.replicated == {}
+    assert split(plan) == {"embed", *(n.rpartition(".")[2] for n, _ in bm.find(model, "linear"))}
+    # Other lengths than the example's, and among them the numbers of heads.
+    for tp, length in ((2, 6), (3, 1), (4, 4)):
+        report = verify(model, {"ids": torch.randint(13, (3, length))}, tp, plan, tolerance=1e-12)
+        assert report.ok, report
+
+
+def test_the_plan_states_heads_and_segments():
+    assert infer_plan(handwritten.model("three_kv_heads")).tp_plan == {
+        "embed": "embedding",
+        "layers.*.qkv": "fused_column",
+        "layers.*.out": {
+            "style": "row",
+            "heads": 9,
+            "kv_heads": 3,
+            "columns": {"qkv": [[27, "heads"], [9, "kv_heads"], [9, "kv_heads"]]},
+            "sizes": {"widths": ["heads", "kv_heads", "kv_heads"], "n_rep": "heads_per_kv_head"},
+            "shared": ["norm.bias", "norm.weight"],
+        },
+        "head": "head",
+    }
+
+
+OBSTACLES = {
+    "softmax": (lambda s, h, x: h.softmax(-1), "depends on all"),
+    "cumsum": (lambda s, h, x: h.cumsum(-1), "layers.*"),
+    "flip": (lambda s, h, x: h.flip(-1), "head by head"),
+    "width": (lambda s, h, x: h / h.shape[-1], "other values"),
+    "detached": (lambda s, h, x: h / h.detach().norm(dim=-1, keepdim=True), "other values"),
+    "bypass": (lambda s, h, x: h * x.mean(-1, keepdim=True), "cannot be its row"),
+    "weight": (lambda s, h, x: h * s.up.weight.mean(), "weight is used outside"),
+    "training": (lambda s, h, x: h - h.mean(-1, True) if s.training else h, "other values"),
+    "dropout": (lambda s, h, x: h * F.dropout(torch.ones(()), 0.5, s.training), "all ranks share"),
+}
+
+
+@pytest.mark.parametrize("name", OBSTACLES)
+def test_what_cannot_be_proven_stays_whole_with_its_reason(name):
+    step, reason = OBSTACLES[name]
+    model = handwritten.model(lambda: Between(step))
+    plan = infer_plan(model)
+    assert split(plan) == {"embed", "head"}
+    assert reason in plan.replicated["layers.*.up"]
+    assert verify(model, plan=plan).ok
+    assert not verify(model, plan={"layers.*.up": "column", "layers.*.down": "row"}).ok
+
+
+def test_a_value_that_leaves_a_block_keeps_it_whole():
+    class Leaky(Between):
+        def forward(self, x, detach=False):
+            hidden = self.up(x)
+            return self.down(hidden), (hidden.detach() if detach else hidden).sum()
+
+    for detach in (False, True):
+        assert not infer_plan(Leaky(), {"x": torch.randn(3, 24), "detach": detach}).tp_plan
+
+
+def test_a_parameter_that_is_used_inside_and_outside_a_block_keeps_it_whole():
+    class Twice(Between):
+        def forward(self, x):
+            return self.down(self.up(x) * self.gain) * self.gain
+
+    model = Twice()
+    model.gain = nn.Parameter(torch.tensor(2.0))
+    assert "and elsewhere too" in infer_plan(model).replicated["up"]
+
+
+def test_a_linear_that_does_more_stays_whole():
+    class Clipped(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).clamp(min=0)
+
+    model = Between()
+    model.down = Clipped(11, 24)
+    assert "more than a linear map" in infer_plan(model).replicated["down"]
+
+
+def test_torchs_own_encoder_layer_has_its_mlp_split():
+    model = nn.TransformerEncoderLayer(24, 4, 31, batch_first=True)
+    plan = infer_plan(model, {"src": torch.randn(2, 5, 24)})
+    assert split(plan) == {"linear1", "linear2"}
+    assert verify(model, plan=plan, tp=3).ok
+
+
+def test_planning_and_verifying_change_nothing():
+    model = handwritten.model(lambda: handwritten.Grouped(dropout=0.5)).train()
+    model.embed.weight.requires_grad_(False)
+    before = copy.deepcopy(model.state_dict()), torch.get_rng_state(), random.getstate()
+    with torch.inference_mode():
+        assert verify(model, plan=infer_plan(model)).ok
+    torch.testing.assert_close(
+        (model.state_dict(), torch.get_rng_state()), before[:2], rtol=0, atol=0
+    )
+    assert random.getstate() == before[2]
+    assert model.training
+    assert not model.embed.weight.requires_grad
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_large_model_is_planned_on_the_meta_device():
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(num_hidden_layers=2, num_attention_heads=64, **sizes)
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+        plan = infer_plan(model)
+    attention = plan.tp_plan["model.layers.*.self_attn.o_proj"]
+    assert (attention["heads"], attention["kv_heads"], plan.replicated) == (64, 8, {})
+    with pytest.raises(ValueError, match="meta device"):
+        verify(model)
+
+
+class Normalised(torch.autograd.Function):
+    """Mixes the features in the backward pass alone."""
+
+    @staticmethod
+    def forward(ctx, hidden):
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / gradient.norm()
+
+
+def test_verify_names_the_module_whose_gradient_diverges():
+    model = handwritten.model(Between)
+    model.layers[1].step = lambda s, h, x: Normalised.apply(h)
+    report = verify(model)
+    assert (report.ok, report.module) == (False, "layers.1.up")
+    assert report.output_error < 1e-12 < 0.01 < report.gradient_error
+
+
+def test_verify_names_the_first_module_whose_output_diverges():
+    # Made-up values are too small to take this branch, so only the real weights show it.
+    model = handwritten.model(Between)
+    model.layers[1].step = lambda s, h, x: h / h.norm() if h.abs().max() > 5 else h
+    model.layers[1].up.weight.data *= 100
+    report = verify(model)
+    assert (report.ok, report.module) == (False, "layers.1.down")
+    assert "layers.1.down: its output is off" in str(report)
+
+
+def test_a_plan_for_eight_ranks_is_verified_in_one_process():
+    entry = zoo.ZOO["llama"]
+    model = zoo.build(entry, num_attention_heads=8).bfloat16()
+    assert verify(model, zoo.inputs_for(entry), tp=8).ok
+
+
+@pytest.mark.parametrize(
+    ("inputs", "error", "message"),
+    [
+        ({"idz": torch.ones(2, 3).long()}, ValueError, "does not run on example_inputs.*idz"),
+        ("text", TypeError, "dict of keyword inputs"),
+    ],
+)
+def test_unusable_inputs_are_named(inputs, error, message):
+    with pytest.raises(error, match=message):
+        infer_plan(handwritten.model("flat"), inputs)
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.data())
+def test_each_head_goes_to_one_rank_with_its_kv_head(kv_heads, each, data):
+    ranks = data.draw(st.integers(1, kv_heads * each))
+    hands = Deal(kv_heads * each, kv_heads, ranks).hands
+    assert [head for hand in hands for head in hand["heads"]] == list(range(kv_heads * each))
+    assert len(hands) == ranks
+    for hand in hands:
+        repeats = len(hand["heads"]) // len(hand["kv_heads"])
+        assert repeats
+        assert [h // each for h in hand["heads"]] == sorted([*hand["kv_heads"]] * repeats)

@@ -1,0 +1,195 @@
+"""Plans as data: styles, files and the registry."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from backendmap.parallel import TransformerMetadata, TransformerRegistry, infer_plan, verify
+from tests.support import handwritten, zoo
+
+MLP = {"layers.*.up": "column", "layers.*.down": "row"}
+
+
+@pytest.fixture(autouse=True)
+def _empty_registry(monkeypatch):
+    monkeypatch.setattr(TransformerRegistry, "_plans", {})
+
+
+def test_an_unregistered_class_is_a_value_error():
+    with pytest.raises(ValueError, match="Linear is not registered"):
+        TransformerRegistry.get(nn.Linear)
+
+
+def test_a_subclass_inherits_the_nearest_plan():
+    class Child(handwritten.Model): ...
+
+    class Grandchild(Child): ...
+
+    first, second = TransformerMetadata(tp_plan=MLP), TransformerMetadata()
+    TransformerRegistry.register(handwritten.Model, first)
+    assert TransformerRegistry.get(Grandchild) is first
+    TransformerRegistry.register(Child, second)
+    assert TransformerRegistry.get(Grandchild) is second
+    assert TransformerRegistry.get(handwritten.Model) is first
+
+
+def test_a_class_is_registered_by_name_without_being_imported(tmp_path, monkeypatch):
+    (tmp_path / "late_model.py").write_text("class Net: ...\nclass Child(Net): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    plan = TransformerMetadata(tp_plan=MLP)
+    TransformerRegistry.register("late_model.Net", plan)
+    TransformerRegistry.register("transformers.GPTJModel", plan)
+    assert TransformerRegistry.get("late_model.Net") is plan
+    assert "late_model" not in sys.modules
+    assert TransformerRegistry.get(__import__("late_model").Child) is plan
+    assert TransformerRegistry.get(transformers.GPTJModel) is plan
+
+
+def test_the_registered_plan_is_the_default():
+    wrong = TransformerMetadata(tp_plan={"layers.*.qkv": "column", "layers.*.out": "row"})
+    model = handwritten.model("grouped")
+    assert verify(model).ok
+    TransformerRegistry.register(handwritten.Model, wrong)
+    assert verify(model).module == "layers.0.qkv"
+
+
+@pytest.mark.parametrize("block", handwritten.BLOCKS)
+def test_an_inferred_plan_comes_back_from_its_file(tmp_path, block):
+    model = handwritten.model(block)
+    plan = infer_plan(model)
+    plan.save(tmp_path / "plan.json")
+    assert json.loads((tmp_path / "plan.json").read_text())["tp_plan"] == plan.tp_plan
+    assert TransformerMetadata.load(tmp_path / "plan.json") == plan
+    assert verify(model, tp=4, plan=tmp_path / "plan.json").ok
+
+
+def test_a_plan_of_format_1_still_opens():
+    plan = TransformerMetadata.load(zoo.FOLDER.parent / "parallel" / "format1.json")
+    assert verify(handwritten.model("grouped"), tp=3, plan=plan).ok
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_reads_as_people_type_it(tmp_path, encoding):
+    text = '{\r\n " TP_Plan ": {" layers.*.gate_up": "Fused Column",\r\n"layers.*.down ": " ROW"}}'
+    (tmp_path / "plan.json").write_bytes(text.encode(encoding))
+    assert verify(handwritten.model("flat"), plan=str(tmp_path / "plan.json")).ok
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not valid JSON"),
+        ("[]", "must hold a JSON object"),
+        ('{"format": 2, "tp_plan": {}}', "format 2.*Upgrade"),
+        ('{"format": 1, "tp_plans": {}}', "Did you mean 'tp_plan'"),
+        ('{"format": 1}', '"tp_plan" is missing'),
+        ('{"tp_plan": []}', "map patterns to styles"),
+        ('{"tp_plan": {}, "replicated": 3}', "patterns to reasons"),
+        ('{"a": "row", "a": "column"}', "comes twice"),
+        ('{"a": "row", "a ": "column"}', "comes twice"),
+        ('{"a": "colum"}', r"\['a'\].*Did you mean 'column'"),
+        ('{"a": null}', "None is no style"),
+        ('{"a": {"style": "row", "head": 3}}', "Unknown key 'head'"),
+        ('{"a": {"style": "row", "heads": 3}}', 'heads needs "columns"'),
+        ('{"a": {"style": "fused_column", "segments": [0]}}', "greater than 0"),
+        ('{"a": ' + "[" * 99 + "]" * 99 + "}", "nested more than"),
+        (" " * (5 << 20), "over 4 MiB"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_faulty_file_is_named_with_its_fault(tmp_path, text, message):
+    (tmp_path / "plan.json").write_text(text)
+    with pytest.raises(ValueError, match=f"plan.json.*{message}"):
+        TransformerMetadata.load(tmp_path / "plan.json")
+
+
+@pytest.mark.parametrize("pattern", ["layers.*.upp", "*.up", "layers.*.u*", "layers.2.up"])
+def test_a_pattern_that_matches_nothing_is_an_error(pattern):
+    with pytest.raises(ValueError, match=r"matches no module.*Did you mean 'layers\.\*\.up'"):
+        verify(handwritten.model(handwritten.Between), plan={**MLP, pattern: "column"})
+
+
+def test_the_pattern_with_fewer_stars_wins():
+    model = handwritten.model(handwritten.Between)
+    assert verify(model, plan={"layers.1.up": "replicated", **MLP}).ok
+    assert verify(model, plan={"layers.1.down": "replicated", **MLP}).module == "layers.1.up"
+    with pytest.raises(ValueError, match="different styles"):
+        verify(model, plan={"layers.0.*": "replicated", **MLP})
+
+
+QKV = {"layers.*.out": "row"}
+
+
+@pytest.mark.parametrize(
+    ("plan", "module", "cause"),
+    [
+        ({**QKV, "layers.*.qkv": "column"}, "layers.0.qkv", r"\[24, 6, 6\].*fused_column"),
+        ({**QKV, "layers.*.qkv": "interleaved_column"}, "layers.0.qkv", "fused_column"),
+        (
+            {**QKV, "layers.*.qkv": {"style": "fused_column", "segments": [1, 1, 1]}},
+            "layers.0.qkv",
+            r"segments are \[24, 6, 6\]",
+        ),
+        ({"layers.*.qkv": "fused_column"}, "layers.0.qkv", "reaches layers.0.out"),
+        ({"layers.*.norm": "column"}, "layers.0.norm", "found a LayerNorm"),
+        ({"head": "row"}, "head", "tied to embed"),
+        ({"head": "head", "embed": "replicated"}, "head", "tied to embed"),
+        ({"embed": "head"}, "embed", "does not suit"),
+    ],
+)
+def test_a_wrong_plan_fails_and_names_the_module(plan, module, cause):
+    report = verify(handwritten.model("grouped"), plan=plan)
+    assert (report.ok, bool(report), report.module) == (False, False, module)
+    assert re.search(cause, str(report))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"shared": []}, "needs one entry"),
+        ({"sizes": {}}, "the code raises"),
+        ({"heads": 7}, "are not 7 heads"),
+        ({"kv_heads": 8}, "is not made of"),
+        ({"up": 9}, "leads out of the model"),
+        ({"sizes": {"gone": "heads"}}, "not a size"),
+        ({"columns": {"qkv": [[6, "kv_heads"], [6, "kv_heads"], [24, "heads"]]}}, "other values"),
+    ],
+)
+def test_an_edited_block_is_proven_again(change, cause):
+    model = handwritten.model("grouped")
+    plan = infer_plan(model).tp_plan
+    report = verify(model, plan={**plan, "layers.*.out": {**plan["layers.*.out"], **change}})
+    assert not report.ok
+    assert cause in report.cause
+
+
+def test_a_fused_qkv_as_a_plain_column_fails_in_gpt2():
+    model, inputs = zoo.build(zoo.ZOO["gpt2"]), zoo.inputs_for(zoo.ZOO["gpt2"])
+    name = "transformer.h.*.attn.c_attn"
+    for plan in (infer_plan(model, inputs).tp_plan, {"transformer.h.*.attn.c_proj": "row"}):
+        assert verify(model, inputs, plan={**plan, name: "fused_column"}).ok
+        report = verify(model, inputs, plan={**plan, name: "column"})
+        assert (report.ok, report.module) == (False, "transformer.h.0.attn.c_attn")
+
+
+@pytest.mark.parametrize("name", ["llama", "phi3", "qwen3", "olmo2", "mixtral"])
+def test_the_plans_of_transformers_are_accepted(name):
+    model, inputs = zoo.build(zoo.ZOO[name]), zoo.inputs_for(zoo.ZOO[name])
+    for plan in (model.tp_plan, model.config.base_model_tp_plan):
+        assert verify(model, inputs, tp=3, plan=plan).ok
+
+
+def test_a_bare_plan_that_cannot_be_run_asks_for_inputs():
+    class Picky(handwritten.Between):
+        def forward(self, batch):
+            return super().forward(batch["x"])
+
+    plan, inputs = {"up": "column", "down": "row"}, {"batch": {"x": torch.randn(3, 24)}}
+    with pytest.raises(ValueError, match="Pass example_inputs"):
+        verify(Picky(), plan=plan)
+    assert verify(Picky(), inputs, plan=plan).ok
