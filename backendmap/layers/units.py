@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
 
@@ -12,7 +13,7 @@ from backendmap.layers import tree
 
 def repeated(
     model: nn.Module, suits: Callable[[nn.Module], bool] = lambda _: True
-) -> Iterator[tuple[nn.Module, str]]:
+) -> Iterator[tuple[Any, str]]:
     """Yield the outermost entries of ModuleLists that share nothing, each as its list and key."""
     uses = _uses(model)
     seen: set[nn.Module] = set()

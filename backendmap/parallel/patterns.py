@@ -37,7 +37,7 @@ def compressed(values: Mapping[str, ValueT], names: Iterable[str]) -> dict[str, 
     """Return the same table, with one pattern wherever all that it matches have one value."""
     known = dict.fromkeys(names)
     alike: dict[str, bool] = {}
-    table = {}
+    table: dict[str, ValueT] = {}
     for name, value in values.items():
         # All indices; failing that the first alone, which usually counts the layers.
         for pattern in (folded(name), folded(name, 1), name):

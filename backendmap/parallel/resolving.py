@@ -74,7 +74,7 @@ def resolve(model: nn.Module, plan: object, inputs: object, ranks: int | None) -
         reasons |= inventory.odd | scheme.whole
         rest = (name for name in (*inventory.layers, *inventory.odd) if name not in planned)
         scheme.whole = {name: reasons.get(name, "the plan leaves it out") for name in rest}
-    ran = {**traces[0].linears, **traces[0].lookups} if traces else {}
+    ran: dict[str, list[Any]] = {**traces[0].linears, **traces[0].lookups} if traces else {}
     counts = {name: len(seen) for name, seen in ran.items()}
     return Resolved(scheme, inventory, counts, traces[0].inputs if traces else None)
 

@@ -212,7 +212,7 @@ def _compared(whole: _Run, ranks: list[_Run], resolved: Resolved, tolerance: flo
         return report(ok=False, module=module, cause=f"its output is off by {error:.1e}, relative.")
     # The backward pass goes through the modules in the opposite order.
     order = {name: index for index, (name, _) in reversed(list(enumerate(whole.seen)))}
-    for name in sorted(reversed(of_gradients), key=lambda name: -_place(name, order)):
+    for name in sorted(of_gradients, key=partial(_place, order=order))[::-1]:
         error = of_gradients[name]
         if error > _GRADIENT_SLACK * tolerance:
             cause = f"the gradient of {name} is off by {error:.1e}, relative."

@@ -21,7 +21,7 @@ def shard(model: nn.Module, mesh: Any) -> None:
     # FSDP2 refuses scalars. They stay whole, and optimizer() averages their gradients.
     scalars = {parameter for parameter in model.parameters() if not parameter.dim()}
     for layer in [*(held._modules[key] for held, key in units.repeated(model)), model]:
-        fully_shard(layer, mesh=mesh, ignored_params=scalars)  # type: ignore[arg-type]
+        fully_shard(layer, mesh=mesh, ignored_params=scalars)
 
 
 def manages(layer: nn.Module) -> bool:

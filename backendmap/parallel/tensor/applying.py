@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -80,10 +81,10 @@ def apply(model: nn.Module, scheme: Scheme, inventory: Inventory, grid: Grid) ->
         cut_tensors(modules, scheme, inventory, grid)
     of_layers = layer_cuts(scheme, inventory, grid.tp.size)
 
-    def take_over(cls: type[forwards.Forward], name: str, *rest: object) -> None:
+    def take_over(cls: type[forwards.Forward], name: str, *rest: Any) -> None:
         made = cls(
             name, modules[name], of_layers[name][1], grid, inventory.layers[name].transposed, *rest
-        )  # type: ignore[arg-type]
+        )
         cuts.override(modules[name], grid, "forward", made)
 
     for name, style in scheme.alone.items():

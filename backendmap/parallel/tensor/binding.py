@@ -140,9 +140,9 @@ def check_block(block: Block, split: Mapping[str, Style], inventory: Inventory) 
     for name, segments in spec.gathered.items():
         total = sum(size for size, _ in segments)
         require(block.path(name) in inventory.norms and divides(segments, total), name, "a norm")
-    for name, (_, shares) in spec.arguments.items():
-        if not isinstance(shares, str):
-            require(divides(shares, sum(size for size, _ in shares)), name, "made of such heads")
+    for name, (_, taken) in spec.arguments.items():
+        if not isinstance(taken, str):
+            require(divides(taken, sum(size for size, _ in taken)), name, "made of such heads")
     for name, scaling in spec.sizes.items():
         value = sizes.value_of(inventory.modules[block.owner], name)
         require(sizes.fits(value, scaling, deal), name, f"a size that follows {scaling}")

@@ -12,6 +12,10 @@ from backendmap.parallel.tensor.inventory import Inventory
 from backendmap.parallel.tensor.styles import Row
 
 
+def too_few(heads: int, ranks: int) -> str:
+    return f"its block has {heads} heads, which is too few for {ranks} ranks"
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     """Column layers, the row layer that they feed, and all that lies between.
@@ -72,7 +76,7 @@ class Scheme:
     def leave_too_small(self, inventory: Inventory, ranks: int) -> list[str]:
         """Leave whole what has fewer parts than there are ranks, and return those layers."""
         reasons = {
-            name: f"its block has {block.heads} heads, which is too few for {ranks} ranks"
+            name: too_few(block.heads, ranks)
             for block in self.blocks
             if block.heads < ranks
             for name in block.layers

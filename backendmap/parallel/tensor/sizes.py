@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -46,13 +47,11 @@ def value_of(owner: nn.Module, path: str) -> Any:
         return None
 
 
-def fits(value: object, scaling: str | list[str], deal: Deal) -> bool:
+def fits(value: Any, scaling: str | Sequence[str], deal: Deal) -> bool:
     if not isinstance(scaling, str):
-        return (
-            type(value) in (list, tuple)
-            and len(value) == len(scaling)  # type: ignore[arg-type]
-            and all(fits(v, by, deal) for v, by in zip(value, scaling, strict=True))  # type: ignore[call-overload]
-        )
+        if type(value) not in (list, tuple) or len(value) != len(scaling):
+            return False
+        return all(fits(size, by, deal) for size, by in zip(value, scaling, strict=True))
     if type(value) is not int or value <= 0:
         return False
     if scaling == "heads_per_kv_head":

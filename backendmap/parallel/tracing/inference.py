@@ -48,7 +48,7 @@ class Finder:
         call = next(c for c in self.trace.linears[flow.row][0].stack if c.name == flow.owner)
         given = [name for name, value in call.arguments.items() if value is not None]
         relative = [patterns.relative(name, flow.owner) for name in names]
-        return type(owner), *map(tuple, (relative, shapes, numbers, given, flow.arguments))
+        return type(owner), repr((relative, shapes, numbers, given, flow.arguments))
 
 
 def infer(traces: list[Trace], ranks: int | None) -> Scheme:
@@ -82,8 +82,8 @@ def infer(traces: list[Trace], ranks: int | None) -> Scheme:
     scheme.blocks.sort(key=lambda block: order[block.row])
 
     scheme.leave_too_small(inventory, ranks or 2)
-    while (fault := fault_in(traces, scheme, ranks or 2)) is not None:
-        scheme = _without_culprit(traces, scheme, fault, ranks or 2)
+    while (found := fault_in(traces, scheme, ranks or 2)) is not None:
+        scheme = _without_culprit(traces, scheme, found, ranks or 2)
     split = dict(scheme.styles())
     known = scheme.whole | inventory.odd
     scheme.whole = {

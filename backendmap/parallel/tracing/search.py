@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import combinations, islice, product
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from backendmap.parallel import patterns
 from backendmap.parallel.patterns import PlanError
 from backendmap.parallel.tensor import sizes
 from backendmap.parallel.tensor.dealing import Deal, Segments, dealt_as
-from backendmap.parallel.tensor.scheme import Block, Scheme
+from backendmap.parallel.tensor.scheme import Block, Scheme, too_few
 from backendmap.parallel.tensor.styles import Row
 from backendmap.parallel.tracing import dataflow, replay
 from backendmap.parallel.tracing.dataflow import Flow
@@ -45,10 +44,10 @@ class Choice(NamedTuple):
 
 def block_of(trace: Trace, flow: Flow, ranks: int | None) -> Block:
     """Return a block that is proven for ``ranks``, or for a few numbers of them; or raise."""
-    faults = []
+    faults: list[PlanError] = []
     for heads in Probe(trace, flow).readings():
         if ranks is not None and heads.heads < ranks:
-            faults.append(TooFewHeads(flow.row, heads.heads, ranks))
+            faults.append(PlanError(flow.row, too_few(heads.heads, ranks)))
             break
         finest = [heads.heads] * (heads.heads <= 256)
         # Some code, such as a squeeze(), fails only with one head on a rank.
@@ -59,11 +58,6 @@ def block_of(trace: Trace, flow: Flow, ranks: int | None) -> Block:
             except PlanError as fault:
                 faults.append(fault)
     raise faults[0]
-
-
-class TooFewHeads(PlanError):
-    def __init__(self, row: str, heads: int, ranks: int) -> None:
-        super().__init__(row, f"its block has {heads} heads, which is too few for {ranks} ranks")
 
 
 def _search(trace: Trace, flow: Flow, heads: Heads, counts: list[int]) -> Block:
@@ -162,24 +156,23 @@ def _members(trace: Trace, flow: Flow) -> dict[str, nn.Module]:
     }
 
 
-@lru_cache(maxsize=1024)
-def _names_read(cls: type) -> frozenset[str]:
-    codes = forward_code.of(cls, parents=True)
-    return frozenset(name for _, code in codes for name in code.co_names)
+def _names_read(module: nn.Module) -> set[str]:
+    codes = forward_code.of(type(module), parents=True)
+    return {name for _, code in codes for name in code.co_names}
 
 
 def _attributes(trace: Trace, flow: Flow, heads: Heads) -> Iterator[Choice]:
     deal = Deal(heads.heads, heads.kv_heads, 1)
     members = _members(trace, flow)
     layers = {patterns.relative(name, flow.owner) for name in (*flow.columns, flow.row)}
-    read = frozenset().union(*(_names_read(type(m)) for n, m in members.items() if n not in layers))
+    read = frozenset().union(*(_names_read(m) for n, m in members.items() if n not in layers))
     fused = [segments for segments in heads.columns.values() if len(segments) > 1]
     for prefix, module in members.items():
         paths = [name for name in vars(module) if name in read or _COUNT.search(name)]
-        for name in sorted(_names_read(type(module)) & vars(module).keys()):
+        for name in sorted(_names_read(module) & vars(module).keys()):
             value = vars(module)[name]
             if hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | type):
-                paths += [f"{name}.{entry}" for entry in sorted(_names_read(type(module)))]
+                paths += [f"{name}.{entry}" for entry in sorted(_names_read(module))]
         for path in paths:
             value = sizes.value_of(module, path)
             lists = filter(None, (dealt_as(value, segments) for segments in fused))
