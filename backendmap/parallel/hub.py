@@ -72,6 +72,16 @@ def example(model: Any) -> dict[str, Any] | None:
     return inputs
 
 
+def padded(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the inputs with a padding mask, if they have none: attention takes another path."""
+    ids = inputs.get("input_ids")
+    takes = any(parameter.name == "attention_mask" for parameter in calls.parameters(model))
+    if is_model(model) and takes and inputs.get("attention_mask") is None and ids is not None:
+        mask = torch.ones(ids.shape, dtype=torch.long)
+        mask[0, -1] = ids.shape[-1] < 3
+        yield {**inputs, "attention_mask": mask}
+
+
 def wider(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the inputs with an optional one added, which may run further layers."""
     ids = inputs.get("input_ids")

@@ -49,7 +49,9 @@ def test_outputs_and_gradients_are_those_of_one_process(name, shares):
         for logits in (found, expected):
             torch.manual_seed(0)
             (logits * torch.randn_like(logits)).mean().backward()
-    largest = max(p.grad.abs().max().item() for p in plain.parameters() if p.grad is not None)
+    largest = max(
+        p.grad.abs().max().item() for p in plain.parameters() if p.grad is not None and p.numel()
+    )
     assert_same_gradients(model, plain, rtol=1e-3, atol=1e-5 * largest)
 
     if ALL[name]["experts"] and name not in NO_LINEAR_ATTENTION:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -47,7 +46,15 @@ def value_of(owner: nn.Module, path: str) -> Any:
         return None
 
 
-def fits(value: Any, scaling: str | Sequence[str], deal: Deal) -> bool:
+def _is_sum(scaling: Any) -> bool:
+    """Whether it describes one number as segments, not each number of a list."""
+    return any(not isinstance(entry, str) for entry in scaling)
+
+
+def fits(value: Any, scaling: Any, deal: Deal) -> bool:
+    if _is_sum(scaling):
+        whole = type(value) is int and value == sum(size for size, _ in scaling)
+        return whole and all(fits(size, by, deal) for size, by in scaling)
     if not isinstance(scaling, str):
         if type(value) not in (list, tuple) or len(value) != len(scaling):
             return False
@@ -64,6 +71,8 @@ def scale(owner: nn.Module, path: str, scaling: Any, deal: Deal, grid: Grid) -> 
     value, position = value_of(owner, path), grid.tp.rank
     if isinstance(scaling, str):
         value = deal.scaled(value, scaling, position)
+    elif _is_sum(scaling):
+        value = deal.cut(tuple(scaling)).length(position)
     else:
         pairs = zip(value, scaling, strict=True)
         value = type(value)(deal.scaled(size, by, position) for size, by in pairs)

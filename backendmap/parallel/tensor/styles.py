@@ -23,7 +23,7 @@ By = Annotated[Literal["heads", "kv_heads", "shared"], Word]
 Segments = list[tuple[Count, By]]
 # How a dimension is dealt out: all of it one way, or as segments of these lengths.
 Shares = By | Segments
-Scaling = Annotated[Literal["heads", "kv_heads", "heads_per_kv_head"], Word] | list[By]
+Scaling = Annotated[Literal["heads", "kv_heads", "heads_per_kv_head"], Word] | list[By] | Segments
 ArgumentBy = Annotated[Literal["heads", "kv_heads", "batch_and_heads", "shared"], Word]
 
 

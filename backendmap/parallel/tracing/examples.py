@@ -45,9 +45,13 @@ def traces(standin: StandIn, inputs: object) -> list[Trace]:
                 "model(**example_inputs) runs there."
             ) from error
     found = [first]
+    with suppress(Exception):
+        found = [
+            Trace(standin, masked) for masked in hub.padded(standin.template, first.inputs)
+        ] + found
     inventory = standin.inventory
     if any(inventory.is_a(n, "linear") and n not in first.linears for n in inventory.layers):
-        for option in hub.wider(standin.template, first.inputs):
+        for option in hub.wider(standin.template, found[0].inputs):
             with suppress(Exception):
                 other = Trace(standin, option)
                 if other.linears.keys() > found[0].linears.keys():

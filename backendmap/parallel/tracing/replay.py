@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -84,7 +86,7 @@ class Replay:
     def run(self) -> None:
         trace = self._trace
         economy = hollow.Economy(trace.standin.hollows, on_dropout=self._on_dropout)
-        with hollow.isolated(), torch.no_grad():
+        with hollow.isolated(), torch.no_grad(), _unlogged():
             model = self._prepared()
             given = inputs_for_a_run(trace.inputs)
             try:
@@ -195,6 +197,17 @@ class Replay:
             raise self._mismatch("", "dropout acts among its heads on a value that all ranks share")
         if not forked and shape != whole:
             raise self._mismatch("", "dropout acts on a rank's own heads after their row layer")
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """The model has said in the trace what it has to say."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _view(whole: torch.Tensor, dim: int, cut: Cut, position: int) -> torch.Tensor:

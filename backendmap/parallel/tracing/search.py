@@ -2,44 +2,29 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
-from itertools import combinations, islice, product
+from itertools import combinations, product
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import nn
-
-from backendmap.layers.tree import join
 from backendmap.parallel import patterns
 from backendmap.parallel.patterns import PlanError
-from backendmap.parallel.tensor import sizes
-from backendmap.parallel.tensor.dealing import Deal, Segments, dealt_as
+from backendmap.parallel.tensor.dealing import Segments
 from backendmap.parallel.tensor.scheme import Block, Scheme, too_few
 from backendmap.parallel.tensor.styles import Row
-from backendmap.parallel.tracing import dataflow, replay
+from backendmap.parallel.tracing import dataflow, guesses, replay
 from backendmap.parallel.tracing.dataflow import Flow
 from backendmap.parallel.tracing.probing import Heads, Probe
 from backendmap.parallel.tracing.trace import Trace
-from backendmap.plugin import forward_code
 
-_MAX_TRIALS = 150
 _MAX_CHANGES = 4
+# The trials end by a count of tensor elements, because every rank must come to the same end.
+_ELEMENTS = 5e9
+_FEWEST_TRIALS, _MOST_TRIALS = 16, 150
+# Which of the dimensions of a reshape that would do is taken for that of the heads.
+_RESHAPE = guesses.Choice("", "", [itemgetter(0), itemgetter(-1)], None)
 
-# Names say only which guess comes first. That matters where a run shows no difference, such as
-# for a count that only the path with a cache reads.
-_COUNT = re.compile(r"^(?!.*(dim|size|width|idx|index|mask)).*(head|groups|n_rep|repeat)", re.I)
-_RATIO = re.compile(r"groups|rep|per_", re.I)
-_KV = re.compile(r"kv|key|k_head|v_head", re.I)
-
-
-class Choice(NamedTuple):
-    """The values to try for one entry of a row's style. None leaves it out."""
-
-    field: str
-    key: str
-    options: list[Any]
+Picks = list[Any]
 
 
 def block_of(trace: Trace, flow: Flow, ranks: int | None) -> Block:
@@ -54,65 +39,77 @@ def block_of(trace: Trace, flow: Flow, ranks: int | None) -> Block:
         wishes = [[ranks]] if ranks else [[2, 3, *finest], [2]]
         for counts in wishes:
             try:
-                return _search(trace, flow, heads, sorted({n for n in counts if n <= heads.heads}))
+                return _Search(trace, flow, heads, counts).block()
             except PlanError as fault:
                 faults.append(fault)
     raise faults[0]
 
 
-def _search(trace: Trace, flow: Flow, heads: Heads, counts: list[int]) -> Block:
-    width = trace.inventory.layers[flow.row].shape[1]
-    fixed = _findings(flow, heads, width)
-    choices = [*_attributes(trace, flow, heads), *_values(trace, flow, heads)]
-    choices.append(Choice("", "", [itemgetter(0), itemgetter(-1)]))
-    first_fault, fallback = None, None
-    for changes, picks in islice(_candidates(choices), _MAX_TRIALS):
-        if fallback is not None and changes > 2:
-            break
-        fields: dict[str, Any] = {**fixed, "tensors": dict(fixed["tensors"])}
-        for (field, key, _), pick in zip(choices[:-1], picks, strict=False):
+class _Search:
+    def __init__(self, trace: Trace, flow: Flow, heads: Heads, counts: list[int]) -> None:
+        self._trace, self._row = trace, flow.row
+        self._counts = sorted({count for count in counts if count <= heads.heads})
+        self._width = trace.inventory.layers[flow.row].shape[1]
+        self._fixed = _findings(flow, heads, self._width)
+        self._choices = [*guesses.choices(trace, flow, heads), _RESHAPE]
+        self._modest = [choice.options[0] for choice in self._choices]
+        self._faults: list[PlanError] = []
+
+    def block(self) -> Block:
+        trials = min(max(_ELEMENTS / max(self._trace.elements, 1), _FEWEST_TRIALS), _MOST_TRIALS)
+        fallback = None
+        for trial, (changes, picks) in enumerate(self._candidates()):
+            if trial >= trials or (fallback is not None and changes > 2):
+                break
+            # Correcting reshapes costs time on every call, so it is the last resort.
+            if found := self._tried(picks, learn=fallback is None):
+                found = self._least(picks, found)
+                if not found.spec.reshapes:
+                    return found
+                fallback = found
+        if fallback is None:
+            raise self._faults[0]
+        return fallback
+
+    def _candidates(self) -> Iterator[tuple[int, Picks]]:
+        """Yield the modest and the bold picks, and then each with more and more changes."""
+        bold = [*(choice.bold for choice in self._choices[:-1]), self._modest[-1]]
+        seen = set()
+        for changes, start in product(range(_MAX_CHANGES + 1), (self._modest, bold)):
+            for changed in combinations(range(len(start)), changes):
+                others = ([o for o in self._choices[i].options if o != start[i]] for i in changed)
+                for values in product(*others):
+                    new = dict(zip(changed, values, strict=True))
+                    picks = [new.get(index, pick) for index, pick in enumerate(start)]
+                    if repr(picks) not in seen:
+                        seen.add(repr(picks))
+                        yield changes, picks
+
+    def _least(self, picks: Picks, found: Block) -> Block:
+        """Take back each pick that the proof does not need: its size may match by chance."""
+        unusual = [index for index, pick in enumerate(picks) if pick != self._modest[index]]
+        for index in unusual if len(unusual) > 1 else ():
+            fewer = [*picks[:index], self._modest[index], *picks[index + 1 :]]
+            if simpler := self._tried(fewer, learn=bool(found.spec.reshapes)):
+                picks, found = fewer, simpler
+        return found
+
+    def _tried(self, picks: Picks, *, learn: bool) -> Block | None:
+        fields: dict[str, Any] = {**self._fixed, "tensors": dict(self._fixed["tensors"])}
+        for choice, pick in zip(self._choices[:-1], picks, strict=False):
             if pick is not None:
-                fields.setdefault(field, {})[key] = pick
-        block = Block(flow.row, width, Row(style="row", **fields))
-        # Correcting reshapes costs time on every call, so it is the last resort.
-        learn = picks[-1] if fallback is None else None
+                fields.setdefault(choice.field, {})[choice.key] = pick
+        block = Block(self._row, self._width, Row(style="row", **fields))
+        options = {"until": block, "learn": picks[-1] if learn else None}
         try:
-            for count in counts:
-                replay.prove(trace, Scheme([block]), count, until=block, learn=learn)
-            dataflow.check(trace, block)
+            for count in self._counts:
+                replay.prove(self._trace, Scheme([block]), count, **options)
+            dataflow.check(self._trace, block)
         except PlanError as fault:
-            first_fault = first_fault or fault
-            continue
-        if not block.spec.reshapes:
-            return block
-        fallback = block
-    if fallback is None:
-        assert first_fault is not None
-        raise first_fault
-    return fallback
-
-
-def _candidates(choices: list[Choice]) -> Iterator[tuple[int, list[Any]]]:
-    """Yield a pick for each choice: first the first ones, then with more and more changes."""
-    # Buffers with a dimension of heads tend to come together, so all at once count as one change.
-    with_buffers = [
-        choice._replace(options=[*choice.options[1:], None])
-        if choice.field == "tensors"
-        else choice
-        for choice in choices
-    ]
-    several = sum(choice.field == "tensors" for choice in choices) > 1
-    for changes in range(_MAX_CHANGES + 1):
-        yield from ((changes, picks) for picks in _changed(choices, changes))
-        if several and changes:
-            yield from ((changes, picks) for picks in _changed(with_buffers, changes - 1))
-
-
-def _changed(choices: list[Choice], count: int) -> Iterator[list[Any]]:
-    for changed in combinations(range(len(choices)), count):
-        for others in product(*(choices[index].options[1:] for index in changed)):
-            picks = dict(zip(changed, others, strict=True))
-            yield [picks.get(index, choice.options[0]) for index, choice in enumerate(choices)]
+            # Without its traceback, which would keep the run's tensors.
+            self._faults.append(PlanError(fault.module, fault.cause))
+            return None
+        return block
 
 
 def _shares(segments: Segments) -> Any:
@@ -137,86 +134,3 @@ def _findings(flow: Flow, heads: Heads, width: int) -> dict[str, Any]:
         "shared": sorted(short(name) for name in loose if name not in cut),
         "gathered": {short(name): list(found) for name, found in heads.norms.items()},
     }
-
-
-def _members(trace: Trace, flow: Flow) -> dict[str, nn.Module]:
-    """Return the owner's modules by relative name, without the parts that are other blocks."""
-    own = [*flow.columns, flow.row]
-    inside = {n: m for n, m in trace.inventory.modules.items() if patterns.is_within(n, flow.owner)}
-    foreign = [
-        name
-        for name in inside
-        if any(patterns.is_within(n, name) for n in inside if trace.inventory.is_a(n, "linear"))
-        and not any(patterns.is_within(layer, name) for layer in own)
-    ]
-    return {
-        "" if name == flow.owner else patterns.relative(name, flow.owner): module
-        for name, module in inside.items()
-        if not any(patterns.is_within(name, other) for other in foreign)
-    }
-
-
-def _names_read(module: nn.Module) -> set[str]:
-    codes = forward_code.of(type(module), parents=True)
-    return {name for _, code in codes for name in code.co_names}
-
-
-def _attributes(trace: Trace, flow: Flow, heads: Heads) -> Iterator[Choice]:
-    deal = Deal(heads.heads, heads.kv_heads, 1)
-    members = _members(trace, flow)
-    layers = {patterns.relative(name, flow.owner) for name in (*flow.columns, flow.row)}
-    read = frozenset().union(*(_names_read(m) for n, m in members.items() if n not in layers))
-    fused = [segments for segments in heads.columns.values() if len(segments) > 1]
-    for prefix, module in members.items():
-        paths = [name for name in vars(module) if name in read or _COUNT.search(name)]
-        for name in sorted(_names_read(module) & vars(module).keys()):
-            value = vars(module)[name]
-            if hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | type):
-                paths += [f"{name}.{entry}" for entry in sorted(_names_read(module))]
-        for path in paths:
-            value = sizes.value_of(module, path)
-            lists = filter(None, (dealt_as(value, segments) for segments in fused))
-            options = [o for o in (*_scalings(path, deal), *lists) if sizes.fits(value, o, deal)]
-            if options:
-                named = _COUNT.search(path.rpartition(".")[2])
-                yield Choice(
-                    "sizes", join(prefix, path), [*options, None] if named else [None, *options]
-                )
-
-
-def _scalings(path: str, deal: Deal) -> list[str]:
-    """Return the ways in which an attribute may follow the heads, the likeliest first."""
-    if deal.kv_heads in (1, deal.heads):
-        return ["heads"]
-    name = path.rpartition(".")[2]
-    if _RATIO.search(name):
-        return ["heads_per_kv_head", "kv_heads", "heads"]
-    if _KV.search(name):
-        return ["kv_heads", "heads", "heads_per_kv_head"]
-    return ["heads", "kv_heads", "heads_per_kv_head"]
-
-
-def _values(trace: Trace, flow: Flow, heads: Heads) -> Iterator[Choice]:
-    """Yield the arguments and buffers that may have a dimension of heads, or of their features."""
-    segments = (segment for found in heads.columns.values() for segment in found)
-    known: dict[int, Any] = {size: [(size, by)] for size, by in segments if by != "shared"}
-    known |= {heads.kv_heads: "kv_heads", heads.heads: "heads"}
-    known.pop(1, None)
-
-    def dims(tensor: torch.Tensor) -> list[tuple[int, Any]]:
-        return [(dim, known[size]) for dim, size in enumerate(tensor.shape) if size in known]
-
-    call = next(c for c in reversed(trace.linears[flow.row][0].stack) if c.name == flow.owner)
-    for name, value in call.arguments.items():
-        options: list[Any] = [(0, "shared") if name in flow.arguments else None]
-        if isinstance(value, torch.Tensor) and name not in flow.feeding:
-            # First, because with a batch of one it would pass for a dimension of heads.
-            if value.dim() > 1 and len(value) % heads.heads == 0:
-                options.append((0, "batch_and_heads"))
-            options += dims(value)
-        if options != [None]:
-            yield Choice("arguments", name, options)
-    for prefix, module in _members(trace, flow).items():
-        for name, buffer in module.named_buffers(recurse=False):
-            if dims(buffer):
-                yield Choice("tensors", join(prefix, name), [None, *dims(buffer)])

@@ -48,6 +48,7 @@ class Trace:
         lookups: the ids that each embedding was given.
         reached_into: the layers whose parameters were used outside their own forward pass.
         dropouts: the shape of each mask that was drawn.
+        elements: how many the operations read, as a measure of what a run costs.
     """
 
     def __init__(self, standin: StandIn, inputs: dict[str, Any], *, training: bool = False) -> None:
@@ -58,6 +59,7 @@ class Trace:
         self.lookups: dict[str, list[torch.Tensor]] = {}
         self.reached_into: set[str] = set()
         self.dropouts: list[torch.Size] = []
+        self.elements = 0
         self._stack: list[Call] = []
         self._holders: dict[int, set[str]] = defaultdict(set)
         self._running = True
@@ -118,6 +120,7 @@ class Trace:
         self._stack.pop().results = [tensor.grad_fn for tensor in calls.tensors_in(result)]
 
     def _on_use(self, tensor: torch.Tensor) -> None:
+        self.elements += 0 if tensor in self.standin.hollows else tensor.numel()
         holders = self._holders.get(hollow.address(tensor))
         if holders and not (self._stack and self._stack[-1].name in holders):
             self.reached_into |= holders
