@@ -42,11 +42,11 @@ def results(model, batches):
     return logits, tokens, torch.stack(losses)
 
 
-@on_ranks("hf", 2, 3)
-@pytest.mark.parametrize("name", MODELS)
-def test_logits_tokens_and_losses_are_those_of_one_process(name):
+def compared(name, dtype):
+    """The errors of the logits and of the losses, and whether the tokens agree, on every rank."""
+
     def load():
-        return MODELS[name].from_pretrained(name, dtype=torch.float32).to(bm.device())
+        return MODELS[name].from_pretrained(name, dtype=dtype).to(bm.device())
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     batches = [tokenizer(text, return_tensors="pt").input_ids.to(bm.device()) for text in TEXTS]
@@ -54,14 +54,26 @@ def test_logits_tokens_and_losses_are_those_of_one_process(name):
     for layer, size in zoo.block_linears(model).items():
         assert model.get_submodule(layer).weight.numel() < size
     logits, tokens, losses = results(model, batches)
+    found = [None]
     if bm.rank() == 0:
         expected = results(load(), batches)
-        of_logits = (logits - expected[0]).abs().max() / expected[0].abs().max()
-        of_losses = ((losses - expected[2]) / expected[2]).abs().max()
-        print(
-            f"{name}, tp={bm.world_size()}: logits {of_logits:.1e}, losses {of_losses:.1e}",
-            flush=True,
-        )
-        assert of_logits < 1e-4
-        assert torch.equal(tokens, expected[1])
+        of_logits = float((logits - expected[0]).abs().max() / expected[0].abs().max())
+        of_losses = float(((losses - expected[2]) / expected[2]).abs().max())
+        label = f"{name}, {dtype}, tp={bm.world_size()}"
+        print(f"{label}: logits {of_logits:.1e}, losses {of_losses:.1e}", flush=True)
+        found = [(of_logits, of_losses, torch.equal(tokens, expected[1]))]
+    torch.distributed.broadcast_object_list(found)
+    return found[0]
+
+
+@on_ranks("hf", 2, 3)
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_tokens_and_losses_are_those_of_one_process(name):
+    of_logits, of_losses, same_tokens = compared(name, torch.float32)
+    assert of_logits < 1e-4
+    assert same_tokens
+    if "pythia" in name:
+        # In float32 the losses of one plain process are themselves up to 1e-4 from the exact ones.
+        assert compared(name, torch.float64)[1] < 1e-6
+    else:
         assert of_losses < 1e-4
