@@ -24,7 +24,10 @@ def path_of(target: str | type) -> str:
     if isinstance(target, type):
         return f"{target.__module__}.{target.__qualname__}"
     if not isinstance(target, str):
-        raise TypeError(f"Expected a class or its dotted path, found {target!r}.")
+        raise TypeError(
+            f"Expected a class or its dotted path, found an instance of {type(target).__name__}. "
+            "Pass its type()."
+        )
     path = target.strip().replace(":", ".")
     parts = path.split(".")
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):

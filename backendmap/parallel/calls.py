@@ -1,4 +1,4 @@
-"""The arguments of a module's call, by name."""
+"""What goes into a module's call, by name, and what comes out."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
+
+from backendmap.layers.tree import join
+
+_TABLES = frozenset(vars(nn.Module()))
 
 
 @lru_cache(maxsize=1024)
@@ -29,6 +33,17 @@ def positional_names(module: nn.Module) -> list[str]:
     return [p.name for p in parameters(module) if p.kind != p.KEYWORD_ONLY]
 
 
+def set_in(module: nn.Module, given: dict[str, Any]) -> list[str]:
+    """Return the optional arguments that are switched on: not None or False, as by default."""
+    return [
+        p.name
+        for p in parameters(module)
+        if (p.default is None or p.default is False)
+        and (value := given.get(p.name)) is not None
+        and value is not False
+    ]
+
+
 def tensors_in(value: object) -> list[torch.Tensor]:
     """Return the tensors in a value, which may be a tuple, a dict, a dataclass or a nest."""
     found = []
@@ -40,3 +55,29 @@ def tensors_in(value: object) -> list[torch.Tensor]:
         elif hasattr(type(leaf), "__dataclass_fields__"):
             found += tensors_in([getattr(leaf, name, None) for name in leaf.__dataclass_fields__])
     return found
+
+
+def results_in(value: object, depth: int = 4) -> list[torch.Tensor]:
+    """Return the tensors and floats in what a model gives, also inside objects of any class.
+
+    A cache is left out: it holds a rank's own heads, and comes back to the same rank.
+    """
+    found = []
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, float):
+            found.append(torch.tensor(leaf))
+        elif isinstance(leaf, torch.Tensor | dict) or hasattr(type(leaf), "__dataclass_fields__"):
+            found += tensors_in(leaf)
+        elif depth and not callable(leaf) and "cache" not in type(leaf).__name__.lower():
+            found += results_in(list(getattr(leaf, "__dict__", {}).values()), depth - 1)
+    return found
+
+
+def left_on(model: nn.Module) -> dict[str, list[torch.Tensor]]:
+    """Return the values in each attribute and buffer, where a run may leave a loss or a mean."""
+    return {
+        join(path, name): found
+        for path, module in model.named_modules()
+        for name, value in (*vars(module).items(), *module._buffers.items())
+        if name not in _TABLES and (found := results_in(value, depth=0))
+    }

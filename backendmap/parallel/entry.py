@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -15,9 +14,9 @@ from backendmap.core.discovery import PLAIN
 from backendmap.core.paths import is_a
 from backendmap.layers import cuts, tree
 from backendmap.layers.conversion import convert
-from backendmap.parallel import hub, lockstep, patterns
+from backendmap.parallel import caveats, hub, lockstep
 from backendmap.parallel.metadata import TransformerMetadata
-from backendmap.parallel.resolving import Resolved, resolve
+from backendmap.parallel.resolving import resolve
 from backendmap.parallel.tensor import applying
 from backendmap.parallel.tensor.scheme import Scheme
 from backendmap.runtime import session
@@ -77,7 +76,7 @@ def parallelize(
             resolved and resolved.plan().tp_plan,
         )
         if resolved is not None:
-            _warn_if_little(resolved)
+            caveats.announce(resolved)
     if tp * dp == 1:
         return model
 
@@ -93,6 +92,7 @@ def parallelize(
         applying.apply(model, resolved.scheme, resolved.inventory, grid)
         check_inputs = check_inputs and not _takes_parts(resolved.scheme)
         lockstep.install(tree.unwrap(model), grid, check_inputs=check_inputs)
+        caveats.watch_arguments(tree.unwrap(model), resolved, grid)
         for _, module in tree.modules(model):
             if hub.is_model(module):
                 cuts.override(module, grid, "save_pretrained", partial(hub.save_whole, module))
@@ -157,17 +157,3 @@ def _runtime_for(model: nn.Module, tp: int) -> Runtime:
 def _takes_parts(scheme: Scheme) -> bool:
     """Whether the plan has only row layers, to which each rank may bring its own features."""
     return not scheme.blocks and set(scheme.alone.values()) == {"row"}
-
-
-def _warn_if_little(resolved: Resolved) -> None:
-    scheme = resolved.scheme
-    reasons = {n: why for n, why in scheme.whole.items() if "too few" in why or not scheme.blocks}
-    if "the plan leaves it out" in reasons.values() and scheme.alone:
-        reasons = {name: why for name, why in reasons.items() if "too few" in why}
-    linears = [name for name in reasons if not resolved.inventory.is_a(name, "embedding")]
-    if linears and session.rank() == 0:
-        warnings.warn(
-            f"{len(linears)} linears stay whole on every rank, such as "
-            f"{patterns.shown(linears[0])}: {reasons[linears[0]]}.",
-            stacklevel=3,
-        )

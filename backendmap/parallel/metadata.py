@@ -56,25 +56,29 @@ class TransformerMetadata:
         """Read what ``save`` wrote, or a JSON object that is just a ``tp_plan``."""
         file = Path(path).expanduser()
         table = documents.read(file, "JSON", documents.parse_json, MAX_FILE_MIB)
-        named = {key.strip().lower(): value for key, value in table.items()}
         try:
-            if named.keys().isdisjoint(["format", "tp_plan"]):
-                return cls(tp_plan=table)
-            if str(named.get("format", FORMAT)).strip() != str(FORMAT):
-                raise ValueError(
-                    f"The plan has format {named['format']!r:.40}, and this backendmap reads "
-                    f"{FORMAT}. Upgrade backendmap if a later one wrote it."
-                )
-            if len(named) < len(table):
-                raise ValueError("Two keys differ only in case or spaces. Remove one.")
-            for key in named:
-                if key not in _KEYS:
-                    raise ValueError(f"Unknown key {key!r:.80}. {choices(key, _KEYS)}")
-            if "tp_plan" not in named:
-                raise ValueError('"tp_plan" is missing. Add it.')
-            return cls(tp_plan=named["tp_plan"], replicated=named.get("replicated", {}))
+            return _from_table(table)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{file}: {error}") from None
+
+
+def _from_table(table: Mapping[str, Any]) -> TransformerMetadata:
+    named = {str(key).strip().lower(): value for key, value in table.items()}
+    if named.keys().isdisjoint(["format", "tp_plan"]):
+        return TransformerMetadata(tp_plan=dict(table))
+    if str(named.get("format", FORMAT)).strip() != str(FORMAT):
+        raise ValueError(
+            f"The plan has format {named['format']!r:.40}, and this backendmap reads "
+            f"{FORMAT}. Upgrade backendmap if a later one wrote it."
+        )
+    if len(named) < len(table):
+        raise ValueError("Two keys differ only in case or spaces. Remove one.")
+    for key in named:
+        if key not in _KEYS:
+            raise ValueError(f"Unknown key {key!r:.80}. {choices(key, _KEYS)}")
+    if "tp_plan" not in named:
+        raise ValueError('"tp_plan" is missing. Add it.')
+    return TransformerMetadata(tp_plan=named["tp_plan"], replicated=named.get("replicated", {}))
 
 
 def _lines(table: Mapping[str, Any]) -> str:
@@ -133,9 +137,14 @@ def given(plan: object, model_class: type) -> TransformerMetadata | None:
         registered = TransformerRegistry._find(model_class)
         return registered if registered and registered.tp_plan else None
     if isinstance(plan, TransformerMetadata):
+        if plan.cp_plan and not plan.tp_plan:
+            raise ValueError(
+                "The plan has a cp_plan, its first argument, and no tp_plan. "
+                "Write TransformerMetadata(tp_plan=...)."
+            )
         return plan
     if isinstance(plan, Mapping):
-        return TransformerMetadata(tp_plan=dict(plan))
+        return _from_table(plan)
     if isinstance(plan, str | os.PathLike):
         return TransformerMetadata.load(plan)
     raise TypeError(

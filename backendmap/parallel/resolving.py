@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from backendmap.parallel import metadata, patterns
+from backendmap.parallel import calls, metadata, patterns
 from backendmap.parallel.metadata import TransformerMetadata
 from backendmap.parallel.patterns import PlanError
 from backendmap.parallel.tensor import binding, styles
@@ -17,6 +17,8 @@ from backendmap.parallel.tensor.styles import COLUMNS, Row, Style
 from backendmap.parallel.tracing import dataflow, examples, hollow, inference
 from backendmap.parallel.tracing.standin import StandIn
 from backendmap.parallel.tracing.trace import Trace
+
+LEFT_OUT = "the plan leaves it out"
 
 _CURE = "Leave its block out of the plan, or let infer_plan() derive one."
 
@@ -28,12 +30,16 @@ class Resolved:
     Attributes:
         calls: how often each linear and embedding ran, if the model did.
         inputs: those of the run that had the most layers.
+        arguments: the names of the inputs that any run had.
+        gaps: sentences on what the proof lacks.
     """
 
     scheme: Scheme
     inventory: Inventory
     calls: dict[str, int]
     inputs: dict[str, Any] | None
+    arguments: set[str]
+    gaps: list[str]
 
     def plan(self) -> TransformerMetadata:
         names = self.inventory.aliases
@@ -52,8 +58,14 @@ def resolve(model: nn.Module, plan: object, inputs: object, ranks: int | None) -
     standin = StandIn(model)
     inventory = standin.inventory
     stated = None if ranks is None else metadata.given(plan, type(standin.template))
-    split = None if stated is None else binding.bound(stated.tp_plan, inventory)
-    traces = examples.traces(standin, inputs)
+    try:
+        split = None if stated is None else binding.bound(stated.tp_plan, inventory)
+    except ValueError as error:
+        if plan is None and not isinstance(error, PlanError):
+            raise ValueError(f"In the plan from TransformerRegistry: {error}") from None
+        raise
+    gaps: list[str] = []
+    traces = examples.traces(standin, inputs, gaps)
     if stated is None or split is None or ranks is None:
         if not traces:
             raise ValueError(
@@ -73,10 +85,12 @@ def resolve(model: nn.Module, plan: object, inputs: object, ranks: int | None) -
         }
         reasons |= inventory.odd | scheme.whole
         rest = (name for name in (*inventory.layers, *inventory.odd) if name not in planned)
-        scheme.whole = {name: reasons.get(name, "the plan leaves it out") for name in rest}
+        scheme.whole = {name: reasons.get(name, LEFT_OUT) for name in rest}
     ran: dict[str, list[Any]] = {**traces[0].linears, **traces[0].lookups} if traces else {}
     counts = {name: len(seen) for name, seen in ran.items()}
-    return Resolved(scheme, inventory, counts, traces[0].inputs if traces else None)
+    passed = {name for trace in traces for name in calls.set_in(standin.template, trace.inputs)}
+    first = traces[0].inputs if traces else None
+    return Resolved(scheme, inventory, counts, first, passed, gaps if scheme.blocks else [])
 
 
 def _completed(
@@ -124,6 +138,12 @@ def _check_is_last(name: str, trace: Trace | None) -> None:
             "running it. Pass example_inputs that run it, or a plan from infer_plan()."
         )
     if sinks := [sink for sink in trace.reaches[name] if sink is not None]:
+        if len(sinks) > 1 or None in trace.reaches[name]:
+            raise PlanError(
+                name,
+                "it is a column, but its output goes to several places, not to one row layer. "
+                'If it ends a block, give it the style "row"; else "head", which gathers.',
+            )
         raise PlanError(
             name,
             f"it is a column, but its output reaches {sinks[0]}, which is not its row layer. Give "

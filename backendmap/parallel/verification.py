@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from backendmap.layers import cuts, transfer, tree
 from backendmap.layers.storage import Slot
-from backendmap.parallel import calls, copying, hub, patterns, simulation
+from backendmap.parallel import calls, copying, costs, hub, patterns, simulation
 from backendmap.parallel.entry import Plan, check_not_parallelized, checked_count
 from backendmap.parallel.patterns import PlanError
 from backendmap.parallel.resolving import Resolved, resolve
@@ -32,14 +32,16 @@ class Report:
     Attributes:
         module: the first that diverges, if one does; "" is the model itself.
         cause: how it does.
+        sharded_share: how much of the parameters the plan splits; None if it was refused.
         output_error: the largest relative error of an output on any rank; None if none ran.
-        gradient_error: likewise, of the gradient of a parameter or an input.
+        gradient_error: likewise, of the gradient of a parameter or an input; None if none has one.
     """
 
     ok: bool
     tp: int
     module: str | None = None
     cause: str | None = None
+    sharded_share: float | None = None
     output_error: float | None = None
     gradient_error: float | None = None
 
@@ -50,9 +52,14 @@ class Report:
         if not self.ok:
             where = patterns.shown(self.module or "")
             return f"Mismatch at tp={self.tp}, first in {where}: {self.cause}"
+        of_gradients = (
+            "there are no gradients"
+            if self.gradient_error is None
+            else f"gradients within {self.gradient_error:.1e}"
+        )
         return (
-            f"tp={self.tp} matches one process: outputs within {self.output_error:.1e} and "
-            f"gradients within {self.gradient_error:.1e}, relative."
+            f"tp={self.tp} matches one process, with {self.sharded_share:.1%} of the parameters "
+            f"sharded: outputs within {self.output_error:.1e}, relative, and {of_gradients}."
         )
 
 
@@ -108,14 +115,27 @@ def verify(
         hub.make_portable(plain)
         stream = torch.get_rng_state()
         whole = _run(copying.again(plain, _sharing), inputs)
-        if not any(output.requires_grad for output in whole.outputs):
-            raise ValueError(
-                "The model returned no tensor that has a gradient, so there is nothing to "
-                "compare. Return tensors, or a tuple, dict or dataclass of them."
-            )
+        _check_comparable(whole)
+        draws = not torch.equal(torch.get_rng_state(), stream)
         torch.set_rng_state(stream)
         ranks = simulation.on_ranks(tp, partial(_rank, plain, resolved, inputs))
-    return _compared(whole, ranks, resolved, tolerance)
+    report = _compared(whole, ranks, resolved, tolerance)
+    if draws and not report.ok:
+        hint = "The model draws random numbers in eval mode, which may be why: turn that off."
+        report = replace(report, cause=f"{report.cause} {hint}")
+    return replace(report, sharded_share=costs.of(model, resolved, tp).sharded_share)
+
+
+def _check_comparable(whole: _Run) -> None:
+    if not whole.outputs:
+        raise ValueError(
+            "The model returned no tensor, so there is nothing to compare. Return one."
+        )
+    if any(output.numel() and output.isnan().all() for output in whole.outputs):
+        raise ValueError(
+            "An output of the whole model is all NaN, so there is nothing to compare. Give it "
+            "weights and inputs on which it is finite."
+        )
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -145,12 +165,14 @@ def _rank(plain: nn.Module, resolved: Resolved, inputs: dict[str, Any], group: G
 def _run(model: nn.Module, inputs: dict[str, Any]) -> _Run:
     run = _Run(model)
     leaves: list[torch.Tensor] = []
+    doubles = {parameter.dtype for parameter in model.parameters()} == {torch.float64}
 
     def note(name: str, module: nn.Module, args: Any, result: Any) -> None:
         run.seen.append((name, [tensor.detach().clone() for tensor in calls.tensors_in(result)]))
 
     def fed(tensor: torch.Tensor, name: str) -> torch.Tensor:
-        made = _widened(tensor).clone()
+        made = (tensor.double() if doubles and tensor.is_floating_point() else tensor).clone()
+        made = _widened(made)
         if made.is_floating_point() and "mask" not in name:
             leaves.append(made.requires_grad_())
         return made.clone()
@@ -159,7 +181,7 @@ def _run(model: nn.Module, inputs: dict[str, Any]) -> _Run:
         module.register_forward_hook(partial(note, name))
     given = copying.of_objects(inputs)
     given = {k: tree_map_only(torch.Tensor, partial(fed, name=k), v) for k, v in given.items()}
-    run.outputs = calls.tensors_in(model(**given))
+    run.outputs = calls.results_in(model(**given))
     count = len(run.seen)
     terms = [(o * hollow.noise(o.shape, "")).sum() for o in run.outputs if o.requires_grad]
     if terms:
@@ -203,7 +225,7 @@ def _compared(whole: _Run, ranks: list[_Run], resolved: Resolved, tolerance: flo
         )
         for name, g in whole.gradients.items()
     }
-    gradient_error = max(of_gradients.values(), default=0.0)
+    gradient_error = max(of_gradients.values()) if norms else None
     report = partial(
         Report, tp=len(ranks), output_error=output_error, gradient_error=gradient_error
     )

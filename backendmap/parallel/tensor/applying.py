@@ -64,6 +64,10 @@ def cut_tensors(
         if name in done:
             continue
         done.update(inventory.ties[name])
+        holder, _, own = name.rpartition(".")
+        if isinstance(loose := vars(modules[holder]).get(own), torch.Tensor):
+            cuts.override(modules[holder], grid, own, select(loose, dim, cut, grid.tp.rank))
+            continue
         paths = (path.rpartition(".") for path in inventory.ties[name])
         slots = [Slot(name, modules[module], own) for module, _, own in paths]
         whole = slots[0].raw

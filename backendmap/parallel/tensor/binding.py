@@ -58,7 +58,8 @@ def _for_kind(name: str, style: Style, inventory: Inventory) -> Style:
         raise PlanError(name, f"it cannot be split, because {inventory.odd[name]}. Leave it out.")
     if name not in inventory.layers:
         found = type(inventory.modules[name]).__name__ if name in inventory.modules else "tensor"
-        raise PlanError(name, f"expected a linear or an embedding, found a {found}. Name one.")
+        where = patterns.shown(name)
+        raise ValueError(f"{where}: expected a linear or an embedding, found a {found}. Name one.")
     kind = inventory.layers[name].kind
     if kind == "embedding" and style.style == "row":
         return Style(style="embedding")  # As torch calls it.
@@ -140,6 +141,8 @@ def check_block(block: Block, split: Mapping[str, Style], inventory: Inventory) 
     for name, segments in spec.gathered.items():
         total = sum(size for size, _ in segments)
         require(block.path(name) in inventory.norms and divides(segments, total), name, "a norm")
+        for inside in (*spec.sizes, *spec.tensors):
+            require(not patterns.is_within(inside, name), inside, f"to be split: {name} runs whole")
     for name, (_, taken) in spec.arguments.items():
         if not isinstance(taken, str):
             require(divides(taken, sum(size for size, _ in taken)), name, "made of such heads")

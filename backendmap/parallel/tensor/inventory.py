@@ -24,6 +24,11 @@ class Layer:
     transposed: bool
 
 
+def loose_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Return those that a module keeps as ordinary attributes, as many do with a KV cache."""
+    return [(name, v) for name, v in vars(module).items() if isinstance(v, torch.Tensor)]
+
+
 class Inventory:
     """Takes stock of a stand-in for the model, whose weights it may compute with.
 
@@ -31,7 +36,7 @@ class Inventory:
         layers: the linears and embeddings that can be split.
         odd: why each of the others cannot.
         norms: the modules that may need all of a block's features.
-        shapes: that of each parameter and buffer, as it is stored.
+        shapes: that of each parameter, buffer and loose tensor, as it is stored.
         ties: for each of those, all names of the tensor.
         aliases: for each name of a module, its first.
     """
@@ -47,6 +52,10 @@ class Inventory:
             self.shapes[slot.path] = tuple(slot.raw.shape)
             self.ties[slot.path] = holders.setdefault(id(slot.raw), [])
             self.ties[slot.path].append(slot.path)
+        for name, module in self.modules.items():
+            for own, tensor in loose_tensors(module):
+                path = tree.join(name, own)
+                self.shapes[path], self.ties[path] = tuple(tensor.shape), [path]
 
         self.layers: dict[str, Layer] = {}
         self.odd: dict[str, str] = {}

@@ -22,21 +22,27 @@ class Fork:
 
     def __init__(self, position: int) -> None:
         self._position = position
-        self._depth = 0
+        self._holders: set[object] = set()
+        self._seed: int | None = None
         self._open: tuple[torch.Generator, torch.Tensor, torch.Tensor] | None = None
 
-    def open(self, device: torch.device) -> None:
-        self._depth += 1
-        if self._open is None:
+    def _is_in_use(self) -> bool:
+        # A checkpoint that ends inside a block puts the common stream back, without a word.
+        return self._open is not None and self._open[0].initial_seed() == self._seed
+
+    def open(self, holder: object, device: torch.device) -> None:
+        if not self._is_in_use():
+            self._holders.clear()
             generator = generator_of(device)
             common = generator.get_state()
-            seed = hash(fingerprint(common)[-1])
-            generator.manual_seed(_mixed(seed, 1 + self._position))
+            self._seed = _mixed(hash(fingerprint(common)[-1]), 1 + self._position)
+            generator.manual_seed(self._seed)
             self._open = generator, common, generator.get_state()
+        self._holders.add(holder)
 
-    def close(self) -> None:
-        self._depth -= 1
-        if self._depth == 0 and self._open is not None:
+    def close(self, holder: object) -> None:
+        self._holders.discard(holder)
+        if not self._holders and self._open is not None and self._is_in_use():
             (generator, common, fresh), self._open = self._open, None
             used = not torch.equal(generator.get_state(), fresh)
             generator.set_state(common)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from backendmap.layers import cuts
-from backendmap.parallel import calls
+from backendmap.parallel import calls, patterns
 from backendmap.parallel.tensor import edges, sizes
 from backendmap.parallel.tensor.dealing import segments_of
 from backendmap.parallel.tensor.randomness import Fork
@@ -32,7 +32,8 @@ class Region:
         fork: Fork,
         learn: Callable[[list[int]], int] | None = None,
     ) -> None:
-        self.is_open = self._reshaping = False
+        self.is_open = self._reshaping = self._called = False
+        self._name = patterns.shown(block.owner)
         self._grid, self._fork, self._forked = grid, fork, False
         self._entered: list[tuple[torch.Tensor, int, torch.Tensor]] = []
         self._modes = [owner, *(m for m in owner.modules() if isinstance(m, _DROPOUT))]
@@ -41,7 +42,8 @@ class Region:
 
         for path, scaling in spec.sizes.items():
             sizes.scale(owner, path, scaling, deal, grid)
-        self._summed = [sizes.located(owner, path) for path in (*spec.shared, *spec.tensors)]
+        located = (sizes.located(owner, path) for path in (*spec.shared, *spec.tensors))
+        self._summed = [(module, name) for module, (name,) in located if _has_copies(module, name)]
         self._arguments = spec.arguments
         self._names = calls.positional_names(owner) if spec.arguments else []
         self._reshapes = None
@@ -52,36 +54,52 @@ class Region:
             self._reshapes = Reshapes(spec.reshapes, ratios, fused, position, learn)
 
         hooks = cuts.mark(owner, grid).hooks
-        if self._summed or self._arguments:
+        self._needs_call = bool(self._summed or self._arguments or self._reshapes)
+        if self._needs_call:
             hooks.append(owner.register_forward_pre_hook(self._before, with_kwargs=True))
         # A hook also keeps torch's encoder layer off its fused kernel, which reads the weights.
         hooks.append(owner.register_forward_hook(self._after, always_call=True))
 
     def open(self, device: torch.device) -> None:
-        if self.is_open:
-            return
-        self.is_open = True
-        self._forked = any(module.training for module in self._modes)
+        if self._needs_call and not self._called:
+            self._open_uncalled()
+        if not self.is_open:
+            self.is_open = True
+            self._forked = any(module.training for module in self._modes)
         if self._forked:
-            self._fork.open(device)
+            self._fork.open(self, device)
         if self._reshapes is not None and not self._reshaping:
             self._reshaping = True
             self._reshapes.__enter__()
 
+    def _open_uncalled(self) -> None:
+        """The owner's hooks have not run: a checkpoint repeats a part, or a method was called."""
+        repeating = torch._C._current_graph_task_id() != -1
+        if not repeating and (self._arguments or (self._summed and torch.is_grad_enabled())):
+            raise RuntimeError(
+                f"The split layers of {self._name} ran outside a call of that module, which "
+                "prepares what their heads share. Call the module itself, not a method of it."
+            )
+        self._shadow()
+
     def close(self) -> None:
-        if not self.is_open:
-            return
-        self.is_open = False
-        self._entered.clear()
-        if self._forked:
-            self._fork.close()
+        if self.is_open:
+            self.is_open = False
+            self._entered.clear()
+            if self._forked:
+                self._fork.close(self)
+            if self._needs_call and not self._called:
+                self.finish()
 
     def finish(self) -> None:
         """End the owner's call, in which the row may have run more than once, or not at all."""
         self.close()
+        self._called = False
         if self._reshapes is not None and self._reshaping:
             self._reshaping = False
             self._reshapes.__exit__(None, None, None)
+        for module, name in self._summed:
+            vars(module).pop(name, None)
 
     def enter(self, whole: torch.Tensor) -> torch.Tensor:
         """Let a value in. Columns with one input share the one reduction of its gradient."""
@@ -95,9 +113,8 @@ class Region:
         return entered
 
     def _before(self, owner: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if torch.is_grad_enabled():
-            for module, (name,) in self._summed:
-                self._shadow(module, name)
+        self._called = True
+        self._shadow()
         if not self._arguments:
             return None
         names = [*self._names, *[""] * len(args)]
@@ -106,17 +123,16 @@ class Region:
 
     def _after(self, *_: object) -> None:
         self.finish()
-        for module, (name,) in self._summed:
-            if name in module._parameters:
-                vars(module).pop(name, None)
 
-    def _shadow(self, module: nn.Module, name: str) -> None:
-        """Until the forward pass ends, have a parameter's name give it with its gradient summed.
+    def _shadow(self) -> None:
+        """Until the forward pass ends, have each parameter's name give it with its gradient summed.
 
         A hook on the parameter would be lost where a backend swaps that for a gathered one.
         """
-        if name in module._parameters:
+        for module, name in self._summed:
             vars(module).pop(name, None)
+            if not torch.is_grad_enabled():
+                continue
             weight, cut = getattr(module, name), cuts.mark(module, self._grid).cuts.get(name)
             if cut is None:
                 vars(module)[name] = edges.enter(weight, self._grid.tp)
@@ -143,6 +159,13 @@ class Region:
             return edges.enter(tensor, group)
         # An earlier block has passed on its own heads of it.
         return tensor
+
+
+def _has_copies(module: nn.Module, name: str) -> bool:
+    """Whether it is a parameter of which several ranks hold some or all."""
+    mark = cuts.mark_of(module)
+    cut = mark.cuts.get(name) if mark else None
+    return name in module._parameters and (cut is None or bool(cut[1].copied))
 
 
 _COUNTS = ("heads", "kv_heads")

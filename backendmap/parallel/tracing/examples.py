@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,8 @@ from backendmap.parallel import calls, hub
 from backendmap.parallel.tracing.standin import StandIn
 from backendmap.parallel.tracing.trace import Trace
 
+_LABELS = re.compile(r"labels?|targets?|y")
+
 
 def by_name(model: nn.Module, inputs: object) -> dict[str, Any]:
     """Return example inputs as keywords. A tensor or a tuple counts as positional."""
@@ -20,7 +23,12 @@ def by_name(model: nn.Module, inputs: object) -> dict[str, Any]:
         return dict(inputs)
     values = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
     names = calls.positional_names(model)
-    if not isinstance(values, tuple | list) or len(values) > len(names):
+    if isinstance(values, tuple | list) and len(values) > len(names):
+        raise TypeError(
+            f"example_inputs has {len(values)} values, and forward() names {len(names)} arguments. "
+            "Inputs are passed by name, so give each a name there in place of *args."
+        )
+    if not isinstance(values, tuple | list):
         raise TypeError(
             f"Expected example_inputs as a dict of keyword inputs, such as "
             f"{{{(names or ['x'])[0]!r}: tensor}}, found {type(inputs).__name__}."
@@ -28,11 +36,16 @@ def by_name(model: nn.Module, inputs: object) -> dict[str, Any]:
     return dict(zip(names, values, strict=False))
 
 
-def traces(standin: StandIn, inputs: object) -> list[Trace]:
-    """Return the runs, with first the one that has most layers; none if no input can be guessed."""
+def traces(standin: StandIn, inputs: object, gaps: list[str]) -> list[Trace]:
+    """Return the runs, with first the one that has most layers; none if no input can be guessed.
+
+    Args:
+        gaps: gets a sentence for each run that the proof must do without.
+    """
     if inputs is None:
         first = _first_that_runs(standin)
         if first is None:
+            gaps.append("The plan is not proven, because no input could be guessed.")
             return []
     else:
         named = by_name(standin.template, inputs)
@@ -56,10 +69,21 @@ def traces(standin: StandIn, inputs: object) -> list[Trace]:
                 other = Trace(standin, option)
                 if other.linears.keys() > found[0].linears.keys():
                     found = [other, first]
-    # A model may need labels to train, or a larger batch.
-    with suppress(Exception):
-        found.append(Trace(standin, found[0].inputs, training=True))
+    for option in (*_labelled(standin.template, found[0].inputs), found[0].inputs):
+        try:
+            return [*found, Trace(standin, option, training=True)]
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+    gaps.append(f"The plan is not proven for training, where the example raises {fault:.200}.")
     return found
+
+
+def _labelled(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the inputs with the first as its own label, which suits a language model."""
+    absent = (p.name for p in calls.parameters(model) if inputs.get(p.name) is None)
+    if inputs and not hub.is_model(model):
+        for name in filter(_LABELS.fullmatch, absent):
+            yield {**inputs, name: next(iter(inputs.values()))}
 
 
 def _first_that_runs(standin: StandIn) -> Trace | None:

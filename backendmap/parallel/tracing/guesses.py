@@ -13,6 +13,7 @@ from backendmap.layers.tree import join
 from backendmap.parallel import patterns
 from backendmap.parallel.tensor import sizes
 from backendmap.parallel.tensor.dealing import Deal, dealt_as
+from backendmap.parallel.tensor.inventory import loose_tensors
 from backendmap.parallel.tracing.dataflow import Flow
 from backendmap.parallel.tracing.probing import Heads
 from backendmap.parallel.tracing.trace import Trace
@@ -20,7 +21,10 @@ from backendmap.plugin import forward_code
 
 # Names say only which guess comes first. That matters where a run shows no difference, such as
 # for a count that only the path with a cache reads.
-_COUNT = re.compile(r"^(?!.*(dim|size|width|idx|index|mask)).*(head|groups|n_rep|repeat)", re.I)
+_COUNT = re.compile(
+    r"^(?!.*(dim|size|width|idx|index|mask))(.*_)?(n|num|kv)?(heads?|groups|rep|repeats?)(_|$)",
+    re.I,
+)
 _RATIO = re.compile(r"groups|rep|per_", re.I)
 _KV = re.compile(r"kv|key|k_head|v_head", re.I)
 
@@ -40,7 +44,7 @@ class Choice(NamedTuple):
 
 
 def choices(trace: Trace, flow: Flow, heads: Heads) -> list[Choice]:
-    members, known = _members(trace, flow), _known_sizes(heads)
+    members, known = _members(trace, flow, heads), _known_sizes(heads)
     return [
         *_attributes(members, flow, heads, known),
         *_arguments(trace, flow, heads, known),
@@ -59,8 +63,8 @@ def _known_sizes(heads: Heads) -> dict[int, Any]:
     }
 
 
-def _members(trace: Trace, flow: Flow) -> dict[str, nn.Module]:
-    """Return the owner's modules by relative name, without the parts that are other blocks."""
+def _members(trace: Trace, flow: Flow, heads: Heads) -> dict[str, nn.Module]:
+    """Return the owner's modules by relative name, but for other blocks and what runs whole."""
     own = [*flow.columns, flow.row]
     inside = {n: m for n, m in trace.inventory.modules.items() if patterns.is_within(n, flow.owner)}
     foreign = [
@@ -72,7 +76,7 @@ def _members(trace: Trace, flow: Flow) -> dict[str, nn.Module]:
     return {
         "" if name == flow.owner else patterns.relative(name, flow.owner): module
         for name, module in inside.items()
-        if not any(patterns.is_within(name, other) for other in foreign)
+        if not any(patterns.is_within(name, other) for other in (*foreign, *heads.norms))
     }
 
 
@@ -88,6 +92,7 @@ def _attributes(
     layers = {patterns.relative(name, flow.owner) for name in (*flow.columns, flow.row)}
     read = set().union(*(_names_read(m) for name, m in members.items() if name not in layers))
     fused = [segments for segments in heads.columns.values() if len(segments) > 1]
+    counts = (heads.heads, heads.kv_heads, heads.heads // heads.kv_heads)
     for prefix, module in members.items():
         for path in _paths(module, read):
             value = sizes.value_of(module, path)
@@ -97,7 +102,7 @@ def _attributes(
             exact = exact or next(filter(None, (dealt_as(value, found) for found in fused)), None)
             options: list[Any] = [s for s in _scalings(path, deal) if sizes.fits(value, s, deal)]
             options += [exact] * (exact is not None and exact not in options)
-            if options and _COUNT.search(path.rpartition(".")[2]):
+            if options and value in counts and _COUNT.search(path.rpartition(".")[2]):
                 yield Choice("sizes", join(prefix, path), [*options, None], options[0])
             elif options:
                 yield Choice("sizes", join(prefix, path), [None, *options], exact)
@@ -147,6 +152,6 @@ def _arguments(trace: Trace, flow: Flow, heads: Heads, known: dict[int, Any]) ->
 
 def _buffers(members: dict[str, nn.Module], known: dict[int, Any]) -> Iterator[Choice]:
     for prefix, module in members.items():
-        for name, buffer in module.named_buffers(recurse=False):
+        for name, buffer in (*module.named_buffers(recurse=False), *loose_tensors(module)):
             if dims := _dims(buffer, known):
                 yield Choice("tensors", join(prefix, name), [None, *dims], dims[0])

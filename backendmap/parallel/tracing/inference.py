@@ -84,7 +84,8 @@ def infer(traces: list[Trace], ranks: int | None) -> Scheme:
     scheme.leave_too_small(inventory, ranks or 2)
     while (found := fault_in(traces, scheme, ranks or 2)) is not None:
         scheme = _without_culprit(traces, scheme, found, ranks or 2)
-    split = dict(scheme.styles())
+    split = {name for name, _ in scheme.styles()}
+    split |= {patterns.parent(b.path(name)) for b in scheme.blocks for name in b.spec.tensors}
     known = scheme.whole | inventory.odd
     scheme.whole = {
         name: known.get(name) or _why_alone(trace, name)
@@ -152,6 +153,8 @@ def _why_alone(trace: Trace, name: str) -> str:
     sinks = trace.reaches[name]
     if None in sinks:
         return "its output reaches the model's output, and no column layers alone feed it"
+    if all(event.blind for event in trace.linears[name]):
+        return "it runs with autograd off, as under no_grad or a reentrant checkpoint"
     if not sinks:
         return "no gradient flows from its output to another linear"
     if len(sinks) > 1:

@@ -123,6 +123,8 @@ class Probe:
         for (name, _), segments in found.items():
             if segments is None and name not in flow.parameters:
                 raise PlanError(name, f"its features do not reach {flow.row} head by head")
+        for name in flow.columns:
+            self._check_is_used(name, found[name, -1] or ())
         cut = {a: s for a, s in found.items() if s and any(by != "shared" for _, by in s)}
         if heads < 2 or not any((name, -1) in cut for name in flow.columns):
             raise PlanError(flow.row, "each of its input features depends on all that feeds it")
@@ -133,6 +135,16 @@ class Probe:
                 parameters.setdefault(name, (dim, segments))
         columns = {name: found[name, -1] or () for name in flow.columns}
         return Heads(heads, kv_heads, columns, norms, parameters)
+
+    def _check_is_used(self, column: str, segments: Segments) -> None:
+        """Features that no head needs would pass for ones that all share."""
+        runs = self._reached[column, -1].split([size for size, _ in segments])
+        if not all(run.any() for run in runs):
+            raise PlanError(
+                column,
+                f"some of its features have no effect on {self._flow.row} in the example, as is "
+                "so for queries and keys unless it has several tokens",
+            )
 
 
 def _segments(

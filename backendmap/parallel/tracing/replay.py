@@ -91,7 +91,7 @@ class Replay:
             given = inputs_for_a_run(trace.inputs)
             try:
                 with economy:
-                    outputs = calls.tensors_in(model(**given))
+                    outputs = calls.results_in(model(**given))
             except _Done:
                 return
             except Mismatch:
@@ -107,6 +107,11 @@ class Replay:
                 raise self._mismatch(name, "it is not called as often as in the whole model")
         if len(outputs) != len(trace.outputs) or not all(map(_same, outputs, trace.outputs)):
             raise self._mismatch("", "its output is not that of the whole model")
+        for name, values in calls.left_on(model).items():
+            for found, expected in zip(values, trace.left.get(name, ()), strict=False):
+                # One of another shape is plainly a rank's own heads, as in a cache.
+                if found.shape == expected.shape and not _same(found, expected):
+                    raise self._mismatch(name, "one rank leaves another value there than the whole")
 
     def _prepared(self) -> torch.nn.Module:
         trace, scheme, grid = self._trace, self._scheme, self._grid

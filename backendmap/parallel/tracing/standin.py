@@ -47,8 +47,10 @@ class StandIn:
         """Return a copy that no earlier run has changed."""
 
         def own(tensor: torch.Tensor) -> torch.Tensor:
-            shared = isinstance(tensor, nn.Parameter) or tensor.numel() > _SMALL
-            return tensor if shared else tensor.clone()
+            if isinstance(tensor, nn.Parameter):
+                return tensor
+            # A large one shares its memory, but not the history that a write to a cache leaves.
+            return tensor.data if tensor.numel() > _SMALL else tensor.clone()
 
         model = copying.again(self.template, own)
         for module in model.modules():

@@ -47,6 +47,7 @@ class Trace:
         norms: likewise. To autograd they treat each feature alone.
         lookups: the ids that each embedding was given.
         reached_into: the layers whose parameters were used outside their own forward pass.
+        left: the values in the modules' attributes afterwards.
         dropouts: the shape of each mask that was drawn.
         elements: how many the operations read, as a measure of what a run costs.
     """
@@ -68,10 +69,12 @@ class Trace:
             model = standin.fresh(training=training)
             for name, module in model.named_modules():
                 self._watch(name, module)
+            _let_autograd_see(model)
             given = inputs_for_a_run(inputs)
             with hollow.Economy(standin.hollows, self._on_use, self.dropouts.append):
-                self.outputs = calls.tensors_in(model(**given))
+                self.outputs = calls.results_in(model(**given))
         self._running = False
+        self.left = calls.left_on(model)
 
         leaves = {id(p): name for name, p in model.named_parameters()}
         leaves |= {id(e.gave): name for name, events in self.linears.items() for e in events}
@@ -150,3 +153,10 @@ class Trace:
             blind = not torch.is_grad_enabled()
             event = Event(name, values[0], values[1], tuple(self._stack), blind)
             table.setdefault(name, []).append(event)
+
+
+def _let_autograd_see(model: nn.Module) -> None:
+    """Take ``@torch.no_grad()`` or ``@torch.inference_mode()`` off the model's forward pass."""
+    forward: Any = type(model).forward
+    if getattr(getattr(forward, "__code__", None), "co_name", "") == "decorate_context":
+        vars(model).setdefault("forward", partial(forward.__wrapped__, model))
