@@ -10,11 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from backendmap.layers.piece import Boxes, Piece
 from backendmap.layout.boxes import ShardMetadata
@@ -64,13 +63,17 @@ class Cut:
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
+class Removable(Protocol):
+    def remove(self) -> None: ...
+
+
 @dataclass
 class Mark:
     """One module's part in a parallelized model, and how to take that back."""
 
     grid: Grid
     cuts: dict[str, tuple[int, Cut]] = field(default_factory=dict)
-    hooks: list[RemovableHandle] = field(default_factory=list)
+    hooks: list[Removable] = field(default_factory=list)
     # Each attribute that was set, with its earlier value if the instance had one.
     earlier: dict[str, tuple[Any, ...]] = field(default_factory=dict)
 

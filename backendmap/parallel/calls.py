@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from torch.utils._pytree import tree_leaves
 from backendmap.layers.tree import join
 
 _TABLES = frozenset(vars(nn.Module()))
+
+# torch.compile cannot trace an exchange. torch.compiler.disable would import the compiler at once.
+untraced = torch._disable_dynamo
 
 
 @lru_cache(maxsize=1024)
@@ -31,6 +35,11 @@ def parameters(module: nn.Module) -> list[inspect.Parameter]:
 
 def positional_names(module: nn.Module) -> list[str]:
     return [p.name for p in parameters(module) if p.kind != p.KEYWORD_ONLY]
+
+
+def method(module: nn.Module, name: str) -> Callable[..., Any] | None:
+    found = getattr(module, name, None)
+    return found if inspect.isroutine(found) or isinstance(found, partial) else None
 
 
 def set_in(module: nn.Module, given: dict[str, Any]) -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -14,7 +13,7 @@ from backendmap.core.discovery import PLAIN
 from backendmap.core.paths import is_a
 from backendmap.layers import cuts, tree
 from backendmap.layers.conversion import convert
-from backendmap.parallel import caveats, hub, lockstep
+from backendmap.parallel import caveats, generating, guards, lockstep
 from backendmap.parallel.metadata import TransformerMetadata
 from backendmap.parallel.resolving import resolve
 from backendmap.parallel.tensor import applying
@@ -93,9 +92,8 @@ def parallelize(
         check_inputs = check_inputs and not _takes_parts(resolved.scheme)
         lockstep.install(tree.unwrap(model), grid, check_inputs=check_inputs)
         caveats.watch_arguments(tree.unwrap(model), resolved, grid)
-        for _, module in tree.modules(model):
-            if hub.is_model(module):
-                cuts.override(module, grid, "save_pretrained", partial(hub.save_whole, module))
+        guards.install(tree.unwrap(model), grid)
+    generating.install(model, grid)
     return runtime._spread(model, grid)
 
 

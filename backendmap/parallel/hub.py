@@ -118,13 +118,3 @@ def refuse_attentions(model: nn.Module, kwargs: dict[str, Any]) -> None:
             "output_attentions would give each rank the weights of its own heads alone. "
             'Turn it off, or use convert(model, to="hf") first.'
         )
-
-
-def save_whole(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands for ``save_pretrained``, which would write rank 0's parts as if they were all."""
-    if kwargs.get("state_dict") is None:
-        raise NotImplementedError(
-            "Each rank holds only a part of this model. Call full_state_dict(model) on all ranks, "
-            "and pass the result as state_dict=."
-        )
-    return type(model).save_pretrained(model, *args, **kwargs)

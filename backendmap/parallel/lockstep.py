@@ -1,89 +1,115 @@
-"""Keeping the ranks of a tensor-parallel group on the same inputs and random numbers."""
+"""Keeping the ranks of a tensor-parallel group on the same inputs, weights and random numbers."""
 
 from __future__ import annotations
 
-import zlib
+import warnings
+from collections.abc import Callable
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import nn
 
-from backendmap.layers import cuts
-from backendmap.parallel import calls, hub
-from backendmap.parallel.tensor.randomness import generator_of
+from backendmap.layers import cuts, tree
+from backendmap.parallel import calls, digests, hub, streams
 from backendmap.runtime import exchange
-from backendmap.runtime.agreement import fingerprint
 from backendmap.runtime.grid import Grid
-from backendmap.runtime.group import copy_from_first
 
-_SAMPLES = 4096
-# Floats may differ in their last bits, if each rank computed them on a GPU of its own.
-_NEAR = 1e-2
+_FILL = (
+    "Initializers and load_state_dict() see one rank's part as if it were all. Set weights before "
+    "parallelize(), or with load_full_state_dict() or write()."
+)
 
 
 def install(model: nn.Module, grid: Grid, *, check_inputs: bool) -> None:
-    hook = Lockstep(grid, calls.positional_names(model), check_inputs)
-    handle = model.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
-    cuts.mark(model, grid).hooks.append(handle)
+    """Watch the calls of the model, and of each model of transformers inside it."""
+    step = Lockstep(model, grid, check_inputs)
+    for name, module in tree.modules(model):
+        if name and not hub.is_model(module):
+            continue
+        before = partial(step.before, name, calls.positional_names(module))
+        cuts.mark(module, grid).hooks += [
+            module.register_forward_pre_hook(before, with_kwargs=True, prepend=True),
+            module.register_forward_hook(partial(step.after, name), always_call=True),
+            module.register_load_state_dict_post_hook(step.loaded),
+        ]
+        if generate := calls.method(module, "generate"):
+            watched = update_wrapper(partial(step.generate, generate), generate)
+            cuts.override(module, grid, "generate", watched)
 
 
 class Lockstep:
-    """Collective: before each call of the model, one small exchange within the group."""
+    """Collective: before each outermost call, one small exchange within the group."""
 
-    def __init__(self, grid: Grid, names: list[str], check_inputs: bool) -> None:
-        self._grid, self._names, self._check_inputs = grid, names, check_inputs
+    def __init__(self, model: nn.Module, grid: Grid, check_inputs: bool) -> None:
+        self._model, self._grid, self._check_inputs = model, grid, check_inputs
+        self._running: str | None = None
+        self._generating = False
+        self._new_weights = True
 
-    def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        hub.refuse_attentions(model, kwargs)
-        # Decoding is bound by latency, and its first call was checked.
-        if not model.training and (not self._check_inputs or hub.continues(kwargs)):
+    @calls.untraced
+    def before(
+        self, name: str, names: list[str], module: nn.Module, args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        hub.refuse_attentions(module, kwargs)
+        outer = self._running
+        # By name and not by depth, which a KeyboardInterrupt would leave too high for good.
+        is_inner = outer is not None and name != outer and name.startswith(tree.join(outer, ""))
+        if is_inner or self._generating:
             return
+        self._running = name
+        # Decoding is bound by latency, and its first call was checked.
+        if module.training or (self._check_inputs and not hub.continues(kwargs)):
+            self._meet([*zip([*names, *[""] * len(args)], args, strict=False)], kwargs)
+
+    @calls.untraced
+    def after(self, name: str, *_: object) -> None:
+        if name == self._running:
+            self._running = None
+
+    def loaded(self, *_: object) -> None:
+        self._new_weights = True
+
+    def generate(self, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._generating:
+            return plain(*args, **kwargs)
+        self._meet([("", value) for value in args], kwargs)
+        self._generating = True
+        try:
+            return plain(*args, **kwargs)
+        finally:
+            self._generating = False
+
+    def _meet(self, args: list[tuple[str, Any]], kwargs: dict[str, Any]) -> None:
         group = self._grid.tp
-        generators = {torch.default_generator: None, generator_of(group.device): None}
-        states = [generator.get_state() for generator in generators]
-        names = [*self._names, *[""] * len(args)]
-        given = [*zip(names, args, strict=False), *sorted(kwargs.items())]
-        mine = [_checksum(list(map(fingerprint, states))), *_digest(given * self._check_inputs)]
+        inputs = digests.of_inputs([*args, *sorted(kwargs.items())] if self._check_inputs else [])
+        rows = self._from_each([streams.checksum(group.device), self._new_weights, *inputs])
+        if differing := self._differing([row[2:] for row in rows]):
+            raise ValueError(
+                f"{differing} were given different inputs, but compute one batch together. "
+                f"Choose the batch by backendmap.rank() // {group.size}. If an input holds a "
+                "rank's own heads, pass check_inputs=False."
+            )
+        if any(row[1] for row in rows):
+            self._check_weights()
+        if len({row[0] for row in rows}) > 1:
+            streams.follow_first(group)
+
+    def _check_weights(self) -> None:
+        whole, split = digests.of_weights(self._model)
+        rows = self._from_each([split, *whole])
+        if differing := self._differing([row[1:] for row in rows]):
+            raise ValueError(f"{differing} differ in weights that each holds whole. {_FILL}")
+        self._new_weights = False
+        if split and all(row[0] == split for row in rows):
+            warnings.warn(f"Every rank's part of the weights is the same. {_FILL}", stacklevel=1)
+
+    def _from_each(self, mine: list[float]) -> list[list[float]]:
+        group = self._grid.tp
         sent = torch.tensor(mine, dtype=torch.float64, device=group.device)
-        first, *others = (t.tolist() for t in exchange.from_each(sent, [4] * group.size, group))
+        return [row.tolist() for row in exchange.from_each(sent, [len(mine)] * group.size, group)]
 
-        for position, (_, exact, moment, norm) in enumerate(others, 1):
-            if exact != first[1] or abs(moment - first[2]) > _NEAR * max(norm, first[3]):
-                base = self._grid.dp.rank * group.size
-                raise ValueError(
-                    f"Ranks {base} and {base + position} were given different inputs, but compute "
-                    f"one batch together. Choose the batch by backendmap.rank() // {group.size}."
-                )
-        if any(other[0] != first[0] for other in others):
-            for generator, state in zip(generators, states, strict=True):
-                copy_from_first(state, group)
-                generator.set_state(state)
-
-
-def _checksum(value: object) -> float:
-    return zlib.crc32(repr(value).encode())
-
-
-def _digest(given: list[tuple[str, Any]]) -> tuple[float, float, float]:
-    """Return a checksum of the shapes and integers, and a weighted sum and norm of the floats."""
-    exact: list[object] = []
-    moment = norm = 0.0
-    for name, value in given:
-        # A cache holds this rank's own heads.
-        if value is None or "cache" in name or "past" in name:
-            continue
-        for tensor in [value] if isinstance(value, torch.Tensor) else calls.tensors_in(value):
-            if tensor.is_meta or tensor.layout != torch.strided or tensor.is_nested:
-                continue
-            if not tensor.is_floating_point():
-                exact.append(fingerprint(tensor))
-                continue
-            exact.append(tuple(tensor.shape))
-            flat = tensor.detach().flatten()
-            some = flat[:: (len(flat) // _SAMPLES) | 1].float()
-            # The large values of a mask would drown all else.
-            some = some.nan_to_num(0, 0, 0).masked_fill_(some.abs() > 1e8, 0)
-            weights = torch.arange(1.0, len(some) + 1, device=some.device).sin_()
-            moment += float((some * weights).sum())
-            norm += float(some.norm())
-    return _checksum(exact), moment, norm
+    def _differing(self, rows: list[list[float]]) -> str | None:
+        base = self._grid.dp.rank * len(rows)
+        others = (at for at, row in enumerate(rows) if at and not digests.are_alike(rows[0], row))
+        return next((f"Ranks {base} and {base + at}" for at in others), None)

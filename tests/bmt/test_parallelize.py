@@ -16,6 +16,7 @@ from tests.support.oracle import (
     assert_same_state,
     replica_share,
 )
+from tests.support.pairs import assert_replicas_generate_alike
 from tests.support.ranks import on_ranks
 
 
@@ -74,3 +75,19 @@ def test_the_groups_are_formed_if_bmtrain_was_started_without(name):
     assert_descends_alike(model, plain, models.transformer_loss, share=replica_share(2))
     tokens = (each.generate(batch(0), max_new_tokens=3, pad_token_id=0) for each in (model, plain))
     assert torch.equal(*tokens)
+
+
+@on_ranks("bmt", 4, tp_size=2)
+@pytest.mark.parametrize("span", [(0, 2), (1, 2)], ids=str)
+def test_a_reentrant_checkpoint_inside_a_block(span):
+    plain = handwritten.model(handwritten.Checkpointed)
+    model = split(copy.deepcopy(plain))
+    for _, module in bm.find(model, "module"):
+        if isinstance(module, handwritten.Checkpointed):
+            module.span = span
+    assert_descends_alike(model, plain, share=replica_share(2))
+
+
+@on_ranks("bmt", 4, tp_size=2)
+def test_replicas_generate_sequences_of_different_lengths():
+    assert_replicas_generate_alike(models.transformer("llama").eval(), 2)

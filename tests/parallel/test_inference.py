@@ -196,3 +196,82 @@ def test_each_head_goes_to_one_rank_with_its_kv_head(kv_heads, each, data):
         repeats = len(hand["heads"]) // len(hand["kv_heads"])
         assert repeats
         assert [h // each for h in hand["heads"]] == sorted([*hand["kv_heads"]] * repeats)
+
+
+class Attention(handwritten.FromInputShape):
+    """Has a step between its heads and its row layer."""
+
+    def __init__(self, step, **attributes):
+        super().__init__()
+        self.step = step
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.n_head, -1)).permute(2, 0, 3, 1, 4)
+        y = self.step(self, F.scaled_dot_product_attention(q, k, v))
+        return self.out(y.transpose(1, 2).flatten(2))
+
+
+def by_group(self, y):
+    return self.norm(y.transpose(1, 2).reshape(-1, y.shape[1] * 4)).view_as(y.transpose(1, 2))
+
+
+def with_a_loss(self, y):
+    self.loss = y.square().mean()
+    return y
+
+
+@pytest.mark.parametrize(
+    ("make", "is_split"),
+    [
+        (lambda: Attention(lambda s, y: y * s.slopes, slopes=torch.rand(6, 1, 1)), True),
+        (lambda: Attention(lambda s, y: y.roll(s.lookahead // 6, 2), lookahead=6), True),
+        (lambda: Attention(with_a_loss), False),
+        (
+            lambda: Attention(
+                lambda s, y: by_group(s, y).transpose(1, 2), norm=nn.GroupNorm(6, 24)
+            ),
+            None,
+        ),
+    ],
+    ids=["a plain tensor", "a name with head in it", "a loss left behind", "a norm by head"],
+)
+def test_what_only_looks_like_a_block_is_never_split_wrongly(make, is_split):
+    model = handwritten.model(make)
+    plan = infer_plan(model)
+    assert is_split in (None, "out" in split(plan))
+    assert "lookahead" not in str(plan.tp_plan)
+    assert verify(model, {"ids": torch.randint(13, (3, 9))}, 3, plan, tolerance=1e-12).ok
+
+
+def test_one_token_proves_nothing_of_queries_and_keys():
+    plan = infer_plan(handwritten.model("grouped"), {"ids": torch.ones(2, 1).long()})
+    assert "several tokens" in plan.replicated["layers.*.qkv"]
+
+
+def test_the_branch_that_labels_take_is_proven():
+    class Penalised(Between):
+        def forward(self, x, labels=None):
+            hidden = self.up(x)
+            return self.down(hidden), None if labels is None else hidden.square().mean().item()
+
+    assert not infer_plan(Penalised()).tp_plan
+
+
+def test_a_forward_pass_without_autograd_is_planned_and_its_outputs_compared():
+    class Served(Between):
+        @torch.inference_mode()
+        def forward(self, x):
+            return super().forward(x)
+
+    report = verify(Served())
+    assert (report.ok, report.gradient_error) == (True, None)
+    assert report.sharded_share > 0.9
+
+
+def test_outputs_that_are_all_nan_verify_nothing():
+    model = Between()
+    model.up.weight.data.fill_(torch.nan)
+    with pytest.raises(ValueError, match="all NaN"):
+        verify(model)

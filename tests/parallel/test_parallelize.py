@@ -8,7 +8,6 @@ from unittest.mock import patch
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
@@ -26,22 +25,8 @@ from tests.support.oracle import (
     assert_trains_alike,
     replica_share,
 )
+from tests.support.pairs import of_all, pair, same_batch
 from tests.support.ranks import on_ranks
-
-
-def pair(plain, tp=None, **options):
-    tp = tp or bm.world_size()
-    return parallelize(copy.deepcopy(plain), tp=tp, dp=bm.world_size() // tp, **options), plain
-
-
-def of_all(tensor):
-    found = [torch.empty_like(tensor) for _ in range(bm.world_size())]
-    dist.all_gather(found, tensor.detach().contiguous())
-    return found
-
-
-def same_batch(rows):
-    return rows
 
 
 @on_ranks("hf", 2, 3, 4)
@@ -327,24 +312,6 @@ def test_the_weights_are_those_of_rank_0():
     assert_same_state(parallelize(model, tp=2), plain)
 
 
-@on_ranks("hf", 2)
-def test_different_inputs_are_an_error():
-    model = pair(handwritten.model("flat"))[0]
-    torch.manual_seed(0)
-    floats, x = (
-        pair(handwritten.Flat().to(bm.device()))[0],
-        torch.randn(2, 2, 5, 24).to(bm.device()),
-    )
-    for call, given in [
-        (model, batch(bm.rank())),
-        (model, batch(0)[: 1 + bm.rank()]),
-        (floats, x[bm.rank()]),
-    ]:
-        with pytest.raises(ValueError, match="Ranks 0 and 1 were given different inputs"):
-            call(given)
-    floats(x[0] * (1 + 1e-6 * bm.rank()))
-
-
 @on_ranks("hf", 4)
 def test_a_block_with_fewer_heads_than_ranks_stays_whole():
     plain = models.transformer("llama")
@@ -366,7 +333,63 @@ def test_what_would_be_partial_in_silence_is_refused(tmp_path):
         bm.optimizer(model, torch.optim.Adafactor)
     with pytest.raises(NotImplementedError, match="full_state_dict"):
         model.save_pretrained(tmp_path)
+    with pytest.raises(NotImplementedError, match="full_state_dict"):
+        model.save_pretrained(tmp_path, state_dict=model.state_dict())
+    with pytest.raises(NotImplementedError, match="Resize its embeddings before"):
+        model.resize_token_embeddings(40)
     state = bm.full_state_dict(model)
+    with pytest.raises(ValueError, match="Use load_full_state_dict"):
+        model.load_state_dict(state)
     if bm.rank() == 0:
         model.save_pretrained(tmp_path, state_dict=dict(state))
         assert_close(type(model).from_pretrained(tmp_path).state_dict(), state)
+
+
+@on_ranks("hf", 2, 4)
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("span", [(0, 1), (0, 2), (0, 3), (1, 2), (1, 3)], ids=str)
+def test_a_checkpoint_inside_a_block_keeps_the_sum_of_shared_gradients(span, reentrant):
+    model, plain = pair(handwritten.model(handwritten.Checkpointed), 2)
+    assert len(model.layers[0].qkv.weight) < 45
+    for layer in model.layers:
+        layer.span, layer.reentrant = span, reentrant
+    if reentrant and span == (1, 3):
+        with pytest.raises(RuntimeError, match="use_reentrant=False"):
+            model(batch(0))
+    else:
+        assert_descends_alike(model, plain, share=replica_share(2))
+    assert isinstance(model.layers[0].gain, nn.Parameter)
+
+
+@on_ranks("hf", 2)
+def test_a_method_cannot_go_round_the_sum_of_shared_gradients():
+    model = pair(handwritten.model(handwritten.Checkpointed))[0]
+    with pytest.raises(RuntimeError, match="Call the module itself"):
+        model.layers[0].run(model.embed(batch(0)))
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("block", ["from_input_shape", "terse"])
+def test_an_interrupted_model_is_given_back_clean(block):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, plain = pair(handwritten.model(block))
+    hook = list(model.layers[0].children())[1].register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model(batch(0))
+    hook.remove()
+    model = bm.convert(model, to="hf")
+    assert not torch._C._len_torch_function_stack()
+    for each in (model, plain):
+        net_loss(each, batch(0)).backward()
+    assert_same_gradients(model, plain)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("block", ["from_input_shape", "grouped"])
+def test_a_compiled_model_gives_the_same_gradients(block):
+    model, plain = pair(handwritten.model(block))
+    for each in (torch.compile(model, backend="aot_eager"), plain):
+        net_loss(each, batch(0)).backward()
+    assert_same_gradients(model, plain)

@@ -114,6 +114,24 @@ def test_a_pattern_that_matches_nothing_is_an_error(pattern):
         verify(handwritten.model(handwritten.Between), plan={**MLP, pattern: "column"})
 
 
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        ({"norm": "column"}, "norm: expected a linear or an embedding, found a LayerNorm"),
+        (TransformerMetadata(MLP), r"TransformerMetadata\(tp_plan="),
+    ],
+)
+def test_a_plan_that_means_nothing_is_an_error(plan, message):
+    with pytest.raises(ValueError, match=message):
+        verify(handwritten.model(handwritten.Between), plan=plan)
+
+
+def test_a_dict_may_have_the_keys_of_the_file():
+    report = verify(handwritten.model(handwritten.Between), plan={"format": 1, "tp_plan": MLP})
+    assert report.ok
+    assert report.sharded_share > 0.5
+
+
 def test_the_pattern_with_fewer_stars_wins():
     model = handwritten.model(handwritten.Between)
     assert verify(model, plan={"layers.1.up": "replicated", **MLP}).ok
@@ -136,7 +154,6 @@ QKV = {"layers.*.out": "row"}
             r"segments are \[24, 6, 6\]",
         ),
         ({"layers.*.qkv": "fused_column"}, "layers.0.qkv", "reaches layers.0.out"),
-        ({"layers.*.norm": "column"}, "layers.0.norm", "found a LayerNorm"),
         ({"head": "row"}, "head", "tied to embed"),
         ({"head": "head", "embed": "replicated"}, "head", "tied to embed"),
         ({"embed": "head"}, "embed", "does not suit"),

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
 
@@ -62,6 +63,38 @@ class Grouped(nn.Module):
         k, v = (part.repeat_interleave(self.n_rep, 1) for part in (k, v))
         weights = self.dropout((self.norm(q) @ self.norm(k).mT).softmax(-1))
         return self.out((weights @ v).transpose(1, 2).flatten(2))
+
+
+class Checkpointed(Grouped):
+    """Repeats some of its three steps in the backward pass."""
+
+    def __init__(self):
+        super().__init__(9, 3)
+        self.gain = nn.Parameter(torch.ones(3))
+        self.span, self.reentrant = (0, 0), True
+
+    def project(self, x):
+        return self.qkv(x)
+
+    def attend(self, fused):
+        q, k, v = (p.unflatten(-1, (-1, 3)).transpose(1, 2) for p in fused.split(self.widths, -1))
+        k, v = (part.repeat_interleave(self.n_rep, 1) for part in (k, v))
+        weights = (self.norm(q) @ (k * self.gain).mT).softmax(-1)
+        return (weights @ v).transpose(1, 2).flatten(2)
+
+    def run(self, x, start=0, stop=3):
+        for step in (self.project, self.attend, self.out)[start:stop]:
+            x = step(x)
+        return x
+
+    def forward(self, x):
+        start, stop = self.span
+        x = self.run(x, 0, start)
+        if self.training and stop:
+            x = checkpoint(self.run, x, start, stop, use_reentrant=self.reentrant)
+        else:
+            x = self.run(x, start, stop)
+        return self.run(x, stop)
 
 
 class Flat(nn.Module):

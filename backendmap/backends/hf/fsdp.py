@@ -16,12 +16,15 @@ _groups = weakref.WeakKeyDictionary()
 
 def shard(model: nn.Module, mesh: Any) -> None:
     """Apply ``fully_shard`` to each repeated layer, and to the rest."""
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     # FSDP2 refuses scalars. They stay whole, and optimizer() averages their gradients.
     scalars = {parameter for parameter in model.parameters() if not parameter.dim()}
     for layer in [*(held._modules[key] for held, key in units.repeated(model)), model]:
         fully_shard(layer, mesh=mesh, ignored_params=scalars)
+    # It may call a part of the model, such as an encoder, before the model itself.
+    if "generate" in vars(model):
+        register_fsdp_forward_method(model, "generate")
 
 
 def manages(layer: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from backendmap.layers.cuts import Cut
+from backendmap.parallel.calls import untraced
 from backendmap.parallel.tensor import edges
 from backendmap.parallel.tensor.region import Region
 from backendmap.runtime.grid import Grid
@@ -24,6 +25,7 @@ class Forward:
     transposed: bool = False
     region: Region | None = None
 
+    @untraced
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         # The one argument has another name in each class of layer.
         return self.run(*args, *kwargs.values())
@@ -62,7 +64,7 @@ class Row(Forward):
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
         if self.region is not None:
-            self.region.close()
+            self.region.leave(x)
         group = self.grid.tp
         weight, bias = self.layer.weight, getattr(self.layer, "bias", None)
         if self.transposed:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd import Variable
 from torch.utils._pytree import tree_map_only
 
 from backendmap.layers import cuts
@@ -32,7 +33,7 @@ class Region:
         fork: Fork,
         learn: Callable[[list[int]], int] | None = None,
     ) -> None:
-        self.is_open = self._reshaping = self._called = False
+        self.is_open = self._called = self._shadowed = self._recorded = False
         self._name = patterns.shown(block.owner)
         self._grid, self._fork, self._forked = grid, fork, False
         self._entered: list[tuple[torch.Tensor, int, torch.Tensor]] = []
@@ -59,18 +60,18 @@ class Region:
             hooks.append(owner.register_forward_pre_hook(self._before, with_kwargs=True))
         # A hook also keeps torch's encoder layer off its fused kernel, which reads the weights.
         hooks.append(owner.register_forward_hook(self._after, always_call=True))
+        hooks.append(self)
 
     def open(self, device: torch.device) -> None:
         if self._needs_call and not self._called:
             self._open_uncalled()
         if not self.is_open:
-            self.is_open = True
+            self.is_open, self._recorded = True, torch.is_grad_enabled()
             self._forked = any(module.training for module in self._modes)
         if self._forked:
             self._fork.open(self, device)
-        if self._reshapes is not None and not self._reshaping:
-            self._reshaping = True
-            self._reshapes.__enter__()
+        if self._reshapes is not None:
+            self._reshapes.start()
 
     def _open_uncalled(self) -> None:
         """The owner's hooks have not run: a checkpoint repeats a part, or a method was called."""
@@ -81,6 +82,20 @@ class Region:
                 "prepares what their heads share. Call the module itself, not a method of it."
             )
         self._shadow()
+        if repeating:
+            Variable._execution_engine.queue_callback(self.finish)
+
+    def leave(self, features: torch.Tensor) -> None:
+        """Close at the row layer. A reentrant checkpoint before it runs again in backward."""
+        if self._shadowed and features.requires_grad:
+            features.register_hook(self._shadow_for_backward)
+        elif self._shadowed and self._recorded and not torch.is_grad_enabled():
+            raise RuntimeError(
+                f"The row layer of {self._name} runs with autograd off, and its columns with it "
+                "on, so the gradient of what its heads share cannot be summed. If a checkpoint "
+                "starts between them, pass it use_reentrant=False."
+            )
+        self.close()
 
     def close(self) -> None:
         if self.is_open:
@@ -95,11 +110,12 @@ class Region:
         """End the owner's call, in which the row may have run more than once, or not at all."""
         self.close()
         self._called = False
-        if self._reshapes is not None and self._reshaping:
-            self._reshaping = False
-            self._reshapes.__exit__(None, None, None)
-        for module, name in self._summed:
-            vars(module).pop(name, None)
+        if self._reshapes is not None:
+            self._reshapes.stop()
+        self._unshadow()
+
+    # A KeyboardInterrupt passes by the hook that finishes.
+    remove = finish
 
     def enter(self, whole: torch.Tensor) -> torch.Tensor:
         """Let a value in. Columns with one input share the one reduction of its gradient."""
@@ -112,6 +128,7 @@ class Region:
         self._entered.append((whole, whole._version, entered))
         return entered
 
+    @calls.untraced
     def _before(self, owner: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         self._called = True
         self._shadow()
@@ -121,6 +138,7 @@ class Region:
         args = tuple(self._argument(*pair) for pair in zip(names, args, strict=False))
         return args, {name: self._argument(name, value) for name, value in kwargs.items()}
 
+    @calls.untraced
     def _after(self, *_: object) -> None:
         self.finish()
 
@@ -129,15 +147,24 @@ class Region:
 
         A hook on the parameter would be lost where a backend swaps that for a gathered one.
         """
-        for module, name in self._summed:
-            vars(module).pop(name, None)
-            if not torch.is_grad_enabled():
-                continue
+        self._unshadow()
+        for module, name in self._summed if torch.is_grad_enabled() else ():
             weight, cut = getattr(module, name), cuts.mark(module, self._grid).cuts.get(name)
             if cut is None:
                 vars(module)[name] = edges.enter(weight, self._grid.tp)
             else:
                 vars(module)[name] = edges.share_copies(weight, cut[1], cut[0], self._grid.tp)
+            self._shadowed |= weight.requires_grad
+
+    def _shadow_for_backward(self, _: torch.Tensor) -> None:
+        with torch.enable_grad():
+            self._shadow()
+        Variable._execution_engine.queue_callback(self._unshadow)
+
+    def _unshadow(self) -> None:
+        self._shadowed = False
+        for module, name in self._summed:
+            vars(module).pop(name, None)
 
     def _argument(self, name: str, value: Any) -> Any:
         if name not in self._arguments:

@@ -90,7 +90,7 @@ class Replay:
             model = self._prepared()
             given = inputs_for_a_run(trace.inputs)
             try:
-                with economy:
+                with economy, self._finishing():
                     outputs = calls.results_in(model(**given))
             except _Done:
                 return
@@ -99,9 +99,6 @@ class Replay:
             except Exception as error:
                 cause = f"on a part of the heads, the code raises {type(error).__name__}: {error}"
                 raise self._mismatch("", cause[:300], self._failed) from None
-            finally:
-                for region in reversed(self._regions.values()):
-                    region.finish()
         for name, events in trace.linears.items():
             if self._counts[name] != len(events):
                 raise self._mismatch(name, "it is not called as often as in the whole model")
@@ -112,6 +109,14 @@ class Replay:
                 # One of another shape is plainly a rank's own heads, as in a cache.
                 if found.shape == expected.shape and not _same(found, expected):
                     raise self._mismatch(name, "one rank leaves another value there than the whole")
+
+    @contextmanager
+    def _finishing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for region in self._regions.values():
+                region.finish()
 
     def _prepared(self) -> torch.nn.Module:
         trace, scheme, grid = self._trace, self._scheme, self._grid

@@ -1,0 +1,93 @@
+"""A few numbers, always as many, by which ranks compare their inputs and their weights."""
+
+from __future__ import annotations
+
+import math
+import re
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+
+from backendmap.core.discovery import PLAIN
+from backendmap.layers import cuts, storage, tree
+from backendmap.parallel import calls
+from backendmap.runtime.agreement import fingerprint
+
+_SAMPLES, _ROWS, _SUMS = 4096, 4, 16
+# A cache holds this rank's own heads.
+_CACHE = re.compile(r"cache|(^|_)past(s|_?k\w*)?$")
+
+
+def of_inputs(given: Sequence[tuple[str, Any]]) -> list[float]:
+    """Return a checksum of the shapes and integers, then rows for the floating-point tensors."""
+    exact: list[object] = []
+    floats: list[list[float]] = []
+    for name, value in given:
+        if value is None or _CACHE.search(name):
+            continue
+        exact += [leaf for leaf in tree_leaves(value) if type(leaf) in (int, float)]
+        for tensor in calls.tensors_in(value):
+            if tensor.is_meta or tensor.layout != torch.strided or tensor.is_nested:
+                continue
+            if tensor.is_floating_point():
+                exact.append(tuple(tensor.shape))
+                floats.append(_row(tensor))
+            else:
+                exact.append(fingerprint(tensor))
+    empty = [0.0] * (1 + _SUMS)
+    rows = (zip(empty, *floats[start::_ROWS], strict=True) for start in range(_ROWS))
+    return [_checksum(exact), *(sum(terms) for row in rows for terms in row)]
+
+
+def are_alike(one: list[float], other: list[float]) -> bool:
+    """Compare what ``of_inputs`` gave on two ranks."""
+    return one[0] == other[0] and all(
+        math.dist(one[at + 1 : at + 1 + _SUMS], other[at + 1 : at + 1 + _SUMS])
+        <= max(one[at], other[at])
+        for at in range(1, len(one), 1 + _SUMS)
+    )
+
+
+def _row(tensor: torch.Tensor) -> list[float]:
+    """Return how far two ranks may be apart, and then weighted sums of some elements."""
+    some = _sampled(tensor).to("cpu", torch.float64)
+    # The large values of a mask would drown all else.
+    some = some.nan_to_num(0, 0, 0).masked_fill_(some.abs() > 1e8, 0)
+    # The last bits may differ, if each rank computed the values on a GPU of its own.
+    rounding = max(1e-5, torch.finfo(tensor.dtype).eps)
+    leeway = 1e-2 * (some - some.mean()).norm() + rounding * some.norm()
+    weights = torch.arange(1, len(some) + 1, dtype=torch.float64, device="cpu").square_().sin_()
+    terms = functional.pad(some * weights, (0, -len(some) % _SUMS))
+    return [float(leeway), *terms.view(len(terms) // _SUMS, _SUMS).sum(0).tolist()]
+
+
+def of_weights(model: nn.Module) -> tuple[list[float], float]:
+    """Return ``of_inputs`` for the whole parameters, and a checksum of the split ones or 0.
+
+    A split one of a single value is left out: it is the same on all ranks by right.
+    """
+    whole, split = [], []
+    for slot in tree.untied(tree.parameters(model)):
+        # Other backends spread a whole parameter over the ranks that are compared.
+        if slot.raw.is_meta or slot.raw.layout != torch.strided or slot.kept_here()[0] != PLAIN:
+            continue
+        some = _sampled(storage.local(slot.raw, slot.raw))
+        if not cuts.is_cut(slot.layer, slot.name):
+            whole.append(some.float() if some.is_floating_point() else some)
+        elif (some != some[:1]).any():
+            split.append(fingerprint(some))
+    return of_inputs([("", whole)]), _checksum(split) if split else 0
+
+
+def _sampled(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().flatten()
+    return flat[:: (len(flat) // _SAMPLES) | 1]
+
+
+def _checksum(value: object) -> float:
+    return zlib.crc32(repr(value).encode())

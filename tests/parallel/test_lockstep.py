@@ -1,0 +1,177 @@
+"""The ranks of a replica stay on the same inputs, weights and random numbers."""
+
+import random
+import warnings
+
+import numpy
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+import backendmap as bm
+from backendmap.parallel import digests, parallelize
+from tests.support import handwritten, zoo
+from tests.support.models import batch
+from tests.support.pairs import assert_replicas_generate_alike, of_all, pair
+from tests.support.ranks import on_ranks
+
+DIFFERENT = "Ranks 0 and 1 were given different inputs"
+
+
+class Timed(handwritten.Between):
+    def forward(self, past_values, time=1.0):
+        return super().forward(past_values * time)
+
+
+@on_ranks("hf", 2)
+def test_different_inputs_are_an_error():
+    model, timed = pair(handwritten.model("flat"))[0], pair(Timed().to(bm.device()))[0]
+    x = torch.randn(2, 2, 5, 24).to(bm.device())
+    for call, *inputs in [
+        (model, batch(bm.rank())),
+        (model, batch(0)[: 1 + bm.rank()]),
+        (timed, x[bm.rank()]),
+        (timed, x[0], 1.0 + bm.rank()),
+    ]:
+        with pytest.raises(ValueError, match=DIFFERENT):
+            call(*inputs)
+    timed(x[0] * (1 + 1e-6 * bm.rank()))
+
+
+@given(st.integers(0, 999), st.sampled_from([2, 50, 9999]), st.sampled_from([0, 1000]))
+def test_floats_are_told_apart_whatever_their_offset_and_neighbours(seed, count, offset):
+    generator = torch.Generator().manual_seed(seed)
+    one = offset + torch.randn(count, generator=generator)
+    other = one + 0.1 + torch.rand(count, generator=generator)
+    large = 1e4 * torch.randn(99, generator=generator)
+    first, rounded, second = (
+        digests.of_inputs([("a", large), ("b", x), ("c", torch.empty(0))])
+        for x in (one, one * (1 + 2e-7), other)
+    )
+    assert digests.are_alike(first, rounded)
+    assert not digests.are_alike(first, second)
+
+
+@on_ranks("hf", 2)
+def test_a_part_of_a_model_of_transformers_is_watched_too():
+    model, plain = pair(zoo.build(zoo.ZOO["t5"], decoder_start_token_id=1))
+    for call in (model.encoder, model.generate):
+        with pytest.raises(ValueError, match=DIFFERENT):
+            call(batch(0)[:, : 3 + bm.rank()])
+    with pytest.raises(ValueError, match=DIFFERENT):
+        model.generate(batch(0), max_new_tokens=2 + bm.rank())
+    with pytest.raises(NotImplementedError, match="own heads alone"):
+        model.encoder(batch(0), output_attentions=True)
+    assert_close(model.encoder(batch(0))[0], plain.encoder(batch(0))[0])
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("check_inputs", [True, False])
+def test_sampling_agrees_from_a_filled_cache(check_inputs):
+    model = pair(zoo.build(zoo.ZOO["llama"]), check_inputs=check_inputs)[0]
+    cache = transformers.DynamicCache(config=model.config)
+    with torch.no_grad():
+        model(batch(0)[:, :-1], past_key_values=cache)
+    torch.manual_seed(bm.rank())
+    options = {"do_sample": True, "max_new_tokens": 5, "min_new_tokens": 5, "pad_token_id": 0}
+    assert torch.equal(*of_all(model.generate(batch(0), past_key_values=cache, **options)))
+
+
+@on_ranks("hf", 2)
+def test_a_static_cache_is_filled_in_chunks():
+    options = {"cache_implementation": "static", "prefill_chunk_size": 2, "max_new_tokens": 3}
+    pairs = pair(zoo.build(zoo.ZOO["llama"]))
+    assert torch.equal(*(each.generate(batch(0), pad_token_id=0, **options) for each in pairs))
+
+
+@on_ranks("hf", 4)
+@pytest.mark.parametrize(("name", "tp"), [("llama", 2), ("t5", 2), ("t5", 1)])
+def test_replicas_generate_sequences_of_different_lengths(name, tp):
+    assert_replicas_generate_alike(zoo.build(zoo.ZOO[name], decoder_start_token_id=1), tp)
+
+
+class Noisy(handwritten.Between):
+    """Draws as SpecAugment and LayerDrop do."""
+
+    def forward(self, x):
+        noise = random.gauss(0, 1) + numpy.random.randn() if self.training else 0
+        return super().forward(x) + noise
+
+
+@on_ranks("hf", 2)
+def test_the_generators_of_python_and_numpy_follow_the_first_rank():
+    torch.manual_seed(0)
+    model, plain = pair(Noisy().to(bm.device()))
+    x, outputs = torch.randn(3, 24).to(bm.device()), []
+    for each, seed in ((model, bm.rank()), (plain, 0)):
+        random.seed(seed)
+        numpy.random.seed(seed)
+        # Each now has a spare value from its pair.
+        random.gauss(0, 1), numpy.random.randn()
+        outputs.append([each(x), each(x)])
+    assert_close(*outputs)
+
+
+def initialized_in_parts(seed):
+    with torch.device("meta"):
+        model = handwritten.Between(hidden=12)
+    model = parallelize(model, tp=2).to_empty(device=bm.device())
+    torch.manual_seed(seed)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    return model
+
+
+@on_ranks("hf", 2)
+def test_weights_that_were_initialized_in_parts_are_noticed():
+    x = torch.ones(3, 24, device=bm.device())
+    with pytest.warns(match="Every rank's part of the weights is the same"):
+        initialized_in_parts(0)(x)
+    model = initialized_in_parts(bm.rank())
+    for _ in range(2):
+        with pytest.raises(ValueError, match="differ in weights that each holds whole"):
+            model(x)
+    torch.manual_seed(0)
+    plain = handwritten.Between(hidden=12).to(bm.device())
+    bm.load_full_state_dict(model, plain.state_dict())
+    assert_close(model(x), plain(x))
+
+
+@on_ranks("hf", 2)
+def test_the_parts_of_one_rank_loaded_on_all_are_noticed():
+    model = pair(zoo.build(zoo.ZOO["llama"], vocab_size=204))[0]
+    with warnings.catch_warnings(action="error"):
+        model.load_state_dict(model.state_dict())
+        model(batch(0))
+    model.load_state_dict({name: of_all(part)[0] for name, part in model.state_dict().items()})
+    with pytest.warns(match="Every rank's part of the weights is the same"):
+        model(batch(0))
+
+
+class Optional(handwritten.Between):
+    def forward(self, x, normalise=False):
+        hidden = self.up(x)
+        return self.down(hidden.softmax(-1) if normalise else hidden)
+
+
+class EvalOnly(handwritten.Between):
+    def forward(self, x):
+        assert not self.training, "no labels"
+        return super().forward(x)
+
+
+@on_ranks("hf", 2)
+def test_what_the_proof_did_not_see_is_warned_of():
+    x = torch.ones(3, 24, device=bm.device())
+    with warnings.catch_warnings(record=True, action="always") as said:
+        model = pair(Optional().to(bm.device()))[0]
+        for normalise in (False, True, True):
+            model(x, normalise)
+        pair(EvalOnly().to(bm.device()))
+    expected = ["without the argument 'normalise'", "not proven for training"] * (bm.rank() == 0)
+    assert len(said) == len(expected)
+    assert all(text in str(each.message) for text, each in zip(expected, said, strict=True))
