@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import backendmap as bm
-from tests.support import models
+from tests.support import contract, models
 from tests.support.processes import python_without
 from tests.support.ranks import on_ranks
 
@@ -184,3 +184,8 @@ def test_without_the_plugin_a_packed_weight_is_refused(tmp_path):
     """
     message = python_without(["backendmap_bitsandbytes"], tmp_path, code)
     assert message.count("Install the plugin backendmap-bitsandbytes") == 2
+
+
+@on_ranks("bitsandbytes", 2)
+def test_parallelize_is_refused():
+    contract.parallelize_refuses_the_backend_but_not_a_plain_model("bitsandbytes")

@@ -122,3 +122,8 @@ def test_a_lone_process_starts_and_is_told_to():
         print(bm.BackendMapping("deepspeed").build("linear", 2, 3)(torch.ones(2)).shape)
     """
     assert python(code).endswith("torch.Size([3])")
+
+
+@on_ranks("deepspeed", 2)
+def test_parallelize_is_refused():
+    contract.parallelize_refuses_the_backend_but_not_a_plain_model("deepspeed")

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from tests.megatron import native
-from tests.support import models
+from tests.support import contract, models
 from tests.support.oracle import assert_descends_alike, assert_same_state
 from tests.support.processes import python_without
 from tests.support.ranks import on_ranks
@@ -220,3 +220,8 @@ def test_without_the_framework_the_plugin_gives_the_install_command(tmp_path):
             print(error)
     """
     assert python_without(["megatron"], tmp_path, code).endswith("pip install megatron-core")
+
+
+@two_ranks
+def test_parallelize_is_refused():
+    contract.parallelize_refuses_the_backend_but_not_a_plain_model("megatron")

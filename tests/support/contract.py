@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap.layout import validate_shards
+from backendmap.parallel import parallelize
+from tests.support import handwritten
 from tests.support.models import Layer, Net, batch, mine, net_loss
 from tests.support.oracle import assert_descends_alike, assert_same_state, assert_trains_alike
 from tests.support.placements import local, no_communication
@@ -203,3 +205,15 @@ def a_fault_on_one_rank_raises_on_all(model, plain):
     with pytest.raises(ValueError, match="same calls in the same order"):
         bm.read(model, name) if last else bm.full_state_dict(model)
     assert_same_state(model, plain, **EXACT)
+
+
+def parallelize_refuses_the_backend_but_not_a_plain_model(backend):
+    """For a backend that has no tensor-parallel groups to offer."""
+    plain = handwritten.model("flat").float()
+    model = bm.convert(copy.deepcopy(plain), to=backend)
+    before = bm.full_state_dict(model)
+    with pytest.raises(NotImplementedError, match=f"cannot split a model on backend '{backend}'"):
+        parallelize(model, tp=2)
+    assert bm.detect(model) == backend
+    assert_close(bm.full_state_dict(model), before, **EXACT)
+    assert_close(parallelize(copy.deepcopy(plain), tp=2)(batch(0)), plain(batch(0)))
