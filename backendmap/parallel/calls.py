@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -62,8 +63,16 @@ def tensors_in(value: object) -> list[torch.Tensor]:
         elif isinstance(leaf, dict):
             found += tensors_in(dict(leaf))
         elif hasattr(type(leaf), "__dataclass_fields__"):
-            found += tensors_in([getattr(leaf, name, None) for name in leaf.__dataclass_fields__])
+            found += tensors_in([_field(leaf, name) for name in leaf.__dataclass_fields__])
     return found
+
+
+def _field(record: object, name: str) -> object:
+    # Past the class's own lookup, with which a config may refuse to answer.
+    try:
+        return object.__getattribute__(record, name)
+    except AttributeError:
+        return None
 
 
 def results_in(value: object, depth: int = 4) -> list[torch.Tensor]:
@@ -84,9 +93,10 @@ def results_in(value: object, depth: int = 4) -> list[torch.Tensor]:
 
 def left_on(model: nn.Module) -> dict[str, list[torch.Tensor]]:
     """Return the values in each attribute and buffer, where a run may leave a loss or a mean."""
-    return {
-        join(path, name): found
-        for path, module in model.named_modules()
-        for name, value in (*vars(module).items(), *module._buffers.items())
-        if name not in _TABLES and (found := results_in(value, depth=0))
-    }
+    found = {}
+    for path, module in model.named_modules():
+        for name, value in (*vars(module).items(), *module._buffers.items()):
+            with suppress(RecursionError):  # A table that contains itself.
+                if name not in _TABLES and (values := results_in(value, depth=0)):
+                    found[join(path, name)] = values
+    return found

@@ -275,3 +275,11 @@ def test_outputs_that_are_all_nan_verify_nothing():
     model.up.weight.data.fill_(torch.nan)
     with pytest.raises(ValueError, match="all NaN"):
         verify(model)
+
+
+def test_attributes_that_cannot_be_read_do_not_stop_a_plan():
+    entry = zoo.ZOO["gemma4_unified_text"]
+    model = zoo.build(entry)
+    model.notes = {}
+    model.notes["all"] = model.notes
+    assert "down_proj" in split(infer_plan(model, zoo.inputs_for(entry)))
