@@ -66,6 +66,16 @@ class LayerBlock(LayerProxy, Guarded, TrackedBlock):
                 result = call(*args, **kwargs)
         return self._hooked(result, first_node)
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix, *rest = args
+        # BMTrain reads a tensor's storage from its start, and its own state is views of one buffer.
+        views = {
+            key: value.clone()
+            for key in (prefix + info["name"] for info in self._param_info)
+            if isinstance(value := state.get(key), torch.Tensor) and value.storage_offset()
+        }
+        super()._load_from_state_dict({**state, **views}, prefix, *rest, **kwargs)
+
     @contextmanager
     def _gathered(self) -> Iterator[None]:
         if self._ready and self._context is not None:  # Checkpointing runs the layer again.
