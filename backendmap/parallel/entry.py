@@ -92,7 +92,7 @@ def parallelize(
         check_inputs = check_inputs and not _takes_parts(resolved.scheme)
         lockstep.install(tree.unwrap(model), grid, check_inputs=check_inputs)
         caveats.watch_arguments(tree.unwrap(model), resolved, grid)
-        guards.install(tree.unwrap(model), grid)
+    guards.install(tree.unwrap(model), grid)
     generating.install(model, grid)
     return runtime._spread(model, grid)
 

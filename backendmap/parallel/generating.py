@@ -11,25 +11,53 @@ from torch import nn
 
 from backendmap.layers import cuts, tree
 from backendmap.parallel import calls, hub
+from backendmap.runtime.agreement import agreement
 from backendmap.runtime.grid import Grid
+
+# With these, replicas make different numbers of calls, or use what their idle steps give.
+_UNEVEN = (
+    "assistant_model",
+    "assistant_early_exit",
+    "prompt_lookup_num_tokens",
+    "use_mtp",
+    "prefill_chunk_size",
+)
+_CACHES = ("cache", "past_key_values", "state", "mems", "past_buckets_states")
 
 
 def install(model: nn.Module, grid: Grid) -> None:
     for _, module in tree.modules(model):
         generate = calls.method(module, "generate")
-        if generate is None or not hub.is_model(module):
+        if generate is None:
             continue
-        # The config counts all heads, so a static cache must take its shape from the first keys.
-        cuts.override(module, grid, "_get_static_cache_init_shape", lambda: None)
-        if grid.dp.size > 1:
-            synced = update_wrapper(partial(_synced, generate), generate)
-            cuts.override(module, grid, "generate", synced)
+        if hub.is_model(module):
+            # The config counts all heads, so a static cache must take its shape from its keys.
+            cuts.override(module, grid, "_get_static_cache_init_shape", lambda: None)
+        if hub.is_model(module) and grid.dp.size > 1:
             cuts.override(module, grid, "_has_unfinished_sequences", partial(_goes_on, grid))
+            generate = update_wrapper(partial(_synced, module, generate, grid), generate)
+        # Also if it is unchanged: a backend may wrap it, and that too is to be taken back.
+        cuts.override(module, grid, "generate", generate)
 
 
-def _synced(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _synced(
+    model: nn.Module, generate: Callable[..., Any], grid: Grid, /, *args: Any, **kwargs: Any
+) -> Any:
     """The replicas gather weights together, so one that is done must run on with the others."""
-    return generate(*args, **{**kwargs, "synced_gpus": True})
+    with agreement([grid.dp], "generate()", ""):
+        configs = getattr(model, "generation_config", None), kwargs.get("generation_config"), *args
+        for name in (*_UNEVEN, *_CACHES):
+            values = [kwargs[name]] if name in kwargs else [getattr(c, name, None) for c in configs]
+            if any(value is not None and value is not False for value in values):
+                raise ValueError(
+                    f"generate() cannot take {name} with dp={grid.dp.size}, where a replica that "
+                    "is done runs on with the others. Leave it out, or parallelize with dp=1."
+                )
+    result = generate(*args, **{**kwargs, "synced_gpus": True})
+    if isinstance(result, dict):
+        # The idle steps have written to the cache.
+        return type(result)(**{key: value for key, value in result.items() if key not in _CACHES})
+    return result
 
 
 def _goes_on(grid: Grid, is_done: bool, *_: object, **__: object) -> bool:

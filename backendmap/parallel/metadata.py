@@ -66,7 +66,7 @@ def _from_table(table: Mapping[str, Any]) -> TransformerMetadata:
     named = {str(key).strip().lower(): value for key, value in table.items()}
     if named.keys().isdisjoint(["format", "tp_plan"]):
         return TransformerMetadata(tp_plan=dict(table))
-    if str(named.get("format", FORMAT)).strip() != str(FORMAT):
+    if str(named.get("format", FORMAT)).strip().removesuffix(".0") != str(FORMAT):
         raise ValueError(
             f"The plan has format {named['format']!r:.40}, and this backendmap reads "
             f"{FORMAT}. Upgrade backendmap if a later one wrote it."

@@ -1,6 +1,7 @@
 """`parallelize` on BMTrain's groups."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -91,3 +92,14 @@ def test_a_reentrant_checkpoint_inside_a_block(span):
 @on_ranks("bmt", 4, tp_size=2)
 def test_replicas_generate_sequences_of_different_lengths():
     assert_replicas_generate_alike(models.transformer("llama").eval(), 2)
+
+
+@on_ranks("bmt", 4, tp_size=2)
+@pytest.mark.parametrize("put", [split, partial(bm.convert, to="bmt")], ids=["split", "converted"])
+def test_a_ranks_own_state_loads_into_another_model(put):
+    plain, other = handwritten.model("grouped"), handwritten.model("grouped")
+    for parameter in other.parameters():
+        parameter.data += 1
+    other = put(other)
+    other.load_state_dict(put(copy.deepcopy(plain)).state_dict())
+    assert_same_state(other, plain)

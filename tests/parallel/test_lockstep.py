@@ -94,6 +94,36 @@ def test_replicas_generate_sequences_of_different_lengths(name, tp):
     assert_replicas_generate_alike(zoo.build(zoo.ZOO[name], decoder_start_token_id=1), tp)
 
 
+class Chat(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lm = zoo.build(zoo.ZOO["llama"])
+
+    def forward(self, ids):
+        return self.lm(ids).logits
+
+    def generate(self, ids, **options):
+        return self.lm.generate(ids, max_new_tokens=2 + bm.rank(), pad_token_id=0, **options)
+
+
+@on_ranks("hf", 2)
+def test_what_the_idle_steps_of_a_replica_would_spoil_is_refused_or_left_out(tmp_path):
+    model, plain = pair(Chat(), tp=1)
+    found, expected = (e.generate(batch(0), return_dict_in_generate=True) for e in (model, plain))
+    assert torch.equal(found.sequences, expected.sequences)
+    assert found.keys() == {"sequences"} < expected.keys()
+    for name, value in [
+        ("assistant_model", plain.lm),
+        ("prefill_chunk_size", 2),
+        ("past_key_values", transformers.DynamicCache()),
+    ]:
+        with pytest.raises(ValueError, match=f"cannot take {name} with dp=2"):
+            model.generate(batch(0), **{name: value if bm.rank() else None})
+    with pytest.raises(NotImplementedError, match="full_state_dict"):
+        model.lm.save_pretrained(tmp_path)
+    assert "generate" not in vars(bm.convert(model, to="hf"))
+
+
 class Noisy(handwritten.Between):
     """Draws as SpecAugment and LayerDrop do."""
 
