@@ -107,17 +107,22 @@ def release(module: nn.Module) -> None:
         vars(module).update(zip([name], values, strict=False))
 
 
-def is_cut(layer: nn.Module, name: str) -> bool:
+def cut_of(layer: nn.Module, name: str) -> tuple[int, Cut] | None:
+    """Return the dimension along which a tensor is cut, and the cut."""
     found = mark_of(layer)
-    return found is not None and name in found.cuts
+    return None if found is None else found.cuts.get(name)
+
+
+def is_cut(layer: nn.Module, name: str) -> bool:
+    return cut_of(layer, name) is not None
 
 
 def shape_on(layer: nn.Module, name: str, shape: Sequence[int], rank: int) -> tuple[int, ...]:
     """Return the shape that a tensor has on another rank, given the one that it has on this."""
-    found = mark_of(layer)
-    if found is None or name not in found.cuts:
+    found = cut_of(layer, name)
+    if found is None:
         return tuple(shape)
-    dim, cut = found.cuts[name]
+    dim, cut = found
     return _with(shape, dim, cut.length(rank % len(cut.held)))
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -36,6 +37,16 @@ def parameters(module: nn.Module) -> list[inspect.Parameter]:
 
 def positional_names(module: nn.Module) -> list[str]:
     return [p.name for p in parameters(module) if p.kind != p.KEYWORD_ONLY]
+
+
+def named(module: nn.Module, args: Sequence[Any]) -> list[tuple[str, Any]]:
+    """Return each positional argument with its name, which is "" for one that ``*args`` takes."""
+    return list(zip(chain(positional_names(module), repeat("")), args, strict=False))
+
+
+def arguments(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that have a name."""
+    return {name: value for name, value in named(module, args) if name} | kwargs
 
 
 def method(module: nn.Module, name: str) -> Callable[..., Any] | None:

@@ -40,18 +40,17 @@ def watch_arguments(model: nn.Module, resolved: Resolved, grid: Grid) -> None:
     """
     if hub.is_model(model) or not resolved.scheme.blocks or resolved.inputs is None:
         return
-    hook = _Watch(calls.positional_names(model), set(resolved.arguments))
+    hook = _Watch(set(resolved.arguments))
     handle = model.register_forward_pre_hook(hook, with_kwargs=True)
     cuts.mark(model, grid).hooks.append(handle)
 
 
 class _Watch:
-    def __init__(self, names: list[str], known: set[str]) -> None:
-        self._names, self._known = names, known
+    def __init__(self, known: set[str]) -> None:
+        self._known = known
 
     def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        given = {**dict(zip(self._names, args, strict=False)), **kwargs}
-        for name in calls.set_in(model, given):
+        for name in calls.set_in(model, calls.arguments(model, args, kwargs)):
             if name not in self._known and session.rank() == 0:
                 self._known.add(name)
                 warnings.warn(

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from backendmap.layers import cuts, tree
-from backendmap.parallel import calls, digests, hub, streams
+from backendmap.parallel import calls, digests, hub, patterns, streams
 from backendmap.runtime import exchange
 from backendmap.runtime.grid import Grid
 
@@ -27,7 +27,7 @@ def install(model: nn.Module, grid: Grid, *, check_inputs: bool) -> None:
     for name, module in tree.modules(model):
         if name and not hub.is_model(module):
             continue
-        before = partial(step.before, name, calls.positional_names(module))
+        before = partial(step.before, name)
         cuts.mark(module, grid).hooks += [
             module.register_forward_pre_hook(before, with_kwargs=True, prepend=True),
             module.register_forward_hook(partial(step.after, name), always_call=True),
@@ -48,19 +48,17 @@ class Lockstep:
         self._new_weights = True
 
     @calls.untraced
-    def before(
-        self, name: str, names: list[str], module: nn.Module, args: Any, kwargs: dict[str, Any]
-    ) -> None:
+    def before(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         hub.refuse_attentions(module, kwargs)
         outer = self._running
         # By name and not by depth, which a KeyboardInterrupt would leave too high for good.
-        is_inner = outer is not None and name != outer and name.startswith(tree.join(outer, ""))
+        is_inner = outer is not None and name != outer and patterns.is_within(name, outer)
         if is_inner or self._generating:
             return
         self._running = name
         # Decoding is bound by latency, and its first call was checked.
         if module.training or (self._check_inputs and not hub.continues(kwargs)):
-            self._meet([*zip([*names, *[""] * len(args)], args, strict=False)], kwargs)
+            self._meet(calls.named(module, args), kwargs)
 
     @calls.untraced
     def after(self, name: str, *_: object) -> None:

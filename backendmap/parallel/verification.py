@@ -251,10 +251,10 @@ def _place(name: str, order: dict[str, int]) -> int:
 
 def _part(run: _Run, name: str, gradient: torch.Tensor | None, position: int) -> Any:
     path, _, own = name.rpartition(".")
-    mark = cuts.mark_of(run.model.get_submodule(path))
-    if gradient is None or mark is None or own not in mark.cuts:
+    found = cuts.cut_of(run.model.get_submodule(path), own)
+    if gradient is None or found is None:
         return gradient
-    dim, cut = mark.cuts[own]
+    dim, cut = found
     return cut.select(gradient, dim, position)
 
 

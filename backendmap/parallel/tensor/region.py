@@ -46,7 +46,6 @@ class Region:
         located = (sizes.located(owner, path) for path in (*spec.shared, *spec.tensors))
         self._summed = [(module, name) for module, (name,) in located if _has_copies(module, name)]
         self._arguments = spec.arguments
-        self._names = calls.positional_names(owner) if spec.arguments else []
         self._reshapes = None
         if spec.reshapes or learn:
             ratios = [(len(deal.hands[position][by]), deal.count(by)) for by in _COUNTS]
@@ -134,8 +133,7 @@ class Region:
         self._shadow()
         if not self._arguments:
             return None
-        names = [*self._names, *[""] * len(args)]
-        args = tuple(self._argument(*pair) for pair in zip(names, args, strict=False))
+        args = tuple(self._argument(*pair) for pair in calls.named(owner, args))
         return args, {name: self._argument(name, value) for name, value in kwargs.items()}
 
     @calls.untraced
@@ -149,7 +147,7 @@ class Region:
         """
         self._unshadow()
         for module, name in self._summed if torch.is_grad_enabled() else ():
-            weight, cut = getattr(module, name), cuts.mark(module, self._grid).cuts.get(name)
+            weight, cut = getattr(module, name), cuts.cut_of(module, name)
             if cut is None:
                 vars(module)[name] = edges.enter(weight, self._grid.tp)
             else:
@@ -190,8 +188,7 @@ class Region:
 
 def _has_copies(module: nn.Module, name: str) -> bool:
     """Whether it is a parameter of which several ranks hold some or all."""
-    mark = cuts.mark_of(module)
-    cut = mark.cuts.get(name) if mark else None
+    cut = cuts.cut_of(module, name)
     return name in module._parameters and (cut is None or bool(cut[1].copied))
 
 

@@ -13,6 +13,8 @@ from backendmap.parallel.tensor.scheme import Block
 from backendmap.parallel.tracing.graph import INPUT, upstream
 from backendmap.parallel.tracing.trace import Call, Event, Trace
 
+REACHED_INTO = "its weight is used outside its own forward pass"
+
 
 @dataclass
 class Flow:
@@ -60,13 +62,12 @@ def flow_to(trace: Trace, row: str) -> Flow:
     flow = Flow(row, columns, inner, owner, [], [], [], [], set())
     by_call: dict[Call, list[Event]] = {}
     for event in events:
-        call = next(call for call in reversed(event.stack) if call.name == owner)
-        by_call.setdefault(call, []).append(event)
+        by_call.setdefault(event.call_of(owner), []).append(event)
     for call, within in by_call.items():
         _follow(trace, flow, call, within)
     for name in (*columns, row):
         if name in trace.reached_into:
-            raise PlanError(name, "its weight is used outside its own forward pass")
+            raise PlanError(name, REACHED_INTO)
         if tied := trace.inventory.tied_layers(name):
             raise PlanError(name, f"it is tied to {tied[0]}")
 
@@ -132,7 +133,7 @@ def check(trace: Trace, block: Block) -> None:
     if all(event.blind for event in trace.linears.get(block.row, ())):
         for name in block.layers:
             if name in trace.reached_into:
-                raise PlanError(name, "its weight is used outside its own forward pass")
+                raise PlanError(name, REACHED_INTO)
         return
     flow, spec = flow_to(trace, block.row), block.spec
     ran = [name for name in block.columns if name in trace.linears]

@@ -138,7 +138,7 @@ def _dims(tensor: torch.Tensor, known: dict[int, Any]) -> list[tuple[int, Any]]:
 
 
 def _arguments(trace: Trace, flow: Flow, heads: Heads, known: dict[int, Any]) -> Iterator[Choice]:
-    call = next(c for c in reversed(trace.linears[flow.row][0].stack) if c.name == flow.owner)
+    call = trace.linears[flow.row][0].call_of(flow.owner)
     for name, value in call.arguments.items():
         options: list[Any] = [(0, "shared") if name in flow.arguments else None]
         if isinstance(value, torch.Tensor) and name not in flow.feeding:

@@ -45,7 +45,7 @@ class Finder:
             for name, value in vars(module).items()
             if type(value) in (int, bool) and not ("layer" in name or name.endswith(("idx", "id")))
         ]
-        call = next(c for c in self.trace.linears[flow.row][0].stack if c.name == flow.owner)
+        call = self.trace.linears[flow.row][0].call_of(flow.owner)
         given = [name for name, value in call.arguments.items() if value is not None]
         relative = [patterns.relative(name, flow.owner) for name in names]
         return type(owner), repr((relative, shapes, numbers, given, flow.arguments))
@@ -100,7 +100,7 @@ def fault_in(traces: list[Trace], scheme: Scheme, ranks: int) -> PlanError | Non
     for trace in traces:
         for name in scheme.alone:
             if name in trace.reached_into:
-                return PlanError(name, "its weight is used outside its own forward pass")
+                return PlanError(name, dataflow.REACHED_INTO)
         for block in scheme.blocks:
             try:
                 dataflow.check(trace, block)
@@ -145,7 +145,7 @@ def _explain(scheme: Scheme, layers: list[str], fault: PlanError, *, insist: boo
 
 def _why_alone(trace: Trace, name: str) -> str:
     if name in trace.reached_into:
-        return "its weight is used outside its own forward pass"
+        return dataflow.REACHED_INTO
     if trace.inventory.is_a(name, "embedding"):
         return "it is not the vocabulary's table"
     if name not in trace.linears:

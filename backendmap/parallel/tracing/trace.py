@@ -38,6 +38,10 @@ class Event:
     stack: tuple[Call, ...]
     blind: bool
 
+    def call_of(self, owner: str) -> Call:
+        """Return the innermost call of a module around this one."""
+        return next(call for call in reversed(self.stack) if call.name == owner)
+
 
 class Trace:
     """Runs the stand-in. Whatever the model raises comes through.
@@ -108,7 +112,7 @@ class Trace:
             vars(module)["forward"] = partial(self._norm, name, module.forward)
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        named = {**dict(zip(calls.positional_names(module), args, strict=False)), **kwargs}
+        named = calls.arguments(module, args, kwargs)
         nodes = {
             tensor.grad_fn: key
             for key, value in named.items()
