@@ -56,9 +56,8 @@ def plan(
         if save is not None:
             found.save(save)
     if json:
-        tables = {"tp_plan": found.tp_plan, "replicated": found.replicated}
         figures = {"model": model, "tp": tp, **asdict(cost)}
-        output.as_json({"format": metadata.FORMAT, **tables, "costs": figures})
+        output.as_json({**metadata.table_of(found), "costs": figures})
         return
     output.line(f"{model}: {type(built).__name__} at tp={tp}", "bold")
     rows = [(pattern, *_described(style)) for pattern, style in found.tp_plan.items()]

@@ -1,10 +1,17 @@
 """Splitting a model over ranks, by a plan that is data."""
 
+from backendmap.parallel.context.attention.choice import AttentionConfig, AttentionRegistry
+from backendmap.parallel.context.plan import CPInput, CPOutput, ParamId
 from backendmap.parallel.entry import infer_plan, parallelize
 from backendmap.parallel.metadata import TransformerMetadata, TransformerRegistry
 from backendmap.parallel.verification import Report, verify
 
 __all__ = [
+    "AttentionConfig",
+    "AttentionRegistry",
+    "CPInput",
+    "CPOutput",
+    "ParamId",
     "Report",
     "TransformerMetadata",
     "TransformerRegistry",

@@ -66,15 +66,21 @@ def _row(tensor: torch.Tensor) -> list[float]:
     return [float(leeway), *terms.view(len(terms) // _SUMS, _SUMS).sum(0).tolist()]
 
 
-def of_weights(model: nn.Module) -> tuple[list[float], float]:
+def of_weights(model: nn.Module, *, sharded: bool) -> tuple[list[float], float]:
     """Return ``of_inputs`` for the whole parameters, and a checksum of the split ones or 0.
 
     A split one of a single value is left out: it is the same on all ranks by right.
+
+    Args:
+        sharded: whether the ranks that are compared hold the same shards under FSDP2.
     """
     whole, split = [], []
     for slot in tree.untied(tree.parameters(model)):
+        if slot.raw.is_meta or slot.raw.layout != torch.strided:
+            continue
+        keeper, piece = slot.kept_here()
         # Other backends spread a whole parameter over the ranks that are compared.
-        if slot.raw.is_meta or slot.raw.layout != torch.strided or slot.kept_here()[0] != PLAIN:
+        if keeper != PLAIN or (piece and not sharded):
             continue
         some = _sampled(storage.local(slot.raw, slot.raw))
         if not cuts.is_cut(slot.layer, slot.name):

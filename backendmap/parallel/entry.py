@@ -13,7 +13,9 @@ from backendmap.core.discovery import PLAIN
 from backendmap.core.paths import is_a
 from backendmap.layers import cuts, tree
 from backendmap.layers.conversion import convert
-from backendmap.parallel import caveats, generating, guards, lockstep
+from backendmap.parallel import caveats, generating, guards, lockstep, metadata
+from backendmap.parallel.context import applying as context
+from backendmap.parallel.context.team import Team, neighbours, with_context
 from backendmap.parallel.metadata import TransformerMetadata
 from backendmap.parallel.resolving import resolve
 from backendmap.parallel.tensor import applying
@@ -49,17 +51,20 @@ def parallelize(
     plan: Plan = None,
     example_inputs: Mapping[str, Any] | None = None,
     *,
+    attention: str = "auto",
     check_inputs: bool = True,
 ) -> nn.Module:
     """Collective: split a model over all ranks, in place, and return it.
 
-    Ranks ``0`` to ``tp - 1`` form the first of ``dp`` replicas, and compute one batch together.
+    The first ``tp * cp`` ranks form the first of ``dp`` replicas, and compute one batch together.
     The weights are rank 0's. Make the optimizer afterwards. If this raises, nothing has changed.
 
     Args:
-        cp: context parallelism, which must be 1 for now.
-        plan: the default is the class's registered one, or else an inferred one.
+        tp: how many neighbouring ranks share each weight.
+        cp: how many such sets share each sequence.
+        plan: what it lacks comes from the class's registered one, or else from the model.
         example_inputs: what the plan is derived from or proven on; see ``infer_plan``.
+        attention: for ``cp``: "ring", "ulysses", "hybrid" or "auto".
         check_inputs: whether each call makes sure that the ranks of a replica have one input.
     """
     cure = "Pass the same model, sizes and plan on every rank."
@@ -67,34 +72,45 @@ def parallelize(
         check_not_parallelized(model)
         _check_sizes(tp, cp, dp)
         runtime = _runtime_for(model, tp)
+        # Their mean over all ranks is just what context parallelism needs.
+        is_spread = _is_spread(model, allowed=tp == 1 < cp)
+        context.check_attention(attention, cp)
+        entries = context.bound(model, metadata.for_context(plan, model)) if cp > 1 else []
+        if entries:
+            session.shared_store()
         resolved = resolve(model, plan, example_inputs, tp) if tp > 1 else None
         intent.detail = (
-            (tp, dp, check_inputs),
+            (tp, cp, dp, attention, check_inputs, entries),
             [(s.path, s.piece().shape, s.raw.dtype, s.raw.is_meta) for s in tree.tensors(model)],
             [slot.raw.requires_grad for slot in tree.parameters(model)],
             resolved and resolved.plan().tp_plan,
         )
         if resolved is not None:
             caveats.announce(resolved)
-    if tp * dp == 1:
+    if tp * cp * dp == 1:
         return model
 
     if tree.owners(model):
         model = convert(model, to=PLAIN)
-    grid = runtime._grid(tp)
+    grid = with_context(runtime._grid(tp), cp)
     for slot in tree.untied(tree.tensors(model)):
-        for world in () if slot.raw.is_meta else session.everyone():
+        for world in () if slot.raw.is_meta or slot.stored_piece() else session.everyone():
             copy_from_first(slot.raw, world)
     for _, module in tree.modules(model):
         cuts.mark(module, grid)
     if resolved is not None:
         applying.apply(model, resolved.scheme, resolved.inventory, grid)
         check_inputs = check_inputs and not _takes_parts(resolved.scheme)
-        lockstep.install(tree.unwrap(model), grid, check_inputs=check_inputs)
         caveats.watch_arguments(tree.unwrap(model), resolved, grid)
-    guards.install(tree.unwrap(model), grid)
+    if entries:
+        team = Team(grid, attention, neighbours(tp, cp))
+        context.apply(tree.unwrap(model), entries, team)
+    if tp * cp > 1:
+        lockstep.install(tree.unwrap(model), grid, check_inputs=check_inputs)
+    if tp * dp > 1:
+        guards.install(tree.unwrap(model), grid)
     generating.install(model, grid)
-    return runtime._spread(model, grid)
+    return model if is_spread else runtime._spread(model, grid)
 
 
 def check_not_parallelized(model: nn.Module) -> None:
@@ -115,14 +131,13 @@ def checked_count(name: str, value: object) -> int:
 def _check_sizes(tp: int, cp: int, dp: int) -> None:
     for name, value in (("tp", tp), ("cp", cp), ("dp", dp)):
         checked_count(name, value)
-    if cp != 1:
-        raise NotImplementedError("Context parallelism is not implemented. Pass cp=1.")
-    ranks = session.world_size()
-    if tp * dp != ranks:
-        cure = f"Pass dp={ranks // tp}." if ranks % tp == 0 else "Start that many."
+    ranks, needed = session.world_size(), tp * cp * dp
+    if needed != ranks:
+        cure = "Start that many." if ranks % (tp * cp) else f"Pass dp={ranks // (tp * cp)}."
         if ranks == 1:
             cure = "Start them with launch(), or torchrun and init(); verify() needs only one."
-        raise ValueError(f"tp={tp} and dp={dp} need {tp * dp} ranks, and there are {ranks}. {cure}")
+        sizes = f"tp={tp}{f', cp={cp}' if cp > 1 else ''} and dp={dp}"
+        raise ValueError(f"{sizes} need {needed} ranks, and there are {ranks}. {cure}")
 
 
 def _runtime_for(model: nn.Module, tp: int) -> Runtime:
@@ -139,17 +154,30 @@ def _runtime_for(model: nn.Module, tp: int) -> Runtime:
                 "Load full_state_dict(model) into a plain model, and split that."
             )
         runtime._check_grid(tp)
+    for name, module in tree.modules(model):
+        for owner in owners:
+            session.runtime_of(owner).check_release(name, module)
+    return runtime
+
+
+def _is_spread(model: nn.Module, *, allowed: bool) -> bool:
     for name, chain in tree.nodes(model):
         slots = tree.own_tensors(name, chain[-1])
         sharded = any(keeper == PLAIN and piece for keeper, piece in (s.kept() for s in slots))
         if sharded or any(is_a(w, "torch.nn.parallel.DistributedDataParallel") for w in chain):
+            if allowed and (not sharded or _is_under_fsdp(chain[-1])):
+                return True
             raise NotImplementedError(
                 f"{name or 'The model'} is already spread over ranks by DDP, FSDP2 or DTensor. "
                 "Call parallelize() on the plain model, with dp= for data parallelism."
             )
-        for owner in owners:
-            session.runtime_of(owner).check_release(name, chain[-1])
-    return runtime
+    return False
+
+
+def _is_under_fsdp(layer: nn.Module) -> bool:
+    meshes = (getattr(parameter, "device_mesh", None) for parameter in layer.parameters(False))
+    covers_all = all(mesh is None or mesh.size() == session.world_size() for mesh in meshes)
+    return covers_all and vars(layer).get("_is_fsdp_managed_module", False)
 
 
 def _takes_parts(scheme: Scheme) -> bool:

@@ -33,7 +33,7 @@ def install(model: nn.Module, grid: Grid) -> None:
         if hub.is_model(module):
             # The config counts all heads, so a static cache must take its shape from its keys.
             cuts.override(module, grid, "_get_static_cache_init_shape", lambda: None)
-        if hub.is_model(module) and grid.dp.size > 1:
+        if hub.is_model(module) and grid.replicas > 1:
             cuts.override(module, grid, "_has_unfinished_sequences", partial(_goes_on, grid))
             generate = update_wrapper(partial(_synced, module, generate, grid), generate)
         # Also if it is unchanged: a backend may wrap it, and that too is to be taken back.
@@ -50,7 +50,7 @@ def _synced(
             values = [kwargs[name]] if name in kwargs else [getattr(c, name, None) for c in configs]
             if any(value is not None and value is not False for value in values):
                 raise ValueError(
-                    f"generate() cannot take {name} with dp={grid.dp.size}, where a replica that "
+                    f"generate() cannot take {name} with dp={grid.replicas}, where a replica that "
                     "is done runs on with the others. Leave it out, or parallelize with dp=1."
                 )
     result = generate(*args, **{**kwargs, "synced_gpus": True})

@@ -45,13 +45,13 @@ def make_portable(copy: nn.Module) -> None:
                 settings["_experts_implementation_internal"] = "eager"
 
 
-def example(model: Any) -> dict[str, Any] | None:
+def example(model: Any, length: int = LENGTH) -> dict[str, Any] | None:
     """Return small inputs for the model's main job, if its config says enough."""
     config, main = model.config, model.main_input_name
     takes = {parameter.name for parameter in calls.parameters(model)}
     text = config.get_text_config(decoder=True)
     words = getattr(text, "vocab_size", None) or 4
-    ids = 3 + torch.arange(BATCH * LENGTH).view(BATCH, LENGTH) % max(words - 3, 1)
+    ids = 3 + torch.arange(BATCH * length).view(BATCH, length) % max(words - 3, 1)
     inputs: dict[str, Any]
     if main == "input_ids" and main in takes:
         inputs = {main: ids}

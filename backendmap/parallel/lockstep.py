@@ -1,4 +1,4 @@
-"""Keeping the ranks of a tensor-parallel group on the same inputs, weights and random numbers."""
+"""Keeping the ranks of a replica on the same inputs, weights and random numbers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import nn
 
 from backendmap.layers import cuts, tree
 from backendmap.parallel import calls, digests, hub, patterns, streams
-from backendmap.runtime import exchange
+from backendmap.runtime import exchange, session
 from backendmap.runtime.grid import Grid
 
 _FILL = (
@@ -79,7 +79,7 @@ class Lockstep:
             self._generating = False
 
     def _meet(self, args: list[tuple[str, Any]], kwargs: dict[str, Any]) -> None:
-        group = self._grid.tp
+        group = self._grid.replica
         inputs = digests.of_inputs([*args, *sorted(kwargs.items())] if self._check_inputs else [])
         rows = self._from_each([streams.checksum(group.device), self._new_weights, *inputs])
         if differing := self._differing([row[2:] for row in rows]):
@@ -94,7 +94,7 @@ class Lockstep:
             streams.follow_first(group)
 
     def _check_weights(self) -> None:
-        whole, split = digests.of_weights(self._model)
+        whole, split = digests.of_weights(self._model, sharded=self._grid.cp is None)
         rows = self._from_each([split, *whole])
         if differing := self._differing([row[1:] for row in rows]):
             raise ValueError(f"{differing} differ in weights that each holds whole. {_FILL}")
@@ -103,11 +103,11 @@ class Lockstep:
             warnings.warn(f"Every rank's part of the weights is the same. {_FILL}", stacklevel=1)
 
     def _from_each(self, mine: list[float]) -> list[list[float]]:
-        group = self._grid.tp
+        group = self._grid.replica
         sent = torch.tensor(mine, dtype=torch.float64, device=group.device)
         return [row.tolist() for row in exchange.from_each(sent, [len(mine)] * group.size, group)]
 
     def _differing(self, rows: list[list[float]]) -> str | None:
-        base = self._grid.dp.rank * len(rows)
+        base = session.rank() - self._grid.replica.rank
         others = (at for at, row in enumerate(rows) if at and not digests.are_alike(rows[0], row))
         return next((f"Ranks {base} and {base + at}" for at in others), None)

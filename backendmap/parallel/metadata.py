@@ -9,17 +9,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from torch import nn
+
 from backendmap.core import documents
 from backendmap.core.discovery import choices
-from backendmap.core.paths import is_lazy_export, path_of, peek
+from backendmap.core.paths import is_a, is_lazy_export, path_of, peek
+from backendmap.layers import tree
+from backendmap.parallel.context import decoders, planfile, shipped
+from backendmap.parallel.context import plan as context
 from backendmap.parallel.tensor import styles
 
-FORMAT = 1
+# A plan without a cp_plan is written in the first, which every release reads.
+FORMATS = (1, 2)
 MAX_FILE_MIB = 4
 
-_TABLES = ["tp_plan", "replicated"]
 # The last is what `backendmap plan --json` adds.
-_KEYS = ["format", *_TABLES, "costs"]
+_KEYS = ["format", "cp_plan", "tp_plan", "replicated", "costs"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class TransformerMetadata:
     """How a model is split. docs/plans.md lists the styles.
 
     Attributes:
-        cp_plan: for context parallelism, which ``parallelize`` does not apply yet.
+        cp_plan: patterns of module names to what is split or gathered there.
         tp_plan: patterns of module names to styles.
         replicated: patterns to the reason why ``infer_plan`` left those layers whole.
     """
@@ -37,6 +42,7 @@ class TransformerMetadata:
     replicated: dict[str, str] = field(default_factory=dict, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "cp_plan", context.parsed(self.cp_plan))
         styles.parsed(self.tp_plan)
         if not isinstance(self.replicated, Mapping) or not all(
             isinstance(text, str) for pair in self.replicated.items() for text in pair
@@ -45,10 +51,7 @@ class TransformerMetadata:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, with one line for each pattern."""
-        if self.cp_plan:
-            raise NotImplementedError("A cp_plan cannot be saved yet. Save a plan without one.")
-        tables = (f'"{key}": {_lines(getattr(self, key))}' for key in _TABLES)
-        text = ",\n  ".join([f'"format": {FORMAT}', *tables])
+        text = ",\n  ".join(f'"{key}": {_lines(value)}' for key, value in table_of(self).items())
         Path(path).expanduser().write_text(f"{{\n  {text}\n}}\n", encoding="utf-8")
 
     @classmethod
@@ -62,26 +65,42 @@ class TransformerMetadata:
             raise ValueError(f"{file}: {error}") from None
 
 
+def table_of(plan: TransformerMetadata) -> dict[str, Any]:
+    """Return what the file holds."""
+    of_sequence = {"cp_plan": planfile.written(plan.cp_plan)} if plan.cp_plan else {}
+    of_weights = {"tp_plan": plan.tp_plan, "replicated": plan.replicated}
+    return {"format": FORMATS[bool(plan.cp_plan)], **of_sequence, **of_weights}
+
+
 def _from_table(table: Mapping[str, Any]) -> TransformerMetadata:
+    if context.is_plan(table):
+        return TransformerMetadata(cp_plan=dict(table))
     named = {str(key).strip().lower(): value for key, value in table.items()}
-    if named.keys().isdisjoint(["format", "tp_plan"]):
+    if named.keys().isdisjoint(["format", "tp_plan", "cp_plan"]):
         return TransformerMetadata(tp_plan=dict(table))
-    if str(named.get("format", FORMAT)).strip().removesuffix(".0") != str(FORMAT):
+    if str(named.get("format", 1)).strip().removesuffix(".0") not in map(str, FORMATS):
         raise ValueError(
-            f"The plan has format {named['format']!r:.40}, and this backendmap reads "
-            f"{FORMAT}. Upgrade backendmap if a later one wrote it."
+            f"The plan has format {named['format']!r:.40}, and this backendmap reads up to "
+            f"{FORMATS[-1]}. Upgrade backendmap if a later one wrote it."
         )
     if len(named) < len(table):
         raise ValueError("Two keys differ only in case or spaces. Remove one.")
     for key in named:
         if key not in _KEYS:
             raise ValueError(f"Unknown key {key!r:.80}. {choices(key, _KEYS)}")
-    if "tp_plan" not in named:
-        raise ValueError('"tp_plan" is missing. Add it.')
-    return TransformerMetadata(tp_plan=named["tp_plan"], replicated=named.get("replicated", {}))
+    if named.keys().isdisjoint(["tp_plan", "cp_plan"]):
+        raise ValueError('"tp_plan" is missing. Add it, or a "cp_plan".')
+    of_sequence = named.get("cp_plan", {})
+    if not (isinstance(of_sequence, Mapping) and context.is_plan(of_sequence)):
+        of_sequence = planfile.read(of_sequence)
+    return TransformerMetadata(
+        dict(of_sequence), named.get("tp_plan", {}), replicated=named.get("replicated", {})
+    )
 
 
-def _lines(table: Mapping[str, Any]) -> str:
+def _lines(table: Mapping[str, Any] | int) -> str:
+    if isinstance(table, int):
+        return str(table)
     rows = (f"\n    {json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
     return f"{{{','.join(rows)}\n  }}" if table else "{}"
 
@@ -89,7 +108,9 @@ def _lines(table: Mapping[str, Any]) -> str:
 class TransformerRegistry:
     """The plans that ``parallelize`` and ``verify`` take when they are given none."""
 
-    _plans: ClassVar[dict[type | str, TransformerMetadata]] = {}
+    _plans: ClassVar[dict[type | str, TransformerMetadata]] = {
+        path: TransformerMetadata(plan) for path, plan in shipped.PLANS.items()
+    }
 
     @classmethod
     def register(cls, model_class: type | str, metadata: TransformerMetadata) -> None:
@@ -131,17 +152,9 @@ def _names(path: str, cls: type) -> bool:
     return path == path_of(cls) or peek(path) is cls or is_lazy_export(path, cls)
 
 
-def given(plan: object, model_class: type) -> TransformerMetadata | None:
-    """Return the plan that an argument stands for; None if it is to be inferred."""
-    if plan is None:
-        registered = TransformerRegistry._find(model_class)
-        return registered if registered and registered.tp_plan else None
-    if isinstance(plan, TransformerMetadata):
-        if plan.cp_plan and not plan.tp_plan:
-            raise ValueError(
-                "The plan has a cp_plan, its first argument, and no tp_plan. "
-                "Write TransformerMetadata(tp_plan=...)."
-            )
+def stated(plan: object) -> TransformerMetadata | None:
+    """Return the plan that an argument stands for."""
+    if plan is None or isinstance(plan, TransformerMetadata):
         return plan
     if isinstance(plan, Mapping):
         return _from_table(plan)
@@ -151,3 +164,28 @@ def given(plan: object, model_class: type) -> TransformerMetadata | None:
         "Expected the plan as a TransformerMetadata, a dict of patterns to styles or the path of "
         f"a JSON file, found {type(plan).__name__}."
     )
+
+
+def for_tensors(plan: object, model_class: type) -> TransformerMetadata | None:
+    """Return the plan whose ``tp_plan`` counts; None if that is to be inferred."""
+    found = stated(plan)
+    if found is not None and (found.tp_plan or not found.cp_plan):
+        return found
+    registered = TransformerRegistry._find(model_class)
+    return registered if registered and registered.tp_plan else None
+
+
+def for_context(plan: object, model: nn.Module) -> context.Plan:
+    """Return the ``cp_plan`` that counts, or raise if there is none."""
+    model = tree.unwrap(model)
+    for found in (stated(plan), TransformerRegistry._find(type(model))):
+        if found is not None and found.cp_plan:
+            return found.cp_plan
+    defaults = (own for path, own in shipped.PLANS.items() if is_a(model, path))
+    own = next(defaults, None) or getattr(model, "_cp_plan", None) or decoders.plan_for(model)
+    if not own:
+        raise ValueError(
+            f"{type(model).__name__} has no cp_plan. Pass plan=TransformerMetadata(cp_plan=...), "
+            "which says where its sequence is split."
+        )
+    return context.parsed(own)

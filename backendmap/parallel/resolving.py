@@ -57,7 +57,7 @@ def resolve(model: nn.Module, plan: object, inputs: object, ranks: int | None) -
     """Never communicates, and leaves the model as it is. A wrong plan is a ``PlanError``."""
     standin = StandIn(model)
     inventory = standin.inventory
-    stated = None if ranks is None else metadata.given(plan, type(standin.template))
+    stated = None if ranks is None else metadata.for_tensors(plan, type(standin.template))
     try:
         split = None if stated is None else binding.bound(stated.tp_plan, inventory)
     except ValueError as error:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from backendmap.runtime.grid import Grid
 from backendmap.runtime.group import Group
 
 ResultT = TypeVar("ResultT")
@@ -18,61 +19,77 @@ ResultT = TypeVar("ResultT")
 class _Table:
     def __init__(self, size: int) -> None:
         self.turn = threading.Lock()
-        self.terms: list[Any] = [None] * size
-        self.total: Any = None
-        self.barrier = threading.Barrier(size, self._add)
+        self.offers: list[Any] = [None] * size
+        self.met: list[Any] = []
+        self.barrier = threading.Barrier(size, self._close)
 
-    def _add(self) -> None:
-        if any(term is None for term in self.terms) and any(t is not None for t in self.terms):
+    def _close(self) -> None:
+        self.met = list(self.offers)
+        if len({offer is None for offer in self.met}) > 1:
             raise RuntimeError("Some ranks finished while others waited in a collective.")
-        if self.terms[0] is not None:
-            self.total = sum(self.terms[1:], self.terms[0].clone())
 
 
 @dataclass(frozen=True)
 class _Member(Group):
+    """All ranks call a collective at once, each on its own group."""
+
     table: _Table
     position: int
+    members: range
+
+    device = torch.device("cpu")
 
     @property
     def rank(self) -> int:
-        return self.position
+        return self.members.index(self.position)
 
     @property
     def size(self) -> int:
-        return len(self.table.terms)
+        return len(self.members)
 
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> None:
-        assert op == "sum"
-        self.meet(tensor)
-        tensor.copy_(self.table.total)
+        terms = self.meet(tensor.detach().clone())
+        assert op in ("sum", "max")
+        tensor.copy_(sum(terms[1:], terms[0]) if op == "sum" else torch.stack(terms).amax(0))
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> NoReturn:
         raise AssertionError("A split layer does not broadcast.")
 
-    def meet(self, term: torch.Tensor | None) -> None:
+    def _start_all_to_all(
+        self, received: torch.Tensor, sent: torch.Tensor, taken: list[int], given: list[int]
+    ) -> Callable[[], None]:
+        offers = self.meet(sent.detach().clone().split(given))
+        for room, parts in zip(received.split(taken), offers, strict=True):
+            room.copy_(parts[self.rank])
+        return lambda: None
+
+    def meet(self, offer: Any) -> list[Any]:
         table, stream = self.table, torch.get_rng_state()
-        table.terms[self.position] = None if term is None else term.detach()
+        table.offers[self.position] = offer
         table.turn.release()
         try:
             table.barrier.wait()
         finally:
             table.turn.acquire()
             torch.set_rng_state(stream)
+        return [table.met[member] for member in self.members]
 
 
-def on_ranks(size: int, job: Callable[[Group], ResultT]) -> list[ResultT]:
+def on_ranks(tp: int, cp: int, job: Callable[[Grid], ResultT]) -> list[ResultT]:
     """Run ``job`` as each rank, from the caller's random state. Raise the first error."""
+    size = tp * cp
     table, stream = _Table(size), torch.get_rng_state()
     errors: list[BaseException] = []
 
     def run(position: int) -> Any:
-        member = _Member(table, position)
+        first = position - position % tp
+        rows = range(first, first + tp), range(position % tp, size, tp), range(size)
+        along, across, member = (_Member(table, position, members) for members in rows)
         # On a GPU, autograd has one thread for all, in which the first rank would wait forever.
         with table.turn, torch.autograd.set_multithreading_enabled(False):
             try:
                 torch.set_rng_state(stream)
-                result = job(member)
+                result = job(Grid("", along, across, across, member))
                 member.meet(None)
             except BaseException as error:
                 errors.append(error)

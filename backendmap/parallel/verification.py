@@ -13,12 +13,17 @@ from torch.utils._pytree import tree_map_only
 
 from backendmap.layers import cuts, transfer, tree
 from backendmap.layers.storage import Slot
-from backendmap.parallel import calls, copying, costs, hub, patterns, simulation
+from backendmap.parallel import calls, copying, costs, hub, metadata, patterns, simulation
+from backendmap.parallel.context import applying as context
+from backendmap.parallel.context import part
+from backendmap.parallel.context.team import FragmentError, Team
+from backendmap.parallel.context.tokens import FEWEST_PER_RANK
 from backendmap.parallel.entry import Plan, check_not_parallelized, checked_count
+from backendmap.parallel.metadata import TransformerMetadata
 from backendmap.parallel.patterns import PlanError
 from backendmap.parallel.resolving import Resolved, resolve
 from backendmap.parallel.tensor import applying
-from backendmap.parallel.tracing import hollow
+from backendmap.parallel.tracing import examples, hollow
 from backendmap.runtime.grid import Grid
 from backendmap.runtime.group import Group
 
@@ -39,6 +44,7 @@ class Report:
 
     ok: bool
     tp: int
+    cp: int = 1
     module: str | None = None
     cause: str | None = None
     sharded_share: float | None = None
@@ -49,16 +55,17 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
+        sizes = f"tp={self.tp}" + (f", cp={self.cp}" if self.cp > 1 else "")
         if not self.ok:
             where = patterns.shown(self.module or "")
-            return f"Mismatch at tp={self.tp}, first in {where}: {self.cause}"
+            return f"Mismatch at {sizes}, first in {where}: {self.cause}"
         of_gradients = (
             "there are no gradients"
             if self.gradient_error is None
             else f"gradients within {self.gradient_error:.1e}"
         )
         return (
-            f"tp={self.tp} matches one process, with {self.sharded_share:.1%} of the parameters "
+            f"{sizes} matches one process, with {self.sharded_share:.1%} of the parameters "
             f"sharded: outputs within {self.output_error:.1e}, relative, and {of_gradients}."
         )
 
@@ -68,29 +75,41 @@ class _Run:
     """One rank's values. ``seen`` has each module's outputs, in the order that they came."""
 
     model: nn.Module
+    grid: Grid | None = None
+    running: list[str] = field(default_factory=list)
     seen: list[tuple[str, list[torch.Tensor]]] = field(default_factory=list)
     outputs: list[torch.Tensor] = field(default_factory=list)
     gradients: dict[str, torch.Tensor | None] = field(default_factory=dict)
+
+    @property
+    def tp(self) -> Group:
+        assert self.grid is not None
+        return self.grid.tp
 
 
 def verify(
     model: nn.Module,
     example_inputs: Mapping[str, Any] | None = None,
-    tp: int = 2,
+    tp: int | None = None,
     plan: Plan = None,
     *,
+    cp: int | None = None,
+    attention: str = "auto",
     tolerance: float = 1e-4,
 ) -> Report:
-    """Compare outputs and gradients on ``tp`` simulated ranks with those of the whole model.
+    """Compare outputs and gradients on simulated ranks with those of the whole model.
 
     Runs copies on the CPU, in eval mode and at least float32, and leaves the model as it is.
     Never communicates. A plan that gives wrong numbers is reported; a malformed one raises.
 
     Args:
+        tp: the default is 2, unless only ``cp`` or a ``cp_plan`` is given.
+        cp: the default is 1, or 2 if ``plan`` has a ``cp_plan`` and no ``tp`` above 1 is given.
         tolerance: for the relative error of each output. A gradient may have ten times that.
     """
     check_not_parallelized(model)
-    checked_count("tp", tp)
+    tp, cp = _sizes(tp, cp, metadata.stated(plan))
+    context.check_attention(attention, cp)
     if not 0 <= tolerance < 1:
         raise ValueError(f"Expected a tolerance from 0 to below 1, found {tolerance!r}.")
     for slot in tree.tensors(model):
@@ -101,10 +120,11 @@ def verify(
                 'model. Use convert(model, to="hf") first.'
             )
     try:
-        resolved = resolve(model, plan, example_inputs, tp)
+        entries = context.bound(model, metadata.for_context(plan, model)) if cp > 1 else []
+        resolved = resolve(model, plan, example_inputs, tp) if tp > 1 or cp == 1 else None
     except PlanError as fault:
-        return Report(ok=False, tp=tp, module=fault.module, cause=fault.cause)
-    inputs = resolved.inputs
+        return Report(ok=False, tp=tp, cp=cp, module=fault.module, cause=fault.cause)
+    inputs = resolved.inputs if resolved and cp == 1 else _long_inputs(model, example_inputs, cp)
     if inputs is None:
         raise ValueError(
             "No input could be guessed. Pass example_inputs, a dict of keyword inputs."
@@ -114,16 +134,36 @@ def verify(
         plain = copying.plain_copy(model, _trainable, _widened).eval()
         hub.make_portable(plain)
         stream = torch.get_rng_state()
-        whole = _run(copying.again(plain, _sharing), inputs)
+        whole = _run(_Run(copying.again(plain, _sharing)), inputs)
         _check_comparable(whole)
         draws = not torch.equal(torch.get_rng_state(), stream)
         torch.set_rng_state(stream)
-        ranks = simulation.on_ranks(tp, partial(_rank, plain, resolved, inputs))
-    report = _compared(whole, ranks, resolved, tolerance)
+        try:
+            job = partial(_rank, plain, resolved, entries, attention, inputs)
+            ranks = simulation.on_ranks(tp, cp, job)
+        except PlanError as fault:
+            return Report(ok=False, tp=tp, cp=cp, module=fault.module, cause=fault.cause)
+    report = replace(_compared(whole, ranks, resolved, tolerance), cp=cp)
     if draws and not report.ok:
         hint = "The model draws random numbers in eval mode, which may be why: turn that off."
         report = replace(report, cause=f"{report.cause} {hint}")
-    return replace(report, sharded_share=costs.of(model, resolved, tp).sharded_share)
+    share = costs.of(model, resolved, tp).sharded_share if resolved else 0.0
+    return replace(report, sharded_share=share)
+
+
+def _sizes(tp: int | None, cp: int | None, plan: TransformerMetadata | None) -> tuple[int, int]:
+    if cp is None:
+        cp = 2 if plan and plan.cp_plan and tp in (None, 1) else 1
+    if tp is None:
+        tp = 2 if cp == 1 or (plan and plan.tp_plan) else 1
+    return checked_count("tp", tp), checked_count("cp", cp)
+
+
+def _long_inputs(model: nn.Module, given: object, cp: int) -> dict[str, Any] | None:
+    if given is not None:
+        return examples.by_name(model, given)
+    with hollow.isolated():
+        return hub.example(model, 4 * cp + 1) if hub.is_model(model) else None
 
 
 def _check_comparable(whole: _Run) -> None:
@@ -156,19 +196,41 @@ def _sharing(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone()
 
 
-def _rank(plain: nn.Module, resolved: Resolved, inputs: dict[str, Any], group: Group) -> _Run:
-    model = copying.again(plain, _sharing)
-    applying.apply(model, resolved.scheme, resolved.inventory, Grid("", group, group))
-    return _run(model, inputs)
+def _rank(
+    plain: nn.Module,
+    resolved: Resolved | None,
+    entries: list[tuple[str, Any]],
+    attention: str,
+    inputs: dict[str, Any],
+    grid: Grid,
+) -> _Run:
+    run = _Run(copying.again(plain, _sharing), grid)
+    if resolved is not None:
+        applying.apply(run.model, resolved.scheme, resolved.inventory, grid)
+    if not entries:
+        return _run(run, inputs)
+    context.apply(run.model, entries, team := Team(grid, attention, grid.dp.size))
+    try:
+        _run(run, inputs)
+    except FragmentError as error:
+        raise PlanError(run.running[-1] if run.running else "", str(error)) from None
+    if not team.has_split:
+        raise ValueError(
+            f"Nothing was split. Pass example_inputs of {FEWEST_PER_RANK * grid.dp.size} tokens "
+            "or more, without a cache, that run the modules of the cp_plan."
+        )
+    return run
 
 
-def _run(model: nn.Module, inputs: dict[str, Any]) -> _Run:
-    run = _Run(model)
+def _run(run: _Run, inputs: dict[str, Any]) -> _Run:
+    model = run.model
     leaves: list[torch.Tensor] = []
     doubles = {parameter.dtype for parameter in model.parameters()} == {torch.float64}
 
     def note(name: str, module: nn.Module, args: Any, result: Any) -> None:
-        run.seen.append((name, [tensor.detach().clone() for tensor in calls.tensors_in(result)]))
+        run.running.pop()
+        found = (part.gathered(tensor.detach()).clone() for tensor in calls.tensors_in(result))
+        run.seen.append((name, list(found)))
 
     def fed(tensor: torch.Tensor, name: str) -> torch.Tensor:
         made = (tensor.double() if doubles and tensor.is_floating_point() else tensor).clone()
@@ -178,10 +240,11 @@ def _run(model: nn.Module, inputs: dict[str, Any]) -> _Run:
         return made.clone()
 
     for name, module in model.named_modules():
+        module.register_forward_pre_hook(partial(lambda own, *_: run.running.append(own), name))
         module.register_forward_hook(partial(note, name))
     given = copying.of_objects(inputs)
     given = {k: tree_map_only(torch.Tensor, partial(fed, name=k), v) for k, v in given.items()}
-    run.outputs = calls.results_in(model(**given))
+    run.outputs = list(map(part.gathered, calls.results_in(model(**given))))
     count = len(run.seen)
     terms = [(o * hollow.noise(o.shape, "")).sum() for o in run.outputs if o.requires_grad]
     if terms:
@@ -209,7 +272,9 @@ def _error(found: torch.Tensor | None, expected: torch.Tensor | None, floor: flo
     return difference and difference / max(float(expected.norm()), floor, 1e-30)
 
 
-def _compared(whole: _Run, ranks: list[_Run], resolved: Resolved, tolerance: float) -> Report:
+def _compared(
+    whole: _Run, ranks: list[_Run], resolved: Resolved | None, tolerance: float
+) -> Report:
     errors = (
         _error(found, expected)
         for run in ranks
@@ -220,14 +285,12 @@ def _compared(whole: _Run, ranks: list[_Run], resolved: Resolved, tolerance: flo
     # A gradient that is zero in exact arithmetic, such as that of a key's bias, is all rounding.
     floor = 1e-3 * max(norms, default=0.0)
     of_gradients = {
-        name: max(
-            _error(r.gradients[name], _part(r, name, g, p), floor) for p, r in enumerate(ranks)
-        )
+        name: max(_error(run.gradients[name], _part(run, name, g), floor) for run in ranks)
         for name, g in whole.gradients.items()
     }
     gradient_error = max(of_gradients.values()) if norms else None
     report = partial(
-        Report, tp=len(ranks), output_error=output_error, gradient_error=gradient_error
+        Report, tp=ranks[0].tp.size, output_error=output_error, gradient_error=gradient_error
     )
     if output_error > tolerance:
         module, error = _first_to_diverge(whole, ranks, resolved, tolerance) or ("", output_error)
@@ -249,25 +312,27 @@ def _place(name: str, order: dict[str, int]) -> int:
     return order[name] if name else -1
 
 
-def _part(run: _Run, name: str, gradient: torch.Tensor | None, position: int) -> Any:
+def _part(run: _Run, name: str, gradient: torch.Tensor | None) -> Any:
     path, _, own = name.rpartition(".")
     found = cuts.cut_of(run.model.get_submodule(path), own)
     if gradient is None or found is None:
         return gradient
     dim, cut = found
-    return cut.select(gradient, dim, position)
+    return cut.select(gradient, dim, run.tp.rank)
 
 
 def _first_to_diverge(
-    whole: _Run, ranks: list[_Run], resolved: Resolved, tolerance: float
+    whole: _Run, ranks: list[_Run], resolved: Resolved | None, tolerance: float
 ) -> tuple[str, float] | None:
-    of_layers = applying.layer_cuts(resolved.scheme, resolved.inventory, len(ranks))
-    columns = {name for block in resolved.scheme.blocks for name in block.columns}
+    columns = {}
+    if resolved is not None:
+        of_layers = applying.layer_cuts(resolved.scheme, resolved.inventory, ranks[0].tp.size)
+        columns = {n: of_layers[n][1] for block in resolved.scheme.blocks for n in block.columns}
     for (name, values), *theirs in zip(whole.seen, *(run.seen for run in ranks), strict=False):
-        for position, (_, found) in enumerate(theirs):
+        for run, (_, found) in zip(ranks, theirs, strict=True):
             for mine, expected in zip(found, values, strict=False):
                 if name in columns:
-                    expected = of_layers[name][1].select(expected, -1, position)
+                    expected = columns[name].select(expected, -1, run.tp.rank)
                 # Other values among the heads have another shape, and show in the row's output.
                 if mine.shape == expected.shape and (error := _error(mine, expected)) > tolerance:
                     return name, error

@@ -133,14 +133,8 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 def _all_to_all(
     sent: torch.Tensor, taken: list[int], given: list[int], group: TorchGroup
 ) -> torch.Tensor:
-    # As bytes, because the engines know only some dtypes.
-    received, size = sent.new_empty(sum(taken)), sent.element_size()
-    group.all_to_all(
-        received.view(torch.uint8),
-        sent.view(torch.uint8),
-        [size * count for count in taken],
-        [size * count for count in given],
-    )
+    received = sent.new_empty(sum(taken))
+    group._start_all_to_all(received, sent, taken, given)()
     return received
 
 

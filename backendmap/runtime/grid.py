@@ -1,4 +1,4 @@
-"""The ranks as replicas of one tensor-parallel group."""
+"""The ranks as a mesh of replicas, parts of the sequence and parts of the weights."""
 
 from __future__ import annotations
 
@@ -10,17 +10,30 @@ from backendmap.runtime.group import Group
 
 @dataclass(frozen=True)
 class Grid:
-    """This rank's two groups. Neighbouring ranks share ``tp``, so that it stays inside a node.
+    """This rank's groups. Neighbouring ranks share ``tp``, so that it stays inside a node.
 
     Attributes:
         backend: the backend that the groups belong to.
-        tp: the ranks that compute one batch together.
-        dp: the ranks that hold what this one holds, each with a batch of its own.
+        tp: the ranks that compute the same tokens together.
+        dp: the ranks that hold what this one holds, each with tokens of its own.
+        cp: those of ``dp`` that share this rank's sequences, if any do.
+        both: the ranks along ``tp`` and ``cp``, if there is a ``cp``.
     """
 
     backend: str
     tp: Group
     dp: Group
+    cp: Group | None = None
+    both: Group | None = None
+
+    @property
+    def replica(self) -> Group:
+        """The ranks that compute one batch together."""
+        return self.both or self.tp
+
+    @property
+    def replicas(self) -> int:
+        return self.dp.size // (self.cp.size if self.cp else 1)
 
     def __deepcopy__(self, memo: Any) -> Grid:
         return self

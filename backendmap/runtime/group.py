@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -22,6 +24,7 @@ _REDUCTIONS = {
 }
 
 _LINGER_SECONDS = 5e-3
+_LOST = re.compile("by peer|timed out|timeout|broken pipe|remote process", re.IGNORECASE)
 
 
 class Group(ABC):
@@ -53,6 +56,12 @@ class Group(ABC):
     @abstractmethod
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None: ...
 
+    def _start_all_to_all(
+        self, received: torch.Tensor, sent: torch.Tensor, taken: list[int], given: list[int]
+    ) -> Callable[[], None]:
+        """Return what waits for it. ``taken`` and ``given`` count each rank's elements."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class TorchGroup(Group):
@@ -70,44 +79,53 @@ class TorchGroup(Group):
         return self.handle.size()
 
     def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> None:
-        self.handle.allreduce([tensor], _REDUCTIONS[op]).wait()
+        _finish(self.handle.allreduce([tensor], _REDUCTIONS[op]))
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
-        self.handle.broadcast(tensor, root).wait()
+        _finish(self.handle.broadcast(tensor, root))
 
     def all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> None:
-        self.handle._allgather_base(whole, part).wait()
+        _finish(self.handle._allgather_base(whole, part))
 
     def broadcast_each(self, parts: Sequence[torch.Tensor]) -> None:
         """Fill each part from the rank of that number, all at once."""
         started = [self.handle.broadcast(p, root) for root, p in enumerate(parts) if p.numel()]
         for work in started:
-            work.wait()
+            _finish(work)
 
     def reduce_scatter(self, part: torch.Tensor, whole: torch.Tensor) -> None:
-        self.handle._reduce_scatter_base(part, whole).wait()
+        _finish(self.handle._reduce_scatter_base(part, whole))
 
-    def all_to_all(
+    def _start_all_to_all(
         self, received: torch.Tensor, sent: torch.Tensor, taken: list[int], given: list[int]
-    ) -> None:
-        """``taken`` and ``given`` count the elements from and for each rank."""
-        work = self.handle.alltoall_base(received, sent, taken, given)
-        if not received.is_cuda:
-            _linger(work)
-        work.wait()
+    ) -> Callable[[], None]:
+        # As bytes, because the engines know only some dtypes.
+        counts = ([sent.element_size() * count for count in each] for each in (taken, given))
+        work = self.handle.alltoall_base(as_bytes(received), as_bytes(sent), *counts)
+        return partial(_finish, work, linger=not received.is_cuda)
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
-        self.handle.send([tensor], peer, 0).wait()
+        _finish(self.handle.send([tensor], peer, 0))
 
     def receive(self, tensor: torch.Tensor, peer: int) -> None:
-        self.handle.recv([tensor], peer, 0).wait()
+        _finish(self.handle.recv([tensor], peer, 0))
 
 
-def _linger(work: Any) -> None:
-    """Stay awake for a moment. On gloo, waking an idle core takes longer than a small exchange."""
+def _finish(work: Any, *, linger: bool = False) -> None:
+    # On gloo, waking an idle core takes longer than a small exchange.
     deadline = time.perf_counter() + _LINGER_SECONDS
-    while not work.is_completed() and time.perf_counter() < deadline:
+    while linger and not work.is_completed() and time.perf_counter() < deadline:
         os.sched_yield()
+    try:
+        work.wait()
+    except RuntimeError as error:
+        if not _LOST.search(str(error)):
+            raise
+        raise type(error)(
+            "This rank lost contact with another, which has died, failed, or not made the same "
+            "call within the timeout of init(). Look at the other ranks' output and nodes, then "
+            f"start all ranks again. The cause, from torch: {error}"
+        ) from None
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -67,7 +67,7 @@ def finish(model: nn.Module, runtimes: list[Runtime]) -> list[Weight]:
             shared.setdefault(weight.copies, []).append(weight.parameter)
     with torch.no_grad():
         for groups, parameters in shared.items():
-            _average(parameters, groups)
+            average(parameters, groups)
     return weights
 
 
@@ -90,7 +90,8 @@ def _is_pending(gradient: torch.Tensor | None) -> bool:
     return gradient is not None and getattr(gradient, _AVERAGED_AT, None) != gradient._version
 
 
-def _average(parameters: list[torch.Tensor], groups: tuple[Group, ...]) -> None:
+def average(parameters: list[torch.Tensor], groups: tuple[Group, ...]) -> None:
+    """Collective: average the gradients that have changed since this last did."""
     # A weight that only some ranks used has a gradient; one that none used has none.
     flags = torch.tensor(
         [[_is_pending(p.grad), p.grad is not None and p.grad.is_sparse] for p in parameters],

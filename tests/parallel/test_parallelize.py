@@ -254,7 +254,7 @@ def test_each_block_has_one_reduction_in_each_direction():
         return patch.object(TorchGroup, name, lambda *a: (count.append(name), real(*a))[1])
 
     with (
-        counted("all_to_all"),
+        counted("_start_all_to_all"),
         counted("all_reduce"),
         counted("all_gather"),
         counted("broadcast_each"),

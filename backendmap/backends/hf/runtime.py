@@ -71,7 +71,7 @@ class PlainRuntime(Runtime):
 
     def _spread(self, model: nn.Module, grid: Grid) -> nn.Module:
         model = self.adopt(model)
-        if grid.dp.size > 1:
+        if grid.replicas > 1:
             fsdp.shard(model, _mesh(grid.tp.size)["dp"])
         return model
 

@@ -13,6 +13,7 @@ from math import prod
 from typing import Any
 
 import torch
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from backendmap.layers.cuts import Cut
 from backendmap.runtime import exchange
@@ -29,10 +30,14 @@ class _Edge(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _cross(gradient, *ctx.maps), None, None
+        return cross(gradient, *ctx.maps), None, None
 
 
-def _cross(value: torch.Tensor, there: Map, back: Map) -> torch.Tensor:
+def cross(value: torch.Tensor, there: Map, back: Map) -> torch.Tensor:
+    """Apply ``there``, with ``back`` as its backward pass."""
+    if type(value) is not torch.Tensor and has_torch_function_unary(value):
+        # A part of a split sequence sees this as one step, not the bytes that are sent.
+        return handle_torch_function(cross, (value,), value, there, back)
     if value.requires_grad and torch.is_grad_enabled():
         return _Edge.apply(value, there, back)
     return there(value)
@@ -44,28 +49,28 @@ def _same(value: torch.Tensor) -> torch.Tensor:
 
 def enter(whole: torch.Tensor, group: Group) -> torch.Tensor:
     """Use a value on every rank; sum its gradient."""
-    return _cross(whole, _same, partial(exchange.summed, group=group))
+    return cross(whole, _same, partial(exchange.summed, group=group))
 
 
 def reduce(term: torch.Tensor, group: Group) -> torch.Tensor:
     """Sum the ranks' terms."""
-    return _cross(term, partial(exchange.summed, group=group), _same)
+    return cross(term, partial(exchange.summed, group=group), _same)
 
 
 def gather(part: torch.Tensor, cut: Cut, group: Group) -> torch.Tensor:
     """Join the ranks' parts of the last dimension."""
-    return _cross(part, partial(_joined, cut, -1, group), partial(_answered_for, cut, group))
+    return cross(part, partial(_joined, cut, -1, group), partial(_answered_for, cut, group))
 
 
 def take(whole: torch.Tensor, cut: Cut, dim: int, group: Group) -> torch.Tensor:
     """Keep this rank's part of one dimension."""
     keep = partial(cut.select, dim=dim, position=group.rank)
-    return _cross(whole, keep, partial(_collected, cut, dim, group))
+    return cross(whole, keep, partial(_collected, cut, dim, group))
 
 
 def share_copies(part: torch.Tensor, cut: Cut, dim: int, group: Group) -> torch.Tensor:
     """Use a weight of which other ranks hold some ranges too; sum the gradient of those."""
-    return _cross(part, _same, partial(_copies_summed, cut, dim, group)) if cut.copied else part
+    return cross(part, _same, partial(_copies_summed, cut, dim, group)) if cut.copied else part
 
 
 def _joined(cut: Cut, dim: int, group: Group, part: torch.Tensor) -> torch.Tensor:

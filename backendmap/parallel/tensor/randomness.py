@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from backendmap.runtime.agreement import fingerprint
@@ -39,6 +42,14 @@ class Fork:
             generator.manual_seed(self._seed)
             self._open = generator, common, generator.get_state()
         self._holders.add(holder)
+
+    @contextmanager
+    def opened(self, device: torch.device) -> Iterator[None]:
+        self.open(holder := object(), device)
+        try:
+            yield
+        finally:
+            self.close(holder)
 
     def close(self, holder: object) -> None:
         self._holders.discard(holder)

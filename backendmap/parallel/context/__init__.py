@@ -1,0 +1,1 @@
+"""Context parallelism: each rank computes a part of the sequence."""

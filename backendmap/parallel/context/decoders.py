@@ -1,0 +1,214 @@
+"""What the models of transformers need beyond their plan: masks, caches and logits."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.core.paths import is_a
+from backendmap.layers import cuts, tree
+from backendmap.parallel import calls, hub, patterns
+from backendmap.parallel.context import nests, part
+from backendmap.parallel.context.attention.masks import Formula
+from backendmap.parallel.context.plan import TOKENWISE, CPInput, CPOutput, ParamId, Plan
+from backendmap.parallel.context.team import Team
+from backendmap.parallel.patterns import PlanError
+
+_LAYER = "transformers.modeling_layers.GradientCheckpointingLayer"
+_IMPLEMENTATION = "_attn_implementation_internal"
+
+
+def outermost(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    found: list[str] = []
+    for name, module in tree.modules(model):
+        if hub.is_model(module) and not any(patterns.is_within(name, outer) for outer in found):
+            found.append(name)
+            yield name, module
+
+
+def _decoder_of(model: Any) -> nn.Module:
+    # Some models call their head "decoder".
+    found = model.get_decoder()
+    return found if any(is_a(module, _LAYER) for module in found.modules()) else model
+
+
+def _has_token_loss(model: nn.Module) -> bool:
+    """Whether it ends in transformers' common loss for the next token, which shifts no logits."""
+    if "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
+        return False
+    is_causal = getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
+    return is_causal and calls.method(model, "generate") is not None
+
+
+def plan_for(model: nn.Module) -> Plan:
+    """Split the hidden states alone, at the layers. Positions and masks are made before that."""
+    plan: Plan = {}
+    for prefix, owner in outermost(model):
+        decoder = set(_decoder_of(owner).modules())
+        for own, module in tree.modules(owner):
+            name = tree.join(prefix, own) if own else prefix
+            if module not in decoder:
+                continue
+            if isinstance(module, nn.ModuleList) and len(module):
+                if all(is_a(tree.unwrap(layer), _LAYER) for layer in module):
+                    plan[f"{name}.*"] = {ParamId(index=0): CPInput(1)}
+                    if not _has_token_loss(owner):
+                        plan[f"{name}.{len(module) - 1}"] = [CPOutput(1)]
+            elif own.endswith(".experts") and not isinstance(module, nn.ModuleDict):
+                plan[name] = TOKENWISE
+    return plan
+
+
+def check(model: nn.Module, split: list[str]) -> None:
+    """Refuse at once what the first call would. ``split`` are the modules whose input is."""
+    for prefix, owner in outermost(model):
+        layers = [(n, m) for n, m in tree.modules(model) if n in split and is_a(m, _LAYER)]
+        layers = [(name, layer) for name, layer in layers if patterns.is_within(name, prefix)]
+        if layers and not getattr(_decoder_of(owner), "_supports_sdpa", True):
+            raise PlanError(
+                prefix,
+                f"{type(owner).__name__} has no attention by scaled_dot_product_attention, which "
+                "is what context parallelism takes over. Use tp or dp for it.",
+            )
+        for name, layer in layers:
+            for own, module in tree.modules(layer):
+                if isinstance(module, nn.Conv1d) and module.kernel_size != (1,):
+                    raise PlanError(
+                        tree.join(name, own),
+                        "it is a convolution over the sequence, which context parallelism cannot "
+                        "split. Use tp or dp for this model.",
+                    )
+
+
+@dataclass
+class _Switched:
+    config: Any
+    earlier: str | None
+
+    def remove(self) -> None:
+        vars(self.config)[_IMPLEMENTATION] = self.earlier
+
+
+def install(model: nn.Module, team: Team) -> None:
+    """Call it after the plan's own hooks are in place."""
+    for _, owner in outermost(model):
+        watch = _Watch(team)
+        for _, module in tree.modules(owner):
+            hooks = cuts.mark(module, team.grid).hooks
+            if hub.is_model(module):
+                hooks += [
+                    module.register_forward_pre_hook(watch.before, with_kwargs=True),
+                    module.register_forward_hook(watch.after, always_call=True),
+                ]
+                settings = vars(module.config)
+                if module._supports_sdpa and settings.get(_IMPLEMENTATION) != "sdpa":
+                    hooks.append(_Switched(module.config, settings.get(_IMPLEMENTATION)))
+                    settings[_IMPLEMENTATION] = "sdpa"
+            elif is_a(module, _LAYER):
+                hooks.append(module.register_forward_pre_hook(_without_cache, with_kwargs=True))
+
+
+def _cache_class() -> type:
+    return sys.modules["transformers.cache_utils"].Cache
+
+
+@calls.untraced
+def _without_cache(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    # The model still makes one, because its masks depend on whether it does.
+    if any(isinstance(value, part.Part) for value in (*args, *kwargs.values())):
+        return nests.mapped(lambda _: None, (args, kwargs), _cache_class())
+    return None
+
+
+class _Watch:
+    """The calls of one model, and of the models inside it."""
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._call: object = None
+        self._outer: nn.Module | None = None
+        self._given: dict[str, Any] = {}
+
+    @calls.untraced
+    def before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        call = self._team.call
+        if call is None or (self._outer is not None and self._call is call):
+            return
+        self._call, self._outer, self._given = call, model, calls.arguments(model, args, kwargs)
+        has_cache = any(isinstance(value, _cache_class()) for value in self._given.values())
+        if has_cache or self._given.get("use_cache"):
+            call.splits = False
+        _masks.begin(self._team)
+
+    @calls.untraced
+    def after(self, model: nn.Module, args: Any, output: Any) -> Any:
+        given, call = self._given, self._team.call
+        if self._outer is None:
+            return None
+        if model is self._outer:
+            self._call, self._outer, self._given = None, None, {}
+            _masks.end()
+        if call is None or not any(tokens.is_split for tokens in call.seen):
+            return None
+        output = nests.mapped(lambda _: None, output, _cache_class())
+        values = list((nests.items(output) or {}).values())
+        keeps = given.get("logits_to_keep")
+        if self._outer is not None:  # The last hidden states go on to the head.
+            kept = [] if torch.is_tensor(keeps) or keeps else values[:1]
+        else:  # The logits follow the loss.
+            kept = values[1:2] if given.get("labels") is not None else []
+            call.kept += kept
+        return nests.mapped(lambda t: t if any(t is k for k in kept) else part.gathered(t), output)
+
+
+class _Masks(threading.local):
+    """While a split model runs, transformers makes a formula for it in place of each mask."""
+
+    team: Team | None = None
+
+    def begin(self, team: Team) -> None:
+        table = sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS
+        if getattr(table["sdpa"], "func", None) is not _mask:
+            table["sdpa"] = partial(_mask, table["sdpa"])
+        self.team = team
+
+    def end(self) -> None:
+        self.team = None
+
+
+_masks = _Masks()
+
+
+def _mask(dense: Callable[..., Any], /, *args: Any, **given: Any) -> torch.Tensor | None:
+    call = None if _masks.team is None else _masks.team.call
+    if call is None or not call.splits or args:
+        return dense(*args, **given)
+    totals = {tokens.local: tokens.total for tokens in call.seen}
+    for length in ("q_length", "kv_length"):  # A plan may have split the model's own inputs.
+        given[length] = totals.get(given[length], given[length])
+    if given.get("attention_mask") is not None:
+        given["attention_mask"] = part.gathered(given["attention_mask"])
+    if dense(**given | {"mask_function": _everywhere, "use_vmap": False}) is None:
+        return None
+    given |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+
+    def window(rows: range, columns: range) -> torch.Tensor:
+        place = {"q_length": len(rows), "kv_length": len(columns)}
+        for offset, span in (("q_offset", rows), ("kv_offset", columns)):
+            place[offset] = given.get(offset, 0) + span.start
+        return dense(**given | place)
+
+    shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
+    return Formula.of(shape, torch.device(given.get("device", "cpu")), window)
+
+
+def _everywhere(batch: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+    return batch >= 0

@@ -1,0 +1,157 @@
+"""A ``cp_plan``: where a sequence is split, and where it is gathered."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from backendmap.core.paths import is_a
+
+TOKENWISE = "tokenwise"
+
+_DIFFUSERS = "diffusers.models._modeling_parallel.ContextParallel"
+
+
+def _check_number(name: str, value: object, least: int | None, *, optional: bool = True) -> None:
+    if value is None and optional:
+        return
+    if type(value) is not int or (least is not None and value < least):
+        wanted = "a whole number" if least is None else f"a whole number, {least} or more"
+        raise ValueError(f"Expected {name} as {wanted}, found {value!r:.40}.")
+
+
+def _check_dims(name: str, dim: int, expected_dims: int | None) -> None:
+    _check_number(name, dim, None, optional=False)
+    _check_number("expected_dims", expected_dims, 1)
+    if expected_dims is not None and not -expected_dims <= dim < expected_dims:
+        raise ValueError(f"{name}={dim} is not one of expected_dims={expected_dims} dimensions.")
+
+
+@dataclass(frozen=True)
+class ParamId:
+    """An argument of ``forward``, however it is passed. The index does not count ``self``.
+
+    With ``split_output``, it is the index or the field of an output.
+    """
+
+    name: str | None = None
+    index: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.name is None and self.index is None:
+            raise ValueError("A ParamId needs a name, an index or both.")
+        if self.name is not None and not (isinstance(self.name, str) and self.name.isidentifier()):
+            raise ValueError(
+                f"Expected an argument's name, found {self.name!r:.40}. Pass an index as index=."
+            )
+        _check_number("index", self.index, 0)
+
+
+@dataclass(frozen=True)
+class CPInput:
+    """Split a tensor along ``split_dim``.
+
+    Attributes:
+        expected_dims: how many dimensions it must have.
+        split_output: the tensor is an output of the module, not an input.
+        optional: leave it whole if it has other dimensions than expected, as diffusers does.
+    """
+
+    split_dim: int
+    expected_dims: int | None = None
+    split_output: bool = False
+    optional: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        _check_dims("split_dim", self.split_dim, self.expected_dims)
+        for name in ("split_output", "optional"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"Expected {name} as true or false, found {value!r:.40}.")
+
+
+@dataclass(frozen=True)
+class CPOutput:
+    """Gather an output along ``gather_dim``. It must have ``expected_dims`` dimensions."""
+
+    gather_dim: int
+    expected_dims: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_dims("gather_dim", self.gather_dim, self.expected_dims)
+
+
+Splits = dict[ParamId, CPInput | list[CPInput | None]]
+Gathers = list[CPOutput | None]
+Plan = dict[str, Splits | Gathers | str]
+
+
+def parsed(plan: object) -> Plan:
+    """Return a plan in our own classes, from one that may be in those of diffusers."""
+    if not isinstance(plan, Mapping):
+        raise TypeError(f"Expected the cp_plan as a dict, found {type(plan).__name__}.")
+    found = {}
+    for pattern, entry in plan.items():
+        if not isinstance(pattern, str):
+            raise TypeError(f"Expected the names of modules in the cp_plan, found {pattern!r:.40}.")
+        if any("*" in step and step != "*" for step in pattern.split(".")):
+            raise ValueError(f"cp_plan[{pattern!r:.80}]: * stands for one whole segment of a name.")
+        try:
+            found[pattern] = _entry(entry)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"cp_plan[{pattern!r:.80}]: {error}") from None
+    return found
+
+
+def is_plan(table: Mapping[Any, Any]) -> bool:
+    """Whether a bare table is a ``cp_plan``, not a ``tp_plan``."""
+    values = (v for e in table.values() for v in (e.values() if isinstance(e, Mapping) else [e]))
+    items = (i for value in values for i in (value if isinstance(value, list | tuple) else [value]))
+    return any(isinstance(_own(item), CPInput | CPOutput) for item in items)
+
+
+def _own(value: Any) -> Any:
+    if is_a(value, f"{_DIFFUSERS}Input"):
+        return CPInput(value.split_dim, value.expected_dims, value.split_output, optional=True)
+    if is_a(value, f"{_DIFFUSERS}Output"):
+        return CPOutput(value.gather_dim, value.expected_dims)
+    return value
+
+
+def _entry(entry: Any) -> Splits | Gathers | str:
+    if isinstance(entry, str):
+        if entry.strip().lower() != TOKENWISE:
+            raise ValueError(
+                f'the only word that an entry can be is "{TOKENWISE}", found {entry!r:.40}. For '
+                "styles of tensor parallelism, write TransformerMetadata(tp_plan=...)."
+            )
+        return TOKENWISE
+    if isinstance(entry, Mapping):
+        return dict(_split(*pair) for pair in entry.items())
+    return _all(entry if isinstance(entry, list | tuple) else [entry], CPOutput)
+
+
+def _split(key: Any, value: Any) -> tuple[ParamId, Any]:
+    if not isinstance(key, ParamId):
+        key = ParamId(key) if isinstance(key, str) else ParamId(index=key)
+    if not isinstance(value, list | tuple):
+        return key, _all([value], CPInput)[0]
+    each = _all(value, CPInput)
+    if len({spec.split_output for spec in each if spec}) > 1:
+        raise ValueError("split_output differs within one list. Make it the same.")
+    return key, each
+
+
+def _all(values: Any, cls: type) -> list[Any]:
+    found = [_own(value) for value in values]
+    wrong = [value for value in found if value is not None and not isinstance(value, cls)]
+    if wrong or not any(found):
+        raise TypeError(
+            f"expected {cls.__name__}, found {(wrong or [values])[0]!r:.80}. An entry is "
+            "{ParamId(...): CPInput(...)} to split, or [CPOutput(...)] to gather."
+        )
+    return found
+
+
+def splits_output(spec: CPInput | list[CPInput | None]) -> bool:
+    return any(each and each.split_output for each in (spec if isinstance(spec, list) else [spec]))

@@ -1,0 +1,92 @@
+"""The means over a split sequence, which are collective and exact. All tensors are plain."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from backendmap.parallel.context import moving, tags
+from backendmap.parallel.context.tags import Axis
+from backendmap.parallel.context.team import GATHER_FIRST, FragmentError, in_backward
+from backendmap.parallel.tensor import edges
+from backendmap.runtime import exchange
+
+
+def may_communicate(axis: Axis) -> bool:
+    """False in a hand-written backward pass, which means this rank's own tokens."""
+    if in_backward():
+        return torch.is_grad_enabled()
+    call = axis.tokens.team.call
+    if call is None:
+        raise FragmentError("it reduces a split sequence outside a call of the model.")
+    if call.records and not torch.is_grad_enabled():
+        raise FragmentError(
+            "it reduces a split sequence with autograd off, as in a custom Function or a "
+            f"checkpoint with use_reentrant=True. {GATHER_FIRST}"
+        )
+    return True
+
+
+def _total(values: torch.Tensor, axis: Axis, dims: list[int], keepdim: bool) -> torch.Tensor:
+    tokens = axis.tokens
+    apart = values.unflatten(axis.dim, (-1, tokens.local, axis.inner))
+    mine = moving.owned(apart, axis, axis.dim + 1).flatten(axis.dim, axis.dim + 2)
+    term = mine.sum(dims, keepdim, dtype=torch.promote_types(values.dtype, torch.float32))
+    summed = partial(exchange.summed, group=tokens.team.group)
+    return edges.cross(term, summed, summed)
+
+
+def mean(
+    input: torch.Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, **rest: Any
+) -> torch.Tensor | None:
+    """Return None if the mean is not over the tokens."""
+    axis = tags.axis_of(input)
+    named = [dim] if isinstance(dim, int) else dim or range(input.dim())
+    dims = [each % input.dim() for each in named]
+    if rest or axis is None or axis.dim not in dims or not may_communicate(axis):
+        return None
+    values = input.to(dtype or input.dtype)
+    total = _total(values, axis, dims, keepdim)
+    count = input.numel() // total.numel() // axis.tokens.local * axis.tokens.total
+    return (total / count).to(values.dtype)
+
+
+def cross_entropy(input: torch.Tensor, target: torch.Tensor, **options: Any) -> torch.Tensor | None:
+    """The targets may be whole, so that a model shifts them as it does in one process."""
+    axis = tags.axis_of(input)
+    is_soft = target.is_floating_point()
+    is_odd = options["size_average"] is not None or options["reduce"] is not None
+    is_odd |= options["reduction"] not in ("none", "sum", "mean")
+    if axis is None or input.dim() < 2 or axis.dim == 1 or is_odd:
+        return None
+    of_losses = axis._replace(dim=max(axis.dim - 1, 0))
+    of_target = axis if is_soft else of_losses
+    if not tags.axis_of(target) and target.shape[of_target.dim] == axis.whole_size(input):
+        target = moving.split(target, of_target)
+    if tags.axis_of(target) != of_target:
+        raise FragmentError("its targets are neither whole nor split as its logits are.")
+    reduction = options.pop("reduction")
+    losses = functional.cross_entropy(input, target, reduction="none", **options)
+    if reduction == "none":
+        return tags.tag(losses, of_losses)
+    if not may_communicate(axis):
+        return None
+    total = partial(_total, axis=of_losses, dims=list(range(losses.dim())), keepdim=False)
+    if reduction == "sum":
+        return total(losses).to(losses.dtype)
+    counted = torch.ones_like(losses) if is_soft else target != options["ignore_index"]
+    if options["weight"] is not None and not is_soft:
+        counted = options["weight"][target * counted] * counted
+    return (total(losses) / total(counted)).to(losses.dtype)
+
+
+def mse_loss(input: torch.Tensor, target: torch.Tensor, **options: Any) -> torch.Tensor | None:
+    axis, reduction = tags.axis_of(input), options.pop("reduction")
+    is_plain = all(option is None for option in options.values()) and reduction != "sum"
+    if axis is None or not is_plain or tags.axis_of(target) != axis:
+        return None
+    losses = tags.tag(functional.mse_loss(input, target, reduction="none"), axis)
+    return losses if reduction == "none" else mean(losses)

@@ -1,0 +1,87 @@
+"""The ranks that share a sequence, and what they know of the model's current call."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from math import gcd
+
+import torch
+
+from backendmap.parallel.context.tokens import Tokens
+from backendmap.parallel.tensor.randomness import Fork
+from backendmap.runtime import session
+from backendmap.runtime.grid import Grid
+from backendmap.runtime.group import Group
+from backendmap.runtime.meshes import group_of
+
+GATHER_FIRST = "Change the cp_plan to gather the sequence before that, or to split it after."
+VOUCH = 'If a module does this for each token alone, give it the entry "tokenwise" in the cp_plan.'
+
+
+class FragmentError(NotImplementedError):
+    """The model would take this rank's tokens for the whole sequence."""
+
+
+@dataclass
+class Call:
+    """One outermost call of a model.
+
+    Attributes:
+        name: of the module that was called.
+        records: whether autograd was on as it began.
+        splits: false while the plan is set aside, and each rank computes all tokens.
+        seen: the sequences that the plan has met, also those too short to split.
+        kept: the outputs that stay split.
+    """
+
+    name: str
+    records: bool
+    splits: bool = True
+    seen: set[Tokens] = field(default_factory=set)
+    kept: list[torch.Tensor] = field(default_factory=list)
+
+
+class Team:
+    """Attributes:
+    attention: the name of an implementation, or "auto".
+    per_node: how many neighbours in the group are on one machine.
+    """
+
+    def __init__(self, grid: Grid, attention: str, per_node: int) -> None:
+        self.grid, self.attention, self.per_node = grid, attention, per_node
+        self.call: Call | None = None
+        self.has_split = False
+        self.fork = Fork(self.group.rank)
+
+    @property
+    def group(self) -> Group:
+        assert self.grid.cp is not None
+        return self.grid.cp
+
+
+def with_context(grid: Grid, cp: int) -> Grid:
+    """Collective: add this rank's groups along ``cp``, on a mesh of (dp, cp, tp)."""
+    if cp == 1:
+        return grid
+    tp, rank = grid.tp.size, session.rank()
+    replica = range(rank - rank % (tp * cp), session.world_size())[: tp * cp]
+    groups = (
+        group_of(tuple(ranks), session.device()) for ranks in (replica[rank % tp :: tp], replica)
+    )
+    return Grid(grid.backend, grid.tp, grid.dp, *groups)
+
+
+def neighbours(tp: int, cp: int) -> int:
+    """Collective: return how many neighbours along ``cp`` are on one machine, on all machines."""
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", tp * cp))
+    own = gcd(cp, here // tp) if not here % tp else 1
+    extremes = torch.tensor([own, -own], device=session.device())
+    for world in session.everyone():
+        world.all_reduce(extremes, "max")
+    return 1 if extremes.sum() else own
+
+
+def in_backward() -> bool:
+    """Whether a checkpoint repeats a forward pass, or a hand-written backward pass runs."""
+    return torch._C._current_graph_task_id() != -1

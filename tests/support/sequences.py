@@ -1,0 +1,71 @@
+"""Models that are split along the sequence, beside the plain ones."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import backendmap as bm
+from backendmap.parallel import CPInput, ParamId, TransformerMetadata, parallelize
+from tests.support import models
+from tests.support.oracle import assert_descends_alike, assert_same_gradients, replica_share
+
+
+class Call(nn.Module):
+    """Runs ``function(x, ...)``; with a weight, on ``x`` times that."""
+
+    def __init__(self, function, width=None):
+        super().__init__()
+        self.function = function
+        self.weight = width and nn.Parameter(torch.linspace(0.5, 1.5, width, dtype=torch.float64))
+
+    def forward(self, x, y=None, z=None, mask=None):
+        given = [value for value in (y, z) if value is not None]
+        named = {} if mask is None else {"mask": mask}
+        return self.function(x if self.weight is None else x * self.weight, *given, **named)
+
+
+def splitting(**dims):
+    """A plan that splits the model's own arguments."""
+    return TransformerMetadata({"": {ParamId(name): CPInput(dim) for name, dim in dims.items()}})
+
+
+def split(plain, plan=None, tp=1, dp=1, **options):
+    cp = bm.world_size() // (tp * dp)
+    return parallelize(copy.deepcopy(plain), tp=tp, cp=cp, dp=dp, plan=plan, **options)
+
+
+def values(*shape, seed=0, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=dtype).to(bm.device())
+
+
+def assert_computes_alike(model, plain, *inputs, tolerance=None, **named):
+    """The output, and the gradients of the weights and of each input that is positional."""
+    found = []
+    for each in (model, plain):
+        leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
+        out = each(*leaves, **named)
+        out = out if isinstance(out, torch.Tensor) else out[0]
+        (out * values(*out.shape, seed=9).to(out.dtype)).sum().backward()
+        found.append([out, *(leaf.grad for leaf in leaves)])
+    assert_close(*found, **tolerance or {})
+    assert_same_gradients(model, plain, **tolerance or {})
+
+
+def ids_of(rows, length=17):
+    generator = torch.Generator().manual_seed(rows)
+    return torch.randint(3, 53, (rows, length), generator=generator).to(bm.device())
+
+
+def long_loss(model, rows):
+    ids = torch.cat([rows, rows + 13, rows.flip(1), rows[:, :2]], 1)
+    return model(input_ids=ids, labels=ids).loss
+
+
+def assert_llama_trains_alike(tp=1, dp=1):
+    """Losses, the norm of the gradients and the weights, over three steps on 17 tokens."""
+    plain = models.transformer("llama")
+    share = replica_share(bm.world_size() // dp)
+    assert_descends_alike(split(plain, tp=tp, dp=dp), plain, long_loss, share=share, clip=(0.5, 2))
