@@ -16,23 +16,38 @@ from backendmap.runtime.group import Group
 ResultT = TypeVar("ResultT")
 
 
-class _Table:
-    def __init__(self, size: int) -> None:
-        self.turn = threading.Lock()
-        self.offers: list[Any] = [None] * size
-        self.met: list[Any] = []
-        self.barrier = threading.Barrier(size, self._close)
+class _AbandonedError(RuntimeError):
+    """The ranks that one waits for will never come."""
 
-    def _close(self) -> None:
-        self.met = list(self.offers)
-        if len({offer is None for offer in self.met}) > 1:
-            raise RuntimeError("Some ranks finished while others waited in a collective.")
+
+class _Table:
+    """A rank runs while it holds ``turn``."""
+
+    def __init__(self, size: int) -> None:
+        self.turn = threading.Condition(threading.Lock())
+        self.running = size
+        self._offers: dict[range, dict[int, Any]] = {}
+
+    def meet(self, members: range, position: int, offer: Any) -> list[Any]:
+        offers, stream = self._offers.setdefault(members, {}), torch.get_rng_state()
+        offers[position] = offer
+        if len(offers) == len(members):
+            del self._offers[members]
+            self.running += len(members)
+        self.pause()
+        self.turn.wait_for(lambda: len(offers) == len(members) or self.running <= 0)
+        torch.set_rng_state(stream)
+        if len(offers) < len(members) or self.running < 0:
+            raise _AbandonedError("Some ranks finished while others waited in a collective.")
+        return [offers[member] for member in members]
+
+    def pause(self) -> None:
+        self.running -= 1
+        self.turn.notify_all()
 
 
 @dataclass(frozen=True)
 class _Member(Group):
-    """All ranks call a collective at once, each on its own group."""
-
     table: _Table
     position: int
     members: range
@@ -64,15 +79,7 @@ class _Member(Group):
         return lambda: None
 
     def meet(self, offer: Any) -> list[Any]:
-        table, stream = self.table, torch.get_rng_state()
-        table.offers[self.position] = offer
-        table.turn.release()
-        try:
-            table.barrier.wait()
-        finally:
-            table.turn.acquire()
-            torch.set_rng_state(stream)
-        return [table.met[member] for member in self.members]
+        return self.table.meet(self.members, self.position, offer)
 
 
 def on_ranks(tp: int, cp: int, job: Callable[[Grid], ResultT]) -> list[ResultT]:
@@ -84,24 +91,24 @@ def on_ranks(tp: int, cp: int, job: Callable[[Grid], ResultT]) -> list[ResultT]:
     def run(position: int) -> Any:
         first = position - position % tp
         rows = range(first, first + tp), range(position % tp, size, tp), range(size)
-        along, across, member = (_Member(table, position, members) for members in rows)
+        along, across, both = (_Member(table, position, members) for members in rows)
         # On a GPU, autograd has one thread for all, in which the first rank would wait forever.
         with table.turn, torch.autograd.set_multithreading_enabled(False):
             try:
                 torch.set_rng_state(stream)
-                result = job(Grid("", along, across, across, member))
-                member.meet(None)
+                return job(Grid("", along, across, across, both))
             except BaseException as error:
                 errors.append(error)
-                table.barrier.abort()
-                return None
-        return result
+            finally:
+                table.pause()
 
     with ThreadPoolExecutor(size) as pool:
         try:
             results = list(pool.map(run, range(size)))
         finally:
-            table.barrier.abort()
+            with table.turn:  # After an interrupt, no rank goes past its next collective.
+                table.running = -size
+                table.turn.notify_all()
     if errors:
-        raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
+        raise min(errors, key=lambda error: isinstance(error, _AbandonedError))
     return results

@@ -189,7 +189,8 @@ def test_a_ring_balances_causal_work_and_holds_few_keys_while_the_next_are_on_th
     def started(self, parts, shapes, group):
         if len(shapes) == 1:
             events.append("(")
-            assert all(shape[2] <= 301 / bm.world_size() / 2 + 2 for shape in shapes.values())
+            # Of each key and value there are 2 x 2 x 4 numbers.
+            assert all(size / 32 <= 301 / bm.world_size() / 2 + 2 for (size,) in shapes.values())
         start(self, parts, shapes, group)
 
     model = split(Call(partial(attend, is_causal=True)), QKV, attention="ring")

@@ -139,7 +139,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _is_whole_shape(tensor: Any = None, *sizes: Any) -> bool:
     """Whether a view asks for the shape that the tensor had before it was split, as GPT-2 does."""
-    sizes = sizes[0] if sizes and isinstance(sizes[0], tuple | list) else sizes
+    sizes = tuple(sizes[0]) if sizes and isinstance(sizes[0], tuple | list) else sizes
     axis = tags.axis_of(tensor) if isinstance(tensor, Part) else None
     if axis is None or len(sizes) != tensor.dim() or sizes[axis.dim] != axis.whole_size(tensor):
         return False

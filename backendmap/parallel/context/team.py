@@ -43,9 +43,11 @@ class Call:
 
 
 class Team:
-    """Attributes:
-    attention: the name of an implementation, or "auto".
-    per_node: how many neighbours in the group are on one machine.
+    """The ranks that split one model's sequences.
+
+    Attributes:
+        attention: the name of an implementation, or "auto".
+        per_node: how many neighbours in the group are on one machine.
     """
 
     def __init__(self, grid: Grid, attention: str, per_node: int) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from math import prod
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch.nn import functional
 from backendmap.parallel.context import moving
 from backendmap.parallel.context.attention import kernels, masks, tiles
 from backendmap.parallel.context.attention.task import Task, Tile
-from backendmap.parallel.context.tokens import Spans, chunks, count, within
+from backendmap.parallel.context.tokens import Spans, chunks, count, placed, within
 
 # Each rank's keys go round in this many blocks, so that not even two ranks hold them all.
 _LAPS = 2
@@ -30,14 +32,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, task: Task, members: Sequence[int]) 
                 scale=task.scale,
                 enable_gqa=q.shape[1] != k.shape[1],
             )
-    return _Attention.apply(q, k, v, task.mask, _Ring(task, members))
+    return _Attention.apply(q, k, v, task.mask, _Ring(task, members, k, v))
 
 
 class _Ring:
-    def __init__(self, task: Task, members: Sequence[int]) -> None:
+    """A block is some keys and then their values, in one flat tensor."""
+
+    def __init__(self, task: Task, members: Sequence[int], k: Tensor, v: Tensor) -> None:
         at = members.index(task.group.rank)
         self.task = task
         self.queries = task.queries[task.group.rank]
+        self._shapes = k.shape, v.shape
         self._next = members[(at + 1) % len(members)]
         # Whose keys are here at each step.
         self._owners = [members[at - step] for step in range(len(members))]
@@ -52,28 +57,41 @@ class _Ring:
                 for owner in self._owners
             ]
 
-    def own(self, spans: Spans, device: torch.device) -> Tensor:
-        return moving.positions(within(spans, self.task.keys[self._owners[0]]), device)
+    def size(self, spans: Spans) -> int:
+        return sum(prod(moving.resized(shape, {2: count(spans)})) for shape in self._shapes)
 
-    def pass_on(self, block: Tensor, coming: Spans) -> moving.Transfer:
-        shape = moving.resized(block.shape, {2: count(coming)})
-        return moving.Transfer({self._next: block}, {self._owners[1]: shape}, self.task.group)
+    def unpacked(self, block: Tensor, spans: Spans) -> list[Tensor]:
+        shapes = [moving.resized(shape, {2: count(spans)}) for shape in self._shapes]
+        return list(map(Tensor.view, block.split(list(map(prod, shapes))), shapes))
 
-    def taken(self, transfer: moving.Transfer) -> Tensor:
-        return transfer.wait()[self._owners[1]]
+    def matched(
+        self, own: Sequence[Tensor], block: Tensor, spans: Spans
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the stretches of this rank's two tensors, each with its place in a block."""
+        for whole, part in zip(own, self.unpacked(block, spans), strict=True):
+            for at, span in placed(within(spans, self.task.keys[self._owners[0]])):
+                yield whole.narrow(2, span.start, len(span)), part.narrow(2, at, len(span))
+
+    def pass_on(self, block: Tensor, coming: Spans) -> Callable[[], Tensor]:
+        """Return what waits for the block that comes in its place."""
+        source = self._owners[1]
+        shapes = {source: [self.size(coming)]}
+        transfer = moving.Transfer({self._next: block}, shapes, self.task.group)
+        return lambda: transfer.wait()[source]
 
     def blocks(self, k: Tensor, v: Tensor, lap: list[Spans]) -> Iterator[Sequence[Tensor]]:
         """Yield each step's keys and values, while those of the next are on their way."""
         if len(lap) == 1:
             yield k, v
             return
-        own = self.own(lap[0], k.device)
-        block = torch.cat([k.index_select(2, own), v.index_select(2, own)], -1)
-        for coming in (*lap[1:], None):
-            transfer = None if coming is None else self.pass_on(block, coming)
-            yield block.split([k.shape[-1], v.shape[-1]], -1)
-            if transfer is not None:
-                block = self.taken(transfer)
+        block = k.new_empty(self.size(lap[0]))
+        for stretch, place in self.matched((k, v), block, lap[0]):
+            place.copy_(stretch)
+        for spans, coming in pairwise(lap):
+            arrival = self.pass_on(block, coming)
+            yield self.unpacked(block, spans)
+            block = arrival()
+        yield self.unpacked(block, lap[-1])
 
     def tiles(self, q: Tensor, keys: Spans, kernel: kernels.Kernel) -> Iterator[Tile]:
         if q.numel():
@@ -89,9 +107,9 @@ class _Attention(torch.autograd.Function):
         for lap in ring.laps():
             for keys, (ks, vs) in zip(lap, ring.blocks(k, v, lap), strict=True):
                 for tile in ring.tiles(q, keys, kernel):
-                    rows, columns = (..., tile.rows, slice(None)), (..., tile.columns, slice(None))
+                    rows, columns = tile.rows, tile.columns
                     more, its_lse = kernel.forward(q[rows], ks[columns], vs[columns], tile)
-                    so_far = lse[..., tile.rows]
+                    so_far = lse[rows]
                     share = (its_lse - so_far).sigmoid_().masked_fill_(its_lse.isneginf(), 0)
                     out[rows].lerp_(more.to(out.dtype), share.unsqueeze(-1))
                     so_far.copy_(torch.logaddexp(so_far, its_lse))
@@ -112,37 +130,42 @@ def _gradients(ring: _Ring, gradient: Tensor, saved: Sequence[Tensor], of_mask_t
     """The gradient of a block follows it round, one step behind, and so comes home complete."""
     q, k, v, out, lse = saved
     kernel, mask = kernels.for_task(ring.task, q, k, v), ring.task.mask
-    widths = [k.shape[-1], v.shape[-1]]
     gradient = gradient if gradient.stride(-1) == 1 else gradient.contiguous()
-    of_q, of_own = _zeros(q, q.shape[-1]), _zeros(k, sum(widths))
+    of_q, *of_own = (_zeros(each, each.shape[-1]) for each in (q, k, v))
     of_mask = of_q.new_zeros(mask.shape) if mask is not None and of_mask_too else None
+
+    def of_block(keys: Spans, ks: Tensor, vs: Tensor) -> Tensor:
+        block = of_q.new_zeros(ring.size(keys))
+        of_k, of_v = ring.unpacked(block, keys)
+        for tile in ring.tiles(q, keys, kernel):
+            rows, columns = tile.rows, tile.columns
+            given = gradient[rows], q[rows], ks[columns], vs[columns], out[rows], lse[rows]
+            found = kernel.backward(*given, tile)
+            for total, term in zip((of_q[rows], of_k[columns], of_v[columns]), found, strict=False):
+                total.add_(term)
+            if of_mask is not None:
+                _add_window(of_mask, found[3], tile)
+        return block
+
+    def keep(keys: Spans, block: Tensor) -> None:
+        for stretch, term in ring.matched(of_own, block, keys):
+            stretch.add_(term)
+
     homing = []
     for lap in ring.laps():
         behind = None
         for step, (ks, vs) in enumerate(ring.blocks(k, v, lap)):
-            of_block = of_q.new_zeros(*ks.shape[:3], sum(widths)) if len(lap) > 1 else of_own
-            of_k, of_v = of_block.split(widths, -1)
-            for tile in ring.tiles(q, lap[step], kernel):
-                rows, columns = (..., tile.rows, slice(None)), (..., tile.columns, slice(None))
-                found = kernel.backward(
-                    *(gradient[rows], q[rows], ks[columns], vs[columns]),
-                    *(out[rows], lse[..., tile.rows], tile),
-                )
-                for total, term in zip(
-                    (of_q[rows], of_k[columns], of_v[columns]), found, strict=False
-                ):
-                    total.add_(term)
-                if of_mask is not None:
-                    _add_window(of_mask, found[3], tile)
-            if behind is not None:
-                of_block += ring.taken(behind)
-            if len(lap) > 1:
-                behind = ring.pass_on(of_block, lap[(step + 1) % len(lap)])
+            block = of_block(lap[step], ks, vs)
+            if not step:
+                keep(lap[0], block)
+            else:
+                block = block if behind is None else block.add_(behind())
+                behind = ring.pass_on(block, lap[(step + 1) % len(lap)])
         if behind is not None:
             homing.append((lap[0], behind))
-    for spans, transfer in homing:
-        of_own.index_copy_(2, ring.own(spans, k.device), ring.taken(transfer))
-    return of_q, *of_own.split(widths, -1), of_mask
+    for keys, arrival in homing:
+        keep(keys, arrival())
+    return of_q, *of_own, of_mask
 
 
 def _add_window(total: Tensor, term: Tensor, tile: Tile) -> None:

@@ -37,13 +37,14 @@ class Tile(NamedTuple):
     """Local queries and keys that one call of a kernel takes.
 
     Attributes:
+        rows: an index into the queries; ``columns`` is one into the keys.
         causal: whether it is a square on the diagonal.
         bias: what is added to the scores.
         origin: the first position of its queries and of its keys.
     """
 
-    rows: slice
-    columns: slice
+    rows: tuple[slice, ...]
+    columns: tuple[slice, ...]
     origin: tuple[int, int]
     causal: bool = False
     bias: torch.Tensor | None = None

@@ -11,14 +11,13 @@ from backendmap.parallel.context.attention import masks
 from backendmap.parallel.context.attention.task import Task, Tile
 from backendmap.parallel.context.tokens import Spans, chunks, count, placed
 
+_EVERY_HEAD = slice(None), slice(None)
+
 
 def of(
     task: Task, queries: Spans, keys: Spans, side: int | None, dtype: torch.dtype
 ) -> Iterator[Tile]:
-    """Args:
-    side: the most queries and keys in a tile.
-    dtype: of the biases.
-    """
+    """Yield tiles of at most ``side`` queries and keys, with biases of ``dtype``."""
     if not task.causal and task.mask is None:
         queries, keys = (range(count(queries)),), (range(count(keys)),)
     for (row, rows), (column, columns) in product(_cut(queries, side), _cut(keys, side)):
@@ -34,8 +33,8 @@ def of(
                 bias, causal = _additive(bias, dtype).where(seen, -torch.inf), False
             top, left = row + down.start - rows.start, column + across.start - columns.start
             yield Tile(
-                slice(top, top + len(down)),
-                slice(left, left + len(across)),
+                (*_EVERY_HEAD, slice(top, top + len(down))),
+                (*_EVERY_HEAD, slice(left, left + len(across))),
                 (down.start, across.start),
                 causal,
                 None if bias is True else _additive(bias, dtype),
