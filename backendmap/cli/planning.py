@@ -1,4 +1,4 @@
-"""`backendmap plan` and `backendmap verify`: tensor parallelism, tried in one process."""
+"""`backendmap plan` and `backendmap verify`: parallelism, tried in one process."""
 
 from __future__ import annotations
 
@@ -101,7 +101,13 @@ def _show(cost: Costs) -> None:
 
 def verify(
     model: Model,
-    tp: Ranks = 2,
+    tp: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_RANKS, help="Ranks that share a weight: 2, or 1 with --cp."),
+    ] = None,
+    cp: Annotated[
+        int | None, typer.Option(min=1, max=MAX_RANKS, help="Ranks that share a sequence.")
+    ] = None,
     file: PlanFile = None,
     weights: Annotated[
         bool, typer.Option("--weights", help="Load the model's own weights, not random ones.")
@@ -114,9 +120,11 @@ def verify(
 
         stated = None if file is None else parallel.TransformerMetadata.load(file)
         built = skeleton.load(model)
-        _check_memory(built)
+        if (tp or 1) * (cp or 1) > MAX_RANKS:
+            raise ValueError(f"--tp times --cp is over {MAX_RANKS} ranks. Verify fewer.")
+        _check_memory(built, cp or 1)
         report = parallel.verify(
-            skeleton.filled(built, model if weights else None), None, tp, stated
+            skeleton.filled(built, model if weights else None), None, tp, stated, cp=cp
         )
     if json:
         # JSON has no infinity.
@@ -127,9 +135,9 @@ def verify(
     raise typer.Exit(not report.ok)
 
 
-def _check_memory(model: nn.Module) -> None:
-    # The weights and their gradients in float32, whole and in parts.
-    needed = 16 * sum(parameter.numel() for parameter in model.parameters())
+def _check_memory(model: nn.Module, cp: int) -> None:
+    # The weights and their gradients in float32, whole and in parts for each rank of cp.
+    needed = 8 * (1 + cp) * sum(parameter.numel() for parameter in model.parameters())
     there = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > there:
         raise ValueError(

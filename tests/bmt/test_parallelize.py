@@ -19,6 +19,7 @@ from tests.support.oracle import (
 )
 from tests.support.pairs import assert_replicas_generate_alike
 from tests.support.ranks import on_ranks
+from tests.support.sequences import assert_llama_trains_alike
 
 
 def split(model):
@@ -103,3 +104,13 @@ def test_a_ranks_own_state_loads_into_another_model(put):
     other = put(other)
     other.load_state_dict(put(copy.deepcopy(plain)).state_dict())
     assert_same_state(other, plain)
+
+
+@on_ranks("bmt", 2)
+def test_a_sequence_is_split_over_the_ranks_of_zero():
+    assert_llama_trains_alike()
+
+
+@on_ranks("bmt", 4, tp_size=2)
+def test_tensor_and_context_parallelism_compose():
+    assert_llama_trains_alike(tp=2)

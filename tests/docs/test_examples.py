@@ -19,10 +19,13 @@ def test_a_python_example_runs(tmp_path, code):
 def test_a_shell_example_runs(code):
     tox = configparser.ConfigParser(interpolation=None)
     tox.read(ROOT / "tox.ini")
-    for line in code.splitlines():
+    for line in code.replace("\\\n", "").splitlines():
         program, *arguments = shlex.split(line, comments=True)
         if program == "backendmap":
             assert run("-m", program, *arguments).stdout
+        elif program == "torchrun":
+            # tests/nodes runs it.
+            assert (ROOT / next(word for word in arguments if word.endswith(".py"))).exists()
         else:
             # These start this very suite, or an environment that it is run beside.
             assert program == "scripts/tox"
