@@ -22,7 +22,7 @@ from backendmap.parallel import CPInput, ParamId, parallelize
 from backendmap.parallel.context import part
 from backendmap.parallel.context.attention import kernels
 
-TOKENS, HEADS, WIDTH, RUNS = 8192, 4, 64, 9
+TOKENS, HEADS, WIDTH, RUNS = 8192, 4, 64, 21
 
 
 def llama() -> nn.Module:
@@ -190,9 +190,9 @@ def balance() -> Iterator[Row]:
             yield label, max(values), min(values), unit, 1.1
 
 
-def step_times() -> list[float]:
+def step_times(tokens: int) -> list[float]:
     torch.set_num_threads(1)
-    ids = torch.randint(2048, (1, TOKENS // 2), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(2048, (1, tokens), generator=torch.Generator().manual_seed(0))
     ids = ids.to(bm.device())
 
     def step(model: nn.Module) -> None:
@@ -203,7 +203,9 @@ def step_times() -> list[float]:
 
 
 def whole_model() -> Iterator[Row]:
-    yield "a Llama's step, 2 ranks / one process", *bm.launch(step_times, 2)[0], "ms", 1
+    for tokens in (512, 4096):
+        label = f"a Llama's step on {tokens} tokens, 2 ranks / one process"
+        yield label, *bm.launch(step_times, 2, args=(tokens,))[0], "ms", 1
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ def parallelize(
         context.apply(tree.unwrap(model), entries, team)
     if tp * cp > 1:
         lockstep.install(tree.unwrap(model), grid, check_inputs=check_inputs)
-    if tp * dp > 1:
+    if tp * dp > 1 or grid.backend != PLAIN:
         guards.install(tree.unwrap(model), grid)
     generating.install(model, grid)
     return model if is_spread else runtime._spread(model, grid)
@@ -161,23 +161,19 @@ def _runtime_for(model: nn.Module, tp: int) -> Runtime:
 
 
 def _is_spread(model: nn.Module, *, allowed: bool) -> bool:
+    """Whether DDP or FSDP2 has the model. Raise if that is not allowed, or if DTensor has it."""
+    found = False
     for name, chain in tree.nodes(model):
         slots = tree.own_tensors(name, chain[-1])
         sharded = any(keeper == PLAIN and piece for keeper, piece in (s.kept() for s in slots))
         if sharded or any(is_a(w, "torch.nn.parallel.DistributedDataParallel") for w in chain):
-            if allowed and (not sharded or _is_under_fsdp(chain[-1])):
-                return True
-            raise NotImplementedError(
-                f"{name or 'The model'} is already spread over ranks by DDP, FSDP2 or DTensor. "
-                "Call parallelize() on the plain model, with dp= for data parallelism."
-            )
-    return False
-
-
-def _is_under_fsdp(layer: nn.Module) -> bool:
-    meshes = (getattr(parameter, "device_mesh", None) for parameter in layer.parameters(False))
-    covers_all = all(mesh is None or mesh.size() == session.world_size() for mesh in meshes)
-    return covers_all and vars(layer).get("_is_fsdp_managed_module", False)
+            found = True
+            if not allowed or (sharded and not vars(chain[-1]).get("_is_fsdp_managed_module")):
+                raise NotImplementedError(
+                    f"{name or 'The model'} is already spread over ranks by DDP, FSDP2 or DTensor. "
+                    "Call parallelize() on the plain model, with dp= for data parallelism."
+                )
+    return found
 
 
 def _takes_parts(scheme: Scheme) -> bool:

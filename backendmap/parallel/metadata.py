@@ -42,7 +42,7 @@ class TransformerMetadata:
     replicated: dict[str, str] = field(default_factory=dict, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "cp_plan", context.parsed(self.cp_plan))
+        object.__setattr__(self, "cp_plan", context.parsed(self.cp_plan or {}))
         styles.parsed(self.tp_plan)
         if not isinstance(self.replicated, Mapping) or not all(
             isinstance(text, str) for pair in self.replicated.items() for text in pair

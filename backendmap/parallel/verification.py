@@ -76,6 +76,7 @@ class _Run:
 
     model: nn.Module
     grid: Grid | None = None
+    of_inputs: bool = True
     running: list[str] = field(default_factory=list)
     seen: list[tuple[str, list[torch.Tensor]]] = field(default_factory=list)
     outputs: list[torch.Tensor] = field(default_factory=list)
@@ -134,12 +135,16 @@ def verify(
         plain = copying.plain_copy(model, _trainable, _widened).eval()
         hub.make_portable(plain)
         stream = torch.get_rng_state()
-        whole = _run(_Run(copying.again(plain, _sharing)), inputs)
+        try:
+            whole = _run(_Run(copying.again(plain, _sharing)), inputs)
+        except RuntimeError:  # Some models write in place to what an input's gradient would need.
+            torch.set_rng_state(stream)
+            whole = _run(_Run(copying.again(plain, _sharing), of_inputs=False), inputs)
         _check_comparable(whole)
         draws = not torch.equal(torch.get_rng_state(), stream)
         torch.set_rng_state(stream)
         try:
-            job = partial(_rank, plain, resolved, entries, attention, inputs)
+            job = partial(_rank, plain, resolved, entries, attention, inputs, whole.of_inputs)
             ranks = simulation.on_ranks(tp, cp, job)
         except PlanError as fault:
             return Report(ok=False, tp=tp, cp=cp, module=fault.module, cause=fault.cause)
@@ -202,9 +207,10 @@ def _rank(
     entries: list[tuple[str, Any]],
     attention: str,
     inputs: dict[str, Any],
+    of_inputs: bool,
     grid: Grid,
 ) -> _Run:
-    run = _Run(copying.again(plain, _sharing), grid)
+    run = _Run(copying.again(plain, _sharing), grid, of_inputs)
     if resolved is not None:
         applying.apply(run.model, resolved.scheme, resolved.inventory, grid)
     if not entries:
@@ -235,7 +241,7 @@ def _run(run: _Run, inputs: dict[str, Any]) -> _Run:
     def fed(tensor: torch.Tensor, name: str) -> torch.Tensor:
         made = (tensor.double() if doubles and tensor.is_floating_point() else tensor).clone()
         made = _widened(made)
-        if made.is_floating_point() and "mask" not in name:
+        if run.of_inputs and made.is_floating_point() and "mask" not in name:
             leaves.append(made.requires_grad_())
         return made.clone()
 

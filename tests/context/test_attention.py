@@ -41,14 +41,14 @@ def check(*inputs, plan=QKV, function=attend, mask=None, tolerance=None, **optio
 
 def mask_of(kind, length=LENGTH):
     rows, columns = torch.arange(length)[:, None], torch.arange(length)
-    causal = columns <= rows
+    causal, lowest = columns <= rows, torch.finfo(torch.float64).min
     return {
         "padding": (columns < torch.tensor([[length], [3]]))[:, None, None],
         "left padding": causal & (columns >= torch.tensor([[0], [6]]))[:, None, None],
         "window": causal & (rows - columns < 3),
         "packed": causal & (rows // 7 == columns // 7),
         "additive": values(2, 6, length, length).cpu().masked_fill(~causal, -torch.inf),
-        "very negative": torch.zeros(length, length).double().masked_fill(~causal, -1e300),
+        "very negative": torch.zeros(length, length).double().masked_fill(~causal, lowest),
         "nothing seen": torch.zeros(length, length, dtype=torch.bool),
     }[kind].to(bm.device())
 
@@ -74,9 +74,21 @@ def test_any_mask_gives_torchs_numbers():
 
 
 @on_ranks("hf", 2)
+def test_a_mask_is_not_mistaken_for_one_of_the_batch_and_may_not_change():
+    mask = torch.ones(4, 5, dtype=torch.bool, device=bm.device()).tril()
+    check(*qkv(queries=4, keys=5), mask=mask, plan=splitting(x=2, y=2, z=2, mask=0))
+    with pytest.raises(NotImplementedError, match="its mask covers 2 queries"):
+        split(Call(attend), splitting(x=2))(*qkv(queries=4, keys=5), mask[:2])
+    out = split(Call(attend, 4), QKV)(*qkv(), mask := mask_of("window"))
+    mask.fill_(True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+@on_ranks("hf", 2)
 def test_a_long_sequence_is_cut_into_tiles():
-    inputs = qkv(2, 1, 4301, 4301, dtype=torch.float32)
-    check(*inputs, mask=mask_of("window", 4301), tolerance={"rtol": 1e-4, "atol": 1e-5})
+    inputs = qkv(2, 1, 2101, 2101, dtype=torch.float32)
+    check(*inputs, mask=mask_of("window", 2101), tolerance={"rtol": 1e-4, "atol": 1e-5})
 
 
 @on_ranks("hf", 2, 3)

@@ -88,7 +88,12 @@ def test_with_labels_the_logits_stay_split_and_refuse_to_pass_for_whole():
     assert out.logits.shape == (2, 9 - bm.rank(), 53)
     assert out.cache is None
     assert model(ids, labels=ids, return_dict=False)[1].shape == out.logits.shape
-    for use in (lambda x: x[:, -1], torch.mean, lambda x: x.argmax(-1).sum()):
+    for use in (
+        lambda x: x[:, -1],
+        lambda x: x[:, 10:],
+        torch.mean,
+        lambda x: x.argmax(-1).tolist(),
+    ):
         with pytest.raises(NotImplementedError, match="only this rank's tokens"):
             use(out.logits)
     assert out.logits.as_subclass(torch.Tensor).sum().isfinite()
@@ -162,6 +167,7 @@ def test_a_plan_may_split_the_models_own_inputs_and_a_wrapper_needs_none():
     for plan in ({}, {"attention_mask": 1}):
         model = split(plain, splitting(input_ids=1, position_ids=1, **plan))
         assert_same_loss(model, plain, **inputs, position_ids=positions)
+        assert_same_loss(model, plain, **inputs, position_ids=positions, use_cache=True)
         plain.zero_grad()
     with pytest.raises(NotImplementedError, match="length that it saw"):
         model(**inputs)
@@ -172,7 +178,11 @@ def test_a_plan_may_split_the_models_own_inputs_and_a_wrapper_needs_none():
             self.inner = plain
 
         def forward(self, ids):
-            return self.inner(ids).logits[:, :-1].sum(1)
+            # The second length is a rank's share of the first, and the third call is not split.
+            runs = (self.inner(x, attention_mask=x > 9).logits for x in (ids, ids[:, :9]))
+            made = [logits[:, :-1].sum(1) for logits in runs]
+            cache = self.inner(ids, use_cache=True).cache
+            return [*made, self.inner(ids[:, :1], cache=cache).logits]
 
     assert_close(split(Wrapper())(inputs["input_ids"]), Wrapper()(inputs["input_ids"]))
 

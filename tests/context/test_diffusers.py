@@ -131,7 +131,7 @@ def test_a_model_with_no_shipped_plan_takes_its_own():
 
 @pytest.mark.parametrize("make", [wan, flux, cogvideox])
 def test_a_shipped_plan_is_registered_saves_and_composes_with_tensor_parallelism(make, tmp_path):
-    model, inputs = built(make)
+    model, inputs = built(make, variant=make is cogvideox)
     plan = TransformerRegistry.get(type(model))
     plan.save(tmp_path / "plan.json")
     assert TransformerMetadata.load(tmp_path / "plan.json") == plan

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 from torch.testing import assert_close
@@ -107,6 +108,46 @@ def test_the_gradient_of_a_mean_is_two_and_a_half_under_fully_shard(when):
         assert (gradient if when == "never" else gradient.full_tensor()).item() == 2.5
 
 
+@on_ranks("hf", 2)
+def test_any_loss_has_its_gradients_averaged_also_in_a_copy():
+    kept = []
+    plain = Call(lambda x: kept.append(x.square().mean()) or x, 3).to(bm.device())
+    first = split(plain, splitting(x=1))
+    first(values(2, 7, 3))
+    for loss in (lambda out: out.mul_(2).sin().sum(), lambda out: kept[-1]):
+        for model in (copy.deepcopy(first), first):
+            for each in (model, plain):
+                each.zero_grad()
+                loss(each(values(2, 7, 3))).backward()
+            assert_same_gradients(model, plain)
+    assert not bm.convert(first, to="hf").weight._post_accumulate_grad_hooks
+
+
+@on_ranks("hf", 4)
+def test_ddp_and_fully_shard_must_span_all_ranks_and_may_leave_weights_out():
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 3)).to(bm.device(), torch.float64)
+    x, options = values(2, 7, 3), {"cp": 2, "dp": 2, "plan": splitting(input=1)}
+    plain(x).square().mean().backward()
+    partly = copy.deepcopy(plain)
+    fully_shard(partly[0])
+    ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(plain), gradient_as_bucket_view=True)
+    for model in (parallelize(partly, **options), parallelize(ddp, **options)):
+        for _ in range(3):
+            model.zero_grad()
+            model(x[bm.rank() // 2, None]).square().mean().backward()
+            assert_close(list(model.parameters())[-1].grad, plain[1].bias.grad)
+    mesh = init_device_mesh(bm.device().type, (2, 2), mesh_dim_names=("dp", "cp"))["dp"]
+    for model in (
+        fully_shard(split(plain, splitting(input=1)), mesh=mesh),
+        nn.parallel.DistributedDataParallel(
+            split(plain, splitting(input=1)), process_group=mesh.get_group()
+        ),
+    ):
+        with pytest.raises(ValueError, match=r"spans 2 ranks.*all 4"):
+            model(x)
+
+
 @on_ranks("hf", 2, 3)
 def test_gradients_accumulate_and_reach_what_comes_before_the_model():
     plain = Call(lambda x: x * x.mean(1, keepdim=True), 3).to(bm.device())
@@ -116,6 +157,14 @@ def test_gradients_accumulate_and_reach_what_comes_before_the_model():
     for each in (model, plain):
         (each(values(2, 7, 3)).sum() + each(values(1, 9, 3)).square().sum()).backward()
     assert_same_gradients(model, plain)
+
+
+@on_ranks("hf", 2)
+def test_a_model_is_split_on_the_meta_device_and_filled_later():
+    plain = Call(lambda x: x * x.mean(1, keepdim=True), 3).to(bm.device())
+    model = split(copy.deepcopy(plain).to("meta"), splitting(x=1)).to_empty(device=bm.device())
+    bm.load_full_state_dict(model, plain.state_dict())
+    assert_computes_alike(model, plain, values(2, 7, 3))
 
 
 @on_ranks("hf", 2)

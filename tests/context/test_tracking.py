@@ -1,5 +1,9 @@
 """What a model may do to a split sequence, and what is refused. The ranks are simulated."""
 
+import copy
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -35,6 +39,12 @@ def added_up(x):
 def with_a_class_token(x):
     out = sdpa(torch.cat([TABLE[:1].expand(2, 1, 6), x], 1))
     return out[:, 0], out[:, 1:], out.mean(1)
+
+
+def centred(x):
+    with torch.no_grad():
+        mean = x.mean(1, True)
+    return (x - mean).sin()
 
 
 class Scaled(torch.autograd.Function):
@@ -77,6 +87,12 @@ EXACT = {
         F.cross_entropy(x.mT, IDS, reduction="none"),
         F.cross_entropy(x.mT, X.mT.softmax(1)),
     ],
+    "a mean without autograd": lambda x: checkpoint(centred, x, use_reentrant=False),
+    "counts": lambda x: x[0] * (x > 0).count_nonzero(dim=0) * F.one_hot(x.argmax(-1), 6),
+    "whole indices": lambda x: x.gather(-1, IDS.clamp(0)[..., None]) - x.mean(axis=1)[:, None],
+    "a copy": lambda x: x * copy.deepcopy(x.detach()).mean(1, True) + x.new_ones(x.shape),
+    "a bound past the end": lambda x: x[:, :13].view(-1, 13, 6)[..., :7],
+    "a namespace": lambda x: SimpleNamespace(y=x),
     "a checkpoint": lambda x: checkpoint(lambda y: sdpa(y) * y.mean(), x, use_reentrant=False),
     "reentrant checkpoints": lambda x: checkpoint(
         lambda y: sdpa(checkpoint(sdpa, y, use_reentrant=True)), x, use_reentrant=True
@@ -96,6 +112,12 @@ REFUSED = {
     "pooling": (lambda x: F.avg_pool1d(x.mT, 2), "not known"),
     "a transform": (lambda x: torch.fft.fft(x, dim=1).real, "not known"),
     "a shift": (lambda x: x[:, 1:] - x[:, :-1], "picks or shifts"),
+    "the first tokens": (lambda x: x[:, :10].mean(1), "by number"),
+    "the last tokens": (lambda x: x[None, ..., -10:, :].mean(2), "by number"),
+    "no tokens here": (lambda x: x.clone().__setitem__((0, slice(10, None)), 0) or x, "by number"),
+    "chunks": (lambda x: x.split(10, dim=1)[0], "by number"),
+    "the whole length": (lambda x: x.view(2, 13, -1, 1), "all 13 tokens"),
+    "a gradient": (lambda x: torch.autograd.grad(x.sin().mean(), x)[0], "this rank's alone"),
     "the last token": (lambda x: x[:, -1], "picks or shifts"),
     "every other token": (lambda x: x[:, ::2], "regroups"),
     "windows": (lambda x: x.unfold(1, 2, 1), "regroups"),
@@ -104,6 +126,12 @@ REFUSED = {
     "positions": (lambda x: x + TABLE[: x.shape[1]], "length that it saw"),
     "a mask by length": (
         lambda x: sdpa(x, attn_mask=torch.arange(x.shape[1])[None] < 10),
+        "its mask covers",
+    ),
+    "a window by length": (
+        lambda x: sdpa(
+            joined := torch.cat([X[:, :1], x], 1), attn_mask=torch.ones(*[joined.shape[1]] * 2) > 0
+        ),
         "its mask covers",
     ),
     "numpy": (lambda x: x * torch.tensor(x.detach().numpy()), "out of torch"),
@@ -125,6 +153,14 @@ def test_what_mixes_tokens_is_refused(name):
     assert not report.ok
     assert "Context parallelism cannot run" in report.cause
     assert message in report.cause
+
+
+@pytest.mark.parametrize(
+    "escape", [torch.vmap(torch.sin), partial(torch.as_tensor, dtype=torch.half)]
+)
+def test_a_sequence_that_leaves_the_watch_is_missed(escape):
+    report = verify(Call(lambda x: escape(x).mean(1), 6), {"x": X}, plan=splitting(x=1))
+    assert "no output comes from it" in report.cause
 
 
 def test_a_hand_written_backward_pass_reduces_over_its_own_tokens():

@@ -1,5 +1,7 @@
 """SmolLM2 with its sequence split, beside one process."""
 
+import gc
+
 import pytest
 import torch
 import transformers
@@ -13,7 +15,10 @@ NAME = "HuggingFaceTB/SmolLM2-135M"
 
 
 def distance(found, expected):
-    return float((found - expected).norm() / expected.norm())
+    def norm(tensors):
+        return torch.stack([tensor.double().norm() for tensor in tensors]).norm()
+
+    return float(norm(map(torch.sub, found, expected)) / norm(expected))
 
 
 @on_ranks("hf", 2, 3)
@@ -23,11 +28,11 @@ def test_losses_gradients_and_three_steps_are_those_of_one_process(attention):
         loaded = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
         return loaded.to(bm.device())
 
-    def flat(tensors):
-        return torch.cat([tensor.detach().flatten() for tensor in tensors]).double()
+    def kept(tensors):
+        return [tensor.detach().clone() for tensor in tensors if bm.rank() == 0]
 
     def trained(model):
-        start = flat(model.parameters())
+        start = kept(model.parameters())
         optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), []
         for step in range(3):
             text = " ".join(TEXTS[step:] + TEXTS[:step])
@@ -36,13 +41,17 @@ def test_losses_gradients_and_three_steps_are_those_of_one_process(attention):
             losses.append(model(input_ids=ids, labels=ids).loss)
             losses[-1].backward()
             if not step:
-                gradients = flat(parameter.grad for parameter in model.parameters())
+                gradients = kept(parameter.grad for parameter in model.parameters())
             optimizer.step()
             optimizer.zero_grad()
-        return flat(losses), gradients, flat(model.parameters()) - start
+        changes = [
+            old.sub_(new.detach()) for old, new in zip(start, model.parameters(), strict=False)
+        ]
+        return kept(losses), gradients, changes
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     found, errors = trained(split(load(), attention=attention)), [None]
+    gc.collect()
     if bm.rank() == 0:
         errors = [list(map(distance, found, trained(load())))]
         shown = "losses {:.1e}, gradients {:.1e}, change of the weights {:.1e}".format(*errors[0])

@@ -58,6 +58,7 @@ def bound(model: nn.Module, plan: Plan) -> list[tuple[str, Any]]:
 def apply(model: nn.Module, found: list[tuple[str, Any]], team: Team) -> None:
     modules = dict(tree.modules(model, aliases=True))
     boundary = Boundary(model, team)
+    cuts.mark(model, team.grid).hooks.append(boundary.averaging)
     ends = [(n, module) for n, module in tree.modules(model) if not n or hub.is_model(module)]
 
     def hook(module: nn.Module, before: Any = None, after: Any = None, **options: Any) -> None:

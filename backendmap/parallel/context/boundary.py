@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import Variable
 
-from backendmap.layers import tree
 from backendmap.parallel import calls, patterns
 from backendmap.parallel.context import nests, part
-from backendmap.parallel.context.team import Call, Team
+from backendmap.parallel.context.averaging import Averaging
+from backendmap.parallel.context.team import VOUCH, Call, FragmentError, Team
 from backendmap.parallel.tensor import edges
 from backendmap.runtime import exchange
-from backendmap.training import gradients
 
 
 class Boundary:
     def __init__(self, model: nn.Module, team: Team) -> None:
-        self._model, self._team = model, team
-        self._averaged_in = -1
+        self._team = team
+        self.averaging = Averaging(model, team.grid)
 
     @calls.untraced
     def before(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self._team.call
         if call is not None and name != call.name and patterns.is_within(name, call.name):
             return None
+        if torch.is_grad_enabled():
+            self.averaging.renew()
         self._team.call = Call(name, torch.is_grad_enabled())
         return nests.mapped(self._entered, (args, kwargs))
 
@@ -36,13 +35,18 @@ class Boundary:
         call = self._team.call
         if call is None or call.name != name:
             return None
-        self._team.call = None
-        kept = set(map(id, call.kept))
-        output = nests.mapped(lambda t: t if id(t) in kept else part.gathered(t), output)
-        if call.seen and self._team.grid.replicas == 1:
-            for tensor in calls.results_in(output):
-                if tensor.grad_fn is not None:
-                    tensor.grad_fn.register_prehook(self._begin_backward)
+        try:
+            kept = set(map(id, call.kept))
+            output = nests.mapped(lambda t: t if id(t) in kept else part.gathered(t), output)
+        finally:
+            self._team.call = None
+        is_lost = any(tokens.is_split for tokens in call.seen) and not call.is_joined
+        results = calls.results_in(output) if is_lost else []
+        if results and not any(isinstance(tensor, part.Part) for tensor in results):
+            raise FragmentError(
+                "The cp_plan splits a sequence, but no output comes from it, as far as torch "
+                f"shows. It may have passed through TorchScript, vmap or torch.tensor(). {VOUCH}"
+            )
         return output
 
     def _entered(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -51,17 +55,3 @@ class Boundary:
     def _mean(self, gradient: torch.Tensor) -> torch.Tensor:
         group = self._team.group
         return exchange.summed(part.plain(gradient) / group.size, group)
-
-    def _begin_backward(self, _: object) -> None:
-        if self._averaged_in != (task := torch._C._current_graph_task_id()):
-            self._averaged_in = task
-            Variable._execution_engine.queue_callback(partial(average, self._model, self._team))
-
-
-def average(model: nn.Module, team: Team) -> None:
-    """Collective: finish the gradients that no backend averages, so that any optimizer works."""
-    slots = tree.untied(tree.parameters(model))
-    whole = [slot.raw for slot in slots if slot.raw.requires_grad and not slot.kept_here()[1]]
-    if whole:
-        with torch.no_grad():
-            gradients.average(whole, (team.group,))

@@ -19,7 +19,7 @@ from backendmap.parallel import calls, hub, patterns
 from backendmap.parallel.context import nests, part
 from backendmap.parallel.context.attention.masks import Formula
 from backendmap.parallel.context.plan import TOKENWISE, CPInput, CPOutput, ParamId, Plan
-from backendmap.parallel.context.team import Team
+from backendmap.parallel.context.team import Call, Team
 from backendmap.parallel.patterns import PlanError
 
 _LAYER = "transformers.modeling_layers.GradientCheckpointingLayer"
@@ -133,30 +133,38 @@ class _Watch:
 
     def __init__(self, team: Team) -> None:
         self._team = team
-        self._call: object = None
+        self._call: Call | None = None
         self._outer: nn.Module | None = None
         self._given: dict[str, Any] = {}
+        self._did_split = True
 
     @calls.untraced
-    def before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self._team.call
-        if call is None or (self._outer is not None and self._call is call):
-            return
-        self._call, self._outer, self._given = call, model, calls.arguments(model, args, kwargs)
-        has_cache = any(isinstance(value, _cache_class()) for value in self._given.values())
-        if has_cache or self._given.get("use_cache"):
-            call.splits = False
-        _masks.begin(self._team)
+        if call is None:
+            return None
+        if self._outer is None or self._call is not call:
+            self._call, self._outer, self._did_split = call, model, call.splits
+            self._given = given = calls.arguments(model, args, kwargs)
+            if given.get("use_cache") or any(isinstance(v, _cache_class()) for v in given.values()):
+                call.splits = False
+        if not call.splits:
+            _masks.end()
+            return nests.mapped(part.gathered, (args, kwargs))
+        axes = filter(None, map(part.axis_of, calls.tensors_in((args, kwargs))))
+        _masks.begin({axis.tokens.local: axis.tokens.total for axis in axes})
+        return None
 
     @calls.untraced
     def after(self, model: nn.Module, args: Any, output: Any) -> Any:
-        given, call = self._given, self._team.call
-        if self._outer is None:
+        given, call = self._given, self._call
+        if call is None:
             return None
+        splits = call.splits
         if model is self._outer:
-            self._call, self._outer, self._given = None, None, {}
+            self._call, self._outer, self._given, call.splits = None, None, {}, self._did_split
             _masks.end()
-        if call is None or not any(tokens.is_split for tokens in call.seen):
+        if not (splits and any(tokens.is_split for tokens in call.seen)):
             return None
         output = nests.mapped(lambda _: None, output, _cache_class())
         values = list((nests.items(output) or {}).values())
@@ -172,30 +180,30 @@ class _Watch:
 class _Masks(threading.local):
     """While a split model runs, transformers makes a formula for it in place of each mask."""
 
-    team: Team | None = None
+    # The whole length for each local one, if a plan has split the model's own inputs.
+    totals: dict[int, int] | None = None
 
-    def begin(self, team: Team) -> None:
+    def begin(self, totals: dict[int, int]) -> None:
         table = sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS
         if getattr(table["sdpa"], "func", None) is not _mask:
             table["sdpa"] = partial(_mask, table["sdpa"])
-        self.team = team
+        self.totals = totals
 
     def end(self) -> None:
-        self.team = None
+        self.totals = None
 
 
 _masks = _Masks()
 
 
 def _mask(dense: Callable[..., Any], /, *args: Any, **given: Any) -> torch.Tensor | None:
-    call = None if _masks.team is None else _masks.team.call
-    if call is None or not call.splits or args:
+    if _masks.totals is None or args:
         return dense(*args, **given)
-    totals = {tokens.local: tokens.total for tokens in call.seen}
-    for length in ("q_length", "kv_length"):  # A plan may have split the model's own inputs.
-        given[length] = totals.get(given[length], given[length])
+    for length in ("q_length", "kv_length"):
+        given[length] = _masks.totals.get(given[length], given[length])
     if given.get("attention_mask") is not None:
-        given["attention_mask"] = part.gathered(given["attention_mask"])
+        # A copy, because the backward pass reads it again.
+        given["attention_mask"] = part.gathered(given["attention_mask"]).clone()
     if dense(**given | {"mask_function": _everywhere, "use_vmap": False}) is None:
         return None
     given |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}

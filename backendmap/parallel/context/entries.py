@@ -96,12 +96,18 @@ class Split(_Entry):
             for key, spec in splits.items()
             if key not in self._outputs
         ]
-        self._is_on = False
+        # The second is for a checkpoint, which repeats the last call that autograd saw.
+        self._is_on = self._was_on = False
 
     @calls.untraced
     def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.team.call is not None or not in_backward():  # Or a checkpoint repeats the last.
-            self._is_on = self.team.call is not None and self.team.call.splits
+        call = self.team.call
+        if call is None and in_backward():
+            self._is_on = self._was_on
+        else:
+            self._is_on = call is not None and call.splits
+            if torch.is_grad_enabled() or (call is not None and call.records):
+                self._was_on = self._is_on
         if not self._is_on:
             return None
         args, kwargs = list(args), dict(kwargs)

@@ -107,6 +107,7 @@ def gather(part: torch.Tensor, axis: Axis) -> torch.Tensor:
     """Collective: return the whole sequence."""
     dim, tokens, inner = axis
     group = tokens.team.group
+    tokens.team.note_joined()
     mine = owned(part.unflatten(dim, (-1, tokens.local, inner)), axis, dim + 1)
     shapes = [resized(mine.shape, {dim + 1: count(spans)}) for spans in tokens.owned]
     parts = all_to_all([mine] * group.size, dict(enumerate(shapes)), group)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 
 def items(nest: Any) -> dict[Any, Any] | None:
-    """Return the parts of a tuple, a list, a dict or a dataclass; None for anything else."""
+    """Return the parts of a tuple, a list, a dict or a record; None for anything else."""
     if isinstance(nest, tuple | list):
         return dict(enumerate(nest))
     if isinstance(nest, dict):
         return dict(nest)
+    if isinstance(nest, SimpleNamespace):
+        return dict(vars(nest))
     if is_dataclass(nest) and not isinstance(nest, type):
         state = getattr(nest, "__dict__", None)
         if state is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -17,17 +18,30 @@ from backendmap.runtime import exchange
 
 def may_communicate(axis: Axis) -> bool:
     """False in a hand-written backward pass, which means this rank's own tokens."""
+    team = axis.tokens.team
     if in_backward():
-        return torch.is_grad_enabled()
-    call = axis.tokens.team.call
-    if call is None:
+        return torch.is_grad_enabled() or _caller() in team.means
+    if team.call is None:
         raise FragmentError("it reduces a split sequence outside a call of the model.")
-    if call.records and not torch.is_grad_enabled():
-        raise FragmentError(
-            "it reduces a split sequence with autograd off, as in a custom Function or a "
-            f"checkpoint with use_reentrant=True. {GATHER_FIRST}"
-        )
+    if not torch.is_grad_enabled():
+        is_custom = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        if is_custom and team.call.records:
+            raise FragmentError(
+                "it reduces a split sequence where autograd cannot follow, in a custom Function or "
+                f"a checkpoint with use_reentrant=True. {GATHER_FIRST}"
+            )
+        team.means.add(_caller())
+    team.note_joined()
     return True
+
+
+def _caller() -> tuple[object, int]:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+        ("torch.", "backendmap.")
+    ):
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
 
 
 def _total(values: torch.Tensor, axis: Axis, dims: list[int], keepdim: bool) -> torch.Tensor:
@@ -44,6 +58,7 @@ def mean(
 ) -> torch.Tensor | None:
     """Return None if the mean is not over the tokens."""
     axis = tags.axis_of(input)
+    dim, keepdim = rest.pop("axis", dim), rest.pop("keepdims", keepdim)
     named = [dim] if isinstance(dim, int) else dim or range(input.dim())
     dims = [each % input.dim() for each in named]
     if rest or axis is None or axis.dim not in dims or not may_communicate(axis):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -53,11 +53,11 @@ def _pointwise(given: dict[str, Any]) -> Operands:
     return (_aligned(tensor, dims) for tensor in tensors)
 
 
-def _along(given: dict[str, Any]) -> Operands:
+def _along(given: dict[str, Any], keepdim: bool = True) -> Operands:
     dims = given.get("dim", given.get("dims"))
     for tensor in tensors_of(given):
         _, places = _but(tensor, [dims] if isinstance(dims, int) else dims or range(tensor.dim()))
-        if given.get("keepdim") is False:
+        if not given.get("keepdim", keepdim):
             places = [p if p is None else p - places[:p].count(None) for p in places]
         yield tensor, places
 
@@ -160,7 +160,7 @@ def rule_for(operation: Any) -> Rule | None:
     if name in _RULES:
         return _RULES[name]
     if torch.Tag.reduction in operation.tags:
-        return _along
+        return partial(_along, keepdim=False)
     # Not every form of a pointwise operation has the tag.
     forms = getattr(torch.ops.aten, name, operation.overloadpacket)
     is_pointwise = any(torch.Tag.pointwise in getattr(forms, f).tags for f in forms.overloads())

@@ -32,6 +32,7 @@ class Call:
         records: whether autograd was on as it began.
         splits: false while the plan is set aside, and each rank computes all tokens.
         seen: the sequences that the plan has met, also those too short to split.
+        is_joined: whether any sequence has been gathered or reduced.
         kept: the outputs that stay split.
     """
 
@@ -39,6 +40,7 @@ class Call:
     records: bool
     splits: bool = True
     seen: set[Tokens] = field(default_factory=set)
+    is_joined: bool = False
     kept: list[torch.Tensor] = field(default_factory=list)
 
 
@@ -48,18 +50,24 @@ class Team:
     Attributes:
         attention: the name of an implementation, or "auto".
         per_node: how many neighbours in the group are on one machine.
+        means: the places in the model's code that have taken a mean with autograd off.
     """
 
     def __init__(self, grid: Grid, attention: str, per_node: int) -> None:
         self.grid, self.attention, self.per_node = grid, attention, per_node
         self.call: Call | None = None
         self.has_split = False
+        self.means: set[object] = set()
         self.fork = Fork(self.group.rank)
 
     @property
     def group(self) -> Group:
         assert self.grid.cp is not None
         return self.grid.cp
+
+    def note_joined(self) -> None:
+        if self.call is not None:
+            self.call.is_joined = True
 
 
 def with_context(grid: Grid, cp: int) -> Grid:

@@ -33,7 +33,9 @@ class Tracking(TorchDispatchMode):
             with self:
                 return func.decompose(*args, **kwargs)
         if _reads_no_values(func):
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            is_like = rules.name_of(func).startswith("new_") and result.shape == args[0].shape
+            return tags.tag(result, own) if is_like and (own := tags.axis_of(args[0])) else result
         given = {**_defaults(func), **dict(zip(_names(func), args, strict=False)), **kwargs}
         try:
             axis = _result_axis(func, given)

@@ -69,7 +69,10 @@ def window(mask: torch.Tensor, rows: range, columns: range) -> torch.Tensor | bo
     else:
         part = narrowed(narrowed(mask, 2, rows), 3, columns)
     if part.dtype != torch.bool:
-        return bool(part.max() != -torch.inf) and part
+        least, most = torch.stack(part.aminmax()).tolist()
+        if most <= torch.finfo(part.dtype).min:
+            return False
+        return True if least == most == 0 and not mask.requires_grad else part
     seen = int(part.count_nonzero())
     if 0 < seen < part.numel():
         return part
@@ -111,7 +114,7 @@ def _completed(mask: torch.Tensor, dim: int, tokens: Tokens, known: Tokens | Non
     found = []
     for lengths in readings:
         # A mask made wholly from this rank's length may be constant here, and not on the whole.
-        is_partly_whole = any(map(eq, lengths, totals))
+        is_partly_whole = mask.shape[2] == 1 and any(map(eq, lengths, totals))
         if sum(lengths) == mask.shape[dim] and is_partly_whole:
             parts = zip(mask.split(lengths, dim), totals, strict=True)
             stretched = [_stretched(part, dim, total) for part, total in parts]

@@ -115,13 +115,15 @@ class _Attention(torch.autograd.Function):
                     so_far.copy_(torch.logaddexp(so_far, its_lse))
         out = out.to(q.dtype)
         ctx.ring = ring
-        ctx.save_for_backward(q, k, v, out, lse.masked_fill_(lse.isneginf(), 0))
+        # The mask too, so that autograd raises if it is changed before the backward pass.
+        dense = None if isinstance(mask, masks.Formula) else mask
+        ctx.save_for_backward(q, k, v, out, lse.masked_fill_(lse.isneginf(), 0), dense)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        saved = ctx.saved_tensors
+        *saved, _ = ctx.saved_tensors
         with torch.autocast(gradient.device.type, enabled=False):
             return *_gradients(ctx.ring, gradient, saved, ctx.needs_input_grad[3]), None
 

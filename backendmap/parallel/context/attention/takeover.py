@@ -73,6 +73,7 @@ def attend(
     out = out.reshape(*outer, *out.shape[2:])
     if of_q:
         return tags.tag(out, Axis(out.dim() - 2, queries))
+    team.note_joined()
     return out
 
 
@@ -127,7 +128,9 @@ def _four_dims(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Any, 
 
 
 def _mask(mask: Tensor, outer: tuple[int, ...], queries: Tokens, keys: Tokens) -> Tensor:
-    if mask.dim() == 2 and len(outer) == 2 and len(mask) == outer[0] != queries.total:
+    axis = tags.axis_of(mask)
+    has_rows = not keys.is_split or (axis is not None and axis.dim == 0)
+    if mask.dim() == len(outer) == 2 and len(mask) == outer[0] != queries.total and not has_rows:
         # diffusers knows a mask of (batch, keys) by its length, which it takes to be this rank's.
         mask = mask[:, None, None]
     if len(outer) > 2:

@@ -1,0 +1,70 @@
+"""The mean over the ranks of each gradient that nothing else averages, so any optimizer works."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import Variable
+from torch.utils.hooks import RemovableHandle
+
+from backendmap.layers import tree
+from backendmap.runtime.grid import Grid
+from backendmap.training import gradients
+
+
+class Averaging:
+    """Collective, at the end of each backward pass that reaches one of the weights."""
+
+    def __init__(self, model: nn.Module, grid: Grid) -> None:
+        self._model, self._grid = model, grid
+        self._hooked: list[tuple[torch.Tensor, RemovableHandle]] = []
+        self._queued_in = -1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of a weight has no hooks, and the copy of the model is not filled yet.
+        return Averaging, (self._model, self._grid)
+
+    def renew(self) -> None:
+        """Call it before each forward pass: weights may have been replaced, thawed or sharded."""
+        weights = self._unattended()
+        if list(map(id, weights)) != [id(weight) for weight, _ in self._hooked]:
+            self.remove()
+            self._hooked = [(w, w.register_post_accumulate_grad_hook(self._queue)) for w in weights]
+
+    def remove(self) -> None:
+        while self._hooked:
+            self._hooked.pop()[1].remove()
+
+    def _unattended(self) -> list[torch.Tensor]:
+        wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+        if wrapper is not None:
+            self._check_spans("DDP", wrapper.process_group.size())
+            return []
+        found = []
+        for slot in tree.untied(tree.parameters(self._model)):
+            piece = slot.kept_here()[1] if slot.raw.requires_grad else None
+            if piece is not None and hasattr(piece.tensor, "device_mesh"):
+                self._check_spans(f"The mesh of {slot.path}", piece.tensor.device_mesh.size())
+            # As with dp alone, the scalars that FSDP2 refuses are left to optimizer().
+            is_left = self._grid.replicas > 1 and not slot.raw.dim()
+            if piece is None and slot.raw.requires_grad and not is_left:
+                found.append(slot.raw)
+        return found
+
+    def _check_spans(self, what: str, ranks: int) -> None:
+        if ranks != self._grid.dp.size:
+            raise ValueError(
+                f"{what} spans {ranks} ranks, but gradients must be averaged over all "
+                f"{self._grid.dp.size} of dp and cp together. Give it all of them."
+            )
+
+    def _queue(self, _: torch.Tensor) -> None:
+        if self._queued_in != (task := torch._C._current_graph_task_id()):
+            self._queued_in = task
+            Variable._execution_engine.queue_callback(self._average)
+
+    def _average(self) -> None:
+        with torch.no_grad():
+            gradients.average([weight for weight, _ in self._hooked], (self._grid.dp,))
