@@ -199,7 +199,7 @@ def step_times(tokens: int) -> list[float]:
         model(ids, labels=ids, use_cache=False).loss.backward()
 
     calls = [partial(step, parallelize(llama(), cp=2)), first_alone(partial(step, llama()))]
-    return [1e3 * each for each in median_seconds(calls, 5)]
+    return [1e3 * each for each in median_seconds(calls, RUNS)]
 
 
 def whole_model() -> Iterator[Row]:

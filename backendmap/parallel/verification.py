@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from backendmap.layers import cuts, transfer, tree
-from backendmap.layers.storage import Slot
-from backendmap.parallel import calls, copying, costs, hub, metadata, patterns, simulation
+from backendmap.parallel import costs, hub, metadata, patterns, runs, simulation
 from backendmap.parallel.context import applying as context
-from backendmap.parallel.context import part
-from backendmap.parallel.context.team import FragmentError, Team
-from backendmap.parallel.context.tokens import FEWEST_PER_RANK
 from backendmap.parallel.entry import Plan, check_not_parallelized, checked_count
 from backendmap.parallel.metadata import TransformerMetadata
 from backendmap.parallel.patterns import PlanError
 from backendmap.parallel.resolving import Resolved, resolve
+from backendmap.parallel.runs import Run
 from backendmap.parallel.tensor import applying
 from backendmap.parallel.tracing import examples, hollow
-from backendmap.runtime.grid import Grid
-from backendmap.runtime.group import Group
 
 _GRADIENT_SLACK = 10
 
@@ -68,24 +62,6 @@ class Report:
             f"{sizes} matches one process, with {self.sharded_share:.1%} of the parameters "
             f"sharded: outputs within {self.output_error:.1e}, relative, and {of_gradients}."
         )
-
-
-@dataclass
-class _Run:
-    """One rank's values. ``seen`` has each module's outputs, in the order that they came."""
-
-    model: nn.Module
-    grid: Grid | None = None
-    of_inputs: bool = True
-    running: list[str] = field(default_factory=list)
-    seen: list[tuple[str, list[torch.Tensor]]] = field(default_factory=list)
-    outputs: list[torch.Tensor] = field(default_factory=list)
-    gradients: dict[str, torch.Tensor | None] = field(default_factory=dict)
-
-    @property
-    def tp(self) -> Group:
-        assert self.grid is not None
-        return self.grid.tp
 
 
 def verify(
@@ -132,19 +108,15 @@ def verify(
         )
 
     with hollow.isolated():
-        plain = copying.plain_copy(model, _trainable, _widened).eval()
-        hub.make_portable(plain)
-        stream = torch.get_rng_state()
-        try:
-            whole = _run(_Run(copying.again(plain, _sharing)), inputs)
-        except RuntimeError:  # Some models write in place to what an input's gradient would need.
-            torch.set_rng_state(stream)
-            whole = _run(_Run(copying.again(plain, _sharing), of_inputs=False), inputs)
+        plain, stream = runs.copy_of(model), torch.get_rng_state()
+        whole = runs.alone(plain, inputs)
         _check_comparable(whole)
         draws = not torch.equal(torch.get_rng_state(), stream)
         torch.set_rng_state(stream)
         try:
-            job = partial(_rank, plain, resolved, entries, attention, inputs, whole.of_inputs)
+            job = partial(
+                runs.on_rank, plain, resolved, entries, attention, inputs, whole.of_inputs
+            )
             ranks = simulation.on_ranks(tp, cp, job)
         except PlanError as fault:
             return Report(ok=False, tp=tp, cp=cp, module=fault.module, cause=fault.cause)
@@ -171,7 +143,7 @@ def _long_inputs(model: nn.Module, given: object, cp: int) -> dict[str, Any] | N
         return hub.example(model, 4 * cp + 1) if hub.is_model(model) else None
 
 
-def _check_comparable(whole: _Run) -> None:
+def _check_comparable(whole: Run) -> None:
     if not whole.outputs:
         raise ValueError(
             "The model returned no tensor, so there is nothing to compare. Return one."
@@ -181,84 +153,6 @@ def _check_comparable(whole: _Run) -> None:
             "An output of the whole model is all NaN, so there is nothing to compare. Give it "
             "weights and inputs on which it is finite."
         )
-
-
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.detach().to("cpu", torch.float32 if narrow else tensor.dtype)
-
-
-def _trainable(slot: Slot) -> torch.Tensor:
-    values = _widened(slot.raw)
-    values = values.clone() if values.is_inference() else values
-    return nn.Parameter(values, values.is_floating_point()) if slot.is_parameter else values
-
-
-def _sharing(tensor: torch.Tensor) -> torch.Tensor:
-    """A parameter of its own, for a gradient of its own, on the same memory."""
-    if isinstance(tensor, nn.Parameter):
-        return nn.Parameter(tensor.detach(), tensor.requires_grad)
-    return tensor.clone()
-
-
-def _rank(
-    plain: nn.Module,
-    resolved: Resolved | None,
-    entries: list[tuple[str, Any]],
-    attention: str,
-    inputs: dict[str, Any],
-    of_inputs: bool,
-    grid: Grid,
-) -> _Run:
-    run = _Run(copying.again(plain, _sharing), grid, of_inputs)
-    if resolved is not None:
-        applying.apply(run.model, resolved.scheme, resolved.inventory, grid)
-    if not entries:
-        return _run(run, inputs)
-    context.apply(run.model, entries, team := Team(grid, attention, grid.dp.size))
-    try:
-        _run(run, inputs)
-    except FragmentError as error:
-        raise PlanError(run.running[-1] if run.running else "", str(error)) from None
-    if not team.has_split:
-        raise ValueError(
-            f"Nothing was split. Pass example_inputs of {FEWEST_PER_RANK * grid.dp.size} tokens "
-            "or more, without a cache, that run the modules of the cp_plan."
-        )
-    return run
-
-
-def _run(run: _Run, inputs: dict[str, Any]) -> _Run:
-    model = run.model
-    leaves: list[torch.Tensor] = []
-    doubles = {parameter.dtype for parameter in model.parameters()} == {torch.float64}
-
-    def note(name: str, module: nn.Module, args: Any, result: Any) -> None:
-        run.running.pop()
-        found = (part.gathered(tensor.detach()).clone() for tensor in calls.tensors_in(result))
-        run.seen.append((name, list(found)))
-
-    def fed(tensor: torch.Tensor, name: str) -> torch.Tensor:
-        made = (tensor.double() if doubles and tensor.is_floating_point() else tensor).clone()
-        made = _widened(made)
-        if run.of_inputs and made.is_floating_point() and "mask" not in name:
-            leaves.append(made.requires_grad_())
-        return made.clone()
-
-    for name, module in model.named_modules():
-        module.register_forward_pre_hook(partial(lambda own, *_: run.running.append(own), name))
-        module.register_forward_hook(partial(note, name))
-    given = copying.of_objects(inputs)
-    given = {k: tree_map_only(torch.Tensor, partial(fed, name=k), v) for k, v in given.items()}
-    run.outputs = list(map(part.gathered, calls.results_in(model(**given))))
-    count = len(run.seen)
-    terms = [(o * hollow.noise(o.shape, "")).sum() for o in run.outputs if o.requires_grad]
-    if terms:
-        torch.stack([term.real.float() for term in terms]).sum().backward()
-    del run.seen[count:]
-    run.gradients = {f"<input {index}>": leaf.grad for index, leaf in enumerate(leaves)}
-    run.gradients |= {name: parameter.grad for name, parameter in model.named_parameters()}
-    return run
 
 
 def _error(found: torch.Tensor | None, expected: torch.Tensor | None, floor: float = 0) -> float:
@@ -278,9 +172,7 @@ def _error(found: torch.Tensor | None, expected: torch.Tensor | None, floor: flo
     return difference and difference / max(float(expected.norm()), floor, 1e-30)
 
 
-def _compared(
-    whole: _Run, ranks: list[_Run], resolved: Resolved | None, tolerance: float
-) -> Report:
+def _compared(whole: Run, ranks: list[Run], resolved: Resolved | None, tolerance: float) -> Report:
     errors = (
         _error(found, expected)
         for run in ranks
@@ -318,7 +210,7 @@ def _place(name: str, order: dict[str, int]) -> int:
     return order[name] if name else -1
 
 
-def _part(run: _Run, name: str, gradient: torch.Tensor | None) -> Any:
+def _part(run: Run, name: str, gradient: torch.Tensor | None) -> Any:
     path, _, own = name.rpartition(".")
     found = cuts.cut_of(run.model.get_submodule(path), own)
     if gradient is None or found is None:
@@ -328,7 +220,7 @@ def _part(run: _Run, name: str, gradient: torch.Tensor | None) -> Any:
 
 
 def _first_to_diverge(
-    whole: _Run, ranks: list[_Run], resolved: Resolved | None, tolerance: float
+    whole: Run, ranks: list[Run], resolved: Resolved | None, tolerance: float
 ) -> tuple[str, float] | None:
     columns = {}
     if resolved is not None:

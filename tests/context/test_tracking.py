@@ -41,6 +41,11 @@ def with_a_class_token(x):
     return out[:, 0], out[:, 1:], out.mean(1)
 
 
+def offloaded(function, *args, **kwargs):
+    with torch.autograd.graph.save_on_cpu(pin_memory=False):
+        return function(*args, **kwargs)
+
+
 def centred(x):
     with torch.no_grad():
         mean = x.mean(1, True)
@@ -134,6 +139,10 @@ REFUSED = {
         ),
         "its mask covers",
     ),
+    "an offloaded reentrant checkpoint": (
+        lambda x: offloaded(checkpoint, sdpa, x, use_reentrant=True),
+        "use_reentrant=False",
+    ),
     "numpy": (lambda x: x * torch.tensor(x.detach().numpy()), "out of torch"),
     "a mean out of sight": (lambda x: checkpoint(torch.mean, x, use_reentrant=True), "autograd"),
 }
@@ -175,9 +184,19 @@ def test_a_hand_written_backward_pass_reduces_over_its_own_tokens():
     assert verify(Model(), {"x": X}, plan=splitting(x=1), tolerance=1e-12).ok
 
 
-def test_torchs_own_encoder_layer_is_split():
+def test_an_offloaded_checkpoint_repeats_the_attention():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return offloaded(checkpoint, self[1], self[0](x), use_reentrant=False)
+
+    model = Model(Call(torch.sin, 6), Call(sdpa, 6))
+    assert verify(model, {"x": X}, plan=splitting(x=1), tolerance=1e-12).ok
+
+
+@pytest.mark.parametrize("length", [12, 13])
+def test_torchs_own_encoder_layer_is_split(length):
     layer = nn.TransformerEncoderLayer(6, 3, 7, batch_first=True).double()
-    assert verify(layer, {"src": X}, plan=splitting(src=1), tolerance=1e-12).ok
+    assert verify(layer, {"src": X[:, :length]}, plan=splitting(src=1), tolerance=1e-12).ok
 
 
 def test_a_convolution_is_named_and_may_run_on_the_gathered_sequence():

@@ -1,6 +1,7 @@
 """Models that are split along the sequence, beside the plain ones."""
 
 import copy
+from functools import partial
 
 import torch
 from torch import nn
@@ -59,13 +60,21 @@ def ids_of(rows, length=17):
     return torch.randint(3, 53, (rows, length), generator=generator).to(bm.device())
 
 
-def long_loss(model, rows):
+def long_loss(model, rows, padded):
     ids = torch.cat([rows, rows + 13, rows.flip(1), rows[:, :2]], 1)
-    return model(input_ids=ids, labels=ids).loss
+    return model(input_ids=ids, attention_mask=ids > 2 if padded else None, labels=ids).loss
 
 
 def assert_llama_trains_alike(tp=1, dp=1):
-    """Losses, the norm of the gradients and the weights, over three steps on 17 tokens."""
+    """Losses, the norm of the gradients and the weights, over three steps on 17 tokens.
+
+    Then the same with a padding mask and activation checkpointing.
+    """
     plain = models.transformer("llama")
     share = replica_share(bm.world_size() // dp)
-    assert_descends_alike(split(plain, tp=tp, dp=dp), plain, long_loss, share=share, clip=(0.5, 2))
+    model = split(plain, tp=tp, dp=dp)
+    for padded in (False, True):
+        loss = partial(long_loss, padded=padded)
+        assert_descends_alike(model, plain, loss, share=share, clip=(0.1, 2))
+        for each in (model, plain):
+            each.train().gradient_checkpointing_enable()

@@ -5,16 +5,17 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from backendmap.core.discovery import choices
 from backendmap.layers import cuts, tree
-from backendmap.parallel import hub, patterns
-from backendmap.parallel.context import decoders, entries
+from backendmap.parallel import calls, hub, patterns
+from backendmap.parallel.context import decoders, entries, part
 from backendmap.parallel.context.attention.choice import AttentionConfig, AttentionRegistry
 from backendmap.parallel.context.boundary import Boundary
 from backendmap.parallel.context.plan import Plan, splits_output
-from backendmap.parallel.context.team import Team
+from backendmap.parallel.context.team import Team, in_backward
 from backendmap.parallel.patterns import PlanError
 from backendmap.registry.config import ConfigBundle
 
@@ -69,6 +70,10 @@ def apply(model: nn.Module, found: list[tuple[str, Any]], team: Team) -> None:
             hooks.append(module.register_forward_hook(after, **options))
 
     # In the order in which hooks must run, on a module that has several.
+    tokenwise = [name for name, entry in found if isinstance(entry, str)]
+    for name, module in tree.modules(model):
+        if not any(name != outer and patterns.is_within(name, outer) for outer in tokenwise):
+            hook(module, _watch_again)
     for name, module in ends:
         hook(module, partial(boundary.before, name))
     for name, entry in found:
@@ -77,10 +82,16 @@ def apply(model: nn.Module, found: list[tuple[str, Any]], team: Team) -> None:
             hook(modules[name], split.before, split.after)
         elif isinstance(entry, list):
             hook(modules[name], after=entries.Gather(name, team, entry).after)
-    for name, entry in found:
-        if isinstance(entry, str):
-            vouched = entries.Tokenwise(name, team)
-            hook(modules[name], vouched.before, vouched.after, prepend=True, always_call=True)
+    for name in tokenwise:
+        vouched = entries.Tokenwise(name, team)
+        hook(modules[name], vouched.before, vouched.after, prepend=True, always_call=True)
     decoders.install(model, team)
     for name, module in ends:
         hook(module, after=partial(boundary.after, name), always_call=True)
+
+
+def _watch_again(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """A checkpoint's inputs lose their class in saved-tensor hooks, such as those that offload."""
+    if not torch.compiler.is_compiling() and in_backward():
+        for tensor in calls.tensors_in((args, kwargs)):
+            part.watched(tensor)

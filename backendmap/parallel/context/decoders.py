@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import inspect
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +14,7 @@ from torch import nn
 from backendmap.core.paths import is_a
 from backendmap.layers import cuts, tree
 from backendmap.parallel import calls, hub, patterns
-from backendmap.parallel.context import nests, part
-from backendmap.parallel.context.attention.masks import Formula
+from backendmap.parallel.context import formulas, nests, part
 from backendmap.parallel.context.plan import TOKENWISE, CPInput, CPOutput, ParamId, Plan
 from backendmap.parallel.context.team import Call, Team
 from backendmap.parallel.patterns import PlanError
@@ -149,10 +146,10 @@ class _Watch:
             if given.get("use_cache") or any(isinstance(v, _cache_class()) for v in given.values()):
                 call.splits = False
         if not call.splits:
-            _masks.end()
+            formulas.end()
             return nests.mapped(part.gathered, (args, kwargs))
         axes = filter(None, map(part.axis_of, calls.tensors_in((args, kwargs))))
-        _masks.begin({axis.tokens.local: axis.tokens.total for axis in axes})
+        formulas.begin({axis.tokens.local: axis.tokens.total for axis in axes})
         return None
 
     @calls.untraced
@@ -163,7 +160,7 @@ class _Watch:
         splits = call.splits
         if model is self._outer:
             self._call, self._outer, self._given, call.splits = None, None, {}, self._did_split
-            _masks.end()
+            formulas.end()
         if not (splits and any(tokens.is_split for tokens in call.seen)):
             return None
         output = nests.mapped(lambda _: None, output, _cache_class())
@@ -175,48 +172,3 @@ class _Watch:
             kept = values[1:2] if given.get("labels") is not None else []
             call.kept += kept
         return nests.mapped(lambda t: t if any(t is k for k in kept) else part.gathered(t), output)
-
-
-class _Masks(threading.local):
-    """While a split model runs, transformers makes a formula for it in place of each mask."""
-
-    # The whole length for each local one, if a plan has split the model's own inputs.
-    totals: dict[int, int] | None = None
-
-    def begin(self, totals: dict[int, int]) -> None:
-        table = sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS
-        if getattr(table["sdpa"], "func", None) is not _mask:
-            table["sdpa"] = partial(_mask, table["sdpa"])
-        self.totals = totals
-
-    def end(self) -> None:
-        self.totals = None
-
-
-_masks = _Masks()
-
-
-def _mask(dense: Callable[..., Any], /, *args: Any, **given: Any) -> torch.Tensor | None:
-    if _masks.totals is None or args:
-        return dense(*args, **given)
-    for length in ("q_length", "kv_length"):
-        given[length] = _masks.totals.get(given[length], given[length])
-    if given.get("attention_mask") is not None:
-        # A copy, because the backward pass reads it again.
-        given["attention_mask"] = part.gathered(given["attention_mask"]).clone()
-    if dense(**given | {"mask_function": _everywhere, "use_vmap": False}) is None:
-        return None
-    given |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-
-    def window(rows: range, columns: range) -> torch.Tensor:
-        place = {"q_length": len(rows), "kv_length": len(columns)}
-        for offset, span in (("q_offset", rows), ("kv_offset", columns)):
-            place[offset] = given.get(offset, 0) + span.start
-        return dense(**given | place)
-
-    shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
-    return Formula.of(shape, torch.device(given.get("device", "cpu")), window)
-
-
-def _everywhere(batch: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
-    return batch >= 0

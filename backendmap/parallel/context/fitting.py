@@ -6,6 +6,7 @@ Nothing here may be seen as a call on a ``Part``.
 from __future__ import annotations
 
 from functools import cache
+from math import prod
 from typing import Any
 
 import torch
@@ -80,7 +81,8 @@ def _viewed(axis: Axis, tensor: torch.Tensor, *given: Any) -> tuple[Any, ...]:
         return tensor, *given
     if len(sizes) == len(whole) and all(same):
         return tensor, tensor.shape
-    if in_backward():
+    # Merged with a batch, this rank's length may equal the whole one by chance.
+    if in_backward() or prod(sizes) == tensor.numel():
         return tensor, *given
     raise FragmentError(
         f"it asks for all {whole[axis.dim]} tokens of a split sequence. Take the length from the "

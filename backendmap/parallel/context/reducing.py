@@ -11,7 +11,12 @@ from torch.nn import functional
 
 from backendmap.parallel.context import moving, tags
 from backendmap.parallel.context.tags import Axis
-from backendmap.parallel.context.team import GATHER_FIRST, FragmentError, in_backward
+from backendmap.parallel.context.team import (
+    GATHER_FIRST,
+    FragmentError,
+    in_backward,
+    in_custom_function,
+)
 from backendmap.parallel.tensor import edges
 from backendmap.runtime import exchange
 
@@ -24,8 +29,7 @@ def may_communicate(axis: Axis) -> bool:
     if team.call is None:
         raise FragmentError("it reduces a split sequence outside a call of the model.")
     if not torch.is_grad_enabled():
-        is_custom = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        if is_custom and team.call.records:
+        if in_custom_function() and team.call.records:
             raise FragmentError(
                 "it reduces a split sequence where autograd cannot follow, in a custom Function or "
                 f"a checkpoint with use_reentrant=True. {GATHER_FIRST}"

@@ -14,7 +14,7 @@ from backendmap.parallel.context.attention import masks, ring
 from backendmap.parallel.context.attention.choice import AttentionConfig, AttentionRegistry
 from backendmap.parallel.context.attention.task import Task
 from backendmap.parallel.context.tags import Axis
-from backendmap.parallel.context.team import FragmentError, Team
+from backendmap.parallel.context.team import FragmentError, Team, in_custom_function
 from backendmap.parallel.context.tokens import Segment, Tokens
 from backendmap.registry.config import ConfigBundle
 
@@ -35,6 +35,12 @@ def attend(
     of_q, of_k, of_v = axes = [tags.axis_of(each) for each in given]
     of_mask = None if attn_mask is None else tags.axis_of(attn_mask)
     team = next(axis for axis in (*axes, of_mask) if axis).tokens.team
+    if in_custom_function() and torch._C._autograd._top_saved_tensors_default_hooks(False):
+        # Its second pass may get plain tensors, and nothing would compare the two.
+        raise FragmentError(
+            "it runs in a reentrant checkpoint whose inputs pass through saved-tensor hooks, as "
+            "in offloading or a Block of BMTrain. Pass the checkpoint use_reentrant=False."
+        )
     if of_q and of_q == of_k == of_v and of_q.dim < query.dim() - 2:
         _check_batched(given, attn_mask, of_q)
         with team.fork.opened(query.device):
