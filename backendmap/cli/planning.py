@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -51,8 +51,10 @@ def plan(
         from backendmap.parallel import costs, metadata, resolving
 
         built = skeleton.load(model)
-        resolved = resolving.resolve(built, file, None, tp)
-        found, cost = resolved.plan(), costs.of(built, resolved, tp)
+        stated = metadata.stated(file)
+        resolved = resolving.resolve(built, stated, None, tp)
+        found = replace(resolved.plan(), cp_plan=stated.cp_plan if stated else {})
+        cost = costs.of(built, resolved, tp)
         if save is not None:
             found.save(save)
     if json:

@@ -77,7 +77,7 @@ def parallelize(
         context.check_attention(attention, cp)
         entries = context.bound(model, metadata.for_context(plan, model)) if cp > 1 else []
         if entries:
-            session.shared_store()
+            session.shared_store()  # Raises now if the groups could not be formed.
         resolved = resolve(model, plan, example_inputs, tp) if tp > 1 else None
         intent.detail = (
             (tp, cp, dp, attention, check_inputs, entries),

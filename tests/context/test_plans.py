@@ -138,6 +138,14 @@ def test_the_command_verifies_cp(tmp_path):
         assert (result.exit_code, result.stdout[:18]) == (0, f"{sizes} matches")
 
 
+def test_the_command_that_completes_a_plan_keeps_its_cp_plan(tmp_path):
+    models.transformer("llama").save_pretrained(tmp_path)
+    (stated := splitting(input_ids=1)).save(file := tmp_path / "plan.json")
+    CliRunner().invoke(app, ["plan", str(tmp_path), "--plan", str(file), "--save", str(file)])
+    saved = TransformerMetadata.load(file)
+    assert (saved.cp_plan, saved.tp_plan["lm_head"]) == (stated.cp_plan, "head")
+
+
 def test_the_calls_of_cudas_kernel_fit_its_signatures():
     q, k = (torch.empty(2, heads, 9, 16, dtype=torch.half, device="meta") for heads in (4, 2))
     task, tile = Task(None, [], [], True, None, 0.25, 0.0, 0), Tile((), (), (0, 0), True)

@@ -49,7 +49,7 @@ def bound(model: nn.Module, plan: Plan) -> list[tuple[str, Any]]:
                 if not splits_output(spec):
                     entries.located(name, modules[name], key)
             found.append((name, entry))
-    split = [name for name, entry in found if isinstance(entry, dict) and entry]
+    split = {name for name, entry in found if isinstance(entry, dict) and entry}
     if not split:
         raise ValueError("The cp_plan splits nothing. Give it a {ParamId(...): CPInput(...)}.")
     decoders.check(model, split)
@@ -69,8 +69,8 @@ def apply(model: nn.Module, found: list[tuple[str, Any]], team: Team) -> None:
         if after is not None:
             hooks.append(module.register_forward_hook(after, **options))
 
-    # In the order in which hooks must run, on a module that has several.
     tokenwise = [name for name, entry in found if isinstance(entry, str)]
+    # In the order in which hooks must run, on a module that has several.
     for name, module in tree.modules(model):
         if not any(name != outer and patterns.is_within(name, outer) for outer in tokenwise):
             hook(module, _watch_again)

@@ -64,7 +64,7 @@ def plan_for(model: nn.Module) -> Plan:
     return plan
 
 
-def check(model: nn.Module, split: list[str]) -> None:
+def check(model: nn.Module, split: set[str]) -> None:
     """Refuse at once what the first call would. ``split`` are the modules whose input is."""
     for prefix, owner in outermost(model):
         layers = [(n, m) for n, m in tree.modules(model) if n in split and is_a(m, _LAYER)]
