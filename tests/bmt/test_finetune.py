@@ -37,8 +37,15 @@ def oracle(name):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("backend", ["hf", "bmt"])
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M", "bmt"),
+        pytest.param("HuggingFaceTB/SmolLM2-135M", "hf", marks=pytest.mark.thorough),
+        pytest.param("distilbert/distilgpt2", "bmt", marks=pytest.mark.thorough),
+        ("distilbert/distilgpt2", "hf"),
+    ],
+)
 def test_the_example_matches_one_process_and_saves_a_plain_model(tmp_path, name, backend, device):
     losses, batch, trained = oracle(name)
     # As Notepad saves it.

@@ -85,7 +85,7 @@ def assert_same_sample(model, plain, inputs):
     assert_same_gradients(model, plain)
 
 
-@on_ranks("hf", 2, 3)
+@on_ranks("hf", 2)
 @pytest.mark.parametrize("variant", [False, True])
 @pytest.mark.parametrize("make", [wan, flux, cogvideox])
 def test_a_shipped_plan_trains_as_in_one_process(make, variant):

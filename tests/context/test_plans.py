@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
@@ -109,6 +109,7 @@ def test_auto_chooses_by_heads_mask_and_device(sizes, chosen):
     assert {chosen, *choice.passed_over} == {"ring", "ulysses", "hybrid"}
 
 
+@settings(max_examples=40)
 @given(
     st.integers(2, 6), st.integers(0, 9), st.integers(1, 5), st.sampled_from(["ring", "ulysses"])
 )

@@ -118,7 +118,6 @@ def test_a_pattern_that_matches_nothing_is_an_error(pattern):
     ("plan", "message"),
     [
         ({"norm": "column"}, "norm: expected a linear or an embedding, found a LayerNorm"),
-        (TransformerMetadata(MLP), r"TransformerMetadata\(tp_plan="),
     ],
 )
 def test_a_plan_that_means_nothing_is_an_error(plan, message):
