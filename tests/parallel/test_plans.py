@@ -85,7 +85,7 @@ def test_a_file_reads_as_people_type_it(tmp_path, encoding):
     [
         ("", "not valid JSON"),
         ("[]", "must hold a JSON object"),
-        ('{"format": 2, "tp_plan": {}}', "format 2.*Upgrade"),
+        ('{"format": 3, "tp_plan": {}}', "format 3.*Upgrade"),
         ('{"format": 1, "tp_plans": {}}', "Did you mean 'tp_plan'"),
         ('{"format": 1}', '"tp_plan" is missing'),
         ('{"tp_plan": []}', "map patterns to styles"),
