@@ -85,7 +85,8 @@ def verify(
         tolerance: for the relative error of each output. A gradient may have ten times that.
     """
     check_not_parallelized(model)
-    tp, cp = _sizes(tp, cp, metadata.stated(plan))
+    plan = metadata.stated(plan)
+    tp, cp = _sizes(tp, cp, plan)
     context.check_attention(attention, cp)
     if not 0 <= tolerance < 1:
         raise ValueError(f"Expected a tolerance from 0 to below 1, found {tolerance!r}.")

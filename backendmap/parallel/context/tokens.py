@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
+
+from backendmap.parallel.tensor.dealing import chunks
 
 if TYPE_CHECKING:
     from backendmap.parallel.context.team import Team
@@ -37,13 +38,6 @@ def placed(spans: Iterable[range]) -> Iterator[tuple[int, range]]:
     for span in spans:
         yield at, span
         at += len(span)
-
-
-def chunks(span: range, parts: int) -> list[range]:
-    """Cut a range into parts that differ by at most one, the longer first."""
-    size, rest = divmod(len(span), parts)
-    ends = list(accumulate((size + (part < rest) for part in range(parts)), initial=span.start))
-    return [range(ends[part], ends[part + 1]) for part in range(parts)]
 
 
 @lru_cache(maxsize=256)

@@ -32,9 +32,10 @@ def dealt_as(lengths: object, segments: Segments) -> list[str] | None:
     return None if rest else ways
 
 
-def _even(count: int, among: int) -> list[range]:
-    each, more = divmod(count, among)
-    starts = [each * position + min(position, more) for position in range(among + 1)]
+def chunks(span: range, parts: int) -> list[range]:
+    """Cut a range into parts that differ by at most one, the longer first."""
+    each, more = divmod(len(span), parts)
+    starts = [span.start + each * part + min(part, more) for part in range(parts + 1)]
     return list(map(range, starts, starts[1:]))
 
 
@@ -54,13 +55,13 @@ class Deal:
     def hands(self) -> list[dict[str, range]]:
         each = self.heads // self.kv_heads
         if self.ranks <= self.kv_heads:
-            groups = _even(self.kv_heads, self.ranks)
+            groups = chunks(range(self.kv_heads), self.ranks)
             dealt = [(range(kv.start * each, kv.stop * each), kv) for kv in groups]
         else:
             dealt = [
                 (range(kv * each + own.start, kv * each + own.stop), range(kv, kv + 1))
-                for kv, sharing in enumerate(_even(self.ranks, self.kv_heads))
-                for own in _even(each, len(sharing))
+                for kv, sharing in enumerate(chunks(range(self.ranks), self.kv_heads))
+                for own in chunks(range(each), len(sharing))
             ]
         return [{"heads": heads, "kv_heads": kv, "shared": range(1)} for heads, kv in dealt]
 

@@ -15,7 +15,8 @@ from torch.nn import functional
 from backendmap.parallel.context import moving
 from backendmap.parallel.context.attention import kernels, masks, tiles
 from backendmap.parallel.context.attention.task import Task, Tile
-from backendmap.parallel.context.tokens import Spans, chunks, count, placed, within
+from backendmap.parallel.context.tokens import Spans, count, placed, within
+from backendmap.parallel.tensor.dealing import chunks
 
 # Each rank's keys go round in this many blocks, so that not even two ranks hold them all.
 _LAPS = 2

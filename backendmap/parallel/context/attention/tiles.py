@@ -9,7 +9,8 @@ import torch
 
 from backendmap.parallel.context.attention import masks
 from backendmap.parallel.context.attention.task import Task, Tile
-from backendmap.parallel.context.tokens import Spans, chunks, count, placed
+from backendmap.parallel.context.tokens import Spans, count, placed
+from backendmap.parallel.tensor.dealing import chunks
 
 _EVERY_HEAD = slice(None), slice(None)
 
