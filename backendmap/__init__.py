@@ -1,8 +1,8 @@
 """Write sharding, adapter and checkpoint code once, for every PyTorch training backend.
 
-The names in ``__all__``, here and in ``layout``, ``registry``, ``parallel``, ``plugin`` and
-``testing``, are the public interface. Each is imported on first use, so importing this package
-imports no framework.
+The names in ``__all__``, here and in ``adapters``, ``checkpoint``, ``layout``, ``registry``,
+``parallel``, ``plugin`` and ``testing``, are the public interface. Each is imported on first use,
+so importing this package imports no framework.
 """
 
 __version__ = "0.1.0"
@@ -11,6 +11,8 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 
 if TYPE_CHECKING:
+    from backendmap import adapters as adapters
+    from backendmap import checkpoint as checkpoint
     from backendmap import layout as layout
     from backendmap import parallel as parallel
     from backendmap import plugin as plugin
@@ -128,7 +130,7 @@ if not TYPE_CHECKING:
     globals().pop("backends", None)
 
     def __getattr__(name: str) -> object:
-        if name in ("layout", "parallel", "plugin", "registry"):
+        if name in ("adapters", "checkpoint", "layout", "parallel", "plugin", "registry"):
             return __import__(f"{__name__}.{name}", fromlist=["__all__"])
         for home, names in _HOMES.items():
             if name in names:

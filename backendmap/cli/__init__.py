@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import typer
 
+from backendmap.cli.checkpoints import convert
 from backendmap.cli.doctor import doctor
 from backendmap.cli.inspection import inspect
 from backendmap.cli.planning import plan, verify
@@ -18,3 +19,4 @@ app.command()(doctor)
 app.command()(inspect)
 app.command()(plan)
 app.command()(verify)
+app.command()(convert)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from backendmap.cli import output, skeleton, splitting
+from backendmap.cli import checkpoints, output, skeleton, splitting
 from backendmap.core.indices import folded
 
 if TYPE_CHECKING:
@@ -16,15 +16,25 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
+    model: Annotated[
+        str, typer.Argument(help="A name on the Hugging Face hub, a folder, or a checkpoint.")
+    ],
     json: output.JsonFlag = False,
     layout: Annotated[
         str | None, typer.Option(metavar="WEIGHT", help="Draw how this weight would be split.")
     ] = None,
     mesh: Annotated[str | None, typer.Option(help='For --layout: its shape, as "2x4".')] = None,
     placement: Annotated[str | None, typer.Option(help='For --layout: as "S[0], R".')] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="For a checkpoint: read all of it, and check it.")
+    ] = False,
 ) -> None:
-    """Show a model's layers by kind, their logical shapes and their ties. Loads no weights."""
+    """Show a model's layers or a checkpoint's weights, with their shapes and ties."""
+    if check or checkpoints.is_checkpoint(model):
+        if layout or mesh or placement:
+            output.fail("--layout draws a model's weight. Name a model, not a checkpoint.")
+        checkpoints.show(model, check=check, as_json=json)
+        return
     try:
         request = splitting.request(layout, mesh, placement)
     except ValueError as error:

@@ -19,3 +19,7 @@ class LossyWriteWarning(UserWarning):
 
 class LaunchError(RuntimeError):
     """A rank started by ``launch`` raised or died. The message holds that rank's traceback."""
+
+
+class CheckpointError(ValueError):
+    """A stored file is missing, truncated, corrupt or of a newer format. The message names it."""

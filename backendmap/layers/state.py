@@ -66,7 +66,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
         if id(piece.tensor) not in wholes:
             wholes[id(piece.tensor)] = transfer.gather(piece).cpu()
         state[slot.path] = wholes[id(piece.tensor)]
-    return state | {key: layer.get_extra_state() for key, layer in _with_extra_state(model).items()}
+    return state | {key: layer.get_extra_state() for key, layer in with_extra_state(model).items()}
 
 
 def load_full_state_dict(
@@ -79,7 +79,7 @@ def load_full_state_dict(
     """
     slots = _state_slots(model)
     pieces = [slot.piece() for slot in slots]
-    extras = _with_extra_state(model)
+    extras = with_extra_state(model)
     axes = _axes(pieces)
     cure = "Pass the same whole state on every rank."
     with agreement(axes, "load_full_state_dict()", cure) as intent:
@@ -105,7 +105,7 @@ def _state_slots(model: nn.Module) -> list[Slot]:
     return [slot for slot in tree.tensors(model, aliases=True) if slot.is_persistent]
 
 
-def _with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     return {
         tree.join(prefix, _EXTRA_STATE): layer
         for prefix, layer in tree.modules(model, aliases=True)

@@ -10,7 +10,7 @@ from torch import nn
 
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.layers import cuts
+from backendmap.layers import additions, cuts
 from backendmap.layers.piece import Piece
 
 
@@ -101,6 +101,8 @@ class Slot:
 
     def storages(self) -> list[Storage]:
         """Return the storages to ask: a plain layer may hold a backend's parameter, or reverse."""
+        if self.name in additions.names_on(self.layer):
+            return storages_of(self.raw)
         both = [*storages_of(self.raw)[:-1], *storages_of(self.layer)]
         return list(dict.fromkeys(both))
 

@@ -37,16 +37,32 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
             yield from _with_nested(constant)
 
 
+def _chains(cls: type) -> Iterator[str]:
+    """Yield each run of attribute lookups in the forward pass, as ".one.two."."""
+    for _, code in of(cls, parents=True):
+        steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+        names = (s.argval if s.opname in ("LOAD_ATTR", "LOAD_METHOD") else " " for s in steps)
+        yield from ".".join(names).split()
+
+
 @lru_cache(maxsize=1024)
 def reached_into(cls: type) -> frozenset[str]:
     """Return each dotted ``path`` for which the forward pass has ``self.path.weight`` or bias."""
     found = set()
-    for _, code in of(cls, parents=True):
-        steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-        names = (s.argval if s.opname in ("LOAD_ATTR", "LOAD_METHOD") else " " for s in steps)
-        for chain in ".".join(names).split():
-            for name in (".weight.", ".bias."):
-                path, used, rest = chain.partition(name)
-                if used and path and rest != "device.":
-                    found.add(path.strip("."))
+    for chain in _chains(cls):
+        for name in (".weight.", ".bias."):
+            path, used, rest = chain.partition(name)
+            if used and path and rest != "device.":
+                found.add(path.strip("."))
     return frozenset(found)
+
+
+@lru_cache(maxsize=1024)
+def never_called(cls: type) -> frozenset[str]:
+    """Return those of ``reached_into`` of which neither the layer nor a parent is ever used."""
+    bare = {chain.strip(".") for chain in _chains(cls)}
+    return frozenset(
+        path
+        for path in reached_into(cls)
+        if not any(path == used or path.startswith(f"{used}.") for used in bare)
+    )

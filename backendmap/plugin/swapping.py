@@ -12,7 +12,7 @@ from torch import nn
 
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.layers import description, tree
+from backendmap.layers import additions, description, tree
 from backendmap.layers.storage import Slot
 from backendmap.plugin import forward_code, hooks
 from backendmap.plugin.request import Request
@@ -30,11 +30,12 @@ def adopt(model: nn.Module, request: Request, world: Group | None) -> None:
         if world is not None and slot.stored_piece() is None:
             copy_from_first(slot.raw, world)
 
-    remade = {layer: request.remake(kind, layer) for kind, layer in _candidates(model, request)}
-    remade = {layer: made for layer, made in remade.items() if made is not layer}
-    _keep_ties(tree.parameters(model), remade)
-    for layer, made in remade.items():
-        _become(layer, made, {_PLAIN_ATTRIBUTES: _attributes(layer)} | _attributes(layer))
+    with additions.lifted(layer for _, layer in tree.modules(model)):
+        remade = {layer: request.remake(kind, layer) for kind, layer in _candidates(model, request)}
+        remade = {layer: made for layer, made in remade.items() if made is not layer}
+        _keep_ties(tree.parameters(model), remade)
+        for layer, made in remade.items():
+            _become(layer, made, {_PLAIN_ATTRIBUTES: _attributes(layer)} | _attributes(layer))
     if world is not None and world.device.type != "cpu":
         model.to(world.device)
     if request.backend not in tree.owners(model):
@@ -102,6 +103,11 @@ def _form(slot: Slot) -> object:
 
 def release(layer: Any) -> None:
     """Give a layer torch's class and attributes. Its parameters are left as they are."""
+    with additions.lifted([layer]):
+        _release(layer)
+
+
+def _release(layer: Any) -> None:
     facts = description.describe(layer)
     attributes = vars(layer).get(_PLAIN_ATTRIBUTES)
     config = layer_configs.CONFIGS[facts.kind]

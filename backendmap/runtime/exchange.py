@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -65,13 +66,14 @@ def from_each(tensor: torch.Tensor, counts: list[int], group: Group) -> Sequence
     return whole.split(counts)
 
 
-def gather_bytes(data: bytes, group: TorchGroup) -> list[bytes]:
+def gather_bytes(data: bytes, group: Group) -> list[bytes]:
     """Collective: return each rank's bytes."""
-    lengths = torch.empty(group.size, dtype=torch.int64, device=group.device)
-    group.all_gather(lengths, lengths.new_tensor([len(data)]))
-    sent = torch.tensor(list(data), dtype=torch.uint8, device=group.device)
-    counts = lengths.tolist()
-    return [bytes(part.tolist()) for part in _from_all(sent, counts, group).split(counts)]
+    # torch makes no tensor of an empty buffer.
+    sent = torch.frombuffer(bytearray(data + b" "), dtype=torch.uint8).to(group.device)
+    length = torch.tensor([len(sent)], device=group.device)
+    counts = torch.cat(list(from_each(length, [1] * group.size, group))).tolist()
+    parts = [part.cpu() for part in from_each(sent, counts, group)]
+    return [ctypes.string_at(part.data_ptr(), len(part) - 1) for part in parts]
 
 
 def _group(step: Exchange | AllReduce, tensor: torch.Tensor, mesh: DeviceMesh | None) -> TorchGroup:

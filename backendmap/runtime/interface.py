@@ -69,6 +69,12 @@ class Runtime(ABC):
     def finish_step(self, model: nn.Module) -> None:  # noqa: B027
         """Let the framework see the updated parameters."""
 
+    def check_edit(self, model: nn.Module) -> None:  # noqa: B027
+        """Raise if the model's layers cannot gain, lose or freeze parameters, as adapters need."""
+
+    def finish_edit(self, model: nn.Module) -> None:  # noqa: B027
+        """Collective: let the framework see that they have. A new one is plain and whole."""
+
     def _check_grid(self, tp: int) -> None:
         """Raise unless ``parallelize`` can have this backend's ranks in groups of ``tp``."""
         raise NotImplementedError(

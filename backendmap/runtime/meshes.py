@@ -65,6 +65,15 @@ def group_of(ranks: tuple[int, ...], device: torch.device) -> TorchGroup:
     return _groups[key]
 
 
+def group_apart() -> TorchGroup:
+    """Collective the first time: return all ranks on the CPU, for a thread that runs aside."""
+    world, cpu = _world_with((0,)), torch.device("cpu")
+    key = world, (), cpu.type
+    if key not in _groups:
+        _groups[key] = TorchGroup(_connect(tuple(range(world.size)), world.rank, cpu), cpu)
+    return _groups[key]
+
+
 def _connect(ranks: tuple[int, ...], rank: int, device: torch.device) -> Any:
     if device.type not in ("cpu", "cuda"):
         raise LayoutError(f"Expected a tensor on the CPU or a CUDA GPU, found one on {device}.")

@@ -59,10 +59,12 @@ def _run(job: Job) -> bytes:
     importing_main = False
     fn, args = pickle.loads(job.call)
 
+    from backendmap.runtime.attendance import leave
     from backendmap.runtime.session import init
 
     init(**job.start)
     result = fn(*args)
+    leave()
     try:
         return pickle.dumps(result)
     except Exception as error:

@@ -26,6 +26,8 @@ NEEDS = {
     "frozen": "a linear",
     "training": "a linear",
     "convert": "a runtime",
+    "checkpoint": "a linear",
+    "adapters": "a linear",
 }
 WITHOUT_RANKS = {"laziness"}
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import pickle
-from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,116 +13,35 @@ import backendmap as bm
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
 from backendmap.layers import tree
-from backendmap.registry import ConfigBundle, layer_configs
-from backendmap.registry.layers import REGISTRIES
-from backendmap.registry.table import AUTO
-from backendmap.testing.abilities import check, undeclared
+from backendmap.testing.abilities import check
 from backendmap.testing.comparing import is_close, is_near, lossy_writes, require, require_close
-from backendmap.testing.oracle import allowed_error, follow, is_quantized
+from backendmap.testing.nets import (
+    FROZEN,
+    batch,
+    built_net,
+    converted,
+    converts,
+    loss,
+    models,
+    plain_net,
+    step,
+)
+from backendmap.testing.oracle import allowed_error, is_quantized
 
 if TYPE_CHECKING:
     from backendmap.testing.suite import Conformance
 
-_FROZEN = ("down.weight", "gate.bias")
-_SIZES = "If it needs round sizes, set size_multiple."
 _TIE = ("embed.weight", "head.weight")
-
-
-class Net(nn.Module):
-    """Has a tie, frozen weights, a bare parameter, a buffer, and a layer that it never uses."""
-
-    def __init__(self, make: Callable[..., nn.Module], multiple: int) -> None:
-        super().__init__()
-        words, width, odd = 24 * multiple, 12 * multiple, 7 * multiple
-        self.embed = make("embedding", words, width)
-        self.norm = make("layer_norm", width)
-        self.up = make("linear", width, odd)
-        self.gate = make("linear", odd, odd)
-        self.down = make("linear", odd, width, bias=False)
-        self.spare = make("linear", width, width)
-        self.final = make("rms_norm", width)
-        self.head = make("linear", width, words, bias=False)
-        self.temperature = nn.Parameter(torch.tensor([0.3 / multiple]))
-        self.register_buffer("shift", torch.randn(width))
-        for name in _FROZEN:
-            tree.slot_at(self, name).raw.requires_grad_(False)
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        x = self.embed(ids) + self.shift
-        x = x + self.down(self.gate(self.up(self.norm(x)).tanh()).relu_())
-        return self.head(self.final(x)) * self.temperature
-
-
-def _plain_net(suite: Conformance, *, tied: bool = True) -> Any:
-    torch.manual_seed(0)
-    net: Any = Net(bm.BackendMapping(PLAIN).build, suite.size_multiple)
-    if tied:
-        net.head.weight = net.embed.weight
-    return net.to(bm.device())
-
-
-def _built_net(suite: Conformance) -> Any:
-    mapping, plain = bm.BackendMapping(suite.backend), ownership.mapping(PLAIN)
-    own = []
-
-    def make(kind: str, *args: Any, **kwargs: Any) -> nn.Module:
-        layer = plain.build(kind, *args, **kwargs)
-        if kind not in mapping:
-            return layer
-        bundle: ConfigBundle[Any] = ConfigBundle(AUTO, layer_configs.from_layer(kind, layer))
-        if REGISTRIES[kind]._choose(bundle, suite.backend).chosen is None:
-            return layer
-        own.append(kind)
-        return mapping.build(kind, *args, **kwargs)
-
-    torch.manual_seed(0)
-    net = Net(make, suite.size_multiple)
-    require("linear" in own, f"No implementation takes a linear of the kit's model. {_SIZES}")
-    return net.to(bm.device())
-
-
-def _converted(suite: Conformance, model: nn.Module | None = None) -> Any:
-    model = bm.convert(model or _plain_net(suite), suite.backend)
-    fault = f"convert() took no layer of the kit's model. The backend needs a builder. {_SIZES}"
-    require(bm.detect(model) == suite.backend, fault)
-    return model
-
-
-def _converts(suite: Conformance) -> bool:
-    return "convert" not in suite.lacks and not undeclared(suite.backend, "convert")
-
-
-def _models(suite: Conformance) -> Iterator[tuple[str, Any, Any]]:
-    """Yield each way to the backend, the model, and a plain one with what ``read`` gives."""
-    for way in ("built", "converted") if _converts(suite) else ("built",):
-        model = _built_net(suite) if way == "built" else _converted(suite)
-        plain = follow(model, _plain_net(suite, tied=way == "converted"))
-        yield f"A {way} model", model, plain
-
-
-def _batch(step: int) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(step)
-    return torch.randint(24, (2 * bm.world_size(), 5), generator=generator).to(bm.device())
-
-
-def _loss(model: nn.Module, ids: torch.Tensor) -> torch.Tensor:
-    return nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.roll(1, 1).flatten())
-
-
-def _step(suite: Conformance, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    _loss(model, suite.share(_batch(0))).backward()
-    optimizer.step()
-    optimizer.zero_grad()
 
 
 @check("ties")
 def a_tie_is_one_tensor(suite: Conformance) -> None:
     model: Any
-    if _converts(suite):
-        names, model = _TIE, _converted(suite)
+    if converts(suite):
+        names, model = _TIE, converted(suite)
     else:
-        names, model = ("spare.weight", "twin.weight"), _built_net(suite)
-        model.twin = _built_net(suite).spare
+        names, model = ("spare.weight", "twin.weight"), built_net(suite)
+        model.twin = built_net(suite).spare
         tree.slot_at(model, names[1]).replace(tree.slot_at(model, names[0]).raw)
     state = bm.full_state_dict(model)
     require(state[names[0]] is state[names[1]], f"{' and '.join(names)} are no longer tied.")
@@ -135,18 +53,18 @@ def a_tie_is_one_tensor(suite: Conformance) -> None:
 
 @check("frozen")
 def frozen_weights_stay_as_they_are(suite: Conformance) -> None:
-    for label, model, _ in _models(suite):
+    for label, model, _ in models(suite):
         with lossy_writes():
             bm.load_full_state_dict(model, bm.full_state_dict(model))
-        for name in _FROZEN:
+        for name in FROZEN:
             thawed = tree.slot_at(model, name).raw.requires_grad
             require(not thawed, f"{label}: {name} was frozen, and now requires a gradient.")
         if "training" in suite.lacks:
             continue
         before = bm.full_state_dict(model)
-        _step(suite, model, bm.optimizer(model, torch.optim.AdamW, lr=0.1, weight_decay=0.1))
+        step(suite, model, bm.optimizer(model, torch.optim.AdamW, lr=0.1, weight_decay=0.1))
         after = bm.full_state_dict(model)
-        for name in (*_FROZEN, "spare.weight"):
+        for name in (*FROZEN, "spare.weight"):
             require(is_close(after[name], before[name]), f"{label}: a step moved the idle {name}.")
         require(
             not is_close(after["up.bias"], before["up.bias"]), f"{label}: a step moved nothing."
@@ -156,21 +74,21 @@ def frozen_weights_stay_as_they_are(suite: Conformance) -> None:
 @check("training")
 def steps_equal_those_of_one_process(suite: Conformance) -> None:
     options = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
-    for label, model, plain in _models(suite):
+    for label, model, plain in models(suite):
         ours = bm.optimizer(model, torch.optim.SGD, **options)  # type: ignore[arg-type]
         theirs = torch.optim.SGD(plain.parameters(), **options)  # type: ignore[arg-type]
-        for step in range(3):
-            for batch in (_batch(step), _batch(step + 10)):
-                found, expected = _loss(model, suite.share(batch)), _loss(plain, batch)
+        for number in range(3):
+            for ids in (batch(number), batch(number + 10)):
+                found, expected = loss(model, suite.share(ids)), loss(plain, ids)
                 fault = (
-                    f"{label}, step {step}: the mean loss is not one process's. If some ranks "
+                    f"{label}, step {number}: the mean loss is not one process's. If some ranks "
                     "need the same batch, override share()."
                 )
                 require_close(bm.average(found), expected, suite.tolerance, fault)
                 found.backward()
                 expected.backward()
             # SGD without clipping shows a gradient of the wrong scale.
-            if step == 2:
+            if number == 2:
                 norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
                 fault = f"{label}: the gradient's norm is not one process's."
                 require_close(bm.clip_grad_norm_(model, 0.1), norm, suite.tolerance, fault)
@@ -179,7 +97,7 @@ def steps_equal_those_of_one_process(suite: Conformance) -> None:
                 optimizer.zero_grad()
             for name, value in plain.state_dict().items():
                 fault = (
-                    f"{label}, step {step}: {name} is not one process's. Its gradient must be "
+                    f"{label}, step {number}: {name} is not one process's. Its gradient must be "
                     "that of the mean of the ranks' losses, not of their sum."
                 )
                 require_close(bm.read(model, name), value, suite.tolerance, fault)
@@ -187,31 +105,31 @@ def steps_equal_those_of_one_process(suite: Conformance) -> None:
 
 @check("convert")
 def a_converted_model_is_the_same_model(suite: Conformance) -> None:
-    source, model = _plain_net(suite), _plain_net(suite)
+    source, model = plain_net(suite), plain_net(suite)
     calls: list[None] = []
     model.up.register_forward_hook(lambda *_: calls.append(None))
     for attempt in ("Converted", "Converted twice"):
-        model = _converted(suite, model)
+        model = converted(suite, model)
         state, expected = bm.full_state_dict(model), source.state_dict()
         require(list(state) == list(expected), f"{attempt}, its names are {list(state)}.")
         for name, value in expected.items():
             error = allowed_error(suite, model, name)
             require(is_near(state[name], value, error), f"{attempt}, it has another {name}.")
-        plain = _plain_net(suite)
+        plain = plain_net(suite)
         plain.load_state_dict(state)
         calls.clear()
         with torch.no_grad():
             fault = f"{attempt}, its output is not the plain model's."
-            require_close(model(_batch(0)), plain(_batch(0)), suite.tolerance, fault)
+            require_close(model(batch(0)), plain(batch(0)), suite.tolerance, fault)
         require(len(calls) == 1, f"{attempt}, a layer's hook runs {len(calls)} times.")
 
 
 @check("convert")
 def a_model_comes_back_plain(suite: Conformance) -> None:
-    model = _converted(suite)
+    model = converted(suite)
     with torch.no_grad():
-        output = model(_batch(0))
-    state, plain = bm.full_state_dict(model), _plain_net(suite)
+        output = model(batch(0))
+    state, plain = bm.full_state_dict(model), plain_net(suite)
     lossy = {name for name in state if is_quantized(model, name)}
     back: Any = bm.convert(model, to=PLAIN)
     for name, expected in plain.named_modules():
@@ -231,4 +149,4 @@ def a_model_comes_back_plain(suite: Conformance) -> None:
         for package in ownership.mapping(suite.backend)._declared._packages:
             require(package.encode() not in pickled, f"Back on hf, its pickle needs {package}.")
     for twin in (back, copy.deepcopy(back)):
-        require_close(twin(_batch(0)), output, suite.tolerance, "Back on hf, the output differs.")
+        require_close(twin(batch(0)), output, suite.tolerance, "Back on hf, the output differs.")

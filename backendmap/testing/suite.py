@@ -17,7 +17,7 @@ from backendmap.testing.ranks import Ranks
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-for _module in ("name_checks", "storage_checks", "layer_checks", "model_checks"):
+for _module in ("name_checks", "storage_checks", "layer_checks", "model_checks", "tool_checks"):
     import_module(f"{__package__}.{_module}")
 
 

@@ -194,14 +194,14 @@ def test_a_plain_layer_added_later_trains_too(again):
 
 
 @on_ranks("bmt", 2)
-def test_freezing_later_works_and_unfreezing_in_a_block_is_refused():
+def test_a_weight_in_a_block_can_be_frozen_and_thawed_later():
     model, plain = both(models.net)
     for net in (model, plain):
         dict(bm.find(net, "parameter"))["layers.1.up.weight"].requires_grad_(False)
     assert_descends_alike(model, plain, weight_decay=0.1)
-    dict(bm.find(model, "parameter"))["layers.0.down.weight"].requires_grad_(True)
-    with pytest.raises(RuntimeError, match=r"down\.weight was frozen when its Block was made"):
-        model(models.batch(0))
+    for net in (model, plain):
+        dict(bm.find(net, "parameter"))["layers.0.down.weight"].requires_grad_(True)
+    assert_descends_alike(model, plain, weight_decay=0.1)
 
 
 @on_ranks("bmt", 2)

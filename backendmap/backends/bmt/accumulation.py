@@ -61,11 +61,12 @@ def _follow_parameters(block: Any) -> None:
                 stretch.copy_(gradient)
 
 
-def check_trainable(block: Any) -> None:
-    for info in block._param_info:
-        storage = block._storage_params[info["kw_name"]]
-        if info["parameter"].requires_grad and not storage.requires_grad:
-            raise RuntimeError(
-                f"{info['name']} was frozen when its Block was made, so BMTrain cannot reduce its "
-                'gradient. Convert the model to "hf", unfreeze the weight, and convert it again.'
-            )
+def follow_freezing(block: Any) -> None:
+    """Have the Block reduce the gradients of just those buffers that hold a trainable weight."""
+    if block._ready:
+        return
+    trained = {info["kw_name"] for info in block._param_info if info["parameter"].requires_grad}
+    for key, storage in block._storage_params.items():
+        if storage.requires_grad != (key in trained):
+            storage.requires_grad_(key in trained).grad = None
+            block._storage_info[key]["requires_grad"] = key in trained

@@ -11,7 +11,7 @@ from bmtrain.zero_context import ZeroContext
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from backendmap.backends.bmt.accumulation import TrackedBlock, check_trainable
+from backendmap.backends.bmt.accumulation import TrackedBlock, follow_freezing
 from backendmap.backends.bmt.guards import Guarded
 from backendmap.backends.bmt.proxy import LayerProxy
 
@@ -44,8 +44,10 @@ class LayerBlock(LayerProxy, Guarded, TrackedBlock):
         for module in layer.modules():
             vars(module)[BLOCK] = self
         for info in self._param_info:
-            if info["parameter"].requires_grad:
-                info["parameter"].register_hook(self._receiver(info["name"], info["shape"]))
+            # A frozen weight takes no hook, and may be thawed later.
+            parameter, trains = info["parameter"], info["parameter"].requires_grad
+            parameter.requires_grad_().register_hook(self._receiver(info["name"], info["shape"]))
+            parameter.requires_grad_(trains)
         self._context: Any = None
         self._stand_in()
 
@@ -57,7 +59,7 @@ class LayerBlock(LayerProxy, Guarded, TrackedBlock):
         if torch._C._current_graph_task_id() == -1:
             self.abandon_backward()
         if torch.is_grad_enabled():
-            check_trainable(self)
+            follow_freezing(self)
         first_node = torch._C._autograd._get_sequence_nr()
         with self._gathered():
             if not torch.is_grad_enabled():

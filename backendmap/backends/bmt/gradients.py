@@ -22,7 +22,7 @@ def prepare(model: nn.Module) -> dict[int, tuple[Group, ...]]:
     sliced_losses = _sliced_losses(model)
     tracked: set[int] = set()
     for block in _blocks(model):
-        accumulation.check_trainable(block)
+        accumulation.follow_freezing(block)
         accumulation.track(block)
         tracked.update(id(info["parameter"]) for info in block._param_info)
     copies: dict[int, tuple[Group, ...]] = {}
@@ -114,6 +114,11 @@ def finish_step(model: nn.Module) -> None:
         if not parameter.numel():
             gathering.watch(parameter).used = False
     group.publish()
+
+
+def finish_edit(model: nn.Module) -> None:
+    for block in _blocks(model):
+        accumulation.follow_freezing(block)
 
 
 def _in_blocks(model: nn.Module) -> list[torch.Tensor]:

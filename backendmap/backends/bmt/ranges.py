@@ -66,9 +66,10 @@ def _place_in_block(layer: nn.Module, tensor: Any, rank: int) -> tuple[int, int]
     offset = total = 0
     for info in block._param_info:
         if info["kw_name"] == own["kw_name"]:
-            slot = slots[id(info["parameter"])]
+            # An adapter that was removed keeps its place, and was never cut.
+            slot, shape = slots.get(id(info["parameter"])), info["shape"]
             offset = total if info is own else offset
-            total += prod(cuts.shape_on(slot.layer, slot.name, info["shape"], rank))
+            total += prod(cuts.shape_on(slot.layer, slot.name, shape, rank) if slot else shape)
             total += -total % (_ALIGNMENT // tensor.element_size())
     return offset, total
 

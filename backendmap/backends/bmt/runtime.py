@@ -80,6 +80,9 @@ class BMTrainRuntime(Runtime):
     def finish_step(self, model: nn.Module) -> None:
         gradients.finish_step(model)
 
+    def finish_edit(self, model: nn.Module) -> None:
+        gradients.finish_edit(model)
+
     def _check_grid(self, tp: int) -> None:
         topology.check(tp)
 

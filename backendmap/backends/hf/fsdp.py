@@ -7,11 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from backendmap.layers import units
+from backendmap.layers import additions, cuts, tree, units
+from backendmap.layers.storage import Slot
+from backendmap.runtime import session
+from backendmap.training.averaging import InBackward
 
 # Weak on both sides, because a parameter group refers to its layers.
 _groups: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[weakref.ref[Any], int]]]
 _groups = weakref.WeakKeyDictionary()
+_LATER = "_backendmap_after_fsdp"
 
 
 def shard(model: nn.Module, mesh: Any) -> None:
@@ -35,7 +39,7 @@ def lookup(layer: nn.Module, name: str) -> tuple[Any, nn.Parameter] | None:
     """Return the FSDP parameter group of a layer's weight, and the shard that it keeps."""
     if not manages(layer):
         return None
-    if name not in _groups.get(layer, {}):
+    if name not in _groups.get(layer, {}) and name not in _later(layer):
         _index()
     reference, position = _groups.get(layer, {}).get(name, (None, 0))
     group = None if reference is None else reference()
@@ -63,6 +67,40 @@ def reshard(layer: nn.Module, name: str) -> None:
         found[0].reshard()
 
 
+def _later(layer: nn.Module) -> dict[str, InBackward]:
+    """Return the parameters that came after ``fully_shard``, with what averages their gradients."""
+    return vars(layer).get(_LATER, {})
+
+
+def finish_edit(model: nn.Module) -> None:
+    layers = [layer for _, layer in tree.modules(model) if manages(layer)]
+    if not layers:
+        return
+    _index()
+    for layer in layers:
+        for name in [
+            name for name in _groups.get(layer, {}) if layer._parameters.get(name) is None
+        ]:
+            # FSDP2 goes on gathering it, and would put it back on the layer.
+            reference, position = _groups[layer].pop(name)
+            if (group := reference()) is not None:
+                group.fsdp_params[position]._module_info.module = nn.Module()
+    mark = cuts.mark_of(layers[0])
+    averaging, weights = InBackward((mark.grid.dp,) if mark else session.everyone()), []
+    for layer in layers:
+        _stop_averaging(layer)
+        for name in additions.names_on(layer):
+            if name not in _groups.get(layer, {}):
+                vars(layer).setdefault(_LATER, {})[name] = averaging
+                weights.append(Slot(name, layer, name).raw)
+    averaging.watch(w for w in weights if w.requires_grad and session.everyone())
+
+
+def _stop_averaging(layer: nn.Module) -> None:
+    for averaging in vars(layer).pop(_LATER, {}).values():
+        averaging.remove()
+
+
 def release(module: nn.Module) -> None:
     """Remove FSDP2's class and marks from a module."""
     if not manages(module):
@@ -75,5 +113,6 @@ def release(module: nn.Module) -> None:
         module.__class__ = type(module).__mro__[module._orig_cls_mro_index]
     _module_state_mapping.pop(module, None)
     _groups.pop(module, None)
+    _stop_averaging(module)
     for mark in (STATE_KEY, REGISTRY_KEY, "_is_fsdp_managed_module", "_fsdp_use_orig_params"):
         vars(module).pop(mark, None)

@@ -60,6 +60,17 @@ class PlainRuntime(Runtime):
                     copies |= dict.fromkeys(_averaged_by(wrapper, world_size), ())
         return copies
 
+    def check_edit(self, model: nn.Module) -> None:
+        wrappers = (wrapper for _, chain in tree.nodes(model) for wrapper in chain[:-1])
+        if any(isinstance(wrapper, nn.parallel.DistributedDataParallel) for wrapper in wrappers):
+            raise NotImplementedError(
+                "DDP cannot follow a change of the parameters. Change the model inside it, "
+                "model.module, and wrap that anew."
+            )
+
+    def finish_edit(self, model: nn.Module) -> None:
+        fsdp.finish_edit(model)
+
     def _check_grid(self, tp: int) -> None:
         pass
 

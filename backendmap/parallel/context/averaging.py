@@ -6,21 +6,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import Variable
-from torch.utils.hooks import RemovableHandle
 
 from backendmap.layers import tree
 from backendmap.runtime.grid import Grid
-from backendmap.training import gradients
+from backendmap.training.averaging import InBackward
 
 
-class Averaging:
-    """Collective, at the end of each backward pass that reaches one of the weights."""
-
+class Averaging(InBackward):
     def __init__(self, model: nn.Module, grid: Grid) -> None:
+        super().__init__((grid.dp,))
         self._model, self._grid = model, grid
-        self._hooked: list[tuple[torch.Tensor, RemovableHandle]] = []
-        self._queued_in = -1
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a weight has no hooks, and the copy of the model is not filled yet.
@@ -28,14 +23,7 @@ class Averaging:
 
     def renew(self) -> None:
         """Call it before each forward pass: weights may have been replaced, thawed or sharded."""
-        weights = self._unattended()
-        if list(map(id, weights)) != [id(weight) for weight, _ in self._hooked]:
-            self.remove()
-            self._hooked = [(w, w.register_post_accumulate_grad_hook(self._queue)) for w in weights]
-
-    def remove(self) -> None:
-        while self._hooked:
-            self._hooked.pop()[1].remove()
+        self.watch(self._unattended())
 
     def _unattended(self) -> list[torch.Tensor]:
         wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
@@ -59,12 +47,3 @@ class Averaging:
                 f"{what} spans {ranks} ranks, but gradients must be averaged over all "
                 f"{self._grid.dp.size} of dp and cp together. Give it all of them."
             )
-
-    def _queue(self, _: torch.Tensor) -> None:
-        if self._queued_in != (task := torch._C._current_graph_task_id()):
-            self._queued_in = task
-            Variable._execution_engine.queue_callback(self._average)
-
-    def _average(self) -> None:
-        with torch.no_grad():
-            gradients.average([weight for weight, _ in self._hooked], (self._grid.dp,))

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap.layers import edges
 from backendmap.parallel import calls, patterns
 from backendmap.parallel.context import nests, part
 from backendmap.parallel.context.averaging import Averaging
 from backendmap.parallel.context.team import VOUCH, Call, FragmentError, Team
-from backendmap.parallel.tensor import edges
 from backendmap.runtime import exchange
 
 

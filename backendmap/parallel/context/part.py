@@ -10,13 +10,13 @@ import torch
 from torch.nn import functional
 from torch.overrides import redispatch_function
 
+from backendmap.layers import edges
 from backendmap.parallel import calls
 from backendmap.parallel.context import fitting, moving, reducing, tags
 from backendmap.parallel.context.attention import takeover
 from backendmap.parallel.context.tags import Axis
 from backendmap.parallel.context.team import VOUCH, FragmentError, in_backward
 from backendmap.parallel.context.tracking import Tracking
-from backendmap.parallel.tensor import edges
 
 unwatched = torch._C.DisableTorchFunctionSubclass
 

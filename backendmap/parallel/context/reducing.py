@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from backendmap.layers import edges
 from backendmap.parallel.context import moving, tags
 from backendmap.parallel.context.tags import Axis
 from backendmap.parallel.context.team import (
@@ -17,7 +18,6 @@ from backendmap.parallel.context.team import (
     in_backward,
     in_custom_function,
 )
-from backendmap.parallel.tensor import edges
 from backendmap.runtime import exchange
 
 

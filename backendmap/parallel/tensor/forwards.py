@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+from backendmap.layers import additions, edges
 from backendmap.layers.cuts import Cut
 from backendmap.parallel.calls import untraced
-from backendmap.parallel.tensor import edges
 from backendmap.parallel.tensor.region import Region
 from backendmap.runtime.grid import Grid
 
@@ -33,6 +34,17 @@ class Forward:
     def run(self, x: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
+    def _linear(self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
+        """Return this rank's part of the product, and of what adapters add to it."""
+        part = functional.linear(x, weight, bias)
+        if not additions.names_on(self.layer):
+            return part
+        group, cut = self.grid.tp, self.cut
+        select = partial(cut.select, position=group.rank)
+        first = min(span.start for span in cut.held[group.rank])
+        share = additions.Share(group, isinstance(self, Row), select, first, cut.size)
+        return additions.with_terms(self.layer, x, part, share)
+
 
 @dataclass(eq=False)
 class Column(Forward):
@@ -46,17 +58,17 @@ class Column(Forward):
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
         group, cut = self.grid.tp, self.cut
-        weight, bias = self.layer.weight, getattr(self.layer, "bias", None)
+        weight, bias = self.layer.weight, additions.own_bias(self.layer)
         if self.transposed:
             weight = weight.T
         if self.region is None:
-            part = functional.linear(edges.enter(x, group), weight, bias)
+            part = self._linear(edges.enter(x, group), weight, bias)
             return edges.gather(part, cut, group)
         self.region.open(x.device)
         if cut.copied:
             weight = edges.share_copies(weight, cut, 0, group)
             bias = None if bias is None else edges.share_copies(bias, cut, 0, group)
-        return functional.linear(x if self.inner else self.region.enter(x), weight, bias)
+        return self._linear(x if self.inner else self.region.enter(x), weight, bias)
 
 
 class Row(Forward):
@@ -66,7 +78,7 @@ class Row(Forward):
         if self.region is not None:
             self.region.leave(x)
         group = self.grid.tp
-        weight, bias = self.layer.weight, getattr(self.layer, "bias", None)
+        weight, bias = self.layer.weight, additions.own_bias(self.layer)
         if self.transposed:
             weight = weight.T
         if x.shape[-1] != weight.shape[1]:
@@ -77,7 +89,7 @@ class Row(Forward):
                     "was not made for; pass example_inputs that take it."
                 )
             x = edges.take(x, self.cut, -1, group)
-        total = edges.reduce(functional.linear(x, weight), group)
+        total = edges.reduce(self._linear(x, weight), group)
         return total if bias is None else total + bias.to(total.dtype)
 
 

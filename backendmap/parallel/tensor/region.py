@@ -10,9 +10,9 @@ from torch import nn
 from torch.autograd import Variable
 from torch.utils._pytree import tree_map_only
 
-from backendmap.layers import cuts
+from backendmap.layers import cuts, edges
 from backendmap.parallel import calls, patterns
-from backendmap.parallel.tensor import edges, sizes
+from backendmap.parallel.tensor import sizes
 from backendmap.parallel.tensor.dealing import segments_of
 from backendmap.parallel.tensor.randomness import Fork
 from backendmap.parallel.tensor.reshapes import Reshapes

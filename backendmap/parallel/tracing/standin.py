@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from backendmap.layers import additions
 from backendmap.layers.storage import Slot
 from backendmap.parallel import copying, hub
 from backendmap.parallel.tensor.inventory import Inventory
@@ -26,6 +27,9 @@ class StandIn:
         self._outputs: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
         self.template = copying.plain_copy(model, self._for_slot, _on_cpu)
         hub.make_portable(self.template)
+        # An adapter follows its layer, however that is split.
+        for module in self.template.modules():
+            additions.strip(module)
         self.inventory = Inventory(self.template)
 
     def _for_slot(self, slot: Slot) -> torch.Tensor:

@@ -31,6 +31,12 @@ def partition(model: nn.Module) -> nn.Module:
     return model
 
 
+def roots(model: nn.Module) -> list[nn.Module]:
+    """Return what ``partition`` was called on, for all parts of a model."""
+    calls = (vars(module).get("_call_impl") for module in model.modules())
+    return list(dict.fromkeys(call.__func__.args[0] for call in calls if call))
+
+
 def detach(module: nn.Module) -> None:
     vars(module).pop("_call_impl", None)
     if guard := vars(module).pop("ds_guard", None):

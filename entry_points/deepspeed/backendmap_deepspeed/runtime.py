@@ -46,6 +46,13 @@ class ZeroRuntime(Runtime):
         _refuse_engine(model, "Train with its backward() and step()")
         driver.expose(model)
 
+    def check_edit(self, model: nn.Module) -> None:
+        _refuse_engine(model, 'Do this before deepspeed.initialize(), or convert it to "hf" first')
+
+    def finish_edit(self, model: nn.Module) -> None:
+        for root in driver.roots(model):
+            driver.partition(root)
+
 
 def _refuse_engine(model: nn.Module, cure: str) -> None:
     if any(map(driver.has_engine, model.modules())):

@@ -1,0 +1,169 @@
+"""Fitting a stored adapter to a model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import torch
+from torch import nn
+
+from backendmap.adapters import adding, editing, peft
+from backendmap.adapters.targets import Layers
+from backendmap.adapters.terms import LORA, Bias, Lora, lora_of
+from backendmap.core import ownership
+from backendmap.core.discovery import nearest
+from backendmap.layers import additions, transfer, tree
+from backendmap.layers.storage import Slot
+
+
+class Arrival:
+    """Making one checks everything, changes nothing, and never communicates."""
+
+    def __init__(
+        self, model: nn.Module, config: peft.Config, tensors: dict[str, torch.Tensor]
+    ) -> None:
+        self._model, self._config, self._layers = model, config, Layers(model)
+        self._where = config.path.with_name(peft.WEIGHTS)
+        self._loras: dict[nn.Module, tuple[Lora, list[torch.Tensor]]] = {}
+        self._new_biases: list[nn.Module] = []
+        self._writes: list[tuple[Slot, torch.Tensor]] = []
+        if not tensors:
+            raise ValueError(f"{self._where} holds no tensor. Save the adapter again.")
+        factors: dict[tuple[str, bool], dict[str, torch.Tensor]] = defaultdict(dict)
+        for key, value in tensors.items():
+            path, name, is_lookup = peft.meaning_of(key)
+            if path not in self._layers.named:
+                raise KeyError(
+                    f"{self._where} has {key!r:.200}, and the model has no such layer."
+                    f"{nearest(path, list(self._layers.named))} Use the model that it was made for."
+                )
+            if is_lookup is None:
+                self._take_tensor(
+                    Slot(tree.join(path, name), self._layers.named[path], name), value
+                )
+            else:
+                factors[path, is_lookup][name] = value
+        for (path, is_lookup), pair in factors.items():
+            self._take_lora(path, is_lookup, pair)
+        self._check_ties()
+        self._check_covers_the_present()
+        self._is_new = bool(self._new_biases) or not editing.adapted(model)
+        if self._is_new:
+            editing.check(model)
+        transfer.warn_if_lossy([(slot, slot.piece()) for slot, _ in self._writes])
+
+    def _check_shape(self, name: str, value: torch.Tensor, shape: tuple[int, ...]) -> None:
+        if value.shape != shape or not value.is_floating_point():
+            raise ValueError(
+                f"{self._where}: the model and the config give {name} the shape {shape}, but it "
+                f"is {value.dtype} of {tuple(value.shape)}. Use the model that it was made for."
+            )
+
+    def _take_tensor(self, slot: Slot, value: torch.Tensor) -> None:
+        layer = slot.layer
+        if slot.name in (own.name for own in tree.own_tensors("", layer)):
+            transfer.check_fits(slot, slot.piece(), value, slot.piece().shape)
+        elif (
+            slot.name == "bias"
+            and self._config.is_own
+            and not adding.bias_objection(self._layers, layer)
+        ):
+            self._check_shape(slot.path, value, editing.shape_of(layer)[:1])
+            self._new_biases.append(layer)
+        else:
+            raise KeyError(
+                f"{self._where} has {slot.path!r:.200}, and the model has no such tensor. Use the "
+                "model that it was made for."
+            )
+        self._writes.append((slot, value))
+
+    def _take_lora(self, path: str, is_lookup: bool, pair: dict[str, torch.Tensor]) -> None:
+        layer = self._layers.named[path]
+        objection = self._layers.objection(layer)
+        if not objection and is_lookup != (ownership.kind_of(layer) == "embedding"):
+            objection = "it is of another kind"
+        if objection or len(pair) < 2:
+            cause = objection or "one of its two factors is missing"
+            raise ValueError(f"{self._where} has a LoRA for {path}, but {cause}.")
+        lora, values = self._config.lora_for(path, is_lookup), [pair[name] for name in Lora.names]
+        for name, value, shape in zip(
+            Lora.names, values, adding.lora_shapes(layer, lora), strict=True
+        ):
+            self._check_shape(tree.join(path, name), value, shape)
+            if (present := lora_of(layer)) and present.rank == lora.rank:
+                slot = Slot(tree.join(path, name), layer, name)
+                transfer.check_fits(slot, slot.piece(), value, shape)
+        self._loras[layer] = lora, values
+
+    def _check_ties(self) -> None:
+        holders: dict[int, list[Slot]] = defaultdict(list)
+        for slot in tree.tensors(self._model):
+            holders[id(slot.piece().tensor)].append(slot)
+        given = {(slot.layer, slot.name): value for slot, value in self._writes}
+        for slot, value in self._writes:
+            if slot.layer in self._new_biases and slot.name == "bias":
+                continue
+            for other in holders[id(slot.piece().tensor)]:
+                theirs = given.get((other.layer, other.name))
+                apart = (
+                    self._config.copies(slot.path) if theirs is None else not theirs.equal(value)
+                )
+                if apart:
+                    raise NotImplementedError(
+                        f"{self._where} has {slot.path} apart from {other.path}, as "
+                        "modules_to_save makes it, but they are tied in the model. Untie them first."
+                    )
+
+    def _check_covers_the_present(self) -> None:
+        """An adapter that the model has must be replaced whole, or the two would be mixed."""
+        present = editing.adapted(self._model)
+        written = {(slot.layer, slot.name) for slot, _ in self._writes}
+        written_tensors = {id(s.raw) for s, _ in self._writes if s.layer not in self._new_biases}
+        for name, layer in self._layers.first.items() if present else ():
+            record = additions.record_of(layer) or additions.Record()
+            has, gets = lora_of(layer), self._loras.get(layer, (None,))[0]
+            owned = [*record.originals, *["bias"] * (Bias() in record.additions.values())]
+            left = [
+                own
+                for own in owned
+                if (layer, own) not in written
+                and id(Slot(own, layer, own).raw) not in written_tensors
+            ]
+            if left or (has and has.rank) != (gets and gets.rank):
+                raise ValueError(
+                    f"The model has an adapter that differs from that in {self._where.parent} at "
+                    f"{name or 'its root'}. Call remove() or merge() first."
+                )
+
+    def apply(self) -> None:
+        """Collective if the model is sharded."""
+        editing.freeze_base(self._model)
+        for layer, (lora, values) in self._loras.items():
+            if lora_of(layer) is None:
+                adding.attach_lora(layer, lora, values)
+                continue
+            additions.record(layer).additions[LORA] = lora
+            for name, value in zip(Lora.names, values, strict=True):
+                slot = Slot(name, layer, name)
+                transfer.scatter(slot, slot.piece(), value)
+        for layer in self._new_biases:
+            adding.attach_bias(layer)
+        own = [s for s, _ in self._writes if s.name != "bias" or s.layer not in self._new_biases]
+        trained = [slot for slot in own if self._trains(slot)]
+        values_of = dict(self._writes)
+        for slot in own:
+            piece = slot.piece()
+            # PEFT stores an adapted embedding whether or not it has changed.
+            if slot in trained or not transfer.gather(piece).cpu().equal(
+                values_of[slot].to(piece.dtype)
+            ):
+                editing.remember(slot)
+        for slot, value in self._writes:
+            transfer.scatter(slot, slot.piece(), value)
+        if self._is_new:
+            editing.set_for_now(trained, True)
+            editing.finish(self._model)
+
+    def _trains(self, slot: Slot) -> bool:
+        is_trained_bias = self._config.trains_biases and adding.is_bias(slot.name)
+        return slot.is_parameter and (is_trained_bias or self._config.copies(slot.path))

@@ -1,0 +1,154 @@
+"""``merge`` and ``remove``."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from backendmap.adapters import editing, hooks
+from backendmap.adapters.targets import Layers
+from backendmap.adapters.terms import Bias, Lora, lora_of
+from backendmap.core import ownership
+from backendmap.core.discovery import PLAIN
+from backendmap.layers import additions, transfer, tree
+from backendmap.layers.description import describe, is_transposed
+from backendmap.layers.storage import Slot
+from backendmap.runtime.agreement import agreement
+
+_CURE = "Pass the same model on every rank."
+
+
+def merge(model: nn.Module) -> nn.Module:
+    """Collective if the model is sharded: make the adapters part of the weights; return the model.
+
+    What they froze is trainable again. A quantised weight is quantised again, with a warning.
+    """
+    ranks = editing.ranks_of(model)
+    with agreement(ranks, "merge()", _CURE) as intent:
+        intent.detail = list(layers := _adapted(model))
+        loras = {name: lora for name, layer in layers.items() if (lora := lora_of(layer))}
+        weights = {name: Slot(tree.join(name, "weight"), layers[name], "weight") for name in loras}
+        _check_mergeable(model, list(weights.values()))
+    factors = {
+        name: [transfer.gather(Slot(own, layers[name], own).piece()) for own in Lora.names]
+        for name in loras
+    }
+    with agreement(ranks, "merge()", _CURE):
+        for name, pair in factors.items():
+            if not all(factor.isfinite().all() for factor in pair):
+                raise ValueError(
+                    f"The LoRA of {name or 'the model'} is not finite, and would spoil the weight. "
+                    "Load an earlier one, or remove() it."
+                )
+        transfer.warn_if_lossy([(slot, slot.piece()) for slot in weights.values()])
+    for name, slot in weights.items():
+        _fold(slot, loras[name], *factors[name])
+    _end(model, keep_biases=True)
+    return model
+
+
+def remove(model: nn.Module) -> nn.Module:
+    """Collective if the model is sharded: take all adapters off, and return the model as it was."""
+    with agreement(editing.ranks_of(model), "remove()", _CURE) as intent:
+        intent.detail = list(layers := _adapted(model))
+        earlier = [
+            (Slot(tree.join(name, own), layer, own), value)
+            for name, layer in layers.items()
+            for own, value in additions.record(layer).originals.items()
+            if not value.is_meta
+        ]
+        for slot, value in earlier:
+            transfer.check_fits(slot, slot.piece(), value, slot.piece().shape)
+    for slot, value in earlier:
+        transfer.scatter(slot, slot.piece(), value)
+    _end(model, keep_biases=False)
+    return model
+
+
+def _adapted(model: nn.Module) -> dict[str, nn.Module]:
+    editing.check(model)
+    return editing.require_adapted(model)
+
+
+def _check_mergeable(model: nn.Module, weights: list[Slot]) -> None:
+    holders: dict[int, list[Slot]] = defaultdict(list)
+    for slot in tree.parameters(model):
+        holders[id(slot.piece().tensor)].append(slot)
+    layers = Layers(model)
+    for slot in weights:
+        piece = slot.piece()
+        transfer.check_has_values(slot, piece)
+        if piece.locked:
+            raise RuntimeError(f"{slot.path}: {piece.locked}")
+        others = [
+            other.path for other in holders[id(piece.tensor)] if other.layer is not slot.layer
+        ]
+        reader = ownership.kind_of(slot.layer) == "embedding" and layers.reader_of(slot.layer)
+        if others or reader:
+            cause = f"is tied to {others[0]}" if others else f"is also used by {reader} itself"
+            raise ValueError(
+                f"{slot.path} {cause}, which a merge would change too. Keep the adapter unmerged, "
+                "or untie the weights first."
+            )
+        if not _is_linear_in_its_weight(slot.layer):
+            raise ValueError(
+                f"The class of {slot.path} computes more than a linear map, so a merge would "
+                "change its output. Keep the adapter unmerged."
+            )
+
+
+@torch.no_grad()
+def _is_linear_in_its_weight(layer: nn.Module) -> bool:
+    """Try a subclass of torch's linear that has a forward pass of its own, on small weights."""
+    cls = next(base for base in type(layer).__mro__ if "forward" in vars(base))
+    if cls is nn.Linear or not issubclass(cls, nn.Linear):
+        return True
+    twin = object.__new__(cls)
+    if ownership.owner_of(twin) != PLAIN or describe(layer).scale != 1:
+        return True
+    generator = torch.Generator("cpu").manual_seed(0)
+    rows, columns = editing.shape_of(layer)
+    x, weight = (torch.randn(n, columns, generator=generator, device="cpu") for n in (2, 1))
+    weight, bias = weight.expand(rows, -1), torch.zeros(rows, device="cpu")
+    vars(twin).update(vars(layer), _parameters={"weight": weight, "bias": bias}, training=False)
+    try:
+        found = cls.forward(twin, x)
+        return torch.allclose(found.float(), functional.linear(x, weight), rtol=1e-2, atol=1e-2)
+    except Exception:
+        return False
+
+
+def _fold(slot: Slot, lora: Lora, a: torch.Tensor, b: torch.Tensor) -> None:
+    piece = slot.piece()
+    dtype = torch.float64 if piece.dtype == torch.float64 else torch.float32
+    whole = transfer.gather(piece).to(dtype)
+    target = whole.T if lora.is_lookup != is_transposed(slot) else whole
+    with torch.autocast(whole.device.type, enabled=False):
+        target.addmm_(b.to(whole), a.to(whole), alpha=lora.scale / describe(slot.layer).scale)
+    transfer.scatter(slot, piece, whole.to(piece.dtype))
+
+
+def _end(model: nn.Module, *, keep_biases: bool) -> None:
+    for _, layer in tree.modules(model):
+        if (record := additions.record_of(layer)) is None:
+            continue
+        for name, flag in record.flags.items():
+            if layer._parameters.get(name) is not None:
+                editing.set_trainable(Slot(name, layer, name), flag)
+        record.flags.clear()
+        record.originals.clear()
+        for kind, addition in list(record.additions.items()):
+            if isinstance(addition, Bias) and (keep_biases or addition.is_merged):
+                addition.is_merged = True
+                continue
+            for name in addition.names:
+                editing.set_trainable(Slot(name, layer, name), False)
+                additions.take_off(layer, name)
+            del record.additions[kind]
+        # A kept bias still needs the hooks, unless the layer's class adds it.
+        if not record.additions or hooks.adds_its_bias(layer):
+            additions.forget(layer)
+    editing.finish(model)

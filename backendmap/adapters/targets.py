@@ -1,0 +1,133 @@
+"""Which layers are meant, and which of them can take an adapter."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from backendmap.core import ownership
+from backendmap.core.discovery import nearest
+from backendmap.layers import tree
+from backendmap.layers.storage import Slot
+from backendmap.plugin import forward_code
+
+Target = str | re.Pattern[str]
+Targets = Target | Iterable[Target]
+
+ALL_LINEAR = "all-linear"
+KINDS = ("linear", "embedding", "layer_norm", "rms_norm")
+
+
+class Layers:
+    """A model's modules by name.
+
+    Attributes:
+        first: each module once, under its first name.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.named = dict(tree.modules(model, aliases=True))
+        self.first = dict(tree.modules(model))
+        self._read = self._among(forward_code.reached_into)
+        self._uncalled = self._among(forward_code.never_called)
+
+    def _among(self, paths_of: Callable[[type], frozenset[str]]) -> dict[nn.Module, str]:
+        return {
+            self.named[path]: type(user).__name__
+            for name, user in self.first.items()
+            for path in (tree.join(name, own) for own in paths_of(type(user)))
+            if path in self.named
+        }
+
+    def reader_of(self, layer: nn.Module) -> str | None:
+        """Return the class whose code uses the layer's weight itself, if any does."""
+        return self._read.get(layer)
+
+    def objection(self, layer: nn.Module) -> str | None:
+        """Return why no term can be added to the layer's output."""
+        kind = ownership.kind_of(layer)
+        if kind not in ("linear", "embedding"):
+            return f"it is a {type(layer).__name__}, and neither a linear nor an embedding"
+        if not _has_matrix(layer):
+            return "its weight is no matrix of real numbers, or is computed from others"
+        if layer in self._uncalled:
+            return f"{self._uncalled[layer]} uses its weight, and never calls it"
+        if kind == "embedding" and not _is_plain_lookup(layer):
+            return "it computes more than a lookup"
+        tensor = Slot("", layer, "weight").piece().tensor
+        if hasattr(tensor, "device_mesh") and not vars(layer).get("_is_fsdp_managed_module"):
+            return "DTensor has split it, where parallelize() should"
+        return None
+
+    def matching(
+        self, targets: Targets, objection: Callable[[nn.Module], str | None]
+    ) -> dict[str, nn.Module]:
+        """Raise if a target matches nothing, or names a layer to which there is an objection."""
+        every = [targets] if isinstance(targets, str | re.Pattern) else targets
+        listed = list(every) if isinstance(every, Iterable) else []
+        if not listed or not all(isinstance(target, str | re.Pattern) for target in listed):
+            raise TypeError(
+                f"Expected targets as names, patterns or kinds of layers, found {targets!r:.100}."
+            )
+        found: set[nn.Module] = set()
+        for target in listed:
+            names, is_exact = self._names(target)
+            reasons = {name: objection(self.named[name]) for name in names}
+            suited = [name for name, reason in reasons.items() if reason is None]
+            for name, reason in reasons.items():
+                has_weights = bool(tree.own_parameters("", self.named[name]))
+                if reason and (not suited or (is_exact and has_weights)):
+                    raise ValueError(
+                        f"The target {target!r:.100} matches {name or 'the model'}, but {reason}. "
+                        "Name other layers."
+                    )
+            if not suited:
+                raise ValueError(self._no_match(target))
+            found.update(self.named[name] for name in suited)
+        return {name: layer for name, layer in self.first.items() if layer in found}
+
+    def _names(self, target: Target) -> tuple[list[str], bool]:
+        """Return what a target matches, and whether it does so by name."""
+        if isinstance(target, re.Pattern):
+            return list(filter(target.fullmatch, self.named)), False
+        if set(target) & set("*?["):
+            ends = (target, f"*.{target}")
+            return [n for n in self.named if any(fnmatchcase(n, end) for end in ends)], False
+        if names := [n for n in self.named if n == target or n.endswith(f".{target}")]:
+            return names, True
+        kind = "linear" if target == ALL_LINEAR else target
+        if kind not in KINDS:
+            return [], False
+        head = self._head() if target == ALL_LINEAR else None
+        named = self.first.items()
+        return [n for n, m in named if ownership.kind_of(m) == kind and m is not head], False
+
+    def _head(self) -> nn.Module | None:
+        get = getattr(self.first[""], "get_output_embeddings", None)
+        return get() if callable(get) else None
+
+    def _no_match(self, target: Target) -> str:
+        ends = (n.rpartition(".")[2] for n, m in self.first.items() if not self.objection(m))
+        known = list(dict.fromkeys(ends))
+        hint = " Pass a regular expression as re.compile(...)." * bool(
+            isinstance(target, str) and re.search(r"\.\*\w|[\\|^$]", target)
+        )
+        return (
+            f"The target {target!r:.100} matches no layer.{hint or nearest(target, known)} The "
+            f"names of the linears and embeddings end in: {', '.join(known[:20])}."
+        )
+
+
+def _has_matrix(layer: nn.Module) -> bool:
+    if layer._parameters.get("weight") is None:
+        return False
+    piece = Slot("weight", layer, "weight").piece()
+    return len(piece.shape) == 2 and all(piece.shape) and piece.dtype.is_floating_point
+
+
+def _is_plain_lookup(layer: nn.Module) -> bool:
+    plain = type(layer).forward is nn.Embedding.forward or hasattr(layer, "embed_scale")
+    return isinstance(layer, nn.Embedding) and plain and layer.max_norm is None

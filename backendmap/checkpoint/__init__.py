@@ -1,0 +1,8 @@
+"""Checkpoints that open on any backend and number of ranks. See docs/checkpoints.md."""
+
+from backendmap.checkpoint.loading import load
+from backendmap.checkpoint.reading import read
+from backendmap.checkpoint.saving import save
+from backendmap.core.errors import CheckpointError
+
+__all__ = ["CheckpointError", "load", "read", "save"]

@@ -1,0 +1,130 @@
+"""From one format to another, one tensor at a time."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from backendmap.checkpoint import checksums, drafting, folder, index, reading, values
+from backendmap.checkpoint.contents import Contents, OptimizerState
+from backendmap.checkpoint.drafting import Dealt, Draft
+from backendmap.checkpoint.formats import dcp, huggingface, pt
+from backendmap.files import durable
+from backendmap.files.source import Source
+from backendmap.files.stored import Box, Stored
+
+FORMATS = (index.FORMAT, huggingface.FORMAT, dcp.FORMAT, pt.FORMAT)
+
+
+@dataclass(eq=False)
+class _Watched(Stored):
+    """A tensor that is checked when it is read, and then counted."""
+
+    inner: Stored
+    contents: Contents[Stored]
+    advance: Callable[[int], None]
+
+    def __post_init__(self) -> None:
+        self.dtype, self.shape = self.inner.dtype, self.inner.shape
+
+    def spans(self, box: Box) -> Iterator[tuple[Source, int, int]]:
+        return self.inner.spans(box)
+
+    def fill(self, box: Box, target: torch.Tensor) -> None:
+        if self.contents.files is not None:
+            self.contents.files.check(self.spans(box))
+        self.inner.fill(box, target)
+        advance, self.advance = self.advance, lambda _: None
+        advance(self.nbytes)
+
+
+def kept_by(form: str, contents: Contents[Stored]) -> tuple[Contents[Stored], list[str]]:
+    """Return what a format has room for, and the names of what it has not."""
+    if form == index.FORMAT:
+        return contents, []
+    dropped: dict[str, Any] = {"buffers": {}}
+    if form != dcp.FORMAT:
+        dropped |= {"optimizer": None, "extra": None, "modules": {}}
+    if form != huggingface.FORMAT:
+        dropped |= {"documents": {}}
+    titles = {
+        "optimizer": "the optimizer's state",
+        "extra": "the extra state",
+        "modules": "the modules' extra state",
+        "documents": "transformers' config",
+    }
+    lost = [
+        title
+        for field, title in titles.items()
+        if field in dropped and _is_set(getattr(contents, field))
+    ]
+    return replace(contents, **dropped), lost
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and not (isinstance(value, dict) and not value)
+
+
+def size_of(contents: Contents[Stored]) -> int:
+    return sum(tensor.nbytes for tensor in set(values.stored_in(contents.values())))
+
+
+def _with(contents: Contents[Stored], change: Callable[[Stored], Any]) -> Contents[Any]:
+    fields = values.mapped(contents.values(), Stored, change)
+    state = fields.pop("optimizer")
+    return replace(contents, **fields, optimizer=state and OptimizerState(**state))
+
+
+def convert(
+    contents: Contents[Stored],
+    target: Path,
+    form: str,
+    *,
+    shard_bytes: int,
+    advance: Callable[[int], None],
+) -> None:
+    """Write what ``kept_by`` left. ``target`` appears whole or not at all."""
+    is_empty = target.is_dir() and form != pt.FORMAT and not any(target.iterdir())
+    if (target.exists() or target.is_symlink()) and not is_empty:
+        raise FileExistsError(f"{target} exists. Remove it, or name a new path.")
+    reading.check_files(contents)
+    watched = _with(contents, lambda tensor: _Watched(tensor, contents, advance))
+    target = target.resolve()
+    durable.make_folder(target.parent)
+    draft = target.with_name(f".{target.name:.100}.{durable.token()}.draft")
+    try:
+        if form == pt.FORMAT:
+            pt.write(draft, watched)
+        else:
+            draft.mkdir()
+            if form == huggingface.FORMAT:
+                huggingface.write(draft, watched, shard_bytes)
+            else:
+                (dcp.write if form == dcp.FORMAT else _write_ours)(draft, watched)
+        durable.sync(draft)
+        draft.replace(target)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        draft.unlink(missing_ok=True)
+    durable.sync(target.parent)
+
+
+def _write_ours(path: Path, contents: Contents[Stored]) -> None:
+    def dealt(tensors: dict[str, Stored]) -> dict[str, Dealt]:
+        return {name: Dealt.by_first(tensor) for name, tensor in tensors.items()}
+
+    whole: Contents[Any] = replace(contents)
+    whole.weights, whole.buffers = dealt(contents.weights), dealt(contents.buffers)
+    if state := contents.optimizer:
+        elements: Any = {name: dealt(own) for name, own in state.elements.items()}
+        whole.optimizer = replace(state, elements=elements)
+    draft = Draft(whole)
+    file = path / folder.file_name(0, durable.token())
+    record = checksums.write(file, drafting.entries_of(draft.tensors))
+    durable.write(path / index.NAME, [draft.text([record])])

@@ -1,0 +1,127 @@
+"""The folder that ``save_pretrained`` writes: safetensors, single or sharded, and configs."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from backendmap.checkpoint.contents import Contents
+from backendmap.checkpoint.index import DOCUMENTS, MAX_MIB
+from backendmap.core import documents
+from backendmap.core.errors import CheckpointError
+from backendmap.core.paths import is_a
+from backendmap.files import durable, safetensors
+from backendmap.files.safetensors import Entry, Header
+from backendmap.files.source import RESTORE, Source, beside
+from backendmap.files.stored import Stored
+
+FORMAT = "huggingface"
+
+_SUFFIX = ".safetensors"
+_STEMS = ("model", "diffusion_pytorch_model")
+_INDEX = ".index.json"
+
+
+def _entry_of(path: Path) -> Path | None:
+    if path.is_file():
+        return path if path.name.lower().endswith((_SUFFIX, _SUFFIX + _INDEX)) else None
+    names = (f"{stem}{_SUFFIX}{end}" for stem in _STEMS for end in ("", _INDEX))
+    return next((path / name for name in names if (path / name).is_file()), None)
+
+
+def holds(path: Path) -> bool:
+    return _entry_of(path) is not None
+
+
+def _table(path: Path, max_mib: int) -> dict[str, Any]:
+    try:
+        return documents.read(path, "JSON", json.loads, max_mib)
+    except ValueError as error:
+        raise CheckpointError(f"{error} {RESTORE}") from None
+
+
+def shards_in(index: Path) -> dict[Path, list[str]]:
+    """Return the files that an index lists, each with its weights."""
+    places = _table(index, MAX_MIB).get("weight_map")
+    if not isinstance(places, dict):
+        raise CheckpointError(f'{index} has no "weight_map". {RESTORE}')
+    shards: dict[Path, list[str]] = {}
+    for name, file in places.items():
+        shards.setdefault(beside(index, file), []).append(name)
+    return shards
+
+
+def documents_in(folder: Path) -> dict[str, Any]:
+    return {name: _table(folder / name, 16) for name in DOCUMENTS if (folder / name).is_file()}
+
+
+def read(path: Path) -> Contents[Stored]:
+    entry = _entry_of(path)
+    assert entry is not None
+    weights: dict[str, Stored] = {}
+    if entry.name.endswith(_INDEX):
+        for file, names in shards_in(entry).items():
+            header = Header(Source(file))
+            if absent := [name for name in names if name not in header]:
+                raise header.source.corrupt(f"it lacks {absent[0]!r:.200}, which its index lists")
+            weights |= {name: header[name] for name in names}
+    else:
+        weights |= Header(Source(entry))
+    return Contents(path, FORMAT, weights, documents=documents_in(entry.parent))
+
+
+def write(folder: Path, contents: Contents[Stored], shard_bytes: int) -> None:
+    shards: list[list[Entry]] = [[]]
+    used = 0
+    for name, tensor in contents.weights.items():
+        if tensor.dtype not in safetensors.CODES:
+            raise ValueError(f"{name} is {tensor.dtype}, which a Hugging Face folder cannot hold.")
+        if shards[-1] and used + tensor.nbytes > shard_bytes:
+            shards.append([])
+            used = 0
+        shards[-1].append(Entry(name, tensor.dtype, tensor.shape, tensor.read))
+        used += tensor.nbytes
+    tables = dict(contents.documents)
+    places: dict[str, str] = {}
+    for number, entries in enumerate(shards, 1):
+        part = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        durable.write(folder / (file := f"model{part}{_SUFFIX}"), safetensors.chunks_of(entries))
+        places |= {entry.key: file for entry in entries}
+    if len(shards) > 1:
+        total = sum(tensor.nbytes for tensor in contents.weights.values())
+        tables[f"model{_SUFFIX}{_INDEX}"] = {
+            "metadata": {"total_size": total},
+            "weight_map": places,
+        }
+    for name, table in tables.items():
+        durable.write(folder / name, [f"{json.dumps(table, indent=2)}\n".encode()])
+
+
+def documents_of(model: Any) -> dict[str, Any]:
+    """Return the configs with which transformers could build the model again."""
+    if not is_a(model, "transformers.modeling_utils.PreTrainedModel"):
+        return {}
+    try:
+        found = {"config.json": json.loads(model.config.to_json_string())}
+        if model.can_generate() and model.generation_config is not None:
+            found["generation_config.json"] = json.loads(model.generation_config.to_json_string())
+    except (AttributeError, TypeError, ValueError):  # The weights matter more than these.
+        return {}
+    config = found["config.json"]
+    # FSDP2 makes a subclass at run time.
+    made = (c for c in type(model).__mro__ if not c.__module__.startswith("torch."))
+    config["architectures"] = [next(made).__name__]
+    # A quantised weight is saved as its values.
+    config.pop("quantization_config", None)
+    if dtypes := _dtypes(model):
+        config["dtype"] = dtypes.most_common(1)[0][0]
+    return found
+
+
+def _dtypes(model: nn.Module) -> Counter[str]:
+    floats = (p.dtype for p in model.parameters() if p.is_floating_point())
+    return Counter(str(dtype).removeprefix("torch.") for dtype in floats)

@@ -1,0 +1,105 @@
+"""Filling a model on the meta device. Unlike ``to_empty``, this keeps ties and the parameters."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from backendmap.checkpoint.contents import Contents
+from backendmap.checkpoint.holdings import Holding
+from backendmap.core.paths import is_a
+from backendmap.files.source import Source
+from backendmap.files.stored import Box, Stored
+from backendmap.layers import tree
+from backendmap.runtime import session
+
+
+@dataclass(eq=False)
+class _Computed(Stored):
+    values: torch.Tensor
+
+    def __post_init__(self) -> None:
+        self.dtype, self.shape = self.values.dtype, tuple(self.values.shape)
+
+    def spans(self, box: Box) -> Iterator[tuple[Source, int, int]]:
+        return iter(())
+
+    def fill(self, box: Box, target: torch.Tensor) -> None:
+        target.copy_(box.of(self.values))
+
+
+def sources(
+    model: nn.Module, buffers: list[Holding], contents: Contents[Stored]
+) -> Iterator[tuple[Holding, Stored]]:
+    """Yield values for each non-persistent buffer that has none."""
+    for buffer in (buffer for buffer in buffers if buffer.piece.tensor.is_meta):
+        # The model's own come first: its config may have changed, as for a longer context.
+        found = _computed(model, buffer) or contents.buffers.get(buffer.name)
+        if found is None or found.shape != buffer.piece.shape:
+            raise ValueError(
+                f"The buffer {buffer.name} is on the meta device, and {contents.path} has no "
+                "values of its shape. Build that module on a real device."
+            )
+        yield buffer, found
+
+
+def _computed(model: nn.Module, buffer: Holding) -> Stored | None:
+    """Have a model of transformers compute a buffer, on a copy of its module."""
+    slot, owner = buffer.slots[0], None
+    module: nn.Module | None = model
+    for step in slot.path.split("."):
+        assert module is not None
+        module = tree.unwrap(module)
+        owner = module if is_a(module, "transformers.modeling_utils.PreTrainedModel") else owner
+        module = module._modules.get(step)
+    if owner is None or buffer.is_split or buffer.piece.dtype.is_complex:
+        return None
+    results = []
+    # An element that ends as it started was not computed.
+    for start in (0, 1):
+        twin = object.__new__(type(slot.layer))
+        vars(twin).update(
+            {
+                key: copy.copy(value) if isinstance(value, dict) else value
+                for key, value in vars(slot.layer).items()
+            }
+        )
+        # Its initializer must reach nothing of the model's.
+        twin._modules = {}
+        twin._parameters = {
+            name: weight
+            if weight is None
+            else nn.Parameter(torch.empty(weight.shape, device="meta"))
+            for name, weight in twin._parameters.items()
+        }
+        twin._buffers = {
+            name: held if held is None else torch.full_like(held, start, device="cpu")
+            for name, held in twin._buffers.items()
+        }
+        try:
+            with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
+                owner._init_weights(twin)  # type: ignore[operator]
+        except Exception:
+            return None
+        results.append(twin._buffers[slot.name])
+    first, second = results
+    assert first is not None
+    assert second is not None
+    return _Computed(first) if torch.equal(first, second) else None
+
+
+def give_memory(held: list[Holding]) -> None:
+    for holding in (holding for holding in held if holding.piece.tensor.is_meta):
+        old = holding.piece.tensor
+        new = torch.empty_like(old, device=session.device())
+        if isinstance(old, nn.Parameter):
+            new = nn.Parameter(new, old.requires_grad)
+        vars(new).update({key: value for key, value in vars(old).items() if key not in vars(new)})
+        # The views of the piece refer to the old memory, and torch swaps no tensor that is in use.
+        del holding.piece
+        torch.utils.swap_tensors(old, new)
+        holding.piece = holding.slots[0].piece()

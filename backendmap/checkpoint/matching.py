@@ -1,0 +1,117 @@
+"""Pairing a model's weights with a checkpoint's, and refusing what does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from backendmap.checkpoint.contents import Contents
+from backendmap.checkpoint.formats import renaming
+from backendmap.checkpoint.holdings import Holding
+from backendmap.files.stored import Box, Stored
+from backendmap.layers import state, transfer, tree
+from backendmap.runtime.group import as_bytes
+
+_SHOWN = 5
+
+
+class Matching:
+    """Never communicates, and reads no tensor before ``check_values``.
+
+    Attributes:
+        pairs: each weight that will be filled, and from what.
+        twins: a tied weight with a further tensor that is stored under one of its names.
+        stored_as: for the model's name of a weight, the checkpoint's names.
+    """
+
+    def __init__(
+        self, model: nn.Module, weights: list[Holding], contents: Contents[Stored], *, strict: bool
+    ) -> None:
+        self.contents = contents
+        names = {slot.path for holding in weights for slot in holding.slots}
+        stored = renaming.for_model(tree.unwrap(model), names, contents.named())
+        first_names = {id(tensor): name for name, tensor in contents.weights.items()}
+        self.pairs: list[tuple[Holding, Stored]] = []
+        self.twins: list[tuple[Holding, Stored]] = []
+        self.stored_as: dict[str, list[str]] = {}
+        missing = []
+        for holding in weights:
+            found = list(dict.fromkeys(stored[s.path] for s in holding.slots if s.path in stored))
+            if not found:
+                missing.append(holding)
+                continue
+            for tensor in found:
+                self._check_fits(holding, tensor)
+            self.pairs.append((holding, found[0]))
+            self.twins += [(holding, tensor) for tensor in found[1:]]
+            self.stored_as[holding.name] = [first_names.get(id(tensor), "") for tensor in found]
+
+        extras = state.with_extra_state(model)
+        absent = [h.name for h in missing] + [key for key in extras if key not in contents.modules]
+        unknown = [name for name in stored if name not in names]
+        unknown += [key for key in contents.modules if key not in extras]
+        if strict or (weights and not self.pairs):
+            cure = "Build the model that was saved" + (
+                ", or pass strict=False." if self.pairs else "."
+            )
+            check_names(contents, "model", absent, unknown, cure)
+        if hollow := [holding.name for holding in missing if holding.piece.tensor.is_meta]:
+            raise KeyError(
+                f"{contents.path} lacks {listed(hollow)}, which would stay on the meta device. "
+                "Give that values first."
+            )
+        transfer.warn_if_lossy([(holding.slots[0], holding.piece) for holding, _ in self.pairs])
+
+    def _check_fits(self, holding: Holding, stored: Stored) -> None:
+        piece, where = holding.piece, self.contents.path
+        if piece.locked:
+            raise RuntimeError(f"{holding.name}: {piece.locked}")
+        if stored.shape != piece.shape:
+            raise ValueError(
+                f"{holding.name} has the shape {piece.shape} in the model, and {stored.shape} in "
+                f"{where}. Build the model with the sizes that it was saved with."
+            )
+        # Codes of a quantised weight would pass for its values.
+        coded = stored.dtype.itemsize == 1 and piece.dtype.is_floating_point
+        if not torch.can_cast(stored.dtype, piece.dtype) or (
+            coded and stored.dtype != piece.dtype and holding.slots[0].is_parameter
+        ):
+            raise TypeError(
+                f"{holding.name} is {piece.dtype} in the model, which cannot take the "
+                f"{stored.dtype} of {where}. Cast the model, or dequantise the checkpoint."
+            )
+
+    def check_values(self) -> None:
+        first = {holding.name: stored for holding, stored in self.pairs}
+        for holding, twin in self.twins:
+            for box in (
+                holding.views(copies=False) or [Box.whole(twin.shape)][: not holding.is_split]
+            ):
+                one, other = (
+                    s.read(box).to(holding.piece.dtype) for s in (first[holding.name], twin)
+                )
+                if not torch.equal(as_bytes(one), as_bytes(other)):
+                    raise ValueError(
+                        f"{listed(slot.path for slot in holding.slots)} are tied in the model, but "
+                        f"differ in {self.contents.path}. Untie the model."
+                    )
+        for holding, stored in self.pairs:
+            if holding.piece._codec is not None:
+                transfer.check_fits(holding.slots[0], holding.piece, stored.read(), stored.shape)
+
+
+def listed(names: Iterable[str]) -> str:
+    every = list(names)
+    more = f" and {len(every) - _SHOWN} more" if len(every) > _SHOWN else ""
+    return ", ".join(f"{name!r:.200}" for name in every[:_SHOWN]) + more
+
+
+def check_names(
+    contents: Contents[Stored], what: str, absent: list[str], unknown: list[str], cure: str
+) -> None:
+    faults = [f"lacks the {what}'s {listed(absent)}"] if absent else []
+    faults += [f"has {listed(unknown)}, which the {what} lacks"] if unknown else []
+    if faults:
+        raise KeyError(f"{contents.path} {', and '.join(faults)}. {cure}")

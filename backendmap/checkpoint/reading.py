@@ -1,0 +1,111 @@
+"""Opening a checkpoint of any format in one process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from backendmap.checkpoint import folder, index, saving, values
+from backendmap.checkpoint.contents import Contents
+from backendmap.checkpoint.formats import huggingface
+from backendmap.core.discovery import nearest
+from backendmap.core.errors import CheckpointError
+from backendmap.files import durable
+from backendmap.files.stored import Box, Stored
+
+
+class Weights(Mapping[str, torch.Tensor]):
+    """The ``state_dict()`` of the plain model. Each lookup reads and checks one whole tensor."""
+
+    def __init__(self, contents: Contents[Stored]) -> None:
+        self._contents, self._named = contents, contents.named()
+
+    @property
+    def extra(self) -> Any:
+        """What ``save`` was given as ``extra``."""
+        return checked(self._contents, self._contents.extra)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name in self._contents.modules:
+            return checked(self._contents, self._contents.modules[name])
+        if name not in self._named:
+            raise KeyError(f"{self._contents.path} has no {name!r}.{nearest(name, list(self))}")
+        return checked(self._contents, self._named[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._named or name in self._contents.modules
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._named, *self._contents.modules])
+
+    def __len__(self) -> int:
+        return len(self._named) + len(self._contents.modules)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} weights in {self._contents.path}>"
+
+
+def read(path: str | os.PathLike[str]) -> Weights:
+    """Return a lazy mapping of names to whole tensors on the CPU. Never communicates."""
+    saving.wait_for_running()
+    contents = opened(path)
+    check_files(contents)
+    return Weights(contents)
+
+
+def check_files(contents: Contents[Stored], share: slice = slice(None)) -> None:
+    """Raise if a file is missing or has another size."""
+    if contents.files is not None:
+        for number in range(len(contents.files.records))[share]:
+            contents.files.source(number)
+
+
+def check_all(contents: Contents[Stored]) -> None:
+    """Raise if any tensor is not there, or not as it was saved."""
+    for tensor in values.stored_in(contents.values()):
+        spans = list(tensor.spans(Box.whole(tensor.shape)))
+        if contents.files is not None:
+            contents.files.check(spans)
+
+
+def checked(contents: Contents[Stored], value: Any) -> Any:
+    """Return a tensor, or a plain value with all its tensors, read and found sound."""
+    if contents.files is not None:
+        for tensor in values.stored_in(value):
+            contents.files.check(tensor.spans(Box.whole(tensor.shape)))
+    return values.filled(value)
+
+
+def opened(given: object, *, pickles: bool = False) -> Contents[Stored]:
+    """Tell the format from the files. Those that hold a pickle are opened only with ``pickles``."""
+    path = durable.path_of(given)
+    if not path.exists():
+        raise FileNotFoundError(f"There is no checkpoint at {path}.")
+    if path.name == index.NAME and path.is_file():
+        path = path.parent
+    if (path / index.NAME).is_file():
+        return index.read(path / index.NAME)
+    if path.is_dir() and folder.ours_in(path) and not huggingface.holds(path):
+        raise CheckpointError(
+            f"{path / index.NAME} is missing: the first save to this folder has not finished, or "
+            "the file was not copied. Use an earlier checkpoint."
+        )
+    if huggingface.holds(path):
+        return huggingface.read(path)
+    from backendmap.checkpoint.formats import dcp, pt
+
+    for form in (dcp, pt):
+        if form.holds(path):
+            if pickles:
+                return form.read(path)
+            raise CheckpointError(
+                f"{path} is {form.TITLE}, which holds a pickle, and loading opens none. "
+                f"Run `backendmap convert {path} NEW_FOLDER` first."
+            )
+    raise CheckpointError(
+        f"{path} holds no checkpoint: it has no {index.NAME}, no model.safetensors and no "
+        ".metadata. For an adapter, use adapters.load()."
+    )

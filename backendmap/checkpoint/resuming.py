@@ -1,0 +1,142 @@
+"""Giving an optimizer its saved state, without a step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from backendmap.checkpoint import holdings, values
+from backendmap.checkpoint.contents import OptimizerState
+from backendmap.checkpoint.holdings import Holding
+from backendmap.checkpoint.matching import Matching, check_names
+from backendmap.checkpoint.offering import is_counter
+from backendmap.files.stored import Stored
+from backendmap.layers import storage
+
+# These say how a step is computed on this machine, and not what it computes.
+_LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_ON_THE_CPU = ("step", "mu_product")
+
+
+class Resumption:
+    """Making one checks that the state suits the optimizer, and changes nothing."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        weights: list[Holding],
+        matching: Matching,
+        *,
+        strict: bool,
+    ) -> None:
+        contents, kind = matching.contents, type(optimizer).__name__
+        if contents.optimizer is None:
+            raise ValueError(f"{contents.path} has no optimizer state. Leave out the optimizer.")
+        if contents.optimizer.kind not in (None, kind):
+            raise ValueError(
+                f"{contents.path} has the state of {contents.optimizer.kind!r:.60}, not of "
+                f"{kind!r}. Use that class, or leave out the optimizer."
+            )
+        self._optimizer, self._contents = optimizer, contents
+        self._saved: OptimizerState[Stored] = contents.optimizer
+        group_of = {name: group for group in self._saved.groups for name in group["params"]}
+        # Each weight, with its group in the optimizer and its name in the checkpoint.
+        self._members: list[tuple[Holding, dict[str, Any], str]] = []
+        self._options: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        absent = []
+        live = zip(optimizer.param_groups, holdings.groups_of(optimizer, weights), strict=True)
+        for group, held in live:
+            sources: dict[int, tuple[str, dict[str, Any]]] = {}
+            for holding in held:
+                known = (n for n in matching.stored_as.get(holding.name, ()) if n in group_of)
+                if (name := next(known, None)) is not None:
+                    self._check_state(holding, name)
+                    self._members.append((holding, group, name))
+                    sources.setdefault(id(group_of[name]), (holding.name, group_of[name]))
+                elif holding.piece.tensor.requires_grad:
+                    absent.append(holding.name)
+            self._take_options(group, list(sources.values()))
+        if strict:
+            taken = {name for _, _, name in self._members}
+            stateful = dict.fromkeys([*self._saved.elements, *self._saved.others])
+            unknown = [name for name in stateful if name not in taken]
+            cure = "Give it the weights that it was saved with, or pass strict=False."
+            check_names(contents, "optimizer", absent, unknown, cure)
+
+    def _check_state(self, holding: Holding, name: str) -> None:
+        others = self._saved.others.get(name, {})
+        odd = [key for key, value in others.items() if not is_counter(value)]
+        if odd and (holding.is_split or holding.piece.flat):
+            raise NotImplementedError(
+                f"The saved {odd[0]!r:.60} of {holding.name} is of the whole weight, of which "
+                "this rank holds a part. Resume on the plain model, or leave out the optimizer."
+            )
+        if name in self._saved.elements and holding.piece._codec is not None:
+            raise ValueError(
+                f"{holding.name} was trained, and is quantised here. Leave out the optimizer."
+            )
+        if name in self._saved.elements:
+            holding.views_of(holding.piece.tensor, copies=True)  # Raises if it has no place.
+
+    def _take_options(self, group: dict[str, Any], sources: list[tuple[str, Any]]) -> None:
+        options = [
+            {k: v for k, v in saved.items() if k not in _LOCAL_OPTIONS} for _, saved in sources
+        ]
+        for (name, _), other in zip(sources, options, strict=True):
+            if repr(other) != repr(options[0]):
+                raise ValueError(
+                    f"{sources[0][0]} and {name} are in one group of the optimizer, but were saved "
+                    "in groups with different options. Make the groups as they were."
+                )
+        self._options += [(group, first) for first in options[:1]]
+
+    def pairs(self) -> Iterator[tuple[Holding, Stored]]:
+        for holding, _, name in self._members:
+            yield from ((holding, t) for t in self._saved.elements.get(name, {}).values())
+
+    def plain_values(self) -> Any:
+        others = [self._saved.others.get(name) for _, _, name in self._members]
+        return [options for _, options in self._options], others
+
+    def apply(self) -> None:
+        for group, options in self._options:
+            for key, value in values.filled(options).items():
+                # Under CUDA graphs the rate is a tensor that must stay where it is.
+                if isinstance(group.get(key), torch.Tensor) and is_counter(value):
+                    group[key] = torch.full_like(group[key], float(value))
+                else:
+                    group[key] = value
+        for holding, group, name in self._members:
+            earlier = self._optimizer.state.pop(holding.piece.tensor, {})
+            state = {
+                key: _placed(value, key, holding, group)
+                for key, value in values.filled(self._saved.others.get(name, {})).items()
+            }
+            for key, stored in self._saved.elements.get(name, {}).items():
+                # As in torch, it follows a cast of the weight. A float32 master copy does not.
+                follows = stored.dtype == self._contents.weights[name].dtype
+                dtype = holding.piece.dtype if follows else stored.dtype
+                state[key] = _room(holding, dtype, earlier.pop(key, None))
+                for box, view in holding.views_of(state[key], copies=True).items():
+                    stored.fill(box, view)
+            if state:
+                self._optimizer.state[holding.piece.tensor] = state
+
+
+def _room(holding: Holding, dtype: torch.dtype, earlier: Any) -> torch.Tensor:
+    parameter = holding.piece.tensor
+    weight = storage.local(parameter, parameter)
+    if isinstance(earlier, torch.Tensor) and earlier.layout == torch.strided:
+        own = storage.local(parameter, earlier)
+        if (own.dtype, own.shape, own.stride()) == (dtype, weight.shape, weight.stride()):
+            return earlier
+    return torch.zeros_like(parameter, dtype=dtype)
+
+
+def _placed(value: Any, key: str, holding: Holding, group: dict[str, Any]) -> Any:
+    """Return a copy of a value, on the device where torch's optimizers expect it."""
+    stays = key in _ON_THE_CPU and not (group.get("fused") or group.get("capturable"))
+    device = "cpu" if stays else holding.piece.tensor.device
+    return values.mapped(value, torch.Tensor, lambda tensor: tensor.to(device, copy=True))

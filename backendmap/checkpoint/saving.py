@@ -1,0 +1,128 @@
+"""``save``: the ranks agree, each writes its file, and the first commits the index."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from concurrent import futures
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.checkpoint import checksums, drafting, folder
+from backendmap.checkpoint.checksums import FileRecord
+from backendmap.checkpoint.drafting import Draft
+from backendmap.checkpoint.offering import Offering
+from backendmap.files import durable
+from backendmap.files.safetensors import Entry
+from backendmap.runtime import exchange, meshes, session
+from backendmap.runtime.agreement import agreement
+from backendmap.runtime.attendance import roll_call
+from backendmap.runtime.group import Group
+
+_ACTION = "checkpoint.save()"
+_CURE = "Pass the same model, optimizer and options on every rank."
+
+_running: list[futures.Future[None]] = []
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    extra: Any = None,
+    asynchronous: bool = False,
+) -> futures.Future[None] | None:
+    """Collective: write the logical model to a folder that all ranks share.
+
+    A checkpoint that is there stays whole until the new one is on the disk.
+
+    Args:
+        extra: plain values that ``load`` gives back, such as the step. Rank 0's are kept.
+        asynchronous: return once the state is copied, with a future of the writing.
+    """
+    wait_for_running()
+    roll_call(_ACTION)
+    ranks, rank = session.everyone(), session.rank()
+    with ExitStack() as undo:
+        claim = None
+        with agreement(ranks, _ACTION, _CURE) as intent:
+            if isinstance(path, nn.Module):
+                raise TypeError("The path comes first: save(path, model, optimizer).")
+            where, offering = durable.path_of(path), Offering(model, optimizer)
+            intent.detail = offering.summary(), bool(asynchronous)
+            if asynchronous and ranks:
+                session.shared_store()  # Raises now if the writers could not form their group.
+            if rank == 0:
+                claim = folder.Claim(where)
+                undo.push(lambda kind, *_, claim=claim: claim.close(failed=kind is not None))
+        token = (claim.token if claim else "").ljust(16).encode()
+        messages = _from_all(token + offering.message, ranks)
+        file = where / folder.file_name(rank, messages[0][:16].decode())
+        with agreement(ranks, _ACTION, _CURE):
+            draft = Draft(offering.contents(where, [m[16:] for m in messages], rank, extra))
+            entries = drafting.entries_of(draft.tensors)
+            if asynchronous:
+                entries = list(map(_copied, entries))
+        if not asynchronous:
+            _write(file, entries, draft, claim, ranks)
+            return None
+        apart = (meshes.group_apart(),) if ranks else ()
+
+        def write(undo: ExitStack) -> None:
+            with undo:
+                _write(file, entries, draft, claim, apart)
+
+        pool = futures.ThreadPoolExecutor(1, "backendmap-save")
+        future = pool.submit(write, undo.pop_all())
+        pool.shutdown(wait=False)
+    future.add_done_callback(_warn_of_failure)
+    _running.append(future)
+    return future
+
+
+def wait_for_running() -> None:
+    futures.wait(_running)
+    _running.clear()
+
+
+def _warn_of_failure(future: futures.Future[None]) -> None:
+    # Nobody may ever ask the future.
+    if error := future.exception():
+        warnings.warn(f"An asynchronous save failed: {error}", RuntimeWarning, stacklevel=1)
+
+
+def _copied(entry: Entry) -> Entry:
+    copy = entry.values().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    return entry._replace(values=copy.detach)
+
+
+def _from_all(data: bytes, ranks: Iterable[Group]) -> list[bytes]:
+    return next((exchange.gather_bytes(data, group) for group in ranks), [data])
+
+
+def _write(
+    file: Path,
+    entries: list[Entry],
+    draft: Draft,
+    claim: folder.Claim | None,
+    ranks: tuple[Group, ...],
+) -> None:
+    with agreement(ranks, _ACTION, _CURE):
+        if not file.parent.is_dir():
+            raise FileNotFoundError(
+                f"Rank 0 has made its folder, but there is no {file.parent} here. Every rank must "
+                "pass the same folder, on a file system that they share."
+            )
+        record = checksums.write(file, entries)
+        entries.clear()
+    records = [FileRecord(*json.loads(m)) for m in _from_all(json.dumps(record).encode(), ranks)]
+    with agreement(ranks, _ACTION, _CURE):
+        if claim is not None:
+            claim.commit(draft.text(records), records)

@@ -1,0 +1,78 @@
+"""Writing files so that, whenever the writer dies, a reader finds the old or the new."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+Chunks = Iterable[bytes | memoryview]
+
+
+def token() -> str:
+    """Return a name that no other writer has, whatever the seeds are."""
+    return os.urandom(8).hex()
+
+
+def path_of(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise TypeError(f"Expected the path of a folder, found {given!r:.60}.")
+    if "://" in os.fspath(given):
+        raise ValueError(f"{given} is a URL. Give a folder on a local or mounted file system.")
+    return Path(given).expanduser().absolute()
+
+
+@contextmanager
+def _named(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None and error.errno is not None:
+            error.filename = str(path)
+        raise
+
+
+def write(path: Path, chunks: Chunks) -> int:
+    """Make a new file, wait until it is on the disk, and return its size."""
+    with _named(path), path.open("xb") as file:
+        for chunk in chunks:
+            file.write(chunk)
+        file.flush()
+        os.fsync(file.fileno())
+        return file.tell()
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or the names in a folder, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with _named(path):
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path) -> list[Path]:
+    """Return the folders that did not exist, the innermost first."""
+    new = [folder for folder in (path, *path.parents) if not folder.exists()]
+    if not new and not path.is_dir():
+        raise NotADirectoryError(f"{path} is a file. Give the path of a folder.")
+    path.mkdir(parents=True, exist_ok=True)
+    for folder in new:
+        sync(folder.parent)
+    return new
+
+
+def replace(folder: Path, files: dict[str, Chunks]) -> None:
+    """Write files in full beside their names, and only then give each its name."""
+    drafts = {name: folder / f".{name}.{token()}.draft" for name in files}
+    try:
+        for name, chunks in files.items():
+            write(drafts[name], chunks)
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
+    sync(folder)

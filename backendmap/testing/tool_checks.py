@@ -1,0 +1,188 @@
+"""Checks of checkpoints and adapters, which a backend gets from its storage and runtime alone."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import permutations
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import backendmap as bm
+from backendmap import adapters, checkpoint
+from backendmap.runtime import session
+from backendmap.runtime.group import copy_from_first
+from backendmap.testing.abilities import check
+from backendmap.testing.comparing import is_near, lossy_writes, require, require_close
+from backendmap.testing.nets import batch, converted, converts, loss, models, plain_net, step
+from backendmap.testing.oracle import allowed_error, follow, is_quantized
+
+if TYPE_CHECKING:
+    from backendmap.testing.suite import Conformance
+
+_TARGETS = ("up", "gate", "down")
+_SCALE = 1.5
+
+
+@contextmanager
+def shared_folder() -> Iterator[Path]:
+    """Collective: yield a path that is the same on all ranks of one machine, and clear it after."""
+    drawn = torch.tensor(list(os.urandom(8)), device="cpu")
+    for group in session.everyone():
+        copy_from_first(drawn, group)
+    path = Path(tempfile.gettempdir(), f"backendmap-{bytes(drawn.tolist()).hex()}")
+    yield path
+    bm.average(0.0)
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def _require_state(suite: Conformance, model: nn.Module, state: Any, when: str) -> None:
+    for name, value in bm.full_state_dict(model).items():
+        error = allowed_error(suite, model, name)
+        require(is_near(value, state[name], error), f"{when}, {name} has other values.")
+
+
+@check("checkpoint")
+def a_checkpoint_holds_the_logical_model(suite: Conformance) -> None:
+    for label, model, plain in models(suite):
+        with shared_folder() as folder:
+            checkpoint.save(folder, model)
+            _require_state(suite, model, checkpoint.read(folder), f"{label}: in its checkpoint")
+            for tensor in plain.state_dict().values():
+                tensor.copy_(torch.randn(tensor.shape))
+            checkpoint.save(folder, plain)
+            with lossy_writes():
+                checkpoint.load(folder, model)
+        state = {name: value.cpu() for name, value in plain.state_dict().items()}
+        _require_state(suite, model, state, f"{label}: after a load")
+        with torch.no_grad():
+            fault = f"{label}: after a load it computes with other weights than read() gives."
+            expected = follow(model, plain)(batch(0))
+            require_close(model(batch(0)), expected, suite.tolerance, fault)
+
+
+@check("checkpoint")
+def training_resumes_on_and_off_the_backend(suite: Conformance) -> None:
+    for label, model, plain in () if "training" in suite.lacks else models(suite):
+        options: Any = {"lr": 0.1, "momentum": 0.9}
+        ours = bm.optimizer(model, torch.optim.SGD, **options)
+        theirs = torch.optim.SGD(plain.parameters(), **options)
+        step(suite, model, ours)
+        # Each time, only the side that saves has the momentum.
+        for source, target in permutations([(model, ours), (plain, theirs)]):
+            target[1].state.clear()
+            with shared_folder() as folder, lossy_writes():
+                checkpoint.save(folder, *source)
+                checkpoint.load(folder, *target)
+            for name, value in plain.state_dict().items():
+                if is_quantized(model, name):
+                    value.copy_(bm.read(model, name))
+            step(suite, model, ours)
+            _plain_step(plain, theirs)
+            for name, value in plain.state_dict().items():
+                fault = f"{label}: after a load, a step gives {name} other values."
+                require_close(bm.read(model, name), value, suite.tolerance, fault)
+
+
+def _plain_step(plain: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    loss(plain, batch(0)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def _with_lora(model: nn.Module) -> nn.Module:
+    return adapters.add_lora(model, _TARGETS, r=2, alpha=2 * _SCALE, seed=0)
+
+
+def _adapted_models(suite: Conformance) -> Iterator[tuple[str, Any, Any]]:
+    for label, model, plain in models(suite):
+        yield f"{label} with a LoRA", _with_lora(model), plain
+    if converts(suite):
+        model = converted(suite, _with_lora(plain_net(suite)))
+        yield "A model converted with its LoRA", model, follow(model, plain_net(suite))
+
+
+def _by_hand(model: nn.Module, plain: nn.Module) -> dict[str, torch.Tensor]:
+    """Give the plain model the same LoRA in plain torch, and return its factors."""
+    factors: dict[str, torch.Tensor] = {}
+    for target in _TARGETS:
+        name = f"{target}.lora_B"
+        bm.write(model, name, torch.randn(bm.read(model, name).shape) / 4)
+        a, b = (bm.read(model, f"{target}.lora_{own}").requires_grad_() for own in "AB")
+        factors |= {f"{target}.lora_A": a, name: b}
+
+        def hook(_: nn.Module, args: Any, y: torch.Tensor, a: Any = a, b: Any = b) -> torch.Tensor:
+            return y + _SCALE * functional.linear(args[0], b @ a)
+
+        plain.get_submodule(target).register_forward_hook(hook)
+    return factors
+
+
+def _require_same_steps(
+    suite: Conformance, label: str, model: nn.Module, plain: nn.Module, trained: dict[str, Any]
+) -> None:
+    if "training" in suite.lacks:
+        return
+    frozen = {k: v for k, v in bm.full_state_dict(model).items() if k not in trained}
+    ours = bm.optimizer(model, torch.optim.SGD, lr=0.1)
+    theirs = torch.optim.SGD(trained.values(), lr=0.1)
+    for _ in range(2):
+        step(suite, model, ours)
+        _plain_step(plain, theirs)
+    for name, value in trained.items():
+        fault = f"{label}: after two steps, {name} is not one process's."
+        require_close(bm.read(model, name), value, suite.tolerance, fault)
+    for name, value in frozen.items():
+        require_close(bm.read(model, name).cpu(), value, 0, f"{label}: a step moved {name}.")
+
+
+@torch.no_grad()
+def _require_same_output(suite: Conformance, model: nn.Module, plain: nn.Module, when: str) -> None:
+    fault = f"{when}, its output is not the plain model's."
+    require_close(model(batch(1)), plain(batch(1)), suite.tolerance, fault)
+
+
+@check("adapters")
+def a_lora_trains_and_merges(suite: Conformance) -> None:
+    for label, model, plain in _adapted_models(suite):
+        factors = _by_hand(model, plain)
+        _require_same_output(suite, model, plain, label)
+        _require_same_steps(suite, label, model, plain, factors)
+        with shared_folder() as folder:
+            adapters.save(model, folder)
+            bm.average(0.0)
+            adapters.load(adapters.remove(model), folder)
+        _require_same_output(suite, model, plain, f"{label}: saved, removed and loaded")
+        state = {name: value.cpu() for name, value in plain.state_dict().items()}
+        for target in _TARGETS:
+            a, b = (factors[f"{target}.lora_{own}"].detach().cpu() for own in "AB")
+            state[f"{target}.weight"] = state[f"{target}.weight"] + _SCALE * b @ a
+        with lossy_writes():
+            found = bm.full_state_dict(adapters.merge(model))
+        require(list(found) == list(state), f"{label}: merged, its names are {list(found)}.")
+        for name, value in state.items():
+            error = allowed_error(suite, model, name) or suite.tolerance
+            require(is_near(found[name], value, error), f"{label}: merged, {name} is wrong.")
+
+
+@check("adapters")
+def bitfit_trains_old_and_new_biases(suite: Conformance) -> None:
+    for label, model, plain in models(suite):
+        before = bm.full_state_dict(model)
+        adapters.add_bitfit(model)
+        for layer in (plain.down, plain.head):
+            layer.bias = nn.Parameter(layer.weight.new_zeros(layer.out_features))
+        biases = {n: p.requires_grad_() for n, p in plain.named_parameters() if "bias" in n}
+        _require_same_steps(suite, f"{label} with BitFit", model, plain, biases)
+        _require_same_output(suite, model, plain, f"{label} with BitFit")
+        after = bm.full_state_dict(adapters.remove(model))
+        require(list(after) == list(before), f"{label}: without BitFit, it has {list(after)}.")
+        for name, value in before.items():
+            require_close(after[name], value, 0, f"{label}: without BitFit, {name} has changed.")
