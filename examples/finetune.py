@@ -2,6 +2,7 @@
 
     python examples/finetune.py --backend hf
     python examples/finetune.py --backend bmt
+    python examples/finetune.py --backend bmt --lora 8
 
 Nothing below depends on which backend it is. The default text is the Python language reference,
 which comes with Python.
@@ -18,6 +19,7 @@ import transformers
 from rich.progress import MofNCompleteColumn, Progress
 
 import backendmap as bm
+from backendmap import adapters
 
 
 def train(options: argparse.Namespace, batches: torch.Tensor) -> list[float]:
@@ -26,6 +28,8 @@ def train(options: argparse.Namespace, batches: torch.Tensor) -> list[float]:
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     model.train(options.dropout)
     model = bm.convert(model, to=options.backend)
+    if options.lora:
+        adapters.add_lora(model, r=options.lora, alpha=2 * options.lora, seed=0)
     optimizer = bm.optimizer(model, torch.optim.AdamW, lr=options.lr)
 
     losses = []
@@ -42,6 +46,9 @@ def train(options: argparse.Namespace, batches: torch.Tensor) -> list[float]:
             if bm.rank() == 0:
                 progress.print(f"step {len(losses)}: loss {losses[-1]:.6f}")
 
+    if options.lora:
+        adapters.save(model, options.output)
+        return losses
     model = bm.convert(model, to="hf")
     if bm.rank() == 0:
         model.save_pretrained(options.output)
@@ -84,6 +91,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, default=4, help="sequences a step, on all ranks")
     parser.add_argument("--length", type=int, default=64, help="tokens a sequence")
     parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train only a LoRA, for PEFT")
     parser.add_argument("--dropout", action="store_true", help="losses then vary with the ranks")
     options = parser.parse_args()
     if min(options.world_size, options.steps, options.batch_size, options.length - 1) < 1:

@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import settings
 
-from tests.support.ranks import Pool
+from tests.support.ranks import Pool, Spec
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -20,6 +20,17 @@ def pools():
 @pytest.fixture
 def ranks(request, pools):
     return pools.setdefault(request.param, Pool(request.param))
+
+
+@pytest.fixture
+def pool_of(pools):
+    """For a test that goes from one set of ranks to another."""
+
+    def pool(backend, size, **options):
+        spec = Spec(backend, size, "cpu", tuple(options.items()))
+        return pools.setdefault(spec, Pool(spec))
+
+    return pool
 
 
 @pytest.hookimpl(tryfirst=True)

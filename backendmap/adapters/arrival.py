@@ -50,7 +50,12 @@ class Arrival:
         self._is_new = bool(self._new_biases) or not editing.adapted(model)
         if self._is_new:
             editing.check(model)
-        transfer.warn_if_lossy([(slot, slot.piece()) for slot, _ in self._writes])
+        transfer.warn_if_lossy([(slot, slot.piece()) for slot in self._present()])
+
+    def _present(self) -> dict[Slot, torch.Tensor]:
+        """Return the writes to tensors that the model has before the adapter comes."""
+        new = self._new_biases
+        return {s: value for s, value in self._writes if s.name != "bias" or s.layer not in new}
 
     def _check_shape(self, name: str, value: torch.Tensor, shape: tuple[int, ...]) -> None:
         if value.shape != shape or not value.is_floating_point():
@@ -100,9 +105,7 @@ class Arrival:
         for slot in tree.tensors(self._model):
             holders[id(slot.piece().tensor)].append(slot)
         given = {(slot.layer, slot.name): value for slot, value in self._writes}
-        for slot, value in self._writes:
-            if slot.layer in self._new_biases and slot.name == "bias":
-                continue
+        for slot, value in self._present().items():
             for other in holders[id(slot.piece().tensor)]:
                 theirs = given.get((other.layer, other.name))
                 apart = (
@@ -111,14 +114,14 @@ class Arrival:
                 if apart:
                     raise NotImplementedError(
                         f"{self._where} has {slot.path} apart from {other.path}, as "
-                        "modules_to_save makes it, but they are tied in the model. Untie them first."
+                        "modules_to_save makes it, but the model ties them. Untie them first."
                     )
 
     def _check_covers_the_present(self) -> None:
         """An adapter that the model has must be replaced whole, or the two would be mixed."""
         present = editing.adapted(self._model)
         written = {(slot.layer, slot.name) for slot, _ in self._writes}
-        written_tensors = {id(s.raw) for s, _ in self._writes if s.layer not in self._new_biases}
+        written_tensors = {id(slot.raw) for slot in self._present()}
         for name, layer in self._layers.first.items() if present else ():
             record = additions.record_of(layer) or additions.Record()
             has, gets = lora_of(layer), self._loras.get(layer, (None,))[0]
@@ -148,15 +151,12 @@ class Arrival:
                 transfer.scatter(slot, slot.piece(), value)
         for layer in self._new_biases:
             adding.attach_bias(layer)
-        own = [s for s, _ in self._writes if s.name != "bias" or s.layer not in self._new_biases]
+        own = self._present()
         trained = [slot for slot in own if self._trains(slot)]
-        values_of = dict(self._writes)
         for slot in own:
             piece = slot.piece()
             # PEFT stores an adapted embedding whether or not it has changed.
-            if slot in trained or not transfer.gather(piece).cpu().equal(
-                values_of[slot].to(piece.dtype)
-            ):
+            if slot in trained or not transfer.gather(piece).cpu().equal(own[slot].to(piece.dtype)):
                 editing.remember(slot)
         for slot, value in self._writes:
             transfer.scatter(slot, slot.piece(), value)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import mmap
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +25,15 @@ FORMATS = (index.FORMAT, huggingface.FORMAT, dcp.FORMAT, pt.FORMAT)
 
 @dataclass(eq=False)
 class _Watched(Stored):
-    """A tensor that is checked when it is read, and then counted."""
+    """A tensor that is checked when it is read, and then counted.
+
+    With ``room``, it is read into that memory, and lasts only until the next is read.
+    """
 
     inner: Stored
     contents: Contents[Stored]
     advance: Callable[[int], None]
+    room: mmap.mmap | None
 
     def __post_init__(self) -> None:
         self.dtype, self.shape = self.inner.dtype, self.inner.shape
@@ -41,6 +47,13 @@ class _Watched(Stored):
         self.inner.fill(box, target)
         advance, self.advance = self.advance, lambda _: None
         advance(self.nbytes)
+
+    def read(self, box: Box | None = None) -> torch.Tensor:
+        if self.room is None or box is not None or not self.nbytes:
+            return super().read(box)
+        whole = torch.frombuffer(self.room, dtype=self.dtype, count=prod(self.shape))
+        self.fill(Box.whole(self.shape), whole.view(self.shape))
+        return whole.view(self.shape)
 
 
 def kept_by(form: str, contents: Contents[Stored]) -> tuple[Contents[Stored], list[str]]:
@@ -93,7 +106,13 @@ def convert(
     if (target.exists() or target.is_symlink()) and not is_empty:
         raise FileExistsError(f"{target} exists. Remove it, or name a new path.")
     reading.check_files(contents)
-    watched = _with(contents, lambda tensor: _Watched(tensor, contents, advance))
+    # One stretch of memory for all, because the allocator would not reuse what they free.
+    large = {tensor for _, tensor in contents.tensors()}
+    reading.check_places(large)
+    room = mmap.mmap(-1, 1 + max((tensor.nbytes for tensor in large), default=0))
+    watched = _with(
+        contents, lambda t: _Watched(t, contents, advance, room if t in large else None)
+    )
     target = target.resolve()
     durable.make_folder(target.parent)
     draft = target.with_name(f".{target.name:.100}.{durable.token()}.draft")

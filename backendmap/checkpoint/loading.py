@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,12 +19,13 @@ from backendmap.checkpoint.resuming import Resumption
 from backendmap.files.stored import Box, Stored
 from backendmap.layers import state, transfer
 from backendmap.runtime import session
-from backendmap.runtime.agreement import agreement, is_same
+from backendmap.runtime.agreement import agreement
 from backendmap.runtime.attendance import roll_call
 from backendmap.runtime.group import Group
 
 _ACTION = "checkpoint.load()"
 _CURE = "Pass the same checkpoint, model and optimizer on every rank."
+_BLOCKS_A_TURN = 16
 
 
 def load(
@@ -32,6 +34,7 @@ def load(
     optimizer: torch.optim.Optimizer | None = None,
     *,
     strict: bool = True,
+    checksums: bool = True,
 ) -> Any:
     """Collective: fill a model and its optimizer from a checkpoint or a Hugging Face folder.
 
@@ -40,6 +43,7 @@ def load(
 
     Args:
         strict: whether a name that only one side has is an error, or is passed over.
+        checksums: whether the data are checked first, which reads them once more.
     """
     saving.wait_for_running()
     roll_call(_ACTION)
@@ -58,20 +62,25 @@ def load(
         plain = [contents.extra, contents.modules, resumption and resumption.plain_values()]
         wanted = [*pairs, *matching.twins, *(resumption.pairs() if resumption else ())]
         spans = [span for pair in _boxes(wanted, plain) for span in pair[0].spans(pair[1])]
-        needed = contents.files and contents.files.needed(spans)
+        files = contents.files if checksums else None
+        needed = files.needed(spans) if files else bytearray()
         shapes = [(holding.name, holding.piece.shape) for holding, _ in matching.pairs]
-        intent.detail = shapes, optimizer is None, contents.files and contents.files.checksum
+        intent.detail = (
+            shapes,
+            optimizer is None,
+            not files,
+            contents.files and contents.files.checksum,
+        )
 
-    if contents.files is not None and needed:
-        needed = _share_of(needed, contents.files, ranks)
-    with agreement(ranks, _ACTION, _CURE):
-        if contents.files is not None and needed:
-            contents.files.check_flagged(needed)
-    with agreement(ranks, _ACTION, _CURE):
+    if files and needed:
+        needed = _share_of(needed, files, ranks)
+        with agreement(ranks, _ACTION, _CURE):
+            files.check_flagged(needed)
+    with agreement(ranks if matching.has_values_to_check else (), _ACTION, _CURE):
         matching.check_values()
-        extra, modules = values.filled(contents.extra), values.filled(contents.modules)
     # It fails only if memory runs out or a file goes away, but then no rank may train on.
     with agreement(ranks, _ACTION, _CURE), torch.no_grad():
+        extra, modules = values.filled(contents.extra), values.filled(contents.modules)
         hollow.give_memory([holding for holding, _ in pairs])
         for holding, stored in pairs:
             _fill(holding, stored)
@@ -92,15 +101,15 @@ def _boxes(pairs: Iterable[tuple[Holding, Stored]], plain: Any) -> Iterator[tupl
 
 def _share_of(needed: bytearray, files: Files, ranks: tuple[Group, ...]) -> bytearray:
     """Collective: if all ranks see the very same files, let one check what several need."""
-    if not ranks or not is_same(ranks, (socket.gethostname(), _identity(files))):
-        return needed
-    (group,) = ranks
-    flags = torch.frombuffer(needed, dtype=torch.uint8)
-    turns = torch.arange(len(flags), dtype=torch.int32, device="cpu") // 16
-    bids = (flags * (1 + (turns + group.rank) % group.size)).to(group.device)
-    best = bids.clone()
-    group.all_reduce(best, "max")
-    flags.mul_((bids == best).cpu())
+    for group in ranks:
+        flags = torch.frombuffer(needed, dtype=torch.uint8)
+        turns = torch.arange(len(flags), dtype=torch.int32, device="cpu") // _BLOCKS_A_TURN
+        bids = flags * (1 + (turns + group.rank) % group.size)
+        place = zlib.crc32(repr((socket.gethostname(), _identity(files))).encode()) >> 1
+        best = torch.cat([bids, bids.new_tensor([place, -place])]).to(group.device)
+        group.all_reduce(best, "max")
+        if best[-2] == -best[-1]:
+            flags.mul_(bids == best[:-2].cpu())
     return needed
 
 

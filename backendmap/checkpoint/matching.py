@@ -83,6 +83,10 @@ class Matching:
                 f"{stored.dtype} of {where}. Cast the model, or dequantise the checkpoint."
             )
 
+    @property
+    def has_values_to_check(self) -> bool:
+        return bool(self.twins) or any(holding.piece._codec for holding, _ in self.pairs)
+
     def check_values(self) -> None:
         first = {holding.name: stored for holding, stored in self.pairs}
         for holding, twin in self.twins:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from backendmap.checkpoint import folder, index, saving, values
+from backendmap.checkpoint.checksums import Span
 from backendmap.checkpoint.contents import Contents
 from backendmap.checkpoint.formats import huggingface
 from backendmap.core.discovery import nearest
@@ -63,19 +64,20 @@ def check_files(contents: Contents[Stored], share: slice = slice(None)) -> None:
             contents.files.source(number)
 
 
-def check_all(contents: Contents[Stored]) -> None:
-    """Raise if any tensor is not there, or not as it was saved."""
-    for tensor in values.stored_in(contents.values()):
-        spans = list(tensor.spans(Box.whole(tensor.shape)))
-        if contents.files is not None:
-            contents.files.check(spans)
+def check_places(tensors: Iterable[Stored]) -> list[Span]:
+    """Raise unless the files have these tensors as the index says. Return where they lie."""
+    return [span for tensor in tensors for span in tensor.spans(Box.whole(tensor.shape))]
+
+
+def check(contents: Contents[Stored], value: Any) -> None:
+    """Raise if a tensor, or one in a plain value, is not there or not as it was saved."""
+    spans = check_places(values.stored_in(value))
+    if contents.files is not None:
+        contents.files.check(spans)
 
 
 def checked(contents: Contents[Stored], value: Any) -> Any:
-    """Return a tensor, or a plain value with all its tensors, read and found sound."""
-    if contents.files is not None:
-        for tensor in values.stored_in(value):
-            contents.files.check(tensor.spans(Box.whole(tensor.shape)))
+    check(contents, value)
     return values.filled(value)
 
 

@@ -108,7 +108,7 @@ def show(name: str, *, check: bool, as_json: bool) -> None:
         contents = reading.opened(name, pickles=True)
         reading.check_files(contents)
         if check:
-            reading.check_all(contents)
+            reading.check(contents, contents.values())
         report = _survey(name, contents)
     except _FAULTS as error:
         output.fail(error)

@@ -59,6 +59,8 @@ def owner_of(obj: object) -> str | None:
     claims = [
         (distance(cls, base), name)
         for name in known()[1:]
+        if name not in BUILT_IN
+        or not sys.modules.keys().isdisjoint(mapping(name)._declared._packages)
         for kind in mapping(name)
         if mapping(name).check_type(obj, kind)
         for base in mapping(name)._bases(obj, kind)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 Chunks = Iterable[bytes | memoryview]
+
+_EARLY_BYTES = 4 << 20
 
 
 def token() -> str:
@@ -36,8 +39,13 @@ def _named(path: Path) -> Iterator[None]:
 def write(path: Path, chunks: Chunks) -> int:
     """Make a new file, wait until it is on the disk, and return its size."""
     with _named(path), path.open("xb") as file:
+        started = written = 0
         for chunk in chunks:
-            file.write(chunk)
+            written += file.write(chunk)
+            if written - started >= _EARLY_BYTES and sys.platform == "linux":
+                # This sets the disk to work now. Pages that are not yet on it stay in the cache.
+                os.posix_fadvise(file.fileno(), started, written - started, os.POSIX_FADV_DONTNEED)
+                started = written
         file.flush()
         os.fsync(file.fileno())
         return file.tell()

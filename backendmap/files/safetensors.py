@@ -133,7 +133,7 @@ class Header(Mapping[str, Boxed]):
             raise self.source.corrupt(f"its header does not describe {key!r:.200}") from None
         if dtype is None:
             raise self.source.corrupt(f"{key!r:.200} has the unknown dtype {code!r:.40}")
-        sound = is_shape(shape) and is_shape([start]) and is_shape([stop])
+        sound = is_shape(shape) and type(start) is type(stop) is int and start >= 0
         if not sound or stop - start != prod(shape) * dtype.itemsize:
             raise self.source.corrupt(f"the shape of {key!r:.200} does not fit its bytes")
         if len(self.raw) + stop > self.source.size:

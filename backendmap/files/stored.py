@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from math import prod
 from operator import add, mul, sub
 from typing import NamedTuple
@@ -43,15 +44,17 @@ class Place(NamedTuple):
 
 def is_shape(value: object) -> bool:
     """Whether a value from a file is a shape that torch can have."""
-    return (
-        isinstance(value, list | tuple)
-        and len(value) <= MAX_DIMENSIONS
-        and all(type(size) is int and 0 <= size < 1 << 56 for size in value)
-        and prod(size or 1 for size in value) < 1 << 56
-    )
+    if not isinstance(value, (list, tuple)) or len(value) > MAX_DIMENSIONS:
+        return False
+    count = 1
+    for size in value:
+        if type(size) is not int or size < 0 or (count := count * (size or 1)) >> 56:
+            return False
+    return True
 
 
-def row_major(sizes: Sequence[int]) -> Shape:
+@lru_cache(maxsize=1024)
+def row_major(sizes: Shape) -> Shape:
     return tuple(prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
 
 
@@ -116,16 +119,21 @@ class Boxed(Stored):
     shape: Shape
     tiling: Tiling
     locate: Callable[[int], Place]
+    _found: dict[Box, list[tuple[Place, Box]]] = field(default_factory=dict, repr=False)
 
     @classmethod
     def at(cls, dtype: torch.dtype, shape: Sequence[int], place: Place) -> Boxed:
         return cls(dtype, tuple(shape), Tiling([Box.whole(shape)]), lambda _: place)
 
-    def _places(self, box: Box) -> Iterator[tuple[Place, Box]]:
-        for number, skipped, inside in self.tiling.overlaps(box):
-            source, start, strides = self.locate(number)
-            start += sum(map(mul, skipped, strides)) * self.dtype.itemsize
-            yield Place(source, start, strides), inside
+    def _places(self, box: Box) -> list[tuple[Place, Box]]:
+        if box not in self._found:
+            found = []
+            for number, skipped, inside in self.tiling.overlaps(box):
+                source, start, strides = self.locate(number)
+                start += sum(map(mul, skipped, strides)) * self.dtype.itemsize
+                found.append((Place(source, start, strides), inside))
+            self._found[box] = found
+        return self._found[box]
 
     def spans(self, box: Box) -> Iterator[tuple[Source, int, int]]:
         for (source, start, strides), inside in self._places(box):

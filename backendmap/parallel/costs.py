@@ -40,7 +40,7 @@ def of(model: nn.Module, resolved: Resolved, ranks: int) -> Costs:
     elements = sharded = whole = 0
     held = [0] * ranks
     for slot in tree.untied(tree.parameters(model)):
-        count, cut = prod(inventory.shapes[slot.path]), cuts.get(slot.path)
+        count, cut = prod(slot.piece().shape), cuts.get(slot.path)
         size = count * slot.raw.element_size()
         elements, whole = elements + count, whole + size
         if cut is None:

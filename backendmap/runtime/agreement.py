@@ -43,7 +43,8 @@ def agreement(groups: Iterable[Group], action: str, cure: str) -> Iterator[Inten
     except Exception as error:
         problem = error
 
-    mine = _digest(intent)
+    digest = hashlib.blake2b(repr(intent).encode(), digest_size=7).digest()
+    mine = int.from_bytes(digest, "big")
     highest, lowest, failed = _maximum(spans, [mine, -mine, problem is not None])
     if failed:
         text = str(problem.args[0]) if isinstance(problem, KeyError) and problem.args else problem
@@ -62,16 +63,6 @@ def agreement(groups: Iterable[Group], action: str, cure: str) -> Iterator[Inten
                 "Every rank must make the same calls in the same order."
             )
         raise ValueError(f"Ranks {one} and {other} differ in {action}. {cure}")
-
-
-def is_same(groups: Iterable[Group], value: object) -> bool:
-    """Collective: return whether all ranks pass the same value."""
-    highest, lowest = _maximum(list(groups), [_digest(value), -_digest(value)])
-    return highest == -lowest
-
-
-def _digest(value: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "big")
 
 
 def fingerprint(tensor: torch.Tensor) -> tuple[object, ...]:

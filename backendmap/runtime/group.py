@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -23,6 +24,7 @@ _REDUCTIONS = {
     "min": dist.ReduceOp.MIN,
 }
 
+_FEW_BYTES, _FEW_RANKS = 16 << 10, 8
 _LINGER_SECONDS = 5e-3
 _LOST = re.compile("by peer|timed out|timeout|broken pipe|remote process", re.IGNORECASE)
 
@@ -79,6 +81,17 @@ class TorchGroup(Group):
         return self.handle.size()
 
     def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> None:
+        if (
+            op == "max"
+            and tensor.is_cpu
+            and 0 < tensor.nbytes <= _FEW_BYTES
+            and self.size <= _FEW_RANKS
+        ):
+            # gloo takes several rounds over it, and this takes one.
+            each, counts = tensor.new_empty(self.size, *tensor.shape), [tensor.numel()] * self.size
+            self._start_all_to_all(each, tensor.expand_as(each), counts, counts)()
+            torch.amax(each, 0, out=tensor)
+            return
         _finish(self.handle.allreduce([tensor], _REDUCTIONS[op]))
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
@@ -102,13 +115,20 @@ class TorchGroup(Group):
         # As bytes, because the engines know only some dtypes.
         counts = ([sent.element_size() * count for count in each] for each in (taken, given))
         work = self.handle.alltoall_base(as_bytes(received), as_bytes(sent), *counts)
-        return partial(_finish, work, linger=not received.is_cuda)
+        return partial(_finish, work, linger=not received.is_cuda and _has_own_core())
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
         _finish(self.handle.send([tensor], peer, 0))
 
     def receive(self, tensor: torch.Tensor, peer: int) -> None:
         _finish(self.handle.recv([tensor], peer, 0))
+
+
+@cache
+def _has_own_core() -> bool:
+    """Without one, a rank that lingers keeps the rank that it waits for from running."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= cores
 
 
 def _finish(work: Any, *, linger: bool = False) -> None:

@@ -1,13 +1,16 @@
 """The main job: the example script on real models, against one plain process."""
 
 import json
+import tempfile
 from functools import cache
 from pydoc_data.topics import topics
 
+import peft
 import pytest
 import torch
 import transformers
 
+from backendmap import adapters
 from tests.support.processes import ROOT, python_without, run
 
 STEPS, BATCH, LENGTH = 3, 4, 32
@@ -15,12 +18,19 @@ TEXT = topics["specialnames"]
 
 
 @cache
-def oracle(name):
+def oracle(name, lora):
     """The losses of a plain training run, a further batch, and the trained model's loss on it."""
     ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, verbose=False).input_ids
     *batches, last = torch.tensor(ids[: (STEPS + 1) * BATCH * LENGTH]).view(-1, BATCH, LENGTH)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    if lora:
+        # PEFT trains it, from the same start.
+        with tempfile.TemporaryDirectory() as folder:
+            adapters.save(adapters.add_lora(model, r=lora, alpha=2 * lora, seed=0), folder)
+            model = peft.PeftModel.from_pretrained(
+                adapters.remove(model), folder, is_trainable=True
+            )
+    optimizer = torch.optim.AdamW(model.eval().parameters(), lr=1e-3 if lora else 1e-4)
     losses = []
     with torch.no_grad():
         untrained = model(last, labels=last).loss.item()
@@ -38,16 +48,19 @@ def oracle(name):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    ("name", "backend"),
+    ("name", "backend", "lora"),
     [
-        ("HuggingFaceTB/SmolLM2-135M", "bmt"),
-        pytest.param("HuggingFaceTB/SmolLM2-135M", "hf", marks=pytest.mark.thorough),
-        pytest.param("distilbert/distilgpt2", "bmt", marks=pytest.mark.thorough),
-        ("distilbert/distilgpt2", "hf"),
+        ("HuggingFaceTB/SmolLM2-135M", "bmt", 4),
+        pytest.param("HuggingFaceTB/SmolLM2-135M", "bmt", 0, marks=pytest.mark.thorough),
+        pytest.param("HuggingFaceTB/SmolLM2-135M", "hf", 0, marks=pytest.mark.thorough),
+        ("distilbert/distilgpt2", "bmt", 0),
+        pytest.param("distilbert/distilgpt2", "hf", 0, marks=pytest.mark.thorough),
     ],
 )
-def test_the_example_matches_one_process_and_saves_a_plain_model(tmp_path, name, backend, device):
-    losses, batch, trained = oracle(name)
+def test_the_example_matches_one_process_and_its_result_loads_without_us(
+    tmp_path, name, backend, lora, device
+):
+    losses, batch, trained = oracle(name, lora)
     # As Notepad saves it.
     (tmp_path / "text.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
     options = {
@@ -59,6 +72,7 @@ def test_the_example_matches_one_process_and_saves_a_plain_model(tmp_path, name,
         "steps": STEPS,
         "batch-size": BATCH,
         "length": LENGTH,
+        **({"lora": lora, "lr": 1e-3} if lora else {}),
     }
     flags = [f"--{key}={value}" for key, value in options.items()]
     assert f"{STEPS}/{STEPS}" in run(ROOT / "examples/finetune.py", *flags, cwd=tmp_path).stdout
@@ -72,11 +86,15 @@ def test_the_example_matches_one_process_and_saves_a_plain_model(tmp_path, name,
     code = f"""
         import torch, transformers
         transformers.AutoTokenizer.from_pretrained("finetuned")
-        model = transformers.AutoModelForCausalLM.from_pretrained("finetuned")
+        if {lora}:
+            from peft import AutoPeftModelForCausalLM as auto
+        else:
+            auto = transformers.AutoModelForCausalLM
+        model = auto.from_pretrained("finetuned", dtype=torch.float32)
         assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
         ids = torch.tensor({batch})
         print(model(ids, labels=ids).loss.item())
     """
     loaded = python_without(["bmtrain", "model_center", "backendmap"], tmp_path, code)
     assert float(loaded) == pytest.approx(trained, rel=1e-4)
-    (tmp_path / "finetuned/model.safetensors").unlink()
+    next(tmp_path.glob("finetuned/*.safetensors")).unlink()

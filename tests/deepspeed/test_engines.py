@@ -7,8 +7,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import backendmap as bm
+from backendmap import adapters, checkpoint
 from tests.deepspeed.native import engine
-from tests.support import models
+from tests.support import adapted, models, saved
 from tests.support.oracle import assert_same_state
 from tests.support.processes import python_without
 from tests.support.ranks import on_ranks
@@ -146,3 +147,28 @@ def test_without_the_plugin_an_empty_weight_is_refused(tmp_path):
     message = python_without(["backendmap_deepspeed"], tmp_path, code)
     assert "Linear.weight is partitioned by ZeRO-3" in message
     assert "Install the plugin backendmap-deepspeed" in message
+
+
+@on_ranks("deepspeed", 2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_load_outlasts_the_engines_next_step(tmp_path, stage):
+    running, plain = engine(saved.scrambled(net()), stage=stage), net()
+    running(models.batch(0))
+    checkpoint.save(tmp_path, plain)
+    checkpoint.load(tmp_path, running)
+    step(running, plain, 0)
+    checkpoint.save(tmp_path, running)
+    assert_close(dict(checkpoint.read(tmp_path)), plain.cpu().state_dict())
+
+
+@on_ranks("deepspeed", 2)
+def test_a_lora_that_an_engine_trains_is_saved_whole(tmp_path):
+    running = engine(adapted.add_lora(net(), "up"))
+    running.backward(models.net_loss(running, models.mine(models.batch(0))))
+    running.step()
+    adapters.save(running, tmp_path)
+    found = adapters.load(net(), tmp_path)
+    assert found.layers[0].up.lora_B.all()
+    assert_close(found(models.batch(1)), running(models.batch(1)))
+    with pytest.raises(NotImplementedError, match=r"before deepspeed\.initialize"):
+        adapters.merge(running)

@@ -15,8 +15,9 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import backendmap as bm
+from backendmap import adapters
 from tests.megatron import native
-from tests.support import contract, models
+from tests.support import adapted, contract, models
 from tests.support.oracle import assert_descends_alike, assert_same_state
 from tests.support.processes import python_without
 from tests.support.ranks import on_ranks
@@ -225,3 +226,22 @@ def test_without_the_framework_the_plugin_gives_the_install_command(tmp_path):
 @two_ranks
 def test_parallelize_is_refused():
     contract.parallelize_refuses_the_backend_but_not_a_plain_model("megatron")
+
+
+@two_ranks
+@pytest.mark.parametrize("add", [adapted.add_lora, adapters.add_bitfit])
+def test_megatrons_own_split_layers_take_adapters(add):
+    """The column is fused, so a rank's features are two stretches."""
+
+    def loss(layers, ids):
+        x = nn.functional.one_hot(ids, 13).float()
+        if isinstance(layers[0], nn.Linear):
+            gate, up = layers[0](x).chunk(2, -1)
+            return layers[1](gate.tanh() * up).square().mean()
+        gate, up = layers[0](x)[0].chunk(2, -1)
+        return layers[1](gate.tanh() * up)[0].square().mean()
+
+    column = native.column(13, 12, stride=2, bias=False)
+    model = add(nn.Sequential(column, native.row(6, 5, bias=False)))
+    plain = nn.Sequential(nn.Linear(13, 12, bias=False), nn.Linear(6, 5, bias=False))
+    adapted.assert_trains_alike(model, plain.to(bm.device()), loss, lambda rows: rows)

@@ -41,10 +41,15 @@ FAULTS = {
         "read_write": None,
         "forward": r"12, out_features=12\): read\(\) gives the weight transposed",
     },
-    "cached": {"read_write": None, "forward": "a write is lost.*forward pass uses the old weight"},
+    "cached": {
+        "read_write": None,
+        "forward": "a write is lost.*forward pass uses the old weight",
+        "checkpoint": "after a load it computes with other weights",
+    },
     "copied": {
         "read_write": r"weight: the write is lost, and read\(\) gives the old values",
         "ties": "embed.weight and head.weight are no longer tied",
+        "adapters": "merged, up.weight is wrong",
     },
     "thawed": {"forward": None, "frozen": "its weight was frozen, and now is not"},
     "gapped": {
@@ -114,7 +119,8 @@ def test_a_suite_tests_what_the_backend_declares_less_what_it_lacks():
         backend, world_sizes, lacks = "example", (2,), {"training": "it is for inference"}
 
     assert {ability for ability, _ in Suite._cases()} == {
-        *("laziness", "type_checks", "build", "read_write", "forward", "shards", "ties", "frozen")
+        *("laziness", "type_checks", "build", "read_write", "forward", "shards", "ties", "frozen"),
+        *("checkpoint", "adapters"),
     }
     Suite.lacks = {"trainng": ""}
     with pytest.raises(ValueError, match="Did you mean 'training'"):

@@ -24,6 +24,9 @@ class TrackedBlock(bmt.Block):
             for info in self._param_info[:1]:
                 gathering.record(gathering.watch(info["parameter"]).name)
             _follow_parameters(self)
+        # With zero_level=2, a Block that takes itself for frozen fails in an adapter's backward.
+        if name == "all_param_no_grad" and value and self._zero_level == 2:
+            value = not any(parameter.requires_grad for parameter in self._module.parameters())
         super().__setattr__(name, value)
 
 

@@ -119,6 +119,7 @@ def finish_step(model: nn.Module) -> None:
 def finish_edit(model: nn.Module) -> None:
     for block in _blocks(model):
         accumulation.follow_freezing(block)
+        accumulation.track(block)
 
 
 def _in_blocks(model: nn.Module) -> list[torch.Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import product
 from math import prod
 from typing import Any
@@ -41,20 +41,30 @@ def piece(name: str, tensor: DTensor, shape_on: Callable[[int], Shape]) -> Piece
             )
 
     local = tensor._local_tensor.detach()
-    stretches = _stretches(tensor, shape, tuple(coordinate), {})
-    expected = tuple(sum(length for _, _, length in along) for along in stretches)
+    expected, held = _held(tensor.placements, mesh.shape, shape, tuple(coordinate))
     if tuple(local.shape) != expected and (local.numel() or all(expected)):
         raise ValueError(
             f"{name}: {tensor.placements} gives this rank {expected} of {shape}, but it holds "
             f"{tuple(local.shape)}. Split it as torch.chunk does, or use distribute_tensor()."
         )
-    parts = [(box, local[slices(held, box.shard_sizes)]) for held, box in _boxes(stretches)]
+    parts = [(box, local if box.shard_sizes == local.shape else local[at]) for at, box in held]
     axes = [axis(mesh, dim) for dim, p in enumerate(tensor.placements) if not p.is_replicate()]
     return Piece(tensor, shape, parts, tuple(axes), boxes=partial(_boxes_by_rank, tensor, shape_on))
 
 
+@lru_cache(maxsize=1024)
+def _held(
+    placements: tuple[Any, ...], counts: Shape, shape: Shape, coordinate: tuple[int, ...]
+) -> tuple[Shape, list[tuple[tuple[slice, ...], ShardMetadata]]]:
+    """Return a rank's local shape, and each of its boxes after its place in the local tensor."""
+    stretches = _stretches(placements, counts, shape, coordinate, {})
+    sizes = tuple(sum(length for _, _, length in along) for along in stretches)
+    return sizes, [(slices(at, box.shard_sizes), box) for at, box in _boxes(stretches)]
+
+
 def _stretches(
-    tensor: DTensor,
+    placements: tuple[Any, ...],
+    counts: Shape,
     shape: Shape,
     coordinate: tuple[int, ...],
     splits: dict[tuple[int, ...], list[torch.Tensor]],
@@ -65,12 +75,11 @@ def _stretches(
     """
     # Split the indices as torch splits the values. That covers strided and nested placements.
     indices: dict[int, torch.Tensor] = {}
-    placement: Any
-    for mesh_dim, placement in enumerate(tensor.placements):
+    for mesh_dim, placement in enumerate(placements):
         if placement.is_replicate():
             continue
-        dim, count = placement.dim, tensor.device_mesh.size(mesh_dim)
-        along = [-1 if other == dim else 1 for other in range(tensor.ndim)]
+        dim, count = placement.dim, counts[mesh_dim]
+        along = [-1 if other == dim else 1 for other in range(len(shape))]
         outer = coordinate[:mesh_dim]
         if outer not in splits:
             if dim not in indices:
@@ -99,8 +108,8 @@ def _boxes_by_rank(
     def held(shape: Shape) -> list[list[ShardMetadata]]:
         splits: dict[tuple[int, ...], list[torch.Tensor]] = {}
         return [
-            [box for _, box in _boxes(_stretches(tensor, shape, coordinate, splits))]
-            for coordinate in product(*map(range, mesh.shape))
+            [box for _, box in _boxes(_stretches(tensor.placements, mesh.shape, shape, at, splits))]
+            for at in product(*map(range, mesh.shape))
         ]
 
     # A mesh that was sliced from a larger one has twins on the other ranks.

@@ -59,6 +59,7 @@ def _obstacle(module: Any) -> str | None:
             return f"has q and k norms that each see only some heads, {cure}"
     if isinstance(module, ColumnParallelLinear) and not module.skip_bias_add:
         trains = [getattr(p, "requires_grad", None) for p in (module.weight, module.bias)]
-        if trains == [False, True]:
+        # Megatron marks its own bias. One from an adapter is added outside it.
+        if trains == [False, True] and hasattr(module.bias, "allreduce"):
             return "is frozen, so Megatron gives its bias no gradient. Use skip_bias_add=True."
     return None

@@ -1,0 +1,168 @@
+"""Adding, merging and removing adapters on a plain model."""
+
+import copy
+import pickle
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from transformers.pytorch_utils import Conv1D
+
+import backendmap as bm
+from backendmap import adapters
+from tests.support import adapted, models, saved
+
+
+def with_lora(model):
+    return [name for name, layer in model.named_modules() if "lora_A" in layer._parameters]
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(2, 2, bias=False), Conv1D(2, 2)], ids=type)
+def test_a_merge_adds_the_product_to_the_logical_weight(layer):
+    adapted.assert_merges_the_identity(layer)
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [
+        ("up", "layers.0.up layers.1.up"),
+        (["1.up", "head"], "layers.1.up head"),
+        ("layers.1.*", "layers.1.up layers.1.down layers.1.spare"),
+        ("d*n", "layers.0.down layers.1.down"),
+        (re.compile(r".*\.0\.(up|down)"), "layers.0.up layers.0.down"),
+        ("embedding", "embed"),
+    ],
+)
+def test_targets_are_names_patterns_or_kinds(targets, expected):
+    model = adapters.add_lora(models.net(), targets)
+    assert with_lora(model) == expected.split()
+    assert torch.equal(model(models.batch(0)), models.net()(models.batch(0)))
+    assert all(p.requires_grad == ("lora_" in name) for name, p in model.named_parameters())
+
+
+def test_the_default_leaves_out_the_head_and_layers_that_are_never_called():
+    names = with_lora(adapters.add_lora(models.transformer("t5")))
+    assert {name.rpartition(".")[2] for name in names} == {"q", "k", "v", "o", "wi", "wo"}
+    encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    with pytest.raises(ValueError, match="MultiheadAttention uses its weight, and never calls it"):
+        adapters.add_lora(encoder, "out_proj")
+    assert with_lora(adapters.add_lora(encoder)) == ["linear1", "linear2"]
+    x = torch.randn(2, 3, 4)
+    with torch.no_grad():  # Its fused kernel would pass the adapters by.
+        assert not torch.allclose(encoder(x), adapted.stirred(encoder)(x))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"targets": ["up", "dwon"]}, ValueError, "'dwon' matches no layer. Did you mean 'down'"),
+        ({"targets": "p"}, ValueError, "matches no layer"),
+        ({"targets": ".*up"}, ValueError, r"re\.compile"),
+        ({"targets": "norm"}, ValueError, "neither a linear nor an embedding"),
+        ({"targets": []}, TypeError, "Expected targets"),
+        ({"r": 0}, ValueError, "the rank r"),
+        ({"alpha": float("nan")}, ValueError, "finite"),
+        ({"dropout": 1}, ValueError, "below 1"),
+    ],
+)
+def test_bad_arguments_change_nothing(options, error, message):
+    before = pickle.dumps(model := models.net())
+    with pytest.raises(error, match=message):
+        adapters.add_lora(model, **options)
+    assert pickle.dumps(model) == before
+
+
+def test_a_layer_takes_one_lora():
+    model = adapters.add_lora(adapters.add_lora(models.net(), "up"), "down")
+    with pytest.raises(ValueError, match=r"layers\.0\.up has a LoRA already"):
+        adapters.add_lora(model)
+    assert model.layers[0].up.lora_A.requires_grad
+
+
+class Squashed(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class OwnHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(3, 2)
+
+    def forward(self, ids):
+        return self.embed(ids) @ self.embed.weight.T
+
+
+def test_a_merge_that_would_change_the_output_is_refused():
+    spoilt = adapters.add_lora(models.net(), "up")
+    spoilt.layers[1].up.lora_B.data[0] = float("inf")
+    for model, message in [
+        (adapters.add_lora(models.net(), ["up", "head"]), r"head\.weight is tied to embed\.weight"),
+        (adapters.add_lora(OwnHead(), "embed"), "also used by OwnHead itself"),
+        (adapters.add_lora(Squashed(2, 2)), "more than a linear map"),
+        (spoilt, "is not finite"),
+        (models.net(), "has no adapter"),
+    ]:
+        before = saved.snapshot(adapted.stirred(model))
+        with pytest.raises(ValueError, match=message):
+            adapters.merge(model)
+        saved.assert_unchanged(before, model)
+
+
+def test_an_embedding_merges():
+    layer = adapted.stirred(adapters.add_lora(nn.Embedding(5, 3), "embedding"))
+    expected = layer(torch.arange(5))
+    assert_close(adapters.merge(layer).weight, expected)
+
+
+def test_bitfit_gives_a_bias_of_zeros_in_the_layers_dtype():
+    layer, x = nn.Linear(3, 2, bias=False).bfloat16(), torch.randn(4, 3).bfloat16()
+    expected = layer(x)
+    adapters.add_bitfit(layer)
+    assert_close(layer.bias.data, torch.zeros(2, dtype=torch.bfloat16))
+    assert torch.equal(layer(x), expected)
+    assert (layer.bias.requires_grad, layer.weight.requires_grad) == (True, False)
+
+
+def test_a_new_bias_is_added_whatever_the_class_does_with_it():
+    layer = adapters.add_bitfit(Squashed(1, 1, bias=False))
+    layer.bias.data.fill_(5)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        layer(torch.zeros(2))
+    assert layer.bias.item() == layer(x=torch.zeros(1)).item() == 5
+    assert adapters.merge(layer)(torch.zeros(1)).item() == 5
+
+
+def test_on_half_precision_a_lora_is_float32_and_the_output_is_not():
+    layer = adapters.add_lora(nn.Linear(3, 2).bfloat16())
+    assert (layer.lora_A.dtype, layer(torch.ones(3).bfloat16()).dtype) == (
+        torch.float32,
+        torch.bfloat16,
+    )
+    assert adapters.add_lora(nn.Linear(3, 2), dtype=torch.half).lora_B.dtype == torch.half
+
+
+def test_removal_gives_back_the_very_model():
+    model, plain = adapters.add_bitfit(adapters.add_lora(models.net())), models.net()
+    saved.take_steps(*saved.with_adam(model), range(2))
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(twin(models.batch(0)), model(models.batch(0)))
+        adapters.remove(twin)
+    assert b"backendmap" not in pickle.dumps(adapters.remove(model))
+    assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    flags = ([p.requires_grad for p in each.parameters()] for each in (model, plain))
+    assert next(flags) == next(flags)
+
+
+def test_freezing_drops_the_gradients_that_are_left():
+    models.net_loss(model := models.net(), models.batch(0)).backward()
+    assert all(p.grad is None for p in adapters.add_lora(model).parameters())
+    assert bm.describe(model.head).shapes["lora_A"] == (8, 7)
+
+
+def test_it_compiles_to_one_graph():
+    model = adapted.stirred(adapters.add_bitfit(adapted.add_lora(models.net())))
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_close(compiled(models.batch(0)), model(models.batch(0)))

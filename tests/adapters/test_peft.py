@@ -1,0 +1,183 @@
+"""Real PEFT loads our adapters and we load its, with equal logits."""
+
+import dataclasses
+import json
+
+import peft
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from backendmap import adapters
+from tests.support import adapted, models, saved
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(save_embedding_layers|tie_word_embeddings)")
+
+
+def logits(model):
+    return model(input_ids=models.batch(0), labels=models.batch(0)).logits
+
+
+def mixed(model):
+    adapters.add_lora(model, "q_proj", r=3, alpha=7)
+    return adapters.add_lora(model, ["0.self_attn.v_proj", "embed_tokens", "lm_head"], r=2, alpha=1)
+
+
+def with_a_trained_norm(model):
+    adapters.add_lora(model).model.norm.weight.requires_grad_().data.mul_(2)
+    return model
+
+
+def with_trained_biases(model):
+    adapters.add_bitfit(adapters.add_lora(model, "query")).cls.predictions.bias.data.normal_()
+    return model
+
+
+@pytest.mark.filterwarnings("error:.*(missing adapter keys|Unexpected keyword|fan_in_fan_out)")
+@pytest.mark.parametrize(
+    ("name", "add"),
+    [
+        *((name, adapters.add_lora) for name in ("llama", "gpt2", "t5")),
+        ("llama", mixed),
+        ("llama", with_a_trained_norm),
+        ("bert", with_trained_biases),
+    ],
+)
+def test_peft_loads_ours(tmp_path, name, add):
+    adapters.save(model := adapted.stirred(add(models.transformer(name))), tmp_path)
+    assert not torch.allclose(logits(model), logits(models.transformer(name)), atol=1e-2)
+    assert_close(
+        logits(peft.PeftModel.from_pretrained(models.transformer(name), tmp_path)), logits(model)
+    )
+    assert torch.equal(logits(adapters.load(models.transformer(name), tmp_path)), logits(model))
+
+
+def by_peft(folder, name="llama", dtype=torch.float32, **options):
+    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": "all-linear", **options})
+    model = peft.get_peft_model(models.transformer(name).to(dtype), config).eval()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) / 8
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"task_type": "CAUSAL_LM", "lora_dropout": 0.3},
+        {"dtype": torch.bfloat16},
+        {"name": "gpt2", "fan_in_fan_out": True, "bias": "all"},
+        {"name": "bert", "target_modules": r".*\.(query|key)", "bias": "lora_only"},
+        {"use_rslora": True, "rank_pattern": {"q_proj": 5}, "alpha_pattern": {r"1\..*proj": 2}},
+        {"target_modules": ["up_proj"], "layers_to_transform": 1, "modules_to_save": ["norm"]},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+    ],
+    ids=str,
+)
+def test_we_load_pefts_and_hand_it_back(tmp_path, options):
+    def base():
+        return models.transformer(options.get("name", "llama")).to(
+            options.get("dtype", torch.float32)
+        )
+
+    theirs = by_peft(tmp_path / "a", **options)
+    ours = adapters.load(base(), tmp_path / "a")
+    close = {"rtol": 0, "atol": 0.01} if "dtype" in options else {}
+    assert_close(logits(ours), logits(theirs), **close)
+    counts = (sum(p.numel() for p in m.parameters() if p.requires_grad) for m in (ours, theirs))
+    assert next(counts) == next(counts)
+    adapters.save(ours, tmp_path / "b")
+    assert_close(
+        logits(peft.PeftModel.from_pretrained(base(), tmp_path / "b")), logits(theirs), **close
+    )
+    assert torch.equal(logits(adapters.remove(ours)), logits(base()))
+
+
+def test_dropout_draws_as_pefts_does(tmp_path):
+    theirs, found = by_peft(tmp_path, lora_dropout=0.3), []
+    for model in (adapters.load(models.transformer("llama"), tmp_path), theirs):
+        torch.manual_seed(0)
+        found.append(logits(model.train()))
+    assert_close(*found)
+    assert not torch.allclose(found[0], logits(theirs.eval()), atol=1e-3)
+
+
+def test_peft_refuses_new_biases_rather_than_dropping_them(tmp_path):
+    model = adapted.stirred(adapters.add_bitfit(adapters.add_lora(models.transformer("llama"))))
+    adapters.save(model, tmp_path)
+    with pytest.raises(KeyError, match="BITFIT"):
+        peft.PeftModel.from_pretrained(models.transformer("llama"), tmp_path)
+    assert torch.equal(logits(adapters.load(models.transformer("llama"), tmp_path)), logits(model))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    adapters.save(adapted.stirred(adapted.add_lora(models.net(), "up")), tmp_path)
+    return tmp_path
+
+
+def edit(folder, encoding="utf-8", **changes):
+    path = folder / "adapter_config.json"
+    table = {**json.loads(path.read_bytes()), **changes}
+    path.write_bytes(json.dumps(table, indent=1).replace("\n", "\r\n").encode(encoding))
+
+
+UNKNOWN = ["use_dora", "lora_bias", "use_qalora", "layer_replication", "target_parameters", "next"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        *(({key: True}, NotImplementedError, f"implement '{key}'") for key in UNKNOWN),
+        ({"init_lora_weights": "pissa"}, NotImplementedError, "'init_lora_weights' = 'pissa'"),
+        ({"peft_type": "IA3"}, NotImplementedError, "'peft_type' = 'IA3'"),
+        ({"r": 3}, ValueError, r"layers\.0\.up\.lora_A the shape \(3, 7\)"),
+        ({"lora_alpha": "3"}, ValueError, "Expected alpha"),
+        ({"rank_pattern": {"(a+)+b": 1}}, ValueError, "repeats too much"),
+        ({"alpha_pattern": {"(": 1}}, ValueError, "is no pattern"),
+    ],
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
+)
+def test_an_option_that_we_lack_is_refused_by_name(folder, changes, error, message):
+    edit(folder, **changes)
+    before = saved.snapshot(model := models.net())
+    with pytest.raises(error, match=message):
+        adapters.load(model, folder)
+    saved.assert_unchanged(before, model)
+    assert model.embed.weight.requires_grad
+
+
+def test_a_config_with_all_of_pefts_defaults_loads_as_windows_saves_it(folder):
+    expected = adapters.load(models.net(), folder)(models.batch(0))
+    defaults = {**dataclasses.asdict(peft.LoraConfig()), "r": 2, "lora_alpha": 3}
+    del defaults["runtime_config"]
+    edit(folder, "utf-16", **{**defaults, "peft_type": " lora"})
+    assert torch.equal(adapters.load(models.net(), folder)(models.batch(0)), expected)
+
+
+def test_a_load_refills_an_adapter_of_the_same_form_and_refuses_another(folder):
+    model = adapters.add_lora(models.net(), "up", r=2, alpha=99)
+    factor = model.layers[0].up.lora_B
+    assert adapters.load(model, folder).layers[0].up.lora_B is factor
+    expected = adapters.load(models.net(), folder)
+    assert torch.equal(model(models.batch(0)), expected(models.batch(0)))
+    for other in (adapters.add_lora(models.net(), "up"), adapted.add_lora(models.net())):
+        with pytest.raises(ValueError, match=r"differs.*Call remove\(\) or merge\(\)"):
+            adapters.load(other, folder)
+
+
+def test_the_wrong_model_and_a_damaged_file_are_named(folder):
+    with pytest.raises(KeyError, match="the model has no such layer"):
+        adapters.load(nn.Linear(2, 2), folder)
+    file = folder / "adapter_model.safetensors"
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(ValueError, match=r"adapter_model\.safetensors is truncated"):
+        adapters.load(models.net(), folder)
+
+
+def test_a_trained_copy_of_a_tied_head_is_refused(tmp_path):
+    by_peft(tmp_path, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    with pytest.raises(NotImplementedError, match="modules_to_save"):
+        adapters.load(models.transformer("llama"), tmp_path)
