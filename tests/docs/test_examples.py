@@ -3,6 +3,7 @@
 import configparser
 import re
 import shlex
+import shutil
 
 import pytest
 
@@ -16,13 +17,14 @@ def test_a_python_example_runs(tmp_path, code):
 
 
 @pytest.mark.parametrize("code", blocks("bash"))
-def test_a_shell_example_runs(code):
+def test_a_shell_example_runs(tmp_path, code):
+    shutil.copytree(ROOT / "tests/checkpoint/format1", tmp_path / "run")
     tox = configparser.ConfigParser(interpolation=None)
     tox.read(ROOT / "tox.ini")
     for line in code.replace("\\\n", "").splitlines():
         program, *arguments = shlex.split(line, comments=True)
         if program == "backendmap":
-            assert run("-m", program, *arguments).stdout
+            assert run("-m", program, *arguments, cwd=tmp_path).stdout
         elif program == "torchrun":
             # tests/nodes runs it.
             assert (ROOT / next(word for word in arguments if word.endswith(".py"))).exists()
