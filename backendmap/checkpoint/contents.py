@@ -25,12 +25,14 @@ class OptimizerState(Generic[TensorT]):
         groups: each group's options, and its weights under "params".
         elements: the values that have one element for each of the weight's.
         others: the rest, such as the step.
+        offloaded: the keys of ``elements`` that it keeps on the CPU, for weights that are not.
     """
 
     kind: str | None
     groups: list[dict[str, Any]]
     elements: dict[str, dict[str, TensorT]] = field(default_factory=dict)
     others: dict[str, dict[str, Any]] = field(default_factory=dict)
+    offloaded: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -43,6 +45,8 @@ class Contents(Generic[TensorT]):
         modules: what ``get_extra_state`` gave.
         documents: transformers' configs, by the names of their files.
         files: what can tell whether the bytes are sound, if the format has checksums.
+        scales: for each layer with a LoRA, the factor of its term, which no tensor holds.
+        remarks: what the user should know of how another format was read.
     """
 
     path: Path
@@ -55,6 +59,8 @@ class Contents(Generic[TensorT]):
     extra: Any = None
     documents: dict[str, Any] = field(default_factory=dict)
     files: Files | None = None
+    scales: dict[str, float] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
 
     def named(self) -> dict[str, TensorT]:
         """Return the weights under all their names."""

@@ -15,7 +15,7 @@ import torch
 from backendmap.checkpoint import checksums, drafting, folder, index, reading, values
 from backendmap.checkpoint.contents import Contents, OptimizerState
 from backendmap.checkpoint.drafting import Dealt, Draft
-from backendmap.checkpoint.formats import dcp, huggingface, pt
+from backendmap.checkpoint.formats import dcp, huggingface, nesting, pt
 from backendmap.files import durable
 from backendmap.files.source import Source
 from backendmap.files.stored import Box, Stored
@@ -76,6 +76,10 @@ def kept_by(form: str, contents: Contents[Stored]) -> tuple[Contents[Stored], li
         for field, title in titles.items()
         if field in dropped and _is_set(getattr(contents, field))
     ]
+    if contents.scales:
+        lost.append("the LoRA's alpha (merge it, or use adapters.save)")
+    if form == dcp.FORMAT and _is_set(contents.extra) and not nesting.survives(contents.extra):
+        lost.append("the extra state's empty dicts, or keys other than names and whole numbers")
     return replace(contents, **dropped), lost
 
 
@@ -105,6 +109,8 @@ def convert(
     is_empty = target.is_dir() and form != pt.FORMAT and not any(target.iterdir())
     if (target.exists() or target.is_symlink()) and not is_empty:
         raise FileExistsError(f"{target} exists. Remove it, or name a new path.")
+    if is_empty and (target.is_mount() or target.samefile(".")):
+        raise FileExistsError(f"{target} is in use, and cannot be replaced. Name a path inside it.")
     reading.check_files(contents)
     # One stretch of memory for all, because the allocator would not reuse what they free.
     large = {tensor for _, tensor in contents.tensors()}

@@ -26,11 +26,11 @@ class Offer(NamedTuple):
     counters: str = ""
 
 
-def packed(offers: Sequence[Offer]) -> bytes:
-    """A model has few different ones, so each is sent once."""
+def packed(offers: Sequence[Offer], sample: int) -> bytes:
+    """A model has few different ones, so each is sent once. ``sample`` is of the whole weights."""
     numbers: dict[Offer, int] = {}
     order = [numbers.setdefault(offer, len(numbers)) for offer in offers]
-    return json.dumps([list(numbers), order], separators=(",", ":")).encode()
+    return json.dumps([list(numbers), order, sample], separators=(",", ":")).encode()
 
 
 @dataclass
@@ -71,9 +71,12 @@ class Supply:
         return self._layouts[key, shape]
 
 
-def supplies(messages: Sequence[bytes]) -> list[Supply]:
-    """Return one for each tensor, from each rank's ``packed`` offers. Alike tensors share one."""
-    tables, orders = zip(*map(json.loads, messages), strict=True)
+def supplies(messages: Sequence[bytes]) -> tuple[list[Supply], bool]:
+    """Return one for each tensor, from each rank's ``packed`` offers, and whether samples agree.
+
+    Alike tensors share one.
+    """
+    tables, orders, samples = zip(*map(json.loads, messages), strict=True)
     offers = [list(map(_offer, table)) for table in tables]
     known: dict[tuple[int, ...], Supply] = {}
     found = []
@@ -81,7 +84,7 @@ def supplies(messages: Sequence[bytes]) -> list[Supply]:
         if numbers not in known:
             known[numbers] = Supply([own[n] for own, n in zip(offers, numbers, strict=True)])
         found.append(known[numbers])
-    return found
+    return found, len(set(samples)) == 1
 
 
 def _offer(sent: Any) -> Offer:

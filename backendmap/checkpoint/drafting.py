@@ -53,6 +53,7 @@ class Draft:
         state = contents.optimizer
         self._plain = {
             "ties": contents.ties,
+            "scales": contents.scales,
             "modules": {key: self._encoded(v, key) for key, v in contents.modules.items()},
             "optimizer": state
             and {
@@ -63,6 +64,7 @@ class Draft:
                     name: {k: self._encoded(v, f"the {k} of {name}") for k, v in others.items()}
                     for name, others in state.others.items()
                 },
+                "offloaded": state.offloaded,
             },
             "extra": self._encoded(contents.extra, "extra"),
             "documents": contents.documents,

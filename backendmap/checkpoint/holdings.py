@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from backendmap.checkpoint.contents import COUNTERS
+from backendmap.core import ownership
+from backendmap.core.discovery import PLAIN
 from backendmap.files.stored import Box
-from backendmap.layers import storage, tree
+from backendmap.layers import additions, state, storage, tree
 from backendmap.layers.piece import Piece
 from backendmap.layers.storage import Slot
 from backendmap.layout import ShardMetadata
@@ -39,10 +41,10 @@ class Holding:
         """With ``copies``, also the boxes that another rank answers for."""
         return _solid((*self.piece.parts, *(self.piece._copies if copies else ())))
 
-    def views_of(self, state: torch.Tensor, *, copies: bool) -> Views:
+    def views_of(self, value: torch.Tensor, *, copies: bool) -> Views:
         """Return the same boxes of a tensor that is laid out as the optimizer sees the weight."""
         tensor, views = self.piece.tensor, self.views(copies=copies)
-        weight, values = storage.local(tensor, tensor), storage.local(tensor, state)
+        weight, values = storage.local(tensor, tensor), storage.local(tensor, value)
         memory = weight.untyped_storage()
         if any(view.untyped_storage().data_ptr() != memory.data_ptr() for view in views.values()):
             raise NotImplementedError(
@@ -83,12 +85,49 @@ def holdings_of(model: nn.Module) -> tuple[list[Holding], list[Holding]]:
     return list(tables[0].values()), list(tables[1].values())
 
 
+def scales_of(model: nn.Module) -> dict[str, float]:
+    records = ((name, additions.record_of(layer)) for name, layer in tree.modules(model))
+    return {
+        name: addition.scale
+        for name, record in records
+        for addition in (record.additions.values() if record else ())
+        if addition.scale is not None
+    }
+
+
+def check_no_hidden_state(model: nn.Module) -> None:
+    """Raise if a class that no backend describes adds to ``state_dict()`` by code of its own."""
+    for name, layer in tree.modules(model):
+        is_usual = type(layer)._save_to_state_dict is nn.Module._save_to_state_dict
+        if is_usual or ownership.owner_of(layer) != PLAIN:
+            continue
+        found: dict[str, Any] = {}
+        layer._save_to_state_dict(found, "", True)
+        if hidden := found.keys() - {*layer._parameters, *layer._buffers, state.EXTRA_STATE}:
+            raise NotImplementedError(
+                f"{tree.join(name, min(hidden))} is in the model's state_dict(), but is no "
+                "parameter, buffer or extra state, and would be lost. Make it one of those, or "
+                "save the model before it is quantised or packed."
+            )
+
+
 def expose(model: nn.Module, optimizer: object) -> None:
     """Have each parameter be what the optimizer's state is shaped like."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
             f"Expected a torch.optim.Optimizer, found {type(optimizer).__name__}. For a "
             "scheduler, pass its state_dict() in extra=."
+        )
+    for inner in vars(optimizer).values():
+        if isinstance(inner, torch.optim.Optimizer) and inner.state is not optimizer.state:
+            raise NotImplementedError(
+                f"{type(optimizer).__name__} keeps its state in another optimizer, so it would be "
+                "lost. Use an ordinary one, or leave it out and save its state yourself."
+            )
+    if odd := [key for key in optimizer.state if not isinstance(key, torch.Tensor)]:
+        raise NotImplementedError(
+            f"The optimizer's state {odd[0]!r:.60} belongs to no weight, and would be lost. "
+            "Leave out the optimizer, and save its state yourself."
         )
     for runtime in gradients.runtimes_of(model):
         runtime.expose(model)

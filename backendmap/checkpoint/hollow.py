@@ -61,25 +61,7 @@ def _computed(model: nn.Module, buffer: Holding) -> Stored | None:
     results = []
     # An element that ends as it started was not computed.
     for start in (0, 1):
-        twin = object.__new__(type(slot.layer))
-        vars(twin).update(
-            {
-                key: copy.copy(value) if isinstance(value, dict) else value
-                for key, value in vars(slot.layer).items()
-            }
-        )
-        # Its initializer must reach nothing of the model's.
-        twin._modules = {}
-        twin._parameters = {
-            name: weight
-            if weight is None
-            else nn.Parameter(torch.empty(weight.shape, device="meta"))
-            for name, weight in twin._parameters.items()
-        }
-        twin._buffers = {
-            name: held if held is None else torch.full_like(held, start, device="cpu")
-            for name, held in twin._buffers.items()
-        }
+        twin = _twin(slot.layer, start)
         try:
             with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
                 owner._init_weights(twin)  # type: ignore[operator]
@@ -92,6 +74,26 @@ def _computed(model: nn.Module, buffer: Holding) -> Stored | None:
     return _Computed(first) if torch.equal(first, second) else None
 
 
+def _twin(module: nn.Module, start: int) -> nn.Module:
+    """Return a copy through which an initializer reaches nothing of the model's."""
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        {key: copy.copy(own) if isinstance(own, dict) else own for key, own in vars(module).items()}
+    )
+    twin._modules = {
+        name: None if own is None else _twin(own, start) for name, own in twin._modules.items()
+    }
+    twin._parameters = {
+        name: None if weight is None else nn.Parameter(torch.empty(weight.shape, device="meta"))
+        for name, weight in twin._parameters.items()
+    }
+    twin._buffers = {
+        name: None if held is None else torch.full_like(held, start, device="cpu")
+        for name, held in twin._buffers.items()
+    }
+    return twin
+
+
 def give_memory(held: list[Holding]) -> None:
     for holding in (holding for holding in held if holding.piece.tensor.is_meta):
         old = holding.piece.tensor
@@ -101,5 +103,8 @@ def give_memory(held: list[Holding]) -> None:
         vars(new).update({key: value for key, value in vars(old).items() if key not in vars(new)})
         # The views of the piece refer to the old memory, and torch swaps no tensor that is in use.
         del holding.piece
+        hooks = old._backward_hooks, old._post_accumulate_grad_hooks
         torch.utils.swap_tensors(old, new)
+        # Setting them tells autograd, which knew them on the old tensor.
+        old._backward_hooks, old._post_accumulate_grad_hooks = hooks
         holding.piece = holding.slots[0].piece()

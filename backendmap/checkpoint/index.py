@@ -60,6 +60,7 @@ class _Optimizer(_Record):
     groups: list[Any]
     elements: dict[str, list[str]]
     others: dict[str, dict[str, Any]]
+    offloaded: list[str]
 
 
 class _Index(_Record):
@@ -70,6 +71,7 @@ class _Index(_Record):
     layouts: list[list[Annotated[tuple[_Natural, _Shape, _Shape], Strict(False)]]]
     tensors: dict[str, _Tensor]
     ties: dict[str, str]
+    scales: dict[str, float]
     modules: dict[str, Any]
     optimizer: _Optimizer | None
     extra: Any
@@ -145,6 +147,7 @@ def _contents(path: Path, index: _Index) -> Contents[Stored]:
         values.decoded(index.extra, tensors),
         index.documents,
         files,
+        index.scales,
     )
 
 
@@ -202,7 +205,7 @@ def _optimizer(
         names = group.get("params") if isinstance(group, dict) else None
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise ValueError("a group of the optimizer does not list its weights")
-    state: OptimizerState[Stored] = OptimizerState(stated.kind, groups)
+    state: OptimizerState[Stored] = OptimizerState(stated.kind, groups, offloaded=stated.offloaded)
     for name, keys in stated.elements.items():
         for key in keys:
             tensor = tensors.get(state_key(name, key))

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.checkpoint import holdings, hollow, reading, saving, values
+from backendmap.checkpoint import holdings, hollow, reading, values
 from backendmap.checkpoint.checksums import Files
 from backendmap.checkpoint.holdings import Holding
 from backendmap.checkpoint.matching import Matching
 from backendmap.checkpoint.resuming import Resumption
 from backendmap.files.stored import Box, Stored
 from backendmap.layers import state, transfer
-from backendmap.runtime import session
+from backendmap.runtime import background, session
 from backendmap.runtime.agreement import agreement
 from backendmap.runtime.attendance import roll_call
 from backendmap.runtime.group import Group
@@ -45,7 +45,7 @@ def load(
         strict: whether a name that only one side has is an error, or is passed over.
         checksums: whether the data are checked first, which reads them once more.
     """
-    saving.wait_for_running()
+    background.wait()
     roll_call(_ACTION)
     ranks = session.everyone()
     with agreement(ranks, _ACTION, _CURE) as intent:

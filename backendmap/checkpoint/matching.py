@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 from backendmap.checkpoint.contents import Contents
 from backendmap.checkpoint.formats import renaming
-from backendmap.checkpoint.holdings import Holding
+from backendmap.checkpoint.holdings import Holding, scales_of
 from backendmap.files.stored import Box, Stored
 from backendmap.layers import state, transfer, tree
 from backendmap.runtime.group import as_bytes
@@ -62,6 +63,12 @@ class Matching:
                 f"{contents.path} lacks {listed(hollow)}, which would stay on the meta device. "
                 "Give that values first."
             )
+        for name, scale in scales_of(model).items():
+            if not math.isclose(scale, saved := contents.scales.get(name, scale)):
+                raise ValueError(
+                    f"The LoRA of {name or 'the model'} has alpha / r = {scale:g}, and had "
+                    f"{saved:g} in {contents.path}. Add it with the alpha that it was saved with."
+                )
         transfer.warn_if_lossy([(holding.slots[0], holding.piece) for holding, _ in self.pairs])
 
     def _check_fits(self, holding: Holding, stored: Stored) -> None:
@@ -72,6 +79,12 @@ class Matching:
             raise ValueError(
                 f"{holding.name} has the shape {piece.shape} in the model, and {stored.shape} in "
                 f"{where}. Build the model with the sizes that it was saved with."
+            )
+        steps = (zip(view.shape, view.stride(), strict=True) for _, view in piece.parts)
+        if any(size > 1 and not stride for own in steps for size, stride in own):
+            raise ValueError(
+                f"{holding.name} is an expanded tensor, whose elements share their memory. "
+                "Make it with .clone()."
             )
         # Codes of a quantised weight would pass for its values.
         coded = stored.dtype.itemsize == 1 and piece.dtype.is_floating_point

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,6 +21,7 @@ from backendmap.checkpoint.formats import huggingface
 from backendmap.checkpoint.holdings import Holding, Views
 from backendmap.files.stored import Box
 from backendmap.layers import state, transfer, tree
+from backendmap.runtime.agreement import fingerprint
 
 Getters = dict[Box, Callable[[], torch.Tensor]]
 
@@ -30,6 +33,7 @@ class Offering:
         self._model, self._optimizer = model, optimizer
         if optimizer is not None:
             holdings.expose(model, optimizer)
+        holdings.check_no_hidden_state(model)
         self._weights, buffers = holdings.holdings_of(model)
         for holding in self._weights:
             transfer.check_has_values(holding.slots[0], holding.piece)
@@ -45,7 +49,9 @@ class Offering:
         self._groups = [] if optimizer is None else holdings.groups_of(optimizer, self._weights)
         self._elements: dict[str, dict[str, Views]] = {}
         self._others: dict[str, dict[str, Any]] = {}
-        self.message = dealing.packed([self._offer(holding) for holding in self._dealt()])
+        self._offloaded: set[str] = set()
+        offers = [self._offer(holding) for holding in self._dealt()]
+        self.message = dealing.packed(offers, _sample_of(self._weights))
 
     def _dealt(self) -> list[Holding]:
         return [*self._weights, *self._split_buffers]
@@ -69,6 +75,7 @@ class Offering:
         self._elements[holding.name] = {
             key: holding.views_of(value, copies=False) for key, value in elements.items()
         }
+        self._offloaded |= {k for k, v in elements.items() if v.is_cpu and not piece.tensor.is_cpu}
         dtypes = tuple((key, values.dtype_name(value.dtype)) for key, value in elements.items())
         if not holding.is_split:
             self._others[holding.name] = others
@@ -91,12 +98,21 @@ class Offering:
         """
         contents: Contents[Dealt] = Contents(path, index.FORMAT, {})
         trained: OptimizerState[Dealt] = OptimizerState(type(self._optimizer).__name__, [])
+        trained.offloaded = sorted(self._offloaded)
+        supplies, are_alike = dealing.supplies(messages)
+        if not are_alike and rank == 0:
+            warnings.warn(
+                "The ranks' copies of the weights differ, and rank 0's are saved. To train one "
+                "model, make the optimizer with backendmap.optimizer().",
+                stacklevel=3,
+            )
         tasks: list[Task] = []
         homes: list[tuple[dict[str, Dealt], str, torch.dtype, Getters]] = []
-        for holding, supply in zip(self._dealt(), dealing.supplies(messages), strict=True):
+        for holding, supply in zip(self._dealt(), supplies, strict=True):
             name, piece, first = holding.name, holding.piece, holding.slots[0]
             # Copies of a buffer drift apart, and as under DDP the first rank's count.
-            task = Task(supply, name, None, piece.shape, piece.dtype.itemsize, first.is_parameter)
+            spread = first.is_parameter and are_alike
+            task = Task(supply, name, None, piece.shape, piece.dtype.itemsize, spread)
             home = contents.weights if first.is_persistent else contents.buffers
             tasks.append(task)
             homes.append((home, name, piece.dtype, _getters(holding)))
@@ -120,6 +136,7 @@ class Offering:
     def _add_plain_values(self, contents: Contents[Dealt], extra: Any) -> None:
         contents.extra = extra
         contents.ties = {slot.path: h.name for h in self._weights for slot in h.slots[1:]}
+        contents.scales = holdings.scales_of(self._model)
         contents.buffers |= {
             buffer.name: Dealt.by_first(transfer.gather(buffer.piece))
             for buffer in self._own_buffers
@@ -135,6 +152,17 @@ class Offering:
 
 def is_counter(value: Any) -> bool:
     return value is None or isinstance(value, int | float | str) or getattr(value, "shape", 0) == ()
+
+
+def _sample_of(weights: list[Holding]) -> int:
+    """Return a checksum of a few elements of each parameter that this rank holds whole."""
+    total = 0
+    for holding in weights:
+        if holding.slots[0].is_parameter and not holding.is_split and not holding.piece._codec:
+            for view in holding.views(copies=False).values():
+                some = view.detach()[tuple(slice(None, None, -(-n // 4)) for n in view.shape)]
+                total = zlib.crc32(repr(fingerprint(some)).encode(), total)
+    return total
 
 
 def _can_be_written(holding: Holding) -> bool:

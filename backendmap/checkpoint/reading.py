@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from backendmap.checkpoint import folder, index, saving, values
+from backendmap.checkpoint import folder, index, values
 from backendmap.checkpoint.checksums import Span
 from backendmap.checkpoint.contents import Contents
 from backendmap.checkpoint.formats import huggingface
@@ -16,6 +16,7 @@ from backendmap.core.discovery import nearest
 from backendmap.core.errors import CheckpointError
 from backendmap.files import durable
 from backendmap.files.stored import Box, Stored
+from backendmap.runtime import background
 
 
 class Weights(Mapping[str, torch.Tensor]):
@@ -51,10 +52,18 @@ class Weights(Mapping[str, torch.Tensor]):
 
 def read(path: str | os.PathLike[str]) -> Weights:
     """Return a lazy mapping of names to whole tensors on the CPU. Never communicates."""
-    saving.wait_for_running()
+    background.wait()
     contents = opened(path)
-    check_files(contents)
-    return Weights(contents)
+    while True:
+        try:
+            check_files(contents)
+        except CheckpointError:
+            # Another process may have saved over it just now. Files that are open stay readable.
+            earlier, contents = contents.files, opened(path)
+            if not (earlier and contents.files) or contents.files.checksum == earlier.checksum:
+                raise
+        else:
+            return Weights(contents)
 
 
 def check_files(contents: Contents[Stored], share: slice = slice(None)) -> None:
@@ -81,14 +90,18 @@ def checked(contents: Contents[Stored], value: Any) -> Any:
     return values.filled(value)
 
 
-def opened(given: object, *, pickles: bool = False) -> Contents[Stored]:
-    """Tell the format from the files. Those that hold a pickle are opened only with ``pickles``."""
+def opened(given: object, *, pickles: bool = False, key: str | None = None) -> Contents[Stored]:
+    """Tell the format from the files. Those that hold a pickle are opened only with ``pickles``.
+
+    Those may hold several state dicts, of which ``key`` names one.
+    """
     path = durable.path_of(given)
     if not path.exists():
         raise FileNotFoundError(f"There is no checkpoint at {path}.")
     if path.name == index.NAME and path.is_file():
         path = path.parent
     if (path / index.NAME).is_file():
+        huggingface.warn_of_two(path)
         return index.read(path / index.NAME)
     if path.is_dir() and folder.ours_in(path) and not huggingface.holds(path):
         raise CheckpointError(
@@ -102,7 +115,7 @@ def opened(given: object, *, pickles: bool = False) -> Contents[Stored]:
     for form in (dcp, pt):
         if form.holds(path):
             if pickles:
-                return form.read(path)
+                return form.read(path, key)
             raise CheckpointError(
                 f"{path} is {form.TITLE}, which holds a pickle, and loading opens none. "
                 f"Run `backendmap convert {path} NEW_FOLDER` first."

@@ -78,6 +78,13 @@ class Resumption:
                 f"{holding.name} was trained, and is quantised here. Leave out the optimizer."
             )
         if name in self._saved.elements:
+            before, cls = self._contents.weights[name].dtype, type(self._optimizer)
+            has_own_rules = cls.load_state_dict is not torch.optim.Optimizer.load_state_dict
+            if has_own_rules and before != holding.piece.dtype:
+                raise TypeError(
+                    f"{holding.name} was trained as {before}, and {cls.__name__} may need other "
+                    f"state for {holding.piece.dtype}. Cast the model, or leave out the optimizer."
+                )
             holding.views_of(holding.piece.tensor, copies=True)  # Raises if it has no place.
 
     def _take_options(self, group: dict[str, Any], sources: list[tuple[str, Any]]) -> None:
@@ -89,6 +96,14 @@ class Resumption:
                 raise ValueError(
                     f"{sources[0][0]} and {name} are in one group of the optimizer, but were saved "
                     "in groups with different options. Make the groups as they were."
+                )
+        # Another format may not name the class. A flag may be newer than the checkpoint.
+        for key, default in self._optimizer.defaults.items() if options else ():
+            is_flag = default is None or isinstance(default, bool)
+            if self._saved.kind is None and not is_flag and key not in options[0]:
+                raise ValueError(
+                    f"The optimizer in {self._contents.path} had no {key!r}, so it was no "
+                    f"{type(self._optimizer).__name__}. Use its class, or leave out the optimizer."
                 )
         self._options += [(group, first) for first in options[:1]]
 
@@ -103,7 +118,7 @@ class Resumption:
     def apply(self) -> None:
         for group, options in self._options:
             for key, value in values.filled(options).items():
-                # Under CUDA graphs the rate is a tensor that must stay where it is.
+                # A rate that is a tensor keeps its device. Groups may share it, so make another.
                 if isinstance(group.get(key), torch.Tensor) and is_counter(value):
                     group[key] = torch.full_like(group[key], float(value))
                 else:
@@ -118,20 +133,23 @@ class Resumption:
                 # As in torch, it follows a cast of the weight. A float32 master copy does not.
                 follows = stored.dtype == self._contents.weights[name].dtype
                 dtype = holding.piece.dtype if follows else stored.dtype
-                state[key] = _room(holding, dtype, earlier.pop(key, None))
+                is_offloaded = key in self._saved.offloaded
+                state[key] = _room(holding, dtype, earlier.pop(key, None), is_offloaded)
                 for box, view in holding.views_of(state[key], copies=True).items():
                     stored.fill(box, view)
             if state:
                 self._optimizer.state[holding.piece.tensor] = state
 
 
-def _room(holding: Holding, dtype: torch.dtype, earlier: Any) -> torch.Tensor:
+def _room(holding: Holding, dtype: torch.dtype, earlier: Any, is_offloaded: bool) -> torch.Tensor:
     parameter = holding.piece.tensor
     weight = storage.local(parameter, parameter)
     if isinstance(earlier, torch.Tensor) and earlier.layout == torch.strided:
         own = storage.local(parameter, earlier)
         if (own.dtype, own.shape, own.stride()) == (dtype, weight.shape, weight.stride()):
             return earlier
+    if is_offloaded and parameter.is_cuda and weight is parameter:
+        return torch.zeros_like(parameter, dtype=dtype, device="cpu", pin_memory=True)
     return torch.zeros_like(parameter, dtype=dtype)
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from collections.abc import Iterable
-from concurrent import futures
+from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,17 @@ from torch import nn
 from backendmap.checkpoint import checksums, drafting, folder
 from backendmap.checkpoint.checksums import FileRecord
 from backendmap.checkpoint.drafting import Draft
+from backendmap.checkpoint.formats import huggingface
 from backendmap.checkpoint.offering import Offering
 from backendmap.files import durable
 from backendmap.files.safetensors import Entry
-from backendmap.runtime import exchange, meshes, session
+from backendmap.runtime import background, exchange, meshes, session
 from backendmap.runtime.agreement import agreement
 from backendmap.runtime.attendance import roll_call
 from backendmap.runtime.group import Group
 
 _ACTION = "checkpoint.save()"
 _CURE = "Pass the same model, optimizer and options on every rank."
-
-_running: list[futures.Future[None]] = []
 
 
 def save(
@@ -38,7 +37,7 @@ def save(
     *,
     extra: Any = None,
     asynchronous: bool = False,
-) -> futures.Future[None] | None:
+) -> Future[None] | None:
     """Collective: write the logical model to a folder that all ranks share.
 
     A checkpoint that is there stays whole until the new one is on the disk.
@@ -47,7 +46,8 @@ def save(
         extra: plain values that ``load`` gives back, such as the step. Rank 0's are kept.
         asynchronous: return once the state is copied, with a future of the writing.
     """
-    wait_for_running()
+    # After a save that failed in the background, this one runs here, where it can raise.
+    is_retry = background.has_failed()
     roll_call(_ACTION)
     ranks, rank = session.everyone(), session.rank()
     with ExitStack() as undo:
@@ -56,10 +56,11 @@ def save(
             if isinstance(path, nn.Module):
                 raise TypeError("The path comes first: save(path, model, optimizer).")
             where, offering = durable.path_of(path), Offering(model, optimizer)
-            intent.detail = offering.summary(), bool(asynchronous)
+            intent.detail = offering.summary(), bool(asynchronous), is_retry
             if asynchronous and ranks:
                 session.shared_store()  # Raises now if the writers could not form their group.
             if rank == 0:
+                huggingface.warn_of_two(where)
                 claim = folder.Claim(where)
                 undo.push(lambda kind, *_, claim=claim: claim.close(failed=kind is not None))
         token = (claim.token if claim else "").ljust(16).encode()
@@ -68,34 +69,21 @@ def save(
         with agreement(ranks, _ACTION, _CURE):
             draft = Draft(offering.contents(where, [m[16:] for m in messages], rank, extra))
             entries = drafting.entries_of(draft.tensors)
-            if asynchronous:
+            if asynchronous and not is_retry:
                 entries = list(map(_copied, entries))
-        if not asynchronous:
+        if is_retry or not asynchronous:
             _write(file, entries, draft, claim, ranks)
-            return None
+            background.forget()
+            done: Future[None] = Future()
+            done.set_result(None)
+            return done if asynchronous else None
         apart = (meshes.group_apart(),) if ranks else ()
 
         def write(undo: ExitStack) -> None:
             with undo:
                 _write(file, entries, draft, claim, apart)
 
-        pool = futures.ThreadPoolExecutor(1, "backendmap-save")
-        future = pool.submit(write, undo.pop_all())
-        pool.shutdown(wait=False)
-    future.add_done_callback(_warn_of_failure)
-    _running.append(future)
-    return future
-
-
-def wait_for_running() -> None:
-    futures.wait(_running)
-    _running.clear()
-
-
-def _warn_of_failure(future: futures.Future[None]) -> None:
-    # Nobody may ever ask the future.
-    if error := future.exception():
-        warnings.warn(f"An asynchronous save failed: {error}", RuntimeWarning, stacklevel=1)
+        return background.start("An asynchronous save", partial(write, undo.pop_all()))
 
 
 def _copied(entry: Entry) -> Entry:

@@ -36,6 +36,9 @@ def convert(
         ),
     ] = None,
     max_shard_size: Annotated[str, typer.Option(help="For huggingface: of one file.")] = "5GB",
+    key: Annotated[
+        str | None, typer.Option(help="For dcp and pt: where the weights are, as in train.model.")
+    ] = None,
     json: output.JsonFlag = False,
 ) -> None:
     """Convert a checkpoint to another format, one tensor at a time."""
@@ -44,7 +47,9 @@ def convert(
         from backendmap.files.durable import path_of
 
         form, shard_bytes = _format(to, target, conversion.FORMATS), _size(max_shard_size)
-        contents, lost = conversion.kept_by(form, reading.opened(source, pickles=True))
+        contents, lost = conversion.kept_by(form, reading.opened(source, pickles=True, key=key))
+        if key is not None and contents.format not in ("dcp", "pt"):
+            raise ValueError(f"{source} holds only one model. Leave out --key.")
         size = conversion.size_of(contents)
         with _bar() as bar:
             task = bar.add_task("Converting", total=size)
@@ -60,9 +65,12 @@ def convert(
     count = len(contents.weights)
     if json:
         facts = {"from": contents.format, "to": form, "weights": count, "bytes": size}
-        output.as_json({"source": source, "target": target, **facts, "left_out": lost})
+        notes = {"left_out": lost, "remarks": contents.remarks}
+        output.as_json({"source": source, "target": target, **facts, **notes})
         return
     output.line(f"Wrote {count} weights, {size:,} bytes in all, to {target} as {form}.")
+    for remark in contents.remarks:
+        output.line(remark, "yellow")
     if lost:
         output.line(f"That format has no place for {' or '.join(lost)}.", "yellow")
     if form == "huggingface" and not contents.documents:
@@ -75,6 +83,8 @@ def _bar() -> progress.Progress:
 
 
 def _format(given: str | None, target: str, known: tuple[str, ...]) -> str:
+    if given is None and target.lower().endswith(".safetensors"):
+        raise ValueError("The target is a folder. For one model.safetensors in it, pass --to hf.")
     if given is None:
         return "pt" if target.lower().endswith(_PICKLE_SUFFIXES) else known[0]
     name = _OTHER_NAMES.get(given.strip().lower(), given.strip().lower())
@@ -134,7 +144,7 @@ def show(name: str, *, check: bool, as_json: bool) -> None:
     if report["extra"]:
         output.line(f"extra: {', '.join(report['extra'])}")
     if check:
-        sound = "All checksums match." if contents.files else "This format has no checksums."
+        sound = "All checksums match." if contents.files else "This format's data is not checked."
         output.line(f"Every tensor is there. {sound}")
 
 

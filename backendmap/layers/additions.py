@@ -43,6 +43,11 @@ class Addition(ABC):
 
     names: tuple[str, ...]
 
+    @property
+    def scale(self) -> float | None:
+        """The factor of its term, if it has one that its parameters do not show."""
+        return None
+
     @abstractmethod
     def term(self, layer: Any, x: torch.Tensor, share: Share | None) -> torch.Tensor:
         """With a share, ``x`` has entered its group; return this rank's features or summand."""

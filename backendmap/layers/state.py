@@ -15,7 +15,7 @@ from backendmap.layers.storage import Slot, is_logical
 from backendmap.runtime.agreement import agreement, fingerprint
 from backendmap.runtime.group import Group
 
-_EXTRA_STATE = "_extra_state"
+EXTRA_STATE = "_extra_state"
 
 
 def read(layer: nn.Module, name: str = "weight") -> torch.Tensor:
@@ -107,10 +107,10 @@ def _state_slots(model: nn.Module) -> list[Slot]:
 
 def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     return {
-        tree.join(prefix, _EXTRA_STATE): layer
+        tree.join(prefix, EXTRA_STATE): layer
         for prefix, layer in tree.modules(model, aliases=True)
         if type(layer).get_extra_state is not nn.Module.get_extra_state
-        and is_logical(layer, _EXTRA_STATE)
+        and is_logical(layer, EXTRA_STATE)
     }
 
 

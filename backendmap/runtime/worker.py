@@ -59,11 +59,17 @@ def _run(job: Job) -> bytes:
     importing_main = False
     fn, args = pickle.loads(job.call)
 
+    from backendmap.runtime import background
     from backendmap.runtime.attendance import leave
     from backendmap.runtime.session import init
 
     init(**job.start)
-    result = fn(*args)
+    try:
+        result = fn(*args)
+    finally:
+        # Once this rank reports, the launcher may end them all.
+        background.wait()
+    background.finish()
     leave()
     try:
         return pickle.dumps(result)

@@ -7,11 +7,12 @@ import pickle
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
-from backendmap import checkpoint
+from backendmap import adapters, checkpoint
 from backendmap.checkpoint import CheckpointError
 from backendmap.cli import app
 from backendmap.parallel import parallelize
@@ -156,3 +157,72 @@ def test_inspect_shows_a_checkpoint_as_text_and_finds_damage(tmp_path):
     assert r"extra: [red]\x1b[2Jstep" in text
     saved.flip(*saved.data_files(tmp_path), -20)
     assert "is corrupt: the block" in cli("inspect", tmp_path, "--check", fails=True)
+
+
+def test_ties_that_transformers_does_not_know_reach_it_as_copies(tmp_path):
+    source = models.transformer("llama")
+    source.model.layers[1].mlp = source.model.layers[0].mlp
+    checkpoint.save(tmp_path / "a", source)
+    cli("convert", tmp_path / "a", tmp_path / "b", "--to", "hf")
+    assert "lm_head.weight" not in checkpoint.read(tmp_path / "b")
+    assert_close(type(source).from_pretrained(tmp_path / "b").state_dict(), source.state_dict())
+    checkpoint.save(tmp_path / "a", adapters.add_lora(source))
+    assert "the LoRA's alpha" in cli("convert", tmp_path / "a", tmp_path / "c", "--to", "hf")
+
+
+def test_a_folder_with_both_formats_is_pointed_out(tmp_path):
+    (model := models.transformer("llama")).save_pretrained(tmp_path)
+    for call in (checkpoint.save, checkpoint.load):
+        with pytest.warns(UserWarning, match=r"apart from the model\.safetensors"):
+            call(tmp_path, model)
+
+
+def test_a_meta_model_computes_a_buffer_from_its_modules_children(tmp_path):
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    config = transformers.CLIPTextConfig(**sizes, num_hidden_layers=1)
+    transformers.CLIPTextModel(config).save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.CLIPTextModel(config)
+    checkpoint.load(tmp_path, model)
+    assert [buffer.tolist() for buffer in model.buffers()] == [[list(range(77))]]
+
+
+def test_milestones_survive_torchs_format_and_another_optimizer_is_refused(tmp_path):
+    model = models.net()
+    optimizer = torch.optim.SGD(model.parameters())
+    extra = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 3]).state_dict()
+    checkpoint.save(tmp_path / "a", model, optimizer, extra=extra)
+    assert "no place" not in cli("convert", tmp_path / "a", tmp_path / "b", "--to", "dcp")
+    cli("convert", tmp_path / "b", tmp_path / "c")
+    assert checkpoint.load(tmp_path / "c", model, optimizer) == extra
+    with pytest.raises(ValueError, match="had no 'betas', so it was no AdamW"):
+        checkpoint.load(tmp_path / "c", model, torch.optim.AdamW(model.parameters()))
+    checkpoint.save(tmp_path / "a", model, extra={"best": {}, 0.5: 1})
+    assert "empty dicts" in cli("convert", tmp_path / "a", tmp_path / "d", "--to", "dcp")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("save", [torch.save, lambda s, path: dcp.save(s, checkpoint_id=path)])
+def test_the_model_in_a_nest_is_found_or_asked_for(tmp_path, save):
+    one, two = ({"w": torch.rand(2), "_extra_state": torch.rand(1)} for _ in range(2))
+    save({"net": one, "step": torch.tensor(3)}, tmp_path / "a")
+    said = cli("convert", tmp_path / "a", tmp_path / "b")
+    assert "Wrote 1 weights" in said
+    assert "under 'net'" in said
+    assert ("nothing of 'step'" in said) == (save is torch.save)
+    assert_close(dict(checkpoint.read(tmp_path / "b")), one)
+    save({"ema": {"model": one}, "train": {"model": two}}, tmp_path / "c")
+    assert "'ema.model', 'train.model'" in cli(
+        "convert", tmp_path / "c", tmp_path / "d", fails=True
+    )
+    cli("convert", tmp_path / "c", tmp_path / "d", "--key", "train.model")
+    assert_close(dict(checkpoint.read(tmp_path / "d")), two)
+
+
+def test_a_target_that_would_surprise_is_refused(tmp_path, monkeypatch):
+    checkpoint.save(tmp_path / "a", models.net())
+    (tmp_path / "b").mkdir()
+    monkeypatch.chdir(tmp_path / "b")
+    assert "is in use" in cli("convert", "../a", ".", fails=True)
+    assert "--to hf" in cli("convert", "../a", "out.safetensors", fails=True)
+    assert "Leave out --key" in cli("convert", "../a", "out", "--key", "model", fails=True)

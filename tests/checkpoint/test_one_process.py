@@ -239,6 +239,7 @@ def test_weights_that_differ_do_not_load_into_a_tie(tmp_path):
     assert torch.equal(untied.head.weight, untied.embed.weight)
 
 
+@pytest.mark.filterwarnings("ignore:.*is apart from")
 def test_a_save_touches_only_its_own_files(tmp_path):
     (tmp_path / "model.safetensors").write_text("mine")
     for _ in range(2):

@@ -49,7 +49,7 @@ def holds(path: Path) -> bool:
     return (path / _METADATA).is_file()
 
 
-def read(path: Path) -> Contents[Stored]:
+def read(path: Path, key: str | None) -> Contents[Stored]:
     source = Source(path / _METADATA)
     if source.size > 8 * MAX_MIB << 20:
         raise CheckpointError(f"{source.path} is over {8 * MAX_MIB} MiB, which is the limit.")
@@ -57,8 +57,8 @@ def read(path: Path) -> Contents[Stored]:
         metadata = _Unpickler(io.BytesIO(source.read(0, source.size))).load().state
         leaves = _leaves(source, metadata)
         paths = metadata.get("planner_data") or {}
-        nested = nesting.nested({tuple(paths.get(key, (key,))): v for key, v in leaves.items()})
-        return nesting.contents_of(path, FORMAT, nested)
+        nested = nesting.nested({tuple(paths.get(k, (k,))): v for k, v in leaves.items()})
+        return nesting.contents_of(path, FORMAT, nested, key)
     except CheckpointError:
         raise
     except Exception as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ FORMAT = "huggingface"
 _SUFFIX = ".safetensors"
 _STEMS = ("model", "diffusion_pytorch_model")
 _INDEX = ".index.json"
+_HEAD = "lm_head.weight"
 
 
 def _entry_of(path: Path) -> Path | None:
@@ -35,6 +37,16 @@ def _entry_of(path: Path) -> Path | None:
 
 def holds(path: Path) -> bool:
     return _entry_of(path) is not None
+
+
+def warn_of_two(folder: Path) -> None:
+    """Call it for a folder that has, or is about to get, a checkpoint of our own format."""
+    if folder.is_dir() and (entry := _entry_of(folder)):
+        warnings.warn(
+            f"backendmap's checkpoint in {folder} is apart from the {entry.name} there: it reads "
+            "and writes only its own, and from_pretrained() only the other. Give each a folder.",
+            stacklevel=3,
+        )
 
 
 def _table(path: Path, max_mib: int) -> dict[str, Any]:
@@ -77,7 +89,11 @@ def read(path: Path) -> Contents[Stored]:
 def write(folder: Path, contents: Contents[Stored], shard_bytes: int) -> None:
     shards: list[list[Entry]] = [[]]
     used = 0
-    for name, tensor in contents.weights.items():
+    # The format has no ties. transformers ties equal copies again, and the head by its config.
+    weights = contents.named()
+    if contents.documents.get("config.json", {}).get("tie_word_embeddings") is True:
+        weights = {n: t for n, t in weights.items() if n != _HEAD or n not in contents.ties}
+    for name, tensor in weights.items():
         if tensor.dtype not in safetensors.CODES:
             raise ValueError(f"{name} is {tensor.dtype}, which a Hugging Face folder cannot hold.")
         if shards[-1] and used + tensor.nbytes > shard_bytes:
@@ -92,7 +108,7 @@ def write(folder: Path, contents: Contents[Stored], shard_bytes: int) -> None:
         durable.write(folder / (file := f"model{part}{_SUFFIX}"), safetensors.chunks_of(entries))
         places |= {entry.key: file for entry in entries}
     if len(shards) > 1:
-        total = sum(tensor.nbytes for tensor in contents.weights.values())
+        total = sum(tensor.nbytes for tensor in weights.values())
         tables[f"model{_SUFFIX}{_INDEX}"] = {
             "metadata": {"total_size": total},
             "weight_map": places,

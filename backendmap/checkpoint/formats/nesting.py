@@ -1,14 +1,17 @@
-"""The nested state dict that people give to torch's distributed checkpoint, and its parts."""
+"""The nested state dict that people give to torch's ways of saving, and its parts."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from backendmap.checkpoint.contents import COUNTERS, Contents, OptimizerState
 from backendmap.checkpoint.values import MAX_DEPTH
+from backendmap.core.errors import CheckpointError
 from backendmap.files.stored import Stored
+from backendmap.layers.state import EXTRA_STATE
 
 _MODEL_KEYS = ("model", "module", "model_state_dict", "state_dict")
 
@@ -38,14 +41,16 @@ def _with_lists(value: Any) -> Any:
     return {key: _with_lists(item) for key, item in value.items()}
 
 
-def _tables(table: dict[Any, Any]) -> Iterator[tuple[dict[Any, Any], Any]]:
-    """Yield each dict in a nest as its holder and key, the outermost first."""
-    pending = [table]
-    for holder in pending:
+def _tables(table: dict[Any, Any]) -> Iterator[tuple[tuple[str, ...], dict[Any, Any], Any]]:
+    """Yield each dict in a nest as its path, holder and key, the outermost first."""
+    pending: list[tuple[tuple[str, ...], dict[Any, Any]]] = [((), table)]
+    for path, holder in pending:
         for key, value in holder.items():
-            if isinstance(value, dict):
-                yield holder, key
-                pending.append(value)
+            # An optimizer's state has tensors by name too.
+            is_state = key == "state" and "param_groups" in holder
+            if isinstance(value, dict) and not (is_state or is_extra_state(str(key))):
+                yield (*path, str(key)), holder, key
+                pending.append(((*path, str(key)), value))
 
 
 def _pruned(value: Any) -> Any:
@@ -55,31 +60,81 @@ def _pruned(value: Any) -> Any:
     return {key: item for key, item in kept.items() if not (isinstance(item, dict) and not item)}
 
 
-def contents_of(path: Path, form: str, state: dict[str, Any]) -> Contents[Stored]:
+def contents_of(path: Path, form: str, state: dict[str, Any], key: str | None) -> Contents[Stored]:
     """Take the weights and one optimizer out of a nest. All the rest is the extra state."""
-    named = (h.pop(k) for h, k in _tables(state) if k in _MODEL_KEYS and _has_weights(h[k]))
-    model = next(named, None)
-    if model is None:
-        model = {key: state.pop(key) for key in list(state) if _is_weight(key, state[key])}
-    weights = {name: value for name, value in model.items() if isinstance(value, Stored)}
-    contents = Contents(path, form, weights)
-    contents.modules = {name: value for name, value in model.items() if name not in weights}
-    for holder, key in _tables(state):
-        if (found := _optimizer(holder[key], weights)) is not None:
+    contents: Contents[Stored] = Contents(path, form, {})
+    for name, value in take_model(contents, state, key).items():
+        (contents.modules if is_extra_state(name) else contents.weights)[name] = value
+    for _, holder, own in _tables(state):
+        if (found := _optimizer(holder[own], contents.weights)) is not None:
             contents.optimizer = found
-            del holder[key]
+            del holder[own]
             break
-    rest = _pruned(state)
+    rest = _numbered(_pruned(state))
     contents.extra = rest["extra"] if rest.keys() == {"extra"} else rest or None
     return contents
 
 
-def _is_weight(name: str, value: Any) -> bool:
-    return isinstance(value, Stored) or name.endswith("_extra_state")
+def take_model(contents: Contents[Stored], state: Any, key: str | None) -> dict[str, Any]:
+    """Remove the model's state dict from a nest, and return it. Raise if several could be it."""
+    state = state if isinstance(state, dict) else {}
+    top = [name for name, value in state.items() if _is_weight(name, value)]
+    found = {path: (h, k) for path, h, k in _tables(state) if _has_weights(h[k])}
+    every = [()] * bool(top) + list(found)
+    if key is not None:
+        paths = [path for path in every if ".".join(path) == key.strip().strip(".")]
+    elif named := [path for path in found if path[-1] in _MODEL_KEYS]:
+        paths = [path for path in named if len(path) == len(named[0])]
+    else:
+        # A step or a loss beside the weights is one number.
+        paths = every if any(getattr(state[name], "shape", 0) for name in top) else list(found)
+    if len(paths := paths or every * (key is None)) != 1:
+        listed = ", ".join(f"{'.'.join(path) or '.'!r:.60}" for path in every[:10])
+        raise CheckpointError(
+            f"{contents.path} has tensors by name under {listed}. Choose the model's with "
+            "`backendmap convert --key`."
+            if every
+            else f"{contents.path} holds no state dict: names with a tensor each. Save the model's."
+        )
+    if not paths[0]:
+        return {name: state.pop(name) for name in top}
+    contents.remarks.append(f"The weights are those under {'.'.join(paths[0])!r:.60}.")
+    holder, own = found[paths[0]]
+    return holder.pop(own)
+
+
+def _key_of(text: Any) -> Any:
+    return (
+        int(text) if isinstance(text, str) and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else text
+    )
+
+
+def _numbered(value: Any) -> Any:
+    """torch stores each key as text. Digits were a number, such as a scheduler's milestone."""
+    if isinstance(value, list):
+        return list(map(_numbered, value))
+    if type(value) is not dict:
+        return value
+    return {_key_of(key): _numbered(item) for key, item in value.items()}
+
+
+def survives(value: Any) -> bool:
+    """Whether a plain value has the same dicts and keys when it is read back from torch's files."""
+    if isinstance(value, dict):
+        return bool(value) and all(_key_of(str(k)) == k and survives(v) for k, v in value.items())
+    return not isinstance(value, list) or all(map(survives, value))
+
+
+def is_extra_state(name: str) -> bool:
+    return name.rpartition(".")[2] == EXTRA_STATE
+
+
+def _is_weight(name: Any, value: Any) -> bool:
+    return isinstance(name, str) and (isinstance(value, Stored) or is_extra_state(name))
 
 
 def _has_weights(table: dict[Any, Any]) -> bool:
-    return all(isinstance(name, str) and _is_weight(name, item) for name, item in table.items())
+    return bool(table) and all(_is_weight(name, item) for name, item in table.items())
 
 
 def _optimizer(table: dict[Any, Any], weights: dict[str, Stored]) -> OptimizerState[Stored] | None:

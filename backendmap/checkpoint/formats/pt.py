@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from backendmap.checkpoint.contents import Contents
-from backendmap.checkpoint.formats import archives, huggingface
-from backendmap.core.errors import CheckpointError
+from backendmap.checkpoint.formats import archives, huggingface, nesting
 from backendmap.files.source import Source, memory_of
 from backendmap.files.stored import Box, Stored
 
@@ -19,7 +17,6 @@ TITLE = "a file of torch.save"
 SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 _IN_A_FOLDER = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_WRAPPERS = ("model", "state_dict", "model_state_dict", "module")
 
 
 def holds(path: Path) -> bool:
@@ -31,7 +28,7 @@ def holds(path: Path) -> bool:
     return any((path / name).is_file() for name in _IN_A_FOLDER)
 
 
-def read(path: Path) -> Contents[Stored]:
+def read(path: Path, key: str | None) -> Contents[Stored]:
     contents: Contents[Stored] = Contents(path, FORMAT, {})
     files = [path]
     if path.is_dir():
@@ -40,33 +37,19 @@ def read(path: Path) -> Contents[Stored]:
         contents.documents = huggingface.documents_in(path)
     first_names: dict[Stored, str] = {}
     for source in map(Source, files):
-        for name, value in _state(source, archives.load(source, 0, source.size)).items():
-            if not isinstance(value, Stored):
+        state = archives.load(source, 0, source.size)
+        for name, value in nesting.take_model(contents, state, key).items():
+            if nesting.is_extra_state(name):
                 contents.modules[name] = value
             elif first_names.setdefault(value, name) == name:
                 contents.weights[name] = value
             else:
                 contents.ties[name] = first_names[value]
-    return contents
-
-
-def _state(source: Source, value: Any) -> dict[str, Any]:
-    inner = [value.get(key) for key in _WRAPPERS] if isinstance(value, dict) else []
-    for state in (value, *inner):
-        if (
-            isinstance(state, dict)
-            and state
-            and all(
-                isinstance(name, str)
-                and (isinstance(item, Stored) or name.endswith("_extra_state"))
-                for name, item in state.items()
+        if rest := ", ".join(f"{own!r:.60}" for own in list(state)[:10]):
+            contents.remarks.append(
+                f"Only weights are read from this format, and nothing of {rest}."
             )
-        ):
-            return state
-    raise CheckpointError(
-        f"{source.path} holds no state dict: names with a tensor each, at the top or under "
-        f"{', '.join(map(repr, _WRAPPERS))}. Save the model's weights alone."
-    )
+    return contents
 
 
 def write(path: Path, contents: Contents[Stored]) -> None:
