@@ -14,7 +14,7 @@ from backendmap.adapters import editing
 from backendmap.adapters.targets import ALL_LINEAR, Layers, Targets
 from backendmap.adapters.terms import BIAS, LORA, Bias, Lora, lora_of
 from backendmap.core import ownership
-from backendmap.layers import tree
+from backendmap.layers import additions, tree
 from backendmap.layers.storage import Slot
 from backendmap.runtime.agreement import agreement
 from backendmap.runtime.group import copy_from_first
@@ -29,6 +29,7 @@ def add_lora(
     alpha: float = 16,
     dropout: float = 0.0,
     *,
+    also_train: Targets | None = None,
     seed: int | None = None,
     dtype: torch.dtype | None = None,
 ) -> nn.Module:
@@ -39,7 +40,9 @@ def add_lora(
     Args:
         targets: names or their dotted ends, patterns with ``*``, compiled regular expressions,
             the kinds "linear" and "embedding", or "all-linear", which leaves out the head.
-        seed: without one, it is drawn from torch's generator, on rank 0.
+        also_train: modules whose own weights become part of the adapter. The default is the
+            head of a classifier of transformers.
+        seed: without one, it is drawn from torch's generator; for a sharded model, on rank 0.
         dtype: of the adapter. The default is the layer's, but at least float32, as in PEFT.
     """
     ranks = editing.ranks_of(model)
@@ -54,19 +57,40 @@ def add_lora(
         chosen = layers.matching(targets, layers.objection)
         for name, layer in layers.first.items():
             _check_beside(name, layer, name in chosen, dropout)
-        intent.detail = list(chosen), r, alpha, dropout, seed, dtype
+        whole = _trained_whole(model, layers, also_train)
+        intent.detail = list(chosen), [s.path for s in whole], r, alpha, dropout, seed, dtype
     if seed is None:
         drawn = torch.randint(1 << 32, (1,), device="cpu")
         for group in ranks:
             copy_from_first(drawn, group)
         seed = int(drawn)
     editing.freeze_base(model)
+    _train(whole)
     for name, layer in chosen.items():
         lora = Lora(r, alpha, float(dropout), ownership.kind_of(layer) == "embedding")
         values = _initial(layer, lora, zlib.crc32(f"{seed} {name}".encode()))
         attach_lora(layer, lora, values, dtype)
     editing.finish(model)
     return model
+
+
+def _trained_whole(model: nn.Module, layers: Layers, given: Targets | None) -> list[Slot]:
+    if given is None:
+        names = [] if editing.adapted(model) else layers.task_heads()
+    else:
+        names = [] if given in ([], ()) else list(layers.matching(given, lambda _: None))
+    inside = layers.within(names).items()
+    slots = [slot for name, layer in inside for slot in tree.own_parameters(name, layer)]
+    if given is not None and (odd := [slot for slot in slots if not editing.can_train(slot)]):
+        raise ValueError(f"{odd[0].path} is quantised or holds whole numbers. Name other layers.")
+    own = (slot for slot in slots if slot.name not in additions.names_on(slot.layer))
+    return list(filter(editing.can_train, own))
+
+
+def _train(slots: list[Slot]) -> None:
+    for slot in slots:
+        editing.remember(slot)
+    editing.set_for_now(slots, True)
 
 
 def check_lora(r: Any, alpha: Any, dropout: Any) -> None:
@@ -124,13 +148,17 @@ def _dtype_of(layer: nn.Module) -> torch.dtype:
     return editing.weight_of(layer).piece().dtype
 
 
-def add_bitfit(model: nn.Module, targets: Targets | None = None) -> nn.Module:
+def add_bitfit(
+    model: nn.Module, targets: Targets | None = None, *, also_train: Targets | None = None
+) -> nn.Module:
     """Collective if the model is sharded: train the biases alone, and return the model.
 
     A linear that has no bias gets one of zeros. The first adapter freezes all other weights.
 
     Args:
-        targets: as for ``add_lora``, and norms too. The default is every layer.
+        targets: as for ``add_lora``, and norms too. The default is every layer, but it gives
+            the head no new bias.
+        also_train: as for ``add_lora``.
     """
     with agreement(editing.ranks_of(model), "add_bitfit()", _CURE) as intent:
         editing.check(model)
@@ -142,17 +170,16 @@ def add_bitfit(model: nn.Module, targets: Targets | None = None) -> nn.Module:
             return bias_objection(layers, layer)
 
         if targets is None:
-            chosen = {name: layer for name, layer in layers.first.items() if not objection(layer)}
+            bare = {head for head in layers.heads() if not _biases(head)}
+            chosen = {n: m for n, m in layers.first.items() if m not in bare and not objection(m)}
         else:
             chosen = layers.matching(targets, objection)
         if not chosen:
             raise ValueError("The model has no bias and no linear, so BitFit would train nothing.")
-        intent.detail = list(chosen)
+        whole = _trained_whole(model, layers, also_train)
+        intent.detail = list(chosen), [slot.path for slot in whole]
     editing.freeze_base(model)
-    own = [slot for layer in chosen.values() for slot in _biases(layer)]
-    for slot in own:
-        editing.remember(slot)
-    editing.set_for_now(own, True)
+    _train([*whole, *(slot for layer in chosen.values() for slot in _biases(layer))])
     for layer in chosen.values():
         if not _biases(layer):
             attach_bias(layer)

@@ -20,8 +20,13 @@ class Arrival:
     """Making one checks everything, changes nothing, and never communicates."""
 
     def __init__(
-        self, model: nn.Module, config: peft.Config, tensors: dict[str, torch.Tensor]
+        self,
+        model: nn.Module,
+        config: peft.Config,
+        tensors: dict[str, torch.Tensor],
+        trained: set[str],
     ) -> None:
+        self._trained = trained
         self._model, self._config, self._layers = model, config, Layers(model)
         self._where = config.path.with_name(peft.WEIGHTS)
         self._loras: dict[nn.Module, tuple[Lora, list[torch.Tensor]]] = {}
@@ -87,6 +92,8 @@ class Arrival:
         objection = self._layers.objection(layer)
         if not objection and is_lookup != (ownership.kind_of(layer) == "embedding"):
             objection = "it is of another kind"
+        if not objection and self._config.leaves_out(path):
+            objection = "its config does not have that among the target_modules"
         if objection or len(pair) < 2:
             cause = objection or "one of its two factors is missing"
             raise ValueError(f"{self._where} has a LoRA for {path}, but {cause}.")
@@ -166,4 +173,5 @@ class Arrival:
 
     def _trains(self, slot: Slot) -> bool:
         is_trained_bias = self._config.trains_biases and adding.is_bias(slot.name)
-        return slot.is_parameter and (is_trained_bias or self._config.copies(slot.path))
+        is_named = slot.path in self._trained or self._config.copies(slot.path)
+        return slot.is_parameter and (is_trained_bias or is_named)

@@ -9,6 +9,7 @@ from torch import nn
 
 from backendmap.adapters import hooks
 from backendmap.adapters.terms import Bias
+from backendmap.core.paths import is_a
 from backendmap.layers import additions, cuts, transfer, tree
 from backendmap.layers.additions import Addition
 from backendmap.layers.description import logical_shape
@@ -27,6 +28,8 @@ def ranks_of(model: nn.Module) -> list[Group]:
 
 
 def check(model: nn.Module) -> None:
+    if any(is_a(m, "peft.tuners.tuners_utils.BaseTunerLayer") for _, m in tree.modules(model)):
+        raise ValueError("The model has PEFT's layers. Call its merge_and_unload() or unload().")
     for runtime in gradients.runtimes_of(model):
         runtime.check_edit(model)
 
@@ -76,10 +79,14 @@ def attach(layer: nn.Module, kind: str, addition: Addition, values: Iterable[tor
     hooks.install(layer)
 
 
-def set_trainable(slot: Slot, flag: bool) -> None:
+def can_train(slot: Slot) -> bool:
     piece = slot.piece()
-    if piece._codec is None and (piece.dtype.is_floating_point or piece.dtype.is_complex):
-        for tensor in (slot.raw, piece.tensor):
+    return piece._codec is None and (piece.dtype.is_floating_point or piece.dtype.is_complex)
+
+
+def set_trainable(slot: Slot, flag: bool) -> None:
+    if can_train(slot):
+        for tensor in (slot.raw, slot.piece().tensor):
             tensor.requires_grad_(flag)
             # An optimizer would step a frozen weight that has a gradient left.
             tensor.grad = tensor.grad if flag else None

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 
 import torch
 from torch import nn
-from torch.nn import functional
 
-from backendmap.adapters import editing, hooks
-from backendmap.adapters.targets import Layers
+from backendmap.adapters import editing, hooks, probing
+from backendmap.adapters.targets import PRETRAINED, Layers
 from backendmap.adapters.terms import Bias, Lora, lora_of
 from backendmap.core import ownership
-from backendmap.core.discovery import PLAIN
+from backendmap.core.paths import is_a
 from backendmap.layers import additions, transfer, tree
 from backendmap.layers.description import describe, is_transposed
 from backendmap.layers.storage import Slot
@@ -44,8 +44,12 @@ def merge(model: nn.Module) -> nn.Module:
                     "Load an earlier one, or remove() it."
                 )
         transfer.warn_if_lossy([(slot, slot.piece()) for slot in weights.values()])
+        _warn_of_new_biases(model, layers)
     for name, slot in weights.items():
         _fold(slot, loras[name], *factors[name])
+        # If memory runs out at a later layer, this one must not count twice.
+        spent = Slot("lora_B", slot.layer, "lora_B")
+        transfer.scatter(spent, spent.piece(), torch.zeros_like(factors[name][1]))
     _end(model, keep_biases=True)
     return model
 
@@ -93,32 +97,21 @@ def _check_mergeable(model: nn.Module, weights: list[Slot]) -> None:
                 f"{slot.path} {cause}, which a merge would change too. Keep the adapter unmerged, "
                 "or untie the weights first."
             )
-        if not _is_linear_in_its_weight(slot.layer):
+        if not probing.is_linear_in_its_weight(slot.layer):
             raise ValueError(
                 f"The class of {slot.path} computes more than a linear map, so a merge would "
                 "change its output. Keep the adapter unmerged."
             )
 
 
-@torch.no_grad()
-def _is_linear_in_its_weight(layer: nn.Module) -> bool:
-    """Try a subclass of torch's linear that has a forward pass of its own, on small weights."""
-    cls = next(base for base in type(layer).__mro__ if "forward" in vars(base))
-    if cls is nn.Linear or not issubclass(cls, nn.Linear):
-        return True
-    twin = object.__new__(cls)
-    if ownership.owner_of(twin) != PLAIN or describe(layer).scale != 1:
-        return True
-    generator = torch.Generator("cpu").manual_seed(0)
-    rows, columns = editing.shape_of(layer)
-    x, weight = (torch.randn(n, columns, generator=generator, device="cpu") for n in (2, 1))
-    weight, bias = weight.expand(rows, -1), torch.zeros(rows, device="cpu")
-    vars(twin).update(vars(layer), _parameters={"weight": weight, "bias": bias}, training=False)
-    try:
-        found = cls.forward(twin, x)
-        return torch.allclose(found.float(), functional.linear(x, weight), rtol=1e-2, atol=1e-2)
-    except Exception:
-        return False
+def _warn_of_new_biases(model: nn.Module, layers: dict[str, nn.Module]) -> None:
+    new = [name for name, layer in layers.items() if "bias" in additions.names_on(layer)]
+    if new and is_a(tree.unwrap(model), PRETRAINED):
+        warnings.warn(
+            f"{len(new)} layers, such as {new[0]}, keep a bias that their architecture lacks, and "
+            "from_pretrained() would drop it. To store them, use adapters.save() before a merge.",
+            stacklevel=3,
+        )
 
 
 def _fold(slot: Slot, lora: Lora, a: torch.Tensor, b: torch.Tensor) -> None:

@@ -19,6 +19,8 @@ from backendmap.layers.additions import Share
 from backendmap.layers.description import is_transposed
 from backendmap.layers.storage import Slot
 
+_HIDDEN = "_backendmap_hidden_bias"
+
 
 def install(layer: nn.Module) -> None:
     hooks = additions.record(layer).hooks
@@ -37,12 +39,16 @@ def before(layer: nn.Module, _: object) -> None:
     # Another class may ignore a bias that it was not made with, or take it for one rank's part.
     has_bias = BIAS in additions.record(layer).additions
     if has_bias and not adds_its_bias(layer) and not cuts.is_cut(layer, "weight"):
-        vars(layer)["bias"] = None
+        # Tensor parallelism may have put a stand-in there, whose gradient it sums.
+        vars(layer)[_HIDDEN], vars(layer)["bias"] = vars(layer).get("bias"), None
 
 
 def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
     record, lora = additions.record(layer), lora_of(layer)
-    was_hidden = BIAS in record.additions and vars(layer).pop("bias", ...) is None
+    if was_hidden := _HIDDEN in vars(layer):
+        del vars(layer)["bias"]
+        if (stand_in := vars(layer).pop(_HIDDEN)) is not None:
+            vars(layer)["bias"] = stand_in
     # After an exception, torch passes no keywords.
     if len(rest) < 2 or rest[1] is None:
         return None
@@ -76,11 +82,16 @@ def _share(layer: nn.Module, x: Any, output: Any, is_lookup: bool) -> Share | No
     if _is_local(x) and _is_local(output):
         if is_lookup and output.shape == (*x.shape, columns):
             return None
+        if is_lookup and cuts.is_cut(layer, "weight") and output.shape[:-1] == x.shape:
+            # Such as T5's bias of each head.
+            record.share = record.share or _held(layer, False, 1)
+            return record.share
         if not is_lookup and x.shape[:-1] == output.shape[:-1]:
             is_row, is_column = x.shape[-1] != columns, output.shape[-1] != rows
             if not (is_row or is_column):
                 return None
-            share = record.share = record.share or _held(layer, is_row)
+            dim = int(is_row != is_transposed(Slot("", layer, "weight")))
+            share = record.share = record.share or _held(layer, is_row, dim)
             if share is not None and is_row != is_column and is_row == share.is_row:
                 return share
     shapes = [tuple(v.shape) if _is_local(v) else type(v).__name__ for v in (x, output)]
@@ -96,13 +107,11 @@ def _is_local(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not hasattr(value, "device_mesh")
 
 
-def _held(layer: nn.Module, is_row: bool) -> Share | None:
+def _held(layer: nn.Module, is_row: bool, dim: int) -> Share | None:
     """Collective: the last axis of a piece splits the features, and the others only store them."""
-    slot = Slot("", layer, "weight")
-    piece = slot.piece()
+    piece = Slot("", layer, "weight").piece()
     if not piece.axes:
         return None
-    dim = int(is_row != is_transposed(slot))
     *others, group = piece.axes
     with torch.inference_mode(False):
         flags = torch.zeros(piece.shape[dim], dtype=torch.int32, device=group.device)

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from backendmap.adapters.adding import check_lora
+from backendmap.adapters.targets import PRETRAINED
 from backendmap.adapters.terms import Lora
 from backendmap.core import documents
 from backendmap.core.paths import is_a
@@ -72,7 +73,9 @@ class Config:
     @classmethod
     def read(cls, path: Path) -> Config:
         given = documents.read(path, "JSON", documents.parse_json, 16)
-        config = cls(path, {key: value for key, value in given.items() if value is not None})
+        # PEFT has a default for a number that is missing, but none for a null.
+        kept = {k: v for k, v in given.items() if v is not None or k in ("r", "lora_alpha")}
+        config = cls(path, kept)
         try:
             config._check()
         except (NotImplementedError, ValueError) as error:
@@ -145,6 +148,16 @@ class Config:
     def trains_biases(self) -> bool:
         return self.is_own or self._word("bias", "none") != "none"
 
+    def is_spare(self, key: str) -> bool:
+        """With ``bias="all"``, PEFT also writes a copied module's bias under its inner names."""
+        inner = {"modules_to_save", "original_module"} & set(key.split("."))
+        return bool(inner) and self.copies(key)
+
+    def leaves_out(self, name: str) -> bool:
+        """Whether a list of targets lacks this layer. PEFT would pass its tensors over."""
+        ends = self.table.get("target_modules")
+        return _is_list_of_text(ends) and not any(f".{name}".endswith(f".{e}") for e in ends or ())
+
     def copies(self, name: str) -> bool:
         """Whether PEFT trained a copy of the module that holds this tensor."""
         return any(f"{own}." in f"{name}." for own in self.table.get("modules_to_save", ()))
@@ -155,13 +168,18 @@ def _is_list_of_text(value: object) -> bool:
 
 
 def config_of(
-    named: dict[str, nn.Module], loras: dict[str, Lora], *, biases: bool, new_biases: bool
+    named: dict[str, nn.Module],
+    loras: dict[str, Lora],
+    copied: list[str],
+    *,
+    biases: bool,
+    new_biases: bool,
 ) -> dict[str, Any]:
     model: Any = named[""]
     table: dict[str, Any] = {"peft_type": "LORA", "task_type": None, "inference_mode": True}
     if new_biases or not loras:
         table |= {"peft_type": OWN_TYPE, "bitfit_version": OWN_VERSION}
-    if is_a(model, "transformers.modeling_utils.PreTrainedModel"):
+    if is_a(model, PRETRAINED):
         # FSDP2 makes a subclass at run time.
         cls = next(c for c in type(model).__mro__ if not c.__module__.startswith("torch."))
         table["base_model_name_or_path"] = model.name_or_path or None
@@ -186,6 +204,7 @@ def config_of(
         "alpha_pattern": {name: lora.alpha for name, lora in exact.items() if lora.alpha != alpha},
         "fan_in_fan_out": all(is_transposed(Slot("", named[name], "weight")) for name in loras),
         "bias": "all" if biases else "none",
+        "modules_to_save": copied or None,
     }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from backendmap.adapters import adding, editing, peft
 from backendmap.adapters.arrival import Arrival
 from backendmap.adapters.terms import Bias, Lora, lora_of
+from backendmap.core import documents
 from backendmap.files import durable, safetensors
 from backendmap.files.safetensors import Entry, Header
 from backendmap.files.source import Source
@@ -22,6 +24,8 @@ from backendmap.runtime.attendance import roll_call
 from backendmap.runtime.group import Group
 
 _CURE = "Pass the same model and folder on every rank."
+# In the metadata of the weights' file, which PEFT passes over.
+_TRAINED = "backendmap.trained"
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -36,29 +40,56 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         slots = _saved_slots(model)
         for slot in slots.values():
             transfer.check_has_values(slot, slot.piece())
-        own = [slot for slot in slots.values() if adding.is_bias(slot.name)]
+        copied = _whole_layers(model, list(slots.values()))
+        own = [s for s in slots.values() if adding.is_bias(s.name) and _layer_of(s) not in copied]
         config = peft.config_of(
             dict(tree.modules(model)),
             loras,
+            copied,
             biases=bool(own),
             new_biases=any(slot.name in additions.names_on(slot.layer) for slot in own),
         )
         intent.detail = list(slots)
+        trained = [
+            slot.path
+            for slot in slots.values()
+            if slot.piece().tensor.requires_grad and slot.name not in Lora.names
+        ]
     wholes = {key: transfer.gather(slot.piece()).cpu() for key, slot in slots.items()}
     with agreement(ranks, "adapters.save()", _CURE):
         if all(group.rank == 0 for group in ranks):
             entries = [Entry(k, v.dtype, tuple(v.shape), v.detach) for k, v in wholes.items()]
             text = f"{json.dumps(config, indent=2)}\n".encode()
             durable.make_folder(folder)
-            durable.replace(
-                folder, {peft.WEIGHTS: safetensors.chunks_of(entries), peft.CONFIG: [text]}
-            )
+            chunks = safetensors.chunks_of(entries, {_TRAINED: json.dumps(trained)})
+            # An old config would load with the new weights, and scale them wrongly.
+            old = folder / peft.CONFIG
+            stale = [old] if old.is_file() and old.read_bytes() != text else []
+            durable.replace(folder, {peft.WEIGHTS: chunks, peft.CONFIG: [text]}, stale)
+
+
+def _layer_of(slot: Slot) -> str:
+    return slot.path.rpartition(".")[0]
+
+
+def _whole_layers(model: nn.Module, saved: list[Slot]) -> list[str]:
+    """Return the layers that PEFT may keep as copies, which it then trains and saves again."""
+    named, paths = dict(tree.modules(model, aliases=True)), {slot.path for slot in saved}
+    every = tree.tensors(model, aliases=True)
+    holders = Counter(id(slot.piece().tensor) for slot in every)
+    whole = {_layer_of(slot) for slot in saved if slot.is_parameter and slot.name == "weight"}
+    whole -= {
+        _layer_of(s) for s in every if s.path not in paths or holders[id(s.piece().tensor)] > 1
+    }
+    whole = {n for n in whole if n and not named[n]._modules and not additions.names_on(named[n])}
+    # PEFT takes each module whose name ends so.
+    return sorted(name for name in whole if all(n in whole for n in named if n.endswith(name)))
 
 
 def _saved_slots(model: nn.Module) -> dict[str, Slot]:
     found = {}
     for slot in tree.untied(tree.tensors(model)):
-        path, record = slot.path.rpartition(".")[0], additions.record_of(slot.layer)
+        path, record = _layer_of(slot), additions.record_of(slot.layer)
         lora = lora_of(slot.layer)
         if lora and slot.name in Lora.names:
             found[peft.factor_key(path, slot.name, lora.is_lookup)] = slot
@@ -79,8 +110,8 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     """
     ranks = _ranks(model, path, "adapters.load")
     with agreement(ranks, "adapters.load()", _CURE) as intent:
-        config, tensors = _read(durable.path_of(path))
-        arrival = Arrival(model, config, tensors)
+        config, tensors, trained = _read(durable.path_of(path))
+        arrival = Arrival(model, config, tensors, trained)
         intent.detail = config.table, [(key, fingerprint(v)) for key, v in tensors.items()]
     arrival.apply()
     return model
@@ -94,7 +125,7 @@ def _ranks(model: nn.Module, path: object, function: str) -> list[Group]:
     return ranks
 
 
-def _read(folder: Path) -> tuple[peft.Config, dict[str, torch.Tensor]]:
+def _read(folder: Path) -> tuple[peft.Config, dict[str, torch.Tensor], set[str]]:
     if not (folder / peft.CONFIG).is_file():
         raise FileNotFoundError(
             f"There is no {folder / peft.CONFIG}. Name a folder from adapters.save() or from "
@@ -106,4 +137,9 @@ def _read(folder: Path) -> tuple[peft.Config, dict[str, torch.Tensor]]:
             f"{folder} has its weights in a pickle, and loading opens none. Have PEFT save it "
             "again, with safe_serialization=True."
         )
-    return config, {key: t.read() for key, t in Header(Source(folder / peft.WEIGHTS)).items()}
+    header = Header(Source(folder / peft.WEIGHTS))
+    try:
+        trained = set(documents.parse_json(header.metadata.get(_TRAINED, "[]")))
+    except (RecursionError, TypeError, ValueError):
+        raise header.source.corrupt(f"its {_TRAINED} is no list of names") from None
+    return config, {key: t.read() for key, t in header.items() if not config.is_spare(key)}, trained

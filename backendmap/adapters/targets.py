@@ -8,8 +8,10 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from backendmap.adapters import probing
 from backendmap.core import ownership
 from backendmap.core.discovery import nearest
+from backendmap.core.paths import is_a
 from backendmap.layers import tree
 from backendmap.layers.storage import Slot
 from backendmap.plugin import forward_code
@@ -19,6 +21,9 @@ Targets = Target | Iterable[Target]
 
 ALL_LINEAR = "all-linear"
 KINDS = ("linear", "embedding", "layer_norm", "rms_norm")
+PRETRAINED = "transformers.modeling_utils.PreTrainedModel"
+# transformers starts these at random, so an adapter is worth nothing without them.
+_TASK_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
 
 
 class Layers:
@@ -33,6 +38,7 @@ class Layers:
         self.first = dict(tree.modules(model))
         self._read = self._among(forward_code.reached_into)
         self._uncalled = self._among(forward_code.never_called)
+        self._unhooked = self._among(forward_code.called_without_hooks)
 
     def _among(self, paths_of: Callable[[type], frozenset[str]]) -> dict[nn.Module, str]:
         return {
@@ -55,6 +61,10 @@ class Layers:
             return "its weight is no matrix of real numbers, or is computed from others"
         if layer in self._uncalled:
             return f"{self._uncalled[layer]} uses its weight, and never calls it"
+        if layer in self._unhooked:
+            return f"{self._unhooked[layer]} calls its forward(), which passes an adapter by"
+        if probing.returns_several(layer):
+            return "it returns more than one tensor"
         if kind == "embedding" and not _is_plain_lookup(layer):
             return "it computes more than a lookup"
         tensor = Slot("", layer, "weight").piece().tensor
@@ -101,13 +111,24 @@ class Layers:
         kind = "linear" if target == ALL_LINEAR else target
         if kind not in KINDS:
             return [], False
-        head = self._head() if target == ALL_LINEAR else None
+        heads = self.heads() if target == ALL_LINEAR else set()
         named = self.first.items()
-        return [n for n, m in named if ownership.kind_of(m) == kind and m is not head], False
+        return [n for n, m in named if ownership.kind_of(m) == kind and m not in heads], False
 
-    def _head(self) -> nn.Module | None:
+    def task_heads(self) -> list[str]:
+        is_pretrained = is_a(self.first[""], PRETRAINED)
+        return [name for name in _TASK_HEADS if is_pretrained and name in self.named]
+
+    def within(self, names: Iterable[str]) -> dict[str, nn.Module]:
+        """Return these modules, and all in them."""
+        starts = tuple(f"{name}." if name else "" for name in names)
+        return {name: m for name, m in self.first.items() if f"{name}.".startswith(starts)}
+
+    def heads(self) -> set[nn.Module]:
         get = getattr(self.first[""], "get_output_embeddings", None)
-        return get() if callable(get) else None
+        head = get() if callable(get) else None
+        own = {head} if isinstance(head, nn.Module) else set()
+        return own | set(self.within(self.task_heads()).values())
 
     def _no_match(self, target: Target) -> str:
         ends = (n.rpartition(".")[2] for n, m in self.first.items() if not self.objection(m))

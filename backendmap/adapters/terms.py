@@ -31,13 +31,13 @@ class Lora(Addition):
 
     def term(self, layer: Any, x: torch.Tensor, share: Share | None) -> torch.Tensor:
         a, b = layer.lora_A, layer.lora_B
+        if share is not None:
+            a, b = edges.enter(a, share.group), edges.enter(b, share.group)
+            a, b = (share.select(a, 1), b) if share.is_row else (a, share.select(b, 0))
         if self.is_lookup:
             # Under tensor parallelism the layer's own padding_idx counts this rank's rows.
             found = functional.embedding(x, a.T, _padding_of(layer))
             return functional.linear(found, b) * (self.scale * getattr(layer, "embed_scale", 1))
-        if share is not None:
-            a, b = edges.enter(a, share.group), edges.enter(b, share.group)
-            a, b = (share.select(a, 1), b) if share.is_row else (a, share.select(b, 0))
         x = x.to(a.dtype)
         if self.dropout and layer.training:
             x = self._dropped(x, share)

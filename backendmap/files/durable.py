@@ -72,12 +72,14 @@ def make_folder(path: Path) -> list[Path]:
     return new
 
 
-def replace(folder: Path, files: dict[str, Chunks]) -> None:
-    """Write files in full beside their names, and only then give each its name."""
+def replace(folder: Path, files: dict[str, Chunks], stale: Iterable[Path] = ()) -> None:
+    """Write files in full beside their names. Only then remove the stale, and name the new."""
     drafts = {name: folder / f".{name}.{token()}.draft" for name in files}
     try:
         for name, chunks in files.items():
             write(drafts[name], chunks)
+        for path in stale:
+            path.unlink()
         for name, draft in drafts.items():
             draft.replace(folder / name)
     finally:

@@ -68,8 +68,8 @@ def in_order(entries: Iterable[Entry]) -> list[Entry]:
     return sorted(entries, key=lambda entry: -entry.dtype.itemsize)
 
 
-def header_of(entries: Iterable[Entry]) -> bytes:
-    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+def header_of(entries: Iterable[Entry], metadata: Mapping[str, str] | None = None) -> bytes:
+    table: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     start = 0
     for entry in entries:
         dtype, shape = as_written(entry.dtype, entry.shape)
@@ -92,10 +92,12 @@ def data_of(entries: Iterable[Entry]) -> Iterator[memoryview]:
         del values
 
 
-def chunks_of(entries: Iterable[Entry]) -> Iterator[bytes | memoryview]:
+def chunks_of(
+    entries: Iterable[Entry], metadata: Mapping[str, str] | None = None
+) -> Iterator[bytes | memoryview]:
     """Yield a whole file, with one tensor in memory at a time."""
     ordered = in_order(entries)
-    yield header_of(ordered)
+    yield header_of(ordered, metadata)
     yield from data_of(ordered)
 
 
@@ -120,7 +122,8 @@ class Header(Mapping[str, Boxed]):
             raise source.corrupt(f"its header is not JSON ({error})") from None
         if not isinstance(table, dict):
             raise source.corrupt("its header is not a JSON object")
-        table.pop("__metadata__", None)
+        metadata = table.pop("__metadata__", None)
+        self.metadata = metadata if isinstance(metadata, dict) else {}
         self._table = table
 
     def place(self, key: str) -> tuple[torch.dtype, Shape, int]:

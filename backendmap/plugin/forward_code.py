@@ -66,3 +66,10 @@ def never_called(cls: type) -> frozenset[str]:
         for path in reached_into(cls)
         if not any(path == used or path.startswith(f"{used}.") for used in bare)
     )
+
+
+@lru_cache(maxsize=1024)
+def called_without_hooks(cls: type) -> frozenset[str]:
+    """Return each dotted ``path`` for which the forward pass has ``self.path.forward``."""
+    paths = (chain.partition(".forward.") for chain in _chains(cls))
+    return frozenset(path.strip(".") for path, used, _ in paths if used and path)

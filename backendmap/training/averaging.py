@@ -25,7 +25,11 @@ class InBackward:
         weights = list(given)
         if list(map(id, weights)) != [id(weight) for weight, _ in self._hooked]:
             self.remove()
-            self._hooked = [(w, w.register_post_accumulate_grad_hook(self._queue)) for w in weights]
+            for weight in weights:
+                # A frozen weight takes no hook, and may be thawed later.
+                trains = weight.requires_grad
+                hook = weight.requires_grad_().register_post_accumulate_grad_hook(self._queue)
+                self._hooked.append((weight.requires_grad_(trains), hook))
 
     def remove(self) -> None:
         while self._hooked:
@@ -38,4 +42,4 @@ class InBackward:
 
     def _average(self) -> None:
         with torch.no_grad():
-            gradients.average([weight for weight, _ in self._hooked], self._groups)
+            gradients.average([w for w, _ in self._hooked if w.requires_grad], self._groups)

@@ -166,3 +166,30 @@ def test_it_compiles_to_one_graph():
     model = adapted.stirred(adapters.add_bitfit(adapted.add_lora(models.net())))
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     assert_close(compiled(models.batch(0)), model(models.batch(0)))
+
+
+class Router(nn.Linear):
+    def forward(self, x):
+        return (scores := super().forward(x)), scores.argmax(-1)
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.direct, self.plain = Router(2, 2), nn.Linear(2, 2), nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.plain(self.direct.forward(self.router(x)[0]))
+
+
+def test_a_layer_that_an_adapter_could_not_follow_gets_none():
+    assert with_lora(adapters.add_lora(Routed())) == ["plain"]
+    for target, cause in (("router", "more than one tensor"), ("direct", r"calls its forward\(\)")):
+        with pytest.raises(ValueError, match=cause):
+            adapters.add_lora(Routed(), target)
+
+
+def test_bitfit_keeps_to_the_architecture_or_says_so():
+    assert adapters.merge(adapters.add_bitfit(models.transformer("gpt2"))).lm_head.bias is None
+    with pytest.warns(UserWarning, match=r"from_pretrained\(\) would drop it"):
+        adapters.merge(adapters.add_bitfit(models.transformer("llama")))

@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.testing import assert_close
 
@@ -73,6 +75,7 @@ def by_peft(folder, name="llama", dtype=torch.float32, **options):
         {"use_rslora": True, "rank_pattern": {"q_proj": 5}, "alpha_pattern": {r"1\..*proj": 2}},
         {"target_modules": ["up_proj"], "layers_to_transform": 1, "modules_to_save": ["norm"]},
         {"target_modules": ["embed_tokens", "lm_head"]},
+        {"name": "gpt2", "fan_in_fan_out": True, "bias": "all", "modules_to_save": ["ln_f"]},
     ],
     ids=str,
 )
@@ -86,8 +89,7 @@ def test_we_load_pefts_and_hand_it_back(tmp_path, options):
     ours = adapters.load(base(), tmp_path / "a")
     close = {"rtol": 0, "atol": 0.01} if "dtype" in options else {}
     assert_close(logits(ours), logits(theirs), **close)
-    counts = (sum(p.numel() for p in m.parameters() if p.requires_grad) for m in (ours, theirs))
-    assert next(counts) == next(counts)
+    assert trainable(ours) == trainable(theirs)
     adapters.save(ours, tmp_path / "b")
     assert_close(
         logits(peft.PeftModel.from_pretrained(base(), tmp_path / "b")), logits(theirs), **close
@@ -134,6 +136,8 @@ UNKNOWN = ["use_dora", "lora_bias", "use_qalora", "layer_replication", "target_p
         ({"init_lora_weights": "pissa"}, NotImplementedError, "'init_lora_weights' = 'pissa'"),
         ({"peft_type": "IA3"}, NotImplementedError, "'peft_type' = 'IA3'"),
         ({"r": 3}, ValueError, r"layers\.0\.up\.lora_A the shape \(3, 7\)"),
+        ({"lora_alpha": None}, ValueError, "Expected alpha"),
+        ({"target_modules": ["0.up"]}, ValueError, r"layers\.1\.up, but its config"),
         ({"lora_alpha": "3"}, ValueError, "Expected alpha"),
         ({"rank_pattern": {"(a+)+b": 1}}, ValueError, "repeats too much"),
         ({"alpha_pattern": {"(": 1}}, ValueError, "is no pattern"),
@@ -181,3 +185,61 @@ def test_a_trained_copy_of_a_tied_head_is_refused(tmp_path):
     by_peft(tmp_path, target_modules=["q_proj"], modules_to_save=["lm_head"])
     with pytest.raises(NotImplementedError, match="modules_to_save"):
         adapters.load(models.transformer("llama"), tmp_path)
+
+
+def trainable(model):
+    # PEFT also thaws the unused bias of a module that it has copied.
+    used = (p for name, p in model.named_parameters() if "original_module" not in name)
+    return sum(p.numel() for p in used if p.requires_grad)
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_a_classifiers_random_head_trains_and_travels_with_the_adapter(tmp_path, name):
+    models.transformer(name).save_pretrained(tmp_path / "base")
+
+    def fresh():
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+        for pooled in (p for n, p in model.named_parameters() if "pooler" in n):
+            nn.init.constant_(pooled, 0.1)
+        return model
+
+    ids = models.batch(0)[:1]
+    adapters.save(model := adapted.stirred(adapters.add_lora(fresh())), tmp_path / "a")
+    theirs = peft.PeftModel.from_pretrained(fresh(), tmp_path / "a", is_trainable=True)
+    theirs.save_pretrained(tmp_path / "b")
+    for other in (theirs, adapters.load(fresh(), tmp_path / "b")):
+        assert_close(other(input_ids=ids).logits, model(ids).logits)
+        assert trainable(other) == trainable(model)
+
+
+def test_weights_that_train_beside_it_are_part_of_the_adapter(tmp_path):
+    plain = models.net()
+    model = adapters.add_lora(models.net(), "up", also_train=["embed", "layers.1"])
+    saved.take_steps(*saved.with_adam(model), range(2))
+    assert not model.head.weight.equal(plain.head.weight)
+    adapters.save(model, tmp_path)
+    assert trainable(adapters.load(models.net(), tmp_path)) == trainable(model)
+    adapters.save(model.requires_grad_(False), tmp_path)
+    ids = models.batch(0)
+    assert torch.equal(adapters.load(models.net(), tmp_path)(ids), model(ids))
+    assert torch.equal(adapters.remove(model)(ids), plain(ids))
+
+
+def test_a_save_that_stops_halfway_leaves_no_mixed_adapter(folder, monkeypatch):
+    rename = Path.replace
+
+    def stopping(draft, target):
+        if target.suffix == ".json":
+            raise KeyboardInterrupt
+        rename(draft, target)
+
+    monkeypatch.setattr(Path, "replace", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        adapters.save(adapters.add_lora(models.net(), "up", r=2, alpha=64), folder)
+    with pytest.raises(FileNotFoundError, match="adapter_config"):
+        adapters.load(models.net(), folder)
+
+
+def test_a_model_of_pefts_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="PEFT's layers"):
+        adapters.add_lora(by_peft(tmp_path))

@@ -56,6 +56,56 @@ def test_columns_that_feed_columns_take_adapters(block):
     adapted.assert_trains_alike(model, plain, share=same_batch)
 
 
+class Turned(nn.Linear):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class SharedFeatures(nn.Module):
+    """Each head passes its queries through the same layer."""
+
+    def __init__(self, cls):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = nn.Embedding(53, 6)
+        self.q, self.features, self.o = nn.Linear(6, 6), cls(3, 3, bias=False), nn.Linear(6, 6)
+
+    def forward(self, ids):
+        heads = self.q(self.embed(ids)).unflatten(-1, (-1, 3))
+        return self.o(self.features(heads).tanh().flatten(-2))
+
+
+@on_ranks("hf", 2)
+@ORDERS
+@pytest.mark.parametrize(
+    ("kind", "cls"), [("lora", nn.Linear), ("bitfit", nn.Linear), ("bitfit", Turned)]
+)
+def test_an_adapter_that_the_heads_share_gets_the_gradient_of_all(kind, cls, order):
+    plain = SharedFeatures(cls).to(bm.device())
+    model = made(plain, ADD[kind], order, tp=2, example_inputs={"ids": models.batch(0)})
+    assert model.q.weight.shape == (3, 6)
+    adapted.assert_trains_alike(model, plain, lambda m, ids: m(ids).square().mean(), same_batch)
+
+
+@on_ranks("hf", 2)
+def test_an_embedding_that_is_split_by_heads_takes_a_lora():
+    def add(model):
+        return adapted.add_lora(model, "relative_attention_bias")
+
+    assert_transformer_trains_alike("t5", add, "after", tp=2)
+
+
+@on_ranks("hf", 2)
+def test_under_fsdp_an_adapter_may_differ_in_dtype_and_be_thawed_later():
+    model = adapters.add_bitfit(adapted.add_lora(models.net().bfloat16(), "up"))
+    model = parallelize(adapted.stirred(model).requires_grad_(False), dp=2).requires_grad_()
+    models.net_loss(model, models.mine(models.batch(0))).backward()
+    gradient = model.layers[0].up.lora_A.grad
+    assert gradient.any()
+    assert_close(*of_all(gradient), rtol=0, atol=0)
+    models.net_loss(adapters.merge(model), models.batch(0)).backward()
+
+
 @on_ranks("hf", 4)
 @pytest.mark.parametrize(
     ("order", "sizes"),
@@ -87,6 +137,7 @@ def test_under_fsdp_they_train_with_torchs_optimizer_save_whole_and_come_off(tmp
 
 @on_ranks("hf", 2)
 @ORDERS
+@pytest.mark.filterwarnings("ignore:.*architecture lacks")
 def test_a_merged_model_is_the_same_model_and_trains_on(order):
     def add(model):
         return adapters.add_bitfit(adapted.add_lora(model, "all-linear"))

@@ -63,6 +63,16 @@ def test_they_train_in_bmtrains_own_blocks(wrap):
     )
 
 
+@on_ranks("bmt", 2)
+def test_a_late_adapter_refuses_to_train_without_our_optimizer():
+    model = adapted.add_lora(bm.convert(torch.nn.Linear(2, 2), "bmt"))
+    x = torch.ones(2, device=bm.device())
+    with pytest.raises(RuntimeError, match=r"backendmap\.optimizer\(\)"):
+        model(x).sum().backward()
+    bm.convert(model, "hf")(x).sum().backward()
+    assert model.lora_B.grad.any()
+
+
 @on_ranks("bmt", 4, tp_size=2)
 @ORDERS
 def test_they_train_on_a_parallelized_model(order):

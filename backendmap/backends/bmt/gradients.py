@@ -8,7 +8,7 @@ import bmtrain as bmt
 import torch
 from torch import nn
 
-from backendmap.backends.bmt import accumulation, gathering, group
+from backendmap.backends.bmt import accumulation, gathering, group, latecomers
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
 from backendmap.layers import cuts, tree
 from backendmap.runtime.group import Group
@@ -47,6 +47,8 @@ def prepare(model: nn.Module) -> dict[int, tuple[Group, ...]]:
         if raw.requires_grad and watch.losses is None:
             group.wait_for_loader()
             watch.take_means(losses)
+    for _, layer in tree.modules(model):
+        latecomers.release(layer)
     return copies
 
 
@@ -120,6 +122,7 @@ def finish_edit(model: nn.Module) -> None:
     for block in _blocks(model):
         accumulation.follow_freezing(block)
         accumulation.track(block)
+    latecomers.guard(model)
 
 
 def _in_blocks(model: nn.Module) -> list[torch.Tensor]:

@@ -16,7 +16,7 @@ import numpy
 import torch
 from torch import nn
 
-from backendmap.backends.bmt import adoption, cpu, gradients, group, release, topology
+from backendmap.backends.bmt import adoption, cpu, gradients, group, latecomers, release, topology
 from backendmap.plugin import Group, Runtime
 from backendmap.runtime import session
 from backendmap.runtime.grid import Grid
@@ -69,6 +69,7 @@ class BMTrainRuntime(Runtime):
         release.check(name, module)
 
     def release(self, module: nn.Module) -> None:
+        latecomers.release(module)
         release.release(module)
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:

@@ -23,9 +23,13 @@ def shard(model: nn.Module, mesh: Any) -> None:
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     # FSDP2 refuses scalars. They stay whole, and optimizer() averages their gradients.
-    scalars = {parameter for parameter in model.parameters() if not parameter.dim()}
+    whole = {parameter for parameter in model.parameters() if not parameter.dim()}
+    # It also wants one dtype for all that trains, which an adapter's need not have.
+    added = {m.get_parameter(name) for m in model.modules() for name in additions.names_on(m)}
     for layer in [*(held._modules[key] for held, key in units.repeated(model)), model]:
-        fully_shard(layer, mesh=mesh, ignored_params=scalars)
+        fully_shard(layer, mesh=mesh, ignored_params=whole | added)
+    if added:
+        finish_edit(model)
     # It may call a part of the model, such as an encoder, before the model itself.
     if "generate" in vars(model):
         register_fsdp_forward_method(model, "generate")
@@ -93,7 +97,7 @@ def finish_edit(model: nn.Module) -> None:
             if name not in _groups.get(layer, {}):
                 vars(layer).setdefault(_LATER, {})[name] = averaging
                 weights.append(Slot(name, layer, name).raw)
-    averaging.watch(w for w in weights if w.requires_grad and session.everyone())
+    averaging.watch(weights if session.everyone() else ())
 
 
 def _stop_averaging(layer: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd import Variable
 from torch.utils._pytree import tree_map_only
 
-from backendmap.layers import cuts, edges
+from backendmap.layers import additions, cuts, edges
 from backendmap.parallel import calls, patterns
 from backendmap.parallel.tensor import sizes
 from backendmap.parallel.tensor.dealing import segments_of
@@ -146,7 +146,7 @@ class Region:
         A hook on the parameter would be lost where a backend swaps that for a gathered one.
         """
         self._unshadow()
-        for module, name in self._summed if torch.is_grad_enabled() else ():
+        for module, name in self._all_summed() if torch.is_grad_enabled() else ():
             weight, cut = getattr(module, name), cuts.cut_of(module, name)
             if cut is None:
                 vars(module)[name] = edges.enter(weight, self._grid.tp)
@@ -161,8 +161,16 @@ class Region:
 
     def _unshadow(self) -> None:
         self._shadowed = False
-        for module, name in self._summed:
+        for module, name in self._all_summed():
             vars(module).pop(name, None)
+
+    def _all_summed(self) -> Iterator[tuple[nn.Module, str]]:
+        """An adapter on a layer that the heads share is shared too. It may have come later."""
+        for module, name in self._summed:
+            if name != "bias" or name not in additions.names_on(module):
+                yield module, name
+            if name == "weight" and not cuts.is_cut(module, name):
+                yield from ((module, own) for own in additions.names_on(module))
 
     def _argument(self, name: str, value: Any) -> Any:
         if name not in self._arguments:
