@@ -19,8 +19,6 @@ from backendmap.layers.additions import Share
 from backendmap.layers.description import is_transposed
 from backendmap.layers.storage import Slot
 
-_HIDDEN = "_backendmap_hidden_bias"
-
 
 def install(layer: nn.Module) -> None:
     hooks = additions.record(layer).hooks
@@ -39,16 +37,12 @@ def before(layer: nn.Module, _: object) -> None:
     # Another class may ignore a bias that it was not made with, or take it for one rank's part.
     has_bias = BIAS in additions.record(layer).additions
     if has_bias and not adds_its_bias(layer) and not cuts.is_cut(layer, "weight"):
-        # Tensor parallelism may have put a stand-in there, whose gradient it sums.
-        vars(layer)[_HIDDEN], vars(layer)["bias"] = vars(layer).get("bias"), None
+        vars(layer)["bias"] = None
 
 
 def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
     record, lora = additions.record(layer), lora_of(layer)
-    if was_hidden := _HIDDEN in vars(layer):
-        del vars(layer)["bias"]
-        if (stand_in := vars(layer).pop(_HIDDEN)) is not None:
-            vars(layer)["bias"] = stand_in
+    was_hidden = BIAS in record.additions and vars(layer).pop("bias", ...) is None
     # After an exception, torch passes no keywords.
     if len(rest) < 2 or rest[1] is None:
         return None

@@ -56,35 +56,32 @@ def test_columns_that_feed_columns_take_adapters(block):
     adapted.assert_trains_alike(model, plain, share=same_batch)
 
 
-class Turned(nn.Linear):
-    def forward(self, x):
-        return super().forward(x)
+class Relative(nn.Module):
+    """All heads look their distances up in one table."""
 
-
-class SharedFeatures(nn.Module):
-    """Each head passes its queries through the same layer."""
-
-    def __init__(self, cls):
+    def __init__(self):
         super().__init__()
-        torch.manual_seed(0)
-        self.embed = nn.Embedding(53, 6)
-        self.q, self.features, self.o = nn.Linear(6, 6), cls(3, 3, bias=False), nn.Linear(6, 6)
+        self.q, self.v, self.o = (nn.Linear(handwritten.WIDTH, handwritten.WIDTH) for _ in range(3))
+        self.distances = nn.Embedding(3, 2)
 
-    def forward(self, ids):
-        heads = self.q(self.embed(ids)).unflatten(-1, (-1, 3))
-        return self.o(self.features(heads).tanh().flatten(-2))
+    def forward(self, x):
+        q, v = (layer(x).unflatten(-1, (-1, 2)).transpose(1, 2) for layer in (self.q, self.v))
+        places = torch.arange(x.shape[1], device=x.device)
+        table = self.distances((places[:, None] - places).sign() + 1)
+        weights = torch.einsum("bhld,lrd->bhlr", q, table).softmax(-1)
+        return self.o((weights @ v).transpose(1, 2).flatten(2))
 
 
 @on_ranks("hf", 2)
 @ORDERS
-@pytest.mark.parametrize(
-    ("kind", "cls"), [("lora", nn.Linear), ("bitfit", nn.Linear), ("bitfit", Turned)]
-)
-def test_an_adapter_that_the_heads_share_gets_the_gradient_of_all(kind, cls, order):
-    plain = SharedFeatures(cls).to(bm.device())
-    model = made(plain, ADD[kind], order, tp=2, example_inputs={"ids": models.batch(0)})
-    assert model.q.weight.shape == (3, 6)
-    adapted.assert_trains_alike(model, plain, lambda m, ids: m(ids).square().mean(), same_batch)
+def test_an_adapter_that_the_heads_share_gets_the_gradient_of_all(order):
+    def add(model):
+        return adapted.add_lora(model, "distances")
+
+    plain = handwritten.model(Relative)
+    model = made(plain, add, order, tp=2, example_inputs={"ids": models.batch(0)})
+    assert len(model.layers[0].q.weight) < handwritten.WIDTH
+    adapted.assert_trains_alike(model, plain, share=same_batch)
 
 
 @on_ranks("hf", 2)

@@ -167,8 +167,7 @@ class Region:
     def _all_summed(self) -> Iterator[tuple[nn.Module, str]]:
         """An adapter on a layer that the heads share is shared too. It may have come later."""
         for module, name in self._summed:
-            if name != "bias" or name not in additions.names_on(module):
-                yield module, name
+            yield module, name
             if name == "weight" and not cuts.is_cut(module, name):
                 yield from ((module, own) for own in additions.names_on(module))
 
