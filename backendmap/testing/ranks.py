@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -103,6 +104,8 @@ def _serve(address: str) -> None:
         line.send(os.getpid())
         while True:
             line.send(_attempt(line.recv_bytes()))
+    # Python would spend most of a second on collecting torch's modules as it exits.
+    gc.freeze()
 
 
 def _attempt(job: bytes) -> tuple[str | None, bool]:

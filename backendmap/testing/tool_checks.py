@@ -52,6 +52,8 @@ def _require_state(suite: Conformance, model: nn.Module, state: Any, when: str) 
 @check("checkpoint")
 def a_checkpoint_holds_the_logical_model(suite: Conformance) -> None:
     for label, model, plain in models(suite):
+        with torch.no_grad():
+            model(batch(0))  # It may fill a cache, which the load must renew.
         with shared_folder() as folder:
             checkpoint.save(folder, model)
             _require_state(suite, model, checkpoint.read(folder), f"{label}: in its checkpoint")

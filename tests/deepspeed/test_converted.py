@@ -31,7 +31,10 @@ def test_a_converted_model(check):
 
 @on_ranks("deepspeed", 2)
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": True}, {"use_reentrant": False}])
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5"])
+@pytest.mark.parametrize(
+    "name",
+    ["gpt2", "t5", *(pytest.param(n, marks=pytest.mark.thorough) for n in ("llama", "bert"))],
+)
 def test_transformers_train_and_come_back(name, checkpointing):
     model, plain = both(lambda: models.transformer(name))
     if checkpointing:

@@ -6,7 +6,9 @@ import shlex
 import shutil
 
 import pytest
+from typer.testing import CliRunner
 
+from backendmap.cli import app
 from tests.support.pages import PAGES, blocks, run_example
 from tests.support.processes import ROOT, run
 
@@ -17,14 +19,19 @@ def test_a_python_example_runs(tmp_path, code):
 
 
 @pytest.mark.parametrize("code", blocks("bash"))
-def test_a_shell_example_runs(tmp_path, code):
+def test_a_shell_example_runs(tmp_path, monkeypatch, code):
+    monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "tests/checkpoint/format1", tmp_path / "run")
     tox = configparser.ConfigParser(interpolation=None)
     tox.read(ROOT / "tox.ini")
     for line in code.replace("\\\n", "").splitlines():
         program, *arguments = shlex.split(line, comments=True)
-        if program == "backendmap":
-            assert run("-m", program, *arguments, cwd=tmp_path).stdout
+        if program == "backendmap" and arguments[0] == "doctor":
+            assert run("-m", program, *arguments).stdout
+        elif program == "backendmap":
+            # A new process would spend seconds on importing transformers.
+            result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+            assert (result.exit_code, bool(result.stdout)) == (0, True), result.output
         elif program == "torchrun":
             # tests/nodes runs it.
             assert (ROOT / next(word for word in arguments if word.endswith(".py"))).exists()

@@ -189,7 +189,7 @@ def test_what_only_megatron_can_finish_is_refused():
 
 
 @on_ranks("megatron", 4, tp_size=2)
-@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("t5", marks=pytest.mark.thorough)])
 def test_transformers_train_on_two_groups_of_two_and_come_back(name):
     model, plain = (models.transformer(name) for _ in range(2))
     for each in (model, plain):
