@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from backendmap.adapters import editing, hooks, probing
-from backendmap.adapters.targets import PRETRAINED, Layers
+from backendmap.adapters.targets import Layers
 from backendmap.adapters.terms import Bias, Lora, lora_of
 from backendmap.core import ownership
-from backendmap.core.paths import is_a
+from backendmap.core.paths import is_pretrained
 from backendmap.layers import additions, transfer, tree
 from backendmap.layers.description import describe, is_transposed
 from backendmap.layers.storage import Slot
@@ -106,7 +106,7 @@ def _check_mergeable(model: nn.Module, weights: list[Slot]) -> None:
 
 def _warn_of_new_biases(model: nn.Module, layers: dict[str, nn.Module]) -> None:
     new = [name for name, layer in layers.items() if "bias" in additions.names_on(layer)]
-    if new and is_a(tree.unwrap(model), PRETRAINED):
+    if new and is_pretrained(tree.unwrap(model)):
         warnings.warn(
             f"{len(new)} layers, such as {new[0]}, keep a bias that their architecture lacks, and "
             "from_pretrained() would drop it. To store them, use adapters.save() before a merge.",

@@ -12,10 +12,9 @@ from typing import Any
 from torch import nn
 
 from backendmap.adapters.adding import check_lora
-from backendmap.adapters.targets import PRETRAINED
 from backendmap.adapters.terms import Lora
 from backendmap.core import documents
-from backendmap.core.paths import is_a
+from backendmap.core.paths import is_pretrained
 from backendmap.layers import tree
 from backendmap.layers.description import is_transposed
 from backendmap.layers.storage import Slot
@@ -179,7 +178,7 @@ def config_of(
     table: dict[str, Any] = {"peft_type": "LORA", "task_type": None, "inference_mode": True}
     if new_biases or not loras:
         table |= {"peft_type": OWN_TYPE, "bitfit_version": OWN_VERSION}
-    if is_a(model, PRETRAINED):
+    if is_pretrained(model):
         # FSDP2 makes a subclass at run time.
         cls = next(c for c in type(model).__mro__ if not c.__module__.startswith("torch."))
         table["base_model_name_or_path"] = model.name_or_path or None

@@ -11,7 +11,7 @@ from torch import nn
 from backendmap.adapters import probing
 from backendmap.core import ownership
 from backendmap.core.discovery import nearest
-from backendmap.core.paths import is_a
+from backendmap.core.paths import is_pretrained
 from backendmap.layers import tree
 from backendmap.layers.storage import Slot
 from backendmap.plugin import forward_code
@@ -21,7 +21,6 @@ Targets = Target | Iterable[Target]
 
 ALL_LINEAR = "all-linear"
 KINDS = ("linear", "embedding", "layer_norm", "rms_norm")
-PRETRAINED = "transformers.modeling_utils.PreTrainedModel"
 # transformers starts these at random, so an adapter is worth nothing without them.
 _TASK_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
 
@@ -116,8 +115,8 @@ class Layers:
         return [n for n, m in named if ownership.kind_of(m) == kind and m not in heads], False
 
     def task_heads(self) -> list[str]:
-        is_pretrained = is_a(self.first[""], PRETRAINED)
-        return [name for name in _TASK_HEADS if is_pretrained and name in self.named]
+        names = _TASK_HEADS if is_pretrained(self.first[""]) else ()
+        return [name for name in names if name in self.named]
 
     def within(self, names: Iterable[str]) -> dict[str, nn.Module]:
         """Return these modules, and all in them."""

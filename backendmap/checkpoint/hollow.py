@@ -11,7 +11,7 @@ from torch import nn
 
 from backendmap.checkpoint.contents import Contents
 from backendmap.checkpoint.holdings import Holding
-from backendmap.core.paths import is_a
+from backendmap.core.paths import is_pretrained
 from backendmap.files.source import Source
 from backendmap.files.stored import Box, Stored
 from backendmap.layers import tree
@@ -54,7 +54,7 @@ def _computed(model: nn.Module, buffer: Holding) -> Stored | None:
     for step in slot.path.split("."):
         assert module is not None
         module = tree.unwrap(module)
-        owner = module if is_a(module, "transformers.modeling_utils.PreTrainedModel") else owner
+        owner = module if is_pretrained(module) else owner
         module = module._modules.get(step)
     if owner is None or buffer.is_split or buffer.piece.dtype.is_complex:
         return None

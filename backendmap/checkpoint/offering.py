@@ -21,6 +21,7 @@ from backendmap.checkpoint.formats import huggingface
 from backendmap.checkpoint.holdings import Holding, Views
 from backendmap.files.stored import Box
 from backendmap.layers import state, transfer, tree
+from backendmap.runtime import session
 from backendmap.runtime.agreement import fingerprint
 
 Getters = dict[Box, Callable[[], torch.Tensor]]
@@ -51,7 +52,9 @@ class Offering:
         self._others: dict[str, dict[str, Any]] = {}
         self._offloaded: set[str] = set()
         offers = [self._offer(holding) for holding in self._dealt()]
-        self.message = dealing.packed(offers, _sample_of(self._weights))
+        self.message = dealing.packed(
+            offers, _sample_of(self._weights) if session.everyone() else 0
+        )
 
     def _dealt(self) -> list[Holding]:
         return [*self._weights, *self._split_buffers]

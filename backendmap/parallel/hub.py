@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.paths import is_a
+from backendmap.core.paths import is_a, is_pretrained
 from backendmap.parallel import calls
 
 BATCH, LENGTH = 2, 7
 
 
 def is_model(model: nn.Module) -> bool:
-    return is_a(model, "transformers.modeling_utils.PreTrainedModel")
+    return is_pretrained(model)
 
 
 def own_plan(model: nn.Module) -> dict[str, Any]:

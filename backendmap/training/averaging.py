@@ -26,10 +26,9 @@ class InBackward:
         if list(map(id, weights)) != [id(weight) for weight, _ in self._hooked]:
             self.remove()
             for weight in weights:
-                # A frozen weight takes no hook, and may be thawed later.
-                trains = weight.requires_grad
-                hook = weight.requires_grad_().register_post_accumulate_grad_hook(self._queue)
-                self._hooked.append((weight.requires_grad_(trains), hook))
+                with gradients.thawed(weight):
+                    hook = weight.register_post_accumulate_grad_hook(self._queue)
+                self._hooked.append((weight, hook))
 
     def remove(self) -> None:
         while self._hooked:

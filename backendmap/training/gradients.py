@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -69,6 +70,16 @@ def finish(model: nn.Module, runtimes: list[Runtime]) -> list[Weight]:
         for groups, parameters in shared.items():
             average(parameters, groups)
     return weights
+
+
+@contextmanager
+def thawed(parameter: torch.Tensor) -> Iterator[torch.Tensor]:
+    """For registering a hook: a frozen weight takes none, and may be thawed later."""
+    trains = parameter.requires_grad
+    try:
+        yield parameter.requires_grad_()
+    finally:
+        parameter.requires_grad_(trains)
 
 
 def scale(parameter: torch.Tensor, factor: torch.Tensor) -> None:

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from backendmap.backends.bmt.accumulation import TrackedBlock, follow_freezing
 from backendmap.backends.bmt.guards import Guarded
 from backendmap.backends.bmt.proxy import LayerProxy
+from backendmap.training.gradients import thawed
 
 BLOCK = "_backendmap_block"
 
@@ -44,10 +45,8 @@ class LayerBlock(LayerProxy, Guarded, TrackedBlock):
         for module in layer.modules():
             vars(module)[BLOCK] = self
         for info in self._param_info:
-            # A frozen weight takes no hook, and may be thawed later.
-            parameter, trains = info["parameter"], info["parameter"].requires_grad
-            parameter.requires_grad_().register_hook(self._receiver(info["name"], info["shape"]))
-            parameter.requires_grad_(trains)
+            with thawed(info["parameter"]) as parameter:
+                parameter.register_hook(self._receiver(info["name"], info["shape"]))
         self._context: Any = None
         self._stand_in()
 

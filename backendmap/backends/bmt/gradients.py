@@ -29,6 +29,7 @@ def prepare(model: nn.Module) -> dict[int, tuple[Group, ...]]:
     for slot in tree.parameters(model):
         raw: Any = slot.raw
         if not isinstance(raw, bmt.DistributedParameter):
+            latecomers.release(slot.layer)
             continue
         if raw._in_block and id(raw) not in tracked and BLOCK not in vars(slot.layer):
             raise ValueError(
@@ -47,8 +48,6 @@ def prepare(model: nn.Module) -> dict[int, tuple[Group, ...]]:
         if raw.requires_grad and watch.losses is None:
             group.wait_for_loader()
             watch.take_means(losses)
-    for _, layer in tree.modules(model):
-        latecomers.release(layer)
     return copies
 
 

@@ -8,6 +8,7 @@ import bmtrain as bmt
 from torch import nn
 
 from backendmap.layers import tree
+from backendmap.training.gradients import thawed
 
 _GUARDS = "_backendmap_latecomers"
 
@@ -19,11 +20,8 @@ def guard(model: nn.Module) -> None:
         if bmt.world_size() > 1 and _is_split(layer._parameters.get("weight")):
             for parameter in (own for own in layer._parameters.values() if own is not None):
                 if parameter.is_floating_point() and not _is_split(parameter):
-                    # A frozen weight takes no hook, and may be thawed later.
-                    trains = parameter.requires_grad
-                    hook = parameter.requires_grad_().register_hook(_refuse)
-                    vars(layer).setdefault(_GUARDS, []).append(hook)
-                    parameter.requires_grad_(trains)
+                    with thawed(parameter):
+                        vars(layer).setdefault(_GUARDS, []).append(parameter.register_hook(_refuse))
 
 
 def release(layer: nn.Module) -> None:

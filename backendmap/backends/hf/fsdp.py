@@ -26,8 +26,9 @@ def shard(model: nn.Module, mesh: Any) -> None:
     whole = {parameter for parameter in model.parameters() if not parameter.dim()}
     # It also wants one dtype for all that trains, which an adapter's need not have.
     added = {m.get_parameter(name) for m in model.modules() for name in additions.names_on(m)}
+    whole |= added
     for layer in [*(held._modules[key] for held, key in units.repeated(model)), model]:
-        fully_shard(layer, mesh=mesh, ignored_params=whole | added)
+        fully_shard(layer, mesh=mesh, ignored_params=whole)
     if added:
         finish_edit(model)
     # It may call a part of the model, such as an encoder, before the model itself.

@@ -14,7 +14,7 @@ from backendmap.checkpoint.contents import Contents
 from backendmap.checkpoint.index import DOCUMENTS, MAX_MIB
 from backendmap.core import documents
 from backendmap.core.errors import CheckpointError
-from backendmap.core.paths import is_a
+from backendmap.core.paths import is_pretrained
 from backendmap.files import durable, safetensors
 from backendmap.files.safetensors import Entry, Header
 from backendmap.files.source import RESTORE, Source, beside
@@ -119,7 +119,7 @@ def write(folder: Path, contents: Contents[Stored], shard_bytes: int) -> None:
 
 def documents_of(model: Any) -> dict[str, Any]:
     """Return the configs with which transformers could build the model again."""
-    if not is_a(model, "transformers.modeling_utils.PreTrainedModel"):
+    if not is_pretrained(model):
         return {}
     try:
         found = {"config.json": json.loads(model.config.to_json_string())}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from backendmap.core.paths import is_a
+from backendmap.core.paths import is_pretrained
 from backendmap.files.source import Source
 from backendmap.files.stored import Box, Shape, Stored
 
@@ -38,7 +38,7 @@ class _Derived(Stored):
 
 def for_model(model: Any, names: set[str], stored: dict[str, Stored]) -> dict[str, Stored]:
     """Return the stored tensors under the model's ``names``, as ``from_pretrained`` finds them."""
-    if stored.keys() <= names or not is_a(model, "transformers.modeling_utils.PreTrainedModel"):
+    if stored.keys() <= names or not is_pretrained(model):
         return stored
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
