@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from math import prod
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from backendmap.layers import compiled, crossings
 from backendmap.layers.cuts import Cut
 from backendmap.runtime import exchange
 from backendmap.runtime.group import Group
@@ -47,70 +48,43 @@ def _same(value: torch.Tensor) -> torch.Tensor:
     return value
 
 
+def _is_traced(group: Group) -> bool:
+    return is_dynamo_compiling() and compiled.is_announced(group) and compiled.can_cross(group)
+
+
 def enter(whole: torch.Tensor, group: Group) -> torch.Tensor:
     """Use a value on every rank; sum its gradient."""
+    if _is_traced(group):
+        return compiled.cross(whole, "same", "summed", group)
     return cross(whole, _same, partial(exchange.summed, group=group))
 
 
 def reduce(term: torch.Tensor, group: Group) -> torch.Tensor:
     """Sum the ranks' terms."""
+    if _is_traced(group):
+        return compiled.cross(term, "summed", "same", group)
     return cross(term, partial(exchange.summed, group=group), _same)
 
 
 def gather(part: torch.Tensor, cut: Cut, group: Group) -> torch.Tensor:
     """Join the ranks' parts of the last dimension."""
-    return cross(part, partial(_joined, cut, -1, group), partial(_answered_for, cut, group))
+    return _along(part, "joined", "answered_for", group, cut, -1)
 
 
 def take(whole: torch.Tensor, cut: Cut, dim: int, group: Group) -> torch.Tensor:
     """Keep this rank's part of one dimension."""
-    keep = partial(cut.select, dim=dim, position=group.rank)
-    return cross(whole, keep, partial(_collected, cut, dim, group))
+    return _along(whole, "kept", "collected", group, cut, dim)
 
 
 def share_copies(part: torch.Tensor, cut: Cut, dim: int, group: Group) -> torch.Tensor:
     """Use a weight of which other ranks hold some ranges too; sum the gradient of those."""
-    return cross(part, _same, partial(_copies_summed, cut, dim, group)) if cut.copied else part
+    return _along(part, "same", "copies_summed", group, cut, dim) if cut.copied else part
 
 
-def _joined(cut: Cut, dim: int, group: Group, part: torch.Tensor) -> torch.Tensor:
-    shapes = [list(part.shape) for _ in cut.held]
-    for position, shape in enumerate(shapes):
-        shape[dim] = cut.length(position)
-    flats = exchange.from_each(part, list(map(prod, shapes)), group)
-    stretches = {
-        stretch.start: flat.view(shape).narrow(dim, stretch.local, stretch.length)
-        for flat, shape, own in zip(flats, shapes, cut.stretches, strict=True)
-        for stretch in own
-        if stretch.first
-    }
-    return torch.cat([stretches[start] for start in sorted(stretches)], dim)
-
-
-def _answered_for(cut: Cut, group: Group, whole: torch.Tensor) -> torch.Tensor:
-    part = cut.select(whole, -1, group.rank).clone(memory_format=torch.contiguous_format)
-    for local, _, length, first in cut.stretches[group.rank]:
-        if not first:
-            part.narrow(-1, local, length).zero_()
-    return part
-
-
-def _collected(cut: Cut, dim: int, group: Group, part: torch.Tensor) -> torch.Tensor:
-    return _joined(cut, dim, group, _copies_summed(cut, dim, group, part) if cut.copied else part)
-
-
-def _copies_summed(cut: Cut, dim: int, group: Group, part: torch.Tensor) -> torch.Tensor:
-    result = part.clone(memory_format=torch.contiguous_format)
-    shape = list(part.shape)
-    lengths = [length for _, length in cut.copied]
-    shape[dim] = sum(lengths)
-    terms = part.new_zeros(shape)
-    mine = {s.start: result.narrow(dim, s.local, s.length) for s in cut.stretches[group.rank]}
-    for (start, _), term in zip(cut.copied, terms.split(lengths, dim), strict=True):
-        if start in mine:
-            term.copy_(mine[start])
-    totals = exchange.summed(terms, group).split(lengths, dim)
-    for (start, _), total in zip(cut.copied, totals, strict=True):
-        if start in mine:
-            mine[start].copy_(total)
-    return result
+def _along(
+    x: torch.Tensor, there: str, back: str, group: Group, cut: Cut, dim: int
+) -> torch.Tensor:
+    if _is_traced(group):
+        return compiled.cross(x, there, back, group, cut, dim)
+    maps = (partial(getattr(crossings, name), cut, dim, group) for name in (there, back))
+    return cross(x, *maps)

@@ -47,20 +47,21 @@ class Lockstep:
         self._generating = False
         self._new_weights = True
 
-    @calls.untraced
     def before(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         hub.refuse_attentions(module, kwargs)
         outer = self._running
         # By name and not by depth, which a KeyboardInterrupt would leave too high for good.
         is_inner = outer is not None and name != outer and patterns.is_within(name, outer)
-        if is_inner or self._generating:
-            return
+        if not (is_inner or self._generating):
+            self._begin(name, module, args, kwargs)
+
+    @calls.untraced
+    def _begin(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self._running = name
         # Decoding is bound by latency, and its first call was checked.
         if module.training or (self._check_inputs and not hub.continues(kwargs)):
             self._meet(calls.named(module, args), kwargs)
 
-    @calls.untraced
     def after(self, name: str, *_: object) -> None:
         if name == self._running:
             self._running = None

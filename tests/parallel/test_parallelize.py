@@ -384,12 +384,3 @@ def test_an_interrupted_model_is_given_back_clean(block):
     for each in (model, plain):
         net_loss(each, batch(0)).backward()
     assert_same_gradients(model, plain)
-
-
-@on_ranks("hf", 2)
-@pytest.mark.parametrize("block", ["from_input_shape", "grouped"])
-def test_a_compiled_model_gives_the_same_gradients(block):
-    model, plain = pair(handwritten.model(block))
-    for each in (torch.compile(model, backend="aot_eager"), plain):
-        net_loss(each, batch(0)).backward()
-    assert_same_gradients(model, plain)

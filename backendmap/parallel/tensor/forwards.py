@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from backendmap.layers import additions, edges
+from backendmap.layers import additions, compiled, edges
 from backendmap.layers.cuts import Cut
 from backendmap.parallel.calls import untraced
 from backendmap.parallel.tensor.region import Region
@@ -26,10 +27,24 @@ class Forward:
     transposed: bool = False
     region: Region | None = None
 
-    @untraced
+    def __post_init__(self) -> None:
+        self.position = self.grid.tp.rank
+        compiled.announce(self.grid.tp, self.cut)
+
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         # The one argument has another name in each class of layer.
-        return self.run(*args, *kwargs.values())
+        (x,) = (*args, *kwargs.values())
+        if is_dynamo_compiling() and self._can_be_traced():
+            return self.run(x)
+        return self._run_untraced(x)
+
+    def _can_be_traced(self) -> bool:
+        is_simple = self.grid.cp is None and (self.region is None or self.region.can_be_traced())
+        return is_simple and compiled.can_cross(self.grid.tp)
+
+    @untraced
+    def _run_untraced(self, x: torch.Tensor) -> torch.Tensor:
+        return self.run(x)
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
@@ -40,8 +55,8 @@ class Forward:
         if not additions.names_on(self.layer):
             return part
         group, cut = self.grid.tp, self.cut
-        select = partial(cut.select, position=group.rank)
-        first = min(span.start for span in cut.held[group.rank])
+        select = partial(cut.select, position=self.position)
+        first = min(span.start for span in cut.held[self.position])
         share = additions.Share(group, isinstance(self, Row), select, first, cut.size)
         return additions.with_terms(self.layer, x, part, share)
 
@@ -97,7 +112,7 @@ class Embedding(Forward):
     """Looks up the ids whose rows this rank holds, and sums over the ranks."""
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        (rows,) = self.cut.held[self.grid.tp.rank]
+        (rows,) = self.cut.held[self.position]
         ids = x - rows.start
         # An id outside the vocabulary stays out of range, so that every rank raises.
         foreign = ((ids < 0) & (x >= 0)) | ((x >= rows.stop) & (x < self.cut.size))

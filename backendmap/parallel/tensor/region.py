@@ -8,18 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd import Variable
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
-from backendmap.layers import additions, cuts, edges
+from backendmap.layers import additions, compiled, cuts, edges
 from backendmap.parallel import calls, patterns
-from backendmap.parallel.tensor import sizes
+from backendmap.parallel.tensor import chance, sizes
 from backendmap.parallel.tensor.dealing import segments_of
 from backendmap.parallel.tensor.randomness import Fork
 from backendmap.parallel.tensor.reshapes import Reshapes
 from backendmap.parallel.tensor.scheme import Block
 from backendmap.runtime.grid import Grid
-
-_DROPOUT = nn.modules.dropout._DropoutNd
 
 
 class Region:
@@ -37,7 +36,9 @@ class Region:
         self._name = patterns.shown(block.owner)
         self._grid, self._fork, self._forked = grid, fork, False
         self._entered: list[tuple[torch.Tensor, int, torch.Tensor]] = []
-        self._modes = [owner, *(m for m in owner.modules() if isinstance(m, _DROPOUT))]
+        self._modes = [owner, *(m for m in owner.modules() if isinstance(m, chance.DROPOUT))]
+        self._rates = chance.rates_in(owner)
+        self._traced: tuple[tuple[torch.Tensor, torch.Tensor], ...] = ()
         spec, position = block.spec, grid.tp.rank
         self._deal = deal = block.deal(grid.tp.size)
 
@@ -61,7 +62,17 @@ class Region:
         hooks.append(owner.register_forward_hook(self._after, always_call=True))
         hooks.append(self)
 
+    def can_be_traced(self) -> bool:
+        """Whether the block is nothing but its edges, so that a compiler need not open it."""
+        if self._needs_call or self.is_open:
+            return False
+        if not any(module.training for module in self._modes):
+            return True
+        return self._rates is not None and not any(getattr(m, name) for m, name in self._rates)
+
     def open(self, device: torch.device) -> None:
+        if is_dynamo_compiling():
+            return
         if self._needs_call and not self._called:
             self._open_uncalled()
         if not self.is_open:
@@ -86,6 +97,7 @@ class Region:
 
     def leave(self, features: torch.Tensor) -> None:
         """Close at the row layer. A reentrant checkpoint before it runs again in backward."""
+        self._forget_traced()
         if self._shadowed and features.requires_grad:
             features.register_hook(self._shadow_for_backward)
         elif self._shadowed and self._recorded and not torch.is_grad_enabled():
@@ -120,12 +132,28 @@ class Region:
         """Let a value in. Columns with one input share the one reduction of its gradient."""
         if not (whole.requires_grad and torch.is_grad_enabled()):
             return whole
+        if is_dynamo_compiling():
+            return self._enter_traced(whole)
         for known, version, entered in self._entered:
             if known is whole and version == whole._version:
                 return entered
         entered = edges.enter(whole, self._grid.tp)
         self._entered.append((whole, whole._version, entered))
         return entered
+
+    def _enter_traced(self, whole: torch.Tensor) -> torch.Tensor:
+        for known, entered in self._traced:
+            if known is whole:  # What has entered is a view, so it follows a change in place.
+                return entered
+        entered = edges.enter(whole, self._grid.tp)
+        # Inside a checkpoint the compiler allows no change of an object, not even to its own value.
+        if not compiled.is_in_subgraph():
+            self._traced += ((whole, entered),)
+        return entered
+
+    def _forget_traced(self) -> None:
+        if self._traced:
+            self._traced = ()
 
     @calls.untraced
     def _before(self, owner: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -136,9 +164,12 @@ class Region:
         args = tuple(self._argument(*pair) for pair in calls.named(owner, args))
         return args, {name: self._argument(name, value) for name, value in kwargs.items()}
 
-    @calls.untraced
     def _after(self, *_: object) -> None:
-        self.finish()
+        self._forget_traced()
+        if self._needs_call or self.is_open:
+            self._finish_untraced()
+
+    _finish_untraced = calls.untraced(finish)
 
     def _shadow(self) -> None:
         """Until the forward pass ends, have each parameter's name give it with its gradient summed.

@@ -1,0 +1,102 @@
+"""Split layers under torch.compile, against the plain model."""
+
+import copy
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import backendmap as bm
+from backendmap import adapters
+from backendmap.parallel import parallelize
+from backendmap.runtime import exchange
+from tests.support import adapted, handwritten, models
+from tests.support.oracle import assert_same_gradients
+from tests.support.pairs import of_all
+from tests.support.ranks import on_ranks
+
+BACKENDS = pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)]
+)
+
+
+@on_ranks("hf", 3)
+@BACKENDS
+def test_a_llama_with_adapters_is_one_graph_behind_the_check_of_its_inputs(backend):
+    """Its heads, features and vocabulary are uneven, and its KV head has copies."""
+    plain = adapted.add_lora(models.transformer("llama").train(), ["linear", "embedding"])
+    adapted.stirred(adapters.add_bitfit(plain))
+    model, graphs = parallelize(copy.deepcopy(plain), tp=3), []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=counting)
+    for each in (compiled, plain):
+        models.transformer_loss(each, models.batch(0)).backward()
+    assert len(graphs) == 1
+    assert_same_gradients(model, plain)
+    with pytest.raises(ValueError, match="different inputs"):
+        models.transformer_loss(compiled, models.batch(bm.rank()))
+
+
+class Gated(nn.Module):
+    def __init__(self, width, dropout=0.0):
+        super().__init__()
+        self.gate, self.up = (nn.Linear(handwritten.WIDTH, width) for _ in range(2))
+        self.down, self.dropout = nn.Linear(width, handwritten.WIDTH), nn.Dropout(dropout)
+
+    def forward(self, x):
+        return self.down(self.dropout(self.gate(x).sigmoid() * self.up(x)))
+
+
+def gated(*options):
+    torch.compiler.reset()
+    plain = handwritten.model(lambda: Gated(*options), vocabulary=54)
+    model = parallelize(copy.deepcopy(plain), tp=2, example_inputs={"ids": models.batch(0)})
+    x = torch.ones(3, handwritten.WIDTH, dtype=torch.float64, device=bm.device())
+    return model.layers[0], plain.layers[0], x.requires_grad_()
+
+
+@on_ranks("hf", 2)
+def test_a_compiled_block_has_one_reduction_in_each_direction():
+    block, _, x = gated(7)
+    with patch.object(exchange, "summed", wraps=exchange.summed) as summed:
+        torch.compile(block, backend="aot_eager", fullgraph=True)(x).sum().backward()
+    assert summed.call_count == 2
+
+
+@on_ranks("hf", 2)
+@BACKENDS
+@pytest.mark.parametrize("width", [8, 7])
+def test_a_checkpoint_is_in_the_graph_if_the_parts_are_even(width, backend):
+    block, plain, x = gated(width)
+
+    def run(x):
+        return checkpoint(block, x, use_reentrant=False)
+
+    found = torch.compile(run, backend=backend, fullgraph=width == 8)(x)
+    assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (found, plain(x))))
+
+
+@on_ranks("hf", 2)
+def test_dropout_among_the_features_keeps_the_ranks_in_step():
+    block, _, x = gated(7, 0.5)
+    torch.compile(block, backend="aot_eager")(x)
+    assert_close(*of_all(torch.rand(3, device=bm.device())), rtol=0, atol=0)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("name", ["from_input_shape", "grouped"])
+def test_a_block_that_needs_its_hooks_gives_the_same_gradients(name):
+    torch.compiler.reset()
+    plain = handwritten.model(name)
+    model = parallelize(copy.deepcopy(plain), tp=2, example_inputs={"ids": models.batch(0)})
+    for each in (torch.compile(model, backend="aot_eager"), plain):
+        models.net_loss(each, models.batch(0)).backward()
+    assert_same_gradients(model, plain)
