@@ -24,7 +24,8 @@ BACKENDS = pytest.mark.parametrize(
 
 
 @on_ranks("hf", 3)
-@BACKENDS
+@pytest.mark.thorough
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_llama_with_adapters_is_one_graph_behind_the_check_of_its_inputs(backend):
     """Its heads, features and vocabulary are uneven, and its KV head has copies."""
     plain = adapted.add_lora(models.transformer("llama").train(), ["linear", "embedding"])
@@ -55,9 +56,11 @@ class Gated(nn.Module):
         return self.down(self.dropout(self.gate(x).sigmoid() * self.up(x)))
 
 
-def gated(*options):
+def gated(*options, lora=False):
     torch.compiler.reset()
     plain = handwritten.model(lambda: Gated(*options), vocabulary=54)
+    if lora:
+        adapted.stirred(adapted.add_lora(plain, ["up", "down"]))
     model = parallelize(copy.deepcopy(plain), tp=2, example_inputs={"ids": models.batch(0)})
     x = torch.ones(3, handwritten.WIDTH, dtype=torch.float64, device=bm.device())
     return model.layers[0], plain.layers[0], x.requires_grad_()
@@ -75,7 +78,7 @@ def test_a_compiled_block_has_one_reduction_in_each_direction():
 @BACKENDS
 @pytest.mark.parametrize("width", [8, 7])
 def test_a_checkpoint_is_in_the_graph_if_the_parts_are_even(width, backend):
-    block, plain, x = gated(width)
+    block, plain, x = gated(width, lora=True)
 
     def run(x):
         return checkpoint(block, x, use_reentrant=False)

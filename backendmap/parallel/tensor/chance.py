@@ -16,7 +16,7 @@ _DRAW = re.compile(r"^rand|bernoulli|multinomial|gumbel|rrelu|noise|^(normal|uni
 
 def rates_in(owner: nn.Module) -> list[tuple[nn.Module, str]] | None:
     """Return the attributes that are all 0 if it draws none, or None if it may anyway."""
-    rates = []
+    rates: list[tuple[nn.Module, str]] = []
     for module in owner.modules():
         if isinstance(module, DROPOUT):
             rates.append((module, "p"))
