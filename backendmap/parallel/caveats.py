@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from backendmap.core.paths import is_pretrained
 from backendmap.layers import cuts
-from backendmap.parallel import calls, hub, patterns
+from backendmap.parallel import calls, patterns
 from backendmap.parallel.resolving import LEFT_OUT, Resolved
 from backendmap.runtime import session
 from backendmap.runtime.grid import Grid
@@ -38,7 +39,7 @@ def watch_arguments(model: nn.Module, resolved: Resolved, grid: Grid) -> None:
 
     Not for transformers: most of its calls set some, and the proof adds those that change paths.
     """
-    if hub.is_model(model) or not resolved.scheme.blocks or resolved.inputs is None:
+    if is_pretrained(model) or not resolved.scheme.blocks or resolved.inputs is None:
         return
     hook = _Watch(set(resolved.arguments))
     handle = model.register_forward_pre_hook(hook, with_kwargs=True)

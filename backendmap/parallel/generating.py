@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap.core.paths import is_pretrained
 from backendmap.layers import cuts, tree
-from backendmap.parallel import calls, hub
+from backendmap.parallel import calls
 from backendmap.runtime.agreement import agreement
 from backendmap.runtime.grid import Grid
 
@@ -30,10 +31,10 @@ def install(model: nn.Module, grid: Grid) -> None:
         generate = calls.method(module, "generate")
         if generate is None:
             continue
-        if hub.is_model(module):
+        if is_pretrained(module):
             # The config counts all heads, so a static cache must take its shape from its keys.
             cuts.override(module, grid, "_get_static_cache_init_shape", lambda: None)
-        if hub.is_model(module) and grid.replicas > 1:
+        if is_pretrained(module) and grid.replicas > 1:
             cuts.override(module, grid, "_has_unfinished_sequences", partial(_goes_on, grid))
             generate = update_wrapper(partial(_synced, module, generate, grid), generate)
         # Also if it is unchanged: a backend may wrap it, and that too is to be taken back.

@@ -9,15 +9,15 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from backendmap.core.paths import is_pretrained
 from backendmap.layers import cuts, tree
-from backendmap.parallel import hub
 from backendmap.runtime.grid import Grid
 
 
 def install(model: nn.Module, grid: Grid) -> None:
     cuts.mark(model, grid).hooks.append(model.register_load_state_dict_pre_hook(_before_loading))
     for _, module in tree.modules(model):
-        if hub.is_model(module):
+        if is_pretrained(module):
             cuts.override(module, grid, "save_pretrained", partial(_save, module))
             cuts.override(module, grid, "resize_token_embeddings", _resize)
 

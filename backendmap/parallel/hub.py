@@ -14,20 +14,16 @@ from backendmap.parallel import calls
 BATCH, LENGTH = 2, 7
 
 
-def is_model(model: nn.Module) -> bool:
-    return is_pretrained(model)
-
-
 def own_plan(model: nn.Module) -> dict[str, Any]:
     """Return the plan that the model ships, under its own names and those of its base model."""
-    if not is_model(model):
+    if not is_pretrained(model):
         return {}
     of_base = getattr(model.config, "base_model_tp_plan", None)
     return {**(of_base or {}), **(getattr(model, "_tp_plan", None) or {})}
 
 
 def base_prefix(model: nn.Module) -> str:
-    return str(model.base_model_prefix) if is_model(model) else ""
+    return str(model.base_model_prefix) if is_pretrained(model) else ""
 
 
 def make_portable(copy: nn.Module) -> None:
@@ -76,7 +72,7 @@ def padded(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]
     """Yield the inputs with a padding mask, if they have none: attention takes another path."""
     ids = inputs.get("input_ids")
     takes = any(parameter.name == "attention_mask" for parameter in calls.parameters(model))
-    if is_model(model) and takes and inputs.get("attention_mask") is None and ids is not None:
+    if is_pretrained(model) and takes and inputs.get("attention_mask") is None and ids is not None:
         mask = torch.ones(ids.shape, dtype=torch.long)
         mask[0, -1] = ids.shape[-1] < 3
         yield {**inputs, "attention_mask": mask}
@@ -85,7 +81,7 @@ def padded(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]
 def wider(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the inputs with an optional one added, which may run further layers."""
     ids = inputs.get("input_ids")
-    if not (is_model(model) and isinstance(ids, torch.Tensor) and ids.dim() == 2):
+    if not (is_pretrained(model) and isinstance(ids, torch.Tensor) and ids.dim() == 2):
         return
     config = model.config
     width = getattr(config, "cross_attention_hidden_size", None) or getattr(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap.core.paths import is_pretrained
 from backendmap.layers import cuts, tree
 from backendmap.parallel import calls, digests, hub, patterns, streams
 from backendmap.runtime import exchange, session
@@ -25,7 +26,7 @@ def install(model: nn.Module, grid: Grid, *, check_inputs: bool) -> None:
     """Watch the calls of the model, and of each model of transformers inside it."""
     step = Lockstep(model, grid, check_inputs)
     for name, module in tree.modules(model):
-        if name and not hub.is_model(module):
+        if name and not is_pretrained(module):
             continue
         before = partial(step.before, name)
         cuts.mark(module, grid).hooks += [

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap.core.paths import is_pretrained
 from backendmap.layers import cuts, transfer, tree
 from backendmap.parallel import costs, hub, metadata, patterns, runs, simulation
 from backendmap.parallel.context import applying as context
@@ -141,7 +142,7 @@ def _long_inputs(model: nn.Module, given: object, cp: int) -> dict[str, Any] | N
     if given is not None:
         return examples.by_name(model, given)
     with hollow.isolated():
-        return hub.example(model, 4 * cp + 1) if hub.is_model(model) else None
+        return hub.example(model, 4 * cp + 1) if is_pretrained(model) else None
 
 
 def _check_comparable(whole: Run) -> None:

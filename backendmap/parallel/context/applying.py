@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from backendmap.core.discovery import choices
+from backendmap.core.paths import is_pretrained
 from backendmap.layers import cuts, tree
-from backendmap.parallel import calls, hub, patterns
+from backendmap.parallel import calls, patterns
 from backendmap.parallel.context import decoders, entries, part
 from backendmap.parallel.context.attention.choice import AttentionConfig, AttentionRegistry
 from backendmap.parallel.context.boundary import Boundary
@@ -60,7 +61,7 @@ def apply(model: nn.Module, found: list[tuple[str, Any]], team: Team) -> None:
     modules = dict(tree.modules(model, aliases=True))
     boundary = Boundary(model, team)
     cuts.mark(model, team.grid).hooks.append(boundary.averaging)
-    ends = [(n, module) for n, module in tree.modules(model) if not n or hub.is_model(module)]
+    ends = [(n, module) for n, module in tree.modules(model) if not n or is_pretrained(module)]
 
     def hook(module: nn.Module, before: Any = None, after: Any = None, **options: Any) -> None:
         hooks = cuts.mark(module, team.grid).hooks

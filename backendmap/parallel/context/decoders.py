@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.paths import is_a
+from backendmap.core.paths import is_a, is_pretrained
 from backendmap.layers import cuts, tree
-from backendmap.parallel import calls, hub, patterns
+from backendmap.parallel import calls, patterns
 from backendmap.parallel.context import formulas, nests, part
 from backendmap.parallel.context.plan import TOKENWISE, CPInput, CPOutput, ParamId, Plan
 from backendmap.parallel.context.team import Call, Team
@@ -26,7 +26,7 @@ _IMPLEMENTATION = "_attn_implementation_internal"
 def outermost(model: nn.Module) -> Iterator[tuple[str, Any]]:
     found: list[str] = []
     for name, module in tree.modules(model):
-        if hub.is_model(module) and not any(patterns.is_within(name, outer) for outer in found):
+        if is_pretrained(module) and not any(patterns.is_within(name, outer) for outer in found):
             found.append(name)
             yield name, module
 
@@ -100,7 +100,7 @@ def install(model: nn.Module, team: Team) -> None:
         watch = _Watch(team)
         for _, module in tree.modules(owner):
             hooks = cuts.mark(module, team.grid).hooks
-            if hub.is_model(module):
+            if is_pretrained(module):
                 hooks += [
                     module.register_forward_pre_hook(watch.before, with_kwargs=True),
                     module.register_forward_hook(watch.after, always_call=True),

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap.core.paths import is_pretrained
 from backendmap.parallel import calls, hub
 from backendmap.parallel.tracing.standin import StandIn
 from backendmap.parallel.tracing.trace import Trace
@@ -81,7 +82,7 @@ def traces(standin: StandIn, inputs: object, gaps: list[str]) -> list[Trace]:
 def _labelled(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the inputs with the first as its own label, which suits a language model."""
     absent = (p.name for p in calls.parameters(model) if inputs.get(p.name) is None)
-    if inputs and not hub.is_model(model):
+    if inputs and not is_pretrained(model):
         for name in filter(_LABELS.fullmatch, absent):
             yield {**inputs, name: next(iter(inputs.values()))}
 
@@ -96,7 +97,7 @@ def _first_that_runs(standin: StandIn) -> Trace | None:
 def _guesses(standin: StandIn) -> Iterator[dict[str, Any]]:
     """Yield inputs that may suit the model, the likeliest first."""
     model = standin.template
-    if hub.is_model(model):
+    if is_pretrained(model):
         with suppress(Exception):
             yield from filter(None, [hub.example(model)])
         return
