@@ -54,12 +54,17 @@ def _fake(x: torch.Tensor, name: str, group: str, cut: str, dim: int, length: in
     return x.new_empty(shape)
 
 
+def _operator(name: str) -> Any:
+    # A CUDA graph would replay the kernels without the checks and waits around them.
+    tags = (torch.Tag.cudagraph_unsafe,)
+    made = torch.library.custom_op(f"backendmap::{name}", _run, mutates_args=(), tags=tags)
+    made.register_fake(_fake)
+    return made
+
+
+_in_any_order, _in_order = _operator("cross"), _operator("cross_in_order")
 # Where the ranks' shapes differ, the compiler might order their exchanges differently.
-_in_order = torch.library.custom_op("backendmap::cross_in_order", _run, mutates_args=())
-_in_order.register_fake(_fake)
 _in_order.register_effect(EffectType.ORDERED)
-_in_any_order = torch.library.custom_op("backendmap::cross", _run, mutates_args=())
-_in_any_order.register_fake(_fake)
 
 
 def is_in_subgraph() -> bool:

@@ -88,7 +88,8 @@ def parallelize(
         if resolved is not None:
             caveats.announce(resolved)
     if tp * cp * dp == 1:
-        return model
+        # So that a script has its model on the GPU with one rank too.
+        return model if tree.owners(model) else session.runtime_of(PLAIN).adopt(model)
 
     if tree.owners(model):
         model = convert(model, to=PLAIN)

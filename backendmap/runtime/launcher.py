@@ -126,7 +126,7 @@ def _environment(rank: int, world_size: int, port: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // world_size))}
     if sys.platform == "linux":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return {
         **defaults,
         **os.environ,

@@ -11,6 +11,7 @@ import torch
 
 from backendmap.core import discovery, ownership
 from backendmap.core.discovery import PLAIN, declaration
+from backendmap.runtime import gpus
 from backendmap.runtime.group import Group
 from backendmap.runtime.interface import Runtime
 
@@ -34,11 +35,12 @@ def device_type(backend: str, requested: str | torch.device | None, local_ranks:
             "Each rank takes the GPU of its local rank; choose them with CUDA_VISIBLE_DEVICES."
         )
     chosen = runtime_of(backend).choose_device(name)
-    if chosen == "cuda" and torch.cuda.device_count() < local_ranks:
+    if chosen == "cuda" and not gpus.suffice(local_ranks):
+        sharing = f", or set {gpus.SHARING}=1 to share GPUs" if torch.cuda.device_count() else ""
         raise RuntimeError(
             f"Backend {backend!r} needs a CUDA GPU for each of {local_ranks} ranks on this "
             f'machine, but torch sees {torch.cuda.device_count()}. Pass device="cpu" to run on '
-            "CPU processes."
+            f"CPU processes{sharing}."
         )
     return chosen
 
@@ -76,7 +78,7 @@ def init(
     kind = device_type(backend, device, local_ranks)
     request = (backend, kind, options)
     if _started is None:
-        place = torch.device("cuda", local_rank) if kind == "cuda" else torch.device("cpu")
+        place = gpus.take(local_rank, local_ranks) if kind == "cuda" else torch.device("cpu")
         runtime_of(backend).start(place, limit, **options)
         _started, discovery.started = request, backend
     elif _started != request:

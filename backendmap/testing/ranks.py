@@ -20,6 +20,7 @@ import pytest
 import torch
 
 import backendmap as bm
+from backendmap.runtime import gpus
 from backendmap.testing.comparing import Violation
 
 # After one rank has failed, the others get this long. Any that is later waits for it in vain.
@@ -68,8 +69,8 @@ class Ranks:
     def _start(self) -> None:
         if self.device == "cuda":
             assert torch.cuda.is_available(), "These tests need a GPU, and torch sees none."
-            if torch.cuda.device_count() < self.size:
-                pytest.skip(f"needs {self.size} GPUs")
+            if not gpus.suffice(self.size):
+                pytest.skip(f"needs {self.size} GPUs, or {gpus.SHARING}=1")
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
             server.bind(address := f"{folder}/ranks")
             server.listen()

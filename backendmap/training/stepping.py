@@ -96,6 +96,8 @@ def optimizer(
     for _, piece in buffers:
         for group in () if piece.axes else session.everyone():
             copy_from_first(local(piece.tensor, piece.tensor), group)
+    for runtime in runtimes:
+        runtime.finish_step(model)
     _attach(made, model, runtimes)
     return made
 

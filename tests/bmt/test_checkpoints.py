@@ -64,8 +64,6 @@ def test_bmtrains_own_files_convert_both_ways(tmp_path):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_relay_has_the_losses_of_a_run_that_never_stopped(device):
-    if device == "cuda" and 0 < torch.cuda.device_count() < 3:
-        pytest.skip("needs 3 GPUs")
     lines = run(ROOT / "examples/relay.py", "--device", device).stdout
     legs = re.findall(r"step \d, (.*): loss ([\d.]+),", lines)
     names = ["bmt on 2 ranks", "tp=3", "FSDP2 on 2 ranks", "one process"]

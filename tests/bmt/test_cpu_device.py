@@ -80,7 +80,7 @@ def test_bmtrains_own_collectives_give_the_right_values():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_under_torchrun(tmp_path, device):
-    ranks = 2 if device == "cpu" else max(1, min(2, torch.cuda.device_count()))
+    ranks = 2
     (tmp_path / "script.py").write_text(
         "import sys, backendmap as bm, bmtrain, torch\n"
         # Starves gloo's threads of the GIL, so that they still have work at exit.

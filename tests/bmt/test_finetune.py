@@ -67,7 +67,7 @@ def test_the_example_matches_one_process_and_its_result_loads_without_us(
         "backend": backend,
         "model": name,
         "device": device,
-        "world-size": 1 if device == "cuda" and torch.cuda.device_count() == 1 else 2,
+        "world-size": 2,
         "text": "text.txt",
         "steps": STEPS,
         "batch-size": BATCH,

@@ -11,6 +11,7 @@ from bmtrain.zero_context import ZeroContext
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from backendmap.backends.bmt import group
 from backendmap.backends.bmt.accumulation import TrackedBlock, follow_freezing
 from backendmap.backends.bmt.guards import Guarded
 from backendmap.backends.bmt.proxy import LayerProxy
@@ -119,7 +120,13 @@ class LayerBlock(LayerProxy, Guarded, TrackedBlock):
         with _bookkeeping():
             self._context.enter(requires_grad=True)
         self._in_backward.append(self)
-        torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+        torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)
+
+    @classmethod
+    def _finish_backward(cls) -> None:
+        cls._end_backward()
+        # The gradients are reduced on BMTrain's own stream, and the caller may read them next.
+        group.wait_for_loader()
 
     @classmethod
     def _end_backward(cls) -> None:

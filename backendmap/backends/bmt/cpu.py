@@ -20,6 +20,7 @@ from typing import Any
 import bmtrain as bmt
 import torch
 
+from backendmap.backends.bmt import meeting
 from backendmap.backends.bmt.gloo import GlooBinding
 
 _PACKAGES = ("bmtrain", "model_center")
@@ -38,15 +39,12 @@ def enable(timeout: timedelta) -> None:
     if importlib.util.find_spec("model_center"):
         # Now, because its layers name the device too. Its models reach it only through them.
         importlib.import_module("model_center.layer")
-    binding = GlooBinding(timeout)
+    binding = GlooBinding(meeting.arrange(timeout), timeout)
     stand_ins = {id(torch): _Torch(), id(bmt.C): binding}
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in _PACKAGES and module is not None:
             names = vars(module)
             names.update({k: stand_ins[id(v)] for k, v in names.items() if id(v) in stand_ins})
-    vars(sys.modules["bmtrain.init"])["dist"] = SimpleNamespace(
-        rendezvous=binding.rendezvous, PrefixStore=torch.distributed.PrefixStore
-    )
     _ByCaller.install(torch.Tensor, "is_cuda", lambda _: True)
     _ByCaller.install(torch.Tensor, "cuda", lambda tensor: lambda *_, **__: tensor)
     _ByCaller.install(torch.Tensor, "record_stream", lambda _: _nothing)

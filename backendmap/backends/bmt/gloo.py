@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-from collections.abc import Iterator
 from datetime import timedelta
 from itertools import count
-from typing import Any, NoReturn
+from typing import NoReturn
 from uuid import uuid4
 
 import torch
 import torch.distributed as dist
 from bmtrain.nccl import enums
 
-from backendmap.runtime import session
 from backendmap.runtime.group import Reduction, TorchGroup
 
 _DTYPES = {
@@ -50,25 +48,18 @@ class GlooBinding:
     The groups are not registered with torch.distributed, which BMTrain wants left unstarted.
     """
 
-    def __init__(self, timeout: timedelta) -> None:
-        self._timeout = timeout
-        self._store, self._rank, self._size = session.rendezvous(timeout)
+    def __init__(self, store: dist.Store, timeout: timedelta) -> None:
+        self._store, self._timeout = store, timeout
         self._groups: dict[int, TorchGroup] = {}
         self._serial = count()
         # Joins gloo's threads. One that frees a tensor while Python shuts down aborts the process.
         atexit.register(self._groups.clear)
-
-    def rendezvous(self, *_: Any, **__: Any) -> Iterator[tuple[dist.Store, int, int]]:
-        # Fresh keys for each start, or a second one would read the ids of the first.
-        yield dist.PrefixStore(f"start{next(self._serial)}", self._store), self._rank, self._size
 
     def ncclGetUniqueId(self) -> bytes:
         return uuid4().bytes
 
     def ncclCommInitRank(self, unique_id: bytes, size: int, rank: int) -> int:
         store = dist.PrefixStore(unique_id.hex(), self._store)
-        # BMTrain has put its own half hour on the store.
-        self._store.set_timeout(self._timeout)
         handle = dist.ProcessGroupGloo(store, rank, size, self._timeout)
         comm = next(self._serial)
         self._groups[comm] = TorchGroup(handle, torch.device("cpu"))

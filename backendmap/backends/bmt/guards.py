@@ -9,6 +9,7 @@ import bmtrain as bmt
 import torch
 from torch import nn
 
+from backendmap.backends.bmt import group
 from backendmap.layers import tree
 
 
@@ -37,4 +38,6 @@ class Guarded(nn.Module):
                     f"BMTrain's load_state_dict cannot load {slot.path}, which is not a "
                     "distributed parameter. Use load_full_state_dict(model, state)."
                 )
-        return super().load_state_dict(*args, **kwargs)
+        outcome = super().load_state_dict(*args, **kwargs)
+        group.publish()
+        return outcome

@@ -16,9 +16,17 @@ import numpy
 import torch
 from torch import nn
 
-from backendmap.backends.bmt import adoption, cpu, gradients, group, latecomers, release, topology
+from backendmap.backends.bmt import (
+    adoption,
+    cpu,
+    gradients,
+    group,
+    latecomers,
+    meeting,
+    release,
+    topology,
+)
 from backendmap.plugin import Group, Runtime
-from backendmap.runtime import session
 from backendmap.runtime.grid import Grid
 
 
@@ -46,11 +54,10 @@ class BMTrainRuntime(Runtime):
             cpu.enable(timeout)
         else:
             torch.cuda.set_device(device)
-            if ranks == 1:
-                os.environ.setdefault("MASTER_PORT", "0")
-            elif {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-                # BMTrain drops its store once it has started, and the groups of a mesh need one.
-                session.rendezvous(timeout)
+            # BMTrain's own defaults.
+            os.environ.setdefault("MASTER_ADDR", "localhost")
+            os.environ.setdefault("MASTER_PORT", "10010" if ranks > 1 else "0")
+            meeting.arrange(timeout)
         with _quiet(), _same_random_state(device) if seed is None else nullcontext():
             bmt.init_distributed(tp_size=tp_size or 1, seed=seed or 0)
 
