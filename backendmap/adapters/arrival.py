@@ -104,7 +104,8 @@ class Arrival:
             self._check_shape(tree.join(path, name), value, shape)
             if (present := lora_of(layer)) and present.rank == lora.rank:
                 slot = Slot(tree.join(path, name), layer, name)
-                transfer.check_fits(slot, slot.piece(), value, shape)
+                transfer.check_has_values(slot, slot.piece())
+                transfer.check_writable(slot, slot.piece())
         self._loras[layer] = lora, values
 
     def _check_ties(self) -> None:

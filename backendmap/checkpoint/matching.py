@@ -72,29 +72,14 @@ class Matching:
         transfer.warn_if_lossy([(holding.slots[0], holding.piece) for holding, _ in self.pairs])
 
     def _check_fits(self, holding: Holding, stored: Stored) -> None:
-        piece, where = holding.piece, self.contents.path
-        if piece.locked:
-            raise RuntimeError(f"{holding.name}: {piece.locked}")
+        slot, piece, where = holding.slots[0], holding.piece, self.contents.path
+        transfer.check_writable(slot, piece)
         if stored.shape != piece.shape:
             raise ValueError(
                 f"{holding.name} has the shape {piece.shape} in the model, and {stored.shape} in "
                 f"{where}. Build the model with the sizes that it was saved with."
             )
-        steps = (zip(view.shape, view.stride(), strict=True) for _, view in piece.parts)
-        if any(size > 1 and not stride for own in steps for size, stride in own):
-            raise ValueError(
-                f"{holding.name} is an expanded tensor, whose elements share their memory. "
-                "Make it with .clone()."
-            )
-        # Codes of a quantised weight would pass for its values.
-        coded = stored.dtype.itemsize == 1 and piece.dtype.is_floating_point
-        if not torch.can_cast(stored.dtype, piece.dtype) or (
-            coded and stored.dtype != piece.dtype and holding.slots[0].is_parameter
-        ):
-            raise TypeError(
-                f"{holding.name} is {piece.dtype} in the model, which cannot take the "
-                f"{stored.dtype} of {where}. Cast the model, or dequantise the checkpoint."
-            )
+        transfer.check_dtype(slot, piece, stored.dtype, where)
 
     @property
     def has_values_to_check(self) -> bool:

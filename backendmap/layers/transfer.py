@@ -43,11 +43,45 @@ def gather(piece: Piece) -> torch.Tensor:
     return whole
 
 
+def check_writable(slot: Slot, piece: Piece) -> None:
+    """Raise if a write to the piece would be lost, or would fail."""
+    if piece.locked:
+        raise RuntimeError(f"{slot.path}: {piece.locked}")
+    if piece.tensor.layout != torch.strided:
+        raise NotImplementedError(
+            f"{slot.path} is {piece.tensor.layout}, and only a dense tensor can be written in "
+            "place. Make it with .to_dense(), or assign the attribute."
+        )
+    steps = (zip(view.shape, view.stride(), strict=True) for _, view in piece.parts if view.numel())
+    if any(size > 1 and not stride for own in steps for size, stride in own):
+        raise ValueError(
+            f"{slot.path} is an expanded tensor, whose elements share their memory. "
+            "Make it with .clone()."
+        )
+
+
+def check_dtype(slot: Slot, piece: Piece, dtype: torch.dtype, source: object) -> None:
+    """Raise unless values of ``dtype``, which come from ``source``, keep their meaning there."""
+    if not torch.can_cast(dtype, piece.dtype):
+        cure = "Cast the one or the other."
+    elif (
+        slot.is_parameter
+        and piece.dtype.is_floating_point
+        and dtype.itemsize == 1
+        and dtype != piece.dtype
+    ):
+        cure = "It may be the codes of a quantised weight. Dequantise or cast it first."
+    else:
+        return
+    raise TypeError(
+        f"{slot.path} is {piece.dtype}, which cannot hold the {dtype} of {source}. {cure}"
+    )
+
+
 def check_fits(slot: Slot, piece: Piece, value: object, shape: tuple[int, ...]) -> None:
     """Raise unless ``value``, which should have ``shape``, can be written to the piece."""
     check_has_values(slot, piece)
-    if piece.locked:
-        raise RuntimeError(f"{slot.path}: {piece.locked}")
+    check_writable(slot, piece)
     if not isinstance(value, torch.Tensor):
         raise TypeError(
             f"{slot.path}: expected a tensor, found {type(value).__name__}. "
@@ -63,10 +97,7 @@ def check_fits(slot: Slot, piece: Piece, value: object, shape: tuple[int, ...]) 
         turned = len(shape) == 2 and tuple(value.shape) == shape[::-1]
         cure = "Transpose it." if turned else "Pass the whole tensor, not one rank's part."
         raise ValueError(f"{slot.path}: expected shape {shape}, found {tuple(value.shape)}. {cure}")
-    if not torch.can_cast(value.dtype, piece.dtype):
-        raise TypeError(
-            f"{slot.path} is {piece.dtype}, which cannot hold {value.dtype}. Cast it first."
-        )
+    check_dtype(slot, piece, value.dtype, "the given tensor")
     if piece._codec is not None and not value.to(piece.dtype).isfinite().all():
         raise ValueError(
             f"{slot.path} is quantised, and a value that is not finite in {piece.dtype} would "

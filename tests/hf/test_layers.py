@@ -99,6 +99,27 @@ def test_without_strict_a_part_of_a_state_loads():
     assert layer.bias.tolist() == [2.0]
 
 
+def test_an_expanded_buffer_is_refused_before_anything_changes():
+    layer = nn.Linear(1, 1, bias=False)
+    layer.register_buffer("rows", torch.ones(1).expand(3))
+    before = layer.weight.item()
+    with pytest.raises(ValueError, match="rows is an expanded tensor"):
+        bm.load_full_state_dict(layer, {"weight": torch.full((1, 1), 5.0), "rows": torch.rand(3)})
+    assert layer.weight.item() == before
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.float8_e4m3fn])
+def test_quantised_codes_do_not_pass_for_a_weight_but_may_fill_a_buffer(dtype):
+    layer, codes = nn.Linear(1, 1, bias=False), torch.ones(1, 1).to(dtype)
+    with pytest.raises(TypeError, match="Dequantise"):
+        bm.write(layer, "weight", codes)
+    with pytest.raises(TypeError, match="Dequantise"):
+        bm.load_full_state_dict(layer, {"weight": codes})
+    layer.register_buffer("mask", torch.zeros(1, 1))
+    bm.write(layer, "mask", codes)
+    assert layer.mask.item() == 1
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
