@@ -161,7 +161,9 @@ def _error(found: torch.Tensor | None, expected: torch.Tensor | None, floor: flo
     """Return the norm of the difference, relative to that of ``expected`` or to ``floor``."""
     if found is None or expected is None or found.shape != expected.shape:
         return 0.0 if found is expected else float("inf")
-    found, expected = (t.detach().to_dense() for t in (found, expected))
+    if found.is_complex() != expected.is_complex():
+        return float("inf")
+    found, expected = (runs.as_real(t.detach().to_dense()) for t in (found, expected))
     if not expected.is_floating_point():
         return 0.0 if torch.equal(found, expected) else float("inf")
     # Masked logits would drown the rest. They must be where they are expected.

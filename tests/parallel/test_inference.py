@@ -270,6 +270,26 @@ def test_a_forward_pass_without_autograd_is_planned_and_its_outputs_compared():
     assert report.sharded_share > 0.9
 
 
+class Imaginary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 8)
+        self.step = F.gelu
+
+    def forward(self, x):
+        y = self.down(self.step(self.up(x)))
+        return torch.complex(torch.ones_like(y), y).conj()
+
+
+def test_complex_outputs_are_verified_within_the_tolerance_in_both_parts():
+    model, inputs = Imaginary(), {"x": torch.randn(5, 8)}
+    report = verify(model, inputs)
+    assert report.ok
+    assert report.sharded_share > 0.9
+    model.step = Normalised.apply
+    assert "gradient" in verify(model, inputs).cause
+
+
 def test_outputs_that_are_all_nan_verify_nothing():
     model = Between()
     model.up.weight.data.fill_(torch.nan)
