@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from backendmap.adapters import hooks
+from backendmap.adapters import hooks, resizing
 from backendmap.adapters.terms import Bias
 from backendmap.core.paths import is_a
 from backendmap.layers import additions, cuts, transfer, tree
@@ -35,7 +35,8 @@ def check(model: nn.Module) -> None:
 
 
 def finish(model: nn.Module) -> None:
-    """Collective."""
+    """Collective: let all that depends on the adapters see that they have changed."""
+    resizing.renew(model)
     for runtime in gradients.runtimes_of(model):
         runtime.finish_edit(model)
 

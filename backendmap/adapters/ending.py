@@ -65,7 +65,14 @@ def remove(model: nn.Module) -> nn.Module:
             if not value.is_meta
         ]
         for slot, value in earlier:
-            transfer.check_fits(slot, slot.piece(), value, slot.piece().shape)
+            piece = slot.piece()
+            if value.shape != piece.shape:
+                raise ValueError(
+                    f"{slot.path} was resized from {tuple(value.shape)} to {piece.shape} under the "
+                    "adapter, so its earlier values do not fit. Call merge(), or load the base "
+                    "model again."
+                )
+            transfer.check_fits(slot, piece, value, piece.shape)
     for slot, value in earlier:
         transfer.scatter(slot, slot.piece(), value)
     _end(model, keep_biases=False)
@@ -85,8 +92,7 @@ def _check_mergeable(model: nn.Module, weights: list[Slot]) -> None:
     for slot in weights:
         piece = slot.piece()
         transfer.check_has_values(slot, piece)
-        if piece.locked:
-            raise RuntimeError(f"{slot.path}: {piece.locked}")
+        transfer.check_writable(slot, piece)
         others = [
             other.path for other in holders[id(piece.tensor)] if other.layer is not slot.layer
         ]

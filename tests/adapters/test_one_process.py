@@ -193,3 +193,24 @@ def test_bitfit_keeps_to_the_architecture_or_says_so():
     assert adapters.merge(adapters.add_bitfit(models.transformer("gpt2"))).lm_head.bias is None
     with pytest.warns(UserWarning, match=r"from_pretrained\(\) would drop it"):
         adapters.merge(adapters.add_bitfit(models.transformer("llama")))
+
+
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_embeddings_are_not_resized_under_a_lora(target):
+    model = adapters.add_lora(models.transformer("llama"), [target])
+    rows = model.config.vocab_size
+    model.resize_token_embeddings(rows)
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        with pytest.raises(ValueError, match=f"{target} has a LoRA.*before add_lora"):
+            each.resize_token_embeddings(rows + 3)
+    assert model.lm_head.weight.shape[0] == rows
+    assert "resize_token_embeddings" not in vars(adapters.remove(model))
+    assert model.resize_token_embeddings(rows + 3, mean_resizing=False).num_embeddings == rows + 3
+
+
+def test_an_embedding_that_was_resized_in_training_cannot_be_put_back():
+    model = adapters.add_lora(models.transformer("llama"), also_train=["embed_tokens"])
+    model.resize_token_embeddings(model.config.vocab_size + 3, mean_resizing=False)
+    with pytest.raises(ValueError, match=r"was resized.*merge\(\)"):
+        adapters.remove(model)
+    adapters.merge(model)

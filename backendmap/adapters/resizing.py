@@ -1,0 +1,62 @@
+"""Refusing to resize a vocabulary under a LoRA, which transformers would drop or leave too small.
+
+Pickled models name ``resize``, so it must stay at this path.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from backendmap.adapters.terms import lora_of
+from backendmap.core.paths import is_pretrained
+from backendmap.layers import additions, tree
+
+_METHOD = "resize_token_embeddings"
+
+
+def renew(model: nn.Module) -> None:
+    """Guard each model of transformers whose embedding or head has a LoRA, and no other."""
+    for _, module in tree.modules(model):
+        if not is_pretrained(module):
+            continue
+        if _in_the_way(module):
+            vars(module).setdefault(_METHOD, partial(resize, module))
+        elif getattr(vars(module).get(_METHOD), "func", None) is resize:
+            del vars(module)[_METHOD]
+
+
+def _in_the_way(model: Any) -> list[nn.Module]:
+    ends = []
+    for get in (model.get_input_embeddings, model.get_output_embeddings):
+        with suppress(AttributeError, NotImplementedError):  # It has no vocabulary.
+            ends.append(get())
+    layers = (tree.unwrap(end) for end in ends if isinstance(end, nn.Module))
+    return [layer for layer in layers if lora_of(layer)]
+
+
+def resize(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for layer in _in_the_way(model):
+        rows = additions.record(layer).shape[0]
+        if _rows_after(rows, *args, **kwargs) != rows:
+            name = next((name for name, own in tree.modules(model) if own is layer), "A layer")
+            raise ValueError(
+                f"{name} has a LoRA for {rows} tokens, which would not follow. Resize the "
+                "embeddings before add_lora(), or after merge() or remove()."
+            )
+    return getattr(type(model), _METHOD)(model, *args, **kwargs)
+
+
+def _rows_after(
+    rows: int,
+    /,
+    new_num_tokens: int | None = None,
+    pad_to_multiple_of: int | None = None,
+    *_: object,
+    **__: object,
+) -> int:
+    wanted = rows if new_num_tokens is None else new_num_tokens
+    return wanted + -wanted % (pad_to_multiple_of or 1)
