@@ -11,7 +11,7 @@ from backendmap.adapters import adding, editing, peft
 from backendmap.adapters.targets import Layers
 from backendmap.adapters.terms import LORA, Bias, Lora, lora_of
 from backendmap.core import ownership
-from backendmap.core.discovery import nearest
+from backendmap.core.hints import nearest
 from backendmap.layers import additions, transfer, tree
 from backendmap.layers.storage import Slot
 

@@ -12,7 +12,7 @@ from backendmap.adapters import editing, hooks, probing
 from backendmap.adapters.targets import Layers
 from backendmap.adapters.terms import Bias, Lora, lora_of
 from backendmap.core import ownership
-from backendmap.core.paths import is_pretrained
+from backendmap.core.pretrained import is_pretrained
 from backendmap.layers import additions, transfer, tree
 from backendmap.layers.description import describe, is_transposed
 from backendmap.layers.storage import Slot

@@ -14,7 +14,7 @@ from torch import nn
 from backendmap.adapters.adding import check_lora
 from backendmap.adapters.terms import Lora
 from backendmap.core import documents
-from backendmap.core.paths import is_pretrained
+from backendmap.core.pretrained import architecture_of, is_pretrained
 from backendmap.layers import tree
 from backendmap.layers.description import is_transposed
 from backendmap.layers.storage import Slot
@@ -179,8 +179,7 @@ def config_of(
     if new_biases or not loras:
         table |= {"peft_type": OWN_TYPE, "bitfit_version": OWN_VERSION}
     if is_pretrained(model):
-        # FSDP2 makes a subclass at run time.
-        cls = next(c for c in type(model).__mro__ if not c.__module__.startswith("torch."))
+        cls = architecture_of(model)
         table["base_model_name_or_path"] = model.name_or_path or None
         if cls.__name__.endswith(("ForCausalLM", "LMHeadModel")):
             table["task_type"] = "CAUSAL_LM"

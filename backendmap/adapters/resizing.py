@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from backendmap.adapters.terms import lora_of
-from backendmap.core.paths import is_pretrained
+from backendmap.core.pretrained import is_pretrained
 from backendmap.layers import additions, tree
 
 _METHOD = "resize_token_embeddings"

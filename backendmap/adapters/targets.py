@@ -10,11 +10,10 @@ from torch import nn
 
 from backendmap.adapters import probing
 from backendmap.core import ownership
-from backendmap.core.discovery import nearest
-from backendmap.core.paths import is_pretrained
-from backendmap.layers import tree
+from backendmap.core.hints import nearest
+from backendmap.core.pretrained import is_pretrained
+from backendmap.layers import forward_code, tree
 from backendmap.layers.storage import Slot
-from backendmap.plugin import forward_code
 
 Target = str | re.Pattern[str]
 Targets = Target | Iterable[Target]

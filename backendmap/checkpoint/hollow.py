@@ -11,7 +11,7 @@ from torch import nn
 
 from backendmap.checkpoint.contents import Contents
 from backendmap.checkpoint.holdings import Holding
-from backendmap.core.paths import is_pretrained
+from backendmap.core.pretrained import is_pretrained
 from backendmap.files.source import Source
 from backendmap.files.stored import Box, Stored
 from backendmap.layers import tree

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import nn
@@ -11,11 +10,10 @@ from torch import nn
 from backendmap.checkpoint.contents import Contents
 from backendmap.checkpoint.formats import renaming
 from backendmap.checkpoint.holdings import Holding, scales_of
+from backendmap.core.hints import listed
 from backendmap.files.stored import Box, Stored
 from backendmap.layers import state, transfer, tree
 from backendmap.runtime.group import as_bytes
-
-_SHOWN = 5
 
 
 class Matching:
@@ -102,12 +100,6 @@ class Matching:
         for holding, stored in self.pairs:
             if holding.piece._codec is not None:
                 transfer.check_fits(holding.slots[0], holding.piece, stored.read(), stored.shape)
-
-
-def listed(names: Iterable[str]) -> str:
-    every = list(names)
-    more = f" and {len(every) - _SHOWN} more" if len(every) > _SHOWN else ""
-    return ", ".join(f"{name!r:.200}" for name in every[:_SHOWN]) + more
 
 
 def check_names(

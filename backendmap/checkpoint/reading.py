@@ -12,8 +12,8 @@ from backendmap.checkpoint import folder, index, values
 from backendmap.checkpoint.checksums import Span
 from backendmap.checkpoint.contents import Contents
 from backendmap.checkpoint.formats import huggingface
-from backendmap.core.discovery import nearest
 from backendmap.core.errors import CheckpointError
+from backendmap.core.hints import nearest
 from backendmap.files import durable
 from backendmap.files.stored import Box, Stored
 from backendmap.runtime import background

@@ -13,7 +13,7 @@ from rich import progress
 from rich.console import Console
 
 from backendmap.cli import output
-from backendmap.core.discovery import choices
+from backendmap.core.hints import choices
 from backendmap.core.indices import folded
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from backendmap.core import documents
-from backendmap.core.discovery import nearest, needed
+from backendmap.core.discovery import needed
+from backendmap.core.hints import nearest
 
 if TYPE_CHECKING:
     from torch import nn

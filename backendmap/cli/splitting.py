@@ -7,7 +7,7 @@ from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from backendmap.cli import output
-from backendmap.core.discovery import nearest
+from backendmap.core.hints import nearest
 from backendmap.core.indices import folded
 from backendmap.layout import DTensor, Mesh, Placement
 from backendmap.layout.errors import brief

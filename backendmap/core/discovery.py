@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from backendmap.core.backend import Backend
+from backendmap.core.hints import choices
 from backendmap.core.paths import resolve
 
 TYPE_CHECKING = False
@@ -59,15 +60,3 @@ def _load(name: str) -> Backend:
 def unknown_backend(name: object) -> str:
     known = backends()
     return f"Unknown backend {name!r}. {choices(name, known)}"
-
-
-def choices(given: object, known: list[str]) -> str:
-    """Return the sentences that list ``known`` and point at the one nearest to ``given``."""
-    return f"Known: {', '.join(known) or 'none'}.{nearest(given, known)}"
-
-
-def nearest(given: object, known: list[str]) -> str:
-    from difflib import get_close_matches
-
-    close = get_close_matches(str(given).strip().lower()[:200], known, n=1, cutoff=0.4)
-    return f" Did you mean {close[0]!r}?" if close else ""

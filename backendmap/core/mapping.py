@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from sys import modules
 
 from backendmap.core.backend import checked_kind
-from backendmap.core.discovery import PLAIN, choices, declaration, needed
+from backendmap.core.discovery import PLAIN, declaration, needed
+from backendmap.core.hints import choices
 from backendmap.core.matching import Match, distance
 from backendmap.core.paths import path_of, resolve
 from backendmap.core.watched import WatchedDict

@@ -135,8 +135,3 @@ def _innermost_package(error: BaseException, packages: Mapping[str, str]) -> str
             culprit = top
         trace = trace.tb_next
     return culprit
-
-
-def is_pretrained(obj: object) -> bool:
-    """Whether it is a model of transformers."""
-    return is_a(obj, "transformers.modeling_utils.PreTrainedModel")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap.core.hints import listed
 from backendmap.layers import transfer, tree
 from backendmap.layers.description import is_transposed, logical_shape
 from backendmap.layers.piece import Piece
@@ -141,12 +142,8 @@ def _checked_writes(
 
 def _check_names(missing: list[str], state: Mapping[str, Any], known: set[str]) -> None:
     unknown = [key for key in state if key not in known]
-    faults = [
-        f"{label}: {', '.join(map(repr, names[:5]))}"
-        + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-        for label, names in (("missing from the state", missing), ("not in the model", unknown))
-        if names
-    ]
+    lists = {"missing from the state": missing, "not in the model": unknown}
+    faults = [f"{label}: {listed(names)}" for label, names in lists.items() if names]
     if faults:
         raise KeyError(
             f"Names {'; '.join(faults)}. Use the plain model's names, or pass strict=False."

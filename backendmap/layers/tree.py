@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from backendmap.core import ownership
-from backendmap.core.discovery import PLAIN, choices
+from backendmap.core.discovery import PLAIN
+from backendmap.core.hints import choices
 from backendmap.layers.storage import Slot, is_logical, storages_of
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NoReturn, Optional
 
-from backendmap.core.discovery import nearest
+from backendmap.core.hints import nearest
 from backendmap.core.paths import is_a
 from backendmap.layout.boxes import naturals
 from backendmap.layout.errors import LayoutError, brief

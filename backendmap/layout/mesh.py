@@ -11,7 +11,7 @@ from itertools import product
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from backendmap.core.discovery import nearest
+from backendmap.core.hints import nearest
 from backendmap.core.paths import is_a
 from backendmap.layout.boxes import naturals
 from backendmap.layout.errors import LayoutError, brief

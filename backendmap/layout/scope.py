@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
-from backendmap.core.discovery import choices
+from backendmap.core.hints import choices
 from backendmap.core.paths import is_a
 from backendmap.layout.errors import LayoutError, brief
 from backendmap.layout.mesh import TORCH_MESH, Mesh

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from backendmap.core.paths import is_pretrained
+from backendmap.core.pretrained import is_pretrained
 from backendmap.layers import cuts
 from backendmap.parallel import calls, patterns
 from backendmap.parallel.resolving import LEFT_OUT, Resolved

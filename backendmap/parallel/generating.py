@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.paths import is_pretrained
+from backendmap.core.pretrained import is_pretrained
 from backendmap.layers import cuts, tree
 from backendmap.parallel import calls
 from backendmap.runtime.agreement import agreement

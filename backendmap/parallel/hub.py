@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.paths import is_a, is_pretrained
+from backendmap.core.paths import is_a
+from backendmap.core.pretrained import is_pretrained
 from backendmap.parallel import calls
 
 BATCH, LENGTH = 2, 7

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.paths import is_pretrained
+from backendmap.core.pretrained import is_pretrained
 from backendmap.layers import cuts, tree
 from backendmap.parallel import calls, digests, hub, patterns, streams
 from backendmap.runtime import exchange, session

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from backendmap.core import documents
-from backendmap.core.discovery import choices
+from backendmap.core.hints import choices
 from backendmap.core.paths import is_a, is_lazy_export, path_of, peek
 from backendmap.layers import tree
 from backendmap.parallel.context import decoders, planfile, shipped

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from backendmap.parallel.tensor.randomness import generator_of
+from backendmap.parallel.randomness import generator_of
 from backendmap.runtime.agreement import fingerprint
 from backendmap.runtime.group import Group, copy_from_first
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.paths import is_pretrained
+from backendmap.core.pretrained import is_pretrained
 from backendmap.layers import cuts, transfer, tree
 from backendmap.parallel import costs, hub, metadata, patterns, runs, simulation
 from backendmap.parallel.context import applying as context

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from backendmap.core import ownership
-from backendmap.core.discovery import choices
+from backendmap.core.hints import choices
 from backendmap.layers import transfer, tree
 from backendmap.registry import ConfigBundle, layer_configs
 from backendmap.registry.layers import REGISTRIES, qualified

@@ -12,9 +12,9 @@ from torch import nn
 
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.layers import additions, description, tree
+from backendmap.layers import additions, description, forward_code, tree
 from backendmap.layers.storage import Slot
-from backendmap.plugin import forward_code, hooks
+from backendmap.plugin import hooks
 from backendmap.plugin.request import Request
 from backendmap.registry import layer_configs
 from backendmap.registry.layers import REGISTRIES

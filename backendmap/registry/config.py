@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from backendmap.core import documents
-from backendmap.core.discovery import choices
+from backendmap.core.hints import choices
 
 MAX_FILE_MIB = 1
 

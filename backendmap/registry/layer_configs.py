@@ -8,7 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
-from backendmap.core.discovery import PLAIN, choices, needed
+from backendmap.core.discovery import PLAIN, needed
+from backendmap.core.hints import choices
 from backendmap.core.kinds import WEIGHT_DIMENSIONS
 from backendmap.core.mapping import BackendMapping
 from backendmap.core.paths import is_a

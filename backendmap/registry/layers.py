@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from backendmap.core import discovery
+from backendmap.core.hints import choices
 from backendmap.core.mapping import BackendMapping
 from backendmap.core.ownership import mapping
 from backendmap.registry import layer_configs
@@ -111,7 +112,7 @@ def build(
 ) -> Any:
     name, known = qualified(backend, implementation), REGISTRIES[kind].names(backend)
     if name != AUTO and name not in known:
-        hint = discovery.choices(name, known)
+        hint = choices(name, known)
         raise KeyError(f"Backend {backend!r} has no {kind} called {implementation!r}. {hint}")
     plain = BackendMapping(discovery.PLAIN).load(kind)(*args, **kwargs)
     config = layer_configs.from_layer(kind, plain)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeVar, overload
 
 from backendmap.core import discovery
 from backendmap.core.errors import PluginError
+from backendmap.core.hints import choices
 from backendmap.core.paths import path_of, resolve
 from backendmap.registry import selection
 from backendmap.registry.config import ConfigBundle
@@ -141,7 +142,7 @@ class ModuleRegistry(ABC):
         elif cls.key and _is_backend(name):
             names = cls.names(name)
         else:
-            known = discovery.choices(name, [AUTO, *cls.names()])
+            known = choices(name, [AUTO, *cls.names()])
             raise KeyError(f"{cls.__name__} has no implementation {name!r}. {known}")
         return selection.best(names, cls._load, bundle.config)
 

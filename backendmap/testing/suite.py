@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import pytest
 
 import backendmap as bm
-from backendmap.core.discovery import choices
+from backendmap.core.hints import choices
 from backendmap.testing import abilities
 from backendmap.testing.ranks import Ranks
 

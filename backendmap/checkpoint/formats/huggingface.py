@@ -14,7 +14,7 @@ from backendmap.checkpoint.contents import Contents
 from backendmap.checkpoint.index import DOCUMENTS, MAX_MIB
 from backendmap.core import documents
 from backendmap.core.errors import CheckpointError
-from backendmap.core.paths import is_pretrained
+from backendmap.core.pretrained import architecture_of, is_pretrained
 from backendmap.files import durable, safetensors
 from backendmap.files.safetensors import Entry, Header
 from backendmap.files.source import RESTORE, Source, beside
@@ -128,9 +128,7 @@ def documents_of(model: Any) -> dict[str, Any]:
     except (AttributeError, TypeError, ValueError):  # The weights matter more than these.
         return {}
     config = found["config.json"]
-    # FSDP2 makes a subclass at run time.
-    made = (c for c in type(model).__mro__ if not c.__module__.startswith("torch."))
-    config["architectures"] = [next(made).__name__]
+    config["architectures"] = [architecture_of(model).__name__]
     # A quantised weight is saved as its values.
     config.pop("quantization_config", None)
     if dtypes := _dtypes(model):

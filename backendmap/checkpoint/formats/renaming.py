@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from backendmap.core.paths import is_pretrained
+from backendmap.core.pretrained import is_pretrained
 from backendmap.files.source import Source
 from backendmap.files.stored import Box, Shape, Stored
 

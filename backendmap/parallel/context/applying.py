@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.discovery import choices
-from backendmap.core.paths import is_pretrained
+from backendmap.core.hints import choices
+from backendmap.core.pretrained import is_pretrained
 from backendmap.layers import cuts, tree
 from backendmap.parallel import calls, patterns
 from backendmap.parallel.context import decoders, entries, part
 from backendmap.parallel.context.attention.choice import AttentionConfig, AttentionRegistry
 from backendmap.parallel.context.boundary import Boundary
 from backendmap.parallel.context.plan import Plan, splits_output
-from backendmap.parallel.context.team import Team, in_backward
+from backendmap.parallel.context.team import Team
+from backendmap.parallel.passes import in_backward
 from backendmap.parallel.patterns import PlanError
 from backendmap.registry.config import ConfigBundle
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.paths import is_a, is_pretrained
+from backendmap.core.paths import is_a
+from backendmap.core.pretrained import is_pretrained
 from backendmap.layers import cuts, tree
 from backendmap.parallel import calls, patterns
 from backendmap.parallel.context import formulas, nests, part

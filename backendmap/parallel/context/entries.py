@@ -21,8 +21,9 @@ from backendmap.parallel.context.plan import (
     splits_output,
 )
 from backendmap.parallel.context.tags import Axis
-from backendmap.parallel.context.team import Team, in_backward
+from backendmap.parallel.context.team import Team
 from backendmap.parallel.context.tokens import FEWEST_PER_RANK, Segment, Tokens
+from backendmap.parallel.passes import in_backward
 from backendmap.parallel.patterns import PlanError
 
 

@@ -13,7 +13,8 @@ import torch
 
 from backendmap.parallel.context import moving, tags
 from backendmap.parallel.context.tags import Axis
-from backendmap.parallel.context.team import GATHER_FIRST, FragmentError, in_backward
+from backendmap.parallel.context.team import GATHER_FIRST, FragmentError
+from backendmap.parallel.passes import in_backward
 
 _BROADCASTS = """
     add addcdiv addcmul and clamp div eq gather ge gt le lerp logical_and logical_or lt masked_fill

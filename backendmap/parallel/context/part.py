@@ -15,8 +15,9 @@ from backendmap.parallel import calls
 from backendmap.parallel.context import fitting, moving, reducing, tags
 from backendmap.parallel.context.attention import takeover
 from backendmap.parallel.context.tags import Axis
-from backendmap.parallel.context.team import VOUCH, FragmentError, in_backward
+from backendmap.parallel.context.team import VOUCH, FragmentError
 from backendmap.parallel.context.tracking import Tracking
+from backendmap.parallel.passes import in_backward
 
 unwatched = torch._C.DisableTorchFunctionSubclass
 

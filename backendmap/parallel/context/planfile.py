@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from typing import Any
 
-from backendmap.core.discovery import choices
+from backendmap.core.hints import choices
 from backendmap.parallel.context.plan import CPInput, CPOutput, ParamId, Plan
 
 

@@ -12,12 +12,8 @@ from torch.nn import functional
 from backendmap.layers import edges
 from backendmap.parallel.context import moving, tags
 from backendmap.parallel.context.tags import Axis
-from backendmap.parallel.context.team import (
-    GATHER_FIRST,
-    FragmentError,
-    in_backward,
-    in_custom_function,
-)
+from backendmap.parallel.context.team import GATHER_FIRST, FragmentError
+from backendmap.parallel.passes import in_backward, in_custom_function
 from backendmap.runtime import exchange
 
 

@@ -9,7 +9,7 @@ from math import gcd
 import torch
 
 from backendmap.parallel.context.tokens import Tokens
-from backendmap.parallel.tensor.randomness import Fork
+from backendmap.parallel.randomness import Fork
 from backendmap.runtime import session
 from backendmap.runtime.grid import Grid
 from backendmap.runtime.group import Group
@@ -90,13 +90,3 @@ def neighbours(tp: int, cp: int) -> int:
     for world in session.everyone():
         world.all_reduce(extremes, "max")
     return 1 if extremes.sum() else own
-
-
-def in_backward() -> bool:
-    """Whether a checkpoint repeats a forward pass, or a hand-written backward pass runs."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def in_custom_function() -> bool:
-    """Whether the forward pass of one runs, as that of a reentrant checkpoint does."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from backendmap.parallel.tensor.dealing import chunks
+from backendmap.parallel.chunking import chunks
 
 if TYPE_CHECKING:
     from backendmap.parallel.context.team import Team

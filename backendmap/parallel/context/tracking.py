@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from backendmap.parallel.context import rules, tags
 from backendmap.parallel.context.tags import Axis
-from backendmap.parallel.context.team import GATHER_FIRST, VOUCH, FragmentError, in_backward
+from backendmap.parallel.context.team import GATHER_FIRST, VOUCH, FragmentError
 from backendmap.parallel.context.tokens import Segment
+from backendmap.parallel.passes import in_backward
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from backendmap.core.discovery import nearest
+from backendmap.core.hints import nearest
 from backendmap.core.indices import folded
 from backendmap.layers.tree import join
 from backendmap.parallel import hub, patterns

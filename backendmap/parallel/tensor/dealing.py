@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from backendmap.layers.cuts import Cut
+from backendmap.parallel.chunking import chunks
 
 Segments = tuple[tuple[int, str], ...]
 
@@ -30,13 +31,6 @@ def dealt_as(lengths: object, segments: Segments) -> list[str] | None:
         if size:
             return None
     return None if rest else ways
-
-
-def chunks(span: range, parts: int) -> list[range]:
-    """Cut a range into parts that differ by at most one, the longer first."""
-    each, more = divmod(len(span), parts)
-    starts = [span.start + each * part + min(part, more) for part in range(parts + 1)]
-    return list(map(range, starts, starts[1:]))
 
 
 @dataclass(frozen=True)

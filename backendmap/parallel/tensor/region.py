@@ -13,9 +13,10 @@ from torch.utils._pytree import tree_map_only
 
 from backendmap.layers import additions, compiled, cuts, edges
 from backendmap.parallel import calls, patterns
+from backendmap.parallel.passes import in_backward
+from backendmap.parallel.randomness import Fork
 from backendmap.parallel.tensor import chance, sizes
 from backendmap.parallel.tensor.dealing import segments_of
-from backendmap.parallel.tensor.randomness import Fork
 from backendmap.parallel.tensor.reshapes import Reshapes
 from backendmap.parallel.tensor.scheme import Block
 from backendmap.runtime.grid import Grid
@@ -85,7 +86,7 @@ class Region:
 
     def _open_uncalled(self) -> None:
         """The owner's hooks have not run: a checkpoint repeats a part, or a method was called."""
-        repeating = torch._C._current_graph_task_id() != -1
+        repeating = in_backward()
         if not repeating and (self._arguments or (self._summed and torch.is_grad_enabled())):
             raise RuntimeError(
                 f"The split layers of {self._name} ran outside a call of that module, which "

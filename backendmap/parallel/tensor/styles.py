@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from backendmap.core.discovery import choices
+from backendmap.core.hints import choices
 from backendmap.registry.config import Checked, validated
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.paths import is_pretrained
+from backendmap.core.pretrained import is_pretrained
 from backendmap.parallel import calls, hub
 from backendmap.parallel.tracing.standin import StandIn
 from backendmap.parallel.tracing.trace import Trace

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from backendmap.layers import forward_code
 from backendmap.layers.tree import join
 from backendmap.parallel import patterns
 from backendmap.parallel.tensor import sizes
@@ -17,7 +18,6 @@ from backendmap.parallel.tensor.inventory import loose_tensors
 from backendmap.parallel.tracing.dataflow import Flow
 from backendmap.parallel.tracing.probing import Heads
 from backendmap.parallel.tracing.trace import Trace
-from backendmap.plugin import forward_code
 
 # Names say only which guess comes first. That matters where a run shows no difference, such as
 # for a count that only the path with a cache reads.

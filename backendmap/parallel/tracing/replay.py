@@ -15,8 +15,8 @@ import torch
 from backendmap.layers.cuts import Cut
 from backendmap.parallel import calls
 from backendmap.parallel.patterns import PlanError
+from backendmap.parallel.randomness import Fork
 from backendmap.parallel.tensor import applying
-from backendmap.parallel.tensor.randomness import Fork
 from backendmap.parallel.tensor.region import Region
 from backendmap.parallel.tensor.scheme import Block, Scheme
 from backendmap.parallel.tracing import hollow

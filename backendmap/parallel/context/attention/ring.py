@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from backendmap.parallel.chunking import chunks
 from backendmap.parallel.context import moving
 from backendmap.parallel.context.attention import kernels, masks, tiles
 from backendmap.parallel.context.attention.task import Task, Tile
 from backendmap.parallel.context.tokens import Spans, count, placed, within
-from backendmap.parallel.tensor.dealing import chunks
 
 # Each rank's keys go round in this many blocks, so that not even two ranks hold them all.
 _LAPS = 2

@@ -14,8 +14,9 @@ from backendmap.parallel.context.attention import masks, ring
 from backendmap.parallel.context.attention.choice import AttentionConfig, AttentionRegistry
 from backendmap.parallel.context.attention.task import Task
 from backendmap.parallel.context.tags import Axis
-from backendmap.parallel.context.team import FragmentError, Team, in_custom_function
+from backendmap.parallel.context.team import FragmentError, Team
 from backendmap.parallel.context.tokens import Segment, Tokens
+from backendmap.parallel.passes import in_custom_function
 from backendmap.registry.config import ConfigBundle
 
 

@@ -7,10 +7,10 @@ from itertools import product
 
 import torch
 
+from backendmap.parallel.chunking import chunks
 from backendmap.parallel.context.attention import masks
 from backendmap.parallel.context.attention.task import Task, Tile
 from backendmap.parallel.context.tokens import Spans, count, placed
-from backendmap.parallel.tensor.dealing import chunks
 
 _EVERY_HEAD = slice(None), slice(None)
 

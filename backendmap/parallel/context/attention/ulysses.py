@@ -8,11 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from backendmap.parallel.chunking import chunks
 from backendmap.parallel.context import moving
 from backendmap.parallel.context.attention import masks, ring
 from backendmap.parallel.context.attention.task import Task
 from backendmap.parallel.context.tokens import Spans, count, joined
-from backendmap.parallel.tensor.dealing import chunks
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, task: Task, degree: int) -> Tensor:
