@@ -69,8 +69,8 @@ def resolve(model: nn.Module, plan: object, inputs: object, ranks: int | None) -
     if stated is None or split is None or ranks is None:
         if not traces:
             raise ValueError(
-                f"No input could be guessed for {type(model).__name__}, and a plan is derived "
-                "from a run. Pass example_inputs, a dict of keyword inputs."
+                f"A plan for {type(model).__name__} is derived from a run. {gaps[0]} "
+                "Pass example_inputs, a dict of keyword inputs."
             )
         scheme = inference.infer(traces, ranks)
     else:

@@ -57,6 +57,11 @@ def optimizer(
     runtimes = gradients.runtimes_of(model)
     cure = "Build the same model on every rank, and quantise the same values."
     with agreement(session.everyone(), "optimizer()", cure) as intent:
+        if isinstance(optimizer_class, optim.Optimizer):
+            raise TypeError(
+                "Expected an optimizer's class, found an instance. Pass the class and its options, "
+                f"as in optimizer(model, {type(optimizer_class).__name__}, lr=1e-3)."
+            )
         pieces = [(slot, slot.piece()) for slot in tree.untied(tree.parameters(model))]
         for slot, piece in pieces:
             transfer.check_has_values(slot, piece)

@@ -144,6 +144,11 @@ def test_quantised_codes_do_not_pass_for_a_weight_but_may_fill_a_buffer(dtype):
             ValueError,
             "not in the model",
         ),
+        (
+            lambda: bm.optimizer(nn.ReLU(), torch.optim.SGD(nn.Linear(1, 1).parameters())),
+            TypeError,
+            r"found an instance.*optimizer\(model, SGD, ",
+        ),
     ],
 )
 def test_bad_input_names_its_cause(call, error, message):

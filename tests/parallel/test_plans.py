@@ -209,3 +209,12 @@ def test_a_bare_plan_that_cannot_be_run_asks_for_inputs():
     with pytest.raises(ValueError, match="Pass example_inputs"):
         verify(Picky(), plan=plan)
     assert verify(Picky(), inputs, plan=plan).ok
+
+
+def test_a_model_that_fails_on_every_guess_has_its_own_error_shown():
+    class Broken(handwritten.Between):
+        def forward(self, x):
+            raise RuntimeError("no attention layer")
+
+    with pytest.raises(ValueError, match=r"RuntimeError: no attention layer.*Pass example_inputs"):
+        infer_plan(Broken())

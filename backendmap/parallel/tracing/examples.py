@@ -44,9 +44,9 @@ def traces(standin: StandIn, inputs: object, gaps: list[str]) -> list[Trace]:
         gaps: gets a sentence for each run that the proof must do without.
     """
     if inputs is None:
-        first = _first_that_runs(standin)
+        first, why = _first_that_runs(standin)
         if first is None:
-            gaps.append("The plan is not proven, because no input could be guessed.")
+            gaps.append(f"No input could be guessed{why}, so no plan is proven.")
             return []
     else:
         named = by_name(standin.template, inputs)
@@ -87,11 +87,15 @@ def _labelled(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, An
             yield {**inputs, name: next(iter(inputs.values()))}
 
 
-def _first_that_runs(standin: StandIn) -> Trace | None:
+def _first_that_runs(standin: StandIn) -> tuple[Trace | None, str]:
+    """Return a run, or why the likeliest guess fails: the fault may be the model's own."""
+    why = ""
     for option in _guesses(standin):
-        with suppress(Exception):
-            return Trace(standin, option)
-    return None
+        try:
+            return Trace(standin, option), ""
+        except Exception as error:
+            why = why or f" (the likeliest raises {type(error).__name__}: {error!s:.200})"
+    return None, why
 
 
 def _guesses(standin: StandIn) -> Iterator[dict[str, Any]]:
