@@ -72,10 +72,11 @@ class Config:
     @classmethod
     def read(cls, path: Path) -> Config:
         given = documents.read(path, "JSON", documents.parse_json, 16)
-        # PEFT has a default for a number that is missing, but none for a null.
-        kept = {k: v for k, v in given.items() if v is not None or k in ("r", "lora_alpha")}
-        config = cls(path, kept)
         try:
+            given = documents.respelled(given, _READ | _WITHOUT_EFFECT)
+            # PEFT has a default for a number that is missing, but none for a null.
+            kept = {k: v for k, v in given.items() if v is not None or k in ("r", "lora_alpha")}
+            config = cls(path, kept)
             config._check()
         except (NotImplementedError, ValueError) as error:
             raise type(error)(f"{path}: {error}") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,22 @@ def entries(table: dict[str, Any]) -> Iterator[tuple[int, str | int, object]]:
 
 def _is_nest(value: object) -> bool:
     return isinstance(value, dict | list)
+
+
+def spelled(typed: Any, known: Collection[str]) -> Any:
+    """Return the one known name that differs only in case and outer spaces, or else ``typed``."""
+    alike = {name for name in known if name.lower() == str(typed).strip().lower()}
+    return alike.pop() if len(alike) == 1 else typed
+
+
+def respelled(table: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Return a table with its keys as they are known, or raise if two of them are the same."""
+    found = {}
+    for typed, value in table.items():
+        if (key := typed if typed in known else spelled(typed, known)) in found:
+            raise ValueError(f"The key {key!r} comes twice, in two spellings. Remove one.")
+        found[key] = value
+    return found
 
 
 def parse_toml(text: str) -> Any:

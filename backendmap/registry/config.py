@@ -36,11 +36,12 @@ class Checked(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _name_unknown_keys(cls, data: Any) -> Any:
-        """Refuse them as pydantic would, but with the keys that would do."""
+        """Forgive case and spaces. Refuse other keys as pydantic would, but with a hint."""
         fields = cls.model_fields
         aliased = any(field.validation_alias for field in fields.values())
         if aliased or cls.model_config["extra"] != "forbid" or not isinstance(data, dict):
             return data
+        data = documents.respelled(data, fields)
         unknown = [key for key in data if key not in fields]
         if unknown and cls is ModuleConfig:
             raise ValueError(

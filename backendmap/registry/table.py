@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, ClassVar, TypeVar, overload
 
 from backendmap.core import discovery
+from backendmap.core.documents import spelled
 from backendmap.core.errors import PluginError
 from backendmap.core.hints import choices
 from backendmap.core.paths import path_of, resolve
@@ -142,7 +143,10 @@ class ModuleRegistry(ABC):
         elif cls.key and _is_backend(name):
             names = cls.names(name)
         else:
-            known = choices(name, [AUTO, *cls.names()])
+            offered = [AUTO, *cls.names()]
+            if (meant := spelled(name, [*offered, *map(_backend_of, offered)])) != name:
+                return cls._choose(bundle.model_copy(update={"name": meant}), backend)
+            known = choices(name, offered)
             raise KeyError(f"{cls.__name__} has no implementation {name!r}. {known}")
         return selection.best(names, cls._load, bundle.config)
 

@@ -161,6 +161,14 @@ def test_a_config_with_all_of_pefts_defaults_loads_as_windows_saves_it(folder):
     assert torch.equal(adapters.load(models.net(), folder)(models.batch(0)), expected)
 
 
+def test_the_keys_of_a_config_may_have_any_case_and_spaces(folder):
+    expected = adapters.load(models.net(), folder)(models.batch(0))
+    path = folder / "adapter_config.json"
+    typed = {f" {key.upper()}": value for key, value in json.loads(path.read_text()).items()}
+    path.write_text(json.dumps(typed, indent=2), encoding="utf-8-sig", newline="\r\n")
+    assert torch.equal(adapters.load(models.net(), folder)(models.batch(0)), expected)
+
+
 def test_a_load_refills_an_adapter_of_the_same_form_and_refuses_another(folder):
     model = adapters.add_lora(models.net(), "up", r=2, alpha=99)
     factor = model.layers[0].up.lora_B

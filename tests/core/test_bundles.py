@@ -29,6 +29,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, text, e
     typed = (
         text.replace("\n", "\r\n").replace("bfloat16", " Torch.BFloat16").replace("auto", " auto")
     )
+    typed = typed.replace("in_features", "In_Features").replace('"config"', '" CONFIG "')
     assert load(tmp_path, name, typed.encode(encoding)) == EXPECTED
 
 
@@ -36,7 +37,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, text, e
     ("name", "text", "message"),
     [
         ("a.toml", TOML + "bais = false", "config: Unknown key 'bais'.*Did you mean 'bias'"),
-        ("a.toml", "Name = 1\n" + TOML, "Unknown key 'Name'.*Did you mean 'name'"),
+        ("a.toml", "Name = 1\n" + TOML, "'name' comes twice, in two spellings"),
         ("a.json", JSON.replace("dtype", "\\u001b[2J"), r"Unknown key '\\x1b\[2J'"),
         ("a.toml", TOML.replace("in_features = 4", ""), "config.in_features is missing"),
         ("a.toml", TOML.replace("= 4", "= true"), "in_features: Expected a number, found True"),

@@ -74,10 +74,19 @@ def test_a_registry_needs_an_interface():
             cls.register_module(implementation("eager"))
 
 
+def test_a_name_in_another_case_is_found_unless_two_are_alike(registry):
+    for name in ("even", "odd", "Odd"):
+        registry.register_module(implementation(name))
+    for typed, meant in {" EVEN": "even", "Auto": "even", "Odd": "Odd"}.items():
+        assert registry.explain(bundle(typed)).chosen == meant
+    with pytest.raises(KeyError, match="no implementation 'ODD'"):
+        registry.explain(bundle("ODD"))
+
+
 def test_an_unknown_name_and_an_unsupported_config_are_told_apart(registry):
     registry.register_module(implementation("even", 0, lambda c: c.heads % 2 == 0, "needs pairs"))
     with pytest.raises(KeyError, match="Did you mean 'even'"):
-        registry.instantiate_config(bundle("Even"))
+        registry.instantiate_config(bundle("evn"))
     with pytest.raises(ValueError, match="even: needs pairs"):
         registry.instantiate_config(bundle("even", heads=3))
     with pytest.raises(ValueError, match="takes a Heads, not a ModuleConfig"):
