@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from backendmap.layout.routes import AllReduce, Exchange, Regions
-from backendmap.runtime.group import Group, TorchGroup
+from backendmap.runtime.group import Group, TorchGroup, flat
 from backendmap.runtime.meshes import group_of
 
 if TYPE_CHECKING:
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # Up to this many bytes received, latency decides, and gloo's all-to-all has the least.
 _SMALL = 512 << 10
+# Neither NCCL nor gloo adds these.
+_UNSUMMED = torch.int16
 
 
 def has_fast_rings(group: TorchGroup) -> bool:
@@ -58,9 +60,9 @@ def summed(tensor: torch.Tensor, group: Group) -> torch.Tensor:
 def from_each(tensor: torch.Tensor, counts: list[int], group: Group) -> Sequence[torch.Tensor]:
     """Collective: return each rank's tensor, flat. ``counts`` are their numbers of elements."""
     if isinstance(group, TorchGroup):
-        return _all_gather(_flat(tensor), counts, group).split(counts)
+        return _all_gather(flat(tensor), counts, group).split(counts)
     whole = tensor.new_zeros(sum(counts))
-    whole.split(counts)[group.rank].copy_(_flat(tensor))
+    whole.split(counts)[group.rank].copy_(flat(tensor))
     if whole.numel():
         group.all_reduce(whole)
     return whole.split(counts)
@@ -104,7 +106,7 @@ def _exchange(step: Exchange, tensor: torch.Tensor, group: TorchGroup) -> torch.
 
 def _pack(tensor: torch.Tensor, regions: Regions) -> torch.Tensor:
     if regions.in_order:
-        return _flat(tensor)
+        return flat(tensor)
     buffer = tensor.new_empty(sum(regions.counts))
     for index, shape, part in zip(
         regions.indices, regions.shapes, buffer.split(regions.counts), strict=True
@@ -125,11 +127,6 @@ def _unpack(buffer: torch.Tensor, step: Exchange) -> torch.Tensor:
     ):
         put(result[index], part.view(shape))
     return result
-
-
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    dense = tensor.resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,))
 
 
 def _all_to_all(
@@ -161,7 +158,7 @@ def _all_gather(sent: torch.Tensor, counts: list[int], group: TorchGroup) -> tor
 
 def _reduce_scatter(sent: torch.Tensor, counts: list[int], group: TorchGroup) -> torch.Tensor:
     size, mine = len(counts), counts[group.rank]
-    if not (has_fast_rings(group) and min(counts) == max(counts) > 0):
+    if not (has_fast_rings(group) and min(counts) == max(counts) > 0) or sent.dtype == _UNSUMMED:
         terms = _all_to_all(sent, [mine] * size, counts, group)
         return terms.view(size, mine).sum(0, dtype=sent.dtype)
     received = sent.new_empty(mine)
@@ -174,14 +171,16 @@ def _all_reduce(tensor: torch.Tensor, group: TorchGroup, *, owned: bool) -> torc
     if not has_fast_rings(group) and size == 2:
         # One swap sends no more than a ring does, and needs no copy to work in.
         counts = [tensor.numel() * (peer != group.rank) for peer in range(size)]
-        other = _all_to_all(_flat(tensor), counts, counts, group).resize_(tensor.shape)
+        other = _all_to_all(flat(tensor), counts, counts, group).resize_(tensor.shape)
         return other.add_(tensor) if group.rank else torch.add(tensor, other, out=other)
     if not has_fast_rings(group) and tensor.nbytes * size <= _SMALL:
-        total, *terms = _from_all(_flat(tensor), [tensor.numel()] * size, group).view(
+        total, *terms = _from_all(flat(tensor), [tensor.numel()] * size, group).view(
             size, *tensor.shape
         )
         # Term by term: the order of a reduction, and so its bits, can vary with the machine.
         return sum(terms, total)
+    if tensor.dtype == _UNSUMMED:
+        return _all_reduce(tensor.int().contiguous(), group, owned=True).to(tensor.dtype)
     total = tensor if owned else tensor.new_empty(tensor.shape).copy_(tensor)
     if total.numel():
         group.all_reduce(_real(total))

@@ -53,10 +53,12 @@ class Group(ABC):
     def size(self) -> int: ...
 
     @abstractmethod
-    def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> None: ...
+    def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> None:
+        """Collective: combine the ranks' tensors, and leave the result in each."""
 
     @abstractmethod
-    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None: ...
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
+        """Collective: overwrite each rank's tensor with that of ``root``, a rank of this group."""
 
     def _start_all_to_all(
         self, received: torch.Tensor, sent: torch.Tensor, taken: list[int], given: list[int]
@@ -127,8 +129,11 @@ class TorchGroup(Group):
 @cache
 def _has_own_core() -> bool:
     """Without one, a rank that lingers keeps the rank that it waits for from running."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= cores
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= cores()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _finish(work: Any, *, linger: bool = False) -> None:
@@ -148,10 +153,14 @@ def _finish(work: Any, *, linger: bool = False) -> None:
         ) from None
 
 
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the elements of ``tensor`` in row-major order: a view, if it is contiguous."""
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,))
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the bytes of ``tensor`` in row-major order: a view, if it is contiguous."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+    return flat(tensor.detach()).view(torch.uint8)
 
 
 def copy_from_first(tensor: torch.Tensor, group: Group) -> None:

@@ -22,6 +22,7 @@ import torch
 from backendmap.core.discovery import PLAIN
 from backendmap.core.errors import LaunchError
 from backendmap.runtime import worker
+from backendmap.runtime.group import cores
 from backendmap.runtime.session import DEFAULT_TIMEOUT, checked_timeout, device_type
 from backendmap.runtime.worker import Mailbox
 
@@ -123,8 +124,7 @@ def _store(timeout: timedelta) -> torch.distributed.TCPStore:
 
 
 def _environment(rank: int, world_size: int, port: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // world_size))}
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores() // world_size))}
     if sys.platform == "linux":
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return {

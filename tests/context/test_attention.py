@@ -170,6 +170,26 @@ def test_half_precision_is_as_close_to_the_truth_as_torchs():
         assert (cast - truth).norm() < 1.5 * (plain(*halves) - truth).norm()
 
 
+@on_ranks("hf", 2, 3)
+def test_the_fused_kernel_gives_gradients_as_close_to_the_truth_as_torchs():
+    halves = [values(2, heads, 101, 16, seed=i).half() for i, heads in enumerate((6, 2, 2))]
+    kernel = kernels._FusedOnCpu if bm.device().type == "cpu" else kernels._FusedOnCuda
+
+    def results(call, dtype, mask):
+        leaves = [x.to(dtype, copy=True).requires_grad_() for x in halves]
+        out = call(*leaves, mask)
+        return out, *torch.autograd.grad(out, leaves, values(*out.shape).half().to(dtype))
+
+    for causal, mask in ((False, None), (True, None), (False, mask_of("left padding", 101))):
+        plain = Call(partial(attend, is_causal=causal))
+        truths, theirs = (results(plain, dtype, mask) for dtype in (torch.float64, torch.half))
+        with patch.object(kernel, "backward", autospec=True, side_effect=kernel.backward) as fused:
+            ours = results(split(plain, QKV, attention="ring"), torch.half, mask)
+        assert fused.called
+        for found, torchs, truth in zip(ours, theirs, truths, strict=True):
+            assert (found - truth).norm() < 2 * (torchs - truth).norm()
+
+
 @on_ranks("hf", 2)
 def test_dropout_drops_its_share_and_the_backward_pass_drops_the_same():
     eye = torch.eye(40, dtype=torch.float64, device=bm.device()).repeat(1, 2, 1, 1)

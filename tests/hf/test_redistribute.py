@@ -94,7 +94,7 @@ def test_any_dtype_and_any_strides_move():
         rows = bm.annotate_sharding(turned, mesh, "S[0]", shape=(4, 5))
         found = bm.redistribute(bm.redistribute(rows, mesh, "S[1]"), mesh, "R")
         assert_close(found, value.T.conj(), rtol=0, atol=0)
-    for dtype in (torch.int32, torch.float16, torch.complex64):
+    for dtype in (torch.int16, torch.int32, torch.float16, torch.complex64):
         for value in (whole((5, 4), dtype=dtype), whole((400, 300), dtype=dtype)):
             for target in ("R", "S[1]"):
                 summed = bm.redistribute(laid_out(value, mesh, "P")[1], mesh, target)
