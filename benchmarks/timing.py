@@ -7,19 +7,26 @@ from collections.abc import Callable
 import torch
 
 import backendmap as bm
+from backendmap.runtime import session
+
+
+def device_for(ranks: int) -> str:
+    """GPUs, if each rank has its own. Ranks that share one would time their turns on it."""
+    return "cuda" if torch.cuda.device_count() >= ranks else "cpu"
 
 
 def median_seconds(calls: list[Callable[[], object]], runs: int) -> list[float]:
     """Time the calls in turns. A run lasts as long as its slowest rank."""
-    times = torch.zeros(runs + 3, len(calls), dtype=torch.float64)
+    world, times = session.world(), torch.zeros(runs + 3, len(calls), dtype=torch.float64)
+    assert world is not None
     for run in range(len(times)):
         for which in sorted(range(len(calls)), reverse=run % 2 == 1):
-            torch.distributed.barrier()
+            world.all_reduce(barrier := torch.zeros(1, device=bm.device()))
+            barrier.item()
             start = time.perf_counter()
             calls[which]()
             if bm.device().type == "cuda":
                 torch.cuda.synchronize()
             times[run, which] = time.perf_counter() - start
-    times = times.to(bm.device())
-    torch.distributed.all_reduce(times, torch.distributed.ReduceOp.MAX)
+    world.all_reduce(times := times.to(bm.device()), "max")
     return [statistics.median(column.tolist()) for column in times[3:].T]

@@ -1,0 +1,143 @@
+"""A step through `convert` and `optimizer`, beside one written for BMTrain or FSDP2 directly."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from report import Row, report
+from timing import device_for, median_seconds
+from torch import Tensor, nn
+from torch.nn import functional
+
+import backendmap as bm
+
+# Layers, width, sequences and tokens of a rank's batch, and runs.
+SIZES = {
+    "cpu": [(4, 128, 2, 64, 201), (4, 512, 2, 128, 61)],
+    "cuda": [(12, 768, 8, 1024, 101), (16, 2048, 8, 1024, 41)],
+}
+WORDS = 2048
+Step = Callable[[], Tensor]
+
+
+def decoder(
+    base: type[nn.Module], parameter: Callable[[Tensor], Any], layers: int, width: int
+) -> Any:
+    """One model, with the same values, on the classes of torch or of BMTrain."""
+    generator = torch.Generator(bm.device()).manual_seed(0)
+    dtype = torch.bfloat16 if bm.device().type == "cuda" else torch.float32
+
+    class Weighted(base):
+        def __init__(self, function: Callable[..., Tensor], *shape: int) -> None:
+            super().__init__()
+            values = torch.randn(shape, generator=generator, device=bm.device(), dtype=dtype)
+            self.function, self.weight = function, parameter(values / 50 + (len(shape) == 1))
+
+        def forward(self, x: Tensor) -> Tensor:
+            return self.function(x, self.weight)
+
+    linear = partial(Weighted, functional.linear)
+    norm = partial(Weighted, lambda x, weight: functional.rms_norm(x, [width], weight), width)
+
+    class Layer(base):
+        def __init__(self) -> None:
+            super().__init__()
+            self.before_attention, self.before_mlp = norm(), norm()
+            self.q, self.k, self.v, self.out = (linear(width, width) for _ in range(4))
+            self.gate, self.up = (linear(3 * width, width) for _ in range(2))
+            self.down = linear(width, 3 * width)
+
+        def forward(self, x: Tensor) -> Tensor:
+            y = self.before_attention(x)
+            qkv = (f(y).unflatten(-1, (-1, 64)).transpose(1, 2) for f in (self.q, self.k, self.v))
+            y = functional.scaled_dot_product_attention(*qkv, is_causal=True)
+            x = x + self.out(y.transpose(1, 2).flatten(2))
+            y = self.before_mlp(x)
+            return x + self.down(functional.silu(self.gate(y)) * self.up(y))
+
+    class Decoder(base):
+        def __init__(self) -> None:
+            super().__init__()
+            self.embedding = Weighted(functional.embedding, WORDS, width)
+            self.layers = nn.Sequential(*(Layer() for _ in range(layers)))
+            self.head = linear(WORDS, width)
+
+        def forward(self, ids: Tensor) -> Tensor:
+            logits = self.head(self.layers(self.embedding(ids[:, :-1])))
+            return functional.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
+
+    return Decoder()
+
+
+def step(model: nn.Module, optimizer: torch.optim.Optimizer, ids: Tensor) -> Tensor:
+    optimizer.zero_grad()
+    loss = model(ids)
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def on_fsdp(size: tuple[int, int], ids: Tensor) -> list[Step]:
+    from torch.distributed.fsdp import fully_shard
+
+    def sharded(model: Any) -> nn.Module:
+        for module in (*model.layers, model):
+            fully_shard(module)
+        return model
+
+    ours = sharded(bm.convert(decoder(nn.Module, nn.Parameter, *size), to="hf"))
+    theirs = sharded(decoder(nn.Module, nn.Parameter, *size))
+    return [
+        partial(step, ours, bm.optimizer(ours, torch.optim.AdamW, lr=1e-4), ids),
+        partial(step, theirs, torch.optim.AdamW(theirs.parameters(), lr=1e-4), ids),
+    ]
+
+
+def on_bmtrain(size: tuple[int, int], ids: Tensor) -> list[Step]:
+    import bmtrain as bmt
+
+    ours = bm.convert(decoder(nn.Module, nn.Parameter, *size), to="bmt")
+    theirs = decoder(bmt.DistributedModule, bmt.DistributedParameter, *size)
+    blocks = [bmt.Block(layer, use_checkpoint=False) for layer in theirs.layers]
+    theirs.layers = bmt.TransformerBlockList(blocks)
+    manager = bmt.optim.OptimManager(loss_scale=None)
+    manager.add_optimizer(torch.optim.AdamW(theirs.parameters(), lr=1e-4))
+
+    def their_step() -> Tensor:
+        manager.zero_grad()
+        loss = theirs(ids)
+        manager.backward(loss)
+        manager.step()
+        return loss.detach()
+
+    return [partial(step, ours, bm.optimizer(ours, torch.optim.AdamW, lr=1e-4), ids), their_step]
+
+
+PEERS = {"hf": ("FSDP2", on_fsdp), "bmt": ("BMTrain", on_bmtrain)}
+
+
+def on_each_rank(backend: str) -> list[Row]:
+    torch.set_num_threads(1)
+    (peer, build), rows = PEERS[backend], []
+    for layers, width, sequences, tokens, runs in SIZES[bm.device().type]:
+        generator = torch.Generator().manual_seed(bm.rank())
+        ids = torch.randint(WORDS, (sequences, tokens + 1), generator=generator).to(bm.device())
+        steps = build((layers, width), ids)
+        for _ in range(3):
+            losses = [each() for each in steps]
+            torch.testing.assert_close(*losses, rtol=1e-2 if ids.is_cuda else 1e-5, atol=0)
+        ours, theirs = (1e3 * seconds for seconds in median_seconds(steps, runs))
+        label = f"{layers} layers of width {width}, {sequences * tokens} tokens a rank"
+        rows.append((f"{label} / {peer}", ours, theirs, "ms", 1.02))
+    return rows
+
+
+def training_step() -> Iterator[Row]:
+    ranks = min(2, torch.cuda.device_count()) or 2
+    for backend in PEERS:
+        yield from bm.launch(on_each_rank, ranks, backend, device_for(ranks), args=(backend,))[0]
+
+
+if __name__ == "__main__":
+    report(training_step)
