@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from report import Row, report
-from timing import median_seconds
+from timing import can_time, median_seconds
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -60,7 +60,7 @@ def peak_megabytes(attention: str) -> float:
 
 def memory() -> Iterator[Row]:
     # Has the allocator give a freed tensor back at once.
-    with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
+    with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536", BACKENDMAP_SHARE_GPUS="1"):
         (alone,) = bm.launch(peak_megabytes, 1, args=("auto",))
         for ranks in (2, 4):
             for attention in ("ring", "auto"):
@@ -153,12 +153,19 @@ def attention_times(causal: bool) -> dict[str, float]:
 
 
 def speed() -> Iterator[Row]:
-    for causal in (False, True):
+    for causal in (False, True) if can_time(2) else ():
         times = bm.launch(attention_times, 2, args=(causal,))[0]
         for way in ("ring", "ulysses"):
             for peer in list(times)[2:]:
                 label = f"{'causal' if causal else 'full'} attention, {way} / {peer}"
                 yield label, times[way], times[peer], "ms", 1 / 1.6 if peer == "one process" else 1
+
+
+def clock() -> float:
+    if bm.device().type == "cpu":
+        return time.thread_time()
+    torch.cuda.current_stream().synchronize()
+    return time.perf_counter()
 
 
 def ring_work() -> tuple[float, float]:
@@ -169,9 +176,9 @@ def ring_work() -> tuple[float, float]:
     forward = kernel.forward
 
     def counting(self: Any, q: Tensor, k: Tensor, v: Tensor, tile: Any) -> Any:
-        start, result = time.thread_time(), forward(self, q, k, v, tile)
+        start, result = clock(), forward(self, q, k, v, tile)
         pairs = q.shape[2] * ((q.shape[2] + 1) / 2 if tile.causal else k.shape[2])
-        counted[-1].append((pairs, time.thread_time() - start))
+        counted[-1].append((pairs, clock() - start))
         return result
 
     with patch.object(kernel, "forward", counting):
@@ -183,7 +190,7 @@ def ring_work() -> tuple[float, float]:
 
 
 def balance() -> Iterator[Row]:
-    for ranks in (2, 4):
+    for ranks in filter(can_time, (2, 4)):
         pairs, times = zip(*bm.launch(ring_work, ranks), strict=True)
         for what, unit, values in (("scores", "million", pairs), ("kernel time", "ms", times)):
             label = f"causal ring's {what}, {ranks} ranks: most / least"
@@ -203,7 +210,7 @@ def step_times(tokens: int) -> list[float]:
 
 
 def whole_model() -> Iterator[Row]:
-    for tokens in (512, 4096):
+    for tokens in (512, 4096) if can_time(2) else ():
         label = f"a Llama's step on {tokens} tokens, 2 ranks / one process"
         yield label, *bm.launch(step_times, 2, args=(tokens,))[0], "ms", 1
 

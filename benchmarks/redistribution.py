@@ -6,7 +6,7 @@ from itertools import product
 
 import torch
 from report import Row, report
-from timing import median_seconds
+from timing import can_time, median_seconds
 from torch.distributed.tensor import DTensor
 
 import backendmap as bm
@@ -45,9 +45,8 @@ def on_each_rank(axes: tuple[int, ...]) -> list[Row]:
 def redistribution() -> Iterator[Row]:
     for axes in MOVES:
         ranks = device_mesh(axes).size
-        device = "cuda" if torch.cuda.device_count() >= ranks else "cpu"
-        print(f"| *mesh {axes}, on {device}* | | | | | |")
-        yield from bm.launch(on_each_rank, ranks, device=device, args=(axes,))[0]
+        if can_time(ranks):
+            yield from bm.launch(on_each_rank, ranks, args=(axes,))[0]
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """`parallelize` beside torch's and transformers' tensor parallelism, and hand-written layers."""
 
 import copy
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,7 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from report import Row, report
-from timing import median_seconds
+from timing import can_time, median_seconds
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -164,10 +163,8 @@ def on_each_rank(width: int) -> list[Row]:
 
 
 def tensor_parallel() -> Iterator[Row]:
-    device = "cuda" if torch.cuda.device_count() >= RANKS else "cpu"
-    print(f"| *{RANKS} ranks, on {device}* | | | | | |")
-    for width in map(int, sys.argv[1:] or WIDTHS):
-        yield from bm.launch(on_each_rank, RANKS, device=device, args=(width,))[0]
+    for width in WIDTHS if can_time(RANKS) else ():
+        yield from bm.launch(on_each_rank, RANKS, args=(width,))[0]
 
 
 if __name__ == "__main__":

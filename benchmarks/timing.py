@@ -10,9 +10,9 @@ import backendmap as bm
 from backendmap.runtime import session
 
 
-def device_for(ranks: int) -> str:
-    """GPUs, if each rank has its own. Ranks that share one would time their turns on it."""
-    return "cuda" if torch.cuda.device_count() >= ranks else "cpu"
+def can_time(ranks: int) -> bool:
+    """Not on too few GPUs: ranks that share one would time their turns on it."""
+    return not 0 < torch.cuda.device_count() < ranks
 
 
 def median_seconds(calls: list[Callable[[], object]], runs: int) -> list[float]:

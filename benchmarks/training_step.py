@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from report import Row, report
-from timing import device_for, median_seconds
+from timing import median_seconds
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -60,11 +60,15 @@ def decoder(
         def __init__(self) -> None:
             super().__init__()
             self.embedding = Weighted(functional.embedding, WORDS, width)
-            self.layers = nn.Sequential(*(Layer() for _ in range(layers)))
+            self.layers = nn.ModuleList(Layer() for _ in range(layers))
             self.head = linear(WORDS, width)
 
         def forward(self, ids: Tensor) -> Tensor:
-            logits = self.head(self.layers(self.embedding(ids[:, :-1])))
+            x = self.embedding(ids[:, :-1])
+            # BMTrain's list calls its layers itself.
+            for layer in self.layers if isinstance(self.layers, nn.ModuleList) else [self.layers]:
+                x = layer(x)
+            logits = self.head(x)
             return functional.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
 
     return Decoder()
@@ -136,7 +140,7 @@ def on_each_rank(backend: str) -> list[Row]:
 def training_step() -> Iterator[Row]:
     ranks = min(2, torch.cuda.device_count()) or 2
     for backend in PEERS:
-        yield from bm.launch(on_each_rank, ranks, backend, device_for(ranks), args=(backend,))[0]
+        yield from bm.launch(on_each_rank, ranks, backend, args=(backend,))[0]
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ class BackendMapping(Mapping[str, type]):
         own = self._match(type(obj), kind)
         matches = [own, *self._wrapped(obj, kind)]
         tests = [test for match in matches for _, test in match.tests]
-        known = _bounded(answers.setdefault(kind, {}))
+        known = bounded(answers.setdefault(kind, {}))
         if any(match.base is not None for match in matches):
             known[type(obj)] = True
             return True
@@ -164,7 +164,7 @@ class BackendMapping(Mapping[str, type]):
         if match is None or stamp != imported:
             match = Match(cls, kind, self._targets(kind), self._declared._decide)
             if match.settled:
-                _bounded(matches)[cls, kind] = imported, match
+                bounded(matches)[cls, kind] = imported, match
         return match
 
     def _wrapped(self, obj: object, kind: str) -> list[Match]:
@@ -239,7 +239,7 @@ def _assign(target: dict[str, Any], items: Mapping[str, Any]) -> None:
     target.update(items)
 
 
-def _bounded(cache: dict[Any, Any]) -> dict[Any, Any]:
+def bounded(cache: dict[Any, Any]) -> dict[Any, Any]:
     if len(cache) >= _CACHED_CLASSES:
         cache.clear()
     return cache

@@ -9,13 +9,15 @@ from functools import cache, lru_cache
 from backendmap.core import discovery
 from backendmap.core.discovery import BUILT_IN, PLAIN
 from backendmap.core.errors import PluginError
-from backendmap.core.mapping import BackendMapping
+from backendmap.core.mapping import BackendMapping, bounded
 from backendmap.core.matching import distance
 from backendmap.core.paths import peek, resolve
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Literal
+
+_by_class: dict[tuple[type, bool, int, int], tuple[bool, str | None]] = {}
 
 
 @cache
@@ -49,13 +51,34 @@ def part(name: str, which: Literal["storage", "runtime"]) -> Any:
 
 def owner_of(obj: object) -> str | None:
     """Return the most specific backend that knows the class of ``obj``, or None."""
-    cls = type(obj)
-    for base in cls.__mro__:
-        _load_plugins_for(base.__module__)
-    plain = mapping(PLAIN)
-    if plain.check_type(obj, "parameter") and any(name[0] != "_" for name in vars(obj)):
+    is_parameter = mapping(PLAIN).check_type(obj, "parameter")
+    if is_parameter and any(name[0] != "_" for name in vars(obj)):
         # A framework has marked it, and its class does not say which.
         _load_plugins_in_use(len(sys.modules))
+    # An import or a new plugin may overturn an answer.
+    key = type(obj), is_parameter, len(sys.modules), len(discovery.loaded)
+    answer = _by_class.get(key)
+    if answer is None:
+        for base in type(obj).__mro__:
+            _load_plugins_for(base.__module__)
+        answer = bounded(_by_class)[key] = _class_decides(type(obj)), _claimant(obj)
+    return answer[1] if answer[0] else _claimant(obj)
+
+
+def _class_decides(cls: type) -> bool:
+    """Whether no backend looks at an instance, beyond torch's own test for a parameter."""
+    torchs = type(peek("torch.nn.Parameter"))
+    for own in map(mapping, known()):
+        looked_at = list(map(peek, own._declared._decide))
+        for match in (own._match(cls, kind) for kind in own):
+            asked = (type(base) is not torchs or base in looked_at for base, _ in match.tests)
+            if any(asked) or not match.settled:
+                return False
+    return True
+
+
+def _claimant(obj: object) -> str | None:
+    cls, plain = type(obj), mapping(PLAIN)
     claims = [
         (distance(cls, base), name)
         for name in known()[1:]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
@@ -11,6 +13,10 @@ from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
 from backendmap.core.hints import choices
 from backendmap.layers.storage import Slot, is_logical, storages_of
+
+Node = tuple[str, list[nn.Module]]
+
+_walked: ContextVar[tuple[nn.Module, list[Node]] | None] = ContextVar("walked", default=None)
 
 
 def wrappers(module: nn.Module) -> list[nn.Module]:
@@ -32,11 +38,28 @@ def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def nodes(model: nn.Module, *, aliases: bool = False) -> Iterator[tuple[str, list[nn.Module]]]:
+def nodes(model: nn.Module, *, aliases: bool = False) -> Iterator[Node]:
     """Yield each logical name with its ``wrappers``, in the order of ``named_modules``.
 
     A module that is used in several places comes once, or with ``aliases`` under each name.
     """
+    walked = _walked.get()
+    if walked is not None and walked[0] is model and not aliases:
+        return iter(walked[1])
+    return _walk(model, aliases)
+
+
+@contextmanager
+def unchanging(model: nn.Module) -> Iterator[None]:
+    """Walk the model only once for a block of code that adds and removes no module."""
+    token = _walked.set((model, list(nodes(model))))
+    try:
+        yield
+    finally:
+        _walked.reset(token)
+
+
+def _walk(model: nn.Module, aliases: bool) -> Iterator[Node]:
     first_names: dict[int, str] = {}
     pending = [("", model)]
     while pending:

@@ -58,10 +58,11 @@ def _copies(
 
 def finish(model: nn.Module, runtimes: list[Runtime]) -> list[Weight]:
     """Collective: leave in each ``.grad`` the gradient of the mean loss. May be repeated."""
-    weights = prepare(model, runtimes)
-    for runtime in runtimes:
-        runtime.finish_backward(model)
-        runtime.expose(model)
+    with tree.unchanging(model):
+        weights = prepare(model, runtimes)
+        for runtime in runtimes:
+            runtime.finish_backward(model)
+            runtime.expose(model)
     shared: dict[tuple[Group, ...], list[torch.Tensor]] = {}
     for weight in weights:
         if weight.copies:

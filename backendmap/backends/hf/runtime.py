@@ -87,7 +87,7 @@ class PlainRuntime(Runtime):
         return model
 
     def finish_backward(self, model: nn.Module) -> None:
-        for parameter in model.parameters():
+        for parameter in (slot.raw for slot in tree.parameters(model)):
             gradient = parameter.grad
             # A pending sum would be completed again by each operation of the optimizer.
             if (

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import nn
 
 from backendmap.backends.hf import fsdp, strangers
-from backendmap.core.paths import is_a
+from backendmap.core.paths import is_a, peek
 from backendmap.layers import cuts
 from backendmap.plugin import Piece, Storage
 
@@ -29,7 +29,13 @@ _FSDP1 = "torch.distributed.fsdp.FullyShardedDataParallel"
 
 
 def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
-    return is_a(tensor, "torch.distributed.tensor.DTensor")
+    # Each step asks this of every weight and gradient.
+    return _is_dtensor_class(type(tensor))  # type: ignore[arg-type]
+
+
+@cache
+def _is_dtensor_class(cls: type) -> bool:
+    return peek("torch.distributed.tensor.DTensor") in cls.__mro__
 
 
 class PlainStorage(Storage):

@@ -1,0 +1,34 @@
+"""A benchmark's ratios beside their targets, as a picture."""
+
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+from report import Row, is_met
+
+
+def draw(rows: list[Row], path: Path) -> None:
+    figure = Figure(figsize=(9, 0.9 + 0.22 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for met, colour, marker in ((True, "#0072b2", "o"), (False, "#d55e00", "X")):
+        points = [(row[1] / row[2], y) for y, row in enumerate(rows) if is_met(row) == met]
+        if points:
+            # A log scale has no 0.
+            x, y = [max(x, 1e-3) for x, _ in points], [y for _, y in points]
+            axes.scatter(x, y, c=colour, marker=marker, label="met" if met else "missed", zorder=3)
+    axes.scatter([row[4] for row in rows], range(len(rows)), 120, "black", "|", label="target")
+    axes.set_yticks(range(len(rows)), [row[0].replace("`", "") for row in rows], fontsize=8)
+    axes.set(xscale="log", ylim=(len(rows) - 0.5, -0.5), xlabel="ours / peer: less is better")
+    low, high = axes.get_xlim()
+    if high < 4 * low:
+        axes.set_xscale("linear")
+    else:
+        axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.grid(color="0.92")
+    figure.legend(loc="outside upper right", ncols=3, frameon=False, fontsize=8)
+    path.parent.mkdir(exist_ok=True)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": path.stem}):
+        figure.savefig(path, metadata={"Date": None})
