@@ -66,13 +66,19 @@ class SumOutput(torch.autograd.Function):
         return gradient
 
 
-def by_hand(model: Any) -> nn.Module:
-    """Megatron's scheme with no checks: one all-reduce in place for each block and direction."""
+def cut(model: Any) -> Any:
+    """A rank's share of the blocks, with no exchange. Its results are wrong, its time a floor."""
     for layer in model.model.layers:
         for name in (*COLUMNS, *ROWS):
             linear = layer.get_submodule(name)
             part = linear.weight.detach().chunk(RANKS, int(name in ROWS))[bm.rank()]
             linear.weight = nn.Parameter(part.contiguous().clone())
+    return model
+
+
+def by_hand(model: Any) -> nn.Module:
+    """Megatron's scheme with no checks: one all-reduce in place for each block and direction."""
+    for layer in cut(model).model.layers:
         for norm in (layer.input_layernorm, layer.post_attention_layernorm):
             norm.register_forward_hook(lambda _, __, y: SumGradient.apply(y))
         for name in ROWS:
@@ -136,6 +142,7 @@ def on_each_rank(width: int) -> list[Row]:
         "torch": by_torch,
         "transformers": by_transformers,
         "by hand": by_hand,
+        "no exchange": cut,
     }
     models = {name: way(copy.deepcopy(plain)) for name, way in ways.items()}
     ids = torch.randint(512, (2, 64), generator=torch.Generator().manual_seed(0)).to(bm.device())
@@ -143,16 +150,20 @@ def on_each_rank(width: int) -> list[Row]:
     rows: list[Row] = []
     for job, run in JOBS.items():
         calls = [partial(run, model.train(job == "train"), ids) for model in models.values()]
-        for call in calls:
+        for call in calls[:-1]:
             torch.testing.assert_close(call(), run(plain, ids), rtol=1e-4, atol=1e-4)
         ms = {name: 1e3 * t for name, t in zip(models, median_seconds(calls, runs), strict=True)}
         peer = min(("torch", "transformers"), key=ms.__getitem__)
-        label = f"{job}, width {width}"
+        label, limit = f"{job}, width {width}", 1 / targets[job]
         rows += [
-            (f"{label} / {peer}", ms["ours"], ms[peer], "ms", round(1 / targets[job], 3)),
+            (f"{label} / {peer}", ms["ours"], ms[peer], "ms", limit),
             (f"{label} / by hand", ms["ours"], ms["by hand"], "ms", 1.05),
             (f"{label}, blocks only / by hand", ms["ours, blocks only"], ms["by hand"], "ms", 1.05),
         ]
+        if job == "decode":
+            rows.append(
+                (f"{label}, no exchange / {peer}", ms["no exchange"], ms[peer], "ms", limit)
+            )
     held = torch.tensor(sum(p.nbytes for p in models["ours"].parameters()), device=bm.device())
     dist.all_reduce(held, dist.ReduceOp.MAX)
     ideal = sum(p.nbytes for p in plain.parameters()) / RANKS

@@ -12,6 +12,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 _ModuleType = type(sys)
+_OLD_NCCL = (
+    ". A package has installed an older NCCL over torch's. Find torch's, the nvidia-nccl "
+    "of the highest version in `pip freeze`, and run: pip install --force-reinstall --no-deps "
+    "NAME==VERSION"
+)
 
 ABSENT = object()
 """The path's module is not imported. That holds until ``sys.modules`` changes."""
@@ -103,9 +108,10 @@ def resolve(path: str, backend: str, packages: Mapping[str, str]) -> Any:
         if missing is not None and (missing == top or missing in packages):
             raise _not_installed(missing, backend, packages) from error
         culprit = _innermost_package(error, packages) or top
+        cure = _OLD_NCCL if "undefined symbol: nccl" in str(error) else ""
         raise BackendImportError(
             f"Backend {backend!r}: {culprit} is installed but failed to import {path}. "
-            f"{type(error).__name__}: {error}",
+            f"{type(error).__name__}: {error}{cure}",
             name=culprit,
         ) from error
 

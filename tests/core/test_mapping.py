@@ -215,6 +215,16 @@ def test_a_broken_package_keeps_its_cause(tmp_path, monkeypatch, source, cause):
     assert "pip install" not in str(caught.value)
 
 
+def test_an_overwritten_nccl_is_named_with_its_cure(tmp_path, monkeypatch):
+    source = "raise ImportError('libtorch_cuda.so: undefined symbol: ncclCommShrink')"
+    (tmp_path / "faulty.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    mapping = BackendMapping("hf")
+    mapping.register("linear", "faulty.Linear")
+    with pytest.raises(bm.BackendImportError, match=r"older NCCL.*--force-reinstall"):
+        mapping.load("linear")
+
+
 def test_a_path_to_something_else_than_a_class_is_refused():
     mapping = BackendMapping("hf")
     mapping.register("linear", "os.getcwd")
