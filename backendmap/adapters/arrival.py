@@ -109,12 +109,10 @@ class Arrival:
         self._loras[layer] = lora, values
 
     def _check_ties(self) -> None:
-        holders: dict[int, list[Slot]] = defaultdict(list)
-        for slot in tree.tensors(self._model):
-            holders[id(slot.piece().tensor)].append(slot)
+        holders = tree.holders(tree.tensors(self._model))
         given = {(slot.layer, slot.name): value for slot, value in self._writes}
         for slot, value in self._present().items():
-            for other in holders[id(slot.piece().tensor)]:
+            for other in holders[id(slot.raw)]:
                 theirs = given.get((other.layer, other.name))
                 apart = (
                     self._config.copies(slot.path) if theirs is None else not theirs.equal(value)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
 
 import torch
 from torch import nn
@@ -85,17 +84,12 @@ def _adapted(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _check_mergeable(model: nn.Module, weights: list[Slot]) -> None:
-    holders: dict[int, list[Slot]] = defaultdict(list)
-    for slot in tree.parameters(model):
-        holders[id(slot.piece().tensor)].append(slot)
-    layers = Layers(model)
+    holders, layers = tree.holders(tree.parameters(model)), Layers(model)
     for slot in weights:
         piece = slot.piece()
         transfer.check_has_values(slot, piece)
         transfer.check_writable(slot, piece)
-        others = [
-            other.path for other in holders[id(piece.tensor)] if other.layer is not slot.layer
-        ]
+        others = [other.path for other in holders[id(slot.raw)] if other.layer is not slot.layer]
         reader = ownership.kind_of(slot.layer) == "embedding" and layers.reader_of(slot.layer)
         if others or reader:
             cause = f"is tied to {others[0]}" if others else f"is also used by {reader} itself"

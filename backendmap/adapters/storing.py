@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from collections import Counter
 from pathlib import Path
 
 import torch
@@ -76,11 +75,9 @@ def _whole_layers(model: nn.Module, saved: list[Slot]) -> list[str]:
     """Return the layers that PEFT may keep as copies, which it then trains and saves again."""
     named, paths = dict(tree.modules(model, aliases=True)), {slot.path for slot in saved}
     every = tree.tensors(model, aliases=True)
-    holders = Counter(id(slot.piece().tensor) for slot in every)
     whole = {_layer_of(slot) for slot in saved if slot.is_parameter and slot.name == "weight"}
-    whole -= {
-        _layer_of(s) for s in every if s.path not in paths or holders[id(s.piece().tensor)] > 1
-    }
+    whole -= {_layer_of(slot) for slot in every if slot.path not in paths}
+    whole -= {_layer_of(slot) for tie in tree.ties(every) for slot in tie}
     whole = {n for n in whole if n and not named[n]._modules and not additions.names_on(named[n])}
     # PEFT takes each module whose name ends so.
     return sorted(name for name in whole if all(n in whole for n in named if n.endswith(name)))

@@ -64,17 +64,14 @@ def _survey(model: nn.Module) -> dict[str, Any]:
         for name, layer in tree.modules(model)
         if (facts := describe(layer)).shapes or facts.kind != "module"
     ]
-    names: dict[int, list[str]] = {}
-    for prefix, layer in tree.modules(model, aliases=True):
-        for slot in tree.own_parameters(prefix, layer):
-            names.setdefault(id(slot.raw), []).append(slot.path)
+    weights = [slot for slot in tree.tensors(model, aliases=True) if slot.is_parameter]
     return {
         "class": type(model).__name__,
         "backend": tree.detect(model),
         "parameters": sum(prod(s.piece().shape) for s in tree.untied(tree.parameters(model))),
         "kinds": dict(Counter(layer["kind"] for layer in layers)),
         "layers": layers,
-        "ties": [tied for tied in names.values() if len(tied) > 1],
+        "ties": [[slot.path for slot in tie] for tie in tree.ties(weights)],
     }
 
 

@@ -109,12 +109,22 @@ def buffers(model: nn.Module) -> list[Slot]:
     return [slot for name, layer in modules(model) for slot in own_buffers(name, layer)]
 
 
+def holders(slots: list[Slot]) -> dict[int, list[Slot]]:
+    """Return the slots of each tensor, by the id of its ``raw``. A tied weight has several."""
+    found: dict[int, list[Slot]] = {}
+    for slot in slots:
+        found.setdefault(id(slot.raw), []).append(slot)
+    return found
+
+
 def untied(slots: list[Slot]) -> list[Slot]:
     """Return the first slot of each tensor."""
-    first: dict[int, Slot] = {}
-    for slot in slots:
-        first.setdefault(id(slot.raw), slot)
-    return list(first.values())
+    return [own[0] for own in holders(slots).values()]
+
+
+def ties(slots: list[Slot]) -> list[list[Slot]]:
+    """Return the slots of each tensor that has several."""
+    return [own for own in holders(slots).values() if len(own) > 1]
 
 
 def find(model: nn.Module, kind: str) -> list[tuple[str, Any]]:

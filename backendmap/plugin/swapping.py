@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +32,7 @@ def adopt(model: nn.Module, request: Request, world: Group | None) -> None:
     with additions.lifted(layer for _, layer in tree.modules(model)):
         remade = {layer: request.remake(kind, layer) for kind, layer in _candidates(model, request)}
         remade = {layer: made for layer, made in remade.items() if made is not layer}
-        _keep_ties(tree.parameters(model), remade)
+        _keep_ties(tree.ties(tree.parameters(model)), remade)
         for layer, made in remade.items():
             _become(layer, made, {_PLAIN_ATTRIBUTES: _attributes(layer)} | _attributes(layer))
     if world is not None and world.device.type != "cpu":
@@ -67,12 +66,8 @@ def _candidates(model: nn.Module, request: Request) -> Iterator[tuple[str, nn.Mo
             yield kinds[type(layer)], layer
 
 
-def _keep_ties(slots: list[Slot], remade: dict[nn.Module, nn.Module]) -> None:
+def _keep_ties(ties: list[list[Slot]], remade: dict[nn.Module, nn.Module]) -> None:
     """Tie the remade layers as the plain ones are. Drop those that would store a tie unalike."""
-    holders: dict[int, list[Slot]] = defaultdict(list)
-    for slot in slots:
-        holders[id(slot.raw)].append(slot)
-    ties = [tie for tie in holders.values() if len(tie) > 1]
 
     def after(tie: list[Slot]) -> list[Slot]:
         return [Slot(s.path, remade.get(s.layer, s.layer), s.name) for s in tie]

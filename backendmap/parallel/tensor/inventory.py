@@ -45,13 +45,10 @@ class Inventory:
         self.modules = dict(tree.modules(model))
         first = {id(module): name for name, module in self.modules.items()}
         self.aliases = {n: first[id(m)] for n, m in tree.modules(model, aliases=True)}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.ties: dict[str, list[str]] = {}
-        holders: dict[int, list[str]] = {}
-        for slot in tree.tensors(model):
-            self.shapes[slot.path] = tuple(slot.raw.shape)
-            self.ties[slot.path] = holders.setdefault(id(slot.raw), [])
-            self.ties[slot.path].append(slot.path)
+        slots = tree.tensors(model)
+        holders = tree.holders(slots)
+        self.shapes = {slot.path: tuple(slot.raw.shape) for slot in slots}
+        self.ties = {slot.path: [own.path for own in holders[id(slot.raw)]] for slot in slots}
         for name, module in self.modules.items():
             for own, tensor in loose_tensors(module):
                 path = tree.join(name, own)
