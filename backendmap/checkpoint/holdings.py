@@ -14,7 +14,7 @@ from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
 from backendmap.files.stored import Box
 from backendmap.layers import additions, state, storage, tree
-from backendmap.layers.piece import Piece
+from backendmap.layers.piece import Piece, same_views
 from backendmap.layers.storage import Slot
 from backendmap.layout import ShardMetadata
 from backendmap.training import gradients
@@ -51,15 +51,7 @@ class Holding:
                 f"The backend keeps {self.name} apart from the parameter that the optimizer "
                 "updates, so its state has no known place. Leave out the optimizer."
             )
-        if values.stride() != weight.stride() and not (
-            values.is_contiguous() and weight.is_contiguous()
-        ):
-            values = values.new_empty_strided(weight.shape, weight.stride()).copy_(values)
-        shift = values.storage_offset() - weight.storage_offset()
-        return {
-            box: values.as_strided(view.shape, view.stride(), view.storage_offset() + shift)
-            for box, view in views.items()
-        }
+        return dict(zip(views, same_views(views.values(), weight, values), strict=True))
 
     def is_elementwise(self, key: str, value: Any) -> bool:
         """Whether a value of the optimizer's state has one element for each of the weight's."""

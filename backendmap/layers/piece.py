@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -128,6 +128,20 @@ def flat_parts(boxes: Boxes, elements: torch.Tensor) -> list[tuple[ShardMetadata
         (box, elements[stop - prod(box.shard_sizes) : stop].view(box.shard_sizes))
         for box, stop in zip(boxes, stops, strict=True)
     ]
+
+
+def same_views(
+    views: Iterable[torch.Tensor], weight: torch.Tensor, values: torch.Tensor
+) -> list[torch.Tensor]:
+    """Return the elements of ``values`` that ``views`` show of ``weight``, which has its shape.
+
+    They are views too, unless ``values`` lies otherwise in memory.
+    """
+    are_in_order = values.is_contiguous() and weight.is_contiguous()
+    if values.stride() != weight.stride() and not are_in_order:
+        values = values.new_empty_strided(weight.shape, weight.stride()).copy_(values)
+    shift = values.storage_offset() - weight.storage_offset()
+    return [values.as_strided(v.shape, v.stride(), v.storage_offset() + shift) for v in views]
 
 
 def _chunks(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from backendmap.layers.piece import Piece
+from backendmap.layers.piece import Piece, same_views
 from backendmap.layers.storage import local
 from backendmap.runtime import session
 from backendmap.runtime.group import Group
@@ -51,10 +51,7 @@ def _counted(parameter: torch.Tensor, piece: Piece) -> list[torch.Tensor]:
     gradient = local(parameter, parameter.grad)
     if not piece._copies:
         return [gradient]
-    gradient = gradient.contiguous()
-    shift = gradient.storage_offset() - local(parameter, parameter).storage_offset()
-    views = (view for _, view in piece.parts)
-    return [gradient.as_strided(v.shape, v.stride(), v.storage_offset() + shift) for v in views]
+    return same_views((view for _, view in piece.parts), local(parameter, parameter), gradient)
 
 
 def _norm(gradient: torch.Tensor, order: float) -> torch.Tensor:
