@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NoReturn, Optional
 
+from backendmap.core import dtypes
 from backendmap.core.hints import nearest
 from backendmap.core.paths import is_a
 from backendmap.layout.boxes import naturals
@@ -16,20 +17,6 @@ from backendmap.layout.placement import Placement, as_placement
 from backendmap.layout.scope import as_mesh, reference
 from backendmap.layout.sizes import evaluate, parse_size, symbols_in, text_of
 from backendmap.layout.splitting import check_placement, shards_of, split_of
-
-_DTYPES = [
-    *("bool", "bfloat16", "float16", "float32", "float64", "complex32", "complex64", "complex128"),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
-    "float4_e2m1fn_x2",
-]
-_ALIASES = {
-    **dict.fromkeys(("half", "fp16"), "float16"),
-    **dict.fromkeys(("float", "fp32"), "float32"),
-    **dict.fromkeys(("double", "fp64"), "float64"),
-    **{"bf16": "bfloat16", "short": "int16", "int": "int32", "long": "int64"},
-    **{"cfloat": "complex64", "cdouble": "complex128"},
-}
 
 
 @dataclass(frozen=True, init=False)
@@ -121,13 +108,12 @@ class DTensor:
 
 
 def dtype_name(dtype: object) -> str:
-    name = str(dtype).lstrip("\ufeff").strip().lower().removeprefix("torch.")
-    name = _ALIASES.get(name, name)
-    if name in _DTYPES or is_a(dtype, "torch.dtype"):
+    name = dtypes.spelled_out(dtype)
+    if name in dtypes.NAMES or is_a(dtype, "torch.dtype"):
         return name
     raise LayoutError(
-        f'Expected a dtype such as "float32", found {brief(dtype)}.{nearest(name, _DTYPES)} '
-        'A shape is a list, even with one size: ("n",).'
+        f'Expected a dtype such as "float32", found {brief(dtype)}.'
+        f'{nearest(name, dtypes.NAMES)} A shape is a list, even with one size: ("n",).'
     )
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from backendmap.core.discovery import PLAIN, needed
+from backendmap.core.dtypes import spelled_out
 from backendmap.core.hints import choices
 from backendmap.core.kinds import WEIGHT_DIMENSIONS
 from backendmap.core.mapping import BackendMapping
@@ -16,7 +17,6 @@ from backendmap.core.paths import is_a
 from backendmap.registry.config import ModuleConfig
 
 _DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
-_SHORT_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
 
 
 def _number(value: Any) -> Any:
@@ -31,11 +31,10 @@ def _shape(value: Any) -> Any:
 
 def _dtype(value: Any) -> Any:
     if is_a(value, "torch.dtype"):
-        return str(value).removeprefix("torch.")
+        return spelled_out(value)
     if not isinstance(value, str):
         return value
-    name = value.strip().lower().removeprefix("torch.")
-    if (name := _SHORT_DTYPES.get(name, name)) not in _DTYPES:
+    if (name := spelled_out(value)) not in _DTYPES:
         raise ValueError(f"Unknown dtype {value[:80]!r}. {choices(name, _DTYPES)}")
     return name
 

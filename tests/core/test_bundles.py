@@ -43,7 +43,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, text, e
         ("a.toml", TOML.replace("= 4", "= true"), "in_features: Expected a number, found True"),
         ("a.toml", TOML.replace("= 4", "= -4"), "in_features: .*0, found -4"),
         ("a.toml", TOML.replace("= 4", "= 4.5"), "in_features: .*integer.*found 4.5"),
-        ("a.toml", TOML.replace("bfloat16", "bf16"), "Unknown dtype 'bf16'.*mean 'bfloat16'"),
+        ("a.toml", TOML.replace("bfloat16", "bflt16"), "Unknown dtype 'bflt16'.*mean 'bfloat16'"),
         ("a.toml", TOML + "in_features = 5\n", "not valid TOML.*line 7"),
         ("a.json", JSON.replace("out_", "in_"), "'in_features' comes twice"),
         ("a.json", JSON[:-3], "not valid JSON.*line 2"),
