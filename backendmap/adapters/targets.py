@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from backendmap.adapters import probing
-from backendmap.core import ownership
+from backendmap.core import kinds, ownership
 from backendmap.core.hints import nearest
 from backendmap.core.pretrained import is_pretrained
 from backendmap.layers import forward_code, tree
@@ -19,7 +19,6 @@ Target = str | re.Pattern[str]
 Targets = Target | Iterable[Target]
 
 ALL_LINEAR = "all-linear"
-KINDS = ("linear", "embedding", "layer_norm", "rms_norm")
 # transformers starts these at random, so an adapter is worth nothing without them.
 _TASK_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
 
@@ -107,7 +106,7 @@ class Layers:
         if names := [n for n in self.named if n == target or n.endswith(f".{target}")]:
             return names, True
         kind = "linear" if target == ALL_LINEAR else target
-        if kind not in KINDS:
+        if kind not in kinds.LAYERS:
             return [], False
         heads = self.heads() if target == ALL_LINEAR else set()
         named = self.first.items()

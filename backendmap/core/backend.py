@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from backendmap.core.kinds import NORMS
 from backendmap.core.paths import path_of
 
 TYPE_CHECKING = False
@@ -91,7 +92,7 @@ def _offered(key: str, paths: Mapping[str, str]) -> dict[str, str]:
             f'Expected implementations[{key!r}] to be a dict {{name: "dotted.path"}} whose names '
             f"have no dot, found {paths!r}."
         )
-    if key in ("layer_norm", "rms_norm"):
+    if key in NORMS:
         raise ValueError(f'Implementations of {key!r} belong under the key "norm". Move them.')
     return {name: path_of(path) for name, path in paths.items()}
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from backendmap.core.hints import choices
 
 MAX_NESTING = 32
 
@@ -56,13 +58,22 @@ def spelled(typed: Any, known: Collection[str]) -> Any:
     return alike.pop() if len(alike) == 1 else typed
 
 
-def respelled(table: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+def respelled(table: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     """Return a table with its keys as they are known, or raise if two of them are the same."""
     found = {}
     for typed, value in table.items():
         if (key := typed if typed in known else spelled(typed, known)) in found:
             raise ValueError(f"The key {key!r} comes twice, in two spellings. Remove one.")
         found[key] = value
+    return found
+
+
+def fields(table: Mapping[str, Any], known: list[str]) -> dict[str, Any]:
+    """Like ``respelled``, but raise for a key that is not known."""
+    found = respelled(table, known)
+    for key in found:
+        if key not in known:
+            raise ValueError(f"Unknown key {key!r:.80}. {choices(key, known)}")
     return found
 
 

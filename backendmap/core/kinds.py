@@ -1,4 +1,7 @@
-"""What torch.nn calls the dimensions of each kind's weight."""
+"""The kinds of layer that torch.nn has, and what it calls the dimensions of their weights."""
+
+NORMS = ("layer_norm", "rms_norm")
+LAYERS = ("linear", "embedding", *NORMS)
 
 WEIGHT_DIMENSIONS = {
     "linear": ("out_features", "in_features"),

@@ -8,6 +8,7 @@ from sys import modules
 from backendmap.core.backend import checked_kind
 from backendmap.core.discovery import PLAIN, declaration, needed
 from backendmap.core.hints import choices
+from backendmap.core.kinds import LAYERS
 from backendmap.core.matching import Match, distance
 from backendmap.core.paths import path_of, resolve
 from backendmap.core.watched import WatchedDict
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
 
 # Some frameworks make a class for each module, and a cache must not keep them all alive.
 _CACHED_CLASSES = 4096
-
-_REGISTERED_KINDS = ("linear", "embedding", "layer_norm", "rms_norm")
 
 
 class BackendMapping(Mapping[str, type]):
@@ -145,7 +144,7 @@ class BackendMapping(Mapping[str, type]):
         cls = self.load(kind)
         declared = self._declared
         replaced = declared._classes.get(kind) != self._targets(kind)[0]
-        if replaced or not declared._implementations or kind not in _REGISTERED_KINDS:
+        if replaced or not declared._implementations or kind not in LAYERS:
             return cls(*args, **kwargs)
         return needed("backendmap.registry.layers.build")(self.backend, kind, *args, **kwargs)
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.core.kinds import WEIGHT_DIMENSIONS
+from backendmap.core.kinds import NORMS, WEIGHT_DIMENSIONS
 from backendmap.layers import tree
 from backendmap.layers.piece import Piece
 from backendmap.layers.storage import Slot, storages_of
@@ -79,7 +79,7 @@ def describe(layer: nn.Module) -> Description:
 def _sizes(kind: str, layer: nn.Module, weight: tuple[int, ...] | None) -> dict[str, Any]:
     # A parametrised layer has no weight of its own, so its attributes must do.
     stated = vars(layer)
-    if kind in ("layer_norm", "rms_norm"):
+    if kind in NORMS:
         eps = stated.get("eps", stated.get("variance_epsilon"))
         return {"normalized_shape": weight or stated.get("normalized_shape"), "eps": eps}
     names = WEIGHT_DIMENSIONS.get(kind)

@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 from torch import nn
 
 from backendmap.core import documents
-from backendmap.core.hints import choices
 from backendmap.core.paths import is_a, is_lazy_export, path_of, peek
 from backendmap.layers import tree
 from backendmap.parallel.context import decoders, planfile, shipped
@@ -83,11 +82,7 @@ def _from_table(table: Mapping[str, Any]) -> TransformerMetadata:
             f"The plan has format {named['format']!r:.40}, and this backendmap reads up to "
             f"{FORMATS[-1]}. Upgrade backendmap if a later one wrote it."
         )
-    if len(named) < len(table):
-        raise ValueError("Two keys differ only in case or spaces. Remove one.")
-    for key in named:
-        if key not in _KEYS:
-            raise ValueError(f"Unknown key {key!r:.80}. {choices(key, _KEYS)}")
+    named = documents.fields(table, _KEYS)
     if named.keys().isdisjoint(["tp_plan", "cp_plan"]):
         raise ValueError('"tp_plan" is missing. Add it, or a "cp_plan".')
     of_sequence = named.get("cp_plan", {})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from typing import Any
 
-from backendmap.core.hints import choices
+from backendmap.core import documents
 from backendmap.parallel.context.plan import CPInput, CPOutput, ParamId, Plan
 
 
@@ -86,10 +86,4 @@ def _made(cls: type, row: object) -> Any:
 def _keys(row: object, known: list[str]) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise ValueError(f"Expected an object, found {row!r:.40}.")
-    found = {key.strip().lower(): value for key, value in row.items()}
-    if len(found) < len(row):
-        raise ValueError("Two keys differ only in case or spaces. Remove one.")
-    for key in found:
-        if key not in known:
-            raise ValueError(f"Unknown key {key!r:.80}. {choices(key, known)}")
-    return found
+    return documents.fields(row, known)

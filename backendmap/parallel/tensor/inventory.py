@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from backendmap.core import ownership
+from backendmap.core.kinds import NORMS
 from backendmap.layers import tree
 from backendmap.layers.description import describe, is_transposed
 from backendmap.layers.storage import Slot
@@ -62,7 +63,7 @@ class Inventory:
             kind = ownership.kind_of(module)
             if kind in ("linear", "embedding"):
                 self._take_in(name, kind, module, verdicts)
-            elif kind in ("layer_norm", "rms_norm") or "norm" in type(module).__name__.lower():
+            elif kind in NORMS or "norm" in type(module).__name__.lower():
                 self.norms.update(() if module._modules or "forward" in vars(module) else [name])
 
     def _take_in(
