@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from backendmap.cli.checkpoints import convert
+from backendmap.cli.conversion import convert
 from backendmap.cli.doctor import doctor
 from backendmap.cli.inspection import inspect
 from backendmap.cli.planning import plan, verify

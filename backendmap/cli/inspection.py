@@ -30,7 +30,11 @@ def inspect(
     ] = False,
 ) -> None:
     """Show a model's layers or a checkpoint's weights, with their shapes and ties."""
-    if check or checkpoints.is_checkpoint(model):
+    try:
+        is_stored = check or checkpoints.is_checkpoint(model)
+    except output.FILE_FAULTS as error:
+        output.fail(error)
+    if is_stored:
         if layout or mesh or placement:
             output.fail("--layout draws a model's weight. Name a model, not a checkpoint.")
         checkpoints.show(model, check=check, as_json=json)

@@ -12,6 +12,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+# What a missing package or a bad file raises. Any other error keeps its traceback.
+FILE_FAULTS = (ImportError, OSError, TypeError, ValueError)
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 

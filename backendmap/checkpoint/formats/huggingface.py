@@ -21,6 +21,7 @@ from backendmap.files.source import RESTORE, Source, beside
 from backendmap.files.stored import Stored
 
 FORMAT = "huggingface"
+OTHER_NAMES = ("hf",)
 
 _SUFFIX = ".safetensors"
 _STEMS = ("model", "diffusion_pytorch_model")

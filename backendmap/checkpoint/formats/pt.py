@@ -13,6 +13,7 @@ from backendmap.files.source import Source, memory_of
 from backendmap.files.stored import Box, Stored
 
 FORMAT = "pt"
+OTHER_NAMES = ("bmt", "bmtrain")
 TITLE = "a file of torch.save"
 SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
