@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from backendmap import parallel as parallel
     from backendmap import plugin as plugin
     from backendmap import registry as registry
+    from backendmap import testing as testing
     from backendmap.core.backend import Backend
     from backendmap.core.discovery import backends
     from backendmap.core.errors import (
@@ -130,7 +131,15 @@ if not TYPE_CHECKING:
     globals().pop("backends", None)
 
     def __getattr__(name: str) -> object:
-        if name in ("adapters", "checkpoint", "layout", "parallel", "plugin", "registry"):
+        if name in (
+            "adapters",
+            "checkpoint",
+            "layout",
+            "parallel",
+            "plugin",
+            "registry",
+            "testing",
+        ):
             return __import__(f"{__name__}.{name}", fromlist=["__all__"])
         for home, names in _HOMES.items():
             if name in names:

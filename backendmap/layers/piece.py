@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from math import prod
@@ -48,9 +48,12 @@ class Piece:
     flat: bool = False
     locked: str | None = None
     boxes: Callable[[], Mapping[int, Boxes]] | None = None
-    _codec: Codec | None = None
+    # These two are backendmap's own, and no part of the interface for plugins.
+    _codec: Codec | None = field(default=None, kw_only=True, repr=False)
     # Boxes that another rank along the axes holds too, and answers for. They are only written.
-    _copies: Sequence[tuple[ShardMetadata, torch.Tensor]] = ()
+    _copies: Sequence[tuple[ShardMetadata, torch.Tensor]] = field(
+        default=(), kw_only=True, repr=False
+    )
 
     @property
     def dtype(self) -> torch.dtype:
