@@ -30,10 +30,13 @@ class ZeroRuntime(Runtime):
         _check(model)
 
     def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
+        """Collective: partition the model, with rank 0's weights and buffers."""
+        world = self.world()
+        assert world is not None
         for buffer in model.buffers():
             buffer.data = buffer.data.to(bm.device())
             first = buffer.contiguous()
-            torch.distributed.broadcast(first.view(-1).view(torch.uint8), 0)
+            world.broadcast(first.view(-1).view(torch.uint8))
             buffer.data.copy_(first)
         return driver.partition(model)
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
 from megatron.core import ModelParallelConfig, parallel_state
 from torch import nn
 
 import backendmap as bm
+from backendmap.plugin import Group
 from backendmap.registry import EmbeddingBuilder, LinearBuilder, ModuleConfig
 from backendmap_megatron.whole import WholeColumnLinear, WholeEmbedding, WholeRowLinear
 
@@ -41,7 +41,7 @@ def _made(cls: type, plain: Any, dim: int, segments: list[int] | None, **more: A
         getattr(layer, name).requires_grad_(parameter.requires_grad)
         if not parameter.is_meta:
             value = parameter.detach().to(bm.device(), copy=True).contiguous()
-            torch.distributed.broadcast(value, group=group, group_src=0)
+            Group.of(group).broadcast(value)
             bm.write(layer, name, value)
     return layer
 

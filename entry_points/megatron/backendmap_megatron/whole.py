@@ -6,8 +6,9 @@ Megatron's own gather_output and input_is_parallel=False need CUDA, and ignore f
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import tensor_parallel as tp
+
+from backendmap.plugin import Group
 
 
 class WholeColumnLinear(tp.ColumnParallelLinear):
@@ -52,7 +53,7 @@ def _same_on_all(layer: Any, x: torch.Tensor) -> torch.Tensor:
         mark = (flat * torch.arange(len(flat), device=flat.device).cos()).sum()
         count = mark.new_tensor(len(flat))
         ends = torch.stack([mark, -mark, count, -count, flat.norm()])
-        dist.all_reduce(ends, dist.ReduceOp.MAX, layer.tp_group)
+        Group.of(layer.tp_group).all_reduce(ends, "max")
         torch._assert_async(
             ~(ends[0] + ends[1] > 1e-3 * ends[4]) & (ends[2] == -ends[3]),
             "The ranks of a tensor-parallel group have different inputs. Give them the same "
