@@ -88,6 +88,7 @@ def _trained_whole(model: nn.Module, layers: Layers, given: Targets | None) -> l
 
 
 def _train(slots: list[Slot]) -> None:
+    """Collective if they are sharded: have these train until the adapters end."""
     for slot in slots:
         editing.remember(slot)
     editing.set_for_now(slots, True)

@@ -115,6 +115,7 @@ def _warn_of_new_biases(model: nn.Module, layers: dict[str, nn.Module]) -> None:
 
 
 def _fold(slot: Slot, lora: Lora, a: torch.Tensor, b: torch.Tensor) -> None:
+    """Collective if the weight is sharded: add the product of the factors to it."""
     piece = slot.piece()
     dtype = torch.float64 if piece.dtype == torch.float64 else torch.float32
     whole = transfer.gather(piece).to(dtype)
@@ -125,6 +126,7 @@ def _fold(slot: Slot, lora: Lora, a: torch.Tensor, b: torch.Tensor) -> None:
 
 
 def _end(model: nn.Module, *, keep_biases: bool) -> None:
+    """Collective if the model is sharded: take the adapters off, and thaw what they froze."""
     for _, layer in tree.modules(model):
         if (record := additions.record_of(layer)) is None:
             continue

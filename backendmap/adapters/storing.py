@@ -115,6 +115,7 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
 
 
 def _ranks(model: nn.Module, path: object, function: str) -> list[Group]:
+    """Collective if the model is sharded: return its groups, once all ranks have come."""
     if isinstance(path, nn.Module):
         raise TypeError(f"The model comes first: {function}(model, path).")
     if ranks := editing.ranks_of(model):

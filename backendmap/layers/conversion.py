@@ -84,6 +84,7 @@ def _dequantized_dtype(slot: Slot, piece: Piece, others: Counter[torch.dtype]) -
 
 
 def _gathered(leaving: list[tuple[Slot, Piece]], slots: list[Slot]) -> dict[int, Any]:
+    """Collective: return a whole, plain tensor for each piece, by the id of its own."""
     dtypes = Counter(s.raw.dtype for s in slots if s.is_parameter and s.raw.is_floating_point())
     wholes: dict[int, Any] = {}
     for slot, piece in leaving:

@@ -20,6 +20,7 @@ def kept(cut: Cut, dim: int, group: Group, whole: torch.Tensor) -> torch.Tensor:
 
 
 def joined(cut: Cut, dim: int, group: Group, part: torch.Tensor) -> torch.Tensor:
+    """Collective: return the whole, with each copied range from the rank that answers for it."""
     shapes = [list(part.shape) for _ in cut.held]
     for position, shape in enumerate(shapes):
         shape[dim] = cut.length(position)
@@ -42,10 +43,12 @@ def answered_for(cut: Cut, dim: int, group: Group, whole: torch.Tensor) -> torch
 
 
 def collected(cut: Cut, dim: int, group: Group, part: torch.Tensor) -> torch.Tensor:
+    """Collective: return the whole, with each copied range summed over its holders."""
     return joined(cut, dim, group, copies_summed(cut, dim, group, part) if cut.copied else part)
 
 
 def copies_summed(cut: Cut, dim: int, group: Group, part: torch.Tensor) -> torch.Tensor:
+    """Collective: return the part, with each copied range summed over its holders."""
     result = part.clone(memory_format=torch.contiguous_format)
     shape = list(part.shape)
     lengths = [length for _, length in cut.copied]

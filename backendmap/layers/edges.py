@@ -53,31 +53,31 @@ def _is_traced(group: Group) -> bool:
 
 
 def enter(whole: torch.Tensor, group: Group) -> torch.Tensor:
-    """Use a value on every rank; sum its gradient."""
+    """Collective in backward: use a value on every rank; sum its gradient."""
     if _is_traced(group):
         return compiled.cross(whole, "same", "summed", group)
     return cross(whole, _same, partial(exchange.summed, group=group))
 
 
 def reduce(term: torch.Tensor, group: Group) -> torch.Tensor:
-    """Sum the ranks' terms."""
+    """Collective: sum the ranks' terms."""
     if _is_traced(group):
         return compiled.cross(term, "summed", "same", group)
     return cross(term, partial(exchange.summed, group=group), _same)
 
 
 def gather(part: torch.Tensor, cut: Cut, group: Group) -> torch.Tensor:
-    """Join the ranks' parts of the last dimension."""
+    """Collective: join the ranks' parts of the last dimension."""
     return _along(part, "joined", "answered_for", group, cut, -1)
 
 
 def take(whole: torch.Tensor, cut: Cut, dim: int, group: Group) -> torch.Tensor:
-    """Keep this rank's part of one dimension."""
+    """Collective in backward: keep this rank's part of one dimension."""
     return _along(whole, "kept", "collected", group, cut, dim)
 
 
 def share_copies(part: torch.Tensor, cut: Cut, dim: int, group: Group) -> torch.Tensor:
-    """Use a weight of which other ranks hold some ranges too; sum the gradient of those."""
+    """Collective in backward: sum the gradient of a weight's ranges that others hold too."""
     return _along(part, "same", "copies_summed", group, cut, dim) if cut.copied else part
 
 

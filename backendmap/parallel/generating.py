@@ -44,7 +44,7 @@ def install(model: nn.Module, grid: Grid) -> None:
 def _synced(
     model: nn.Module, generate: Callable[..., Any], grid: Grid, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """The replicas gather weights together, so one that is done must run on with the others."""
+    """Collective: replicas gather weights together, so one that is done must run on."""
     with agreement([grid.dp], "generate()", ""):
         configs = getattr(model, "generation_config", None), kwargs.get("generation_config"), *args
         for name in (*_UNEVEN, *_CACHES):
@@ -62,6 +62,7 @@ def _synced(
 
 
 def _goes_on(grid: Grid, is_done: bool, *_: object, **__: object) -> bool:
+    """Collective: whether any replica has tokens left to generate."""
     # transformers would ask torch.distributed, which BMTrain does not start.
     busy = torch.tensor([int(not is_done)], device=grid.dp.device)
     grid.dp.all_reduce(busy, "max")

@@ -30,6 +30,7 @@ def _put_back(parameter: Any) -> None:
 
 
 def _keep_share(parameter: Any) -> None:
+    """Collective: replace a whole gradient by this rank's share of the mean."""
     whole = parameter.grad.to_dense().contiguous()
     (share,) = reduce_scatter_coalesced([whole], parameter.ds_process_group)
     earlier = vars(parameter).pop("ds_earlier_grad", None)

@@ -19,7 +19,7 @@ def _indivisible(size: int, what: str) -> str | None:
 
 
 def _made(cls: type, plain: Any, dim: int, segments: list[int] | None, **more: Any) -> Any:
-    """Return a ``cls`` with the values of ``plain``, whose weight it splits along ``dim``."""
+    """Collective: return a ``cls`` with the values of ``plain``, split along ``dim``."""
     group = parallel_state.get_tensor_model_parallel_group()
     sizes, size = plain.weight.shape, plain.weight.shape[dim]
     if isinstance(plain, nn.Linear):
