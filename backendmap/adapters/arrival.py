@@ -96,7 +96,8 @@ class Arrival:
             objection = "its config does not have that among the target_modules"
         if objection or len(pair) < 2:
             cause = objection or "one of its two factors is missing"
-            raise ValueError(f"{self._where} has a LoRA for {path}, but {cause}.")
+            cure = "Use the model that it was made for" if objection else "Save the adapter again"
+            raise ValueError(f"{self._where} has a LoRA for {path}, but {cause}. {cure}.")
         lora, values = self._config.lora_for(path, is_lookup), [pair[name] for name in Lora.names]
         for name, value, shape in zip(
             Lora.names, values, adding.lora_shapes(layer, lora), strict=True

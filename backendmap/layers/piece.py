@@ -82,7 +82,8 @@ class Piece:
         if sum(lengths) != tensor.shape[dim]:
             raise ValueError(
                 f"Segments {list(segments)} on {group.size()} ranks give this one {sum(lengths)} "
-                f"along dimension {dim}, but it holds the shape {tuple(tensor.shape)}."
+                f"along dimension {dim}, but it holds the shape {tuple(tensor.shape)}. Pass "
+                "the lengths in the whole weight, or describe another cut with Piece() itself."
             )
         views = tensor.detach().split(lengths, dim) if boxes else ()
         parts = list(zip(boxes, views, strict=True))

@@ -117,7 +117,8 @@ def _completed(
         binding.check_block(block, split, inventory)
         for name in block.columns:
             if claimed.setdefault(name, block.row) != block.row:
-                raise PlanError(name, f"it is a column of {claimed[name]} and of {block.row}.")
+                cause = f"it is a column of {claimed[name]} and of {block.row}"
+                raise PlanError(name, f"{cause}. {_CURE}")
     for name, style in split.items():
         if _is_column(style) and name not in claimed:
             _check_is_last(name, trace)

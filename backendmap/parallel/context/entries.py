@@ -58,7 +58,8 @@ class _Entry:
         if not isinstance(value, torch.Tensor):
             raise PlanError(
                 self.name,
-                f"the cp_plan expects {what} to be a tensor, found {type(value).__name__}.",
+                f"the cp_plan expects {what} to be a tensor, found {type(value).__name__}. "
+                "Pass a tensor, or correct the plan.",
             )
         dims = value.dim()
         if expected_dims not in (None, dims) or not -dims <= dim < dims:
@@ -236,6 +237,7 @@ class Tokenwise(_Entry):
             raise PlanError(
                 self.name,
                 f'it is "tokenwise", but gives the shape {tuple(tensor.shape)} for an input of '
-                f"{tuple(shape)}, which is not a value for each token.",
+                f"{tuple(shape)}, which is not a value for each token. Remove that entry, and "
+                "have the cp_plan gather the sequence before it.",
             )
         return part.watched(tensor)

@@ -77,7 +77,10 @@ class Part(torch.Tensor):
         with unwatched():
             try:
                 if func in _BACKWARDS:
-                    raise FragmentError("a gradient inside the model's call is this rank's alone.")
+                    raise FragmentError(
+                        "a gradient inside the model's call is this rank's alone. Take it after "
+                        "the call has returned."
+                    )
                 is_asked = name in _QUESTIONS
                 result = func(*args, **kwargs) if is_asked else _run(func, name, args, kwargs)
                 # The first argument may have been filled in place, and with it its base.

@@ -23,7 +23,10 @@ def may_communicate(axis: Axis) -> bool:
     if in_backward():
         return torch.is_grad_enabled() or _caller() in team.means
     if team.call is None:
-        raise FragmentError("it reduces a split sequence outside a call of the model.")
+        raise FragmentError(
+            "it reduces a split sequence outside a call of the model. Call the model itself, and "
+            "not its forward() or one of its parts."
+        )
     if not torch.is_grad_enabled():
         if in_custom_function() and team.call.records:
             raise FragmentError(
@@ -82,7 +85,10 @@ def cross_entropy(input: torch.Tensor, target: torch.Tensor, **options: Any) -> 
     if not tags.axis_of(target) and target.shape[of_target.dim] == axis.whole_size(input):
         target = moving.split(target, of_target)
     if tags.axis_of(target) != of_target:
-        raise FragmentError("its targets are neither whole nor split as its logits are.")
+        raise FragmentError(
+            "its targets are neither whole nor split as its logits are. Pass the targets of the "
+            "whole sequence, or have the cp_plan split both alike."
+        )
     reduction = options.pop("reduction")
     losses = functional.cross_entropy(input, target, reduction="none", **options)
     if reduction == "none":

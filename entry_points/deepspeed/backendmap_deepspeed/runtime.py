@@ -74,7 +74,8 @@ def _check(model: nn.Module) -> None:
     for name, layer in bm.find(model, "module"):
         if any(0 in shape for shape in bm.describe(layer).shapes.values()):
             raise ValueError(
-                f"{name or 'The model'} has an empty weight, which ZeRO-3 cannot hold."
+                f"{name or 'The model'} has an empty weight, which ZeRO-3 cannot hold. Remove the "
+                "layer, or replace it with nn.Identity()."
             )
     if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
         raise ValueError("The model is on the meta device. Give it memory with to_empty() first.")

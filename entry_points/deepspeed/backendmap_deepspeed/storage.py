@@ -14,7 +14,10 @@ from backendmap_deepspeed import masters
 class ZeroStorage(Storage):
     def inner(self, module: nn.Module) -> nn.Module | None:
         if isinstance(module, deepspeed.PipelineEngine):
-            raise NotImplementedError("DeepSpeed's pipeline parallelism is not supported.")
+            raise NotImplementedError(
+                "DeepSpeed's pipeline parallelism is not supported. Give deepspeed.initialize() an "
+                "ordinary module, not a PipelineModule."
+            )
         if not isinstance(module, deepspeed.DeepSpeedEngine):
             return None
         masters.note(module)

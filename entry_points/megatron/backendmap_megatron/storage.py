@@ -36,10 +36,13 @@ class MegatronStorage(Storage):
         )
         if stages > 1 or (vars(layer).get("is_expert") and layer.expert_parallel):
             raise NotImplementedError(
-                "Megatron's pipeline and expert parallelism are not supported."
+                "Megatron's pipeline and expert parallelism are not supported. Build the model "
+                "with tensor and data parallelism only."
             )
         if hasattr(tensor, "__tensor_flatten__"):
-            raise NotImplementedError("Megatron's layers under FSDP are not supported.")
+            raise NotImplementedError(
+                "Megatron's layers under FSDP are not supported. Use the model without FSDP."
+            )
         if layer.tp_group is None:
             return None
         piece = Piece.split(tensor, dim, segments(layer, size), layer.tp_group)

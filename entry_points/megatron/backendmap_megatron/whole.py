@@ -70,4 +70,7 @@ def _result(whole: torch.Tensor) -> torch.Tensor:
 
 def _first_order_only(gradient: torch.Tensor) -> None:
     if torch.is_grad_enabled():
-        raise NotImplementedError("Megatron's layers give wrong gradients with create_graph=True.")
+        raise NotImplementedError(
+            "Megatron's layers give wrong gradients with create_graph=True. Leave that out, or "
+            'convert the model to "hf" first.'
+        )

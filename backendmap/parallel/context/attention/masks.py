@@ -93,7 +93,10 @@ def whole(mask: torch.Tensor, queries: Tokens, keys: Tokens) -> torch.Tensor:
     axis = tags.axis_of(mask)
     if axis is not None:
         if axis.dim < 2 or not axis.is_alone(mask):
-            raise FragmentError("its mask is split along the batch or the heads.")
+            raise FragmentError(
+                "its mask is split along the batch or the heads. Have the cp_plan leave it whole, "
+                "or split its queries or keys."
+            )
         # What is not split may have this rank's length, so it cannot come from another.
         parts = mask.split(axis.tokens.lengths, axis.dim)
         wholes = (moving.gather(p, own) if (own := tags.axis_of(p)) else p for p in parts)

@@ -112,7 +112,10 @@ def _check_batched(given: tuple[Tensor, ...], mask: Tensor | None, axis: Axis) -
     fits = mask is None or tags.axis_of(mask) == axis._replace(dim=dim)
     is_shared = mask is not None and not tags.axis_of(mask) and (dim < 0 or mask.shape[dim] == 1)
     if len({each.dim() for each in given}) > 1 or not (fits or is_shared):
-        raise FragmentError("its batch is split, and its mask is not split alike.")
+        raise FragmentError(
+            "its batch is split, and its mask is not split alike. Have the cp_plan split the mask "
+            "too, or pass one that the whole batch shares."
+        )
 
 
 def _four_dims(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Any, list[Tensor]]:
@@ -149,6 +152,6 @@ def _mask(mask: Tensor, outer: tuple[int, ...], queries: Tokens, keys: Tokens) -
     if any(own not in (1, size) for own, size in zip(mask.shape, sizes, strict=False)):
         raise ValueError(
             f"A mask of shape {tuple(mask.shape)} does not suit a batch of {sizes[0]} and "
-            f"{sizes[1]} heads."
+            f"{sizes[1]} heads. Pass (batch, heads, queries, keys), with 1 for what is shared."
         )
     return masks.whole(mask, queries, keys)
