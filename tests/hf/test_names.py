@@ -72,4 +72,5 @@ def test_eight_threads_load_at_once_while_another_checks_types():
         assert cls is sys.modules["torch"].nn.Linear and mapping.check_type(cls(1, 1), "linear")
         assert "transformers" not in sys.modules
         assert all(getattr(bm, name) for name in bm.__all__) and bm.backends()
+        assert "pytest" not in sys.modules and bm.testing.Conformance
     """)
