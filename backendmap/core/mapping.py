@@ -90,11 +90,11 @@ class BackendMapping(Mapping[str, type]):
         else:
             if answer is True:
                 return True
+            if callable(answer):
+                return answer(module)
             # A miss is stored as the number of imported modules: an import may overturn it.
             if answer == len(modules):
                 return False
-            if type(answer) is not int:
-                return answer(module)
         return self._check_afresh(module, expect_type)
 
     def _check_afresh(self, obj: object, kind: str) -> bool:
