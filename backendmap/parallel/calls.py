@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain, repeat
@@ -67,6 +67,8 @@ def set_in(module: nn.Module, given: dict[str, Any]) -> list[str]:
 
 def tensors_in(value: object) -> list[torch.Tensor]:
     """Return the tensors in a value, which may be a tuple, a dict, a dataclass or a nest."""
+    if type(value) is torch.Tensor:
+        return [value]
     found = []
     for leaf in tree_leaves(value):
         if isinstance(leaf, torch.Tensor):
@@ -102,12 +104,19 @@ def results_in(value: object, depth: int = 4) -> list[torch.Tensor]:
     return found
 
 
-def left_on(model: nn.Module) -> dict[str, list[torch.Tensor]]:
+def left_on(model: nn.Module, among: Container[str] | None = None) -> dict[str, list[torch.Tensor]]:
     """Return the values in each attribute and buffer, where a run may leave a loss or a mean."""
     found = {}
+    # Many modules share a value, such as a config.
+    known: dict[int, list[torch.Tensor]] = {}
     for path, module in model.named_modules():
         for name, value in (*vars(module).items(), *module._buffers.items()):
-            with suppress(RecursionError):  # A table that contains itself.
-                if name not in _TABLES and (values := results_in(value, depth=0)):
-                    found[join(path, name)] = values
+            if name in _TABLES or (among is not None and join(path, name) not in among):
+                continue
+            if id(value) not in known:
+                known[id(value)] = []
+                with suppress(RecursionError):  # A table that contains itself.
+                    known[id(value)] = results_in(value, depth=0)
+            if known[id(value)]:
+                found[join(path, name)] = known[id(value)]
     return found

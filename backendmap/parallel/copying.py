@@ -15,7 +15,8 @@ from backendmap.core import ownership
 from backendmap.layers import tree
 from backendmap.layers.storage import Slot
 
-_ATOMS = (bool, int, float, str, type(None))
+_ATOMS = {bool, int, float, str, type(None)}
+_TABLES = {dict, OrderedDict, set}
 
 
 def plain_copy(
@@ -65,10 +66,16 @@ def _twins(chains: list[list[nn.Module]], memo: dict[int, Any]) -> list[nn.Modul
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:
-    if type(value) in _ATOMS:
+    kind = type(value)
+    if kind in _ATOMS:
         return value
-    if type(value) in (dict, OrderedDict, set) and not value:
-        return type(value)()
+    if kind in _TABLES and not value:
+        return kind()
+    # Such as a module's parameters and children, for which deepcopy is slow.
+    if kind is dict and all(
+        type(key) is str and (held is None or id(held) in memo) for key, held in value.items()
+    ):
+        return memo.setdefault(id(value), {key: memo.get(id(held)) for key, held in value.items()})
     try:
         return copy.deepcopy(value, memo)
     except Exception:  # A lock or an open file, which the copy may share.

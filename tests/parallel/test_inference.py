@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -136,6 +137,46 @@ def test_a_large_model_is_planned_on_the_meta_device():
     assert (attention["heads"], attention["kv_heads"], plan.replicated) == (64, 8, {})
     with pytest.raises(ValueError, match="meta device"):
         verify(model)
+
+
+class Forces(nn.Module):
+    """Takes a backward pass inside its forward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+
+    def forward(self, x):
+        with torch.enable_grad():
+            place = x.detach().requires_grad_()
+            (force,) = torch.autograd.grad(place.sin().sum(), place)
+        return self.mlp(force)
+
+
+@pytest.mark.parametrize("make", [Forces, partial(handwritten.model, "three_kv_heads")])
+def test_a_plan_is_the_same_from_runs_that_save_nothing_for_a_backward_pass(make, monkeypatch):
+    expected = infer_plan(make())
+    monkeypatch.setattr("backendmap.parallel.tracing.trace._LARGE", 0)
+    assert expected.tp_plan
+    assert infer_plan(make()) == expected
+
+
+class Rotating(nn.Module):
+    """Its complex output is rounded otherwise on a part of the features."""
+
+    def __init__(self, error):
+        super().__init__()
+        self.up, self.down, self.error = nn.Linear(4, 8), nn.Linear(8, 4), error
+
+    def forward(self, x):
+        hidden = self.up(x)
+        angle = self.down(hidden.tanh())
+        return torch.polar(torch.ones_like(angle), angle + self.error * hidden.shape[-1])
+
+
+@pytest.mark.parametrize(("error", "names"), [(1e-7, {"up", "down"}), (1e-2, set())])
+def test_complex_outputs_are_compared_within_the_tolerance(error, names):
+    assert split(infer_plan(Rotating(error))) == names
 
 
 class Normalised(torch.autograd.Function):

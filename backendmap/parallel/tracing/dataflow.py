@@ -112,10 +112,8 @@ def _follow(trace: Trace, flow: Flow, call: Call, events: list[Event]) -> None:
 
     others = (
         event.fed.grad_fn
-        for name, seen in trace.linears.items()
-        if name != flow.row and name not in flow.inner
-        for event in seen
-        if call in event.stack
+        for event in trace.within[call]
+        if event.name != flow.row and event.name not in flow.inner
     )
     flow.feeding |= {call.nodes[n] for n in upstream(others, call.nodes) if n in call.nodes}
     # A result that comes from the columns, such as attention weights, is known to go nowhere.

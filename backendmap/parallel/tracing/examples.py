@@ -13,7 +13,7 @@ from torch import nn
 from backendmap.core.pretrained import is_pretrained
 from backendmap.parallel import calls, hub
 from backendmap.parallel.tracing.standin import StandIn
-from backendmap.parallel.tracing.trace import Trace
+from backendmap.parallel.tracing.trace import Trace, traced
 
 _LABELS = re.compile(r"labels?|targets?|y")
 
@@ -51,7 +51,7 @@ def traces(standin: StandIn, inputs: object, gaps: list[str]) -> list[Trace]:
     else:
         named = by_name(standin.template, inputs)
         try:
-            first = Trace(standin, named)
+            first = traced(standin, named)
         except Exception as error:
             raise ValueError(
                 f"The model does not run on example_inputs: {type(error).__name__}: {error}. A "
@@ -61,18 +61,18 @@ def traces(standin: StandIn, inputs: object, gaps: list[str]) -> list[Trace]:
     found = [first]
     with suppress(Exception):
         found = [
-            Trace(standin, masked) for masked in hub.padded(standin.template, first.inputs)
+            traced(standin, masked) for masked in hub.padded(standin.template, first.inputs)
         ] + found
     inventory = standin.inventory
     if any(inventory.is_a(n, "linear") and n not in first.linears for n in inventory.layers):
         for option in hub.wider(standin.template, found[0].inputs):
             with suppress(Exception):
-                other = Trace(standin, option)
+                other = traced(standin, option)
                 if other.linears.keys() > found[0].linears.keys():
                     found = [other, first]
     for option in (*_labelled(standin.template, found[0].inputs), found[0].inputs):
         try:
-            return [*found, Trace(standin, option, training=True)]
+            return [*found, traced(standin, option, training=True)]
         except Exception as error:
             fault = f"{type(error).__name__}: {error}"
     gaps.append(f"The plan is not proven for training, where the example raises {fault:.200}.")
@@ -92,7 +92,7 @@ def _first_that_runs(standin: StandIn) -> tuple[Trace | None, str]:
     why = ""
     for option in _guesses(standin):
         try:
-            return Trace(standin, option), ""
+            return traced(standin, option), ""
         except Exception as error:
             why = why or f" (the likeliest raises {type(error).__name__}: {error!s:.200})"
     return None, why

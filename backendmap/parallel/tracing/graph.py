@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
+from itertools import compress
 from typing import Any
 
 INPUT = "<input>"
@@ -26,8 +27,8 @@ class Graph:
         bits = 0
         for node in filter(None, nodes):
             bits |= self._bits_of(node)
-        digits = reversed(f"{bits:b}")
-        return [name for name, digit in zip(self._names, digits, strict=False) if digit == "1"]
+        flags = f"{bits:b}"[::-1].encode().replace(b"0", b"\0")
+        return list(compress(self._names, flags))
 
     def _bits_of(self, start: Any) -> int:
         known, pending = self._known, [start]

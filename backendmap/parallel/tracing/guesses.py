@@ -133,19 +133,19 @@ def _scalings(path: str, deal: Deal) -> list[str]:
     return ["heads", "kv_heads", "heads_per_kv_head"]
 
 
-def _dims(tensor: torch.Tensor, known: dict[int, Any]) -> list[tuple[int, Any]]:
-    return [(dim, known[size]) for dim, size in enumerate(tensor.shape) if size in known]
+def _dims(shape: torch.Size, known: dict[int, Any]) -> list[tuple[int, Any]]:
+    return [(dim, known[size]) for dim, size in enumerate(shape) if size in known]
 
 
 def _arguments(trace: Trace, flow: Flow, heads: Heads, known: dict[int, Any]) -> Iterator[Choice]:
     call = trace.linears[flow.row][0].call_of(flow.owner)
-    for name, value in call.arguments.items():
+    for name, shape in call.arguments.items():
         options: list[Any] = [(0, "shared") if name in flow.arguments else None]
-        if isinstance(value, torch.Tensor) and name not in flow.feeding:
+        if shape is not None and name not in flow.feeding:
             # First, because with a batch of one it would pass for a dimension of heads.
-            if value.dim() > 1 and len(value) % heads.heads == 0:
+            if len(shape) > 1 and shape[0] % heads.heads == 0:
                 options.append((0, "batch_and_heads"))
-            options += _dims(value, known)
+            options += _dims(shape, known)
         if options != [None]:
             yield Choice("arguments", name, options, options[0])
 
@@ -153,5 +153,5 @@ def _arguments(trace: Trace, flow: Flow, heads: Heads, known: dict[int, Any]) ->
 def _buffers(members: dict[str, nn.Module], known: dict[int, Any]) -> Iterator[Choice]:
     for prefix, module in members.items():
         for name, buffer in (*module.named_buffers(recurse=False), *loose_tensors(module)):
-            if dims := _dims(buffer, known):
+            if dims := _dims(buffer.shape, known):
                 yield Choice("tensors", join(prefix, name), [None, *dims], dims[0])

@@ -7,7 +7,7 @@ import sys
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 # Up to this many elements, a hollow tensor is really computed with.
 _AFFORDABLE = 1 << 22
+_BERNOULLI = torch.ops.aten.bernoulli_.float
 
 
 def noise(shape: Sequence[int], seed: str) -> torch.Tensor:
@@ -35,8 +36,8 @@ class Hollows:
         self._bases[address(base)] = base
         return base.as_strided(tuple(shape), [1] * len(shape))
 
-    def __contains__(self, tensor: torch.Tensor) -> bool:
-        return address(tensor) in self._bases
+    def __contains__(self, address: int) -> bool:
+        return address in self._bases
 
 
 def address(tensor: torch.Tensor) -> int:
@@ -67,16 +68,20 @@ class Economy(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.aten.bernoulli_.float:
+        if func is _BERNOULLI:
             if self._on_dropout is not None:
                 self._on_dropout(args[0].shape)
             return args[0].fill_(1)
-        given = (v for arg in args for v in (arg if isinstance(arg, list | tuple) else [arg]))
-        tensors = [value for value in given if isinstance(value, torch.Tensor)]
+        tensors = []
+        for arg in args:
+            if isinstance(arg, torch.Tensor):
+                tensors.append(arg)
+            elif isinstance(arg, (list, tuple)):
+                tensors += [value for value in arg if isinstance(value, torch.Tensor)]
         if self._on_use is not None and not func.__name__.startswith("new_"):
             for tensor in tensors:
                 self._on_use(tensor)
-        sizes = [tensor.numel() for tensor in tensors if tensor in self._hollows]
+        sizes = [tensor.numel() for tensor in tensors if address(tensor) in self._hollows]
         if not sizes:
             return func(*args, **kwargs)
         if func.is_view or max(sizes) <= _AFFORDABLE:
@@ -93,6 +98,11 @@ class Economy(TorchDispatchMode):
         if like.numel() > _AFFORDABLE and like.dtype == torch.float32:
             return self._hollows.make(like.shape, "")
         return noise(like.shape, "").to(like.dtype)
+
+
+def unwatched() -> AbstractContextManager[object]:
+    """Leave the ``Economy``, which costs more than a small operation, for the tracer's own work."""
+    return torch._C._DisableTorchDispatch()
 
 
 def _without_values(tensor: torch.Tensor) -> torch.Tensor:

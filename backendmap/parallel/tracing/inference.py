@@ -46,7 +46,7 @@ class Finder:
             if type(value) in (int, bool) and not ("layer" in name or name.endswith(("idx", "id")))
         ]
         call = self.trace.linears[flow.row][0].call_of(flow.owner)
-        given = [name for name, value in call.arguments.items() if value is not None]
+        given = list(call.arguments)
         relative = [patterns.relative(name, flow.owner) for name in names]
         return type(owner), repr((relative, shapes, numbers, given, flow.arguments))
 

@@ -34,7 +34,8 @@ class Heads:
 
 class Probe:
     def __init__(self, trace: Trace, flow: Flow) -> None:
-        self._trace, self._flow = trace, flow
+        self._trace = trace = trace.with_gradients(flow.row)
+        self._flow = flow
         self._fed = [event.fed for event in trace.linears[flow.row] if event.fed.requires_grad]
         self._width = trace.inventory.layers[flow.row].shape[1]
         self._pushes = [1 + hollow.noise(fed.shape, "") / 2 for fed in self._fed]

@@ -20,8 +20,8 @@ from backendmap.parallel.tensor import applying
 from backendmap.parallel.tensor.region import Region
 from backendmap.parallel.tensor.scheme import Block, Scheme
 from backendmap.parallel.tracing import hollow
-from backendmap.parallel.tracing.standin import inputs_for_a_run
-from backendmap.parallel.tracing.trace import Event, Trace
+from backendmap.parallel.tracing.standin import discarding, inputs_for_a_run
+from backendmap.parallel.tracing.trace import Done, Event, Trace
 from backendmap.runtime.grid import Grid
 from backendmap.runtime.group import Group
 
@@ -32,10 +32,6 @@ class Mismatch(PlanError):
     """``block`` is the one that was running, if any was."""
 
     block: Block | None = None
-
-
-class _Done(BaseException):
-    """Ends a run early, past any handler in the model's code."""
 
 
 @dataclass(frozen=True)
@@ -84,15 +80,19 @@ class Replay:
         self._dropouts = iter(trace.dropouts)
 
     def run(self) -> None:
+        with discarding(self._trace.standin.fresh(training=self._trace.training)) as model:
+            self._compare(model)
+
+    def _compare(self, model: torch.nn.Module) -> None:
         trace = self._trace
         economy = hollow.Economy(trace.standin.hollows, on_dropout=self._on_dropout)
         with hollow.isolated(), torch.no_grad(), _unlogged():
-            model = self._prepared()
+            self._prepare(model)
             given = inputs_for_a_run(trace.inputs)
             try:
                 with economy, self._finishing():
                     outputs = calls.results_in(model(**given))
-            except _Done:
+            except Done:
                 return
             except Mismatch:
                 raise
@@ -104,8 +104,8 @@ class Replay:
                 raise self._mismatch(name, "it is not called as often as in the whole model")
         if len(outputs) != len(trace.outputs) or not all(map(_same, outputs, trace.outputs)):
             raise self._mismatch("", "its output is not that of the whole model")
-        for name, values in calls.left_on(model).items():
-            for found, expected in zip(values, trace.left.get(name, ()), strict=False):
+        for name, values in calls.left_on(model, trace.left).items():
+            for found, expected in zip(values, trace.left[name], strict=False):
                 # One of another shape is plainly a rank's own heads, as in a cache.
                 if found.shape == expected.shape and not _same(found, expected):
                     raise self._mismatch(name, "one rank leaves another value there than the whole")
@@ -118,9 +118,8 @@ class Replay:
             for region in self._regions.values():
                 region.finish()
 
-    def _prepared(self) -> torch.nn.Module:
+    def _prepare(self, model: torch.nn.Module) -> None:
         trace, scheme, grid = self._trace, self._scheme, self._grid
-        model = trace.standin.fresh(training=trace.training)
         modules = dict(model.named_modules())
         with hollow.Economy(trace.standin.hollows):
             applying.cut_tensors(modules, scheme, trace.inventory, grid, _view)
@@ -151,7 +150,6 @@ class Replay:
         # As in the trace, hooks keep torch's layers off their fused kernels.
         for name in forwards:
             modules[name].register_forward_pre_hook(lambda *_: None)
-        return model
 
     def _leave(self, block: Block, *_: object) -> None:
         if self._regions[block].is_open:
@@ -159,7 +157,7 @@ class Replay:
 
     def _stop(self, block: Block, *_: object) -> None:
         if self._counts[block.row]:
-            raise _Done
+            raise Done
 
     def _mismatch(self, name: str, cause: str, block: Block | None = None) -> Mismatch:
         running = (block for block, region in self._regions.items() if region.is_open)
@@ -179,20 +177,25 @@ class Replay:
     ) -> torch.Tensor:
         (x,) = (*args, *kwargs.values())
         event = self._event(name, self._trace.linears.get(name, []))
-        fed, gave = event.fed, event.gave
-        if block is not None and cut is not None:
-            if name == block.row:
+        if block is not None and name != block.row:
+            self._regions[block].open(x.device)
+        with hollow.unwatched():
+            fed, part = event.fed, None
+            if block is not None and cut is not None and name == block.row:
                 fed = cut.select(fed, -1, self._grid.tp.rank)
-                if not fed.isfinite().all():
+                # The sum is several times as quick, and is finite only if all are.
+                if not (fed.sum().isfinite() or fed.isfinite().all()):
                     raise self._mismatch(name, "its input is not finite on made-up weights")
-            else:
-                self._regions[block].open(x.device)
-                gave = cut.select(gave, -1, self._grid.tp.rank)
-        if not _same(x, fed):
-            raise self._mismatch(name, "one rank feeds it other values than the whole model does")
+            elif cut is not None:
+                part = partial(cut.select, dim=-1, position=self._grid.tp.rank)
+            gave = self._trace.standin.output_of(name, event.gave, part)
+            if not _same(x, fed):
+                raise self._mismatch(
+                    name, "one rank feeds it other values than the whole model does"
+                )
         if block is not None and name == block.row:
             self._regions[block].close()
-        return gave.clone(memory_format=torch.contiguous_format)
+        return gave
 
     def _norm(self, name: str, cut: Cut, x: torch.Tensor) -> torch.Tensor:
         event = self._event(name, self._trace.norms.get(name, []))
@@ -229,6 +232,8 @@ def _same(found: torch.Tensor, expected: torch.Tensor) -> bool:
         return False
     if torch.equal(found, expected):
         return True
+    if expected.is_complex():
+        found, expected = (torch.view_as_real(each.resolve_conj()) for each in (found, expected))
     if not expected.is_floating_point():
         return False
     typical = float(expected.detach().nan_to_num(0, 0, 0).abs().clamp(max=1e3).mean())

@@ -6,6 +6,9 @@ needs no real weight, and shows all that happens between one linear and the next
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,20 +20,34 @@ from backendmap.layers.storage import Slot
 from backendmap.parallel import copying, hub
 from backendmap.parallel.tensor.inventory import Inventory
 from backendmap.parallel.tracing import hollow
+from backendmap.parallel.tracing.shelf import Shelf
+
+Part = Callable[[torch.Tensor], torch.Tensor]
 
 _SMALL = 1 << 16
+# Linears of one width take their outputs from one run of noise, each this much further along.
+# It is a prime, so that no rearranging of tokens or heads makes one of another.
+_SHIFT = 4099
+# So is this, at which the starts wrap around: a model may have thousands of experts.
+_STARTS = 1_000_003
 
 
 class StandIn:
     def __init__(self, model: nn.Module) -> None:
         self.hollows = hollow.Hollows()
-        self._outputs: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
+        self.shelf = Shelf()
         self.template = copying.plain_copy(model, self._for_slot, _on_cpu)
         hub.make_portable(self.template)
         # An adapter follows its layer, however that is split.
         for module in self.template.modules():
             additions.strip(module)
         self.inventory = Inventory(self.template)
+        self._noises: dict[torch.Size, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._counts: Counter[int] = Counter()
+        self._starts: dict[str, int] = {}
+        for name, layer in self.inventory.layers.items():
+            self._starts[name] = _SHIFT * self._counts[layer.shape[0]] % _STARTS
+            self._counts[layer.shape[0]] += 1
 
     def _for_slot(self, slot: Slot) -> torch.Tensor:
         if not slot.is_parameter:
@@ -61,16 +78,36 @@ class StandIn:
             vars(module)["training"] = training
         return model
 
-    def output_of(self, name: str, x: torch.Tensor) -> torch.Tensor:
-        """Return what a linear gives for an input of this shape. Do not change it."""
-        shape = (*x.shape[:-1], self.inventory.layers[name].shape[0])
-        if (name, shape) not in self._outputs:
+    def output_of(self, name: str, like: torch.Tensor, part: Part | None = None) -> torch.Tensor:
+        """Return what a linear gives, in a new tensor, for an input or output like this one.
+
+        Args:
+            part: selects the features that are wanted, from the last dimension of a tensor.
+        """
+        width = self.inventory.layers[name].shape[0]
+        shape = torch.Size((*like.shape[:-1], width))
+        if shape not in self._noises:
+            length = shape.numel() + min(_SHIFT * self._counts[width], _STARTS)
             # Features differ in scale, so that a statistic of some is not that of all.
-            values = hollow.noise(shape, name) * torch.linspace(0.3, 1, shape[-1])
-            # Each passes a ReLU at least once.
-            values.view(-1, shape[-1])[:1].abs_().add_(0.05)
-            self._outputs[name, shape] = values
-        return self._outputs[name, shape].to(x.dtype)
+            self._noises[shape] = hollow.noise([length], str(shape)), torch.linspace(0.3, 1, width)
+        noise, scales = self._noises[shape]
+        noise = noise.narrow(0, self._starts[name], shape.numel()).view(shape)
+        values = noise * scales if part is None else part(noise) * part(scales)
+        # Each passes a ReLU at least once.
+        values.view(-1, values.shape[-1])[:1].abs_().add_(0.05)
+        return values.to(like.dtype)
+
+
+@contextmanager
+def discarding(fresh: nn.Module) -> Iterator[nn.Module]:
+    """Empty a copy after its run. Its hooks form cycles, which would keep all that they saw."""
+    # A module that the run adds may be no copy.
+    modules = list(fresh.modules())
+    try:
+        yield fresh
+    finally:
+        for module in modules:
+            vars(module).clear()
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:

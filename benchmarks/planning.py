@@ -1,0 +1,115 @@
+"""Planning, validating and indexing Llama 3 70B for 1,024 ranks, beside a fixed budget.
+
+The model is on the meta device. One fresh process does what each rank would do for itself, and what
+rank 0 would do for all.
+"""
+
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+from report import Row, report
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from backendmap.checkpoint import dealing, folder, index
+from backendmap.checkpoint.checksums import FileRecord
+from backendmap.checkpoint.contents import Contents, OptimizerState
+from backendmap.checkpoint.drafting import Dealt, Draft
+from backendmap.files.stored import Box, Shape
+from backendmap.layers.cuts import Cut
+from backendmap.layout import device_mesh, shards_of
+from backendmap.parallel import infer_plan
+from backendmap.parallel.resolving import Resolved, resolve
+from backendmap.parallel.tensor.applying import tensor_cuts
+
+TP, DP = 8, 128
+RUNS = 3
+SECONDS, MEGABYTES = 10, 2_000
+MOMENTS = (("exp_avg", "float32"), ("exp_avg_sq", "float32"))
+SIZES = {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+
+
+@cache
+def offers_of(shape: Shape, dim: int, cut: Cut | None) -> list[dealing.Offer]:
+    """Return what each rank holds of a weight that is cut, and then split by rows as FSDP2 does."""
+    offers = [dealing.Offer(())] * (TP * DP)
+    for position in range(TP):
+        (span,) = cut.held[position] if cut else [range(shape[dim])]
+        kept = (*shape[:dim], len(span), *shape[dim + 1 :])
+        for replica, shard in enumerate(shards_of(kept, device_mesh((DP,)), "S[0]")):
+            offsets = list(shard.shard_offsets)
+            offsets[dim] += span.start
+            box = Box(tuple(offsets), shard.shard_sizes)
+            offers[replica * TP + position] = dealing.Offer((box,), MOMENTS)
+    return offers
+
+
+def index_of(model: torch.nn.Module, resolved: Resolved, path: Path) -> bytes:
+    """Return the index of the weights and AdamW's moments, by the steps of ``checkpoint.save``."""
+    shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    cuts = {name: cut for name, *cut in tensor_cuts(resolved.scheme, resolved.inventory, TP)}
+    by_weight = [offers_of(shape, *cuts.get(name, (0, None))) for name, shape in shapes.items()]
+    messages = [dealing.packed(offers, 0) for offers in zip(*by_weight, strict=True)]
+    supplies, _ = dealing.supplies(messages)
+    tasks = [
+        dealing.Task(supply, name, key, shape, 4, spread=True)
+        for (name, shape), supply in zip(shapes.items(), supplies, strict=True)
+        for key in (None, *supply.elements)
+    ]
+    state: OptimizerState[Dealt] = OptimizerState("AdamW", [{"params": list(shapes)}])
+    contents: Contents[Dealt] = Contents(path, index.FORMAT, {}, optimizer=state)
+    for task, layout in zip(tasks, dealing.deal(tasks, TP * DP), strict=True):
+        home = state.elements.setdefault(task.name, {}) if task.key else contents.weights
+        home[task.key or task.name] = Dealt(torch.float32, task.shape, layout, {})
+    records = [FileRecord(folder.file_name(r, "0" * 16), 0, "0" * 16) for r in range(TP * DP)]
+    return Draft(contents).text(records)
+
+
+def once(*, apart: bool) -> tuple[float, float]:
+    """Return the seconds, and the process's peak resident MB.
+
+    Args:
+        apart: whether ``infer_plan`` comes first, and its plan is then proven again for ``TP``
+            ranks. Without a plan, ``parallelize`` derives and proves one in the same runs.
+    """
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(**SIZES))
+    start = time.perf_counter()
+    resolved = resolve(model, infer_plan(model) if apart else None, None, TP)
+    with tempfile.TemporaryDirectory() as name:
+        path = Path(name) / index.NAME
+        path.write_bytes(index_of(model, resolved, path.parent))
+        contents = index.read(path)
+    seconds = time.perf_counter() - start
+    assert not resolved.scheme.whole
+    assert not resolved.gaps
+    assert sum(tensor.nbytes for _, tensor in contents.tensors()) == 3 * 4 * 70_553_706_496
+    (kilobytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+    return seconds, int(kilobytes) * 1024 / 1e6
+
+
+def planning() -> Iterator[Row]:
+    for name, apart in (("plan, prove and index", False), ("the same after `infer_plan`", True)):
+        with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+            runs = [pool.submit(once, apart=apart).result() for _ in range(RUNS)]
+        seconds, peaks = zip(*runs, strict=True)
+        yield f"{name}, time / budget", statistics.median(seconds), SECONDS, "s", 1
+        yield f"{name}, peak memory / budget", max(peaks), MEGABYTES, "MB", 1
+
+
+if __name__ == "__main__":
+    report(planning)
