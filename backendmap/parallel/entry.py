@@ -10,7 +10,6 @@ from torch import nn
 
 from backendmap.core import discovery, ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.core.paths import is_a
 from backendmap.layers import cuts, tree
 from backendmap.layers.conversion import convert
 from backendmap.parallel import caveats, generating, guards, lockstep, metadata
@@ -73,7 +72,7 @@ def parallelize(
         _check_sizes(tp, cp, dp)
         runtime = _runtime_for(model, tp)
         # Their mean over all ranks is just what context parallelism needs.
-        is_spread = _is_spread(model, allowed=tp == 1 < cp)
+        is_spread = session.runtime_of(PLAIN)._is_spread(model, allowed=tp == 1 < cp)
         context.check_attention(attention, cp)
         entries = context.bound(model, metadata.for_context(plan, model)) if cp > 1 else []
         if entries:
@@ -144,7 +143,7 @@ def _check_sizes(tp: int, cp: int, dp: int) -> None:
 def _runtime_for(model: nn.Module, tp: int) -> Runtime:
     """Return the runtime whose groups the model is split over, or raise if there is none."""
     owners = tree.owners(model)
-    started = discovery.started or PLAIN
+    started = discovery.started
     # Frameworks that run on torch.distributed leave a plain model to it.
     own_world = type(session.runtime_of(started))._grid is not Runtime._grid
     for name in owners or [started if own_world else PLAIN]:
@@ -159,22 +158,6 @@ def _runtime_for(model: nn.Module, tp: int) -> Runtime:
         for owner in owners:
             session.runtime_of(owner).check_release(name, module)
     return runtime
-
-
-def _is_spread(model: nn.Module, *, allowed: bool) -> bool:
-    """Whether DDP or FSDP2 has the model. Raise if that is not allowed, or if DTensor has it."""
-    found = False
-    for name, chain in tree.nodes(model):
-        slots = tree.own_tensors(name, chain[-1])
-        sharded = any(keeper == PLAIN and piece for keeper, piece in (s.kept() for s in slots))
-        if sharded or any(is_a(w, "torch.nn.parallel.DistributedDataParallel") for w in chain):
-            found = True
-            if not allowed or (sharded and not vars(chain[-1]).get("_is_fsdp_managed_module")):
-                raise NotImplementedError(
-                    f"{name or 'The model'} is already spread over ranks by DDP, FSDP2 or DTensor. "
-                    "Call parallelize() on the plain model, with dp= for data parallelism."
-                )
-    return found
 
 
 def _takes_parts(scheme: Scheme) -> bool:

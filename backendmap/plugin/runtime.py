@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import importlib
+import sys
 from datetime import timedelta
 from math import prod
 from typing import Any
@@ -115,5 +116,6 @@ def refuse(options: dict[str, Any]) -> None:
 
 
 def _stop() -> None:
-    if dist.is_initialized():
+    # NCCL would wait for the other ranks, which do not know that this one has raised.
+    if dist.is_initialized() and not (hasattr(sys, "last_value") and dist.get_backend() == "nccl"):
         dist.destroy_process_group()

@@ -86,6 +86,10 @@ class Runtime(ABC):
         """Collective: return this rank's groups."""
         raise NotImplementedError
 
+    def _is_spread(self, model: nn.Module, *, allowed: bool) -> bool:
+        """Whether the user has made the model data-parallel. Raise if that is not allowed."""
+        return False
+
     def _spread(self, model: nn.Module, grid: Grid) -> nn.Module:
         """Collective: share out a model that is cut for ``grid.tp`` over ``grid.dp``."""
         raise NotImplementedError

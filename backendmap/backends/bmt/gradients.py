@@ -83,6 +83,7 @@ def _style(layer: Any) -> str | None:
 
 
 def finish_backward(model: nn.Module) -> None:
+    """Collective: close the Blocks, and check that the ranks gathered the same weights."""
     LayerBlock.abandon_backward()
     blocks = _blocks(model)
     for block in blocks:

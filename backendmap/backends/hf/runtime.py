@@ -80,6 +80,21 @@ class PlainRuntime(Runtime):
         mesh = _mesh(tp)
         return Grid(self.backend, dtensor.axis(mesh, "tp"), dtensor.axis(mesh, "dp"))
 
+    def _is_spread(self, model: nn.Module, *, allowed: bool) -> bool:
+        found = False
+        for name, chain in tree.nodes(model):
+            kept = (slot.kept() for slot in tree.own_tensors(name, chain[-1]))
+            sharded = any(keeper == self.backend and piece for keeper, piece in kept)
+            if sharded or any(isinstance(w, nn.parallel.DistributedDataParallel) for w in chain):
+                found = True
+                if not allowed or (sharded and not fsdp.manages(chain[-1])):
+                    raise NotImplementedError(
+                        f"{name or 'The model'} is already spread over ranks by DDP, FSDP2 or "
+                        "DTensor. Call parallelize() on the plain model, with dp= for data "
+                        "parallelism."
+                    )
+        return found
+
     def _spread(self, model: nn.Module, grid: Grid) -> nn.Module:
         model = self.adopt(model)
         if grid.replicas > 1:
