@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from report import Row, report
+from timing import can_time
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import parallel
@@ -169,14 +170,13 @@ def many_tensors(root: Path) -> list[list[float]]:
 
 
 def checkpoints() -> Iterator[Row]:
-    device = "cuda" if torch.cuda.device_count() >= 2 else "cpu"
+    if not can_time(2):
+        return
     rates = []
     for size, (width, pairs) in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:
             root = Path(folder)
-            saves, loads = (
-                bm.launch(job, 2, device=device, args=(root, size)) for job in (saving, loading)
-            )
+            saves, loads = (bm.launch(job, 2, args=(root, size)) for job in (saving, loading))
             (converted,) = bm.launch(converting, 1, device="cpu", args=(root,))
         (save, torch_save, plain), (load, torch_load, unchecked, floor) = saves[0][0], loads[0][0]
         yield f"resharding load, {size} / torch", load, torch_load, "ms", 0.333
@@ -190,7 +190,7 @@ def checkpoints() -> Iterator[Row]:
             yield f"extra memory of {name}, {size} / largest tensor", memory, largest, "MB", 2
         rates.append([1e3 * ms / (2 * pairs * largest) for ms in (save, load)])
     with tempfile.TemporaryDirectory() as folder:
-        few, many = bm.launch(many_tensors, 2, device=device, args=(Path(folder),))[0]
+        few, many = bm.launch(many_tensors, 2, args=(Path(folder),))[0]
     for at, name in enumerate(("save", "load")):
         yield f"{name}, a MB of 1 GB / of 100 MB", rates[1][at], rates[0][at], "µs", 1.5
         yield f"{name}, a tensor of 4,000 / of 400", many[at], few[at], "µs", 1.5
