@@ -11,6 +11,7 @@ from torch import nn
 from backendmap.adapters import probing
 from backendmap.core import kinds, ownership
 from backendmap.core.hints import nearest
+from backendmap.core.paths import path_of
 from backendmap.core.pretrained import is_pretrained
 from backendmap.layers import forward_code, tree
 from backendmap.layers.storage import Slot
@@ -53,7 +54,7 @@ class Layers:
         """Return why no term can be added to the layer's output."""
         kind = ownership.kind_of(layer)
         if kind not in ("linear", "embedding"):
-            return f"it is a {type(layer).__name__}, and neither a linear nor an embedding"
+            return f"its class, {path_of(type(layer))}, is no backend's linear or embedding"
         if not _has_matrix(layer):
             return "its weight is no matrix of real numbers, or is computed from others"
         if layer in self._uncalled:
@@ -130,6 +131,11 @@ class Layers:
     def _no_match(self, target: Target) -> str:
         ends = (n.rpartition(".")[2] for n, m in self.first.items() if not self.objection(m))
         known = list(dict.fromkeys(ends))
+        if not known:
+            return (
+                f"The target {target!r:.100} matches no layer, and the model has no linear or "
+                "embedding that can take an adapter. Declare a class of your own in a plugin."
+            )
         hint = " Pass a regular expression as re.compile(...)." * bool(
             isinstance(target, str) and re.search(r"\.\*\w|[\\|^$]", target)
         )

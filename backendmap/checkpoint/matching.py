@@ -55,6 +55,8 @@ class Matching:
             cure = "Build the model that was saved" + (
                 ", or pass strict=False." if self.pairs else "."
             )
+            if unknown and contents.scales.keys() - scales_of(model).keys():
+                cure = "It has a LoRA. Call add_lora() as in the run that saved it, and then load."
             check_names(contents, "model", absent, unknown, cure)
         if hollow := [holding.name for holding in missing if holding.piece.tensor.is_meta]:
             raise KeyError(
@@ -77,7 +79,15 @@ class Matching:
                 f"{holding.name} has the shape {piece.shape} in the model, and {stored.shape} in "
                 f"{where}. Build the model with the sizes that it was saved with."
             )
-        transfer.check_dtype(slot, piece, stored.dtype, where)
+        # Codes of a quantised weight would pass for its values.
+        coded = stored.dtype.itemsize == 1 and piece.dtype.is_floating_point
+        if not torch.can_cast(stored.dtype, piece.dtype) or (
+            coded and stored.dtype != piece.dtype and slot.is_parameter
+        ):
+            raise TypeError(
+                f"{holding.name} is {piece.dtype} in the model, which cannot take the "
+                f"{stored.dtype} of {where}. Cast the model, or dequantise the checkpoint."
+            )
 
     @property
     def has_values_to_check(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -23,18 +24,30 @@ def read(path: Path, language: str, parse: Callable[[str], Any], max_mib: int) -
     too_deep = ValueError(f"{path} is nested more than {MAX_NESTING} levels deep.")
     try:
         # It tells UTF-8, UTF-16 and byte order marks apart in any text that starts in ASCII.
-        table = parse(data.decode(json.detect_encoding(data)))
+        text = data.decode(json.detect_encoding(data))
+        table = parse(text)
     except RecursionError:
         raise too_deep from None
     except UnicodeError as error:
         raise ValueError(f"{path} is not valid {language}: {error}. Save it as UTF-8.") from error
     except ValueError as error:
-        raise ValueError(f"{path} is not valid {language}: {error}.") from error
+        raise ValueError(f"{path} is not valid {language}: {_cause(error, text)}.") from error
     if not isinstance(table, dict):
         raise ValueError(f"{path} must hold a {language} object, found {type(table).__name__}.")
     if any(depth > MAX_NESTING and _is_nest(value) for depth, _, value in entries(table)):
         raise too_deep
     return table
+
+
+def _cause(error: ValueError, text: str) -> str:
+    """Quote the place that a parser names, with escapes for what does not show."""
+    if not text.strip():
+        return "it is empty"
+    place = re.search(r"line (\d+),? column (\d+)(\)| \(char \d+\))$", str(error))
+    if place is None:
+        return str(error)
+    line, column = text.split("\n")[int(place[1]) - 1], int(place[2])
+    return f"{error}, near {line[max(column - 20, 0) : column + 20]!a}"
 
 
 def entries(table: dict[str, Any]) -> Iterator[tuple[int, str | int, object]]:

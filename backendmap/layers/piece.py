@@ -55,6 +55,10 @@ class Piece:
         default=(), kw_only=True, repr=False
     )
 
+    def __post_init__(self) -> None:
+        if any(view.requires_grad for _, view in self.parts):
+            object.__setattr__(self, "parts", [(box, view.detach()) for box, view in self.parts])
+
     @property
     def dtype(self) -> torch.dtype:
         """That of the logical tensor."""

@@ -60,24 +60,6 @@ def check_writable(slot: Slot, piece: Piece) -> None:
         )
 
 
-def check_dtype(slot: Slot, piece: Piece, dtype: torch.dtype, source: object) -> None:
-    """Raise unless values of ``dtype``, which come from ``source``, keep their meaning there."""
-    if not torch.can_cast(dtype, piece.dtype):
-        cure = "Cast the one or the other."
-    elif (
-        slot.is_parameter
-        and piece.dtype.is_floating_point
-        and dtype.itemsize == 1
-        and dtype != piece.dtype
-    ):
-        cure = "It may be the codes of a quantised weight. Dequantise or cast it first."
-    else:
-        return
-    raise TypeError(
-        f"{slot.path} is {piece.dtype}, which cannot hold the {dtype} of {source}. {cure}"
-    )
-
-
 def check_fits(slot: Slot, piece: Piece, value: object, shape: tuple[int, ...]) -> None:
     """Raise unless ``value``, which should have ``shape``, can be written to the piece."""
     check_has_values(slot, piece)
@@ -97,7 +79,10 @@ def check_fits(slot: Slot, piece: Piece, value: object, shape: tuple[int, ...]) 
         turned = len(shape) == 2 and tuple(value.shape) == shape[::-1]
         cure = "Transpose it." if turned else "Pass the whole tensor, not one rank's part."
         raise ValueError(f"{slot.path}: expected shape {shape}, found {tuple(value.shape)}. {cure}")
-    check_dtype(slot, piece, value.dtype, "the given tensor")
+    if not torch.can_cast(value.dtype, piece.dtype):
+        raise TypeError(
+            f"{slot.path} is {piece.dtype}, which cannot hold {value.dtype}. Cast it first."
+        )
     if piece._codec is not None and not value.to(piece.dtype).isfinite().all():
         raise ValueError(
             f"{slot.path} is quantised, and a value that is not finite in {piece.dtype} would "

@@ -22,7 +22,8 @@ _walked: ContextVar[tuple[nn.Module, list[Node]] | None] = ContextVar("walked", 
 def wrappers(module: nn.Module) -> list[nn.Module]:
     """Return ``module`` and what it wraps, from the outside in. The last is the logical module."""
     if not isinstance(module, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, found {type(module).__name__}.")
+        cure = " Pass the model itself, not its parameters()." * isinstance(module, Iterator)
+        raise TypeError(f"Expected a torch.nn.Module, found {type(module).__name__}.{cure}")
     for storage in storages_of(module):
         inner = storage.inner(module)
         if inner is not None:

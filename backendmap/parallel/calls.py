@@ -104,6 +104,11 @@ def results_in(value: object, depth: int = 4) -> list[torch.Tensor]:
     return found
 
 
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a complex tensor as pairs of real numbers, and any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def left_on(model: nn.Module, among: Container[str] | None = None) -> dict[str, list[torch.Tensor]]:
     """Return the values in each attribute and buffer, where a run may leave a loss or a mean."""
     found = {}

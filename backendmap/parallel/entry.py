@@ -134,6 +134,8 @@ def _check_sizes(tp: int, cp: int, dp: int) -> None:
     ranks, needed = session.world_size(), tp * cp * dp
     if needed != ranks:
         cure = "Start that many." if ranks % (tp * cp) else f"Pass dp={ranks // (tp * cp)}."
+        if needed == 1:
+            cure = f"Pass dp={ranks} to split the batch, or tp={ranks} to split the weights."
         if ranks == 1:
             cure = "Start them with launch(), or torchrun and init(); verify() needs only one."
         sizes = f"tp={tp}{f', cp={cp}' if cp > 1 else ''} and dp={dp}"

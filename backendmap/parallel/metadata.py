@@ -74,13 +74,15 @@ def table_of(plan: TransformerMetadata) -> dict[str, Any]:
 def _from_table(table: Mapping[str, Any]) -> TransformerMetadata:
     if context.is_plan(table):
         return TransformerMetadata(cp_plan=dict(table))
-    named = {str(key).strip().lower(): value for key, value in table.items()}
+    named = documents.respelled(table, _KEYS)
     if named.keys().isdisjoint(["format", "tp_plan", "cp_plan"]):
         return TransformerMetadata(tp_plan=dict(table))
-    if str(named.get("format", 1)).strip().removesuffix(".0") not in map(str, FORMATS):
+    number = str(named.get("format", 1)).strip().removesuffix(".0")
+    if number not in map(str, FORMATS):
+        cure = "Upgrade backendmap if a later one wrote it" if number.isdigit() else "Give a number"
         raise ValueError(
             f"The plan has format {named['format']!r:.40}, and this backendmap reads up to "
-            f"{FORMATS[-1]}. Upgrade backendmap if a later one wrote it."
+            f"{FORMATS[-1]}. {cure}."
         )
     named = documents.fields(table, _KEYS)
     if named.keys().isdisjoint(["tp_plan", "cp_plan"]):

@@ -57,11 +57,6 @@ def alone(plain: nn.Module, inputs: dict[str, Any]) -> Run:
         return _filled(Run(copying.again(plain, _sharing), of_inputs=False), inputs)
 
 
-def as_real(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a complex tensor as pairs of real numbers, and any other as it is."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.detach().to("cpu", torch.float32 if narrow else tensor.dtype)
@@ -131,7 +126,7 @@ def _filled(run: Run, inputs: dict[str, Any]) -> Run:
     given = {k: tree_map_only(torch.Tensor, partial(fed, name=k), v) for k, v in given.items()}
     run.outputs = list(map(part.gathered, calls.results_in(model(**given))))
     count = len(run.seen)
-    ends = [as_real(output) for output in run.outputs if output.requires_grad]
+    ends = [calls.as_real(output) for output in run.outputs if output.requires_grad]
     if ends:
         terms = [(end * hollow.noise(end.shape, "")).sum().float() for end in ends]
         torch.stack(terms).sum().backward()

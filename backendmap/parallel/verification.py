@@ -12,7 +12,7 @@ from torch import nn
 
 from backendmap.core.pretrained import is_pretrained
 from backendmap.layers import cuts, transfer, tree
-from backendmap.parallel import costs, hub, metadata, patterns, runs, simulation
+from backendmap.parallel import calls, costs, hub, metadata, patterns, runs, simulation
 from backendmap.parallel.context import applying as context
 from backendmap.parallel.entry import Plan, check_not_parallelized, checked_count
 from backendmap.parallel.metadata import TransformerMetadata
@@ -163,7 +163,7 @@ def _error(found: torch.Tensor | None, expected: torch.Tensor | None, floor: flo
         return 0.0 if found is expected else float("inf")
     if found.is_complex() != expected.is_complex():
         return float("inf")
-    found, expected = (runs.as_real(t.detach().to_dense()) for t in (found, expected))
+    found, expected = (calls.as_real(t.detach().to_dense()) for t in (found, expected))
     if not expected.is_floating_point():
         return 0.0 if torch.equal(found, expected) else float("inf")
     # Masked logits would drown the rest. They must be where they are expected.

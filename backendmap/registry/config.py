@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -24,6 +25,7 @@ MAX_FILE_MIB = 1
 
 _LANGUAGES = {".json": ("JSON", documents.parse_json), ".toml": ("TOML", documents.parse_toml)}
 _FAULTS_SHOWN = 5
+_MEMBER = re.compile(r"(list|tuple|dict|literal|function-\w+)\[.*\]|constrained-\w+")
 
 CheckedT = TypeVar("CheckedT", bound="Checked")
 
@@ -113,10 +115,19 @@ def validated(cls: type[CheckedT], data: Mapping[str, Any], where: str) -> Check
     try:
         return cls.model_validate(dict(data))
     except ValidationError as error:
-        faults = [_fault(**fault) for fault in error.errors(include_url=False)[:_FAULTS_SHOWN]]
-        if error.error_count() > _FAULTS_SHOWN:
-            faults.append(f"and {error.error_count() - _FAULTS_SHOWN} more.")
+        found = _nearest(error.errors(include_url=False))
+        faults = [_fault(**fault) for fault in found[:_FAULTS_SHOWN]]
+        if len(found) > _FAULTS_SHOWN:
+            faults.append(f"and {len(found) - _FAULTS_SHOWN} more.")
         raise ValueError("\n".join(f"{where}: {fault}" for fault in faults)) from None
+
+
+def _nearest(faults: list[Any]) -> list[Any]:
+    """pydantic blames each member of a union, by its type. Keep those that came furthest."""
+    for fault in faults:
+        fault["loc"] = tuple(step for step in fault["loc"] if not _MEMBER.fullmatch(str(step)))
+    passed = {fault["loc"][:end] for fault in faults for end in range(1, len(fault["loc"]))}
+    return [fault for fault in faults if fault["loc"] not in passed]
 
 
 def _fault(*, type: str, loc: tuple[object, ...], msg: str, input: object, **_: object) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn, optim
 
 from backendmap.core import ownership
+from backendmap.core.hints import listed
 from backendmap.layers import cuts, transfer, tree
 from backendmap.layers.storage import Slot, local
 from backendmap.runtime import session
@@ -57,11 +59,7 @@ def optimizer(
     runtimes = gradients.runtimes_of(model)
     cure = "Build the same model on every rank, and quantise the same values."
     with agreement(session.everyone(), "optimizer()", cure) as intent:
-        if isinstance(optimizer_class, optim.Optimizer):
-            raise TypeError(
-                "Expected an optimizer's class, found an instance. Pass the class and its options, "
-                f"as in optimizer(model, {type(optimizer_class).__name__}, lr=1e-3)."
-            )
+        _check_is_class(optimizer_class)
         pieces = [(slot, slot.piece()) for slot in tree.untied(tree.parameters(model))]
         for slot, piece in pieces:
             transfer.check_has_values(slot, piece)
@@ -103,8 +101,18 @@ def optimizer(
             copy_from_first(local(piece.tensor, piece.tensor), group)
     for runtime in runtimes:
         runtime.finish_step(model)
-    _attach(made, model, runtimes)
+    _attach(made, model, runtimes, is_for_all=params is None)
     return made
+
+
+def _check_is_class(given: object) -> None:
+    is_made = isinstance(given, optim.Optimizer)
+    if is_made or not callable(given):
+        found, name = ("an instance", type(given).__name__) if is_made else (repr(given), "AdamW")
+        raise TypeError(
+            f"Expected an optimizer's class, found {found:.60}. Pass the class and its options, "
+            f"as in optimizer(model, {name}, lr=1e-3)."
+        )
 
 
 def _held(made: optim.Optimizer, parameters: Iterable[torch.Tensor]) -> set[int]:
@@ -138,9 +146,26 @@ def _check_elementwise(made: optim.Optimizer, runtimes: list[Runtime], part: str
         )
 
 
-def _attach(made: optim.Optimizer, model: nn.Module, runtimes: list[Runtime]) -> None:
+def _warn_of_latecomers(weights: list[gradients.Weight], held: set[int]) -> None:
+    late = [
+        w.slot.path for w in weights if w.parameter.requires_grad and id(w.parameter) not in held
+    ]
+    if late:
+        warnings.warn(
+            f"This optimizer does not train {listed(late)}, which the model has gained since. "
+            "Make the optimizer after adding an adapter, or say what it trains with params=.",
+            stacklevel=2,
+        )
+
+
+def _attach(
+    made: optim.Optimizer, model: nn.Module, runtimes: list[Runtime], *, is_for_all: bool
+) -> None:
     def finish_backward() -> None:
-        _held(made, (weight.parameter for weight in gradients.finish(model, runtimes)))
+        weights = gradients.finish(model, runtimes)
+        held = _held(made, (weight.parameter for weight in weights))
+        if is_for_all and len(held) < len(weights):
+            _warn_of_latecomers(weights, held)
 
     def before(_: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")

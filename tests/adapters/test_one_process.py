@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+import warnings
 
 import pytest
 import torch
@@ -60,7 +61,7 @@ def test_the_default_leaves_out_the_head_and_layers_that_are_never_called():
         ({"targets": ["up", "dwon"]}, ValueError, "'dwon' matches no layer. Did you mean 'down'"),
         ({"targets": "p"}, ValueError, "matches no layer"),
         ({"targets": ".*up"}, ValueError, r"re\.compile"),
-        ({"targets": "norm"}, ValueError, "neither a linear nor an embedding"),
+        ({"targets": "norm"}, ValueError, r"nn\..*LayerNorm, is no backend's linear"),
         ({"targets": []}, TypeError, "Expected targets"),
         ({"r": 0}, ValueError, "the rank r"),
         ({"alpha": float("nan")}, ValueError, "finite"),
@@ -206,6 +207,32 @@ def test_embeddings_are_not_resized_under_a_lora(target):
     assert model.lm_head.weight.shape[0] == rows
     assert "resize_token_embeddings" not in vars(adapters.remove(model))
     assert model.resize_token_embeddings(rows + 3, mean_resizing=False).num_embeddings == rows + 3
+
+
+def test_a_model_without_linears_is_told_how_to_declare_its_own():
+    with pytest.raises(ValueError, match=r"has no linear or embedding.*in a plugin"):
+        adapters.add_lora(nn.Sequential(nn.ReLU()))
+
+
+def test_an_optimizer_that_was_made_before_the_adapter_warns():
+    model = nn.Sequential(nn.Linear(2, 2))
+    early = bm.optimizer(model, torch.optim.SGD)
+    chosen = bm.optimizer(model, torch.optim.SGD, params=model.parameters())
+    adapters.add_lora(model)
+    with pytest.warns(UserWarning, match="does not train.*0.lora_A.*after adding an adapter"):
+        early.step()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        chosen.step()
+        early.add_param_group({"params": [model[0].lora_A, model[0].lora_B]})
+        early.step()
+
+
+def test_a_checkpoint_with_a_lora_asks_for_one_in_the_model(tmp_path):
+    bm.checkpoint.save(tmp_path, adapters.add_lora(models.net()))
+    with pytest.raises(KeyError, match=r"lora_A.*add_lora\(\)") as caught:
+        bm.checkpoint.load(tmp_path, models.net())
+    assert "strict" not in str(caught.value)
 
 
 def test_an_embedding_that_was_resized_in_training_cannot_be_put_back():

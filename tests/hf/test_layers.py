@@ -108,16 +108,12 @@ def test_an_expanded_buffer_is_refused_before_anything_changes():
     assert layer.weight.item() == before
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.float8_e4m3fn])
-def test_quantised_codes_do_not_pass_for_a_weight_but_may_fill_a_buffer(dtype):
-    layer, codes = nn.Linear(1, 1, bias=False), torch.ones(1, 1).to(dtype)
-    with pytest.raises(TypeError, match="Dequantise"):
-        bm.write(layer, "weight", codes)
-    with pytest.raises(TypeError, match="Dequantise"):
-        bm.load_full_state_dict(layer, {"weight": codes})
-    layer.register_buffer("mask", torch.zeros(1, 1))
-    bm.write(layer, "mask", codes)
-    assert layer.mask.item() == 1
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.float8_e4m3fn])
+def test_narrow_values_are_cast_to_the_weight(dtype):
+    layer, ones = nn.Linear(1, 1), torch.ones(1, 1).to(dtype)
+    bm.write(layer, "weight", ones)
+    bm.load_full_state_dict(layer, {"bias": ones[0]}, strict=False)
+    assert layer.weight.item() == layer.bias.item() == 1
 
 
 @pytest.mark.parametrize(
@@ -149,6 +145,8 @@ def test_quantised_codes_do_not_pass_for_a_weight_but_may_fill_a_buffer(dtype):
             TypeError,
             r"found an instance.*optimizer\(model, SGD, ",
         ),
+        (lambda: bm.optimizer(nn.ReLU(), "adamw"), TypeError, "found 'adamw'. Pass the class"),
+        (lambda: bm.clip_grad_norm_(nn.ReLU().parameters(), 1), TypeError, "the model itself"),
     ],
 )
 def test_bad_input_names_its_cause(call, error, message):
@@ -159,3 +157,10 @@ def test_bad_input_names_its_cause(call, error, message):
 def test_the_layout_of_a_conv1d_is_that_of_what_read_gives():
     layout = bm.layout_of(Conv1D(nf=3, nx=2))
     assert layout == Layout((3, 2), [ShardMetadata((0, 0), (3, 2), "rank:0")])
+
+
+def test_a_piece_made_of_a_parameters_own_views_can_be_written():
+    weight = nn.Parameter(torch.zeros(3, 2))
+    piece = bm.plugin.Piece(weight, (2, 2), [(ShardMetadata((0, 0), (2, 2)), weight[:-1].T)])
+    piece.parts[0][1].copy_(torch.tensor([[1.0, 2], [3, 4]]))
+    assert weight.tolist() == [[1, 3], [2, 4], [0, 0]]

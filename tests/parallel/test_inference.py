@@ -157,8 +157,45 @@ class Forces(nn.Module):
 def test_a_plan_is_the_same_from_runs_that_save_nothing_for_a_backward_pass(make, monkeypatch):
     expected = infer_plan(make())
     monkeypatch.setattr("backendmap.parallel.tracing.trace._LARGE", 0)
+    monkeypatch.setattr("backendmap.parallel.tracing.shelf._FEW_BYTES", 0)
     assert expected.tp_plan
     assert infer_plan(make()) == expected
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.norm = nn.Linear(4, 8), nn.Linear(8, 4), nn.LayerNorm(4)
+        self.handles = []
+
+    def forward(self, x, gate):
+        return self.down(self.up(x).tanh() * self.norm(gate)[..., :1].sigmoid())
+
+    def __del__(self):
+        self.handles.clear()
+
+
+class Distilling(nn.Module):
+    """Shows one value to a norm twice, once in inference mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher, self.student, self.shift = Gated(), Gated(), nn.Parameter(torch.randn(4))
+
+    def forward(self, x, gate):
+        gate = gate + self.shift
+        with torch.inference_mode():
+            taught = self.teacher(x, gate)
+        return self.student(x, gate) - taught.clone()
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_value_seen_in_inference_mode_hides_no_gradient_of_an_equal_one(monkeypatch):
+    monkeypatch.setattr("backendmap.parallel.tracing.shelf._FEW_BYTES", 0)
+    model, inputs = Distilling(), {"x": torch.randn(2, 5, 4), "gate": torch.randn(2, 5, 4)}
+    plan = infer_plan(model, inputs)
+    assert plan.tp_plan["student.up"] == "column"
+    assert verify(model, inputs, 2, plan).ok
 
 
 class Rotating(nn.Module):

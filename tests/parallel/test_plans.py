@@ -86,6 +86,11 @@ def test_a_file_reads_as_people_type_it(tmp_path, encoding):
         ("", "not valid JSON"),
         ("[]", "must hold a JSON object"),
         ('{"format": 3, "tp_plan": {}}', "format 3.*Upgrade"),
+        ('{"format": null, "tp_plan": {}}', "format None.*Give a number"),
+        (
+            '{"a": {"style": "row", "columns": {"up": [[4, "x"]]}}}',
+            r"\]: columns.up.0.1: Input should be 'heads', [^\n]*found 'x'.$",
+        ),
         ('{"format": 1, "tp_plans": {}}', "Did you mean 'tp_plan'"),
         ('{"format": 1}', '"tp_plan" is missing'),
         ('{"tp_plan": []}', "map patterns to styles"),

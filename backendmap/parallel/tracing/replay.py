@@ -232,8 +232,7 @@ def _same(found: torch.Tensor, expected: torch.Tensor) -> bool:
         return False
     if torch.equal(found, expected):
         return True
-    if expected.is_complex():
-        found, expected = (torch.view_as_real(each.resolve_conj()) for each in (found, expected))
+    found, expected = calls.as_real(found), calls.as_real(expected)
     if not expected.is_floating_point():
         return False
     typical = float(expected.detach().nan_to_num(0, 0, 0).abs().clamp(max=1e3).mean())

@@ -23,7 +23,8 @@ class Shelf:
         is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
         if not (is_plain and tensor.nbytes > _FEW_BYTES and tensor.is_contiguous()):
             return
-        if not (tensor.is_conj() or tensor.is_neg()):
+        # Each of these flags would go along with the memory.
+        if not (tensor.is_conj() or tensor.is_neg() or tensor.is_inference()):
             key = tensor.shape, tensor.dtype, xxh3_128_digest(memory_of(tensor))
             if (first := self._kept.setdefault(key, tensor)) is not tensor:
                 tensor.data = first.data

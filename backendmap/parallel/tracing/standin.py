@@ -100,14 +100,16 @@ class StandIn:
 
 @contextmanager
 def discarding(fresh: nn.Module) -> Iterator[nn.Module]:
-    """Empty a copy after its run. Its hooks form cycles, which would keep all that they saw."""
+    """Unhook a copy after its run. Its hooks form cycles, which would keep all that they saw."""
     # A module that the run adds may be no copy.
     modules = list(fresh.modules())
     try:
         yield fresh
     finally:
         for module in modules:
-            vars(module).clear()
+            module._forward_pre_hooks.clear()
+            module._forward_hooks.clear()
+            vars(module).pop("forward", None)
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:

@@ -233,7 +233,7 @@ def traced(standin: StandIn, inputs: dict[str, Any], *, training: bool = False) 
 
 def _return_free_memory() -> None:
     """glibc keeps the gaps between the graph's nodes, each just too small for a like tensor."""
-    with suppress(AttributeError):
+    with suppress(AttributeError, OSError, TypeError):  # Another C library.
         ctypes.CDLL(None).malloc_trim(0)
 
 
