@@ -14,7 +14,7 @@ import backendmap as bm
 
 # Layers, width, sequences and tokens of a rank's batch, and runs.
 SIZES = {
-    "cpu": [(4, 128, 2, 64, 201), (4, 512, 2, 128, 61)],
+    "cpu": [(4, 128, 2, 64, 201), (4, 512, 2, 128, 31)],
     "cuda": [(12, 768, 8, 1024, 101), (16, 2048, 8, 1024, 41)],
 }
 WORDS = 2048
@@ -139,8 +139,9 @@ def on_each_rank(backend: str) -> list[Row]:
 
 def training_step() -> Iterator[Row]:
     ranks = min(2, torch.cuda.device_count()) or 2
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     for backend in PEERS:
-        yield from bm.launch(on_each_rank, ranks, backend, args=(backend,))[0]
+        yield from bm.launch(on_each_rank, ranks, backend, device, args=(backend,))[0]
 
 
 if __name__ == "__main__":
