@@ -16,6 +16,10 @@ def can_time(ranks: int) -> bool:
 
 
 def median_seconds(calls: list[Callable[[], object]], runs: int) -> list[float]:
+    return [statistics.median(own) for own in seconds(calls, runs)]
+
+
+def seconds(calls: list[Callable[[], object]], runs: int) -> list[list[float]]:
     """Time the calls in turns. A run lasts as long as its slowest rank."""
     world, times = session.world(), torch.zeros(runs + 3, len(calls), dtype=torch.float64)
     assert world is not None
@@ -29,4 +33,4 @@ def median_seconds(calls: list[Callable[[], object]], runs: int) -> list[float]:
                 torch.cuda.synchronize()
             times[run, which] = time.perf_counter() - start
     world.all_reduce(times := times.to(bm.device()), "max")
-    return [statistics.median(column.tolist()) for column in times[3:].T]
+    return times[3:].T.tolist()

@@ -1,12 +1,13 @@
 """A step through `convert` and `optimizer`, beside one written for BMTrain or FSDP2 directly."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from report import Row, report
-from timing import median_seconds
+from timing import seconds
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -14,7 +15,7 @@ import backendmap as bm
 
 # Layers, width, sequences and tokens of a rank's batch, and runs.
 SIZES = {
-    "cpu": [(4, 128, 2, 64, 201), (4, 512, 2, 128, 31)],
+    "cpu": [(4, 128, 2, 64, 201), (4, 512, 2, 128, 41)],
     "cuda": [(12, 768, 8, 1024, 101), (16, 2048, 8, 1024, 41)],
 }
 WORDS = 2048
@@ -131,7 +132,10 @@ def on_each_rank(backend: str) -> list[Row]:
         for _ in range(3):
             losses = [each() for each in steps]
             torch.testing.assert_close(*losses, rtol=1e-2 if ids.is_cuda else 1e-5, atol=0)
-        ours, theirs = (1e3 * seconds for seconds in median_seconds(steps, runs))
+        times = seconds(steps, runs)
+        theirs = 1e3 * statistics.median(times[1])
+        # The machine's speed drifts by more than the target, so compare neighbouring steps.
+        ours = theirs * statistics.median(own / other for own, other in zip(*times, strict=True))
         label = f"{layers} layers of width {width}, {sequences * tokens} tokens a rank"
         rows.append((f"{label} / {peer}", ours, theirs, "ms", 1.02))
     return rows

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import bmtrain as bmt
 import torch
@@ -12,6 +13,9 @@ from backendmap.backends.bmt import accumulation, gathering, group, latecomers
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
 from backendmap.layers import cuts, tree
 from backendmap.runtime.group import Group
+
+# Each model's empty weights at the end of its backward pass. This spares the step a second walk.
+_found: WeakKeyDictionary[nn.Module, list[gathering.Watch]] = WeakKeyDictionary()
 
 
 def _blocks(model: nn.Module) -> list[Any]:
@@ -93,6 +97,7 @@ def finish_backward(model: nn.Module) -> None:
     group.wait_for_loader()
 
     parameters = _in_blocks(model)
+    _found[model] = _of_empty(parameters)
     flags = [p.requires_grad and gathering.watch(p).used for p in parameters]
     world, order = group.named("comm"), gathering.take_order()
     shared = torch.tensor([order, -order, *flags], dtype=torch.int64, device=world.device)
@@ -111,11 +116,14 @@ def finish_backward(model: nn.Module) -> None:
 
 
 def finish_step(model: nn.Module) -> None:
-    for parameter in _in_blocks(model):
-        # A rank that holds none of a weight has no `.grad` by which to see it being cleared.
-        if not parameter.numel():
-            gathering.watch(parameter).used = False
+    # A rank that holds none of a weight has no `.grad` by which to see it being cleared.
+    for watch in _found.pop(model) if model in _found else _of_empty(_in_blocks(model)):
+        watch.used = False
     group.publish()
+
+
+def _of_empty(parameters: list[torch.Tensor]) -> list[gathering.Watch]:
+    return [gathering.watch(parameter) for parameter in parameters if not parameter.numel()]
 
 
 def finish_edit(model: nn.Module) -> None:
