@@ -15,6 +15,7 @@ from backendmap.layers.conversion import convert
 from backendmap.parallel import caveats, generating, guards, lockstep, metadata
 from backendmap.parallel.context import applying as context
 from backendmap.parallel.context.team import Team, neighbours, with_context
+from backendmap.parallel.ddp import guard_against_ddp
 from backendmap.parallel.metadata import TransformerMetadata
 from backendmap.parallel.resolving import resolve
 from backendmap.parallel.tensor import applying
@@ -100,6 +101,7 @@ def parallelize(
         cuts.mark(module, grid)
     if resolved is not None:
         applying.apply(model, resolved.scheme, resolved.inventory, grid)
+        guard_against_ddp(model)
         check_inputs = check_inputs and not _takes_parts(resolved.scheme)
         caveats.watch_arguments(tree.unwrap(model), resolved, grid)
     if entries:

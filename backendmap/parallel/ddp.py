@@ -1,0 +1,74 @@
+"""Refusing DistributedDataParallel over ranks that hold different shards of a weight.
+
+DDP's constructor would broadcast rank 0's shards over the others'. It calls no method of the
+model that could refuse, and the model may lie anywhere inside the module that DDP is given. So
+this uses torch's hook on the registration of submodules, which DDP passes before it communicates.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from backendmap.layers import cuts, tree
+
+_guards: weakref.WeakSet[DDPGuard] = weakref.WeakSet()
+
+
+class _RegistrationHook:
+    """torch's hook is process-wide. It is registered only while a guard holds this object."""
+
+    def __init__(self) -> None:
+        weakref.finalize(self, register_module_module_registration_hook(_check_ddp).remove)
+
+
+class DDPGuard:
+    """Protects one tensor-parallel layer's shards, until it is removed or the layer is freed."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer = layer
+        self._hook: object = next((guard._hook for guard in _guards), None) or _RegistrationHook()
+        _guards.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # So that a deep copy of the layer is protected too.
+        return DDPGuard, (self._layer,)
+
+    def remove(self) -> None:
+        _guards.discard(self)
+        self._hook = None
+
+    def shards_that_differ(self, ranks: list[int]) -> Iterator[torch.Tensor]:
+        """Yield the layer's shards, unless all of ``ranks`` hold the same ones."""
+        mark = cuts.mark_of(self._layer)
+        if mark is not None and len({rank % mark.grid.tp.size for rank in ranks}) > 1:
+            yield from (s.raw for s in tree.own_tensors("", self._layer) if s.name in mark.cuts)
+
+
+def guard_against_ddp(model: nn.Module) -> None:
+    """Give each layer of the model that holds shards a guard."""
+    for _, layer in tree.modules(model):
+        if (mark := cuts.mark_of(layer)) and mark.cuts:
+            mark.hooks.append(DDPGuard(layer))
+
+
+def _check_ddp(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
+    if not isinstance(ddp, DistributedDataParallel) or name != "module" or model is None:
+        return
+    ranks = dist.get_process_group_ranks(ddp.process_group)
+    shards = {id(shard) for guard in _guards for shard in guard.shards_that_differ(ranks)}
+    for key, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if id(tensor) in shards and key not in ddp.parameters_to_ignore:
+            raise ValueError(
+                f"DistributedDataParallel cannot wrap a tensor-parallel model: its ranks hold "
+                f"different shards of {key}, which it would overwrite with those of rank "
+                f"{ranks[0]}. For data parallelism, pass dp= to parallelize(), and use the model "
+                "without DDP or Accelerator.prepare()."
+            )
