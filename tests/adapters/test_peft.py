@@ -114,6 +114,14 @@ def test_peft_refuses_new_biases_rather_than_dropping_them(tmp_path):
     assert torch.equal(logits(adapters.load(models.transformer("llama"), tmp_path)), logits(model))
 
 
+def test_a_stored_bitfit_adapter_of_version_1_loads():
+    model = nn.Sequential(nn.Linear(2, 3, bias=False), nn.LayerNorm(3), nn.Linear(3, 1))
+    adapters.load(model, Path(__file__).with_name("bitfit1"))
+    trained = {name: p.tolist() for name, p in model.named_parameters() if p.requires_grad}
+    assert trained == {"0.bias": [10, 11, 12], "1.bias": [20, 21, 22], "2.bias": [30]}
+    assert model[0](torch.zeros(2)).tolist() == [10, 11, 12]
+
+
 @pytest.fixture
 def folder(tmp_path):
     adapters.save(adapted.stirred(adapted.add_lora(models.net(), "up")), tmp_path)

@@ -1,0 +1,5 @@
+from backendmap.testing import Conformance
+
+
+class TestTemplate(Conformance):
+    backend = "template"
