@@ -5,7 +5,11 @@ The names in ``__all__``, here and in ``adapters``, ``checkpoint``, ``layout``, 
 so importing this package imports no framework.
 """
 
+from backendmap._compat import pickles as _pickles
+
 __version__ = "0.1.0"
+
+_pickles.install_finder()
 
 # Importing `typing` would take longer than everything else here.
 TYPE_CHECKING = False
@@ -29,26 +33,26 @@ if TYPE_CHECKING:
     )
     from backendmap.core.mapping import BackendMapping
     from backendmap.core.ownership import kind_of
-    from backendmap.layers.conversion import convert
-    from backendmap.layers.description import Description, describe
-    from backendmap.layers.state import full_state_dict, load_full_state_dict, read, write
-    from backendmap.layers.tree import detect, find
-    from backendmap.layers.whereabouts import layout_of
-    from backendmap.runtime.launcher import launch
-    from backendmap.runtime.meshes import torch_mesh
-    from backendmap.runtime.session import average, device, init, rank, world_size
-    from backendmap.sharding.checks import check_across_ranks, checked
-    from backendmap.sharding.global_view import call_global_view
-    from backendmap.sharding.local_view import call_local_view
-    from backendmap.sharding.operations import (
+    from backendmap.distributed.launcher import launch
+    from backendmap.distributed.meshes import torch_mesh
+    from backendmap.distributed.session import average, device, init, rank, world_size
+    from backendmap.model.conversion import convert
+    from backendmap.model.description import Description, describe
+    from backendmap.model.state import full_state_dict, load_full_state_dict, read, write
+    from backendmap.model.tree import detect, find
+    from backendmap.model.whereabouts import layout_of
+    from backendmap.optim.clipping import clip_grad_norm_
+    from backendmap.optim.stepping import optimizer
+    from backendmap.spmd.checks import check_across_ranks, checked
+    from backendmap.spmd.global_view import call_global_view
+    from backendmap.spmd.local_view import call_local_view
+    from backendmap.spmd.operations import (
         annotate_sharding,
         const,
         redistribute,
         redistribute_replica_to_shard,
     )
-    from backendmap.sharding.values import type_of
-    from backendmap.training.clipping import clip_grad_norm_
-    from backendmap.training.stepping import optimizer
+    from backendmap.spmd.values import type_of
 
 __all__ = [
     "Backend",
@@ -102,26 +106,26 @@ _HOMES = {
     ),
     "core.mapping": ("BackendMapping",),
     "core.ownership": ("kind_of",),
-    "layers.conversion": ("convert",),
-    "layers.description": ("Description", "describe"),
-    "layers.state": ("full_state_dict", "load_full_state_dict", "read", "write"),
-    "layers.tree": ("detect", "find"),
-    "layers.whereabouts": ("layout_of",),
-    "runtime.launcher": ("launch",),
-    "runtime.meshes": ("torch_mesh",),
-    "runtime.session": ("average", "device", "init", "rank", "world_size"),
-    "sharding.checks": ("check_across_ranks", "checked"),
-    "sharding.global_view": ("call_global_view",),
-    "sharding.local_view": ("call_local_view",),
-    "sharding.operations": (
+    "model.conversion": ("convert",),
+    "model.description": ("Description", "describe"),
+    "model.state": ("full_state_dict", "load_full_state_dict", "read", "write"),
+    "model.tree": ("detect", "find"),
+    "model.whereabouts": ("layout_of",),
+    "distributed.launcher": ("launch",),
+    "distributed.meshes": ("torch_mesh",),
+    "distributed.session": ("average", "device", "init", "rank", "world_size"),
+    "spmd.checks": ("check_across_ranks", "checked"),
+    "spmd.global_view": ("call_global_view",),
+    "spmd.local_view": ("call_local_view",),
+    "spmd.operations": (
         "annotate_sharding",
         "const",
         "redistribute",
         "redistribute_replica_to_shard",
     ),
-    "sharding.values": ("type_of",),
-    "training.clipping": ("clip_grad_norm_",),
-    "training.stepping": ("optimizer",),
+    "spmd.values": ("type_of",),
+    "optim.clipping": ("clip_grad_norm_",),
+    "optim.stepping": ("optimizer",),
 }
 
 if not TYPE_CHECKING:

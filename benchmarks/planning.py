@@ -23,8 +23,8 @@ from backendmap.checkpoint.checksums import FileRecord
 from backendmap.checkpoint.contents import Contents, OptimizerState
 from backendmap.checkpoint.drafting import Dealt, Draft
 from backendmap.files.stored import Box, Shape
-from backendmap.layers.cuts import Cut
 from backendmap.layout import device_mesh, shards_of
+from backendmap.model.cuts import Cut
 from backendmap.parallel import infer_plan
 from backendmap.parallel.resolving import Resolved, resolve
 from backendmap.parallel.tensor.applying import tensor_cuts

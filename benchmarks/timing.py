@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 import backendmap as bm
-from backendmap.runtime import session
+from backendmap.distributed import session
 
 
 def can_time(ranks: int) -> bool:

@@ -14,10 +14,10 @@ from backendmap.adapters import editing
 from backendmap.adapters.targets import ALL_LINEAR, Layers, Targets
 from backendmap.adapters.terms import BIAS, LORA, Bias, Lora, lora_of
 from backendmap.core import ownership
-from backendmap.layers import additions, tree
-from backendmap.layers.storage import Slot
-from backendmap.runtime.agreement import agreement
-from backendmap.runtime.group import copy_from_first
+from backendmap.distributed.agreement import agreement
+from backendmap.distributed.group import copy_from_first
+from backendmap.model import additions, tree
+from backendmap.model.storage import Slot
 
 _CURE = "Pass the same model and arguments on every rank."
 

@@ -12,8 +12,8 @@ from backendmap.adapters.targets import Layers
 from backendmap.adapters.terms import LORA, Bias, Lora, lora_of
 from backendmap.core import ownership
 from backendmap.core.hints import nearest
-from backendmap.layers import additions, transfer, tree
-from backendmap.layers.storage import Slot
+from backendmap.model import additions, transfer, tree
+from backendmap.model.storage import Slot
 
 
 class Arrival:

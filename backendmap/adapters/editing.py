@@ -10,13 +10,13 @@ from torch import nn
 from backendmap.adapters import hooks, resizing
 from backendmap.adapters.terms import Bias
 from backendmap.core.paths import is_a
-from backendmap.layers import additions, cuts, transfer, tree
-from backendmap.layers.additions import Addition
-from backendmap.layers.description import logical_shape
-from backendmap.layers.storage import Slot
-from backendmap.runtime import session
-from backendmap.runtime.group import Group
-from backendmap.training import gradients
+from backendmap.distributed import session
+from backendmap.distributed.group import Group
+from backendmap.model import additions, cuts, transfer, tree
+from backendmap.model.additions import Addition
+from backendmap.model.description import logical_shape
+from backendmap.model.storage import Slot
+from backendmap.optim import gradients
 
 
 def ranks_of(model: nn.Module) -> list[Group]:

@@ -12,10 +12,10 @@ from backendmap.adapters.targets import Layers
 from backendmap.adapters.terms import Bias, Lora, lora_of
 from backendmap.core import ownership
 from backendmap.core.pretrained import is_pretrained
-from backendmap.layers import additions, transfer, tree
-from backendmap.layers.description import describe, is_transposed
-from backendmap.layers.storage import Slot
-from backendmap.runtime.agreement import agreement
+from backendmap.distributed.agreement import agreement
+from backendmap.model import additions, transfer, tree
+from backendmap.model.description import describe, is_transposed
+from backendmap.model.storage import Slot
 
 _CURE = "Pass the same model on every rank."
 

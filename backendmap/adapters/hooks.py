@@ -14,10 +14,10 @@ from torch import nn
 from backendmap.adapters.terms import BIAS, LORA, lora_of
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.layers import additions, cuts, edges
-from backendmap.layers.additions import Share
-from backendmap.layers.description import is_transposed
-from backendmap.layers.storage import Slot
+from backendmap.model import additions, cuts, edges
+from backendmap.model.additions import Share
+from backendmap.model.description import is_transposed
+from backendmap.model.storage import Slot
 
 
 def install(layer: nn.Module) -> None:

@@ -15,9 +15,9 @@ from backendmap.adapters.adding import check_lora
 from backendmap.adapters.terms import Lora
 from backendmap.core import documents
 from backendmap.core.pretrained import architecture_of, is_pretrained
-from backendmap.layers import tree
-from backendmap.layers.description import is_transposed
-from backendmap.layers.storage import Slot
+from backendmap.model import tree
+from backendmap.model.description import is_transposed
+from backendmap.model.storage import Slot
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."

@@ -11,7 +11,7 @@ from torch.nn import functional
 from backendmap.adapters import editing
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.layers.description import describe
+from backendmap.model.description import describe
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """Refusing to resize a vocabulary under a LoRA, which transformers would drop or leave too small.
 
-Pickled models name ``resize``, so it must stay at this path.
+Pickled models name ``resize``; see ``_compat/pickles.py``.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from torch import nn
 
 from backendmap.adapters.terms import lora_of
 from backendmap.core.pretrained import is_pretrained
-from backendmap.layers import additions, tree
+from backendmap.model import additions, tree
 
 _METHOD = "resize_token_embeddings"
 

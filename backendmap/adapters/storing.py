@@ -13,14 +13,14 @@ from backendmap.adapters import adding, editing, peft
 from backendmap.adapters.arrival import Arrival
 from backendmap.adapters.terms import Bias, Lora, lora_of
 from backendmap.core import documents
+from backendmap.distributed.agreement import agreement, fingerprint
+from backendmap.distributed.attendance import roll_call
+from backendmap.distributed.group import Group
 from backendmap.files import durable, safetensors
 from backendmap.files.safetensors import Entry, Header
 from backendmap.files.source import Source
-from backendmap.layers import additions, transfer, tree
-from backendmap.layers.storage import Slot
-from backendmap.runtime.agreement import agreement, fingerprint
-from backendmap.runtime.attendance import roll_call
-from backendmap.runtime.group import Group
+from backendmap.model import additions, transfer, tree
+from backendmap.model.storage import Slot
 
 _CURE = "Pass the same model and folder on every rank."
 # In the metadata of the weights' file, which PEFT passes over.

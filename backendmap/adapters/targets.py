@@ -13,8 +13,8 @@ from backendmap.core import kinds, ownership
 from backendmap.core.hints import nearest
 from backendmap.core.paths import path_of
 from backendmap.core.pretrained import is_pretrained
-from backendmap.layers import forward_code, tree
-from backendmap.layers.storage import Slot
+from backendmap.model import forward_code, tree
+from backendmap.model.storage import Slot
 
 Target = str | re.Pattern[str]
 Targets = Target | Iterable[Target]

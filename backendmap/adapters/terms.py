@@ -1,4 +1,4 @@
-"""What adapters compute. Pickled models name these classes, so they must stay at this path."""
+"""What adapters compute. Pickled models name these classes; see ``_compat/pickles.py``."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from backendmap.layers import additions, cuts, edges
-from backendmap.layers.additions import Addition, Share
+from backendmap.model import additions, cuts, edges
+from backendmap.model.additions import Addition, Share
 
 LORA, BIAS = "lora", "bias"
 

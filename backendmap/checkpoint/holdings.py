@@ -13,11 +13,11 @@ from backendmap.checkpoint.contents import COUNTERS
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
 from backendmap.files.stored import Box
-from backendmap.layers import additions, state, storage, tree
-from backendmap.layers.piece import Piece, same_views
-from backendmap.layers.storage import Slot
 from backendmap.layout import ShardMetadata
-from backendmap.training import gradients
+from backendmap.model import additions, state, storage, tree
+from backendmap.model.piece import Piece, same_views
+from backendmap.model.storage import Slot
+from backendmap.optim import gradients
 
 Views = dict[Box, torch.Tensor]
 

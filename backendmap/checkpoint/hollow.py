@@ -12,10 +12,10 @@ from torch import nn
 from backendmap.checkpoint.contents import Contents
 from backendmap.checkpoint.holdings import Holding
 from backendmap.core.pretrained import is_pretrained
+from backendmap.distributed import session
 from backendmap.files.source import Source
 from backendmap.files.stored import Box, Stored
-from backendmap.layers import tree
-from backendmap.runtime import session
+from backendmap.model import tree
 
 
 @dataclass(eq=False)

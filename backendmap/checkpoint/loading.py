@@ -16,12 +16,12 @@ from backendmap.checkpoint.checksums import Files
 from backendmap.checkpoint.holdings import Holding
 from backendmap.checkpoint.matching import Matching
 from backendmap.checkpoint.resuming import Resumption
+from backendmap.distributed import background, session
+from backendmap.distributed.agreement import agreement
+from backendmap.distributed.attendance import roll_call
+from backendmap.distributed.group import Group
 from backendmap.files.stored import Box, Stored
-from backendmap.layers import state, transfer
-from backendmap.runtime import background, session
-from backendmap.runtime.agreement import agreement
-from backendmap.runtime.attendance import roll_call
-from backendmap.runtime.group import Group
+from backendmap.model import state, transfer
 
 _ACTION = "checkpoint.load()"
 _CURE = "Pass the same checkpoint, model and optimizer on every rank."

@@ -11,9 +11,9 @@ from backendmap.checkpoint.contents import Contents
 from backendmap.checkpoint.formats import renaming
 from backendmap.checkpoint.holdings import Holding, scales_of
 from backendmap.core.hints import listed
+from backendmap.distributed.group import as_bytes
 from backendmap.files.stored import Box, Stored
-from backendmap.layers import state, transfer, tree
-from backendmap.runtime.group import as_bytes
+from backendmap.model import state, transfer, tree
 
 
 class Matching:

@@ -19,10 +19,10 @@ from backendmap.checkpoint.dealing import Offer, Task
 from backendmap.checkpoint.drafting import Dealt
 from backendmap.checkpoint.formats import huggingface
 from backendmap.checkpoint.holdings import Holding, Views
+from backendmap.distributed import session
+from backendmap.distributed.agreement import fingerprint
 from backendmap.files.stored import Box
-from backendmap.layers import state, transfer, tree
-from backendmap.runtime import session
-from backendmap.runtime.agreement import fingerprint
+from backendmap.model import state, transfer, tree
 
 Getters = dict[Box, Callable[[], torch.Tensor]]
 

@@ -14,9 +14,9 @@ from backendmap.checkpoint.contents import Contents
 from backendmap.checkpoint.formats import huggingface
 from backendmap.core.errors import CheckpointError
 from backendmap.core.hints import nearest
+from backendmap.distributed import background
 from backendmap.files import durable
 from backendmap.files.stored import Box, Stored
-from backendmap.runtime import background
 
 
 class Weights(Mapping[str, torch.Tensor]):

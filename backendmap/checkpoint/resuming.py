@@ -13,7 +13,7 @@ from backendmap.checkpoint.holdings import Holding
 from backendmap.checkpoint.matching import Matching, check_names
 from backendmap.checkpoint.offering import is_counter
 from backendmap.files.stored import Stored
-from backendmap.layers import storage
+from backendmap.model import storage
 
 # These say how a step is computed on this machine, and not what it computes.
 _LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")

@@ -19,12 +19,12 @@ from backendmap.checkpoint.checksums import FileRecord
 from backendmap.checkpoint.drafting import Draft
 from backendmap.checkpoint.formats import huggingface
 from backendmap.checkpoint.offering import Offering
+from backendmap.distributed import background, exchange, meshes, session
+from backendmap.distributed.agreement import agreement
+from backendmap.distributed.attendance import roll_call
+from backendmap.distributed.group import Group
 from backendmap.files import durable
 from backendmap.files.safetensors import Entry
-from backendmap.runtime import background, exchange, meshes, session
-from backendmap.runtime.agreement import agreement
-from backendmap.runtime.attendance import roll_call
-from backendmap.runtime.group import Group
 
 _ACTION = "checkpoint.save()"
 _CURE = "Pass the same model, optimizer and options on every rank."

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from backendmap.distributed.group import as_bytes
 from backendmap.files.source import memory_of
 from backendmap.files.stored import Stored, is_shape
-from backendmap.runtime.group import as_bytes
 
 # With what surrounds it in the index, that is within the limit of all documents.
 MAX_DEPTH = 24

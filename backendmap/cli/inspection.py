@@ -60,8 +60,8 @@ def inspect(
 
 
 def _survey(model: nn.Module) -> dict[str, Any]:
-    from backendmap.layers import tree
-    from backendmap.layers.description import describe
+    from backendmap.model import tree
+    from backendmap.model.description import describe
 
     layers = [
         {"name": name, "kind": facts.kind, "class": type(layer).__name__, "shapes": facts.shapes}

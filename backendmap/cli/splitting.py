@@ -48,8 +48,8 @@ def request(weight: str | None, shape: str | None, placement: str | None) -> Req
 
 
 def show(model: nn.Module, asked: Request, *, as_json: bool) -> None:
-    from backendmap.layers import tree
-    from backendmap.layers.whereabouts import layout_of
+    from backendmap.model import tree
+    from backendmap.model.whereabouts import layout_of
 
     # A name may be as the table shows it: a layer, with * for its index.
     paths = [slot.path for slot in tree.tensors(model, aliases=True)]

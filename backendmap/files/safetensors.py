@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from backendmap.core import documents
+from backendmap.distributed.group import as_bytes
 from backendmap.files.source import Source, memory_of
 from backendmap.files.stored import Boxed, Place, Shape, is_shape, row_major
-from backendmap.runtime.group import as_bytes
 
 # The format's own limit.
 _MAX_HEADER_BYTES = 100_000_000

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from backendmap.layers.tree import join
+from backendmap.model.tree import join
 
 _TABLES = frozenset(vars(nn.Module()))
 

@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from backendmap.core.pretrained import is_pretrained
-from backendmap.layers import cuts
+from backendmap.distributed import session
+from backendmap.distributed.grid import Grid
+from backendmap.model import cuts
 from backendmap.parallel import calls, patterns
 from backendmap.parallel.resolving import LEFT_OUT, Resolved
-from backendmap.runtime import session
-from backendmap.runtime.grid import Grid
 
 
 def announce(resolved: Resolved) -> None:

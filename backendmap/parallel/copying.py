@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from backendmap.core import ownership
-from backendmap.layers import tree
-from backendmap.layers.storage import Slot
+from backendmap.model import tree
+from backendmap.model.storage import Slot
 
 _ATOMS = {bool, int, float, str, type(None)}
 _TABLES = {dict, OrderedDict, set}

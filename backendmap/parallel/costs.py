@@ -7,7 +7,7 @@ from math import prod
 
 from torch import nn
 
-from backendmap.layers import tree
+from backendmap.model import tree
 from backendmap.parallel.resolving import Resolved
 from backendmap.parallel.tensor import applying
 

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from backendmap.layers import cuts, tree
+from backendmap.model import cuts, tree
 
 _guards: weakref.WeakSet[DDPGuard] = weakref.WeakSet()
 

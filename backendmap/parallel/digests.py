@@ -14,9 +14,9 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from backendmap.core.discovery import PLAIN
-from backendmap.layers import cuts, storage, tree
+from backendmap.distributed.agreement import fingerprint
+from backendmap.model import cuts, storage, tree
 from backendmap.parallel import calls
-from backendmap.runtime.agreement import fingerprint
 
 _SAMPLES, _ROWS, _SUMS = 4096, 4, 16
 # A cache holds this rank's own heads.

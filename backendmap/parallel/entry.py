@@ -10,8 +10,12 @@ from torch import nn
 
 from backendmap.core import discovery, ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.layers import cuts, tree
-from backendmap.layers.conversion import convert
+from backendmap.distributed import session
+from backendmap.distributed.agreement import agreement
+from backendmap.distributed.group import copy_from_first
+from backendmap.distributed.interface import Runtime
+from backendmap.model import cuts, tree
+from backendmap.model.conversion import convert
 from backendmap.parallel import caveats, generating, guards, lockstep, metadata
 from backendmap.parallel.context import applying as context
 from backendmap.parallel.context.team import Team, neighbours, with_context
@@ -20,10 +24,6 @@ from backendmap.parallel.metadata import TransformerMetadata
 from backendmap.parallel.resolving import resolve
 from backendmap.parallel.tensor import applying
 from backendmap.parallel.tensor.scheme import Scheme
-from backendmap.runtime import session
-from backendmap.runtime.agreement import agreement
-from backendmap.runtime.group import copy_from_first
-from backendmap.runtime.interface import Runtime
 
 Plan = TransformerMetadata | Mapping[str, Any] | str | os.PathLike[str] | None
 

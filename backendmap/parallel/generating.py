@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from backendmap.core.pretrained import is_pretrained
-from backendmap.layers import cuts, tree
+from backendmap.distributed.agreement import agreement
+from backendmap.distributed.grid import Grid
+from backendmap.model import cuts, tree
 from backendmap.parallel import calls
-from backendmap.runtime.agreement import agreement
-from backendmap.runtime.grid import Grid
 
 # With these, replicas make different numbers of calls, or use what their idle steps give.
 _UNEVEN = (

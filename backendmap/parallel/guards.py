@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from backendmap.core.pretrained import is_pretrained
-from backendmap.layers import cuts, tree
-from backendmap.runtime.grid import Grid
+from backendmap.distributed.grid import Grid
+from backendmap.model import cuts, tree
 
 
 def install(model: nn.Module, grid: Grid) -> None:

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from backendmap.core.pretrained import is_pretrained
-from backendmap.layers import cuts, tree
+from backendmap.distributed import exchange, session
+from backendmap.distributed.grid import Grid
+from backendmap.model import cuts, tree
 from backendmap.parallel import calls, digests, hub, patterns, streams
-from backendmap.runtime import exchange, session
-from backendmap.runtime.grid import Grid
 
 _FILL = (
     "Initializers and load_state_dict() see one rank's part as if it were all. Set weights before "

@@ -13,7 +13,7 @@ from torch import nn
 
 from backendmap.core import documents
 from backendmap.core.paths import is_a, is_lazy_export, path_of, peek
-from backendmap.layers import tree
+from backendmap.model import tree
 from backendmap.parallel.context import decoders, planfile, shipped
 from backendmap.parallel.context import plan as context
 from backendmap.parallel.tensor import styles

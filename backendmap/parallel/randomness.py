@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from backendmap.runtime.agreement import fingerprint
+from backendmap.distributed.agreement import fingerprint
 
 
 def generator_of(device: torch.device) -> torch.Generator:

@@ -8,15 +8,15 @@ from typing import Any
 from torch import nn
 
 from backendmap.parallel import calls, metadata, patterns
+from backendmap.parallel.infer import dataflow, examples, hollow, inference
+from backendmap.parallel.infer.standin import StandIn
+from backendmap.parallel.infer.trace import Trace
 from backendmap.parallel.metadata import TransformerMetadata
 from backendmap.parallel.patterns import PlanError
 from backendmap.parallel.tensor import binding, styles
 from backendmap.parallel.tensor.inventory import Inventory
 from backendmap.parallel.tensor.scheme import Block, Scheme
 from backendmap.parallel.tensor.styles import COLUMNS, Row, Style
-from backendmap.parallel.tracing import dataflow, examples, hollow, inference
-from backendmap.parallel.tracing.standin import StandIn
-from backendmap.parallel.tracing.trace import Trace
 
 LEFT_OUT = "the plan leaves it out"
 

@@ -10,18 +10,18 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from backendmap.layers.storage import Slot
+from backendmap.distributed.grid import Grid
+from backendmap.distributed.group import Group
+from backendmap.model.storage import Slot
 from backendmap.parallel import calls, copying, hub
 from backendmap.parallel.context import applying as context
 from backendmap.parallel.context import part
 from backendmap.parallel.context.team import FragmentError, Team
 from backendmap.parallel.context.tokens import FEWEST_PER_RANK
+from backendmap.parallel.infer import hollow
 from backendmap.parallel.patterns import PlanError
 from backendmap.parallel.resolving import Resolved
 from backendmap.parallel.tensor import applying
-from backendmap.parallel.tracing import hollow
-from backendmap.runtime.grid import Grid
-from backendmap.runtime.group import Group
 
 
 @dataclass

@@ -10,8 +10,8 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from backendmap.runtime.grid import Grid
-from backendmap.runtime.group import Group
+from backendmap.distributed.grid import Grid
+from backendmap.distributed.group import Group
 
 ResultT = TypeVar("ResultT")
 

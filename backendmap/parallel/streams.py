@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from backendmap.distributed.agreement import fingerprint
+from backendmap.distributed.group import Group, copy_from_first
 from backendmap.parallel.randomness import generator_of
-from backendmap.runtime.agreement import fingerprint
-from backendmap.runtime.group import Group, copy_from_first
 
 
 def checksum(device: torch.device) -> int:

@@ -11,16 +11,16 @@ import torch
 from torch import nn
 
 from backendmap.core.pretrained import is_pretrained
-from backendmap.layers import cuts, transfer, tree
+from backendmap.model import cuts, transfer, tree
 from backendmap.parallel import calls, costs, hub, metadata, patterns, runs, simulation
 from backendmap.parallel.context import applying as context
 from backendmap.parallel.entry import Plan, check_not_parallelized, checked_count
+from backendmap.parallel.infer import examples, hollow
 from backendmap.parallel.metadata import TransformerMetadata
 from backendmap.parallel.patterns import PlanError
 from backendmap.parallel.resolving import Resolved, resolve
 from backendmap.parallel.runs import Run
 from backendmap.parallel.tensor import applying
-from backendmap.parallel.tracing import examples, hollow
 
 _GRADIENT_SLACK = 10
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from backendmap.core import ownership
 from backendmap.core.hints import choices
-from backendmap.layers import transfer, tree
+from backendmap.model import transfer, tree
 from backendmap.registry import ConfigBundle, layer_configs
 from backendmap.registry.layers import REGISTRIES, qualified
 from backendmap.registry.table import AUTO

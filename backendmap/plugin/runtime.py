@@ -17,10 +17,10 @@ import torch.distributed as dist
 from torch import nn
 
 from backendmap.core.discovery import declaration
-from backendmap.layers import tree
+from backendmap.distributed import interface, session
+from backendmap.distributed.group import Group
+from backendmap.model import tree
 from backendmap.plugin import hooks
-from backendmap.runtime import interface, session
-from backendmap.runtime.group import Group
 
 
 class Runtime(interface.Runtime):

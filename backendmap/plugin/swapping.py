@@ -11,13 +11,13 @@ from torch import nn
 
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.layers import additions, description, forward_code, tree
-from backendmap.layers.storage import Slot
+from backendmap.distributed.group import Group, copy_from_first
+from backendmap.model import additions, description, forward_code, tree
+from backendmap.model.storage import Slot
 from backendmap.plugin import hooks
 from backendmap.plugin.request import Request
 from backendmap.registry import layer_configs
 from backendmap.registry.layers import REGISTRIES
-from backendmap.runtime.group import Group, copy_from_first
 
 _PLAIN_ATTRIBUTES = "_backendmap_plain_attributes"
 _OF_ANY_MODULE = frozenset(vars(nn.Module()))

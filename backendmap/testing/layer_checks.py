@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import backendmap as bm
-from backendmap.layers import tree
+from backendmap.model import tree
 from backendmap.testing import oracle
 from backendmap.testing.abilities import check
 from backendmap.testing.comparing import is_close, require, require_close

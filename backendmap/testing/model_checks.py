@@ -12,7 +12,7 @@ from torch import nn
 import backendmap as bm
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.layers import tree
+from backendmap.model import tree
 from backendmap.testing.abilities import check
 from backendmap.testing.comparing import is_close, is_near, lossy_writes, require, require_close
 from backendmap.testing.nets import (

@@ -12,7 +12,7 @@ from torch import nn
 import backendmap as bm
 from backendmap.core import ownership
 from backendmap.core.paths import resolve
-from backendmap.layers import tree
+from backendmap.model import tree
 from backendmap.registry import ModuleBase
 from backendmap.registry.layers import REGISTRIES
 from backendmap.testing.abilities import check

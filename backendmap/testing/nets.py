@@ -11,7 +11,7 @@ from torch import nn
 import backendmap as bm
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
-from backendmap.layers import tree
+from backendmap.model import tree
 from backendmap.registry import ConfigBundle, layer_configs
 from backendmap.registry.layers import REGISTRIES
 from backendmap.registry.table import AUTO

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import backendmap as bm
-from backendmap.layers import tree
+from backendmap.model import tree
 from backendmap.testing.comparing import lossy_writes
 from backendmap.testing.samples import Sample
 

@@ -20,7 +20,7 @@ import pytest
 import torch
 
 import backendmap as bm
-from backendmap.runtime import gpus
+from backendmap.distributed import gpus
 from backendmap.testing.comparing import Violation
 
 # After one rank has failed, the others get this long. Any that is later waits for it in vain.

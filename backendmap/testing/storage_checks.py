@@ -9,9 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import backendmap as bm
-from backendmap.layers import tree
-from backendmap.layers.description import is_transposed
 from backendmap.layout import Layout, LayoutError, validate_shards
+from backendmap.model import tree
+from backendmap.model.description import is_transposed
 from backendmap.testing import oracle
 from backendmap.testing.abilities import check
 from backendmap.testing.comparing import Violation, is_close, is_near, require, require_close

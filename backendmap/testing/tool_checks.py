@@ -17,8 +17,8 @@ from torch.nn import functional
 
 import backendmap as bm
 from backendmap import adapters, checkpoint
-from backendmap.runtime import session
-from backendmap.runtime.group import copy_from_first
+from backendmap.distributed import session
+from backendmap.distributed.group import copy_from_first
 from backendmap.testing.abilities import check
 from backendmap.testing.comparing import is_near, lossy_writes, require, require_close
 from backendmap.testing.nets import batch, converted, converts, loss, models, plain_net, step

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import backendmap as bm
 from backendmap import adapters, checkpoint
 from backendmap.checkpoint import checksums, reading
-from backendmap.runtime import launcher
+from backendmap.distributed import launcher
 from tests.support import models, saved
 from tests.support.ranks import on_ranks
 

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap import adapters
+from backendmap._compat.pickles import MOVED
 from tests.compat.release import PICKLES, VALUES, install_plugins
 from tests.support.processes import python, python_without
 
@@ -44,6 +45,23 @@ def test_each_public_class_has_a_stored_instance_or_is_not_a_value():
     interfaces = {"Conformance", "Group", "ModuleBase", "Runtime", "Storage"}
     values = {name for name in classes - interfaces if not name.endswith(("Registry", "Builder"))}
     assert values <= MADE.keys() | VALUES["without_torch"]().keys()
+
+
+def test_each_old_path_resolves_in_a_process_that_has_not_imported_the_package():
+    code = f"""
+        import pickle
+        for old, new in {MOVED}.items():
+            module, _, name = old.rpartition(".")
+            found = pickle.loads(f"cbackendmap.{{module}}\\n{{name}}\\n.".encode())
+            assert f"{{found.__module__}}.{{found.__name__}}" == f"backendmap.{{new}}"
+    """
+    python(code)
+
+
+@pytest.mark.parametrize("module", ["layers.storage.Storage", "layers.units", "lay", "core.gone"])
+def test_no_other_missing_module_is_made_up(module):
+    with pytest.raises(ModuleNotFoundError):
+        import_module(f"backendmap.{module}")
 
 
 def with_adapters(weights):

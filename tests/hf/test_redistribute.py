@@ -7,8 +7,8 @@ from torch.distributed.tensor import DTensor as TorchDTensor
 from torch.testing import assert_close
 
 import backendmap as bm
+from backendmap.distributed import exchange
 from backendmap.layout import DTensor, LayoutError, device_mesh, mesh_scope
-from backendmap.runtime import exchange
 from tests.support.placements import (
     assert_holds,
     check_every_pair,

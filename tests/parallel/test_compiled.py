@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
 from backendmap import adapters
+from backendmap.distributed import exchange
 from backendmap.parallel import parallelize
-from backendmap.runtime import exchange
 from tests.support import adapted, handwritten, models
 from tests.support.oracle import assert_same_gradients
 from tests.support.pairs import of_all

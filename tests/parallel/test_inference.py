@@ -156,8 +156,8 @@ class Forces(nn.Module):
 @pytest.mark.parametrize("make", [Forces, partial(handwritten.model, "three_kv_heads")])
 def test_a_plan_is_the_same_from_runs_that_save_nothing_for_a_backward_pass(make, monkeypatch):
     expected = infer_plan(make())
-    monkeypatch.setattr("backendmap.parallel.tracing.trace._LARGE", 0)
-    monkeypatch.setattr("backendmap.parallel.tracing.shelf._FEW_BYTES", 0)
+    monkeypatch.setattr("backendmap.parallel.infer.trace._LARGE", 0)
+    monkeypatch.setattr("backendmap.parallel.infer.shelf._FEW_BYTES", 0)
     assert expected.tp_plan
     assert infer_plan(make()) == expected
 
@@ -191,7 +191,7 @@ class Distilling(nn.Module):
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_value_seen_in_inference_mode_hides_no_gradient_of_an_equal_one(monkeypatch):
-    monkeypatch.setattr("backendmap.parallel.tracing.shelf._FEW_BYTES", 0)
+    monkeypatch.setattr("backendmap.parallel.infer.shelf._FEW_BYTES", 0)
     model, inputs = Distilling(), {"x": torch.randn(2, 5, 4), "gate": torch.randn(2, 5, 4)}
     plan = infer_plan(model, inputs)
     assert plan.tp_plan["student.up"] == "column"

@@ -13,8 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import backendmap as bm
+from backendmap.distributed.group import TorchGroup
 from backendmap.parallel import infer_plan, parallelize
-from backendmap.runtime.group import TorchGroup
 from tests.support import handwritten, models, zoo
 from tests.support.models import batch, net_loss
 from tests.support.oracle import (

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap.layers import tree
+from backendmap.model import tree
 from tests.support.models import batch, mine, net_loss
 
 

@@ -30,7 +30,7 @@ def on_ranks(backend, *sizes, **options):
 
 def hashing_apart():
     """Ranks hash text differently. These seeds each give a set of placements another order."""
-    from backendmap.runtime import launcher
+    from backendmap.distributed import launcher
 
     plain = launcher._environment
 

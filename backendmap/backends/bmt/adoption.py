@@ -16,8 +16,8 @@ from torch import nn
 from backendmap.backends.bmt import gathering, group
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
 from backendmap.backends.bmt.guards import Guarded
-from backendmap.layers import cuts, transfer, tree, units
-from backendmap.runtime.group import copy_from_first
+from backendmap.distributed.group import copy_from_first
+from backendmap.model import cuts, transfer, tree, units
 
 PLAIN_CLASS = "_backendmap_plain_class"
 

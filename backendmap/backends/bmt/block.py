@@ -15,7 +15,7 @@ from backendmap.backends.bmt import group
 from backendmap.backends.bmt.accumulation import TrackedBlock, follow_freezing
 from backendmap.backends.bmt.guards import Guarded
 from backendmap.backends.bmt.proxy import LayerProxy
-from backendmap.training.gradients import thawed
+from backendmap.optim.gradients import thawed
 
 BLOCK = "_backendmap_block"
 

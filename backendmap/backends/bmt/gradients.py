@@ -11,8 +11,8 @@ from torch import nn
 
 from backendmap.backends.bmt import accumulation, gathering, group, latecomers
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
-from backendmap.layers import cuts, tree
-from backendmap.runtime.group import Group
+from backendmap.distributed.group import Group
+from backendmap.model import cuts, tree
 
 # Each model's empty weights at the end of its backward pass. This spares the step a second walk.
 _found: WeakKeyDictionary[nn.Module, list[gathering.Watch]] = WeakKeyDictionary()

@@ -10,7 +10,7 @@ import torch
 from bmtrain import nccl
 
 from backendmap.backends.bmt import cpu
-from backendmap.runtime.group import Group, Reduction
+from backendmap.distributed.group import Group, Reduction
 
 
 @dataclass(frozen=True)

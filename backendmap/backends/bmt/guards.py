@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from backendmap.backends.bmt import group
-from backendmap.layers import tree
+from backendmap.model import tree
 
 
 class Guarded(nn.Module):

@@ -7,8 +7,8 @@ from typing import NoReturn
 import bmtrain as bmt
 from torch import nn
 
-from backendmap.layers import tree
-from backendmap.training.gradients import thawed
+from backendmap.model import tree
+from backendmap.optim.gradients import thawed
 
 _GUARDS = "_backendmap_latecomers"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from backendmap.runtime import session
+from backendmap.distributed import session
 
 
 def arrange(timeout: timedelta) -> dist.Store:

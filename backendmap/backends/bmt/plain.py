@@ -1,6 +1,6 @@
 """Plain layers for what ModelCenter and BMTrain compute and torch.nn does not.
 
-Nothing here imports BMTrain. Pickled models name these classes, so they must stay at this path.
+Nothing here imports BMTrain. Pickled models name these classes; see ``_compat/pickles.py``.
 """
 
 from __future__ import annotations

@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backendmap.backends.bmt.block import BLOCK
-from backendmap.layers import cuts, tree
 from backendmap.layout.boxes import ShardMetadata, flat_range_boxes
+from backendmap.model import cuts, tree
 
 # In a Block's buffer, each parameter starts at a multiple of this many bytes.
 _ALIGNMENT = 512

@@ -26,8 +26,8 @@ from backendmap.backends.bmt import (
     release,
     topology,
 )
+from backendmap.distributed.grid import Grid
 from backendmap.plugin import Group, Runtime
-from backendmap.runtime.grid import Grid
 
 
 class BMTrainRuntime(Runtime):

@@ -10,7 +10,7 @@ from torch import nn
 
 from backendmap.backends.bmt import group, ranges
 from backendmap.core.paths import is_a
-from backendmap.layers.piece import flat_parts
+from backendmap.model.piece import flat_parts
 from backendmap.plugin import Piece, Storage
 
 

@@ -47,7 +47,7 @@ def twin_of(cls: type, native: type | None, replacement: type | None) -> type:
 
 
 def new_twin(cls: type, native: type | None, replacement: type | None) -> object:
-    """Make an empty instance of a twin. Pickled models name this, so it must stay at this path."""
+    """Make an empty instance of a twin. Pickled models name this; see ``_compat/pickles.py``."""
     return object.__new__(twin_of(cls, native, replacement))
 
 

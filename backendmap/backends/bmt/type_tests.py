@@ -11,7 +11,7 @@ from typing import Any
 
 import bmtrain as bmt
 
-from backendmap.layers import forward_code
+from backendmap.model import forward_code
 
 _LOST = (bmt.DistributedModule, bmt.DistributedParameter, bmt.Block, bmt.TransformerBlockList)
 

@@ -12,9 +12,9 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from backendmap.layers.piece import Piece
+from backendmap.distributed.group import Group, TorchGroup
 from backendmap.layout.boxes import ShardMetadata, runs, slices
-from backendmap.runtime.group import Group, TorchGroup
+from backendmap.model.piece import Piece
 
 Shape = tuple[int, ...]
 Stretch = tuple[int, int, int]

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from backendmap.layers import additions, cuts, tree, units
-from backendmap.layers.storage import Slot
-from backendmap.runtime import session
-from backendmap.training.averaging import InBackward
+from backendmap.distributed import session
+from backendmap.model import additions, cuts, tree, units
+from backendmap.model.storage import Slot
+from backendmap.optim.averaging import InBackward
 
 # Weak on both sides, because a parameter group refers to its layers.
 _groups: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[weakref.ref[Any], int]]]

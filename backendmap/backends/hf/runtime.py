@@ -9,13 +9,13 @@ from torch import nn
 from backendmap.backends.hf import fsdp
 from backendmap.backends.hf.storage import is_dtensor
 from backendmap.core.paths import is_a
-from backendmap.layers import tree
+from backendmap.distributed import session
+from backendmap.distributed.grid import Grid
+from backendmap.distributed.meshes import torch_mesh
 from backendmap.layout.mesh import Mesh
+from backendmap.model import tree
 from backendmap.plugin import Group, Runtime, hooks
 from backendmap.plugin.runtime import refuse
-from backendmap.runtime import session
-from backendmap.runtime.grid import Grid
-from backendmap.runtime.meshes import torch_mesh
 
 
 class PlainRuntime(Runtime):

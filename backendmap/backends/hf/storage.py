@@ -10,7 +10,7 @@ from torch import nn
 
 from backendmap.backends.hf import fsdp, strangers
 from backendmap.core.paths import is_a, peek
-from backendmap.layers import cuts
+from backendmap.model import cuts
 from backendmap.plugin import Piece, Storage
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from backendmap.runtime import session
+from backendmap.distributed import session
 
 
 def check(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:

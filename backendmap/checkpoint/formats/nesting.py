@@ -11,7 +11,7 @@ from backendmap.checkpoint.contents import COUNTERS, Contents, OptimizerState
 from backendmap.checkpoint.values import MAX_DEPTH
 from backendmap.core.errors import CheckpointError
 from backendmap.files.stored import Stored
-from backendmap.layers.state import EXTRA_STATE
+from backendmap.model.state import EXTRA_STATE
 
 _MODEL_KEYS = ("model", "module", "model_state_dict", "state_dict")
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from backendmap.core.hints import choices
 from backendmap.core.pretrained import is_pretrained
-from backendmap.layers import cuts, tree
+from backendmap.model import cuts, tree
 from backendmap.parallel import calls, patterns
 from backendmap.parallel.context import decoders, entries, part
 from backendmap.parallel.context.attention.choice import AttentionConfig, AttentionRegistry

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.layers import tree
-from backendmap.runtime.grid import Grid
-from backendmap.training.averaging import InBackward
+from backendmap.distributed.grid import Grid
+from backendmap.model import tree
+from backendmap.optim.averaging import InBackward
 
 
 class Averaging(InBackward):

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.layers import edges
+from backendmap.distributed import exchange
+from backendmap.model import edges
 from backendmap.parallel import calls, patterns
 from backendmap.parallel.context import nests, part
 from backendmap.parallel.context.averaging import Averaging
 from backendmap.parallel.context.team import VOUCH, Call, FragmentError, Team
-from backendmap.runtime import exchange
 
 
 class Boundary:

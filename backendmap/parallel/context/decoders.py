@@ -13,7 +13,7 @@ from torch import nn
 
 from backendmap.core.paths import is_a
 from backendmap.core.pretrained import is_pretrained
-from backendmap.layers import cuts, tree
+from backendmap.model import cuts, tree
 from backendmap.parallel import calls, patterns
 from backendmap.parallel.context import formulas, nests, part
 from backendmap.parallel.context.plan import TOKENWISE, CPInput, CPOutput, ParamId, Plan

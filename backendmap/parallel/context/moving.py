@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from backendmap.distributed.group import Group
 from backendmap.parallel.context import tags
 from backendmap.parallel.context.tags import Axis
 from backendmap.parallel.context.tokens import Spans, count, within
-from backendmap.runtime.group import Group
 
 Shape = Sequence[int]
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import redispatch_function
 
-from backendmap.layers import edges
+from backendmap.model import edges
 from backendmap.parallel import calls
 from backendmap.parallel.context import fitting, moving, reducing, tags
 from backendmap.parallel.context.attention import takeover

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from backendmap.layers import edges
+from backendmap.distributed import exchange
+from backendmap.model import edges
 from backendmap.parallel.context import moving, tags
 from backendmap.parallel.context.tags import Axis
 from backendmap.parallel.context.team import GATHER_FIRST, FragmentError
 from backendmap.parallel.passes import in_backward, in_custom_function
-from backendmap.runtime import exchange
 
 
 def may_communicate(axis: Axis) -> bool:

@@ -8,12 +8,12 @@ from math import gcd
 
 import torch
 
+from backendmap.distributed import session
+from backendmap.distributed.grid import Grid
+from backendmap.distributed.group import Group
+from backendmap.distributed.meshes import group_of
 from backendmap.parallel.context.tokens import Tokens
 from backendmap.parallel.randomness import Fork
-from backendmap.runtime import session
-from backendmap.runtime.grid import Grid
-from backendmap.runtime.group import Group
-from backendmap.runtime.meshes import group_of
 
 GATHER_FIRST = "Change the cp_plan to gather the sequence before that, or to split it after."
 VOUCH = 'If a module does this for each token alone, give it the entry "tokenwise" in the cp_plan.'

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.layers import cuts, tree
-from backendmap.layers.cuts import Cut
-from backendmap.layers.storage import Slot
+from backendmap.distributed.grid import Grid
+from backendmap.model import cuts, tree
+from backendmap.model.cuts import Cut
+from backendmap.model.storage import Slot
 from backendmap.parallel.randomness import Fork
 from backendmap.parallel.tensor import forwards
 from backendmap.parallel.tensor.dealing import evenly, segments_of
 from backendmap.parallel.tensor.inventory import Inventory
 from backendmap.parallel.tensor.region import Region
 from backendmap.parallel.tensor.scheme import Scheme
-from backendmap.runtime.grid import Grid
 
 Select = Callable[[torch.Tensor, int, Cut, int], torch.Tensor]
 

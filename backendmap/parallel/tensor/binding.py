@@ -7,7 +7,7 @@ from typing import Any
 
 from backendmap.core.hints import nearest
 from backendmap.core.indices import folded
-from backendmap.layers.tree import join
+from backendmap.model.tree import join
 from backendmap.parallel import hub, patterns
 from backendmap.parallel.patterns import PlanError
 from backendmap.parallel.tensor import sizes, styles

@@ -6,7 +6,7 @@ import re
 
 from torch import nn
 
-from backendmap.layers import forward_code
+from backendmap.model import forward_code
 
 DROPOUT = nn.modules.dropout._DropoutNd
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from backendmap.layers.cuts import Cut
+from backendmap.model.cuts import Cut
 from backendmap.parallel.chunking import chunks
 
 Segments = tuple[tuple[int, str], ...]

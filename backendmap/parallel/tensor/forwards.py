@@ -11,11 +11,11 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from backendmap.layers import additions, compiled, edges
-from backendmap.layers.cuts import Cut
+from backendmap.distributed.grid import Grid
+from backendmap.model import additions, compiled, edges
+from backendmap.model.cuts import Cut
 from backendmap.parallel.calls import untraced
 from backendmap.parallel.tensor.region import Region
-from backendmap.runtime.grid import Grid
 
 
 @dataclass(eq=False)

@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from backendmap.core import ownership
 from backendmap.core.kinds import NORMS
-from backendmap.layers import tree
-from backendmap.layers.description import describe, is_transposed
-from backendmap.layers.storage import Slot
+from backendmap.model import tree
+from backendmap.model.description import describe, is_transposed
+from backendmap.model.storage import Slot
 from backendmap.parallel import calls
 
 

@@ -11,7 +11,8 @@ from torch.autograd import Variable
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
-from backendmap.layers import additions, compiled, cuts, edges
+from backendmap.distributed.grid import Grid
+from backendmap.model import additions, compiled, cuts, edges
 from backendmap.parallel import calls, patterns
 from backendmap.parallel.passes import in_backward
 from backendmap.parallel.randomness import Fork
@@ -19,7 +20,6 @@ from backendmap.parallel.tensor import chance, sizes
 from backendmap.parallel.tensor.dealing import segments_of
 from backendmap.parallel.tensor.reshapes import Reshapes
 from backendmap.parallel.tensor.scheme import Block
-from backendmap.runtime.grid import Grid
 
 
 class Region:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from backendmap.layers.cuts import Cut
+from backendmap.model.cuts import Cut
 
 SPLIT = "split"
 

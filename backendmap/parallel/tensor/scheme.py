@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from backendmap.layers.tree import join
+from backendmap.model.tree import join
 from backendmap.parallel import patterns
 from backendmap.parallel.tensor.dealing import Deal
 from backendmap.parallel.tensor.inventory import Inventory

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from backendmap.layers import cuts, tree
+from backendmap.distributed.grid import Grid
+from backendmap.model import cuts, tree
 from backendmap.parallel.tensor.dealing import Deal
-from backendmap.runtime.grid import Grid
 
 
 class Overlay:

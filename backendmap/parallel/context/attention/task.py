@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from backendmap.distributed.group import Group
 from backendmap.parallel.context.tokens import Spans
-from backendmap.runtime.group import Group
 
 
 @dataclass(frozen=True)

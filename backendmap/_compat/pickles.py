@@ -1,0 +1,88 @@
+"""The old module paths that users' pickles name.
+
+A pickle stores a class or a function as its module and its name. When one that a release could
+pickle moves, add it to ``MOVED``. ``import backendmap`` installs the finder, and unpickling imports
+the package before any of its modules.
+"""
+
+from __future__ import annotations
+
+import sys
+
+# Importing `typing` would take longer than the rest of `import backendmap`.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+_PREFIX = "backendmap."
+
+# Where a release had each name, and where it is now. Both are relative to the package.
+MOVED = {
+    "layers.additions.Record": "model.additions.Record",
+    "layers.conversion.convert": "model.conversion.convert",
+    "layers.description.Description": "model.description.Description",
+    "layers.description.describe": "model.description.describe",
+    "layers.piece.Codec": "model.piece.Codec",
+    "layers.piece.Piece": "model.piece.Piece",
+    "layers.state.full_state_dict": "model.state.full_state_dict",
+    "layers.state.load_full_state_dict": "model.state.load_full_state_dict",
+    "layers.state.read": "model.state.read",
+    "layers.state.write": "model.state.write",
+    "layers.storage.Storage": "model.storage.Storage",
+    "layers.tree.detect": "model.tree.detect",
+    "layers.tree.find": "model.tree.find",
+    "layers.whereabouts.layout_of": "model.whereabouts.layout_of",
+    "runtime.group.Group": "distributed.group.Group",
+    "runtime.launcher.launch": "distributed.launcher.launch",
+    "runtime.meshes.torch_mesh": "distributed.meshes.torch_mesh",
+    "runtime.session.average": "distributed.session.average",
+    "runtime.session.device": "distributed.session.device",
+    "runtime.session.init": "distributed.session.init",
+    "runtime.session.rank": "distributed.session.rank",
+    "runtime.session.world_size": "distributed.session.world_size",
+    "sharding.checks.check_across_ranks": "spmd.checks.check_across_ranks",
+    "sharding.checks.checked": "spmd.checks.checked",
+    "sharding.global_view.call_global_view": "spmd.global_view.call_global_view",
+    "sharding.local_view.call_local_view": "spmd.local_view.call_local_view",
+    "sharding.operations.annotate_sharding": "spmd.operations.annotate_sharding",
+    "sharding.operations.const": "spmd.operations.const",
+    "sharding.operations.redistribute": "spmd.operations.redistribute",
+    "sharding.operations.redistribute_replica_to_shard": (
+        "spmd.operations.redistribute_replica_to_shard"
+    ),
+    "sharding.values.type_of": "spmd.values.type_of",
+    "training.clipping.clip_grad_norm_": "optim.clipping.clip_grad_norm_",
+    "training.stepping.optimizer": "optim.stepping.optimizer",
+}
+
+
+class MovedModuleFinder:
+    """Imports a module that is gone as one that has only its names in ``MOVED``."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if not (name.startswith(_PREFIX) and _moved_from(name)):
+            return None
+        from importlib.util import spec_from_loader
+
+        return spec_from_loader(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        for name, path in _moved_from(module.__name__).items():
+            if "." not in name:
+                home, _, new_name = f"{_PREFIX}{path}".rpartition(".")
+                setattr(module, name, getattr(__import__(home, fromlist=[new_name]), new_name))
+
+
+def _moved_from(module: str) -> dict[str, str]:
+    """Return the entries of ``MOVED`` under an old module or package, relative to that."""
+    start = f"{module.removeprefix(_PREFIX)}."
+    return {old.removeprefix(start): new for old, new in MOVED.items() if old.startswith(start)}
+
+
+def install_finder() -> None:
+    # Last, so that it is asked only about modules that do not exist.
+    sys.meta_path.append(MovedModuleFinder())

@@ -1,0 +1,101 @@
+"""The life of one rank that ``launch`` started."""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import pickle
+import shutil
+import signal
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing import spawn
+from pathlib import Path
+from typing import Any
+
+JOB_FILE = "job"
+
+# A rank that has returned stays this long for its peers to drain their last messages. Then it
+# leaves, so that a peer which still waits for it in a collective fails at once.
+_LINGER_SECONDS = 2.0
+
+importing_main = False
+
+
+@dataclass(frozen=True)
+class Job:
+    main_script: dict[str, Any]
+    start: dict[str, Any]
+    call: bytes
+
+
+class Mailbox:
+    """The files in which a rank leaves its outcome."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.result = folder / f"{rank}.result"
+        self.error = folder / f"{rank}.error"
+        self.crash = folder / f"{rank}.crash"
+
+
+def main(folder: str) -> None:
+    mailbox = Mailbox(Path(folder), int(os.environ["RANK"]))
+    faulthandler.enable(os.open(mailbox.crash, os.O_WRONLY | os.O_CREAT))
+    dismissed = _follow_launcher(folder)
+    try:
+        _post(mailbox.result, _run(pickle.loads(Path(folder, JOB_FILE).read_bytes())))
+    except BaseException:
+        _post(mailbox.error, json.dumps([time.time(), traceback.format_exc()]).encode())
+    dismissed.wait(_LINGER_SECONDS)
+
+
+def _run(job: Job) -> bytes:
+    global importing_main
+    importing_main = True
+    spawn.prepare(job.main_script)
+    importing_main = False
+    fn, args = pickle.loads(job.call)
+
+    from backendmap.distributed import background
+    from backendmap.distributed.attendance import leave
+    from backendmap.distributed.session import init
+
+    init(**job.start)
+    try:
+        result = fn(*args)
+    finally:
+        # Once this rank reports, the launcher may end them all.
+        background.wait()
+    background.finish()
+    leave()
+    try:
+        return pickle.dumps(result)
+    except Exception as error:
+        raise TypeError(
+            f"The result cannot be sent back: {error}. Return plain data or tensors."
+        ) from error
+
+
+def _post(path: Path, data: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(data)
+    draft.replace(path)
+
+
+def _follow_launcher(folder: str) -> threading.Event:
+    """Watch the launcher's pipe: a byte dismisses this rank, and its end means that it died."""
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    dismissed = threading.Event()
+
+    def watch() -> None:
+        while os.read(pipe, 1):
+            dismissed.set()
+        shutil.rmtree(folder, ignore_errors=True)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+    return dismissed

@@ -1,0 +1,131 @@
+"""What a backend says about its layers and weights. Nothing here communicates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.core import ownership
+from backendmap.core.discovery import PLAIN
+from backendmap.model import additions, cuts
+from backendmap.model.piece import Piece
+
+
+class Storage:
+    """A backend's storage. Where it has no answer, that of plain PyTorch is asked next.
+
+    Attributes:
+        backend: the backend's name.
+    """
+
+    backend: str
+
+    def inner(self, module: nn.Module) -> nn.Module | None:
+        """Return the module that ``module`` merely wraps, if it is a wrapper."""
+        return None
+
+    def transposed(self, layer: nn.Module) -> bool:
+        """Whether this linear's weight is (in, out) even in the plain model."""
+        return False
+
+    def scale(self, layer: nn.Module) -> float | None:
+        """Return the factor that the layer applies to its weight, if it has one."""
+        return None
+
+    def is_logical(self, layer: nn.Module, name: str) -> bool:
+        """Whether the plain layer has this buffer, or "_extra_state", too. A scale it has not."""
+        return True
+
+    def piece(self, layer: nn.Module, name: str, tensor: torch.Tensor) -> Piece | None:
+        """Describe ``tensor``, the raw parameter or buffer that ``layer`` keeps as ``name``.
+
+        Return None for one that is whole and plain.
+        """
+        return None
+
+    def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
+        """Drop or renew any copy that is outdated, now that the piece holds ``whole``."""
+
+    def local(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return this rank's elements of a parameter or gradient as an ordinary tensor."""
+        return tensor
+
+
+def storages_of(obj: object) -> list[Storage]:
+    """Return the storages to ask about a module or tensor, the most specific first."""
+    names = dict.fromkeys([ownership.owner_of(obj) or PLAIN, PLAIN])
+    return [storage for name in names if (storage := ownership.part(name, "storage"))]
+
+
+def is_logical(layer: nn.Module, name: str) -> bool:
+    return all(storage.is_logical(layer, name) for storage in storages_of(layer))
+
+
+def local(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's elements of ``tensor``, which is ``parameter`` or its gradient."""
+    for storage in storages_of(parameter):
+        tensor = storage.local(tensor)
+    return tensor.detach()
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A parameter or buffer of one layer, under its logical name in the model."""
+
+    path: str
+    layer: nn.Module
+    name: str
+
+    @property
+    def raw(self) -> torch.Tensor:
+        # Attribute access would gather on some backends.
+        parameter = self.layer._parameters.get(self.name)
+        tensor = self.layer._buffers[self.name] if parameter is None else parameter
+        assert tensor is not None
+        return tensor
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.name in self.layer._parameters
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.name not in self.layer._non_persistent_buffers_set
+
+    def replace(self, tensor: Any) -> None:
+        table = self.layer._parameters if self.is_parameter else self.layer._buffers
+        table[self.name] = tensor
+
+    def storages(self) -> list[Storage]:
+        """Return the storages to ask: a plain layer may hold a backend's parameter, or reverse."""
+        if self.name in additions.names_on(self.layer):
+            return storages_of(self.raw)
+        both = [*storages_of(self.raw)[:-1], *storages_of(self.layer)]
+        return list(dict.fromkeys(both))
+
+    def piece(self) -> Piece:
+        return self.stored_piece() or Piece.whole(self.raw)
+
+    def stored_piece(self) -> Piece | None:
+        """Return the piece if a backend keeps the tensor its own way; None if it is plain."""
+        return self.kept()[1]
+
+    def kept(self) -> tuple[str, Piece | None]:
+        """Return the backend that keeps the tensor, and its ``stored_piece``."""
+        keeper, piece = self.kept_here()
+        if cuts.is_cut(self.layer, self.name):
+            piece = cuts.composed(self.layer, self.name, piece or Piece.whole(self.raw))
+        return keeper, piece
+
+    def kept_here(self) -> tuple[str, Piece | None]:
+        """Like ``kept``, for what ``parallelize`` left to this rank, as if that were all."""
+        raw = self.raw
+        if nn.parameter.is_lazy(raw):
+            raise ValueError(f"{self.path} has no shape yet. Run the lazy module once first.")
+        for storage in self.storages():
+            if piece := storage.piece(self.layer, self.name, raw):
+                return storage.backend, piece
+        return PLAIN, None

@@ -1,0 +1,191 @@
+"""Checking real tensors against types: on this rank, or between the ranks."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cache, wraps
+from typing import Any, TypeVar, cast, overload
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from backendmap.distributed import session
+from backendmap.distributed.agreement import agreement
+from backendmap.layout.dtensor import DTensor, dtype_name
+from backendmap.layout.errors import located
+from backendmap.layout.matching import Finding, Sharding, match, replicated
+from backendmap.layout.mesh import Mesh
+from backendmap.layout.scope import as_mesh
+from backendmap.layout.splitting import fitted
+from backendmap.layout.symbols import Symbols
+from backendmap.spmd import comparison, promotion, signatures, switch, values
+from backendmap.spmd.signatures import RESULT, Pattern
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Subject = tuple[str, Pattern, Any]
+"""What a message calls a value, its pattern, and the value."""
+
+ANY = DTensor()
+
+
+def finding_of(where: str, expected: DTensor, value: Any, *, whole: bool = False) -> Finding:
+    """``whole`` takes a tensor without a layout as the whole tensor, not as this rank's shard."""
+    tensor = values.check_tensor(value, where)
+    with located(where):
+        sharding = values.sharding_of(tensor)
+        if sharding is None and whole and expected.device_mesh is not None:
+            sharding = replicated(tuple(tensor.shape), as_mesh(expected.device_mesh))
+    shape = tuple(tensor.shape) if sharding is None else sharding.shape
+    return Finding(where, expected, dtype_name(tensor.dtype), shape, sharding)
+
+
+def on_all_ranks(meshes: Iterable[Mesh], action: str) -> AbstractContextManager[Any]:
+    """Collective: make an error of the body on one rank of the meshes an error on all of them."""
+    here = [mesh for mesh in meshes if session.rank() in mesh and mesh.size > 1]
+    cure = "Pass the same kinds of tensor, with the same layouts, on every rank."
+    return agreement(map(comparison.group_of, here), action, cure)
+
+
+class Checker:
+    """The checks of one call, which share their symbols."""
+
+    def __init__(self, name: str, *, collective: bool) -> None:
+        self.name, self.collective, self.symbols = name, collective, Symbols()
+
+    def check(self, subjects: list[Subject], *, untyped: bool = False) -> list[Finding]:
+        """Return a finding for each typed tensor; with ``untyped``, for every other one too."""
+        tensors, findings = [], []
+        whole = promotion.in_global_view()
+
+        def visit(where: str, expected: DTensor | None, value: Any) -> Any:
+            if expected is not None or untyped:
+                findings.append(finding_of(where, expected or ANY, value, whole=whole))
+                tensors.append(value)
+            return value
+
+        guard = on_all_ranks(_meshes(subjects), self.name) if self.collective else nullcontext()
+        with guard as intent:
+            for where, pattern, value in subjects:
+                if pattern is not None or untyped:
+                    signatures.walk(where, pattern, value, visit)
+            match(findings, self.symbols, session.rank())
+            if intent is not None:
+                intent.detail = [(finding.where, finding.mesh is None) for finding in findings]
+        if self.collective:
+            findings = list(map(_compared, findings, tensors))
+            match(findings, self.symbols, session.rank())
+        return findings
+
+
+def _meshes(subjects: list[Subject]) -> list[Mesh]:
+    """Return the meshes of a call. Those of its types are known even where a value is wrong."""
+    types = (t for _, pattern, _ in subjects for t in signatures.types_in(pattern))
+    found = [as_mesh(t.device_mesh) for t in types if t.device_mesh is not None]
+    if not found:
+        leaves = tree_leaves([value for _, _, value in subjects])
+        tensors = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+        found = [mesh for mesh in map(values.mesh_of, tensors) if mesh is not None]
+    return found
+
+
+def _compared(finding: Finding, tensor: torch.Tensor) -> Finding:
+    """Collective: compare the ranks, and return the finding with the layout that they have."""
+    mesh, known = finding.mesh, finding.sharding
+    if mesh is None or session.rank() not in mesh:
+        return finding
+    if known is not None:
+        comparison.compare(finding.where, tensor, known)
+        return finding
+    if not finding.expected.placement:
+        return finding
+    placement = fitted(finding.expected.placement, mesh, len(finding.shape))
+    shape = comparison.whole_shape(finding.where, tensor, mesh, placement, None)
+    return replace(finding, shape=shape, sharding=Sharding(shape, mesh, placement))
+
+
+def argument_subjects(
+    name: str, bound: inspect.BoundArguments, patterns: dict[str, Pattern]
+) -> list[Subject]:
+    return [(f"{name}: argument {key}", patterns[key], v) for key, v in bound.arguments.items()]
+
+
+def name_of(function: Any) -> str:
+    return getattr(function, "__name__", None) or type(function).__name__
+
+
+@overload
+def checked(function: Function, /) -> Function: ...
+@overload
+def checked(
+    *, enabled: bool = True, collective: bool = False
+) -> Callable[[Function], Function]: ...
+def checked(function: Any = None, /, *, enabled: bool = True, collective: bool = False) -> Any:
+    """Check a function's arguments and result against the DTensor types that annotate them.
+
+    A symbol has one value throughout a call. A tensor that has no layout is taken as this rank's
+    shard, and in the global view as the whole tensor.
+
+    Args:
+        enabled: if false, or if BACKENDMAP_CHECK is "off", the function itself is returned.
+        collective: also compare the ranks, as ``check_across_ranks`` does, and raise on all of
+            them. BACKENDMAP_CHECK=collective does that for every function.
+    """
+
+    def decorate(function: Function, depth: int = 1) -> Function:
+        if not inspect.isfunction(function):
+            raise TypeError(
+                f"checked decorates a function, found {function!r}. Put it directly above a def."
+            )
+        signatures.remember_locals(function, sys._getframe(depth))
+        level = switch.level()
+        if not enabled or level == switch.OFF:
+            return function
+        return _wrapped(function, collective or level == switch.COLLECTIVE)
+
+    return decorate if function is None else decorate(function, 2)
+
+
+def _wrapped(function: Function, collective: bool) -> Function:
+    name, signature = function.__name__, inspect.signature(function)
+
+    # On the first call, when the names in postponed annotations exist.
+    @cache
+    def patterns() -> dict[str, Pattern]:
+        found = signatures.patterns_of(function, signature)
+        if all(pattern is None for pattern in found.values()):
+            raise TypeError(
+                f"{name} has no DTensor type to check. Annotate it with backendmap.layout.DTensor"
+                "(shape, dtype, device_mesh, placement), or remove the decorator."
+            )
+        return found
+
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        checker = Checker(name, collective=collective)
+        checker.check(argument_subjects(name, signature.bind(*args, **kwargs), patterns()))
+        result = function(*args, **kwargs)
+        if patterns()[RESULT] is not None:
+            checker.check([(f"{name}: result", patterns()[RESULT], result)])
+        return result
+
+    return cast(Function, wrapper)
+
+
+def check_across_ranks(tensor: torch.Tensor, expected: DTensor | None = None) -> None:
+    """Collective over the mesh: raise on every rank unless the ranks hold parts of one tensor.
+
+    They must agree on its dtype, shape and placement, and replicas must be equal bit for bit.
+    If neither the tensor nor ``expected`` has a layout, it must be the same on all ranks.
+    """
+    if not (expected is None or isinstance(expected, DTensor)):
+        raise TypeError(f"Expected a backendmap.layout.DTensor type, found {expected!r}.")
+    expected = expected or ANY
+    if not isinstance(tensor, torch.Tensor) or values.mesh_of(tensor) is None:
+        mesh = as_mesh(expected.device_mesh or Mesh([session.world_size()]))
+        placement = expected.placement or replicated((), mesh).placement
+        expected = DTensor(expected.shape, expected.dtype, mesh, placement, ndim=expected.ndim)
+    Checker("check_across_ranks", collective=True).check([("The tensor", expected, tensor)])

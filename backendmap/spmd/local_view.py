@@ -1,0 +1,166 @@
+"""Calling a kernel that is written for one shard."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from backendmap.distributed import meshes, session
+from backendmap.layout.dtensor import DTensor
+from backendmap.layout.errors import LayoutError, located
+from backendmap.layout.matching import Finding, check_layout, layout_from, replicated
+from backendmap.layout.mesh import Mesh
+from backendmap.layout.placement import PENDING, REPLICATED, Placement, gradient_of
+from backendmap.layout.scope import as_mesh
+from backendmap.layout.splitting import check_placement
+from backendmap.layout.symbols import Symbols
+from backendmap.spmd import comparison, kernels, promotion, signatures, values
+from backendmap.spmd.leaving import leaving
+from backendmap.spmd.moving import Target, move
+
+
+def call_local_view(
+    kernel: Callable[..., Any],
+    /,
+    *args: Any,
+    in_types: Any = None,
+    out_type: Any = None,
+    **kwargs: Any,
+) -> Any:
+    """Run a kernel on this rank's shards, and give its results their layouts. Differentiable.
+
+    Nothing is sent, and the kernel must not communicate. The backward pass is collective: it sums
+    the gradient of each replicated argument over the ranks that did different work with it. So
+    every tensor that needs a gradient must be an argument.
+
+    Args:
+        in_types: a DTensor type, or None, for each positional argument. By default the kernel's
+            annotations. An argument must already have its type.
+        out_type: a DTensor type, or a tuple of them. By default the kernel's return annotation.
+
+    Returns:
+        Local tensors with layouts; or torch's DTensors, if an argument is one.
+    """
+    call = kernels.Call(kernel, args, kwargs, sys._getframe(1), in_types)
+    wanted = call.annotated if out_type is None else kernels.declared_pattern(out_type, "out_type")
+    where = f"{call.name}: result"
+    with located(where):
+        mesh, varying = _mesh_and_varying_axes(list(signatures.types_in(wanted)))
+    findings = call.checker.check(call.arguments, untyped=True)
+    for finding in findings:
+        with located(finding.where):
+            _check_argument(finding, mesh, varying)
+
+    wrappers: list[Any] = []
+    entered: list[torch.Tensor] = []
+
+    def enter(_where: str, _expected: DTensor | None, tensor: torch.Tensor) -> torch.Tensor:
+        if values.is_global(tensor):
+            wrappers.append(tensor)
+        entered.append(_shard(findings[len(entered)], tensor, call.checker.symbols, varying))
+        return entered[-1]
+
+    with promotion.local_view():
+        arguments = [signatures.walk(*subject, enter) for subject in call.arguments]
+    known = [tensor.device_mesh for tensor in wrappers]
+    home = promotion.torch_mesh_for(mesh, known) if known or promotion.in_global_view() else None
+
+    def leave(at: str, expected: DTensor | None, tensor: torch.Tensor) -> torch.Tensor:
+        if values.is_global(tensor):
+            raise LayoutError(f"{at}: expected a local tensor, found torch's DTensor.")
+        if varying and tensor.requires_grad:
+            with located(at):
+                _check_gradients(expected, tensor, entered)
+        if expected is None:
+            return tensor
+        sharding = layout_from(next(results), call.checker.symbols)
+        here = mesh.coordinate(session.rank())
+        spare = any(here[axis] for axis in varying if sharding.placement[axis] == REPLICATED)
+        tensor = leaving(tensor, wrappers, entered, spare=spare)
+        if home is None:
+            return comparison.released(tensor, sharding)
+        return move(tensor, sharding, Target(sharding.placement, home))
+
+    with promotion.local_view():
+        result = call.run(arguments)
+        results = iter(call.checker.check([(where, wanted, result)]))
+        return signatures.walk(where, wanted, result, leave)
+
+
+def _mesh_and_varying_axes(types: list[DTensor]) -> tuple[Mesh, set[int]]:
+    """Return the results' mesh, and its axes along which the ranks do different work."""
+    if not types or any(t.device_mesh is None for t in types):
+        raise LayoutError(
+            "expected a DTensor type with a device_mesh and a placement. "
+            "Pass it as out_type, or annotate the kernel's result."
+        )
+    mesh = as_mesh(types[0].device_mesh)
+    meshes.check_running(mesh)
+    mesh.coordinate(session.rank())
+    for declared in types:
+        check_layout(replicated((), as_mesh(declared.device_mesh)), mesh)
+        check_placement(declared.placement, mesh, None)
+    return mesh, {axis for declared in types for axis in _unreplicated(declared.placement, mesh)}
+
+
+def _unreplicated(placement: Placement, mesh: Mesh) -> set[int]:
+    return {a for a, entry in enumerate(placement) if entry != REPLICATED and mesh.shape[a] > 1}
+
+
+def _placement(finding: Finding) -> Placement:
+    return finding.expected.placement if finding.sharding is None else finding.sharding.placement
+
+
+def _check_argument(finding: Finding, mesh: Mesh, varying: set[int]) -> None:
+    if finding.mesh is not None:
+        check_layout(finding.sharding or replicated((), finding.mesh), mesh)
+    if placement := _placement(finding):
+        check_placement(placement, mesh, None)
+    if lost := _unreplicated(placement, mesh) - varying:
+        raise LayoutError(
+            f'it is "{placement}", but every result is R along axis {min(lost)} of {mesh}, and '
+            "ranks with different inputs do not reach the same values. Declare the result P or S "
+            "there, and redistribute it afterwards."
+        )
+
+
+def _shard(
+    finding: Finding, tensor: torch.Tensor, symbols: Symbols, varying: set[int]
+) -> torch.Tensor:
+    """Return the local tensor, whose gradient is summed over the axes that it is copied along."""
+    if not _placement(finding):
+        if varying and tensor.requires_grad and torch.is_grad_enabled():
+            raise LayoutError(
+                f"{finding.where}: it needs a gradient but has no layout, so how to combine the "
+                "ranks' gradients is unknown. Give it a type, or use annotate_sharding()."
+            )
+        return tensor
+    source = layout_from(finding, symbols)
+    summed = varying - _unreplicated(source.placement, source.mesh)
+    usual = enumerate(gradient_of(source.placement))
+    gradient = Placement(PENDING if axis in summed else entry for axis, entry in usual)
+    return move(tensor, source, Target(source.placement, None, gradient))
+
+
+def _check_gradients(
+    expected: DTensor | None, result: torch.Tensor, arguments: list[torch.Tensor]
+) -> None:
+    """Raise unless all that the result's gradient reaches goes through the arguments."""
+    if expected is None:
+        raise LayoutError("it has a gradient but no type. Declare one, or detach it.")
+    seen: set[Any] = {None, *(argument.grad_fn for argument in arguments)}
+    waiting: list[Any] = [get_gradient_edge(result).node]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            if hasattr(node, "variable"):
+                raise LayoutError(
+                    "it depends on a tensor that needs a gradient but is not an argument, nor in "
+                    "a tuple, list or dict that is. That would get only this rank's term. Pass it "
+                    "as an argument; for a module's parameters, use torch.func.functional_call."
+                )
+            seen.add(node)
+            waiting += (earlier for earlier, _ in node.next_functions)

@@ -1,0 +1,212 @@
+"""Giving a tensor a layout, and changing it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from backendmap.distributed import meshes, session
+from backendmap.layout.boxes import naturals
+from backendmap.layout.dtensor import DTensor
+from backendmap.layout.errors import LayoutError, brief
+from backendmap.layout.matching import (
+    Finding,
+    Sharding,
+    check_layout,
+    layout_from,
+    match,
+    replicated,
+)
+from backendmap.layout.mesh import Mesh
+from backendmap.layout.placement import REPLICATED, Placement, as_placement, gradient_of
+from backendmap.layout.scope import as_mesh
+from backendmap.layout.splitting import fitted, split_of
+from backendmap.layout.symbols import Symbols
+from backendmap.spmd import checks, comparison, promotion, switch, values
+from backendmap.spmd.moving import Target, move
+
+
+def redistribute(
+    tensor: torch.Tensor,
+    device_mesh: Any = None,
+    placement: Any = None,
+    *,
+    grad_placement: Any = None,
+) -> torch.Tensor:
+    """Collective where needed: return the same tensor in another placement. Differentiable.
+
+    Args:
+        tensor: torch's DTensor, or a local tensor with a layout. The result is of the same kind.
+        device_mesh: the tensor's mesh, or a reference to it. It may be left out: ``(x, "R")``.
+        placement: the one to go to.
+        grad_placement: for a local result, that of the gradient which will come back. Where the
+            result is R and each rank does different work with it, this must say P.
+    """
+    if placement is None and isinstance(device_mesh, str | Placement | list | tuple):
+        device_mesh, placement = None, device_mesh
+    if switch.level() == switch.COLLECTIVE:
+        return _redistribute_checked(tensor, device_mesh, placement, grad_placement)
+    return _carry_out(*_request(tensor, device_mesh, placement, grad_placement))
+
+
+def _request(
+    tensor: torch.Tensor, device_mesh: Any, placement: Any, grad_placement: Any
+) -> tuple[torch.Tensor, Sharding, Target]:
+    if placement is None:
+        raise TypeError('Expected a placement, as in redistribute(x, "S[0], R").')
+    mesh = None if device_mesh is None else as_mesh(device_mesh)
+    wanted = as_placement(placement)
+    tensor, source = _laid_out(values.check_tensor(tensor, "redistribute"), mesh)
+    if source is None:
+        raise LayoutError(
+            "This tensor has no layout to redistribute from; the result of an ordinary operation "
+            "has none. State it with annotate_sharding(). For a whole tensor, use "
+            "redistribute_replica_to_shard() or const()."
+        )
+    wanted = fitted(wanted, source.mesh, len(source.shape))
+    torch_mesh = tensor.device_mesh if values.is_global(tensor) else None
+    if grad_placement is None:
+        return tensor, source, Target(wanted, torch_mesh)
+    gradient = fitted(as_placement(grad_placement), source.mesh, len(source.shape))
+    if torch_mesh is not None or gradient_of(gradient) != gradient_of(wanted):
+        raise LayoutError(
+            f'Expected a grad_placement only for a local tensor, and sharded as "{wanted}" is, '
+            f'found "{gradient}". Change only R to P in it, or leave it out.'
+        )
+    return tensor, source, Target(wanted, None, gradient)
+
+
+def _laid_out(tensor: torch.Tensor, mesh: Mesh | None) -> tuple[torch.Tensor, Sharding | None]:
+    """Return the tensor to work on and its layout, which must be on ``mesh`` if that is given."""
+    if promotion.in_global_view() and not values.is_global(tensor):
+        home = values.mesh_of(tensor) or mesh
+        if home is not None:
+            tensor = promotion.promoted(tensor, home)
+    if values.is_global(tensor):
+        tensor = values.in_our_terms(tensor)
+    source = values.sharding_of(tensor)
+    if source is not None and mesh is not None:
+        check_layout(source, mesh)
+    return tensor, source
+
+
+def _carry_out(tensor: torch.Tensor, source: Sharding, target: Target) -> torch.Tensor:
+    if target.placement == source.placement and target.gradient is None and values.mesh_of(tensor):
+        return tensor
+    if target.mesh is not None:
+        return move(tensor, source, Target(target.placement, target.mesh, shares=False))
+    result = move(tensor, source, target)
+    return comparison.released(result, source.to(target.placement), target.gradient)
+
+
+def _redistribute_checked(tensor: Any, device_mesh: Any, *placements: Any) -> torch.Tensor:
+    own = values.mesh_of(tensor) if isinstance(tensor, torch.Tensor) else None
+    mesh = own or as_mesh(device_mesh or Mesh([session.world_size()]))
+    with checks.on_all_ranks([mesh], "redistribute()") as intent:
+        tensor, source, target = _request(tensor, device_mesh, *placements)
+        intent.detail = target.placement, target.gradient
+    comparison.compare("The input of redistribute", tensor, source)
+    return _carry_out(tensor, source, target)
+
+
+def annotate_sharding(
+    tensor: torch.Tensor, device_mesh: Any, placement: Any, *, shape: Sequence[int] | None = None
+) -> torch.Tensor:
+    """Return the same value with this layout. Differentiable.
+
+    A local tensor is taken as this rank's part, and the result is a view of it; nothing is sent.
+    In the global view, and for torch's DTensor, the tensor is the whole one: it is redistributed,
+    which is collective where needed.
+
+    Args:
+        shape: that of the whole tensor. A sharded local tensor needs it.
+    """
+    values.check_tensor(tensor, "annotate_sharding")
+    sizes = None if shape is None else naturals(shape, "the whole shape")
+    expected = DTensor(sizes, None, as_mesh(device_mesh), as_placement(placement))
+    if promotion.in_global_view() or values.is_global(tensor):
+        if sizes not in (None, tuple(tensor.shape)):
+            raise LayoutError(
+                f"annotate_sharding: expected the whole shape {sizes}, found "
+                f"{tuple(tensor.shape)}. Leave out shape: this tensor is the whole one."
+            )
+        return redistribute(tensor, expected.device_mesh, expected.placement)
+    finding = checks.finding_of("annotate_sharding", expected, tensor)
+    sharding = _stated(finding).to(expected.placement)
+    return comparison.released(tensor.view_as(tensor), sharding)
+
+
+def _stated(finding: Finding) -> Sharding:
+    symbols = Symbols()
+    assert finding.mesh is not None
+    meshes.check_running(finding.mesh)
+    match([finding], symbols, session.rank())
+    return layout_from(finding, symbols)
+
+
+def redistribute_replica_to_shard(
+    tensor: torch.Tensor, device_mesh: Any, dim: int, *, mesh_axis: int | str | None = None
+) -> torch.Tensor:
+    """Keep this rank's part of a replica, without communication. Its backward pass gathers.
+
+    Args:
+        tensor: one that is R along the axis. An ordinary tensor is taken as the whole one.
+        device_mesh: a mesh, a reference to one, or a number of ranks.
+        dim: the dimension to shard. It need not divide evenly.
+        mesh_axis: the axis to shard over, by name or number, if the mesh has several.
+    """
+    mesh = Mesh([device_mesh]) if type(device_mesh) is int else as_mesh(device_mesh)
+    meshes.check_running(mesh)
+    if type(dim) is not int:
+        raise LayoutError(f"Expected dim as the number of a dimension, found {brief(dim)}.")
+    if mesh_axis is None and mesh.ndim != 1:
+        raise LayoutError(f"{mesh} has {mesh.ndim} axes. Choose one with mesh_axis.")
+    axis = mesh._axis(0 if mesh_axis is None else mesh_axis)
+    tensor, source = _laid_out(values.check_tensor(tensor, "redistribute_replica_to_shard"), mesh)
+    source = source or replicated(tuple(tensor.shape), mesh)
+    entries, ndim = list(source.placement), len(source.shape)
+    was, entries[axis] = entries[axis], dim
+    wanted = fitted(Placement(entries), mesh, ndim)
+    inner = split_of(wanted, mesh, ndim).axes[dim]
+    if mesh.shape[axis] > 1 and (was != REPLICATED or inner[-1] != axis):
+        raise LayoutError(
+            f'Going from {source} to "{wanted}" needs communication: axis {axis} must be R, and '
+            f"no later axis may shard dimension {dim}. Use redistribute()."
+        )
+    torch_mesh = tensor.device_mesh if values.is_global(tensor) else None
+    return _carry_out(tensor, source, Target(wanted, torch_mesh))
+
+
+def const(value: Any, type: DTensor, *, local: bool | None = None) -> torch.Tensor:
+    """Return this rank's part of a constant, as a new tensor with a layout. Nothing is sent.
+
+    Args:
+        value: the whole value, the same on every rank; or one number to fill the type's shape.
+        type: its mesh and placement, and its shape and dtype if they are not the value's.
+        local: whether to give a local tensor, or torch's DTensor. By default, the latter only in
+            the global view.
+    """
+    if not isinstance(type, DTensor) or type.device_mesh is None:
+        raise LayoutError(f"Expected a DTensor type with a device_mesh, found {brief(type)}.")
+    mesh = as_mesh(type.device_mesh)
+    meshes.check_running(mesh)
+    if isinstance(value, torch.Tensor) and values.mesh_of(value) is not None:
+        raise LayoutError(
+            "const needs the whole value, but this one has a layout. Redistribute it."
+        )
+    whole = torch.as_tensor(
+        value, dtype=getattr(torch, type.dtype) if type.dtype else None
+    ).detach()
+    if not whole.ndim and type.shape and not type.get_symbolic_vars():
+        whole = whole.to(session.device()).expand(naturals(type.shape, "the shape"))
+    source = replicated(tuple(whole.shape), mesh)
+    finding = checks.finding_of("const", DTensor(type.shape, ndim=type.ndim), whole)
+    match([finding], Symbols(), session.rank())
+    wanted = source.to(type.placement)
+    part = move(whole, source, Target(wanted.placement))
+    part = part.to(session.device(), memory_format=torch.contiguous_format, copy=True)
+    if promotion.in_global_view() if local is None else not local:
+        return move(part, wanted, Target(wanted.placement, promotion.torch_mesh_for(mesh)))
+    return values.marked(part, wanted)
