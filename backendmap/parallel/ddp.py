@@ -64,8 +64,10 @@ def _check_ddp(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
         return
     ranks = dist.get_process_group_ranks(ddp.process_group)
     shards = {id(shard) for guard in _guards for shard in guard.shards_that_differ(ranks)}
+    # DDP lists these as ignored, and broadcasts them all the same.
+    delayed = set(map(id, ddp._delay_all_reduce_params))
     for key, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if id(tensor) in shards and key not in ddp.parameters_to_ignore:
+        if id(tensor) in shards and (key not in ddp.parameters_to_ignore or id(tensor) in delayed):
             raise ValueError(
                 f"DistributedDataParallel cannot wrap a tensor-parallel model: its ranks hold "
                 f"different shards of {key}, which it would overwrite with those of rank "

@@ -23,6 +23,11 @@ from tests.support.ranks import on_ranks
 WRAPS = {
     "model": DDP,
     "no_init_sync": lambda model: DDP(model, init_sync=False),
+    "delayed": lambda model: DDP(
+        model,
+        delay_all_reduce_named_params=list(model.named_parameters()),
+        param_to_hook_all_reduce=model.norm.weight,
+    ),
     "inside_another": lambda model: DDP(nn.Sequential(nn.Identity(), model)),
     "one_block": lambda model: DDP(model.layers[0]),
     "compiled": lambda model: DDP(torch.compile(model, backend="eager")),
@@ -77,6 +82,19 @@ def test_ddp_may_span_ranks_that_hold_the_same_shards():
     wrapped = DDP(model, process_group=group)
     for each in (wrapped, plain):
         models.transformer_loss(each, batch(0)).backward()
+    assert_same_gradients(model, plain)
+
+
+@on_ranks("hf", 2)
+def test_ddp_may_be_told_to_ignore_the_shards():
+    model, plain = pair(handwritten.model("flat"))
+    model._ddp_params_and_buffers_to_ignore = [
+        name
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if parameter.shape != plain.get_parameter(name).shape
+    ]
+    for each in (DDP(model), plain):
+        net_loss(each, batch(0)).backward()
     assert_same_gradients(model, plain)
 
 
