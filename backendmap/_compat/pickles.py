@@ -14,6 +14,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import TypeVar
+
+    T = TypeVar("T")
 
 _PREFIX = "backendmap."
 
@@ -81,6 +84,18 @@ def _moved_from(module: str) -> dict[str, str]:
     """Return the entries of ``MOVED`` under an old module or package, relative to that."""
     start = f"{module.removeprefix(_PREFIX)}."
     return {old.removeprefix(start): new for old, new in MOVED.items() if old.startswith(start)}
+
+
+def safe_under_old_path(cls: type[T]) -> type[T]:
+    """Decorator for a moved class of plain data: let ``torch.load(weights_only=True)`` read it.
+
+    torch compares paths as text, so a user's ``safe_globals([cls])`` allows only the new one.
+    """
+    from torch.serialization import add_safe_globals
+
+    path = f"{cls.__module__}.{cls.__qualname__}".removeprefix(_PREFIX)
+    add_safe_globals([(cls, f"{_PREFIX}{old}") for old, new in MOVED.items() if new == path])
+    return cls
 
 
 def install_finder() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap._compat.pickles import safe_under_old_path
 from backendmap.core import ownership
 from backendmap.core.discovery import PLAIN
 from backendmap.core.kinds import NORMS, WEIGHT_DIMENSIONS
@@ -16,6 +17,7 @@ from backendmap.model.piece import Piece
 from backendmap.model.storage import Slot, storages_of
 
 
+@safe_under_old_path
 @dataclass(frozen=True, kw_only=True)
 class Description:
     """The logical facts of one layer. A field that its kind does not have is None.

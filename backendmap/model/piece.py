@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from backendmap._compat.pickles import safe_under_old_path
 from backendmap.distributed.group import Group
 from backendmap.layout.boxes import ShardMetadata, flat_range_boxes
 from backendmap.layout.splitting import span
@@ -27,6 +28,7 @@ class Codec:
     encode: Callable[[torch.Tensor], None]
 
 
+@safe_under_old_path
 @dataclass(frozen=True)
 class Piece:
     """This rank's part of one logical tensor. The class methods make the usual ones.

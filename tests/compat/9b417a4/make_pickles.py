@@ -82,6 +82,8 @@ def public_names():
 if __name__ == "__main__":
     for make in (values.without_torch, values.with_torch, public_names):
         (FOLDER / f"{make.__name__}.pkl").write_bytes(pickle.dumps(make()))
+    made = values.with_torch()
+    torch.save({name: made[name] for name in ("Description", "Piece")}, FOLDER / "weights_only.pt")
     adapted()
     adapted_llama()
     bm.launch(from_bmt, 2, "bmt", "cpu")
