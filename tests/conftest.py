@@ -1,25 +1,61 @@
 """Runs the body of each test marked with `on_ranks` on real processes, which tests share."""
 
+import contextlib
+from importlib.util import find_spec
+from unittest.mock import patch
+
 import pytest
 from hypothesis import settings
 
-from tests.support.ranks import Pool, Spec
+from tests.support import forkserver
+from tests.support.ranks import Pools, Spec, marks_of
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-fork", action="store_true", help="start each process anew, as CUDA needs"
+    )
+
+
+def pytest_configure(config):
+    # The workers of pytest-xdist share the servers of the process that started them.
+    if not (config.getoption("--no-fork") or hasattr(config, "workerinput")):
+        stack = contextlib.ExitStack()
+        stack.enter_context(forkserver.servers())
+        config.add_cleanup(stack.close)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The conformance kit's numbers of ranks are `thorough` by the same rule as ours."""
+    for item in items:
+        if item.originalname == "test_ability" and (size := item.callspec.params["world_size"]):
+            for mark in marks_of(size, item.cls.world_sizes):
+                item.add_marker(mark)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _fork_ranks(request):
+    """Have `launch` fork its ranks, except in a module whose subject is how it starts them."""
+    if find_spec("torch") is None or request.node.get_closest_marker("own_launcher"):
+        yield
+        return
+    with patch("backendmap.distributed.launcher._spawn", forkserver.spawn_rank):
+        yield
+
+
 @pytest.fixture(scope="session")
 def pools():
-    started = {}
-    yield started
-    for pool in started.values():
-        pool.close()
+    with contextlib.closing(Pools()) as started:
+        yield started
 
 
 @pytest.fixture
 def ranks(request, pools):
-    return pools.setdefault(request.param, Pool(request.param))
+    return pools.get(request.param)
 
 
 @pytest.fixture
@@ -27,8 +63,7 @@ def pool_of(pools):
     """For a test that goes from one set of ranks to another."""
 
     def pool(backend, size, **options):
-        spec = Spec(backend, size, "cpu", tuple(options.items()))
-        return pools.setdefault(spec, Pool(spec))
+        return pools.get(Spec(backend, size, "cpu", tuple(options.items())))
 
     return pool
 

@@ -27,13 +27,7 @@ jobs:
       fail-fast: false
       matrix:
         env:
-          - bmt
-          - hf
-          - deepspeed
-          - bitsandbytes
-          - plugins
-          - megatron
-          - example
+          - tests
           - lint
           - core
           - core-py310
@@ -61,6 +55,14 @@ jobs:
         env:
           - core-py311
           - core-py312
+          - thorough
+          - hf
+          - bmt
+          - megatron
+          - deepspeed
+          - bitsandbytes
+          - plugins
+          - example
           - pairs
           - install
           - operations

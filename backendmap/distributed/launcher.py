@@ -28,7 +28,8 @@ from backendmap.distributed.worker import Mailbox
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.02
+# The pause between two looks at the ranks is a hundredth of their age, within these bounds.
+_MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.02, 0.5
 # A rank that is killed makes its peers fail. Wait this long to see whether one was.
 _BLAME_SECONDS = 0.3
 _EXIT_SECONDS = 10.0
@@ -154,11 +155,13 @@ def _spawn(folder: str, environment: dict[str, str]) -> subprocess.Popen[bytes]:
 
 def _watch(ranks: list[subprocess.Popen[bytes]], mailboxes: list[Mailbox]) -> None:
     """Return when every rank has a result; raise as soon as one cannot have."""
+    start = time.monotonic()
     while not all(mailbox.result.exists() for mailbox in mailboxes):
         if _failures(ranks, mailboxes):
             time.sleep(_BLAME_SECONDS)
             raise LaunchError(min(_failures(ranks, mailboxes))[1])
-        time.sleep(_POLL_SECONDS)
+        age = time.monotonic() - start
+        time.sleep(min(max(age / 100, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS))
 
 
 def _failures(

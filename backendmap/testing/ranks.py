@@ -35,7 +35,7 @@ class Ranks:
         self.backend, self.size, self.device, self.options = backend, size, device, dict(options)
         self._lines: list[connection.Connection] = []
         self._launched: Future[Any] | None = None
-        self._pid = 0
+        self.pids: list[int] = []
 
     def run(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> str | None:
         """Call a function on every rank. Return what went wrong, or None."""
@@ -80,13 +80,13 @@ class Ranks:
             while len(self._lines) < self.size:
                 if connection.wait([server], 0.1):
                     self._lines.append(connection.Connection(server.accept()[0].detach()))
-                    self._pid = self._lines[-1].recv()
+                    self.pids.append(self._lines[-1].recv())
                 elif self._launched.done():
                     raise EOFError
 
     def close(self) -> BaseException | None:
         """End the ranks, and return the error that ended them first, if one did."""
-        lines, self._lines = self._lines, []
+        lines, self._lines, self.pids = self._lines, [], []
         launched, self._launched = self._launched, None
         for line in lines:
             line.close()
@@ -94,9 +94,9 @@ class Ranks:
 
     def _kill(self) -> None:
         # When one rank dies, launch() ends the others, even those that wait in a collective.
-        if self._lines and self._launched is not None and not self._launched.done():
+        if self.pids and self._launched is not None and not self._launched.done():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
+                os.kill(self.pids[-1], signal.SIGKILL)
         self.close()
 
 

@@ -12,10 +12,11 @@ from torch.testing import assert_close
 import backendmap as bm
 from backendmap import adapters
 from backendmap.layout import device_mesh
-from backendmap.parallel import parallelize, verify
+from backendmap.parallel import verify
 from tests.support import adapted, handwritten, models, saved
 from tests.support.oracle import assert_descends_alike, assert_same_state, replica_share
 from tests.support.pairs import of_all, same_batch
+from tests.support.planning import parallelize
 from tests.support.ranks import on_ranks
 
 ADD = {"lora": adapted.add_lora, "bitfit": adapters.add_bitfit}

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import backendmap as bm
 from backendmap import adapters
 from backendmap._compat.pickles import MOVED
+from backendmap.plugin import Piece
 from tests.compat.release import PICKLES, VALUES, install_plugins
 from tests.support.processes import python, python_without
 
@@ -30,6 +31,13 @@ def test_a_stored_value_equals_a_new_one(name):
     assert type(old) is type(new)
     assert repr(old) == repr(new)
     assert name in ("CheckpointError", "Piece") or old == new
+
+
+def test_a_moved_class_loads_with_weights_only_where_the_user_allows_it():
+    with torch.serialization.safe_globals([bm.Description, Piece, bm.layout.ShardMetadata]):
+        stored = torch.load(PICKLES / "weights_only.pt", weights_only=True)
+    assert stored["Description"].shapes == {"weight": (5, 3), "bias": (5,)}
+    assert stored["Piece"].tensor.tolist() == [[0, 1, 2], [3, 4, 5]]
 
 
 def test_each_public_function_and_class_that_was_pickled_by_name_is_todays():
@@ -143,4 +151,4 @@ def test_a_model_on_a_plugin_converts_back_with_the_users_attributes(tmp_path):
         assert b"backendmap" not in __import__("pickle").dumps(plain)
         print(type(plain[0]).__name__, plain[0].note)
     """
-    assert python(code, install_plugins(tmp_path)) == "Linear the user's own"
+    assert python(code, install_plugins(tmp_path), fork=True) == "Linear the user's own"

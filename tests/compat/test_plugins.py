@@ -30,7 +30,7 @@ class Suite(Conformance):
         assert plugin.__file__.startswith({str(FOLDER)!r})
         print({{ability: said for ability, said in suite.Suite.results().items() if said != "yes"}})
     """
-    assert python(code, install_plugins(tmp_path)) == str(dict.fromkeys(lacks, "no"))
+    assert python(code, install_plugins(tmp_path), fork=True) == str(dict.fromkeys(lacks, "no"))
 
 
 def train_on_the_overriding_plugin():
@@ -75,4 +75,4 @@ def test_every_method_that_a_plugin_overrides_is_still_called(tmp_path):
         from tests.compat.test_plugins import train_on_the_overriding_plugin as train
         print(bm.launch(train, 2, "overriding", "cpu"))
     """
-    assert python(code, [*install_plugins(tmp_path), ROOT]) == str([([], 25)] * 2)
+    assert python(code, [*install_plugins(tmp_path), ROOT], fork=True) == str([([], 25)] * 2)

@@ -27,18 +27,18 @@ def test_a_shell_example_runs(tmp_path, monkeypatch, code):
     for line in code.replace("\\\n", "").splitlines():
         program, *arguments = shlex.split(line, comments=True)
         if program == "backendmap" and arguments[0] == "doctor":
-            assert run("-m", program, *arguments).stdout
+            assert run("-m", program, *arguments, fork=True).stdout
         elif program == "backendmap":
             # A new process would spend seconds on importing transformers.
             result = CliRunner().invoke(app, arguments, catch_exceptions=False)
             assert (result.exit_code, bool(result.stdout)) == (0, True), result.output
         elif program == "torchrun":
-            # tests/nodes runs it.
+            # tests/sweeps/nodes runs it.
             assert (ROOT / next(word for word in arguments if word.endswith(".py"))).exists()
         else:
-            # These start this very suite, or an environment that it is run beside.
+            # These start this very suite, or another environment of the workflow.
             assert program == "scripts/tox"
-            assert not arguments or arguments[1] in re.split(r",\s+", tox["tox"]["env_list"])
+            assert not arguments or f"testenv:{arguments[1]}" in tox
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -117,7 +117,7 @@ def test_data_parallelism_composes(block):
     held = sum(parameter.to_local().numel() for parameter in model.parameters())
     assert held < 0.4 * sum(parameter.numel() for parameter in plain.parameters())
     assert_descends_alike(model, plain, share=replica_share(2), clip=(0.1, 2.0))
-    assert_layouts_are_true(model)
+    assert_layouts_are_true(model, plain)
     assert_same_state(bm.convert(model, to="hf"), plain)
     assert_close(model(batch(0)), plain(batch(0)))
 
@@ -132,12 +132,16 @@ def test_the_logical_model_is_read_written_and_given_back():
     model, plain = pair(models.transformer("gpt2"))
     fused = model.transformer.h[0].attn.c_attn
     assert fused.weight.shape == (24, 24)
-    assert bm.describe(fused) == bm.describe(plain.transformer.h[0].attn.c_attn)
+    shapes = {"weight": (72, 24), "bias": (72,)}
+    facts = {"kind": "linear", "backend": "hf", "dtype": torch.float32, "bias": True}
+    assert bm.describe(fused) == bm.Description(
+        shapes=shapes, in_features=24, out_features=72, **facts
+    )
     new = torch.arange(72.0 * 24).view(72, 24).cos()
     for each in (model, plain):
         bm.write(each, "transformer.h.0.attn.c_attn.weight", new)
     assert_close(bm.read(fused).cpu(), new)
-    assert_layouts_are_true(model)
+    assert_layouts_are_true(model, plain)
     assert_close(copy.deepcopy(model)(batch(0)).logits, plain(batch(0)).logits)
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(model)

@@ -3,14 +3,18 @@
 import json
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from torch import nn
 
+import backendmap as bm
 from backendmap.parallel import TransformerMetadata, TransformerRegistry, infer_plan, verify
-from tests.support import handwritten, zoo
+from tests.support import handwritten, models, zoo
+from tests.support.pairs import assert_parallel_alike, held_share
+from tests.support.ranks import on_cpu_ranks
 
 MLP = {"layers.*.up": "column", "layers.*.down": "row"}
 
@@ -58,26 +62,33 @@ def test_the_registered_plan_is_the_default():
     assert verify(model).module == "layers.0.qkv"
 
 
+def run_plan(block, plan):
+    plain = handwritten.model(block)
+    model = assert_parallel_alike(plain, {"ids": models.batch(0)}, plan, tp=bm.world_size())
+    assert held_share(model, plain) < 1
+
+
 @pytest.mark.parametrize("block", handwritten.BLOCKS)
-def test_an_inferred_plan_comes_back_from_its_file(tmp_path, block):
+def test_an_inferred_plan_comes_back_from_its_file(tmp_path, pool_of, block):
     model = handwritten.model(block)
     plan = infer_plan(model)
     plan.save(tmp_path / "plan.json")
     assert json.loads((tmp_path / "plan.json").read_text())["tp_plan"] == plan.tp_plan
     assert TransformerMetadata.load(tmp_path / "plan.json") == plan
-    assert verify(model, tp=4, plan=tmp_path / "plan.json").ok
+    pool_of("hf", 4).run(run_plan, {"block": block, "plan": tmp_path / "plan.json"})
 
 
+@on_cpu_ranks("hf", 3)
 def test_a_plan_of_format_1_still_opens():
-    plan = TransformerMetadata.load(zoo.FOLDER.parent / "parallel" / "format1.json")
-    assert verify(handwritten.model("grouped"), tp=3, plan=plan).ok
+    plan = TransformerMetadata.load(Path(__file__).with_name("format1.json"))
+    run_plan("grouped", plan)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_reads_as_people_type_it(tmp_path, encoding):
+def test_a_file_reads_as_people_type_it(tmp_path, pool_of, encoding):
     text = '{\r\n " TP_Plan ": {" layers.*.gate_up": "Fused Column",\r\n"layers.*.down ": " ROW"}}'
     (tmp_path / "plan.json").write_bytes(text.encode(encoding))
-    assert verify(handwritten.model("flat"), plan=str(tmp_path / "plan.json")).ok
+    pool_of("hf", 2).run(run_plan, {"block": "flat", "plan": str(tmp_path / "plan.json")})
 
 
 @pytest.mark.parametrize(
@@ -130,15 +141,19 @@ def test_a_plan_that_means_nothing_is_an_error(plan, message):
         verify(handwritten.model(handwritten.Between), plan=plan)
 
 
+@on_cpu_ranks("hf", 2)
 def test_a_dict_may_have_the_keys_of_the_file():
-    report = verify(handwritten.model(handwritten.Between), plan={"format": 1, "tp_plan": MLP})
-    assert report.ok
-    assert report.sharded_share > 0.5
+    plain, plan = handwritten.model(handwritten.Between), {"format": 1, "tp_plan": MLP}
+    model = assert_parallel_alike(plain, {"ids": models.batch(0)}, plan, tp=2)
+    assert [len(layer.up.weight) for layer in model.layers] == [(6, 5)[bm.rank()]] * 2
 
 
+@on_cpu_ranks("hf", 2)
 def test_the_pattern_with_fewer_stars_wins():
     model = handwritten.model(handwritten.Between)
-    assert verify(model, plan={"layers.1.up": "replicated", **MLP}).ok
+    plan = {"layers.1.up": "replicated", **MLP}
+    layers = assert_parallel_alike(model, {"ids": models.batch(0)}, plan, tp=2).layers
+    assert [len(layer.up.weight) for layer in layers] == [(6, 5)[bm.rank()], 11]
     assert verify(model, plan={"layers.1.down": "replicated", **MLP}).module == "layers.1.up"
     with pytest.raises(ValueError, match="different styles"):
         verify(model, plan={"layers.0.*": "replicated", **MLP})
@@ -198,11 +213,12 @@ def test_a_fused_qkv_as_a_plain_column_fails_in_gpt2():
         assert (report.ok, report.module) == (False, "transformer.h.0.attn.c_attn")
 
 
+@on_cpu_ranks("hf", 3)
 @pytest.mark.parametrize("name", ["llama", "phi3", "qwen3", "olmo2", "mixtral"])
 def test_the_plans_of_transformers_are_accepted(name):
     model, inputs = zoo.build(zoo.ZOO[name]), zoo.inputs_for(zoo.ZOO[name])
     for plan in (model.tp_plan, model.config.base_model_tp_plan):
-        assert verify(model, inputs, tp=3, plan=plan).ok
+        assert_parallel_alike(model, inputs, plan, tp=3, tolerance=1e-4)
 
 
 def test_a_bare_plan_that_cannot_be_run_asks_for_inputs():

@@ -2,6 +2,7 @@
 
 import os
 import re
+from unittest.mock import patch
 
 from backendmap.testing import Conformance
 from tests.support.processes import ROOT
@@ -23,7 +24,9 @@ class Published(Conformance):
             cls.test_the_docs_show_these_results = None
 
     def test_the_docs_show_these_results(self):
-        results, name = self.results(), f"`{self.backend}`"
+        # The other numbers of ranks are `thorough` cases of test_ability, which must pass too.
+        with patch.object(type(self), "world_sizes", self.world_sizes[-1:]):
+            results, name = self.results(), f"`{self.backend}`"
         header = row("Backend", "Ranks", *results)
         ours = row(name, ", ".join(map(str, self.world_sizes)), *results.values())
         text = PAGE.read_text()

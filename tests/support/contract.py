@@ -50,7 +50,8 @@ def one_rank_alone_can_find_and_describe(model, plain):
 def each_rank_alone_knows_the_boxes_of_all(model, plain):
     """Overwrites the model."""
     for name, layer in bm.find(model, "module"):
-        for key, shape in bm.describe(layer).shapes.items():
+        for key, weight in plain.get_submodule(name).named_parameters(recurse=False):
+            shape = tuple(weight.shape)
             numbered = torch.arange(prod(shape), device=bm.device()).view(shape)
             bm.write(layer, key, numbered)
             with no_communication():

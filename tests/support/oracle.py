@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import backendmap as bm
 from backendmap.model import tree
 from tests.support.models import batch, mine, net_loss
+from tests.support.placements import local
 
 
 def assert_same_state(model, plain, **tolerance):
@@ -43,14 +44,20 @@ def assert_descends_alike(model, plain, loss=net_loss, **options):
 
 
 def assert_same_gradients(model, plain, **tolerance):
-    """Each rank's own gradient is that of the plain model, in all the boxes that it holds."""
+    """Each rank's own gradient is that of the plain model, in all the boxes that it holds.
+
+    The library names the boxes. They are true if the plain weight has this rank's values in them.
+    """
     for name, parameter in model.named_parameters():
         expected = plain.get_parameter(name).grad
         assert (parameter.grad is None) == (expected is None), name
         if expected is None:
             continue
         piece = tree.slot_at(model, name).piece()
-        for box, view in (*piece.parts, *piece._copies):
+        boxes = (*piece.parts, *piece._copies)
+        assert sum(view.numel() for _, view in boxes) == parameter.numel(), name
+        for box, view in boxes:
+            assert_close(view, plain.get_parameter(name).detach()[box.index])
             found = parameter.grad.as_strided(view.shape, view.stride(), view.storage_offset())
             assert_close(found, expected[box.index], msg=lambda m, n=name: f"{n}: {m}", **tolerance)
 
@@ -60,20 +67,18 @@ def replica_share(tp):
     return lambda rows: rows.chunk(bm.world_size() // tp)[bm.rank() // tp]
 
 
-def assert_layouts_are_true(model):
-    """What each rank says of all ranks' boxes is what those ranks hold."""
+def assert_layouts_are_true(model, plain):
+    """All ranks give one layout, and each stores the plain model's values of its boxes in it."""
     said = []
-    for slot in tree.parameters(model):
-        piece = slot.piece()
-        held = sorted(
-            box.shard_offsets + box.shard_sizes for box, _ in (*piece.parts, *piece._copies)
-        )
-        if piece.boxes is not None:
-            boxes = {
-                r: sorted(b.shard_offsets + b.shard_sizes for b in own)
-                for r, own in piece.boxes().items()
-            }
-            assert boxes[bm.rank()] == held, slot.path
-            said.append(sorted(boxes.items()))
+    for name, expected in plain.named_parameters():
+        slot = tree.slot_at(model, name)
+        if type(plain.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D":
+            expected = expected.t()
+        layout = bm.layout_of(slot.layer, slot.name)
+        boxes = [expected.detach()[box.index].flatten() for box in layout.of_rank(bm.rank())]
+        stored = local(slot.raw).detach().flatten()
+        claimed = torch.cat([stored.new_empty(0), *boxes])
+        assert_close(stored.sort().values, claimed.sort().values, msg=name)
+        said.append(repr(layout))
     checksum = zlib.crc32(repr(said).encode())
     assert bm.average(torch.tensor(checksum, dtype=torch.float64)).round() == checksum

@@ -26,4 +26,4 @@ def blocks(language, plugin=None):
 
 def run_example(folder, code):
     (folder / "example.py").write_text(code)
-    run("example.py", cwd=folder)
+    run("example.py", cwd=folder, fork=True)

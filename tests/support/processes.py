@@ -1,33 +1,53 @@
-"""Fresh interpreters, and distributions for them to find."""
+"""Further interpreters, and distributions for them to find."""
 
 import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import textwrap
 from pathlib import Path
 
+from tests.support import forkserver
+
 ROOT = Path(__file__).parents[2]
+_SECONDS = 500
 
 
-def run(*arguments, path=(), check=True, cwd=None):
-    """Run Python with further folders on its path."""
+def run(*arguments, path=(), check=True, cwd=None, fork=False):
+    """Run Python with further folders on its path.
+
+    With `fork`, it starts with torch and transformers imported, as its ranks do.
+    """
     search = os.pathsep.join([*map(str, path), os.environ.get("PYTHONPATH", "")]).strip(os.pathsep)
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": search},
-        capture_output=True,
-        text=True,
-        timeout=500,
-        cwd=cwd,
-    )
+    words, env = list(map(str, arguments)), {**os.environ, "PYTHONPATH": search}
+    if fork and forkserver.FOLDER in env:
+        done = _run_forked(words, env, cwd)
+    else:
+        options = {"capture_output": True, "text": True, "timeout": _SECONDS}
+        done = subprocess.run([sys.executable, *words], env=env, cwd=cwd, **options)
     assert done.returncode == 0 or not check, done.stdout + done.stderr
     return done
 
 
-def python(code, path=()):
-    """Run a snippet in a fresh interpreter, in which a warning is an error; return its output."""
-    return run("-W", "error::UserWarning", "-c", textwrap.dedent(code), path=path).stdout.strip()
+def _run_forked(arguments, env, cwd):
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        process = forkserver.Forked(arguments, env, cwd, out.fileno(), errors.fileno())
+        process.stdin.close()
+        try:
+            process.wait(_SECONDS)
+        finally:
+            if process.poll() is None:
+                forkserver.kill(process.pid)
+        out.seek(0)
+        errors.seek(0)
+        return subprocess.CompletedProcess(arguments, process.wait(), out.read(), errors.read())
+
+
+def python(code, path=(), fork=False):
+    """Run a snippet in another interpreter, in which a warning is an error; return its output."""
+    strict = "import sys, warnings; warnings.simplefilter('error', UserWarning); exec(sys.argv[1])"
+    return run("-c", strict, textwrap.dedent(code), path=path, fork=fork).stdout.strip()
 
 
 def python_without(packages, folder, code):

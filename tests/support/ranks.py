@@ -1,9 +1,13 @@
 """Tests whose body runs on process groups that stay up from one test to the next."""
 
+import os
+import signal
+from contextlib import suppress
 from typing import NamedTuple
-from unittest.mock import patch
 
 import pytest
+
+from tests.support import forkserver
 
 
 class Spec(NamedTuple):
@@ -13,34 +17,36 @@ class Spec(NamedTuple):
     options: tuple
 
 
-def on_ranks(backend, *sizes, **options):
-    """Run a test on each of these numbers of ranks: on CPUs, and as a `gpu` test on GPUs."""
+def marks_of(size, sizes):
+    return [pytest.mark.thorough] if size < min(3, max(sizes)) else []
+
+
+def on_ranks(backend, *sizes, devices=("cpu", "cuda"), **options):
+    """Run a test on each of these numbers of ranks: on CPUs, and as a `gpu` test on GPUs.
+
+    Beside a larger number, the cases on 1 and 2 CPU ranks are `thorough`.
+    """
     cases = [
         pytest.param(
             Spec(backend, size, device, tuple(options.items())),
             id=f"{backend}-{size}-{device}",
-            marks=[pytest.mark.gpu] if device == "cuda" else [],
+            marks=[pytest.mark.gpu] if device == "cuda" else marks_of(size, sizes),
         )
-        for device in ("cpu", "cuda")
+        for device in devices
         for size in sizes
     ]
     parametrize = pytest.mark.parametrize("ranks", cases, indirect=True)
     return lambda test: pytest.mark.usefixtures("ranks")(parametrize(test))
 
 
-def hashing_apart():
-    """Ranks hash text differently. These seeds each give a set of placements another order."""
-    from backendmap.distributed import launcher
-
-    plain = launcher._environment
-
-    def environment(rank, *rest):
-        return {**plain(rank, *rest), "PYTHONHASHSEED": str((1, 7, 13, 6)[rank % 4])}
-
-    return patch.object(launcher, "_environment", environment)
+def on_cpu_ranks(backend, *sizes):
+    """For a test that makes its tensors on the CPU."""
+    return on_ranks(backend, *sizes, devices=("cpu",))
 
 
 class Pool:
+    """Ranks that are paused between tests: each idle gloo group wakes 100 times a second."""
+
     def __init__(self, spec):
         from backendmap.testing.ranks import Ranks
 
@@ -49,10 +55,36 @@ class Pool:
         )
 
     def run(self, test, arguments):
-        with hashing_apart():
-            fault = self.ranks.run(test, **arguments)
+        self._signal(signal.SIGCONT)
+        fault = self.ranks.run(test, **arguments)
+        self._signal(signal.SIGSTOP)
         if fault:
             pytest.fail(fault, pytrace=False)
 
     def close(self):
+        self._signal(signal.SIGCONT)
         assert self.ranks.close() is None
+
+    def _signal(self, number):
+        # Only the fork server ends a paused rank if the tests are killed.
+        for pid in self.ranks.pids if forkserver.FOLDER in os.environ else ():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+
+class Pools:
+    """The pools that were used last. Older ones are closed, to bound the memory."""
+
+    KEPT = 7
+
+    def __init__(self):
+        self._started = {}
+
+    def get(self, spec):
+        self._started[spec] = self._started.pop(spec, None) or Pool(spec)
+        self.close(self.KEPT)
+        return self._started[spec]
+
+    def close(self, kept=0):
+        while len(self._started) > kept:
+            self._started.pop(next(iter(self._started))).close()

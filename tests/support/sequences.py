@@ -8,9 +8,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap.parallel import CPInput, ParamId, TransformerMetadata, parallelize
+from backendmap.parallel import CPInput, ParamId, TransformerMetadata
 from tests.support import models
 from tests.support.oracle import assert_descends_alike, assert_same_gradients, replica_share
+from tests.support.planning import parallelize
 
 
 class Call(nn.Module):

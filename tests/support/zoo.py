@@ -1,15 +1,14 @@
-"""Tiny models of transformers' architectures, from the configs in tests/zoo."""
+"""Tiny models of transformers' architectures, from the configs beside this file."""
 
 import json
 import re
-from math import prod
 from pathlib import Path
 
 import torch
 
 import backendmap as bm
 
-FOLDER = Path(__file__).parent.parent / "zoo"
+FOLDER = Path(__file__).parent
 ZOO, OTHERS = (
     {entry["model_type"]: entry for entry in json.loads((FOLDER / name).read_text())}
     for name in ("zoo.json", "others.json")
@@ -45,7 +44,7 @@ def inputs_for(entry):
 def block_linears(model):
     """The sizes of the linears' weights in the numbered layers, by name."""
     return {
-        name: prod(bm.describe(layer).shapes["weight"])
+        name: layer.weight.numel()
         for name, layer in bm.find(model, "linear")
         if re.search(r"\.\d+\.", name)
     }
