@@ -25,7 +25,7 @@ WRAPS = {
     "no_init_sync": lambda model: DDP(model, init_sync=False),
     "delayed": lambda model: DDP(
         model,
-        delay_all_reduce_named_params=list(model.named_parameters()),
+        delay_all_reduce_named_params=[p for p in model.named_parameters() if "norm" not in p[0]],
         param_to_hook_all_reduce=model.norm.weight,
     ),
     "inside_another": lambda model: DDP(nn.Sequential(nn.Identity(), model)),
