@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from backendmap import testing as testing
     from backendmap.core.backend import Backend
     from backendmap.core.discovery import backends
+    from backendmap.core.dispatch import kind_of
     from backendmap.core.errors import (
         BackendImportError,
         BackendNotInstalledError,
@@ -32,17 +33,21 @@ if TYPE_CHECKING:
         PluginError,
     )
     from backendmap.core.mapping import BackendMapping
-    from backendmap.core.ownership import kind_of
+    from backendmap.distributed.device_mesh import torch_mesh
     from backendmap.distributed.launcher import launch
-    from backendmap.distributed.meshes import torch_mesh
-    from backendmap.distributed.session import average, device, init, rank, world_size
-    from backendmap.model.conversion import convert
+    from backendmap.distributed.state import average, device, init, rank, world_size
+    from backendmap.model.convert import convert
     from backendmap.model.description import Description, describe
-    from backendmap.model.state import full_state_dict, load_full_state_dict, read, write
-    from backendmap.model.tree import detect, find
-    from backendmap.model.whereabouts import layout_of
-    from backendmap.optim.clipping import clip_grad_norm_
-    from backendmap.optim.stepping import optimizer
+    from backendmap.model.state_dict import (
+        full_state_dict,
+        layout_of,
+        load_full_state_dict,
+        read,
+        write,
+    )
+    from backendmap.model.traversal import detect, find
+    from backendmap.optim.clip_grad import clip_grad_norm_
+    from backendmap.optim.optimizer import optimizer
     from backendmap.spmd.checks import check_across_ranks, checked
     from backendmap.spmd.global_view import call_global_view
     from backendmap.spmd.local_view import call_local_view
@@ -52,7 +57,7 @@ if TYPE_CHECKING:
         redistribute,
         redistribute_replica_to_shard,
     )
-    from backendmap.spmd.values import type_of
+    from backendmap.spmd.spec import type_of
 
 __all__ = [
     "Backend",
@@ -105,15 +110,14 @@ _HOMES = {
         "PluginError",
     ),
     "core.mapping": ("BackendMapping",),
-    "core.ownership": ("kind_of",),
-    "model.conversion": ("convert",),
+    "core.dispatch": ("kind_of",),
+    "model.convert": ("convert",),
     "model.description": ("Description", "describe"),
-    "model.state": ("full_state_dict", "load_full_state_dict", "read", "write"),
-    "model.tree": ("detect", "find"),
-    "model.whereabouts": ("layout_of",),
+    "model.state_dict": ("full_state_dict", "layout_of", "load_full_state_dict", "read", "write"),
+    "model.traversal": ("detect", "find"),
     "distributed.launcher": ("launch",),
-    "distributed.meshes": ("torch_mesh",),
-    "distributed.session": ("average", "device", "init", "rank", "world_size"),
+    "distributed.device_mesh": ("torch_mesh",),
+    "distributed.state": ("average", "device", "init", "rank", "world_size"),
     "spmd.checks": ("check_across_ranks", "checked"),
     "spmd.global_view": ("call_global_view",),
     "spmd.local_view": ("call_local_view",),
@@ -123,9 +127,9 @@ _HOMES = {
         "redistribute",
         "redistribute_replica_to_shard",
     ),
-    "spmd.values": ("type_of",),
-    "optim.clipping": ("clip_grad_norm_",),
-    "optim.stepping": ("optimizer",),
+    "spmd.spec": ("type_of",),
+    "optim.clip_grad": ("clip_grad_norm_",),
+    "optim.optimizer": ("optimizer",),
 }
 
 if not TYPE_CHECKING:

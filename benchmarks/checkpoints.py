@@ -25,8 +25,9 @@ from torch.distributed.tensor import parallel
 
 import backendmap as bm
 from backendmap import checkpoint
-from backendmap.checkpoint import conversion, reading
-from backendmap.files.source import memory_of
+from backendmap.checkpoint import reading
+from backendmap.checkpoint.formats import convert
+from backendmap.checkpoint.io.reader import as_memoryview
 from backendmap.layout import device_mesh
 
 # Width and number of pairs of linears, each pair four times as wide inside.
@@ -70,7 +71,7 @@ def write_plainly(folder: Path, model: nn.Module) -> None:
     folder.mkdir(exist_ok=True)
     with (folder / str(bm.rank())).open("wb") as file:
         for parameter in model.parameters():
-            file.write(memory_of(values := parameter.to_local().detach().cpu()))
+            file.write(as_memoryview(values := parameter.to_local().detach().cpu()))
             del values
         file.flush()
         os.fsync(file.fileno())
@@ -150,11 +151,13 @@ def converting(root: Path) -> float:
         for form in ("huggingface", "pt", "dcp", "backendmap"):
             target = root / f"{source.name}-{form}"
 
-            def convert(source: Path = source, target: Path = target, form: str = form) -> None:
-                contents, _ = conversion.kept_by(form, reading.opened(source, pickles=True))
-                conversion.convert(contents, target, form, shard_bytes=1 << 28, advance=id)
+            def run(source: Path = source, target: Path = target, form: str = form) -> None:
+                contents, _ = convert.drop_unsupported(
+                    form, reading.open_checkpoint(source, pickles=True)
+                )
+                convert.convert(contents, target, form, shard_bytes=1 << 28, advance=id)
 
-            peaks.append(extra_megabytes(convert))
+            peaks.append(extra_megabytes(run))
             source = target
     return max(peaks[4:])
 

@@ -19,7 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import backendmap as bm
 from backendmap.parallel import CPInput, ParamId, parallelize
-from backendmap.parallel.context import part
+from backendmap.parallel.context import tensor
 from backendmap.parallel.context.attention import kernels
 
 TOKENS, HEADS, WIDTH, RUNS = 8192, 4, 64, 21
@@ -85,7 +85,7 @@ def operands() -> list[Tensor]:
 
 def both_passes(attend: Callable[..., Tensor], given: list[Tensor]) -> Callable[[], Any]:
     gradient = torch.ones(given[0].shape, dtype=given[0].dtype, device=bm.device())
-    return lambda: torch.autograd.grad(part.plain(attend(*given)), given, gradient)
+    return lambda: torch.autograd.grad(tensor.to_local(attend(*given)), given, gradient)
 
 
 def native(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:

@@ -18,16 +18,16 @@ import torch
 from report import Row, report
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from backendmap.checkpoint import dealing, folder, index
+from backendmap.checkpoint import commit, metadata, save_planner
 from backendmap.checkpoint.checksums import FileRecord
-from backendmap.checkpoint.contents import Contents, OptimizerState
-from backendmap.checkpoint.drafting import Dealt, Draft
-from backendmap.files.stored import Box, Shape
+from backendmap.checkpoint.io.lazy_tensor import Box, Shape
+from backendmap.checkpoint.metadata import MetadataBuilder, PlannedTensor
+from backendmap.checkpoint.state import Checkpoint, OptimizerState
 from backendmap.layout import device_mesh, shards_of
-from backendmap.model.cuts import Cut
+from backendmap.model.cuts import DimPartition
 from backendmap.parallel import infer_plan
-from backendmap.parallel.resolving import Resolved, resolve
-from backendmap.parallel.tensor.applying import tensor_cuts
+from backendmap.parallel.resolve import ResolvedPlan, resolve_plan
+from backendmap.parallel.tensor.apply import tensor_partitions
 
 TP, DP = 8, 128
 RUNS = 3
@@ -44,9 +44,9 @@ SIZES = {
 
 
 @cache
-def offers_of(shape: Shape, dim: int, cut: Cut | None) -> list[dealing.Offer]:
+def offers_of(shape: Shape, dim: int, cut: DimPartition | None) -> list[save_planner.TensorShards]:
     """Return what each rank holds of a weight that is cut, and then split by rows as FSDP2 does."""
-    offers = [dealing.Offer(())] * (TP * DP)
+    offers = [save_planner.TensorShards(())] * (TP * DP)
     for position in range(TP):
         (span,) = cut.held[position] if cut else [range(shape[dim])]
         kept = (*shape[:dim], len(span), *shape[dim + 1 :])
@@ -54,29 +54,29 @@ def offers_of(shape: Shape, dim: int, cut: Cut | None) -> list[dealing.Offer]:
             offsets = list(shard.shard_offsets)
             offsets[dim] += span.start
             box = Box(tuple(offsets), shard.shard_sizes)
-            offers[replica * TP + position] = dealing.Offer((box,), MOMENTS)
+            offers[replica * TP + position] = save_planner.TensorShards((box,), MOMENTS)
     return offers
 
 
-def index_of(model: torch.nn.Module, resolved: Resolved, path: Path) -> bytes:
+def index_of(model: torch.nn.Module, resolved: ResolvedPlan, path: Path) -> bytes:
     """Return the index of the weights and AdamW's moments, by the steps of ``checkpoint.save``."""
     shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
-    cuts = {name: cut for name, *cut in tensor_cuts(resolved.scheme, resolved.inventory, TP)}
+    cuts = {name: cut for name, *cut in tensor_partitions(resolved.scheme, resolved.inventory, TP)}
     by_weight = [offers_of(shape, *cuts.get(name, (0, None))) for name, shape in shapes.items()]
-    messages = [dealing.packed(offers, 0) for offers in zip(*by_weight, strict=True)]
-    supplies, _ = dealing.supplies(messages)
+    messages = [save_planner.pack_shards(offers, 0) for offers in zip(*by_weight, strict=True)]
+    supplies, _ = save_planner.merge_shards(messages)
     tasks = [
-        dealing.Task(supply, name, key, shape, 4, spread=True)
+        save_planner.WriteItem(supply, name, key, shape, 4, spread=True)
         for (name, shape), supply in zip(shapes.items(), supplies, strict=True)
         for key in (None, *supply.elements)
     ]
-    state: OptimizerState[Dealt] = OptimizerState("AdamW", [{"params": list(shapes)}])
-    contents: Contents[Dealt] = Contents(path, index.FORMAT, {}, optimizer=state)
-    for task, layout in zip(tasks, dealing.deal(tasks, TP * DP), strict=True):
+    state: OptimizerState[PlannedTensor] = OptimizerState("AdamW", [{"params": list(shapes)}])
+    contents: Checkpoint[PlannedTensor] = Checkpoint(path, metadata.FORMAT, {}, optimizer=state)
+    for task, layout in zip(tasks, save_planner.dedup_save_plans(tasks, TP * DP), strict=True):
         home = state.elements.setdefault(task.name, {}) if task.key else contents.weights
-        home[task.key or task.name] = Dealt(torch.float32, task.shape, layout, {})
-    records = [FileRecord(folder.file_name(r, "0" * 16), 0, "0" * 16) for r in range(TP * DP)]
-    return Draft(contents).text(records)
+        home[task.key or task.name] = PlannedTensor(torch.float32, task.shape, layout, {})
+    records = [FileRecord(commit.file_name(r, "0" * 16), 0, "0" * 16) for r in range(TP * DP)]
+    return MetadataBuilder(contents).text(records)
 
 
 def once(*, apart: bool) -> tuple[float, float]:
@@ -89,11 +89,11 @@ def once(*, apart: bool) -> tuple[float, float]:
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**SIZES))
     start = time.perf_counter()
-    resolved = resolve(model, infer_plan(model) if apart else None, None, TP)
+    resolved = resolve_plan(model, infer_plan(model) if apart else None, None, TP)
     with tempfile.TemporaryDirectory() as name:
-        path = Path(name) / index.NAME
+        path = Path(name) / metadata.NAME
         path.write_bytes(index_of(model, resolved, path.parent))
-        contents = index.read(path)
+        contents = metadata.read_metadata(path)
     seconds = time.perf_counter() - start
     assert not resolved.scheme.whole
     assert not resolved.gaps

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 import backendmap as bm
-from backendmap.distributed import session
+from backendmap.distributed import state
 
 
 def can_time(ranks: int) -> bool:
@@ -21,7 +21,7 @@ def median_seconds(calls: list[Callable[[], object]], runs: int) -> list[float]:
 
 def seconds(calls: list[Callable[[], object]], runs: int) -> list[list[float]]:
     """Time the calls in turns. A run lasts as long as its slowest rank."""
-    world, times = session.world(), torch.zeros(runs + 3, len(calls), dtype=torch.float64)
+    world, times = state.world(), torch.zeros(runs + 3, len(calls), dtype=torch.float64)
     assert world is not None
     for run in range(len(times)):
         for which in sorted(range(len(calls)), reverse=run % 2 == 1):

@@ -1,7 +1,7 @@
 """LoRA and BitFit on any backend, before or after any sharding. See docs/adapters.md."""
 
-from backendmap.adapters.adding import add_bitfit, add_lora
-from backendmap.adapters.ending import merge, remove
-from backendmap.adapters.storing import load, save
+from backendmap.adapters.inject import add_bitfit, add_lora
+from backendmap.adapters.save_and_load import load, save
+from backendmap.adapters.unload import merge, remove
 
 __all__ = ["add_bitfit", "add_lora", "load", "merge", "remove", "save"]

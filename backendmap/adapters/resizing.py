@@ -11,17 +11,17 @@ from typing import Any
 
 from torch import nn
 
-from backendmap.adapters.terms import lora_of
-from backendmap.core.pretrained import is_pretrained
-from backendmap.model import additions, tree
+from backendmap.adapters.layers import get_lora
+from backendmap.core.pretrained import is_transformers_model
+from backendmap.model import adapter_state, traversal
 
 _METHOD = "resize_token_embeddings"
 
 
-def renew(model: nn.Module) -> None:
+def update_resize_guards(model: nn.Module) -> None:
     """Guard each model of transformers whose embedding or head has a LoRA, and no other."""
-    for _, module in tree.modules(model):
-        if not is_pretrained(module):
+    for _, module in traversal.named_modules(model):
+        if not is_transformers_model(module):
             continue
         if _in_the_way(module):
             vars(module).setdefault(_METHOD, partial(resize, module))
@@ -34,15 +34,17 @@ def _in_the_way(model: Any) -> list[nn.Module]:
     for get in (model.get_input_embeddings, model.get_output_embeddings):
         with suppress(AttributeError, NotImplementedError):  # It has no vocabulary.
             ends.append(get())
-    layers = (tree.unwrap(end) for end in ends if isinstance(end, nn.Module))
-    return [layer for layer in layers if lora_of(layer)]
+    layers = (traversal.unwrap(end) for end in ends if isinstance(end, nn.Module))
+    return [layer for layer in layers if get_lora(layer)]
 
 
 def resize(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     for layer in _in_the_way(model):
-        rows = additions.record(layer).shape[0]
+        rows = adapter_state.ensure_adapter_state(layer).shape[0]
         if _rows_after(rows, *args, **kwargs) != rows:
-            name = next((name for name, own in tree.modules(model) if own is layer), "A layer")
+            name = next(
+                (name for name, own in traversal.named_modules(model) if own is layer), "A layer"
+            )
             raise ValueError(
                 f"{name} has a LoRA for {rows} tokens, which would not follow. Resize the "
                 "embeddings before add_lora(), or after merge() or remove()."

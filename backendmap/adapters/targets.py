@@ -8,13 +8,13 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from backendmap.adapters import probing
-from backendmap.core import kinds, ownership
-from backendmap.core.hints import nearest
-from backendmap.core.paths import path_of
-from backendmap.core.pretrained import is_pretrained
-from backendmap.model import forward_code, tree
-from backendmap.model.storage import Slot
+from backendmap.adapters import linearity
+from backendmap.core import dispatch, kinds
+from backendmap.core.imports import qualified_name
+from backendmap.core.messages import suggest
+from backendmap.core.pretrained import is_transformers_model
+from backendmap.model import bytecode, traversal
+from backendmap.model.storage import ParamRef
 
 Target = str | re.Pattern[str]
 Targets = Target | Iterable[Target]
@@ -24,7 +24,7 @@ ALL_LINEAR = "all-linear"
 _TASK_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
 
 
-class Layers:
+class ModuleIndex:
     """A model's modules by name.
 
     Attributes:
@@ -32,17 +32,17 @@ class Layers:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.named = dict(tree.modules(model, aliases=True))
-        self.first = dict(tree.modules(model))
-        self._read = self._among(forward_code.reached_into)
-        self._uncalled = self._among(forward_code.never_called)
-        self._unhooked = self._among(forward_code.called_without_hooks)
+        self.named = dict(traversal.named_modules(model, aliases=True))
+        self.first = dict(traversal.named_modules(model))
+        self._read = self._among(bytecode.weights_read_directly)
+        self._uncalled = self._among(bytecode.layers_never_called)
+        self._unhooked = self._among(bytecode.layers_called_without_hooks)
 
     def _among(self, paths_of: Callable[[type], frozenset[str]]) -> dict[nn.Module, str]:
         return {
             self.named[path]: type(user).__name__
             for name, user in self.first.items()
-            for path in (tree.join(name, own) for own in paths_of(type(user)))
+            for path in (traversal.join_name(name, own) for own in paths_of(type(user)))
             if path in self.named
         }
 
@@ -52,20 +52,20 @@ class Layers:
 
     def objection(self, layer: nn.Module) -> str | None:
         """Return why no term can be added to the layer's output."""
-        kind = ownership.kind_of(layer)
+        kind = dispatch.kind_of(layer)
         if kind not in ("linear", "embedding"):
-            return f"its class, {path_of(type(layer))}, is no backend's linear or embedding"
+            return f"its class, {qualified_name(type(layer))}, is no backend's linear or embedding"
         if not _has_matrix(layer):
             return "its weight is no matrix of real numbers, or is computed from others"
         if layer in self._uncalled:
             return f"{self._uncalled[layer]} uses its weight, and never calls it"
         if layer in self._unhooked:
             return f"{self._unhooked[layer]} calls its forward(), which passes an adapter by"
-        if probing.returns_several(layer):
+        if linearity.returns_multiple_outputs(layer):
             return "it returns more than one tensor"
         if kind == "embedding" and not _is_plain_lookup(layer):
             return "it computes more than a lookup"
-        tensor = Slot("", layer, "weight").piece().tensor
+        tensor = ParamRef("", layer, "weight").piece().tensor
         if hasattr(tensor, "device_mesh") and not vars(layer).get("_is_fsdp_managed_module"):
             return "DTensor has split it, where parallelize() should"
         return None
@@ -86,7 +86,7 @@ class Layers:
             reasons = {name: objection(self.named[name]) for name in names}
             suited = [name for name, reason in reasons.items() if reason is None]
             for name, reason in reasons.items():
-                has_weights = bool(tree.own_parameters("", self.named[name]))
+                has_weights = bool(traversal.own_parameters("", self.named[name]))
                 if reason and (not suited or (is_exact and has_weights)):
                     raise ValueError(
                         f"The target {target!r:.100} matches {name or 'the model'}, but {reason}. "
@@ -111,10 +111,10 @@ class Layers:
             return [], False
         heads = self.heads() if target == ALL_LINEAR else set()
         named = self.first.items()
-        return [n for n, m in named if ownership.kind_of(m) == kind and m not in heads], False
+        return [n for n, m in named if dispatch.kind_of(m) == kind and m not in heads], False
 
     def task_heads(self) -> list[str]:
-        names = _TASK_HEADS if is_pretrained(self.first[""]) else ()
+        names = _TASK_HEADS if is_transformers_model(self.first[""]) else ()
         return [name for name in names if name in self.named]
 
     def within(self, names: Iterable[str]) -> dict[str, nn.Module]:
@@ -140,7 +140,7 @@ class Layers:
             isinstance(target, str) and re.search(r"\.\*\w|[\\|^$]", target)
         )
         return (
-            f"The target {target!r:.100} matches no layer.{hint or nearest(target, known)} The "
+            f"The target {target!r:.100} matches no layer.{hint or suggest(target, known)} The "
             f"names of the linears and embeddings end in: {', '.join(known[:20])}."
         )
 
@@ -148,7 +148,7 @@ class Layers:
 def _has_matrix(layer: nn.Module) -> bool:
     if layer._parameters.get("weight") is None:
         return False
-    piece = Slot("weight", layer, "weight").piece()
+    piece = ParamRef("weight", layer, "weight").piece()
     return len(piece.shape) == 2 and all(piece.shape) and piece.dtype.is_floating_point
 
 

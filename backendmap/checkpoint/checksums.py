@@ -10,17 +10,17 @@ from typing import NamedTuple
 import torch
 from xxhash import xxh3_64, xxh3_64_digest
 
+from backendmap.checkpoint.io import atomic, safetensors
+from backendmap.checkpoint.io.reader import FileReader
+from backendmap.checkpoint.io.safetensors import Header, TensorEntry
 from backendmap.core.errors import CheckpointError
-from backendmap.files import durable, safetensors
-from backendmap.files.safetensors import Entry, Header
-from backendmap.files.source import Source
 
 BLOCK = 256 << 10
 _KEY = "checksums"
 _SUM_BYTES = 8
 _WINDOW_BLOCKS = 16
 
-Span = tuple[Source, int, int]
+Span = tuple[FileReader, int, int]
 
 
 class FileRecord(NamedTuple):
@@ -31,16 +31,16 @@ class FileRecord(NamedTuple):
     checksum: str
 
 
-def write(path: Path, entries: Iterable[Entry]) -> FileRecord:
-    ordered = safetensors.in_order(entries)
+def write_data_file(path: Path, entries: Iterable[TensorEntry]) -> FileRecord:
+    ordered = safetensors.sort_by_alignment(entries)
     blocks = -(-sum(entry.nbytes for entry in ordered) // BLOCK)
-    last = Entry(_KEY, torch.uint8, (blocks, _SUM_BYTES), torch.Tensor)
-    header, sums = safetensors.header_of([*ordered, last]), bytearray()
+    last = TensorEntry(_KEY, torch.uint8, (blocks, _SUM_BYTES), torch.Tensor)
+    header, sums = safetensors.build_header([*ordered, last]), bytearray()
 
     def chunks() -> Iterator[bytes | memoryview]:
         yield header
         running, room = xxh3_64(), BLOCK
-        for data in safetensors.data_of(ordered):
+        for data in safetensors.iter_tensor_bytes(ordered):
             for start in range(0, len(data), _WINDOW_BLOCKS * BLOCK):
                 yield (rest := data[start : start + _WINDOW_BLOCKS * BLOCK])
                 while rest:
@@ -53,12 +53,12 @@ def write(path: Path, entries: Iterable[Entry]) -> FileRecord:
             sums.extend(running.digest())
         yield bytes(sums)
 
-    size = durable.write(path, chunks())
+    size = atomic.write_file(path, chunks())
     return FileRecord(path.name, size, xxh3_64(header + sums).hexdigest())
 
 
 class _DataFile:
-    def __init__(self, source: Source, record: FileRecord) -> None:
+    def __init__(self, source: FileReader, record: FileRecord) -> None:
         self.source, self.header = source, Header(source)
         _, _, self._end = self.header.place(_KEY)
         self._first = len(self.header.raw)
@@ -83,16 +83,16 @@ class _DataFile:
                     )
 
 
-class Files:
+class DataFiles:
     """The files of one index, opened as they are needed. Their blocks are numbered throughout."""
 
     def __init__(self, index: Path, records: Sequence[FileRecord], checksum: str) -> None:
         self.index, self.records, self.checksum = index, records, checksum
-        self._sources: dict[int, Source] = {}
+        self._sources: dict[int, FileReader] = {}
         self._opened: dict[int, _DataFile] = {}
-        self._numbers: dict[Source, int] = {}
+        self._numbers: dict[FileReader, int] = {}
 
-    def source(self, number: int) -> Source:
+    def source(self, number: int) -> FileReader:
         """Return a file, or raise if it is missing or has another size."""
         if number not in self._sources:
             record = self.records[number]
@@ -103,7 +103,7 @@ class Files:
                 raise CheckpointError(
                     f"{path} is a link to outside its folder. Put the file itself there."
                 )
-            source = Source(path)
+            source = FileReader(path)
             if source.size < record.size:
                 raise source.truncated(record.size)
             if source.size > record.size:

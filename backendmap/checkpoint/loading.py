@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.checkpoint import holdings, hollow, reading, values
-from backendmap.checkpoint.checksums import Files
-from backendmap.checkpoint.holdings import Holding
-from backendmap.checkpoint.matching import Matching
-from backendmap.checkpoint.resuming import Resumption
-from backendmap.distributed import background, session
-from backendmap.distributed.agreement import agreement
-from backendmap.distributed.attendance import roll_call
-from backendmap.distributed.group import Group
-from backendmap.files.stored import Box, Stored
-from backendmap.model import state, transfer
+from backendmap.checkpoint import local_state, meta_init, reading, serialization
+from backendmap.checkpoint.checksums import DataFiles
+from backendmap.checkpoint.io.lazy_tensor import Box, LazyTensor
+from backendmap.checkpoint.load_planner import LoadPlan
+from backendmap.checkpoint.local_state import StateEntry
+from backendmap.checkpoint.optimizer import OptimizerLoadPlan
+from backendmap.distributed import background, state
+from backendmap.distributed.barrier import monitored_barrier
+from backendmap.distributed.consensus import collective_check
+from backendmap.distributed.process_group import Group
+from backendmap.model import full_tensor, state_dict
 
 _ACTION = "checkpoint.load()"
 _CURE = "Pass the same checkpoint, model and optimizer on every rank."
@@ -46,19 +46,19 @@ def load(
         checksums: whether the data are checked first, which reads them once more.
     """
     background.wait()
-    roll_call(_ACTION)
-    ranks = session.everyone()
-    with agreement(ranks, _ACTION, _CURE) as intent:
+    monitored_barrier(_ACTION)
+    ranks = state.world_groups()
+    with collective_check(ranks, _ACTION, _CURE) as intent:
         if isinstance(path, nn.Module):
             raise TypeError("The path comes first: load(path, model, optimizer).")
-        contents = reading.opened(path)
-        reading.check_files(contents, slice(session.rank(), None, session.world_size()))
+        contents = reading.open_checkpoint(path)
+        reading.check_files(contents, slice(state.rank(), None, state.world_size()))
         if optimizer is not None:
-            holdings.expose(model, optimizer)
-        weights, buffers = holdings.holdings_of(model)
-        matching = Matching(model, weights, contents, strict=strict)
-        pairs = [*matching.pairs, *hollow.sources(model, buffers, contents)]
-        resumption = optimizer and Resumption(optimizer, weights, matching, strict=strict)
+            local_state.expose_local_params(model, optimizer)
+        weights, buffers = local_state.state_entries(model)
+        matching = LoadPlan(model, weights, contents, strict=strict)
+        pairs = [*matching.pairs, *meta_init.nonpersistent_buffer_values(model, buffers, contents)]
+        resumption = optimizer and OptimizerLoadPlan(optimizer, weights, matching, strict=strict)
         plain = [contents.extra, contents.modules, resumption and resumption.plain_values()]
         wanted = [*pairs, *matching.twins, *(resumption.pairs() if resumption else ())]
         spans = [span for pair in _boxes(wanted, plain) for span in pair[0].spans(pair[1])]
@@ -74,17 +74,20 @@ def load(
 
     if files and needed:
         needed = _share_of(needed, files, ranks)
-        with agreement(ranks, _ACTION, _CURE):
+        with collective_check(ranks, _ACTION, _CURE):
             files.check_flagged(needed)
-    with agreement(ranks if matching.has_values_to_check else (), _ACTION, _CURE):
+    with collective_check(ranks if matching.has_values_to_check else (), _ACTION, _CURE):
         matching.check_values()
     # It fails only if memory runs out or a file goes away, but then no rank may train on.
-    with agreement(ranks, _ACTION, _CURE), torch.no_grad():
-        extra, modules = values.filled(contents.extra), values.filled(contents.modules)
-        hollow.give_memory([holding for holding, _ in pairs])
+    with collective_check(ranks, _ACTION, _CURE), torch.no_grad():
+        extra, modules = (
+            serialization.read_lazy_tensors(contents.extra),
+            serialization.read_lazy_tensors(contents.modules),
+        )
+        meta_init.materialize([holding for holding, _ in pairs])
         for holding, stored in pairs:
             _fill(holding, stored)
-        for key, layer in state.with_extra_state(model).items():
+        for key, layer in state_dict.modules_with_extra_state(model).items():
             if key in modules:
                 layer.set_extra_state(modules[key])
         if resumption:
@@ -92,14 +95,16 @@ def load(
     return extra
 
 
-def _boxes(pairs: Iterable[tuple[Holding, Stored]], plain: Any) -> Iterator[tuple[Stored, Box]]:
+def _boxes(
+    pairs: Iterable[tuple[StateEntry, LazyTensor]], plain: Any
+) -> Iterator[tuple[LazyTensor, Box]]:
     for holding, stored in pairs:
         whole = [Box.whole(stored.shape)] if holding.piece._codec else []
         yield from ((stored, box) for box in whole or holding.views(copies=True))
-    yield from ((stored, Box.whole(stored.shape)) for stored in values.stored_in(plain))
+    yield from ((stored, Box.whole(stored.shape)) for stored in serialization.lazy_tensors(plain))
 
 
-def _share_of(needed: bytearray, files: Files, ranks: tuple[Group, ...]) -> bytearray:
+def _share_of(needed: bytearray, files: DataFiles, ranks: tuple[Group, ...]) -> bytearray:
     """Collective: if all ranks see the very same files, let one check what several need."""
     for group in ranks:
         flags = torch.frombuffer(needed, dtype=torch.uint8)
@@ -113,17 +118,17 @@ def _share_of(needed: bytearray, files: Files, ranks: tuple[Group, ...]) -> byte
     return needed
 
 
-def _identity(files: Files) -> object:
+def _identity(files: DataFiles) -> object:
     try:
         facts = files.index.parent.stat()
     except OSError:
-        return session.rank()
+        return state.rank()
     return facts.st_dev, facts.st_ino, facts.st_ctime_ns
 
 
-def _fill(holding: Holding, stored: Stored) -> None:
+def _fill(holding: StateEntry, stored: LazyTensor) -> None:
     if holding.piece._codec is not None:
-        transfer.scatter(holding.slots[0], holding.piece, stored.read())
+        full_tensor.write_local_shard(holding.slots[0], holding.piece, stored.read())
         return
     for box, view in holding.views(copies=True).items():
         stored.fill(box, view)
@@ -136,10 +141,10 @@ def _fill(holding: Holding, stored: Stored) -> None:
 class _Unread(torch.Tensor):
     """A whole tensor for a backend that asks for one, which few do. It is read on first use."""
 
-    _stored: Stored
+    _stored: LazyTensor
     _whole: torch.Tensor | None
 
-    def __new__(cls, stored: Stored) -> _Unread:
+    def __new__(cls, stored: LazyTensor) -> _Unread:
         made = torch.Tensor._make_subclass(cls, torch.empty(0, device="cpu"))
         made._stored, made._whole = stored, None
         return made
@@ -151,5 +156,5 @@ class _Unread(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = values.mapped((args, kwargs or {}), cls, cls._read)
+        args, kwargs = serialization.map_leaves((args, kwargs or {}), cls, cls._read)
         return func(*args, **kwargs)

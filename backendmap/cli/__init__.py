@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import typer
 
-from backendmap.cli.conversion import convert
+from backendmap.cli.convert import convert
 from backendmap.cli.doctor import doctor
-from backendmap.cli.inspection import inspect
-from backendmap.cli.planning import plan, verify
+from backendmap.cli.inspect import inspect
+from backendmap.cli.plan import plan, verify
 
 app = typer.Typer(
     help="One interface to the layers and weights of every PyTorch training backend.",

@@ -12,10 +12,10 @@ import typer
 
 from backendmap import __version__
 from backendmap.cli import output
-from backendmap.core import discovery, ownership, plugins
+from backendmap.core import discovery, dispatch, plugins
 from backendmap.core.errors import BackendNotInstalledError
+from backendmap.core.imports import import_object
 from backendmap.core.mapping import BackendMapping
-from backendmap.core.paths import resolve
 
 
 def doctor(
@@ -28,12 +28,12 @@ def doctor(
     names = discovery.backends()
     if backend is not None and backend not in names:
         output.fail(discovery.unknown_backend(backend))
-    claims = plugins.scan()
+    claims = plugins.scan_entry_points()
     # A framework may print when it is imported.
     with contextlib.redirect_stdout(sys.stderr):
         reports = [_examine(n, claims.get(n, [])) for n in names if backend in (None, n)]
     if json:
-        output.as_json({"version": __version__, "backends": reports})
+        output.print_json({"version": __version__, "backends": reports})
     else:
         for report in reports:
             _show(report)
@@ -42,7 +42,7 @@ def doctor(
 
 
 def _examine(name: str, claims: list[metadata.EntryPoint]) -> dict[str, Any]:
-    origins = [f"{plugins.origin(entry)} ({entry.value})" for entry in claims]
+    origins = [f"{plugins.distribution_of(entry)} ({entry.value})" for entry in claims]
     built_in = name in discovery.BUILT_IN
     report: dict[str, Any] = {
         "name": name,
@@ -89,8 +89,11 @@ def _load_parts(mapping: BackendMapping, errors: list[Exception]) -> None:
     declared = mapping._declared
     paths = [path for names in declared._implementations.values() for path in names.values()]
     for load in (
-        *(partial(resolve, path, mapping.backend, declared._packages) for path in paths),
-        *(partial(ownership.part, mapping.backend, which) for which in ("storage", "runtime")),
+        *(partial(import_object, path, mapping.backend, declared._packages) for path in paths),
+        *(
+            partial(dispatch.get_component, mapping.backend, which)
+            for which in ("storage", "runtime")
+        ),
     ):
         try:
             load()
@@ -107,19 +110,19 @@ def _version(distribution: str) -> str | None:
 
 def _show(report: dict[str, Any]) -> None:
     colour = {"ok": "green", "broken": "red"}.get(report["status"], "yellow")
-    output.line(f"{report['name']}: {report['status']}", f"bold {colour}")
-    output.line(f" from {report['source']}")
+    output.print_line(f"{report['name']}: {report['status']}", f"bold {colour}")
+    output.print_line(f" from {report['source']}")
     if report["packages"]:
         versions = (f"{name} {found or '(absent)'}" for name, found in report["packages"].items())
-        output.line(f" uses {', '.join(versions)}")
+        output.print_line(f" uses {', '.join(versions)}")
     for origin in report["ignored_plugins"]:
-        output.line(f" {origin} also claims this name, and is ignored", "yellow")
+        output.print_line(f" {origin} also claims this name, and is ignored", "yellow")
     if report["kinds"]:
         kinds = report["kinds"].items()
         rows = ((kind, it["class"], "yes" if it["loads"] else "no") for kind, it in kinds)
-        output.table(("kind", "class", "loads"), rows)
+        output.print_table(("kind", "class", "loads"), rows)
     for key, names in report["implementations"].items():
-        output.line(f" {key} implementations: {', '.join(names)}")
+        output.print_line(f" {key} implementations: {', '.join(names)}")
     for error in report["errors"]:
-        output.line(f" {error}", colour)
-    output.line("")
+        output.print_line(f" {error}", colour)
+    output.print_line("")

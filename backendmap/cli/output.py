@@ -13,33 +13,33 @@ from rich.table import Column, Table
 from rich.text import Text
 
 # What a missing package or a bad file raises. Any other error keeps its traceback.
-FILE_FAULTS = (ImportError, OSError, TypeError, ValueError)
+FILE_ERRORS = (ImportError, OSError, TypeError, ValueError)
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
-def inert(value: object, style: str = "") -> Text:
+def escape(value: object, style: str = "") -> Text:
     """Return ``value`` with no markup read from it and its control characters spelled out."""
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)), style)
 
 
-def line(value: object, style: str = "") -> None:
-    Console(soft_wrap=True).print(inert(value, style))
+def print_line(value: object, style: str = "") -> None:
+    Console(soft_wrap=True).print(escape(value, style))
 
 
-def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+def print_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     grid = Table(*(Column(header, overflow="fold") for header in headers), box=None)
     for row in rows:
-        grid.add_row(*map(inert, row))
+        grid.add_row(*map(escape, row))
     # In a pipe there is no width to fit, and whole names are what grep needs.
     Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
 
 
-def as_json(report: object) -> None:
+def print_json(report: object) -> None:
     print(json.dumps(report, indent=2))
 
 
 def fail(message: object) -> NoReturn:
     text = " ".join(str(message).split("\n"))
-    Console(stderr=True, soft_wrap=True).print(inert(f"Error: {text}", "red"))
+    Console(stderr=True, soft_wrap=True).print(escape(f"Error: {text}", "red"))
     raise typer.Exit(1)

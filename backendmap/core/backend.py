@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from backendmap.core.imports import qualified_name
 from backendmap.core.kinds import NORMS
-from backendmap.core.paths import path_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -56,18 +56,20 @@ class Backend:
         if not isinstance(classes, Mapping) or not (classes or implementations):
             raise TypeError(f'Expected a dict {{kind: "dotted.path"}}, found {classes!r}.')
         self._classes = {
-            checked_kind(kind): target if isinstance(target, type) else path_of(target)
+            normalize_kind(kind): target if isinstance(target, type) else qualified_name(target)
             for kind, target in classes.items()
         }
         self._also = {kind: self._further(kind, paths) for kind, paths in (also or {}).items()}
-        self._decide = {path_of(path): choose for path, choose in (decide or {}).items()}
+        self._decide = {qualified_name(path): choose for path, choose in (decide or {}).items()}
         self._wraps = wraps_torch
         self._packages = dict(packages or {})
         self._implementations = {
             key: _offered(key, paths) for key, paths in (implementations or {}).items()
         }
         parts = {"storage": storage, "runtime": runtime}
-        self._parts = {which: path_of(path) for which, path in parts.items() if path is not None}
+        self._parts = {
+            which: qualified_name(path) for which, path in parts.items() if path is not None
+        }
 
     def _further(self, kind: str, paths: Iterable[str]) -> tuple[str, ...]:
         if kind not in self._classes:
@@ -76,7 +78,7 @@ class Backend:
             )
         listed = [paths] if isinstance(paths, str) else paths
         return tuple(
-            path if isinstance(path, str) and path.count("*") == 1 else path_of(path)
+            path if isinstance(path, str) and path.count("*") == 1 else qualified_name(path)
             for path in listed
         )
 
@@ -94,10 +96,10 @@ def _offered(key: str, paths: Mapping[str, str]) -> dict[str, str]:
         )
     if key in NORMS:
         raise ValueError(f'Implementations of {key!r} belong under the key "norm". Move them.')
-    return {name: path_of(path) for name, path in paths.items()}
+    return {name: qualified_name(path) for name, path in paths.items()}
 
 
-def checked_kind(kind: object) -> str:
+def normalize_kind(kind: object) -> str:
     if not isinstance(kind, str) or not kind:
         raise TypeError(f'Expected a kind such as "linear", found {kind!r}.')
     return kind

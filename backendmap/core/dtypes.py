@@ -15,7 +15,7 @@ _ALIASES = {
 }
 
 
-def spelled_out(dtype: object) -> str:
+def canonical_dtype_name(dtype: object) -> str:
     """Return torch's name for a dtype or its text. Unknown text comes back in lower case."""
     name = str(dtype).lstrip("\ufeff").strip().lower().removeprefix("torch.")
     return _ALIASES.get(name, name)

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from sys import modules
 
-from backendmap.core.backend import checked_kind
-from backendmap.core.discovery import PLAIN, declaration, needed
-from backendmap.core.hints import choices
+from backendmap.core.backend import normalize_kind
+from backendmap.core.discovery import NATIVE_BACKEND, get_backend, import_required
+from backendmap.core.imports import import_object, qualified_name
 from backendmap.core.kinds import LAYERS
-from backendmap.core.matching import Match, distance
-from backendmap.core.paths import path_of, resolve
-from backendmap.core.watched import WatchedDict
+from backendmap.core.messages import format_choices
+from backendmap.core.type_check import ClassMatch, mro_distance
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,14 +32,15 @@ class BackendMapping(Mapping[str, type]):
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
-        self._declared = declared = declaration(backend)
-        self._plain = BackendMapping(PLAIN) if declared._wraps else None
-        self._paths = WatchedDict(
-            {kind: path_of(target) for kind, target in declared._classes.items()}, self._repath
+        self._declared = declared = get_backend(backend)
+        self._plain = BackendMapping(NATIVE_BACKEND) if declared._wraps else None
+        self._paths = _ObservedDict(
+            {kind: qualified_name(target) for kind, target in declared._classes.items()},
+            self._repath,
         )
         # Classes that were handed over as objects, and so may have no importable path.
         self._given = {kind: c for kind, c in declared._classes.items() if isinstance(c, type)}
-        self._registered = WatchedDict(self._given, self._reclass)
+        self._registered = _ObservedDict(self._given, self._reclass)
         self._also: dict[str, tuple[str | type, ...]] = dict(declared._also)
         self._forget()
 
@@ -70,8 +70,8 @@ class BackendMapping(Mapping[str, type]):
         """
         if model_type in self._registered:
             return self._registered[model_type]
-        path = path_of(self._path(model_type))
-        cls = resolve(path, self.backend, self._declared._packages)
+        path = qualified_name(self._path(model_type))
+        cls = import_object(path, self.backend, self._declared._packages)
         if not isinstance(cls, type):
             raise TypeError(
                 f"Backend {self.backend!r} maps {model_type!r} to {path}, "
@@ -102,7 +102,7 @@ class BackendMapping(Mapping[str, type]):
         own = self._match(type(obj), kind)
         matches = [own, *self._wrapped(obj, kind)]
         tests = [test for match in matches for _, test in match.tests]
-        known = bounded(answers.setdefault(kind, {}))
+        known = trim_cache(answers.setdefault(kind, {}))
         if any(match.base is not None for match in matches):
             known[type(obj)] = True
             return True
@@ -118,7 +118,9 @@ class BackendMapping(Mapping[str, type]):
         if len(kinds) > 1 and "module" in kinds:
             kinds.remove("module")
         if len(kinds) > 1:
-            kinds.sort(key=lambda kind: min(distance(type(obj), b) for b in self._bases(obj, kind)))
+            kinds.sort(
+                key=lambda kind: min(mro_distance(type(obj), b) for b in self._bases(obj, kind))
+            )
         return kinds[0] if kinds else None
 
     def register(self, kind: str, target: str | type) -> None:
@@ -126,8 +128,8 @@ class BackendMapping(Mapping[str, type]):
 
         Only this instance changes. Classes that were of that kind still pass ``check_type``.
         """
-        path = path_of(target)
-        former = self._targets(kind) if checked_kind(kind) in self._paths else ()
+        path = qualified_name(target)
+        former = self._targets(kind) if normalize_kind(kind) in self._paths else ()
         self._paths[kind] = path
         if isinstance(target, type):
             self._registered[kind] = target
@@ -146,27 +148,29 @@ class BackendMapping(Mapping[str, type]):
         replaced = declared._classes.get(kind) != self._targets(kind)[0]
         if replaced or not declared._implementations or kind not in LAYERS:
             return cls(*args, **kwargs)
-        return needed("backendmap.registry.layers.build")(self.backend, kind, *args, **kwargs)
+        return import_required("backendmap.registry.layers.build")(
+            self.backend, kind, *args, **kwargs
+        )
 
     def _path(self, kind: str) -> str:
         if kind not in self._paths:
-            known = choices(kind, list(self._paths))
+            known = format_choices(kind, list(self._paths))
             raise KeyError(f"Backend {self.backend!r} has no kind {kind!r}. {known}")
         return self._paths[kind]
 
     def _targets(self, kind: str) -> tuple[str | type, ...]:
-        return self._given.get(kind) or path_of(self._path(kind)), *self._also.get(kind, ())
+        return self._given.get(kind) or qualified_name(self._path(kind)), *self._also.get(kind, ())
 
-    def _match(self, cls: type, kind: str) -> Match:
+    def _match(self, cls: type, kind: str) -> ClassMatch:
         matches, imported = self._matches, len(modules)
         stamp, match = matches.get((cls, kind), (0, None))
         if match is None or stamp != imported:
-            match = Match(cls, kind, self._targets(kind), self._declared._decide)
+            match = ClassMatch(cls, kind, self._targets(kind), self._declared._decide)
             if match.settled:
-                bounded(matches)[cls, kind] = imported, match
+                trim_cache(matches)[cls, kind] = imported, match
         return match
 
-    def _wrapped(self, obj: object, kind: str) -> list[Match]:
+    def _wrapped(self, obj: object, kind: str) -> list[ClassMatch]:
         """Return the match as a plain layer, if ``obj`` is one that this backend subclassed."""
         plain = self._plain
         if plain is None or kind in ("module", "parameter") or kind not in plain:
@@ -182,7 +186,7 @@ class BackendMapping(Mapping[str, type]):
 
     def _forget(self) -> None:
         # New dicts, so that a check under way in another thread fills the old ones.
-        self._matches: dict[tuple[type, str], tuple[int, Match]] = {}
+        self._matches: dict[tuple[type, str], tuple[int, ClassMatch]] = {}
         self._answers: dict[str, dict[type, Any]] = {}
 
     def _repath(self, kind: str) -> None:
@@ -238,7 +242,52 @@ def _assign(target: dict[str, Any], items: Mapping[str, Any]) -> None:
     target.update(items)
 
 
-def bounded(cache: dict[Any, Any]) -> dict[Any, Any]:
+def trim_cache(cache: dict[Any, Any]) -> dict[Any, Any]:
     if len(cache) >= _CACHED_CLASSES:
         cache.clear()
     return cache
+
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from typing import Any
+
+
+class _ObservedDict(dict[str, "Any"]):
+    """Calls ``changed(key)`` after each edit, so that answers derived from it can be dropped."""
+
+    __slots__ = ("_changed",)
+
+    def __init__(self, items: Mapping[str, Any], changed: Callable[[str], None]) -> None:
+        super().__init__(items)
+        self._changed = changed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _watched(edit: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: _ObservedDict, /, *args: Any, **kwargs: Any) -> Any:
+        before = dict(self)
+        try:
+            return edit(self, *args, **kwargs)
+        finally:
+            for key in {*before, *self}:
+                if before.get(key) != self.get(key):
+                    self._changed(key)
+
+    return method
+
+
+for _name in (
+    "__delitem__",
+    "__ior__",
+    "__setitem__",
+    "clear",
+    "pop",
+    "popitem",
+    "setdefault",
+    "update",
+):
+    setattr(_ObservedDict, _name, _watched(getattr(dict, _name)))

@@ -19,7 +19,7 @@ def _canonical(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def scan() -> dict[str, list[metadata.EntryPoint]]:
+def scan_entry_points() -> dict[str, list[metadata.EntryPoint]]:
     """Return the entry points that claim each name. Imports none of them."""
     claims: dict[str, list[metadata.EntryPoint]] = {}
     seen = set()
@@ -45,19 +45,19 @@ def scan() -> dict[str, list[metadata.EntryPoint]]:
     return claims
 
 
-def origin(entry: metadata.EntryPoint) -> str:
+def distribution_of(entry: metadata.EntryPoint) -> str:
     """Return the name and version of the distribution that declares ``entry``."""
     assert entry.dist is not None
     return f"{entry.dist.name} {entry.dist.version}"
 
 
-def load(name: str, claims: list[metadata.EntryPoint]) -> Backend:
+def load_plugin(name: str, claims: list[metadata.EntryPoint]) -> Backend:
     """Import the one plugin that claims ``name``, and check what it declares."""
     if len(claims) > 1:
-        rivals = " and ".join(sorted(origin(entry) for entry in claims))
+        rivals = " and ".join(sorted(distribution_of(entry) for entry in claims))
         raise PluginError(f"Backend {name!r} is claimed by {rivals}. Uninstall all but one.")
     (entry,) = claims
-    subject = f"Backend {name!r} from {origin(entry)}"
+    subject = f"Backend {name!r} from {distribution_of(entry)}"
     try:
         value = entry.load()
     except (Exception, SystemExit) as error:
@@ -79,7 +79,7 @@ def _diagnosis(entry: metadata.EntryPoint, error: BaseException) -> str:
     return f"failed to import {entry.value}. {type(error).__name__}: {error}"
 
 
-def serving(package: str) -> list[str]:
+def plugins_for_package(package: str) -> list[str]:
     """Return the plugins that are named after ``package``, ship it or require it."""
     return [name for name, packages in _served(tuple(sys.path)).items() if package in packages]
 
@@ -91,7 +91,7 @@ def packages_served() -> set[str]:
 @lru_cache(maxsize=1)
 def _served(search_path: tuple[str, ...]) -> dict[str, set[str]]:
     served: dict[str, set[str]] = {}
-    for name, claims in scan().items():
+    for name, claims in scan_entry_points().items():
         packages = served[name] = {name}
         for entry in claims:
             assert entry.dist is not None

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from backendmap.core.paths import is_a
+from backendmap.core.imports import isinstance_by_name
 
 
-def is_pretrained(obj: object) -> bool:
+def is_transformers_model(obj: object) -> bool:
     """Whether it is a model of transformers."""
-    return is_a(obj, "transformers.modeling_utils.PreTrainedModel")
+    return isinstance_by_name(obj, "transformers.modeling_utils.PreTrainedModel")
 
 
 def architecture_of(model: object) -> type:

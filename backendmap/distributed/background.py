@@ -26,7 +26,7 @@ class _Job(Future[None]):
 _last: tuple[threading.Thread, _Job] | None = None
 
 
-def start(title: str, work: Callable[[], None]) -> Future[None]:
+def submit(title: str, work: Callable[[], None]) -> Future[None]:
     global _last
     job = _Job()
     job.set_running_or_notify_cancel()
@@ -61,7 +61,7 @@ def has_failed() -> bool:
     return _last is not None and _last[1].failure is not None
 
 
-def forget() -> None:
+def clear() -> None:
     """Say that later work has made up for the last job."""
     global _last
     _last = None

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.distributed.grid import Grid
-from backendmap.distributed.group import Group
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.process_group import Group
 
 
 class Runtime(ABC):
@@ -82,7 +82,7 @@ class Runtime(ABC):
             'Use convert(model, to="hf") first.'
         )
 
-    def _grid(self, tp: int) -> Grid:
+    def _grid(self, tp: int) -> ParallelDims:
         """Collective: return this rank's groups."""
         raise NotImplementedError
 
@@ -90,6 +90,6 @@ class Runtime(ABC):
         """Whether the user has made the model data-parallel. Raise if that is not allowed."""
         return False
 
-    def _spread(self, model: nn.Module, grid: Grid) -> nn.Module:
+    def _spread(self, model: nn.Module, grid: ParallelDims) -> nn.Module:
         """Collective: share out a model that is cut for ``grid.tp`` over ``grid.dp``."""
         raise NotImplementedError

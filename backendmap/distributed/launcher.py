@@ -19,12 +19,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from backendmap.core.discovery import PLAIN
+from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.core.errors import LaunchError
 from backendmap.distributed import worker
-from backendmap.distributed.group import cores
-from backendmap.distributed.session import DEFAULT_TIMEOUT, checked_timeout, device_type
-from backendmap.distributed.worker import Mailbox
+from backendmap.distributed.process_group import cpu_count
+from backendmap.distributed.state import DEFAULT_TIMEOUT, normalize_timeout, resolve_device_type
+from backendmap.distributed.worker import ResultFiles
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ _BOOT = (
 def launch(
     fn: Callable[..., T],
     world_size: int,
-    backend: str = PLAIN,
+    backend: str = NATIVE_BACKEND,
     device: str | torch.device | None = None,
     args: Sequence[Any] = (),
     *,
@@ -66,14 +66,14 @@ def launch(
         raise ValueError(f"Expected world_size to be 1 or more, found {world_size!r}.")
     if not isinstance(args, tuple | list):
         raise TypeError(f"Expected args to be a tuple, found {type(args).__name__}. Write (x,).")
-    limit = checked_timeout(timeout)
-    start = {"backend": backend, "device": device_type(backend, device, world_size)}
+    limit = normalize_timeout(timeout)
+    start = {"backend": backend, "device": resolve_device_type(backend, device, world_size)}
     job = worker.Job(_main_script(), {**start, "timeout": timeout, **options}, _packed(fn, args))
 
     with tempfile.TemporaryDirectory(prefix="backendmap-") as folder:
         Path(folder, worker.JOB_FILE).write_bytes(pickle.dumps(job))
         store = _store(limit)
-        mailboxes = [Mailbox(Path(folder), rank) for rank in range(world_size)]
+        mailboxes = [ResultFiles(Path(folder), rank) for rank in range(world_size)]
         ranks: list[subprocess.Popen[bytes]] = []
         try:
             for rank in range(world_size):
@@ -125,7 +125,7 @@ def _store(timeout: timedelta) -> torch.distributed.TCPStore:
 
 
 def _environment(rank: int, world_size: int, port: int) -> dict[str, str]:
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores() // world_size))}
+    defaults = {"OMP_NUM_THREADS": str(max(1, cpu_count() // world_size))}
     if sys.platform == "linux":
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return {
@@ -153,7 +153,7 @@ def _spawn(folder: str, environment: dict[str, str]) -> subprocess.Popen[bytes]:
     )
 
 
-def _watch(ranks: list[subprocess.Popen[bytes]], mailboxes: list[Mailbox]) -> None:
+def _watch(ranks: list[subprocess.Popen[bytes]], mailboxes: list[ResultFiles]) -> None:
     """Return when every rank has a result; raise as soon as one cannot have."""
     start = time.monotonic()
     while not all(mailbox.result.exists() for mailbox in mailboxes):
@@ -165,7 +165,7 @@ def _watch(ranks: list[subprocess.Popen[bytes]], mailboxes: list[Mailbox]) -> No
 
 
 def _failures(
-    ranks: list[subprocess.Popen[bytes]], mailboxes: list[Mailbox]
+    ranks: list[subprocess.Popen[bytes]], mailboxes: list[ResultFiles]
 ) -> list[tuple[float, str]]:
     """Return (time, message) pairs. A death sorts first: it is a cause, never a consequence."""
     failures = []

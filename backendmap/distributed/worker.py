@@ -32,7 +32,7 @@ class Job:
     call: bytes
 
 
-class Mailbox:
+class ResultFiles:
     """The files in which a rank leaves its outcome."""
 
     def __init__(self, folder: Path, rank: int) -> None:
@@ -42,7 +42,7 @@ class Mailbox:
 
 
 def main(folder: str) -> None:
-    mailbox = Mailbox(Path(folder), int(os.environ["RANK"]))
+    mailbox = ResultFiles(Path(folder), int(os.environ["RANK"]))
     faulthandler.enable(os.open(mailbox.crash, os.O_WRONLY | os.O_CREAT))
     dismissed = _follow_launcher(folder)
     try:
@@ -60,8 +60,8 @@ def _run(job: Job) -> bytes:
     fn, args = pickle.loads(job.call)
 
     from backendmap.distributed import background
-    from backendmap.distributed.attendance import leave
-    from backendmap.distributed.session import init
+    from backendmap.distributed.barrier import mark_exited
+    from backendmap.distributed.state import init
 
     init(**job.start)
     try:
@@ -70,7 +70,7 @@ def _run(job: Job) -> bytes:
         # Once this rank reports, the launcher may end them all.
         background.wait()
     background.finish()
-    leave()
+    mark_exited()
     try:
         return pickle.dumps(result)
     except Exception as error:

@@ -4,6 +4,7 @@ What acts on real tensors, such as ``redistribute`` and ``checked``, is in ``bac
 """
 
 from backendmap.layout.boxes import ShardMetadata
+from backendmap.layout.chunking import shards_of
 from backendmap.layout.dtensor import DTensor
 from backendmap.layout.errors import LayoutError
 from backendmap.layout.layout import Layout
@@ -11,7 +12,6 @@ from backendmap.layout.mesh import Mesh, device_mesh
 from backendmap.layout.placement import Placement
 from backendmap.layout.planner import Copy, plan_copies
 from backendmap.layout.scope import mesh_scope
-from backendmap.layout.splitting import shards_of
 from backendmap.layout.validation import validate_shards
 
 __all__ = [

@@ -8,12 +8,12 @@ from math import prod
 from operator import add, index, sub
 from typing import Any
 
-from backendmap.core.discovery import needed
-from backendmap.layout.errors import LayoutError, brief
-from backendmap.layout.owners import Owner, parse_owner
+from backendmap.core.discovery import import_required
+from backendmap.layout.errors import LayoutError, short_repr
+from backendmap.layout.remote_device import RemoteDevice, parse_remote_device
 
 
-def naturals(values: Iterable[Any], what: str) -> tuple[int, ...]:
+def as_sizes(values: Iterable[Any], what: str) -> tuple[int, ...]:
     """Return ``values`` as a tuple, or raise unless each is a whole number, 0 or more."""
     try:
         if isinstance(values, set | frozenset | dict | bytes):
@@ -21,10 +21,10 @@ def naturals(values: Iterable[Any], what: str) -> tuple[int, ...]:
         numbers = tuple(map(index, values))
     except TypeError:
         raise LayoutError(
-            f"Expected {what} as a list of whole numbers, found {brief(values)}."
+            f"Expected {what} as a list of whole numbers, found {short_repr(values)}."
         ) from None
     if numbers and min(numbers) < 0:
-        raise LayoutError(f"Expected no negative number in {what}, found {brief(numbers)}.")
+        raise LayoutError(f"Expected no negative number in {what}, found {short_repr(numbers)}.")
     return numbers
 
 
@@ -46,14 +46,14 @@ class ShardMetadata:
     def __init__(
         self, shard_offsets: Iterable[int], shard_sizes: Iterable[int], placement: object = None
     ) -> None:
-        offsets = naturals(shard_offsets, "shard_offsets")
-        sizes = naturals(shard_sizes, "shard_sizes")
+        offsets = as_sizes(shard_offsets, "shard_offsets")
+        sizes = as_sizes(shard_sizes, "shard_sizes")
         if len(offsets) != len(sizes):
             raise LayoutError(
                 "Expected an offset and a size for each dimension, found "
                 f"{len(offsets)} shard_offsets and {len(sizes)} shard_sizes."
             )
-        owner = None if placement is None else parse_owner(_as_text(placement))
+        owner = None if placement is None else parse_remote_device(_as_text(placement))
         assign = object.__setattr__
         assign(self, "shard_offsets", offsets)
         assign(self, "shard_sizes", sizes)
@@ -65,11 +65,11 @@ class ShardMetadata:
         try:
             return cls(shard.shard_offsets, shard.shard_sizes, shard.placement)
         except AttributeError:
-            raise LayoutError(f"Expected a ShardMetadata, found {brief(shard)}.") from None
+            raise LayoutError(f"Expected a ShardMetadata, found {short_repr(shard)}.") from None
 
     def to_torch(self) -> Any:
         """Return the equal ``torch.distributed._shard.metadata.ShardMetadata``."""
-        cls = needed("torch.distributed._shard.metadata.ShardMetadata")
+        cls = import_required("torch.distributed._shard.metadata.ShardMetadata")
         return cls(list(self.shard_offsets), list(self.shard_sizes), self.placement)
 
     @property
@@ -95,12 +95,12 @@ class ShardMetadata:
         return region if self.placement is None else f"{region} on {self.placement}"
 
 
-def owner_of(shard: ShardMetadata) -> Owner | None:
+def owner_of(shard: ShardMetadata) -> RemoteDevice | None:
     """Return who holds a shard, with torch's default for the device."""
     if shard.placement is None:
         return None
-    host, device = parse_owner(shard.placement)
-    return Owner(host, device or "cpu")
+    host, device = parse_remote_device(shard.placement)
+    return RemoteDevice(host, device or "cpu")
 
 
 def _key(shard: ShardMetadata) -> tuple[object, ...]:
@@ -110,14 +110,14 @@ def _key(shard: ShardMetadata) -> tuple[object, ...]:
 def as_shards(shards: Iterable[Any]) -> list[ShardMetadata]:
     """Return a list of our shards, from ours or torch's."""
     if not isinstance(shards, Iterable):
-        raise LayoutError(f"Expected a list of ShardMetadata, found {brief(shards)}.")
+        raise LayoutError(f"Expected a list of ShardMetadata, found {short_repr(shards)}.")
     return [s if isinstance(s, ShardMetadata) else ShardMetadata.from_torch(s) for s in shards]
 
 
 def _as_text(placement: object) -> str:
     if isinstance(placement, str) or type(placement).__module__.partition(".")[0] == "torch":
         return str(placement)
-    raise LayoutError(f'Expected a placement such as "rank:0/cpu", found {brief(placement)}.')
+    raise LayoutError(f'Expected a placement such as "rank:0/cpu", found {short_repr(placement)}.')
 
 
 def slices(offsets: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
@@ -128,7 +128,7 @@ def ends(box: ShardMetadata) -> tuple[int, ...]:
     return tuple(map(add, box.shard_offsets, box.shard_sizes))
 
 
-def part_within(box: ShardMetadata, other: ShardMetadata) -> ShardMetadata:
+def relative_intersection(box: ShardMetadata, other: ShardMetadata) -> ShardMetadata:
     """Return what ``box`` shares with ``other``, counted from the start of ``box``."""
     lows = list(map(max, box.shard_offsets, other.shard_offsets))
     highs = map(min, ends(box), ends(other))
@@ -156,7 +156,7 @@ def flat_range_boxes(shape: Sequence[int], start: int, stop: int) -> list[ShardM
     return boxes
 
 
-def runs(indices: Sequence[int]) -> list[tuple[int, int, int]]:
+def contiguous_ranges(indices: Sequence[int]) -> list[tuple[int, int, int]]:
     """Split ``indices`` into consecutive stretches: (position in the list, first index, length)."""
     starts = [i for i in range(len(indices)) if i == 0 or indices[i] != indices[i - 1] + 1]
     stops = [*starts[1:], len(indices)]

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NoReturn, Optional
 
 from backendmap.core import dtypes
-from backendmap.core.hints import nearest
-from backendmap.core.paths import is_a
-from backendmap.layout.boxes import naturals
-from backendmap.layout.errors import LayoutError, brief
+from backendmap.core.imports import isinstance_by_name
+from backendmap.core.messages import suggest
+from backendmap.layout.boxes import as_sizes
+from backendmap.layout.chunking import check_placement, get_dim_map, shards_of
+from backendmap.layout.errors import LayoutError, short_repr
 from backendmap.layout.layout import Layout
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.placement import Placement, as_placement
-from backendmap.layout.scope import as_mesh, reference
-from backendmap.layout.sizes import evaluate, parse_size, symbols_in, text_of
-from backendmap.layout.splitting import check_placement, shards_of, split_of
+from backendmap.layout.scope import as_mesh, normalize_reference
+from backendmap.layout.symbolic import evaluate, format_size, parse_size, symbols_in
 
 
 @dataclass(frozen=True, init=False)
@@ -52,19 +52,21 @@ class DTensor:
             shape, dtype = None, shape
         if not (shape is None or isinstance(shape, list | tuple)):
             raise LayoutError(
-                f'Expected the shape as a list or tuple, such as ("n", 4), found {brief(shape)}.'
+                f'Expected the shape as a list or tuple, such as ("n", 4), found {short_repr(shape)}.'
             )
         if type(ndim) is not int or ndim < -1:
             raise LayoutError(
-                f"Expected ndim as a number of dimensions or -1, found {brief(ndim)}."
+                f"Expected ndim as a number of dimensions or -1, found {short_repr(ndim)}."
             )
         if shape is not None and ndim not in (-1, len(shape)):
             raise LayoutError(
-                f"The shape {brief(shape)} has {len(shape)} dimensions, but ndim is {ndim}. "
+                f"The shape {short_repr(shape)} has {len(shape)} dimensions, but ndim is {ndim}. "
                 "Leave out ndim."
             )
         if device_mesh is not None:
-            device_mesh = (reference if isinstance(device_mesh, str) else as_mesh)(device_mesh)
+            device_mesh = (normalize_reference if isinstance(device_mesh, str) else as_mesh)(
+                device_mesh
+            )
         vars(self).update(
             shape=None if shape is None else tuple(map(_size, shape)),
             dtype=None if dtype is None else dtype_name(dtype),
@@ -87,8 +89,8 @@ class DTensor:
             raise LayoutError(
                 f"Expected a shape in numbers and a device_mesh to lay out, found {self}."
             )
-        shape, mesh = naturals(self.shape, "the shape"), as_mesh(self.device_mesh)
-        pending = split_of(self.placement, mesh, self.ndim).pending
+        shape, mesh = as_sizes(self.shape, "the shape"), as_mesh(self.device_mesh)
+        pending = get_dim_map(self.placement, mesh, self.ndim).pending
         return Layout(shape, shards_of(shape, mesh, self.placement), pending_sum=bool(pending))
 
     def __or__(self, other: None) -> Any:
@@ -108,12 +110,12 @@ class DTensor:
 
 
 def dtype_name(dtype: object) -> str:
-    name = dtypes.spelled_out(dtype)
-    if name in dtypes.NAMES or is_a(dtype, "torch.dtype"):
+    name = dtypes.canonical_dtype_name(dtype)
+    if name in dtypes.NAMES or isinstance_by_name(dtype, "torch.dtype"):
         return name
     raise LayoutError(
-        f'Expected a dtype such as "float32", found {brief(dtype)}.'
-        f'{nearest(name, dtypes.NAMES)} A shape is a list, even with one size: ("n",).'
+        f'Expected a dtype such as "float32", found {short_repr(dtype)}.'
+        f'{suggest(name, dtypes.NAMES)} A shape is a list, even with one size: ("n",).'
     )
 
 
@@ -123,12 +125,12 @@ def _size(given: Any) -> int | str:
         try:
             number = evaluate(size, {})
         except ArithmeticError:
-            raise LayoutError(f"The size {brief(given)} is not a whole number.") from None
+            raise LayoutError(f"The size {short_repr(given)} is not a whole number.") from None
         if number is None:
-            return text_of(size)
+            return format_size(size)
         given = number
     if given is None or (isinstance(given, int) and given < 0):
         raise LayoutError(
             f"Expected a size that is not negative, found {given}. For any size, use a name: 'n'."
         )
-    return naturals([given], "the shape")[0]
+    return as_sizes([given], "the shape")[0]

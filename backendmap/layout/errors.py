@@ -14,13 +14,13 @@ _BRIEF.maxstring = _BRIEF.maxother = 80
 _BRIEF.maxlist = _BRIEF.maxtuple = 12
 
 
-def brief(value: object) -> str:
+def short_repr(value: object) -> str:
     """Return the repr of a user's value, cut to a length that suits a message."""
     return _BRIEF.repr(value)
 
 
 @contextmanager
-def located(where: str) -> Iterator[None]:
+def error_context(where: str) -> Iterator[None]:
     """Put ``where`` before the message of a LayoutError."""
     try:
         yield

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from backendmap.layout import drawing
-from backendmap.layout.boxes import ShardMetadata, as_shards, naturals
-from backendmap.layout.grid import Grid, grid_of
-from backendmap.layout.validation import inside
+from backendmap.layout import visualize
+from backendmap.layout.boxes import ShardMetadata, as_shards, as_sizes
+from backendmap.layout.validation import nonempty_shards
+from backendmap.layout.visualize import LayoutTable, build_table
 
 
 @dataclass(frozen=True, init=False)
@@ -31,8 +31,8 @@ class Layout:
         self, shape: Sequence[int], shards: Iterable[ShardMetadata], *, pending_sum: bool = False
     ) -> None:
         boxes = tuple(as_shards(shards))
-        vars(self).update(shape=naturals(shape, "the shape"), shards=boxes, pending_sum=pending_sum)
-        inside(boxes, self.shape)
+        vars(self).update(shape=as_sizes(shape, "the shape"), shards=boxes, pending_sum=pending_sum)
+        nonempty_shards(boxes, self.shape)
 
     def of_rank(self, rank: int) -> list[ShardMetadata]:
         """Return one rank's boxes, in the order in which it stores them."""
@@ -40,7 +40,7 @@ class Layout:
 
     def show(self) -> None:
         """Print the grid, in colour if the output is a terminal or a notebook."""
-        drawing.show(self._grid())
+        visualize.show(self._grid())
 
     def __len__(self) -> int:
         return len(self.shards)
@@ -52,13 +52,13 @@ class Layout:
         return self.shards[position]
 
     def __str__(self) -> str:
-        return drawing.as_text(self._grid())
+        return visualize.as_text(self._grid())
 
     def __rich__(self) -> Any:
-        return drawing.as_rich(self._grid())
+        return visualize.as_rich(self._grid())
 
     def _repr_html_(self) -> str:
-        return drawing.as_html(self._grid())
+        return visualize.as_html(self._grid())
 
-    def _grid(self) -> Grid:
-        return grid_of(self.shape, self.shards, self.pending_sum)
+    def _grid(self) -> LayoutTable:
+        return build_table(self.shape, self.shards, self.pending_sum)

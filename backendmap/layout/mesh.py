@@ -11,10 +11,10 @@ from itertools import product
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from backendmap.core.hints import nearest
-from backendmap.core.paths import is_a
-from backendmap.layout.boxes import naturals
-from backendmap.layout.errors import LayoutError, brief
+from backendmap.core.imports import isinstance_by_name
+from backendmap.core.messages import suggest
+from backendmap.layout.boxes import as_sizes
+from backendmap.layout.errors import LayoutError, short_repr
 
 MAX_RANKS = 1 << 20
 TORCH_MESH = "torch.distributed.device_mesh.DeviceMesh"
@@ -45,11 +45,11 @@ class Mesh:
         device_ids: Iterable[int] | None = None,
         names: Sequence[str] | None = None,
     ) -> None:
-        shape = naturals(shape, "the mesh's shape")
+        shape = as_sizes(shape, "the mesh's shape")
         size = prod(shape)
         if not 0 < size <= MAX_RANKS:
             raise LayoutError(
-                f"Expected a mesh of 1 to {MAX_RANKS} ranks, found the shape {brief(shape)}."
+                f"Expected a mesh of 1 to {MAX_RANKS} ranks, found the shape {short_repr(shape)}."
             )
         ids = _checked_ids(range(size) if device_ids is None else device_ids, shape)
         named = None if names is None else _checked_names(names, len(shape))
@@ -58,8 +58,8 @@ class Mesh:
     @classmethod
     def from_torch(cls, mesh: Any) -> Mesh:
         """Return the shape, ranks and names of a ``torch.distributed.device_mesh.DeviceMesh``."""
-        if not is_a(mesh, TORCH_MESH):
-            raise LayoutError(f"Expected torch's DeviceMesh, found {brief(mesh)}.")
+        if not isinstance_by_name(mesh, TORCH_MESH):
+            raise LayoutError(f"Expected torch's DeviceMesh, found {short_repr(mesh)}.")
         grid = mesh.mesh
         made = cls(grid.shape, grid.flatten().tolist(), mesh.mesh_dim_names)
         vars(made)["_source"] = weakref.ref(mesh)
@@ -77,7 +77,7 @@ class Mesh:
         """Return where a rank lies along each axis."""
         if rank not in self._coordinates:
             raise LayoutError(
-                f"Rank {brief(rank)} is not in {self}, of the ranks {brief(self.device_ids)}. "
+                f"Rank {short_repr(rank)} is not in {self}, of the ranks {short_repr(self.device_ids)}. "
                 "Use a mesh only on its own ranks."
             )
         return self._coordinates[rank]
@@ -123,8 +123,8 @@ class Mesh:
         if isinstance(axis, int) and -self.ndim <= axis < self.ndim:
             return axis % self.ndim
         raise LayoutError(
-            f"There is no axis {brief(axis)} in {self}. Give a name, or an int below {self.ndim}."
-            + nearest(axis, list(names))
+            f"There is no axis {short_repr(axis)} in {self}. Give a name, or an int below {self.ndim}."
+            + suggest(axis, list(names))
         )
 
     def _same_ranks(self, other: Mesh) -> bool:
@@ -160,11 +160,11 @@ def device_mesh(
 
 def _checked_ids(given: Iterable[int], shape: tuple[int, ...]) -> tuple[int, ...]:
     too_long = isinstance(given, range) and given[MAX_RANKS:]
-    ids = () if too_long else naturals(given, "device_ids")
+    ids = () if too_long else as_sizes(given, "device_ids")
     if len(ids) != prod(shape):
         raise LayoutError(
             f"A mesh of shape {shape} needs {prod(shape)} device_ids, "
-            f"found {brief(given) if too_long else len(ids)}."
+            f"found {short_repr(given) if too_long else len(ids)}."
         )
     if len(set(ids)) != len(ids):
         ((twice, _),) = Counter(ids).most_common(1)
@@ -177,6 +177,6 @@ def _checked_names(given: Sequence[str], ndim: int) -> tuple[str, ...] | None:
     texts = {name for name in names if isinstance(name, str) and name and name.isprintable()}
     if not len(texts) == len(names) == ndim:
         raise LayoutError(
-            f"Expected a different name for each of the mesh's {ndim} axes, found {brief(given)}."
+            f"Expected a different name for each of the mesh's {ndim} axes, found {short_repr(given)}."
         )
     return tuple(map(str, names)) or None

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from backendmap.core.discovery import needed
-from backendmap.layout.errors import LayoutError, brief
+from backendmap.core.discovery import import_required
+from backendmap.layout.errors import LayoutError, short_repr
 
 REPLICATED = "R"
-PENDING = "P"
+PARTIAL = "P"
 MAX_TEXT = 1000
 
 _ENTRY = re.compile(
@@ -38,9 +38,9 @@ class Placement:
 
     def __init__(self, entries: Iterable[int | str] = ()) -> None:
         found = tuple(entries) if isinstance(entries, Iterable) else (None,)
-        if not all(type(entry) is int or entry in (REPLICATED, PENDING) for entry in found):
+        if not all(type(entry) is int or entry in (REPLICATED, PARTIAL) for entry in found):
             raise LayoutError(
-                f'Expected entries that are dimensions, "R" or "P", found {brief(entries)}. '
+                f'Expected entries that are dimensions, "R" or "P", found {short_repr(entries)}. '
                 "For text, use Placement.from_text()."
             )
         vars(self)["entries"] = found
@@ -51,7 +51,7 @@ class Placement:
         if not isinstance(text, str) or len(text) > MAX_TEXT:
             raise LayoutError(
                 f"Expected a placement as text of at most {MAX_TEXT} characters, "
-                f"found {brief(text)}."
+                f"found {short_repr(text)}."
             )
         return _parse(text)
 
@@ -60,9 +60,9 @@ class Placement:
         """Return the equal of a list of torch's ``Shard``, ``Replicate`` and ``Partial``."""
         entries = []
         for placement in placements if isinstance(placements, Iterable) else [placements]:
-            if (entry := torch_entry(placement)) is None:
+            if (entry := from_torch_placement(placement)) is None:
                 raise LayoutError(
-                    f"Expected torch's Shard, Replicate or Partial(sum), found {brief(placement)}. "
+                    f"Expected torch's Shard, Replicate or Partial(sum), found {short_repr(placement)}. "
                     "Redistribute the tensor to one of those first."
                 )
             entries.append(entry)
@@ -71,10 +71,10 @@ class Placement:
     def to_torch(self) -> tuple[Any, ...]:
         """Return the equal tuple of torch's ``Shard``, ``Replicate`` and ``Partial``."""
         shard, replicate, partial = (
-            needed(f"{_TORCH}.{name}") for name in ("Shard", "Replicate", "Partial")
+            import_required(f"{_TORCH}.{name}") for name in ("Shard", "Replicate", "Partial")
         )
         return tuple(
-            replicate() if entry == REPLICATED else partial() if entry == PENDING else shard(entry)
+            replicate() if entry == REPLICATED else partial() if entry == PARTIAL else shard(entry)
             for entry in self
         )
 
@@ -94,7 +94,7 @@ class Placement:
         return f"Placement.from_text({str(self)!r})"
 
 
-def torch_entry(placement: Any) -> int | str | None:
+def from_torch_placement(placement: Any) -> int | str | None:
     """Return the entry for one of torch's placements, or None if it has no equal here."""
     # By exact class: the subclasses, such as a masked partial, mean something else.
     cls = type(placement)
@@ -103,7 +103,7 @@ def torch_entry(placement: Any) -> int | str | None:
         return int(placement.dim)
     if name == "Replicate":
         return REPLICATED
-    return PENDING if name == "Partial" and placement.reduce_op == "sum" else None
+    return PARTIAL if name == "Partial" and placement.reduce_op == "sum" else None
 
 
 def as_placement(given: object) -> Placement:
@@ -117,12 +117,12 @@ def as_placement(given: object) -> Placement:
             texts = (entry if isinstance(entry, str) else f"S[{entry}]" for entry in given)
             return Placement.from_text(",".join(texts))
         return Placement.from_torch(given)
-    raise LayoutError(f'Expected a placement such as "S[0], R", found {brief(given)}.')
+    raise LayoutError(f'Expected a placement such as "S[0], R", found {short_repr(given)}.')
 
 
-def gradient_of(placement: Placement) -> Placement:
+def placement_of_grad(placement: Placement) -> Placement:
     """Return the placement of a tensor's gradient: each term of a sum gets all of it."""
-    return Placement(REPLICATED if entry == PENDING else entry for entry in placement)
+    return Placement(REPLICATED if entry == PARTIAL else entry for entry in placement)
 
 
 @lru_cache(maxsize=1024)
@@ -137,10 +137,10 @@ def _parse(text: str) -> Placement:
         found = _ENTRY.match(rest)
         if found is None:
             raise LayoutError(
-                f"Cannot read the placement {brief(text)} at {brief(rest)}. Write S[dim], R or P "
+                f"Cannot read the placement {short_repr(text)} at {short_repr(rest)}. Write S[dim], R or P "
                 'for each axis of the mesh, as in "S[0], R".'
             )
         dim = found["square"] or found["round"]
-        entries.append(int(dim) if dim else REPLICATED if found["replicated"] else PENDING)
+        entries.append(int(dim) if dim else REPLICATED if found["replicated"] else PARTIAL)
         rest = rest[found.end() :]
     return Placement(entries)

@@ -8,9 +8,9 @@ from itertools import cycle
 from operator import attrgetter, sub
 from typing import NamedTuple
 
-from backendmap.layout.boxes import ShardMetadata, as_shards, ends, naturals, owner_of, slices
-from backendmap.layout.errors import LayoutError, located
-from backendmap.layout.validation import alike, inside, validate_shards
+from backendmap.layout.boxes import ShardMetadata, as_shards, as_sizes, ends, owner_of, slices
+from backendmap.layout.errors import LayoutError, error_context
+from backendmap.layout.validation import group_replicas, nonempty_shards, validate_shards
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +51,11 @@ def plan_copies(
     """
     if any(getattr(side, "pending_sum", False) for side in (source, target)):
         raise LayoutError("Copies cannot make or finish a pending sum. Redistribute it to R or S.")
-    shape, source = naturals(shape, "the shape"), as_shards(source)
-    with located("The source"):
+    shape, source = as_sizes(shape, "the shape"), as_shards(source)
+    with error_context("The source"):
         validate_shards(source, shape, replicas=True)
-    held, wanted = inside(source, shape), inside(target, shape, "Target shard")
-    replicas = {places[0]: places for places in alike(held)}
+    held, wanted = nonempty_shards(source, shape), nonempty_shards(target, shape, "Target shard")
+    replicas = {places[0]: places for places in group_replicas(held)}
     sources = [_Box(held[place].shard_offsets, ends(held[place]), place) for place in replicas]
     targets = [_Box(box.shard_offsets, ends(box), place) for place, box in wanted.items()]
     copies = []

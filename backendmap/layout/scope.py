@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
-from backendmap.core.hints import choices
-from backendmap.core.paths import is_a
-from backendmap.layout.errors import LayoutError, brief
+from backendmap.core.imports import isinstance_by_name
+from backendmap.core.messages import format_choices
+from backendmap.layout.errors import LayoutError, short_repr
 from backendmap.layout.mesh import TORCH_MESH, Mesh
 
 _REFERENCE = re.compile(r"([^\W\d]\w{0,99})\s*(?:\[\s*([0-9]{1,9})\s*\])?")
@@ -53,17 +53,17 @@ def _current() -> Mapping[str, Mesh]:
 
 
 @lru_cache(maxsize=256)
-def reference(text: str) -> str:
+def normalize_reference(text: str) -> str:
     """Return a reference in its usual spelling."""
     found = _REFERENCE.fullmatch(text.lstrip("\ufeff").strip())
     if found is None:
         raise LayoutError(
-            f'Expected a mesh, or a reference to one such as "mesh[0]", found {brief(text)}.'
+            f'Expected a mesh, or a reference to one such as "mesh[0]", found {short_repr(text)}.'
         )
     if found[1] in ("R", "S", "P"):
         raise LayoutError(
-            f"Expected a mesh, found the placement {brief(text)}. Put the mesh before it, or "
-            f"write placement={brief(text)}."
+            f"Expected a mesh, found the placement {short_repr(text)}. Put the mesh before it, or "
+            f"write placement={short_repr(text)}."
         )
     return found[1] if found[2] is None else f"{found[1]}[{int(found[2])}]"
 
@@ -73,17 +73,17 @@ def as_mesh(given: object) -> Mesh:
     if isinstance(given, Mesh):
         return given
     if isinstance(given, str):
-        key, table = reference(given), _current()
+        key, table = normalize_reference(given), _current()
         if key not in table:
             name = key.partition("[")[0]
             known = any(other.partition("[")[0] == name for other in table)
             cure = "" if known else f" Make the call inside `with mesh_scope({name}=[...]):`."
             raise LayoutError(
-                f"No open scope has the mesh {key!r}. {choices(key, list(table))}{cure}"
+                f"No open scope has the mesh {key!r}. {format_choices(key, list(table))}{cure}"
             )
         return table[key]
-    if not is_a(given, TORCH_MESH):
-        raise LayoutError(f"Expected a mesh from device_mesh(), found {brief(given)}.")
+    if not isinstance_by_name(given, TORCH_MESH):
+        raise LayoutError(f"Expected a mesh from device_mesh(), found {short_repr(given)}.")
     return _from_torch(given, id(given))
 
 

@@ -15,7 +15,7 @@ from math import prod
 from operator import add, gt, le, lt, sub
 from random import Random
 
-from backendmap.layout.boxes import ShardMetadata, as_shards, ends, naturals
+from backendmap.layout.boxes import ShardMetadata, as_shards, as_sizes, ends
 from backendmap.layout.errors import LayoutError
 
 
@@ -27,10 +27,10 @@ def validate_shards(
     The error names the overlapping pair, the shard out of bounds, or a region that nothing covers.
     Empty shards are legal anywhere. With ``replicas``, several shards may be the very same box.
     """
-    shape = naturals(shape, "the shape")
-    solid = inside(shards, shape)
+    shape = as_sizes(shape, "the shape")
+    solid = nonempty_shards(shards, shape)
     if replicas:
-        solid = {places[0]: solid[places[0]] for places in alike(solid)}
+        solid = {places[0]: solid[places[0]] for places in group_replicas(solid)}
     cell = _first_fault(list(solid.values()), shape)
     if cell is None:
         return
@@ -52,7 +52,7 @@ def validate_shards(
     )
 
 
-def inside(
+def nonempty_shards(
     shards: Iterable[ShardMetadata], shape: tuple[int, ...], noun: str = "Shard"
 ) -> dict[int, ShardMetadata]:
     """Return the shards that hold anything, by position. Raise if one does not fit the shape."""
@@ -74,7 +74,7 @@ def inside(
     return solid
 
 
-def alike(shards: dict[int, ShardMetadata]) -> list[list[int]]:
+def group_replicas(shards: dict[int, ShardMetadata]) -> list[list[int]]:
     """Group the positions of shards that are the same box."""
     groups = defaultdict(list)
     for place, shard in shards.items():

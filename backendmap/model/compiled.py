@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch._library.effects import EffectType
 
-from backendmap.distributed import exchange
-from backendmap.distributed.group import Group
+from backendmap.distributed import collectives
+from backendmap.distributed.process_group import Group
 from backendmap.model import crossings
-from backendmap.model.cuts import Cut
+from backendmap.model.cuts import DimPartition
 
 _groups: dict[str, Group] = {}
 
 
-def announce(group: Group, cut: Cut) -> None:
+def announce(group: Group, cut: DimPartition) -> None:
     """Work out now what the compiler must later find as constants: an operator takes no objects."""
     key = next((key for key, known in _groups.items() if known == group), str(len(_groups)))
     _groups[key] = group
@@ -33,14 +33,14 @@ def is_announced(group: Group) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _cut_of(text: str) -> Cut:
+def _cut_of(text: str) -> DimPartition:
     size, spans = json.loads(text)
-    return Cut(size, tuple(tuple(range(*span) for span in own) for own in spans))
+    return DimPartition(size, tuple(tuple(range(*span) for span in own) for own in spans))
 
 
 def _run(x: torch.Tensor, name: str, group: str, cut: str, dim: int, length: int) -> torch.Tensor:
     if name == "summed":
-        return exchange.summed(x, _groups[group])
+        return collectives.all_reduce(x, _groups[group])
     result: torch.Tensor = getattr(crossings, name)(_cut_of(cut), dim, _groups[group], x)
     # An operator must not return a view of its input.
     is_view = result._is_view() or not result.is_contiguous()

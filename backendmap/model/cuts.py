@@ -15,14 +15,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
-from backendmap.distributed.grid import Grid
+from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.layout.boxes import ShardMetadata
 from backendmap.model.piece import Boxes, Piece
 
 _MARK = "_backendmap_parallel"
 
 
-class Stretch(NamedTuple):
+class LocalRange(NamedTuple):
     """Indices that a rank keeps from ``local`` on. Of several that do, one is ``first``."""
 
     local: int
@@ -32,18 +32,18 @@ class Stretch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cut:
+class DimPartition:
     """The ranges of one dimension at each position in a group. Two are the same or disjoint."""
 
     size: int
     held: tuple[tuple[range, ...], ...]
 
     @cached_property
-    def stretches(self) -> list[list[Stretch]]:
+    def stretches(self) -> list[list[LocalRange]]:
         keepers: dict[range, int] = {}
         return [
             [
-                Stretch(local, span.start, len(span), keepers.setdefault(span, at) == at)
+                LocalRange(local, span.start, len(span), keepers.setdefault(span, at) == at)
                 for local, span in zip(accumulate(map(len, spans), initial=0), spans, strict=False)
             ]
             for at, spans in enumerate(self.held)
@@ -71,8 +71,8 @@ class Removable(Protocol):
 class Mark:
     """One module's part in a parallelized model, and how to take that back."""
 
-    grid: Grid
-    cuts: dict[str, tuple[int, Cut]] = field(default_factory=dict)
+    grid: ParallelDims
+    cuts: dict[str, tuple[int, DimPartition]] = field(default_factory=dict)
     hooks: list[Removable] = field(default_factory=list)
     # Each attribute that was set, with its earlier value if the instance had one.
     earlier: dict[str, tuple[Any, ...]] = field(default_factory=dict)
@@ -82,13 +82,13 @@ def mark_of(module: nn.Module) -> Mark | None:
     return vars(module).get(_MARK)
 
 
-def mark(module: nn.Module, grid: Grid) -> Mark:
+def mark(module: nn.Module, grid: ParallelDims) -> Mark:
     if _MARK not in vars(module):
         vars(module)[_MARK] = Mark(grid)
     return vars(module)[_MARK]
 
 
-def override(module: nn.Module, grid: Grid, name: str, value: object) -> None:
+def override(module: nn.Module, grid: ParallelDims, name: str, value: object) -> None:
     """Set an attribute until ``release``."""
     state = vars(module)
     mark(module, grid).earlier.setdefault(name, (state[name],) if name in state else ())
@@ -107,26 +107,26 @@ def release(module: nn.Module) -> None:
         vars(module).update(zip([name], values, strict=False))
 
 
-def cut_of(layer: nn.Module, name: str) -> tuple[int, Cut] | None:
+def get_partition(layer: nn.Module, name: str) -> tuple[int, DimPartition] | None:
     """Return the dimension along which a tensor is cut, and the cut."""
     found = mark_of(layer)
     return None if found is None else found.cuts.get(name)
 
 
-def is_cut(layer: nn.Module, name: str) -> bool:
-    return cut_of(layer, name) is not None
+def is_tp_sharded(layer: nn.Module, name: str) -> bool:
+    return get_partition(layer, name) is not None
 
 
-def shape_on(layer: nn.Module, name: str, shape: Sequence[int], rank: int) -> tuple[int, ...]:
+def shape_on_rank(layer: nn.Module, name: str, shape: Sequence[int], rank: int) -> tuple[int, ...]:
     """Return the shape that a tensor has on another rank, given the one that it has on this."""
-    found = cut_of(layer, name)
+    found = get_partition(layer, name)
     if found is None:
         return tuple(shape)
     dim, cut = found
     return _with(shape, dim, cut.length(rank % len(cut.held)))
 
 
-def composed(layer: nn.Module, name: str, stored: Piece) -> Piece:
+def compose_shards(layer: nn.Module, name: str, stored: Piece) -> Piece:
     """Return the piece of the logical tensor, given that of this rank's stretches."""
     found: Mark = vars(layer)[_MARK]
     (dim, cut), grid = found.cuts[name], found.grid
@@ -156,7 +156,7 @@ def _with(values: Sequence[int], dim: int, value: int) -> tuple[int, ...]:
 
 
 def _moved(
-    box: ShardMetadata, dim: int, stretches: list[Stretch]
+    box: ShardMetadata, dim: int, stretches: list[LocalRange]
 ) -> Iterator[tuple[ShardMetadata, int, bool]]:
     """Yield each part of a local box as a logical one, with its offset in the box."""
     offsets, sizes = box.shard_offsets, box.shard_sizes
@@ -167,7 +167,7 @@ def _moved(
             yield ShardMetadata(*place), low - offsets[dim], first
 
 
-def _of_all(stored: Piece, dim: int, cut: Cut, replicas: int) -> dict[int, Boxes]:
+def _of_all(stored: Piece, dim: int, cut: DimPartition, replicas: int) -> dict[int, Boxes]:
     count = len(cut.held)
     wholes = [
         [ShardMetadata([0] * len(stored.shape), _with(stored.shape, dim, cut.length(position)))]

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from backendmap._compat.pickles import safe_under_old_path
-from backendmap.core import ownership
-from backendmap.core.discovery import PLAIN
+from backendmap.core import dispatch
+from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.core.kinds import NORMS, WEIGHT_DIMENSIONS
-from backendmap.model import tree
+from backendmap.model import traversal
 from backendmap.model.piece import Piece
-from backendmap.model.storage import Slot, storages_of
+from backendmap.model.storage import ParamRef, get_storages
 
 
 @safe_under_old_path
@@ -47,28 +47,30 @@ class Description:
     eps: float | None = None
 
 
-def is_transposed(slot: Slot) -> bool:
+def is_transposed(slot: ParamRef) -> bool:
     """Whether the slot is a linear's weight that the plain model keeps as (in, out)."""
-    return slot.name == "weight" and any(s.transposed(slot.layer) for s in storages_of(slot.layer))
+    return slot.name == "weight" and any(s.transposed(slot.layer) for s in get_storages(slot.layer))
 
 
-def logical_shape(slot: Slot, piece: Piece) -> tuple[int, ...]:
+def logical_shape(slot: ParamRef, piece: Piece) -> tuple[int, ...]:
     return piece.shape[::-1] if is_transposed(slot) else piece.shape
 
 
 def describe(layer: nn.Module) -> Description:
     """Return the logical facts of a layer. Never communicates, so one rank may call it alone."""
-    chain = tree.wrappers(layer)
+    chain = traversal.wrapper_chain(layer)
     layer = chain[-1]
-    kind = ownership.kind_of(layer) or "module"
-    slots = tree.own_parameters("", layer)
+    kind = dispatch.kind_of(layer) or "module"
+    slots = traversal.own_parameters("", layer)
     pieces = [slot.piece() for slot in slots]
     shapes = {s.name: logical_shape(s, p) for s, p in zip(slots, pieces, strict=True)}
-    owners = (ownership.owner_of(part) for part in (*chain, *(slot.raw for slot in slots)))
-    scales = (storage.scale(layer) for storage in storages_of(layer))
+    owners = (dispatch.backend_of(part) for part in (*chain, *(slot.raw for slot in slots)))
+    scales = (storage.scale(layer) for storage in get_storages(layer))
     return Description(
         kind=kind,
-        backend=next((owner for owner in owners if owner and owner != PLAIN), PLAIN),
+        backend=next(
+            (owner for owner in owners if owner and owner != NATIVE_BACKEND), NATIVE_BACKEND
+        ),
         shapes=shapes,
         dtype=pieces[0].dtype if pieces else None,
         bias="bias" in shapes,

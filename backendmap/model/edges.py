@@ -15,10 +15,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from backendmap.distributed import exchange
-from backendmap.distributed.group import Group
+from backendmap.distributed import collectives
+from backendmap.distributed.process_group import Group
 from backendmap.model import compiled, crossings
-from backendmap.model.cuts import Cut
+from backendmap.model.cuts import DimPartition
 
 Map = Callable[[torch.Tensor], torch.Tensor]
 
@@ -56,33 +56,33 @@ def enter(whole: torch.Tensor, group: Group) -> torch.Tensor:
     """Collective in backward: use a value on every rank; sum its gradient."""
     if _is_traced(group):
         return compiled.cross(whole, "same", "summed", group)
-    return cross(whole, _same, partial(exchange.summed, group=group))
+    return cross(whole, _same, partial(collectives.all_reduce, group=group))
 
 
 def reduce(term: torch.Tensor, group: Group) -> torch.Tensor:
     """Collective: sum the ranks' terms."""
     if _is_traced(group):
         return compiled.cross(term, "summed", "same", group)
-    return cross(term, partial(exchange.summed, group=group), _same)
+    return cross(term, partial(collectives.all_reduce, group=group), _same)
 
 
-def gather(part: torch.Tensor, cut: Cut, group: Group) -> torch.Tensor:
+def gather(part: torch.Tensor, cut: DimPartition, group: Group) -> torch.Tensor:
     """Collective: join the ranks' parts of the last dimension."""
     return _along(part, "joined", "answered_for", group, cut, -1)
 
 
-def take(whole: torch.Tensor, cut: Cut, dim: int, group: Group) -> torch.Tensor:
+def take(whole: torch.Tensor, cut: DimPartition, dim: int, group: Group) -> torch.Tensor:
     """Collective in backward: keep this rank's part of one dimension."""
     return _along(whole, "kept", "collected", group, cut, dim)
 
 
-def share_copies(part: torch.Tensor, cut: Cut, dim: int, group: Group) -> torch.Tensor:
+def share_copies(part: torch.Tensor, cut: DimPartition, dim: int, group: Group) -> torch.Tensor:
     """Collective in backward: sum the gradient of a weight's ranges that others hold too."""
     return _along(part, "same", "copies_summed", group, cut, dim) if cut.copied else part
 
 
 def _along(
-    x: torch.Tensor, there: str, back: str, group: Group, cut: Cut, dim: int
+    x: torch.Tensor, there: str, back: str, group: Group, cut: DimPartition, dim: int
 ) -> torch.Tensor:
     if _is_traced(group):
         return compiled.cross(x, there, back, group, cut, dim)

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from backendmap._compat.pickles import safe_under_old_path
-from backendmap.distributed.group import Group
+from backendmap.distributed.process_group import Group
 from backendmap.layout.boxes import ShardMetadata, flat_range_boxes
-from backendmap.layout.splitting import span
+from backendmap.layout.chunking import chunk_range
 
 Boxes = Sequence[ShardMetadata]
 
@@ -159,7 +159,7 @@ def _chunks(
 ) -> Boxes:
     boxes = []
     for first, segment in zip(accumulate(segments, initial=0), segments, strict=False):
-        start, length = span(segment, [(count, position)])
+        start, length = chunk_range(segment, [(count, position)])
         if length:
             offsets = [first + start if d == dim else 0 for d in range(len(shape))]
             boxes.append(ShardMetadata(offsets, (*shape[:dim], length, *shape[dim + 1 :])))

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core import ownership
-from backendmap.core.discovery import PLAIN
-from backendmap.model import additions, cuts
+from backendmap.core import dispatch
+from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.model import adapter_state, cuts
 from backendmap.model.piece import Piece
 
 
@@ -54,25 +54,25 @@ class Storage:
         return tensor
 
 
-def storages_of(obj: object) -> list[Storage]:
+def get_storages(obj: object) -> list[Storage]:
     """Return the storages to ask about a module or tensor, the most specific first."""
-    names = dict.fromkeys([ownership.owner_of(obj) or PLAIN, PLAIN])
-    return [storage for name in names if (storage := ownership.part(name, "storage"))]
+    names = dict.fromkeys([dispatch.backend_of(obj) or NATIVE_BACKEND, NATIVE_BACKEND])
+    return [storage for name in names if (storage := dispatch.get_component(name, "storage"))]
 
 
 def is_logical(layer: nn.Module, name: str) -> bool:
-    return all(storage.is_logical(layer, name) for storage in storages_of(layer))
+    return all(storage.is_logical(layer, name) for storage in get_storages(layer))
 
 
-def local(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+def to_local(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's elements of ``tensor``, which is ``parameter`` or its gradient."""
-    for storage in storages_of(parameter):
+    for storage in get_storages(parameter):
         tensor = storage.local(tensor)
     return tensor.detach()
 
 
 @dataclass(frozen=True)
-class Slot:
+class ParamRef:
     """A parameter or buffer of one layer, under its logical name in the model."""
 
     path: str
@@ -101,9 +101,9 @@ class Slot:
 
     def storages(self) -> list[Storage]:
         """Return the storages to ask: a plain layer may hold a backend's parameter, or reverse."""
-        if self.name in additions.names_on(self.layer):
-            return storages_of(self.raw)
-        both = [*storages_of(self.raw)[:-1], *storages_of(self.layer)]
+        if self.name in adapter_state.adapter_parameter_names(self.layer):
+            return get_storages(self.raw)
+        both = [*get_storages(self.raw)[:-1], *get_storages(self.layer)]
         return list(dict.fromkeys(both))
 
     def piece(self) -> Piece:
@@ -116,8 +116,8 @@ class Slot:
     def kept(self) -> tuple[str, Piece | None]:
         """Return the backend that keeps the tensor, and its ``stored_piece``."""
         keeper, piece = self.kept_here()
-        if cuts.is_cut(self.layer, self.name):
-            piece = cuts.composed(self.layer, self.name, piece or Piece.whole(self.raw))
+        if cuts.is_tp_sharded(self.layer, self.name):
+            piece = cuts.compose_shards(self.layer, self.name, piece or Piece.whole(self.raw))
         return keeper, piece
 
     def kept_here(self) -> tuple[str, Piece | None]:
@@ -128,4 +128,4 @@ class Slot:
         for storage in self.storages():
             if piece := storage.piece(self.layer, self.name, raw):
                 return storage.backend, piece
-        return PLAIN, None
+        return NATIVE_BACKEND, None

@@ -1,10 +1,10 @@
 """Splitting a model over ranks, by a plan that is data."""
 
-from backendmap.parallel.context.attention.choice import AttentionConfig, AttentionRegistry
+from backendmap.parallel.api import infer_plan, parallelize
+from backendmap.parallel.context.attention.registry import AttentionConfig, AttentionRegistry
 from backendmap.parallel.context.plan import CPInput, CPOutput, ParamId
-from backendmap.parallel.entry import infer_plan, parallelize
-from backendmap.parallel.metadata import TransformerMetadata, TransformerRegistry
-from backendmap.parallel.verification import Report, verify
+from backendmap.parallel.plan import TransformerMetadata, TransformerRegistry
+from backendmap.parallel.verification.api import Report, verify
 
 __all__ = [
     "AttentionConfig",

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from backendmap.model import cuts, tree
+from backendmap.model import cuts, traversal
 
 _guards: weakref.WeakSet[DDPGuard] = weakref.WeakSet()
 
@@ -49,12 +49,14 @@ class DDPGuard:
         """Yield the layer's shards, unless all of ``ranks`` hold the same ones."""
         mark = cuts.mark_of(self._layer)
         if mark is not None and len({rank % mark.grid.tp.size for rank in ranks}) > 1:
-            yield from (s.raw for s in tree.own_tensors("", self._layer) if s.name in mark.cuts)
+            yield from (
+                s.raw for s in traversal.own_tensors("", self._layer) if s.name in mark.cuts
+            )
 
 
 def guard_against_ddp(model: nn.Module) -> None:
     """Give each layer of the model that holds shards a guard."""
-    for _, layer in tree.modules(model):
+    for _, layer in traversal.named_modules(model):
         if (mark := cuts.mark_of(layer)) and mark.cuts:
             mark.hooks.append(DDPGuard(layer))
 

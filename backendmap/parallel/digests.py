@@ -13,17 +13,17 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
-from backendmap.core.discovery import PLAIN
-from backendmap.distributed.agreement import fingerprint
-from backendmap.model import cuts, storage, tree
-from backendmap.parallel import calls
+from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.distributed.consensus import tensor_checksum
+from backendmap.model import cuts, storage, traversal
+from backendmap.parallel import signature
 
 _SAMPLES, _ROWS, _SUMS = 4096, 4, 16
 # A cache holds this rank's own heads.
 _CACHE = re.compile(r"cache|(^|_)past(s|_?k\w*)?$")
 
 
-def of_inputs(given: Sequence[tuple[str, Any]]) -> list[float]:
+def input_digest(given: Sequence[tuple[str, Any]]) -> list[float]:
     """Return a checksum of the shapes and integers, then rows for the floating-point tensors."""
     exact: list[object] = []
     floats: list[list[float]] = []
@@ -31,20 +31,20 @@ def of_inputs(given: Sequence[tuple[str, Any]]) -> list[float]:
         if value is None or _CACHE.search(name):
             continue
         exact += [leaf for leaf in tree_leaves(value) if type(leaf) in (int, float)]
-        for tensor in calls.tensors_in(value):
+        for tensor in signature.tensors_in(value):
             if tensor.is_meta or tensor.layout != torch.strided or tensor.is_nested:
                 continue
             if tensor.is_floating_point():
                 exact.append(tuple(tensor.shape))
                 floats.append(_row(tensor))
             else:
-                exact.append(fingerprint(tensor))
+                exact.append(tensor_checksum(tensor))
     empty = [0.0] * (1 + _SUMS)
     rows = (zip(empty, *floats[start::_ROWS], strict=True) for start in range(_ROWS))
     return [_checksum(exact), *(sum(terms) for row in rows for terms in row)]
 
 
-def are_alike(one: list[float], other: list[float]) -> bool:
+def digests_match(one: list[float], other: list[float]) -> bool:
     """Compare what ``of_inputs`` gave on two ranks."""
     return one[0] == other[0] and all(
         math.dist(one[at + 1 : at + 1 + _SUMS], other[at + 1 : at + 1 + _SUMS])
@@ -66,7 +66,7 @@ def _row(tensor: torch.Tensor) -> list[float]:
     return [float(leeway), *terms.view(len(terms) // _SUMS, _SUMS).sum(0).tolist()]
 
 
-def of_weights(model: nn.Module, *, sharded: bool) -> tuple[list[float], float]:
+def weight_digest(model: nn.Module, *, sharded: bool) -> tuple[list[float], float]:
     """Return ``of_inputs`` for the whole parameters, and a checksum of the split ones or 0.
 
     A split one of a single value is left out: it is the same on all ranks by right.
@@ -75,19 +75,19 @@ def of_weights(model: nn.Module, *, sharded: bool) -> tuple[list[float], float]:
         sharded: whether the ranks that are compared hold the same shards under FSDP2.
     """
     whole, split = [], []
-    for slot in tree.untied(tree.parameters(model)):
+    for slot in traversal.unique_refs(traversal.parameter_refs(model)):
         if slot.raw.is_meta or slot.raw.layout != torch.strided:
             continue
         keeper, piece = slot.kept_here()
         # Other backends spread a whole parameter over the ranks that are compared.
-        if keeper != PLAIN or (piece and not sharded):
+        if keeper != NATIVE_BACKEND or (piece and not sharded):
             continue
-        some = _sampled(storage.local(slot.raw, slot.raw))
-        if not cuts.is_cut(slot.layer, slot.name):
+        some = _sampled(storage.to_local(slot.raw, slot.raw))
+        if not cuts.is_tp_sharded(slot.layer, slot.name):
             whole.append(some.float() if some.is_floating_point() else some)
         elif (some != some[:1]).any():
-            split.append(fingerprint(some))
-    return of_inputs([("", whole)]), _checksum(split) if split else 0
+            split.append(tensor_checksum(some))
+    return input_digest([("", whole)]), _checksum(split) if split else 0
 
 
 def _sampled(tensor: torch.Tensor) -> torch.Tensor:

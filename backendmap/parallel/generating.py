@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.pretrained import is_pretrained
-from backendmap.distributed.agreement import agreement
-from backendmap.distributed.grid import Grid
-from backendmap.model import cuts, tree
-from backendmap.parallel import calls
+from backendmap.core.pretrained import is_transformers_model
+from backendmap.distributed.consensus import collective_check
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.model import cuts, traversal
+from backendmap.parallel import signature
 
 # With these, replicas make different numbers of calls, or use what their idle steps give.
 _UNEVEN = (
@@ -26,15 +26,15 @@ _UNEVEN = (
 _CACHES = ("cache", "past_key_values", "state", "mems", "past_buckets_states")
 
 
-def install(model: nn.Module, grid: Grid) -> None:
-    for _, module in tree.modules(model):
-        generate = calls.method(module, "generate")
+def patch_generation(model: nn.Module, grid: ParallelDims) -> None:
+    for _, module in traversal.named_modules(model):
+        generate = signature.get_method(module, "generate")
         if generate is None:
             continue
-        if is_pretrained(module):
+        if is_transformers_model(module):
             # The config counts all heads, so a static cache must take its shape from its keys.
             cuts.override(module, grid, "_get_static_cache_init_shape", lambda: None)
-        if is_pretrained(module) and grid.replicas > 1:
+        if is_transformers_model(module) and grid.replicas > 1:
             cuts.override(module, grid, "_has_unfinished_sequences", partial(_goes_on, grid))
             generate = update_wrapper(partial(_synced, module, generate, grid), generate)
         # Also if it is unchanged: a backend may wrap it, and that too is to be taken back.
@@ -42,10 +42,10 @@ def install(model: nn.Module, grid: Grid) -> None:
 
 
 def _synced(
-    model: nn.Module, generate: Callable[..., Any], grid: Grid, /, *args: Any, **kwargs: Any
+    model: nn.Module, generate: Callable[..., Any], grid: ParallelDims, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Collective: replicas gather weights together, so one that is done must run on."""
-    with agreement([grid.dp], "generate()", ""):
+    with collective_check([grid.dp], "generate()", ""):
         configs = getattr(model, "generation_config", None), kwargs.get("generation_config"), *args
         for name in (*_UNEVEN, *_CACHES):
             values = [kwargs[name]] if name in kwargs else [getattr(c, name, None) for c in configs]
@@ -61,7 +61,7 @@ def _synced(
     return result
 
 
-def _goes_on(grid: Grid, is_done: bool, *_: object, **__: object) -> bool:
+def _goes_on(grid: ParallelDims, is_done: bool, *_: object, **__: object) -> bool:
     """Collective: whether any replica has tokens left to generate."""
     # transformers would ask torch.distributed, which BMTrain does not start.
     busy = torch.tensor([int(not is_done)], device=grid.dp.device)

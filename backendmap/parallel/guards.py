@@ -9,24 +9,24 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from backendmap.core.pretrained import is_pretrained
-from backendmap.distributed.grid import Grid
-from backendmap.model import cuts, tree
+from backendmap.core.pretrained import is_transformers_model
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.model import cuts, traversal
 
 
-def install(model: nn.Module, grid: Grid) -> None:
+def guard_full_model_methods(model: nn.Module, grid: ParallelDims) -> None:
     cuts.mark(model, grid).hooks.append(model.register_load_state_dict_pre_hook(_before_loading))
-    for _, module in tree.modules(model):
-        if is_pretrained(module):
+    for _, module in traversal.named_modules(model):
+        if is_transformers_model(module):
             cuts.override(module, grid, "save_pretrained", partial(_save, module))
             cuts.override(module, grid, "resize_token_embeddings", _resize)
 
 
 def _are_whole(model: nn.Module, state: Mapping[str, Any], prefix: str = "") -> Iterator[bool]:
     """Yield for each split tensor that the state has whether it has all of it."""
-    for slot in tree.tensors(model, aliases=True):
+    for slot in traversal.tensor_refs(model, aliases=True):
         value = state.get(prefix + slot.path)
-        if isinstance(value, torch.Tensor) and cuts.is_cut(slot.layer, slot.name):
+        if isinstance(value, torch.Tensor) and cuts.is_tp_sharded(slot.layer, slot.name):
             whole = slot.piece().shape
             if whole != (slot.kept_here()[1] or slot.raw).shape:
                 yield value.shape == whole

@@ -8,33 +8,33 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.paths import is_a
-from backendmap.core.pretrained import is_pretrained
-from backendmap.parallel import calls
+from backendmap.core.imports import isinstance_by_name
+from backendmap.core.pretrained import is_transformers_model
+from backendmap.parallel import signature
 
 BATCH, LENGTH = 2, 7
 
 
-def own_plan(model: nn.Module) -> dict[str, Any]:
+def builtin_tp_plan(model: nn.Module) -> dict[str, Any]:
     """Return the plan that the model ships, under its own names and those of its base model."""
-    if not is_pretrained(model):
+    if not is_transformers_model(model):
         return {}
     of_base = getattr(model.config, "base_model_tp_plan", None)
     return {**(of_base or {}), **(getattr(model, "_tp_plan", None) or {})}
 
 
 def base_prefix(model: nn.Module) -> str:
-    return str(model.base_model_prefix) if is_pretrained(model) else ""
+    return str(model.base_model_prefix) if is_transformers_model(model) else ""
 
 
-def make_portable(copy: nn.Module) -> None:
+def use_eager_kernels(copy: nn.Module) -> None:
     """Have a copy of a model use the kernels that run anywhere, and run each layer once."""
     for module in copy.modules():
         state = vars(module)
         if state.get("gradient_checkpointing") is True:
             state["gradient_checkpointing"] = False
         config = state.get("config")
-        if is_a(config, "transformers.configuration_utils.PreTrainedConfig"):
+        if isinstance_by_name(config, "transformers.configuration_utils.PreTrainedConfig"):
             settings = vars(config)
             if settings.get("_attn_implementation_internal") not in (None, "eager", "sdpa"):
                 settings["_attn_implementation_internal"] = "eager"
@@ -42,10 +42,10 @@ def make_portable(copy: nn.Module) -> None:
                 settings["_experts_implementation_internal"] = "eager"
 
 
-def example(model: Any, length: int = LENGTH) -> dict[str, Any] | None:
+def example_inputs(model: Any, length: int = LENGTH) -> dict[str, Any] | None:
     """Return small inputs for the model's main job, if its config says enough."""
     config, main = model.config, model.main_input_name
-    takes = {parameter.name for parameter in calls.parameters(model)}
+    takes = {parameter.name for parameter in signature.forward_parameters(model)}
     text = config.get_text_config(decoder=True)
     words = getattr(text, "vocab_size", None) or 4
     ids = 3 + torch.arange(BATCH * length).view(BATCH, length) % max(words - 3, 1)
@@ -69,20 +69,27 @@ def example(model: Any, length: int = LENGTH) -> dict[str, Any] | None:
     return inputs
 
 
-def padded(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def with_padding_mask(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the inputs with a padding mask, if they have none: attention takes another path."""
     ids = inputs.get("input_ids")
-    takes = any(parameter.name == "attention_mask" for parameter in calls.parameters(model))
-    if is_pretrained(model) and takes and inputs.get("attention_mask") is None and ids is not None:
+    takes = any(
+        parameter.name == "attention_mask" for parameter in signature.forward_parameters(model)
+    )
+    if (
+        is_transformers_model(model)
+        and takes
+        and inputs.get("attention_mask") is None
+        and ids is not None
+    ):
         mask = torch.ones(ids.shape, dtype=torch.long)
         mask[0, -1] = ids.shape[-1] < 3
         yield {**inputs, "attention_mask": mask}
 
 
-def wider(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def with_optional_inputs(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the inputs with an optional one added, which may run further layers."""
     ids = inputs.get("input_ids")
-    if not (is_pretrained(model) and isinstance(ids, torch.Tensor) and ids.dim() == 2):
+    if not (is_transformers_model(model) and isinstance(ids, torch.Tensor) and ids.dim() == 2):
         return
     config = model.config
     width = getattr(config, "cross_attention_hidden_size", None) or getattr(
@@ -92,12 +99,12 @@ def wider(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     first = (torch.arange(ids.shape[1]) == 0).long().expand(ids.shape)
     extras = {"encoder_hidden_states": encoded, "global_attention_mask": first}
     extras |= {} if config.is_encoder_decoder else {"encoder_outputs": (encoded,)}  # type: ignore[dict-item]
-    for parameter in calls.parameters(model):
+    for parameter in signature.forward_parameters(model):
         if parameter.name in extras and inputs.get(parameter.name) is None:
             yield {**inputs, parameter.name: extras[parameter.name]}
 
 
-def continues(kwargs: dict[str, Any]) -> bool:
+def has_kv_cache(kwargs: dict[str, Any]) -> bool:
     """Whether a call goes on from a cache that an earlier one has filled."""
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
     try:
@@ -106,7 +113,7 @@ def continues(kwargs: dict[str, Any]) -> bool:
         return False
 
 
-def refuse_attentions(model: nn.Module, kwargs: dict[str, Any]) -> None:
+def refuse_output_attentions(model: nn.Module, kwargs: dict[str, Any]) -> None:
     asked = kwargs.get("output_attentions")
     if asked is None and (config := vars(model).get("config")) is not None:
         asked = getattr(config, "output_attentions", None)

@@ -9,23 +9,23 @@ _TABLES = tuple(
 )
 
 
-def origin(function: object) -> str:
+def hook_module(function: object) -> str:
     """Return the module that defines a hook, through the wrappers that torch puts around one."""
     for link in ("hook", "func"):
         function = getattr(function, link, function)
     return getattr(function, "__module__", None) or ""
 
 
-def remove(module: nn.Module, prefixes: tuple[str, ...]) -> None:
+def remove_hooks(module: nn.Module, prefixes: tuple[str, ...]) -> None:
     """Remove the hooks that come from modules whose names, with a dot added, start so."""
     tables = [vars(module)[name] for name in _TABLES]
     # A key is unique to its hook, and some tables hold only flags under it.
-    keys = [k for t in tables for k, h in t.items() if f"{origin(h)}.".startswith(prefixes)]
+    keys = [k for t in tables for k, h in t.items() if f"{hook_module(h)}.".startswith(prefixes)]
     for table in tables:
         for key in keys:
             table.pop(key, None)
 
 
-def copy(source: nn.Module, target: nn.Module) -> None:
+def copy_hooks(source: nn.Module, target: nn.Module) -> None:
     for name in _TABLES:
         vars(target)[name].update(vars(source)[name])

@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from backendmap.core.discovery import declaration
-from backendmap.distributed import interface, session
-from backendmap.distributed.group import Group
-from backendmap.model import tree
+from backendmap.core.discovery import get_backend
+from backendmap.distributed import interface, state
+from backendmap.distributed.process_group import Group
+from backendmap.model import traversal
 from backendmap.plugin import hooks
 
 
@@ -41,7 +41,7 @@ class Runtime(interface.Runtime):
         return requested or ("cuda" if torch.cuda.is_available() else "cpu")
 
     def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
-        refuse(options)
+        refuse_options(options)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if dist.is_initialized():
@@ -49,7 +49,7 @@ class Runtime(interface.Runtime):
         # Its default arguments name the world. Imported later, as DTensor would have it, they
         # keep gloo's threads alive while Python shuts down, which can abort the process.
         importlib.import_module("torch.distributed.nn.functional")
-        store, rank, size = session.rendezvous(timeout)
+        store, rank, size = state.rendezvous(timeout)
         engine = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(engine, store=store, rank=rank, world_size=size, timeout=timeout)
         atexit.register(_stop)
@@ -58,19 +58,21 @@ class Runtime(interface.Runtime):
         return Group.of(dist.group.WORLD) if dist.is_initialized() else None
 
     def check_adopt(self, model: nn.Module, **options: Any) -> None:
-        from backendmap.plugin.request import Request
+        from backendmap.plugin.module_swap import ConvertOptions
 
-        Request.of(self.backend, model, options)
+        ConvertOptions.of(self.backend, model, options)
 
     def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
-        from backendmap.plugin import swapping
-        from backendmap.plugin.request import Request
+        from backendmap.plugin import module_swap
+        from backendmap.plugin.module_swap import ConvertOptions
 
-        swapping.adopt(model, Request.of(self.backend, model, options), self.world())
+        module_swap.swap_layers(
+            model, ConvertOptions.of(self.backend, model, options), self.world()
+        )
         return model
 
     def check_release(self, name: str, module: nn.Module) -> None:
-        from backendmap.plugin.request import is_layer_of
+        from backendmap.plugin.module_swap import is_layer_of
 
         if is_layer_of(self.backend, module) and type(module) not in self.interchangeable:
             raise NotImplementedError(
@@ -80,24 +82,24 @@ class Runtime(interface.Runtime):
 
     def release(self, module: nn.Module) -> None:
         """Make one module plain, in place. Hooks from the framework or this class's file go too."""
-        packages = (*declaration(self.backend)._packages, type(self).__module__)
-        hooks.remove(module, tuple(f"{name}." for name in packages))
+        packages = (*get_backend(self.backend)._packages, type(self).__module__)
+        hooks.remove_hooks(module, tuple(f"{name}." for name in packages))
         if type(module) in self.interchangeable:
-            from backendmap.plugin import swapping
+            from backendmap.plugin import module_swap
 
-            swapping.release(module)
+            module_swap.restore_layer(module)
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
         copies = {}
-        for slot in tree.parameters(model):
+        for slot in traversal.parameter_refs(model):
             keeper, piece = slot.kept()
             if keeper == self.backend and piece is not None and piece.axes:
                 copies[id(slot.raw)] = groups = self.copies(slot.layer, slot.name)
                 reach = prod(group.size for group in (*piece.axes, *groups))
-                if reach != session.world_size():
+                if reach != state.world_size():
                     raise NotImplementedError(
                         f"Backend {self.backend!r} accounts for {slot.path} on {reach} of "
-                        f"{session.world_size()} ranks. Its Runtime.copies must name the groups "
+                        f"{state.world_size()} ranks. Its Runtime.copies must name the groups "
                         "that hold the copies."
                     )
         return copies
@@ -110,7 +112,7 @@ class Runtime(interface.Runtime):
         return ()
 
 
-def refuse(options: dict[str, Any]) -> None:
+def refuse_options(options: dict[str, Any]) -> None:
     if options:
         raise TypeError(f"This backend takes no options, found {', '.join(options)}.")
 

@@ -6,13 +6,13 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from backendmap.core.discovery import needed
-from backendmap.registry.config import ModuleConfig, validated
+from backendmap.core.discovery import import_required
+from backendmap.registry.config import ModuleConfig, validate_config
 from backendmap.registry.layer_configs import (
     EmbeddingConfig,
     LinearConfig,
     NormConfig,
-    plain_layer,
+    build_torch_layer,
 )
 from backendmap.registry.module import ModuleBase
 
@@ -28,7 +28,7 @@ class Builder(ModuleBase):
 
     def __new__(cls, config: Any, implementation_config: Mapping[str, Any] | None = None) -> Any:
         options = cls._options(implementation_config)
-        return cls._made_from(plain_layer(config), options)
+        return cls._made_from(build_torch_layer(config), options)
 
     @classmethod
     @abstractmethod
@@ -48,13 +48,13 @@ class Builder(ModuleBase):
 
     @classmethod
     def _options(cls, given: Mapping[str, Any] | None) -> ModuleConfig:
-        return validated(cls.Options, given or {}, f"implementation_config of {cls.__name__}")
+        return validate_config(cls.Options, given or {}, f"implementation_config of {cls.__name__}")
 
     @classmethod
     def _made_from(cls, plain: Any, options: ModuleConfig) -> Any:
         # A framework's constructor may draw numbers, which would change all later layers.
         devices = {p.device for p in plain.parameters() if p.device.type == "cuda"}
-        with needed("torch.random.fork_rng")(devices=list(devices)):
+        with import_required("torch.random.fork_rng")(devices=list(devices)):
             return cls.from_plain(plain, options)
 
 

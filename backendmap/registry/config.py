@@ -18,19 +18,22 @@ from pydantic import (
     model_validator,
 )
 
-from backendmap.core import documents
-from backendmap.core.hints import choices
+from backendmap.core import config_files
+from backendmap.core.messages import format_choices
 
 MAX_FILE_MIB = 1
 
-_LANGUAGES = {".json": ("JSON", documents.parse_json), ".toml": ("TOML", documents.parse_toml)}
+_LANGUAGES = {
+    ".json": ("JSON", config_files.parse_json),
+    ".toml": ("TOML", config_files.parse_toml),
+}
 _FAULTS_SHOWN = 5
 _MEMBER = re.compile(r"(list|tuple|dict|literal|function-\w+)\[.*\]|constrained-\w+")
 
-CheckedT = TypeVar("CheckedT", bound="Checked")
+StrictModelT = TypeVar("StrictModelT", bound="StrictModel")
 
 
-class Checked(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(
         extra="forbid", validate_assignment=True, arbitrary_types_allowed=True, defer_build=True
     )
@@ -43,7 +46,7 @@ class Checked(BaseModel):
         aliased = any(field.validation_alias for field in fields.values())
         if aliased or cls.model_config["extra"] != "forbid" or not isinstance(data, dict):
             return data
-        data = documents.respelled(data, fields)
+        data = config_files.normalize_keys(data, fields)
         unknown = [key for key in data if key not in fields]
         if unknown and cls is ModuleConfig:
             raise ValueError(
@@ -51,20 +54,24 @@ class Checked(BaseModel):
                 "Name it, as in ConfigBundle[LinearConfig]."
             )
         if unknown:
-            raise ValueError(f"Unknown key {_listed(unknown)}. {choices(unknown[0], list(fields))}")
+            raise ValueError(
+                f"Unknown key {_listed(unknown)}. {format_choices(unknown[0], list(fields))}"
+            )
         return data
 
     @classmethod
-    def load(cls: type[CheckedT], path: str | os.PathLike[str]) -> CheckedT:
+    def load(cls: type[StrictModelT], path: str | os.PathLike[str]) -> StrictModelT:
         """Read one from a ``.json`` or ``.toml`` file. A ValueError names each faulty key."""
         file = Path(path).expanduser()
         if file.suffix.lower() not in _LANGUAGES:
             raise ValueError(f"Expected a file that ends in .json or .toml, found {str(file)!r}.")
         language, parse = _LANGUAGES[file.suffix.lower()]
-        return validated(cls, documents.read(file, language, parse, MAX_FILE_MIB), str(file))
+        return validate_config(
+            cls, config_files.read_config(file, language, parse, MAX_FILE_MIB), str(file)
+        )
 
 
-class ModuleConfig(Checked):
+class ModuleConfig(StrictModel):
     """What a module should be, whichever implementation makes it. Subclasses add the fields.
 
     A field may be a ``ConfigBundle[...]``, so that one file describes several modules.
@@ -74,7 +81,7 @@ class ModuleConfig(Checked):
 ConfigT = TypeVar("ConfigT", bound=ModuleConfig)
 
 
-class ConfigBundle(Checked, Generic[ConfigT]):
+class ConfigBundle(StrictModel, Generic[ConfigT]):
     """A config, and the implementation to make of it.
 
     ``ConfigBundle[SomeConfig]`` also takes the config as a dict, and so loads from a file.
@@ -110,7 +117,7 @@ def _blank(origin: Any, parameters: tuple[type, ...]) -> Any:
     return cls.__new__(cls)
 
 
-def validated(cls: type[CheckedT], data: Mapping[str, Any], where: str) -> CheckedT:
+def validate_config(cls: type[StrictModelT], data: Mapping[str, Any], where: str) -> StrictModelT:
     """Return ``data`` as a ``cls``, or raise a ValueError of one line for each fault."""
     try:
         return cls.model_validate(dict(data))

@@ -8,12 +8,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
-from backendmap.core.discovery import PLAIN, needed
-from backendmap.core.dtypes import spelled_out
-from backendmap.core.hints import choices
+from backendmap.core.discovery import NATIVE_BACKEND, import_required
+from backendmap.core.dtypes import canonical_dtype_name
+from backendmap.core.imports import isinstance_by_name
 from backendmap.core.kinds import WEIGHT_DIMENSIONS
 from backendmap.core.mapping import BackendMapping
-from backendmap.core.paths import is_a
+from backendmap.core.messages import format_choices
 from backendmap.registry.config import ModuleConfig
 
 _DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
@@ -30,17 +30,17 @@ def _shape(value: Any) -> Any:
 
 
 def _dtype(value: Any) -> Any:
-    if is_a(value, "torch.dtype"):
-        return spelled_out(value)
+    if isinstance_by_name(value, "torch.dtype"):
+        return canonical_dtype_name(value)
     if not isinstance(value, str):
         return value
-    if (name := spelled_out(value)) not in _DTYPES:
-        raise ValueError(f"Unknown dtype {value[:80]!r}. {choices(name, _DTYPES)}")
+    if (name := canonical_dtype_name(value)) not in _DTYPES:
+        raise ValueError(f"Unknown dtype {value[:80]!r}. {format_choices(name, _DTYPES)}")
     return name
 
 
 def _word(value: Any) -> Any:
-    named = isinstance(value, str) or is_a(value, "torch.device")
+    named = isinstance(value, str) or isinstance_by_name(value, "torch.device")
     return str(value).strip().lower() if named else value
 
 
@@ -115,13 +115,13 @@ CONFIGS: dict[str, type[LayerConfig]] = {
 }
 
 
-def kind_of(config: LayerConfig) -> str:
+def config_kind(config: LayerConfig) -> str:
     return config.kind if isinstance(config, NormConfig) else config._kind
 
 
 def as_arguments(config: LayerConfig) -> dict[str, Any]:
     """Return the keywords for torch's class, less the defaults that another class may not know."""
-    kind = kind_of(config)
+    kind = config_kind(config)
     given = {
         name: getattr(config, name)
         for name, field in CONFIGS[kind].model_fields.items()
@@ -131,15 +131,15 @@ def as_arguments(config: LayerConfig) -> dict[str, Any]:
     if kind == "rms_norm":
         given.pop("bias", None)
     if "dtype" in given:
-        given["dtype"] = needed(f"torch.{_dtype(given['dtype'])}")
+        given["dtype"] = import_required(f"torch.{_dtype(given['dtype'])}")
     return given
 
 
-def plain_layer(config: LayerConfig) -> Any:
+def build_torch_layer(config: LayerConfig) -> Any:
     """Return torch's own layer, initialised: the one that the config was taken from, if any."""
     if config._layer is not None:
         return config._layer
-    return BackendMapping(PLAIN).load(kind_of(config))(**as_arguments(config))
+    return BackendMapping(NATIVE_BACKEND).load(config_kind(config))(**as_arguments(config))
 
 
 def from_layer(kind: str, layer: Any) -> LayerConfig:

@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any
 
 from backendmap.core import discovery
-from backendmap.core.hints import choices
+from backendmap.core.dispatch import get_mapping
 from backendmap.core.mapping import BackendMapping
-from backendmap.core.ownership import mapping
+from backendmap.core.messages import format_choices
 from backendmap.registry import layer_configs
 from backendmap.registry.builders import Builder, EmbeddingBuilder, LinearBuilder, NormBuilder
 from backendmap.registry.config import ConfigBundle
@@ -20,13 +20,13 @@ class LayerRegistry(ModuleRegistry):
     @classmethod
     def _for_auto(cls) -> list[str]:
         # Installing a plugin must not shard or quantise anybody's layers.
-        own = cls.names(discovery.started) or cls.names(discovery.PLAIN)
+        own = cls.names(discovery.active_backend) or cls.names(discovery.NATIVE_BACKEND)
         return [*(name for name in cls.registry if "." not in name), *own]
 
     @classmethod
     def _declared(cls, backend: str) -> Mapping[str, Entry]:
         offered = super()._declared(backend)
-        if offered or not any(REGISTRIES.get(kind) is cls for kind in mapping(backend)):
+        if offered or not any(REGISTRIES.get(kind) is cls for kind in get_mapping(backend)):
             return offered
         return {f"{backend}.default": _calling_the_class(backend, cls.associated_class())}
 
@@ -76,7 +76,7 @@ def _calling_the_class(backend: str, interface: Any) -> type[Builder]:
     class Default(interface):
         def __new__(cls, config: Any, implementation_config: Any = None) -> Any:
             cls._options(implementation_config)
-            named = mapping(backend).load(layer_configs.kind_of(config))
+            named = get_mapping(backend).load(layer_configs.config_kind(config))
             if type(config._layer) is named:
                 return config._layer
             return named(**layer_configs.as_arguments(config))
@@ -88,13 +88,13 @@ def _calling_the_class(backend: str, interface: Any) -> type[Builder]:
 
         @classmethod
         def objection(cls, config: Any) -> str | None:
-            kind = layer_configs.kind_of(config)
-            return None if kind in mapping(backend) else f"its backend has no {kind}"
+            kind = layer_configs.config_kind(config)
+            return None if kind in get_mapping(backend) else f"its backend has no {kind}"
 
     return Default
 
 
-def qualified(backend: str, implementation: str | None) -> str:
+def qualify_name(backend: str, implementation: str | None) -> str:
     """Return the name for a bundle, from one that may leave out the backend."""
     if implementation in (None, AUTO):
         return AUTO
@@ -110,11 +110,11 @@ def build(
     implementation_config: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Any:
-    name, known = qualified(backend, implementation), REGISTRIES[kind].names(backend)
+    name, known = qualify_name(backend, implementation), REGISTRIES[kind].names(backend)
     if name != AUTO and name not in known:
-        hint = choices(name, known)
+        hint = format_choices(name, known)
         raise KeyError(f"Backend {backend!r} has no {kind} called {implementation!r}. {hint}")
-    plain = BackendMapping(discovery.PLAIN).load(kind)(*args, **kwargs)
+    plain = BackendMapping(discovery.NATIVE_BACKEND).load(kind)(*args, **kwargs)
     config = layer_configs.from_layer(kind, plain)
     bundle: ConfigBundle[Any] = ConfigBundle(name, config, implementation_config or {})
     return REGISTRIES[kind].instantiate_config(bundle, backend=backend)

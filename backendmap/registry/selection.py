@@ -28,7 +28,7 @@ class Choice:
         return "\n".join(f"{name}: {why}" for name, why in (chosen | self.passed_over).items())
 
 
-def refusal(implementation: type[ModuleBase], config: ModuleConfig) -> str | None:
+def unsupported_reason(implementation: type[ModuleBase], config: ModuleConfig) -> str | None:
     """Return why an implementation does not support a config, or None if it does."""
     expected = implementation.config_class()
     if not isinstance(config, expected):
@@ -38,7 +38,7 @@ def refusal(implementation: type[ModuleBase], config: ModuleConfig) -> str | Non
     return implementation.objection(config) or "does not support this config"
 
 
-def best(
+def select_best(
     names: Iterable[str], load: Callable[[str], type[ModuleBase]], config: ModuleConfig
 ) -> Choice:
     able: dict[str, float] = {}
@@ -46,7 +46,7 @@ def best(
     for name in names:
         try:
             implementation = load(name)
-            reasons[name] = refusal(implementation, config) or ""
+            reasons[name] = unsupported_reason(implementation, config) or ""
         except BackendNotInstalledError as error:
             reasons[name] = f"does not load. {error}"
         except Exception as error:

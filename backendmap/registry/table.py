@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any, ClassVar, TypeVar, overload
 
 from backendmap.core import discovery
-from backendmap.core.documents import spelled
+from backendmap.core.config_files import normalize_key
 from backendmap.core.errors import PluginError
-from backendmap.core.hints import choices
-from backendmap.core.paths import path_of, resolve
+from backendmap.core.imports import import_object, qualified_name
+from backendmap.core.messages import format_choices
 from backendmap.registry import selection
 from backendmap.registry.config import ConfigBundle
 from backendmap.registry.module import ModuleBase
@@ -77,13 +77,13 @@ class ModuleRegistry(ABC):
     def register_lazy(cls, name: str, path: str, *, replace: bool = False) -> None:
         """File a class by its dotted path. It is imported when it is asked for, or by "auto"."""
         cls.associated_class()
-        cls._file(name, path_of(path), replace)
+        cls._file(name, qualified_name(path), replace)
 
     @classmethod
     def names(cls, backend: str | None = None) -> list[str]:
         """Return the names of all implementations, or of one backend's. Imports none of them."""
         if backend is not None:
-            discovery.declaration(backend)
+            discovery.get_backend(backend)
             own = [name for name in cls.registry if _backend_of(name) == backend]
             return list(dict.fromkeys([*cls._declared(backend), *own]))
         found = list(cls.registry)
@@ -138,17 +138,17 @@ class ModuleRegistry(ABC):
         if name == AUTO:
             names = cls._for_auto() if backend is None else cls.names(backend)
         elif cls._entry(name) is not None:
-            reason = selection.refusal(cls._load(name), bundle.config)
+            reason = selection.unsupported_reason(cls._load(name), bundle.config)
             return Choice(None, {name: reason}) if reason else Choice(name, {})
         elif cls.key and _is_backend(name):
             names = cls.names(name)
         else:
             offered = [AUTO, *cls.names()]
-            if (meant := spelled(name, [*offered, *map(_backend_of, offered)])) != name:
+            if (meant := normalize_key(name, [*offered, *map(_backend_of, offered)])) != name:
                 return cls._choose(bundle.model_copy(update={"name": meant}), backend)
-            known = choices(name, offered)
+            known = format_choices(name, offered)
             raise KeyError(f"{cls.__name__} has no implementation {name!r}. {known}")
-        return selection.best(names, cls._load, bundle.config)
+        return selection.select_best(names, cls._load, bundle.config)
 
     @classmethod
     def _for_auto(cls) -> list[str]:
@@ -156,7 +156,7 @@ class ModuleRegistry(ABC):
 
     @classmethod
     def _declared(cls, backend: str) -> Mapping[str, Entry]:
-        offered = discovery.declaration(backend)._implementations.get(cls.key or "", {})
+        offered = discovery.get_backend(backend)._implementations.get(cls.key or "", {})
         return {f"{backend}.{name}": path for name, path in offered.items()}
 
     @classmethod
@@ -171,7 +171,7 @@ class ModuleRegistry(ABC):
         entry = cls._entry(name)
         if isinstance(entry, str):
             declared = discovery.loaded.get(backend := _backend_of(name))
-            entry = resolve(entry, backend or name, declared._packages if declared else {})
+            entry = import_object(entry, backend or name, declared._packages if declared else {})
         return cls._checked(entry)
 
     @classmethod
@@ -194,7 +194,7 @@ class ModuleRegistry(ABC):
             holder = cls.registry.get(name, declared)
             if holder is not None and not replace and not _announced(holder, entry):
                 raise ValueError(
-                    f"{cls.__name__} already has {name!r}: {path_of(holder)}. "
+                    f"{cls.__name__} already has {name!r}: {qualified_name(holder)}. "
                     "Choose another name, or pass replace=True."
                 )
             cls.registry[name] = entry
@@ -215,4 +215,4 @@ def _announced(holder: Entry, entry: Entry) -> bool:
     if not isinstance(holder, str) or isinstance(entry, str):
         return False
     package, _, name = holder.rpartition(".")
-    return name == entry.__name__ and path_of(entry).startswith(f"{package}.")
+    return name == entry.__name__ and qualified_name(entry).startswith(f"{package}.")

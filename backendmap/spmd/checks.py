@@ -13,16 +13,16 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch.utils._pytree import tree_leaves
 
-from backendmap.distributed import session
-from backendmap.distributed.agreement import agreement
+from backendmap.distributed import state
+from backendmap.distributed.consensus import collective_check
+from backendmap.layout.chunking import normalize_placement
 from backendmap.layout.dtensor import DTensor, dtype_name
-from backendmap.layout.errors import located
-from backendmap.layout.matching import Finding, Sharding, match, replicated
+from backendmap.layout.errors import error_context
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.scope import as_mesh
-from backendmap.layout.splitting import fitted
-from backendmap.layout.symbols import Symbols
-from backendmap.spmd import comparison, promotion, signatures, switch, values
+from backendmap.layout.shape_check import ShardingSpec, TypedValue, check_types, replicated_spec
+from backendmap.layout.symbolic import ShapeEnv
+from backendmap.spmd import config, consistency, global_mode, signatures, spec
 from backendmap.spmd.signatures import RESULT, Pattern
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,52 +32,54 @@ Subject = tuple[str, Pattern, Any]
 ANY = DTensor()
 
 
-def finding_of(where: str, expected: DTensor, value: Any, *, whole: bool = False) -> Finding:
+def typed_value(where: str, expected: DTensor, value: Any, *, whole: bool = False) -> TypedValue:
     """``whole`` takes a tensor without a layout as the whole tensor, not as this rank's shard."""
-    tensor = values.check_tensor(value, where)
-    with located(where):
-        sharding = values.sharding_of(tensor)
+    tensor = spec.check_tensor(value, where)
+    with error_context(where):
+        sharding = spec.get_spec(tensor)
         if sharding is None and whole and expected.device_mesh is not None:
-            sharding = replicated(tuple(tensor.shape), as_mesh(expected.device_mesh))
+            sharding = replicated_spec(tuple(tensor.shape), as_mesh(expected.device_mesh))
     shape = tuple(tensor.shape) if sharding is None else sharding.shape
-    return Finding(where, expected, dtype_name(tensor.dtype), shape, sharding)
+    return TypedValue(where, expected, dtype_name(tensor.dtype), shape, sharding)
 
 
-def on_all_ranks(meshes: Iterable[Mesh], action: str) -> AbstractContextManager[Any]:
+def raise_on_all_ranks(meshes: Iterable[Mesh], action: str) -> AbstractContextManager[Any]:
     """Collective: make an error of the body on one rank of the meshes an error on all of them."""
-    here = [mesh for mesh in meshes if session.rank() in mesh and mesh.size > 1]
+    here = [mesh for mesh in meshes if state.rank() in mesh and mesh.size > 1]
     cure = "Pass the same kinds of tensor, with the same layouts, on every rank."
-    return agreement(map(comparison.group_of, here), action, cure)
+    return collective_check(map(consistency.mesh_group, here), action, cure)
 
 
-class Checker:
+class TypeChecker:
     """The checks of one call, which share their symbols."""
 
     def __init__(self, name: str, *, collective: bool) -> None:
-        self.name, self.collective, self.symbols = name, collective, Symbols()
+        self.name, self.collective, self.symbols = name, collective, ShapeEnv()
 
-    def check(self, subjects: list[Subject], *, untyped: bool = False) -> list[Finding]:
+    def check(self, subjects: list[Subject], *, untyped: bool = False) -> list[TypedValue]:
         """Return a finding for each typed tensor; with ``untyped``, for every other one too."""
         tensors, findings = [], []
-        whole = promotion.in_global_view()
+        whole = global_mode.in_global_view()
 
         def visit(where: str, expected: DTensor | None, value: Any) -> Any:
             if expected is not None or untyped:
-                findings.append(finding_of(where, expected or ANY, value, whole=whole))
+                findings.append(typed_value(where, expected or ANY, value, whole=whole))
                 tensors.append(value)
             return value
 
-        guard = on_all_ranks(_meshes(subjects), self.name) if self.collective else nullcontext()
+        guard = (
+            raise_on_all_ranks(_meshes(subjects), self.name) if self.collective else nullcontext()
+        )
         with guard as intent:
             for where, pattern, value in subjects:
                 if pattern is not None or untyped:
                     signatures.walk(where, pattern, value, visit)
-            match(findings, self.symbols, session.rank())
+            check_types(findings, self.symbols, state.rank())
             if intent is not None:
                 intent.detail = [(finding.where, finding.mesh is None) for finding in findings]
         if self.collective:
             findings = list(map(_compared, findings, tensors))
-            match(findings, self.symbols, session.rank())
+            check_types(findings, self.symbols, state.rank())
         return findings
 
 
@@ -88,23 +90,23 @@ def _meshes(subjects: list[Subject]) -> list[Mesh]:
     if not found:
         leaves = tree_leaves([value for _, _, value in subjects])
         tensors = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
-        found = [mesh for mesh in map(values.mesh_of, tensors) if mesh is not None]
+        found = [mesh for mesh in map(spec.get_mesh, tensors) if mesh is not None]
     return found
 
 
-def _compared(finding: Finding, tensor: torch.Tensor) -> Finding:
+def _compared(finding: TypedValue, tensor: torch.Tensor) -> TypedValue:
     """Collective: compare the ranks, and return the finding with the layout that they have."""
     mesh, known = finding.mesh, finding.sharding
-    if mesh is None or session.rank() not in mesh:
+    if mesh is None or state.rank() not in mesh:
         return finding
     if known is not None:
-        comparison.compare(finding.where, tensor, known)
+        consistency.check_shards(finding.where, tensor, known)
         return finding
     if not finding.expected.placement:
         return finding
-    placement = fitted(finding.expected.placement, mesh, len(finding.shape))
-    shape = comparison.whole_shape(finding.where, tensor, mesh, placement, None)
-    return replace(finding, shape=shape, sharding=Sharding(shape, mesh, placement))
+    placement = normalize_placement(finding.expected.placement, mesh, len(finding.shape))
+    shape = consistency.infer_global_shape(finding.where, tensor, mesh, placement, None)
+    return replace(finding, shape=shape, sharding=ShardingSpec(shape, mesh, placement))
 
 
 def argument_subjects(
@@ -113,7 +115,7 @@ def argument_subjects(
     return [(f"{name}: argument {key}", patterns[key], v) for key, v in bound.arguments.items()]
 
 
-def name_of(function: Any) -> str:
+def function_name(function: Any) -> str:
     return getattr(function, "__name__", None) or type(function).__name__
 
 
@@ -141,10 +143,10 @@ def checked(function: Any = None, /, *, enabled: bool = True, collective: bool =
                 f"checked decorates a function, found {function!r}. Put it directly above a def."
             )
         signatures.remember_locals(function, sys._getframe(depth))
-        level = switch.level()
-        if not enabled or level == switch.OFF:
+        level = config.check_level()
+        if not enabled or level == config.OFF:
             return function
-        return _wrapped(function, collective or level == switch.COLLECTIVE)
+        return _wrapped(function, collective or level == config.COLLECTIVE)
 
     return decorate if function is None else decorate(function, 2)
 
@@ -165,7 +167,7 @@ def _wrapped(function: Function, collective: bool) -> Function:
 
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        checker = Checker(name, collective=collective)
+        checker = TypeChecker(name, collective=collective)
         checker.check(argument_subjects(name, signature.bind(*args, **kwargs), patterns()))
         result = function(*args, **kwargs)
         if patterns()[RESULT] is not None:
@@ -184,8 +186,8 @@ def check_across_ranks(tensor: torch.Tensor, expected: DTensor | None = None) ->
     if not (expected is None or isinstance(expected, DTensor)):
         raise TypeError(f"Expected a backendmap.layout.DTensor type, found {expected!r}.")
     expected = expected or ANY
-    if not isinstance(tensor, torch.Tensor) or values.mesh_of(tensor) is None:
-        mesh = as_mesh(expected.device_mesh or Mesh([session.world_size()]))
-        placement = expected.placement or replicated((), mesh).placement
+    if not isinstance(tensor, torch.Tensor) or spec.get_mesh(tensor) is None:
+        mesh = as_mesh(expected.device_mesh or Mesh([state.world_size()]))
+        placement = expected.placement or replicated_spec((), mesh).placement
         expected = DTensor(expected.shape, expected.dtype, mesh, placement, ndim=expected.ndim)
-    Checker("check_across_ranks", collective=True).check([("The tensor", expected, tensor)])
+    TypeChecker("check_across_ranks", collective=True).check([("The tensor", expected, tensor)])

@@ -10,16 +10,17 @@ import torch
 from torch.autograd.graph import increment_version
 from torch.utils._pytree import tree_leaves
 
-from backendmap.distributed import meshes
+from backendmap.distributed import device_mesh
 from backendmap.layout.dtensor import DTensor
-from backendmap.layout.errors import LayoutError, located
-from backendmap.layout.matching import replicated
+from backendmap.layout.errors import LayoutError, error_context
 from backendmap.layout.scope import as_mesh
-from backendmap.spmd import comparison, kernels, promotion, signatures, sums, values
-from backendmap.spmd.aliases import memory_of
-from backendmap.spmd.leaving import leaving
-from backendmap.spmd.moving import move_from_layout
+from backendmap.layout.shape_check import replicated_spec
+from backendmap.spmd import bound_call, consistency, global_mode, signatures, spec
+from backendmap.spmd.autograd import redistribute_from_spec
+from backendmap.spmd.dtensor_fixes import partial
+from backendmap.spmd.dtensor_fixes.views import storage_key
 from backendmap.spmd.operations import redistribute
+from backendmap.spmd.output import finalize_output
 
 
 def call_global_view(
@@ -44,23 +45,23 @@ def call_global_view(
     Returns:
         torch's DTensors; or local tensors with layouts, if the arguments have only such layouts.
     """
-    call = kernels.Call(kernel, args, kwargs, sys._getframe(1), in_types)
-    wanted = kernels.declared_pattern(out_type, "out_type")
+    call = bound_call.BoundCall(kernel, args, kwargs, sys._getframe(1), in_types)
+    wanted = bound_call.declared_pattern(out_type, "out_type")
     given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    known = [tensor.device_mesh for tensor in given if values.is_global(tensor)]
-    as_local = not known and not promotion.in_global_view() and any(map(values.mesh_of, given))
+    known = [tensor.device_mesh for tensor in given if spec.is_dtensor(tensor)]
+    as_local = not known and not global_mode.in_global_view() and any(map(spec.get_mesh, given))
     for mesh in known:
-        meshes.check_ascending(as_mesh(mesh))
+        device_mesh.check_ascending(as_mesh(mesh))
 
     entries: list[tuple[str, torch.Tensor, torch.Tensor]] = []
 
     def enter(where: str, expected: DTensor | None, value: Any) -> torch.Tensor:
-        tensor = values.check_tensor(value, where)
-        if values.is_global(tensor):
+        tensor = spec.check_tensor(value, where)
+        if spec.is_dtensor(tensor):
             # Through a move, so that its gradient comes back in its own placement.
-            entered = move_from_layout(values.in_our_terms(tensor), tensor.device_mesh)
+            entered = redistribute_from_spec(spec.normalize_placements(tensor), tensor.device_mesh)
             view.wrapped[id(tensor)] = tensor
-        elif values.mesh_of(tensor) is not None:
+        elif spec.get_mesh(tensor) is not None:
             entered = _placed(where, None, tensor)
         else:
             view.uncompared.append((where, tensor))
@@ -70,17 +71,17 @@ def call_global_view(
         return entered
 
     def leave(_where: str, _expected: DTensor | None, tensor: torch.Tensor) -> torch.Tensor:
-        sharding = values.sharding_of(tensor)
+        sharding = spec.get_spec(tensor)
         if sharding is None:
             return tensor
         view.aliases.check_current([tensor])
         if not as_local:
-            return leaving(tensor, view.wrapped.values())
-        return comparison.released(
-            leaving(move_from_layout(tensor), view.wrapped.values()), sharding
+            return finalize_output(tensor, view.wrapped.values())
+        return consistency.finish_local(
+            finalize_output(redistribute_from_spec(tensor), view.wrapped.values()), sharding
         )
 
-    with promotion.global_view(known) as view:
+    with global_mode.global_view(known) as view:
         arguments = [(*subject[:2], signatures.walk(*subject, enter)) for subject in call.arguments]
         call.checker.check(arguments)
         result = call.run([value for _, _, value in arguments])
@@ -91,31 +92,31 @@ def call_global_view(
         call.checker.check([(where, call.annotated, result)])
         result = signatures.walk(where, wanted, result, _placed)
         call.checker.check([(where, wanted, result)], untyped=True)
-    with promotion.local_view():
+    with global_mode.local_view():
         for at, tensor, entered in entries:
-            if memory_of(entered) in view.written:
+            if storage_key(entered) in view.written:
                 _write_back(at, tensor, entered)
         return signatures.walk(where, None, result, leave)
 
 
 def _placed(where: str, expected: DTensor | None, value: Any) -> torch.Tensor:
     """Return a tensor in the placement of the type, or else in its own."""
-    tensor = values.check_tensor(value, where)
-    mesh = (expected and expected.device_mesh) or values.mesh_of(tensor)
+    tensor = spec.check_tensor(value, where)
+    mesh = (expected and expected.device_mesh) or spec.get_mesh(tensor)
     if mesh is None:
         return tensor
-    whole = promotion.promoted(tensor, as_mesh(mesh))
+    whole = global_mode.to_dtensor(tensor, as_mesh(mesh))
     if expected is None or not expected.placement:
         return whole
-    with located(where):
+    with error_context(where):
         return redistribute(whole, mesh, expected.placement)
 
 
 def _summed(_where: str, expected: DTensor | None, value: Any) -> Any:
     """Finish a sum that nobody asked for: read as a number, a term would pass for the total."""
     if expected is None or not expected.placement:
-        return sums.summed(value)
-    return values.in_our_terms(value) if values.is_global(value) else value
+        return partial.reduce_partial(value)
+    return spec.normalize_placements(value) if spec.is_dtensor(value) else value
 
 
 def _write_back(where: str, given: torch.Tensor, entered: torch.Tensor) -> None:
@@ -125,10 +126,10 @@ def _write_back(where: str, given: torch.Tensor, entered: torch.Tensor) -> None:
             f"{where}: the kernel changed it in place, which autograd cannot follow out of the "
             "global view. Return a new tensor instead."
         )
-    sharding = values.sharding_of(entered)
+    sharding = spec.get_spec(entered)
     assert sharding is not None
-    whole = replicated(sharding.shape, sharding.mesh).placement
+    whole = replicated_spec(sharding.shape, sharding.mesh).placement
     with torch.no_grad():
-        written = move_from_layout(entered, None, None if values.mesh_of(given) else whole)
-        values.local_of(given).copy_(written)
+        written = redistribute_from_spec(entered, None, None if spec.get_mesh(given) else whole)
+        spec.to_local(given).copy_(written)
     increment_version(given)

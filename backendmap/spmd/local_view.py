@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from backendmap.distributed import meshes, session
+from backendmap.distributed import device_mesh, state
+from backendmap.layout.chunking import check_placement
 from backendmap.layout.dtensor import DTensor
-from backendmap.layout.errors import LayoutError, located
-from backendmap.layout.matching import Finding, check_layout, layout_from, replicated
+from backendmap.layout.errors import LayoutError, error_context
 from backendmap.layout.mesh import Mesh
-from backendmap.layout.placement import PENDING, REPLICATED, Placement, gradient_of
+from backendmap.layout.placement import PARTIAL, REPLICATED, Placement, placement_of_grad
 from backendmap.layout.scope import as_mesh
-from backendmap.layout.splitting import check_placement
-from backendmap.layout.symbols import Symbols
-from backendmap.spmd import comparison, kernels, promotion, signatures, values
-from backendmap.spmd.leaving import leaving
-from backendmap.spmd.moving import Target, move
+from backendmap.layout.shape_check import TypedValue, check_layout, infer_spec, replicated_spec
+from backendmap.layout.symbolic import ShapeEnv
+from backendmap.spmd import bound_call, consistency, global_mode, signatures, spec
+from backendmap.spmd.autograd import TargetSpec, redistribute_to
+from backendmap.spmd.output import finalize_output
 
 
 def call_local_view(
@@ -45,47 +45,51 @@ def call_local_view(
     Returns:
         Local tensors with layouts; or torch's DTensors, if an argument is one.
     """
-    call = kernels.Call(kernel, args, kwargs, sys._getframe(1), in_types)
-    wanted = call.annotated if out_type is None else kernels.declared_pattern(out_type, "out_type")
+    call = bound_call.BoundCall(kernel, args, kwargs, sys._getframe(1), in_types)
+    wanted = (
+        call.annotated if out_type is None else bound_call.declared_pattern(out_type, "out_type")
+    )
     where = f"{call.name}: result"
-    with located(where):
+    with error_context(where):
         mesh, varying = _mesh_and_varying_axes(list(signatures.types_in(wanted)))
     findings = call.checker.check(call.arguments, untyped=True)
     for finding in findings:
-        with located(finding.where):
+        with error_context(finding.where):
             _check_argument(finding, mesh, varying)
 
     wrappers: list[Any] = []
     entered: list[torch.Tensor] = []
 
     def enter(_where: str, _expected: DTensor | None, tensor: torch.Tensor) -> torch.Tensor:
-        if values.is_global(tensor):
+        if spec.is_dtensor(tensor):
             wrappers.append(tensor)
         entered.append(_shard(findings[len(entered)], tensor, call.checker.symbols, varying))
         return entered[-1]
 
-    with promotion.local_view():
+    with global_mode.local_view():
         arguments = [signatures.walk(*subject, enter) for subject in call.arguments]
     known = [tensor.device_mesh for tensor in wrappers]
-    home = promotion.torch_mesh_for(mesh, known) if known or promotion.in_global_view() else None
+    home = (
+        global_mode.torch_mesh_for(mesh, known) if known or global_mode.in_global_view() else None
+    )
 
     def leave(at: str, expected: DTensor | None, tensor: torch.Tensor) -> torch.Tensor:
-        if values.is_global(tensor):
+        if spec.is_dtensor(tensor):
             raise LayoutError(f"{at}: expected a local tensor, found torch's DTensor.")
         if varying and tensor.requires_grad:
-            with located(at):
+            with error_context(at):
                 _check_gradients(expected, tensor, entered)
         if expected is None:
             return tensor
-        sharding = layout_from(next(results), call.checker.symbols)
-        here = mesh.coordinate(session.rank())
+        sharding = infer_spec(next(results), call.checker.symbols)
+        here = mesh.coordinate(state.rank())
         spare = any(here[axis] for axis in varying if sharding.placement[axis] == REPLICATED)
-        tensor = leaving(tensor, wrappers, entered, spare=spare)
+        tensor = finalize_output(tensor, wrappers, entered, spare=spare)
         if home is None:
-            return comparison.released(tensor, sharding)
-        return move(tensor, sharding, Target(sharding.placement, home))
+            return consistency.finish_local(tensor, sharding)
+        return redistribute_to(tensor, sharding, TargetSpec(sharding.placement, home))
 
-    with promotion.local_view():
+    with global_mode.local_view():
         result = call.run(arguments)
         results = iter(call.checker.check([(where, wanted, result)]))
         return signatures.walk(where, wanted, result, leave)
@@ -99,10 +103,10 @@ def _mesh_and_varying_axes(types: list[DTensor]) -> tuple[Mesh, set[int]]:
             "Pass it as out_type, or annotate the kernel's result."
         )
     mesh = as_mesh(types[0].device_mesh)
-    meshes.check_running(mesh)
-    mesh.coordinate(session.rank())
+    device_mesh.check_ranks_exist(mesh)
+    mesh.coordinate(state.rank())
     for declared in types:
-        check_layout(replicated((), as_mesh(declared.device_mesh)), mesh)
+        check_layout(replicated_spec((), as_mesh(declared.device_mesh)), mesh)
         check_placement(declared.placement, mesh, None)
     return mesh, {axis for declared in types for axis in _unreplicated(declared.placement, mesh)}
 
@@ -111,13 +115,13 @@ def _unreplicated(placement: Placement, mesh: Mesh) -> set[int]:
     return {a for a, entry in enumerate(placement) if entry != REPLICATED and mesh.shape[a] > 1}
 
 
-def _placement(finding: Finding) -> Placement:
+def _placement(finding: TypedValue) -> Placement:
     return finding.expected.placement if finding.sharding is None else finding.sharding.placement
 
 
-def _check_argument(finding: Finding, mesh: Mesh, varying: set[int]) -> None:
+def _check_argument(finding: TypedValue, mesh: Mesh, varying: set[int]) -> None:
     if finding.mesh is not None:
-        check_layout(finding.sharding or replicated((), finding.mesh), mesh)
+        check_layout(finding.sharding or replicated_spec((), finding.mesh), mesh)
     if placement := _placement(finding):
         check_placement(placement, mesh, None)
     if lost := _unreplicated(placement, mesh) - varying:
@@ -129,7 +133,7 @@ def _check_argument(finding: Finding, mesh: Mesh, varying: set[int]) -> None:
 
 
 def _shard(
-    finding: Finding, tensor: torch.Tensor, symbols: Symbols, varying: set[int]
+    finding: TypedValue, tensor: torch.Tensor, symbols: ShapeEnv, varying: set[int]
 ) -> torch.Tensor:
     """Return the local tensor, whose gradient is summed over the axes that it is copied along."""
     if not _placement(finding):
@@ -139,11 +143,11 @@ def _shard(
                 "ranks' gradients is unknown. Give it a type, or use annotate_sharding()."
             )
         return tensor
-    source = layout_from(finding, symbols)
+    source = infer_spec(finding, symbols)
     summed = varying - _unreplicated(source.placement, source.mesh)
-    usual = enumerate(gradient_of(source.placement))
-    gradient = Placement(PENDING if axis in summed else entry for axis, entry in usual)
-    return move(tensor, source, Target(source.placement, None, gradient))
+    usual = enumerate(placement_of_grad(source.placement))
+    gradient = Placement(PARTIAL if axis in summed else entry for axis, entry in usual)
+    return redistribute_to(tensor, source, TargetSpec(source.placement, None, gradient))
 
 
 def _check_gradients(

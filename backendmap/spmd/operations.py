@@ -7,25 +7,26 @@ from typing import Any
 
 import torch
 
-from backendmap.distributed import meshes, session
-from backendmap.layout.boxes import naturals
+from backendmap.distributed import state
+from backendmap.distributed.device_mesh import check_ranks_exist
+from backendmap.layout.boxes import as_sizes
+from backendmap.layout.chunking import get_dim_map, normalize_placement
 from backendmap.layout.dtensor import DTensor
-from backendmap.layout.errors import LayoutError, brief
-from backendmap.layout.matching import (
-    Finding,
-    Sharding,
-    check_layout,
-    layout_from,
-    match,
-    replicated,
-)
+from backendmap.layout.errors import LayoutError, short_repr
 from backendmap.layout.mesh import Mesh
-from backendmap.layout.placement import REPLICATED, Placement, as_placement, gradient_of
+from backendmap.layout.placement import REPLICATED, Placement, as_placement, placement_of_grad
 from backendmap.layout.scope import as_mesh
-from backendmap.layout.splitting import fitted, split_of
-from backendmap.layout.symbols import Symbols
-from backendmap.spmd import checks, comparison, promotion, switch, values
-from backendmap.spmd.moving import Target, move
+from backendmap.layout.shape_check import (
+    ShardingSpec,
+    TypedValue,
+    check_layout,
+    check_types,
+    infer_spec,
+    replicated_spec,
+)
+from backendmap.layout.symbolic import ShapeEnv
+from backendmap.spmd import checks, config, consistency, global_mode, spec
+from backendmap.spmd.autograd import TargetSpec, redistribute_to
 
 
 def redistribute(
@@ -46,68 +47,70 @@ def redistribute(
     """
     if placement is None and isinstance(device_mesh, str | Placement | list | tuple):
         device_mesh, placement = None, device_mesh
-    if switch.level() == switch.COLLECTIVE:
+    if config.check_level() == config.COLLECTIVE:
         return _redistribute_checked(tensor, device_mesh, placement, grad_placement)
     return _carry_out(*_request(tensor, device_mesh, placement, grad_placement))
 
 
 def _request(
     tensor: torch.Tensor, device_mesh: Any, placement: Any, grad_placement: Any
-) -> tuple[torch.Tensor, Sharding, Target]:
+) -> tuple[torch.Tensor, ShardingSpec, TargetSpec]:
     if placement is None:
         raise TypeError('Expected a placement, as in redistribute(x, "S[0], R").')
     mesh = None if device_mesh is None else as_mesh(device_mesh)
     wanted = as_placement(placement)
-    tensor, source = _laid_out(values.check_tensor(tensor, "redistribute"), mesh)
+    tensor, source = _laid_out(spec.check_tensor(tensor, "redistribute"), mesh)
     if source is None:
         raise LayoutError(
             "This tensor has no layout to redistribute from; the result of an ordinary operation "
             "has none. State it with annotate_sharding(). For a whole tensor, use "
             "redistribute_replica_to_shard() or const()."
         )
-    wanted = fitted(wanted, source.mesh, len(source.shape))
-    torch_mesh = tensor.device_mesh if values.is_global(tensor) else None
+    wanted = normalize_placement(wanted, source.mesh, len(source.shape))
+    torch_mesh = tensor.device_mesh if spec.is_dtensor(tensor) else None
     if grad_placement is None:
-        return tensor, source, Target(wanted, torch_mesh)
-    gradient = fitted(as_placement(grad_placement), source.mesh, len(source.shape))
-    if torch_mesh is not None or gradient_of(gradient) != gradient_of(wanted):
+        return tensor, source, TargetSpec(wanted, torch_mesh)
+    gradient = normalize_placement(as_placement(grad_placement), source.mesh, len(source.shape))
+    if torch_mesh is not None or placement_of_grad(gradient) != placement_of_grad(wanted):
         raise LayoutError(
             f'Expected a grad_placement only for a local tensor, and sharded as "{wanted}" is, '
             f'found "{gradient}". Change only R to P in it, or leave it out.'
         )
-    return tensor, source, Target(wanted, None, gradient)
+    return tensor, source, TargetSpec(wanted, None, gradient)
 
 
-def _laid_out(tensor: torch.Tensor, mesh: Mesh | None) -> tuple[torch.Tensor, Sharding | None]:
+def _laid_out(tensor: torch.Tensor, mesh: Mesh | None) -> tuple[torch.Tensor, ShardingSpec | None]:
     """Return the tensor to work on and its layout, which must be on ``mesh`` if that is given."""
-    if promotion.in_global_view() and not values.is_global(tensor):
-        home = values.mesh_of(tensor) or mesh
+    if global_mode.in_global_view() and not spec.is_dtensor(tensor):
+        home = spec.get_mesh(tensor) or mesh
         if home is not None:
-            tensor = promotion.promoted(tensor, home)
-    if values.is_global(tensor):
-        tensor = values.in_our_terms(tensor)
-    source = values.sharding_of(tensor)
+            tensor = global_mode.to_dtensor(tensor, home)
+    if spec.is_dtensor(tensor):
+        tensor = spec.normalize_placements(tensor)
+    source = spec.get_spec(tensor)
     if source is not None and mesh is not None:
         check_layout(source, mesh)
     return tensor, source
 
 
-def _carry_out(tensor: torch.Tensor, source: Sharding, target: Target) -> torch.Tensor:
-    if target.placement == source.placement and target.gradient is None and values.mesh_of(tensor):
+def _carry_out(tensor: torch.Tensor, source: ShardingSpec, target: TargetSpec) -> torch.Tensor:
+    if target.placement == source.placement and target.gradient is None and spec.get_mesh(tensor):
         return tensor
     if target.mesh is not None:
-        return move(tensor, source, Target(target.placement, target.mesh, shares=False))
-    result = move(tensor, source, target)
-    return comparison.released(result, source.to(target.placement), target.gradient)
+        return redistribute_to(
+            tensor, source, TargetSpec(target.placement, target.mesh, shares=False)
+        )
+    result = redistribute_to(tensor, source, target)
+    return consistency.finish_local(result, source.to(target.placement), target.gradient)
 
 
 def _redistribute_checked(tensor: Any, device_mesh: Any, *placements: Any) -> torch.Tensor:
-    own = values.mesh_of(tensor) if isinstance(tensor, torch.Tensor) else None
-    mesh = own or as_mesh(device_mesh or Mesh([session.world_size()]))
-    with checks.on_all_ranks([mesh], "redistribute()") as intent:
+    own = spec.get_mesh(tensor) if isinstance(tensor, torch.Tensor) else None
+    mesh = own or as_mesh(device_mesh or Mesh([state.world_size()]))
+    with checks.raise_on_all_ranks([mesh], "redistribute()") as intent:
         tensor, source, target = _request(tensor, device_mesh, *placements)
         intent.detail = target.placement, target.gradient
-    comparison.compare("The input of redistribute", tensor, source)
+    consistency.check_shards("The input of redistribute", tensor, source)
     return _carry_out(tensor, source, target)
 
 
@@ -123,27 +126,27 @@ def annotate_sharding(
     Args:
         shape: that of the whole tensor. A sharded local tensor needs it.
     """
-    values.check_tensor(tensor, "annotate_sharding")
-    sizes = None if shape is None else naturals(shape, "the whole shape")
+    spec.check_tensor(tensor, "annotate_sharding")
+    sizes = None if shape is None else as_sizes(shape, "the whole shape")
     expected = DTensor(sizes, None, as_mesh(device_mesh), as_placement(placement))
-    if promotion.in_global_view() or values.is_global(tensor):
+    if global_mode.in_global_view() or spec.is_dtensor(tensor):
         if sizes not in (None, tuple(tensor.shape)):
             raise LayoutError(
                 f"annotate_sharding: expected the whole shape {sizes}, found "
                 f"{tuple(tensor.shape)}. Leave out shape: this tensor is the whole one."
             )
         return redistribute(tensor, expected.device_mesh, expected.placement)
-    finding = checks.finding_of("annotate_sharding", expected, tensor)
+    finding = checks.typed_value("annotate_sharding", expected, tensor)
     sharding = _stated(finding).to(expected.placement)
-    return comparison.released(tensor.view_as(tensor), sharding)
+    return consistency.finish_local(tensor.view_as(tensor), sharding)
 
 
-def _stated(finding: Finding) -> Sharding:
-    symbols = Symbols()
+def _stated(finding: TypedValue) -> ShardingSpec:
+    symbols = ShapeEnv()
     assert finding.mesh is not None
-    meshes.check_running(finding.mesh)
-    match([finding], symbols, session.rank())
-    return layout_from(finding, symbols)
+    check_ranks_exist(finding.mesh)
+    check_types([finding], symbols, state.rank())
+    return infer_spec(finding, symbols)
 
 
 def redistribute_replica_to_shard(
@@ -158,25 +161,25 @@ def redistribute_replica_to_shard(
         mesh_axis: the axis to shard over, by name or number, if the mesh has several.
     """
     mesh = Mesh([device_mesh]) if type(device_mesh) is int else as_mesh(device_mesh)
-    meshes.check_running(mesh)
+    check_ranks_exist(mesh)
     if type(dim) is not int:
-        raise LayoutError(f"Expected dim as the number of a dimension, found {brief(dim)}.")
+        raise LayoutError(f"Expected dim as the number of a dimension, found {short_repr(dim)}.")
     if mesh_axis is None and mesh.ndim != 1:
         raise LayoutError(f"{mesh} has {mesh.ndim} axes. Choose one with mesh_axis.")
     axis = mesh._axis(0 if mesh_axis is None else mesh_axis)
-    tensor, source = _laid_out(values.check_tensor(tensor, "redistribute_replica_to_shard"), mesh)
-    source = source or replicated(tuple(tensor.shape), mesh)
+    tensor, source = _laid_out(spec.check_tensor(tensor, "redistribute_replica_to_shard"), mesh)
+    source = source or replicated_spec(tuple(tensor.shape), mesh)
     entries, ndim = list(source.placement), len(source.shape)
     was, entries[axis] = entries[axis], dim
-    wanted = fitted(Placement(entries), mesh, ndim)
-    inner = split_of(wanted, mesh, ndim).axes[dim]
+    wanted = normalize_placement(Placement(entries), mesh, ndim)
+    inner = get_dim_map(wanted, mesh, ndim).axes[dim]
     if mesh.shape[axis] > 1 and (was != REPLICATED or inner[-1] != axis):
         raise LayoutError(
             f'Going from {source} to "{wanted}" needs communication: axis {axis} must be R, and '
             f"no later axis may shard dimension {dim}. Use redistribute()."
         )
-    torch_mesh = tensor.device_mesh if values.is_global(tensor) else None
-    return _carry_out(tensor, source, Target(wanted, torch_mesh))
+    torch_mesh = tensor.device_mesh if spec.is_dtensor(tensor) else None
+    return _carry_out(tensor, source, TargetSpec(wanted, torch_mesh))
 
 
 def const(value: Any, type: DTensor, *, local: bool | None = None) -> torch.Tensor:
@@ -189,10 +192,10 @@ def const(value: Any, type: DTensor, *, local: bool | None = None) -> torch.Tens
             the global view.
     """
     if not isinstance(type, DTensor) or type.device_mesh is None:
-        raise LayoutError(f"Expected a DTensor type with a device_mesh, found {brief(type)}.")
+        raise LayoutError(f"Expected a DTensor type with a device_mesh, found {short_repr(type)}.")
     mesh = as_mesh(type.device_mesh)
-    meshes.check_running(mesh)
-    if isinstance(value, torch.Tensor) and values.mesh_of(value) is not None:
+    check_ranks_exist(mesh)
+    if isinstance(value, torch.Tensor) and spec.get_mesh(value) is not None:
         raise LayoutError(
             "const needs the whole value, but this one has a layout. Redistribute it."
         )
@@ -200,13 +203,15 @@ def const(value: Any, type: DTensor, *, local: bool | None = None) -> torch.Tens
         value, dtype=getattr(torch, type.dtype) if type.dtype else None
     ).detach()
     if not whole.ndim and type.shape and not type.get_symbolic_vars():
-        whole = whole.to(session.device()).expand(naturals(type.shape, "the shape"))
-    source = replicated(tuple(whole.shape), mesh)
-    finding = checks.finding_of("const", DTensor(type.shape, ndim=type.ndim), whole)
-    match([finding], Symbols(), session.rank())
+        whole = whole.to(state.device()).expand(as_sizes(type.shape, "the shape"))
+    source = replicated_spec(tuple(whole.shape), mesh)
+    finding = checks.typed_value("const", DTensor(type.shape, ndim=type.ndim), whole)
+    check_types([finding], ShapeEnv(), state.rank())
     wanted = source.to(type.placement)
-    part = move(whole, source, Target(wanted.placement))
-    part = part.to(session.device(), memory_format=torch.contiguous_format, copy=True)
-    if promotion.in_global_view() if local is None else not local:
-        return move(part, wanted, Target(wanted.placement, promotion.torch_mesh_for(mesh)))
-    return values.marked(part, wanted)
+    part = redistribute_to(whole, source, TargetSpec(wanted.placement))
+    part = part.to(state.device(), memory_format=torch.contiguous_format, copy=True)
+    if global_mode.in_global_view() if local is None else not local:
+        return redistribute_to(
+            part, wanted, TargetSpec(wanted.placement, global_mode.torch_mesh_for(mesh))
+        )
+    return spec.set_spec(part, wanted)

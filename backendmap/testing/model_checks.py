@@ -10,23 +10,23 @@ import torch
 from torch import nn
 
 import backendmap as bm
-from backendmap.core import ownership
-from backendmap.core.discovery import PLAIN
-from backendmap.model import tree
-from backendmap.testing.abilities import check
-from backendmap.testing.comparing import is_close, is_near, lossy_writes, require, require_close
-from backendmap.testing.nets import (
+from backendmap.core import dispatch
+from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.model import traversal
+from backendmap.testing.asserts import is_close, is_near, lossy_writes, require, require_close
+from backendmap.testing.capabilities import check
+from backendmap.testing.models import (
     FROZEN,
     batch,
     built_net,
-    converted,
-    converts,
+    can_convert,
+    convert_model,
+    iter_models,
     loss,
-    models,
-    plain_net,
+    native_net,
     step,
 )
-from backendmap.testing.oracle import allowed_error, is_quantized
+from backendmap.testing.reference import allowed_error, is_quantized
 
 if TYPE_CHECKING:
     from backendmap.testing.suite import Conformance
@@ -37,12 +37,12 @@ _TIE = ("embed.weight", "head.weight")
 @check("ties")
 def a_tie_is_one_tensor(suite: Conformance) -> None:
     model: Any
-    if converts(suite):
-        names, model = _TIE, converted(suite)
+    if can_convert(suite):
+        names, model = _TIE, convert_model(suite)
     else:
         names, model = ("spare.weight", "twin.weight"), built_net(suite)
         model.twin = built_net(suite).spare
-        tree.slot_at(model, names[1]).replace(tree.slot_at(model, names[0]).raw)
+        traversal.get_ref(model, names[1]).replace(traversal.get_ref(model, names[0]).raw)
     state = bm.full_state_dict(model)
     require(state[names[0]] is state[names[1]], f"{' and '.join(names)} are no longer tied.")
     with lossy_writes():
@@ -53,11 +53,11 @@ def a_tie_is_one_tensor(suite: Conformance) -> None:
 
 @check("frozen")
 def frozen_weights_stay_as_they_are(suite: Conformance) -> None:
-    for label, model, _ in models(suite):
+    for label, model, _ in iter_models(suite):
         with lossy_writes():
             bm.load_full_state_dict(model, bm.full_state_dict(model))
         for name in FROZEN:
-            thawed = tree.slot_at(model, name).raw.requires_grad
+            thawed = traversal.get_ref(model, name).raw.requires_grad
             require(not thawed, f"{label}: {name} was frozen, and now requires a gradient.")
         if "training" in suite.lacks:
             continue
@@ -74,7 +74,7 @@ def frozen_weights_stay_as_they_are(suite: Conformance) -> None:
 @check("training")
 def steps_equal_those_of_one_process(suite: Conformance) -> None:
     options = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
-    for label, model, plain in models(suite):
+    for label, model, plain in iter_models(suite):
         ours = bm.optimizer(model, torch.optim.SGD, **options)  # type: ignore[arg-type]
         theirs = torch.optim.SGD(plain.parameters(), **options)  # type: ignore[arg-type]
         for number in range(3):
@@ -105,17 +105,17 @@ def steps_equal_those_of_one_process(suite: Conformance) -> None:
 
 @check("convert")
 def a_converted_model_is_the_same_model(suite: Conformance) -> None:
-    source, model = plain_net(suite), plain_net(suite)
+    source, model = native_net(suite), native_net(suite)
     calls: list[None] = []
     model.up.register_forward_hook(lambda *_: calls.append(None))
     for attempt in ("Converted", "Converted twice"):
-        model = converted(suite, model)
+        model = convert_model(suite, model)
         state, expected = bm.full_state_dict(model), source.state_dict()
         require(list(state) == list(expected), f"{attempt}, its names are {list(state)}.")
         for name, value in expected.items():
             error = allowed_error(suite, model, name)
             require(is_near(state[name], value, error), f"{attempt}, it has another {name}.")
-        plain = plain_net(suite)
+        plain = native_net(suite)
         plain.load_state_dict(state)
         calls.clear()
         with torch.no_grad():
@@ -126,12 +126,12 @@ def a_converted_model_is_the_same_model(suite: Conformance) -> None:
 
 @check("convert")
 def a_model_comes_back_plain(suite: Conformance) -> None:
-    model = converted(suite)
+    model = convert_model(suite)
     with torch.no_grad():
         output = model(batch(0))
-    state, plain = bm.full_state_dict(model), plain_net(suite)
+    state, plain = bm.full_state_dict(model), native_net(suite)
     lossy = {name for name in state if is_quantized(model, name)}
-    back: Any = bm.convert(model, to=PLAIN)
+    back: Any = bm.convert(model, to=NATIVE_BACKEND)
     for name, expected in plain.named_modules():
         found, where = back.get_submodule(name), f"Back on hf, {name or 'the model'}"
         require(type(found) is type(expected), f"{where} is a {type(found)}.")
@@ -145,8 +145,8 @@ def a_model_comes_back_plain(suite: Conformance) -> None:
         require(found.requires_grad == trains, f"{where} has requires_grad={not trains}.")
     require(back.head.weight is back.embed.weight, "Back on hf, the head is no longer tied.")
     pickled = pickle.dumps(back)
-    if suite.backend != PLAIN:
-        for package in ownership.mapping(suite.backend)._declared._packages:
+    if suite.backend != NATIVE_BACKEND:
+        for package in dispatch.get_mapping(suite.backend)._declared._packages:
             require(package.encode() not in pickled, f"Back on hf, its pickle needs {package}.")
     for twin in (back, copy.deepcopy(back)):
         require_close(twin(batch(0)), output, suite.tolerance, "Back on hf, the output differs.")

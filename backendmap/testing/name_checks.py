@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 import backendmap as bm
-from backendmap.core import ownership
-from backendmap.core.paths import resolve
-from backendmap.model import tree
+from backendmap.core import dispatch
+from backendmap.core.imports import import_object
+from backendmap.model import traversal
 from backendmap.registry import ModuleBase
 from backendmap.registry.layers import REGISTRIES
-from backendmap.testing.abilities import check
-from backendmap.testing.comparing import require
-from backendmap.testing.samples import ARGUMENTS, samples
+from backendmap.testing.asserts import require
+from backendmap.testing.capabilities import check
+from backendmap.testing.samples import ARGUMENTS, iter_samples
 
 if TYPE_CHECKING:
     from backendmap.testing.suite import Conformance
@@ -41,7 +41,7 @@ def declaring_imports_no_framework(suite: Conformance) -> None:
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     require(done.returncode == 0, f"Its mapping cannot be made in a new process:\n{done.stderr}")
     imported = set(json.loads(done.stdout.splitlines()[-1]))
-    frameworks = {"torch", *ownership.mapping(suite.backend)._declared._packages}
+    frameworks = {"torch", *dispatch.get_mapping(suite.backend)._declared._packages}
     require(
         not imported & frameworks,
         f"Merely making its mapping imports {', '.join(sorted(imported & frameworks))}. "
@@ -61,13 +61,13 @@ def each_kind_loads_and_rejects_strangers(suite: Conformance) -> None:
 
 @check("type_checks")
 def each_declared_path_loads(suite: Conformance) -> None:
-    declared = ownership.mapping(suite.backend)._declared
+    declared = dispatch.get_mapping(suite.backend)._declared
     for which in ("storage", "runtime"):
-        ownership.part(suite.backend, which)
+        dispatch.get_component(suite.backend, which)
     keys = {registry.associated_class(): registry.key for registry in REGISTRIES.values()}
     for key, paths in declared._implementations.items():
         for path in paths.values():
-            cls = resolve(path, suite.backend, declared._packages)
+            cls = import_object(path, suite.backend, declared._packages)
             require(
                 isinstance(cls, type) and issubclass(cls, ModuleBase), f"{path} is no ModuleBase."
             )
@@ -83,8 +83,8 @@ def each_declared_path_loads(suite: Conformance) -> None:
 @check("type_checks")
 def each_layer_is_of_its_own_kind_alone(suite: Conformance) -> None:
     mapping = bm.BackendMapping(suite.backend)
-    for sample in samples(suite):
-        layer = tree.unwrap(sample.layer)
+    for sample in iter_samples(suite):
+        layer = traversal.unwrap(sample.layer)
         kinds = [kind for kind in ARGUMENTS if kind in mapping and mapping.check_type(layer, kind)]
         require(
             kinds == [sample.kind],

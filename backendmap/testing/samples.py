@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 import backendmap as bm
-from backendmap.core.discovery import PLAIN
-from backendmap.model import tree
+from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.model import traversal
 from backendmap.registry import ConfigBundle, layer_configs
 from backendmap.registry.layers import REGISTRIES
-from backendmap.testing.comparing import Violation, require
+from backendmap.testing.asserts import Violation, require
 
 if TYPE_CHECKING:
     from backendmap.testing.suite import Conformance
@@ -65,9 +65,9 @@ class Sample:
     seeded: bool = False
 
 
-def samples(suite: Conformance) -> Iterator[Sample]:
+def iter_samples(suite: Conformance) -> Iterator[Sample]:
     """Collective: yield fresh layers, with the same random state on every rank."""
-    yield from built(suite)
+    yield from iter_built(suite)
     torch.manual_seed(0)
     for number, layer in enumerate(suite.layers()):
         kind = bm.describe(layer).kind
@@ -77,7 +77,7 @@ def samples(suite: Conformance) -> Iterator[Sample]:
         yield Sample(label, kind, layer)
 
 
-def built(suite: Conformance, *, frozen: bool = False) -> Iterator[Sample]:
+def iter_built(suite: Conformance, *, frozen: bool = False) -> Iterator[Sample]:
     """Collective: yield what each implementation builds; with ``frozen``, from a frozen weight."""
     mapping = bm.BackendMapping(suite.backend)
     refused: dict[str, str] = {}
@@ -123,7 +123,7 @@ def _scaled(arguments: dict[str, Any], multiple: int) -> dict[str, Any]:
 
 def _plain(kind: str, arguments: dict[str, Any], frozen: bool) -> Any:
     torch.manual_seed(0)
-    layer = bm.BackendMapping(PLAIN).load(kind)(**arguments)
+    layer = bm.BackendMapping(NATIVE_BACKEND).load(kind)(**arguments)
     if frozen and layer.weight is not None:
         layer.weight.requires_grad_(False)
     return layer
@@ -139,5 +139,5 @@ def _from_its_class(
             f"{label}: its class does not take torch's arguments: {error}. Give it a builder."
         ) from None
     if frozen:
-        tree.slot_at(layer, "weight").raw.requires_grad_(False)
+        traversal.get_ref(layer, "weight").raw.requires_grad_(False)
     return layer

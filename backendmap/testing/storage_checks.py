@@ -10,12 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import backendmap as bm
 from backendmap.layout import Layout, LayoutError, validate_shards
-from backendmap.model import tree
+from backendmap.model import traversal
 from backendmap.model.description import is_transposed
-from backendmap.testing import oracle
-from backendmap.testing.abilities import check
-from backendmap.testing.comparing import Violation, is_close, is_near, require, require_close
-from backendmap.testing.samples import built, samples
+from backendmap.testing import reference
+from backendmap.testing.asserts import Violation, is_close, is_near, require, require_close
+from backendmap.testing.capabilities import check
+from backendmap.testing.samples import iter_built, iter_samples
 
 if TYPE_CHECKING:
     from backendmap.testing.suite import Conformance
@@ -28,15 +28,15 @@ _FACTS = (
 
 @check("build")
 def a_built_layer_is_torchs(suite: Conformance) -> None:
-    for sample in built(suite):
+    for sample in iter_built(suite):
         assert sample.plain is not None
         found, expected = bm.describe(sample.layer), bm.describe(sample.plain)
         for fact in (*_FACTS, *(["eps"] if expected.eps else [])):
             ours, theirs = getattr(found, fact), getattr(expected, fact)
             require(ours == theirs, f"{sample.label}: its {fact} is {ours}, not {theirs}.")
-        for name, value in oracle.read_all(sample).items():
+        for name, value in reference.read_all(sample).items():
             require(value.isfinite().all(), f"{sample.label}: its {name} is not initialised.")
-            error = oracle.allowed_error(suite, sample.layer, name)
+            error = reference.allowed_error(suite, sample.layer, name)
             require(
                 not sample.seeded or is_near(value, getattr(sample.plain, name), error),
                 f"{sample.label}: read() does not give the {name} that from_plain was given.",
@@ -45,13 +45,13 @@ def a_built_layer_is_torchs(suite: Conformance) -> None:
 
 @check("read_write")
 def read_gives_what_was_written(suite: Conformance) -> None:
-    for sample in samples(suite):
-        for name, before in oracle.read_all(sample).items():
+    for sample in iter_samples(suite):
+        for name, before in reference.read_all(sample).items():
             where, error = (
                 f"{sample.label}, {name}",
-                oracle.allowed_error(suite, sample.layer, name),
+                reference.allowed_error(suite, sample.layer, name),
             )
-            value = oracle.draw(sample, name)
+            value = reference.random_weight(sample, name)
             with warnings.catch_warnings(record=True) as said:
                 warnings.simplefilter("always")
                 bm.write(sample.layer, name, value)
@@ -73,7 +73,7 @@ def read_gives_what_was_written(suite: Conformance) -> None:
 
 @check("read_write")
 def the_state_is_that_of_the_plain_layer(suite: Conformance) -> None:
-    for sample in samples(suite):
+    for sample in iter_samples(suite):
         found = sorted(bm.full_state_dict(sample.layer))
         names = sorted(bm.describe(sample.layer).shapes)
         require(
@@ -94,7 +94,7 @@ class _NoCollectives(TorchDispatchMode):
 
 @check("shards")
 def one_rank_alone_can_describe_a_layer(suite: Conformance) -> None:
-    for sample in samples(suite):
+    for sample in iter_samples(suite):
         with _NoCollectives():
             bm.describe(sample.layer)
         if bm.rank() == 0:
@@ -108,7 +108,7 @@ def one_rank_alone_can_describe_a_layer(suite: Conformance) -> None:
 
 @check("shards")
 def the_shards_tile_each_tensor(suite: Conformance) -> None:
-    for sample in samples(suite):
+    for sample in iter_samples(suite):
         for name in bm.describe(sample.layer).shapes:
             where, layout = f"{sample.label}, {name}", bm.layout_of(sample.layer, name)
             try:
@@ -119,8 +119,8 @@ def the_shards_tile_each_tensor(suite: Conformance) -> None:
                 validate_shards(layout, layout.shape, replicas=True)
             except LayoutError as error:
                 raise Violation(f"{where}: the shards do not tile it. {error}") from None
-            if not oracle.is_quantized(sample.layer, name):
-                _check_parts(where, tree.slot_at(sample.layer, name), layout)
+            if not reference.is_quantized(sample.layer, name):
+                _check_parts(where, traversal.get_ref(sample.layer, name), layout)
 
 
 def _check_parts(where: str, slot: Any, layout: Layout) -> None:

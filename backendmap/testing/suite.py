@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import pytest
 
 import backendmap as bm
-from backendmap.core.hints import choices
-from backendmap.testing import abilities
-from backendmap.testing.ranks import Ranks
+from backendmap.core.messages import format_choices
+from backendmap.testing import capabilities
+from backendmap.testing.process_pool import RankPool
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -45,7 +45,7 @@ class Conformance:
     quantization_error: ClassVar[float] = 0.2
 
     _faults: ClassVar[dict[tuple[str, int], str | None]]
-    _ranks: ClassVar[Ranks | None]
+    _ranks: ClassVar[RankPool | None]
 
     def options(self, world_size: int) -> dict[str, Any]:
         """Return the options with which ``backendmap.init`` starts this many ranks."""
@@ -75,7 +75,7 @@ class Conformance:
         tested = {ability for ability, _ in cases}
         return {
             ability: "FAILS" if ability in failed else "yes" if ability in tested else "no"
-            for ability in abilities.NEEDS
+            for ability in capabilities.NEEDS
         }
 
     def test_ability(self, ability: str, world_size: int) -> None:
@@ -102,16 +102,16 @@ class Conformance:
         if not hasattr(cls, "backend") or min(cls.world_sizes, default=0) < 1:
             raise TypeError(f'{cls.__name__} needs backend = "name", and world_sizes of 1 or more.')
         for name in cls.lacks:
-            if name not in abilities.NEEDS:
-                known = choices(name, list(abilities.NEEDS))
+            if name not in capabilities.NEEDS:
+                known = format_choices(name, list(capabilities.NEEDS))
                 raise ValueError(f"{cls.__name__}.lacks names no ability {name!r}. {known}")
         return [
             (ability, size)
             for size in (0, *cls.world_sizes)
-            for ability in abilities.NEEDS
-            if (size == 0) == (ability in abilities.WITHOUT_RANKS)
+            for ability in capabilities.NEEDS
+            if (size == 0) == (ability in capabilities.WITHOUT_RANKS)
             and ability not in cls.lacks
-            and not abilities.undeclared(cls.backend, ability)
+            and not capabilities.undeclared_reason(cls.backend, ability)
         ]
 
     @classmethod
@@ -134,13 +134,13 @@ class Conformance:
             )
         if cls._ranks is None or cls._ranks.size != size:
             cls.teardown_class()
-            cls._ranks = Ranks(cls.backend, size, cls.device, cls().options(size))
+            cls._ranks = RankPool(cls.backend, size, cls.device, cls().options(size))
         file = getattr(sys.modules[cls.__module__], "__file__", None)
         return cls._ranks.run(_check_on_rank, cls.__module__, file, cls.__qualname__, ability)
 
 
 def _check(suite: type[Conformance], ability: str) -> None:
-    for check in abilities.CHECKS[ability]:
+    for check in capabilities.CHECKS[ability]:
         check(suite())
 
 

@@ -17,12 +17,20 @@ from torch.nn import functional
 
 import backendmap as bm
 from backendmap import adapters, checkpoint
-from backendmap.distributed import session
-from backendmap.distributed.group import copy_from_first
-from backendmap.testing.abilities import check
-from backendmap.testing.comparing import is_near, lossy_writes, require, require_close
-from backendmap.testing.nets import batch, converted, converts, loss, models, plain_net, step
-from backendmap.testing.oracle import allowed_error, follow, is_quantized
+from backendmap.distributed.process_group import broadcast_
+from backendmap.distributed.state import world_groups
+from backendmap.testing.asserts import is_near, lossy_writes, require, require_close
+from backendmap.testing.capabilities import check
+from backendmap.testing.models import (
+    batch,
+    can_convert,
+    convert_model,
+    iter_models,
+    loss,
+    native_net,
+    step,
+)
+from backendmap.testing.reference import allowed_error, copy_weights, is_quantized
 
 if TYPE_CHECKING:
     from backendmap.testing.suite import Conformance
@@ -35,8 +43,8 @@ _SCALE = 1.5
 def shared_folder() -> Iterator[Path]:
     """Collective: yield a path that is the same on all ranks of one machine, and clear it after."""
     drawn = torch.tensor(list(os.urandom(8)), device="cpu")
-    for group in session.everyone():
-        copy_from_first(drawn, group)
+    for group in world_groups():
+        broadcast_(drawn, group)
     path = Path(tempfile.gettempdir(), f"backendmap-{bytes(drawn.tolist()).hex()}")
     yield path
     bm.average(0.0)
@@ -51,7 +59,7 @@ def _require_state(suite: Conformance, model: nn.Module, state: Any, when: str) 
 
 @check("checkpoint")
 def a_checkpoint_holds_the_logical_model(suite: Conformance) -> None:
-    for label, model, plain in models(suite):
+    for label, model, plain in iter_models(suite):
         with torch.no_grad():
             model(batch(0))  # It may fill a cache, which the load must renew.
         with shared_folder() as folder:
@@ -66,13 +74,13 @@ def a_checkpoint_holds_the_logical_model(suite: Conformance) -> None:
         _require_state(suite, model, state, f"{label}: after a load")
         with torch.no_grad():
             fault = f"{label}: after a load it computes with other weights than read() gives."
-            expected = follow(model, plain)(batch(0))
+            expected = copy_weights(model, plain)(batch(0))
             require_close(model(batch(0)), expected, suite.tolerance, fault)
 
 
 @check("checkpoint")
 def training_resumes_on_and_off_the_backend(suite: Conformance) -> None:
-    for label, model, plain in () if "training" in suite.lacks else models(suite):
+    for label, model, plain in () if "training" in suite.lacks else iter_models(suite):
         options: Any = {"lr": 0.1, "momentum": 0.9}
         ours = bm.optimizer(model, torch.optim.SGD, **options)
         theirs = torch.optim.SGD(plain.parameters(), **options)
@@ -104,11 +112,11 @@ def _with_lora(model: nn.Module) -> nn.Module:
 
 
 def _adapted_models(suite: Conformance) -> Iterator[tuple[str, Any, Any]]:
-    for label, model, plain in models(suite):
+    for label, model, plain in iter_models(suite):
         yield f"{label} with a LoRA", _with_lora(model), plain
-    if converts(suite):
-        model = converted(suite, _with_lora(plain_net(suite)))
-        yield "A model converted with its LoRA", model, follow(model, plain_net(suite))
+    if can_convert(suite):
+        model = convert_model(suite, _with_lora(native_net(suite)))
+        yield "A model converted with its LoRA", model, copy_weights(model, native_net(suite))
 
 
 def _by_hand(model: nn.Module, plain: nn.Module) -> dict[str, torch.Tensor]:
@@ -176,7 +184,7 @@ def a_lora_trains_and_merges(suite: Conformance) -> None:
 
 @check("adapters")
 def bitfit_trains_old_and_new_biases(suite: Conformance) -> None:
-    for label, model, plain in models(suite):
+    for label, model, plain in iter_models(suite):
         before = bm.full_state_dict(model)
         adapters.add_bitfit(model)
         for layer in (plain.down, plain.head):

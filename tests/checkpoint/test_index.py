@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from backendmap import checkpoint
-from backendmap.checkpoint import CheckpointError, index, reading
+from backendmap.checkpoint import CheckpointError, metadata, reading
 
 FIXTURE = Path(__file__).with_name("format1")
 TEXT = (FIXTURE / "index.json").read_bytes()
@@ -26,14 +26,14 @@ def folder(tmp_path_factory):
 
 def read_with(folder, text):
     (folder / "index.json").write_bytes(text)
-    contents = reading.opened(folder)
-    reading.checked(contents, contents.values())
+    contents = reading.open_checkpoint(folder)
+    reading.read_checked(contents, contents.values())
     return dict(checkpoint.read(folder))
 
 
 def signed(table):
     """As someone would who makes a bad index on purpose."""
-    return json.dumps({**table, "checksum": index.checksum_of(table)}).encode()
+    return json.dumps({**table, "checksum": metadata.index_checksum(table)}).encode()
 
 
 def paths_in(value, path=()):

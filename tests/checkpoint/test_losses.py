@@ -16,7 +16,7 @@ from tests.support.ranks import on_ranks
 
 
 def end_on_a_slow_save(folder):
-    write = checksums.write
+    write = checksums.write_data_file
 
     def slowly(path, entries):
         time.sleep(1)
@@ -24,7 +24,7 @@ def end_on_a_slow_save(folder):
             raise OSError("No space left")
         return write(path, entries)
 
-    checksums.write = slowly
+    checksums.write_data_file = slowly
     checkpoint.save(folder, nn.Linear(1, 1), extra=7, asynchronous=True)
 
 
@@ -42,7 +42,7 @@ def test_after_a_failure_in_the_background_the_next_save_raises_or_is_done(tmp_p
 
     model = nn.Linear(1, 1)
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="No space left"):  # noqa: PT031
-        patch.setattr(checksums, "write", full)
+        patch.setattr(checksums, "write_data_file", full)
         checkpoint.save(tmp_path, model, asynchronous=True)
         with pytest.raises(OSError, match="No space left"):
             checkpoint.save(tmp_path, model, asynchronous=True)

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 
 from backendmap import checkpoint
 from backendmap.checkpoint import CheckpointError
-from backendmap.files import stored
-from backendmap.files.source import Source, memory_of
+from backendmap.checkpoint.io import lazy_tensor
+from backendmap.checkpoint.io.reader import FileReader, as_memoryview
 from tests.support import models, saved
 
 
@@ -292,12 +292,12 @@ def test_any_box_is_read_through_any_strides_and_windows(tmp_path_factory, data,
     order = data.draw(st.permutations(range(len(shape))))
     memory = torch.rand(shape)
     whole, path = memory.permute(order), tmp_path_factory.getbasetemp() / "box"
-    path.write_bytes(bytes(skipped) + memory_of(memory))
+    path.write_bytes(bytes(skipped) + as_memoryview(memory))
     offsets = [data.draw(st.integers(0, size - 1)) for size in whole.shape]
     sizes = [data.draw(st.integers(1, n - at)) for n, at in zip(whole.shape, offsets, strict=True)]
-    place = stored.Place(Source(path), skipped, whole.stride())
+    place = lazy_tensor.FileLocation(FileReader(path), skipped, whole.stride())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stored, "_WINDOW_BYTES", 40)
-        box = stored.Box(tuple(offsets), tuple(sizes))
-        found = stored.Boxed.at(whole.dtype, whole.shape, place).read(box)
+        patch.setattr(lazy_tensor, "_WINDOW_BYTES", 40)
+        box = lazy_tensor.Box(tuple(offsets), tuple(sizes))
+        found = lazy_tensor.ChunkedTensor.at(whole.dtype, whole.shape, place).read(box)
     assert torch.equal(found, whole[tuple(slice(a, a + n) for a, n in zip(*box, strict=True))])

@@ -240,9 +240,9 @@ def test_an_asynchronous_save_holds_the_state_of_its_call(tmp_path):
 def test_a_save_by_rank_0_alone_says_that_all_must_call(tmp_path):
     from datetime import timedelta
 
-    from backendmap.distributed import session
+    from backendmap.distributed import state
 
-    model, store = by_fsdp(models.net()), session.shared_store()
+    model, store = by_fsdp(models.net()), state.shared_store()
     if bm.rank() == 0:
         timeout = store.timeout
         store.set_timeout(timedelta(seconds=0.5))

@@ -4,7 +4,7 @@ from math import prod
 from hypothesis import given
 from hypothesis import strategies as st
 
-from backendmap.layout.boxes import flat_range_boxes, runs
+from backendmap.layout.boxes import contiguous_ranges, flat_range_boxes
 
 
 @given(st.lists(st.integers(0, 5), max_size=4), st.data())
@@ -18,5 +18,5 @@ def test_the_boxes_of_a_flat_range_hold_its_elements_in_order(shape, data):
 
 
 def test_runs_are_the_consecutive_stretches():
-    assert runs([0, 1, 4, 6, 7]) == [(0, 0, 2), (2, 4, 1), (3, 6, 2)]
-    assert runs([]) == []
+    assert contiguous_ranges([0, 1, 4, 6, 7]) == [(0, 0, 2), (2, 4, 1), (3, 6, 2)]
+    assert contiguous_ranges([]) == []

@@ -5,7 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from backendmap.layout import DTensor, LayoutError, Placement, device_mesh, mesh_scope
-from backendmap.layout.sizes import Operation, evaluate, parse_size, solve, text_of
+from backendmap.layout.symbolic import Operation, evaluate, format_size, parse_size, solve
 
 
 def test_a_type_keeps_what_it_was_given_in_one_spelling():
@@ -93,7 +93,7 @@ def sizes(leaves, signs):
 
 @given(sizes(st.integers(0, 9) | st.sampled_from("ab"), ["+", "-", "*", "/", "//", "%"]))
 def test_a_size_prints_back(size):
-    assert parse_size(text_of(size)) == size
+    assert parse_size(format_size(size)) == size
 
 
 @given(

@@ -5,12 +5,14 @@ from itertools import product
 import pytest
 
 from backendmap.layout import Placement, device_mesh, shards_of
-from backendmap.layout.routes import route
+from backendmap.layout.redistribute_plan import plan_redistribute
 from tests.support.tilings import cells_of
 
 
 def steps(mesh, source, target, rank=0, shape=(8, 8)):
-    return route(shape, device_mesh(mesh), *map(Placement.from_text, (source, target)), rank)
+    return plan_redistribute(
+        shape, device_mesh(mesh), *map(Placement.from_text, (source, target)), rank
+    )
 
 
 @pytest.mark.parametrize(

@@ -49,11 +49,11 @@ def test_floats_are_told_apart_whatever_their_offset_and_neighbours(seed, count,
     other = one + 0.1 + torch.rand(count, generator=generator)
     large = 1e4 * torch.randn(99, generator=generator)
     first, rounded, second = (
-        digests.of_inputs([("a", large), ("b", x), ("c", torch.empty(0))])
+        digests.input_digest([("a", large), ("b", x), ("c", torch.empty(0))])
         for x in (one, one * (1 + 2e-7), other)
     )
-    assert digests.are_alike(first, rounded)
-    assert not digests.are_alike(first, second)
+    assert digests.digests_match(first, rounded)
+    assert not digests.digests_match(first, second)
 
 
 @on_ranks("hf", 2)

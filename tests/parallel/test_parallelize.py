@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap.distributed.group import TorchGroup
+from backendmap.distributed.process_group import TorchGroup
 from backendmap.parallel import infer_plan, parallelize
 from tests.support import handwritten, models, zoo
 from tests.support.models import batch, net_loss

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor as TorchDTensor
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap.distributed import exchange
+from backendmap.distributed import collectives
 from backendmap.layout import DTensor, LayoutError, device_mesh, mesh_scope
 from tests.support.placements import (
     assert_holds,
@@ -39,7 +39,7 @@ def test_other_shapes_do_too(shape, kind):
 
 @on_ranks("hf", 3, 4)
 def test_the_collectives_that_gpus_use_give_the_same():
-    with mock.patch.object(exchange, "has_fast_rings", return_value=True):
+    with mock.patch.object(collectives, "is_accelerator_group", return_value=True):
         check_every_pair(world_mesh(), (12, 6), "local")
 
 

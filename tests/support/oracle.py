@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap.model import tree
+from backendmap.model import traversal
 from tests.support.models import batch, mine, net_loss
 from tests.support.placements import local
 
@@ -53,7 +53,7 @@ def assert_same_gradients(model, plain, **tolerance):
         assert (parameter.grad is None) == (expected is None), name
         if expected is None:
             continue
-        piece = tree.slot_at(model, name).piece()
+        piece = traversal.get_ref(model, name).piece()
         boxes = (*piece.parts, *piece._copies)
         assert sum(view.numel() for _, view in boxes) == parameter.numel(), name
         for box, view in boxes:
@@ -71,7 +71,7 @@ def assert_layouts_are_true(model, plain):
     """All ranks give one layout, and each stores the plain model's values of its boxes in it."""
     said = []
     for name, expected in plain.named_parameters():
-        slot = tree.slot_at(model, name)
+        slot = traversal.get_ref(model, name)
         if type(plain.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D":
             expected = expected.t()
         layout = bm.layout_of(slot.layer, slot.name)

@@ -7,8 +7,9 @@ from unittest.mock import patch
 
 import backendmap as bm
 from backendmap import parallel
-from backendmap.distributed import exchange, session
-from backendmap.parallel.infer import inference
+from backendmap.distributed import collectives, state
+from backendmap.parallel.infer import infer
+from backendmap.parallel.infer.infer import infer_tp_plan
 
 
 def parallelize(model, *args, **kwargs):
@@ -16,7 +17,7 @@ def parallelize(model, *args, **kwargs):
 
     On 2 ranks each infers its own, so those tests show that the plans agree.
     """
-    shared = patch.object(inference, "infer", partial(_from_first_rank, inference.infer))
+    shared = patch.object(infer, "infer_tp_plan", partial(_from_first_rank, infer_tp_plan))
     with shared if bm.world_size() > 2 else nullcontext():
         return parallel.parallelize(model, *args, **kwargs)
 
@@ -26,7 +27,7 @@ def _from_first_rank(infer, *args):
         outcome = infer(*args) if bm.rank() == 0 else None
     except Exception as error:
         outcome = RuntimeError(f"Rank 0 inferred no plan: {error!r}")
-    outcome = pickle.loads(exchange.gather_bytes(pickle.dumps(outcome), session.world())[0])
+    outcome = pickle.loads(collectives.all_gather_bytes(pickle.dumps(outcome), state.world())[0])
     if isinstance(outcome, Exception):
         raise outcome
     return outcome

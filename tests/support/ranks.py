@@ -48,9 +48,9 @@ class Pool:
     """Ranks that are paused between tests: each idle gloo group wakes 100 times a second."""
 
     def __init__(self, spec):
-        from backendmap.testing.ranks import Ranks
+        from backendmap.testing.process_pool import RankPool
 
-        self.ranks = Ranks(
+        self.ranks = RankPool(
             spec.backend, spec.size, spec.device, {"timeout": 60, **dict(spec.options)}
         )
 

@@ -3,7 +3,7 @@
 import os
 
 import backendmap as bm
-from backendmap.testing.ranks import Ranks
+from backendmap.testing.process_pool import RankPool
 
 
 def only_rank_one_fails():
@@ -18,7 +18,7 @@ def only_rank_one_dies():
 
 
 def test_a_rank_that_leaves_the_others_waiting_is_reported():
-    ranks = Ranks("hf", 2, "cpu", {})
+    ranks = RankPool("hf", 2, "cpu", {})
     assert ranks.run(only_rank_one_fails).startswith("Rank 1 of 2: the fault")
     assert "Rank 1 of 2 died with exit code 7" in ranks.run(only_rank_one_dies)
     assert ranks.run(bm.average, 1.0) is None

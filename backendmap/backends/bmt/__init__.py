@@ -31,8 +31,8 @@ BACKEND = Backend(
     packages={"bmtrain": "bmtrain", "model_center": "model-center"},
     implementations={
         key: {
-            "model_center": f"{__name__}.building.{key.title()}",
-            "torch": f"{__name__}.building.Torch{key.title()}",
+            "model_center": f"{__name__}.builders.{key.title()}",
+            "torch": f"{__name__}.builders.Torch{key.title()}",
         }
         for key in ("linear", "embedding", "norm")
     },

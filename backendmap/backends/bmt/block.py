@@ -11,11 +11,11 @@ from bmtrain.zero_context import ZeroContext
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from backendmap.backends.bmt import group
-from backendmap.backends.bmt.accumulation import TrackedBlock, follow_freezing
-from backendmap.backends.bmt.guards import Guarded
+from backendmap.backends.bmt import communicator
+from backendmap.backends.bmt.grad_accumulation import TrackedBlock, sync_requires_grad
+from backendmap.backends.bmt.guards import GuardedModuleMixin
 from backendmap.backends.bmt.proxy import LayerProxy
-from backendmap.optim.gradients import thawed
+from backendmap.optim.grad_sync import requiring_grad
 
 BLOCK = "_backendmap_block"
 
@@ -29,7 +29,7 @@ def _bookkeeping() -> Iterator[None]:
         yield
 
 
-class LayerBlock(LayerProxy, Guarded, TrackedBlock):
+class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
     """BMTrain's storage, gather and reduce-scatter around a layer that is called as it is.
 
     Arguments and results pass through untouched, and the layer runs once. The gathered weights
@@ -46,7 +46,7 @@ class LayerBlock(LayerProxy, Guarded, TrackedBlock):
         for module in layer.modules():
             vars(module)[BLOCK] = self
         for info in self._param_info:
-            with thawed(info["parameter"]) as parameter:
+            with requiring_grad(info["parameter"]) as parameter:
                 parameter.register_hook(self._receiver(info["name"], info["shape"]))
         self._context: Any = None
         self._stand_in()
@@ -59,7 +59,7 @@ class LayerBlock(LayerProxy, Guarded, TrackedBlock):
         if torch._C._current_graph_task_id() == -1:
             self.abandon_backward()
         if torch.is_grad_enabled():
-            follow_freezing(self)
+            sync_requires_grad(self)
         first_node = torch._C._autograd._get_sequence_nr()
         with self._gathered():
             if not torch.is_grad_enabled():
@@ -126,7 +126,7 @@ class LayerBlock(LayerProxy, Guarded, TrackedBlock):
     def _finish_backward(cls) -> None:
         cls._end_backward()
         # The gradients are reduced on BMTrain's own stream, and the caller may read them next.
-        group.wait_for_loader()
+        communicator.compute_wait_load_stream()
 
     @classmethod
     def _end_backward(cls) -> None:

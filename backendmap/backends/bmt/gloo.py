@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from bmtrain.nccl import enums
 
-from backendmap.distributed.group import Reduction, TorchGroup
+from backendmap.distributed.process_group import Reduction, TorchGroup
 
 _DTYPES = {
     enums.ncclInt8: torch.int8,

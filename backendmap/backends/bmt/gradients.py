@@ -2,38 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 import bmtrain as bmt
 import torch
 from torch import nn
 
-from backendmap.backends.bmt import accumulation, gathering, group, latecomers
+from backendmap.backends.bmt import communicator, grad_accumulation, param_hooks
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
-from backendmap.distributed.group import Group
-from backendmap.model import cuts, tree
+from backendmap.distributed.process_group import Group
+from backendmap.model import cuts, traversal
+from backendmap.optim.grad_sync import requiring_grad
 
 # Each model's empty weights at the end of its backward pass. This spares the step a second walk.
-_found: WeakKeyDictionary[nn.Module, list[gathering.Watch]] = WeakKeyDictionary()
+_found: WeakKeyDictionary[nn.Module, list[param_hooks.GatherHook]] = WeakKeyDictionary()
 
 
 def _blocks(model: nn.Module) -> list[Any]:
-    return [w for _, chain in tree.nodes(model) for w in chain if isinstance(w, bmt.Block)]
+    return [
+        w
+        for _, chain in traversal.named_wrapper_chains(model)
+        for w in chain
+        if isinstance(w, bmt.Block)
+    ]
 
 
-def prepare(model: nn.Module) -> dict[int, tuple[Group, ...]]:
+def configure_grad_sync(model: nn.Module) -> dict[int, tuple[Group, ...]]:
     sliced_losses = _sliced_losses(model)
     tracked: set[int] = set()
     for block in _blocks(model):
-        accumulation.follow_freezing(block)
-        accumulation.track(block)
+        grad_accumulation.sync_requires_grad(block)
+        grad_accumulation.track_block(block)
         tracked.update(id(info["parameter"]) for info in block._param_info)
     copies: dict[int, tuple[Group, ...]] = {}
-    for slot in tree.parameters(model):
+    for slot in traversal.parameter_refs(model):
         raw: Any = slot.raw
         if not isinstance(raw, bmt.DistributedParameter):
-            latecomers.release(slot.layer)
+            remove_backward_guards(slot.layer)
             continue
         if raw._in_block and id(raw) not in tracked and BLOCK not in vars(slot.layer):
             raise ValueError(
@@ -44,13 +50,13 @@ def prepare(model: nn.Module) -> dict[int, tuple[Group, ...]]:
         copies[id(raw)] = ()
         if raw._tp_mode and raw._tp_split_dim < 0:
             # Such as a row-parallel bias. BMTrain lets its copies drift apart.
-            copies[id(raw)] = (group.named("tp_comm"),)
+            copies[id(raw)] = (communicator.get_communicator("tp_comm"),)
         elif raw._tp_mode:
             losses *= sliced_losses
-        watch = gathering.watch(raw)
+        watch = param_hooks.get_gather_hook(raw)
         watch.name = slot.path
         if raw.requires_grad and watch.losses is None:
-            group.wait_for_loader()
+            communicator.compute_wait_load_stream()
             watch.take_means(losses)
     return copies
 
@@ -59,7 +65,7 @@ def _sliced_losses(model: nn.Module) -> int:
     """Return how many losses of one tensor-parallel group add up in a sliced weight's gradient."""
     styles = {
         name: _style(layer)
-        for name, layer in tree.modules(model)
+        for name, layer in traversal.named_modules(model)
         if any(getattr(p, "_tp_mode", False) for p in layer._parameters.values())
         and not cuts.mark_of(layer)
     }
@@ -94,12 +100,12 @@ def finish_backward(model: nn.Module) -> None:
         # In a TransformerBlockList whose first layers are frozen, nothing closes the next one.
         if block._ready:
             block.release(2 if block._zero_level == 2 else 0)
-    group.wait_for_loader()
+    communicator.compute_wait_load_stream()
 
     parameters = _in_blocks(model)
     _found[model] = _of_empty(parameters)
-    flags = [p.requires_grad and gathering.watch(p).used for p in parameters]
-    world, order = group.named("comm"), gathering.take_order()
+    flags = [p.requires_grad and param_hooks.get_gather_hook(p).used for p in parameters]
+    world, order = communicator.get_communicator("comm"), param_hooks.pop_gather_checksum()
     shared = torch.tensor([order, -order, *flags], dtype=torch.int64, device=world.device)
     world.all_reduce(shared, "max")
     highest, lowest, *used = shared.tolist()
@@ -119,20 +125,53 @@ def finish_step(model: nn.Module) -> None:
     # A rank that holds none of a weight has no `.grad` by which to see it being cleared.
     for watch in _found.pop(model) if model in _found else _of_empty(_in_blocks(model)):
         watch.used = False
-    group.publish()
+    communicator.load_stream_wait_compute()
 
 
-def _of_empty(parameters: list[torch.Tensor]) -> list[gathering.Watch]:
-    return [gathering.watch(parameter) for parameter in parameters if not parameter.numel()]
+def _of_empty(parameters: list[torch.Tensor]) -> list[param_hooks.GatherHook]:
+    return [
+        param_hooks.get_gather_hook(parameter) for parameter in parameters if not parameter.numel()
+    ]
 
 
-def finish_edit(model: nn.Module) -> None:
+def after_params_change(model: nn.Module) -> None:
     for block in _blocks(model):
-        accumulation.follow_freezing(block)
-        accumulation.track(block)
-    latecomers.guard(model)
+        grad_accumulation.sync_requires_grad(block)
+        grad_accumulation.track_block(block)
+    forbid_unsynced_backward(model)
 
 
 def _in_blocks(model: nn.Module) -> list[torch.Tensor]:
-    raws = (slot.raw for slot in tree.untied(tree.parameters(model)))
+    raws = (slot.raw for slot in traversal.unique_refs(traversal.parameter_refs(model)))
     return [raw for raw in raws if getattr(raw, "_in_block", False)]
+
+
+_GUARDS = "_backendmap_latecomers"
+
+
+def forbid_unsynced_backward(model: nn.Module) -> None:
+    """Refuse a backward pass into them, until ``optimizer()`` has taken them on."""
+    for _, layer in traversal.named_modules(model):
+        remove_backward_guards(layer)
+        if bmt.world_size() > 1 and _is_split(layer._parameters.get("weight")):
+            for parameter in (own for own in layer._parameters.values() if own is not None):
+                if parameter.is_floating_point() and not _is_split(parameter):
+                    with requiring_grad(parameter):
+                        vars(layer).setdefault(_GUARDS, []).append(parameter.register_hook(_refuse))
+
+
+def remove_backward_guards(layer: nn.Module) -> None:
+    for hook in vars(layer).pop(_GUARDS, ()):
+        hook.remove()
+
+
+def _is_split(parameter: object) -> bool:
+    return isinstance(parameter, bmt.DistributedParameter)
+
+
+def _refuse(_: object) -> NoReturn:
+    raise RuntimeError(
+        "An adapter was added after BMTrain split the model, so BMTrain does not reduce its "
+        "gradients, and the ranks would drift apart. Make the optimizer with "
+        "backendmap.optimizer(), after the adapter and before the first backward pass."
+    )

@@ -9,11 +9,11 @@ import bmtrain as bmt
 import torch
 from torch import nn
 
-from backendmap.backends.bmt import group
-from backendmap.model import tree
+from backendmap.backends.bmt import communicator
+from backendmap.model import traversal
 
 
-class Guarded(nn.Module):
+class GuardedModuleMixin(nn.Module):
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
             "A model on BMTrain cannot be pickled or copied: this rank holds only a part of it. "
@@ -32,12 +32,12 @@ class Guarded(nn.Module):
         return super()._apply(fn, *args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        for slot in tree.tensors(self):
+        for slot in traversal.tensor_refs(self):
             if slot.is_persistent and not isinstance(slot.raw, bmt.DistributedParameter):
                 raise NotImplementedError(
                     f"BMTrain's load_state_dict cannot load {slot.path}, which is not a "
                     "distributed parameter. Use load_full_state_dict(model, state)."
                 )
         outcome = super().load_state_dict(*args, **kwargs)
-        group.publish()
+        communicator.load_stream_wait_compute()
         return outcome

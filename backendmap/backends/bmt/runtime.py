@@ -17,16 +17,14 @@ import torch
 from torch import nn
 
 from backendmap.backends.bmt import (
-    adoption,
-    cpu,
+    communicator,
+    convert,
+    cpu_emulation,
     gradients,
-    group,
-    latecomers,
-    meeting,
-    release,
+    rendezvous,
     topology,
 )
-from backendmap.distributed.grid import Grid
+from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.plugin import Group, Runtime
 
 
@@ -44,43 +42,43 @@ class BMTrainRuntime(Runtime):
         if tp_size is not None and (not isinstance(tp_size, int) or tp_size < 1 or ranks % tp_size):
             raise ValueError(f"Expected a tp_size that divides {ranks} ranks, found {tp_size!r}.")
         if bmt.config["initialized"]:
-            if device != group.device() or tp_size not in (None, bmt.config["tp_size"]):
+            if device != communicator.device() or tp_size not in (None, bmt.config["tp_size"]):
                 raise RuntimeError(
-                    f"BMTrain already runs on {group.device()} with tp_size="
+                    f"BMTrain already runs on {communicator.device()} with tp_size="
                     f"{bmt.config['tp_size']}. Leave out your own init_distributed()."
                 )
             return
         if device.type == "cpu":
-            cpu.enable(timeout)
+            cpu_emulation.enable(timeout)
         else:
             torch.cuda.set_device(device)
             # BMTrain's own defaults.
             os.environ.setdefault("MASTER_ADDR", "localhost")
             os.environ.setdefault("MASTER_PORT", "10010" if ranks > 1 else "0")
-            meeting.arrange(timeout)
+            rendezvous.patch_rendezvous(timeout)
         with _quiet(), _same_random_state(device) if seed is None else nullcontext():
             bmt.init_distributed(tp_size=tp_size or 1, seed=seed or 0)
 
     def world(self) -> Group | None:
-        return group.named("comm") if "comm" in bmt.config else None
+        return communicator.get_communicator("comm") if "comm" in bmt.config else None
 
     def check_adopt(self, model: nn.Module, **options: Any) -> None:
         if options.keys() - {"blocks"} or not isinstance(options.get("blocks", True), bool):
             raise TypeError(f"BMTrain takes blocks=True or blocks=False, found {options}.")
-        adoption.check(model)
+        convert.check_convertible(model)
 
     def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
-        return adoption.adopt(model, blocks=options.get("blocks", True))
+        return convert.from_native(model, blocks=options.get("blocks", True))
 
     def check_release(self, name: str, module: nn.Module) -> None:
-        release.check(name, module)
+        convert.check_restorable(name, module)
 
     def release(self, module: nn.Module) -> None:
-        latecomers.release(module)
-        release.release(module)
+        gradients.remove_backward_guards(module)
+        convert.to_native(module)
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
-        return gradients.prepare(model)
+        return gradients.configure_grad_sync(model)
 
     def finish_backward(self, model: nn.Module) -> None:
         gradients.finish_backward(model)
@@ -89,15 +87,15 @@ class BMTrainRuntime(Runtime):
         gradients.finish_step(model)
 
     def finish_edit(self, model: nn.Module) -> None:
-        gradients.finish_edit(model)
+        gradients.after_params_change(model)
 
     def _check_grid(self, tp: int) -> None:
-        topology.check(tp)
+        topology.check_tp_size(tp)
 
-    def _grid(self, tp: int) -> Grid:
-        return Grid(self.backend, *topology.groups(tp))
+    def _grid(self, tp: int) -> ParallelDims:
+        return ParallelDims(self.backend, *topology.get_tp_and_dp_groups(tp))
 
-    def _spread(self, model: nn.Module, grid: Grid) -> nn.Module:
+    def _spread(self, model: nn.Module, grid: ParallelDims) -> nn.Module:
         # BMTrain holds no weight without values. convert() takes the model on once it has them.
         return model if any(p.is_meta for p in model.parameters()) else self.adopt(model)
 

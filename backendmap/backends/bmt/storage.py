@@ -8,8 +8,8 @@ from typing import Any
 import bmtrain as bmt
 from torch import nn
 
-from backendmap.backends.bmt import group, ranges
-from backendmap.core.paths import is_a
+from backendmap.backends.bmt import communicator, flat_shards
+from backendmap.core.imports import isinstance_by_name
 from backendmap.model.piece import flat_parts
 from backendmap.plugin import Piece, Storage
 
@@ -21,7 +21,7 @@ class BMTrainStorage(Storage):
     def scale(self, layer: nn.Module) -> float | None:
         stated = vars(layer)
         for path, width in (("Linear", "dim_in"), ("Embedding", "dim_model")):
-            if is_a(layer, f"model_center.layer.{path}") and stated["length_scale"]:
+            if isinstance_by_name(layer, f"model_center.layer.{path}") and stated["length_scale"]:
                 return stated[width] ** -0.5
         return None
 
@@ -41,10 +41,12 @@ class BMTrainStorage(Storage):
         if gathered:
             elements = elements[start:stop]
 
-        boxes = ranges.boxes(tensor, tensor._original_shape, bmt.config["rank"], start, stop)
-        axes = [group.Communicator(tensor._zero_comm, group.device())]
-        if ranges.is_sliced(tensor):
-            axes.append(group.named("tp_comm"))
+        boxes = flat_shards.boxes_of_flat_shard(
+            tensor, tensor._original_shape, bmt.config["rank"], start, stop
+        )
+        axes = [communicator.Communicator(tensor._zero_comm, communicator.device())]
+        if flat_shards.is_tp_sharded(tensor):
+            axes.append(communicator.get_communicator("tp_comm"))
         return Piece(
             tensor,
             tuple(tensor._tp_original_shape),
@@ -54,9 +56,9 @@ class BMTrainStorage(Storage):
             locked="its Block is running on a gathered copy. Write between passes."
             if gathered
             else None,
-            boxes=partial(ranges.boxes_by_rank, layer, name, tensor),
+            boxes=partial(flat_shards.boxes_by_rank, layer, name, tensor),
         )
 
     def written(self, layer: nn.Module, name: str, whole: Any) -> None:
         if bmt.config["initialized"]:
-            group.publish()
+            communicator.load_stream_wait_compute()

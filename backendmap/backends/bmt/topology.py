@@ -8,11 +8,11 @@ import bmtrain as bmt
 import torch
 from bmtrain import nccl
 
-from backendmap.backends.bmt import group
+from backendmap.backends.bmt import communicator
 
 
-def check(tp: int) -> None:
-    group.require_started()
+def check_tp_size(tp: int) -> None:
+    communicator.require_started()
     if bmt.config["pipe_enabled"] or bmt.config["tp_size"] not in (1, tp):
         raise ValueError(
             f"BMTrain runs with tp_size={bmt.config['tp_size']} and pipe_size="
@@ -21,7 +21,7 @@ def check(tp: int) -> None:
         )
 
 
-def groups(tp: int) -> tuple[group.Communicator, group.Communicator]:
+def get_tp_and_dp_groups(tp: int) -> tuple[communicator.Communicator, communicator.Communicator]:
     """Collective: return this rank's tensor-parallel group, and that of its replicas."""
     config = bmt.config
     if "tp_comm" not in config or config["tp_size"] != tp:
@@ -32,12 +32,12 @@ def groups(tp: int) -> tuple[group.Communicator, group.Communicator]:
         config["tp_size"] = tp
         config["topology"] = sys.modules["bmtrain.init"].topology(config)
         config["tp_zero_rank"], config["tp_rank"] = divmod(rank, tp)
-    return group.named("tp_comm"), group.named("tp_zero_comm")
+    return communicator.get_communicator("tp_comm"), communicator.get_communicator("tp_zero_comm")
 
 
 def _communicator(members: range) -> object:
     """Collective over all ranks, each of which names its own group."""
-    world = group.named("comm")
+    world = communicator.get_communicator("comm")
     # Every rank offers an id, and a group takes that of its first member.
     offered = list(nccl.getUniqueId())
     ids = torch.zeros(world.size, len(offered), dtype=torch.uint8, device=world.device)

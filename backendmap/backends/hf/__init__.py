@@ -37,10 +37,10 @@ BACKEND = Backend(
     },
     packages={"torch": "torch", "transformers": "transformers"},
     implementations={
-        "linear": {"torch": f"{__name__}.building.Linear", "conv1d": f"{__name__}.building.Conv1D"},
-        "embedding": {"torch": f"{__name__}.building.Embedding"},
-        "norm": {"torch": f"{__name__}.building.Norm"},
+        "linear": {"torch": f"{__name__}.builders.Linear", "conv1d": f"{__name__}.building.Conv1D"},
+        "embedding": {"torch": f"{__name__}.builders.Embedding"},
+        "norm": {"torch": f"{__name__}.builders.Norm"},
     },
-    storage=f"{__name__}.storage.PlainStorage",
-    runtime=f"{__name__}.runtime.PlainRuntime",
+    storage=f"{__name__}.storage.TorchStorage",
+    runtime=f"{__name__}.runtime.TorchRuntime",
 )

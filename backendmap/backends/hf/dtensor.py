@@ -12,22 +12,22 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from backendmap.distributed.group import Group, TorchGroup
-from backendmap.layout.boxes import ShardMetadata, runs, slices
+from backendmap.distributed.process_group import Group, TorchGroup
+from backendmap.layout.boxes import ShardMetadata, contiguous_ranges, slices
 from backendmap.model.piece import Piece
 
 Shape = tuple[int, ...]
-Stretch = tuple[int, int, int]
+_Interval = tuple[int, int, int]
 
 
-def axis(mesh: DeviceMesh, dim: int | str) -> Group:
+def mesh_dim_group(mesh: DeviceMesh, dim: int | str) -> Group:
     device = torch.device(mesh.device_type)
     if device.type == "cuda":
         device = torch.device("cuda", torch.cuda.current_device())
     return TorchGroup(mesh.get_group(dim), device)
 
 
-def piece(name: str, tensor: DTensor, shape_on: Callable[[int], Shape]) -> Piece:
+def local_shard(name: str, tensor: DTensor, shape_on: Callable[[int], Shape]) -> Piece:
     """``shape_on`` gives the DTensor's shape on a rank, which tensor parallelism may vary."""
     mesh, shape = tensor.device_mesh, tuple(tensor.shape)
     coordinate = mesh.get_coordinate()
@@ -48,7 +48,9 @@ def piece(name: str, tensor: DTensor, shape_on: Callable[[int], Shape]) -> Piece
             f"{tuple(local.shape)}. Split it as torch.chunk does, or use distribute_tensor()."
         )
     parts = [(box, local if box.shard_sizes == local.shape else local[at]) for at, box in held]
-    axes = [axis(mesh, dim) for dim, p in enumerate(tensor.placements) if not p.is_replicate()]
+    axes = [
+        mesh_dim_group(mesh, dim) for dim, p in enumerate(tensor.placements) if not p.is_replicate()
+    ]
     return Piece(tensor, shape, parts, tuple(axes), boxes=partial(_boxes_by_rank, tensor, shape_on))
 
 
@@ -68,7 +70,7 @@ def _stretches(
     shape: Shape,
     coordinate: tuple[int, ...],
     splits: dict[tuple[int, ...], list[torch.Tensor]],
-) -> list[list[Stretch]]:
+) -> list[list[_Interval]]:
     """Return, for each dimension, the stretches of it that the rank at ``coordinate`` holds.
 
     ``splits`` keeps the chunks along each axis, for other ranks that share the outer coordinates.
@@ -87,12 +89,12 @@ def _stretches(
             splits[outer], _ = placement._split_tensor(indices[dim], count, with_padding=False)
         indices[dim] = splits[outer][coordinate[mesh_dim]]
     return [
-        runs(indices[dim].flatten().tolist()) if dim in indices else [(0, 0, size)]
+        contiguous_ranges(indices[dim].flatten().tolist()) if dim in indices else [(0, 0, size)]
         for dim, size in enumerate(shape)
     ]
 
 
-def _boxes(stretches: list[list[Stretch]]) -> Iterator[tuple[tuple[int, ...], ShardMetadata]]:
+def _boxes(stretches: list[list[_Interval]]) -> Iterator[tuple[tuple[int, ...], ShardMetadata]]:
     """Yield each box, after its offsets within the local tensor."""
     for box in product(*stretches):
         held, offsets, sizes = (tuple(stretch[field] for stretch in box) for field in range(3))
@@ -121,17 +123,19 @@ def _boxes_by_rank(
     }
 
 
-def copies(name: str, tensor: DTensor, world_size: int, *, managed: bool) -> tuple[Group, ...]:
+def replica_groups(
+    name: str, tensor: DTensor, world_size: int, *, managed: bool
+) -> tuple[Group, ...]:
     """Return the groups over which the parameter is repeated, and which nothing else averages.
 
     ``managed`` says that FSDP2 averages over the parameter's own mesh.
     """
     mesh = tensor.device_mesh
     repeated = [] if managed else [d for d, p in enumerate(tensor.placements) if p.is_replicate()]
-    groups = [axis(mesh, dim) for dim in repeated]
+    groups = [mesh_dim_group(mesh, dim) for dim in repeated]
     if mesh.size() < world_size:
         root, own = mesh._get_root_mesh(), mesh.mesh_dim_names or ()
-        others = [axis(root, dim) for dim in root.mesh_dim_names or () if dim not in own]
+        others = [mesh_dim_group(root, dim) for dim in root.mesh_dim_names or () if dim not in own]
         reach = mesh.size() * prod(group.size for group in others)
         if reach != world_size:
             raise ValueError(

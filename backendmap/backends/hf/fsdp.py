@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from backendmap.distributed import session
-from backendmap.model import additions, cuts, tree, units
-from backendmap.model.storage import Slot
-from backendmap.optim.averaging import InBackward
+from backendmap.distributed.state import world_groups
+from backendmap.model import adapter_state, cuts, traversal, wrap_policy
+from backendmap.model.storage import ParamRef
+from backendmap.optim.grad_sync import GradReducer
 
 # Weak on both sides, because a parameter group refers to its layers.
 _groups: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[weakref.ref[Any], int]]]
@@ -18,31 +18,38 @@ _groups = weakref.WeakKeyDictionary()
 _LATER = "_backendmap_after_fsdp"
 
 
-def shard(model: nn.Module, mesh: Any) -> None:
+def apply_fsdp(model: nn.Module, mesh: Any) -> None:
     """Apply ``fully_shard`` to each repeated layer, and to the rest."""
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     # FSDP2 refuses scalars. They stay whole, and optimizer() averages their gradients.
     whole = {parameter for parameter in model.parameters() if not parameter.dim()}
     # It also wants one dtype for all that trains, which an adapter's need not have.
-    added = {m.get_parameter(name) for m in model.modules() for name in additions.names_on(m)}
+    added = {
+        m.get_parameter(name)
+        for m in model.modules()
+        for name in adapter_state.adapter_parameter_names(m)
+    }
     whole |= added
-    for layer in [*(held._modules[key] for held, key in units.repeated(model)), model]:
+    for layer in [
+        *(held._modules[key] for held, key in wrap_policy.find_repeated_layers(model)),
+        model,
+    ]:
         fully_shard(layer, mesh=mesh, ignored_params=whole)
     if added:
-        finish_edit(model)
+        after_params_change(model)
     # It may call a part of the model, such as an encoder, before the model itself.
     if "generate" in vars(model):
         register_fsdp_forward_method(model, "generate")
 
 
-def manages(layer: nn.Module) -> bool:
+def is_managed(layer: nn.Module) -> bool:
     return vars(layer).get("_is_fsdp_managed_module", False)
 
 
-def lookup(layer: nn.Module, name: str) -> tuple[Any, nn.Parameter] | None:
+def find_param(layer: nn.Module, name: str) -> tuple[Any, nn.Parameter] | None:
     """Return the FSDP parameter group of a layer's weight, and the shard that it keeps."""
-    if not manages(layer):
+    if not is_managed(layer):
         return None
     if name not in _groups.get(layer, {}) and name not in _later(layer):
         _index()
@@ -67,18 +74,18 @@ def _index() -> None:
 
 def reshard(layer: nn.Module, name: str) -> None:
     """Drop the gathered copy of a weight, if there is one. Does not communicate."""
-    found = lookup(layer, name)
+    found = find_param(layer, name)
     if found is not None and layer._parameters[name] is not found[1]:
         found[0].reshard()
 
 
-def _later(layer: nn.Module) -> dict[str, InBackward]:
+def _later(layer: nn.Module) -> dict[str, GradReducer]:
     """Return the parameters that came after ``fully_shard``, with what averages their gradients."""
     return vars(layer).get(_LATER, {})
 
 
-def finish_edit(model: nn.Module) -> None:
-    layers = [layer for _, layer in tree.modules(model) if manages(layer)]
+def after_params_change(model: nn.Module) -> None:
+    layers = [layer for _, layer in traversal.named_modules(model) if is_managed(layer)]
     if not layers:
         return
     _index()
@@ -91,14 +98,14 @@ def finish_edit(model: nn.Module) -> None:
             if (group := reference()) is not None:
                 group.fsdp_params[position]._module_info.module = nn.Module()
     mark = cuts.mark_of(layers[0])
-    averaging, weights = InBackward((mark.grid.dp,) if mark else session.everyone()), []
+    averaging, weights = GradReducer((mark.grid.dp,) if mark else world_groups()), []
     for layer in layers:
         _stop_averaging(layer)
-        for name in additions.names_on(layer):
+        for name in adapter_state.adapter_parameter_names(layer):
             if name not in _groups.get(layer, {}):
                 vars(layer).setdefault(_LATER, {})[name] = averaging
-                weights.append(Slot(name, layer, name).raw)
-    averaging.watch(weights if session.everyone() else ())
+                weights.append(ParamRef(name, layer, name).raw)
+    averaging.watch(weights if world_groups() else ())
 
 
 def _stop_averaging(layer: nn.Module) -> None:
@@ -106,9 +113,9 @@ def _stop_averaging(layer: nn.Module) -> None:
         averaging.remove()
 
 
-def release(module: nn.Module) -> None:
+def remove_fsdp(module: nn.Module) -> None:
     """Remove FSDP2's class and marks from a module."""
-    if not manages(module):
+    if not is_managed(module):
         return
     from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
     from torch.distributed._composable_state import _module_state_mapping

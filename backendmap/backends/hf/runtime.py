@@ -8,19 +8,19 @@ from torch import nn
 
 from backendmap.backends.hf import fsdp
 from backendmap.backends.hf.storage import is_dtensor
-from backendmap.core.paths import is_a
-from backendmap.distributed import session
-from backendmap.distributed.grid import Grid
-from backendmap.distributed.meshes import torch_mesh
+from backendmap.core.imports import isinstance_by_name
+from backendmap.distributed import state
+from backendmap.distributed.device_mesh import torch_mesh
+from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.layout.mesh import Mesh
-from backendmap.model import tree
+from backendmap.model import traversal
 from backendmap.plugin import Group, Runtime, hooks
-from backendmap.plugin.runtime import refuse
+from backendmap.plugin.runtime import refuse_options
 
 
-class PlainRuntime(Runtime):
+class TorchRuntime(Runtime):
     def check_adopt(self, model: nn.Module, **options: Any) -> None:
-        refuse(options)
+        refuse_options(options)
 
     def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
         world = self.world()
@@ -29,9 +29,9 @@ class PlainRuntime(Runtime):
         return model if any(p.is_meta for p in model.parameters()) else model.to(world.device)
 
     def check_release(self, name: str, module: nn.Module) -> None:
-        if hooks.origin(vars(module).get("forward")).startswith("transformers.distributed"):
+        if hooks.hook_module(vars(module).get("forward")).startswith("transformers.distributed"):
             cause = "transformers' tensor parallelism"
-        elif is_a(module, "torch.distributed._composable.replicate.DDP"):
+        elif isinstance_by_name(module, "torch.distributed._composable.replicate.DDP"):
             cause = "torch's replicate()"
         else:
             return
@@ -41,27 +41,31 @@ class PlainRuntime(Runtime):
         )
 
     def release(self, module: nn.Module) -> None:
-        fsdp.release(module)
-        hooks.remove(module, ("torch.distributed.",))
+        fsdp.remove_fsdp(module)
+        hooks.remove_hooks(module, ("torch.distributed.",))
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
-        world_size = session.world_size()
+        world_size = state.world_size()
         copies: dict[int, tuple[Group, ...]] = {}
-        for slot in tree.parameters(model):
+        for slot in traversal.parameter_refs(model):
             fsdp.reshard(slot.layer, slot.name)
             if is_dtensor(raw := slot.raw):
                 from backendmap.backends.hf import dtensor
 
-                managed = fsdp.lookup(slot.layer, slot.name) is not None
-                copies[id(raw)] = dtensor.copies(slot.path, raw, world_size, managed=managed)
-        for _, chain in tree.nodes(model):
+                managed = fsdp.find_param(slot.layer, slot.name) is not None
+                copies[id(raw)] = dtensor.replica_groups(
+                    slot.path, raw, world_size, managed=managed
+                )
+        for _, chain in traversal.named_wrapper_chains(model):
             for wrapper in chain[:-1]:
                 if isinstance(wrapper, nn.parallel.DistributedDataParallel):
                     copies |= dict.fromkeys(_averaged_by(wrapper, world_size), ())
         return copies
 
     def check_edit(self, model: nn.Module) -> None:
-        wrappers = (wrapper for _, chain in tree.nodes(model) for wrapper in chain[:-1])
+        wrappers = (
+            wrapper for _, chain in traversal.named_wrapper_chains(model) for wrapper in chain[:-1]
+        )
         if any(isinstance(wrapper, nn.parallel.DistributedDataParallel) for wrapper in wrappers):
             raise NotImplementedError(
                 "DDP cannot follow a change of the parameters. Change the model inside it, "
@@ -69,25 +73,27 @@ class PlainRuntime(Runtime):
             )
 
     def finish_edit(self, model: nn.Module) -> None:
-        fsdp.finish_edit(model)
+        fsdp.after_params_change(model)
 
     def _check_grid(self, tp: int) -> None:
         pass
 
-    def _grid(self, tp: int) -> Grid:
+    def _grid(self, tp: int) -> ParallelDims:
         from backendmap.backends.hf import dtensor
 
         mesh = _mesh(tp)
-        return Grid(self.backend, dtensor.axis(mesh, "tp"), dtensor.axis(mesh, "dp"))
+        return ParallelDims(
+            self.backend, dtensor.mesh_dim_group(mesh, "tp"), dtensor.mesh_dim_group(mesh, "dp")
+        )
 
     def _is_spread(self, model: nn.Module, *, allowed: bool) -> bool:
         found = False
-        for name, chain in tree.nodes(model):
-            kept = (slot.kept() for slot in tree.own_tensors(name, chain[-1]))
+        for name, chain in traversal.named_wrapper_chains(model):
+            kept = (slot.kept() for slot in traversal.own_tensors(name, chain[-1]))
             sharded = any(keeper == self.backend and piece for keeper, piece in kept)
             if sharded or any(isinstance(w, nn.parallel.DistributedDataParallel) for w in chain):
                 found = True
-                if not allowed or (sharded and not fsdp.manages(chain[-1])):
+                if not allowed or (sharded and not fsdp.is_managed(chain[-1])):
                     raise NotImplementedError(
                         f"{name or 'The model'} is already spread over ranks by DDP, FSDP2 or "
                         "DTensor. Call parallelize() on the plain model, with dp= for data "
@@ -95,14 +101,14 @@ class PlainRuntime(Runtime):
                     )
         return found
 
-    def _spread(self, model: nn.Module, grid: Grid) -> nn.Module:
+    def _spread(self, model: nn.Module, grid: ParallelDims) -> nn.Module:
         model = self.adopt(model)
         if grid.replicas > 1:
-            fsdp.shard(model, _mesh(grid.tp.size)["dp"])
+            fsdp.apply_fsdp(model, _mesh(grid.tp.size)["dp"])
         return model
 
     def finish_backward(self, model: nn.Module) -> None:
-        for parameter in (slot.raw for slot in tree.parameters(model)):
+        for parameter in (slot.raw for slot in traversal.parameter_refs(model)):
             gradient = parameter.grad
             # A pending sum would be completed again by each operation of the optimizer.
             if (
@@ -114,7 +120,7 @@ class PlainRuntime(Runtime):
 
 
 def _mesh(tp: int) -> Any:
-    ranks = session.world_size()
+    ranks = state.world_size()
     return torch_mesh(Mesh((ranks // tp, tp), range(ranks), ("dp", "tp")))
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TypeGuard
 import torch
 from torch import nn
 
-from backendmap.backends.hf import fsdp, strangers
-from backendmap.core.paths import is_a, peek
+from backendmap.backends.hf import fsdp, missing_plugins
+from backendmap.core.imports import get_if_imported, isinstance_by_name
 from backendmap.model import cuts
 from backendmap.plugin import Piece, Storage
 
@@ -35,39 +35,41 @@ def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
 
 @cache
 def _is_dtensor_class(cls: type) -> bool:
-    return peek("torch.distributed.tensor.DTensor") in cls.__mro__
+    return get_if_imported("torch.distributed.tensor.DTensor") in cls.__mro__
 
 
-class PlainStorage(Storage):
+class TorchStorage(Storage):
     def inner(self, module: nn.Module) -> nn.Module | None:
         if len(module._modules) != 1:
             return None
-        if is_a(module, _FSDP1):
+        if isinstance_by_name(module, _FSDP1):
             raise NotImplementedError(
                 "FullyShardedDataParallel (FSDP1) is not supported. "
                 "Shard the model with torch.distributed.fsdp.fully_shard."
             )
         for path, child in _WRAPPERS.items():
-            if child in module._modules and is_a(module, path):
+            if child in module._modules and isinstance_by_name(module, path):
                 return module._modules[child]
         return None
 
     def transposed(self, layer: nn.Module) -> bool:
-        return is_a(layer, "transformers.pytorch_utils.Conv1D")
+        return isinstance_by_name(layer, "transformers.pytorch_utils.Conv1D")
 
     def piece(self, layer: nn.Module, name: str, tensor: torch.Tensor) -> Piece | None:
-        if name in layer._parameters and (managed := fsdp.lookup(layer, name)):
+        if name in layer._parameters and (managed := fsdp.find_param(layer, name)):
             tensor = managed[1]
-        if is_a(tensor, "torch.distributed._shard.sharded_tensor.ShardedTensor"):
+        if isinstance_by_name(tensor, "torch.distributed._shard.sharded_tensor.ShardedTensor"):
             raise NotImplementedError(
                 f"{name} is a ShardedTensor, which torch has deprecated. Shard it as a DTensor."
             )
         if not is_dtensor(tensor):
-            strangers.check(layer, name, tensor)
+            missing_plugins.raise_if_plugin_missing(layer, name, tensor)
             return None
         from backendmap.backends.hf import dtensor
 
-        return dtensor.piece(name, tensor, partial(cuts.shape_on, layer, name, tensor.shape))
+        return dtensor.local_shard(
+            name, tensor, partial(cuts.shape_on_rank, layer, name, tensor.shape)
+        )
 
     def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
         if name in layer._parameters:

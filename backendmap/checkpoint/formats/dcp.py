@@ -11,13 +11,20 @@ from typing import Any, NoReturn
 
 import torch
 
-from backendmap.checkpoint import values
-from backendmap.checkpoint.contents import Contents
-from backendmap.checkpoint.formats import archives, nesting
-from backendmap.checkpoint.index import MAX_MIB
+from backendmap.checkpoint import serialization
+from backendmap.checkpoint.formats import nested_dict, torch_zip
+from backendmap.checkpoint.io.lazy_tensor import (
+    Box,
+    ChunkedTensor,
+    ChunkIndex,
+    FileLocation,
+    LazyTensor,
+    is_shape,
+)
+from backendmap.checkpoint.io.reader import FileReader, safe_sibling
+from backendmap.checkpoint.metadata import MAX_MIB
+from backendmap.checkpoint.state import Checkpoint
 from backendmap.core.errors import CheckpointError
-from backendmap.files.source import Source, beside
-from backendmap.files.stored import Box, Boxed, Place, Stored, Tiling, is_shape
 from backendmap.layout import ShardMetadata, validate_shards
 
 FORMAT = "dcp"
@@ -45,28 +52,28 @@ class _Unpickler(pickle.Unpickler):
         return _Inert
 
 
-def holds(path: Path) -> bool:
+def is_checkpoint(path: Path) -> bool:
     return (path / _METADATA).is_file()
 
 
-def read(path: Path, key: str | None) -> Contents[Stored]:
-    source = Source(path / _METADATA)
+def read(path: Path, key: str | None) -> Checkpoint[LazyTensor]:
+    source = FileReader(path / _METADATA)
     if source.size > 8 * MAX_MIB << 20:
         raise CheckpointError(f"{source.path} is over {8 * MAX_MIB} MiB, which is the limit.")
     try:
         metadata = _Unpickler(io.BytesIO(source.read(0, source.size))).load().state
         leaves = _leaves(source, metadata)
         paths = metadata.get("planner_data") or {}
-        nested = nesting.nested({tuple(paths.get(k, (k,))): v for k, v in leaves.items()})
-        return nesting.contents_of(path, FORMAT, nested, key)
+        nested = nested_dict.unflatten({tuple(paths.get(k, (k,))): v for k, v in leaves.items()})
+        return nested_dict.from_state_dict(path, FORMAT, nested, key)
     except CheckpointError:
         raise
     except Exception as error:
         raise source.corrupt(f"{type(error).__name__}: {error!s:.200}") from None
 
 
-def _leaves(metadata_file: Source, metadata: dict[str, Any]) -> dict[str, Any]:
-    source_of = cache(lambda name: Source(beside(metadata_file.path, name)))
+def _leaves(metadata_file: FileReader, metadata: dict[str, Any]) -> dict[str, Any]:
+    source_of = cache(lambda name: FileReader(safe_sibling(metadata_file.path, name)))
     places = {}
     for index, info in metadata["storage_data"].items():
         offsets = index.state.get("offset")
@@ -81,7 +88,7 @@ def _leaves(metadata_file: Source, metadata: dict[str, Any]) -> dict[str, Any]:
     for key, stated in metadata["state_dict_metadata"].items():
         state = vars(stated).get("state")
         if not isinstance(state, dict) or "chunks" not in state:
-            leaves[key] = archives.load(*places[key, ()])
+            leaves[key] = torch_zip.load(*places[key, ()])
             continue
         dtype, shape = state["properties"].state[0], tuple(state["size"])
         chunks = [Box(tuple(c.state["offsets"]), tuple(c.state["sizes"])) for c in state["chunks"]]
@@ -90,25 +97,30 @@ def _leaves(metadata_file: Source, metadata: dict[str, Any]) -> dict[str, Any]:
         validate_shards([ShardMetadata(*chunk) for chunk in chunks], shape)
         boxes = [chunk for chunk in chunks if all(chunk.sizes)]
         own = [places[key, box.offsets] for box in boxes]
-        leaves[key] = Boxed(dtype, shape, Tiling(boxes), cache(partial(_locate, dtype, boxes, own)))
+        leaves[key] = ChunkedTensor(
+            dtype, shape, ChunkIndex(boxes), cache(partial(_locate, dtype, boxes, own))
+        )
     return leaves
 
 
 def _locate(
-    dtype: torch.dtype, boxes: list[Box], places: list[tuple[Source, int, int]], which: int
-) -> Place:
-    found = archives.load(*places[which])
-    if not isinstance(found, Boxed) or (found.dtype, found.shape) != (dtype, boxes[which].sizes):
+    dtype: torch.dtype, boxes: list[Box], places: list[tuple[FileReader, int, int]], which: int
+) -> FileLocation:
+    found = torch_zip.load(*places[which])
+    if not isinstance(found, ChunkedTensor) or (found.dtype, found.shape) != (
+        dtype,
+        boxes[which].sizes,
+    ):
         raise places[which][0].corrupt("it holds other tensors than the metadata says")
     return found.locate(0)
 
 
-def write(folder: Path, contents: Contents[Stored]) -> None:
+def write(folder: Path, contents: Checkpoint[LazyTensor]) -> None:
     import torch.distributed.checkpoint as dcp
 
-    sources: dict[int, Stored] = {}
+    sources: dict[int, LazyTensor] = {}
 
-    def hollow(tensor: Stored) -> torch.Tensor:
+    def hollow(tensor: LazyTensor) -> torch.Tensor:
         made = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         sources[id(made)] = tensor
         return made
@@ -118,9 +130,9 @@ def write(folder: Path, contents: Contents[Stored]) -> None:
 
     class Planner(dcp.DefaultSavePlanner):
         def lookup_object(self, index: Any) -> Any:
-            return values.mapped(self.state_dict[index.fqn], torch.Tensor, real)
+            return serialization.map_leaves(self.state_dict[index.fqn], torch.Tensor, real)
 
-    state = values.mapped(nesting.state_of(contents), Stored, hollow)
+    state = serialization.map_leaves(nested_dict.to_state_dict(contents), LazyTensor, hollow)
     # With several tensors in a file, the writer keeps them all until that file is complete.
     writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
     try:

@@ -10,15 +10,15 @@ from typing import Any
 
 from torch import nn
 
-from backendmap.checkpoint.contents import Contents
-from backendmap.checkpoint.index import DOCUMENTS, MAX_MIB
-from backendmap.core import documents
+from backendmap.checkpoint.io import atomic, safetensors
+from backendmap.checkpoint.io.lazy_tensor import LazyTensor
+from backendmap.checkpoint.io.reader import RESTORE, FileReader, safe_sibling
+from backendmap.checkpoint.io.safetensors import Header, TensorEntry
+from backendmap.checkpoint.metadata import DOCUMENTS, MAX_MIB
+from backendmap.checkpoint.state import Checkpoint
+from backendmap.core import config_files
 from backendmap.core.errors import CheckpointError
-from backendmap.core.pretrained import architecture_of, is_pretrained
-from backendmap.files import durable, safetensors
-from backendmap.files.safetensors import Entry, Header
-from backendmap.files.source import RESTORE, Source, beside
-from backendmap.files.stored import Stored
+from backendmap.core.pretrained import architecture_of, is_transformers_model
 
 FORMAT = "huggingface"
 OTHER_NAMES = ("hf",)
@@ -36,11 +36,11 @@ def _entry_of(path: Path) -> Path | None:
     return next((path / name for name in names if (path / name).is_file()), None)
 
 
-def holds(path: Path) -> bool:
+def is_checkpoint(path: Path) -> bool:
     return _entry_of(path) is not None
 
 
-def warn_of_two(folder: Path) -> None:
+def warn_if_both_formats(folder: Path) -> None:
     """Call it for a folder that has, or is about to get, a checkpoint of our own format."""
     if folder.is_dir() and (entry := _entry_of(folder)):
         warnings.warn(
@@ -52,43 +52,43 @@ def warn_of_two(folder: Path) -> None:
 
 def _table(path: Path, max_mib: int) -> dict[str, Any]:
     try:
-        return documents.read(path, "JSON", json.loads, max_mib)
+        return config_files.read_config(path, "JSON", json.loads, max_mib)
     except ValueError as error:
         raise CheckpointError(f"{error} {RESTORE}") from None
 
 
-def shards_in(index: Path) -> dict[Path, list[str]]:
+def read_shard_index(index: Path) -> dict[Path, list[str]]:
     """Return the files that an index lists, each with its weights."""
     places = _table(index, MAX_MIB).get("weight_map")
     if not isinstance(places, dict):
         raise CheckpointError(f'{index} has no "weight_map". {RESTORE}')
     shards: dict[Path, list[str]] = {}
     for name, file in places.items():
-        shards.setdefault(beside(index, file), []).append(name)
+        shards.setdefault(safe_sibling(index, file), []).append(name)
     return shards
 
 
-def documents_in(folder: Path) -> dict[str, Any]:
+def read_configs(folder: Path) -> dict[str, Any]:
     return {name: _table(folder / name, 16) for name in DOCUMENTS if (folder / name).is_file()}
 
 
-def read(path: Path) -> Contents[Stored]:
+def read(path: Path) -> Checkpoint[LazyTensor]:
     entry = _entry_of(path)
     assert entry is not None
-    weights: dict[str, Stored] = {}
+    weights: dict[str, LazyTensor] = {}
     if entry.name.endswith(_INDEX):
-        for file, names in shards_in(entry).items():
-            header = Header(Source(file))
+        for file, names in read_shard_index(entry).items():
+            header = Header(FileReader(file))
             if absent := [name for name in names if name not in header]:
                 raise header.source.corrupt(f"it lacks {absent[0]!r:.200}, which its index lists")
             weights |= {name: header[name] for name in names}
     else:
-        weights |= Header(Source(entry))
-    return Contents(path, FORMAT, weights, documents=documents_in(entry.parent))
+        weights |= Header(FileReader(entry))
+    return Checkpoint(path, FORMAT, weights, documents=read_configs(entry.parent))
 
 
-def write(folder: Path, contents: Contents[Stored], shard_bytes: int) -> None:
-    shards: list[list[Entry]] = [[]]
+def write(folder: Path, contents: Checkpoint[LazyTensor], shard_bytes: int) -> None:
+    shards: list[list[TensorEntry]] = [[]]
     used = 0
     # The format has no ties. transformers ties equal copies again, and the head by its config.
     weights = contents.named()
@@ -100,13 +100,15 @@ def write(folder: Path, contents: Contents[Stored], shard_bytes: int) -> None:
         if shards[-1] and used + tensor.nbytes > shard_bytes:
             shards.append([])
             used = 0
-        shards[-1].append(Entry(name, tensor.dtype, tensor.shape, tensor.read))
+        shards[-1].append(TensorEntry(name, tensor.dtype, tensor.shape, tensor.read))
         used += tensor.nbytes
     tables = dict(contents.documents)
     places: dict[str, str] = {}
     for number, entries in enumerate(shards, 1):
         part = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
-        durable.write(folder / (file := f"model{part}{_SUFFIX}"), safetensors.chunks_of(entries))
+        atomic.write_file(
+            folder / (file := f"model{part}{_SUFFIX}"), safetensors.iter_file_bytes(entries)
+        )
         places |= {entry.key: file for entry in entries}
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in weights.values())
@@ -115,12 +117,12 @@ def write(folder: Path, contents: Contents[Stored], shard_bytes: int) -> None:
             "weight_map": places,
         }
     for name, table in tables.items():
-        durable.write(folder / name, [f"{json.dumps(table, indent=2)}\n".encode()])
+        atomic.write_file(folder / name, [f"{json.dumps(table, indent=2)}\n".encode()])
 
 
-def documents_of(model: Any) -> dict[str, Any]:
+def model_configs(model: Any) -> dict[str, Any]:
     """Return the configs with which transformers could build the model again."""
-    if not is_pretrained(model):
+    if not is_transformers_model(model):
         return {}
     try:
         found = {"config.json": json.loads(model.config.to_json_string())}

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from backendmap.checkpoint.contents import Contents
-from backendmap.checkpoint.formats import archives, huggingface, nesting
-from backendmap.files.source import Source, memory_of
-from backendmap.files.stored import Box, Stored
+from backendmap.checkpoint.formats import huggingface, nested_dict, torch_zip
+from backendmap.checkpoint.io.lazy_tensor import Box, LazyTensor
+from backendmap.checkpoint.io.reader import FileReader, as_memoryview
+from backendmap.checkpoint.state import Checkpoint
 
 FORMAT = "pt"
 OTHER_NAMES = ("bmt", "bmtrain")
@@ -20,27 +20,27 @@ SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _IN_A_FOLDER = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
-def holds(path: Path) -> bool:
+def is_checkpoint(path: Path) -> bool:
     if path.is_file():
         return (
             path.suffix.lower() in SUFFIXES
-            or Source(path).read(0, min(2, path.stat().st_size)) == b"PK"
+            or FileReader(path).read(0, min(2, path.stat().st_size)) == b"PK"
         )
     return any((path / name).is_file() for name in _IN_A_FOLDER)
 
 
-def read(path: Path, key: str | None) -> Contents[Stored]:
-    contents: Contents[Stored] = Contents(path, FORMAT, {})
+def read(path: Path, key: str | None) -> Checkpoint[LazyTensor]:
+    contents: Checkpoint[LazyTensor] = Checkpoint(path, FORMAT, {})
     files = [path]
     if path.is_dir():
         single, listed = (path / name for name in _IN_A_FOLDER)
-        files = [single] if single.is_file() else list(huggingface.shards_in(listed))
-        contents.documents = huggingface.documents_in(path)
-    first_names: dict[Stored, str] = {}
-    for source in map(Source, files):
-        state = archives.load(source, 0, source.size)
-        for name, value in nesting.take_model(contents, state, key).items():
-            if nesting.is_extra_state(name):
+        files = [single] if single.is_file() else list(huggingface.read_shard_index(listed))
+        contents.documents = huggingface.read_configs(path)
+    first_names: dict[LazyTensor, str] = {}
+    for source in map(FileReader, files):
+        state = torch_zip.load(source, 0, source.size)
+        for name, value in nested_dict.pop_model_state(contents, state, key).items():
+            if nested_dict.is_extra_state(name):
                 contents.modules[name] = value
             elif first_names.setdefault(value, name) == name:
                 contents.weights[name] = value
@@ -53,7 +53,7 @@ def read(path: Path, key: str | None) -> Contents[Stored]:
     return contents
 
 
-def write(path: Path, contents: Contents[Stored]) -> None:
+def write(path: Path, contents: Checkpoint[LazyTensor]) -> None:
     """torch writes the file with holes for the tensors, which are then filled one by one."""
     from torch._subclasses import FakeTensorMode
 
@@ -65,12 +65,12 @@ def write(path: Path, contents: Contents[Stored]) -> None:
     state |= {alias: state[name] for alias, name in contents.ties.items()}
     with torch.serialization.skip_data(materialize_fake_tensors=True):
         torch.save(state, path)
-    source = Source(path)
-    holes = archives.load(source, 0, source.size)
+    source = FileReader(path)
+    holes = torch_zip.load(source, 0, source.size)
     with path.open("r+b") as file:
         for name, tensor in contents.weights.items():
             for _, start, _ in holes[name].spans(Box.whole(tensor.shape)):
                 file.seek(start, os.SEEK_SET)
                 values = tensor.read()
-                file.write(memory_of(values))
+                file.write(as_memoryview(values))
                 del values

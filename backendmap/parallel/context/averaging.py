@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.distributed.grid import Grid
-from backendmap.model import tree
-from backendmap.optim.averaging import InBackward
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.model import traversal
+from backendmap.optim.grad_sync import GradReducer
 
 
-class Averaging(InBackward):
-    def __init__(self, model: nn.Module, grid: Grid) -> None:
+class Averaging(GradReducer):
+    def __init__(self, model: nn.Module, grid: ParallelDims) -> None:
         super().__init__((grid.dp,))
         self._model, self._grid = model, grid
 
@@ -31,7 +31,7 @@ class Averaging(InBackward):
             self._check_spans("DDP", wrapper.process_group.size())
             return []
         found = []
-        for slot in tree.untied(tree.parameters(self._model)):
+        for slot in traversal.unique_refs(traversal.parameter_refs(self._model)):
             piece = slot.kept_here()[1] if slot.raw.requires_grad else None
             if piece is not None and hasattr(piece.tensor, "device_mesh"):
                 self._check_spans(f"The mesh of {slot.path}", piece.tensor.device_mesh.size())

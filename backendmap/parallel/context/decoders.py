@@ -11,23 +11,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.paths import is_a
-from backendmap.core.pretrained import is_pretrained
-from backendmap.model import cuts, tree
-from backendmap.parallel import calls, patterns
-from backendmap.parallel.context import formulas, nests, part
-from backendmap.parallel.context.plan import TOKENWISE, CPInput, CPOutput, ParamId, Plan
-from backendmap.parallel.context.team import Call, Team
-from backendmap.parallel.patterns import PlanError
+from backendmap.core import fqn
+from backendmap.core.fqn import PlanError
+from backendmap.core.imports import isinstance_by_name
+from backendmap.core.pretrained import is_transformers_model
+from backendmap.model import cuts, traversal
+from backendmap.parallel import signature
+from backendmap.parallel.context import formulas, nests, tensor
+from backendmap.parallel.context.plan import TOKENWISE, CPInput, CPOutput, CPPlan, ParamId
+from backendmap.parallel.context.state import CPState, ForwardState
 
 _LAYER = "transformers.modeling_layers.GradientCheckpointingLayer"
 _IMPLEMENTATION = "_attn_implementation_internal"
 
 
-def outermost(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def outermost_models(model: nn.Module) -> Iterator[tuple[str, Any]]:
     found: list[str] = []
-    for name, module in tree.modules(model):
-        if is_pretrained(module) and not any(patterns.is_within(name, outer) for outer in found):
+    for name, module in traversal.named_modules(model):
+        if is_transformers_model(module) and not any(fqn.is_within(name, outer) for outer in found):
             found.append(name)
             yield name, module
 
@@ -35,7 +36,7 @@ def outermost(model: nn.Module) -> Iterator[tuple[str, Any]]:
 def _decoder_of(model: Any) -> nn.Module:
     # Some models call their head "decoder".
     found = model.get_decoder()
-    return found if any(is_a(module, _LAYER) for module in found.modules()) else model
+    return found if any(isinstance_by_name(module, _LAYER) for module in found.modules()) else model
 
 
 def _has_token_loss(model: nn.Module) -> bool:
@@ -43,20 +44,20 @@ def _has_token_loss(model: nn.Module) -> bool:
     if "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
         return False
     is_causal = getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
-    return is_causal and calls.method(model, "generate") is not None
+    return is_causal and signature.get_method(model, "generate") is not None
 
 
-def plan_for(model: nn.Module) -> Plan:
+def default_cp_plan(model: nn.Module) -> CPPlan:
     """Split the hidden states alone, at the layers. Positions and masks are made before that."""
-    plan: Plan = {}
-    for prefix, owner in outermost(model):
+    plan: CPPlan = {}
+    for prefix, owner in outermost_models(model):
         decoder = set(_decoder_of(owner).modules())
-        for own, module in tree.modules(owner):
-            name = tree.join(prefix, own) if own else prefix
+        for own, module in traversal.named_modules(owner):
+            name = traversal.join_name(prefix, own) if own else prefix
             if module not in decoder:
                 continue
             if isinstance(module, nn.ModuleList) and len(module):
-                if all(is_a(tree.unwrap(layer), _LAYER) for layer in module):
+                if all(isinstance_by_name(traversal.unwrap(layer), _LAYER) for layer in module):
                     plan[f"{name}.*"] = {ParamId(index=0): CPInput(1)}
                     if not _has_token_loss(owner):
                         plan[f"{name}.{len(module) - 1}"] = [CPOutput(1)]
@@ -65,11 +66,15 @@ def plan_for(model: nn.Module) -> Plan:
     return plan
 
 
-def check(model: nn.Module, split: set[str]) -> None:
+def check_cp_support(model: nn.Module, split: set[str]) -> None:
     """Refuse at once what the first call would. ``split`` are the modules whose input is."""
-    for prefix, owner in outermost(model):
-        layers = [(n, m) for n, m in tree.modules(model) if n in split and is_a(m, _LAYER)]
-        layers = [(name, layer) for name, layer in layers if patterns.is_within(name, prefix)]
+    for prefix, owner in outermost_models(model):
+        layers = [
+            (n, m)
+            for n, m in traversal.named_modules(model)
+            if n in split and isinstance_by_name(m, _LAYER)
+        ]
+        layers = [(name, layer) for name, layer in layers if fqn.is_within(name, prefix)]
         if layers and not getattr(_decoder_of(owner), "_supports_sdpa", True):
             raise PlanError(
                 prefix,
@@ -77,10 +82,10 @@ def check(model: nn.Module, split: set[str]) -> None:
                 "is what context parallelism takes over. Use tp or dp for it.",
             )
         for name, layer in layers:
-            for own, module in tree.modules(layer):
+            for own, module in traversal.named_modules(layer):
                 if isinstance(module, nn.Conv1d) and module.kernel_size != (1,):
                     raise PlanError(
-                        tree.join(name, own),
+                        traversal.join_name(name, own),
                         "it is a convolution over the sequence, which context parallelism cannot "
                         "split. Use tp or dp for this model.",
                     )
@@ -95,13 +100,13 @@ class _Switched:
         vars(self.config)[_IMPLEMENTATION] = self.earlier
 
 
-def install(model: nn.Module, team: Team) -> None:
+def install_cp_hooks(model: nn.Module, team: CPState) -> None:
     """Call it after the plan's own hooks are in place."""
-    for _, owner in outermost(model):
+    for _, owner in outermost_models(model):
         watch = _Watch(team)
-        for _, module in tree.modules(owner):
+        for _, module in traversal.named_modules(owner):
             hooks = cuts.mark(module, team.grid).hooks
-            if is_pretrained(module):
+            if is_transformers_model(module):
                 hooks += [
                     module.register_forward_pre_hook(watch.before, with_kwargs=True),
                     module.register_forward_hook(watch.after, always_call=True),
@@ -110,7 +115,7 @@ def install(model: nn.Module, team: Team) -> None:
                 if module._supports_sdpa and settings.get(_IMPLEMENTATION) != "sdpa":
                     hooks.append(_Switched(module.config, settings.get(_IMPLEMENTATION)))
                     settings[_IMPLEMENTATION] = "sdpa"
-            elif is_a(module, _LAYER):
+            elif isinstance_by_name(module, _LAYER):
                 hooks.append(module.register_forward_pre_hook(_without_cache, with_kwargs=True))
 
 
@@ -118,10 +123,10 @@ def _cache_class() -> type:
     return sys.modules["transformers.cache_utils"].Cache
 
 
-@calls.untraced
+@signature.dynamo_disable
 def _without_cache(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     # The model still makes one, because its masks depend on whether it does.
-    if any(isinstance(value, part.Part) for value in (*args, *kwargs.values())):
+    if any(isinstance(value, tensor.SeqShardedTensor) for value in (*args, *kwargs.values())):
         return nests.mapped(lambda _: None, (args, kwargs), _cache_class())
     return None
 
@@ -129,31 +134,31 @@ def _without_cache(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
 class _Watch:
     """The calls of one model, and of the models inside it."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: CPState) -> None:
         self._team = team
-        self._call: Call | None = None
+        self._call: ForwardState | None = None
         self._outer: nn.Module | None = None
         self._given: dict[str, Any] = {}
         self._did_split = True
 
-    @calls.untraced
+    @signature.dynamo_disable
     def before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self._team.call
         if call is None:
             return None
         if self._outer is None or self._call is not call:
             self._call, self._outer, self._did_split = call, model, call.splits
-            self._given = given = calls.arguments(model, args, kwargs)
+            self._given = given = signature.bind_arguments(model, args, kwargs)
             if given.get("use_cache") or any(isinstance(v, _cache_class()) for v in given.values()):
                 call.splits = False
         if not call.splits:
             formulas.end()
-            return nests.mapped(part.gathered, (args, kwargs))
-        axes = filter(None, map(part.axis_of, calls.tensors_in((args, kwargs))))
+            return nests.mapped(tensor.full_tensor, (args, kwargs))
+        axes = filter(None, map(tensor.get_seq_dim, signature.tensors_in((args, kwargs))))
         formulas.begin({axis.tokens.local: axis.tokens.total for axis in axes})
         return None
 
-    @calls.untraced
+    @signature.dynamo_disable
     def after(self, model: nn.Module, args: Any, output: Any) -> Any:
         given, call = self._given, self._call
         if call is None:
@@ -172,4 +177,6 @@ class _Watch:
         else:  # The logits follow the loss.
             kept = values[1:2] if given.get("labels") is not None else []
             call.kept += kept
-        return nests.mapped(lambda t: t if any(t is k for k in kept) else part.gathered(t), output)
+        return nests.mapped(
+            lambda t: t if any(t is k for k in kept) else tensor.full_tensor(t), output
+        )

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from backendmap.parallel.context import part
-from backendmap.parallel.context.attention.masks import Formula
+from backendmap.parallel.context import tensor
+from backendmap.parallel.context.attention.masks import LazyMask
 
 
 class _Running(threading.local):
@@ -40,7 +40,7 @@ def _mask(dense: Callable[..., Any], /, *args: Any, **given: Any) -> torch.Tenso
         given[length] = _running.totals.get(given[length], given[length])
     if given.get("attention_mask") is not None:
         # A copy, because the backward pass reads it again.
-        given["attention_mask"] = part.gathered(given["attention_mask"]).clone()
+        given["attention_mask"] = tensor.full_tensor(given["attention_mask"]).clone()
     if dense(**given | {"mask_function": _everywhere, "use_vmap": False}) is None:
         return None
     given |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
@@ -52,7 +52,7 @@ def _mask(dense: Callable[..., Any], /, *args: Any, **given: Any) -> torch.Tenso
         return dense(**given | place)
 
     shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
-    return Formula.of(shape, torch.device(given.get("device", "cpu")), window)
+    return LazyMask.of(shape, torch.device(given.get("device", "cpu")), window)
 
 
 def _everywhere(batch: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:

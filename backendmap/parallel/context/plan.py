@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
-from backendmap.core.paths import is_a
+from backendmap.core import config_files
+from backendmap.core.imports import isinstance_by_name
 
 TOKENWISE = "tokenwise"
 
@@ -83,10 +84,10 @@ class CPOutput:
 
 Splits = dict[ParamId, CPInput | list[CPInput | None]]
 Gathers = list[CPOutput | None]
-Plan = dict[str, Splits | Gathers | str]
+CPPlan = dict[str, Splits | Gathers | str]
 
 
-def parsed(plan: object) -> Plan:
+def parse_cp_plan(plan: object) -> CPPlan:
     """Return a plan in our own classes, from one that may be in those of diffusers."""
     if not isinstance(plan, Mapping):
         raise TypeError(f"Expected the cp_plan as a dict, found {type(plan).__name__}.")
@@ -103,7 +104,7 @@ def parsed(plan: object) -> Plan:
     return found
 
 
-def is_plan(table: Mapping[Any, Any]) -> bool:
+def is_cp_plan(table: Mapping[Any, Any]) -> bool:
     """Whether a bare table is a ``cp_plan``, not a ``tp_plan``."""
     values = (v for e in table.values() for v in (e.values() if isinstance(e, Mapping) else [e]))
     items = (i for value in values for i in (value if isinstance(value, list | tuple) else [value]))
@@ -111,9 +112,9 @@ def is_plan(table: Mapping[Any, Any]) -> bool:
 
 
 def _own(value: Any) -> Any:
-    if is_a(value, f"{_DIFFUSERS}Input"):
+    if isinstance_by_name(value, f"{_DIFFUSERS}Input"):
         return CPInput(value.split_dim, value.expected_dims, value.split_output, optional=True)
-    if is_a(value, f"{_DIFFUSERS}Output"):
+    if isinstance_by_name(value, f"{_DIFFUSERS}Output"):
         return CPOutput(value.gather_dim, value.expected_dims)
     return value
 
@@ -155,3 +156,82 @@ def _all(values: Any, cls: type) -> list[Any]:
 
 def splits_output(spec: CPInput | list[CPInput | None]) -> bool:
     return any(each and each.split_output for each in (spec if isinstance(spec, list) else [spec]))
+
+
+def cp_plan_to_json(plan: CPPlan) -> dict[str, Any]:
+    return {pattern: _written(entry) for pattern, entry in plan.items()}
+
+
+def _written(value: Any) -> Any:
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return list(map(_written, value))
+    if isinstance(value, dict):
+        specs = (
+            ({"each": _written(s)} if isinstance(s, list) else _written(s)) for s in value.values()
+        )
+        return {"split": [_written(key) | spec for key, spec in zip(value, specs, strict=True)]}
+    pairs = ((field, getattr(value, field.name)) for field in fields(value))
+    return {field.name: own for field, own in pairs if own is not field.default}
+
+
+def cp_plan_from_json(table: object) -> dict[str, Any]:
+    if not isinstance(table, Mapping):
+        raise ValueError(f'Expected "cp_plan" as an object, found {type(table).__name__}.')
+    found = {}
+    for pattern, entry in table.items():
+        if pattern.strip() in found:
+            raise ValueError(f"cp_plan has {pattern.strip()!r:.80} twice. Remove one.")
+        try:
+            found[pattern.strip()] = _entry_from_json(entry)
+        except ValueError as error:
+            raise ValueError(f"cp_plan[{pattern!r:.80}]: {error}") from None
+    return found
+
+
+def _entry_from_json(entry: Any) -> Any:
+    if isinstance(entry, str):
+        return entry
+    if isinstance(entry, list):
+        return _each(CPOutput, entry)
+    splits = {}
+    for row in _list(_keys(entry, ["split"]).get("split")):
+        given = _keys(row, ["name", "index", "each", *_names(CPInput)])
+        name = given.pop("name", None)
+        key = ParamId(name.strip() if isinstance(name, str) else name, given.pop("index", None))
+        if key in splits:
+            raise ValueError(f"{key} comes twice. Remove one.")
+        if "each" in given:
+            splits[key] = _each(CPInput, _keys(given, ["each"])["each"])
+        else:
+            splits[key] = _made(CPInput, given)
+    return splits
+
+
+def _names(cls: type) -> list[str]:
+    return [field.name for field in fields(cls)]
+
+
+def _list(value: object) -> list[Any]:
+    if not isinstance(value, list):
+        raise ValueError(f"Expected a list, found {value!r:.40}.")
+    return value
+
+
+def _each(cls: type, rows: object) -> list[Any]:
+    return [None if row is None else _made(cls, row) for row in _list(rows)]
+
+
+def _made(cls: type, row: object) -> Any:
+    given = _keys(row, _names(cls))
+    for field in fields(cls):
+        if field.default is MISSING and field.name not in given:
+            raise ValueError(f'"{item.name}" is missing. Add it.')
+    return cls(**given)
+
+
+def _keys(row: object, known: list[str]) -> dict[str, Any]:
+    if not isinstance(row, Mapping):
+        raise ValueError(f"Expected an object, found {row!r:.40}.")
+    return config_files.normalize_known_keys(row, known)

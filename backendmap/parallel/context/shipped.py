@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from backendmap.parallel.context.plan import CPInput, CPOutput, ParamId, Plan
+from backendmap.parallel.context.plan import CPInput, CPOutput, CPPlan, ParamId
 
 _TOKENS = CPInput(1, 3)
 _JOINT = {ParamId("hidden_states", 0): _TOKENS, ParamId("encoder_hidden_states", 1): _TOKENS}
 
-PLANS: dict[str, Plan] = {
+PLANS: dict[str, CPPlan] = {
     "diffusers.WanTransformer3DModel": {
         # Some variants have a time step for each token.
         "": {ParamId("timestep", 1): CPInput(1, 2, optional=True)},

@@ -7,32 +7,32 @@ from itertools import combinations, product
 from operator import itemgetter
 from typing import Any
 
-from backendmap.parallel import patterns
-from backendmap.parallel.infer import dataflow, guesses, replay
-from backendmap.parallel.infer.dataflow import Flow
-from backendmap.parallel.infer.probing import Heads, Probe
-from backendmap.parallel.infer.trace import Trace
-from backendmap.parallel.patterns import PlanError
-from backendmap.parallel.tensor.dealing import Segments
-from backendmap.parallel.tensor.scheme import Block, Scheme, too_few
-from backendmap.parallel.tensor.styles import Row
+from backendmap.core import fqn
+from backendmap.core.fqn import PlanError
+from backendmap.parallel.infer import candidates, dataflow, validate
+from backendmap.parallel.infer.dataflow import BlockDataflow
+from backendmap.parallel.infer.head_detection import HeadProbe, Heads
+from backendmap.parallel.infer.tracer import Trace
+from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock, too_few_heads_reason
+from backendmap.parallel.tensor.head_partition import Segments
+from backendmap.parallel.tensor.schema import BlockSpec
 
 _MAX_CHANGES = 4
 # The trials end by a count of tensor elements, because every rank must come to the same end.
 _ELEMENTS = 5e9
 _FEWEST_TRIALS, _MOST_TRIALS = 16, 150
 # Which of the dimensions of a reshape that would do is taken for that of the heads.
-_RESHAPE = guesses.Choice("", "", [itemgetter(0), itemgetter(-1)], None)
+_RESHAPE = candidates.Candidate("", "", [itemgetter(0), itemgetter(-1)], None)
 
 Picks = list[Any]
 
 
-def block_of(trace: Trace, flow: Flow, ranks: int | None) -> Block:
+def search_block(trace: Trace, flow: BlockDataflow, ranks: int | None) -> TPBlock:
     """Return a block that is proven for ``ranks``, or for a few numbers of them; or raise."""
     faults: list[PlanError] = []
-    for heads in Probe(trace, flow).readings():
+    for heads in HeadProbe(trace, flow).readings():
         if ranks is not None and heads.heads < ranks:
-            faults.append(PlanError(flow.row, too_few(heads.heads, ranks)))
+            faults.append(PlanError(flow.row, too_few_heads_reason(heads.heads, ranks)))
             break
         finest = [heads.heads] * (heads.heads <= 256)
         # Some code, such as a squeeze(), fails only with one head on a rank.
@@ -46,16 +46,16 @@ def block_of(trace: Trace, flow: Flow, ranks: int | None) -> Block:
 
 
 class _Search:
-    def __init__(self, trace: Trace, flow: Flow, heads: Heads, counts: list[int]) -> None:
+    def __init__(self, trace: Trace, flow: BlockDataflow, heads: Heads, counts: list[int]) -> None:
         self._trace, self._row = trace, flow.row
         self._counts = sorted({count for count in counts if count <= heads.heads})
         self._width = trace.inventory.layers[flow.row].shape[1]
         self._fixed = _findings(flow, heads, self._width)
-        self._choices = [*guesses.choices(trace, flow, heads), _RESHAPE]
+        self._choices = [*candidates.find_candidates(trace, flow, heads), _RESHAPE]
         self._modest = [choice.options[0] for choice in self._choices]
         self._faults: list[PlanError] = []
 
-    def block(self) -> Block:
+    def block(self) -> TPBlock:
         trials = min(max(_ELEMENTS / max(self._trace.elements, 1), _FEWEST_TRIALS), _MOST_TRIALS)
         fallback = None
         for trial, (changes, picks) in enumerate(self._candidates()):
@@ -85,7 +85,7 @@ class _Search:
                         seen.add(repr(picks))
                         yield changes, picks
 
-    def _least(self, picks: Picks, found: Block) -> Block:
+    def _least(self, picks: Picks, found: TPBlock) -> TPBlock:
         """Take back each pick that the proof does not need: its size may match by chance."""
         unusual = [index for index, pick in enumerate(picks) if pick != self._modest[index]]
         for index in unusual if len(unusual) > 1 else ():
@@ -94,17 +94,17 @@ class _Search:
                 picks, found = fewer, simpler
         return found
 
-    def _tried(self, picks: Picks, *, learn: bool) -> Block | None:
+    def _tried(self, picks: Picks, *, learn: bool) -> TPBlock | None:
         fields: dict[str, Any] = {**self._fixed, "tensors": dict(self._fixed["tensors"])}
         for choice, pick in zip(self._choices[:-1], picks, strict=False):
             if pick is not None:
                 fields.setdefault(choice.field, {})[choice.key] = pick
-        block = Block(self._row, self._width, Row(style="row", **fields))
+        block = TPBlock(self._row, self._width, BlockSpec(style="row", **fields))
         options = {"until": block, "learn": picks[-1] if learn else None}
         try:
             for count in self._counts:
-                replay.prove(self._trace, Scheme([block]), count, **options)
-            dataflow.check(self._trace, block)
+                validate.validate_plan(self._trace, BoundTPPlan([block]), count, **options)
+            dataflow.check_gradient_sums(self._trace, block)
         except PlanError as fault:
             # Without its traceback, which would keep the run's tensors.
             self._faults.append(PlanError(fault.module, fault.cause))
@@ -116,13 +116,13 @@ def _shares(segments: Segments) -> Any:
     return segments[0][1] if len(segments) == 1 else list(segments)
 
 
-def _findings(flow: Flow, heads: Heads, width: int) -> dict[str, Any]:
+def _findings(flow: BlockDataflow, heads: Heads, width: int) -> dict[str, Any]:
     """Return the entries that the dataflow has settled."""
 
     def short(name: str) -> str:
-        return patterns.relative(name, flow.owner)
+        return fqn.relative_name(name, flow.owner)
 
-    loose = [p for p in flow.parameters if not any(patterns.is_within(p, n) for n in heads.norms)]
+    loose = [p for p in flow.parameters if not any(fqn.is_within(p, n) for n in heads.norms)]
     cut = {name: heads.parameters[name] for name in loose if name in heads.parameters}
     return {
         "up": short(flow.row).count(".") + 1,

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import torch
 
-from backendmap.parallel import calls
-from backendmap.parallel.infer.trace import Trace
-from backendmap.parallel.tensor.scheme import Scheme
+from backendmap.parallel import signature
+from backendmap.parallel.infer.tracer import Trace
+from backendmap.parallel.tensor.bound_plan import BoundTPPlan
 
 
-def split(trace: Trace, scheme: Scheme) -> None:
+def add_vocab_layers(trace: Trace, scheme: BoundTPPlan) -> None:
     """Add them to the scheme. The vocabulary is the largest table that an input is looked up in."""
     inventory = trace.inventory
-    given = [t.flatten().cpu() for t in calls.tensors_in(trace.inputs) if not t.is_meta]
+    given = [t.flatten().cpu() for t in signature.tensors_in(trace.inputs) if not t.is_meta]
     # Ids on the meta device were given to the stand-in as zeros.
-    given += [torch.zeros(t.shape).flatten() for t in calls.tensors_in(trace.inputs) if t.is_meta]
+    given += [
+        torch.zeros(t.shape).flatten() for t in signature.tensors_in(trace.inputs) if t.is_meta
+    ]
     fed = [
         inventory.layers[name].shape[0]
         for name, lookups in trace.lookups.items()

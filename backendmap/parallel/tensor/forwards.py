@@ -11,21 +11,21 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from backendmap.distributed.grid import Grid
-from backendmap.model import additions, compiled, edges
-from backendmap.model.cuts import Cut
-from backendmap.parallel.calls import untraced
-from backendmap.parallel.tensor.region import Region
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.model import adapter_state, compiled, edges
+from backendmap.model.cuts import DimPartition
+from backendmap.parallel.signature import dynamo_disable
+from backendmap.parallel.tensor.tp_region import TPRegion
 
 
 @dataclass(eq=False)
 class Forward:
     name: str
     layer: Any
-    cut: Cut
-    grid: Grid
+    cut: DimPartition
+    grid: ParallelDims
     transposed: bool = False
-    region: Region | None = None
+    region: TPRegion | None = None
 
     def __post_init__(self) -> None:
         self.position = self.grid.tp.rank
@@ -42,7 +42,7 @@ class Forward:
         is_simple = self.grid.cp is None and (self.region is None or self.region.can_be_traced())
         return is_simple and compiled.can_cross(self.grid.tp)
 
-    @untraced
+    @dynamo_disable
     def _run_untraced(self, x: torch.Tensor) -> torch.Tensor:
         return self.run(x)
 
@@ -52,13 +52,13 @@ class Forward:
     def _linear(self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
         """Return this rank's part of the product, and of what adapters add to it."""
         part = functional.linear(x, weight, bias)
-        if not additions.names_on(self.layer):
+        if not adapter_state.adapter_parameter_names(self.layer):
             return part
         group, cut = self.grid.tp, self.cut
         select = partial(cut.select, position=self.position)
         first = min(span.start for span in cut.held[self.position])
-        share = additions.Share(group, isinstance(self, Row), select, first, cut.size)
-        return additions.with_terms(self.layer, x, part, share)
+        share = adapter_state.FeatureShard(group, isinstance(self, Row), select, first, cut.size)
+        return adapter_state.add_adapter_deltas(self.layer, x, part, share)
 
 
 @dataclass(eq=False)
@@ -73,7 +73,7 @@ class Column(Forward):
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
         group, cut = self.grid.tp, self.cut
-        weight, bias = self.layer.weight, additions.own_bias(self.layer)
+        weight, bias = self.layer.weight, adapter_state.base_bias(self.layer)
         if self.transposed:
             weight = weight.T
         if self.region is None:
@@ -93,7 +93,7 @@ class Row(Forward):
         if self.region is not None:
             self.region.leave(x)
         group = self.grid.tp
-        weight, bias = self.layer.weight, additions.own_bias(self.layer)
+        weight, bias = self.layer.weight, adapter_state.base_bias(self.layer)
         if self.transposed:
             weight = weight.T
         if x.shape[-1] != weight.shape[1]:

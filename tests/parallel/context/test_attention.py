@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap.parallel.context import moving
+from backendmap.parallel.context import seq_collectives
 from backendmap.parallel.context.attention import kernels
 from tests.support.pairs import of_all
 from tests.support.ranks import on_ranks
@@ -210,7 +210,11 @@ def test_dropout_drops_its_share_and_the_backward_pass_drops_the_same():
 def test_a_ring_balances_causal_work_and_holds_few_keys_while_the_next_are_on_their_way():
     events, pairs = [], []
     kernel = kernels._FusedOnCpu if bm.device().type == "cpu" else kernels.Kernel
-    forward, start, wait = kernel.forward, moving.Transfer.__init__, moving.Transfer.wait
+    forward, start, wait = (
+        kernel.forward,
+        seq_collectives.AsyncAllToAll.__init__,
+        seq_collectives.AsyncAllToAll.wait,
+    )
 
     def computed(self, q, k, v, tile):
         events.append("c")
@@ -228,8 +232,10 @@ def test_a_ring_balances_causal_work_and_holds_few_keys_while_the_next_are_on_th
     model = split(Call(partial(attend, is_causal=True)), QKV, attention="ring")
     with (
         patch.object(kernel, "forward", computed),
-        patch.object(moving.Transfer, "__init__", started),
-        patch.object(moving.Transfer, "wait", lambda self: events.append(")") or wait(self)),
+        patch.object(seq_collectives.AsyncAllToAll, "__init__", started),
+        patch.object(
+            seq_collectives.AsyncAllToAll, "wait", lambda self: events.append(")") or wait(self)
+        ),
     ):
         model(*qkv(queries=301, keys=301))
     assert "".join(events).count("(c") == events.count("(") == 2 * (bm.world_size() - 1)

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap.parallel import parallelize
-from backendmap.parallel.context import moving
-from backendmap.parallel.context.attention.masks import Formula
+from backendmap.parallel.context import seq_collectives
+from backendmap.parallel.context.attention.masks import LazyMask
 from tests.support import models, zoo
 from tests.support.oracle import assert_same_gradients
 from tests.support.pairs import of_all
@@ -61,7 +61,7 @@ def test_packed_sequences_do_not_see_each_other_and_no_mask_is_made_whole(attent
     positions = torch.cat([torch.arange(length) for length in (3, 9, 5)])[None].to(bm.device())
     packed = {"input_ids": ids, "position_ids": positions, "use_cache": False}
     model = split(plain, attention=attention)
-    with patch.object(Formula, "whole", side_effect=AssertionError):
+    with patch.object(LazyMask, "whole", side_effect=AssertionError):
         assert_same_loss(model, plain, **packed, labels=ids)
         assert_close(model(**packed).logits[:, 3:12], plain(ids[:, 3:12]).logits)
     # With the cache that transformers makes by default, it does not look for packing.
@@ -83,7 +83,7 @@ def test_a_rank_whose_tokens_have_no_label_gives_the_same_loss():
 def test_with_labels_the_logits_stay_split_and_refuse_to_pass_for_whole():
     plain, ids = models.transformer("llama"), ids_of(2)
     model = split(plain)
-    with patch.object(moving, "gather", side_effect=AssertionError):
+    with patch.object(seq_collectives, "gather_sequence", side_effect=AssertionError):
         out = model(ids, labels=ids)
     assert out.logits.shape == (2, 9 - bm.rank(), 53)
     assert out.cache is None

@@ -21,7 +21,7 @@ from backendmap.parallel import (
     verify,
 )
 from backendmap.parallel.context.attention import kernels
-from backendmap.parallel.context.attention.task import Task, Tile
+from backendmap.parallel.context.attention.args import AttentionArgs, Tile
 from backendmap.registry import ConfigBundle
 from tests.support import models
 from tests.support.pairs import assert_parallel_alike
@@ -155,7 +155,7 @@ def test_the_command_that_completes_a_plan_keeps_its_cp_plan(tmp_path):
 
 def test_the_calls_of_cudas_kernel_fit_its_signatures():
     q, k = (torch.empty(2, heads, 9, 16, dtype=torch.half, device="meta") for heads in (4, 2))
-    task, tile = Task(None, [], [], True, None, 0.25, 0.0, 0), Tile((), (), (0, 0), True)
+    task, tile = AttentionArgs(None, [], [], True, None, 0.25, 0.0, 0), Tile((), (), (0, 0), True)
     kernel = kernels._FusedOnCuda(task, q.device)
     out, lse = kernel.forward(q, k, k, tile)
     gradients = kernel.backward(out, q, k, k, out, lse, tile)

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import backendmap as bm
 from backendmap.parallel import infer_plan, verify
-from backendmap.parallel.tensor.dealing import Deal
+from backendmap.parallel.tensor.head_partition import HeadPartition
 from tests.support import handwritten, zoo
 from tests.support.handwritten import Between
 from tests.support.pairs import assert_parallel_alike
@@ -168,8 +168,8 @@ class Forces(nn.Module):
 @pytest.mark.parametrize("make", [Forces, partial(handwritten.model, "three_kv_heads")])
 def test_a_plan_is_the_same_from_runs_that_save_nothing_for_a_backward_pass(make, monkeypatch):
     expected = infer_plan(make())
-    monkeypatch.setattr("backendmap.parallel.infer.trace._LARGE", 0)
-    monkeypatch.setattr("backendmap.parallel.infer.shelf._FEW_BYTES", 0)
+    monkeypatch.setattr("backendmap.parallel.infer.tracer._LARGE", 0)
+    monkeypatch.setattr("backendmap.parallel.infer.tracer._FEW_BYTES", 0)
     assert expected.tp_plan
     assert infer_plan(make()) == expected
 
@@ -209,7 +209,7 @@ def run_distilling(plan):
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_value_seen_in_inference_mode_hides_no_gradient_of_an_equal_one(monkeypatch, pool_of):
-    monkeypatch.setattr("backendmap.parallel.infer.shelf._FEW_BYTES", 0)
+    monkeypatch.setattr("backendmap.parallel.infer.tracer._FEW_BYTES", 0)
     model, inputs = Distilling(), {"x": torch.randn(2, 5, 4), "gate": torch.randn(2, 5, 4)}
     plan = infer_plan(model, inputs)
     assert plan.tp_plan["student.up"] == "column"
@@ -286,7 +286,7 @@ def test_unusable_inputs_are_named(inputs, error, message):
 @given(st.integers(1, 9), st.integers(1, 9), st.data())
 def test_each_head_goes_to_one_rank_with_its_kv_head(kv_heads, each, data):
     ranks = data.draw(st.integers(1, kv_heads * each))
-    hands = Deal(kv_heads * each, kv_heads, ranks).hands
+    hands = HeadPartition(kv_heads * each, kv_heads, ranks).hands
     assert [head for hand in hands for head in hand["heads"]] == list(range(kv_heads * each))
     assert len(hands) == ranks
     for hand in hands:

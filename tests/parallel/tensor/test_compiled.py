@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
 from backendmap import adapters
-from backendmap.distributed import exchange
+from backendmap.distributed import collectives
 from backendmap.parallel import parallelize
 from tests.support import adapted, handwritten, models
 from tests.support.oracle import assert_same_gradients
@@ -69,7 +69,7 @@ def gated(*options, lora=False):
 @on_ranks("hf", 2)
 def test_a_compiled_block_has_one_reduction_in_each_direction():
     block, _, x = gated(7)
-    with patch.object(exchange, "summed", wraps=exchange.summed) as summed:
+    with patch.object(collectives, "all_reduce", wraps=collectives.all_reduce) as summed:
         torch.compile(block, backend="aot_eager", fullgraph=True)(x).sum().backward()
     assert summed.call_count == 2
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backendmap.parallel.context.attention.task import Task, Tile
+from backendmap.parallel.context.attention.args import AttentionArgs, Tile
 
 _aten = torch.ops.aten
 
@@ -19,7 +19,7 @@ _aten = torch.ops.aten
 class Kernel:
     """Plain products, for all that the fused kernels lack. A tile's scores are held whole."""
 
-    def __init__(self, task: Task, device: torch.device) -> None:
+    def __init__(self, task: AttentionArgs, device: torch.device) -> None:
         self._task = task
         self._on_cpu = device.type == "cpu"
         # Both passes take the tiles in one order, and so draw the same numbers.
@@ -152,7 +152,7 @@ class _FusedOnCuda(Kernel):
         )
 
 
-def for_task(task: Task, q: Tensor, k: Tensor, v: Tensor) -> Kernel:
+def select_kernel(task: AttentionArgs, q: Tensor, k: Tensor, v: Tensor) -> Kernel:
     learns_mask = task.mask is not None and task.mask.requires_grad
     if not task.dropout and not learns_mask and q.shape[-1] == v.shape[-1]:
         if q.device.type == "cpu":

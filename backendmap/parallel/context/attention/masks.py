@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from backendmap.parallel.context import moving, tags
-from backendmap.parallel.context.team import FragmentError
-from backendmap.parallel.context.tokens import Tokens
+from backendmap.parallel.context import seq_collectives, seq_dim
+from backendmap.parallel.context.seq_layout import SeqLayout
+from backendmap.parallel.context.state import ContextParallelError
 
 Window = Callable[[range, range], torch.Tensor]
 
 
-class Formula(torch.Tensor):
+class LazyMask(torch.Tensor):
     """A boolean mask that takes no memory until something other than attention reads it.
 
     Attributes:
@@ -31,8 +31,8 @@ class Formula(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def of(shape: tuple[int, ...], device: torch.device, window: Window) -> Formula:
-        made = torch.Tensor._make_wrapper_subclass(Formula, shape, dtype=torch.bool, device=device)
+    def of(shape: tuple[int, ...], device: torch.device, window: Window) -> LazyMask:
+        made = torch.Tensor._make_wrapper_subclass(LazyMask, shape, dtype=torch.bool, device=device)
         made.window, made.dense, made.uniform = window, [], {}
         return made
 
@@ -49,25 +49,25 @@ class Formula(torch.Tensor):
         first = args[0]
         is_view = func is torch.ops.aten.view.default and tuple(args[1]) == first.shape
         if is_view or func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            twin = Formula.of(first.shape, first.device, first.window)
+            twin = LazyMask.of(first.shape, first.device, first.window)
             twin.dense, twin.uniform = first.dense, first.uniform
             return twin
-        args, kwargs = tree_map_only(Formula, Formula.whole, (args, kwargs or {}))
+        args, kwargs = tree_map_only(LazyMask, LazyMask.whole, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def narrowed(mask: torch.Tensor, dim: int, span: range) -> torch.Tensor:
+def narrow_mask(mask: torch.Tensor, dim: int, span: range) -> torch.Tensor:
     return mask if mask.shape[dim] == 1 else mask.narrow(dim, span.start, len(span))
 
 
-def window(mask: torch.Tensor, rows: range, columns: range) -> torch.Tensor | bool:
+def mask_window(mask: torch.Tensor, rows: range, columns: range) -> torch.Tensor | bool:
     """Return a part of the mask; True if it hides nothing there, and False if it hides all."""
-    if isinstance(mask, Formula):
+    if isinstance(mask, LazyMask):
         if (rows, columns) in mask.uniform:
             return mask.uniform[rows, columns]
         part = mask.window(rows, columns)
     else:
-        part = narrowed(narrowed(mask, 2, rows), 3, columns)
+        part = narrow_mask(narrow_mask(mask, 2, rows), 3, columns)
     if part.dtype != torch.bool:
         least, most = torch.stack(part.aminmax()).tolist()
         if most <= torch.finfo(part.dtype).min:
@@ -76,30 +76,33 @@ def window(mask: torch.Tensor, rows: range, columns: range) -> torch.Tensor | bo
     seen = int(part.count_nonzero())
     if 0 < seen < part.numel():
         return part
-    if isinstance(mask, Formula):
+    if isinstance(mask, LazyMask):
         mask.uniform[rows, columns] = bool(seen)
     return bool(seen)
 
 
-def whole(mask: torch.Tensor, queries: Tokens, keys: Tokens) -> torch.Tensor:
+def full_mask(mask: torch.Tensor, queries: SeqLayout, keys: SeqLayout) -> torch.Tensor:
     """Collective if the mask is split: return it for all queries and keys."""
-    if isinstance(mask, Formula):
+    if isinstance(mask, LazyMask):
         if not mask.dense and mask.shape[2:] == (queries.total, keys.total):
             return mask
         mask = mask.whole()
     for dim in range(4):
         if not mask.stride(dim):
-            mask = narrowed(mask, dim, range(1))
-    axis = tags.axis_of(mask)
+            mask = narrow_mask(mask, dim, range(1))
+    axis = seq_dim.read_seq_dim(mask)
     if axis is not None:
         if axis.dim < 2 or not axis.is_alone(mask):
-            raise FragmentError(
+            raise ContextParallelError(
                 "its mask is split along the batch or the heads. Have the cp_plan leave it whole, "
                 "or split its queries or keys."
             )
         # What is not split may have this rank's length, so it cannot come from another.
         parts = mask.split(axis.tokens.lengths, axis.dim)
-        wholes = (moving.gather(p, own) if (own := tags.axis_of(p)) else p for p in parts)
+        wholes = (
+            seq_collectives.gather_sequence(p, own) if (own := seq_dim.read_seq_dim(p)) else p
+            for p in parts
+        )
         mask = torch.cat(list(wholes), axis.dim)
     for dim, tokens in ((2, queries), (3, keys)):
         if mask.shape[dim] not in (1, tokens.total):
@@ -108,7 +111,9 @@ def whole(mask: torch.Tensor, queries: Tokens, keys: Tokens) -> torch.Tensor:
     return mask
 
 
-def _completed(mask: torch.Tensor, dim: int, tokens: Tokens, known: Tokens | None) -> torch.Tensor:
+def _completed(
+    mask: torch.Tensor, dim: int, tokens: SeqLayout, known: SeqLayout | None
+) -> torch.Tensor:
     """Lengthen a mask that joins the text's own with a constant one for this rank's image."""
     totals = [segment.length for segment in tokens.segments]
     readings = list(product(*map(dict.fromkeys, zip(totals, tokens.lengths, strict=True))))
@@ -124,7 +129,7 @@ def _completed(mask: torch.Tensor, dim: int, tokens: Tokens, known: Tokens | Non
             if all(part is not None for part in stretched):
                 found.append(torch.cat(stretched, dim))  # type: ignore[arg-type]
     if not found or not all(torch.equal(found[0], other) for other in found[1:]):
-        raise FragmentError(
+        raise ContextParallelError(
             f"its mask covers {mask.shape[dim]} {'queries' if dim == 2 else 'keys'}, and the "
             f"sequence has {tokens.total}, of which this rank holds {tokens.local}. Make the mask "
             "before the cp_plan splits the sequence, or have the plan split it too."
@@ -137,5 +142,7 @@ def _stretched(part: torch.Tensor, dim: int, length: int) -> torch.Tensor | None
         return part
     first = part.narrow(dim, 0, 1)
     return (
-        first.expand(moving.resized(part.shape, {dim: length})) if (part == first).all() else None
+        first.expand(seq_collectives.replace_sizes(part.shape, {dim: length}))
+        if (part == first).all()
+        else None
     )

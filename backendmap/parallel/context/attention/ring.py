@@ -12,17 +12,24 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from backendmap.parallel.chunking import chunks
-from backendmap.parallel.context import moving
+from backendmap.parallel.balanced_split import balanced_split
+from backendmap.parallel.context import seq_collectives
 from backendmap.parallel.context.attention import kernels, masks, tiles
-from backendmap.parallel.context.attention.task import Task, Tile
-from backendmap.parallel.context.tokens import Spans, count, placed, within
+from backendmap.parallel.context.attention.args import AttentionArgs, Tile
+from backendmap.parallel.context.seq_layout import (
+    Spans,
+    local_ranges,
+    num_tokens,
+    with_local_offsets,
+)
 
 # Each rank's keys go round in this many blocks, so that not even two ranks hold them all.
 _LAPS = 2
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, task: Task, members: Sequence[int]) -> Tensor:
+def ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, task: AttentionArgs, members: Sequence[int]
+) -> Tensor:
     """Collective over the task's group: attend to the keys of ``members``, this rank's ring."""
     mine = task.group.rank
     if len(members) == 1 and task.mask is None and not task.dropout and q.numel():
@@ -39,7 +46,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, task: Task, members: Sequence[int]) 
 class _Ring:
     """A block is some keys and then their values, in one flat tensor."""
 
-    def __init__(self, task: Task, members: Sequence[int], k: Tensor, v: Tensor) -> None:
+    def __init__(self, task: AttentionArgs, members: Sequence[int], k: Tensor, v: Tensor) -> None:
         at = members.index(task.group.rank)
         self.task = task
         self.queries = task.queries[task.group.rank]
@@ -54,15 +61,24 @@ class _Ring:
         for lap in range(laps):
             # A part of each span, so that every step is as balanced as the whole.
             yield [
-                tuple(filter(None, (chunks(span, laps)[lap] for span in self.task.keys[owner])))
+                tuple(
+                    filter(
+                        None, (balanced_split(span, laps)[lap] for span in self.task.keys[owner])
+                    )
+                )
                 for owner in self._owners
             ]
 
     def size(self, spans: Spans) -> int:
-        return sum(prod(moving.resized(shape, {2: count(spans)})) for shape in self._shapes)
+        return sum(
+            prod(seq_collectives.replace_sizes(shape, {2: num_tokens(spans)}))
+            for shape in self._shapes
+        )
 
     def unpacked(self, block: Tensor, spans: Spans) -> list[Tensor]:
-        shapes = [moving.resized(shape, {2: count(spans)}) for shape in self._shapes]
+        shapes = [
+            seq_collectives.replace_sizes(shape, {2: num_tokens(spans)}) for shape in self._shapes
+        ]
         return list(map(Tensor.view, block.split(list(map(prod, shapes))), shapes))
 
     def matched(
@@ -70,14 +86,16 @@ class _Ring:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the stretches of this rank's two tensors, each with its place in a block."""
         for whole, part in zip(own, self.unpacked(block, spans), strict=True):
-            for at, span in placed(within(spans, self.task.keys[self._owners[0]])):
+            for at, span in with_local_offsets(
+                local_ranges(spans, self.task.keys[self._owners[0]])
+            ):
                 yield whole.narrow(2, span.start, len(span)), part.narrow(2, at, len(span))
 
     def pass_on(self, block: Tensor, coming: Spans) -> Callable[[], Tensor]:
         """Return what waits for the block that comes in its place."""
         source = self._owners[1]
         shapes = {source: [self.size(coming)]}
-        transfer = moving.Transfer({self._next: block}, shapes, self.task.group)
+        transfer = seq_collectives.AsyncAllToAll({self._next: block}, shapes, self.task.group)
         return lambda: transfer.wait()[source]
 
     def blocks(self, k: Tensor, v: Tensor, lap: list[Spans]) -> Iterator[Sequence[Tensor]]:
@@ -96,13 +114,13 @@ class _Ring:
 
     def tiles(self, q: Tensor, keys: Spans, kernel: kernels.Kernel) -> Iterator[Tile]:
         if q.numel():
-            yield from tiles.of(self.task, self.queries, keys, kernel.side, q.dtype)
+            yield from tiles.iter_tiles(self.task, self.queries, keys, kernel.side, q.dtype)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, ring: _Ring) -> Tensor:
-        kernel = kernels.for_task(ring.task, q, k, v)
+        kernel = kernels.select_kernel(ring.task, q, k, v)
         out = _zeros(q, v.shape[-1])
         lse = out.new_full(q.shape[:3], -torch.inf)
         for lap in ring.laps():
@@ -117,7 +135,7 @@ class _Attention(torch.autograd.Function):
         out = out.to(q.dtype)
         ctx.ring = ring
         # The mask too, so that autograd raises if it is changed before the backward pass.
-        dense = None if isinstance(mask, masks.Formula) else mask
+        dense = None if isinstance(mask, masks.LazyMask) else mask
         ctx.save_for_backward(q, k, v, out, lse.masked_fill_(lse.isneginf(), 0), dense)
         return out
 
@@ -132,7 +150,7 @@ class _Attention(torch.autograd.Function):
 def _gradients(ring: _Ring, gradient: Tensor, saved: Sequence[Tensor], of_mask_too: bool) -> Any:
     """The gradient of a block follows it round, one step behind, and so comes home complete."""
     q, k, v, out, lse = saved
-    kernel, mask = kernels.for_task(ring.task, q, k, v), ring.task.mask
+    kernel, mask = kernels.select_kernel(ring.task, q, k, v), ring.task.mask
     gradient = gradient if gradient.stride(-1) == 1 else gradient.contiguous()
     of_q, *of_own = (_zeros(each, each.shape[-1]) for each in (q, k, v))
     of_mask = of_q.new_zeros(mask.shape) if mask is not None and of_mask_too else None
@@ -173,7 +191,7 @@ def _gradients(ring: _Ring, gradient: Tensor, saved: Sequence[Tensor], of_mask_t
 
 def _add_window(total: Tensor, term: Tensor, tile: Tile) -> None:
     for dim, start in enumerate(tile.origin, 2):
-        total = masks.narrowed(total, dim, range(start, start + term.shape[dim]))
+        total = masks.narrow_mask(total, dim, range(start, start + term.shape[dim]))
     total.add_(term.sum_to_size(total.shape))
 
 

@@ -7,24 +7,24 @@ from itertools import product
 
 import torch
 
-from backendmap.parallel.chunking import chunks
+from backendmap.parallel.balanced_split import balanced_split
 from backendmap.parallel.context.attention import masks
-from backendmap.parallel.context.attention.task import Task, Tile
-from backendmap.parallel.context.tokens import Spans, count, placed
+from backendmap.parallel.context.attention.args import AttentionArgs, Tile
+from backendmap.parallel.context.seq_layout import Spans, num_tokens, with_local_offsets
 
 _EVERY_HEAD = slice(None), slice(None)
 
 
-def of(
-    task: Task, queries: Spans, keys: Spans, side: int | None, dtype: torch.dtype
+def iter_tiles(
+    task: AttentionArgs, queries: Spans, keys: Spans, side: int | None, dtype: torch.dtype
 ) -> Iterator[Tile]:
     """Yield tiles of at most ``side`` queries and keys, with biases of ``dtype``."""
     if not task.causal and task.mask is None:
-        queries, keys = (range(count(queries)),), (range(count(keys)),)
+        queries, keys = (range(num_tokens(queries)),), (range(num_tokens(keys)),)
     for (row, rows), (column, columns) in product(_cut(queries, side), _cut(keys, side)):
         regions = _below_diagonal(rows, columns) if task.causal else [(rows, columns, False)]
         for down, across, causal in regions:
-            bias = True if task.mask is None else masks.window(task.mask, down, across)
+            bias = True if task.mask is None else masks.mask_window(task.mask, down, across)
             if bias is False:
                 continue
             if causal and bias is not True:
@@ -47,9 +47,9 @@ def _cut(spans: Spans, side: int | None) -> list[tuple[int, range]]:
         part
         for span in spans
         if span
-        for part in chunks(span, -(-len(span) // side) if side else 1)
+        for part in balanced_split(span, -(-len(span) // side) if side else 1)
     )
-    return list(placed(parts))
+    return list(with_local_offsets(parts))
 
 
 def _below_diagonal(rows: range, columns: range) -> list[tuple[range, range, bool]]:

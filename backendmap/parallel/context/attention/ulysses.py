@@ -8,30 +8,32 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from backendmap.parallel.chunking import chunks
-from backendmap.parallel.context import moving
+from backendmap.parallel.balanced_split import balanced_split
+from backendmap.parallel.context import seq_collectives
 from backendmap.parallel.context.attention import masks, ring
-from backendmap.parallel.context.attention.task import Task
-from backendmap.parallel.context.tokens import Spans, count, joined
+from backendmap.parallel.context.attention.args import AttentionArgs
+from backendmap.parallel.context.seq_layout import Spans, merge_ranges, num_tokens
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, task: Task, degree: int) -> Tensor:
+def ulysses_attention(q: Tensor, k: Tensor, v: Tensor, task: AttentionArgs, degree: int) -> Tensor:
     """Collective: trade among each ``degree`` neighbours, and run a ring across those sets."""
     group = task.group
     first, seat = group.rank // degree * degree, group.rank % degree
     peers = range(first, first + degree)
     copies = q.shape[1] // k.shape[1]
-    heads = chunks(range(q.shape[1]), degree)
+    heads = balanced_split(range(q.shape[1]), degree)
     kv_heads = [range(own.start // copies, -(-own.stop // copies)) if own else own for own in heads]
 
     def traded(tensor: Tensor, shares: list[range], held: Sequence[Spans]) -> Tensor:
-        if count(shares) == tensor.shape[1]:
+        if num_tokens(shares) == tensor.shape[1]:
             parts: Sequence[Tensor] = tensor.split(list(map(len, shares)), 1)
         else:
             parts = [tensor[:, share.start : share.stop] for share in shares]
-        sizes = {peer: {1: len(shares[seat]), 2: count(held[peer])} for peer in peers}
-        shapes = {peer: moving.resized(tensor.shape, sizes[peer]) for peer in peers}
-        return moving.in_order(moving.all_to_all(parts, shapes, group), held[first:][:degree], 2)
+        sizes = {peer: {1: len(shares[seat]), 2: num_tokens(held[peer])} for peer in peers}
+        shapes = {peer: seq_collectives.replace_sizes(tensor.shape, sizes[peer]) for peer in peers}
+        return seq_collectives.cat_in_sequence_order(
+            seq_collectives.all_to_all(parts, shapes, group), held[first:][:degree], 2
+        )
 
     mine = heads[seat]
     ks, vs = traded(k, kv_heads, task.keys), traded(v, kv_heads, task.keys)
@@ -43,9 +45,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, task: Task, degree: int) -> Tensor:
         task,
         queries=_pooled(task.queries, degree),
         keys=_pooled(task.keys, degree),
-        mask=None if task.mask is None else masks.narrowed(task.mask, 1, mine),
+        mask=None if task.mask is None else masks.narrow_mask(task.mask, 1, mine),
     )
-    out = ring.attend(
+    out = ring.ring_attention(
         traded(q, heads, task.queries), ks, vs, inner, range(seat, group.size, degree)
     )
 
@@ -58,7 +60,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, task: Task, degree: int) -> Tensor:
         peer: (len(q), q.shape[2], len(own), v.shape[3])
         for peer, own in zip(peers, heads, strict=True)
     }
-    found = moving.all_to_all(parts, shapes, group)
+    found = seq_collectives.all_to_all(parts, shapes, group)
     if q.stride(1) < q.stride(2):
         return torch.cat(list(found), 2).transpose(1, 2)
     return torch.cat([part.transpose(1, 2) for part in found], 1).contiguous()
@@ -68,4 +70,4 @@ def _pooled(held: Sequence[Spans], degree: int) -> list[Spans]:
     """Return the positions that each rank has after the trade."""
     sets = (held[first : first + degree] for first in range(0, len(held), degree))
     pools = [sorted((span for own in each for span in own), key=lambda s: s.start) for each in sets]
-    return [spans for spans in map(joined, pools) for _ in range(degree)]
+    return [spans for spans in map(merge_ranges, pools) for _ in range(degree)]

@@ -1,0 +1,179 @@
+"""Fitting a stored adapter to a model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import torch
+from torch import nn
+
+from backendmap.adapters import inject, peft_format, trainable
+from backendmap.adapters.layers import LORA, Bias, Lora, get_lora
+from backendmap.adapters.targets import ModuleIndex
+from backendmap.core import dispatch
+from backendmap.core.messages import suggest
+from backendmap.model import adapter_state, full_tensor, traversal
+from backendmap.model.storage import ParamRef
+
+
+class AdapterLoadPlan:
+    """Making one checks everything, changes nothing, and never communicates."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: peft_format.PeftConfig,
+        tensors: dict[str, torch.Tensor],
+        trained: set[str],
+    ) -> None:
+        self._trained = trained
+        self._model, self._config, self._layers = model, config, ModuleIndex(model)
+        self._where = config.path.with_name(peft_format.WEIGHTS)
+        self._loras: dict[nn.Module, tuple[Lora, list[torch.Tensor]]] = {}
+        self._new_biases: list[nn.Module] = []
+        self._writes: list[tuple[ParamRef, torch.Tensor]] = []
+        if not tensors:
+            raise ValueError(f"{self._where} holds no tensor. Save the adapter again.")
+        factors: dict[tuple[str, bool], dict[str, torch.Tensor]] = defaultdict(dict)
+        for key, value in tensors.items():
+            path, name, is_lookup = peft_format.parse_key(key)
+            if path not in self._layers.named:
+                raise KeyError(
+                    f"{self._where} has {key!r:.200}, and the model has no such layer."
+                    f"{suggest(path, list(self._layers.named))} Use the model that it was made for."
+                )
+            if is_lookup is None:
+                self._take_tensor(
+                    ParamRef(traversal.join_name(path, name), self._layers.named[path], name), value
+                )
+            else:
+                factors[path, is_lookup][name] = value
+        for (path, is_lookup), pair in factors.items():
+            self._take_lora(path, is_lookup, pair)
+        self._check_ties()
+        self._check_covers_the_present()
+        self._is_new = bool(self._new_biases) or not trainable.adapted_layers(model)
+        if self._is_new:
+            trainable.before_params_change(model)
+        full_tensor.warn_if_lossy([(slot, slot.piece()) for slot in self._present()])
+
+    def _present(self) -> dict[ParamRef, torch.Tensor]:
+        """Return the writes to tensors that the model has before the adapter comes."""
+        new = self._new_biases
+        return {s: value for s, value in self._writes if s.name != "bias" or s.layer not in new}
+
+    def _check_shape(self, name: str, value: torch.Tensor, shape: tuple[int, ...]) -> None:
+        if value.shape != shape or not value.is_floating_point():
+            raise ValueError(
+                f"{self._where}: the model and the config give {name} the shape {shape}, but it "
+                f"is {value.dtype} of {tuple(value.shape)}. Use the model that it was made for."
+            )
+
+    def _take_tensor(self, slot: ParamRef, value: torch.Tensor) -> None:
+        layer = slot.layer
+        if slot.name in (own.name for own in traversal.own_tensors("", layer)):
+            full_tensor.check_assignable(slot, slot.piece(), value, slot.piece().shape)
+        elif (
+            slot.name == "bias"
+            and self._config.is_own
+            and not inject.bias_unsupported_reason(self._layers, layer)
+        ):
+            self._check_shape(slot.path, value, trainable.weight_shape(layer)[:1])
+            self._new_biases.append(layer)
+        else:
+            raise KeyError(
+                f"{self._where} has {slot.path!r:.200}, and the model has no such tensor. Use the "
+                "model that it was made for."
+            )
+        self._writes.append((slot, value))
+
+    def _take_lora(self, path: str, is_lookup: bool, pair: dict[str, torch.Tensor]) -> None:
+        layer = self._layers.named[path]
+        objection = self._layers.objection(layer)
+        if not objection and is_lookup != (dispatch.kind_of(layer) == "embedding"):
+            objection = "it is of another kind"
+        if not objection and self._config.leaves_out(path):
+            objection = "its config does not have that among the target_modules"
+        if objection or len(pair) < 2:
+            cause = objection or "one of its two factors is missing"
+            cure = "Use the model that it was made for" if objection else "Save the adapter again"
+            raise ValueError(f"{self._where} has a LoRA for {path}, but {cause}. {cure}.")
+        lora, values = self._config.lora_for(path, is_lookup), [pair[name] for name in Lora.names]
+        for name, value, shape in zip(
+            Lora.names, values, inject.lora_shapes(layer, lora), strict=True
+        ):
+            self._check_shape(traversal.join_name(path, name), value, shape)
+            if (present := get_lora(layer)) and present.rank == lora.rank:
+                slot = ParamRef(traversal.join_name(path, name), layer, name)
+                full_tensor.check_not_meta(slot, slot.piece())
+                full_tensor.check_writable(slot, slot.piece())
+        self._loras[layer] = lora, values
+
+    def _check_ties(self) -> None:
+        holders = traversal.refs_by_tensor(traversal.tensor_refs(self._model))
+        given = {(slot.layer, slot.name): value for slot, value in self._writes}
+        for slot, value in self._present().items():
+            for other in holders[id(slot.raw)]:
+                theirs = given.get((other.layer, other.name))
+                apart = (
+                    self._config.copies(slot.path) if theirs is None else not theirs.equal(value)
+                )
+                if apart:
+                    raise NotImplementedError(
+                        f"{self._where} has {slot.path} apart from {other.path}, as "
+                        "modules_to_save makes it, but the model ties them. Untie them first."
+                    )
+
+    def _check_covers_the_present(self) -> None:
+        """An adapter that the model has must be replaced whole, or the two would be mixed."""
+        present = trainable.adapted_layers(self._model)
+        written = {(slot.layer, slot.name) for slot, _ in self._writes}
+        written_tensors = {id(slot.raw) for slot in self._present()}
+        for name, layer in self._layers.first.items() if present else ():
+            record = adapter_state.get_adapter_state(layer) or adapter_state.AdapterState()
+            has, gets = get_lora(layer), self._loras.get(layer, (None,))[0]
+            owned = [*record.originals, *["bias"] * (Bias() in record.additions.values())]
+            left = [
+                own
+                for own in owned
+                if (layer, own) not in written
+                and id(ParamRef(own, layer, own).raw) not in written_tensors
+            ]
+            if left or (has and has.rank) != (gets and gets.rank):
+                raise ValueError(
+                    f"The model has an adapter that differs from that in {self._where.parent} at "
+                    f"{name or 'its root'}. Call remove() or merge() first."
+                )
+
+    def apply(self) -> None:
+        """Collective if the model is sharded."""
+        trainable.freeze_base(self._model)
+        for layer, (lora, values) in self._loras.items():
+            if get_lora(layer) is None:
+                inject.attach_lora(layer, lora, values)
+                continue
+            adapter_state.ensure_adapter_state(layer).additions[LORA] = lora
+            for name, value in zip(Lora.names, values, strict=True):
+                slot = ParamRef(name, layer, name)
+                full_tensor.write_local_shard(slot, slot.piece(), value)
+        for layer in self._new_biases:
+            inject.attach_bias(layer)
+        own = self._present()
+        trained = [slot for slot in own if self._trains(slot)]
+        for slot in own:
+            piece = slot.piece()
+            # PEFT stores an adapted embedding whether or not it has changed.
+            if slot in trained or not full_tensor.gather_full_tensor(piece).cpu().equal(
+                own[slot].to(piece.dtype)
+            ):
+                trainable.backup_original(slot)
+        for slot, value in self._writes:
+            full_tensor.write_local_shard(slot, slot.piece(), value)
+        if self._is_new:
+            trainable.set_requires_grad(trained, True)
+            trainable.after_params_change(self._model)
+
+    def _trains(self, slot: ParamRef) -> bool:
+        is_trained_bias = self._config.trains_biases and inject.is_bias(slot.name)
+        is_named = slot.path in self._trained or self._config.copies(slot.path)
+        return slot.is_parameter and (is_trained_bias or is_named)

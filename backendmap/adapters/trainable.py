@@ -1,0 +1,127 @@
+"""Changing which parameters a model has and trains, whoever keeps them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from backendmap.adapters import hooks, resizing
+from backendmap.adapters.layers import Bias
+from backendmap.core.imports import isinstance_by_name
+from backendmap.distributed import state
+from backendmap.distributed.process_group import Group
+from backendmap.model import adapter_state, cuts, full_tensor, traversal
+from backendmap.model.adapter_state import Adapter
+from backendmap.model.description import logical_shape
+from backendmap.model.storage import ParamRef
+from backendmap.optim import grad_sync
+
+
+def model_groups(model: nn.Module) -> list[Group]:
+    """Return the groups over which the model is split. A plain model has none."""
+    marks = (cuts.mark_of(layer) for _, layer in traversal.named_modules(model))
+    groups = [group for mark in marks if mark for group in (mark.grid.tp, mark.grid.dp)]
+    groups += [group for slot in traversal.parameter_refs(model) for group in slot.piece().axes]
+    return [group for group in dict.fromkeys(groups) if group.size > 1]
+
+
+def before_params_change(model: nn.Module) -> None:
+    if any(
+        isinstance_by_name(m, "peft.tuners.tuners_utils.BaseTunerLayer")
+        for _, m in traversal.named_modules(model)
+    ):
+        raise ValueError("The model has PEFT's layers. Call its merge_and_unload() or unload().")
+    for runtime in grad_sync.get_runtimes(model):
+        runtime.check_edit(model)
+
+
+def after_params_change(model: nn.Module) -> None:
+    """Collective: let all that depends on the adapters see that they have changed."""
+    resizing.update_resize_guards(model)
+    for runtime in grad_sync.get_runtimes(model):
+        runtime.finish_edit(model)
+
+
+def adapted_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the layers that have a part of an adapter."""
+    return {
+        name: layer
+        for name, layer in traversal.named_modules(model)
+        if (record := adapter_state.get_adapter_state(layer))
+        and (record.originals or any(a != Bias(is_merged=True) for a in record.additions.values()))
+    }
+
+
+def require_adapted(model: nn.Module) -> dict[str, nn.Module]:
+    if layers := adapted_layers(model):
+        return layers
+    raise ValueError("The model has no adapter. Add one with add_lora(), add_bitfit() or load().")
+
+
+def weight_ref(layer: nn.Module) -> ParamRef:
+    return ParamRef("weight", layer, "weight")
+
+
+def weight_shape(layer: nn.Module) -> tuple[int, int]:
+    slot = weight_ref(layer)
+    rows, columns = logical_shape(slot, slot.piece())
+    return rows, columns
+
+
+def attach_adapter(
+    layer: nn.Module, kind: str, addition: Adapter, values: Iterable[torch.Tensor]
+) -> None:
+    piece = weight_ref(layer).piece()
+    # A sharded weight may rest elsewhere than it is computed with.
+    is_here = not piece.axes and not piece.tensor.is_meta
+    device = piece.tensor.device if is_here else state.device()
+    record = adapter_state.ensure_adapter_state(layer)
+    record.additions[kind], record.shape = addition, weight_shape(layer)
+    with torch.inference_mode(False):
+        for name, value in zip(addition.names, values, strict=True):
+            adapter_state.add_parameter(layer, name, nn.Parameter(value.to(device, copy=True)))
+    hooks.register_hooks(layer)
+
+
+def can_train(slot: ParamRef) -> bool:
+    piece = slot.piece()
+    return piece._codec is None and (piece.dtype.is_floating_point or piece.dtype.is_complex)
+
+
+def set_trainable(slot: ParamRef, flag: bool) -> None:
+    if can_train(slot):
+        for tensor in (slot.raw, slot.piece().tensor):
+            tensor.requires_grad_(flag)
+            # An optimizer would step a frozen weight that has a gradient left.
+            tensor.grad = tensor.grad if flag else None
+
+
+def set_requires_grad(slots: list[ParamRef], flag: bool) -> None:
+    """Set ``requires_grad`` until the adapters end."""
+    for slot in slots:
+        adapter_state.ensure_adapter_state(slot.layer).flags.setdefault(
+            slot.name, slot.piece().tensor.requires_grad
+        )
+    for slot in slots:
+        set_trainable(slot, flag)
+
+
+def freeze_base(model: nn.Module) -> None:
+    """Only before the first adapter, so that what the user has thawed since then stays so."""
+    if not adapted_layers(model):
+        set_requires_grad(traversal.parameter_refs(model), False)
+
+
+def backup_original(slot: ParamRef) -> None:
+    """Collective: keep a tensor's values, to put them back when the adapter is removed."""
+    originals = adapter_state.ensure_adapter_state(slot.layer).originals
+    if slot.name not in originals:
+        piece = slot.piece()
+        is_hollow = piece.tensor.is_meta
+        originals[slot.name] = (
+            torch.empty(0, device="meta")
+            if is_hollow
+            else full_tensor.gather_full_tensor(piece).cpu()
+        )

@@ -1,0 +1,76 @@
+"""BMTrain's communicators as groups."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import bmtrain as bmt
+import torch
+from bmtrain import nccl
+
+from backendmap.backends.bmt import cpu_emulation
+from backendmap.distributed.process_group import Group, Reduction
+
+
+@dataclass(frozen=True)
+class Communicator(Group):
+    comm: Any
+    device: torch.device
+
+    @property
+    def rank(self) -> int:
+        return nccl.commRank(self.comm)
+
+    @property
+    def size(self) -> int:
+        return nccl.commCount(self.comm)
+
+    def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> None:
+        memory = _memory(tensor)
+        nccl.allReduce(memory, memory, op, self.comm)
+
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
+        memory = _memory(tensor)
+        nccl.broadcast(memory, memory, root, self.comm)
+
+
+def _memory(tensor: torch.Tensor) -> torch.TypedStorage:
+    """Return exactly the tensor's elements as a storage, which is what BMTrain's NCCL takes."""
+    compute_wait_load_stream()
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    window = tensor.untyped_storage()[start : start + tensor.nbytes]
+    return torch.TypedStorage(wrap_storage=window, dtype=tensor.dtype, _internal=True)
+
+
+def device() -> torch.device:
+    return (
+        torch.device("cpu")
+        if cpu_emulation.is_enabled()
+        else torch.device("cuda", bmt.config["local_rank"])
+    )
+
+
+def get_communicator(key: str) -> Communicator:
+    """Return one of the communicators in BMTrain's config, such as "comm" or "tp_comm"."""
+    return Communicator(bmt.config[key], device())
+
+
+def require_started() -> None:
+    if not bmt.config["initialized"]:
+        raise RuntimeError(
+            'BMTrain is not started. Call backendmap.init("bmt") first, with device="cpu" if '
+            "there is no GPU, or run under backendmap.launch()."
+        )
+
+
+def compute_wait_load_stream() -> None:
+    """Order what follows after the gathers and reductions on BMTrain's own stream."""
+    if not cpu_emulation.is_enabled():
+        torch.cuda.current_stream().wait_stream(bmt.config["load_stream"])
+
+
+def load_stream_wait_compute() -> None:
+    """Order BMTrain's next gather after the changes made to its parameters so far."""
+    if not cpu_emulation.is_enabled():
+        bmt.config["load_stream"].wait_stream(torch.cuda.current_stream())

@@ -1,0 +1,93 @@
+"""The flat range of a parameter that each rank holds, and the boxes that it amounts to."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import bmtrain as bmt
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from backendmap.backends.bmt.block import BLOCK
+from backendmap.layout.boxes import ShardMetadata, flat_range_boxes
+from backendmap.model import cuts, traversal
+
+# In a Block's buffer, each parameter starts at a multiple of this many bytes.
+_ALIGNMENT = 512
+
+_blocks: Any = WeakIdKeyDictionary()
+
+
+def is_tp_sharded(tensor: Any) -> bool:
+    """Whether the ranks of a tensor-parallel group hold different slices of the parameter."""
+    return tensor._tp_mode and tensor._tp_split_dim >= 0
+
+
+def boxes_of_flat_shard(
+    tensor: Any, sliced: Sequence[int], rank: int, start: int, stop: int
+) -> list[ShardMetadata]:
+    """Return the boxes of the whole tensor that a range of one rank's slice holds."""
+    found = flat_range_boxes(tuple(sliced), start, stop)
+    if not is_tp_sharded(tensor):
+        return found
+    dim = tensor._tp_split_dim
+    shift = rank % bmt.config["tp_size"] * sliced[dim]
+    return [
+        ShardMetadata(
+            [at + shift * (d == dim) for d, at in enumerate(box.shard_offsets)], box.shard_sizes
+        )
+        for box in found
+    ]
+
+
+def boxes_by_rank(layer: nn.Module, name: str, tensor: Any) -> dict[int, list[ShardMetadata]]:
+    slices = bmt.config["tp_size"] if tensor._tp_mode else 1
+    found = {}
+    for first in range(slices):
+        shape = cuts.shape_on_rank(layer, name, tensor._original_shape, first)
+        elements = prod(shape)
+        offset, total = _place_in_block(layer, tensor, first) if tensor._in_block else (0, elements)
+        share = -(-total // bmt.nccl.commCount(tensor._zero_comm))
+        for position, rank in enumerate(range(first, bmt.config["world_size"], slices)):
+            start = position * share - offset
+            found[rank] = boxes_of_flat_shard(
+                tensor, shape, rank, max(start, 0), min(start + share, elements)
+            )
+    return found
+
+
+def _place_in_block(layer: nn.Module, tensor: Any, rank: int) -> tuple[int, int]:
+    """Return where the parameter starts in its Block's buffer on a rank, and that one's length."""
+    block = _block_of(layer, tensor)
+    slots = {id(slot.raw): slot for slot in traversal.parameter_refs(block)}
+    own = next(info for info in block._param_info if info["parameter"] is tensor)
+    offset = total = 0
+    for info in block._param_info:
+        if info["kw_name"] == own["kw_name"]:
+            # An adapter that was removed keeps its place, and was never cut.
+            slot, shape = slots.get(id(info["parameter"])), info["shape"]
+            offset = total if info is own else offset
+            total += prod(cuts.shape_on_rank(slot.layer, slot.name, shape, rank) if slot else shape)
+            total += -total % (_ALIGNMENT // tensor.element_size())
+    return offset, total
+
+
+def _block_of(layer: nn.Module, tensor: Any) -> Any:
+    if BLOCK in vars(layer):
+        return vars(layer)[BLOCK]
+    if tensor not in _blocks or _blocks[tensor]() is None:
+        # A layer in one of BMTrain's own Blocks has no link to it, and BMTrain keeps no list.
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), bmt.Block):
+                for info in vars(candidate).get("_param_info", ()):
+                    _blocks[info["parameter"]] = weakref.ref(candidate)
+    if tensor not in _blocks or _blocks[tensor]() is None:
+        raise RuntimeError(
+            "The Block that held this parameter is gone, or gc.freeze() hides it. "
+            "Keep the model, and ask for the layout before freezing."
+        )
+    return _blocks[tensor]()

@@ -1,0 +1,46 @@
+"""The implementations of plain PyTorch's layers."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from torch import nn
+
+from backendmap.core.discovery import import_required
+from backendmap.registry import EmbeddingBuilder, LinearBuilder, LinearConfig, NormBuilder
+
+
+class Identity:
+    @classmethod
+    def from_plain(cls, plain: nn.Module, options: object) -> nn.Module:
+        return plain
+
+
+class Linear(Identity, LinearBuilder): ...
+
+
+class Embedding(Identity, EmbeddingBuilder): ...
+
+
+class Norm(Identity, NormBuilder): ...
+
+
+class Conv1D(LinearBuilder):
+    priority = -1
+
+    @classmethod
+    def objection(cls, config: LinearConfig) -> str | None:
+        if find_spec("transformers") is None:
+            return "needs transformers, which is not installed"
+        return None if config.bias else "always has a bias"
+
+    @classmethod
+    def from_plain(cls, plain: nn.Linear, options: object) -> nn.Module:
+        layer = import_required("transformers.pytorch_utils.Conv1D")(
+            plain.out_features, plain.in_features
+        )
+        layer.weight = nn.Parameter(
+            plain.weight.detach().T.contiguous(), plain.weight.requires_grad
+        )
+        layer.bias = plain.bias
+        return layer

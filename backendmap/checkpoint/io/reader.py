@@ -1,0 +1,113 @@
+"""A file that is read at given positions, with errors that name it."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import stat
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+from typing import ClassVar
+
+import torch
+
+from backendmap.core.errors import CheckpointError
+
+RESTORE = "Copy it again from where it came, or use an earlier checkpoint."
+
+# An open file outlives a save over its folder. A thousand would use up the descriptors.
+_KEPT_OPEN = 256
+
+
+def as_memoryview(tensor: torch.Tensor) -> memoryview:
+    """Return the bytes of a contiguous tensor on the CPU. Keep the tensor while they are in use."""
+    # torch has no buffer protocol, and numpy is not a dependency.
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def safe_sibling(index: Path, name: object) -> Path:
+    """Return the file that an index names, which must be in the index's own folder."""
+    if not (
+        isinstance(name, str)
+        and name.isprintable()
+        and name not in ("", "..")
+        and PureWindowsPath(name).name == name
+        and len(name.encode()) < 256
+    ):
+        raise CheckpointError(
+            f"{index} names the file {name!r:.100}, which is outside its folder or no file name. "
+            "An index may name only the files beside it."
+        )
+    return index.parent / name
+
+
+class FileReader:
+    _open: ClassVar[weakref.WeakSet[FileReader]] = weakref.WeakSet()
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+        with self._opened() as descriptor:
+            facts = os.fstat(descriptor)
+            if not stat.S_ISREG(facts.st_mode):
+                raise CheckpointError(f"{path} is not a regular file. {RESTORE}")
+            if len(self._open) < _KEPT_OPEN:
+                self._descriptor = os.dup(descriptor)
+                self._open.add(self)
+                weakref.finalize(self, os.close, self._descriptor)
+        self.size = facts.st_size
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        descriptor = self._descriptor
+        try:
+            if descriptor is None:
+                descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe would wait.
+            yield descriptor
+        except FileNotFoundError:
+            raise CheckpointError(f"{self.path} is missing. {RESTORE}") from None
+        except OSError as error:
+            raise CheckpointError(f"{self.path} cannot be read: {error.strerror}.") from error
+        finally:
+            if descriptor is not None and self._descriptor != descriptor:
+                os.close(descriptor)
+
+    def truncated(self, needed: int) -> CheckpointError:
+        return CheckpointError(
+            f"{self.path} is truncated: it has {self.size:,} bytes of {needed:,}. {RESTORE}"
+        )
+
+    def corrupt(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.path} is corrupt: {cause}. {RESTORE}")
+
+    def read_into(self, room: memoryview, start: int) -> None:
+        stop = start + len(room)
+        with self._opened() as descriptor:
+            while room:
+                count = os.preadv(descriptor, [room], stop - len(room))
+                if not count:
+                    self.size = os.fstat(descriptor).st_size
+                    raise self.truncated(stop)
+                room = room[count:]
+
+    def read(self, start: int, length: int) -> bytearray:
+        if start + length > self.size:
+            raise self.truncated(start + length)
+        data = bytearray(length)
+        self.read_into(memoryview(data), start)
+        return data
+
+    def mapped(self, start: int, length: int) -> memoryview:
+        """Return a window, of which only the touched pages are read. It ends with its last use."""
+        skipped = start % mmap.ALLOCATIONGRANULARITY
+        with self._opened() as descriptor:
+            self.size = os.fstat(descriptor).st_size
+            if start + length > self.size:
+                raise self.truncated(start + length)
+            window = mmap.mmap(
+                descriptor, skipped + length, access=mmap.ACCESS_COPY, offset=start - skipped
+            )
+        return memoryview(window)[skipped:]

@@ -1,0 +1,166 @@
+"""The safetensors format.
+
+Its own library writes only what is in memory all at once, and does not tell where a tensor lies.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from backendmap.checkpoint.io.lazy_tensor import (
+    ChunkedTensor,
+    FileLocation,
+    Shape,
+    contiguous_strides,
+    is_shape,
+)
+from backendmap.checkpoint.io.reader import FileReader, as_memoryview
+from backendmap.core import config_files
+from backendmap.distributed.process_group import as_bytes
+
+# The format's own limit.
+_MAX_HEADER_BYTES = 100_000_000
+_ALIGNMENT = 64
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+class TensorEntry(NamedTuple):
+    """A tensor to write. ``values`` is called when its turn comes."""
+
+    key: str
+    dtype: torch.dtype
+    shape: Shape
+    values: Callable[[], torch.Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+def stored_dtype_and_shape(dtype: torch.dtype, shape: Shape) -> tuple[torch.dtype, Shape]:
+    """A dtype that the format lacks is written as its bytes, along one more dimension."""
+    return (dtype, shape) if dtype in CODES else (torch.uint8, (*shape, dtype.itemsize))
+
+
+def sort_by_alignment(entries: Iterable[TensorEntry]) -> list[TensorEntry]:
+    """The widest come first, so that each is aligned."""
+    return sorted(entries, key=lambda entry: -entry.dtype.itemsize)
+
+
+def build_header(
+    entries: Iterable[TensorEntry], metadata: Mapping[str, str] | None = None
+) -> bytes:
+    table: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    start = 0
+    for entry in entries:
+        dtype, shape = stored_dtype_and_shape(entry.dtype, entry.shape)
+        assert entry.key not in table, entry.key
+        span = [start, start := start + entry.nbytes]
+        table[entry.key] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": span}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % _ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
+
+
+def iter_tensor_bytes(entries: Iterable[TensorEntry]) -> Iterator[memoryview]:
+    """Yield each tensor's bytes. They are valid until the next are asked for."""
+    for entry in entries:
+        values = entry.values()
+        assert (values.dtype, values.shape) == (entry.dtype, entry.shape), entry.key
+        if not values.is_cpu or not values.is_contiguous() or values.is_conj() or values.is_neg():
+            values = as_bytes(values).cpu()
+        yield as_memoryview(values)
+        del values
+
+
+def iter_file_bytes(
+    entries: Iterable[TensorEntry], metadata: Mapping[str, str] | None = None
+) -> Iterator[bytes | memoryview]:
+    """Yield a whole file, with one tensor in memory at a time."""
+    ordered = sort_by_alignment(entries)
+    yield build_header(ordered, metadata)
+    yield from iter_tensor_bytes(ordered)
+
+
+def read_header_bytes(source: FileReader) -> bytearray:
+    first = source.read(0, 8)
+    length = int.from_bytes(first, "little")
+    if first == b"version ":
+        raise source.corrupt("it is a pointer of Git LFS, and `git lfs pull` fetches the data")
+    if length > _MAX_HEADER_BYTES:
+        raise source.corrupt("it does not start as a safetensors file does")
+    return source.read(0, 8 + length)
+
+
+class Header(Mapping[str, ChunkedTensor]):
+    """A file's tensors. Each is checked when it is asked for."""
+
+    def __init__(self, source: FileReader) -> None:
+        self.source, self.raw = source, read_header_bytes(source)
+        try:
+            table = config_files.parse_json(self.raw[8:].decode())
+        except (RecursionError, ValueError) as error:
+            raise source.corrupt(f"its header is not JSON ({error})") from None
+        if not isinstance(table, dict):
+            raise source.corrupt("its header is not a JSON object")
+        metadata = table.pop("__metadata__", None)
+        self.metadata = metadata if isinstance(metadata, dict) else {}
+        self._table = table
+
+    def place(self, key: str) -> tuple[torch.dtype, Shape, int]:
+        """Return a tensor's dtype and shape, and the position of its first byte."""
+        try:
+            stated = self._table[key]
+            code, shape, (start, stop) = stated["dtype"], stated["shape"], stated["data_offsets"]
+            dtype = DTYPES.get(code)
+        except (KeyError, TypeError, ValueError):
+            raise self.source.corrupt(f"its header does not describe {key!r:.200}") from None
+        if dtype is None:
+            raise self.source.corrupt(f"{key!r:.200} has the unknown dtype {code!r:.40}")
+        sound = is_shape(shape) and type(start) is type(stop) is int and start >= 0
+        if not sound or stop - start != prod(shape) * dtype.itemsize:
+            raise self.source.corrupt(f"the shape of {key!r:.200} does not fit its bytes")
+        if len(self.raw) + stop > self.source.size:
+            raise self.source.truncated(len(self.raw) + stop)
+        return dtype, tuple(shape), len(self.raw) + start
+
+    def __getitem__(self, key: str) -> ChunkedTensor:
+        if key not in self._table:
+            raise KeyError(key)
+        dtype, shape, start = self.place(key)
+        return ChunkedTensor.at(
+            dtype, shape, FileLocation(self.source, start, contiguous_strides(shape))
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table)
+
+    def __len__(self) -> int:
+        return len(self._table)

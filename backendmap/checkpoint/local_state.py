@@ -1,0 +1,141 @@
+"""What this rank holds of a model and its optimizer. Nothing here communicates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.checkpoint.io.lazy_tensor import Box
+from backendmap.checkpoint.state import COUNTERS
+from backendmap.core import dispatch
+from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.layout import ShardMetadata
+from backendmap.model import adapter_state, state_dict, storage, traversal
+from backendmap.model.piece import Piece, same_views
+from backendmap.model.storage import ParamRef
+from backendmap.optim import grad_sync
+
+Views = dict[Box, torch.Tensor]
+
+
+@dataclass
+class StateEntry:
+    """One tensor of the model, with all the slots that it has."""
+
+    slots: list[ParamRef]
+    piece: Piece
+
+    @property
+    def name(self) -> str:
+        return self.slots[0].path
+
+    @property
+    def is_split(self) -> bool:
+        return any(group.size > 1 for group in self.piece.axes)
+
+    def views(self, *, copies: bool) -> Views:
+        """With ``copies``, also the boxes that another rank answers for."""
+        return _solid((*self.piece.parts, *(self.piece._copies if copies else ())))
+
+    def views_of(self, value: torch.Tensor, *, copies: bool) -> Views:
+        """Return the same boxes of a tensor that is laid out as the optimizer sees the weight."""
+        tensor, views = self.piece.tensor, self.views(copies=copies)
+        weight, values = storage.to_local(tensor, tensor), storage.to_local(tensor, value)
+        memory = weight.untyped_storage()
+        if any(view.untyped_storage().data_ptr() != memory.data_ptr() for view in views.values()):
+            raise NotImplementedError(
+                f"The backend keeps {self.name} apart from the parameter that the optimizer "
+                "updates, so its state has no known place. Leave out the optimizer."
+            )
+        return dict(zip(views, same_views(views.values(), weight, values), strict=True))
+
+    def is_elementwise(self, key: str, value: Any) -> bool:
+        """Whether a value of the optimizer's state has one element for each of the weight's."""
+        return (
+            isinstance(value, torch.Tensor)
+            and value.shape == self.piece.tensor.shape
+            and value.layout == torch.strided
+            and self.piece._codec is None
+            and not (key in COUNTERS and value.numel() == 1)
+        )
+
+
+def _solid(parts: Iterable[tuple[ShardMetadata, torch.Tensor]]) -> Views:
+    return {Box(b.shard_offsets, b.shard_sizes): view for b, view in parts if all(b.shard_sizes)}
+
+
+def state_entries(model: nn.Module) -> tuple[list[StateEntry], list[StateEntry]]:
+    """Return the tensors of the model's state, and its non-persistent buffers."""
+    tables: tuple[dict[int, StateEntry], ...] = {}, {}
+    for slot in traversal.tensor_refs(model, aliases=True):
+        table, piece = tables[not slot.is_persistent], slot.piece()
+        table.setdefault(id(piece.tensor), StateEntry([], piece)).slots.append(slot)
+    return list(tables[0].values()), list(tables[1].values())
+
+
+def lora_scales(model: nn.Module) -> dict[str, float]:
+    records = (
+        (name, adapter_state.get_adapter_state(layer))
+        for name, layer in traversal.named_modules(model)
+    )
+    return {
+        name: addition.scale
+        for name, record in records
+        for addition in (record.additions.values() if record else ())
+        if addition.scale is not None
+    }
+
+
+def check_no_hidden_state(model: nn.Module) -> None:
+    """Raise if a class that no backend describes adds to ``state_dict()`` by code of its own."""
+    for name, layer in traversal.named_modules(model):
+        is_usual = type(layer)._save_to_state_dict is nn.Module._save_to_state_dict
+        if is_usual or dispatch.backend_of(layer) != NATIVE_BACKEND:
+            continue
+        found: dict[str, Any] = {}
+        layer._save_to_state_dict(found, "", True)
+        if hidden := found.keys() - {*layer._parameters, *layer._buffers, state_dict.EXTRA_STATE}:
+            raise NotImplementedError(
+                f"{traversal.join_name(name, min(hidden))} is in the model's state_dict(), but is no "
+                "parameter, buffer or extra state, and would be lost. Make it one of those, or "
+                "save the model before it is quantised or packed."
+            )
+
+
+def expose_local_params(model: nn.Module, optimizer: object) -> None:
+    """Have each parameter be what the optimizer's state is shaped like."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(
+            f"Expected a torch.optim.Optimizer, found {type(optimizer).__name__}. For a "
+            "scheduler, pass its state_dict() in extra=."
+        )
+    for inner in vars(optimizer).values():
+        if isinstance(inner, torch.optim.Optimizer) and inner.state is not optimizer.state:
+            raise NotImplementedError(
+                f"{type(optimizer).__name__} keeps its state in another optimizer, so it would be "
+                "lost. Use an ordinary one, or leave it out and save its state yourself."
+            )
+    if odd := [key for key in optimizer.state if not isinstance(key, torch.Tensor)]:
+        raise NotImplementedError(
+            f"The optimizer's state {odd[0]!r:.60} belongs to no weight, and would be lost. "
+            "Leave out the optimizer, and save its state yourself."
+        )
+    for runtime in grad_sync.get_runtimes(model):
+        runtime.expose(model)
+
+
+def named_param_groups(
+    optimizer: torch.optim.Optimizer, weights: list[StateEntry]
+) -> list[list[StateEntry]]:
+    by_id = {id(holding.piece.tensor): holding for holding in weights}
+    groups = [group["params"] for group in optimizer.param_groups]
+    if strangers := sum(id(parameter) not in by_id for group in groups for parameter in group):
+        raise ValueError(
+            f"{strangers} of the optimizer's parameters are not in the model. Make the optimizer "
+            "after convert() or any other sharding, from the model's own parameters."
+        )
+    return [[by_id[id(parameter)] for parameter in group] for group in groups]

@@ -1,0 +1,151 @@
+"""Plain Python values as JSON, and back as the very same types. See docs/checkpoint-format.md."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from backendmap.checkpoint.io.lazy_tensor import LazyTensor, is_shape
+from backendmap.checkpoint.io.reader import as_memoryview
+from backendmap.distributed.process_group import as_bytes
+
+# With what surrounds it in the index, that is within the limit of all documents.
+MAX_DEPTH = 24
+_INLINE_BYTES = 64
+
+_SEQUENCES: dict[str, Any] = {"$tuple": tuple, "$set": set}
+_TABLES: dict[str, Any] = {"$dict": dict, "$counter": Counter, "$ordered": OrderedDict}
+_TAGS = {cls: tag for tag, cls in (_SEQUENCES | _TABLES).items()}
+_DTYPES = {
+    str(value).removeprefix("torch."): value
+    for value in vars(torch).values()
+    if isinstance(value, torch.dtype) and "qint" not in str(value) and "quint" not in str(value)
+}
+
+StoreTensor = Callable[[torch.Tensor | LazyTensor], str]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def parse_dtype(name: object) -> torch.dtype:
+    if not isinstance(name, str) or name not in _DTYPES:
+        raise ValueError(f"torch has no dtype {name!r:.40}")
+    return _DTYPES[name]
+
+
+def is_dense_tensor(tensor: torch.Tensor) -> bool:
+    special = tensor.is_quantized or tensor.is_nested or hasattr(tensor, "__tensor_flatten__")
+    return tensor.layout == torch.strided and not (special or tensor.is_meta)
+
+
+def encode(value: Any, where: str, keep: StoreTensor | None = None, depth: int = 0) -> Any:
+    """Return a value as JSON. ``keep`` stores a large tensor elsewhere, and returns its key."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"{where:.200} is nested too deeply, or contains itself. Flatten it.")
+
+    def inner(item: Any, key: object, levels: int) -> Any:
+        return encode(item, f"{where}[{key!r}]", keep, depth + levels)
+
+    cls = type(value)
+    if value is None or cls in (bool, int, str):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else {"$float": str(float(value))}
+    if isinstance(value, torch.Tensor | LazyTensor):
+        return _tensor(value, where, keep)
+    if cls is bytes:
+        return {"$bytes": base64.b64encode(value).decode()}
+    if cls is list:
+        return [inner(item, at, 1) for at, item in enumerate(value)]
+    if cls is dict and all(type(key) is str and not key.startswith("$") for key in value):
+        return {key: inner(item, key, 1) for key, item in value.items()}
+    if cls in _TABLES.values():
+        return {_TAGS[cls]: [[inner(k, k, 3), inner(item, k, 3)] for k, item in value.items()]}
+    if cls in _SEQUENCES.values():
+        return {_TAGS[cls]: [inner(item, at, 2) for at, item in enumerate(value)]}
+    cure = "Pass its state_dict()." if hasattr(value, "state_dict") else "Convert it to those."
+    raise TypeError(
+        f"{where:.200} is a {cls.__module__}.{cls.__name__}. A checkpoint holds no pickle: only "
+        f"None, numbers, text, bytes, tensors, and lists, tuples, sets and dicts of them. {cure}"
+    )
+
+
+def _tensor(value: torch.Tensor | LazyTensor, where: str, keep: StoreTensor | None) -> Any:
+    if isinstance(value, torch.Tensor) and not is_dense_tensor(value):
+        raise TypeError(
+            f"{where:.200} is a sharded, sparse or meta tensor. Pass an ordinary one with all its "
+            "values, such as read() gives."
+        )
+    if keep is not None and value.nbytes > _INLINE_BYTES:
+        return {"$stored": keep(value)}
+    data = as_bytes(value.read() if isinstance(value, LazyTensor) else value).cpu()
+    text = base64.b64encode(as_memoryview(data)).decode()
+    return {"$tensor": [dtype_name(value.dtype), list(value.shape), text]}
+
+
+def decode(value: Any, tensors: Mapping[str, LazyTensor]) -> Any:
+    """Undo ``encoded``; large tensors stay unread. Raise a ValueError if that is not possible."""
+    if isinstance(value, list):
+        return [decode(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if not any(key.startswith("$") for key in value):
+        return {key: decode(item, tensors) for key, item in value.items()}
+    try:
+        ((tag, body),) = value.items()
+        return _tagged(tag, body, tensors)
+    except (KeyError, OverflowError, RuntimeError, TypeError, ValueError):
+        raise ValueError(f"{value!r:.100} is no value of this format") from None
+
+
+def _tagged(tag: str, body: Any, tensors: Mapping[str, LazyTensor]) -> Any:
+    if tag == "$float":
+        return float(body)
+    if tag == "$bytes":
+        return base64.b64decode(body, validate=True)
+    if tag == "$stored":
+        return tensors[body]
+    if tag == "$tensor":
+        name, shape, text = body
+        dtype, data = parse_dtype(name), bytearray(base64.b64decode(text, validate=True))
+        if not is_shape(shape) or math.prod(shape) * dtype.itemsize != len(data):
+            raise ValueError
+        if not data:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.frombuffer(data, dtype=dtype).reshape(shape).clone()
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](decode(body, tensors))
+    return _TABLES[tag](dict(decode(body, tensors)))
+
+
+def lazy_tensors(value: Any) -> Iterator[LazyTensor]:
+    if isinstance(value, LazyTensor):
+        yield value
+    elif isinstance(value, dict):
+        yield from lazy_tensors([*value, *value.values()])
+    elif isinstance(value, list | tuple | set):
+        for item in value:
+            yield from lazy_tensors(item)
+
+
+def map_leaves(value: Any, cls: type, change: Callable[[Any], Any]) -> Any:
+    """Return a copy of a plain value, with ``change`` applied to each ``cls`` in it."""
+    if isinstance(value, cls):
+        return change(value)
+    if type(value) in _TABLES.values():
+        return type(value)(dict(map_leaves(list(value.items()), cls, change)))
+    if type(value) in (list, tuple, set):
+        return type(value)(map_leaves(item, cls, change) for item in value)
+    return value
+
+
+def read_lazy_tensors(value: Any) -> Any:
+    """Return a copy of a plain value with all its tensors read."""
+    return map_leaves(value, LazyTensor, LazyTensor.read)

@@ -1,0 +1,104 @@
+"""What `backendmap inspect` shows of a checkpoint."""
+
+from __future__ import annotations
+
+from collections import Counter
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from backendmap.cli import output
+from backendmap.core.discovery import import_required
+from backendmap.core.fqn import wildcard_indices
+
+if TYPE_CHECKING:
+    from backendmap.checkpoint.io.lazy_tensor import LazyTensor
+    from backendmap.checkpoint.state import Checkpoint
+
+
+def is_checkpoint(name: str) -> bool:
+    """Whether `inspect` should show stored weights, and not the model that a config describes."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        pickles = import_required("backendmap.checkpoint.formats.pt.SUFFIXES")
+        return path.name.lower().endswith((*pickles, ".safetensors", "index.json"))
+    if (path / "config.json").is_file() and not any(path.glob("rank*.safetensors")):
+        return False
+    return any(any(path.glob(own)) for own in ("index.json", ".metadata", "*.safetensors"))
+
+
+def show(name: str, *, check: bool, as_json: bool) -> None:
+    try:
+        from backendmap.checkpoint import reading
+
+        contents = reading.open_checkpoint(name, pickles=True)
+        reading.check_files(contents)
+        if check:
+            reading.check_tensors(contents, contents.values())
+        report = _survey(name, contents)
+    except output.FILE_ERRORS as error:
+        output.fail(error)
+    if as_json:
+        output.print_json(report)
+        return
+    output.print_line(
+        f"{name}: {report['format']} format, {len(report['weights'])} weights, "
+        f"{report['elements']:,} elements, {report['bytes']:,} bytes in all",
+        "bold",
+    )
+    rows = Counter(
+        (wildcard_indices(w["name"]), w["dtype"], str(w["shape"]), w["boxes"])
+        for w in report["weights"]
+    )
+    output.print_table(
+        ("name", "dtype", "shape", "boxes", "count"), ((*r, n) for r, n in rows.items())
+    )
+    for tied in report["ties"]:
+        output.print_line(f"tied: {' = '.join(tied)}")
+    if state := report["optimizer"]:
+        output.print_line(
+            f"optimizer: {state['class'] or 'of an unknown class'}, with "
+            f"{', '.join(state['state']) or 'no state'} for {state['weights']} weights"
+        )
+    if report["extra"]:
+        output.print_line(f"extra: {', '.join(report['extra'])}")
+    if check:
+        sound = "All checksums match." if contents.files else "This format's data is not checked."
+        output.print_line(f"Every tensor is there. {sound}")
+
+
+def _survey(name: str, contents: Checkpoint[LazyTensor]) -> dict[str, Any]:
+    from backendmap.checkpoint import serialization
+    from backendmap.checkpoint.formats import convert
+    from backendmap.checkpoint.io.lazy_tensor import Box
+
+    ties: dict[str, list[str]] = {}
+    for alias, first in contents.ties.items():
+        ties.setdefault(first, [first]).append(alias)
+    state, extra = contents.optimizer, contents.extra
+    tables: list[Any] = [*state.elements.values(), *state.others.values()] if state else []
+    return {
+        "checkpoint": name,
+        "format": contents.format,
+        "elements": sum(prod(tensor.shape) for tensor in contents.weights.values()),
+        "bytes": convert.total_bytes(contents),
+        "weights": [
+            {
+                "name": name,
+                "dtype": serialization.dtype_name(tensor.dtype),
+                "shape": list(tensor.shape),
+                "boxes": len(list(tensor.spans(Box.whole(tensor.shape)))),
+            }
+            for name, tensor in contents.weights.items()
+        ],
+        "ties": list(ties.values()),
+        "optimizer": state
+        and {
+            "class": state.kind,
+            "weights": len(state.elements.keys() | state.others.keys()),
+            "state": sorted({str(key) for table in tables for key in table}),
+        },
+        "extra": list(map(str, extra if isinstance(extra, dict) else [type(extra).__name__]))
+        if extra is not None
+        else [],
+    }

@@ -1,0 +1,101 @@
+"""A Hugging Face model built from its config alone, on the meta device until it is filled."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from backendmap.core import config_files
+from backendmap.core.discovery import import_required
+from backendmap.core.messages import suggest
+
+if TYPE_CHECKING:
+    from torch import nn
+
+MAX_CONFIG_MIB = 16
+MAX_LAYERS = 10_000
+
+_CONFIG = "config.json"
+
+
+def build_meta_model(source: str) -> nn.Module:
+    """Build the model that a hub name or a folder describes. No weights and no code are fetched."""
+    meta = import_required("torch.device")("meta")
+    path = _config_file(source)
+    settings = _read(path)
+    known = import_required("transformers.CONFIG_MAPPING")
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str):
+        raise ValueError(f'{path} has no "model_type". Name a model saved by transformers.')
+    settings["model_type"] = model_type = model_type.strip().lower()
+    if model_type not in known:
+        hint = suggest(model_type, list(known))
+        raise ValueError(
+            f"{path}: transformers has no model type {model_type!r}, and code that comes with a "
+            f"model is never run. Upgrade transformers if the type is new.{hint}"
+        )
+
+    import transformers
+
+    # transformers reads only UTF-8 without a byte order mark, so it gets a clean copy.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, _CONFIG).write_text(json.dumps(settings))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with meta:
+        if not config.architectures:
+            return transformers.AutoModel.from_config(config, trust_remote_code=False)
+        name = str(config.architectures[0]).strip()
+        cls = getattr(transformers, name, None)
+        if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+            raise ValueError(
+                f'{path}: transformers has no model class {name!r}. Correct "architectures", '
+                "or remove it to see the base model."
+            )
+        return getattr(transformers, name)._from_config(config)
+
+
+def load_weights(model: Any, source: str | None) -> nn.Module:
+    """Return such a model in float32, with the safetensors of ``source`` or with random weights."""
+    import torch
+
+    if source is not None:
+        path = Path(source).expanduser()
+        where = str(path.parent if path.is_file() else path) if path.exists() else source.strip()
+        options = {"config": model.config, "use_safetensors": True, "dtype": torch.float32}
+        return type(model).from_pretrained(where, **options)
+    torch.manual_seed(0)
+    made = type(model)._from_config(model.config, dtype=torch.float32)
+    with torch.no_grad():
+        for parameter in made.parameters():
+            # Biases that start at zero hide faults.
+            parameter.add_(torch.randn_like(parameter), alpha=0.02 * (parameter.dim() < 2))
+    return made
+
+
+def _config_file(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if path.is_dir():
+        if not (path / _CONFIG).is_file():
+            raise ValueError(f"{path} has no {_CONFIG}. Name a folder from save_pretrained().")
+        return path / _CONFIG
+    if path.is_absolute() or source.startswith("."):
+        raise ValueError(f"There is no folder {source}.")
+    download = import_required("transformers.utils.cached_file")
+    try:
+        return Path(download(source.strip(), _CONFIG))
+    except Exception as error:
+        raise ValueError(
+            f"{source} is not a folder, and its {_CONFIG} did not come from the hub: {error}"
+        ) from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    settings = config_files.read_config(path, "JSON", json.loads, MAX_CONFIG_MIB)
+    for _, key, value in config_files.walk_table(settings):
+        if str(key).endswith(("layer", "layers")) and isinstance(value, int) and value > MAX_LAYERS:
+            raise ValueError(f"{path}: {key} is {value}, and the limit is {MAX_LAYERS}.")
+    return settings

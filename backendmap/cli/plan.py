@@ -1,0 +1,150 @@
+"""`backendmap plan` and `backendmap verify`: parallelism, tried in one process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from backendmap.cli import meta_model, output
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from backendmap.parallel.cost_model import Costs
+
+MAX_RANKS = 4096
+
+Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
+Ranks = Annotated[int, typer.Option("--tp", min=1, max=MAX_RANKS, help="The number of ranks.")]
+PlanFile = Annotated[
+    Path | None, typer.Option("--plan", metavar="FILE", help="A JSON plan, in place of inference.")
+]
+
+
+@contextmanager
+def _reported(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, NotImplementedError, OSError, ValueError) as error:
+        output.fail(error)
+    except Exception as error:
+        output.fail(f"{model} could not be built or run. {type(error).__name__}: {error}")
+
+
+def plan(
+    model: Model,
+    tp: Ranks = 2,
+    file: PlanFile = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the plan there, as JSON.")
+    ] = None,
+    json: output.JsonFlag = False,
+) -> None:
+    """Show a proven tensor-parallel plan, with its memory and traffic. Loads no weights."""
+    with _reported(model):
+        from backendmap.parallel import cost_model, resolve
+        from backendmap.parallel.plan import as_plan, plan_to_json
+
+        built = meta_model.build_meta_model(model)
+        stated = as_plan(file)
+        resolved = resolve.resolve_plan(built, stated, None, tp)
+        found = replace(resolved.plan(), cp_plan=stated.cp_plan if stated else {})
+        cost = cost_model.estimate_costs(built, resolved, tp)
+        if save is not None:
+            found.save(save)
+    if json:
+        figures = {"model": model, "tp": tp, **asdict(cost)}
+        output.print_json({**plan_to_json(found), "costs": figures})
+        return
+    output.print_line(f"{model}: {type(built).__name__} at tp={tp}", "bold")
+    rows = [(pattern, *_described(style)) for pattern, style in found.tp_plan.items()]
+    rows += [(pattern, "replicated", reason) for pattern, reason in found.replicated.items()]
+    output.print_table(("module", "style", "details"), rows)
+    _show(cost)
+
+
+def _described(style: Any) -> tuple[str, str]:
+    if isinstance(style, str):
+        return style, ""
+    counts = [f"{style[key]} {word}" for key, word in _COUNTS.items() if key in style]
+    lists = [f"{word} {', '.join(style[key])}" for key, word in _LISTS.items() if key in style]
+    return style["style"], "; ".join([*counts, *lists])
+
+
+_COUNTS = {"heads": "heads", "kv_heads": "KV heads"}
+_LISTS = {
+    "sizes": "scales",
+    "tensors": "cuts",
+    "shared": "sums the gradient of",
+    "gathered": "gathers for",
+    "arguments": "follows the argument",
+    "reshapes": "corrects the reshape",
+}
+
+
+def _show(cost: Costs) -> None:
+    from rich.filesize import decimal
+
+    output.print_line(f"Sharded: {cost.sharded_share:.1%} of {cost.parameters:,} parameters")
+    output.print_line(
+        f"Memory per rank: {decimal(cost.bytes_per_rank)} of weights, "
+        f"out of {decimal(cost.bytes_whole)}"
+    )
+    output.print_line(
+        f"Communicated per token and rank: {cost.forward_bytes_per_token:,} bytes forward, "
+        f"{cost.backward_bytes_per_token:,} backward"
+    )
+
+
+def verify(
+    model: Model,
+    tp: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_RANKS, help="Ranks that share a weight: 2, or 1 with --cp."),
+    ] = None,
+    cp: Annotated[
+        int | None, typer.Option(min=1, max=MAX_RANKS, help="Ranks that share a sequence.")
+    ] = None,
+    file: PlanFile = None,
+    weights: Annotated[
+        bool, typer.Option("--weights", help="Load the model's own weights, not random ones.")
+    ] = False,
+    json: output.JsonFlag = False,
+) -> None:
+    """Compare outputs and gradients with the unsharded model. Exits with 1 on a mismatch."""
+    with _reported(model):
+        from backendmap import parallel
+
+        stated = None if file is None else parallel.TransformerMetadata.load(file)
+        built = meta_model.build_meta_model(model)
+        if (tp or 1) * (cp or 1) > MAX_RANKS:
+            raise ValueError(f"--tp times --cp is over {MAX_RANKS} ranks. Verify fewer.")
+        _check_memory(built, cp or 1)
+        report = parallel.verify(
+            meta_model.load_weights(built, model if weights else None), None, tp, stated, cp=cp
+        )
+    if json:
+        # JSON has no infinity.
+        fields = {k: None if v == float("inf") else v for k, v in asdict(report).items()}
+        output.print_json({"model": model, **fields})
+    else:
+        output.print_line(report, "green" if report.ok else "red")
+    raise typer.Exit(not report.ok)
+
+
+def _check_memory(model: nn.Module, cp: int) -> None:
+    # The weights and their gradients in float32, whole and in parts for each rank of cp.
+    needed = 8 * (1 + cp) * sum(parameter.numel() for parameter in model.parameters())
+    there = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > there:
+        raise ValueError(
+            f"Verifying takes about {needed / 1e9:.0f} GB, and this machine has {there / 1e9:.0f}. "
+            "Verify a copy of the config with fewer layers, or use `backendmap plan`, which "
+            "proves the plan without weights."
+        )

@@ -1,0 +1,162 @@
+"""The process groups behind a mesh."""
+
+from __future__ import annotations
+
+import atexit
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from backendmap.distributed import state
+from backendmap.distributed.consensus import collective_check
+from backendmap.distributed.process_group import Group, TorchGroup
+from backendmap.layout.errors import LayoutError, short_repr
+from backendmap.layout.mesh import Mesh
+from backendmap.layout.scope import as_mesh
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+# Keyed by the world too, which a program may destroy and start again.
+_groups: dict[tuple[Group, tuple[int, ...], str], TorchGroup] = {}
+_torch_meshes: dict[tuple[Group, Mesh], DeviceMesh] = {}
+
+
+@atexit.register
+def _drop() -> None:
+    # Joins gloo's threads. One that frees a tensor while Python shuts down aborts the process.
+    _groups.clear()
+    for mesh in _torch_meshes.values():
+        # torch's caches keep the mesh itself.
+        mesh._pg_registry.clear()
+    _torch_meshes.clear()
+
+
+def _world_with(ranks: tuple[int, ...]) -> Group:
+    world = state.world()
+    if world is None or max(ranks) >= world.size:
+        raise LayoutError(
+            f"The mesh has rank {max(ranks)}, but the world has {state.world_size()} ranks. "
+            "Start enough with backendmap.launch(), or with torchrun and backendmap.init()."
+        )
+    return world
+
+
+def check_ranks_exist(mesh: Mesh) -> None:
+    """Raise unless all of the mesh's ranks exist."""
+    if mesh.device_ids != (0,):
+        _world_with(mesh.device_ids)
+
+
+def get_group(ranks: tuple[int, ...], device: torch.device) -> TorchGroup:
+    """Collective over ``ranks``, ascending, the first time: return a group of them.
+
+    torch's ``new_group`` needs all ranks of the world and the default group, which not every
+    backend starts. This needs neither.
+    """
+    world = _world_with(ranks)
+    key = world, ranks, device.type
+    if key not in _groups:
+        if isinstance(world, TorchGroup) and (len(ranks), device) == (world.size, world.device):
+            return world
+        _groups[key] = TorchGroup(_connect(ranks, world.rank, device), device)
+    return _groups[key]
+
+
+def async_cpu_group() -> TorchGroup:
+    """Collective the first time: return all ranks on the CPU, for a thread that runs aside."""
+    world, cpu = _world_with((0,)), torch.device("cpu")
+    key = world, (), cpu.type
+    if key not in _groups:
+        _groups[key] = TorchGroup(_connect(tuple(range(world.size)), world.rank, cpu), cpu)
+    return _groups[key]
+
+
+def _connect(ranks: tuple[int, ...], rank: int, device: torch.device) -> Any:
+    if device.type not in ("cpu", "cuda"):
+        raise LayoutError(f"Expected a tensor on the CPU or a CUDA GPU, found one on {device}.")
+    shared = state.shared_store()
+    name = f"backendmap/{device.type}/{len(ranks)}/{hash(ranks)}"
+    # The store may outlive a world, and with it the addresses of an earlier such group.
+    generation = shared.add(f"{name}/{rank}", 1)
+    store = dist.PrefixStore(f"{name}/group{generation}", shared)
+    if device.type == "cpu":
+        return dist.ProcessGroupGloo(store, ranks.index(rank), len(ranks), shared.timeout)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = shared.timeout
+    options.global_ranks_in_group = list(ranks)
+    return dist.ProcessGroupNCCL(store, ranks.index(rank), len(ranks), options)
+
+
+def torch_mesh(mesh: Any) -> DeviceMesh:
+    """Collective over all ranks, the first time for each mesh: return torch's DeviceMesh for it.
+
+    Ranks outside the mesh must call it too. A sub-mesh is sliced from the mesh that it came from.
+    """
+    from torch.distributed.device_mesh import DeviceMesh
+
+    mesh = as_mesh(mesh)
+    if mesh._torch is not None:
+        return mesh._torch
+    if not dist.is_initialized():
+        raise RuntimeError(
+            "torch's DeviceMesh and DTensor need torch.distributed, which is not started. Call "
+            'backendmap.init("hf"). On other backends, use local tensors and the local view.'
+        )
+    if not mesh.ndim:
+        raise LayoutError("torch has no mesh without axes. Use device_mesh((1,)).")
+    if mesh._origin is not None:
+        return _sliced(mesh, *mesh._origin)
+    world = _world_with(mesh.device_ids)
+    if (world, mesh) not in _torch_meshes:
+        cure = "Pass one mesh on all ranks; for a mesh of each rank's own, use its submesh()."
+        with collective_check([world], "torch_mesh()", cure) as intent:
+            intent.detail = mesh
+            check_ascending(mesh)
+        ids = torch.tensor(mesh.device_ids, device="cpu").view(mesh.shape)
+        made = DeviceMesh(world.device.type, ids, mesh_dim_names=mesh.names)
+        for group in made.get_all_groups() if world.rank in mesh else ():
+            # A new group would wait for half an hour, whatever the world's timeout is.
+            group.set_timeout(state.shared_store().timeout)
+        _torch_meshes[world, mesh] = made
+    return _torch_meshes[world, mesh]
+
+
+def torch_mesh_among_members(mesh: Mesh) -> DeviceMesh:
+    """Like ``torch_mesh``, in a call that only the mesh's own ranks make."""
+    root = mesh if mesh._origin is None else _named(mesh._origin[0])
+    world = state.world()
+    made = root._torch is not None or (world, root) in _torch_meshes
+    if isinstance(world, TorchGroup) and root.size < world.size and not made:
+        raise LayoutError(
+            f"{root} has only {root.size} of {world.size} ranks, and torch needs them all to make "
+            "its groups. First call torch_mesh(mesh) on every rank, with this same mesh; or "
+            "take it as a submesh() of a mesh of all ranks."
+        )
+    return torch_mesh(mesh)
+
+
+@lru_cache(maxsize=256)
+def check_ascending(mesh: Mesh) -> None:
+    """Raise if torch's DTensor would mix up the shards: it gathers in the order of the ranks."""
+    grid = torch.tensor(mesh.device_ids, device="cpu").view(mesh.shape)
+    if any((grid.diff(dim=axis) < 0).any() for axis in range(mesh.ndim)):
+        raise LayoutError(
+            f"torch's DTensor needs ranks that ascend along each axis, but {mesh} has "
+            f"{short_repr(mesh.device_ids)}. Sort them, or use local tensors and the local view."
+        )
+
+
+def _named(mesh: Mesh) -> Mesh:
+    """torch slices a mesh only by name."""
+    names = [f"dim_{axis}" for axis in range(mesh.ndim)]
+    return mesh if mesh.names else Mesh(mesh.shape, mesh.device_ids, names)
+
+
+def _sliced(mesh: Mesh, root: Mesh, axes: tuple[int, ...]) -> DeviceMesh:
+    whole = torch_mesh(_named(root))
+    mesh.coordinate(state.rank())
+    assert whole.mesh_dim_names is not None
+    return whole[tuple(whole.mesh_dim_names[axis] for axis in axes)]

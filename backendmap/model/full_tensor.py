@@ -1,0 +1,127 @@
+"""Between a whole tensor and the ranks' boxes of it: one mechanism for every backend."""
+
+from __future__ import annotations
+
+import warnings
+from math import prod
+
+import torch
+
+from backendmap.core.errors import LossyWriteWarning
+from backendmap.model.piece import Piece
+from backendmap.model.storage import ParamRef
+
+
+def check_not_meta(slot: ParamRef, piece: Piece) -> None:
+    if piece.tensor.is_meta:
+        raise ValueError(
+            f"{slot.path} is on the meta device and has no values. "
+            "Give it memory first, for example with model.to_empty(device=...)."
+        )
+
+
+def gather_full_tensor(piece: Piece) -> torch.Tensor:
+    """Collective over the piece's axes: return a new tensor with the whole value, bit for bit."""
+    dtype = piece.dtype
+    if piece._codec is not None:
+        return piece._codec.decode().detach().to(dtype, copy=True).reshape(piece.shape)
+    axes = [group for group in piece.axes if group.size > 1]
+    device = axes[0].device if axes else piece.tensor.device
+    if not axes:
+        memory = whole = torch.empty(piece.shape, dtype=dtype, device=device)
+    else:
+        size = prod(piece.shape) * dtype.itemsize
+        word = torch.int64 if size % 8 == 0 else torch.uint8
+        memory = torch.zeros(size // word.itemsize, dtype=word, device=device)
+        whole = memory.view(dtype).view(piece.shape)
+    for box, view in piece.parts:
+        whole[box.index] = view
+    # Each byte is non-zero on at most one rank, so a sum of integers assembles any dtype exactly,
+    # whatever the boxes are.
+    for group in axes if memory.numel() else ():
+        group.all_reduce(memory)
+    return whole
+
+
+def check_writable(slot: ParamRef, piece: Piece) -> None:
+    """Raise if a write to the piece would be lost, or would fail."""
+    if piece.locked:
+        raise RuntimeError(f"{slot.path}: {piece.locked}")
+    if piece.tensor.layout != torch.strided:
+        raise NotImplementedError(
+            f"{slot.path} is {piece.tensor.layout}, and only a dense tensor can be written in "
+            "place. Make it with .to_dense(), or assign the attribute."
+        )
+    steps = (zip(view.shape, view.stride(), strict=True) for _, view in piece.parts if view.numel())
+    if any(size > 1 and not stride for own in steps for size, stride in own):
+        raise ValueError(
+            f"{slot.path} is an expanded tensor, whose elements share their memory. "
+            "Make it with .clone()."
+        )
+
+
+def check_assignable(slot: ParamRef, piece: Piece, value: object, shape: tuple[int, ...]) -> None:
+    """Raise unless ``value``, which should have ``shape``, can be written to the piece."""
+    check_not_meta(slot, piece)
+    check_writable(slot, piece)
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(
+            f"{slot.path}: expected a tensor, found {type(value).__name__}. "
+            "Wrap it in torch.as_tensor()."
+        )
+    if value.is_meta or value.layout != torch.strided or value.is_quantized or _is_wrapper(value):
+        raise ValueError(
+            f"{slot.path}: expected an ordinary tensor with all its values, found a "
+            f"{type(value).__name__} with layout {value.layout} on {value.device}. "
+            "Pass what read() or full_state_dict() returns."
+        )
+    if tuple(value.shape) != shape:
+        turned = len(shape) == 2 and tuple(value.shape) == shape[::-1]
+        cure = "Transpose it." if turned else "Pass the whole tensor, not one rank's part."
+        raise ValueError(f"{slot.path}: expected shape {shape}, found {tuple(value.shape)}. {cure}")
+    if not torch.can_cast(value.dtype, piece.dtype):
+        raise TypeError(
+            f"{slot.path} is {piece.dtype}, which cannot hold {value.dtype}. Cast it first."
+        )
+    if piece._codec is not None and not value.to(piece.dtype).isfinite().all():
+        raise ValueError(
+            f"{slot.path} is quantised, and a value that is not finite in {piece.dtype} would "
+            "spoil its neighbours. Replace it."
+        )
+
+
+def warn_if_lossy(targets: list[tuple[ParamRef, Piece]]) -> None:
+    lossy = [(slot.path, piece._codec.name) for slot, piece in targets if piece._codec]
+    if lossy:
+        others = f", like {len(lossy) - 1} more weights" if len(lossy) > 1 else ""
+        warnings.warn(
+            f"{lossy[0][0]} is quantised to {lossy[0][1]}{others}, so this write is lossy. "
+            'To keep the exact values, convert(model, to="hf") first.',
+            LossyWriteWarning,
+            stacklevel=3,
+        )
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def write_local_shard(slot: ParamRef, piece: Piece, whole: torch.Tensor) -> None:
+    """Keep this rank's boxes of ``whole``."""
+    if piece._codec is not None:
+        piece._codec.encode(whole.to(piece.tensor.device, piece.dtype).contiguous())
+    for box, view in (*piece.parts, *piece._copies):
+        view.copy_(whole[box.index])
+    for storage in slot.storages():
+        storage.written(slot.layer, slot.name, whole)
+
+
+def clone_if_aliased(value: torch.Tensor, targets: set[int]) -> torch.Tensor:
+    """Return ``value``, copied if its memory is about to be written."""
+    shared = value.untyped_storage().data_ptr() in targets
+    return value.detach().clone() if shared else value.detach()
+
+
+def storage_addresses(pieces: list[Piece]) -> set[int]:
+    views = (view for piece in pieces for _, view in (*piece.parts, *piece._copies))
+    return {view.untyped_storage().data_ptr() for view in views if not _is_wrapper(view)}

@@ -1,0 +1,176 @@
+"""``parallelize`` and ``infer_plan``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from backendmap.core import discovery, dispatch
+from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.distributed import state
+from backendmap.distributed.consensus import collective_check
+from backendmap.distributed.interface import Runtime
+from backendmap.distributed.process_group import broadcast_
+from backendmap.model import cuts, traversal
+from backendmap.model.convert import convert
+from backendmap.parallel import consistency, diagnostics, generating, guards
+from backendmap.parallel.context import apply as context
+from backendmap.parallel.context.state import CPState, ranks_per_node, with_context
+from backendmap.parallel.ddp import guard_against_ddp
+from backendmap.parallel.plan import TransformerMetadata, get_cp_plan
+from backendmap.parallel.resolve import resolve_plan
+from backendmap.parallel.tensor import apply
+from backendmap.parallel.tensor.bound_plan import BoundTPPlan
+
+PlanLike = TransformerMetadata | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def infer_plan(
+    model: nn.Module, example_inputs: Mapping[str, Any] | None = None
+) -> TransformerMetadata:
+    """Derive a tensor-parallel plan from the model's dataflow, for any number of ranks.
+
+    What cannot be proven stays whole, with its reason in ``replicated``. The model's weights are
+    not read, so it may be on the meta device. Never communicates.
+
+    Args:
+        example_inputs: small keyword inputs, of several tokens. Without them, some are guessed.
+    """
+    check_not_parallelized(model)
+    return resolve_plan(model, None, example_inputs, None).plan()
+
+
+def parallelize(
+    model: nn.Module,
+    tp: int = 1,
+    cp: int = 1,
+    dp: int = 1,
+    plan: PlanLike = None,
+    example_inputs: Mapping[str, Any] | None = None,
+    *,
+    attention: str = "auto",
+    check_inputs: bool = True,
+) -> nn.Module:
+    """Collective: split a model over all ranks, in place, and return it.
+
+    The first ``tp * cp`` ranks form the first of ``dp`` replicas, and compute one batch together.
+    The weights are rank 0's. Make the optimizer afterwards. If this raises, nothing has changed.
+
+    Args:
+        tp: how many neighbouring ranks share each weight.
+        cp: how many such sets share each sequence.
+        plan: what it lacks comes from the class's registered one, or else from the model.
+        example_inputs: what the plan is derived from or proven on; see ``infer_plan``.
+        attention: for ``cp``: "ring", "ulysses", "hybrid" or "auto".
+        check_inputs: whether each call makes sure that the ranks of a replica have one input.
+    """
+    cure = "Pass the same model, sizes and plan on every rank."
+    with collective_check(state.world_groups(), "parallelize()", cure) as intent:
+        check_not_parallelized(model)
+        _check_sizes(tp, cp, dp)
+        runtime = _runtime_for(model, tp)
+        # Their mean over all ranks is just what context parallelism needs.
+        is_spread = state.get_runtime(NATIVE_BACKEND)._is_spread(model, allowed=tp == 1 < cp)
+        context.check_attention(attention, cp)
+        entries = context.bind_cp_plan(model, get_cp_plan(plan, model)) if cp > 1 else []
+        if entries:
+            state.shared_store()  # Raises now if the groups could not be formed.
+        resolved = resolve_plan(model, plan, example_inputs, tp) if tp > 1 else None
+        intent.detail = (
+            (tp, cp, dp, attention, check_inputs, entries),
+            [
+                (s.path, s.piece().shape, s.raw.dtype, s.raw.is_meta)
+                for s in traversal.tensor_refs(model)
+            ],
+            [slot.raw.requires_grad for slot in traversal.parameter_refs(model)],
+            resolved and resolved.plan().tp_plan,
+        )
+        if resolved is not None:
+            diagnostics.warn_about_plan(resolved)
+    if tp * cp * dp == 1:
+        # So that a script has its model on the GPU with one rank too.
+        return (
+            model
+            if traversal.backends_in(model)
+            else state.get_runtime(NATIVE_BACKEND).adopt(model)
+        )
+
+    if traversal.backends_in(model):
+        model = convert(model, to=NATIVE_BACKEND)
+    grid = with_context(runtime._grid(tp), cp)
+    for slot in traversal.unique_refs(traversal.tensor_refs(model)):
+        for world in () if slot.raw.is_meta or slot.stored_piece() else state.world_groups():
+            broadcast_(slot.raw, world)
+    for _, module in traversal.named_modules(model):
+        cuts.mark(module, grid)
+    if resolved is not None:
+        apply.apply_tp(model, resolved.scheme, resolved.inventory, grid)
+        guard_against_ddp(model)
+        check_inputs = check_inputs and not _takes_parts(resolved.scheme)
+        diagnostics.warn_on_unvalidated_args(traversal.unwrap(model), resolved, grid)
+    if entries:
+        team = CPState(grid, attention, ranks_per_node(tp, cp))
+        context.apply_cp(traversal.unwrap(model), entries, team)
+    if tp * cp > 1:
+        consistency.install_replica_check(traversal.unwrap(model), grid, check_inputs=check_inputs)
+    if tp * dp > 1 or grid.backend != NATIVE_BACKEND:
+        guards.guard_full_model_methods(traversal.unwrap(model), grid)
+    generating.patch_generation(model, grid)
+    return model if is_spread else runtime._spread(model, grid)
+
+
+def check_not_parallelized(model: nn.Module) -> None:
+    for name, module in traversal.named_modules(model):
+        if cuts.mark_of(module):
+            raise ValueError(
+                f"{name or 'The model'} is already parallelized. Use it as it is, or undo that "
+                'with convert(model, to="hf") first.'
+            )
+
+
+def check_degree(name: str, value: object) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"Expected {name} as a whole number, 1 or more, found {value!r}.")
+    return value
+
+
+def _check_sizes(tp: int, cp: int, dp: int) -> None:
+    for name, value in (("tp", tp), ("cp", cp), ("dp", dp)):
+        check_degree(name, value)
+    ranks, needed = state.world_size(), tp * cp * dp
+    if needed != ranks:
+        cure = "Start that many." if ranks % (tp * cp) else f"Pass dp={ranks // (tp * cp)}."
+        if needed == 1:
+            cure = f"Pass dp={ranks} to split the batch, or tp={ranks} to split the weights."
+        if ranks == 1:
+            cure = "Start them with launch(), or torchrun and init(); verify() needs only one."
+        sizes = f"tp={tp}{f', cp={cp}' if cp > 1 else ''} and dp={dp}"
+        raise ValueError(f"{sizes} need {needed} ranks, and there are {ranks}. {cure}")
+
+
+def _runtime_for(model: nn.Module, tp: int) -> Runtime:
+    """Return the runtime whose groups the model is split over, or raise if there is none."""
+    owners = traversal.backends_in(model)
+    started = discovery.active_backend
+    # Frameworks that run on torch.distributed leave a plain model to it.
+    own_world = type(state.get_runtime(started))._grid is not Runtime._grid
+    for name in owners or [started if own_world else NATIVE_BACKEND]:
+        runtime: Runtime = dispatch.get_component(name, "runtime")
+        if runtime is None:
+            raise NotImplementedError(
+                f"parallelize() cannot split a model on backend {name!r}, which has no runtime. "
+                "Load full_state_dict(model) into a plain model, and split that."
+            )
+        runtime._check_grid(tp)
+    for name, module in traversal.named_modules(model):
+        for owner in owners:
+            state.get_runtime(owner).check_release(name, module)
+    return runtime
+
+
+def _takes_parts(scheme: BoundTPPlan) -> bool:
+    """Whether the plan has only row layers, to which each rank may bring its own features."""
+    return not scheme.blocks and set(scheme.alone.values()) == {"row"}

@@ -1,0 +1,108 @@
+"""Finding the modules of a ``cp_plan``, and putting its hooks on them. Nothing communicates."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap._compat.autograd import in_backward
+from backendmap.core import fqn
+from backendmap.core.fqn import PlanError
+from backendmap.core.messages import format_choices
+from backendmap.core.pretrained import is_transformers_model
+from backendmap.model import cuts, traversal
+from backendmap.parallel import signature
+from backendmap.parallel.context import decoders
+from backendmap.parallel.context.attention.registry import AttentionConfig, AttentionRegistry
+from backendmap.parallel.context.hooks import GatherHook, SplitHook, TokenwiseHook, locate_argument
+from backendmap.parallel.context.plan import CPPlan, splits_output
+from backendmap.parallel.context.root_hook import RootHook
+from backendmap.parallel.context.state import CPState
+from backendmap.parallel.context.tensor import wrap_sharded
+from backendmap.registry.config import ConfigBundle
+
+
+def check_attention(name: object, ranks: int) -> None:
+    known = ["auto", *AttentionRegistry.names()]
+    if name not in known:
+        raise ValueError(f"Unknown attention {name!r:.40}. {format_choices(str(name), known)}")
+    choice = AttentionRegistry.explain(ConfigBundle(name, AttentionConfig(ranks=ranks, heads=1)))
+    if ranks > 1 and choice.chosen is None:
+        raise ValueError(
+            f'attention={name!r} cannot run: {choice.passed_over[str(name)]}. Pass "auto".'
+        )
+
+
+def bind_cp_plan(model: nn.Module, plan: CPPlan) -> list[tuple[str, Any]]:
+    """Return each module's name with each of its entries, or raise if the plan does not fit."""
+    modules = dict(traversal.named_modules(model, aliases=True))
+    found = []
+    for pattern, entry in plan.items():
+        names = fqn.match_pattern(pattern, modules)
+        if not names:
+            close = format_choices(
+                pattern, list(fqn.compress_to_patterns(dict.fromkeys(modules), modules))
+            )
+            raise ValueError(f"The cp_plan's {pattern!r:.80} matches no module. {close}")
+        for name in {id(modules[name]): name for name in names}.values():
+            if type(modules[name]).forward is nn.Module.forward:
+                raise PlanError(
+                    name, "the cp_plan names it, but it is never called. Name its parts."
+                )
+            for key, spec in entry.items() if isinstance(entry, dict) else ():
+                if not splits_output(spec):
+                    locate_argument(name, modules[name], key)
+            found.append((name, entry))
+    split = {name for name, entry in found if isinstance(entry, dict) and entry}
+    if not split:
+        raise ValueError("The cp_plan splits nothing. Give it a {ParamId(...): CPInput(...)}.")
+    decoders.check_cp_support(model, split)
+    return found
+
+
+def apply_cp(model: nn.Module, found: list[tuple[str, Any]], team: CPState) -> None:
+    modules = dict(traversal.named_modules(model, aliases=True))
+    boundary = RootHook(model, team)
+    cuts.mark(model, team.grid).hooks.append(boundary.averaging)
+    ends = [
+        (n, module)
+        for n, module in traversal.named_modules(model)
+        if not n or is_transformers_model(module)
+    ]
+
+    def hook(module: nn.Module, before: Any = None, after: Any = None, **options: Any) -> None:
+        hooks = cuts.mark(module, team.grid).hooks
+        if before is not None:
+            hooks.append(module.register_forward_pre_hook(before, with_kwargs=True))
+        if after is not None:
+            hooks.append(module.register_forward_hook(after, **options))
+
+    tokenwise = [name for name, entry in found if isinstance(entry, str)]
+    # In the order in which hooks must run, on a module that has several.
+    for name, module in traversal.named_modules(model):
+        if not any(name != outer and fqn.is_within(name, outer) for outer in tokenwise):
+            hook(module, _watch_again)
+    for name, module in ends:
+        hook(module, partial(boundary.before, name))
+    for name, entry in found:
+        if isinstance(entry, dict):
+            split = SplitHook(name, team, modules[name], entry)
+            hook(modules[name], split.before, split.after)
+        elif isinstance(entry, list):
+            hook(modules[name], after=GatherHook(name, team, entry).after)
+    for name in tokenwise:
+        vouched = TokenwiseHook(name, team)
+        hook(modules[name], vouched.before, vouched.after, prepend=True, always_call=True)
+    decoders.install_cp_hooks(model, team)
+    for name, module in ends:
+        hook(module, after=partial(boundary.after, name), always_call=True)
+
+
+def _watch_again(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """A checkpoint's inputs lose their class in saved-tensor hooks, such as those that offload."""
+    if not torch.compiler.is_compiling() and in_backward():
+        for tensor in signature.tensors_in((args, kwargs)):
+            wrap_sharded(tensor)

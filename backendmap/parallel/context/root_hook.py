@@ -1,0 +1,64 @@
+"""The outermost call of a model, whose inputs, outputs and gradients are whole on every rank."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.core import fqn
+from backendmap.distributed import collectives
+from backendmap.model import edges
+from backendmap.parallel import signature
+from backendmap.parallel.context import nests
+from backendmap.parallel.context.averaging import Averaging
+from backendmap.parallel.context.state import (
+    TOKENWISE_HINT,
+    ContextParallelError,
+    CPState,
+    ForwardState,
+)
+from backendmap.parallel.context.tensor import SeqShardedTensor, full_tensor, to_local
+
+
+class RootHook:
+    def __init__(self, model: nn.Module, team: CPState) -> None:
+        self._team = team
+        self.averaging = Averaging(model, team.grid)
+
+    @signature.dynamo_disable
+    def before(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = self._team.call
+        if call is not None and name != call.name and fqn.is_within(name, call.name):
+            return None
+        if torch.is_grad_enabled():
+            self.averaging.renew()
+        self._team.call = ForwardState(name, torch.is_grad_enabled())
+        return nests.mapped(self._entered, (args, kwargs))
+
+    @signature.dynamo_disable
+    def after(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
+        call = self._team.call
+        if call is None or call.name != name:
+            return None
+        try:
+            kept = set(map(id, call.kept))
+            output = nests.mapped(lambda t: t if id(t) in kept else full_tensor(t), output)
+        finally:
+            self._team.call = None
+        is_lost = any(tokens.is_split for tokens in call.seen) and not call.is_joined
+        results = signature.output_values(output) if is_lost else []
+        if results and not any(isinstance(tensor, SeqShardedTensor) for tensor in results):
+            raise ContextParallelError(
+                "The cp_plan splits a sequence, but no output comes from it, as far as torch "
+                f"shows. It may have passed through TorchScript, vmap or torch.tensor(). {TOKENWISE_HINT}"
+            )
+        return output
+
+    def _entered(self, tensor: torch.Tensor) -> torch.Tensor:
+        return edges.cross(tensor, torch.clone, self._mean) if tensor.requires_grad else tensor
+
+    def _mean(self, gradient: torch.Tensor) -> torch.Tensor:
+        group = self._team.group
+        return collectives.all_reduce(to_local(gradient) / group.size, group)

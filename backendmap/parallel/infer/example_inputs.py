@@ -1,0 +1,118 @@
+"""The runs that a plan is proven on: of the given inputs, or of inputs that are guessed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.core.pretrained import is_transformers_model
+from backendmap.parallel import hub, signature
+from backendmap.parallel.infer.proxy_model import ProxyModel
+from backendmap.parallel.infer.tracer import Trace, run_trace
+
+_LABELS = re.compile(r"labels?|targets?|y")
+
+
+def as_keywords(model: nn.Module, inputs: object) -> dict[str, Any]:
+    """Return example inputs as keywords. A tensor or a tuple counts as positional."""
+    if isinstance(inputs, Mapping):
+        return dict(inputs)
+    values = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
+    names = signature.positional_names(model)
+    if isinstance(values, tuple | list) and len(values) > len(names):
+        raise TypeError(
+            f"example_inputs has {len(values)} values, and forward() names {len(names)} arguments. "
+            "Inputs are passed by name, so give each a name there in place of *args."
+        )
+    if not isinstance(values, tuple | list):
+        raise TypeError(
+            f"Expected example_inputs as a dict of keyword inputs, such as "
+            f"{{{(names or ['x'])[0]!r}: tensor}}, found {type(inputs).__name__}."
+        )
+    return dict(zip(names, values, strict=False))
+
+
+def trace_examples(standin: ProxyModel, inputs: object, gaps: list[str]) -> list[Trace]:
+    """Return the runs, with first the one that has most layers; none if no input can be guessed.
+
+    Args:
+        gaps: gets a sentence for each run that the proof must do without.
+    """
+    if inputs is None:
+        first, why = _first_that_runs(standin)
+        if first is None:
+            gaps.append(f"No input could be guessed{why}, so no plan is proven.")
+            return []
+    else:
+        named = as_keywords(standin.template, inputs)
+        try:
+            first = run_trace(standin, named)
+        except Exception as error:
+            raise ValueError(
+                f"The model does not run on example_inputs: {type(error).__name__}: {error}. A "
+                "plan is proven on the CPU, with made-up float32 weights. Pass inputs for which "
+                "model(**example_inputs) runs there."
+            ) from error
+    found = [first]
+    with suppress(Exception):
+        found = [
+            run_trace(standin, masked)
+            for masked in hub.with_padding_mask(standin.template, first.inputs)
+        ] + found
+    inventory = standin.inventory
+    if any(inventory.is_a(n, "linear") and n not in first.linears for n in inventory.layers):
+        for option in hub.with_optional_inputs(standin.template, found[0].inputs):
+            with suppress(Exception):
+                other = run_trace(standin, option)
+                if other.linears.keys() > found[0].linears.keys():
+                    found = [other, first]
+    for option in (*_labelled(standin.template, found[0].inputs), found[0].inputs):
+        try:
+            return [*found, run_trace(standin, option, training=True)]
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+    gaps.append(f"The plan is not proven for training, where the example raises {fault:.200}.")
+    return found
+
+
+def _labelled(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the inputs with the first as its own label, which suits a language model."""
+    absent = (p.name for p in signature.forward_parameters(model) if inputs.get(p.name) is None)
+    if inputs and not is_transformers_model(model):
+        for name in filter(_LABELS.fullmatch, absent):
+            yield {**inputs, name: next(iter(inputs.values()))}
+
+
+def _first_that_runs(standin: ProxyModel) -> tuple[Trace | None, str]:
+    """Return a run, or why the likeliest guess fails: the fault may be the model's own."""
+    why = ""
+    for option in _guesses(standin):
+        try:
+            return run_trace(standin, option), ""
+        except Exception as error:
+            why = why or f" (the likeliest raises {type(error).__name__}: {error!s:.200})"
+    return None, why
+
+
+def _guesses(standin: ProxyModel) -> Iterator[dict[str, Any]]:
+    """Yield inputs that may suit the model, the likeliest first."""
+    model = standin.template
+    if is_transformers_model(model):
+        with suppress(Exception):
+            yield from filter(None, [hub.example_inputs(model)])
+        return
+    needed = [p.name for p in signature.forward_parameters(model) if p.default is p.empty]
+    needed = needed or signature.positional_names(model)[:1]
+    layers = standin.inventory.layers.values()
+    values = []
+    if rows := [layer.shape[0] for layer in layers if layer.kind == "embedding"]:
+        values.append(torch.arange(hub.BATCH * hub.LENGTH).view(hub.BATCH, -1) % max(rows))
+    for width in list(dict.fromkeys(x.shape[1] for x in layers if x.kind == "linear"))[:3]:
+        values += [torch.randn(hub.BATCH, hub.LENGTH, width), torch.randn(hub.LENGTH, width)]
+    for value in values:
+        yield dict.fromkeys(needed, value)

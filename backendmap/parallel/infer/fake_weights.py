@@ -1,0 +1,135 @@
+"""Weights that take no memory, and the surroundings in which a stand-in runs."""
+
+from __future__ import annotations
+
+import random
+import sys
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+# Up to this many elements, a hollow tensor is really computed with.
+_AFFORDABLE = 1 << 22
+_BERNOULLI = torch.ops.aten.bernoulli_.float
+
+
+def noise(shape: Sequence[int], seed: str) -> torch.Tensor:
+    """Return values between -1 and 1 that depend on the arguments alone."""
+    generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
+    return torch.empty(tuple(shape), dtype=torch.float32).uniform_(-1, 1, generator=generator)
+
+
+class FakeWeights:
+    """Makes tensors whose rows overlap in memory, and knows them and their views again."""
+
+    def __init__(self) -> None:
+        self._bases: dict[int, torch.Tensor] = {}
+
+    def make(self, shape: Sequence[int], seed: str) -> torch.Tensor:
+        base = noise([sum(shape)], seed) * max(shape[-1], 1) ** -0.5
+        self._bases[storage_address(base)] = base
+        return base.as_strided(tuple(shape), [1] * len(shape))
+
+    def __contains__(self, address: int) -> bool:
+        return address in self._bases
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if torch._C._has_storage(tensor) else 0
+
+
+class FakeWeightMode(TorchDispatchMode):
+    """Gives noise for any product with a large hollow tensor, and makes dropout keep everything.
+
+    Args:
+        on_use: hears of each tensor that an operation reads.
+        on_dropout: hears the shape of each mask.
+    """
+
+    def __init__(
+        self,
+        hollows: FakeWeights,
+        on_use: Callable[[torch.Tensor], None] | None = None,
+        on_dropout: Callable[[torch.Size], None] | None = None,
+    ) -> None:
+        super().__init__()
+        self._hollows, self._on_use, self._on_dropout = hollows, on_use, on_dropout
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Or the first operation would import torch's compiler, which takes seconds.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is _BERNOULLI:
+            if self._on_dropout is not None:
+                self._on_dropout(args[0].shape)
+            return args[0].fill_(1)
+        tensors = []
+        for arg in args:
+            if isinstance(arg, torch.Tensor):
+                tensors.append(arg)
+            elif isinstance(arg, (list, tuple)):
+                tensors += [value for value in arg if isinstance(value, torch.Tensor)]
+        if self._on_use is not None and not func.__name__.startswith("new_"):
+            for tensor in tensors:
+                self._on_use(tensor)
+        sizes = [tensor.numel() for tensor in tensors if storage_address(tensor) in self._hollows]
+        if not sizes:
+            return func(*args, **kwargs)
+        if func.is_view or max(sizes) <= _AFFORDABLE:
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError:
+                pass  # It may have objected to the strides alone.
+        args, kwargs = tree_map_only(torch.Tensor, _without_values, (args, kwargs))
+        if "device" in kwargs:
+            kwargs["device"] = torch.device("meta")
+        return tree_map_only(torch.Tensor, self._invented, func(*args, **kwargs))
+
+    def _invented(self, like: torch.Tensor) -> torch.Tensor:
+        if like.numel() > _AFFORDABLE and like.dtype == torch.float32:
+            return self._hollows.make(like.shape, "")
+        return noise(like.shape, "").to(like.dtype)
+
+
+def no_dispatch() -> AbstractContextManager[object]:
+    """Leave the ``Economy``, which costs more than a small operation, for the tracer's own work."""
+    return torch._C._DisableTorchDispatch()
+
+
+def _without_values(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+@contextmanager
+def deterministic_cpu() -> Iterator[None]:
+    """Run on the CPU with fixed seeds, and leave the caller's random streams as they were."""
+    numpy = sys.modules.get("numpy.random")
+    streams = [(random.getstate(), random.setstate, random.seed)]
+    streams += [(numpy.get_state(), numpy.set_state, numpy.seed)] if numpy else []
+    elsewhere = torch.get_default_device().type != "cpu"
+    with (
+        torch.random.fork_rng([]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu") if elsewhere else nullcontext(),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(0)
+        for _, _, seed in streams:
+            seed(0)
+        try:
+            yield
+        finally:
+            for state, restore, _ in streams:
+                restore(state)

@@ -1,0 +1,139 @@
+"""A model's own code around made-up weights, on the CPU.
+
+Its linears give fixed noise, whatever they are fed. So it costs little for a model of any size,
+needs no real weight, and shows all that happens between one linear and the next.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from backendmap.model import adapter_state
+from backendmap.model.storage import ParamRef
+from backendmap.parallel import clone, hub
+from backendmap.parallel.infer import fake_weights
+from backendmap.parallel.infer.tracer import TensorInterner
+from backendmap.parallel.tensor.model_info import ModelInfo
+
+Part = Callable[[torch.Tensor], torch.Tensor]
+
+_SMALL = 1 << 16
+# Linears of one width take their outputs from one run of noise, each this much further along.
+# It is a prime, so that no rearranging of tokens or heads makes one of another.
+_SHIFT = 4099
+# So is this, at which the starts wrap around: a model may have thousands of experts.
+_STARTS = 1_000_003
+
+
+class ProxyModel:
+    def __init__(self, model: nn.Module) -> None:
+        self.hollows = fake_weights.FakeWeights()
+        self.shelf = TensorInterner()
+        self.template = clone.clone_model(model, self._for_slot, _on_cpu)
+        hub.use_eager_kernels(self.template)
+        # An adapter follows its layer, however that is split.
+        for module in self.template.modules():
+            adapter_state.strip_adapters(module)
+        self.inventory = ModelInfo(self.template)
+        self._noises: dict[torch.Size, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._counts: Counter[int] = Counter()
+        self._starts: dict[str, int] = {}
+        for name, layer in self.inventory.layers.items():
+            self._starts[name] = _SHIFT * self._counts[layer.shape[0]] % _STARTS
+            self._counts[layer.shape[0]] += 1
+
+    def _for_slot(self, slot: ParamRef) -> torch.Tensor:
+        if not slot.is_parameter:
+            return _on_cpu(slot.raw)
+        piece = slot.piece()
+        shape = piece.shape
+        if not piece.dtype.is_floating_point:
+            values = torch.ones(shape, dtype=piece.dtype)
+            return nn.Parameter(values, requires_grad=piece.dtype.is_complex)
+        if len(shape) < 2:
+            # Positive, for code that takes a root or a logarithm.
+            return nn.Parameter(1 + fake_weights.noise(shape, slot.path) / 2)
+        if torch.Size(shape).numel() > _SMALL:
+            return nn.Parameter(self.hollows.make(shape, slot.path))
+        return nn.Parameter(fake_weights.noise(shape, slot.path) * max(shape[-1], 1) ** -0.5)
+
+    def fresh(self, *, training: bool) -> nn.Module:
+        """Return a copy that no earlier run has changed."""
+
+        def own(tensor: torch.Tensor) -> torch.Tensor:
+            if isinstance(tensor, nn.Parameter):
+                return tensor
+            # A large one shares its memory, but not the history that a write to a cache leaves.
+            return tensor.data if tensor.numel() > _SMALL else tensor.clone()
+
+        model = clone.reclone(self.template, own)
+        for module in model.modules():
+            vars(module)["training"] = training
+        return model
+
+    def output_of(self, name: str, like: torch.Tensor, part: Part | None = None) -> torch.Tensor:
+        """Return what a linear gives, in a new tensor, for an input or output like this one.
+
+        Args:
+            part: selects the features that are wanted, from the last dimension of a tensor.
+        """
+        width = self.inventory.layers[name].shape[0]
+        shape = torch.Size((*like.shape[:-1], width))
+        if shape not in self._noises:
+            length = shape.numel() + min(_SHIFT * self._counts[width], _STARTS)
+            # Features differ in scale, so that a statistic of some is not that of all.
+            self._noises[shape] = (
+                fake_weights.noise([length], str(shape)),
+                torch.linspace(0.3, 1, width),
+            )
+        noise, scales = self._noises[shape]
+        noise = noise.narrow(0, self._starts[name], shape.numel()).view(shape)
+        values = noise * scales if part is None else part(noise) * part(scales)
+        # Each passes a ReLU at least once.
+        values.view(-1, values.shape[-1])[:1].abs_().add_(0.05)
+        return values.to(like.dtype)
+
+
+@contextmanager
+def remove_hooks_after(fresh: nn.Module) -> Iterator[nn.Module]:
+    """Unhook a copy after its run. Its hooks form cycles, which would keep all that they saw."""
+    # A module that the run adds may be no copy.
+    modules = list(fresh.modules())
+    try:
+        yield fresh
+    finally:
+        for module in modules:
+            module._forward_pre_hooks.clear()
+            module._forward_hooks.clear()
+            vars(module).pop("forward", None)
+
+
+def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    floats = tensor.is_floating_point()
+    if not tensor.is_meta:
+        return tensor.detach().to("cpu", torch.float32 if floats else tensor.dtype, copy=True)
+    if floats:
+        return 1 + fake_weights.noise(tensor.shape, "") / 2
+    return torch.full(tensor.shape, tensor.dtype == torch.bool, dtype=tensor.dtype)
+
+
+def prepare_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy on the CPU, in which the values that may carry a gradient do."""
+
+    def copied(name: str, value: Any) -> Any:
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            made = _on_cpu(tensor)
+            carries = made.is_floating_point() and "mask" not in name
+            return made.requires_grad_().clone() if carries else made
+
+        # A run may change an object such as a cache.
+        return tree_map_only(torch.Tensor, convert, clone.clone_inputs(value))
+
+    return {name: copied(name, value) for name, value in inputs.items()}

@@ -1,0 +1,84 @@
+"""The attributes by which a block's code knows its heads and widths."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.model import cuts, traversal
+from backendmap.parallel.tensor.head_partition import HeadPartition
+
+
+class ConfigProxy:
+    """A config that the whole model shares, with some values as one module must see them."""
+
+    def __init__(self, config: object, values: dict[str, Any]) -> None:
+        vars(self).update(values, _backendmap_config=config)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_backendmap_config" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._backendmap_config, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._backendmap_config, name, value)
+
+
+def locate_attr(owner: nn.Module, path: str) -> tuple[nn.Module, list[str]]:
+    """Return the innermost module on a dotted path, and the steps that remain."""
+    module, steps = owner, path.split(".")
+    while len(steps) > 1 and (child := module._modules.get(steps[0])) is not None:
+        module, steps = traversal.unwrap(child), steps[1:]
+    return module, steps
+
+
+def get_attr(owner: nn.Module, path: str) -> Any:
+    """Return an attribute of a module or of its config; None if there is none."""
+    module, (name, *rest) = locate_attr(owner, path)
+    if len(rest) > 1 or name in module._parameters:
+        return None
+    value = getattr(module, name, None) if rest else vars(module).get(name)
+    try:
+        return getattr(value, rest[0]) if rest else value
+    except Exception:  # A config may refuse a value that differs between layers in any way.
+        return None
+
+
+def _is_sum(scaling: Any) -> bool:
+    """Whether it describes one number as segments, not each number of a list."""
+    return any(not isinstance(entry, str) for entry in scaling)
+
+
+def is_scalable(value: Any, scaling: Any, deal: HeadPartition) -> bool:
+    if _is_sum(scaling):
+        whole = type(value) is int and value == sum(size for size, _ in scaling)
+        return whole and all(is_scalable(size, by, deal) for size, by in scaling)
+    if not isinstance(scaling, str):
+        if type(value) not in (list, tuple) or len(value) != len(scaling):
+            return False
+        return all(is_scalable(size, by, deal) for size, by in zip(value, scaling, strict=True))
+    if type(value) is not int or value <= 0:
+        return False
+    if scaling == "heads_per_kv_head":
+        return value * deal.kv_heads == deal.heads
+    return value % deal.count(scaling) == 0
+
+
+def scale_attr(
+    owner: nn.Module, path: str, scaling: Any, deal: HeadPartition, grid: ParallelDims
+) -> None:
+    """Set one attribute to this rank's share of it."""
+    value, position = get_attr(owner, path), grid.tp.rank
+    if isinstance(scaling, str):
+        value = deal.scaled(value, scaling, position)
+    elif _is_sum(scaling):
+        value = deal.cut(tuple(scaling)).length(position)
+    else:
+        pairs = zip(value, scaling, strict=True)
+        value = type(value)(deal.scaled(size, by, position) for size, by in pairs)
+    module, (name, *rest) = locate_attr(owner, path)
+    if rest:
+        value = ConfigProxy(getattr(module, name), {rest[0]: value})
+    cuts.override(module, grid, name, value)

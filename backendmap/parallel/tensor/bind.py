@@ -1,0 +1,155 @@
+"""Matching a tp_plan with a model, and the checks that need no run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from backendmap.core import fqn
+from backendmap.core.fqn import PlanError, wildcard_indices
+from backendmap.core.messages import suggest
+from backendmap.model.traversal import join_name
+from backendmap.parallel import hub
+from backendmap.parallel.tensor import attr_patch, schema
+from backendmap.parallel.tensor.bound_plan import TPBlock
+from backendmap.parallel.tensor.head_partition import Segments, get_segments, match_segments
+from backendmap.parallel.tensor.model_info import ModelInfo
+from backendmap.parallel.tensor.schema import COLUMNS, FusedSpec, StyleSpec
+
+
+def bind_tp_plan(tp_plan: Mapping[str, Any], inventory: ModelInfo) -> dict[str, StyleSpec]:
+    """Return the style of each layer that the plan splits, by the layer's first name."""
+    model = inventory.modules[""]
+    shipped, prefix = hub.builtin_tp_plan(model), hub.base_prefix(model)
+    names = {**dict.fromkeys(inventory.shapes), **inventory.aliases}
+    found: dict[str, tuple[str, StyleSpec]] = {}
+    for pattern, style in schema.parse_tp_plan(tp_plan).items():
+        matches = fqn.match_pattern(pattern, names) or fqn.match_pattern(
+            join_name(prefix, pattern), names
+        )
+        # transformers has one plan for all the variants of a model.
+        is_shipped = pattern in shipped and shipped[pattern] == tp_plan.get(pattern)
+        if not matches and not is_shipped:
+            known = list(dict.fromkeys(map(wildcard_indices, inventory.layers)))
+            raise ValueError(
+                f"The pattern {pattern!r:.200} matches no module of {type(model).__name__}. "
+                f"* stands for one whole segment of a name.{suggest(pattern, known)}"
+            )
+        for name in (inventory.aliases.get(match, match) for match in matches):
+            if is_shipped and name not in inventory.layers:
+                continue  # Experts, which stay whole.
+            other, earlier = found.setdefault(name, (pattern, style))
+            if earlier != style:
+                if pattern.count("*") == other.count("*"):
+                    raise ValueError(
+                        f"The patterns {other!r} and {pattern!r} give {name} different styles. "
+                        "Remove one, or spell one out: the pattern with fewer * wins."
+                    )
+                if pattern.count("*") < other.count("*"):
+                    found[name] = pattern, style
+    split = {name: style for name, (_, style) in found.items() if style.style != "replicated"}
+    for name, style in split.items():
+        split[name] = _for_kind(name, style, inventory)
+    return _with_ties(split, set(found), inventory)
+
+
+def _for_kind(name: str, style: StyleSpec, inventory: ModelInfo) -> StyleSpec:
+    if name in inventory.odd:
+        raise PlanError(name, f"it cannot be split, because {inventory.odd[name]}. Leave it out.")
+    if name not in inventory.layers:
+        found = type(inventory.modules[name]).__name__ if name in inventory.modules else "tensor"
+        where = fqn.display_name(name)
+        raise ValueError(f"{where}: expected a linear or an embedding, found a {found}. Name one.")
+    kind = inventory.layers[name].kind
+    if kind == "embedding" and style.style == "row":
+        return StyleSpec(style="embedding")  # As torch calls it.
+    if (kind == "embedding") != (style.style == "embedding"):
+        cure = 'Use "embedding".' if kind == "embedding" else 'Use "column", "row" or "head".'
+        raise PlanError(name, f'the style "{style.style}" does not suit this {kind}. {cure}')
+    return style
+
+
+def _with_ties(
+    split: dict[str, StyleSpec], named: set[str], inventory: ModelInfo
+) -> dict[str, StyleSpec]:
+    """Split a tied head and embedding alike, if the plan names either."""
+    for name, style in list(split.items()):
+        for other in inventory.tied_layers(name):
+            layer = inventory.layers.get(other)
+            alike = layer is not None and layer.transposed == inventory.layers[name].transposed
+            theirs = split.get(other, style if other not in named else None)
+            by_rows = {style.style, theirs and theirs.style} <= {"embedding", "head", "column"}
+            if layer is None or not alike or not by_rows:
+                raise PlanError(
+                    name,
+                    f'it is tied to {other}, and tied layers are split only as "embedding" and '
+                    '"head". Give them those styles, or leave both out.',
+                )
+            split[other] = StyleSpec(style="embedding" if layer.kind == "embedding" else "head")
+    return split
+
+
+def check_column(name: str, style: StyleSpec | None, segments: Segments, row: str) -> None:
+    """Raise unless a column's style says what its block needs."""
+    lengths = [size for size, _ in segments]
+    if style is None and all(by == "shared" for _, by in segments):
+        return
+    if style is None or style.style not in COLUMNS:
+        raise PlanError(name, f'it feeds the row layer {row}. Give it the style "column".')
+    if len(lengths) > 1 and not isinstance(style, FusedSpec):
+        raise PlanError(
+            name,
+            f"its output is fused of segments of {lengths} features, and a plain column would "
+            'give a rank the wrong parts of them. Use the style "fused_column".',
+        )
+    stated = style.segments if isinstance(style, FusedSpec) else None
+    # They may be given as proportions.
+    if stated and not match_segments([n * sum(lengths) // sum(stated) for n in stated], segments):
+        raise PlanError(name, f"its segments are {lengths}, not {stated}. Correct the plan.")
+
+
+def check_block(block: TPBlock, split: Mapping[str, StyleSpec], inventory: ModelInfo) -> None:
+    """Raise unless all that a block names exists, and divides as it says."""
+    spec, stale = block.spec, "The plan may be for another model; infer it again."
+    if block.width % block.heads or block.heads % (spec.kv_heads or 1):
+        cause = f"{block.width} features are not {block.heads} heads in {spec.kv_heads or 1} groups"
+        raise PlanError(block.row, f"{cause}. {stale}")
+    if spec.up > len(block.row.split(".")) or not block.row:
+        raise PlanError(block.row, f'"up" leads out of the model. {stale}')
+    deal = block.deal(1)
+
+    def require(holds: object, name: str, what: str) -> None:
+        if not holds:
+            raise PlanError(block.row, f"{block.path(name)!r:.200} is not {what}. {stale}")
+
+    def divides(shares: Any, size: int) -> bool:
+        segments = get_segments(shares, size)
+        whole = sum(length for length, _ in segments) == size
+        return whole and all(length % deal.count(by) == 0 for length, by in segments)
+
+    for name, shares in spec.columns.items():
+        path = block.path(name)
+        require(inventory.is_a(path, "linear") and path != block.row, name, "a plain linear")
+        size = inventory.layers[path].shape[0]
+        require(divides(shares, size), name, f"made of {shares!r:.200}")
+        check_column(path, split.get(path), get_segments(shares, size), block.row)
+    for name in spec.inner:
+        require(name in spec.columns, name, "one of the columns")
+    for name, (dim, shares) in spec.tensors.items():
+        shape = inventory.shapes.get(block.path(name), ())
+        require(dim < len(shape) and divides(shares, shape[dim]), name, "a tensor of such heads")
+    for name in spec.shared:
+        require(block.path(name) in inventory.shapes, name, "a parameter")
+    for name, segments in spec.gathered.items():
+        total = sum(size for size, _ in segments)
+        require(block.path(name) in inventory.norms and divides(segments, total), name, "a norm")
+        for inside in (*spec.sizes, *spec.tensors):
+            require(not fqn.is_within(inside, name), inside, f"to be split: {name} runs whole")
+    for name, (_, taken) in spec.arguments.items():
+        if not isinstance(taken, str):
+            require(divides(taken, sum(size for size, _ in taken)), name, "made of such heads")
+    for name, scaling in spec.sizes.items():
+        value = attr_patch.get_attr(inventory.modules[block.owner], name)
+        require(
+            attr_patch.is_scalable(value, scaling, deal), name, f"a size that follows {scaling}"
+        )

@@ -1,0 +1,149 @@
+"""A model's linears and embeddings, and which of them are plain enough to be split."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from backendmap.core import dispatch
+from backendmap.core.kinds import NORMS
+from backendmap.model import traversal
+from backendmap.model.description import describe, is_transposed
+from backendmap.model.storage import ParamRef
+from backendmap.parallel import signature
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    """``shape`` is that of the logical weight: (out, in), or (rows, width)."""
+
+    kind: str
+    shape: tuple[int, int]
+    transposed: bool
+
+
+def tensor_attributes(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Return those that a module keeps as ordinary attributes, as many do with a KV cache."""
+    return [(name, v) for name, v in vars(module).items() if isinstance(v, torch.Tensor)]
+
+
+class ModelInfo:
+    """Takes stock of a stand-in for the model, whose weights it may compute with.
+
+    Attributes:
+        layers: the linears and embeddings that can be split.
+        odd: why each of the others cannot.
+        norms: the modules that may need all of a block's features.
+        shapes: that of each parameter, buffer and loose tensor, as it is stored.
+        ties: for each of those, all names of the tensor.
+        aliases: for each name of a module, its first.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = dict(traversal.named_modules(model))
+        first = {id(module): name for name, module in self.modules.items()}
+        self.aliases = {n: first[id(m)] for n, m in traversal.named_modules(model, aliases=True)}
+        slots = traversal.tensor_refs(model)
+        holders = traversal.refs_by_tensor(slots)
+        self.shapes = {slot.path: tuple(slot.raw.shape) for slot in slots}
+        self.ties = {slot.path: [own.path for own in holders[id(slot.raw)]] for slot in slots}
+        for name, module in self.modules.items():
+            for own, tensor in tensor_attributes(module):
+                path = traversal.join_name(name, own)
+                self.shapes[path], self.ties[path] = tuple(tensor.shape), [path]
+
+        self.layers: dict[str, LayerInfo] = {}
+        self.odd: dict[str, str] = {}
+        self.norms: set[str] = set()
+        verdicts: dict[object, str | None] = {}
+        for name, module in self.modules.items():
+            kind = dispatch.kind_of(module)
+            if kind in ("linear", "embedding"):
+                self._take_in(name, kind, module, verdicts)
+            elif kind in NORMS or "norm" in type(module).__name__.lower():
+                self.norms.update(() if module._modules or "forward" in vars(module) else [name])
+
+    def _take_in(
+        self, name: str, kind: str, module: nn.Module, verdicts: dict[object, str | None]
+    ) -> None:
+        objection = _objection(kind, module)
+        if objection is None:
+            rows, columns = describe(module).shapes["weight"]
+            layer = LayerInfo(
+                kind, (rows, columns), is_transposed(ParamRef(name, module, "weight"))
+            )
+            plain = [v for v in vars(module).values() if isinstance(v, int | float | str | None)]
+            key = type(module), layer, *plain, *describe(module).shapes
+            if key not in verdicts:
+                verdicts[key] = None if _computes_plainly(module, layer) else _NOT_PLAIN[kind]
+            objection = verdicts[key]
+            if objection is None:
+                self.layers[name] = layer
+        if objection is not None:
+            self.odd[name] = objection
+
+    def is_a(self, name: str, kind: str) -> bool:
+        return name in self.layers and self.layers[name].kind == kind
+
+    def tied_layers(self, name: str) -> list[str]:
+        """Return the other linears and embeddings that hold a parameter of this one."""
+        own = (traversal.join_name(name, parameter) for parameter in ("weight", "bias"))
+        holders = (p.rpartition(".")[0] for path in own for p in self.ties.get(path, ()))
+        found = (h for h in holders if h != name and (h in self.layers or h in self.odd))
+        return list(dict.fromkeys(found))
+
+
+_NOT_PLAIN = {
+    "linear": "its forward pass computes more than a linear map",
+    "embedding": "its forward pass computes more than a lookup",
+}
+
+
+def _objection(kind: str, module: nn.Module) -> str | None:
+    shapes = describe(module).shapes
+    allowed = {"weight", "bias"} if kind == "linear" else {"weight"}
+    if module._modules or "weight" not in shapes or not shapes.keys() <= allowed:
+        return "it has parameters or modules beside its weight and bias"
+    if len(shapes["weight"]) != 2 or not all(shapes["weight"]):
+        return "its weight is no matrix"
+    if not module._parameters["weight"].is_floating_point():  # type: ignore[union-attr]
+        return "its weight is not of a real floating-point type"
+    if "forward" in vars(module):
+        return "its forward pass was replaced, as accelerate's hooks do"
+    options = ("max_norm", "sparse", "scale_grad_by_freq")
+    return next((f"it has {option} set" for option in options if vars(module).get(option)), None)
+
+
+@torch.no_grad()
+def _computes_plainly(module: nn.Module, layer: LayerInfo) -> bool:
+    """Try the forward pass of a class that has its own."""
+    forward = type(module).forward
+    if forward in (nn.Linear.forward, nn.Embedding.forward):
+        return True
+    if len(signature.forward_parameters(module)) != 1:
+        return False
+    weight: torch.Tensor = module.weight  # type: ignore[assignment]
+    generator = torch.Generator().manual_seed(0)
+    if layer.kind == "linear":
+        x = torch.randn(2, 3, layer.shape[1], generator=generator)
+        bias = module._parameters.get("bias")
+        expected = functional.linear(x, weight.T if layer.transposed else weight, bias)
+    else:
+        x = torch.randint(layer.shape[0], (2, 7), generator=generator)
+        x[0, :2] = torch.tensor([0, layer.shape[0] - 1])
+        expected = weight[x]
+    training = module.training
+    try:
+        for module.training in (True, False):
+            found = forward(module, x)
+            # An embedding keeps its own forward pass, so it may scale what it finds.
+            scale = found.norm() / expected.norm() if layer.kind == "embedding" else 1
+            torch.testing.assert_close(found, expected * scale, rtol=1e-4, atol=1e-4)
+    except Exception:
+        return False
+    finally:
+        module.training = training
+    return True

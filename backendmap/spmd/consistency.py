@@ -1,0 +1,111 @@
+"""What no rank can see alone: that the ranks' tensors are parts of one tensor."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NoReturn
+
+import torch
+
+from backendmap.distributed import device_mesh, state
+from backendmap.distributed.collectives import all_gather_bytes
+from backendmap.distributed.consensus import tensor_checksum
+from backendmap.distributed.process_group import TorchGroup
+from backendmap.layout.chunking import get_dim_map
+from backendmap.layout.dtensor import dtype_name
+from backendmap.layout.errors import LayoutError
+from backendmap.layout.mesh import Mesh
+from backendmap.layout.placement import REPLICATED, Placement, placement_of_grad
+from backendmap.layout.shape_check import ShardingSpec
+from backendmap.spmd import config, spec
+
+ShardSummary = dict[str, Any]
+
+
+def mesh_group(mesh: Mesh) -> TorchGroup:
+    return device_mesh.get_group(tuple(sorted(mesh.device_ids)), state.device())
+
+
+def check_shards(where: str, tensor: torch.Tensor, sharding: ShardingSpec) -> None:
+    """Collective over the mesh: raise on all its ranks unless the tensor has this layout."""
+    infer_global_shape(where, tensor, sharding.mesh, sharding.placement, sharding.shape)
+
+
+def infer_global_shape(
+    where: str,
+    tensor: torch.Tensor,
+    mesh: Mesh,
+    placement: Placement,
+    shape: tuple[int, ...] | None,
+) -> tuple[int, ...]:
+    """Collective: like ``compare``, but it can work out the whole shape, and returns it."""
+    local = spec.to_local(tensor)
+    copied = [
+        axis for axis, entry in enumerate(placement) if entry == REPLICATED and mesh.shape[axis] > 1
+    ]
+    mine = {
+        "the dtype": dtype_name(local.dtype),
+        "the number of dimensions": tensor.ndim,
+        "the placement": f'"{placement}"',
+        "the whole shape": shape and str(shape),
+        "held": tuple(local.shape),
+        "checksum": tensor_checksum(local)[-1] if copied and not local.is_meta else None,
+    }
+    text = json.dumps(mine).encode()
+    texts = all_gather_bytes(text, mesh_group(mesh)) if mesh.size > 1 else [text]
+    reports = dict(zip(sorted(mesh.device_ids), map(json.loads, texts), strict=True))
+
+    first = min(reports)
+    for topic in ("the dtype", "the number of dimensions", "the placement", "the whole shape"):
+        for rank, report in reports.items():
+            if report[topic] != reports[first][topic]:
+                _disagree(where, topic, {r: reports[r][topic] for r in (first, rank)})
+    sharding = ShardingSpec(
+        shape or _summed(reports, mesh, placement, tensor.ndim), mesh, placement
+    )
+    for rank, report in reports.items():
+        held, expected = tuple(report["held"]), sharding.local_shape(rank)
+        if held != expected and (all(held) or all(expected)):
+            raise LayoutError(
+                f"{where}: the ranks disagree on the shape. Rank {first} holds "
+                f"{tuple(reports[first]['held'])} and rank {rank} holds {held}, where {sharding} "
+                f"gives it {expected} of {sharding.shape}. Split the tensor as torch.chunk does."
+            )
+    for rank, report in reports.items():
+        for axis in copied:
+            other = mesh.submesh(axis, rank).device_ids[0]
+            if report["checksum"] != reports[other]["checksum"]:
+                raise LayoutError(
+                    f"{where}: {sharding} says that ranks {other} and {rank} have the same values, "
+                    f"but they differ. Seed whatever makes them; or, if they are parts or terms "
+                    f"of a sum, state S or P for axis {axis}."
+                )
+    return sharding.shape
+
+
+def _disagree(where: str, topic: str, found: dict[int, object]) -> NoReturn:
+    sides = " and ".join(f"rank {rank} has {value}" for rank, value in found.items())
+    raise LayoutError(f"{where}: the ranks disagree on {topic}: {sides}. Make it the same on all.")
+
+
+def _summed(
+    reports: dict[int, ShardSummary], mesh: Mesh, placement: Placement, ndim: int
+) -> tuple[int, ...]:
+    """Add up each dimension along the axes that shard it."""
+    return tuple(
+        sum(reports[rank]["held"][dim] for rank in mesh.submesh(axes, min(reports)).device_ids)
+        for dim, axes in enumerate(get_dim_map(placement, mesh, ndim).axes)
+    )
+
+
+def finish_local(
+    tensor: torch.Tensor, sharding: ShardingSpec, gradient: Placement | None = None
+) -> torch.Tensor:
+    """Mark a local result. At the collective level, also check the gradient that comes back."""
+    if tensor.requires_grad and config.check_level() == config.COLLECTIVE:
+        expected = sharding.to(gradient or placement_of_grad(sharding.placement))
+        where = "The gradient of a local tensor (see grad_placement in redistribute)"
+        tensor.register_hook(
+            lambda found: found if found is None else check_shards(where, found, expected)
+        )
+    return spec.set_spec(tensor, sharding)

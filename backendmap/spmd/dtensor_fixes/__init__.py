@@ -1,0 +1,1 @@
+"""Workarounds for operations that torch's DTensor lacks or computes wrongly."""

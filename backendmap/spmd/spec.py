@@ -1,0 +1,97 @@
+"""The two kinds of tensor with a layout: torch's DTensor, and a local one that is marked."""
+
+from __future__ import annotations
+
+import sys
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from backendmap.layout.dtensor import DTensor
+from backendmap.layout.errors import LayoutError
+from backendmap.layout.mesh import Mesh
+from backendmap.layout.placement import PARTIAL, Placement, from_torch_placement
+from backendmap.layout.scope import as_mesh
+from backendmap.layout.shape_check import ShardingSpec
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor as TorchDTensor
+
+# Not an attribute of the tensor, which torch.save would write into the user's file.
+_marks: Any = WeakIdKeyDictionary()
+
+
+def is_dtensor(tensor: object) -> TypeGuard[TorchDTensor]:
+    """Whether this is torch's DTensor. Does not import it, which takes a second."""
+    module = sys.modules.get("torch.distributed.tensor._api")
+    return isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+def set_spec(tensor: torch.Tensor, sharding: ShardingSpec) -> torch.Tensor:
+    """Record the layout of a local tensor that nobody else has yet."""
+    with torch._C.DisableTorchFunction():
+        _marks[tensor] = sharding, tensor.shape
+    return tensor
+
+
+def get_spec(tensor: torch.Tensor) -> ShardingSpec | None:
+    """Return the layout that a tensor carries; None for an ordinary one."""
+    if is_dtensor(tensor):
+        spec = tensor._spec
+        return ShardingSpec(tuple(spec.shape), as_mesh(spec.mesh), _placement(spec.placements))
+    sharding, shape = _marks.get(tensor, (None, None))
+    with torch._C.DisableTorchFunction():
+        if sharding is not None and tensor.shape != shape:
+            raise LayoutError(
+                f"This shard of {sharding} was reshaped in place, from {tuple(shape)} to "
+                f"{tuple(tensor.shape)}. Annotate a view of it with its new layout."
+            )
+    return sharding
+
+
+def get_mesh(tensor: torch.Tensor) -> Mesh | None:
+    """Return the mesh of a tensor that has a layout, however odd. Never raises."""
+    if is_dtensor(tensor):
+        return as_mesh(tensor.device_mesh)
+    return _marks[tensor][0].mesh if tensor in _marks else None
+
+
+@lru_cache(maxsize=1024)
+def _placement(placements: tuple[Any, ...]) -> Placement:
+    return Placement.from_torch(placements)
+
+
+def normalize_placements(tensor: TorchDTensor) -> TorchDTensor:
+    """Collective if needed: have torch replicate what is not S, R or P, such as a pending mean."""
+    odd = (None, PARTIAL) if tensor.dtype == torch.bool else (None,)
+    if not any(from_torch_placement(placement) in odd for placement in tensor.placements):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    placements = [Replicate() if from_torch_placement(p) in odd else p for p in tensor.placements]
+    return tensor.redistribute(placements=placements)
+
+
+def to_local(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's values, once any collective of torch's that computes them has ended."""
+    local: Any = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
+
+
+def check_tensor(value: object, where: str) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(
+            f"{where}: expected a tensor, found {type(value).__name__}. "
+            "Wrap it in torch.as_tensor()."
+        )
+    return value
+
+
+def type_of(tensor: torch.Tensor) -> DTensor | None:
+    """Return the whole shape, dtype, mesh and placement of a tensor; None if it has no layout."""
+    sharding = get_spec(check_tensor(tensor, "type_of"))
+    if sharding is None:
+        return None
+    return DTensor(sharding.shape, tensor.dtype, sharding.mesh, sharding.placement)
