@@ -37,7 +37,7 @@ BACKEND = Backend(
     },
     packages={"torch": "torch", "transformers": "transformers"},
     implementations={
-        "linear": {"torch": f"{__name__}.builders.Linear", "conv1d": f"{__name__}.building.Conv1D"},
+        "linear": {"torch": f"{__name__}.builders.Linear", "conv1d": f"{__name__}.builders.Conv1D"},
         "embedding": {"torch": f"{__name__}.builders.Embedding"},
         "norm": {"torch": f"{__name__}.builders.Norm"},
     },
