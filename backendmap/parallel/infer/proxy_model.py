@@ -10,16 +10,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
+from xxhash import xxh3_128_digest
 
+from backendmap.checkpoint.io.reader import as_memoryview
 from backendmap.model import adapter_state
 from backendmap.model.storage import ParamRef
 from backendmap.parallel import clone, hub
 from backendmap.parallel.infer import fake_weights
-from backendmap.parallel.infer.tracer import TensorInterner
 from backendmap.parallel.tensor.model_info import ModelInfo
 
 Part = Callable[[torch.Tensor], torch.Tensor]
@@ -137,3 +139,24 @@ def prepare_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
         return tree_map_only(torch.Tensor, convert, clone.clone_inputs(value))
 
     return {name: copied(name, value) for name, value in inputs.items()}
+
+
+_FEW_BYTES = 64 << 10
+
+
+class TensorInterner:
+    """Linears share their inputs, and all runs of a stand-in have most values in common."""
+
+    def __init__(self) -> None:
+        self._kept: WeakValueDictionary[object, torch.Tensor] = WeakValueDictionary()
+
+    def keep(self, tensor: torch.Tensor) -> None:
+        """Have a tensor that nobody will change give up its memory for that of an equal one."""
+        is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
+        if not (is_plain and tensor.nbytes > _FEW_BYTES and tensor.is_contiguous()):
+            return
+        # Each of these flags would go along with the memory.
+        if not (tensor.is_conj() or tensor.is_neg() or tensor.is_inference()):
+            key = tensor.shape, tensor.dtype, xxh3_128_digest(as_memoryview(tensor))
+            if (first := self._kept.setdefault(key, tensor)) is not tensor:
+                tensor.data = first.data

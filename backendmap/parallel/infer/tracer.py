@@ -10,14 +10,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import prod
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
-from xxhash import xxh3_128_digest
 
-from backendmap.checkpoint.io.reader import as_memoryview
 from backendmap.parallel import signature
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.infer.graph import Graph
@@ -251,24 +248,3 @@ def _let_autograd_see(model: nn.Module) -> None:
     forward: Any = type(model).forward
     if getattr(getattr(forward, "__code__", None), "co_name", "") == "decorate_context":
         vars(model).setdefault("forward", partial(forward.__wrapped__, model))
-
-
-_FEW_BYTES = 64 << 10
-
-
-class TensorInterner:
-    """Linears share their inputs, and all runs of a stand-in have most values in common."""
-
-    def __init__(self) -> None:
-        self._kept: WeakValueDictionary[object, torch.Tensor] = WeakValueDictionary()
-
-    def keep(self, tensor: torch.Tensor) -> None:
-        """Have a tensor that nobody will change give up its memory for that of an equal one."""
-        is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
-        if not (is_plain and tensor.nbytes > _FEW_BYTES and tensor.is_contiguous()):
-            return
-        # Each of these flags would go along with the memory.
-        if not (tensor.is_conj() or tensor.is_neg() or tensor.is_inference()):
-            key = tensor.shape, tensor.dtype, xxh3_128_digest(as_memoryview(tensor))
-            if (first := self._kept.setdefault(key, tensor)) is not tensor:
-                tensor.data = first.data

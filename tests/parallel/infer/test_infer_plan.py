@@ -169,7 +169,7 @@ class Forces(nn.Module):
 def test_a_plan_is_the_same_from_runs_that_save_nothing_for_a_backward_pass(make, monkeypatch):
     expected = infer_plan(make())
     monkeypatch.setattr("backendmap.parallel.infer.tracer._LARGE", 0)
-    monkeypatch.setattr("backendmap.parallel.infer.tracer._FEW_BYTES", 0)
+    monkeypatch.setattr("backendmap.parallel.infer.proxy_model._FEW_BYTES", 0)
     assert expected.tp_plan
     assert infer_plan(make()) == expected
 
@@ -209,7 +209,7 @@ def run_distilling(plan):
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_value_seen_in_inference_mode_hides_no_gradient_of_an_equal_one(monkeypatch, pool_of):
-    monkeypatch.setattr("backendmap.parallel.infer.tracer._FEW_BYTES", 0)
+    monkeypatch.setattr("backendmap.parallel.infer.proxy_model._FEW_BYTES", 0)
     model, inputs = Distilling(), {"x": torch.randn(2, 5, 4), "gate": torch.randn(2, 5, 4)}
     plan = infer_plan(model, inputs)
     assert plan.tp_plan["student.up"] == "column"
