@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from backendmap.core.mapping import BackendMapping
     from backendmap.distributed.device_mesh import torch_mesh
     from backendmap.distributed.launcher import launch
+    from backendmap.distributed.parallel_dims import ParallelDims
     from backendmap.distributed.state import average, device, init, rank, world_size
     from backendmap.model.convert import convert
     from backendmap.model.description import Description, describe
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
         read,
         write,
     )
+    from backendmap.model.topology import parallel_dims
     from backendmap.model.traversal import detect, find
     from backendmap.optim.clip_grad import clip_grad_norm_
     from backendmap.optim.optimizer import optimizer
@@ -67,6 +69,7 @@ __all__ = [
     "Description",
     "LaunchError",
     "LossyWriteWarning",
+    "ParallelDims",
     "PluginError",
     "annotate_sharding",
     "average",
@@ -89,6 +92,7 @@ __all__ = [
     "layout_of",
     "load_full_state_dict",
     "optimizer",
+    "parallel_dims",
     "rank",
     "read",
     "redistribute",
@@ -114,6 +118,8 @@ _HOMES = {
     "model.convert": ("convert",),
     "model.description": ("Description", "describe"),
     "model.state_dict": ("full_state_dict", "layout_of", "load_full_state_dict", "read", "write"),
+    "distributed.parallel_dims": ("ParallelDims",),
+    "model.topology": ("parallel_dims",),
     "model.traversal": ("detect", "find"),
     "distributed.launcher": ("launch",),
     "distributed.device_mesh": ("torch_mesh",),

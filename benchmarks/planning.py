@@ -20,11 +20,12 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from backendmap.checkpoint import commit, metadata, save_planner
 from backendmap.checkpoint.checksums import FileRecord
-from backendmap.checkpoint.io.lazy_tensor import Box, Shape
+from backendmap.checkpoint.io.lazy_tensor import Shape
 from backendmap.checkpoint.metadata import MetadataBuilder, PlannedTensor
 from backendmap.checkpoint.state import Checkpoint, OptimizerState
+from backendmap.distributed.partition import DimPartition
 from backendmap.layout import device_mesh, shards_of
-from backendmap.model.cuts import DimPartition
+from backendmap.layout.boxes import Box
 from backendmap.parallel import infer_plan
 from backendmap.parallel.resolve import ResolvedPlan, resolve_plan
 from backendmap.parallel.tensor.apply import tensor_partitions

@@ -1,1 +1,5 @@
-"""What keeps the package working beside other versions, of itself and of torch."""
+"""All that depends on the version of torch, of Python or of backendmap itself.
+
+Every use of a private name of torch is in this package; ``scripts/check_boundaries.py`` holds
+that. Most are looked up when they are called, so a missing one disables only its own feature.
+"""

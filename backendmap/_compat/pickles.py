@@ -26,6 +26,7 @@ MOVED = {
     "adapters.adding.add_lora": "adapters.inject.add_lora",
     "adapters.ending.merge": "adapters.unload.merge",
     "adapters.ending.remove": "adapters.unload.remove",
+    "adapters.resizing.resize": "integrations.transformers.resizing.resize",
     "adapters.storing.load": "adapters.save_and_load.load",
     "adapters.storing.save": "adapters.save_and_load.save",
     "adapters.terms.Bias": "adapters.layers.Bias",

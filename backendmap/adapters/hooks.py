@@ -14,7 +14,8 @@ from torch import nn
 from backendmap.adapters.layers import BIAS, LORA, get_lora
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
-from backendmap.model import adapter_state, cuts, edges
+from backendmap.distributed import autograd
+from backendmap.model import adapter_state, module_state
 from backendmap.model.adapter_state import FeatureShard
 from backendmap.model.description import is_transposed
 from backendmap.model.storage import ParamRef
@@ -36,7 +37,7 @@ def adds_its_bias(layer: nn.Module) -> bool:
 def before(layer: nn.Module, _: object) -> None:
     # Another class may ignore a bias that it was not made with, or take it for one rank's part.
     has_bias = BIAS in adapter_state.ensure_adapter_state(layer).additions
-    if has_bias and not adds_its_bias(layer) and not cuts.is_tp_sharded(layer, "weight"):
+    if has_bias and not adds_its_bias(layer) and not module_state.is_tp_sharded(layer, "weight"):
         vars(layer)["bias"] = None
 
 
@@ -48,7 +49,7 @@ def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
         return None
     kwargs, result = rest
     is_lookup = lora is not None and lora.is_lookup
-    if cuts.is_tp_sharded(layer, "weight") and not is_lookup:
+    if module_state.is_tp_sharded(layer, "weight") and not is_lookup:
         return None
     due = [each for kind, each in record.additions.items() if kind == LORA or was_hidden]
     if not due:
@@ -64,9 +65,9 @@ def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
         if share is None:
             term = addition.term(layer, x, None)
         elif share.is_row:
-            term = edges.reduce(addition.term(layer, x, share), share.group)
+            term = autograd.reduce_from_tp_region(addition.term(layer, x, share), share.group)
         else:
-            term = addition.term(layer, edges.enter(x, share.group), share)
+            term = addition.term(layer, autograd.copy_to_tp_region(x, share.group), share)
         output = (output + term).to(output.dtype)
     return (output, result[1]) if is_pair else output
 
@@ -78,7 +79,11 @@ def _share(layer: nn.Module, x: Any, output: Any, is_lookup: bool) -> FeatureSha
     if _is_local(x) and _is_local(output):
         if is_lookup and output.shape == (*x.shape, columns):
             return None
-        if is_lookup and cuts.is_tp_sharded(layer, "weight") and output.shape[:-1] == x.shape:
+        if (
+            is_lookup
+            and module_state.is_tp_sharded(layer, "weight")
+            and output.shape[:-1] == x.shape
+        ):
             # Such as T5's bias of each head.
             record.share = record.share or _held(layer, False, 1)
             return record.share

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from backendmap.model import adapter_state, cuts, edges
+from backendmap.distributed import autograd
+from backendmap.model import adapter_state, module_state
 from backendmap.model.adapter_state import Adapter, FeatureShard
 
 LORA, BIAS = "lora", "bias"
@@ -32,11 +33,16 @@ class Lora(Adapter):
     def term(self, layer: Any, x: torch.Tensor, share: FeatureShard | None) -> torch.Tensor:
         a, b = layer.lora_A, layer.lora_B
         if share is not None:
-            a, b = edges.enter(a, share.group), edges.enter(b, share.group)
+            a, b = (
+                autograd.copy_to_tp_region(a, share.group),
+                autograd.copy_to_tp_region(b, share.group),
+            )
             a, b = (share.select(a, 1), b) if share.is_row else (a, share.select(b, 0))
         if self.is_lookup:
             # Under tensor parallelism the layer's own padding_idx counts this rank's rows.
-            found = functional.embedding(x, a.T, _padding_of(layer))
+            found = functional.embedding(
+                x, a.T, module_state.get_original_attr(layer, "padding_idx")
+            )
             return functional.linear(found, b) * (self.scale * getattr(layer, "embed_scale", 1))
         x = x.to(a.dtype)
         if self.dropout and layer.training:
@@ -52,12 +58,6 @@ class Lora(Adapter):
         return functional.dropout(padded, self.dropout).narrow(-1, share.first, width)
 
 
-def _padding_of(layer: nn.Module) -> int | None:
-    mark = cuts.mark_of(layer)
-    earlier = mark.earlier.get("padding_idx") if mark else None
-    return earlier[0] if earlier else vars(layer).get("padding_idx")
-
-
 @dataclass
 class Bias(Adapter):
     """The bias of a linear that had none. Once merged, it is no longer part of an adapter."""
@@ -68,7 +68,7 @@ class Bias(Adapter):
     def term(self, layer: Any, x: torch.Tensor, share: FeatureShard | None) -> torch.Tensor:
         if share is None:
             return layer.bias
-        bias = edges.enter(layer.bias, share.group)
+        bias = autograd.copy_to_tp_region(layer.bias, share.group)
         return bias * (share.group.rank == 0) if share.is_row else share.select(bias, 0)
 
 

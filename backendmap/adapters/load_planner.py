@@ -105,7 +105,7 @@ class AdapterLoadPlan:
             self._check_shape(traversal.join_name(path, name), value, shape)
             if (present := get_lora(layer)) and present.rank == lora.rank:
                 slot = ParamRef(traversal.join_name(path, name), layer, name)
-                full_tensor.check_not_meta(slot, slot.piece())
+                slot.check_not_meta()
                 full_tensor.check_writable(slot, slot.piece())
         self._loras[layer] = lora, values
 

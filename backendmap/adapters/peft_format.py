@@ -14,9 +14,9 @@ from torch import nn
 from backendmap.adapters.inject import check_lora
 from backendmap.adapters.layers import Lora
 from backendmap.core import config_files
-from backendmap.core.pretrained import architecture_of, is_transformers_model
 from backendmap.model import traversal
 from backendmap.model.description import is_transposed
+from backendmap.model.integration import get_integration
 from backendmap.model.storage import ParamRef
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -181,16 +181,7 @@ def build_config(
     table: dict[str, Any] = {"peft_type": "LORA", "task_type": None, "inference_mode": True}
     if new_biases or not loras:
         table |= {"peft_type": OWN_TYPE, "bitfit_version": OWN_VERSION}
-    if is_transformers_model(model):
-        cls = architecture_of(model)
-        table["base_model_name_or_path"] = model.name_or_path or None
-        if cls.__name__.endswith(("ForCausalLM", "LMHeadModel")):
-            table["task_type"] = "CAUSAL_LM"
-        else:
-            table["auto_mapping"] = {
-                "base_model_class": cls.__name__,
-                "parent_library": cls.__module__,
-            }
+    table |= get_integration(model).adapter_config(model)
     if not loras:
         return table
     ((rank, _),) = Counter(lora.rank for lora in loras.values()).most_common(1)

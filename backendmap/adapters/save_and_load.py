@@ -38,7 +38,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         loras = {name: lora for name, layer in layers.items() if (lora := get_lora(layer))}
         slots = _saved_slots(model)
         for slot in slots.values():
-            full_tensor.check_not_meta(slot, slot.piece())
+            slot.check_not_meta()
         copied = _whole_layers(model, list(slots.values()))
         own = [s for s in slots.values() if inject.is_bias(s.name) and _layer_of(s) not in copied]
         config = peft_format.build_config(

@@ -8,20 +8,19 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from backendmap._compat import bytecode
 from backendmap.adapters import linearity
 from backendmap.core import dispatch, kinds
 from backendmap.core.imports import qualified_name
 from backendmap.core.messages import suggest
-from backendmap.core.pretrained import is_transformers_model
-from backendmap.model import bytecode, traversal
+from backendmap.model import traversal
+from backendmap.model.integration import get_integration
 from backendmap.model.storage import ParamRef
 
 Target = str | re.Pattern[str]
 Targets = Target | Iterable[Target]
 
 ALL_LINEAR = "all-linear"
-# transformers starts these at random, so an adapter is worth nothing without them.
-_TASK_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
 
 
 class ModuleIndex:
@@ -114,7 +113,7 @@ class ModuleIndex:
         return [n for n, m in named if dispatch.kind_of(m) == kind and m not in heads], False
 
     def task_heads(self) -> list[str]:
-        names = _TASK_HEADS if is_transformers_model(self.first[""]) else ()
+        names = get_integration(self.first[""]).task_heads
         return [name for name in names if name in self.named]
 
     def within(self, names: Iterable[str]) -> dict[str, nn.Module]:

@@ -7,22 +7,22 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from backendmap.adapters import hooks, resizing
+from backendmap.adapters import hooks
 from backendmap.adapters.layers import Bias
 from backendmap.core.imports import isinstance_by_name
 from backendmap.distributed import state
 from backendmap.distributed.process_group import Group
-from backendmap.model import adapter_state, cuts, full_tensor, traversal
+from backendmap.model import adapter_state, full_tensor, module_state, traversal
 from backendmap.model.adapter_state import Adapter
 from backendmap.model.description import logical_shape
+from backendmap.model.integration import get_integrations
 from backendmap.model.storage import ParamRef
-from backendmap.optim import grad_sync
 
 
 def model_groups(model: nn.Module) -> list[Group]:
     """Return the groups over which the model is split. A plain model has none."""
-    marks = (cuts.mark_of(layer) for _, layer in traversal.named_modules(model))
-    groups = [group for mark in marks if mark for group in (mark.grid.tp, mark.grid.dp)]
+    meshes = dict.fromkeys(module_state.get_dims(m) for _, m in traversal.named_modules(model))
+    groups = [dims.group(*axes) for dims in meshes if dims for axes in (["tp"], ["dp", "cp"])]
     groups += [group for slot in traversal.parameter_refs(model) for group in slot.piece().axes]
     return [group for group in dict.fromkeys(groups) if group.size > 1]
 
@@ -33,14 +33,15 @@ def before_params_change(model: nn.Module) -> None:
         for _, m in traversal.named_modules(model)
     ):
         raise ValueError("The model has PEFT's layers. Call its merge_and_unload() or unload().")
-    for runtime in grad_sync.get_runtimes(model):
+    for runtime in traversal.get_runtimes(model):
         runtime.check_edit(model)
 
 
 def after_params_change(model: nn.Module) -> None:
     """Collective: let all that depends on the adapters see that they have changed."""
-    resizing.update_resize_guards(model)
-    for runtime in grad_sync.get_runtimes(model):
+    for integration in get_integrations():
+        integration.after_params_change(model)
+    for runtime in traversal.get_runtimes(model):
         runtime.finish_edit(model)
 
 

@@ -11,10 +11,10 @@ from backendmap.adapters import hooks, linearity, trainable
 from backendmap.adapters.layers import Bias, Lora, get_lora
 from backendmap.adapters.targets import ModuleIndex
 from backendmap.core import dispatch
-from backendmap.core.pretrained import is_transformers_model
 from backendmap.distributed.consensus import collective_check
 from backendmap.model import adapter_state, full_tensor, traversal
 from backendmap.model.description import describe, is_transposed
+from backendmap.model.integration import is_library_model
 from backendmap.model.storage import ParamRef
 
 _CURE = "Pass the same model on every rank."
@@ -93,7 +93,7 @@ def _check_mergeable(model: nn.Module, weights: list[ParamRef]) -> None:
     holders, layers = traversal.refs_by_tensor(traversal.parameter_refs(model)), ModuleIndex(model)
     for slot in weights:
         piece = slot.piece()
-        full_tensor.check_not_meta(slot, piece)
+        slot.check_not_meta(piece)
         full_tensor.check_writable(slot, piece)
         others = [other.path for other in holders[id(slot.raw)] if other.layer is not slot.layer]
         reader = dispatch.kind_of(slot.layer) == "embedding" and layers.reader_of(slot.layer)
@@ -116,7 +116,7 @@ def _warn_of_new_biases(model: nn.Module, layers: dict[str, nn.Module]) -> None:
         for name, layer in layers.items()
         if "bias" in adapter_state.adapter_parameter_names(layer)
     ]
-    if new and is_transformers_model(traversal.unwrap(model)):
+    if new and is_library_model(traversal.unwrap(model)):
         warnings.warn(
             f"{len(new)} layers, such as {new[0]}, keep a bias that their architecture lacks, and "
             "from_pretrained() would drop it. To store them, use adapters.save() before a merge.",

@@ -7,13 +7,14 @@ import math
 import torch
 from torch import nn
 
-from backendmap.checkpoint.formats import key_mapping
-from backendmap.checkpoint.io.lazy_tensor import Box, LazyTensor
+from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.local_state import StateEntry, lora_scales
 from backendmap.checkpoint.state import Checkpoint
 from backendmap.core.messages import format_names
 from backendmap.distributed.process_group import as_bytes
+from backendmap.layout.boxes import Box
 from backendmap.model import full_tensor, state_dict, traversal
+from backendmap.model.integration import get_integration
 
 
 class LoadPlan:
@@ -35,7 +36,9 @@ class LoadPlan:
     ) -> None:
         self.contents = contents
         names = {slot.path for holding in weights for slot in holding.slots}
-        stored = key_mapping.map_checkpoint_keys(traversal.unwrap(model), names, contents.named())
+        stored = get_integration(traversal.unwrap(model)).map_checkpoint_keys(
+            traversal.unwrap(model), names, contents.named()
+        )
         first_names = {id(tensor): name for name, tensor in contents.weights.items()}
         self.pairs: list[tuple[StateEntry, LazyTensor]] = []
         self.twins: list[tuple[StateEntry, LazyTensor]] = []
@@ -102,7 +105,7 @@ class LoadPlan:
         first = {holding.name: stored for holding, stored in self.pairs}
         for holding, twin in self.twins:
             for box in (
-                holding.views(copies=False) or [Box.whole(twin.shape)][: not holding.is_split]
+                holding.views(copies=False) or [Box.full(twin.shape)][: not holding.is_split]
             ):
                 one, other = (
                     s.read(box).to(holding.piece.dtype) for s in (first[holding.name], twin)

@@ -11,16 +11,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap._compat.dispatch import make_subclass
 from backendmap.checkpoint import local_state, meta_init, reading, serialization
 from backendmap.checkpoint.checksums import DataFiles
-from backendmap.checkpoint.io.lazy_tensor import Box, LazyTensor
+from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.load_planner import LoadPlan
 from backendmap.checkpoint.local_state import StateEntry
 from backendmap.checkpoint.optimizer import OptimizerLoadPlan
 from backendmap.distributed import background, state
 from backendmap.distributed.barrier import monitored_barrier
-from backendmap.distributed.consensus import collective_check
+from backendmap.distributed.consensus import collective_check, compare_and_max
 from backendmap.distributed.process_group import Group
+from backendmap.layout.boxes import Box
 from backendmap.model import full_tensor, state_dict
 
 _ACTION = "checkpoint.load()"
@@ -99,9 +101,9 @@ def _boxes(
     pairs: Iterable[tuple[StateEntry, LazyTensor]], plain: Any
 ) -> Iterator[tuple[LazyTensor, Box]]:
     for holding, stored in pairs:
-        whole = [Box.whole(stored.shape)] if holding.piece._codec else []
+        whole = [Box.full(stored.shape)] if holding.piece._codec else []
         yield from ((stored, box) for box in whole or holding.views(copies=True))
-    yield from ((stored, Box.whole(stored.shape)) for stored in serialization.lazy_tensors(plain))
+    yield from ((stored, Box.full(stored.shape)) for stored in serialization.lazy_tensors(plain))
 
 
 def _share_of(needed: bytearray, files: DataFiles, ranks: tuple[Group, ...]) -> bytearray:
@@ -111,10 +113,9 @@ def _share_of(needed: bytearray, files: DataFiles, ranks: tuple[Group, ...]) -> 
         turns = torch.arange(len(flags), dtype=torch.int32, device="cpu") // _BLOCKS_A_TURN
         bids = flags * (1 + (turns + group.rank) % group.size)
         place = zlib.crc32(repr((socket.gethostname(), _identity(files))).encode()) >> 1
-        best = torch.cat([bids, bids.new_tensor([place, -place])]).to(group.device)
-        group.all_reduce(best, "max")
-        if best[-2] == -best[-1]:
-            flags.mul_(bids == best[:-2].cpu())
+        same_files, best = compare_and_max(group, place, bids)
+        if same_files:
+            flags.mul_(bids == best)
     return needed
 
 
@@ -134,7 +135,7 @@ def _fill(holding: StateEntry, stored: LazyTensor) -> None:
         stored.fill(box, view)
     whole = _Unread(stored)
     for slot in holding.slots[:1]:
-        for storage in slot.storages():
+        for storage in slot._storages():
             storage.written(slot.layer, slot.name, whole)
 
 
@@ -145,7 +146,7 @@ class _Unread(torch.Tensor):
     _whole: torch.Tensor | None
 
     def __new__(cls, stored: LazyTensor) -> _Unread:
-        made = torch.Tensor._make_subclass(cls, torch.empty(0, device="cpu"))
+        made = make_subclass(cls, torch.empty(0, device="cpu"))
         made._stored, made._whole = stored, None
         return made
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.checkpoint.io.lazy_tensor import Box
+from backendmap._compat.nn import overrides_state_dict, own_state_dict
 from backendmap.checkpoint.state import COUNTERS
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.layout import ShardMetadata
+from backendmap.layout.boxes import Box
 from backendmap.model import adapter_state, state_dict, storage, traversal
 from backendmap.model.piece import Piece, same_views
 from backendmap.model.storage import ParamRef
-from backendmap.optim import grad_sync
 
 Views = dict[Box, torch.Tensor]
 
@@ -93,11 +93,9 @@ def lora_scales(model: nn.Module) -> dict[str, float]:
 def check_no_hidden_state(model: nn.Module) -> None:
     """Raise if a class that no backend describes adds to ``state_dict()`` by code of its own."""
     for name, layer in traversal.named_modules(model):
-        is_usual = type(layer)._save_to_state_dict is nn.Module._save_to_state_dict
-        if is_usual or dispatch.backend_of(layer) != NATIVE_BACKEND:
+        if not overrides_state_dict(layer) or dispatch.backend_of(layer) != NATIVE_BACKEND:
             continue
-        found: dict[str, Any] = {}
-        layer._save_to_state_dict(found, "", True)
+        found = own_state_dict(layer)
         if hidden := found.keys() - {*layer._parameters, *layer._buffers, state_dict.EXTRA_STATE}:
             raise NotImplementedError(
                 f"{traversal.join_name(name, min(hidden))} is in the model's state_dict(), but is no "
@@ -124,7 +122,7 @@ def expose_local_params(model: nn.Module, optimizer: object) -> None:
             f"The optimizer's state {odd[0]!r:.60} belongs to no weight, and would be lost. "
             "Leave out the optimizer, and save its state yourself."
         )
-    for runtime in grad_sync.get_runtimes(model):
+    for runtime in traversal.get_runtimes(model):
         runtime.expose(model)
 
 

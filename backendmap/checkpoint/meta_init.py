@@ -9,13 +9,15 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from backendmap.checkpoint.io.lazy_tensor import Box, LazyTensor
+from backendmap._compat.autograd import get_grad_hooks, set_grad_hooks
+from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.io.reader import FileReader
 from backendmap.checkpoint.local_state import StateEntry
 from backendmap.checkpoint.state import Checkpoint
-from backendmap.core.pretrained import is_transformers_model
 from backendmap.distributed import state
+from backendmap.layout.boxes import Box
 from backendmap.model import traversal
+from backendmap.model.integration import get_integration, is_library_model
 
 
 @dataclass(eq=False)
@@ -29,7 +31,7 @@ class _Computed(LazyTensor):
         return iter(())
 
     def fill(self, box: Box, target: torch.Tensor) -> None:
-        target.copy_(box.of(self.values))
+        target.copy_(box.select(self.values))
 
 
 def nonpersistent_buffer_values(
@@ -54,7 +56,7 @@ def _computed(model: nn.Module, buffer: StateEntry) -> LazyTensor | None:
     for step in slot.path.split("."):
         assert module is not None
         module = traversal.unwrap(module)
-        owner = module if is_transformers_model(module) else owner
+        owner = module if is_library_model(module) else owner
         module = module._modules.get(step)
     if owner is None or buffer.is_split or buffer.piece.dtype.is_complex:
         return None
@@ -64,7 +66,7 @@ def _computed(model: nn.Module, buffer: StateEntry) -> LazyTensor | None:
         twin = _twin(slot.layer, start)
         try:
             with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
-                owner._init_weights(twin)  # type: ignore[operator]
+                get_integration(owner).init_weights(owner, twin)
         except Exception:
             return None
         results.append(twin._buffers[slot.name])
@@ -103,8 +105,8 @@ def materialize(held: list[StateEntry]) -> None:
         vars(new).update({key: value for key, value in vars(old).items() if key not in vars(new)})
         # The views of the piece refer to the old memory, and torch swaps no tensor that is in use.
         del holding.piece
-        hooks = old._backward_hooks, old._post_accumulate_grad_hooks
+        hooks = get_grad_hooks(old)
         torch.utils.swap_tensors(old, new)
         # Setting them tells autograd, which knew them on the old tensor.
-        old._backward_hooks, old._post_accumulate_grad_hooks = hooks
+        set_grad_hooks(old, hooks)
         holding.piece = holding.slots[0].piece()

@@ -17,7 +17,6 @@ from backendmap.checkpoint import serialization
 from backendmap.checkpoint.checksums import DataFiles, FileRecord
 from backendmap.checkpoint.io import safetensors
 from backendmap.checkpoint.io.lazy_tensor import (
-    Box,
     ChunkedTensor,
     ChunkIndex,
     FileLocation,
@@ -32,6 +31,7 @@ from backendmap.checkpoint.state import Checkpoint, OptimizerState, state_key
 from backendmap.core import config_files
 from backendmap.core.errors import CheckpointError
 from backendmap.layout import ShardMetadata, validate_shards
+from backendmap.layout.boxes import Box
 
 NAME = "index.json"
 FORMAT = "backendmap"
@@ -245,7 +245,7 @@ class PlannedTensor:
 
     @classmethod
     def by_first(cls, tensor: torch.Tensor | LazyTensor) -> PlannedTensor:
-        box = Box.whole(tensor.shape)
+        box = Box.full(tensor.shape)
         get = tensor.read if isinstance(tensor, LazyTensor) else tensor.detach
         if not all(box.sizes):
             return cls(tensor.dtype, box.sizes, (), {})

@@ -12,11 +12,12 @@ from backendmap.checkpoint import commit, metadata, serialization
 from backendmap.checkpoint.checksums import Span
 from backendmap.checkpoint.formats import huggingface
 from backendmap.checkpoint.io import atomic
-from backendmap.checkpoint.io.lazy_tensor import Box, LazyTensor
+from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.state import Checkpoint
 from backendmap.core.errors import CheckpointError
 from backendmap.core.messages import suggest
 from backendmap.distributed import background
+from backendmap.layout.boxes import Box
 
 
 class LazyStateDict(Mapping[str, torch.Tensor]):
@@ -75,7 +76,7 @@ def check_files(contents: Checkpoint[LazyTensor], share: slice = slice(None)) ->
 
 def check_locations(tensors: Iterable[LazyTensor]) -> list[Span]:
     """Raise unless the files have these tensors as the index says. Return where they lie."""
-    return [span for tensor in tensors for span in tensor.spans(Box.whole(tensor.shape))]
+    return [span for tensor in tensors for span in tensor.spans(Box.full(tensor.shape))]
 
 
 def check_tensors(contents: Checkpoint[LazyTensor], value: Any) -> None:

@@ -16,15 +16,16 @@ import torch
 from torch import nn
 
 from backendmap.checkpoint import local_state, metadata, serialization
-from backendmap.checkpoint.formats import huggingface
-from backendmap.checkpoint.io.lazy_tensor import Box, Shape
+from backendmap.checkpoint.io.lazy_tensor import Shape
 from backendmap.checkpoint.local_state import StateEntry, Views
 from backendmap.checkpoint.metadata import PlannedTensor, WriterMap
 from backendmap.checkpoint.state import Checkpoint, OptimizerState
 from backendmap.distributed import state
 from backendmap.distributed.consensus import tensor_checksum
 from backendmap.layout import ShardMetadata, validate_shards
+from backendmap.layout.boxes import Box
 from backendmap.model import full_tensor, state_dict, traversal
+from backendmap.model.integration import get_integration
 
 Getters = dict[Box, Callable[[], torch.Tensor]]
 
@@ -39,7 +40,7 @@ class LocalSavePlan:
         local_state.check_no_hidden_state(model)
         self._weights, buffers = local_state.state_entries(model)
         for holding in self._weights:
-            full_tensor.check_not_meta(holding.slots[0], holding.piece)
+            holding.slots[0].check_not_meta(holding.piece)
             if not _can_be_written(holding):
                 raise NotImplementedError(
                     f"{holding.name} is sparse, or of a tensor class that no backend describes. "
@@ -150,7 +151,8 @@ class LocalSavePlan:
         }
         for key, layer in state_dict.modules_with_extra_state(self._model).items():
             contents.modules[key] = layer.get_extra_state()
-        contents.documents = huggingface.model_configs(traversal.unwrap(self._model))
+        model = traversal.unwrap(self._model)
+        contents.documents = get_integration(model).model_configs(model)
         if self._optimizer is not None and contents.optimizer is not None:
             for group, held in zip(self._optimizer.param_groups, self._groups, strict=True):
                 options = {key: value for key, value in group.items() if key != "param_names"}
@@ -179,7 +181,7 @@ def _can_be_written(holding: StateEntry) -> bool:
 def _getters(holding: StateEntry) -> Getters:
     if holding.piece._codec is not None:
         return {
-            Box.whole(holding.piece.shape): partial(full_tensor.gather_full_tensor, holding.piece)
+            Box.full(holding.piece.shape): partial(full_tensor.gather_full_tensor, holding.piece)
         }
     return {box: view.detach for box, view in holding.views(copies=False).items()}
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from backendmap.cli import inspect_checkpoint, inspect_layout, meta_model, output
+from backendmap.cli import inspect_checkpoint, inspect_layout, output
 from backendmap.core.fqn import wildcard_indices
+from backendmap.integrations.transformers import meta_model
 
 if TYPE_CHECKING:
     from torch import nn

@@ -70,7 +70,7 @@ def show(name: str, *, check: bool, as_json: bool) -> None:
 def _survey(name: str, contents: Checkpoint[LazyTensor]) -> dict[str, Any]:
     from backendmap.checkpoint import serialization
     from backendmap.checkpoint.formats import convert
-    from backendmap.checkpoint.io.lazy_tensor import Box
+    from backendmap.layout.boxes import Box
 
     ties: dict[str, list[str]] = {}
     for alias, first in contents.ties.items():
@@ -87,7 +87,7 @@ def _survey(name: str, contents: Checkpoint[LazyTensor]) -> dict[str, Any]:
                 "name": name,
                 "dtype": serialization.dtype_name(tensor.dtype),
                 "shape": list(tensor.shape),
-                "boxes": len(list(tensor.spans(Box.whole(tensor.shape)))),
+                "boxes": len(list(tensor.spans(Box.full(tensor.shape)))),
             }
             for name, tensor in contents.weights.items()
         ],

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from backendmap.cli import meta_model, output
+from backendmap.cli import output
+from backendmap.integrations.transformers import meta_model
 
 if TYPE_CHECKING:
     from torch import nn

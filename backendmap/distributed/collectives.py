@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from math import prod
 from typing import TYPE_CHECKING
 
 import torch
@@ -198,3 +199,29 @@ def _all_reduce(tensor: torch.Tensor, group: TorchGroup, *, owned: bool) -> torc
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
+
+
+class AsyncAllToAll:
+    """Collective: an exchange that is under way. Parts and shapes are by rank in the group."""
+
+    def __init__(
+        self, parts: Mapping[int, torch.Tensor], shapes: Mapping[int, Sequence[int]], group: Group
+    ) -> None:
+        ranks, like = range(group.size), next(iter(parts.values()))
+        given = [parts[rank].numel() if rank in parts else 0 for rank in ranks]
+        taken = [prod(shapes[rank]) if rank in shapes else 0 for rank in ranks]
+        if len(parts) == 1:
+            sent = like.contiguous().view(-1)
+        else:
+            sent = like.new_empty(sum(given))
+            rooms = sent.split(given)
+            for rank, part in parts.items():
+                rooms[rank].view(part.shape).copy_(part)
+        received = like.new_empty(sum(taken))
+        rooms = received.split(taken)
+        self._arrived = {rank: rooms[rank].view(*shape) for rank, shape in shapes.items()}
+        self._wait = group._start_all_to_all(received, sent, taken, given)
+
+    def wait(self) -> dict[int, torch.Tensor]:
+        self._wait()
+        return self._arrived

@@ -65,6 +65,24 @@ def collective_check(groups: Iterable[Group], action: str, cure: str) -> Iterato
         raise ValueError(f"Ranks {one} and {other} differ in {action}. {cure}")
 
 
+def compare_and_max(group: Group, value: int, others: torch.Tensor) -> tuple[bool, torch.Tensor]:
+    """Collective: in one all-reduce, compare ``value`` and take the maximum of ``others``.
+
+    Returns:
+        Whether all ranks gave the same value, and the element-wise maximum, on the CPU.
+    """
+    both = torch.cat([others, others.new_tensor([value, -value])]).to(group.device)
+    group.all_reduce(both, "max")
+    both = both.cpu()
+    return bool(both[-2] == -both[-1]), both[:-2]
+
+
+def all_equal(groups: Iterable[Group], value: int) -> bool:
+    """Collective: return whether all ranks of the groups gave the same value."""
+    highest, lowest = _maximum(list(groups), [value, -value])
+    return highest == -lowest
+
+
 def tensor_checksum(tensor: torch.Tensor) -> tuple[object, ...]:
     """Return a value that differs, all but surely, between tensors with different contents."""
     data = as_bytes(tensor).cpu()

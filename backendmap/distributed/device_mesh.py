@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from backendmap._compat.c10d import drop_mesh_groups, nccl_options
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.process_group import Group, TorchGroup
@@ -30,7 +31,7 @@ def _drop() -> None:
     _groups.clear()
     for mesh in _torch_meshes.values():
         # torch's caches keep the mesh itself.
-        mesh._pg_registry.clear()
+        drop_mesh_groups(mesh)
     _torch_meshes.clear()
 
 
@@ -84,9 +85,7 @@ def _connect(ranks: tuple[int, ...], rank: int, device: torch.device) -> Any:
     store = dist.PrefixStore(f"{name}/group{generation}", shared)
     if device.type == "cpu":
         return dist.ProcessGroupGloo(store, ranks.index(rank), len(ranks), shared.timeout)
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = shared.timeout
-    options.global_ranks_in_group = list(ranks)
+    options = nccl_options(ranks, shared.timeout)
     return dist.ProcessGroupNCCL(store, ranks.index(rank), len(ranks), options)
 
 

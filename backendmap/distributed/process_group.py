@@ -15,6 +15,8 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
+from backendmap._compat.c10d import start_all_gather, start_reduce_scatter
+
 Reduction = Literal["sum", "prod", "max", "min"]
 
 _REDUCTIONS = {
@@ -38,11 +40,19 @@ class Group(ABC):
     device: torch.device
 
     @staticmethod
-    def of(process_group: Any) -> Group:
-        """Return the group for a process group of torch.distributed."""
-        if "nccl" in str(dist.get_backend(process_group)):
-            return TorchGroup(process_group, torch.device("cuda", torch.cuda.current_device()))
-        return TorchGroup(process_group, torch.device("cpu"))
+    def of(process_group: Any, device: torch.device | str | None = None) -> Group:
+        """Return the group for a process group of ``torch.distributed``.
+
+        Args:
+            process_group: a ``torch.distributed.ProcessGroup``.
+            device: where its tensors lie. The default is the current GPU for NCCL, else the CPU.
+        """
+        if device is None:
+            device = "cuda" if "nccl" in str(dist.get_backend(process_group)) else "cpu"
+        device = torch.device(device)
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        return TorchGroup(process_group, device)
 
     @property
     @abstractmethod
@@ -65,6 +75,30 @@ class Group(ABC):
     ) -> Callable[[], None]:
         """Return what waits for it. ``taken`` and ``given`` count each rank's elements."""
         raise NotImplementedError
+
+    def __deepcopy__(self, memo: Any) -> Group:
+        return self
+
+
+@dataclass(frozen=True)
+class SingleRankGroup(Group):
+    """A group of this rank alone. Its collectives leave their tensor as it is."""
+
+    device: torch.device
+
+    @property
+    def rank(self) -> int:
+        return 0
+
+    @property
+    def size(self) -> int:
+        return 1
+
+    def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> None:
+        return None
+
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
+        return None
 
 
 @dataclass(frozen=True)
@@ -100,7 +134,7 @@ class TorchGroup(Group):
         _finish(self.handle.broadcast(tensor, root))
 
     def all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> None:
-        _finish(self.handle._allgather_base(whole, part))
+        _finish(start_all_gather(self.handle, whole, part))
 
     def broadcast_each(self, parts: Sequence[torch.Tensor]) -> None:
         """Fill each part from the rank of that number, all at once."""
@@ -109,7 +143,7 @@ class TorchGroup(Group):
             _finish(work)
 
     def reduce_scatter(self, part: torch.Tensor, whole: torch.Tensor) -> None:
-        _finish(self.handle._reduce_scatter_base(part, whole))
+        _finish(start_reduce_scatter(self.handle, part, whole))
 
     def _start_all_to_all(
         self, received: torch.Tensor, sent: torch.Tensor, taken: list[int], given: list[int]

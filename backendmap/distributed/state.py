@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import sys
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from backendmap.core import discovery, dispatch
 from backendmap.core.discovery import NATIVE_BACKEND, get_backend
 from backendmap.distributed import accelerator
-from backendmap.distributed.interface import Runtime
 from backendmap.distributed.process_group import Group
+
+if TYPE_CHECKING:
+    from backendmap.plugin import Runtime
 
 DEFAULT_TIMEOUT = 600.0
 

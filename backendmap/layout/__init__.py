@@ -5,7 +5,7 @@ What acts on real tensors, such as ``redistribute`` and ``checked``, is in ``bac
 
 from backendmap.layout.boxes import ShardMetadata
 from backendmap.layout.chunking import shards_of
-from backendmap.layout.dtensor import DTensor
+from backendmap.layout.dtensor import DTensor, DTensorType
 from backendmap.layout.errors import LayoutError
 from backendmap.layout.layout import Layout
 from backendmap.layout.mesh import Mesh, device_mesh
@@ -17,6 +17,7 @@ from backendmap.layout.validation import validate_shards
 __all__ = [
     "Copy",
     "DTensor",
+    "DTensorType",
     "Layout",
     "LayoutError",
     "Mesh",

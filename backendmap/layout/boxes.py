@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from operator import add, index, sub
-from typing import Any
+from typing import Any, NamedTuple
 
+from backendmap._compat.class_paths import SHARD_METADATA
 from backendmap.core.discovery import import_required
 from backendmap.layout.errors import LayoutError, short_repr
 from backendmap.layout.remote_device import RemoteDevice, parse_remote_device
@@ -26,6 +27,31 @@ def as_sizes(values: Iterable[Any], what: str) -> tuple[int, ...]:
     if numbers and min(numbers) < 0:
         raise LayoutError(f"Expected no negative number in {what}, found {short_repr(numbers)}.")
     return numbers
+
+
+class Box(NamedTuple):
+    """A rectangular region of a tensor. ``ShardMetadata`` is its checked, public form."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def full(cls, shape: Sequence[int]) -> Box:
+        return cls((0,) * len(shape), tuple(shape))
+
+    def intersect(self, other: Box) -> Box:
+        """Return the overlap. If there is none, one of its sizes is 0."""
+        lows = tuple(map(max, self.offsets, other.offsets))
+        highs = map(min, map(add, *self), map(add, *other))
+        return Box(lows, tuple([max(0, size) for size in map(sub, highs, lows)]))
+
+    def relative_to(self, outer: Box) -> Box:
+        """Return the same region, counted from the start of ``outer``."""
+        return Box(tuple(map(sub, self.offsets, outer.offsets)), self.sizes)
+
+    def select(self, tensor: Any) -> Any:
+        """Return this region of a tensor, as a view."""
+        return tensor if self.sizes == tensor.shape else tensor[slices(*self)]
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -69,7 +95,7 @@ class ShardMetadata:
 
     def to_torch(self) -> Any:
         """Return the equal ``torch.distributed._shard.metadata.ShardMetadata``."""
-        cls = import_required("torch.distributed._shard.metadata.ShardMetadata")
+        cls = import_required(SHARD_METADATA)
         return cls(list(self.shard_offsets), list(self.shard_sizes), self.placement)
 
     @property
@@ -130,10 +156,9 @@ def ends(box: ShardMetadata) -> tuple[int, ...]:
 
 def relative_intersection(box: ShardMetadata, other: ShardMetadata) -> ShardMetadata:
     """Return what ``box`` shares with ``other``, counted from the start of ``box``."""
-    lows = list(map(max, box.shard_offsets, other.shard_offsets))
-    highs = map(min, ends(box), ends(other))
-    sizes = [max(0, size) for size in map(sub, highs, lows)]
-    return ShardMetadata(map(sub, lows, box.shard_offsets), sizes)
+    outer = Box(box.shard_offsets, box.shard_sizes)
+    overlap = outer.intersect(Box(other.shard_offsets, other.shard_sizes))
+    return ShardMetadata(*overlap.relative_to(outer))
 
 
 def flat_range_boxes(shape: Sequence[int], start: int, stop: int) -> list[ShardMetadata]:

@@ -134,3 +134,6 @@ def _size(given: Any) -> int | str:
             f"Expected a size that is not negative, found {given}. For any size, use a name: 'n'."
         )
     return as_sizes([given], "the shape")[0]
+
+
+DTensorType = DTensor

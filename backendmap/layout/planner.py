@@ -56,8 +56,8 @@ def plan_copies(
         validate_shards(source, shape, replicas=True)
     held, wanted = nonempty_shards(source, shape), nonempty_shards(target, shape, "Target shard")
     replicas = {places[0]: places for places in group_replicas(held)}
-    sources = [_Box(held[place].shard_offsets, ends(held[place]), place) for place in replicas]
-    targets = [_Box(box.shard_offsets, ends(box), place) for place, box in wanted.items()]
+    sources = [_Bounds(held[place].shard_offsets, ends(held[place]), place) for place in replicas]
+    targets = [_Bounds(box.shard_offsets, ends(box), place) for place, box in wanted.items()]
     copies = []
     for one, others in _meetings(sources, targets):
         givers = _givers(replicas[one.place], held, [wanted[other.place] for other in others])
@@ -86,13 +86,15 @@ def _homes(shard: ShardMetadata) -> list[object]:
     return [] if owner is None else [owner] if owner.host is None else [owner, owner.host]
 
 
-class _Box(NamedTuple):
+class _Bounds(NamedTuple):
     lows: tuple[int, ...]
     highs: tuple[int, ...]
     place: int
 
 
-def _meetings(sources: list[_Box], targets: list[_Box]) -> Iterator[tuple[_Box, list[_Box]]]:
+def _meetings(
+    sources: list[_Bounds], targets: list[_Bounds]
+) -> Iterator[tuple[_Bounds, list[_Bounds]]]:
     """Yield each source, which must not overlap another, with the targets that it intersects.
 
     The sources are parted again and again: those before a plane, those after it and those across
@@ -110,7 +112,7 @@ def _meetings(sources: list[_Box], targets: list[_Box]) -> Iterator[tuple[_Box, 
         elif targets:
             dim = starts.index(max(starts, key=len))
             plane = sorted(starts[dim])[len(starts[dim]) // 2]
-            parts: tuple[list[_Box], ...] = [], [], []
+            parts: tuple[list[_Bounds], ...] = [], [], []
             for box in sources:
                 parts[(box.lows[dim] < plane) + (box.highs[dim] <= plane)].append(box)
             stack += [(part, targets) for part in parts if part]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -11,10 +11,12 @@ from torch import nn
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed.consensus import collective_check
-from backendmap.distributed.interface import Runtime
-from backendmap.model import cuts, full_tensor, traversal
+from backendmap.model import full_tensor, module_state, traversal
 from backendmap.model.piece import Piece
 from backendmap.model.storage import ParamRef
+
+if TYPE_CHECKING:
+    from backendmap.plugin import Runtime
 
 
 def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
@@ -36,9 +38,9 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
     runtimes = [_runtime(name, "from") for name in sources]
     slots = traversal.tensor_refs(model)
     # Tensor parallelism on the target's own groups lies under its storage, and stays.
-    marks = (cuts.mark_of(layer) for _, layer in traversal.named_modules(model))
-    stays_cut = to != NATIVE_BACKEND and any(mark and mark.grid.backend == to for mark in marks)
-    kept = ((slot, *(slot.kept_here() if stays_cut else slot.kept())) for slot in slots)
+    meshes = (module_state.get_dims(layer) for _, layer in traversal.named_modules(model))
+    stays_cut = to != NATIVE_BACKEND and any(dims and dims.backend == to for dims in meshes)
+    kept = ((slot, *slot.backend_and_piece(tp_local=stays_cut)) for slot in slots)
     leaving = [(slot, piece) for slot, keeper, piece in kept if piece and keeper in sources]
     groups = [group for _, piece in leaving for group in piece.axes]
     if to != NATIVE_BACKEND and (world := target.world()) is not None:
@@ -47,7 +49,7 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
     cure = "Build the same model on every rank, with the same weights frozen."
     with collective_check(groups, f"convert(to={to!r})", cure) as intent:
         for slot, piece in leaving:
-            full_tensor.check_not_meta(slot, piece)
+            slot.check_not_meta(piece)
         for name, layer in traversal.named_modules(model):
             for runtime in runtimes:
                 runtime.check_release(name, layer)
@@ -60,7 +62,7 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
         for runtime in runtimes:
             runtime.release(layer)
         if not stays_cut:
-            cuts.release(layer)
+            module_state.undo(layer)
     for slot, piece in leaving:
         slot.replace(wholes[id(piece.tensor)])
     return target.adopt(model, **options)

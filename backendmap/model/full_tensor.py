@@ -12,14 +12,6 @@ from backendmap.model.piece import Piece
 from backendmap.model.storage import ParamRef
 
 
-def check_not_meta(slot: ParamRef, piece: Piece) -> None:
-    if piece.tensor.is_meta:
-        raise ValueError(
-            f"{slot.path} is on the meta device and has no values. "
-            "Give it memory first, for example with model.to_empty(device=...)."
-        )
-
-
 def gather_full_tensor(piece: Piece) -> torch.Tensor:
     """Collective over the piece's axes: return a new tensor with the whole value, bit for bit."""
     dtype = piece.dtype
@@ -62,7 +54,7 @@ def check_writable(slot: ParamRef, piece: Piece) -> None:
 
 def check_assignable(slot: ParamRef, piece: Piece, value: object, shape: tuple[int, ...]) -> None:
     """Raise unless ``value``, which should have ``shape``, can be written to the piece."""
-    check_not_meta(slot, piece)
+    slot.check_not_meta(piece)
     check_writable(slot, piece)
     if not isinstance(value, torch.Tensor):
         raise TypeError(
@@ -112,7 +104,7 @@ def write_local_shard(slot: ParamRef, piece: Piece, whole: torch.Tensor) -> None
         piece._codec.encode(whole.to(piece.tensor.device, piece.dtype).contiguous())
     for box, view in (*piece.parts, *piece._copies):
         view.copy_(whole[box.index])
-    for storage in slot.storages():
+    for storage in slot._storages():
         storage.written(slot.layer, slot.name, whole)
 
 

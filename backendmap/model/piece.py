@@ -19,6 +19,11 @@ from backendmap.layout.chunking import chunk_range
 
 Boxes = Sequence[ShardMetadata]
 
+_UNKNOWN_BOXES = (
+    "The tensor-parallel shards of this weight differ in size, so its segments or its padding on "
+    "other ranks are unknown. Have the Storage return a Piece with its own boxes=."
+)
+
 
 @dataclass(frozen=True)
 class Codec:
@@ -82,8 +87,8 @@ class Piece:
         """
         dim %= tensor.dim()
         shape = (*tensor.shape[:dim], sum(segments), *tensor.shape[dim + 1 :])
-        boxes_at = partial(_chunks, shape, dim, segments, group.size())
-        boxes = boxes_at(group.rank())
+        boxes_at = partial(_chunks, dim, segments, group.size())
+        boxes = boxes_at(shape, group.rank())
         lengths = [box.shard_sizes[dim] for box in boxes]
         if sum(lengths) != tensor.shape[dim]:
             raise ValueError(
@@ -94,7 +99,7 @@ class Piece:
         views = tensor.detach().split(lengths, dim) if boxes else ()
         parts = list(zip(boxes, views, strict=True))
         return cls(
-            tensor, shape, parts, (Group.of(group),), boxes=partial(_of_all, group, boxes_at)
+            tensor, shape, parts, (Group.of(group),), boxes=AxisBoxes(group, shape, boxes_at)
         )
 
     @classmethod
@@ -108,10 +113,11 @@ class Piece:
         locked: str | None = None,
     ) -> Piece:
         """The tensor is flattened, padded at its end and cut into equal shares, as ZeRO does."""
-        boxes_at = partial(_share, tuple(shape), share.numel())
-        parts = flat_parts(boxes_at(group.rank()), share.detach().view(-1))
-        everyone = partial(_of_all, group, boxes_at)
-        return cls(tensor, tuple(shape), parts, (Group.of(group),), True, locked, everyone)
+        shape = tuple(shape)
+        boxes_at = partial(_flat_shard, shape, share.numel(), group.size())
+        parts = flat_parts(boxes_at(shape, group.rank()), share.detach().view(-1))
+        by_rank = AxisBoxes(group, shape, boxes_at)
+        return cls(tensor, shape, parts, (Group.of(group),), True, locked, by_rank)
 
     @classmethod
     def quantized(
@@ -155,8 +161,12 @@ def same_views(
 
 
 def _chunks(
-    shape: tuple[int, ...], dim: int, segments: Sequence[int], count: int, position: int
+    dim: int, segments: Sequence[int], count: int, shape: tuple[int, ...], position: int
 ) -> Boxes:
+    if sum(segments) != shape[dim]:
+        if len(segments) > 1:
+            raise NotImplementedError(_UNKNOWN_BOXES)
+        segments = [shape[dim]]
     boxes = []
     for first, segment in zip(accumulate(segments, initial=0), segments, strict=False):
         start, length = chunk_range(segment, [(count, position)])
@@ -166,20 +176,40 @@ def _chunks(
     return boxes
 
 
-def _share(shape: tuple[int, ...], length: int, position: int) -> Boxes:
+def _flat_shard(
+    own_shape: tuple[int, ...], length: int, count: int, shape: tuple[int, ...], position: int
+) -> Boxes:
+    if shape != own_shape:
+        if length != -(-prod(own_shape) // count):
+            raise NotImplementedError(_UNKNOWN_BOXES)
+        length = -(-prod(shape) // count)
     return flat_range_boxes(shape, position * length, min((position + 1) * length, prod(shape)))
 
 
-def _of_all(group: dist.ProcessGroup, boxes_at: Callable[[int], Boxes]) -> dict[int, Boxes]:
-    """Return each rank's boxes, given that the group and its twins form one axis of a mesh."""
-    members, world_size = dist.get_process_group_ranks(group), dist.get_world_size()
-    step = members[1] - members[0] if len(members) > 1 else 1
-    positions = [rank // abs(step) % len(members) for rank in range(world_size)]
-    regular = members == list(range(members[0], members[-1] + 1, step))
-    if not regular or positions[members[0]] or world_size % (step * len(members)):
-        raise NotImplementedError(
-            f"The ranks {members} are no axis of a mesh of all {world_size}, so what the others "
-            "hold is unknown. Make the group with torch.distributed.device_mesh."
-        )
-    held = [boxes_at(position) for position in range(len(members))]
-    return {rank: held[position] for rank, position in enumerate(positions)}
+@dataclass(frozen=True)
+class AxisBoxes:
+    """Gives each rank's boxes, for a tensor that is sharded along one axis of a mesh of all ranks.
+
+    Attributes:
+        group: this rank's group along that axis.
+        shape: the tensor's shape as this rank knows it.
+        boxes_at: the boxes of a tensor of some shape, at one rank of the group.
+    """
+
+    group: dist.ProcessGroup
+    shape: tuple[int, ...]
+    boxes_at: Callable[[tuple[int, ...], int], Boxes]
+
+    def __call__(self, shape: tuple[int, ...] | None = None) -> dict[int, Boxes]:
+        """``shape`` is that of another tensor-parallel rank's shard."""
+        members, world_size = dist.get_process_group_ranks(self.group), dist.get_world_size()
+        step = members[1] - members[0] if len(members) > 1 else 1
+        positions = [rank // abs(step) % len(members) for rank in range(world_size)]
+        regular = members == list(range(members[0], members[-1] + 1, step))
+        if not regular or positions[members[0]] or world_size % (step * len(members)):
+            raise NotImplementedError(
+                f"The ranks {members} are no axis of a mesh of all {world_size}, so what the others "
+                "hold is unknown. Make the group with torch.distributed.device_mesh."
+            )
+        held = [self.boxes_at(shape or self.shape, position) for position in range(len(members))]
+        return {rank: held[position] for rank, position in enumerate(positions)}

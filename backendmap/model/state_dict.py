@@ -29,7 +29,7 @@ def read(layer: nn.Module, name: str = "weight") -> torch.Tensor:
     slot = traversal.get_ref(layer, name)
     piece = slot.piece()
     with collective_check(piece.axes, f"read({name!r})", "Read the same layer on each.") as intent:
-        full_tensor.check_not_meta(slot, piece)
+        slot.check_not_meta(piece)
         intent.detail = piece.shape, piece.dtype
     whole = full_tensor.gather_full_tensor(piece)
     return whole.T.contiguous() if is_transposed(slot) else whole
@@ -63,7 +63,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
         _axes(pieces), "full_state_dict()", "Pass the same model on each."
     ) as intent:
         for slot, piece in zip(slots, pieces, strict=True):
-            full_tensor.check_not_meta(slot, piece)
+            slot.check_not_meta(piece)
         intent.detail = [(s.path, p.shape) for s, p in zip(slots, pieces, strict=True) if p.axes]
     wholes: dict[int, torch.Tensor] = {}
     state: dict[str, Any] = {}

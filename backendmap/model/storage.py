@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import nn
 
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
-from backendmap.model import adapter_state, cuts
+from backendmap.model import adapter_state, module_state, tp_shards
 from backendmap.model.piece import Piece
 
 
@@ -99,9 +100,9 @@ class ParamRef:
         table = self.layer._parameters if self.is_parameter else self.layer._buffers
         table[self.name] = tensor
 
-    def storages(self) -> list[Storage]:
+    def _storages(self) -> list[Storage]:
         """Return the storages to ask: a plain layer may hold a backend's parameter, or reverse."""
-        if self.name in adapter_state.adapter_parameter_names(self.layer):
+        if self.is_adapter:
             return get_storages(self.raw)
         both = [*get_storages(self.raw)[:-1], *get_storages(self.layer)]
         return list(dict.fromkeys(both))
@@ -111,21 +112,48 @@ class ParamRef:
 
     def stored_piece(self) -> Piece | None:
         """Return the piece if a backend keeps the tensor its own way; None if it is plain."""
-        return self.kept()[1]
+        return self.backend_and_piece()[1]
 
-    def kept(self) -> tuple[str, Piece | None]:
-        """Return the backend that keeps the tensor, and its ``stored_piece``."""
-        keeper, piece = self.kept_here()
-        if cuts.is_tp_sharded(self.layer, self.name):
-            piece = cuts.compose_shards(self.layer, self.name, piece or Piece.whole(self.raw))
-        return keeper, piece
+    def backend_and_piece(self, *, tp_local: bool = False) -> tuple[str, Piece | None]:
+        """Return the name of the backend that stores the tensor, and its `stored_piece`.
 
-    def kept_here(self) -> tuple[str, Piece | None]:
-        """Like ``kept``, for what ``parallelize`` left to this rank, as if that were all."""
+        Args:
+            tp_local: describe this rank's tensor-parallel shard as if it were the full tensor,
+                which is how the backend sees it.
+
+        Raises:
+            ValueError: the tensor is a lazy parameter without a shape.
+        """
         raw = self.raw
         if nn.parameter.is_lazy(raw):
             raise ValueError(f"{self.path} has no shape yet. Run the lazy module once first.")
-        for storage in self.storages():
+        backend, piece = NATIVE_BACKEND, None
+        for storage in self._storages():
             if piece := storage.piece(self.layer, self.name, raw):
-                return storage.backend, piece
-        return NATIVE_BACKEND, None
+                backend = storage.backend
+                break
+        if not tp_local and self.is_tp_sharded:
+            piece = tp_shards.compose_shards(self.layer, self.name, piece or Piece.whole(raw))
+        return backend, piece
+
+    @property
+    def is_tp_sharded(self) -> bool:
+        """Whether `parallelize` has sharded the tensor over the tensor-parallel ranks."""
+        return module_state.is_tp_sharded(self.layer, self.name)
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether an adapter added the parameter to its layer, as LoRA adds ``lora_A``."""
+        return self.name in adapter_state.adapter_parameter_names(self.layer)
+
+    def shape_on_rank(self, shape: Sequence[int], rank: int) -> tuple[int, ...]:
+        """Return the shape of the tensor-parallel shard on a global rank, given that on this one."""
+        return tp_shards.shape_on_rank(self.layer, self.name, shape, rank)
+
+    def check_not_meta(self, piece: Piece | None = None) -> None:
+        """Raise a ValueError if the tensor, or its given ``piece``, is on the meta device."""
+        if (piece or self.piece()).tensor.is_meta:
+            raise ValueError(
+                f"{self.path} is on the meta device and has no values. "
+                "Give it memory first, for example with model.to_empty(device=...)."
+            )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -13,6 +13,9 @@ from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.core.messages import format_choices
 from backendmap.model.storage import ParamRef, get_storages, is_logical
+
+if TYPE_CHECKING:
+    from backendmap.plugin import Runtime
 
 Node = tuple[str, list[nn.Module]]
 
@@ -190,3 +193,9 @@ def get_ref(module: nn.Module, path: str) -> ParamRef:
             f"{type(layer).__name__} has no parameter or buffer {name!r}. {format_choices(name, names)}"
         )
     return ParamRef(path, layer, name)
+
+
+def get_runtimes(model: nn.Module) -> list[Runtime]:
+    """Return the runtime of native PyTorch, then that of each other backend in the model."""
+    names = (NATIVE_BACKEND, *backends_in(model))
+    return [runtime for name in names if (runtime := dispatch.get_component(name, "runtime"))]

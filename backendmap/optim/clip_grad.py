@@ -7,6 +7,7 @@ from torch import nn
 
 from backendmap.distributed import state
 from backendmap.distributed.process_group import Group
+from backendmap.model import traversal
 from backendmap.model.piece import Piece, same_views
 from backendmap.model.storage import to_local
 from backendmap.optim import grad_sync
@@ -23,7 +24,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
         raise ValueError(
             f"Expected max_norm >= 0 and norm_type > 0, found {max_norm} and {norm_type}."
         )
-    weights = grad_sync.sync_gradients(model, grad_sync.get_runtimes(model))
+    weights = grad_sync.sync_gradients(model, traversal.get_runtimes(model))
     device = state.device()
     zero = torch.zeros((), dtype=torch.float64, device=device)
 

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
-from torch.autograd import Variable
 from torch.utils.hooks import RemovableHandle
 
-from backendmap.core import dispatch
-from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap._compat.autograd import graph_task_id, queue_callback, requiring_grad, version
 from backendmap.distributed import state
-from backendmap.distributed.interface import Runtime
 from backendmap.distributed.process_group import Group
-from backendmap.model import cuts, traversal
+from backendmap.model import module_state, traversal
 from backendmap.model.storage import ParamRef, to_local
+
+if TYPE_CHECKING:
+    from backendmap.plugin import Runtime
 
 _BUCKET_BYTES = 32 << 20
 _AVERAGED_AT = "_backendmap_averaged_at"
@@ -30,14 +30,6 @@ class SyncedParam:
     slot: ParamRef
     parameter: torch.Tensor
     copies: tuple[Group, ...]
-
-
-def get_runtimes(model: nn.Module) -> list[Runtime]:
-    parts = (
-        dispatch.get_component(name, "runtime")
-        for name in (NATIVE_BACKEND, *traversal.backends_in(model))
-    )
-    return [runtime for runtime in parts if runtime is not None]
 
 
 def configure_grad_sync(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedParam]:
@@ -53,12 +45,12 @@ def configure_grad_sync(model: nn.Module, runtimes: list[Runtime]) -> list[Synce
 def _copies(
     slot: ParamRef, stated: tuple[Group, ...] | None, everyone: tuple[Group, ...]
 ) -> tuple[Group, ...]:
-    mark = cuts.mark_of(slot.layer)
-    if mark is None:
+    dims = module_state.get_dims(slot.layer)
+    if dims is None:
         return everyone if stated is None else stated
     # Along the tensor-parallel axis, the backward pass has left each gradient complete.
-    groups = (mark.grid.dp,) if stated is None else stated
-    return tuple(group for group in groups if group != mark.grid.tp and group.size > 1)
+    groups = (dims.group("dp", "cp"),) if stated is None else stated
+    return tuple(group for group in groups if group != dims.group("tp") and group.size > 1)
 
 
 def sync_gradients(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedParam]:
@@ -78,16 +70,6 @@ def sync_gradients(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedPara
     return weights
 
 
-@contextmanager
-def requiring_grad(parameter: torch.Tensor) -> Iterator[torch.Tensor]:
-    """For registering a hook: a frozen weight takes none, and may be thawed later."""
-    trains = parameter.requires_grad
-    try:
-        yield parameter.requires_grad_()
-    finally:
-        parameter.requires_grad_(trains)
-
-
 def scale_gradient(parameter: torch.Tensor, factor: torch.Tensor) -> None:
     """Multiply a finished gradient by a factor that is the same on all ranks."""
     assert parameter.grad is not None
@@ -100,11 +82,11 @@ def _mark(parameter: torch.Tensor) -> None:
     # Any later change raises the version, so clipping and then stepping reduce only once.
     gradient = parameter.grad
     assert gradient is not None
-    setattr(gradient, _AVERAGED_AT, gradient._version)
+    setattr(gradient, _AVERAGED_AT, version(gradient))
 
 
 def _is_pending(gradient: torch.Tensor | None) -> bool:
-    return gradient is not None and getattr(gradient, _AVERAGED_AT, None) != gradient._version
+    return gradient is not None and getattr(gradient, _AVERAGED_AT, None) != version(gradient)
 
 
 def average_gradients(parameters: list[torch.Tensor], groups: tuple[Group, ...]) -> None:
@@ -160,16 +142,24 @@ def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
 
 
 class GradReducer:
-    """Collective, at the end of each backward pass that reaches one of the weights."""
+    """Averages gradients over the data-parallel ranks as each backward pass ends, as DDP does.
 
-    def __init__(self, groups: tuple[Group, ...]) -> None:
-        self._groups = groups
+    It is for replicated parameters that a backend does not reduce itself, and lets any optimizer
+    train them. `optimizer` does not average those gradients a second time.
+
+    Args:
+        module: a module of the model, which says who the data-parallel ranks are.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        dims = module_state.get_dims(module)
+        self._groups = (dims.group("dp", "cp"),) if dims else state.world_groups()
         self._hooked: list[tuple[torch.Tensor, RemovableHandle]] = []
         self._queued_in = -1
 
-    def watch(self, given: Iterable[torch.Tensor]) -> None:
+    def watch(self, parameters: Iterable[torch.Tensor]) -> None:
         """Average these weights' gradients from now on, and no others."""
-        weights = list(given)
+        weights = list(parameters) if self._groups else []
         if list(map(id, weights)) != [id(weight) for weight, _ in self._hooked]:
             self.remove()
             for weight in weights:
@@ -178,13 +168,14 @@ class GradReducer:
                 self._hooked.append((weight, hook))
 
     def remove(self) -> None:
+        """Remove all its hooks."""
         while self._hooked:
             self._hooked.pop()[1].remove()
 
     def _queue(self, _: torch.Tensor) -> None:
-        if self._queued_in != (task := torch._C._current_graph_task_id()):
+        if self._queued_in != (task := graph_task_id()):
             self._queued_in = task
-            Variable._execution_engine.queue_callback(self._average)
+            queue_callback(self._average)
 
     def _average(self) -> None:
         with torch.no_grad():

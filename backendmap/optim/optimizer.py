@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn, optim
@@ -13,11 +13,13 @@ from backendmap.core import dispatch
 from backendmap.core.messages import format_names
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check, tensor_checksum
-from backendmap.distributed.interface import Runtime
 from backendmap.distributed.process_group import broadcast_
-from backendmap.model import cuts, full_tensor, traversal
+from backendmap.model import full_tensor, traversal
 from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim import grad_sync
+
+if TYPE_CHECKING:
+    from backendmap.plugin import Runtime
 
 OptimizerT = TypeVar("OptimizerT", bound=optim.Optimizer)
 
@@ -56,7 +58,7 @@ def optimizer(
             it must where a backend hands it flat stretches of the weights, and after
             ``parallelize``.
     """
-    runtimes = grad_sync.get_runtimes(model)
+    runtimes = traversal.get_runtimes(model)
     cure = "Build the same model on every rank, and quantise the same values."
     with collective_check(state.world_groups(), "optimizer()", cure) as intent:
         _check_is_class(optimizer_class)
@@ -64,7 +66,7 @@ def optimizer(
             (slot, slot.piece()) for slot in traversal.unique_refs(traversal.parameter_refs(model))
         ]
         for slot, piece in pieces:
-            full_tensor.check_not_meta(slot, piece)
+            slot.check_not_meta(piece)
             if any(group.size > 1 for group in piece.axes):
                 _check_has_runtime(slot)
         everything = [piece.tensor for _, piece in pieces]
@@ -76,7 +78,7 @@ def optimizer(
         held = _held(made, everything)
         trained = [(slot, piece) for slot, piece in pieces if id(piece.tensor) in held]
         flat = [slot.path for slot, piece in trained if piece.flat]
-        cut = [slot.path for slot, _ in trained if cuts.is_tp_sharded(slot.layer, slot.name)]
+        cut = [slot.path for slot, _ in trained if slot.is_tp_sharded]
         if (flat or cut) and not elementwise:
             part = f"a flat stretch of {flat[0]}" if flat else f"a part of {cut[0]}"
             _check_elementwise(made, runtimes, part)
@@ -133,7 +135,7 @@ def _held(made: optim.Optimizer, parameters: Iterable[torch.Tensor]) -> set[int]
 
 def _check_has_runtime(slot: ParamRef) -> None:
     # Without one, the ranks' pieces would be taken for copies, and overwritten with rank 0's.
-    backend, _ = slot.kept()
+    backend, _ = slot.backend_and_piece()
     if dispatch.get_component(backend, "runtime") is None:
         raise NotImplementedError(
             f"Backend {backend!r} splits {slot.path}, but has no runtime to say how it trains. "

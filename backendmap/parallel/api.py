@@ -12,18 +12,20 @@ from backendmap.core import discovery, dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
-from backendmap.distributed.interface import Runtime
+from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import broadcast_
-from backendmap.model import cuts, traversal
+from backendmap.model import module_state, signature, traversal
 from backendmap.model.convert import convert
-from backendmap.parallel import consistency, diagnostics, generating, guards
+from backendmap.model.integration import get_integrations
+from backendmap.parallel import consistency, diagnostics, guards
 from backendmap.parallel.context import apply as context
-from backendmap.parallel.context.state import CPState, ranks_per_node, with_context
+from backendmap.parallel.context.state import CPState, ranks_per_node
 from backendmap.parallel.ddp import guard_against_ddp
 from backendmap.parallel.plan import TransformerMetadata, get_cp_plan
 from backendmap.parallel.resolve import resolve_plan
 from backendmap.parallel.tensor import apply
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan
+from backendmap.plugin import Runtime
 
 PlanLike = TransformerMetadata | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -71,9 +73,12 @@ def parallelize(
     with collective_check(state.world_groups(), "parallelize()", cure) as intent:
         check_not_parallelized(model)
         _check_sizes(tp, cp, dp)
-        runtime = _runtime_for(model, tp)
-        # Their mean over all ranks is just what context parallelism needs.
-        is_spread = state.get_runtime(NATIVE_BACKEND)._is_spread(model, allowed=tp == 1 < cp)
+        runtime = _select_runtime(model)
+        sizes = {"dp": dp, "cp": cp, "tp": tp}
+        grid = ParallelDims(runtime.backend, sizes, state.rank(), state.device())
+        for each in dict.fromkeys([runtime, state.get_runtime(NATIVE_BACKEND)]):
+            each.check_parallelize(model, grid)
+        is_spread = _is_data_parallel(model)
         context.check_attention(attention, cp)
         entries = context.bind_cp_plan(model, get_cp_plan(plan, model)) if cp > 1 else []
         if entries:
@@ -100,31 +105,39 @@ def parallelize(
 
     if traversal.backends_in(model):
         model = convert(model, to=NATIVE_BACKEND)
-    grid = with_context(runtime._grid(tp), cp)
+    grid._add_groups(runtime.new_groups(grid))
+    # Now, while all ranks are here, and not in the middle of a forward pass.
+    for axes in (["tp"], ["dp", "cp"], ["cp"], ["cp", "tp"]):
+        grid.group(*axes)
     for slot in traversal.unique_refs(traversal.tensor_refs(model)):
         for world in () if slot.raw.is_meta or slot.stored_piece() else state.world_groups():
             broadcast_(slot.raw, world)
     for _, module in traversal.named_modules(model):
-        cuts.mark(module, grid)
+        module_state.ensure_state(module).dims = grid
     if resolved is not None:
         apply.apply_tp(model, resolved.scheme, resolved.inventory, grid)
         guard_against_ddp(model)
         check_inputs = check_inputs and not _takes_parts(resolved.scheme)
-        diagnostics.warn_on_unvalidated_args(traversal.unwrap(model), resolved, grid)
+        diagnostics.warn_on_unvalidated_args(traversal.unwrap(model), resolved)
     if entries:
         team = CPState(grid, attention, ranks_per_node(tp, cp))
         context.apply_cp(traversal.unwrap(model), entries, team)
     if tp * cp > 1:
         consistency.install_replica_check(traversal.unwrap(model), grid, check_inputs=check_inputs)
     if tp * dp > 1 or grid.backend != NATIVE_BACKEND:
-        guards.guard_full_model_methods(traversal.unwrap(model), grid)
-    generating.patch_generation(model, grid)
-    return model if is_spread else runtime._spread(model, grid)
+        guards.guard_load_state_dict(traversal.unwrap(model))
+    for integration in get_integrations():
+        integration.after_parallelize(model, grid)
+    for _, module in traversal.named_modules(model):
+        # Also where it is unchanged: a backend may wrap it, and that too is to be undone.
+        if generate := signature.get_method(module, "generate"):
+            module_state.patch_attr(module, "generate", generate)
+    return model if is_spread else runtime.apply_data_parallel(model, grid)
 
 
 def check_not_parallelized(model: nn.Module) -> None:
     for name, module in traversal.named_modules(model):
-        if cuts.mark_of(module):
+        if module_state.get_dims(module):
             raise ValueError(
                 f"{name or 'The model'} is already parallelized. Use it as it is, or undo that "
                 'with convert(model, to="hf") first.'
@@ -151,26 +164,39 @@ def _check_sizes(tp: int, cp: int, dp: int) -> None:
         raise ValueError(f"{sizes} need {needed} ranks, and there are {ranks}. {cure}")
 
 
-def _runtime_for(model: nn.Module, tp: int) -> Runtime:
-    """Return the runtime whose groups the model is split over, or raise if there is none."""
-    owners = traversal.backends_in(model)
-    started = discovery.active_backend
-    # Frameworks that run on torch.distributed leave a plain model to it.
-    own_world = type(state.get_runtime(started))._grid is not Runtime._grid
-    for name in owners or [started if own_world else NATIVE_BACKEND]:
+def _select_runtime(model: nn.Module) -> Runtime:
+    """Return the runtime whose groups the model will run on, or raise if there is none."""
+    owners, started = traversal.backends_in(model), state.get_runtime(discovery.active_backend)
+    # A backend that does not support it runs on torch.distributed, where a native model can too.
+    default = started.backend if started.supports_parallelize else NATIVE_BACKEND
+    for name in owners or [default]:
         runtime: Runtime = dispatch.get_component(name, "runtime")
         if runtime is None:
             raise NotImplementedError(
                 f"parallelize() cannot split a model on backend {name!r}, which has no runtime. "
                 "Load full_state_dict(model) into a plain model, and split that."
             )
-        runtime._check_grid(tp)
+        if not runtime.supports_parallelize:
+            raise NotImplementedError(
+                f"parallelize() cannot split a model on backend {name!r}. "
+                'Use convert(model, to="hf") first.'
+            )
     for name, module in traversal.named_modules(model):
         for owner in owners:
             state.get_runtime(owner).check_release(name, module)
     return runtime
 
 
+def _is_data_parallel(model: nn.Module) -> bool:
+    """Whether the user has applied DDP or FSDP2, whose mean context parallelism can use."""
+    wrappers = (wrapper for _, chain in traversal.named_wrapper_chains(model) for wrapper in chain)
+    stored = (ref.backend_and_piece() for ref in traversal.tensor_refs(model))
+    return any(isinstance(w, nn.parallel.DistributedDataParallel) for w in wrappers) or any(
+        piece and backend == NATIVE_BACKEND for backend, piece in stored
+    )
+
+
 def _takes_parts(scheme: BoundTPPlan) -> bool:
     """Whether the plan has only row layers, to which each rank may bring its own features."""
-    return not scheme.blocks and set(scheme.alone.values()) == {"row"}
+    takes = {style._takes_sharded_input for style in scheme.alone.values()}
+    return not scheme.blocks and takes == {True}

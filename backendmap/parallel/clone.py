@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
 
+from backendmap._compat.pytree import tree_map
 from backendmap.core import dispatch
 from backendmap.model import traversal
 from backendmap.model.storage import ParamRef

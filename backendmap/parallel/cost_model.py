@@ -65,12 +65,7 @@ def _traffic(model: nn.Module, resolved: ResolvedPlan) -> tuple[int, int]:
         return weight.element_size() * resolved.calls.get(name, int(not resolved.calls))
 
     for name, style in resolved.scheme.alone.items():
-        rows, columns = layers[name].shape
-        there, back = {
-            "embedding": (2 * columns, 0),
-            "head": (rows, 2 * columns),
-            "row": (2 * rows, columns),
-        }[style]
+        there, back = style.traffic(layers[name].shape)
         forward, backward = forward + there * unit(name), backward + back * unit(name)
     for block in resolved.scheme.blocks:
         gathered = sum(size for found in block.spec.gathered.values() for size, _ in found)

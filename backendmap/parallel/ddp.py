@@ -17,7 +17,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from backendmap.model import cuts, traversal
+from backendmap._compat.c10d import ddp_delayed_parameters
+from backendmap.model import module_state, traversal
 
 _guards: weakref.WeakSet[DDPGuard] = weakref.WeakSet()
 
@@ -47,18 +48,16 @@ class DDPGuard:
 
     def shards_that_differ(self, ranks: list[int]) -> Iterator[torch.Tensor]:
         """Yield the layer's shards, unless all of ``ranks`` hold the same ones."""
-        mark = cuts.mark_of(self._layer)
-        if mark is not None and len({rank % mark.grid.tp.size for rank in ranks}) > 1:
-            yield from (
-                s.raw for s in traversal.own_tensors("", self._layer) if s.name in mark.cuts
-            )
+        dims = module_state.get_dims(self._layer)
+        if dims is not None and len({dims.rank("tp", of=rank) for rank in ranks}) > 1:
+            yield from (s.raw for s in traversal.own_tensors("", self._layer) if s.is_tp_sharded)
 
 
 def guard_against_ddp(model: nn.Module) -> None:
     """Give each layer of the model that holds shards a guard."""
     for _, layer in traversal.named_modules(model):
-        if (mark := cuts.mark_of(layer)) and mark.cuts:
-            mark.hooks.append(DDPGuard(layer))
+        if (state := module_state.get_state(layer)) and state.partitions:
+            module_state.track(layer, DDPGuard(layer))
 
 
 def _check_ddp(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
@@ -67,7 +66,7 @@ def _check_ddp(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
     ranks = dist.get_process_group_ranks(ddp.process_group)
     shards = {id(shard) for guard in _guards for shard in guard.shards_that_differ(ranks)}
     # DDP lists these as ignored, and broadcasts them all the same.
-    delayed = set(map(id, ddp._delay_all_reduce_params))
+    delayed = set(map(id, ddp_delayed_parameters(ddp)))
     for key, tensor in (*model.named_parameters(), *model.named_buffers()):
         if id(tensor) in shards and (key not in ddp.parameters_to_ignore or id(tensor) in delayed):
             raise ValueError(

@@ -8,11 +8,9 @@ from typing import Any
 from torch import nn
 
 from backendmap.core import fqn
-from backendmap.core.pretrained import is_transformers_model
 from backendmap.distributed import state
-from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.model import cuts
-from backendmap.parallel import signature
+from backendmap.model import module_state, signature
+from backendmap.model.integration import is_library_model
 from backendmap.parallel.resolve import LEFT_OUT, ResolvedPlan
 
 
@@ -35,16 +33,16 @@ def warn_about_plan(resolved: ResolvedPlan) -> None:
         warnings.warn(sentence, stacklevel=3)
 
 
-def warn_on_unvalidated_args(model: nn.Module, resolved: ResolvedPlan, grid: ParallelDims) -> None:
+def warn_on_unvalidated_args(model: nn.Module, resolved: ResolvedPlan) -> None:
     """Warn once of each optional argument that a call sets, and no example did.
 
     Not for transformers: most of its calls set some, and the proof adds those that change paths.
     """
-    if is_transformers_model(model) or not resolved.scheme.blocks or resolved.inputs is None:
+    if is_library_model(model) or not resolved.scheme.blocks or resolved.inputs is None:
         return
     hook = _Watch(set(resolved.arguments))
     handle = model.register_forward_pre_hook(hook, with_kwargs=True)
-    cuts.mark(model, grid).hooks.append(handle)
+    module_state.track(model, handle)
 
 
 class _Watch:

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves
 
+from backendmap._compat.pytree import tree_leaves
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed.consensus import tensor_checksum
-from backendmap.model import cuts, storage, traversal
-from backendmap.parallel import signature
+from backendmap.model import signature, storage, traversal
 
 _SAMPLES, _ROWS, _SUMS = 4096, 4, 16
 # A cache holds this rank's own heads.
@@ -78,12 +77,12 @@ def weight_digest(model: nn.Module, *, sharded: bool) -> tuple[list[float], floa
     for slot in traversal.unique_refs(traversal.parameter_refs(model)):
         if slot.raw.is_meta or slot.raw.layout != torch.strided:
             continue
-        keeper, piece = slot.kept_here()
+        keeper, piece = slot.backend_and_piece(tp_local=True)
         # Other backends spread a whole parameter over the ranks that are compared.
         if keeper != NATIVE_BACKEND or (piece and not sharded):
             continue
         some = _sampled(storage.to_local(slot.raw, slot.raw))
-        if not cuts.is_tp_sharded(slot.layer, slot.name):
+        if not slot.is_tp_sharded:
             whole.append(some.float() if some.is_floating_point() else some)
         elif (some != some[:1]).any():
             split.append(tensor_checksum(some))

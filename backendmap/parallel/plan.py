@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,7 +20,7 @@ from backendmap.core.imports import (
     qualified_name,
 )
 from backendmap.model import traversal
-from backendmap.parallel.context import decoders, shipped
+from backendmap.model.integration import get_integrations
 from backendmap.parallel.context import plan as context
 from backendmap.parallel.context.plan import cp_plan_from_json, cp_plan_to_json
 from backendmap.parallel.tensor import schema
@@ -72,6 +73,9 @@ class TransformerMetadata:
             raise ValueError(f"{file}: {error}") from None
 
 
+ParallelPlan = TransformerMetadata
+
+
 def plan_to_json(plan: TransformerMetadata) -> dict[str, Any]:
     """Return what the file holds."""
     of_sequence = {"cp_plan": cp_plan_to_json(plan.cp_plan)} if plan.cp_plan else {}
@@ -113,9 +117,7 @@ def _lines(table: Mapping[str, Any] | int) -> str:
 class TransformerRegistry:
     """The plans that ``parallelize`` and ``verify`` take when they are given none."""
 
-    _plans: ClassVar[dict[type | str, TransformerMetadata]] = {
-        path: TransformerMetadata(plan) for path, plan in shipped.PLANS.items()
-    }
+    _plans: ClassVar[dict[type | str, TransformerMetadata]] = {}
 
     @classmethod
     def register(cls, model_class: type | str, metadata: TransformerMetadata) -> None:
@@ -142,15 +144,22 @@ class TransformerRegistry:
 
     @classmethod
     def _find(cls, model_class: type | str) -> TransformerMetadata | None:
+        plans = [*_builtin_plans().items(), *cls._plans.items()]
         if not isinstance(model_class, type):
             path = qualified_name(model_class)
             imported = get_if_imported(path)
-            return cls._find(imported) if isinstance(imported, type) else cls._plans.get(path)
+            return cls._find(imported) if isinstance(imported, type) else dict(plans).get(path)
         for base in model_class.__mro__:
-            for key, metadata in reversed(cls._plans.items()):
+            for key, metadata in reversed(plans):
                 if key is base or (isinstance(key, str) and _names(key, base)):
                     return metadata
         return None
+
+
+@cache
+def _builtin_plans() -> dict[str, TransformerMetadata]:
+    found = (each.registered_cp_plans().items() for each in get_integrations())
+    return {path: TransformerMetadata(plan) for plans in found for path, plan in plans}
 
 
 def _names(path: str, cls: type) -> bool:
@@ -186,9 +195,14 @@ def get_cp_plan(plan: object, model: nn.Module) -> context.CPPlan:
     for found in (as_plan(plan), TransformerRegistry._find(type(model))):
         if found is not None and found.cp_plan:
             return found.cp_plan
-    defaults = (own for path, own in shipped.PLANS.items() if isinstance_by_name(model, path))
+    defaults = (
+        p.cp_plan for path, p in _builtin_plans().items() if isinstance_by_name(model, path)
+    )
+    derived = (each.default_cp_plan(model) for each in get_integrations())
     own = (
-        next(defaults, None) or getattr(model, "_cp_plan", None) or decoders.default_cp_plan(model)
+        next(defaults, None)
+        or getattr(model, "_cp_plan", None)
+        or next(filter(None, derived), None)
     )
     if not own:
         raise ValueError(

@@ -9,7 +9,7 @@ from torch import nn
 
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
-from backendmap.parallel import signature
+from backendmap.model import signature
 from backendmap.parallel.infer import dataflow, example_inputs, fake_weights, infer
 from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.tracer import Trace
@@ -17,7 +17,8 @@ from backendmap.parallel.plan import TransformerMetadata, get_tp_plan
 from backendmap.parallel.tensor import bind, schema
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
 from backendmap.parallel.tensor.model_info import ModelInfo
-from backendmap.parallel.tensor.schema import COLUMNS, BlockSpec, StyleSpec
+from backendmap.parallel.tensor.schema import BlockSpec, StyleSpec
+from backendmap.parallel.tensor.styles import GatheredColwiseParallel
 
 LEFT_OUT = "the plan leaves it out"
 
@@ -117,7 +118,7 @@ def _completed(
             except PlanError as fault:
                 raise PlanError(fault.module, f"{fault.cause}. {_CURE}") from None
         elif not _is_column(style):
-            scheme.alone[name] = style.style
+            scheme.alone[name] = style.get_style()
 
     claimed: dict[str, str] = {}
     for block in scheme.blocks:
@@ -129,13 +130,13 @@ def _completed(
     for name, style in split.items():
         if _is_column(style) and name not in claimed:
             _check_is_last(name, trace)
-            scheme.alone[name] = "head"
+            scheme.alone[name] = GatheredColwiseParallel
     scheme.leave_too_small(inventory, ranks)
     return scheme
 
 
 def _is_column(style: StyleSpec | None) -> bool:
-    return style is not None and style.style in COLUMNS
+    return style is not None and style.get_style()._is_column
 
 
 def _check_is_last(name: str, trace: Trace | None) -> None:

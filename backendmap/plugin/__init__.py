@@ -1,8 +1,38 @@
-"""What a backend with more than names is made of. See docs/backends.md. This imports torch."""
+"""What a backend with more than names is made of. See docs/backends.md. This imports torch.
 
-from backendmap.distributed.process_group import Group
+The built-in backends use nothing of backendmap but this and its other public names.
+"""
+
+from backendmap.core.imports import get_if_imported, isinstance_by_name
+from backendmap.distributed.consensus import compare_and_max
+from backendmap.distributed.process_group import Group, broadcast_
+from backendmap.distributed.state import rendezvous
+from backendmap.layout.boxes import flat_range_boxes
+from backendmap.model.module_state import track, undo
 from backendmap.model.piece import Piece
-from backendmap.model.storage import Storage
+from backendmap.model.storage import ParamRef, Storage
+from backendmap.model.traversal import named_wrapper_chains, parameter_refs, tensor_refs
+from backendmap.model.wrap_policy import find_repeated_layers
+from backendmap.optim.grad_sync import GradReducer
 from backendmap.plugin.runtime import Runtime
 
-__all__ = ["Group", "Piece", "Runtime", "Storage"]
+__all__ = [
+    "GradReducer",
+    "Group",
+    "ParamRef",
+    "Piece",
+    "Runtime",
+    "Storage",
+    "broadcast_",
+    "compare_and_max",
+    "find_repeated_layers",
+    "flat_range_boxes",
+    "get_if_imported",
+    "isinstance_by_name",
+    "named_wrapper_chains",
+    "parameter_refs",
+    "rendezvous",
+    "tensor_refs",
+    "track",
+    "undo",
+]

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap._compat import bytecode
+from backendmap._compat import nn as nn_compat
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.core.messages import format_choices
 from backendmap.distributed.process_group import Group, broadcast_
-from backendmap.model import adapter_state, bytecode, description, full_tensor, traversal
+from backendmap.model import adapter_state, description, module_state, traversal
 from backendmap.model.storage import ParamRef
-from backendmap.plugin import hooks
 from backendmap.registry import ConfigBundle, layer_configs
 from backendmap.registry.layers import REGISTRIES, qualify_name
 from backendmap.registry.table import AUTO
@@ -61,7 +62,14 @@ def _candidates(model: nn.Module, request: ConvertOptions) -> Iterator[tuple[str
         )
         skipped.update(named[path] for path in paths if path in named)
     for _, layer in traversal.named_modules(model):
-        if type(layer) not in kinds or layer in skipped or "forward" in vars(layer):
+        if type(layer) not in kinds or layer in skipped:
+            continue
+        # A parallel style works on any class that gives it the weight. Another forward may not.
+        dims = module_state.get_dims(layer)
+        has_style = (
+            dims and dims.backend == request.backend and module_state.is_tp_sharded(layer, "weight")
+        )
+        if "forward" in vars(layer) and not has_style:
             continue
         held = {name: p for name, p in layer._parameters.items() if p is not None}
         if (
@@ -130,7 +138,7 @@ def _become(layer: nn.Module, other: nn.Module, kept: dict[str, Any]) -> None:
     vars(layer).update(kept | _attributes(other))
     for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
         vars(layer)[name] = vars(other)[name]
-    hooks.copy_hooks(other, layer)
+    nn_compat.copy_hooks(other, layer)
 
 
 _OPTIONS = ("implementation", "implementation_config", "skip")
@@ -168,7 +176,7 @@ class ConvertOptions:
                     'implementation. Name it in skip, or convert the model to "hf" first.'
                 )
         for slot in traversal.tensor_refs(model):
-            full_tensor.check_not_meta(slot, slot.piece())
+            slot.check_not_meta()
         return request
 
     def _check_implementation(self) -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from backendmap._compat.dtensor import make_dtensor_spec
 from backendmap.distributed import state
 from backendmap.distributed.collectives import run_redistribute_plan
 from backendmap.layout.errors import LayoutError
@@ -109,10 +110,8 @@ def _spec(
     placement: Placement,
 ) -> Any:
     """Equal meshes may have different groups, so the cache tells them apart by identity."""
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
     strides = tuple(prod(max(n, 1) for n in shape[dim + 1 :]) for dim in range(len(shape)))
-    return DTensorSpec(mesh, placement.to_torch(), TensorMeta(torch.Size(shape), strides, dtype))
+    return make_dtensor_spec(mesh, placement.to_torch(), shape, strides, dtype)
 
 
 # The meshes hold groups, which must end before the interpreter does.

@@ -11,8 +11,8 @@ from functools import cache, wraps
 from typing import Any, TypeVar, cast, overload
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from backendmap._compat.pytree import tree_leaves
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
 from backendmap.layout.chunking import normalize_placement

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from backendmap._compat.dispatch import no_torch_function
+from backendmap._compat.pytree import tree_leaves, tree_map_only
 from backendmap.distributed import device_mesh
 from backendmap.layout.errors import LayoutError
 from backendmap.layout.mesh import Mesh
@@ -23,7 +24,7 @@ from backendmap.spmd import config, consistency, normalize_args, spec
 from backendmap.spmd.autograd import TargetSpec, redistribute_to
 from backendmap.spmd.dtensor_fixes import fallback, inplace
 from backendmap.spmd.dtensor_fixes.inference_mode import decompose_as_in_training
-from backendmap.spmd.dtensor_fixes.strategy_order import patch_strategy_order
+from backendmap.spmd.dtensor_fixes.strategy_order import StrategyPatch, patch_in_backward
 from backendmap.spmd.dtensor_fixes.views import AliasGuard, storage_key
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def in_global_view() -> bool:
 
 @contextmanager
 def global_view(known: list[DeviceMesh]) -> Iterator[GlobalViewState]:
-    patch_strategy_order()
+    patch = StrategyPatch.acquire()
     view = GlobalViewState(known)
     if outer := _view.get():
         view = replace(outer, known=[*known, *outer.known])
@@ -76,6 +77,8 @@ def global_view(known: list[DeviceMesh]) -> Iterator[GlobalViewState]:
             yield view
     finally:
         _view.reset(token)
+        # A traceback would keep this frame, and with it the patch.
+        del patch
 
 
 @contextmanager
@@ -101,7 +104,7 @@ def to_dtensor(tensor: torch.Tensor, mesh: Mesh, known: Iterable[DeviceMesh] = (
     """Return torch's DTensor: of a local tensor's own layout, or else a replica on ``mesh``."""
     if spec.is_dtensor(tensor):
         return tensor
-    with torch._C.DisableTorchFunction():
+    with no_torch_function():
         sharding = spec.get_spec(tensor)
         home = torch_mesh_for(mesh if sharding is None else sharding.mesh, known)
         if sharding is None:
@@ -177,9 +180,12 @@ class _Promotion(TorchFunctionMode):
             view.written.add(storage_key(written))
         with decompose_as_in_training(tensors):
             if updated:
-                return inplace.run_updating_op(func, args, kwargs, updated)
-            if target is not None:
-                return inplace.run_inplace_op(func, args, kwargs)
-            result = fallback.call_op(func, args, kwargs)
-        view.aliases.note_result(name, args, result)
+                result = inplace.run_updating_op(func, args, kwargs, updated)
+            elif target is not None:
+                result = inplace.run_inplace_op(func, args, kwargs)
+            else:
+                result = fallback.call_op(func, args, kwargs)
+        if not updated and target is None:
+            view.aliases.note_result(name, args, result)
+        patch_in_backward((result, target))
         return result

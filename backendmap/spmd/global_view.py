@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
-from torch.utils._pytree import tree_leaves
 
+from backendmap._compat.pytree import tree_leaves
 from backendmap.distributed import device_mesh
 from backendmap.layout.dtensor import DTensor
 from backendmap.layout.errors import LayoutError, error_context
@@ -18,6 +18,7 @@ from backendmap.layout.shape_check import replicated_spec
 from backendmap.spmd import bound_call, consistency, global_mode, signatures, spec
 from backendmap.spmd.autograd import redistribute_from_spec
 from backendmap.spmd.dtensor_fixes import partial
+from backendmap.spmd.dtensor_fixes.strategy_order import patch_in_backward
 from backendmap.spmd.dtensor_fixes.views import storage_key
 from backendmap.spmd.operations import redistribute
 from backendmap.spmd.output import finalize_output
@@ -75,6 +76,7 @@ def call_global_view(
         if sharding is None:
             return tensor
         view.aliases.check_current([tensor])
+        patch_in_backward(tensor)
         if not as_local:
             return finalize_output(tensor, view.wrapped.values())
         return consistency.finish_local(

@@ -12,8 +12,8 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils import _pytree as pytree
 
+from backendmap._compat import pytree
 from backendmap.layout.dtensor import DTensor
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from backendmap._compat.dispatch import no_torch_function
+from backendmap._compat.dtensor import dtensor_spec, imported_dtensor_class, local_tensor
 from backendmap.layout.dtensor import DTensor
 from backendmap.layout.errors import LayoutError
 from backendmap.layout.mesh import Mesh
@@ -25,13 +26,12 @@ _marks: Any = WeakIdKeyDictionary()
 
 def is_dtensor(tensor: object) -> TypeGuard[TorchDTensor]:
     """Whether this is torch's DTensor. Does not import it, which takes a second."""
-    module = sys.modules.get("torch.distributed.tensor._api")
-    return isinstance(tensor, getattr(module, "DTensor", ()))
+    return isinstance(tensor, imported_dtensor_class())
 
 
 def set_spec(tensor: torch.Tensor, sharding: ShardingSpec) -> torch.Tensor:
     """Record the layout of a local tensor that nobody else has yet."""
-    with torch._C.DisableTorchFunction():
+    with no_torch_function():
         _marks[tensor] = sharding, tensor.shape
     return tensor
 
@@ -39,10 +39,10 @@ def set_spec(tensor: torch.Tensor, sharding: ShardingSpec) -> torch.Tensor:
 def get_spec(tensor: torch.Tensor) -> ShardingSpec | None:
     """Return the layout that a tensor carries; None for an ordinary one."""
     if is_dtensor(tensor):
-        spec = tensor._spec
+        spec = dtensor_spec(tensor)
         return ShardingSpec(tuple(spec.shape), as_mesh(spec.mesh), _placement(spec.placements))
     sharding, shape = _marks.get(tensor, (None, None))
-    with torch._C.DisableTorchFunction():
+    with no_torch_function():
         if sharding is not None and tensor.shape != shape:
             raise LayoutError(
                 f"This shard of {sharding} was reshaped in place, from {tuple(shape)} to "
@@ -76,7 +76,7 @@ def normalize_placements(tensor: TorchDTensor) -> TorchDTensor:
 
 def to_local(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's values, once any collective of torch's that computes them has ended."""
-    local: Any = tensor._local_tensor if is_dtensor(tensor) else tensor
+    local: Any = local_tensor(tensor) if is_dtensor(tensor) else tensor
     return local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
 
 

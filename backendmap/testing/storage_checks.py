@@ -6,9 +6,9 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import backendmap as bm
+from backendmap._compat.dispatch import TorchDispatchMode
 from backendmap.layout import Layout, LayoutError, validate_shards
 from backendmap.model import traversal
 from backendmap.model.description import is_transposed

@@ -1,6 +1,6 @@
 """BMTrain and ModelCenter."""
 
-from backendmap.core.backend import Backend
+from backendmap import Backend
 
 
 def _norm_kind(layer: object) -> str:

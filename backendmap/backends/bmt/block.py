@@ -9,13 +9,22 @@ from typing import Any, ClassVar
 import torch
 from bmtrain.zero_context import ZeroContext
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from backendmap._compat.autograd import (
+    in_backward,
+    next_sequence_nr,
+    queue_callback,
+    requiring_grad,
+    saved_tensors_hooks,
+    sequence_nr,
+    version,
+)
+from backendmap._compat.dispatch import has_storage
+from backendmap._compat.pytree import tree_flatten, tree_unflatten
 from backendmap.backends.bmt import communicator
 from backendmap.backends.bmt.grad_accumulation import TrackedBlock, sync_requires_grad
 from backendmap.backends.bmt.guards import GuardedModuleMixin
 from backendmap.backends.bmt.proxy import LayerProxy
-from backendmap.optim.grad_sync import requiring_grad
 
 BLOCK = "_backendmap_block"
 
@@ -56,11 +65,11 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
 
     def run(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Collective: call the layer, or a part of it, with the weights gathered."""
-        if torch._C._current_graph_task_id() == -1:
+        if not in_backward():
             self.abandon_backward()
         if torch.is_grad_enabled():
             sync_requires_grad(self)
-        first_node = torch._C._autograd._get_sequence_nr()
+        first_node = next_sequence_nr()
         with self._gathered():
             if not torch.is_grad_enabled():
                 return call(*args, **kwargs)
@@ -96,7 +105,7 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
         """Have the gradient of any output that this call computed open the Block."""
 
         def is_new(leaf: torch.Tensor) -> bool:
-            return leaf.grad_fn is not None and leaf.grad_fn._sequence_nr() >= first_node
+            return leaf.grad_fn is not None and sequence_nr(leaf.grad_fn) >= first_node
 
         leaves, layout = tree_flatten(result)
         tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
@@ -120,7 +129,7 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
         with _bookkeeping():
             self._context.enter(requires_grad=True)
         self._in_backward.append(self)
-        torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)
+        queue_callback(self._finish_backward)
 
     @classmethod
     def _finish_backward(cls) -> None:
@@ -165,17 +174,17 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
     def _packer(self) -> Callable[[torch.Tensor], Saved]:
         """Return a hook that saves a view of the gathered weights as its position alone."""
         buffers = {(t.data_ptr(), t.dtype): key for key, t in self._context._param_tensor.items()}
-        outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        outer = saved_tensors_hooks()
 
         def pack(tensor: torch.Tensor) -> Saved:
-            if torch._C._has_storage(tensor) and not hasattr(tensor, "__tensor_flatten__"):
+            if has_storage(tensor) and not hasattr(tensor, "__tensor_flatten__"):
                 key = buffers.get((tensor.untyped_storage().data_ptr(), tensor.dtype))
                 if key is not None:
                     view = tensor.size(), tensor.stride(), tensor.storage_offset()
                     return self._regathered, (key, view)
             if outer is not None:
                 return outer[1], outer[0](tensor)
-            return _unchanged, (tensor.detach(), tensor._version)
+            return _unchanged, (tensor.detach(), version(tensor))
 
         return pack
 
@@ -192,10 +201,10 @@ def _unpack(saved: Saved) -> torch.Tensor:
 
 def _unchanged(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
     # Autograd leaves this check to whoever hooks its saved tensors.
-    tensor, version = saved
-    if tensor._version != version:
+    tensor, saved_at = saved
+    if version(tensor) != saved_at:
         raise RuntimeError(
             "A tensor needed for gradient computation has been modified by an inplace operation: "
-            f"one of shape {tuple(tensor.shape)} is at version {tensor._version}, not {version}."
+            f"one of shape {tuple(tensor.shape)} is at version {version(tensor)}, not {saved_at}."
         )
     return tensor

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap import BackendMapping
 from backendmap.backends.bmt import communicator, convert
-from backendmap.core.dispatch import get_mapping
 from backendmap.registry import (
     EmbeddingBuilder,
     EmbeddingConfig,
@@ -17,6 +17,8 @@ from backendmap.registry import (
     NormBuilder,
     NormConfig,
 )
+
+_MAPPING = BackendMapping("bmt")
 
 
 def _undistributable(dtype: str | None, *sizes: int) -> str | None:
@@ -27,7 +29,7 @@ def _undistributable(dtype: str | None, *sizes: int) -> str | None:
 
 def _native(kind: str, plain: Any, *args: Any, **kwargs: Any) -> Any:
     convert.check_convertible(plain)
-    layer = get_mapping("bmt").load(kind)(*args, dtype=plain.weight.dtype, **kwargs)
+    layer = _MAPPING.load(kind)(*args, dtype=plain.weight.dtype, **kwargs)
     for name, parameter in plain.named_parameters():
         layer._parameters[name] = convert.distribute_parameter(parameter)
     communicator.load_stream_wait_compute()

@@ -9,7 +9,7 @@ from typing import Any
 import bmtrain as bmt
 from torch import nn
 
-from backendmap.core.imports import get_if_imported
+from backendmap.plugin import get_if_imported
 
 # Its state_dict() asks BMTrain, and is empty on every rank but the first.
 _MODEL = "model_center.model.basemodel.BaseModel"

@@ -10,7 +10,7 @@ import torch
 from bmtrain import nccl
 
 from backendmap.backends.bmt import cpu_emulation
-from backendmap.distributed.process_group import Group, Reduction
+from backendmap.plugin import Group
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Communicator(Group):
     def size(self) -> int:
         return nccl.commCount(self.comm)
 
-    def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> None:
+    def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> None:
         memory = _memory(tensor)
         nccl.allReduce(memory, memory, op, self.comm)
 

@@ -13,14 +13,20 @@ import bmtrain as bmt
 import torch
 from torch import nn
 
+from backendmap._compat.autograd import get_grad_hooks
 from backendmap.backends.bmt import communicator, param_hooks, torch_layers
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
 from backendmap.backends.bmt.class_rebase import rebase_class
 from backendmap.backends.bmt.guards import GuardedModuleMixin
 from backendmap.backends.bmt.isinstance_scan import find_isinstance_target
-from backendmap.core.imports import get_if_imported
-from backendmap.distributed.process_group import broadcast_
-from backendmap.model import cuts, full_tensor, traversal, wrap_policy
+from backendmap.plugin import (
+    broadcast_,
+    find_repeated_layers,
+    get_if_imported,
+    named_wrapper_chains,
+    parameter_refs,
+    tensor_refs,
+)
 
 PLAIN_CLASS = "_backendmap_plain_class"
 
@@ -45,7 +51,7 @@ def is_distributable(parameter: torch.Tensor) -> bool:
 
 def check_convertible(model: nn.Module) -> None:
     communicator.require_started()
-    for name, layer in traversal.named_modules(model):
+    for name, (*_, layer) in named_wrapper_chains(model):
         where = name or "The model"
         if isinstance(layer, torch.jit.ScriptModule):
             raise TypeError(f"{where} is TorchScript. Convert the eager module.")
@@ -56,9 +62,9 @@ def check_convertible(model: nn.Module) -> None:
                 f"{where} is an embedding with sparse gradients or max_norm, which BMTrain's "
                 "gathered weights cannot honour. Turn that off."
             )
-    for slot in traversal.tensor_refs(model):
-        full_tensor.check_not_meta(slot, slot.piece())
-        if slot.kept_here()[1] is not None:
+    for slot in tensor_refs(model):
+        slot.check_not_meta()
+        if slot.backend_and_piece(tp_local=True)[1] is not None:
             continue
         ordinary = type(slot.raw) is nn.Parameter and slot.raw.layout == torch.strided
         if slot.is_parameter and not ordinary:
@@ -66,7 +72,7 @@ def check_convertible(model: nn.Module) -> None:
                 f"{slot.path} is a {type(slot.raw).__name__} with layout {slot.raw.layout}, and "
                 "BMTrain holds only ordinary parameters. Replace it with one."
             )
-        if ordinary and (slot.raw._backward_hooks or slot.raw._post_accumulate_grad_hooks):
+        if ordinary and any(get_grad_hooks(slot.raw)):
             raise ValueError(
                 f"{slot.path} has a gradient hook, which cannot follow it onto BMTrain, where each "
                 "rank has a flat stretch of it. Remove the hook."
@@ -89,13 +95,13 @@ def from_native(model: nn.Module, *, blocks: bool) -> nn.Module:
     world = communicator.get_communicator("comm")
     # The originals are kept as keys, so that no id is reused while this runs.
     replacements: dict[torch.Tensor, Any] = {}
-    for slot in traversal.tensor_refs(model):
+    for slot in tensor_refs(model):
         raw = slot.raw
         if isinstance(raw, bmt.DistributedParameter):
             continue
         if raw not in replacements:
             value = raw.detach().to(world.device, copy=True).requires_grad_(raw.requires_grad)
-            cut = cuts.is_tp_sharded(slot.layer, slot.name)
+            cut = slot.is_tp_sharded
             broadcast_(value, communicator.get_communicator("tp_zero_comm") if cut else world)
             if slot.is_parameter and is_distributable(raw):
                 value = distribute_parameter(value, cut=cut)
@@ -106,11 +112,11 @@ def from_native(model: nn.Module, *, blocks: bool) -> nn.Module:
     del replacements
     communicator.load_stream_wait_compute()
 
-    fresh = [layer for _, layer in traversal.named_modules(model) if not _is_native(layer)]
+    fresh = [chain[-1] for _, chain in named_wrapper_chains(model) if not _is_native(chain[-1])]
     for layer in fresh:
         layer.__class__ = _adopted_class(type(layer))  # type: ignore[arg-type]
     if blocks:
-        for container, key in list(wrap_policy.find_repeated_layers(model, _suits_a_block)):
+        for container, key in list(find_repeated_layers(model, _suits_a_block)):
             container._modules[key] = LayerBlock(container._modules[key])
         communicator.load_stream_wait_compute()
     return model
@@ -129,7 +135,7 @@ def _adopted_class(cls: type) -> type:
 
 
 def _suits_a_block(layer: nn.Module) -> bool:
-    raws = (slot.raw for slot in traversal.parameter_refs(layer))
+    raws = (slot.raw for slot in parameter_refs(layer))
     return all(
         isinstance(module, BMTModuleMixin) and not isinstance(module, bmt.Block)
         for module in layer.modules()

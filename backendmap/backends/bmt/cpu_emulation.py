@@ -39,7 +39,8 @@ def enable(timeout: timedelta) -> None:
     if importlib.util.find_spec("model_center"):
         # Now, because its layers name the device too. Its models reach it only through them.
         importlib.import_module("model_center.layer")
-    binding = GlooBinding(rendezvous.patch_rendezvous(timeout), timeout)
+    vars(sys.modules["bmtrain.init"])["dist"], store = rendezvous.make_rendezvous(timeout)
+    binding = GlooBinding(store, timeout)
     stand_ins = {id(torch): _Torch(), id(bmt.C): binding}
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in _PACKAGES and module is not None:

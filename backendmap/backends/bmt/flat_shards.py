@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backendmap.backends.bmt.block import BLOCK
-from backendmap.layout.boxes import ShardMetadata, flat_range_boxes
-from backendmap.model import cuts, traversal
+from backendmap.layout import ShardMetadata
+from backendmap.plugin import ParamRef, flat_range_boxes, parameter_refs
 
 # In a Block's buffer, each parameter starts at a multiple of this many bytes.
 _ALIGNMENT = 512
@@ -48,7 +48,7 @@ def boxes_by_rank(layer: nn.Module, name: str, tensor: Any) -> dict[int, list[Sh
     slices = bmt.config["tp_size"] if tensor._tp_mode else 1
     found = {}
     for first in range(slices):
-        shape = cuts.shape_on_rank(layer, name, tensor._original_shape, first)
+        shape = ParamRef(name, layer, name).shape_on_rank(tensor._original_shape, first)
         elements = prod(shape)
         offset, total = _place_in_block(layer, tensor, first) if tensor._in_block else (0, elements)
         share = -(-total // bmt.nccl.commCount(tensor._zero_comm))
@@ -63,7 +63,7 @@ def boxes_by_rank(layer: nn.Module, name: str, tensor: Any) -> dict[int, list[Sh
 def _place_in_block(layer: nn.Module, tensor: Any, rank: int) -> tuple[int, int]:
     """Return where the parameter starts in its Block's buffer on a rank, and that one's length."""
     block = _block_of(layer, tensor)
-    slots = {id(slot.raw): slot for slot in traversal.parameter_refs(block)}
+    slots = {id(slot.raw): slot for slot in parameter_refs(block)}
     own = next(info for info in block._param_info if info["parameter"] is tensor)
     offset = total = 0
     for info in block._param_info:
@@ -71,7 +71,7 @@ def _place_in_block(layer: nn.Module, tensor: Any, rank: int) -> tuple[int, int]
             # An adapter that was removed keeps its place, and was never cut.
             slot, shape = slots.get(id(info["parameter"])), info["shape"]
             offset = total if info is own else offset
-            total += prod(cuts.shape_on_rank(slot.layer, slot.name, shape, rank) if slot else shape)
+            total += prod(slot.shape_on_rank(shape, rank) if slot else shape)
             total += -total % (_ALIGNMENT // tensor.element_size())
     return offset, total
 

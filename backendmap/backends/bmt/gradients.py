@@ -9,34 +9,43 @@ import bmtrain as bmt
 import torch
 from torch import nn
 
+from backendmap._compat.autograd import requiring_grad
 from backendmap.backends.bmt import communicator, grad_accumulation, param_hooks
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
-from backendmap.distributed.process_group import Group
-from backendmap.model import cuts, traversal
-from backendmap.optim.grad_sync import requiring_grad
+from backendmap.plugin import (
+    Group,
+    ParamRef,
+    compare_and_max,
+    named_wrapper_chains,
+    parameter_refs,
+    track,
+    undo,
+)
 
 # Each model's empty weights at the end of its backward pass. This spares the step a second walk.
 _found: WeakKeyDictionary[nn.Module, list[param_hooks.GatherHook]] = WeakKeyDictionary()
 
 
+_OWNER = "bmt"
+
+
 def _blocks(model: nn.Module) -> list[Any]:
     return [
-        w
-        for _, chain in traversal.named_wrapper_chains(model)
-        for w in chain
-        if isinstance(w, bmt.Block)
+        w for _, chain in named_wrapper_chains(model) for w in chain if isinstance(w, bmt.Block)
     ]
 
 
 def configure_grad_sync(model: nn.Module) -> dict[int, tuple[Group, ...]]:
-    sliced_losses = _sliced_losses(model)
+    refs = parameter_refs(model)
+    # How many losses of one tensor-parallel group add up in a sliced weight's gradient.
+    sliced_losses = bmt.config["tp_size"] if _batch_style(refs) == "own batch" else 1
     tracked: set[int] = set()
     for block in _blocks(model):
         grad_accumulation.sync_requires_grad(block)
         grad_accumulation.track_block(block)
         tracked.update(id(info["parameter"]) for info in block._param_info)
     copies: dict[int, tuple[Group, ...]] = {}
-    for slot in traversal.parameter_refs(model):
+    for slot in refs:
         raw: Any = slot.raw
         if not isinstance(raw, bmt.DistributedParameter):
             remove_backward_guards(slot.layer)
@@ -61,13 +70,17 @@ def configure_grad_sync(model: nn.Module) -> dict[int, tuple[Group, ...]]:
     return copies
 
 
-def _sliced_losses(model: nn.Module) -> int:
-    """Return how many losses of one tensor-parallel group add up in a sliced weight's gradient."""
+def tensor_parallel_size(model: nn.Module) -> int:
+    """Return how many ranks get the same batch, by BMTrain's own tensor-parallel layers."""
+    return bmt.config["tp_size"] if _batch_style(parameter_refs(model)) == "same batch" else 1
+
+
+def _batch_style(refs: list[ParamRef]) -> str | None:
+    """Return the ``_style`` of all of BMTrain's own tensor-parallel layers; None without any."""
     styles = {
-        name: _style(layer)
-        for name, layer in traversal.named_modules(model)
-        if any(getattr(p, "_tp_mode", False) for p in layer._parameters.values())
-        and not cuts.mark_of(layer)
+        ref.path.rpartition(".")[0]: _style(ref.layer)
+        for ref in refs
+        if getattr(ref.raw, "_tp_mode", False) and not ref.is_tp_sharded
     }
     found = set(styles.values())
     if None in found or len(found) > 1:
@@ -78,7 +91,7 @@ def _sliced_losses(model: nn.Module) -> int:
             "ColumnParallelLinear and RowParallelLinear either all with their defaults, or all "
             "with gather_input=False and all_reduce_output=True."
         )
-    return bmt.config["tp_size"] if found == {"own batch"} else 1
+    return next(iter(found), None)
 
 
 def _style(layer: Any) -> str | None:
@@ -106,17 +119,16 @@ def finish_backward(model: nn.Module) -> None:
     _found[model] = _of_empty(parameters)
     flags = [p.requires_grad and param_hooks.get_gather_hook(p).used for p in parameters]
     world, order = communicator.get_communicator("comm"), param_hooks.pop_gather_checksum()
-    shared = torch.tensor([order, -order, *flags], dtype=torch.int64, device=world.device)
-    world.all_reduce(shared, "max")
-    highest, lowest, *used = shared.tolist()
-    if highest != -lowest:
+    mine = torch.tensor(flags, dtype=torch.int64, device="cpu")
+    is_same_order, used = compare_and_max(world, order, mine)
+    if not is_same_order:
         raise RuntimeError(
             "The ranks gathered different weights since the last step, so their outputs and "
             "gradients are mixed up. On BMTrain all ranks must run the same layers in the same "
             "order, except inside one Block."
         )
     # A Block gives zeros to a weight that no rank used, and weight decay would then move it.
-    for parameter, anywhere in zip(parameters, used, strict=True):
+    for parameter, anywhere in zip(parameters, used.tolist(), strict=True):
         if not anywhere:
             parameter.grad = None
 
@@ -142,27 +154,23 @@ def after_params_change(model: nn.Module) -> None:
 
 
 def _in_blocks(model: nn.Module) -> list[torch.Tensor]:
-    raws = (slot.raw for slot in traversal.unique_refs(traversal.parameter_refs(model)))
+    raws = {id(raw := ref.raw): raw for ref in parameter_refs(model)}.values()
     return [raw for raw in raws if getattr(raw, "_in_block", False)]
-
-
-_GUARDS = "_backendmap_latecomers"
 
 
 def forbid_unsynced_backward(model: nn.Module) -> None:
     """Refuse a backward pass into them, until ``optimizer()`` has taken them on."""
-    for _, layer in traversal.named_modules(model):
+    for _, (*_, layer) in named_wrapper_chains(model):
         remove_backward_guards(layer)
         if bmt.world_size() > 1 and _is_split(layer._parameters.get("weight")):
             for parameter in (own for own in layer._parameters.values() if own is not None):
                 if parameter.is_floating_point() and not _is_split(parameter):
                     with requiring_grad(parameter):
-                        vars(layer).setdefault(_GUARDS, []).append(parameter.register_hook(_refuse))
+                        track(layer, parameter.register_hook(_refuse), owner=_OWNER)
 
 
 def remove_backward_guards(layer: nn.Module) -> None:
-    for hook in vars(layer).pop(_GUARDS, ()):
-        hook.remove()
+    undo(layer, _OWNER)
 
 
 def _is_split(parameter: object) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from backendmap.backends.bmt import communicator
-from backendmap.model import traversal
+from backendmap.plugin import tensor_refs
 
 
 class GuardedModuleMixin(nn.Module):
@@ -32,7 +32,7 @@ class GuardedModuleMixin(nn.Module):
         return super()._apply(fn, *args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        for slot in traversal.tensor_refs(self):
+        for slot in tensor_refs(self):
             if slot.is_persistent and not isinstance(slot.raw, bmt.DistributedParameter):
                 raise NotImplementedError(
                     f"BMTrain's load_state_dict cannot load {slot.path}, which is not a "

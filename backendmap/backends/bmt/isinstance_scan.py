@@ -11,7 +11,7 @@ from typing import Any
 
 import bmtrain as bmt
 
-from backendmap.model import bytecode
+from backendmap._compat import bytecode
 
 _LOST = (bmt.DistributedModule, bmt.DistributedParameter, bmt.Block, bmt.TransformerBlockList)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from itertools import count
@@ -11,18 +10,18 @@ from typing import Any
 
 import torch.distributed as dist
 
-from backendmap.distributed import state
+from backendmap.plugin import rendezvous
 
 
-def patch_rendezvous(timeout: timedelta) -> dist.Store:
-    """Collective: have BMTrain start on backendmap's store, and return that.
+def make_rendezvous(timeout: timedelta) -> tuple[SimpleNamespace, dist.Store]:
+    """Collective: return a ``dist`` with which BMTrain starts on backendmap's store, and the store.
 
     On its own, it would read the last attempt's addresses after torchrun has restarted the ranks.
     """
-    store, rank, size = state.rendezvous(timeout)
+    store, rank, size = rendezvous(timeout)
     starts = count()
 
-    def rendezvous(*_: Any, **__: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    def next_start(*_: Any, **__: Any) -> Iterator[tuple[dist.Store, int, int]]:
         # Fresh keys for each start, or a second one would read the ids of the first.
         yield dist.PrefixStore(f"start{next(starts)}", store), rank, size
 
@@ -31,6 +30,4 @@ def patch_rendezvous(timeout: timedelta) -> dist.Store:
         store.set_timeout(timeout)
         return dist.PrefixStore(prefix, inner)
 
-    names = vars(sys.modules["bmtrain.init"])
-    names["dist"] = SimpleNamespace(rendezvous=rendezvous, PrefixStore=under)
-    return store
+    return SimpleNamespace(rendezvous=next_start, PrefixStore=under), store

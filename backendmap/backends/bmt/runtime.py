@@ -16,6 +16,7 @@ import numpy
 import torch
 from torch import nn
 
+from backendmap import ParallelDims
 from backendmap.backends.bmt import (
     communicator,
     convert,
@@ -24,12 +25,12 @@ from backendmap.backends.bmt import (
     rendezvous,
     topology,
 )
-from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.plugin import Group, Runtime
 
 
 class BMTrainRuntime(Runtime):
     elementwise_optimizers = (bmt.optim.AdamOptimizer, bmt.optim.AdamOffloadOptimizer)
+    supports_parallelize = True
 
     def choose_device(self, requested: str | None) -> str:
         return requested or "cuda"
@@ -48,6 +49,7 @@ class BMTrainRuntime(Runtime):
                     f"{bmt.config['tp_size']}. Leave out your own init_distributed()."
                 )
             return
+        patches: dict[str, Any] = {"print_dict": lambda *_: None}  # Each rank's start-up banner.
         if device.type == "cpu":
             cpu_emulation.enable(timeout)
         else:
@@ -55,8 +57,8 @@ class BMTrainRuntime(Runtime):
             # BMTrain's own defaults.
             os.environ.setdefault("MASTER_ADDR", "localhost")
             os.environ.setdefault("MASTER_PORT", "10010" if ranks > 1 else "0")
-            rendezvous.patch_rendezvous(timeout)
-        with _quiet(), _same_random_state(device) if seed is None else nullcontext():
+            patches["dist"], _ = rendezvous.make_rendezvous(timeout)
+        with _patched_init(patches), _same_random_state(device) if seed is None else nullcontext():
             bmt.init_distributed(tp_size=tp_size or 1, seed=seed or 0)
 
     def world(self) -> Group | None:
@@ -89,13 +91,17 @@ class BMTrainRuntime(Runtime):
     def finish_edit(self, model: nn.Module) -> None:
         gradients.after_params_change(model)
 
-    def _check_grid(self, tp: int) -> None:
-        topology.check_tp_size(tp)
+    def tensor_parallel_size(self, model: nn.Module) -> int:
+        return gradients.tensor_parallel_size(model)
 
-    def _grid(self, tp: int) -> ParallelDims:
-        return ParallelDims(self.backend, *topology.get_tp_and_dp_groups(tp))
+    def check_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
+        topology.check_tp_size(dims.size("tp"))
 
-    def _spread(self, model: nn.Module, grid: ParallelDims) -> nn.Module:
+    def new_groups(self, dims: ParallelDims) -> dict[tuple[str, ...], Group]:
+        tp, dp = topology.get_tp_and_dp_groups(dims.size("tp"))
+        return {("tp",): tp, ("dp", "cp"): dp}
+
+    def apply_data_parallel(self, model: nn.Module, dims: ParallelDims) -> nn.Module:
         # BMTrain holds no weight without values. convert() takes the model on once it has them.
         return model if any(p.is_meta for p in model.parameters()) else self.adopt(model)
 
@@ -111,14 +117,15 @@ def _same_random_state(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Keep each rank's start-up banner out of the program's output."""
+def _patched_init(patches: dict[str, Any]) -> Iterator[None]:
+    """Replace globals of ``bmtrain.init`` while it starts."""
     names = vars(sys.modules["bmtrain.init"])
-    banner, names["print_dict"] = names["print_dict"], lambda *_: None
+    originals = {name: names[name] for name in patches}
+    names.update(patches)
     try:
         with warnings.catch_warnings():
             # torch says this once, about BMTrain's code, and the user can do nothing about it.
             warnings.filterwarnings("ignore", "TypedStorage is deprecated")
             yield
     finally:
-        names["print_dict"] = banner
+        names.update(originals)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from functools import partial
+from math import prod
 from typing import Any
 
 import bmtrain as bmt
 from torch import nn
 
 from backendmap.backends.bmt import communicator, flat_shards
-from backendmap.core.imports import isinstance_by_name
-from backendmap.model.piece import flat_parts
-from backendmap.plugin import Piece, Storage
+from backendmap.plugin import Piece, Storage, isinstance_by_name
 
 
 class BMTrainStorage(Storage):
@@ -44,13 +43,14 @@ class BMTrainStorage(Storage):
         boxes = flat_shards.boxes_of_flat_shard(
             tensor, tensor._original_shape, bmt.config["rank"], start, stop
         )
+        parts = elements.split([prod(box.shard_sizes) for box in boxes]) if boxes else ()
         axes = [communicator.Communicator(tensor._zero_comm, communicator.device())]
         if flat_shards.is_tp_sharded(tensor):
             axes.append(communicator.get_communicator("tp_comm"))
         return Piece(
             tensor,
             tuple(tensor._tp_original_shape),
-            flat_parts(boxes, elements),
+            [(box, part.view(box.shard_sizes)) for box, part in zip(boxes, parts, strict=True)],
             tuple(axes),
             flat=True,
             locked="its Block is running on a gathered copy. Write between passes."

@@ -1,6 +1,6 @@
 """Plain PyTorch: torch.nn, transformers, DDP, FSDP2 and DTensor."""
 
-from backendmap.core.backend import Backend
+from backendmap import Backend
 
 BACKEND = Backend(
     {

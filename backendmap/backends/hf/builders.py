@@ -6,7 +6,6 @@ from importlib.util import find_spec
 
 from torch import nn
 
-from backendmap.core.discovery import import_required
 from backendmap.registry import EmbeddingBuilder, LinearBuilder, LinearConfig, NormBuilder
 
 
@@ -36,9 +35,9 @@ class Conv1D(LinearBuilder):
 
     @classmethod
     def from_plain(cls, plain: nn.Linear, options: object) -> nn.Module:
-        layer = import_required("transformers.pytorch_utils.Conv1D")(
-            plain.out_features, plain.in_features
-        )
+        from transformers import pytorch_utils
+
+        layer = pytorch_utils.Conv1D(plain.out_features, plain.in_features)
         layer.weight = nn.Parameter(
             plain.weight.detach().T.contiguous(), plain.weight.requires_grad
         )

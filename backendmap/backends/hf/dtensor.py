@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, partial
-from itertools import product
+from itertools import groupby, product
 from math import prod
 from typing import Any
 
@@ -12,19 +12,17 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from backendmap.distributed.process_group import Group, TorchGroup
-from backendmap.layout.boxes import ShardMetadata, contiguous_ranges, slices
-from backendmap.model.piece import Piece
+from backendmap._compat.c10d import root_mesh, sibling_meshes
+from backendmap._compat.dtensor import is_sharding, local_tensor, split_tensor
+from backendmap.layout import ShardMetadata
+from backendmap.plugin import Group, Piece
 
 Shape = tuple[int, ...]
 _Interval = tuple[int, int, int]
 
 
-def mesh_dim_group(mesh: DeviceMesh, dim: int | str) -> Group:
-    device = torch.device(mesh.device_type)
-    if device.type == "cuda":
-        device = torch.device("cuda", torch.cuda.current_device())
-    return TorchGroup(mesh.get_group(dim), device)
+def _mesh_dim_group(mesh: DeviceMesh, dim: int | str) -> Group:
+    return Group.of(mesh.get_group(dim), mesh.device_type)
 
 
 def local_shard(name: str, tensor: DTensor, shape_on: Callable[[int], Shape]) -> Piece:
@@ -34,13 +32,13 @@ def local_shard(name: str, tensor: DTensor, shape_on: Callable[[int], Shape]) ->
     if coordinate is None:
         raise ValueError(f"{name} lives on {mesh}, without this rank. Call this on its ranks only.")
     for placement in tensor.placements:
-        if not (placement.is_replicate() or hasattr(placement, "_split_tensor")):
+        if not (placement.is_replicate() or is_sharding(placement)):
             raise ValueError(
                 f"{name} has the placement {placement}, so no rank holds its values. "
                 "Redistribute it to Shard or Replicate."
             )
 
-    local = tensor._local_tensor.detach()
+    local = local_tensor(tensor).detach()
     expected, held = _held(tensor.placements, mesh.shape, shape, tuple(coordinate))
     if tuple(local.shape) != expected and (local.numel() or all(expected)):
         raise ValueError(
@@ -49,7 +47,9 @@ def local_shard(name: str, tensor: DTensor, shape_on: Callable[[int], Shape]) ->
         )
     parts = [(box, local if box.shard_sizes == local.shape else local[at]) for at, box in held]
     axes = [
-        mesh_dim_group(mesh, dim) for dim, p in enumerate(tensor.placements) if not p.is_replicate()
+        _mesh_dim_group(mesh, dim)
+        for dim, p in enumerate(tensor.placements)
+        if not p.is_replicate()
     ]
     return Piece(tensor, shape, parts, tuple(axes), boxes=partial(_boxes_by_rank, tensor, shape_on))
 
@@ -61,7 +61,7 @@ def _held(
     """Return a rank's local shape, and each of its boxes after its place in the local tensor."""
     stretches = _stretches(placements, counts, shape, coordinate, {})
     sizes = tuple(sum(length for _, _, length in along) for along in stretches)
-    return sizes, [(slices(at, box.shard_sizes), box) for at, box in _boxes(stretches)]
+    return sizes, [(ShardMetadata(at, box.shard_sizes).index, box) for at, box in _boxes(stretches)]
 
 
 def _stretches(
@@ -86,10 +86,10 @@ def _stretches(
         if outer not in splits:
             if dim not in indices:
                 indices[dim] = torch.arange(shape[dim], device="cpu").view(along)
-            splits[outer], _ = placement._split_tensor(indices[dim], count, with_padding=False)
+            splits[outer] = split_tensor(placement, indices[dim], count)
         indices[dim] = splits[outer][coordinate[mesh_dim]]
     return [
-        contiguous_ranges(indices[dim].flatten().tolist()) if dim in indices else [(0, 0, size)]
+        _intervals(indices[dim].flatten().tolist()) if dim in indices else [(0, 0, size)]
         for dim, size in enumerate(shape)
     ]
 
@@ -115,7 +115,7 @@ def _boxes_by_rank(
         ]
 
     # A mesh that was sliced from a larger one has twins on the other ranks.
-    twins = mesh._layout.remap_to_tensor(mesh._rank_map).reshape(-1, mesh.size()).tolist()
+    twins = sibling_meshes(mesh)
     return {
         rank: boxes
         for ranks in twins
@@ -132,10 +132,10 @@ def replica_groups(
     """
     mesh = tensor.device_mesh
     repeated = [] if managed else [d for d, p in enumerate(tensor.placements) if p.is_replicate()]
-    groups = [mesh_dim_group(mesh, dim) for dim in repeated]
+    groups = [_mesh_dim_group(mesh, dim) for dim in repeated]
     if mesh.size() < world_size:
-        root, own = mesh._get_root_mesh(), mesh.mesh_dim_names or ()
-        others = [mesh_dim_group(root, dim) for dim in root.mesh_dim_names or () if dim not in own]
+        root, own = root_mesh(mesh), mesh.mesh_dim_names or ()
+        others = [_mesh_dim_group(root, dim) for dim in root.mesh_dim_names or () if dim not in own]
         reach = mesh.size() * prod(group.size for group in others)
         if reach != world_size:
             raise ValueError(
@@ -144,3 +144,25 @@ def replica_groups(
             )
         groups += others
     return tuple(group for group in groups if group.size > 1)
+
+
+def tensor_parallel_size(name: str, tensor: DTensor, outer: int) -> int:
+    """Return how many ranks shard a weight, past the ``outer`` mesh dimensions of FSDP2."""
+    mesh, placements = tensor.device_mesh, tensor.placements
+    dims = [d for d in range(outer, mesh.ndim) if is_sharding(placements[d]) and mesh.size(d) > 1]
+    if not dims:
+        return 1
+    size = prod(map(mesh.size, dims))
+    rows = torch.tensor(sibling_meshes(mesh)).view(-1, *mesh.shape)
+    groups = rows.movedim([d + 1 for d in dims], list(range(-len(dims), 0))).reshape(-1, size)
+    if (groups // size != groups[:, :1] // size).any():
+        raise NotImplementedError(
+            f"{name} is sharded over ranks that are not neighbours. Put the tensor-parallel "
+            "dimension last in the mesh, or take the data-parallel rank from your own DeviceMesh."
+        )
+    return size
+
+
+def _intervals(indices: list[int]) -> list[_Interval]:
+    runs = (list(run) for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]))
+    return [(*run[0], len(run)) for run in runs]

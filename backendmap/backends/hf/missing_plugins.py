@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from backendmap.distributed.state import world_size
+from backendmap import world_size
 
 
 def raise_if_plugin_missing(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:

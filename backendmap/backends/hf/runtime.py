@@ -6,21 +6,30 @@ from typing import Any
 
 from torch import nn
 
+from backendmap import ParallelDims, torch_mesh, world_size
+from backendmap._compat import nn as nn_compat
+from backendmap._compat.c10d import ddp_parameters, ddp_reduced_count
+from backendmap._compat.class_paths import COMPOSABLE_DDP
+from backendmap._compat.fsdp import data_parallel_ndim, is_managed
 from backendmap.backends.hf import fsdp
 from backendmap.backends.hf.storage import is_dtensor
-from backendmap.core.imports import isinstance_by_name
-from backendmap.distributed import state
-from backendmap.distributed.device_mesh import torch_mesh
-from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.layout.mesh import Mesh
-from backendmap.model import traversal
-from backendmap.plugin import Group, Runtime, hooks
-from backendmap.plugin.runtime import refuse_options
+from backendmap.layout import Mesh
+from backendmap.plugin import (
+    Group,
+    Runtime,
+    isinstance_by_name,
+    named_wrapper_chains,
+    parameter_refs,
+    tensor_refs,
+)
 
 
 class TorchRuntime(Runtime):
+    supports_parallelize = True
+
     def check_adopt(self, model: nn.Module, **options: Any) -> None:
-        refuse_options(options)
+        if options:
+            raise TypeError(f"This backend takes no options, found {', '.join(options)}.")
 
     def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
         world = self.world()
@@ -29,9 +38,11 @@ class TorchRuntime(Runtime):
         return model if any(p.is_meta for p in model.parameters()) else model.to(world.device)
 
     def check_release(self, name: str, module: nn.Module) -> None:
-        if hooks.hook_module(vars(module).get("forward")).startswith("transformers.distributed"):
+        if nn_compat.hook_module(vars(module).get("forward")).startswith(
+            "transformers.distributed"
+        ):
             cause = "transformers' tensor parallelism"
-        elif isinstance_by_name(module, "torch.distributed._composable.replicate.DDP"):
+        elif isinstance_by_name(module, COMPOSABLE_DDP):
             cause = "torch's replicate()"
         else:
             return
@@ -42,30 +53,26 @@ class TorchRuntime(Runtime):
 
     def release(self, module: nn.Module) -> None:
         fsdp.remove_fsdp(module)
-        hooks.remove_hooks(module, ("torch.distributed.",))
+        nn_compat.remove_hooks(module, ("torch.distributed.",))
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
-        world_size = state.world_size()
+        ranks = world_size()
         copies: dict[int, tuple[Group, ...]] = {}
-        for slot in traversal.parameter_refs(model):
+        for slot in parameter_refs(model):
             fsdp.reshard(slot.layer, slot.name)
             if is_dtensor(raw := slot.raw):
                 from backendmap.backends.hf import dtensor
 
                 managed = fsdp.find_param(slot.layer, slot.name) is not None
-                copies[id(raw)] = dtensor.replica_groups(
-                    slot.path, raw, world_size, managed=managed
-                )
-        for _, chain in traversal.named_wrapper_chains(model):
+                copies[id(raw)] = dtensor.replica_groups(slot.path, raw, ranks, managed=managed)
+        for _, chain in named_wrapper_chains(model):
             for wrapper in chain[:-1]:
                 if isinstance(wrapper, nn.parallel.DistributedDataParallel):
-                    copies |= dict.fromkeys(_averaged_by(wrapper, world_size), ())
+                    copies |= dict.fromkeys(_averaged_by(wrapper, ranks), ())
         return copies
 
     def check_edit(self, model: nn.Module) -> None:
-        wrappers = (
-            wrapper for _, chain in traversal.named_wrapper_chains(model) for wrapper in chain[:-1]
-        )
+        wrappers = (wrapper for _, chain in named_wrapper_chains(model) for wrapper in chain[:-1])
         if any(isinstance(wrapper, nn.parallel.DistributedDataParallel) for wrapper in wrappers):
             raise NotImplementedError(
                 "DDP cannot follow a change of the parameters. Change the model inside it, "
@@ -75,40 +82,48 @@ class TorchRuntime(Runtime):
     def finish_edit(self, model: nn.Module) -> None:
         fsdp.after_params_change(model)
 
-    def _check_grid(self, tp: int) -> None:
-        pass
+    def tensor_parallel_size(self, model: nn.Module) -> int:
+        sizes = set()
+        for ref in parameter_refs(model):
+            group, tensor = fsdp.find_param(ref.layer, ref.name) or (None, ref.raw)
+            if is_dtensor(tensor):
+                from backendmap.backends.hf import dtensor
 
-    def _grid(self, tp: int) -> ParallelDims:
-        from backendmap.backends.hf import dtensor
+                outer = data_parallel_ndim(group) if group else 0
+                sizes.add(dtensor.tensor_parallel_size(ref.path, tensor, outer))
+        if len(sizes - {1}) > 1:
+            raise NotImplementedError(
+                f"The model's DTensors are sharded over groups of {sorted(sizes - {1})} ranks. "
+                "Take the data-parallel rank from your own DeviceMesh."
+            )
+        return max(sizes, default=1)
 
-        mesh = _mesh(tp)
-        return ParallelDims(
-            self.backend, dtensor.mesh_dim_group(mesh, "tp"), dtensor.mesh_dim_group(mesh, "dp")
-        )
+    def check_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
+        # The mean that DDP and FSDP2 take over all ranks is just what context parallelism needs.
+        is_allowed = dims.size("tp") == 1 < dims.size("cp")
+        stored = ((ref.layer, *ref.backend_and_piece()) for ref in tensor_refs(model))
+        sharded = {layer for layer, backend, piece in stored if piece and backend == self.backend}
+        for name, chain in named_wrapper_chains(model):
+            is_wrapped = any(isinstance(w, nn.parallel.DistributedDataParallel) for w in chain)
+            is_sharded = chain[-1] in sharded
+            is_dtensor_only = is_sharded and not is_managed(chain[-1])
+            if is_dtensor_only or ((is_wrapped or is_sharded) and not is_allowed):
+                raise NotImplementedError(
+                    f"{name or 'The model'} is already spread over ranks by DDP, FSDP2 or "
+                    "DTensor. Call parallelize() on the plain model, with dp= for data "
+                    "parallelism."
+                )
 
-    def _is_spread(self, model: nn.Module, *, allowed: bool) -> bool:
-        found = False
-        for name, chain in traversal.named_wrapper_chains(model):
-            kept = (slot.kept() for slot in traversal.own_tensors(name, chain[-1]))
-            sharded = any(keeper == self.backend and piece for keeper, piece in kept)
-            if sharded or any(isinstance(w, nn.parallel.DistributedDataParallel) for w in chain):
-                found = True
-                if not allowed or (sharded and not fsdp.is_managed(chain[-1])):
-                    raise NotImplementedError(
-                        f"{name or 'The model'} is already spread over ranks by DDP, FSDP2 or "
-                        "DTensor. Call parallelize() on the plain model, with dp= for data "
-                        "parallelism."
-                    )
-        return found
-
-    def _spread(self, model: nn.Module, grid: ParallelDims) -> nn.Module:
+    def apply_data_parallel(self, model: nn.Module, dims: ParallelDims) -> nn.Module:
         model = self.adopt(model)
-        if grid.replicas > 1:
-            fsdp.apply_fsdp(model, _mesh(grid.tp.size)["dp"])
+        if dims.size("dp") > 1:
+            # The mesh of new_groups(), which is cached.
+            mesh = Mesh((dims.size("dp", "cp"), dims.size("tp")), range(dims.size()), ("dp", "tp"))
+            fsdp.apply_fsdp(model, torch_mesh(mesh)["dp"])
         return model
 
     def finish_backward(self, model: nn.Module) -> None:
-        for parameter in (slot.raw for slot in traversal.parameter_refs(model)):
+        for parameter in (slot.raw for slot in parameter_refs(model)):
             gradient = parameter.grad
             # A pending sum would be completed again by each operation of the optimizer.
             if (
@@ -119,15 +134,10 @@ class TorchRuntime(Runtime):
                 parameter.grad = gradient.redistribute(placements=parameter.placements)
 
 
-def _mesh(tp: int) -> Any:
-    ranks = state.world_size()
-    return torch_mesh(Mesh((ranks // tp, tp), range(ranks), ("dp", "tp")))
-
-
-def _averaged_by(wrapper: nn.parallel.DistributedDataParallel, world_size: int) -> list[int]:
+def _averaged_by(wrapper: nn.parallel.DistributedDataParallel, ranks: int) -> list[int]:
     """Return the ids of the parameters whose gradients DDP averages over all ranks."""
-    trainable = [id(p) for p in wrapper._module_parameters if p.requires_grad]
+    trainable = [id(p) for p in ddp_parameters(wrapper) if p.requires_grad]
     # DDP does not notice a weight that is unfrozen after it was made.
-    reduced = wrapper._get_ddp_logging_data().get("num_parameter_tensors")
-    complete = wrapper.process_group.size() == world_size and reduced == len(trainable)
+    reduced = ddp_reduced_count(wrapper)
+    complete = wrapper.process_group.size() == ranks and reduced == len(trainable)
     return trainable if complete else []

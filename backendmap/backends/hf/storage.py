@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, TypeGuard
 import torch
 from torch import nn
 
+from backendmap._compat.class_paths import SHARDED_TENSOR, WRAPPED_CHILDREN
+from backendmap._compat.dtensor import local_tensor
 from backendmap.backends.hf import fsdp, missing_plugins
-from backendmap.core.imports import get_if_imported, isinstance_by_name
-from backendmap.model import cuts
-from backendmap.plugin import Piece, Storage
+from backendmap.plugin import ParamRef, Piece, Storage, get_if_imported, isinstance_by_name
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -20,10 +20,7 @@ if TYPE_CHECKING:
 _WRAPPERS = {
     "torch.nn.parallel.DistributedDataParallel": "module",
     "torch.nn.parallel.DataParallel": "module",
-    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
-    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": (
-        "_checkpoint_wrapped_module"
-    ),
+    **WRAPPED_CHILDREN,
 }
 _FSDP1 = "torch.distributed.fsdp.FullyShardedDataParallel"
 
@@ -58,7 +55,7 @@ class TorchStorage(Storage):
     def piece(self, layer: nn.Module, name: str, tensor: torch.Tensor) -> Piece | None:
         if name in layer._parameters and (managed := fsdp.find_param(layer, name)):
             tensor = managed[1]
-        if isinstance_by_name(tensor, "torch.distributed._shard.sharded_tensor.ShardedTensor"):
+        if isinstance_by_name(tensor, SHARDED_TENSOR):
             raise NotImplementedError(
                 f"{name} is a ShardedTensor, which torch has deprecated. Shard it as a DTensor."
             )
@@ -68,7 +65,7 @@ class TorchStorage(Storage):
         from backendmap.backends.hf import dtensor
 
         return dtensor.local_shard(
-            name, tensor, partial(cuts.shape_on_rank, layer, name, tensor.shape)
+            name, tensor, partial(ParamRef(name, layer, name).shape_on_rank, tensor.shape)
         )
 
     def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
@@ -76,4 +73,4 @@ class TorchStorage(Storage):
             fsdp.reshard(layer, name)
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor._local_tensor if is_dtensor(tensor) else tensor
+        return local_tensor(tensor) if is_dtensor(tensor) else tensor

@@ -15,10 +15,11 @@ import torch
 from backendmap.checkpoint import checksums, commit, metadata, reading, serialization
 from backendmap.checkpoint.formats import dcp, huggingface, nested_dict, pt
 from backendmap.checkpoint.io import atomic
-from backendmap.checkpoint.io.lazy_tensor import Box, LazyTensor
+from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.io.reader import FileReader
 from backendmap.checkpoint.metadata import MetadataBuilder, PlannedTensor
 from backendmap.checkpoint.state import Checkpoint, OptimizerState
+from backendmap.layout.boxes import Box
 
 FORMATS = (metadata.FORMAT, huggingface.FORMAT, dcp.FORMAT, pt.FORMAT)
 
@@ -52,7 +53,7 @@ class _Watched(LazyTensor):
         if self.room is None or box is not None or not self.nbytes:
             return super().read(box)
         whole = torch.frombuffer(self.room, dtype=self.dtype, count=prod(self.shape))
-        self.fill(Box.whole(self.shape), whole.view(self.shape))
+        self.fill(Box.full(self.shape), whole.view(self.shape))
         return whole.view(self.shape)
 
 

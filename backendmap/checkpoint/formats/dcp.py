@@ -14,7 +14,6 @@ import torch
 from backendmap.checkpoint import serialization
 from backendmap.checkpoint.formats import nested_dict, torch_zip
 from backendmap.checkpoint.io.lazy_tensor import (
-    Box,
     ChunkedTensor,
     ChunkIndex,
     FileLocation,
@@ -26,6 +25,7 @@ from backendmap.checkpoint.metadata import MAX_MIB
 from backendmap.checkpoint.state import Checkpoint
 from backendmap.core.errors import CheckpointError
 from backendmap.layout import ShardMetadata, validate_shards
+from backendmap.layout.boxes import Box
 
 FORMAT = "dcp"
 TITLE = "a distributed checkpoint of torch"

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections import Counter
 from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from backendmap.checkpoint.io import atomic, safetensors
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
@@ -18,7 +15,6 @@ from backendmap.checkpoint.metadata import DOCUMENTS, MAX_MIB
 from backendmap.checkpoint.state import Checkpoint
 from backendmap.core import config_files
 from backendmap.core.errors import CheckpointError
-from backendmap.core.pretrained import architecture_of, is_transformers_model
 
 FORMAT = "huggingface"
 OTHER_NAMES = ("hf",)
@@ -118,27 +114,3 @@ def write(folder: Path, contents: Checkpoint[LazyTensor], shard_bytes: int) -> N
         }
     for name, table in tables.items():
         atomic.write_file(folder / name, [f"{json.dumps(table, indent=2)}\n".encode()])
-
-
-def model_configs(model: Any) -> dict[str, Any]:
-    """Return the configs with which transformers could build the model again."""
-    if not is_transformers_model(model):
-        return {}
-    try:
-        found = {"config.json": json.loads(model.config.to_json_string())}
-        if model.can_generate() and model.generation_config is not None:
-            found["generation_config.json"] = json.loads(model.generation_config.to_json_string())
-    except (AttributeError, TypeError, ValueError):  # The weights matter more than these.
-        return {}
-    config = found["config.json"]
-    config["architectures"] = [architecture_of(model).__name__]
-    # A quantised weight is saved as its values.
-    config.pop("quantization_config", None)
-    if dtypes := _dtypes(model):
-        config["dtype"] = dtypes.most_common(1)[0][0]
-    return found
-
-
-def _dtypes(model: nn.Module) -> Counter[str]:
-    floats = (p.dtype for p in model.parameters() if p.is_floating_point())
-    return Counter(str(dtype).removeprefix("torch.") for dtype in floats)

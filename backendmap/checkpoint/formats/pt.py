@@ -7,10 +7,12 @@ from pathlib import Path
 
 import torch
 
+from backendmap._compat.dispatch import fake_tensor_mode
 from backendmap.checkpoint.formats import huggingface, nested_dict, torch_zip
-from backendmap.checkpoint.io.lazy_tensor import Box, LazyTensor
+from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.io.reader import FileReader, as_memoryview
 from backendmap.checkpoint.state import Checkpoint
+from backendmap.layout.boxes import Box
 
 FORMAT = "pt"
 OTHER_NAMES = ("bmt", "bmtrain")
@@ -55,9 +57,7 @@ def read(path: Path, key: str | None) -> Checkpoint[LazyTensor]:
 
 def write(path: Path, contents: Checkpoint[LazyTensor]) -> None:
     """torch writes the file with holes for the tensors, which are then filled one by one."""
-    from torch._subclasses import FakeTensorMode
-
-    with FakeTensorMode():
+    with fake_tensor_mode():
         state = {
             name: torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             for name, tensor in contents.weights.items()
@@ -69,7 +69,7 @@ def write(path: Path, contents: Checkpoint[LazyTensor]) -> None:
     holes = torch_zip.load(source, 0, source.size)
     with path.open("r+b") as file:
         for name, tensor in contents.weights.items():
-            for _, start, _ in holes[name].spans(Box.whole(tensor.shape)):
+            for _, start, _ in holes[name].spans(Box.full(tensor.shape)):
                 file.seek(start, os.SEEK_SET)
                 values = tensor.read()
                 file.write(as_memoryview(values))

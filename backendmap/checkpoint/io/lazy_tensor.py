@@ -7,31 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
-from operator import add, mul, sub
+from operator import mul
 from typing import NamedTuple
 
 import torch
 
 from backendmap.checkpoint.io.reader import FileReader, as_memoryview
+from backendmap.layout.boxes import Box
 
 Shape = tuple[int, ...]
 
 MAX_DIMENSIONS = 32
 _WINDOW_BYTES = 4 << 20
-
-
-class Box(NamedTuple):
-    offsets: Shape
-    sizes: Shape
-
-    @classmethod
-    def whole(cls, shape: Sequence[int]) -> Box:
-        return cls((0,) * len(shape), tuple(shape))
-
-    def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.sizes == tensor.shape:
-            return tensor
-        return tensor[tuple(map(slice, self.offsets, map(add, self.offsets, self.sizes)))]
 
 
 class FileLocation(NamedTuple):
@@ -74,13 +61,11 @@ class ChunkIndex:
         """Return each box that meets ``wanted``: its number, and the overlap's place in both."""
         if wanted not in self._overlaps:
             found = []
-            ends = tuple(map(add, *wanted))
             for number, box in enumerate(self.boxes):
-                lows = tuple(map(max, box.offsets, wanted.offsets))
-                sizes = tuple(map(sub, map(min, map(add, *box), ends), lows))
-                if min(sizes, default=1) > 0:
-                    inside = Box(tuple(map(sub, lows, wanted.offsets)), sizes)
-                    found.append((number, tuple(map(sub, lows, box.offsets)), inside))
+                overlap = box.intersect(wanted)
+                if all(overlap.sizes):
+                    skipped = overlap.relative_to(box).offsets
+                    found.append((number, skipped, overlap.relative_to(wanted)))
             self._overlaps[wanted] = found
         return self._overlaps[wanted]
 
@@ -98,7 +83,7 @@ class LazyTensor(ABC):
         """Copy a box into a tensor of its shape, of any dtype, strides and device."""
 
     def read(self, box: Box | None = None) -> torch.Tensor:
-        box = box or Box.whole(self.shape)
+        box = box or Box.full(self.shape)
         # The files must bear out the size before that much memory is asked for.
         for _ in self.spans(box):
             pass
@@ -123,7 +108,7 @@ class ChunkedTensor(LazyTensor):
 
     @classmethod
     def at(cls, dtype: torch.dtype, shape: Sequence[int], place: FileLocation) -> ChunkedTensor:
-        return cls(dtype, tuple(shape), ChunkIndex([Box.whole(shape)]), lambda _: place)
+        return cls(dtype, tuple(shape), ChunkIndex([Box.full(shape)]), lambda _: place)
 
     def _places(self, box: Box) -> list[tuple[FileLocation, Box]]:
         if box not in self._found:
@@ -141,7 +126,7 @@ class ChunkedTensor(LazyTensor):
 
     def fill(self, box: Box, target: torch.Tensor) -> None:
         for place, inside in self._places(box):
-            _copy(place, self.dtype, inside.of(target))
+            _copy(place, self.dtype, inside.select(target))
 
 
 def _copy(place: FileLocation, dtype: torch.dtype, target: torch.Tensor) -> None:

@@ -12,10 +12,8 @@ from backendmap._compat.autograd import in_backward
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
 from backendmap.core.messages import format_choices
-from backendmap.core.pretrained import is_transformers_model
-from backendmap.model import cuts, traversal
-from backendmap.parallel import signature
-from backendmap.parallel.context import decoders
+from backendmap.model import module_state, signature, traversal
+from backendmap.model.integration import get_integrations, is_library_model
 from backendmap.parallel.context.attention.registry import AttentionConfig, AttentionRegistry
 from backendmap.parallel.context.hooks import GatherHook, SplitHook, TokenwiseHook, locate_argument
 from backendmap.parallel.context.plan import CPPlan, splits_output
@@ -59,26 +57,27 @@ def bind_cp_plan(model: nn.Module, plan: CPPlan) -> list[tuple[str, Any]]:
     split = {name for name, entry in found if isinstance(entry, dict) and entry}
     if not split:
         raise ValueError("The cp_plan splits nothing. Give it a {ParamId(...): CPInput(...)}.")
-    decoders.check_cp_support(model, split)
+    for integration in get_integrations():
+        integration.check_cp_support(model, split)
     return found
 
 
 def apply_cp(model: nn.Module, found: list[tuple[str, Any]], team: CPState) -> None:
     modules = dict(traversal.named_modules(model, aliases=True))
     boundary = RootHook(model, team)
-    cuts.mark(model, team.grid).hooks.append(boundary.averaging)
+    module_state.track(model, boundary.averaging)
     ends = [
         (n, module)
         for n, module in traversal.named_modules(model)
-        if not n or is_transformers_model(module)
+        if not n or is_library_model(module)
     ]
 
     def hook(module: nn.Module, before: Any = None, after: Any = None, **options: Any) -> None:
-        hooks = cuts.mark(module, team.grid).hooks
+
         if before is not None:
-            hooks.append(module.register_forward_pre_hook(before, with_kwargs=True))
+            module_state.track(module, module.register_forward_pre_hook(before, with_kwargs=True))
         if after is not None:
-            hooks.append(module.register_forward_hook(after, **options))
+            module_state.track(module, module.register_forward_hook(after, **options))
 
     tokenwise = [name for name, entry in found if isinstance(entry, str)]
     # In the order in which hooks must run, on a module that has several.
@@ -96,7 +95,8 @@ def apply_cp(model: nn.Module, found: list[tuple[str, Any]], team: CPState) -> N
     for name in tokenwise:
         vouched = TokenwiseHook(name, team)
         hook(modules[name], vouched.before, vouched.after, prepend=True, always_call=True)
-    decoders.install_cp_hooks(model, team)
+    for integration in get_integrations():
+        integration.install_cp_hooks(model, team)
     for name, module in ends:
         hook(module, after=partial(boundary.after, name), always_call=True)
 

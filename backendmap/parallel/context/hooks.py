@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from backendmap._compat.autograd import in_backward
+from backendmap._compat.compile import dynamo_disable
 from backendmap.core.fqn import PlanError
-from backendmap.parallel import signature
-from backendmap.parallel.context import nests, seq_collectives, seq_dim
+from backendmap.model import signature
+from backendmap.parallel import containers
+from backendmap.parallel.context import seq_collectives, seq_dim
 from backendmap.parallel.context.plan import (
     CPInput,
     CPOutput,
@@ -83,11 +85,15 @@ class _Entry:
             )
 
     def _parts(self, output: Any) -> dict[Any, Any]:
-        parts = nests.items(output)
+        parts = containers.get_items(output)
         return {0: output} if parts is None else parts
 
     def _with(self, output: Any, parts: dict[Any, Any]) -> Any:
-        return parts.get(0, output) if nests.items(output) is None else nests.changed(output, parts)
+        return (
+            parts.get(0, output)
+            if containers.get_items(output) is None
+            else containers.replace_items(output, parts)
+        )
 
 
 class SplitHook(_Entry):
@@ -102,7 +108,7 @@ class SplitHook(_Entry):
         # The second is for a checkpoint, which repeats the last call that autograd saw.
         self._is_on = self._was_on = False
 
-    @signature.dynamo_disable
+    @dynamo_disable
     def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self.team.call
         if call is None and in_backward():
@@ -122,7 +128,7 @@ class SplitHook(_Entry):
                 args[index] = self._split(what, args[index], spec)
         return tuple(args), kwargs
 
-    @signature.dynamo_disable
+    @dynamo_disable
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not self._is_on or not self._outputs:
             return None
@@ -179,7 +185,7 @@ class SplitHook(_Entry):
 class GatherHook(_Entry):
     gathers: Gathers
 
-    @signature.dynamo_disable
+    @dynamo_disable
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         parts = self._parts(output)
         if len(parts) < len(self.gathers):
@@ -215,7 +221,7 @@ class TokenwiseHook(_Entry):
 
     _given: tuple[torch.Size, SeqDim] | None = None
 
-    @signature.dynamo_disable
+    @dynamo_disable
     def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = signature.tensors_in((args, kwargs))
         found = next(((t, axis) for t in tensors if (axis := get_seq_dim(t))), None)
@@ -224,12 +230,12 @@ class TokenwiseHook(_Entry):
             return None
         if module.training:
             self.team.fork.open(self, found[0].device)
-        return nests.mapped(to_local, (args, kwargs))
+        return containers.map_tensors(to_local, (args, kwargs))
 
-    @signature.dynamo_disable
+    @dynamo_disable
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         self.team.fork.close(self)
-        return None if self._given is None else nests.mapped(self._tagged, output)
+        return None if self._given is None else containers.map_tensors(self._tagged, output)
 
     def _tagged(self, tensor: torch.Tensor) -> torch.Tensor:
         assert self._given is not None

@@ -10,8 +10,7 @@ import torch
 from torch.nn import functional
 
 from backendmap._compat.autograd import in_backward, in_custom_function
-from backendmap.distributed import collectives
-from backendmap.model import edges
+from backendmap.distributed import autograd
 from backendmap.parallel.context import seq_collectives, seq_dim
 from backendmap.parallel.context.seq_dim import SeqDim
 from backendmap.parallel.context.state import GATHER_HINT, ContextParallelError
@@ -52,8 +51,7 @@ def _total(values: torch.Tensor, axis: SeqDim, dims: list[int], keepdim: bool) -
     apart = values.unflatten(axis.dim, (-1, tokens.local, axis.inner))
     mine = seq_collectives.owned_tokens(apart, axis, axis.dim + 1).flatten(axis.dim, axis.dim + 2)
     term = mine.sum(dims, keepdim, dtype=torch.promote_types(values.dtype, torch.float32))
-    summed = partial(collectives.all_reduce, group=tokens.team.group)
-    return edges.cross(term, summed, summed)
+    return autograd.all_reduce(term, tokens.team.group)
 
 
 def mean(

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from backendmap._compat.dispatch import op_schema
+
 # For each dimension of an operand: its place in the result, or None if the operation mixes it.
 Places = Sequence[int | None]
 Operands = Iterator[tuple[torch.Tensor, Places]]
@@ -169,4 +171,4 @@ def get_rule(operation: Any) -> Rule | None:
 
 
 def _is_binary(operation: Any) -> bool:
-    return any(argument.name == "other" for argument in operation._schema.arguments)
+    return any(argument.name == "other" for argument in op_schema(operation).arguments)

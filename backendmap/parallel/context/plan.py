@@ -7,11 +7,9 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
 from backendmap.core import config_files
-from backendmap.core.imports import isinstance_by_name
+from backendmap.model.integration import get_integrations
 
 TOKENWISE = "tokenwise"
-
-_DIFFUSERS = "diffusers.models._modeling_parallel.ContextParallel"
 
 
 def _check_number(name: str, value: object, least: int | None, *, optional: bool = True) -> None:
@@ -112,10 +110,8 @@ def is_cp_plan(table: Mapping[Any, Any]) -> bool:
 
 
 def _own(value: Any) -> Any:
-    if isinstance_by_name(value, f"{_DIFFUSERS}Input"):
-        return CPInput(value.split_dim, value.expected_dims, value.split_output, optional=True)
-    if isinstance_by_name(value, f"{_DIFFUSERS}Output"):
-        return CPOutput(value.gather_dim, value.expected_dims)
+    for integration in get_integrations():
+        value = integration.convert_cp_spec(value)
     return value
 
 
@@ -225,8 +221,8 @@ def _each(cls: type, rows: object) -> list[Any]:
 
 def _made(cls: type, row: object) -> Any:
     given = _keys(row, _names(cls))
-    for field in fields(cls):
-        if field.default is MISSING and field.name not in given:
+    for item in fields(cls):
+        if item.default is MISSING and item.name not in given:
             raise ValueError(f'"{item.name}" is missing. Add it.')
     return cls(**given)
 

@@ -6,15 +6,14 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from backendmap._compat.autograd import in_backward
+from backendmap._compat.dispatch import COMPOSITE_KEY, TorchDispatchMode, op_schema
 from backendmap.parallel.context import op_rules, seq_dim
 from backendmap.parallel.context.seq_dim import SeqDim
 from backendmap.parallel.context.seq_layout import Segment
 from backendmap.parallel.context.state import GATHER_HINT, TOKENWISE_HINT, ContextParallelError
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 
 Found = dict[int, SeqDim]
@@ -64,7 +63,7 @@ class SeqPropagationMode(TorchDispatchMode):
 
 @cache
 def _is_composite(func: Any) -> bool:
-    return func.has_kernel_for_dispatch_key(_COMPOSITE) and op_rules.get_rule(func) is None
+    return func.has_kernel_for_dispatch_key(COMPOSITE_KEY) and op_rules.get_rule(func) is None
 
 
 @cache
@@ -76,12 +75,12 @@ def _reads_no_values(func: Any) -> bool:
 
 @cache
 def _names(func: Any) -> list[str]:
-    return [argument.name for argument in func._schema.arguments]
+    return [argument.name for argument in op_schema(func).arguments]
 
 
 @cache
 def _defaults(func: Any) -> dict[str, Any]:
-    return {a.name: a.default_value for a in func._schema.arguments if a.has_default_value()}
+    return {a.name: a.default_value for a in op_schema(func).arguments if a.has_default_value()}
 
 
 def _result_axis(func: Any, given: dict[str, Any]) -> SeqDim | None:
@@ -111,7 +110,7 @@ def _result_axis(func: Any, given: dict[str, Any]) -> SeqDim | None:
             "its operands hold different tokens. Split the parts of a joined sequence in the same "
             "way in each."
         )
-    written = given.get("out", given.get("self") if func._schema.is_mutable else None)
+    written = given.get("out", given.get("self") if op_schema(func).is_mutable else None)
     for tensor, places in operands:
         if id(tensor) not in found and dim in places:
             _check_whole(tensor, places.index(dim), axis, name, is_written=tensor is written)

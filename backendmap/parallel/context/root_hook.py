@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap._compat.compile import dynamo_disable
 from backendmap.core import fqn
-from backendmap.distributed import collectives
-from backendmap.model import edges
-from backendmap.parallel import signature
-from backendmap.parallel.context import nests
-from backendmap.parallel.context.averaging import Averaging
+from backendmap.distributed import autograd, collectives
+from backendmap.model import signature
+from backendmap.parallel import containers
+from backendmap.parallel.context.grad_sync import CPGradReducer
 from backendmap.parallel.context.state import (
     TOKENWISE_HINT,
     ContextParallelError,
@@ -25,9 +25,9 @@ from backendmap.parallel.context.tensor import SeqShardedTensor, full_tensor, to
 class RootHook:
     def __init__(self, model: nn.Module, team: CPState) -> None:
         self._team = team
-        self.averaging = Averaging(model, team.grid)
+        self.averaging = CPGradReducer(model, team.grid)
 
-    @signature.dynamo_disable
+    @dynamo_disable
     def before(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self._team.call
         if call is not None and name != call.name and fqn.is_within(name, call.name):
@@ -35,16 +35,18 @@ class RootHook:
         if torch.is_grad_enabled():
             self.averaging.renew()
         self._team.call = ForwardState(name, torch.is_grad_enabled())
-        return nests.mapped(self._entered, (args, kwargs))
+        return containers.map_tensors(self._entered, (args, kwargs))
 
-    @signature.dynamo_disable
+    @dynamo_disable
     def after(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
         call = self._team.call
         if call is None or call.name != name:
             return None
         try:
             kept = set(map(id, call.kept))
-            output = nests.mapped(lambda t: t if id(t) in kept else full_tensor(t), output)
+            output = containers.map_tensors(
+                lambda t: t if id(t) in kept else full_tensor(t), output
+            )
         finally:
             self._team.call = None
         is_lost = any(tokens.is_split for tokens in call.seen) and not call.is_joined
@@ -57,7 +59,9 @@ class RootHook:
         return output
 
     def _entered(self, tensor: torch.Tensor) -> torch.Tensor:
-        return edges.cross(tensor, torch.clone, self._mean) if tensor.requires_grad else tensor
+        return (
+            autograd.linear_map(tensor, torch.clone, self._mean) if tensor.requires_grad else tensor
+        )
 
     def _mean(self, gradient: torch.Tensor) -> torch.Tensor:
         group = self._team.group

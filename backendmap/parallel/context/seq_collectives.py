@@ -7,62 +7,15 @@ all ranks' losses, with respect to its own copy of the weights, and their mean i
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import prod
-from typing import Any
 
 import torch
 
-from backendmap.distributed.process_group import Group
+from backendmap.distributed import autograd
 from backendmap.parallel.context import seq_dim
 from backendmap.parallel.context.seq_dim import SeqDim
 from backendmap.parallel.context.seq_layout import Spans, local_ranges, num_tokens
 
 Shape = Sequence[int]
-
-
-class AsyncAllToAll:
-    """Collective: an exchange that is under way. Parts and shapes are by rank in the group."""
-
-    def __init__(
-        self, parts: Mapping[int, torch.Tensor], shapes: Mapping[int, Shape], group: Group
-    ) -> None:
-        ranks, like = range(group.size), next(iter(parts.values()))
-        given = [parts[rank].numel() if rank in parts else 0 for rank in ranks]
-        taken = [prod(shapes[rank]) if rank in shapes else 0 for rank in ranks]
-        if len(parts) == 1:
-            sent = like.contiguous().view(-1)
-        else:
-            sent = like.new_empty(sum(given))
-            rooms = sent.split(given)
-            for rank, part in parts.items():
-                rooms[rank].view(part.shape).copy_(part)
-        received = like.new_empty(sum(taken))
-        rooms = received.split(taken)
-        self._arrived = {rank: rooms[rank].view(*shape) for rank, shape in shapes.items()}
-        self._wait = group._start_all_to_all(received, sent, taken, given)
-
-    def wait(self) -> dict[int, torch.Tensor]:
-        self._wait()
-        return self._arrived
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, group: Group, shapes: Mapping[int, Shape], *parts: torch.Tensor) -> Any:
-        sent = dict(zip(shapes, parts, strict=True))
-        ctx.back = group, {rank: part.shape for rank, part in sent.items()}
-        return tuple(AsyncAllToAll(sent, shapes, group).wait().values())
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return None, None, *_AllToAll.apply(*ctx.back, *gradients)
-
-
-def all_to_all(
-    parts: Sequence[torch.Tensor], shapes: Mapping[int, Shape], group: Group
-) -> Sequence[torch.Tensor]:
-    """Collective: give each rank of ``shapes`` its part, and return what they give."""
-    return _AllToAll.apply(group, shapes, *parts)
 
 
 def replace_sizes(shape: Shape, sizes: Mapping[int, int]) -> list[int]:
@@ -112,5 +65,5 @@ def gather_sequence(part: torch.Tensor, axis: SeqDim) -> torch.Tensor:
     tokens.team.note_joined()
     mine = owned_tokens(part.unflatten(dim, (-1, tokens.local, inner)), axis, dim + 1)
     shapes = [replace_sizes(mine.shape, {dim + 1: num_tokens(spans)}) for spans in tokens.owned]
-    parts = all_to_all([mine] * group.size, dict(enumerate(shapes)), group)
+    parts = autograd.all_to_all([mine] * group.size, dict(enumerate(shapes)), group)
     return cat_in_sequence_order(parts, tokens.owned, dim + 1).flatten(dim, dim + 2)

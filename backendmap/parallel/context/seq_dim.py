@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from backendmap._compat.dispatch import has_storage
 from backendmap.parallel.context.seq_layout import SeqLayout
 from backendmap.parallel.context.state import GATHER_HINT, ContextParallelError
 
@@ -38,7 +39,7 @@ def set_seq_dim(tensor: torch.Tensor, axis: SeqDim) -> torch.Tensor:
 
 
 def is_tagged(tensor: torch.Tensor) -> tuple[int, SeqLayout] | None:
-    return getattr(tensor.untyped_storage(), _TAG, None) if torch._C._has_storage(tensor) else None
+    return getattr(tensor.untyped_storage(), _TAG, None) if has_storage(tensor) else None
 
 
 def read_seq_dim(tensor: torch.Tensor) -> SeqDim | None:

@@ -9,9 +9,8 @@ from math import gcd
 import torch
 
 from backendmap.distributed import state
-from backendmap.distributed.device_mesh import get_group
+from backendmap.distributed.consensus import all_equal
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.distributed.process_group import Group
 from backendmap.distributed.rng import RNGTracker
 from backendmap.parallel.context.seq_layout import SeqLayout
 
@@ -60,35 +59,16 @@ class CPState:
         self.call: ForwardState | None = None
         self.has_split = False
         self.means: set[object] = set()
+        self.group = grid.group("cp")
         self.fork = RNGTracker(self.group.rank)
-
-    @property
-    def group(self) -> Group:
-        assert self.grid.cp is not None
-        return self.grid.cp
 
     def note_joined(self) -> None:
         if self.call is not None:
             self.call.is_joined = True
 
 
-def with_context(grid: ParallelDims, cp: int) -> ParallelDims:
-    """Collective: add this rank's groups along ``cp``, on a mesh of (dp, cp, tp)."""
-    if cp == 1:
-        return grid
-    tp, rank = grid.tp.size, state.rank()
-    replica = range(rank - rank % (tp * cp), state.world_size())[: tp * cp]
-    groups = (
-        get_group(tuple(ranks), state.device()) for ranks in (replica[rank % tp :: tp], replica)
-    )
-    return ParallelDims(grid.backend, grid.tp, grid.dp, *groups)
-
-
 def ranks_per_node(tp: int, cp: int) -> int:
     """Collective: return how many neighbours along ``cp`` are on one machine, on all machines."""
     here = int(os.environ.get("LOCAL_WORLD_SIZE", tp * cp))
     own = gcd(cp, here // tp) if not here % tp else 1
-    extremes = torch.tensor([own, -own], device=state.device())
-    for world in state.world_groups():
-        world.all_reduce(extremes, "max")
-    return 1 if extremes.sum() else own
+    return own if all_equal(state.world_groups(), own) else 1

@@ -8,23 +8,21 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.overrides import redispatch_function
 
 from backendmap._compat.autograd import in_backward
-from backendmap.model import edges
-from backendmap.parallel import signature
+from backendmap._compat.compile import dynamo_disable
+from backendmap._compat.dispatch import no_torch_function_subclass, redispatch_function, view_base
+from backendmap.distributed import autograd
 from backendmap.parallel.context import losses, operands, seq_collectives, seq_dim
 from backendmap.parallel.context.attention import sdpa
 from backendmap.parallel.context.propagation import SeqPropagationMode
 from backendmap.parallel.context.seq_dim import SeqDim
 from backendmap.parallel.context.state import TOKENWISE_HINT, ContextParallelError
 
-no_torch_function = torch._C.DisableTorchFunctionSubclass
-
 
 def _edge(value: torch.Tensor, *maps: Any) -> torch.Tensor:
     """Tensor parallelism sums, gathers and cuts along the features alone."""
-    axis, result = seq_dim.read_seq_dim(value), edges.cross(value, *maps)
+    axis, result = seq_dim.read_seq_dim(value), autograd.linear_map(value, *maps)
     return (
         result if axis is None or seq_dim.is_tagged(result) else seq_dim.set_seq_dim(result, axis)
     )
@@ -52,7 +50,7 @@ _OWN: dict[Any, Callable[..., torch.Tensor | None]] = {
     torch.Tensor.mean: losses.mean,
     functional.one_hot: _one_hot,
     torch.Tensor.__deepcopy__: _copied,
-    edges.cross: _edge,
+    autograd.linear_map: _edge,
 }
 # A checkpoint's second pass inside these must come back here.
 _BACKWARDS = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
@@ -69,14 +67,14 @@ class SeqShardedTensor(torch.Tensor):
     """
 
     @classmethod
-    @signature.dynamo_disable
+    @dynamo_disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is functional.multi_head_attention_forward:
             return redispatch_function(func, types, args, kwargs)
         if func in _BACKWARDS and (in_backward() or not _is_in_call(*args)):
             return redispatch_function(func, types, args, kwargs)
-        with no_torch_function():
+        with no_torch_function_subclass():
             try:
                 if func in _BACKWARDS:
                     raise ContextParallelError(
@@ -86,7 +84,9 @@ class SeqShardedTensor(torch.Tensor):
                 is_asked = name in _QUESTIONS
                 result = func(*args, **kwargs) if is_asked else _run(func, name, args, kwargs)
                 # The first argument may have been filled in place, and with it its base.
-                filled = (args[0], args[0]._base) if args and type(args[0]) is torch.Tensor else ()
+                filled = (
+                    (args[0], view_base(args[0])) if args and type(args[0]) is torch.Tensor else ()
+                )
                 for tensor in _tensors((*filled, result)):
                     wrap_sharded(tensor)
             except ContextParallelError as error:
@@ -110,12 +110,12 @@ def to_local(value: Any) -> Any:
     """Return a ``Part`` as an ordinary tensor, on the same memory and in the same graph."""
     if not isinstance(value, SeqShardedTensor):
         return value
-    with no_torch_function():
+    with no_torch_function_subclass():
         return value.as_subclass(torch.Tensor)
 
 
 def get_seq_dim(tensor: torch.Tensor) -> SeqDim | None:
-    with no_torch_function():
+    with no_torch_function_subclass():
         return seq_dim.read_seq_dim(tensor)
 
 
@@ -150,7 +150,7 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _is_in_call(*values: Any) -> bool:
-    with no_torch_function():
+    with no_torch_function_subclass():
         tagged = filter(None, map(seq_dim.is_tagged, _tensors(values)))
         return any(tokens.team.call is not None for _, tokens in tagged)
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from backendmap._compat import bytecode
 from backendmap.core import fqn
-from backendmap.model import bytecode
 from backendmap.model.traversal import join_name
 from backendmap.parallel.infer.dataflow import BlockDataflow
 from backendmap.parallel.infer.head_detection import Heads

@@ -10,8 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.core.pretrained import is_transformers_model
-from backendmap.parallel import hub, signature
+from backendmap.model import signature
+from backendmap.model.integration import (
+    EXAMPLE_BATCH,
+    EXAMPLE_LENGTH,
+    get_integration,
+    is_library_model,
+)
 from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.tracer import Trace, run_trace
 
@@ -62,11 +67,15 @@ def trace_examples(standin: ProxyModel, inputs: object, gaps: list[str]) -> list
     with suppress(Exception):
         found = [
             run_trace(standin, masked)
-            for masked in hub.with_padding_mask(standin.template, first.inputs)
+            for masked in get_integration(standin.template).with_padding_mask(
+                standin.template, first.inputs
+            )
         ] + found
     inventory = standin.inventory
     if any(inventory.is_a(n, "linear") and n not in first.linears for n in inventory.layers):
-        for option in hub.with_optional_inputs(standin.template, found[0].inputs):
+        for option in get_integration(standin.template).with_optional_inputs(
+            standin.template, found[0].inputs
+        ):
             with suppress(Exception):
                 other = run_trace(standin, option)
                 if other.linears.keys() > found[0].linears.keys():
@@ -83,7 +92,7 @@ def trace_examples(standin: ProxyModel, inputs: object, gaps: list[str]) -> list
 def _labelled(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the inputs with the first as its own label, which suits a language model."""
     absent = (p.name for p in signature.forward_parameters(model) if inputs.get(p.name) is None)
-    if inputs and not is_transformers_model(model):
+    if inputs and not is_library_model(model):
         for name in filter(_LABELS.fullmatch, absent):
             yield {**inputs, name: next(iter(inputs.values()))}
 
@@ -102,17 +111,22 @@ def _first_that_runs(standin: ProxyModel) -> tuple[Trace | None, str]:
 def _guesses(standin: ProxyModel) -> Iterator[dict[str, Any]]:
     """Yield inputs that may suit the model, the likeliest first."""
     model = standin.template
-    if is_transformers_model(model):
+    if is_library_model(model):
         with suppress(Exception):
-            yield from filter(None, [hub.example_inputs(model)])
+            yield from filter(None, [get_integration(model).example_inputs(model)])
         return
     needed = [p.name for p in signature.forward_parameters(model) if p.default is p.empty]
     needed = needed or signature.positional_names(model)[:1]
     layers = standin.inventory.layers.values()
     values = []
     if rows := [layer.shape[0] for layer in layers if layer.kind == "embedding"]:
-        values.append(torch.arange(hub.BATCH * hub.LENGTH).view(hub.BATCH, -1) % max(rows))
+        values.append(
+            torch.arange(EXAMPLE_BATCH * EXAMPLE_LENGTH).view(EXAMPLE_BATCH, -1) % max(rows)
+        )
     for width in list(dict.fromkeys(x.shape[1] for x in layers if x.kind == "linear"))[:3]:
-        values += [torch.randn(hub.BATCH, hub.LENGTH, width), torch.randn(hub.LENGTH, width)]
+        values += [
+            torch.randn(EXAMPLE_BATCH, EXAMPLE_LENGTH, width),
+            torch.randn(EXAMPLE_LENGTH, width),
+        ]
     for value in values:
         yield dict.fromkeys(needed, value)

@@ -7,12 +7,13 @@ import sys
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+
+from backendmap._compat.dispatch import TorchDispatchMode, has_storage
+from backendmap._compat.pytree import tree_map_only
 
 # Up to this many elements, a hollow tensor is really computed with.
 _AFFORDABLE = 1 << 22
@@ -41,7 +42,7 @@ class FakeWeights:
 
 
 def storage_address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if torch._C._has_storage(tensor) else 0
+    return tensor.untyped_storage().data_ptr() if has_storage(tensor) else 0
 
 
 class FakeWeightMode(TorchDispatchMode):
@@ -98,11 +99,6 @@ class FakeWeightMode(TorchDispatchMode):
         if like.numel() > _AFFORDABLE and like.dtype == torch.float32:
             return self._hollows.make(like.shape, "")
         return noise(like.shape, "").to(like.dtype)
-
-
-def no_dispatch() -> AbstractContextManager[object]:
-    """Leave the ``Economy``, which costs more than a small operation, for the tracer's own work."""
-    return torch._C._DisableTorchDispatch()
 
 
 def _without_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,13 +14,15 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 from xxhash import xxh3_128_digest
 
+from backendmap._compat.nn import clear_forward_hooks
+from backendmap._compat.pytree import tree_map_only
 from backendmap.checkpoint.io.reader import as_memoryview
 from backendmap.model import adapter_state
+from backendmap.model.integration import get_integrations
 from backendmap.model.storage import ParamRef
-from backendmap.parallel import clone, hub
+from backendmap.parallel import clone
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.tensor.model_info import ModelInfo
 
@@ -39,7 +41,8 @@ class ProxyModel:
         self.hollows = fake_weights.FakeWeights()
         self.shelf = TensorInterner()
         self.template = clone.clone_model(model, self._for_slot, _on_cpu)
-        hub.use_eager_kernels(self.template)
+        for integration in get_integrations():
+            integration.use_eager_kernels(self.template)
         # An adapter follows its layer, however that is split.
         for module in self.template.modules():
             adapter_state.strip_adapters(module)
@@ -112,8 +115,7 @@ def remove_hooks_after(fresh: nn.Module) -> Iterator[nn.Module]:
         yield fresh
     finally:
         for module in modules:
-            module._forward_pre_hooks.clear()
-            module._forward_hooks.clear()
+            clear_forward_hooks(module)
             vars(module).pop("forward", None)
 
 

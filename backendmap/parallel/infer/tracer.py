@@ -15,7 +15,8 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from backendmap.parallel import signature
+from backendmap._compat.dispatch import no_dispatch
+from backendmap.model import signature
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.infer.graph import Graph
 from backendmap.parallel.infer.proxy_model import ProxyModel, prepare_inputs, remove_hooks_after
@@ -190,7 +191,7 @@ class Trace:
         if x.shape[-1:] != (features,):
             raise ValueError(f"{name} takes {features} features, and was given {tuple(x.shape)}.")
         self._on_use(x)
-        with fake_weights.no_dispatch():
+        with no_dispatch():
             result = self.standin.output_of(name, x)
             gave = result.new_zeros(()).expand(result.shape).requires_grad_()
             result += gave
@@ -207,7 +208,7 @@ class Trace:
         result = forward(x.detach().clone())
         if not (isinstance(result, torch.Tensor) and result.shape == x.shape):
             return forward(*args)
-        with fake_weights.no_dispatch():
+        with no_dispatch():
             self._note(self.norms, name, x, result.detach().clone())
         return result + (x - x.detach()).to(result.dtype)
 

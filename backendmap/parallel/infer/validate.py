@@ -12,12 +12,13 @@ from typing import Any, NoReturn
 
 import torch
 
+from backendmap._compat.dispatch import no_dispatch
 from backendmap.core.fqn import PlanError
 from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.process_group import Group
 from backendmap.distributed.rng import RNGTracker
-from backendmap.model.cuts import DimPartition
-from backendmap.parallel import signature
+from backendmap.model import signature
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.infer.proxy_model import prepare_inputs, remove_hooks_after
 from backendmap.parallel.infer.tracer import LayerCall, StopTrace, Trace
@@ -35,7 +36,7 @@ class MismatchError(PlanError):
 
 
 @dataclass(frozen=True)
-class _Seat(Group):
+class FakeGroup(Group):
     """One position among ranks that do not exist. A replay has nothing to tell them."""
 
     position: int
@@ -73,7 +74,9 @@ class Replay:
         learn: Callable[[list[int]], int] | None = None,
     ) -> None:
         self._trace, self._scheme, self._until, self._learn = trace, scheme, until, learn
-        self._grid = ParallelDims("", _Seat(position, ranks), _Seat(0, 1))
+        self._grid = ParallelDims("", {"tp": ranks}, position, torch.device("cpu"))
+        self._grid._add_groups({("tp",): FakeGroup(position, ranks)})
+        self._rank = position
         self._regions: dict[TPBlock, TPRegion] = {}
         self._failed: TPBlock | None = None
         self._counts: Counter[str] = Counter()
@@ -123,16 +126,16 @@ class Replay:
         modules = dict(model.named_modules())
         with fake_weights.FakeWeightMode(trace.standin.hollows):
             apply.shard_parameters(modules, scheme, trace.inventory, grid, _view)
-        of_layers = apply.layer_partitions(scheme, trace.inventory, grid.tp.size)
+        of_layers = apply.layer_partitions(scheme, trace.inventory, grid.size("tp"))
         forwards: dict[str, Any] = {
             name: partial(self._linear, name, None, None)
             for name, layer in trace.inventory.layers.items()
             if layer.kind == "linear"
         }
         for name, style in scheme.alone.items():
-            if style == "embedding":
+            if style.kind == "embedding":
                 forwards[name] = trace.inventory.modules[name].forward
-        fork = RNGTracker(grid.tp.rank)
+        fork = RNGTracker(self._rank)
         for block in scheme.blocks:
             owner = modules[block.owner]
             # Before the region's own hook, which closes it.
@@ -143,7 +146,7 @@ class Replay:
             for name in block.layers:
                 forwards[name] = partial(self._linear, name, block, of_layers[name][1])
             for relative, segments in block.spec.gathered.items():
-                name, cut = block.path(relative), block.deal(grid.tp.size).cut(tuple(segments))
+                name, cut = block.path(relative), block.deal(grid.size("tp")).cut(tuple(segments))
                 forwards[name] = partial(self._norm, name, cut)
         for name, forward in forwards.items():
             vars(modules[name])["forward"] = forward
@@ -179,15 +182,15 @@ class Replay:
         event = self._event(name, self._trace.linears.get(name, []))
         if block is not None and name != block.row:
             self._regions[block].open(x.device)
-        with fake_weights.no_dispatch():
+        with no_dispatch():
             fed, part = event.fed, None
             if block is not None and cut is not None and name == block.row:
-                fed = cut.select(fed, -1, self._grid.tp.rank)
+                fed = cut.select(fed, -1, self._rank)
                 # The sum is several times as quick, and is finite only if all are.
                 if not (fed.sum().isfinite() or fed.isfinite().all()):
                     raise self._mismatch(name, "its input is not finite on made-up weights")
             elif cut is not None:
-                part = partial(cut.select, dim=-1, position=self._grid.tp.rank)
+                part = partial(cut.select, dim=-1, position=self._rank)
             gave = self._trace.standin.output_of(name, event.gave, part)
             if not _same(x, fed):
                 raise self._mismatch(
@@ -199,9 +202,9 @@ class Replay:
 
     def _norm(self, name: str, cut: DimPartition, x: torch.Tensor) -> torch.Tensor:
         event = self._event(name, self._trace.norms.get(name, []))
-        if not _same(x, cut.select(event.fed, -1, self._grid.tp.rank)):
+        if not _same(x, cut.select(event.fed, -1, self._rank)):
             raise self._mismatch(name, "one rank feeds it other values than the whole model does")
-        return cut.select(event.gave, -1, self._grid.tp.rank).clone()
+        return cut.select(event.gave, -1, self._rank).clone()
 
     def _on_dropout(self, shape: torch.Size) -> None:
         whole = next(self._dropouts, None)

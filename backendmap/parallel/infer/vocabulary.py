@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from backendmap.parallel import signature
+from backendmap.model import signature
 from backendmap.parallel.infer.tracer import Trace
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan
+from backendmap.parallel.tensor.styles import get_default_style
 
 
 def add_vocab_layers(trace: Trace, scheme: BoundTPPlan) -> None:
@@ -24,7 +25,7 @@ def add_vocab_layers(trace: Trace, scheme: BoundTPPlan) -> None:
     ]
     size = max(fed, default=0)
     styles = {
-        name: "embedding" if layer.kind == "embedding" else "head"
+        name: get_default_style(layer.kind)
         for name, layer in inventory.layers.items()
         if layer.shape[0] == size
         and (layer.kind == "embedding" or _is_last(trace, name) or inventory.tied_layers(name))

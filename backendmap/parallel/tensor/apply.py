@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.rng import RNGTracker
-from backendmap.model import cuts, traversal
-from backendmap.model.cuts import DimPartition
+from backendmap.model import module_state, traversal
 from backendmap.model.storage import ParamRef
-from backendmap.parallel.tensor import forwards
+from backendmap.parallel.tensor import styles
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan
 from backendmap.parallel.tensor.head_partition import even_partition, get_segments
 from backendmap.parallel.tensor.model_info import ModelInfo
@@ -24,19 +24,17 @@ Select = Callable[[torch.Tensor, int, DimPartition, int], torch.Tensor]
 
 def layer_partitions(
     scheme: BoundTPPlan, inventory: ModelInfo, ranks: int
-) -> dict[str, tuple[bool, DimPartition]]:
-    """Return for each split layer whether its input features are cut, and the cut."""
+) -> dict[str, tuple[int, DimPartition]]:
+    """Return for each sharded layer the dimension of its logical weight, and the partition."""
     found = {}
     for name, style in scheme.alone.items():
-        found[name] = (
-            style == "row",
-            even_partition(inventory.layers[name].shape[style == "row"], ranks),
-        )
+        size = inventory.layers[name].shape[style.shard_dim]
+        found[name] = style.shard_dim, even_partition(size, ranks)
     for block in scheme.blocks:
         deal = block.deal(ranks)
         for name, shares in zip(block.columns, block.spec.columns.values(), strict=True):
-            found[name] = False, deal.cut(get_segments(shares, inventory.layers[name].shape[0]))
-        found[block.row] = True, deal.cut(get_segments("heads", block.width))
+            found[name] = 0, deal.cut(get_segments(shares, inventory.layers[name].shape[0]))
+        found[block.row] = 1, deal.cut(get_segments("heads", block.width))
     return found
 
 
@@ -44,13 +42,13 @@ def tensor_partitions(
     scheme: BoundTPPlan, inventory: ModelInfo, ranks: int
 ) -> Iterator[tuple[str, int, DimPartition]]:
     """Yield the name of each tensor that is cut, with the dimension as it is stored."""
-    for name, (is_row, cut) in layer_partitions(scheme, inventory, ranks).items():
+    for name, (dim, cut) in layer_partitions(scheme, inventory, ranks).items():
         yield (
             traversal.join_name(name, "weight"),
-            int(is_row != inventory.layers[name].transposed),
+            1 - dim if inventory.layers[name].transposed else dim,
             cut,
         )
-        if not is_row and (bias := traversal.join_name(name, "bias")) in inventory.shapes:
+        if dim == 0 and (bias := traversal.join_name(name, "bias")) in inventory.shapes:
             yield bias, 0, cut
     for block in scheme.blocks:
         for relative, (dim, shares) in block.spec.tensors.items():
@@ -74,57 +72,50 @@ def shard_parameters(
     select: Select = _own_copy,
 ) -> None:
     """Replace each split tensor with this rank's part, under every name that it has."""
-    done = set()
-    for name, dim, cut in tensor_partitions(scheme, inventory, grid.tp.size):
+    done, group = set(), grid.group("tp")
+    for name, dim, cut in tensor_partitions(scheme, inventory, group.size):
         if name in done:
             continue
         done.update(inventory.ties[name])
         holder, _, own = name.rpartition(".")
         if isinstance(loose := vars(modules[holder]).get(own), torch.Tensor):
-            cuts.override(modules[holder], grid, own, select(loose, dim, cut, grid.tp.rank))
+            module_state.patch_attr(modules[holder], own, select(loose, dim, cut, group.rank))
             continue
         paths = (path.rpartition(".") for path in inventory.ties[name])
         slots = [ParamRef(name, modules[module], own) for module, _, own in paths]
         whole = slots[0].raw
-        part = select(whole.detach(), dim, cut, grid.tp.rank)
+        part = select(whole.detach(), dim, cut, group.rank)
         if slots[0].is_parameter:
             part = nn.Parameter(part, whole.requires_grad)
         for slot in slots:
             slot.replace(part)
-            cuts.mark(slot.layer, grid).cuts[slot.name] = dim, cut
+            state = module_state.ensure_state(slot.layer)
+            state.dims, state.partitions[slot.name] = grid, (dim, cut)
 
 
 def apply_tp(
     model: nn.Module, scheme: BoundTPPlan, inventory: ModelInfo, grid: ParallelDims
 ) -> None:
-    modules = dict(traversal.named_modules(model))
+    """Shard the model's tensors, and replace each sharded layer's ``forward`` with its style."""
+    modules, group = dict(traversal.named_modules(model)), grid.group("tp")
     with torch.inference_mode(False):
         shard_parameters(modules, scheme, inventory, grid)
-    of_layers = layer_partitions(scheme, inventory, grid.tp.size)
+    partitions = layer_partitions(scheme, inventory, group.size)
 
-    def take_over(cls: type[forwards.Forward], name: str, *rest: Any) -> None:
-        made = cls(
-            name, modules[name], of_layers[name][1], grid, inventory.layers[name].transposed, *rest
-        )
-        cuts.override(modules[name], grid, "forward", made)
+    def apply_style(style: type[styles.ParallelStyle], name: str, *block: Any) -> None:
+        layer, transposed = modules[name], inventory.layers[name].transposed
+        sharded = styles.ShardedLayer(name, layer, partitions[name][1], grid, transposed, *block)
+        module_state.patch_attr(layer, "forward", style(sharded))
 
     for name, style in scheme.alone.items():
-        take_over(_ALONE[style], name)
-        padding = vars(modules[name]).get("padding_idx")
-        if style == "embedding" and padding is not None:
-            (rows,) = of_layers[name][1].held[grid.tp.rank]
-            own = padding - rows.start if padding in rows else None
-            cuts.override(modules[name], grid, "padding_idx", own)
-    fork = RNGTracker(grid.tp.rank)
+        apply_style(style, name)
+    fork = RNGTracker(group.rank)
     for block in scheme.blocks:
         region = TPRegion(block, modules[block.owner], grid, fork)
         for name in block.spec.columns:
-            take_over(forwards.Column, block.path(name), region, name in block.spec.inner)
-        take_over(forwards.Row, block.row, region)
+            apply_style(styles.ColwiseParallel, block.path(name), region, name in block.spec.inner)
+        apply_style(styles.RowwiseParallel, block.row, region)
         for relative, segments in block.spec.gathered.items():
-            name, cut = block.path(relative), block.deal(grid.tp.size).cut(tuple(segments))
-            made = forwards.Gathered(name, modules[name], cut, grid)
-            cuts.override(modules[name], grid, "forward", made)
-
-
-_ALONE = {"embedding": forwards.Embedding, "head": forwards.Column, "row": forwards.Row}
+            name, cut = block.path(relative), block.deal(group.size).cut(tuple(segments))
+            norm = styles.ReplicatedNorm(styles.ShardedLayer(name, modules[name], cut, grid))
+            module_state.patch_attr(modules[name], "forward", norm)

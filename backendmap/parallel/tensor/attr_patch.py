@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.model import cuts, traversal
+from backendmap.model import module_state, traversal
 from backendmap.parallel.tensor.head_partition import HeadPartition
 
 
@@ -67,10 +66,10 @@ def is_scalable(value: Any, scaling: Any, deal: HeadPartition) -> bool:
 
 
 def scale_attr(
-    owner: nn.Module, path: str, scaling: Any, deal: HeadPartition, grid: ParallelDims
+    owner: nn.Module, path: str, scaling: Any, deal: HeadPartition, position: int
 ) -> None:
     """Set one attribute to this rank's share of it."""
-    value, position = get_attr(owner, path), grid.tp.rank
+    value = get_attr(owner, path)
     if isinstance(scaling, str):
         value = deal.scaled(value, scaling, position)
     elif _is_sum(scaling):
@@ -81,4 +80,4 @@ def scale_attr(
     module, (name, *rest) = locate_attr(owner, path)
     if rest:
         value = ConfigProxy(getattr(module, name), {rest[0]: value})
-    cuts.override(module, grid, name, value)
+    module_state.patch_attr(module, name, value)

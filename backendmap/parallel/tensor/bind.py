@@ -8,19 +8,22 @@ from typing import Any
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError, wildcard_indices
 from backendmap.core.messages import suggest
+from backendmap.model.integration import get_integration
 from backendmap.model.traversal import join_name
-from backendmap.parallel import hub
-from backendmap.parallel.tensor import attr_patch, schema
+from backendmap.parallel.tensor import attr_patch, schema, styles
 from backendmap.parallel.tensor.bound_plan import TPBlock
 from backendmap.parallel.tensor.head_partition import Segments, get_segments, match_segments
 from backendmap.parallel.tensor.model_info import ModelInfo
-from backendmap.parallel.tensor.schema import COLUMNS, FusedSpec, StyleSpec
+from backendmap.parallel.tensor.schema import FusedSpec, StyleSpec
 
 
 def bind_tp_plan(tp_plan: Mapping[str, Any], inventory: ModelInfo) -> dict[str, StyleSpec]:
     """Return the style of each layer that the plan splits, by the layer's first name."""
     model = inventory.modules[""]
-    shipped, prefix = hub.builtin_tp_plan(model), hub.base_prefix(model)
+    shipped, prefix = (
+        get_integration(model).builtin_tp_plan(model),
+        get_integration(model).base_model_prefix(model),
+    )
     names = {**dict.fromkeys(inventory.shapes), **inventory.aliases}
     found: dict[str, tuple[str, StyleSpec]] = {}
     for pattern, style in schema.parse_tp_plan(tp_plan).items():
@@ -47,7 +50,7 @@ def bind_tp_plan(tp_plan: Mapping[str, Any], inventory: ModelInfo) -> dict[str, 
                     )
                 if pattern.count("*") < other.count("*"):
                     found[name] = pattern, style
-    split = {name: style for name, (_, style) in found.items() if style.style != "replicated"}
+    split = {name: style for name, (_, style) in found.items() if style.style != styles.REPLICATED}
     for name, style in split.items():
         split[name] = _for_kind(name, style, inventory)
     return _with_ties(split, set(found), inventory)
@@ -63,7 +66,7 @@ def _for_kind(name: str, style: StyleSpec, inventory: ModelInfo) -> StyleSpec:
     kind = inventory.layers[name].kind
     if kind == "embedding" and style.style == "row":
         return StyleSpec(style="embedding")  # As torch calls it.
-    if (kind == "embedding") != (style.style == "embedding"):
+    if kind != style.get_style().kind:
         cure = 'Use "embedding".' if kind == "embedding" else 'Use "column", "row" or "head".'
         raise PlanError(name, f'the style "{style.style}" does not suit this {kind}. {cure}')
     return style
@@ -78,15 +81,24 @@ def _with_ties(
             layer = inventory.layers.get(other)
             alike = layer is not None and layer.transposed == inventory.layers[name].transposed
             theirs = split.get(other, style if other not in named else None)
-            by_rows = {style.style, theirs and theirs.style} <= {"embedding", "head", "column"}
+            by_rows = _can_be_tied(style) and _can_be_tied(theirs)
             if layer is None or not alike or not by_rows:
                 raise PlanError(
                     name,
                     f'it is tied to {other}, and tied layers are split only as "embedding" and '
                     '"head". Give them those styles, or leave both out.',
                 )
-            split[other] = StyleSpec(style="embedding" if layer.kind == "embedding" else "head")
+            if other not in split or split[other].get_style()._is_column:
+                split[other] = StyleSpec(style=styles.get_default_style(layer.kind)._name)
     return split
+
+
+def _can_be_tied(spec: StyleSpec | None) -> bool:
+    """Whether the style shards the weight's rows as one segment, as an embedding's does."""
+    if spec is None:
+        return False
+    style = spec.get_style()
+    return style is styles.ColwiseParallel or (style.shard_dim == 0 and not style._is_column)
 
 
 def check_column(name: str, style: StyleSpec | None, segments: Segments, row: str) -> None:
@@ -94,7 +106,7 @@ def check_column(name: str, style: StyleSpec | None, segments: Segments, row: st
     lengths = [size for size, _ in segments]
     if style is None and all(by == "shared" for _, by in segments):
         return
-    if style is None or style.style not in COLUMNS:
+    if style is None or not style.get_style()._is_column:
         raise PlanError(name, f'it feeds the row layer {row}. Give it the style "column".')
     if len(lengths) > 1 and not isinstance(style, FusedSpec):
         raise PlanError(

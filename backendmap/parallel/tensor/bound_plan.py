@@ -10,6 +10,7 @@ from backendmap.model.traversal import join_name
 from backendmap.parallel.tensor.head_partition import HeadPartition
 from backendmap.parallel.tensor.model_info import ModelInfo
 from backendmap.parallel.tensor.schema import BlockSpec
+from backendmap.parallel.tensor.styles import ParallelStyle
 
 
 def too_few_heads_reason(heads: int, ranks: int) -> str:
@@ -58,16 +59,16 @@ class BoundTPPlan:
     """What is split, and what is not.
 
     Attributes:
-        alone: layers in no block, as "embedding", "head" or "row".
+        alone: the style of each sharded layer that is in no block.
         whole: the reason for each layer that is left whole.
     """
 
     blocks: list[TPBlock] = field(default_factory=list)
-    alone: dict[str, str] = field(default_factory=dict)
+    alone: dict[str, type[ParallelStyle]] = field(default_factory=dict)
     whole: dict[str, str] = field(default_factory=dict)
 
     def styles(self) -> Iterator[tuple[str, str | BlockSpec]]:
-        yield from self.alone.items()
+        yield from ((name, style._name) for name, style in self.alone.items())
         for block in self.blocks:
             for name, shares in block.spec.columns.items():
                 yield block.path(name), "column" if isinstance(shares, str) else "fused_column"
@@ -82,7 +83,7 @@ class BoundTPPlan:
             for name in block.layers
         }
         for name, style in self.alone.items():
-            if (size := inventory.layers[name].shape[style == "row"]) < ranks:
+            if (size := inventory.layers[name].shape[style.shard_dim]) < ranks:
                 reasons[name] = f"it has {size} features, which is too few for {ranks} ranks"
         self.blocks = [block for block in self.blocks if block.row not in reasons]
         self.alone = {name: style for name, style in self.alone.items() if name not in reasons}

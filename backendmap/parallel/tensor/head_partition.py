@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from backendmap.model.cuts import DimPartition
+from backendmap.distributed.partition import DimPartition
 from backendmap.parallel.balanced_split import balanced_split
 
 Segments = tuple[tuple[int, str], ...]

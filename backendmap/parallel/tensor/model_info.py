@@ -10,10 +10,9 @@ from torch.nn import functional
 
 from backendmap.core import dispatch
 from backendmap.core.kinds import NORMS
-from backendmap.model import traversal
+from backendmap.model import signature, traversal
 from backendmap.model.description import describe, is_transposed
 from backendmap.model.storage import ParamRef
-from backendmap.parallel import signature
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from math import prod
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
-from backendmap.model.cuts import DimPartition
+from backendmap._compat.dispatch import is_mode_active, remove_mode
+from backendmap.distributed.partition import DimPartition
 
 SPLIT = "split"
 
@@ -40,21 +41,15 @@ class ReshapeMode(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._rules, self._ratios, self._learn = rules, ratios, learn
-        self._fused = [(whole, list(map(len, cut.held[position]))) for cut, whole in fused]
+        self._fused = [(whole, list(map(len, cut.ranges[position]))) for cut, whole in fused]
 
     def start(self) -> None:
-        if self not in _get_current_function_mode_stack():
+        if not is_mode_active(self):
             self.__enter__()
 
     def stop(self) -> None:
-        """Leave the stack of modes, also from below its top, unless autograd has dropped it."""
-        stack = _get_current_function_mode_stack()
-        if self in stack:
-            above = stack[stack.index(self) + 1 :]
-            for _ in range(1 + len(above)):
-                torch._C._pop_torch_function_stack()
-            for mode in above:
-                torch._C._push_on_torch_function_stack(mode)
+        """Leave the stack of modes, unless autograd has dropped this one already."""
+        remove_mode(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -6,9 +6,8 @@ import re
 
 from torch import nn
 
-from backendmap.model import bytecode
-
-DROPOUT = nn.modules.dropout._DropoutNd
+from backendmap._compat import bytecode
+from backendmap._compat.nn import DropoutBase
 
 _RATE = re.compile("drop", re.IGNORECASE)
 _DRAW = re.compile(r"^rand|bernoulli|multinomial|gumbel|rrelu|noise|^(normal|uniform)_?$")
@@ -18,7 +17,7 @@ def dropout_attributes(owner: nn.Module) -> list[tuple[nn.Module, str]] | None:
     """Return the attributes that are all 0 if it draws none, or None if it may anyway."""
     rates: list[tuple[nn.Module, str]] = []
     for module in owner.modules():
-        if isinstance(module, DROPOUT):
+        if isinstance(module, DropoutBase):
             rates.append((module, "p"))
             continue
         codes = [code for _, code in bytecode.forward_code_objects(type(module), parents=True)]

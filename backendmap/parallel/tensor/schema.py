@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from backendmap.core.messages import format_choices
+from backendmap.model.integration import get_integrations
+from backendmap.parallel.tensor.styles import REPLICATED, STYLES, ParallelStyle
 from backendmap.registry.config import StrictModel, validate_config
 
 
@@ -30,7 +32,12 @@ ArgumentBy = Annotated[Literal["heads", "kv_heads", "batch_and_heads", "shared"]
 
 
 class StyleSpec(StrictModel):
+    """One entry of a ``tp_plan``. ``style`` is a key of ``STYLES``, or "replicated"."""
+
     style: str
+
+    def get_style(self) -> type[ParallelStyle]:
+        return STYLES[self.style]
 
 
 class FusedSpec(StyleSpec):
@@ -66,43 +73,8 @@ class BlockSpec(StyleSpec):
         return [name.strip() for name in names]
 
 
-COLUMNS = ("column", "fused_column", "interleaved_column")
-_STYLES: dict[str, type[StyleSpec]] = {
-    "column": StyleSpec,
-    "fused_column": FusedSpec,
-    "interleaved_column": StyleSpec,
-    "row": BlockSpec,
-    "embedding": StyleSpec,
-    "head": StyleSpec,
-    "replicated": StyleSpec,
-}
-_OF_TRANSFORMERS = {
-    "colwise": "column",
-    "unit_colwise": "column",
-    "packed_colwise": "fused_column",
-    "rowwise": "row",
-    "unit_rowwise": "row",
-    "rowwise_split_input": "row",
-    "rowwise_rep": "row",
-    "colwise_gather_output": "head",
-    "colwise_rep": "head",
-    "embedding_rowwise": "embedding",
-}
-# What these ask for is found from the dataflow, or belongs to experts, which stay whole.
-_PASSED_OVER = (
-    "all_reduce",
-    "embedding_colwise",
-    "ep_router",
-    "grouped_gemm",
-    "local_params",
-    "mla_kv_a_proj",
-    "moe_tp_experts",
-    "packed_rowwise",
-    "replicate",
-    "replicated_with_grad_allreduce",
-    "sequence_parallel",
-)
-_OF_TRANSFORMERS |= dict.fromkeys(_PASSED_OVER, "replicated")
+# The styles that take further fields.
+_SPECS: dict[str, type[StyleSpec]] = {"fused_column": FusedSpec, "row": BlockSpec}
 
 
 def parse_tp_plan(tp_plan: object) -> dict[str, StyleSpec]:
@@ -127,11 +99,15 @@ def _style(value: object, where: str) -> StyleSpec:
     if len(fields) < len(given):
         raise ValueError(f"{where}: two keys differ only in case or spaces. Remove one.")
     name = _word(fields.get("style"))
-    if not isinstance(name, str) or (name := _OF_TRANSFORMERS.get(name, name)) not in _STYLES:
+    known = [*STYLES, REPLICATED]
+    for integration in get_integrations():
+        if isinstance(name, str) and name not in known:
+            name = integration.style_aliases.get(name, name)
+    if not isinstance(name, str) or name not in known:
         raise ValueError(
-            f"{where}: {fields.get('style')!r:.80} is no style. {format_choices(name, list(_STYLES))}"
+            f"{where}: {fields.get('style')!r:.80} is no style. {format_choices(name, known)}"
         )
-    style = validate_config(_STYLES[name], {**fields, "style": name}, where)
+    style = validate_config(_SPECS.get(name, StyleSpec), {**fields, "style": name}, where)
     if (
         isinstance(style, BlockSpec)
         and not style.columns

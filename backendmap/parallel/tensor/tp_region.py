@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import Variable
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_map_only
 
-from backendmap._compat.autograd import in_backward
+from backendmap._compat.autograd import in_backward, queue_callback, version
+from backendmap._compat.compile import dynamo_disable, is_in_subgraph
+from backendmap._compat.nn import DropoutBase
+from backendmap._compat.pytree import tree_map_only
 from backendmap.core import fqn
+from backendmap.distributed import autograd
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.rng import RNGTracker
-from backendmap.model import adapter_state, compiled, cuts, edges
-from backendmap.parallel import signature
+from backendmap.model import adapter_state, module_state, signature
 from backendmap.parallel.tensor import attr_patch, rng_usage
 from backendmap.parallel.tensor.bound_plan import TPBlock
 from backendmap.parallel.tensor.head_partition import get_segments
@@ -36,16 +37,16 @@ class TPRegion:
     ) -> None:
         self.is_open = self._called = self._shadowed = self._recorded = False
         self._name = fqn.display_name(block.owner)
-        self._grid, self._fork, self._forked = grid, fork, False
+        self._group, self._fork, self._forked = grid.group("tp"), fork, False
         self._entered: list[tuple[torch.Tensor, int, torch.Tensor]] = []
-        self._modes = [owner, *(m for m in owner.modules() if isinstance(m, rng_usage.DROPOUT))]
+        self._modes = [owner, *(m for m in owner.modules() if isinstance(m, DropoutBase))]
         self._rates = rng_usage.dropout_attributes(owner)
         self._traced: tuple[tuple[torch.Tensor, torch.Tensor], ...] = ()
-        spec, position = block.spec, grid.tp.rank
-        self._deal = deal = block.deal(grid.tp.size)
+        spec, position = block.spec, self._group.rank
+        self._deal = deal = block.deal(self._group.size)
 
         for path, scaling in spec.sizes.items():
-            attr_patch.scale_attr(owner, path, scaling, deal, grid)
+            attr_patch.scale_attr(owner, path, scaling, deal, position)
         located = (attr_patch.locate_attr(owner, path) for path in (*spec.shared, *spec.tensors))
         self._summed = [(module, name) for module, (name,) in located if _has_copies(module, name)]
         self._arguments = spec.arguments
@@ -56,13 +57,14 @@ class TPRegion:
             fused = [(deal.cut(tuple(s)), [size for size, _ in s]) for s in segmented]
             self._reshapes = ReshapeMode(spec.reshapes, ratios, fused, position, learn)
 
-        hooks = cuts.mark(owner, grid).hooks
         self._needs_call = bool(self._summed or self._arguments or self._reshapes)
         if self._needs_call:
-            hooks.append(owner.register_forward_pre_hook(self._before, with_kwargs=True))
+            module_state.track(
+                owner, owner.register_forward_pre_hook(self._before, with_kwargs=True)
+            )
         # A hook also keeps torch's encoder layer off its fused kernel, which reads the weights.
-        hooks.append(owner.register_forward_hook(self._after, always_call=True))
-        hooks.append(self)
+        module_state.track(owner, owner.register_forward_hook(self._after, always_call=True))
+        module_state.track(owner, self)
 
     def can_be_traced(self) -> bool:
         """Whether the block is nothing but its edges, so that a compiler need not open it."""
@@ -95,7 +97,7 @@ class TPRegion:
             )
         self._shadow()
         if repeating:
-            Variable._execution_engine.queue_callback(self.finish)
+            queue_callback(self.finish)
 
     def leave(self, features: torch.Tensor) -> None:
         """Close at the row layer. A reentrant checkpoint before it runs again in backward."""
@@ -136,20 +138,20 @@ class TPRegion:
             return whole
         if is_dynamo_compiling():
             return self._enter_traced(whole)
-        for known, version, entered in self._entered:
-            if known is whole and version == whole._version:
+        for known, seen_at, entered in self._entered:
+            if known is whole and seen_at == version(whole):
                 return entered
-        entered = edges.enter(whole, self._grid.tp)
-        self._entered.append((whole, whole._version, entered))
+        entered = autograd.copy_to_tp_region(whole, self._group)
+        self._entered.append((whole, version(whole), entered))
         return entered
 
     def _enter_traced(self, whole: torch.Tensor) -> torch.Tensor:
         for known, entered in self._traced:
             if known is whole:  # What has entered is a view, so it follows a change in place.
                 return entered
-        entered = edges.enter(whole, self._grid.tp)
+        entered = autograd.copy_to_tp_region(whole, self._group)
         # Inside a checkpoint the compiler allows no change of an object, not even to its own value.
-        if not compiled.is_in_subgraph():
+        if not is_in_subgraph():
             self._traced += ((whole, entered),)
         return entered
 
@@ -157,7 +159,7 @@ class TPRegion:
         if self._traced:
             self._traced = ()
 
-    @signature.dynamo_disable
+    @dynamo_disable
     def _before(self, owner: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         self._called = True
         self._shadow()
@@ -171,7 +173,7 @@ class TPRegion:
         if self._needs_call or self.is_open:
             self._finish_untraced()
 
-    _finish_untraced = signature.dynamo_disable(finish)
+    _finish_untraced = dynamo_disable(finish)
 
     def _shadow(self) -> None:
         """Until the forward pass ends, have each parameter's name give it with its gradient summed.
@@ -180,17 +182,19 @@ class TPRegion:
         """
         self._unshadow()
         for module, name in self._all_summed() if torch.is_grad_enabled() else ():
-            weight, cut = getattr(module, name), cuts.get_partition(module, name)
+            weight, cut = getattr(module, name), module_state.get_partition(module, name)
             if cut is None:
-                vars(module)[name] = edges.enter(weight, self._grid.tp)
+                vars(module)[name] = autograd.copy_to_tp_region(weight, self._group)
             else:
-                vars(module)[name] = edges.share_copies(weight, cut[1], cut[0], self._grid.tp)
+                vars(module)[name] = autograd.sync_replica_grads(
+                    weight, cut[1], cut[0], self._group
+                )
             self._shadowed |= weight.requires_grad
 
     def _shadow_for_backward(self, _: torch.Tensor) -> None:
         with torch.enable_grad():
             self._shadow()
-        Variable._execution_engine.queue_callback(self._unshadow)
+        queue_callback(self._unshadow)
 
     def _unshadow(self) -> None:
         self._shadowed = False
@@ -201,7 +205,7 @@ class TPRegion:
         """An adapter on a layer that the heads share is shared too. It may have come later."""
         for module, name in self._summed:
             yield module, name
-            if name == "weight" and not cuts.is_tp_sharded(module, name):
+            if name == "weight" and not module_state.is_tp_sharded(module, name):
                 yield from ((module, own) for own in adapter_state.adapter_parameter_names(module))
 
     def _argument(self, name: str, value: Any) -> Any:
@@ -211,25 +215,25 @@ class TPRegion:
         return tree_map_only(torch.Tensor, lambda tensor: self._taken(tensor, dim, by), value)
 
     def _taken(self, tensor: torch.Tensor, dim: int, shares: Any) -> torch.Tensor:
-        group, deal = self._grid.tp, self._deal
+        group, deal = self._group, self._deal
         if shares == "batch_and_heads":
             apart = tensor.unflatten(dim, (-1, deal.heads))
             return self._taken(apart, dim + 1, "heads").flatten(dim, dim + 1)
         if shares == "shared" or tensor.dim() <= dim:
-            return edges.enter(tensor, group)
+            return autograd.copy_to_tp_region(tensor, group)
         cut = deal.cut(get_segments(shares, deal.count(shares) if isinstance(shares, str) else 0))
         if tensor.shape[dim] == cut.size:
-            return edges.take(tensor, cut, dim, group)
+            return autograd.scatter_to_tp_region(tensor, cut, dim, group)
         if tensor.shape[dim] == 1 < min(map(cut.length, range(group.size))):
-            return edges.enter(tensor, group)
+            return autograd.copy_to_tp_region(tensor, group)
         # An earlier block has passed on its own heads of it.
         return tensor
 
 
 def _has_copies(module: nn.Module, name: str) -> bool:
     """Whether it is a parameter of which several ranks hold some or all."""
-    cut = cuts.get_partition(module, name)
-    return name in module._parameters and (cut is None or bool(cut[1].copied))
+    cut = module_state.get_partition(module, name)
+    return name in module._parameters and (cut is None or bool(cut[1].replicated))
 
 
 _COUNTS = ("heads", "kv_heads")

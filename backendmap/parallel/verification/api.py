@@ -12,9 +12,9 @@ from torch import nn
 
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
-from backendmap.core.pretrained import is_transformers_model
-from backendmap.model import cuts, full_tensor, traversal
-from backendmap.parallel import cost_model, hub, signature
+from backendmap.model import module_state, signature, traversal
+from backendmap.model.integration import get_integration
+from backendmap.parallel import cost_model
 from backendmap.parallel.api import PlanLike, check_degree, check_not_parallelized
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.infer import fake_weights
@@ -100,7 +100,7 @@ def verify(
     if not 0 <= tolerance < 1:
         raise ValueError(f"Expected a tolerance from 0 to below 1, found {tolerance!r}.")
     for slot in traversal.tensor_refs(model):
-        full_tensor.check_not_meta(slot, slot.piece())
+        slot.check_not_meta()
         if slot.stored_piece() is not None:
             raise ValueError(
                 f"{slot.path} is sharded or quantised, and verify() compares with the plain "
@@ -148,7 +148,7 @@ def _long_inputs(model: nn.Module, given: object, cp: int) -> dict[str, Any] | N
     if given is not None:
         return as_keywords(model, given)
     with fake_weights.deterministic_cpu():
-        return hub.example_inputs(model, 4 * cp + 1) if is_transformers_model(model) else None
+        return get_integration(model).example_inputs(model, 4 * cp + 1)
 
 
 def _check_comparable(whole: RunResult) -> None:
@@ -224,7 +224,7 @@ def _place(name: str, order: dict[str, int]) -> int:
 
 def _part(run: RunResult, name: str, gradient: torch.Tensor | None) -> Any:
     path, _, own = name.rpartition(".")
-    found = cuts.get_partition(run.model.get_submodule(path), own)
+    found = module_state.get_partition(run.model.get_submodule(path), own)
     if gradient is None or found is None:
         return gradient
     dim, cut = found

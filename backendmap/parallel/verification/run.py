@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from backendmap._compat.pytree import tree_map_only
 from backendmap.core.fqn import PlanError
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
+from backendmap.model import module_state, signature
+from backendmap.model.integration import get_integrations
 from backendmap.model.storage import ParamRef
-from backendmap.parallel import clone, hub, signature
+from backendmap.parallel import clone
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.seq_layout import FEWEST_PER_RANK
 from backendmap.parallel.context.state import ContextParallelError, CPState
@@ -39,12 +41,13 @@ class RunResult:
     @property
     def tp(self) -> Group:
         assert self.grid is not None
-        return self.grid.tp
+        return self.grid.group("tp")
 
 
 def clone_with_full_weights(model: nn.Module) -> nn.Module:
     plain = clone.clone_model(model, _trainable, _widened).eval()
-    hub.use_eager_kernels(plain)
+    for integration in get_integrations():
+        integration.use_eager_kernels(plain)
     return plain
 
 
@@ -85,18 +88,20 @@ def run_on_rank(
     grid: ParallelDims,
 ) -> RunResult:
     run = RunResult(clone.reclone(plain, _sharing), grid, of_inputs)
+    for module in run.model.modules():
+        module_state.ensure_state(module).dims = grid
     if resolved is not None:
         apply.apply_tp(run.model, resolved.scheme, resolved.inventory, grid)
     if not entries:
         return _filled(run, inputs)
-    context.apply_cp(run.model, entries, team := CPState(grid, attention, grid.dp.size))
+    context.apply_cp(run.model, entries, team := CPState(grid, attention, grid.size("cp")))
     try:
         _filled(run, inputs)
     except ContextParallelError as error:
         raise PlanError(run.running[-1] if run.running else "", str(error)) from None
     if not team.has_split:
         raise ValueError(
-            f"Nothing was split. Pass example_inputs of {FEWEST_PER_RANK * grid.dp.size} tokens "
+            f"Nothing was split. Pass example_inputs of {FEWEST_PER_RANK * grid.size('cp')} tokens "
             "or more, without a cache, that run the modules of the cp_plan."
         )
     return run

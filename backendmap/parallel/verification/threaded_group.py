@@ -26,9 +26,9 @@ class _Table:
     def __init__(self, size: int) -> None:
         self.turn = threading.Condition(threading.Lock())
         self.running = size
-        self._offers: dict[range, dict[int, Any]] = {}
+        self._offers: dict[tuple[int, ...], dict[int, Any]] = {}
 
-    def meet(self, members: range, position: int, offer: Any) -> list[Any]:
+    def meet(self, members: tuple[int, ...], position: int, offer: Any) -> list[Any]:
         offers, stream = self._offers.setdefault(members, {}), torch.get_rng_state()
         offers[position] = offer
         if len(offers) == len(members):
@@ -47,10 +47,10 @@ class _Table:
 
 
 @dataclass(frozen=True)
-class _Member(Group):
+class ThreadedGroup(Group):
     table: _Table
     position: int
-    members: range
+    members: tuple[int, ...]
 
     device = torch.device("cpu")
 
@@ -89,14 +89,14 @@ def run_on_threads(tp: int, cp: int, job: Callable[[ParallelDims], ResultT]) -> 
     errors: list[BaseException] = []
 
     def run(position: int) -> Any:
-        first = position - position % tp
-        rows = range(first, first + tp), range(position % tp, size, tp), range(size)
-        along, across, both = (_Member(table, position, members) for members in rows)
+        dims = ParallelDims("", {"cp": cp, "tp": tp}, position, ThreadedGroup.device)
+        used = ("tp",), ("cp",), ("dp", "cp"), ("cp", "tp")
+        dims._add_groups({axes: ThreadedGroup(table, position, dims.ranks(*axes)) for axes in used})
         # On a GPU, autograd has one thread for all, in which the first rank would wait forever.
         with table.turn, torch.autograd.set_multithreading_enabled(False):
             try:
                 torch.set_rng_state(stream)
-                return job(ParallelDims("", along, across, across, both))
+                return job(dims)
             except BaseException as error:
                 errors.append(error)
             finally:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from backendmap._compat.pytree import tree_leaves, tree_map, tree_map_only
 from backendmap.layout.chunking import chunk_range
 from backendmap.layout.placement import REPLICATED, Placement, from_torch_placement
 from backendmap.layout.scope import as_mesh

@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 from torch.overrides import enable_reentrant_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+from backendmap._compat.dispatch import (
+    TorchDispatchMode,
+    call_composite_kernel,
+    has_composite_kernel,
+)
 
 
 def decompose_as_in_training(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any]:
@@ -25,9 +28,8 @@ def decompose_as_in_training(tensors: Iterable[torch.Tensor]) -> AbstractContext
 
 class _Decomposition(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-        if types and func.namespace == "aten" and has_kernel(func.name(), _COMPOSITE):
+        if types and func.namespace == "aten" and has_composite_kernel(func):
             # Reentrant, or the steps would ignore that a tensor is marked as conjugated.
             with self, enable_reentrant_dispatch():
-                return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
+                return call_composite_kernel(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map
 
+from backendmap._compat.pytree import tree_leaves, tree_map
 from backendmap.layout.errors import LayoutError
 from backendmap.layout.placement import Placement
 from backendmap.spmd import spec

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves
 
+from backendmap._compat.pytree import tree_leaves
 from backendmap.layout.placement import Placement, placement_of_grad
 from backendmap.spmd import spec
 from backendmap.spmd.autograd import redistribute_from_spec

@@ -1,32 +1,61 @@
-"""Making torch's DTensor choose the same plan on every rank."""
+"""Making torch's DTensor choose the same sharding strategy on every rank.
+
+For a decomposed operator it takes the first of the cheapest strategies, in the order of a set.
+``Partial`` hashes as text, which differs between processes, so the ranks would start different
+collectives. DTensor has no hook for this, so it is patched: while a global view is open, and
+during a backward pass through what a view computed.
+"""
 
 from __future__ import annotations
 
-from functools import cache
+import weakref
+from functools import partial
 from typing import Any
 
+import torch
 
-@cache
-def patch_strategy_order() -> None:
-    """Sort the plans that DTensor derives from an operation's decomposition.
-
-    It takes the first of the cheapest, in the order of a set. A pending sum hashes as text, which
-    differs between processes, so the ranks would start different collectives. The change stays,
-    because the backward pass runs after the view has closed.
-    """
-    from torch.distributed.tensor import _decompositions
-
-    strategy: Any = _decompositions.DecompShardingStrategy
-    unordered = strategy._get_candidate_placements
-
-    def ordered(schema: Any) -> list[Any]:
-        return sorted(unordered(schema), key=lambda plan: [_preference(entry) for entry in plan])
-
-    strategy._get_candidate_placements = staticmethod(ordered)
+from backendmap._compat.autograd import queue_callback
+from backendmap._compat.dtensor import sort_decomposition_strategies
+from backendmap._compat.pytree import tree_leaves
 
 
-def _preference(placement: Any) -> tuple[bool, bool, str]:
-    """Shards first, and pending sums last."""
-    if placement is None:
-        return False, False, ""
-    return placement.is_partial(), placement.is_replicate(), repr(placement)
+class StrategyPatch:
+    """The patch is in place for as long as anything holds this object."""
+
+    _current: weakref.ref[StrategyPatch] | None = None
+
+    def __init__(self) -> None:
+        weakref.finalize(self, sort_decomposition_strategies(_preference))
+
+    @classmethod
+    def acquire(cls) -> StrategyPatch:
+        patch = None if cls._current is None else cls._current()
+        if patch is None:
+            patch = cls()
+            cls._current = weakref.ref(patch)
+        return patch
+
+    def __call__(self) -> None:
+        """Do nothing: autograd holds a callback until its pass has ended or raised."""
+
+
+def patch_in_backward(result: object) -> None:
+    """Have a backward pass hold the patch, from when it reaches a tensor of ``result``."""
+    for leaf in tree_leaves(result) if torch.is_grad_enabled() else ():
+        if isinstance(leaf, torch.Tensor) and (node := leaf.grad_fn) is not None:
+            node.register_prehook(partial(_hold, []))
+
+
+def _hold(held: list[StrategyPatch], _: object) -> None:
+    queue_callback(patch := StrategyPatch.acquire())
+    if torch.is_grad_enabled():
+        # With create_graph, a later pass may start at a node that has no hook.
+        held[:] = [patch]
+
+
+def _preference(placements: Any) -> list[tuple[bool, bool, str]]:
+    """Sort shards first, and partial placements last."""
+    return [
+        (False, False, "") if each is None else (each.is_partial(), each.is_replicate(), repr(each))
+        for each in placements
+    ]

@@ -8,8 +8,8 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from backendmap._compat.pytree import tree_leaves
 from backendmap.layout.errors import LayoutError
 from backendmap.spmd import spec
 

@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import nn
@@ -37,6 +38,18 @@ class MegatronRuntime(Runtime):
             if obstacle := _obstacle(module):
                 raise NotImplementedError(f"{name or 'The model'} {obstacle}")
         return super().prepare(model)
+
+    def tensor_parallel_size(self, model: nn.Module) -> int:
+        if not parallel_state.is_initialized():
+            return super().tensor_parallel_size(model)
+        size = parallel_state.get_tensor_model_parallel_world_size()
+        replicas = dist.get_process_group_ranks(parallel_state.get_data_parallel_group())
+        if replicas != list(range(dist.get_rank() % size, dist.get_world_size(), size)):
+            raise NotImplementedError(
+                "Megatron runs with pipeline or context parallelism, or with another order of "
+                "ranks. Take the data-parallel rank from its parallel_state."
+            )
+        return size
 
     def copies(self, layer: nn.Module, name: str) -> tuple[Group, ...]:
         if not parallel_state.is_initialized():

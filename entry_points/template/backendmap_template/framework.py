@@ -11,29 +11,41 @@ class Gather(torch.autograd.Function):
     """Collective: all rows. Each rank's rows get the mean of the ranks' gradients."""
 
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, mine: slice, count: int) -> torch.Tensor:
-        ctx.mine = mine
-        whole = rows.new_zeros(count, rows.shape[1])
-        whole[mine] = rows
-        dist.all_reduce(whole)
-        return whole
+    def forward(ctx: Any, rows: torch.Tensor, layer: "ShardedLinear") -> torch.Tensor:
+        ctx.layer = layer
+        full = rows.new_zeros(layer.out_features, rows.shape[1])
+        full[layer.mine] = rows
+        dist.all_reduce(full, group=layer.group)
+        return full
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        mean = gradient.contiguous() / dist.get_world_size()
-        dist.all_reduce(mean)
-        return mean[ctx.mine].clone(), None, None
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        mean = gradient.contiguous() / dist.get_world_size(ctx.layer.group)
+        dist.all_reduce(mean, group=ctx.layer.group)
+        return mean[ctx.layer.mine].clone(), None
 
 
 class ShardedLinear(nn.Module):
-    def __init__(self, whole: torch.Tensor, bias: nn.Parameter | None) -> None:
+    """Shards ``full`` over a process group; by default, over all ranks."""
+
+    def __init__(self, full: torch.Tensor, bias: nn.Parameter | None, group: Any = None) -> None:
         super().__init__()
-        self.out_features = len(whole)
-        share = -(-len(whole) // dist.get_world_size())
-        self.mine = slice(dist.get_rank() * share, (dist.get_rank() + 1) * share)
-        self.weight = nn.Parameter(whole.detach()[self.mine].clone(), whole.requires_grad)
+        self.out_features, self.group = len(full), group
+        rows, rank = -(-len(full) // dist.get_world_size(group)), dist.get_rank(group)
+        self.mine = slice(rank * rows, (rank + 1) * rows)
+        self.weight = nn.Parameter(full.detach()[self.mine].clone(), full.requires_grad)
         self.bias = bias
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # During a call, `weight` is the gathered one, as under FSDP2. Parallel styles read it.
+        attributes = vars(self)
+        earlier = {"weight": self.weight} if "weight" in attributes else {}
+        attributes["weight"] = Gather.apply(self.weight, self)
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            del attributes["weight"]
+            attributes.update(earlier)
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        whole = Gather.apply(self.weight, self.mine, self.out_features)
-        return nn.functional.linear(x, whole, self.bias)
+        return nn.functional.linear(x, self.weight, self.bias)

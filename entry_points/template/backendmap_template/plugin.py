@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from backendmap import parallel_dims
 from backendmap.plugin import Piece, Runtime, Storage
 from backendmap.registry import LinearBuilder, LinearConfig
 from backendmap_template.framework import ShardedLinear
@@ -12,7 +13,7 @@ from backendmap_template.framework import ShardedLinear
 class TemplateStorage(Storage):
     def piece(self, layer: nn.Module, name: str, tensor: torch.Tensor) -> Piece | None:
         if isinstance(layer, ShardedLinear) and name == "weight":
-            return Piece.split(tensor, 0, [layer.out_features], dist.group.WORLD)
+            return Piece.split(tensor, 0, [layer.out_features], layer.group or dist.group.WORLD)
         return None
 
 
@@ -23,8 +24,14 @@ class Sharded(LinearBuilder):
 
     @classmethod
     def from_plain(cls, plain: nn.Linear, options: object) -> nn.Module:
-        return ShardedLinear(plain.weight, plain.bias)
+        dims = parallel_dims(plain)
+        group = dims.process_group("dp", "cp") if dims.size("tp") > 1 else None
+        return ShardedLinear(plain.weight, plain.bias, group)
 
 
 class TemplateRuntime(Runtime):
     interchangeable = (ShardedLinear,)
+    supports_parallelize = True
+
+    def tensor_parallel_size(self, model: nn.Module) -> int:
+        return 1  # The rows are gathered before use, so each rank may have a batch of its own.

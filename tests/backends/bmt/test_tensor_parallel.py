@@ -39,6 +39,8 @@ def test_they_train_and_convert_like_plain_linears(same_batch, in_block):
     model, plain = pair(
         {"gather_input": not same_batch}, {"all_reduce_output": same_batch}, in_block
     )
+    dims, tp = bm.parallel_dims(model), 2 if same_batch else 1
+    assert (dims.size("tp"), dims.rank("dp")) == (tp, bm.rank() // tp)
     if bm.rank() == 0:
         facts = [bm.describe(layer) for _, layer in bm.find(model, "linear")]
         assert [(f.in_features, f.out_features) for f in facts] == [(7, 10), (10, 13)]

@@ -245,3 +245,10 @@ def test_megatrons_own_split_layers_take_adapters(add):
     model = add(nn.Sequential(column, native.row(6, 5, bias=False)))
     plain = nn.Sequential(nn.Linear(13, 12, bias=False), nn.Linear(6, 5, bias=False))
     adapted.assert_trains_alike(model, plain.to(bm.device()), loss, lambda rows: rows)
+
+
+@two_ranks
+def test_its_tensor_parallel_ranks_are_one_replica():
+    dims = bm.parallel_dims(build("linear", 4, 6))
+    assert (dims.size("tp"), dims.size("dp"), dims.rank("dp")) == (2, 1, 0)
+    assert bm.parallel_dims(nn.Linear(4, 6)).size("dp") == 2

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap.parallel.context import seq_collectives
+from backendmap.distributed import collectives
 from backendmap.parallel.context.attention import kernels
 from tests.support.pairs import of_all
 from tests.support.ranks import on_ranks
@@ -212,8 +212,8 @@ def test_a_ring_balances_causal_work_and_holds_few_keys_while_the_next_are_on_th
     kernel = kernels._FusedOnCpu if bm.device().type == "cpu" else kernels.Kernel
     forward, start, wait = (
         kernel.forward,
-        seq_collectives.AsyncAllToAll.__init__,
-        seq_collectives.AsyncAllToAll.wait,
+        collectives.AsyncAllToAll.__init__,
+        collectives.AsyncAllToAll.wait,
     )
 
     def computed(self, q, k, v, tile):
@@ -232,9 +232,9 @@ def test_a_ring_balances_causal_work_and_holds_few_keys_while_the_next_are_on_th
     model = split(Call(partial(attend, is_causal=True)), QKV, attention="ring")
     with (
         patch.object(kernel, "forward", computed),
-        patch.object(seq_collectives.AsyncAllToAll, "__init__", started),
+        patch.object(collectives.AsyncAllToAll, "__init__", started),
         patch.object(
-            seq_collectives.AsyncAllToAll, "wait", lambda self: events.append(")") or wait(self)
+            collectives.AsyncAllToAll, "wait", lambda self: events.append(")") or wait(self)
         ),
     ):
         model(*qkv(queries=301, keys=301))

@@ -193,3 +193,15 @@ def test_ranks_with_different_batches_are_told_so():
     with pytest.raises(ValueError, match=r"different inputs.*rank\(\) // 2"):
         model(ids_of(2)[:, bm.rank() :])
     assert model(ids_of(2)).logits.shape == (2, 17, 53)
+
+
+@on_ranks("hf", 2)
+def test_the_mask_function_of_transformers_is_its_own_again_after_each_call():
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
+
+    model = split(models.transformer("llama"))
+    model(**padded())
+    assert ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is sdpa_mask
+    with pytest.raises(ValueError, match="exactly one of"):
+        model(input_ids=None)
+    assert ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is sdpa_mask

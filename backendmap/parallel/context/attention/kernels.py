@@ -11,9 +11,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from backendmap._compat.attention import (
+    flash_cpu,
+    flash_cpu_backward,
+    flash_cuda,
+    flash_cuda_backward,
+)
 from backendmap.parallel.context.attention.args import AttentionArgs, Tile
-
-_aten = torch.ops.aten
 
 
 class Kernel:
@@ -83,9 +87,7 @@ class _FusedOnCpu(Kernel):
         return None if self._task.mask is None else 1024
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
-        out, lse = _aten._scaled_dot_product_flash_attention_for_cpu(
-            q, k, v, 0.0, tile.causal, attn_mask=tile.bias, scale=self._task.scale
-        )
+        out, lse = flash_cpu(q, k, v, 0.0, tile.causal, attn_mask=tile.bias, scale=self._task.scale)
         if tile.bias is not None:
             # It gives 0 for a row that sees nothing.
             lse = lse.masked_fill(tile.bias.amax(-1).isneginf(), -torch.inf)
@@ -101,7 +103,7 @@ class _FusedOnCpu(Kernel):
         lse: Tensor,
         tile: Tile,
     ) -> Sequence[Tensor]:
-        return _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        return flash_cpu_backward(
             gradient,
             q,
             k,
@@ -125,9 +127,7 @@ class _FusedOnCuda(Kernel):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
         if tile.bias is not None:
             return super().forward(q, k, v, tile)
-        found = _aten._scaled_dot_product_flash_attention(
-            q, k, v, 0.0, tile.causal, scale=self._task.scale
-        )
+        found = flash_cuda(q, k, v, 0.0, tile.causal, scale=self._task.scale)
         return found[0], found[1]
 
     def backward(
@@ -145,7 +145,7 @@ class _FusedOnCuda(Kernel):
         # The random state is read only for dropout.
         state = torch.empty(2, dtype=torch.uint64, device=q.device)
         lengths = None, None, q.shape[2], k.shape[2]
-        return _aten._scaled_dot_product_flash_attention_backward(
+        return flash_cuda_backward(
             *(gradient, q, k, v, out, lse.contiguous(), *lengths),
             *(0.0, tile.causal, state, state[0]),
             scale=self._task.scale,

@@ -8,8 +8,9 @@ from operator import eq
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from backendmap._compat.dispatch import disabled_torch_function, make_wrapper_subclass
+from backendmap._compat.pytree import tree_map_only
 from backendmap.parallel.context import seq_collectives, seq_dim
 from backendmap.parallel.context.seq_layout import SeqLayout
 from backendmap.parallel.context.state import ContextParallelError
@@ -28,11 +29,11 @@ class LazyMask(torch.Tensor):
     dense: list[torch.Tensor]
     uniform: dict[tuple[range, range], bool]
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @staticmethod
     def of(shape: tuple[int, ...], device: torch.device, window: Window) -> LazyMask:
-        made = torch.Tensor._make_wrapper_subclass(LazyMask, shape, dtype=torch.bool, device=device)
+        made = make_wrapper_subclass(LazyMask, shape, dtype=torch.bool, device=device)
         made.window, made.dense, made.uniform = window, [], {}
         return made
 

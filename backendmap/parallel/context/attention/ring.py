@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from backendmap.distributed import collectives
 from backendmap.parallel.balanced_split import balanced_split
 from backendmap.parallel.context import seq_collectives
 from backendmap.parallel.context.attention import kernels, masks, tiles
@@ -95,7 +96,7 @@ class _Ring:
         """Return what waits for the block that comes in its place."""
         source = self._owners[1]
         shapes = {source: [self.size(coming)]}
-        transfer = seq_collectives.AsyncAllToAll({self._next: block}, shapes, self.task.group)
+        transfer = collectives.AsyncAllToAll({self._next: block}, shapes, self.task.group)
         return lambda: transfer.wait()[source]
 
     def blocks(self, k: Tensor, v: Tensor, lap: list[Spans]) -> Iterator[Sequence[Tensor]]:

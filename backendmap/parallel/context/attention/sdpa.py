@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from backendmap._compat.autograd import in_custom_function
+from backendmap._compat.autograd import in_custom_function, saved_tensors_hooks
 from backendmap.parallel.context import seq_collectives, seq_dim
 from backendmap.parallel.context.attention import masks, ring
 from backendmap.parallel.context.attention.args import AttentionArgs
@@ -36,7 +36,7 @@ def context_parallel_sdpa(
     of_q, of_k, of_v = axes = [seq_dim.read_seq_dim(each) for each in given]
     of_mask = None if attn_mask is None else seq_dim.read_seq_dim(attn_mask)
     team = next(axis for axis in (*axes, of_mask) if axis).tokens.team
-    if in_custom_function() and torch._C._autograd._top_saved_tensors_default_hooks(False):
+    if in_custom_function() and saved_tensors_hooks():
         # Its second pass may get plain tensors, and nothing would compare the two.
         raise ContextParallelError(
             "it runs in a reentrant checkpoint whose inputs pass through saved-tensor hooks, as "

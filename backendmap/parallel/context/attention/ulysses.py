@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from backendmap.distributed import autograd
 from backendmap.parallel.balanced_split import balanced_split
 from backendmap.parallel.context import seq_collectives
 from backendmap.parallel.context.attention import masks, ring
@@ -32,7 +33,7 @@ def ulysses_attention(q: Tensor, k: Tensor, v: Tensor, task: AttentionArgs, degr
         sizes = {peer: {1: len(shares[seat]), 2: num_tokens(held[peer])} for peer in peers}
         shapes = {peer: seq_collectives.replace_sizes(tensor.shape, sizes[peer]) for peer in peers}
         return seq_collectives.cat_in_sequence_order(
-            seq_collectives.all_to_all(parts, shapes, group), held[first:][:degree], 2
+            autograd.all_to_all(parts, shapes, group), held[first:][:degree], 2
         )
 
     mine = heads[seat]
@@ -60,7 +61,7 @@ def ulysses_attention(q: Tensor, k: Tensor, v: Tensor, task: AttentionArgs, degr
         peer: (len(q), q.shape[2], len(own), v.shape[3])
         for peer, own in zip(peers, heads, strict=True)
     }
-    found = seq_collectives.all_to_all(parts, shapes, group)
+    found = autograd.all_to_all(parts, shapes, group)
     if q.stride(1) < q.stride(2):
         return torch.cat(list(found), 2).transpose(1, 2)
     return torch.cat([part.transpose(1, 2) for part in found], 1).contiguous()

@@ -7,43 +7,45 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap._compat.c10d import active_ddp
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.model import traversal
 from backendmap.optim.grad_sync import GradReducer
 
 
-class Averaging(GradReducer):
+class CPGradReducer(GradReducer):
     def __init__(self, model: nn.Module, grid: ParallelDims) -> None:
-        super().__init__((grid.dp,))
+        super().__init__(model)
+        self._groups = (grid.group("dp", "cp"),)
         self._model, self._grid = model, grid
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a weight has no hooks, and the copy of the model is not filled yet.
-        return Averaging, (self._model, self._grid)
+        return CPGradReducer, (self._model, self._grid)
 
     def renew(self) -> None:
         """Call it before each forward pass: weights may have been replaced, thawed or sharded."""
         self.watch(self._unattended())
 
     def _unattended(self) -> list[torch.Tensor]:
-        wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+        wrapper = active_ddp()
         if wrapper is not None:
             self._check_spans("DDP", wrapper.process_group.size())
             return []
         found = []
         for slot in traversal.unique_refs(traversal.parameter_refs(self._model)):
-            piece = slot.kept_here()[1] if slot.raw.requires_grad else None
+            piece = slot.backend_and_piece(tp_local=True)[1] if slot.raw.requires_grad else None
             if piece is not None and hasattr(piece.tensor, "device_mesh"):
                 self._check_spans(f"The mesh of {slot.path}", piece.tensor.device_mesh.size())
             # As with dp alone, the scalars that FSDP2 refuses are left to optimizer().
-            is_left = self._grid.replicas > 1 and not slot.raw.dim()
+            is_left = self._grid.size("dp") > 1 and not slot.raw.dim()
             if piece is None and slot.raw.requires_grad and not is_left:
                 found.append(slot.raw)
         return found
 
     def _check_spans(self, what: str, ranks: int) -> None:
-        if ranks != self._grid.dp.size:
+        if ranks != (expected := self._grid.size("dp", "cp")):
             raise ValueError(
                 f"{what} spans {ranks} ranks, but gradients must be averaged over all "
-                f"{self._grid.dp.size} of dp and cp together. Give it all of them."
+                f"{expected} of dp and cp together. Give it all of them."
             )

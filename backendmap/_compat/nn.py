@@ -1,8 +1,12 @@
-"""The hooks that a framework puts on a module."""
+"""Private names of ``torch.nn``: the tables of a module's hooks, and base classes."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import nn
+
+DropoutBase = nn.modules.dropout._DropoutNd
 
 _TABLES = tuple(
     name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)
@@ -29,3 +33,20 @@ def remove_hooks(module: nn.Module, prefixes: tuple[str, ...]) -> None:
 def copy_hooks(source: nn.Module, target: nn.Module) -> None:
     for name in _TABLES:
         vars(target)[name].update(vars(source)[name])
+
+
+def clear_forward_hooks(module: nn.Module) -> None:
+    module._forward_hooks.clear()
+    module._forward_pre_hooks.clear()
+
+
+def overrides_state_dict(module: nn.Module) -> bool:
+    """Whether the module's class has its own code for what it adds to ``state_dict()``."""
+    return type(module)._save_to_state_dict is not nn.Module._save_to_state_dict
+
+
+def own_state_dict(module: nn.Module) -> dict[str, Any]:
+    """Return what the module adds to ``state_dict()`` itself, without its children and hooks."""
+    found: dict[str, Any] = {}
+    module._save_to_state_dict(found, "", True)
+    return found

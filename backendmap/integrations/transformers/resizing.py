@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from backendmap.adapters.layers import get_lora
-from backendmap.core.pretrained import is_transformers_model
+from backendmap.integrations.transformers.models import is_transformers_model
 from backendmap.model import adapter_state, traversal
 
 _METHOD = "resize_token_embeddings"

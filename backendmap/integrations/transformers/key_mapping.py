@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from backendmap.checkpoint.io.lazy_tensor import Box, LazyTensor, Shape
+from backendmap.checkpoint.io.lazy_tensor import LazyTensor, Shape
 from backendmap.checkpoint.io.reader import FileReader
-from backendmap.core.pretrained import is_transformers_model
+from backendmap.layout.boxes import Box
 
 # Buffers that older releases stored.
 _OUTDATED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(masked_bias)$")
@@ -30,17 +30,17 @@ class _Derived(LazyTensor):
 
     def spans(self, box: Box) -> Iterator[tuple[FileReader, int, int]]:
         for tensor in self.inputs:
-            yield from tensor.spans(Box.whole(tensor.shape))
+            yield from tensor.spans(Box.full(tensor.shape))
 
     def fill(self, box: Box, target: torch.Tensor) -> None:
-        target.copy_(box.of(self.compute()))
+        target.copy_(box.select(self.compute()))
 
 
 def map_checkpoint_keys(
     model: Any, names: set[str], stored: dict[str, LazyTensor]
 ) -> dict[str, LazyTensor]:
     """Return the stored tensors under the model's ``names``, as ``from_pretrained`` finds them."""
-    if stored.keys() <= names or not is_transformers_model(model):
+    if stored.keys() <= names:
         return stored
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap._compat.compile import dynamo_disable
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
 from backendmap.core.imports import isinstance_by_name
-from backendmap.core.pretrained import is_transformers_model
-from backendmap.model import cuts, traversal
-from backendmap.parallel import signature
-from backendmap.parallel.context import formulas, nests, tensor
+from backendmap.integrations.transformers import masks
+from backendmap.integrations.transformers.models import is_transformers_model
+from backendmap.model import module_state, signature, traversal
+from backendmap.parallel import containers
+from backendmap.parallel.context import tensor
 from backendmap.parallel.context.plan import TOKENWISE, CPInput, CPOutput, CPPlan, ParamId
 from backendmap.parallel.context.state import CPState, ForwardState
 
@@ -105,29 +107,33 @@ def install_cp_hooks(model: nn.Module, team: CPState) -> None:
     for _, owner in outermost_models(model):
         watch = _Watch(team)
         for _, module in traversal.named_modules(owner):
-            hooks = cuts.mark(module, team.grid).hooks
             if is_transformers_model(module):
-                hooks += [
+                module_state.track(
+                    module,
                     module.register_forward_pre_hook(watch.before, with_kwargs=True),
                     module.register_forward_hook(watch.after, always_call=True),
-                ]
+                )
                 settings = vars(module.config)
                 if module._supports_sdpa and settings.get(_IMPLEMENTATION) != "sdpa":
-                    hooks.append(_Switched(module.config, settings.get(_IMPLEMENTATION)))
+                    module_state.track(
+                        module, _Switched(module.config, settings.get(_IMPLEMENTATION))
+                    )
                     settings[_IMPLEMENTATION] = "sdpa"
             elif isinstance_by_name(module, _LAYER):
-                hooks.append(module.register_forward_pre_hook(_without_cache, with_kwargs=True))
+                module_state.track(
+                    module, module.register_forward_pre_hook(_without_cache, with_kwargs=True)
+                )
 
 
 def _cache_class() -> type:
     return sys.modules["transformers.cache_utils"].Cache
 
 
-@signature.dynamo_disable
+@dynamo_disable
 def _without_cache(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     # The model still makes one, because its masks depend on whether it does.
     if any(isinstance(value, tensor.SeqShardedTensor) for value in (*args, *kwargs.values())):
-        return nests.mapped(lambda _: None, (args, kwargs), _cache_class())
+        return containers.map_tensors(lambda _: None, (args, kwargs), _cache_class())
     return None
 
 
@@ -141,7 +147,7 @@ class _Watch:
         self._given: dict[str, Any] = {}
         self._did_split = True
 
-    @signature.dynamo_disable
+    @dynamo_disable
     def before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self._team.call
         if call is None:
@@ -152,13 +158,13 @@ class _Watch:
             if given.get("use_cache") or any(isinstance(v, _cache_class()) for v in given.values()):
                 call.splits = False
         if not call.splits:
-            formulas.end()
-            return nests.mapped(tensor.full_tensor, (args, kwargs))
+            masks.stop_lazy_masks()
+            return containers.map_tensors(tensor.full_tensor, (args, kwargs))
         axes = filter(None, map(tensor.get_seq_dim, signature.tensors_in((args, kwargs))))
-        formulas.begin({axis.tokens.local: axis.tokens.total for axis in axes})
+        masks.start_lazy_masks({axis.tokens.local: axis.tokens.total for axis in axes})
         return None
 
-    @signature.dynamo_disable
+    @dynamo_disable
     def after(self, model: nn.Module, args: Any, output: Any) -> Any:
         given, call = self._given, self._call
         if call is None:
@@ -166,17 +172,17 @@ class _Watch:
         splits = call.splits
         if model is self._outer:
             self._call, self._outer, self._given, call.splits = None, None, {}, self._did_split
-            formulas.end()
+            masks.stop_lazy_masks()
         if not (splits and any(tokens.is_split for tokens in call.seen)):
             return None
-        output = nests.mapped(lambda _: None, output, _cache_class())
-        values = list((nests.items(output) or {}).values())
+        output = containers.map_tensors(lambda _: None, output, _cache_class())
+        values = list((containers.get_items(output) or {}).values())
         keeps = given.get("logits_to_keep")
         if self._outer is not None:  # The last hidden states go on to the head.
             kept = [] if torch.is_tensor(keeps) or keeps else values[:1]
         else:  # The logits follow the loss.
             kept = values[1:2] if given.get("labels") is not None else []
             call.kept += kept
-        return nests.mapped(
+        return containers.map_tensors(
             lambda t: t if any(t is k for k in kept) else tensor.full_tensor(t), output
         )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 
-def items(nest: Any) -> dict[Any, Any] | None:
+def get_items(nest: Any) -> dict[Any, Any] | None:
     """Return the parts of a tuple, a list, a dict or a record; None for anything else."""
     if isinstance(nest, tuple | list):
         return dict(enumerate(nest))
@@ -27,9 +27,9 @@ def items(nest: Any) -> dict[Any, Any] | None:
     return None
 
 
-def changed(nest: Any, parts: dict[Any, Any]) -> Any:
+def replace_items(nest: Any, parts: dict[Any, Any]) -> Any:
     """Return a copy with some of its ``items`` replaced; the nest itself if none differs."""
-    before = items(nest) or {}
+    before = get_items(nest) or {}
     parts = {key: value for key, value in parts.items() if value is not before[key]}
     if not parts:
         return nest
@@ -45,10 +45,12 @@ def changed(nest: Any, parts: dict[Any, Any]) -> Any:
     return twin
 
 
-def mapped(change: Callable[[Any], Any], nest: Any, cls: type = torch.Tensor) -> Any:
+def map_tensors(change: Callable[[Any], Any], nest: Any, cls: type = torch.Tensor) -> Any:
     if isinstance(nest, cls):
         return change(nest)
-    parts = items(nest)
+    parts = get_items(nest)
     if not parts:
         return nest
-    return changed(nest, {key: mapped(change, value, cls) for key, value in parts.items()})
+    return replace_items(
+        nest, {key: map_tensors(change, value, cls) for key, value in parts.items()}
+    )

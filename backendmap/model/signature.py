@@ -11,14 +11,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from backendmap._compat.pytree import tree_leaves
 from backendmap.model.traversal import join_name
 
 _TABLES = frozenset(vars(nn.Module()))
-
-# torch.compile cannot trace an exchange. torch.compiler.disable would import the compiler at once.
-dynamo_disable = torch._disable_dynamo
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,25 @@
+"""torch's fused attention kernels. Only these private ones return the log-sum-exp."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+_aten = torch.ops.aten
+
+
+def flash_cpu(*args: Any, **kwargs: Any) -> Any:
+    return _aten._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)
+
+
+def flash_cpu_backward(*args: Any, **kwargs: Any) -> Any:
+    return _aten._scaled_dot_product_flash_attention_for_cpu_backward(*args, **kwargs)
+
+
+def flash_cuda(*args: Any, **kwargs: Any) -> Any:
+    return _aten._scaled_dot_product_flash_attention(*args, **kwargs)
+
+
+def flash_cuda_backward(*args: Any, **kwargs: Any) -> Any:
+    return _aten._scaled_dot_product_flash_attention_backward(*args, **kwargs)

@@ -1,0 +1,58 @@
+"""Private names of ``torch.distributed``: process groups, meshes and DDP."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def start_all_gather(group: Any, output: torch.Tensor, shard: torch.Tensor) -> Any:
+    """Start it on a process group that need not be registered, and return the work."""
+    return group._allgather_base(output, shard)
+
+
+def start_reduce_scatter(group: Any, shard: torch.Tensor, full: torch.Tensor) -> Any:
+    return group._reduce_scatter_base(shard, full)
+
+
+def nccl_options(ranks: tuple[int, ...], timeout: timedelta) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    options.global_ranks_in_group = list(ranks)
+    return options
+
+
+def drop_mesh_groups(mesh: Any) -> None:
+    """Make a ``DeviceMesh`` forget its process groups, so that they can be freed."""
+    mesh._pg_registry.clear()
+
+
+def root_mesh(mesh: Any) -> Any:
+    return mesh._get_root_mesh()
+
+
+def sibling_meshes(mesh: Any) -> list[list[int]]:
+    """Return the ranks of a sliced mesh, and of the same slice on the root's other ranks."""
+    return mesh._layout.remap_to_tensor(mesh._rank_map).reshape(-1, mesh.size()).tolist()
+
+
+def active_ddp() -> DistributedDataParallel | None:
+    """Return the DDP whose forward pass is running, if any."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def ddp_parameters(ddp: DistributedDataParallel) -> list[torch.Tensor]:
+    return list(ddp._module_parameters)
+
+
+def ddp_reduced_count(ddp: DistributedDataParallel) -> int | None:
+    """Return how many parameters DDP reduces: those that were trainable when it was made."""
+    return ddp._get_ddp_logging_data().get("num_parameter_tensors")
+
+
+def ddp_delayed_parameters(ddp: DistributedDataParallel) -> list[torch.Tensor]:
+    return list(ddp._delay_all_reduce_params)

@@ -1,0 +1,77 @@
+"""Private names of torch's dispatcher: modes, tensor subclasses and operators."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+no_torch_function = torch._C.DisableTorchFunction
+no_torch_function_subclass = torch._C.DisableTorchFunctionSubclass
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def no_dispatch() -> AbstractContextManager[Any]:
+    """Return a context in which no ``TorchDispatchMode`` is called."""
+    return torch._C._DisableTorchDispatch()
+
+
+def redispatch_function(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Call ``func`` past one ``__torch_function__``, which still sees the calls inside it."""
+    return torch.overrides.redispatch_function(func, types, args, kwargs)
+
+
+def is_mode_active(mode: TorchFunctionMode) -> bool:
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
+def remove_mode(mode: TorchFunctionMode) -> None:
+    """Take a mode off the stack if it is there, also from below the top."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    if mode in stack:
+        above = stack[stack.index(mode) + 1 :]
+        for _ in range(1 + len(above)):
+            torch._C._pop_torch_function_stack()
+        for other in above:
+            torch._C._push_on_torch_function_stack(other)
+
+
+def fake_tensor_mode() -> Any:
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode()
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor that this one is a view of, or None."""
+    return tensor._base
+
+
+def make_subclass(cls: Any, data: torch.Tensor) -> Any:
+    return torch.Tensor._make_subclass(cls, data)
+
+
+def make_wrapper_subclass(cls: Any, shape: tuple[int, ...], **options: Any) -> Any:
+    """Return an instance of a tensor subclass that has a shape and no memory."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, **options)
+
+
+def op_schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def has_composite_kernel(operator: Any) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), COMPOSITE_KEY)
+
+
+def call_composite_kernel(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator as the simpler ones that autograd would see."""
+    return operator._op_dk(COMPOSITE_KEY, *args, **kwargs)

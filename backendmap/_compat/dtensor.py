@@ -1,0 +1,57 @@
+"""Private names of torch's DTensor. Importing this does not import DTensor, which is slow."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def imported_dtensor_class() -> Any:
+    """Return torch's DTensor, or an empty tuple if it is not imported: either suits isinstance."""
+    return getattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor", ())
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """Return a DTensor's local tensor, outside autograd."""
+    return tensor._local_tensor
+
+
+def dtensor_spec(tensor: Any) -> Any:
+    """Return its mesh, placements and shape, without a call of ``__torch_function__``."""
+    return tensor._spec
+
+
+def make_dtensor_spec(
+    mesh: Any, placements: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Any:
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    return DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), strides, dtype))
+
+
+def is_sharding(placement: Any) -> bool:
+    """Whether a placement shards a dimension, as ``Shard`` and the strided one do."""
+    return hasattr(placement, "_split_tensor")
+
+
+def split_tensor(placement: Any, tensor: torch.Tensor, count: int) -> list[torch.Tensor]:
+    """Return the ``count`` shards that a placement makes of a tensor, without padding."""
+    return placement._split_tensor(tensor, count, with_padding=False)[0]
+
+
+def sort_decomposition_strategies(key: Callable[[Any], Any]) -> Callable[[], None]:
+    """Patch DTensor to sort the placements that it tries for a decomposed operator.
+
+    Returns:
+        A function that takes the patch off.
+    """
+    from torch.distributed.tensor._decompositions import DecompShardingStrategy
+
+    strategy: Any = DecompShardingStrategy
+    original = vars(strategy)["_get_candidate_placements"]
+    unsorted = strategy._get_candidate_placements
+    strategy._get_candidate_placements = staticmethod(lambda op: sorted(unsorted(op), key=key))
+    return lambda: setattr(strategy, "_get_candidate_placements", original)

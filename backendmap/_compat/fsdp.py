@@ -1,0 +1,56 @@
+"""Private state of FSDP2 (``fully_shard``)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+_MANAGED = "_is_fsdp_managed_module"
+
+
+def is_managed(module: nn.Module) -> bool:
+    """Whether the module, or one around it, was given to ``fully_shard``."""
+    return vars(module).get(_MANAGED, False)
+
+
+def iter_params() -> Iterator[tuple[nn.Module, str, Any, int]]:
+    """Yield the module, name, parameter group and index of each sharded weight in the process."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    for state in list(_module_state_mapping.values()):
+        for group in getattr(state(), "_fsdp_param_groups", ()):
+            for index, parameter in enumerate(group.fsdp_params):
+                info = parameter._module_info
+                modules = [info.module, *info.shared_modules]
+                names = [info.param_name, *info.shared_param_names]
+                for module, name in zip(modules, names, strict=True):
+                    yield module, name, group, index
+
+
+def sharded_param(group: Any, index: int) -> nn.Parameter:
+    return group.fsdp_params[index].sharded_param
+
+
+def data_parallel_ndim(group: Any) -> int:
+    """Return how many of the leading mesh dimensions of the group's weights are FSDP2's own."""
+    return group.mesh_info.mesh.ndim
+
+
+def detach_param(group: Any, index: int) -> None:
+    """Keep FSDP2 from putting a weight back on its module. It still gathers the weight."""
+    group.fsdp_params[index]._module_info.module = nn.Module()
+
+
+def remove_state(module: nn.Module) -> None:
+    """Give a module its class back, and drop FSDP2's state. Its hooks and weights stay."""
+    from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    if isinstance(module, FSDPModule):
+        module.__class__ = type(module).__mro__[module._orig_cls_mro_index]
+    _module_state_mapping.pop(module, None)
+    for name in (STATE_KEY, REGISTRY_KEY, _MANAGED, "_fsdp_use_orig_params"):
+        vars(module).pop(name, None)

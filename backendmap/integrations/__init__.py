@@ -1,0 +1,1 @@
+"""What backendmap knows of other libraries. Lower layers reach it through ``Integration``."""

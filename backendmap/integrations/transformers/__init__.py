@@ -1,0 +1,1 @@
+"""Hugging Face transformers. Importing this package imports neither it nor torch."""

@@ -1,0 +1,69 @@
+"""Small inputs for a model of transformers, guessed from its config."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.model import signature
+from backendmap.model.integration import EXAMPLE_BATCH
+
+
+def example_inputs(model: Any, length: int) -> dict[str, Any] | None:
+    """Return small inputs for the model's main job, if its config says enough."""
+    config, main = model.config, model.main_input_name
+    takes = {parameter.name for parameter in signature.forward_parameters(model)}
+    text = config.get_text_config(decoder=True)
+    words = getattr(text, "vocab_size", None) or 4
+    ids = 3 + torch.arange(EXAMPLE_BATCH * length).view(EXAMPLE_BATCH, length) % max(words - 3, 1)
+    inputs: dict[str, Any]
+    if main == "input_ids" and main in takes:
+        inputs = {main: ids}
+    elif main == "pixel_values":
+        vision = getattr(config, "vision_config", config)
+        size = getattr(vision, "image_size", 224)
+        sides = (size, size) if isinstance(size, int) else tuple(size)
+        inputs = {main: torch.randn(1, getattr(vision, "num_channels", 3), *sides)}
+    elif main == "input_features" and hasattr(config, "num_mel_bins"):
+        frames = 2 * getattr(config, "max_source_positions", 32)
+        inputs = {main: torch.randn(1, config.num_mel_bins, frames)}
+    elif main == "input_values":
+        inputs = {main: torch.randn(1, 8000)}
+    else:
+        return None
+    if config.is_encoder_decoder and "decoder_input_ids" in takes:
+        inputs["decoder_input_ids"] = ids[: len(inputs[main]), :5]
+    return inputs
+
+
+def with_padding_mask(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the inputs with a padding mask, if they have none: attention takes another path."""
+    ids = inputs.get("input_ids")
+    takes = any(
+        parameter.name == "attention_mask" for parameter in signature.forward_parameters(model)
+    )
+    if takes and inputs.get("attention_mask") is None and ids is not None:
+        mask = torch.ones(ids.shape, dtype=torch.long)
+        mask[0, -1] = ids.shape[-1] < 3
+        yield {**inputs, "attention_mask": mask}
+
+
+def with_optional_inputs(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the inputs with an optional one added, which may run further layers."""
+    ids = inputs.get("input_ids")
+    if not (isinstance(ids, torch.Tensor) and ids.dim() == 2):
+        return
+    config = model.config
+    width = getattr(config, "cross_attention_hidden_size", None) or getattr(
+        config, "hidden_size", 1
+    )
+    encoded = torch.randn(len(ids), 5, width)
+    first = (torch.arange(ids.shape[1]) == 0).long().expand(ids.shape)
+    extras = {"encoder_hidden_states": encoded, "global_attention_mask": first}
+    extras |= {} if config.is_encoder_decoder else {"encoder_outputs": (encoded,)}  # type: ignore[dict-item]
+    for parameter in signature.forward_parameters(model):
+        if parameter.name in extras and inputs.get(parameter.name) is None:
+            yield {**inputs, parameter.name: extras[parameter.name]}

@@ -1,0 +1,138 @@
+"""The conventions of transformers' models. The larger parts are imported on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from backendmap.core.imports import isinstance_by_name
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.integrations.transformers import example_inputs, models
+from backendmap.model.integration import EXAMPLE_LENGTH, Inputs, Integration
+
+_STYLE_ALIASES = {
+    "colwise": "column",
+    "unit_colwise": "column",
+    "packed_colwise": "fused_column",
+    "rowwise": "row",
+    "unit_rowwise": "row",
+    "rowwise_split_input": "row",
+    "rowwise_rep": "row",
+    "colwise_gather_output": "head",
+    "colwise_rep": "head",
+    "embedding_rowwise": "embedding",
+}
+# What these ask for is found from the dataflow, or belongs to experts, which stay replicated.
+_REPLICATED_STYLES = (
+    "all_reduce",
+    "embedding_colwise",
+    "ep_router",
+    "grouped_gemm",
+    "local_params",
+    "mla_kv_a_proj",
+    "moe_tp_experts",
+    "packed_rowwise",
+    "replicate",
+    "replicated_with_grad_allreduce",
+    "sequence_parallel",
+)
+
+
+class TransformersIntegration(Integration):
+    style_aliases = _STYLE_ALIASES | dict.fromkeys(_REPLICATED_STYLES, "replicated")
+    task_heads = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
+
+    def owns(self, module: nn.Module) -> bool:
+        return models.is_transformers_model(module)
+
+    def builtin_tp_plan(self, model: Any) -> dict[str, Any]:
+        base_plan = getattr(model.config, "base_model_tp_plan", None)
+        return {**(base_plan or {}), **(getattr(model, "_tp_plan", None) or {})}
+
+    def base_model_prefix(self, model: Any) -> str:
+        return str(model.base_model_prefix)
+
+    def example_inputs(self, model: Any, length: int = EXAMPLE_LENGTH) -> Inputs | None:
+        return example_inputs.example_inputs(model, length)
+
+    def with_padding_mask(self, model: Any, inputs: Inputs) -> Iterable[Inputs]:
+        return example_inputs.with_padding_mask(model, inputs)
+
+    def with_optional_inputs(self, model: Any, inputs: Inputs) -> Iterable[Inputs]:
+        return example_inputs.with_optional_inputs(model, inputs)
+
+    def model_configs(self, model: Any) -> dict[str, Any]:
+        return models.model_configs(model)
+
+    def map_checkpoint_keys(self, model: Any, names: set[str], stored: dict[str, Any]) -> Any:
+        from backendmap.integrations.transformers import key_mapping
+
+        return key_mapping.map_checkpoint_keys(model, names, stored)
+
+    def init_weights(self, model: Any, module: nn.Module) -> None:
+        model._init_weights(module)
+
+    def adapter_config(self, model: Any) -> dict[str, Any]:
+        cls = models.architecture_of(model)
+        fields = {"base_model_name_or_path": model.name_or_path or None}
+        if cls.__name__.endswith(("ForCausalLM", "LMHeadModel")):
+            return fields | {"task_type": "CAUSAL_LM"}
+        mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
+        return fields | {"auto_mapping": mapping}
+
+    def use_eager_kernels(self, clone: nn.Module) -> None:
+        for module in clone.modules():
+            state = vars(module)
+            if state.get("gradient_checkpointing") is True:
+                state["gradient_checkpointing"] = False
+            config = state.get("config")
+            if isinstance_by_name(config, "transformers.configuration_utils.PreTrainedConfig"):
+                settings = vars(config)
+                if settings.get("_attn_implementation_internal") not in (None, "eager", "sdpa"):
+                    settings["_attn_implementation_internal"] = "eager"
+                if settings.get("_experts_implementation_internal"):
+                    settings["_experts_implementation_internal"] = "eager"
+
+    def check_call(self, module: nn.Module, kwargs: dict[str, Any]) -> None:
+        asked = kwargs.get("output_attentions")
+        if asked is None and (config := vars(module).get("config")) is not None:
+            asked = getattr(config, "output_attentions", None)
+        if asked:
+            raise NotImplementedError(
+                "output_attentions would give each rank the weights of its own heads alone. "
+                'Turn it off, or use convert(model, to="hf") first.'
+            )
+
+    def has_kv_cache(self, kwargs: dict[str, Any]) -> bool:
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        try:
+            return cache is not None and bool(cache.get_seq_length())
+        except (AttributeError, ValueError):  # Not transformers' cache, or one without attention.
+            return False
+
+    def after_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
+        from backendmap.integrations.transformers import patches
+
+        patches.patch_methods(model, dims)
+
+    def after_params_change(self, model: nn.Module) -> None:
+        from backendmap.integrations.transformers import resizing
+
+        resizing.update_resize_guards(model)
+
+    def default_cp_plan(self, model: nn.Module) -> dict[str, Any]:
+        from backendmap.integrations.transformers import context_parallel
+
+        return context_parallel.default_cp_plan(model)
+
+    def check_cp_support(self, model: nn.Module, split: set[str]) -> None:
+        from backendmap.integrations.transformers import context_parallel
+
+        context_parallel.check_cp_support(model, split)
+
+    def install_cp_hooks(self, model: nn.Module, cp_state: Any) -> None:
+        from backendmap.integrations.transformers import context_parallel
+
+        context_parallel.install_cp_hooks(model, cp_state)

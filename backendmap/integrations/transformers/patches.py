@@ -1,0 +1,92 @@
+"""What ``generate``, ``save_pretrained`` and resizing must know of a parallelized model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.distributed.consensus import collective_check
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.integrations.transformers.models import is_transformers_model
+from backendmap.model import module_state, signature, traversal
+from backendmap.parallel.guards import iter_is_full
+
+# With these, replicas make different numbers of calls, or use what their idle steps give.
+_UNEVEN = (
+    "assistant_model",
+    "assistant_early_exit",
+    "prompt_lookup_num_tokens",
+    "use_mtp",
+    "prefill_chunk_size",
+)
+_CACHES = ("cache", "past_key_values", "state", "mems", "past_buckets_states")
+
+
+def patch_methods(model: nn.Module, grid: ParallelDims) -> None:
+    """Patch each model of transformers in ``model``, until ``parallelize`` is undone."""
+    is_sharded = grid.size("tp", "dp") > 1 or grid.backend != NATIVE_BACKEND
+    for _, module in traversal.named_modules(model):
+        if not is_transformers_model(module):
+            continue
+        if is_sharded:
+            module_state.patch_attr(module, "save_pretrained", partial(_save, module))
+            module_state.patch_attr(module, "resize_token_embeddings", _resize)
+        generate = signature.get_method(module, "generate")
+        if generate is None:
+            continue
+        # The config counts all heads, so a static cache must take its shape from its keys.
+        module_state.patch_attr(module, "_get_static_cache_init_shape", lambda: None)
+        if grid.size("dp") > 1:
+            module_state.patch_attr(module, "_has_unfinished_sequences", partial(_goes_on, grid))
+            synced = update_wrapper(partial(_synced, module, generate, grid), generate)
+            module_state.patch_attr(module, "generate", synced)
+
+
+def _synced(
+    model: nn.Module, generate: Callable[..., Any], grid: ParallelDims, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Collective: replicas gather weights together, so one that is done must run on."""
+    with collective_check([grid.group("dp", "cp")], "generate()", ""):
+        configs = getattr(model, "generation_config", None), kwargs.get("generation_config"), *args
+        for name in (*_UNEVEN, *_CACHES):
+            values = [kwargs[name]] if name in kwargs else [getattr(c, name, None) for c in configs]
+            if any(value is not None and value is not False for value in values):
+                raise ValueError(
+                    f"generate() cannot take {name} with dp={grid.size('dp')}, where a replica that "
+                    "is done runs on with the others. Leave it out, or parallelize with dp=1."
+                )
+    result = generate(*args, **{**kwargs, "synced_gpus": True})
+    if isinstance(result, dict):
+        # The idle steps have written to the cache.
+        return type(result)(**{key: value for key, value in result.items() if key not in _CACHES})
+    return result
+
+
+def _goes_on(grid: ParallelDims, is_done: bool, *_: object, **__: object) -> bool:
+    """Collective: whether any replica has tokens left to generate."""
+    # transformers would ask torch.distributed, which BMTrain does not start.
+    group = grid.group("dp", "cp")
+    busy = torch.tensor([int(not is_done)], device=group.device)
+    group.all_reduce(busy, "max")
+    return bool(busy)
+
+
+def _save(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    state = kwargs.get("state_dict")
+    if state is None or not all(iter_is_full(model, state)):
+        raise NotImplementedError(
+            "Each rank holds only a part of this model. Call full_state_dict(model) on all ranks, "
+            "and pass the result as state_dict=."
+        )
+    return type(model).save_pretrained(model, *args, **kwargs)
+
+
+def _resize(*_: object, **__: object) -> NoReturn:
+    raise NotImplementedError(
+        "Each rank holds only a part of this model. Resize its embeddings before parallelize()."
+    )

@@ -1,0 +1,133 @@
+"""The interface through which the rest of the package asks about a model library's conventions.
+
+The implementations are in ``integrations/``, and are reached by dotted path, as backends are.
+None imports its library before a model of that library is met.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any, ClassVar
+
+from torch import nn
+
+from backendmap.distributed.parallel_dims import ParallelDims
+
+_INTEGRATIONS = (
+    "backendmap.integrations.transformers.integration:TransformersIntegration",
+    "backendmap.integrations.diffusers:DiffusersIntegration",
+)
+
+# The batch size and the sequence length of inputs that are guessed.
+EXAMPLE_BATCH, EXAMPLE_LENGTH = 2, 7
+
+Inputs = dict[str, Any]
+
+
+class Integration:
+    """A library that has no conventions. Each integration overrides what its library needs.
+
+    Attributes:
+        style_aliases: the library's names of tensor-parallel styles, to ours.
+        task_heads: the modules of its models that start at random, and so train with an adapter.
+    """
+
+    style_aliases: ClassVar[Mapping[str, str]] = {}
+    task_heads: ClassVar[tuple[str, ...]] = ()
+
+    def owns(self, module: nn.Module) -> bool:
+        """Whether the module is one of the library's models, which users may call on its own."""
+        return False
+
+    # Asked of the integration that owns the model: see ``get_integration``.
+
+    def builtin_tp_plan(self, model: Any) -> dict[str, Any]:
+        """Return the ``tp_plan`` that the model ships, which may name layers that it lacks."""
+        return {}
+
+    def base_model_prefix(self, model: Any) -> str:
+        """Return the name of the module that a shipped plan's patterns may be relative to."""
+        return ""
+
+    def example_inputs(self, model: Any, length: int = EXAMPLE_LENGTH) -> Inputs | None:
+        """Return small inputs for the model's main task, if they can be told."""
+        return None
+
+    def with_padding_mask(self, model: Any, inputs: Inputs) -> Iterable[Inputs]:
+        """Yield the inputs with a padding mask, on which attention takes another path."""
+        return ()
+
+    def with_optional_inputs(self, model: Any, inputs: Inputs) -> Iterable[Inputs]:
+        """Yield the inputs with one optional input added, which may run further layers."""
+        return ()
+
+    def model_configs(self, model: Any) -> dict[str, Any]:
+        """Return the JSON files, by name, from which the library could build the model again."""
+        return {}
+
+    def map_checkpoint_keys(self, model: Any, names: set[str], stored: dict[str, Any]) -> Any:
+        """Return a checkpoint's lazy tensors under the ``names`` that the model has for them."""
+        return stored
+
+    def init_weights(self, model: Any, module: nn.Module) -> None:
+        """Initialise the parameters and buffers of one module as the model would."""
+
+    def adapter_config(self, model: Any) -> dict[str, Any]:
+        """Return the fields of PEFT's adapter_config.json that say which model this is."""
+        return {}
+
+    # Asked of every integration, since a user's model may wrap or imitate the library's.
+
+    def use_eager_kernels(self, clone: nn.Module) -> None:
+        """Make a clone of a model use kernels that run anywhere, and run each layer once."""
+
+    def check_call(self, module: nn.Module, kwargs: Inputs) -> None:
+        """Raise if a parallelized model cannot answer a call with these arguments."""
+
+    def has_kv_cache(self, kwargs: Inputs) -> bool:
+        """Whether a call continues from a cache that an earlier call has filled."""
+        return False
+
+    def after_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
+        """Patch the methods, such as ``generate``, that must know of the other ranks."""
+
+    def after_params_change(self, model: nn.Module) -> None:
+        """Called after an adapter is added, merged or removed."""
+
+    def registered_cp_plans(self) -> Mapping[str, Any]:
+        """Return a ``cp_plan`` for each of some classes, by dotted path."""
+        return {}
+
+    def default_cp_plan(self, model: nn.Module) -> dict[str, Any]:
+        """Return a ``cp_plan`` for a model that has none; empty if none is known."""
+        return {}
+
+    def convert_cp_spec(self, value: Any) -> Any:
+        """Return the library's equal of ``CPInput`` or ``CPOutput`` as ours, and else ``value``."""
+        return value
+
+    def check_cp_support(self, model: nn.Module, split: set[str]) -> None:
+        """Raise if the first call would fail. ``split`` names the modules with sharded inputs."""
+
+    def install_cp_hooks(self, model: nn.Module, cp_state: Any) -> None:
+        """Add the hooks that the library's models need, after those of the ``cp_plan``."""
+
+
+_NONE = Integration()
+
+
+@cache
+def get_integrations() -> tuple[Integration, ...]:
+    return tuple(resolve_name(path)() for path in _INTEGRATIONS)
+
+
+def get_integration(model: nn.Module) -> Integration:
+    """Return the integration that owns the model, or else one that has no conventions."""
+    return next((each for each in get_integrations() if each.owns(model)), _NONE)
+
+
+def is_library_model(module: nn.Module) -> bool:
+    """Whether an integration owns the module."""
+    return get_integration(module) is not _NONE

@@ -1,0 +1,121 @@
+"""All that backendmap attaches to a module at run time, with a log by which it is undone.
+
+The state is kept on the module, because backends and ``to_empty`` replace its tensors. Adapters
+are part of the model, and are pickled with it, so theirs is in ``adapter_state.py``.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import nn
+
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.partition import DimPartition
+
+PARALLELIZE = "parallelize"
+_STATE = "_backendmap_state"
+
+
+class Removable(Protocol):
+    def remove(self) -> None: ...
+
+
+@dataclass
+class _AttrPatch:
+    """``original`` holds the instance's earlier value, or nothing if it had none."""
+
+    module: nn.Module
+    name: str
+    original: tuple[Any, ...]
+
+    def remove(self) -> None:
+        vars(self.module).pop(self.name, None)
+        vars(self.module).update(zip([self.name], self.original, strict=False))
+
+
+@dataclass
+class ModuleState:
+    """What is attached to one module.
+
+    Attributes:
+        dims: the mesh that ``parallelize`` put the module on, if it did.
+        partitions: for each tensor-parallel tensor, its sharded dimension and the partition.
+        undo_log: for each owner, what it has to remove, in the order that it was added.
+    """
+
+    dims: ParallelDims | None = None
+    partitions: dict[str, tuple[int, DimPartition]] = field(default_factory=dict)
+    undo_log: dict[str, list[Removable]] = field(default_factory=dict)
+
+
+def get_state(module: nn.Module) -> ModuleState | None:
+    return vars(module).get(_STATE)
+
+
+def ensure_state(module: nn.Module) -> ModuleState:
+    if _STATE not in vars(module):
+        vars(module)[_STATE] = ModuleState()
+    return vars(module)[_STATE]
+
+
+def get_dims(module: nn.Module) -> ParallelDims | None:
+    """Return the mesh that ``parallelize`` put this module on, or None."""
+    state = vars(module).get(_STATE)
+    return None if state is None else state.dims
+
+
+def track(module: nn.Module, *handles: Removable, owner: str = PARALLELIZE) -> None:
+    """Keep the handles of hooks on a module, so that `undo` can remove them.
+
+    Args:
+        module: the module that keeps the log.
+        *handles: objects with a ``remove()`` method, such as torch's ``RemovableHandle``.
+        owner: whose they are. A backend passes its own name.
+    """
+    ensure_state(module).undo_log.setdefault(owner, []).extend(handles)
+
+
+def undo(module: nn.Module, owner: str = PARALLELIZE) -> None:
+    """Remove what one owner has attached to a module, the latest first.
+
+    Args:
+        module: the module whose log is read. Its children and its tensors are left as they are.
+        owner: the name that was given to `track`.
+    """
+    state = get_state(module)
+    if state is None:
+        return
+    for handle in reversed(state.undo_log.pop(owner, [])):
+        handle.remove()
+    if owner == PARALLELIZE:
+        state.dims, state.partitions = None, {}
+    if state.dims is None and not state.undo_log:
+        del vars(module)[_STATE]
+
+
+def patch_attr(module: nn.Module, name: str, value: object) -> None:
+    """Set an attribute of the instance until ``parallelize`` is undone."""
+    attributes = vars(module)
+    track(module, _AttrPatch(module, name, (attributes[name],) if name in attributes else ()))
+    attributes[name] = value
+
+
+def get_original_attr(module: nn.Module, name: str) -> Any:
+    """Return the value that an instance attribute had before ``patch_attr``; None if none."""
+    state = get_state(module)
+    for entry in state.undo_log.get(PARALLELIZE, ()) if state else ():
+        if isinstance(entry, _AttrPatch) and entry.name == name:
+            return next(iter(entry.original), None)
+    return vars(module).get(name)
+
+
+def get_partition(layer: nn.Module, name: str) -> tuple[int, DimPartition] | None:
+    """Return a tensor's tensor-parallel dimension and its partition; None if it has none."""
+    state = vars(layer).get(_STATE)
+    return None if state is None else state.partitions.get(name)
+
+
+def is_tp_sharded(layer: nn.Module, name: str) -> bool:
+    return get_partition(layer, name) is not None

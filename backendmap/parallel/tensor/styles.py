@@ -1,0 +1,318 @@
+"""The parallel styles: how one layer is sharded, what it computes, and what that costs.
+
+An instance takes the place of its layer's ``forward``, and computes on local tensors.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+
+from backendmap._compat.compile import dynamo_disable
+from backendmap.distributed import autograd, custom_ops
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.partition import DimPartition
+from backendmap.model import adapter_state, module_state
+
+if TYPE_CHECKING:
+    from backendmap.parallel.tensor.tp_region import TPRegion
+
+StyleT = TypeVar("StyleT", bound="type[ParallelStyle]")
+
+REPLICATED = "replicated"
+STYLES: dict[str, type[ParallelStyle]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class ShardedLayer:
+    """One layer whose weight has been sharded.
+
+    Attributes:
+        transposed: whether the layer stores its weight as (in, out).
+        region: the tensor-parallel block that the layer is in, if any.
+        is_chained: whether its input comes from other column layers of that block.
+    """
+
+    path: str
+    layer: nn.Module
+    partition: DimPartition
+    dims: ParallelDims
+    transposed: bool = False
+    region: TPRegion | None = None
+    is_chained: bool = False
+
+
+class ParallelStyle:
+    """How tensor parallelism shards one kind of layer. Subclass it, and `register_style` it.
+
+    `parallelize` shards the layer's weight along `shard_dim` as evenly as it can, and its bias too
+    if that is dimension 0. It then makes an instance, whose `forward` replaces the layer's.
+    Checkpoints, `read`, `write`, clipping and adapters need nothing more. `parallelize` trusts
+    `forward`; check it with `verify`.
+
+    Attributes:
+        kind: the layers that the style suits, "linear" or "embedding".
+        shard_dim: the sharded dimension of the logical weight, which is (out, in) for a linear
+            and (rows, width) for an embedding.
+        layer: the sharded module.
+        group: its tensor-parallel ranks.
+    """
+
+    kind: ClassVar[str] = "linear"
+    shard_dim: ClassVar[int] = 0
+
+    _name: ClassVar[str]
+    # Whether it needs a row layer after it, because its output stays sharded.
+    _is_column: ClassVar[bool] = False
+    _takes_sharded_input: ClassVar[bool] = False
+    # Whether ``forward`` adds each adapter's local delta, which saves the adapter a collective.
+    _shards_adapters: ClassVar[bool] = False
+
+    def __init__(self, _sharded: ShardedLayer) -> None:
+        self.layer: Any = _sharded.layer
+        self.group = _sharded.dims.group("tp")
+        self._path, self._transposed = _sharded.path, _sharded.transposed
+        self._partition, self._region = _sharded.partition, _sharded.region
+        self._is_chained = _sharded.is_chained
+        self._rank, self._has_cp = self.group.rank, _sharded.dims.size("cp") > 1
+        custom_ops.register_group(self.group, self._partition)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Collective: return the layer's full output for its full input, on every rank."""
+        raise NotImplementedError
+
+    @classmethod
+    def traffic(cls, shape: tuple[int, int]) -> tuple[int, int]:
+        """Return the elements that one token sends forward and backward, for the cost estimate.
+
+        Args:
+            shape: that of the logical weight.
+
+        Returns:
+            Two counts. An all-gather counts its result once, and an all-reduce twice.
+        """
+        return 0, 0
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """This rank's shard of the logical weight."""
+        return self.layer.weight.T if self._transposed else self.layer.weight
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        """The layer's own bias, if it has one: this rank's shard if `shard_dim` is 0, else all."""
+        return adapter_state.base_bias(self.layer)
+
+    @property
+    def local_range(self) -> range:
+        """The indices along `shard_dim` that this rank holds."""
+        (indices,) = self._partition.ranges[self._rank]
+        return indices
+
+    def copy_to_region(self, x: torch.Tensor) -> torch.Tensor:
+        """Collective in backward: return a replicated tensor, and all-reduce its gradient."""
+        return autograd.copy_to_tp_region(x, self.group)
+
+    def reduce_from_region(self, x: torch.Tensor) -> torch.Tensor:
+        """Collective: return the sum of the ranks' partial results."""
+        return autograd.reduce_from_tp_region(x, self.group)
+
+    def gather_from_region(self, x: torch.Tensor) -> torch.Tensor:
+        """Collective: all-gather the last dimension, which is sharded as the weight is."""
+        return autograd.gather_from_tp_region(x, self._partition, self.group)
+
+    def scatter_to_region(self, x: torch.Tensor) -> torch.Tensor:
+        """Collective in backward: return this rank's `local_range` of the last dimension."""
+        return autograd.scatter_to_tp_region(x, self._partition, -1, self.group)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # The one argument has another name in each class of layer.
+        (x,) = (*args, *kwargs.values())
+        if is_dynamo_compiling() and self._can_be_traced():
+            return self._run(x)
+        return self._run_untraced(x)
+
+    def _can_be_traced(self) -> bool:
+        is_simple = not self._has_cp and (self._region is None or self._region.can_be_traced())
+        return is_simple and custom_ops.can_trace(self.group)
+
+    def _run(self, x: torch.Tensor) -> torch.Tensor:
+        output = self.forward(x)
+        # An embedding's adapter is added by its hook.
+        if self._shards_adapters or self.kind != "linear":
+            return output
+        if not adapter_state.adapter_parameter_names(self.layer):
+            return output
+        return adapter_state.add_adapter_deltas(self.layer, x, output, None)
+
+    _run_untraced = dynamo_disable(_run)
+
+
+def register_style(name: str) -> Callable[[StyleT], StyleT]:
+    """Return a class decorator that makes a `ParallelStyle` usable in a ``tp_plan``.
+
+    Register it on every rank, before a plan that names it is made or loaded.
+
+    Args:
+        name: the style's name in plans: lower-case letters, digits and underscores. It replaces an
+            earlier style of that name, but not a built-in one.
+
+    Raises:
+        ValueError: the name is malformed or built in, or the class's `kind` or `shard_dim` is.
+        TypeError: the class is no `ParallelStyle` with a ``forward``.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9_]+", name):
+        raise ValueError(
+            f"Expected a style's name in lower-case letters, digits and _, found {name!r:.80}. "
+            'Write @register_style("my_style").'
+        )
+    if name == REPLICATED or (name in STYLES and STYLES[name].__module__ == __name__):
+        raise ValueError(f'The style "{name}" is built in. Give yours another name.')
+
+    def register(cls: StyleT) -> StyleT:
+        is_style = isinstance(cls, type) and issubclass(cls, ParallelStyle)
+        if not is_style or cls.forward is ParallelStyle.forward:
+            raise TypeError(f"Expected a ParallelStyle that defines forward(), found {cls!r:.80}.")
+        if cls.kind not in ("linear", "embedding") or cls.shard_dim not in (0, 1):
+            raise ValueError(
+                f'{cls.__name__}: expected the kind "linear" or "embedding" and the shard_dim 0 or '
+                f"1, found {cls.kind!r:.40} and {cls.shard_dim!r:.40}."
+            )
+        cls._name = name
+        STYLES[name] = cls
+        return cls
+
+    return register
+
+
+class _LinearStyle(ParallelStyle):
+    _shards_adapters = True
+
+    def _linear(self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
+        """Return this rank's shard or partial sum of the product, with the adapters' deltas."""
+        output = functional.linear(x, weight, bias)
+        if not adapter_state.adapter_parameter_names(self.layer):
+            return output
+        partition = self._partition
+        select = partial(partition.select, position=self._rank)
+        first = min(indices.start for indices in partition.ranges[self._rank])
+        is_row = self.shard_dim == 1
+        shard = adapter_state.FeatureShard(self.group, is_row, select, first, partition.size)
+        return adapter_state.add_adapter_deltas(self.layer, x, output, shard)
+
+
+@register_style("column")
+class ColwiseParallel(_LinearStyle):
+    """Shards the output features, and returns this rank's. A row layer ends its block."""
+
+    _is_column = True
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        region, partition = self._region, self._partition
+        assert region is not None
+        weight, bias = self.weight, self.bias
+        region.open(x.device)
+        if partition.replicated:
+            weight = autograd.sync_replica_grads(weight, partition, 0, self.group)
+            if bias is not None:
+                bias = autograd.sync_replica_grads(bias, partition, 0, self.group)
+        return self._linear(x if self._is_chained else region.enter(x), weight, bias)
+
+
+@register_style("fused_column")
+class FusedColwiseParallel(ColwiseParallel):
+    """A column layer whose output is several segments, such as q, k and v. Each is sharded."""
+
+
+@register_style("interleaved_column")
+class InterleavedColwiseParallel(ColwiseParallel):
+    """A column layer that keeps each head's q, k and v together."""
+
+
+@register_style("row")
+class RowwiseParallel(_LinearStyle):
+    """Shards the input features. Takes this rank's or all of them, and returns the full output."""
+
+    shard_dim = 1
+    _takes_sharded_input = True
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self._region is not None:
+            self._region.leave(x)
+        weight, bias = self.weight, self.bias
+        if x.shape[-1] != weight.shape[1]:
+            if x.shape[-1] != self._partition.size:
+                raise ValueError(
+                    f"{self._path}: expected this rank's {weight.shape[1]} features or all "
+                    f"{self._partition.size}, found {x.shape[-1]}. The model took a path that the "
+                    "plan was not made for; pass example_inputs that take it."
+                )
+            x = self.scatter_to_region(x)
+        total = self.reduce_from_region(self._linear(x, weight))
+        return total if bias is None else total + bias.to(total.dtype)
+
+    @classmethod
+    def traffic(cls, shape: tuple[int, int]) -> tuple[int, int]:
+        return 2 * shape[0], shape[1]
+
+
+@register_style("embedding")
+class VocabParallelEmbedding(ParallelStyle):
+    """Shards the rows. Each rank looks up the ids that it holds, and the results are summed."""
+
+    kind = "embedding"
+
+    def __init__(self, _sharded: ShardedLayer) -> None:
+        super().__init__(_sharded)
+        padding, rows = vars(self.layer).get("padding_idx"), self.local_range
+        if padding is not None:
+            local = padding - rows.start if padding in rows else None
+            module_state.patch_attr(self.layer, "padding_idx", local)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rows = self.local_range
+        ids = x - rows.start
+        # An id outside the vocabulary stays out of range, so that every rank raises.
+        remote = ((ids < 0) & (x >= 0)) | ((x >= rows.stop) & (x < self._partition.size))
+        found = type(self.layer).forward(self.layer, ids.masked_fill_(remote, 0))
+        return self.reduce_from_region(found.masked_fill(remote.unsqueeze(-1), 0))
+
+    @classmethod
+    def traffic(cls, shape: tuple[int, int]) -> tuple[int, int]:
+        return 2 * shape[1], 0
+
+
+@register_style("head")
+class GatheredColwiseParallel(_LinearStyle):
+    """Shards the output features, and all-gathers them, as for a language model's head."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weight, bias = self.weight, self.bias
+        return self.gather_from_region(self._linear(self.copy_to_region(x), weight, bias))
+
+    @classmethod
+    def traffic(cls, shape: tuple[int, int]) -> tuple[int, int]:
+        return shape[0], 2 * shape[1]
+
+
+class ReplicatedNorm(ParallelStyle):
+    """Inside a block, runs a module that needs all features, such as a norm, on every rank."""
+
+    kind = "norm"
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        full = type(self.layer).forward(self.layer, self.gather_from_region(x))
+        return self.scatter_to_region(full)
+
+
+def get_default_style(kind: str) -> type[ParallelStyle]:
+    """Return the style that shards a layer of this kind along the vocabulary."""
+    return VocabParallelEmbedding if kind == "embedding" else GatheredColwiseParallel
