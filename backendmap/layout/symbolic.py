@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,7 @@ from backendmap.layout.errors import LayoutError, short_repr
 MAX_TEXT = 200
 
 _TOKEN = re.compile(r"[0-9]+|[^\W\d]\w*|//|\S")
-_LEVELS = (("+", "-"), ("*", "/", "//", "%"))
+_SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%"}
 
 
 def _divide(whole: int, by: int) -> int:
@@ -45,47 +46,43 @@ Size = int | str | Operation
 
 @lru_cache(maxsize=1024)
 def parse_size(text: str) -> Size:
+    """Return the size that a text stands for, or raise a LayoutError."""
     # Without the spaces, which the usual spelling adds.
     if (length := len(text) - text.count(" ")) > MAX_TEXT:
         raise LayoutError(f"Expected a size of at most {MAX_TEXT} characters, found {length}.")
-    tokens = ["", *reversed(_TOKEN.findall(text.lstrip("\ufeff")))]
+    tokens = _TOKEN.findall(text.lstrip("\ufeff"))
 
-    def refuse(token: str) -> NoReturn:
+    def refuse(place: str = "") -> NoReturn:
         raise LayoutError(
-            f"Cannot read the size {short_repr(text)} at {repr(token) if token else 'its end'}. "
+            f"Cannot read the size {short_repr(text)}{place}. "
             "Use names, whole numbers, parentheses and + - * / // %."
-        )
+        ) from None
 
-    def expect(wanted: str) -> None:
-        if (token := tokens.pop()) != wanted:
-            refuse(token)
+    # Python parses a placeholder for each atom, since it would refuse "in" or "007" as one.
+    atoms: dict[str, Size] = {}
+    for index, token in enumerate(tokens):
+        if (is_number := token.isascii() and token.isdigit()) or token.isidentifier():
+            tokens[index] = f"atom{index}"
+            atoms[tokens[index]] = int(token) if is_number else token
+        elif token not in (*_APPLY, "(", ")"):
+            refuse(f" at {token!r}")
 
-    def chain(level: int) -> Size:
-        size = atom() if level else chain(1)
-        while tokens[-1] in _LEVELS[level]:
-            size = Operation(tokens.pop(), size, atom() if level else chain(1))
-        return size
+    def convert(node: ast.expr) -> Size:
+        if isinstance(node, ast.BinOp):
+            return Operation(_SIGNS[type(node.op)], convert(node.left), convert(node.right))
+        return atoms[node.id] if isinstance(node, ast.Name) else refuse()
 
-    def atom() -> Size:
-        token = tokens.pop()
-        if token == "(":
-            size = chain(0)
-            expect(")")
-            return size
-        if token.isascii() and token.isdigit():
-            return int(token)
-        return token if token.isidentifier() else refuse(token)
-
-    size = chain(0)
-    expect("")
-    return size
+    try:
+        return convert(ast.parse(" ".join(tokens), mode="eval").body)
+    except (SyntaxError, MemoryError):  # The second is the parser's word for too deep a nesting.
+        refuse()
 
 
 def format_size(size: Size, level: int = 0) -> str:
     """Return a size in its usual spelling, to stand beside operators of ``level``."""
     if not isinstance(size, Operation):
         return str(size)
-    own = int(size.sign in _LEVELS[1])
+    own = int(size.sign not in "+-")
     text = f"{format_size(size.left, own)} {size.sign} {format_size(size.right, own + 1)}"
     return f"({text})" if own < level else text
 
