@@ -63,11 +63,11 @@ def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
     share = _share(layer, x, output, is_lookup)
     for addition in due:
         if share is None:
-            term = addition.term(layer, x, None)
+            term = addition.delta(layer, x, None)
         elif share.is_row:
-            term = autograd.reduce_from_tp_region(addition.term(layer, x, share), share.group)
+            term = autograd.reduce_from_tp_region(addition.delta(layer, x, share), share.group)
         else:
-            term = addition.term(layer, autograd.copy_to_tp_region(x, share.group), share)
+            term = addition.delta(layer, autograd.copy_to_tp_region(x, share.group), share)
         output = (output + term).to(output.dtype)
     return (output, result[1]) if is_pair else output
 

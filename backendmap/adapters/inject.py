@@ -19,7 +19,7 @@ from backendmap.distributed.process_group import broadcast_
 from backendmap.model import adapter_state, traversal
 from backendmap.model.storage import ParamRef
 
-_CURE = "Pass the same model and arguments on every rank."
+_HINT = "Pass the same model and arguments on every rank."
 
 
 def add_lora(
@@ -46,7 +46,7 @@ def add_lora(
         dtype: of the adapter. The default is the layer's, but at least float32, as in PEFT.
     """
     ranks = trainable.model_groups(model)
-    with collective_check(ranks, "add_lora()", _CURE) as intent:
+    with collective_check(ranks, "add_lora()", _HINT) as check:
         check_lora(r, alpha, dropout)
         if seed is not None and type(seed) is not int:
             raise TypeError(f"Expected the seed as a whole number, found {seed!r:.40}.")
@@ -58,7 +58,7 @@ def add_lora(
         for name, layer in layers.first.items():
             _check_beside(name, layer, name in chosen, dropout)
         whole = _trained_whole(model, layers, also_train)
-        intent.detail = list(chosen), [s.path for s in whole], r, alpha, dropout, seed, dtype
+        check.must_match = list(chosen), [s.path for s in whole], r, alpha, dropout, seed, dtype
     if seed is None:
         drawn = torch.randint(1 << 32, (1,), device="cpu")
         for group in ranks:
@@ -80,20 +80,18 @@ def _trained_whole(model: nn.Module, layers: ModuleIndex, given: Targets | None)
     else:
         names = [] if given in ([], ()) else list(layers.matching(given, lambda _: None))
     inside = layers.within(names).items()
-    slots = [slot for name, layer in inside for slot in traversal.own_parameters(name, layer)]
-    if given is not None and (odd := [slot for slot in slots if not trainable.can_train(slot)]):
+    refs = [ref for name, layer in inside for ref in traversal.own_parameters(name, layer)]
+    if given is not None and (odd := [ref for ref in refs if not trainable.can_train(ref)]):
         raise ValueError(f"{odd[0].path} is quantised or holds whole numbers. Name other layers.")
-    own = (
-        slot for slot in slots if slot.name not in adapter_state.adapter_parameter_names(slot.layer)
-    )
+    own = (ref for ref in refs if ref.name not in adapter_state.adapter_parameter_names(ref.layer))
     return list(filter(trainable.can_train, own))
 
 
-def _train(slots: list[ParamRef]) -> None:
+def _train(refs: list[ParamRef]) -> None:
     """Collective if they are sharded: have these train until the adapters end."""
-    for slot in slots:
-        trainable.backup_original(slot)
-    trainable.set_requires_grad(slots, True)
+    for ref in refs:
+        trainable.backup_original(ref)
+    trainable.set_requires_grad(refs, True)
 
 
 def check_lora(r: Any, alpha: Any, dropout: Any) -> None:
@@ -163,7 +161,7 @@ def add_bitfit(
             the head no new bias.
         also_train: as for ``add_lora``.
     """
-    with collective_check(trainable.model_groups(model), "add_bitfit()", _CURE) as intent:
+    with collective_check(trainable.model_groups(model), "add_bitfit()", _HINT) as check:
         trainable.before_params_change(model)
         layers = ModuleIndex(model)
 
@@ -180,9 +178,9 @@ def add_bitfit(
         if not chosen:
             raise ValueError("The model has no bias and no linear, so BitFit would train nothing.")
         whole = _trained_whole(model, layers, also_train)
-        intent.detail = list(chosen), [slot.path for slot in whole]
+        check.must_match = list(chosen), [ref.path for ref in whole]
     trainable.freeze_base(model)
-    _train([*whole, *(slot for layer in chosen.values() for slot in _biases(layer))])
+    _train([*whole, *(ref for layer in chosen.values() for ref in _biases(layer))])
     for layer in chosen.values():
         if not _biases(layer):
             attach_bias(layer)
@@ -195,7 +193,7 @@ def is_bias(name: str) -> bool:
 
 
 def _biases(layer: nn.Module) -> list[ParamRef]:
-    return [slot for slot in traversal.own_parameters("", layer) if is_bias(slot.name)]
+    return [ref for ref in traversal.own_parameters("", layer) if is_bias(ref.name)]
 
 
 def bias_unsupported_reason(layers: ModuleIndex, layer: nn.Module) -> str | None:

@@ -30,7 +30,7 @@ class Lora(Adapter):
     def scale(self) -> float:
         return self.alpha / self.rank
 
-    def term(self, layer: Any, x: torch.Tensor, share: FeatureShard | None) -> torch.Tensor:
+    def delta(self, layer: Any, x: torch.Tensor, share: FeatureShard | None) -> torch.Tensor:
         a, b = layer.lora_A, layer.lora_B
         if share is not None:
             a, b = (
@@ -65,7 +65,7 @@ class Bias(Adapter):
     is_merged: bool = False
     names = ("bias",)
 
-    def term(self, layer: Any, x: torch.Tensor, share: FeatureShard | None) -> torch.Tensor:
+    def delta(self, layer: Any, x: torch.Tensor, share: FeatureShard | None) -> torch.Tensor:
         if share is None:
             return layer.bias
         bias = autograd.copy_to_tp_region(layer.bias, share.group)

@@ -55,7 +55,7 @@ class AdapterLoadPlan:
         self._is_new = bool(self._new_biases) or not trainable.adapted_layers(model)
         if self._is_new:
             trainable.before_params_change(model)
-        full_tensor.warn_if_lossy([(slot, slot.piece()) for slot in self._present()])
+        full_tensor.warn_if_lossy([(ref, ref.piece()) for ref in self._present()])
 
     def _present(self) -> dict[ParamRef, torch.Tensor]:
         """Return the writes to tensors that the model has before the adapter comes."""
@@ -69,23 +69,23 @@ class AdapterLoadPlan:
                 f"is {value.dtype} of {tuple(value.shape)}. Use the model that it was made for."
             )
 
-    def _take_tensor(self, slot: ParamRef, value: torch.Tensor) -> None:
-        layer = slot.layer
-        if slot.name in (own.name for own in traversal.own_tensors("", layer)):
-            full_tensor.check_assignable(slot, slot.piece(), value, slot.piece().shape)
+    def _take_tensor(self, ref: ParamRef, value: torch.Tensor) -> None:
+        layer = ref.layer
+        if ref.name in (own.name for own in traversal.own_tensors("", layer)):
+            full_tensor.check_assignable(ref, ref.piece(), value, ref.piece().shape)
         elif (
-            slot.name == "bias"
+            ref.name == "bias"
             and self._config.is_own
             and not inject.bias_unsupported_reason(self._layers, layer)
         ):
-            self._check_shape(slot.path, value, trainable.weight_shape(layer)[:1])
+            self._check_shape(ref.path, value, trainable.weight_shape(layer)[:1])
             self._new_biases.append(layer)
         else:
             raise KeyError(
-                f"{self._where} has {slot.path!r:.200}, and the model has no such tensor. Use the "
+                f"{self._where} has {ref.path!r:.200}, and the model has no such tensor. Use the "
                 "model that it was made for."
             )
-        self._writes.append((slot, value))
+        self._writes.append((ref, value))
 
     def _take_lora(self, path: str, is_lookup: bool, pair: dict[str, torch.Tensor]) -> None:
         layer = self._layers.named[path]
@@ -96,39 +96,37 @@ class AdapterLoadPlan:
             objection = "its config does not have that among the target_modules"
         if objection or len(pair) < 2:
             cause = objection or "one of its two factors is missing"
-            cure = "Use the model that it was made for" if objection else "Save the adapter again"
-            raise ValueError(f"{self._where} has a LoRA for {path}, but {cause}. {cure}.")
+            hint = "Use the model that it was made for" if objection else "Save the adapter again"
+            raise ValueError(f"{self._where} has a LoRA for {path}, but {cause}. {hint}.")
         lora, values = self._config.lora_for(path, is_lookup), [pair[name] for name in Lora.names]
         for name, value, shape in zip(
             Lora.names, values, inject.lora_shapes(layer, lora), strict=True
         ):
             self._check_shape(traversal.join_name(path, name), value, shape)
             if (present := get_lora(layer)) and present.rank == lora.rank:
-                slot = ParamRef(traversal.join_name(path, name), layer, name)
-                slot.check_not_meta()
-                full_tensor.check_writable(slot, slot.piece())
+                ref = ParamRef(traversal.join_name(path, name), layer, name)
+                ref.check_not_meta()
+                full_tensor.check_writable(ref, ref.piece())
         self._loras[layer] = lora, values
 
     def _check_ties(self) -> None:
         holders = traversal.refs_by_tensor(traversal.tensor_refs(self._model))
-        given = {(slot.layer, slot.name): value for slot, value in self._writes}
-        for slot, value in self._present().items():
-            for other in holders[id(slot.raw)]:
+        given = {(ref.layer, ref.name): value for ref, value in self._writes}
+        for ref, value in self._present().items():
+            for other in holders[id(ref.raw)]:
                 theirs = given.get((other.layer, other.name))
-                apart = (
-                    self._config.copies(slot.path) if theirs is None else not theirs.equal(value)
-                )
+                apart = self._config.copies(ref.path) if theirs is None else not theirs.equal(value)
                 if apart:
                     raise NotImplementedError(
-                        f"{self._where} has {slot.path} apart from {other.path}, as "
+                        f"{self._where} has {ref.path} apart from {other.path}, as "
                         "modules_to_save makes it, but the model ties them. Untie them first."
                     )
 
     def _check_covers_the_present(self) -> None:
         """An adapter that the model has must be replaced whole, or the two would be mixed."""
         present = trainable.adapted_layers(self._model)
-        written = {(slot.layer, slot.name) for slot, _ in self._writes}
-        written_tensors = {id(slot.raw) for slot in self._present()}
+        written = {(ref.layer, ref.name) for ref, _ in self._writes}
+        written_tensors = {id(ref.raw) for ref in self._present()}
         for name, layer in self._layers.first.items() if present else ():
             record = adapter_state.get_adapter_state(layer) or adapter_state.AdapterState()
             has, gets = get_lora(layer), self._loras.get(layer, (None,))[0]
@@ -154,26 +152,26 @@ class AdapterLoadPlan:
                 continue
             adapter_state.ensure_adapter_state(layer).additions[LORA] = lora
             for name, value in zip(Lora.names, values, strict=True):
-                slot = ParamRef(name, layer, name)
-                full_tensor.write_local_shard(slot, slot.piece(), value)
+                ref = ParamRef(name, layer, name)
+                full_tensor.write_local_shard(ref, ref.piece(), value)
         for layer in self._new_biases:
             inject.attach_bias(layer)
         own = self._present()
-        trained = [slot for slot in own if self._trains(slot)]
-        for slot in own:
-            piece = slot.piece()
+        trained = [ref for ref in own if self._trains(ref)]
+        for ref in own:
+            piece = ref.piece()
             # PEFT stores an adapted embedding whether or not it has changed.
-            if slot in trained or not full_tensor.gather_full_tensor(piece).cpu().equal(
-                own[slot].to(piece.dtype)
+            if ref in trained or not full_tensor.gather_full_tensor(piece).cpu().equal(
+                own[ref].to(piece.dtype)
             ):
-                trainable.backup_original(slot)
-        for slot, value in self._writes:
-            full_tensor.write_local_shard(slot, slot.piece(), value)
+                trainable.backup_original(ref)
+        for ref, value in self._writes:
+            full_tensor.write_local_shard(ref, ref.piece(), value)
         if self._is_new:
             trainable.set_requires_grad(trained, True)
             trainable.after_params_change(self._model)
 
-    def _trains(self, slot: ParamRef) -> bool:
-        is_trained_bias = self._config.trains_biases and inject.is_bias(slot.name)
-        is_named = slot.path in self._trained or self._config.copies(slot.path)
-        return slot.is_parameter and (is_trained_bias or is_named)
+    def _trains(self, ref: ParamRef) -> bool:
+        is_trained_bias = self._config.trains_biases and inject.is_bias(ref.name)
+        is_named = ref.path in self._trained or self._config.copies(ref.path)
+        return ref.is_parameter and (is_trained_bias or is_named)

@@ -95,15 +95,15 @@ class PeftConfig:
         if "peft_type" not in table:
             raise ValueError('"peft_type" is missing. Add "peft_type": "LORA".')
         odd = [key for key, value in table.items() if value and key not in _READ | _WITHOUT_EFFECT]
-        cure = " Remove a key that PEFT does not have either." * bool(odd)
+        hint = " Remove a key that PEFT does not have either." * bool(odd)
         if self._word("peft_type", None) != "lora" and not self.is_own:
-            odd, cure = ["peft_type"], f' It reads the types "LORA" and "{OWN_TYPE}".'
+            odd, hint = ["peft_type"], f' It reads the types "LORA" and "{OWN_TYPE}".'
         odd += ["init_lora_weights"] * (self._word("init_lora_weights", True) not in _INITS)
         odd += ["bias"] * (self._word("bias", "none") not in ("none", "all", "lora_only"))
         if odd:
             shown = ", ".join(f"{key!r:.60} = {table[key]!r:.60}" for key in odd[:5])
             raise NotImplementedError(
-                f"backendmap does not implement {shown}.{cure} For another method or option of "
+                f"backendmap does not implement {shown}.{hint} For another method or option of "
                 "PEFT, load the adapter with PEFT, and merge it."
             )
         if table.get("bitfit_version", OWN_VERSION) != OWN_VERSION:

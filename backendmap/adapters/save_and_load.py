@@ -22,7 +22,7 @@ from backendmap.distributed.process_group import Group
 from backendmap.model import adapter_state, full_tensor, traversal
 from backendmap.model.storage import ParamRef
 
-_CURE = "Pass the same model and folder on every rank."
+_HINT = "Pass the same model and folder on every rank."
 # In the metadata of the weights' file, which PEFT passes over.
 _TRAINED = "backendmap.trained"
 
@@ -33,33 +33,31 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     Any other weight that is trainable is written with them.
     """
     ranks = _ranks(model, path, "adapters.save")
-    with collective_check(ranks, "adapters.save()", _CURE) as intent:
+    with collective_check(ranks, "adapters.save()", _HINT) as check:
         folder, layers = atomic.as_path(path), trainable.require_adapted(model)
         loras = {name: lora for name, layer in layers.items() if (lora := get_lora(layer))}
-        slots = _saved_slots(model)
-        for slot in slots.values():
-            slot.check_not_meta()
-        copied = _whole_layers(model, list(slots.values()))
-        own = [s for s in slots.values() if inject.is_bias(s.name) and _layer_of(s) not in copied]
+        refs = _saved_slots(model)
+        for ref in refs.values():
+            ref.check_not_meta()
+        copied = _whole_layers(model, list(refs.values()))
+        own = [s for s in refs.values() if inject.is_bias(s.name) and _layer_of(s) not in copied]
         config = peft_format.build_config(
             dict(traversal.named_modules(model)),
             loras,
             copied,
             biases=bool(own),
             new_biases=any(
-                slot.name in adapter_state.adapter_parameter_names(slot.layer) for slot in own
+                ref.name in adapter_state.adapter_parameter_names(ref.layer) for ref in own
             ),
         )
-        intent.detail = list(slots)
+        check.must_match = list(refs)
         trained = [
-            slot.path
-            for slot in slots.values()
-            if slot.piece().tensor.requires_grad and slot.name not in Lora.names
+            ref.path
+            for ref in refs.values()
+            if ref.piece().tensor.requires_grad and ref.name not in Lora.names
         ]
-    wholes = {
-        key: full_tensor.gather_full_tensor(slot.piece()).cpu() for key, slot in slots.items()
-    }
-    with collective_check(ranks, "adapters.save()", _CURE):
+    wholes = {key: full_tensor.gather_full_tensor(ref.piece()).cpu() for key, ref in refs.items()}
+    with collective_check(ranks, "adapters.save()", _HINT):
         if all(group.rank == 0 for group in ranks):
             entries = [TensorEntry(k, v.dtype, tuple(v.shape), v.detach) for k, v in wholes.items()]
             text = f"{json.dumps(config, indent=2)}\n".encode()
@@ -73,17 +71,17 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             )
 
 
-def _layer_of(slot: ParamRef) -> str:
-    return slot.path.rpartition(".")[0]
+def _layer_of(ref: ParamRef) -> str:
+    return ref.path.rpartition(".")[0]
 
 
 def _whole_layers(model: nn.Module, saved: list[ParamRef]) -> list[str]:
     """Return the layers that PEFT may keep as copies, which it then trains and saves again."""
-    named, paths = dict(traversal.named_modules(model, aliases=True)), {slot.path for slot in saved}
+    named, paths = dict(traversal.named_modules(model, aliases=True)), {ref.path for ref in saved}
     every = traversal.tensor_refs(model, aliases=True)
-    whole = {_layer_of(slot) for slot in saved if slot.is_parameter and slot.name == "weight"}
-    whole -= {_layer_of(slot) for slot in every if slot.path not in paths}
-    whole -= {_layer_of(slot) for tie in traversal.tied_refs(every) for slot in tie}
+    whole = {_layer_of(ref) for ref in saved if ref.is_parameter and ref.name == "weight"}
+    whole -= {_layer_of(ref) for ref in every if ref.path not in paths}
+    whole -= {_layer_of(ref) for tie in traversal.tied_refs(every) for ref in tie}
     whole = {
         n
         for n in whole
@@ -95,17 +93,17 @@ def _whole_layers(model: nn.Module, saved: list[ParamRef]) -> list[str]:
 
 def _saved_slots(model: nn.Module) -> dict[str, ParamRef]:
     found = {}
-    for slot in traversal.unique_refs(traversal.tensor_refs(model)):
-        path, record = _layer_of(slot), adapter_state.get_adapter_state(slot.layer)
-        lora = get_lora(slot.layer)
-        if lora and slot.name in Lora.names:
-            found[peft_format.lora_key(path, slot.name, lora.is_lookup)] = slot
+    for ref in traversal.unique_refs(traversal.tensor_refs(model)):
+        path, record = _layer_of(ref), adapter_state.get_adapter_state(ref.layer)
+        lora = get_lora(ref.layer)
+        if lora and ref.name in Lora.names:
+            found[peft_format.lora_key(path, ref.name, lora.is_lookup)] = ref
         elif (
-            (slot.is_parameter and slot.piece().tensor.requires_grad)
-            or (record and slot.name in record.originals)
-            or (slot.name == "bias" and record and Bias() in record.additions.values())
+            (ref.is_parameter and ref.piece().tensor.requires_grad)
+            or (record and ref.name in record.originals)
+            or (ref.name == "bias" and record and Bias() in record.additions.values())
         ):
-            found[peft_format.base_key(path, slot.name, lora is not None)] = slot
+            found[peft_format.base_key(path, ref.name, lora is not None)] = ref
     return found
 
 
@@ -116,10 +114,10 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     nothing is changed.
     """
     ranks = _ranks(model, path, "adapters.load")
-    with collective_check(ranks, "adapters.load()", _CURE) as intent:
+    with collective_check(ranks, "adapters.load()", _HINT) as check:
         config, tensors, trained = _read(atomic.as_path(path))
         arrival = AdapterLoadPlan(model, config, tensors, trained)
-        intent.detail = config.table, [(key, tensor_checksum(v)) for key, v in tensors.items()]
+        check.must_match = config.table, [(key, tensor_checksum(v)) for key, v in tensors.items()]
     arrival.apply()
     return model
 

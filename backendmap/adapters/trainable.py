@@ -23,7 +23,7 @@ def model_groups(model: nn.Module) -> list[Group]:
     """Return the groups over which the model is split. A plain model has none."""
     meshes = dict.fromkeys(module_state.get_dims(m) for _, m in traversal.named_modules(model))
     groups = [dims.group(*axes) for dims in meshes if dims for axes in (["tp"], ["dp", "cp"])]
-    groups += [group for slot in traversal.parameter_refs(model) for group in slot.piece().axes]
+    groups += [group for ref in traversal.parameter_refs(model) for group in ref.piece().axes]
     return [group for group in dict.fromkeys(groups) if group.size > 1]
 
 
@@ -66,8 +66,8 @@ def weight_ref(layer: nn.Module) -> ParamRef:
 
 
 def weight_shape(layer: nn.Module) -> tuple[int, int]:
-    slot = weight_ref(layer)
-    rows, columns = logical_shape(slot, slot.piece())
+    ref = weight_ref(layer)
+    rows, columns = logical_shape(ref, ref.piece())
     return rows, columns
 
 
@@ -86,27 +86,27 @@ def attach_adapter(
     hooks.register_hooks(layer)
 
 
-def can_train(slot: ParamRef) -> bool:
-    piece = slot.piece()
+def can_train(ref: ParamRef) -> bool:
+    piece = ref.piece()
     return piece._codec is None and (piece.dtype.is_floating_point or piece.dtype.is_complex)
 
 
-def set_trainable(slot: ParamRef, flag: bool) -> None:
-    if can_train(slot):
-        for tensor in (slot.raw, slot.piece().tensor):
+def set_trainable(ref: ParamRef, flag: bool) -> None:
+    if can_train(ref):
+        for tensor in (ref.raw, ref.piece().tensor):
             tensor.requires_grad_(flag)
             # An optimizer would step a frozen weight that has a gradient left.
             tensor.grad = tensor.grad if flag else None
 
 
-def set_requires_grad(slots: list[ParamRef], flag: bool) -> None:
+def set_requires_grad(refs: list[ParamRef], flag: bool) -> None:
     """Set ``requires_grad`` until the adapters end."""
-    for slot in slots:
-        adapter_state.ensure_adapter_state(slot.layer).flags.setdefault(
-            slot.name, slot.piece().tensor.requires_grad
+    for ref in refs:
+        adapter_state.ensure_adapter_state(ref.layer).flags.setdefault(
+            ref.name, ref.piece().tensor.requires_grad
         )
-    for slot in slots:
-        set_trainable(slot, flag)
+    for ref in refs:
+        set_trainable(ref, flag)
 
 
 def freeze_base(model: nn.Module) -> None:
@@ -115,13 +115,13 @@ def freeze_base(model: nn.Module) -> None:
         set_requires_grad(traversal.parameter_refs(model), False)
 
 
-def backup_original(slot: ParamRef) -> None:
+def backup_original(ref: ParamRef) -> None:
     """Collective: keep a tensor's values, to put them back when the adapter is removed."""
-    originals = adapter_state.ensure_adapter_state(slot.layer).originals
-    if slot.name not in originals:
-        piece = slot.piece()
+    originals = adapter_state.ensure_adapter_state(ref.layer).originals
+    if ref.name not in originals:
+        piece = ref.piece()
         is_hollow = piece.tensor.is_meta
-        originals[slot.name] = (
+        originals[ref.name] = (
             torch.empty(0, device="meta")
             if is_hollow
             else full_tensor.gather_full_tensor(piece).cpu()

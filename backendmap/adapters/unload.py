@@ -17,7 +17,7 @@ from backendmap.model.description import describe, is_transposed
 from backendmap.model.integration import is_library_model
 from backendmap.model.storage import ParamRef
 
-_CURE = "Pass the same model on every rank."
+_HINT = "Pass the same model on every rank."
 
 
 def merge(model: nn.Module) -> nn.Module:
@@ -26,8 +26,8 @@ def merge(model: nn.Module) -> nn.Module:
     What they froze is trainable again. A quantised weight is quantised again, with a warning.
     """
     ranks = trainable.model_groups(model)
-    with collective_check(ranks, "merge()", _CURE) as intent:
-        intent.detail = list(layers := _adapted(model))
+    with collective_check(ranks, "merge()", _HINT) as check:
+        check.must_match = list(layers := _adapted(model))
         loras = {name: lora for name, layer in layers.items() if (lora := get_lora(layer))}
         weights = {
             name: ParamRef(traversal.join_name(name, "weight"), layers[name], "weight")
@@ -41,19 +41,19 @@ def merge(model: nn.Module) -> nn.Module:
         ]
         for name in loras
     }
-    with collective_check(ranks, "merge()", _CURE):
+    with collective_check(ranks, "merge()", _HINT):
         for name, pair in factors.items():
             if not all(factor.isfinite().all() for factor in pair):
                 raise ValueError(
                     f"The LoRA of {name or 'the model'} is not finite, and would spoil the weight. "
                     "Load an earlier one, or remove() it."
                 )
-        full_tensor.warn_if_lossy([(slot, slot.piece()) for slot in weights.values()])
+        full_tensor.warn_if_lossy([(ref, ref.piece()) for ref in weights.values()])
         _warn_of_new_biases(model, layers)
-    for name, slot in weights.items():
-        _fold(slot, loras[name], *factors[name])
+    for name, ref in weights.items():
+        _fold(ref, loras[name], *factors[name])
         # If memory runs out at a later layer, this one must not count twice.
-        spent = ParamRef("lora_B", slot.layer, "lora_B")
+        spent = ParamRef("lora_B", ref.layer, "lora_B")
         full_tensor.write_local_shard(spent, spent.piece(), torch.zeros_like(factors[name][1]))
     _end(model, keep_biases=True)
     return model
@@ -61,25 +61,25 @@ def merge(model: nn.Module) -> nn.Module:
 
 def remove(model: nn.Module) -> nn.Module:
     """Collective if the model is sharded: take all adapters off, and return the model as it was."""
-    with collective_check(trainable.model_groups(model), "remove()", _CURE) as intent:
-        intent.detail = list(layers := _adapted(model))
+    with collective_check(trainable.model_groups(model), "remove()", _HINT) as check:
+        check.must_match = list(layers := _adapted(model))
         earlier = [
             (ParamRef(traversal.join_name(name, own), layer, own), value)
             for name, layer in layers.items()
             for own, value in adapter_state.ensure_adapter_state(layer).originals.items()
             if not value.is_meta
         ]
-        for slot, value in earlier:
-            piece = slot.piece()
+        for ref, value in earlier:
+            piece = ref.piece()
             if value.shape != piece.shape:
                 raise ValueError(
-                    f"{slot.path} was resized from {tuple(value.shape)} to {piece.shape} under the "
+                    f"{ref.path} was resized from {tuple(value.shape)} to {piece.shape} under the "
                     "adapter, so its earlier values do not fit. Call merge(), or load the base "
                     "model again."
                 )
-            full_tensor.check_assignable(slot, piece, value, piece.shape)
-    for slot, value in earlier:
-        full_tensor.write_local_shard(slot, slot.piece(), value)
+            full_tensor.check_assignable(ref, piece, value, piece.shape)
+    for ref, value in earlier:
+        full_tensor.write_local_shard(ref, ref.piece(), value)
     _end(model, keep_biases=False)
     return model
 
@@ -91,21 +91,21 @@ def _adapted(model: nn.Module) -> dict[str, nn.Module]:
 
 def _check_mergeable(model: nn.Module, weights: list[ParamRef]) -> None:
     holders, layers = traversal.refs_by_tensor(traversal.parameter_refs(model)), ModuleIndex(model)
-    for slot in weights:
-        piece = slot.piece()
-        slot.check_not_meta(piece)
-        full_tensor.check_writable(slot, piece)
-        others = [other.path for other in holders[id(slot.raw)] if other.layer is not slot.layer]
-        reader = dispatch.kind_of(slot.layer) == "embedding" and layers.reader_of(slot.layer)
+    for ref in weights:
+        piece = ref.piece()
+        ref.check_not_meta(piece)
+        full_tensor.check_writable(ref, piece)
+        others = [other.path for other in holders[id(ref.raw)] if other.layer is not ref.layer]
+        reader = dispatch.kind_of(ref.layer) == "embedding" and layers.reader_of(ref.layer)
         if others or reader:
             cause = f"is tied to {others[0]}" if others else f"is also used by {reader} itself"
             raise ValueError(
-                f"{slot.path} {cause}, which a merge would change too. Keep the adapter unmerged, "
+                f"{ref.path} {cause}, which a merge would change too. Keep the adapter unmerged, "
                 "or untie the weights first."
             )
-        if not linearity.is_linear_in_its_weight(slot.layer):
+        if not linearity.is_linear_in_its_weight(ref.layer):
             raise ValueError(
-                f"The class of {slot.path} computes more than a linear map, so a merge would "
+                f"The class of {ref.path} computes more than a linear map, so a merge would "
                 "change its output. Keep the adapter unmerged."
             )
 
@@ -124,15 +124,15 @@ def _warn_of_new_biases(model: nn.Module, layers: dict[str, nn.Module]) -> None:
         )
 
 
-def _fold(slot: ParamRef, lora: Lora, a: torch.Tensor, b: torch.Tensor) -> None:
+def _fold(ref: ParamRef, lora: Lora, a: torch.Tensor, b: torch.Tensor) -> None:
     """Collective if the weight is sharded: add the product of the factors to it."""
-    piece = slot.piece()
+    piece = ref.piece()
     dtype = torch.float64 if piece.dtype == torch.float64 else torch.float32
     whole = full_tensor.gather_full_tensor(piece).to(dtype)
-    target = whole.T if lora.is_lookup != is_transposed(slot) else whole
+    target = whole.T if lora.is_lookup != is_transposed(ref) else whole
     with torch.autocast(whole.device.type, enabled=False):
-        target.addmm_(b.to(whole), a.to(whole), alpha=lora.scale / describe(slot.layer).scale)
-    full_tensor.write_local_shard(slot, piece, whole.to(piece.dtype))
+        target.addmm_(b.to(whole), a.to(whole), alpha=lora.scale / describe(ref.layer).scale)
+    full_tensor.write_local_shard(ref, piece, whole.to(piece.dtype))
 
 
 def _end(model: nn.Module, *, keep_biases: bool) -> None:

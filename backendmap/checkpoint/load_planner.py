@@ -35,7 +35,7 @@ class LoadPlan:
         strict: bool,
     ) -> None:
         self.contents = contents
-        names = {slot.path for holding in weights for slot in holding.slots}
+        names = {ref.path for holding in weights for ref in holding.refs}
         stored = get_integration(traversal.unwrap(model)).map_checkpoint_keys(
             traversal.unwrap(model), names, contents.named()
         )
@@ -45,7 +45,7 @@ class LoadPlan:
         self.stored_as: dict[str, list[str]] = {}
         missing = []
         for holding in weights:
-            found = list(dict.fromkeys(stored[s.path] for s in holding.slots if s.path in stored))
+            found = list(dict.fromkeys(stored[s.path] for s in holding.refs if s.path in stored))
             if not found:
                 missing.append(holding)
                 continue
@@ -60,12 +60,12 @@ class LoadPlan:
         unknown = [name for name in stored if name not in names]
         unknown += [key for key in contents.modules if key not in extras]
         if strict or (weights and not self.pairs):
-            cure = "Build the model that was saved" + (
+            hint = "Build the model that was saved" + (
                 ", or pass strict=False." if self.pairs else "."
             )
             if unknown and contents.scales.keys() - lora_scales(model).keys():
-                cure = "It has a LoRA. Call add_lora() as in the run that saved it, and then load."
-            check_names(contents, "model", absent, unknown, cure)
+                hint = "It has a LoRA. Call add_lora() as in the run that saved it, and then load."
+            check_names(contents, "model", absent, unknown, hint)
         if hollow := [holding.name for holding in missing if holding.piece.tensor.is_meta]:
             raise KeyError(
                 f"{contents.path} lacks {format_names(hollow)}, which would stay on the meta device. "
@@ -77,11 +77,11 @@ class LoadPlan:
                     f"The LoRA of {name or 'the model'} has alpha / r = {scale:g}, and had "
                     f"{saved:g} in {contents.path}. Add it with the alpha that it was saved with."
                 )
-        full_tensor.warn_if_lossy([(holding.slots[0], holding.piece) for holding, _ in self.pairs])
+        full_tensor.warn_if_lossy([(holding.refs[0], holding.piece) for holding, _ in self.pairs])
 
     def _check_fits(self, holding: StateEntry, stored: LazyTensor) -> None:
-        slot, piece, where = holding.slots[0], holding.piece, self.contents.path
-        full_tensor.check_writable(slot, piece)
+        ref, piece, where = holding.refs[0], holding.piece, self.contents.path
+        full_tensor.check_writable(ref, piece)
         if stored.shape != piece.shape:
             raise ValueError(
                 f"{holding.name} has the shape {piece.shape} in the model, and {stored.shape} in "
@@ -90,7 +90,7 @@ class LoadPlan:
         # Codes of a quantised weight would pass for its values.
         coded = stored.dtype.itemsize == 1 and piece.dtype.is_floating_point
         if not torch.can_cast(stored.dtype, piece.dtype) or (
-            coded and stored.dtype != piece.dtype and slot.is_parameter
+            coded and stored.dtype != piece.dtype and ref.is_parameter
         ):
             raise TypeError(
                 f"{holding.name} is {piece.dtype} in the model, which cannot take the "
@@ -112,20 +112,20 @@ class LoadPlan:
                 )
                 if not torch.equal(as_bytes(one), as_bytes(other)):
                     raise ValueError(
-                        f"{format_names(slot.path for slot in holding.slots)} are tied in the model, but "
+                        f"{format_names(ref.path for ref in holding.refs)} are tied in the model, but "
                         f"differ in {self.contents.path}. Untie the model."
                     )
         for holding, stored in self.pairs:
             if holding.piece._codec is not None:
                 full_tensor.check_assignable(
-                    holding.slots[0], holding.piece, stored.read(), stored.shape
+                    holding.refs[0], holding.piece, stored.read(), stored.shape
                 )
 
 
 def check_names(
-    contents: Checkpoint[LazyTensor], what: str, absent: list[str], unknown: list[str], cure: str
+    contents: Checkpoint[LazyTensor], what: str, absent: list[str], unknown: list[str], hint: str
 ) -> None:
     faults = [f"lacks the {what}'s {format_names(absent)}"] if absent else []
     faults += [f"has {format_names(unknown)}, which the {what} lacks"] if unknown else []
     if faults:
-        raise KeyError(f"{contents.path} {', and '.join(faults)}. {cure}")
+        raise KeyError(f"{contents.path} {', and '.join(faults)}. {hint}")

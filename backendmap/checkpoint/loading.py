@@ -26,7 +26,7 @@ from backendmap.layout.boxes import Box
 from backendmap.model import full_tensor, state_dict
 
 _ACTION = "checkpoint.load()"
-_CURE = "Pass the same checkpoint, model and optimizer on every rank."
+_HINT = "Pass the same checkpoint, model and optimizer on every rank."
 _BLOCKS_A_TURN = 16
 
 
@@ -50,7 +50,7 @@ def load(
     background.wait()
     monitored_barrier(_ACTION)
     ranks = state.world_groups()
-    with collective_check(ranks, _ACTION, _CURE) as intent:
+    with collective_check(ranks, _ACTION, _HINT) as check:
         if isinstance(path, nn.Module):
             raise TypeError("The path comes first: load(path, model, optimizer).")
         contents = reading.open_checkpoint(path)
@@ -67,7 +67,7 @@ def load(
         files = contents.files if checksums else None
         needed = files.needed(spans) if files else bytearray()
         shapes = [(holding.name, holding.piece.shape) for holding, _ in matching.pairs]
-        intent.detail = (
+        check.must_match = (
             shapes,
             optimizer is None,
             not files,
@@ -76,12 +76,12 @@ def load(
 
     if files and needed:
         needed = _share_of(needed, files, ranks)
-        with collective_check(ranks, _ACTION, _CURE):
+        with collective_check(ranks, _ACTION, _HINT):
             files.check_flagged(needed)
-    with collective_check(ranks if matching.has_values_to_check else (), _ACTION, _CURE):
+    with collective_check(ranks if matching.has_values_to_check else (), _ACTION, _HINT):
         matching.check_values()
     # It fails only if memory runs out or a file goes away, but then no rank may train on.
-    with collective_check(ranks, _ACTION, _CURE), torch.no_grad():
+    with collective_check(ranks, _ACTION, _HINT), torch.no_grad():
         extra, modules = (
             serialization.read_lazy_tensors(contents.extra),
             serialization.read_lazy_tensors(contents.modules),
@@ -129,14 +129,14 @@ def _identity(files: DataFiles) -> object:
 
 def _fill(holding: StateEntry, stored: LazyTensor) -> None:
     if holding.piece._codec is not None:
-        full_tensor.write_local_shard(holding.slots[0], holding.piece, stored.read())
+        full_tensor.write_local_shard(holding.refs[0], holding.piece, stored.read())
         return
     for box, view in holding.views(copies=True).items():
         stored.fill(box, view)
     whole = _Unread(stored)
-    for slot in holding.slots[:1]:
-        for storage in slot._storages():
-            storage.written(slot.layer, slot.name, whole)
+    for ref in holding.refs[:1]:
+        for storage in ref._storages():
+            storage.written(ref.layer, ref.name, whole)
 
 
 class _Unread(torch.Tensor):

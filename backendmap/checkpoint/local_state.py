@@ -26,12 +26,12 @@ Views = dict[Box, torch.Tensor]
 class StateEntry:
     """One tensor of the model, with all the slots that it has."""
 
-    slots: list[ParamRef]
+    refs: list[ParamRef]
     piece: Piece
 
     @property
     def name(self) -> str:
-        return self.slots[0].path
+        return self.refs[0].path
 
     @property
     def is_split(self) -> bool:
@@ -71,9 +71,9 @@ def _solid(parts: Iterable[tuple[ShardMetadata, torch.Tensor]]) -> Views:
 def state_entries(model: nn.Module) -> tuple[list[StateEntry], list[StateEntry]]:
     """Return the tensors of the model's state, and its non-persistent buffers."""
     tables: tuple[dict[int, StateEntry], ...] = {}, {}
-    for slot in traversal.tensor_refs(model, aliases=True):
-        table, piece = tables[not slot.is_persistent], slot.piece()
-        table.setdefault(id(piece.tensor), StateEntry([], piece)).slots.append(slot)
+    for ref in traversal.tensor_refs(model, aliases=True):
+        table, piece = tables[not ref.is_persistent], ref.piece()
+        table.setdefault(id(piece.tensor), StateEntry([], piece)).refs.append(ref)
     return list(tables[0].values()), list(tables[1].values())
 
 

@@ -51,9 +51,9 @@ def nonpersistent_buffer_values(
 
 def _computed(model: nn.Module, buffer: StateEntry) -> LazyTensor | None:
     """Have a model of transformers compute a buffer, on a copy of its module."""
-    slot, owner = buffer.slots[0], None
+    ref, owner = buffer.refs[0], None
     module: nn.Module | None = model
-    for step in slot.path.split("."):
+    for step in ref.path.split("."):
         assert module is not None
         module = traversal.unwrap(module)
         owner = module if is_library_model(module) else owner
@@ -63,13 +63,13 @@ def _computed(model: nn.Module, buffer: StateEntry) -> LazyTensor | None:
     results = []
     # An element that ends as it started was not computed.
     for start in (0, 1):
-        twin = _twin(slot.layer, start)
+        twin = _twin(ref.layer, start)
         try:
             with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
                 get_integration(owner).init_weights(owner, twin)
         except Exception:
             return None
-        results.append(twin._buffers[slot.name])
+        results.append(twin._buffers[ref.name])
     first, second = results
     assert first is not None
     assert second is not None
@@ -109,4 +109,4 @@ def materialize(held: list[StateEntry]) -> None:
         torch.utils.swap_tensors(old, new)
         # Setting them tells autograd, which knew them on the old tensor.
         set_grad_hooks(old, hooks)
-        holding.piece = holding.slots[0].piece()
+        holding.piece = holding.refs[0].piece()

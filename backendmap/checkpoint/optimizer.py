@@ -64,8 +64,8 @@ class OptimizerLoadPlan:
             taken = {name for _, _, name in self._members}
             stateful = dict.fromkeys([*self._saved.elements, *self._saved.others])
             unknown = [name for name in stateful if name not in taken]
-            cure = "Give it the weights that it was saved with, or pass strict=False."
-            check_names(contents, "optimizer", absent, unknown, cure)
+            hint = "Give it the weights that it was saved with, or pass strict=False."
+            check_names(contents, "optimizer", absent, unknown, hint)
 
     def _check_state(self, holding: StateEntry, name: str) -> None:
         others = self._saved.others.get(name, {})

@@ -116,7 +116,7 @@ def open_checkpoint(
     from backendmap.checkpoint.formats import dcp, pt
 
     for form in (dcp, pt):
-        if form.holds(path):
+        if form.is_checkpoint(path):
             if pickles:
                 return form.read(path, key)
             raise CheckpointError(

@@ -40,7 +40,7 @@ class LocalSavePlan:
         local_state.check_no_hidden_state(model)
         self._weights, buffers = local_state.state_entries(model)
         for holding in self._weights:
-            holding.slots[0].check_not_meta(holding.piece)
+            holding.refs[0].check_not_meta(holding.piece)
             if not _can_be_written(holding):
                 raise NotImplementedError(
                     f"{holding.name} is sparse, or of a tensor class that no backend describes. "
@@ -64,7 +64,7 @@ class LocalSavePlan:
 
     def summary(self) -> object:
         """Return what must be the same on every rank."""
-        tensors = [(h.name, len(h.slots), h.piece.shape, h.piece.dtype) for h in self._dealt()]
+        tensors = [(h.name, len(h.refs), h.piece.shape, h.piece.dtype) for h in self._dealt()]
         return tensors, [[holding.name for holding in group] for group in self._groups]
 
     def _offer(self, holding: StateEntry) -> TensorShards:
@@ -117,7 +117,7 @@ class LocalSavePlan:
         tasks: list[WriteItem] = []
         homes: list[tuple[dict[str, PlannedTensor], str, torch.dtype, Getters]] = []
         for holding, supply in zip(self._dealt(), supplies, strict=True):
-            name, piece, first = holding.name, holding.piece, holding.slots[0]
+            name, piece, first = holding.name, holding.piece, holding.refs[0]
             # Copies of a buffer drift apart, and as under DDP the first rank's count.
             spread = first.is_parameter and are_alike
             task = WriteItem(supply, name, None, piece.shape, piece.dtype.itemsize, spread)
@@ -143,7 +143,7 @@ class LocalSavePlan:
 
     def _add_plain_values(self, contents: Checkpoint[PlannedTensor], extra: Any) -> None:
         contents.extra = extra
-        contents.ties = {slot.path: h.name for h in self._weights for slot in h.slots[1:]}
+        contents.ties = {ref.path: h.name for h in self._weights for ref in h.refs[1:]}
         contents.scales = local_state.lora_scales(self._model)
         contents.buffers |= {
             buffer.name: PlannedTensor.by_first(full_tensor.gather_full_tensor(buffer.piece))
@@ -167,7 +167,7 @@ def _sample_of(weights: list[StateEntry]) -> int:
     """Return a checksum of a few elements of each parameter that this rank holds whole."""
     total = 0
     for holding in weights:
-        if holding.slots[0].is_parameter and not holding.is_split and not holding.piece._codec:
+        if holding.refs[0].is_parameter and not holding.is_split and not holding.piece._codec:
             for view in holding.views(copies=False).values():
                 some = view.detach()[tuple(slice(None, None, -(-n // 4)) for n in view.shape)]
                 total = zlib.crc32(repr(tensor_checksum(some)).encode(), total)

@@ -27,7 +27,7 @@ from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.process_group import Group
 
 _ACTION = "checkpoint.save()"
-_CURE = "Pass the same model, optimizer and options on every rank."
+_HINT = "Pass the same model, optimizer and options on every rank."
 
 
 def save(
@@ -52,11 +52,11 @@ def save(
     ranks, rank = state.world_groups(), state.rank()
     with ExitStack() as undo:
         claim = None
-        with collective_check(ranks, _ACTION, _CURE) as intent:
+        with collective_check(ranks, _ACTION, _HINT) as check:
             if isinstance(path, nn.Module):
                 raise TypeError("The path comes first: save(path, model, optimizer).")
             where, offering = atomic.as_path(path), LocalSavePlan(model, optimizer)
-            intent.detail = offering.summary(), bool(asynchronous), is_retry
+            check.must_match = offering.summary(), bool(asynchronous), is_retry
             if asynchronous and ranks:
                 state.shared_store()  # Raises now if the writers could not form their group.
             if rank == 0:
@@ -66,7 +66,7 @@ def save(
         token = (claim.token if claim else "").ljust(16).encode()
         messages = _from_all(token + offering.message, ranks)
         file = where / commit.file_name(rank, messages[0][:16].decode())
-        with collective_check(ranks, _ACTION, _CURE):
+        with collective_check(ranks, _ACTION, _HINT):
             draft = MetadataBuilder(
                 offering.contents(where, [m[16:] for m in messages], rank, extra)
             )
@@ -104,7 +104,7 @@ def _write(
     claim: commit.DirectoryLock | None,
     ranks: tuple[Group, ...],
 ) -> None:
-    with collective_check(ranks, _ACTION, _CURE):
+    with collective_check(ranks, _ACTION, _HINT):
         if not file.parent.is_dir():
             raise FileNotFoundError(
                 f"Rank 0 has made its folder, but there is no {file.parent} here. Every rank must "
@@ -113,6 +113,6 @@ def _write(
         record = checksums.write_data_file(file, entries)
         entries.clear()
     records = [FileRecord(*json.loads(m)) for m in _from_all(json.dumps(record).encode(), ranks)]
-    with collective_check(ranks, _ACTION, _CURE):
+    with collective_check(ranks, _ACTION, _HINT):
         if claim is not None:
             claim.commit(draft.text(records), records)

@@ -70,10 +70,10 @@ def encode(value: Any, where: str, keep: StoreTensor | None = None, depth: int =
         return {_TAGS[cls]: [[inner(k, k, 3), inner(item, k, 3)] for k, item in value.items()]}
     if cls in _SEQUENCES.values():
         return {_TAGS[cls]: [inner(item, at, 2) for at, item in enumerate(value)]}
-    cure = "Pass its state_dict()." if hasattr(value, "state_dict") else "Convert it to those."
+    hint = "Pass its state_dict()." if hasattr(value, "state_dict") else "Convert it to those."
     raise TypeError(
         f"{where:.200} is a {cls.__module__}.{cls.__name__}. A checkpoint holds no pickle: only "
-        f"None, numbers, text, bytes, tensors, and lists, tuples, sets and dicts of them. {cure}"
+        f"None, numbers, text, bytes, tensors, and lists, tuples, sets and dicts of them. {hint}"
     )
 
 

@@ -69,7 +69,7 @@ def _survey(model: nn.Module) -> dict[str, Any]:
         for name, layer in traversal.named_modules(model)
         if (facts := describe(layer)).shapes or facts.kind != "module"
     ]
-    weights = [slot for slot in traversal.tensor_refs(model, aliases=True) if slot.is_parameter]
+    weights = [ref for ref in traversal.tensor_refs(model, aliases=True) if ref.is_parameter]
     return {
         "class": type(model).__name__,
         "backend": traversal.detect(model),
@@ -78,7 +78,7 @@ def _survey(model: nn.Module) -> dict[str, Any]:
         ),
         "kinds": dict(Counter(layer["kind"] for layer in layers)),
         "layers": layers,
-        "ties": [[slot.path for slot in tie] for tie in traversal.tied_refs(weights)],
+        "ties": [[ref.path for ref in tie] for tie in traversal.tied_refs(weights)],
     }
 
 

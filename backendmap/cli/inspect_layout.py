@@ -54,7 +54,7 @@ def show(model: nn.Module, asked: LayoutOptions, *, as_json: bool) -> None:
     from backendmap.model.state_dict import layout_of
 
     # A name may be as the table shows it: a layer, with * for its index.
-    paths = [slot.path for slot in traversal.tensor_refs(model, aliases=True)]
+    paths = [ref.path for ref in traversal.tensor_refs(model, aliases=True)]
     wanted = {asked.weight, f"{asked.weight}.weight"}
     name = next((path for path in paths if {path, wildcard_indices(path)} & wanted), None)
     if name is None:

@@ -108,10 +108,10 @@ def import_object(path: str, backend: str, packages: Mapping[str, str]) -> Any:
         if missing is not None and (missing == top or missing in packages):
             raise _not_installed(missing, backend, packages) from error
         culprit = _innermost_package(error, packages) or top
-        cure = _OLD_NCCL if "undefined symbol: nccl" in str(error) else ""
+        hint = _OLD_NCCL if "undefined symbol: nccl" in str(error) else ""
         raise BackendImportError(
             f"Backend {backend!r}: {culprit} is installed but failed to import {path}. "
-            f"{type(error).__name__}: {error}{cure}",
+            f"{type(error).__name__}: {error}{hint}",
             name=culprit,
         ) from error
 

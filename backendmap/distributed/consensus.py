@@ -25,25 +25,25 @@ _RELAYED = (
 
 
 @dataclass
-class Intent:
-    """What a rank is about to do. Only ``action`` is shown; ``detail`` must match as well."""
+class CollectiveCall:
+    """What a rank is about to do. Only ``action`` is shown; ``must_match`` must match as well."""
 
     action: str
-    detail: object = None
+    must_match: object = None
 
 
 @contextmanager
-def collective_check(groups: Iterable[Group], action: str, cure: str) -> Iterator[Intent]:
+def collective_check(groups: Iterable[Group], action: str, hint: str) -> Iterator[CollectiveCall]:
     """Collective: run the body's checks; raise on every rank if they fail or differ on any."""
     spans = [group for group in dict.fromkeys(groups) if group.size > 1]
-    intent = Intent(action)
+    call = CollectiveCall(action)
     problem = None
     try:
-        yield intent
+        yield call
     except Exception as error:
         problem = error
 
-    digest = hashlib.blake2b(repr(intent).encode(), digest_size=7).digest()
+    digest = hashlib.blake2b(repr(call).encode(), digest_size=7).digest()
     mine = int.from_bytes(digest, "big")
     highest, lowest, failed = _maximum(spans, [mine, -mine, problem is not None])
     if failed:
@@ -62,7 +62,7 @@ def collective_check(groups: Iterable[Group], action: str, cure: str) -> Iterato
                 f"Rank {one} called {one_action} while rank {other} called {other_action}. "
                 "Every rank must make the same calls in the same order."
             )
-        raise ValueError(f"Ranks {one} and {other} differ in {action}. {cure}")
+        raise ValueError(f"Ranks {one} and {other} differ in {action}. {hint}")
 
 
 def compare_and_max(group: Group, value: int, others: torch.Tensor) -> tuple[bool, torch.Tensor]:

@@ -110,9 +110,9 @@ def torch_mesh(mesh: Any) -> DeviceMesh:
         return _sliced(mesh, *mesh._origin)
     world = _world_with(mesh.device_ids)
     if (world, mesh) not in _torch_meshes:
-        cure = "Pass one mesh on all ranks; for a mesh of each rank's own, use its submesh()."
-        with collective_check([world], "torch_mesh()", cure) as intent:
-            intent.detail = mesh
+        hint = "Pass one mesh on all ranks; for a mesh of each rank's own, use its submesh()."
+        with collective_check([world], "torch_mesh()", hint) as check:
+            check.must_match = mesh
             check_ascending(mesh)
         ids = torch.tensor(mesh.device_ids, device="cpu").view(mesh.shape)
         made = DeviceMesh(world.device.type, ids, mesh_dim_names=mesh.names)

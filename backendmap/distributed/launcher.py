@@ -101,13 +101,13 @@ def _main_script() -> dict[str, Any]:
 def _packed(fn: Callable[..., Any], args: Sequence[Any]) -> bytes:
     if not callable(fn):
         raise TypeError(f"Expected a function to run, found {fn!r}.")
-    cure = "Define the function at the top level of a module or script, and pass plain data."
+    hint = "Define the function at the top level of a module or script, and pass plain data."
     if getattr(fn, "__module__", None) == "__main__" and _main_script().keys() == {"sys_argv"}:
-        raise TypeError(f"The ranks cannot import {fn!r}, which has no file. {cure}")
+        raise TypeError(f"The ranks cannot import {fn!r}, which has no file. {hint}")
     try:
         return pickle.dumps((fn, tuple(args)))
     except Exception as error:
-        raise TypeError(f"Cannot send {fn!r} and its args to the ranks: {error}. {cure}") from error
+        raise TypeError(f"Cannot send {fn!r} and its args to the ranks: {error}. {hint}") from error
 
 
 def _store(timeout: timedelta) -> torch.distributed.TCPStore:

@@ -62,10 +62,10 @@ def check_placement(placement: Placement, mesh: Mesh | None, ndim: int | None) -
         )
     for entry in placement:
         if ndim is not None and isinstance(entry, int) and not -ndim <= entry < ndim:
-            cure = f"Shard a dimension from 0 to {ndim - 1}." if ndim else "Use R or P."
+            hint = f"Shard a dimension from 0 to {ndim - 1}." if ndim else "Use R or P."
             raise LayoutError(
                 f'The placement "{placement}" shards dimension {entry}, but the tensor has '
-                f"{ndim} dimensions. {cure}"
+                f"{ndim} dimensions. {hint}"
             )
 
 

@@ -77,9 +77,9 @@ def as_mesh(given: object) -> Mesh:
         if key not in table:
             name = key.partition("[")[0]
             known = any(other.partition("[")[0] == name for other in table)
-            cure = "" if known else f" Make the call inside `with mesh_scope({name}=[...]):`."
+            hint = "" if known else f" Make the call inside `with mesh_scope({name}=[...]):`."
             raise LayoutError(
-                f"No open scope has the mesh {key!r}. {format_choices(key, list(table))}{cure}"
+                f"No open scope has the mesh {key!r}. {format_choices(key, list(table))}{hint}"
             )
         return table[key]
     if not isinstance_by_name(given, TORCH_MESH):

@@ -190,8 +190,8 @@ class ShapeEnv:
     def _error(self, claim: Constraint, detail: str) -> LayoutError:
         bound = [name for name in dict.fromkeys(symbols_in(claim.size)) if name in self.values]
         origins = "".join(f" {n} is {self.values[n]} in {self._origins[n]}." for n in bound)
-        cure = "Split it as torch.chunk does" if claim.cuts else "Correct the tensor"
+        hint = "Split it as torch.chunk does" if claim.cuts else "Correct the tensor"
         return LayoutError(
             f"{claim.where}: expected dimension {claim.dim} to be {format_size(claim.size)}{detail}, "
-            f"found {claim.found}.{origins} {cure}, or change the annotation."
+            f"found {claim.found}.{origins} {hint}, or change the annotation."
         )

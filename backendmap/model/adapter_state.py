@@ -49,7 +49,7 @@ class Adapter(ABC):
         return None
 
     @abstractmethod
-    def term(self, layer: Any, x: torch.Tensor, share: FeatureShard | None) -> torch.Tensor:
+    def delta(self, layer: Any, x: torch.Tensor, share: FeatureShard | None) -> torch.Tensor:
         """With a share, ``x`` has entered its group; return this rank's features or summand."""
 
 
@@ -96,7 +96,7 @@ def add_adapter_deltas(
     layer: nn.Module, x: torch.Tensor, output: torch.Tensor, share: FeatureShard | None
 ) -> torch.Tensor:
     for addition in ensure_adapter_state(layer).additions.values():
-        output = (output + addition.term(layer, x, share)).to(output.dtype)
+        output = (output + addition.delta(layer, x, share)).to(output.dtype)
     return output
 
 

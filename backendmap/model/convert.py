@@ -36,35 +36,37 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
         if name != to or to == NATIVE_BACKEND
     ]
     runtimes = [_runtime(name, "from") for name in sources]
-    slots = traversal.tensor_refs(model)
+    refs = traversal.tensor_refs(model)
     # Tensor parallelism on the target's own groups lies under its storage, and stays.
     meshes = (module_state.get_dims(layer) for _, layer in traversal.named_modules(model))
     stays_cut = to != NATIVE_BACKEND and any(dims and dims.backend == to for dims in meshes)
-    kept = ((slot, *slot.backend_and_piece(tp_local=stays_cut)) for slot in slots)
-    leaving = [(slot, piece) for slot, keeper, piece in kept if piece and keeper in sources]
+    kept = ((ref, *ref.backend_and_piece(tp_local=stays_cut)) for ref in refs)
+    leaving = [(ref, piece) for ref, keeper, piece in kept if piece and keeper in sources]
     groups = [group for _, piece in leaving for group in piece.axes]
     if to != NATIVE_BACKEND and (world := target.world()) is not None:
         groups.append(world)
 
-    cure = "Build the same model on every rank, with the same weights frozen."
-    with collective_check(groups, f"convert(to={to!r})", cure) as intent:
-        for slot, piece in leaving:
-            slot.check_not_meta(piece)
+    hint = "Build the same model on every rank, with the same weights frozen."
+    with collective_check(groups, f"convert(to={to!r})", hint) as check:
+        for ref, piece in leaving:
+            ref.check_not_meta(piece)
         for name, layer in traversal.named_modules(model):
             for runtime in runtimes:
                 runtime.check_release(name, layer)
         target.check_adopt(model, **options)
-        intent.detail = [(s.path, s.piece().shape, s.raw.dtype, s.raw.requires_grad) for s in slots]
+        check.must_match = [
+            (s.path, s.piece().shape, s.raw.dtype, s.raw.requires_grad) for s in refs
+        ]
 
-    wholes = _gathered(leaving, slots)
+    wholes = _gathered(leaving, refs)
     model = _unwrapped(model, sources)
     for _, layer in list(traversal.named_modules(model)):
         for runtime in runtimes:
             runtime.release(layer)
         if not stays_cut:
             module_state.undo(layer)
-    for slot, piece in leaving:
-        slot.replace(wholes[id(piece.tensor)])
+    for ref, piece in leaving:
+        ref.replace(wholes[id(piece.tensor)])
     return target.adopt(model, **options)
 
 
@@ -79,9 +81,9 @@ def _runtime(backend: str, direction: str) -> Runtime:
     return runtime
 
 
-def _dequantized_dtype(slot: ParamRef, piece: Piece, others: Counter[torch.dtype]) -> torch.dtype:
+def _dequantized_dtype(ref: ParamRef, piece: Piece, others: Counter[torch.dtype]) -> torch.dtype:
     """Return a dtype that suits the model. A quantised layer takes any, and ignores a cast."""
-    bias = slot.layer._parameters.get("bias")
+    bias = ref.layer._parameters.get("bias")
     if bias is not None and bias.is_floating_point():
         return bias.dtype
     if piece._codec is not None and piece._codec.dtype in others:
@@ -89,16 +91,16 @@ def _dequantized_dtype(slot: ParamRef, piece: Piece, others: Counter[torch.dtype
     return max(others, key=others.__getitem__, default=piece.dtype)
 
 
-def _gathered(leaving: list[tuple[ParamRef, Piece]], slots: list[ParamRef]) -> dict[int, Any]:
+def _gathered(leaving: list[tuple[ParamRef, Piece]], refs: list[ParamRef]) -> dict[int, Any]:
     """Collective: return a whole, plain tensor for each piece, by the id of its own."""
-    dtypes = Counter(s.raw.dtype for s in slots if s.is_parameter and s.raw.is_floating_point())
+    dtypes = Counter(s.raw.dtype for s in refs if s.is_parameter and s.raw.is_floating_point())
     wholes: dict[int, Any] = {}
-    for slot, piece in leaving:
+    for ref, piece in leaving:
         if id(piece.tensor) not in wholes:
             whole = full_tensor.gather_full_tensor(piece)
             if piece._codec is not None:
-                whole = whole.to(_dequantized_dtype(slot, piece, dtypes))
-            if slot.is_parameter:
+                whole = whole.to(_dequantized_dtype(ref, piece, dtypes))
+            if ref.is_parameter:
                 whole = nn.Parameter(whole, requires_grad=piece.tensor.requires_grad)
             wholes[id(piece.tensor)] = whole
     return wholes

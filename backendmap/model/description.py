@@ -47,13 +47,13 @@ class Description:
     eps: float | None = None
 
 
-def is_transposed(slot: ParamRef) -> bool:
+def is_transposed(ref: ParamRef) -> bool:
     """Whether the slot is a linear's weight that the plain model keeps as (in, out)."""
-    return slot.name == "weight" and any(s.transposed(slot.layer) for s in get_storages(slot.layer))
+    return ref.name == "weight" and any(s.transposed(ref.layer) for s in get_storages(ref.layer))
 
 
-def logical_shape(slot: ParamRef, piece: Piece) -> tuple[int, ...]:
-    return piece.shape[::-1] if is_transposed(slot) else piece.shape
+def logical_shape(ref: ParamRef, piece: Piece) -> tuple[int, ...]:
+    return piece.shape[::-1] if is_transposed(ref) else piece.shape
 
 
 def describe(layer: nn.Module) -> Description:
@@ -61,10 +61,10 @@ def describe(layer: nn.Module) -> Description:
     chain = traversal.wrapper_chain(layer)
     layer = chain[-1]
     kind = dispatch.kind_of(layer) or "module"
-    slots = traversal.own_parameters("", layer)
-    pieces = [slot.piece() for slot in slots]
-    shapes = {s.name: logical_shape(s, p) for s, p in zip(slots, pieces, strict=True)}
-    owners = (dispatch.backend_of(part) for part in (*chain, *(slot.raw for slot in slots)))
+    refs = traversal.own_parameters("", layer)
+    pieces = [ref.piece() for ref in refs]
+    shapes = {s.name: logical_shape(s, p) for s, p in zip(refs, pieces, strict=True)}
+    owners = (dispatch.backend_of(part) for part in (*chain, *(ref.raw for ref in refs)))
     scales = (storage.scale(layer) for storage in get_storages(layer))
     return Description(
         kind=kind,

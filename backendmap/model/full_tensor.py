@@ -35,55 +35,55 @@ def gather_full_tensor(piece: Piece) -> torch.Tensor:
     return whole
 
 
-def check_writable(slot: ParamRef, piece: Piece) -> None:
+def check_writable(ref: ParamRef, piece: Piece) -> None:
     """Raise if a write to the piece would be lost, or would fail."""
     if piece.locked:
-        raise RuntimeError(f"{slot.path}: {piece.locked}")
+        raise RuntimeError(f"{ref.path}: {piece.locked}")
     if piece.tensor.layout != torch.strided:
         raise NotImplementedError(
-            f"{slot.path} is {piece.tensor.layout}, and only a dense tensor can be written in "
+            f"{ref.path} is {piece.tensor.layout}, and only a dense tensor can be written in "
             "place. Make it with .to_dense(), or assign the attribute."
         )
     steps = (zip(view.shape, view.stride(), strict=True) for _, view in piece.parts if view.numel())
     if any(size > 1 and not stride for own in steps for size, stride in own):
         raise ValueError(
-            f"{slot.path} is an expanded tensor, whose elements share their memory. "
+            f"{ref.path} is an expanded tensor, whose elements share their memory. "
             "Make it with .clone()."
         )
 
 
-def check_assignable(slot: ParamRef, piece: Piece, value: object, shape: tuple[int, ...]) -> None:
+def check_assignable(ref: ParamRef, piece: Piece, value: object, shape: tuple[int, ...]) -> None:
     """Raise unless ``value``, which should have ``shape``, can be written to the piece."""
-    slot.check_not_meta(piece)
-    check_writable(slot, piece)
+    ref.check_not_meta(piece)
+    check_writable(ref, piece)
     if not isinstance(value, torch.Tensor):
         raise TypeError(
-            f"{slot.path}: expected a tensor, found {type(value).__name__}. "
+            f"{ref.path}: expected a tensor, found {type(value).__name__}. "
             "Wrap it in torch.as_tensor()."
         )
     if value.is_meta or value.layout != torch.strided or value.is_quantized or _is_wrapper(value):
         raise ValueError(
-            f"{slot.path}: expected an ordinary tensor with all its values, found a "
+            f"{ref.path}: expected an ordinary tensor with all its values, found a "
             f"{type(value).__name__} with layout {value.layout} on {value.device}. "
             "Pass what read() or full_state_dict() returns."
         )
     if tuple(value.shape) != shape:
         turned = len(shape) == 2 and tuple(value.shape) == shape[::-1]
-        cure = "Transpose it." if turned else "Pass the whole tensor, not one rank's part."
-        raise ValueError(f"{slot.path}: expected shape {shape}, found {tuple(value.shape)}. {cure}")
+        hint = "Transpose it." if turned else "Pass the whole tensor, not one rank's part."
+        raise ValueError(f"{ref.path}: expected shape {shape}, found {tuple(value.shape)}. {hint}")
     if not torch.can_cast(value.dtype, piece.dtype):
         raise TypeError(
-            f"{slot.path} is {piece.dtype}, which cannot hold {value.dtype}. Cast it first."
+            f"{ref.path} is {piece.dtype}, which cannot hold {value.dtype}. Cast it first."
         )
     if piece._codec is not None and not value.to(piece.dtype).isfinite().all():
         raise ValueError(
-            f"{slot.path} is quantised, and a value that is not finite in {piece.dtype} would "
+            f"{ref.path} is quantised, and a value that is not finite in {piece.dtype} would "
             "spoil its neighbours. Replace it."
         )
 
 
 def warn_if_lossy(targets: list[tuple[ParamRef, Piece]]) -> None:
-    lossy = [(slot.path, piece._codec.name) for slot, piece in targets if piece._codec]
+    lossy = [(ref.path, piece._codec.name) for ref, piece in targets if piece._codec]
     if lossy:
         others = f", like {len(lossy) - 1} more weights" if len(lossy) > 1 else ""
         warnings.warn(
@@ -98,14 +98,14 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "__tensor_flatten__")
 
 
-def write_local_shard(slot: ParamRef, piece: Piece, whole: torch.Tensor) -> None:
+def write_local_shard(ref: ParamRef, piece: Piece, whole: torch.Tensor) -> None:
     """Keep this rank's boxes of ``whole``."""
     if piece._codec is not None:
         piece._codec.encode(whole.to(piece.tensor.device, piece.dtype).contiguous())
     for box, view in (*piece.parts, *piece._copies):
         view.copy_(whole[box.index])
-    for storage in slot._storages():
-        storage.written(slot.layer, slot.name, whole)
+    for storage in ref._storages():
+        storage.written(ref.layer, ref.name, whole)
 
 
 def clone_if_aliased(value: torch.Tensor, targets: set[int]) -> torch.Tensor:

@@ -26,13 +26,13 @@ def read(layer: nn.Module, name: str = "weight") -> torch.Tensor:
 
     A linear's weight is (out, in). ``name`` may be dotted, to reach into a model.
     """
-    slot = traversal.get_ref(layer, name)
-    piece = slot.piece()
-    with collective_check(piece.axes, f"read({name!r})", "Read the same layer on each.") as intent:
-        slot.check_not_meta(piece)
-        intent.detail = piece.shape, piece.dtype
+    ref = traversal.get_ref(layer, name)
+    piece = ref.piece()
+    with collective_check(piece.axes, f"read({name!r})", "Read the same layer on each.") as check:
+        ref.check_not_meta(piece)
+        check.must_match = piece.shape, piece.dtype
     whole = full_tensor.gather_full_tensor(piece)
-    return whole.T.contiguous() if is_transposed(slot) else whole
+    return whole.T.contiguous() if is_transposed(ref) else whole
 
 
 def write(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
@@ -41,15 +41,15 @@ def write(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
     Every rank passes the same values. They are cast to the layer's dtype and device. A quantised
     weight is quantised again, with a ``LossyWriteWarning``.
     """
-    slot = traversal.get_ref(layer, name)
-    piece = slot.piece()
-    cure = "Pass the same values on every rank; seed whatever makes them."
-    with collective_check(piece.axes, f"write({name!r})", cure) as intent:
-        full_tensor.check_assignable(slot, piece, tensor, logical_shape(slot, piece))
-        full_tensor.warn_if_lossy([(slot, piece)])
-        intent.detail = tensor_checksum(tensor) if piece.axes else None
+    ref = traversal.get_ref(layer, name)
+    piece = ref.piece()
+    hint = "Pass the same values on every rank; seed whatever makes them."
+    with collective_check(piece.axes, f"write({name!r})", hint) as check:
+        full_tensor.check_assignable(ref, piece, tensor, logical_shape(ref, piece))
+        full_tensor.warn_if_lossy([(ref, piece)])
+        check.must_match = tensor_checksum(tensor) if piece.axes else None
     whole = full_tensor.clone_if_aliased(tensor, full_tensor.storage_addresses([piece]))
-    full_tensor.write_local_shard(slot, piece, whole.T if is_transposed(slot) else whole)
+    full_tensor.write_local_shard(ref, piece, whole.T if is_transposed(ref) else whole)
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -57,20 +57,20 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Every rank gets whole copies on the CPU. Tied names share one tensor.
     """
-    slots = _state_slots(model)
-    pieces = [slot.piece() for slot in slots]
+    refs = _state_slots(model)
+    pieces = [ref.piece() for ref in refs]
     with collective_check(
         _axes(pieces), "full_state_dict()", "Pass the same model on each."
-    ) as intent:
-        for slot, piece in zip(slots, pieces, strict=True):
-            slot.check_not_meta(piece)
-        intent.detail = [(s.path, p.shape) for s, p in zip(slots, pieces, strict=True) if p.axes]
+    ) as check:
+        for ref, piece in zip(refs, pieces, strict=True):
+            ref.check_not_meta(piece)
+        check.must_match = [(s.path, p.shape) for s, p in zip(refs, pieces, strict=True) if p.axes]
     wholes: dict[int, torch.Tensor] = {}
     state: dict[str, Any] = {}
-    for slot, piece in zip(slots, pieces, strict=True):
+    for ref, piece in zip(refs, pieces, strict=True):
         if id(piece.tensor) not in wholes:
             wholes[id(piece.tensor)] = full_tensor.gather_full_tensor(piece).cpu()
-        state[slot.path] = wholes[id(piece.tensor)]
+        state[ref.path] = wholes[id(piece.tensor)]
     return state | {
         key: layer.get_extra_state() for key, layer in modules_with_extra_state(model).items()
     }
@@ -84,32 +84,32 @@ def load_full_state_dict(
     Every rank passes the same state. One name of a tied weight is enough. Without ``strict``,
     missing and unknown names are passed over. If anything is wrong, nothing is changed.
     """
-    slots = _state_slots(model)
-    pieces = [slot.piece() for slot in slots]
+    refs = _state_slots(model)
+    pieces = [ref.piece() for ref in refs]
     extras = modules_with_extra_state(model)
     axes = _axes(pieces)
-    cure = "Pass the same whole state on every rank."
-    with collective_check(axes, "load_full_state_dict()", cure) as intent:
-        writes = _checked_writes(slots, pieces, state)
+    hint = "Pass the same whole state on every rank."
+    with collective_check(axes, "load_full_state_dict()", hint) as check:
+        writes = _checked_writes(refs, pieces, state)
         if strict:
             missing = [
-                s.path for s, p in zip(slots, pieces, strict=True) if id(p.tensor) not in writes
+                s.path for s, p in zip(refs, pieces, strict=True) if id(p.tensor) not in writes
             ]
             missing += [key for key in extras if key not in state]
-            _check_names(missing, state, {*(slot.path for slot in slots), *extras})
-        full_tensor.warn_if_lossy([(slot, piece) for slot, piece, _ in writes.values()])
-        intent.detail = [(s.path, tensor_checksum(v)) for s, p, v in writes.values() if p.axes]
+            _check_names(missing, state, {*(ref.path for ref in refs), *extras})
+        full_tensor.warn_if_lossy([(ref, piece) for ref, piece, _ in writes.values()])
+        check.must_match = [(s.path, tensor_checksum(v)) for s, p, v in writes.values() if p.axes]
     targets = full_tensor.storage_addresses(pieces)
     safe = [(s, p, full_tensor.clone_if_aliased(value, targets)) for s, p, value in writes.values()]
-    for slot, piece, value in safe:
-        full_tensor.write_local_shard(slot, piece, value)
+    for ref, piece, value in safe:
+        full_tensor.write_local_shard(ref, piece, value)
     for key, layer in extras.items():
         if key in state:
             layer.set_extra_state(state[key])
 
 
 def _state_slots(model: nn.Module) -> list[ParamRef]:
-    return [slot for slot in traversal.tensor_refs(model, aliases=True) if slot.is_persistent]
+    return [ref for ref in traversal.tensor_refs(model, aliases=True) if ref.is_persistent]
 
 
 def modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
@@ -126,21 +126,21 @@ def _axes(pieces: Iterable[Piece]) -> list[Group]:
 
 
 def _checked_writes(
-    slots: list[ParamRef], pieces: list[Piece], state: Mapping[str, Any]
+    refs: list[ParamRef], pieces: list[Piece], state: Mapping[str, Any]
 ) -> dict[int, tuple[ParamRef, Piece, torch.Tensor]]:
     """Return what to write, by the id of the tensor that it goes to."""
     if not isinstance(state, Mapping):
         raise TypeError(f"Expected a dict of names to tensors, found {type(state).__name__}.")
     writes: dict[int, tuple[ParamRef, Piece, torch.Tensor]] = {}
-    for slot, piece in zip(slots, pieces, strict=True):
-        if slot.path not in state:
+    for ref, piece in zip(refs, pieces, strict=True):
+        if ref.path not in state:
             continue
-        value = state[slot.path]
-        full_tensor.check_assignable(slot, piece, value, piece.shape)
-        first, _, earlier = writes.setdefault(id(piece.tensor), (slot, piece, value))
+        value = state[ref.path]
+        full_tensor.check_assignable(ref, piece, value, piece.shape)
+        first, _, earlier = writes.setdefault(id(piece.tensor), (ref, piece, value))
         if earlier is not value and tensor_checksum(earlier) != tensor_checksum(value):
             raise ValueError(
-                f"{first.path} and {slot.path} are tied in the model, but differ in the state. "
+                f"{first.path} and {ref.path} are tied in the model, but differ in the state. "
                 "Drop one of them, or untie the model."
             )
     return writes
@@ -161,8 +161,8 @@ def layout_of(layer: nn.Module, name: str = "weight") -> Layout:
 
     Never communicates, so one rank may call it alone. A rank that holds nothing has one empty box.
     """
-    slot = traversal.get_ref(layer, name)
-    piece = slot.piece()
+    ref = traversal.get_ref(layer, name)
+    piece = ref.piece()
     if piece.boxes is None:
         whole = ShardMetadata([0] * len(piece.shape), piece.shape)
         held = {rank: [whole] for rank in range(world_size())}
@@ -170,9 +170,9 @@ def layout_of(layer: nn.Module, name: str = "weight") -> Layout:
         held = {rank: list(boxes) for rank, boxes in sorted(piece.boxes().items())}
     # A scalar has no empty box.
     nothing = [ShardMetadata(piece.shape, [0] * len(piece.shape))] if piece.shape else []
-    order = -1 if is_transposed(slot) else 1
+    order = -1 if is_transposed(ref) else 1
     return Layout(
-        logical_shape(slot, piece),
+        logical_shape(ref, piece),
         (
             ShardMetadata(box.shard_offsets[::order], box.shard_sizes[::order], f"rank:{rank}")
             for rank, boxes in held.items()

@@ -25,8 +25,8 @@ _walked: ContextVar[tuple[nn.Module, list[Node]] | None] = ContextVar("walked", 
 def wrapper_chain(module: nn.Module) -> list[nn.Module]:
     """Return ``module`` and what it wraps, from the outside in. The last is the logical module."""
     if not isinstance(module, nn.Module):
-        cure = " Pass the model itself, not its parameters()." * isinstance(module, Iterator)
-        raise TypeError(f"Expected a torch.nn.Module, found {type(module).__name__}.{cure}")
+        hint = " Pass the model itself, not its parameters()." * isinstance(module, Iterator)
+        raise TypeError(f"Expected a torch.nn.Module, found {type(module).__name__}.{hint}")
     for storage in get_storages(module):
         inner = storage.inner(module)
         if inner is not None:
@@ -105,34 +105,34 @@ def own_tensors(prefix: str, layer: nn.Module) -> list[ParamRef]:
 def tensor_refs(model: nn.Module, *, aliases: bool = False) -> list[ParamRef]:
     """Return the model's parameters and buffers, in the order of ``state_dict``."""
     named = named_modules(model, aliases=aliases)
-    return [slot for name, layer in named for slot in own_tensors(name, layer)]
+    return [ref for name, layer in named for ref in own_tensors(name, layer)]
 
 
 def parameter_refs(model: nn.Module) -> list[ParamRef]:
     """Return the model's parameters; a tied one comes once for each layer that holds it."""
-    return [slot for name, layer in named_modules(model) for slot in own_parameters(name, layer)]
+    return [ref for name, layer in named_modules(model) for ref in own_parameters(name, layer)]
 
 
 def buffer_refs(model: nn.Module) -> list[ParamRef]:
-    return [slot for name, layer in named_modules(model) for slot in own_buffers(name, layer)]
+    return [ref for name, layer in named_modules(model) for ref in own_buffers(name, layer)]
 
 
-def refs_by_tensor(slots: list[ParamRef]) -> dict[int, list[ParamRef]]:
+def refs_by_tensor(refs: list[ParamRef]) -> dict[int, list[ParamRef]]:
     """Return the slots of each tensor, by the id of its ``raw``. A tied weight has several."""
     found: dict[int, list[ParamRef]] = {}
-    for slot in slots:
-        found.setdefault(id(slot.raw), []).append(slot)
+    for ref in refs:
+        found.setdefault(id(ref.raw), []).append(ref)
     return found
 
 
-def unique_refs(slots: list[ParamRef]) -> list[ParamRef]:
+def unique_refs(refs: list[ParamRef]) -> list[ParamRef]:
     """Return the first slot of each tensor."""
-    return [own[0] for own in refs_by_tensor(slots).values()]
+    return [own[0] for own in refs_by_tensor(refs).values()]
 
 
-def tied_refs(slots: list[ParamRef]) -> list[list[ParamRef]]:
+def tied_refs(refs: list[ParamRef]) -> list[list[ParamRef]]:
     """Return the slots of each tensor that has several."""
-    return [own for own in refs_by_tensor(slots).values() if len(own) > 1]
+    return [own for own in refs_by_tensor(refs).values() if len(own) > 1]
 
 
 def find(model: nn.Module, kind: str) -> list[tuple[str, Any]]:
@@ -141,7 +141,7 @@ def find(model: nn.Module, kind: str) -> list[tuple[str, Any]]:
     ``"module"`` gives every module, and ``"parameter"`` the parameters as the backend stores them.
     """
     if kind == "parameter":
-        return [(slot.path, slot.raw) for slot in unique_refs(parameter_refs(model))]
+        return [(ref.path, ref.raw) for ref in unique_refs(parameter_refs(model))]
     found = [
         (name, layer)
         for name, layer in named_modules(model)
@@ -187,7 +187,7 @@ def get_ref(module: nn.Module, path: str) -> ParamRef:
             known = format_choices(step, list(layer._modules))
             raise KeyError(f"{path}: {type(layer).__name__} has no module {step!r}. {known}")
         layer = unwrap(child)
-    names = [slot.name for slot in own_tensors("", layer)]
+    names = [ref.name for ref in own_tensors("", layer)]
     if name not in names:
         raise KeyError(
             f"{type(layer).__name__} has no parameter or buffer {name!r}. {format_choices(name, names)}"

@@ -44,7 +44,7 @@ def _is_unit(layer: nn.Module, uses: Counter[int]) -> bool:
     # A bare layer in a list is often used through its weight, and gains nothing from being one.
     if not layer._modules or type(layer).forward is nn.Module.forward:
         return False
-    parameters = [slot.raw for slot in traversal.parameter_refs(layer)]
+    parameters = [ref.raw for ref in traversal.parameter_refs(layer)]
     own = _uses(layer)
     parts = (traversal.unwrap(layer), *parameters)
     return bool(parameters) and all(own[id(part)] == uses[id(part)] for part in parts)

@@ -31,7 +31,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     # Every rank lists every split, even one of which it holds no gradient: all must reduce.
     norms: dict[tuple[Group, ...], list[torch.Tensor]] = {(): [zero]}
     for weight in weights:
-        piece = weight.slot.piece()
+        piece = weight.ref.piece()
         parts = norms.setdefault(piece.axes, [zero])
         parts += [_norm(part, order).to(device) for part in _counted(weight.parameter, piece)]
     totals = [_across(axes, torch.stack(parts), order) for axes, parts in norms.items()]

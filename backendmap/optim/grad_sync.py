@@ -27,7 +27,7 @@ _AVERAGED_AT = "_backendmap_averaged_at"
 class SyncedParam:
     """A parameter, with the groups that hold copies which no framework keeps equal."""
 
-    slot: ParamRef
+    ref: ParamRef
     parameter: torch.Tensor
     copies: tuple[Group, ...]
 
@@ -38,14 +38,14 @@ def configure_grad_sync(model: nn.Module, runtimes: list[Runtime]) -> list[Synce
     for runtime in runtimes:
         copies |= runtime.prepare(model)
     everyone = state.world_groups()
-    slots = traversal.unique_refs(traversal.parameter_refs(model))
-    return [SyncedParam(s, s.raw, _copies(s, copies.get(id(s.raw)), everyone)) for s in slots]
+    refs = traversal.unique_refs(traversal.parameter_refs(model))
+    return [SyncedParam(s, s.raw, _copies(s, copies.get(id(s.raw)), everyone)) for s in refs]
 
 
 def _copies(
-    slot: ParamRef, stated: tuple[Group, ...] | None, everyone: tuple[Group, ...]
+    ref: ParamRef, stated: tuple[Group, ...] | None, everyone: tuple[Group, ...]
 ) -> tuple[Group, ...]:
-    dims = module_state.get_dims(slot.layer)
+    dims = module_state.get_dims(ref.layer)
     if dims is None:
         return everyone if stated is None else stated
     # Along the tensor-parallel axis, the backward pass has left each gradient complete.

@@ -59,16 +59,16 @@ def optimizer(
             ``parallelize``.
     """
     runtimes = traversal.get_runtimes(model)
-    cure = "Build the same model on every rank, and quantise the same values."
-    with collective_check(state.world_groups(), "optimizer()", cure) as intent:
+    hint = "Build the same model on every rank, and quantise the same values."
+    with collective_check(state.world_groups(), "optimizer()", hint) as check:
         _check_is_class(optimizer_class)
         pieces = [
-            (slot, slot.piece()) for slot in traversal.unique_refs(traversal.parameter_refs(model))
+            (ref, ref.piece()) for ref in traversal.unique_refs(traversal.parameter_refs(model))
         ]
-        for slot, piece in pieces:
-            slot.check_not_meta(piece)
+        for ref, piece in pieces:
+            ref.check_not_meta(piece)
             if any(group.size > 1 for group in piece.axes):
-                _check_has_runtime(slot)
+                _check_has_runtime(ref)
         everything = [piece.tensor for _, piece in pieces]
         for runtime in runtimes:
             runtime.expose(model)
@@ -76,9 +76,9 @@ def optimizer(
         if not isinstance(made, optim.Optimizer):
             raise TypeError(f"Expected a torch.optim.Optimizer class, found {optimizer_class!r}.")
         held = _held(made, everything)
-        trained = [(slot, piece) for slot, piece in pieces if id(piece.tensor) in held]
-        flat = [slot.path for slot, piece in trained if piece.flat]
-        cut = [slot.path for slot, _ in trained if slot.is_tp_sharded]
+        trained = [(ref, piece) for ref, piece in pieces if id(piece.tensor) in held]
+        flat = [ref.path for ref, piece in trained if piece.flat]
+        cut = [ref.path for ref, _ in trained if ref.is_tp_sharded]
         if (flat or cut) and not elementwise:
             part = f"a flat stretch of {flat[0]}" if flat else f"a part of {cut[0]}"
             _check_elementwise(made, runtimes, part)
@@ -89,10 +89,10 @@ def optimizer(
                 "Leave out a group that is meant to be empty."
             )
         weights = grad_sync.configure_grad_sync(model, runtimes)
-        buffers = [(slot, slot.piece()) for slot in traversal.buffer_refs(model)]
+        buffers = [(ref, ref.piece()) for ref in traversal.buffer_refs(model)]
         # The bytes of a quantised weight mean nothing without its scales, so it cannot be copied.
         quantized = {id(p.tensor): p for _, p in pieces if p._codec and state.world_groups()}
-        intent.detail = (
+        check.must_match = (
             [(s.path, p.shape, p.dtype) for s, p in (*pieces, *buffers)],
             [
                 tensor_checksum(full_tensor.gather_full_tensor(piece))
@@ -133,12 +133,12 @@ def _held(made: optim.Optimizer, parameters: Iterable[torch.Tensor]) -> set[int]
     return held
 
 
-def _check_has_runtime(slot: ParamRef) -> None:
+def _check_has_runtime(ref: ParamRef) -> None:
     # Without one, the ranks' pieces would be taken for copies, and overwritten with rank 0's.
-    backend, _ = slot.backend_and_piece()
+    backend, _ = ref.backend_and_piece()
     if dispatch.get_component(backend, "runtime") is None:
         raise NotImplementedError(
-            f"Backend {backend!r} splits {slot.path}, but has no runtime to say how it trains. "
+            f"Backend {backend!r} splits {ref.path}, but has no runtime to say how it trains. "
             'Its plugin must declare one, such as runtime="backendmap.plugin.Runtime".'
         )
 
@@ -155,7 +155,7 @@ def _check_elementwise(made: optim.Optimizer, runtimes: list[Runtime], part: str
 
 def _warn_of_latecomers(weights: list[grad_sync.SyncedParam], held: set[int]) -> None:
     late = [
-        w.slot.path for w in weights if w.parameter.requires_grad and id(w.parameter) not in held
+        w.ref.path for w in weights if w.parameter.requires_grad and id(w.parameter) not in held
     ]
     if late:
         warnings.warn(

@@ -69,28 +69,28 @@ def parallelize(
         attention: for ``cp``: "ring", "ulysses", "hybrid" or "auto".
         check_inputs: whether each call makes sure that the ranks of a replica have one input.
     """
-    cure = "Pass the same model, sizes and plan on every rank."
-    with collective_check(state.world_groups(), "parallelize()", cure) as intent:
+    hint = "Pass the same model, sizes and plan on every rank."
+    with collective_check(state.world_groups(), "parallelize()", hint) as check:
         check_not_parallelized(model)
         _check_sizes(tp, cp, dp)
         runtime = _select_runtime(model)
         sizes = {"dp": dp, "cp": cp, "tp": tp}
-        grid = ParallelDims(runtime.backend, sizes, state.rank(), state.device())
+        dims = ParallelDims(runtime.backend, sizes, state.rank(), state.device())
         for each in dict.fromkeys([runtime, state.get_runtime(NATIVE_BACKEND)]):
-            each.check_parallelize(model, grid)
+            each.check_parallelize(model, dims)
         is_spread = _is_data_parallel(model)
         context.check_attention(attention, cp)
         entries = context.bind_cp_plan(model, get_cp_plan(plan, model)) if cp > 1 else []
         if entries:
             state.shared_store()  # Raises now if the groups could not be formed.
         resolved = resolve_plan(model, plan, example_inputs, tp) if tp > 1 else None
-        intent.detail = (
+        check.must_match = (
             (tp, cp, dp, attention, check_inputs, entries),
             [
                 (s.path, s.piece().shape, s.raw.dtype, s.raw.is_meta)
                 for s in traversal.tensor_refs(model)
             ],
-            [slot.raw.requires_grad for slot in traversal.parameter_refs(model)],
+            [ref.raw.requires_grad for ref in traversal.parameter_refs(model)],
             resolved and resolved.plan().tp_plan,
         )
         if resolved is not None:
@@ -105,34 +105,34 @@ def parallelize(
 
     if traversal.backends_in(model):
         model = convert(model, to=NATIVE_BACKEND)
-    grid._add_groups(runtime.new_groups(grid))
+    dims._add_groups(runtime.new_groups(dims))
     # Now, while all ranks are here, and not in the middle of a forward pass.
     for axes in (["tp"], ["dp", "cp"], ["cp"], ["cp", "tp"]):
-        grid.group(*axes)
-    for slot in traversal.unique_refs(traversal.tensor_refs(model)):
-        for world in () if slot.raw.is_meta or slot.stored_piece() else state.world_groups():
-            broadcast_(slot.raw, world)
+        dims.group(*axes)
+    for ref in traversal.unique_refs(traversal.tensor_refs(model)):
+        for world in () if ref.raw.is_meta or ref.stored_piece() else state.world_groups():
+            broadcast_(ref.raw, world)
     for _, module in traversal.named_modules(model):
-        module_state.ensure_state(module).dims = grid
+        module_state.ensure_state(module).dims = dims
     if resolved is not None:
-        apply.apply_tp(model, resolved.scheme, resolved.inventory, grid)
+        apply.apply_tp(model, resolved.scheme, resolved.inventory, dims)
         guard_against_ddp(model)
         check_inputs = check_inputs and not _takes_parts(resolved.scheme)
         diagnostics.warn_on_unvalidated_args(traversal.unwrap(model), resolved)
     if entries:
-        team = CPState(grid, attention, ranks_per_node(tp, cp))
-        context.apply_cp(traversal.unwrap(model), entries, team)
+        cp_state = CPState(dims, attention, ranks_per_node(tp, cp))
+        context.apply_cp(traversal.unwrap(model), entries, cp_state)
     if tp * cp > 1:
-        consistency.install_replica_check(traversal.unwrap(model), grid, check_inputs=check_inputs)
-    if tp * dp > 1 or grid.backend != NATIVE_BACKEND:
+        consistency.install_replica_check(traversal.unwrap(model), dims, check_inputs=check_inputs)
+    if tp * dp > 1 or dims.backend != NATIVE_BACKEND:
         guards.guard_load_state_dict(traversal.unwrap(model))
     for integration in get_integrations():
-        integration.after_parallelize(model, grid)
+        integration.after_parallelize(model, dims)
     for _, module in traversal.named_modules(model):
         # Also where it is unchanged: a backend may wrap it, and that too is to be undone.
         if generate := signature.get_method(module, "generate"):
             module_state.patch_attr(module, "generate", generate)
-    return model if is_spread else runtime.apply_data_parallel(model, grid)
+    return model if is_spread else runtime.apply_data_parallel(model, dims)
 
 
 def check_not_parallelized(model: nn.Module) -> None:
@@ -155,13 +155,13 @@ def _check_sizes(tp: int, cp: int, dp: int) -> None:
         check_degree(name, value)
     ranks, needed = state.world_size(), tp * cp * dp
     if needed != ranks:
-        cure = "Start that many." if ranks % (tp * cp) else f"Pass dp={ranks // (tp * cp)}."
+        hint = "Start that many." if ranks % (tp * cp) else f"Pass dp={ranks // (tp * cp)}."
         if needed == 1:
-            cure = f"Pass dp={ranks} to split the batch, or tp={ranks} to split the weights."
+            hint = f"Pass dp={ranks} to split the batch, or tp={ranks} to split the weights."
         if ranks == 1:
-            cure = "Start them with launch(), or torchrun and init(); verify() needs only one."
+            hint = "Start them with launch(), or torchrun and init(); verify() needs only one."
         sizes = f"tp={tp}{f', cp={cp}' if cp > 1 else ''} and dp={dp}"
-        raise ValueError(f"{sizes} need {needed} ranks, and there are {ranks}. {cure}")
+        raise ValueError(f"{sizes} need {needed} ranks, and there are {ranks}. {hint}")
 
 
 def _select_runtime(model: nn.Module) -> Runtime:

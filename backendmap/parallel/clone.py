@@ -21,7 +21,7 @@ _TABLES = {dict, OrderedDict, set}
 
 def clone_model(
     model: nn.Module,
-    for_slot: Callable[[ParamRef], torch.Tensor],
+    for_ref: Callable[[ParamRef], torch.Tensor],
     for_loose: Callable[[torch.Tensor], torch.Tensor],
 ) -> nn.Module:
     """Return a copy without wrappers or backend. Ties are kept. Never communicates.
@@ -32,7 +32,7 @@ def clone_model(
     """
     chains = [chain for _, chain in traversal.named_wrapper_chains(model)]
     memo: dict[int, Any] = {
-        id(s.raw): for_slot(s) for s in traversal.unique_refs(traversal.tensor_refs(model))
+        id(s.raw): for_ref(s) for s in traversal.unique_refs(traversal.tensor_refs(model))
     }
     for chain in chains:
         for value in vars(chain[-1]).values():

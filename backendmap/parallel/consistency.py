@@ -24,9 +24,9 @@ _FILL = (
 )
 
 
-def install_replica_check(model: nn.Module, grid: ParallelDims, *, check_inputs: bool) -> None:
+def install_replica_check(model: nn.Module, dims: ParallelDims, *, check_inputs: bool) -> None:
     """Watch the calls of the model, and of each model of transformers inside it."""
-    step = ReplicaCheck(model, grid, check_inputs)
+    step = ReplicaCheck(model, dims, check_inputs)
     for name, module in traversal.named_modules(model):
         if name and not is_library_model(module):
             continue
@@ -45,9 +45,9 @@ def install_replica_check(model: nn.Module, grid: ParallelDims, *, check_inputs:
 class ReplicaCheck:
     """Collective: before each outermost call, one small exchange within the group."""
 
-    def __init__(self, model: nn.Module, grid: ParallelDims, check_inputs: bool) -> None:
+    def __init__(self, model: nn.Module, dims: ParallelDims, check_inputs: bool) -> None:
         self._model, self._check_inputs = model, check_inputs
-        self._grid, self._group = grid, grid.group("cp", "tp")
+        self._dims, self._group = dims, dims.group("cp", "tp")
         self._integrations = get_integrations()
         self._running: str | None = None
         self._generating = False
@@ -105,7 +105,7 @@ class ReplicaCheck:
             rng.broadcast_rng_state(group)
 
     def _check_weights(self) -> None:
-        whole, split = digests.weight_digest(self._model, sharded=self._grid.size("cp") == 1)
+        whole, split = digests.weight_digest(self._model, sharded=self._dims.size("cp") == 1)
         rows = self._from_each([split, *whole])
         if differing := self._differing([row[1:] for row in rows]):
             raise ValueError(f"{differing} differ in weights that each holds whole. {_FILL}")
@@ -122,7 +122,7 @@ class ReplicaCheck:
         ]
 
     def _differing(self, rows: list[list[float]]) -> str | None:
-        ranks = self._grid.ranks("cp", "tp")
+        ranks = self._dims.ranks("cp", "tp")
         others = (
             at for at, row in enumerate(rows) if at and not digests.digests_match(rows[0], row)
         )

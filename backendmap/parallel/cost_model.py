@@ -39,9 +39,9 @@ def estimate_costs(model: nn.Module, resolved: ResolvedPlan, ranks: int) -> Cost
     lengths = {id(cut): [cut.length(p) for p in range(ranks)] for cut in cuts.values()}
     elements = sharded = whole = 0
     held = [0] * ranks
-    for slot in traversal.unique_refs(traversal.parameter_refs(model)):
-        count, cut = prod(slot.piece().shape), cuts.get(slot.path)
-        size = count * slot.raw.element_size()
+    for ref in traversal.unique_refs(traversal.parameter_refs(model)):
+        count, cut = prod(ref.piece().shape), cuts.get(ref.path)
+        size = count * ref.raw.element_size()
         elements, whole = elements + count, whole + size
         if cut is None:
             held = [total + size for total in held]

@@ -74,15 +74,15 @@ def weight_digest(model: nn.Module, *, sharded: bool) -> tuple[list[float], floa
         sharded: whether the ranks that are compared hold the same shards under FSDP2.
     """
     whole, split = [], []
-    for slot in traversal.unique_refs(traversal.parameter_refs(model)):
-        if slot.raw.is_meta or slot.raw.layout != torch.strided:
+    for ref in traversal.unique_refs(traversal.parameter_refs(model)):
+        if ref.raw.is_meta or ref.raw.layout != torch.strided:
             continue
-        keeper, piece = slot.backend_and_piece(tp_local=True)
+        keeper, piece = ref.backend_and_piece(tp_local=True)
         # Other backends spread a whole parameter over the ranks that are compared.
         if keeper != NATIVE_BACKEND or (piece and not sharded):
             continue
-        some = _sampled(storage.to_local(slot.raw, slot.raw))
-        if not slot.is_tp_sharded:
+        some = _sampled(storage.to_local(ref.raw, ref.raw))
+        if not ref.is_tp_sharded:
             whole.append(some.float() if some.is_floating_point() else some)
         elif (some != some[:1]).any():
             split.append(tensor_checksum(some))

@@ -17,11 +17,11 @@ def guard_load_state_dict(model: nn.Module) -> None:
 
 def iter_is_full(model: nn.Module, state: Mapping[str, Any], prefix: str = "") -> Iterator[bool]:
     """Yield for each split tensor that the state has whether it has all of it."""
-    for slot in traversal.tensor_refs(model, aliases=True):
-        value = state.get(prefix + slot.path)
-        if isinstance(value, torch.Tensor) and slot.is_tp_sharded:
-            whole = slot.piece().shape
-            if whole != (slot.backend_and_piece(tp_local=True)[1] or slot.raw).shape:
+    for ref in traversal.tensor_refs(model, aliases=True):
+        value = state.get(prefix + ref.path)
+        if isinstance(value, torch.Tensor) and ref.is_tp_sharded:
+            whole = ref.piece().shape
+            if whole != (ref.backend_and_piece(tp_local=True)[1] or ref.raw).shape:
                 yield value.shape == whole
 
 

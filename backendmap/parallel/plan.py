@@ -91,10 +91,10 @@ def _from_table(table: Mapping[str, Any]) -> TransformerMetadata:
         return TransformerMetadata(tp_plan=dict(table))
     number = str(named.get("format", 1)).strip().removesuffix(".0")
     if number not in map(str, FORMATS):
-        cure = "Upgrade backendmap if a later one wrote it" if number.isdigit() else "Give a number"
+        hint = "Upgrade backendmap if a later one wrote it" if number.isdigit() else "Give a number"
         raise ValueError(
             f"The plan has format {named['format']!r:.40}, and this backendmap reads up to "
-            f"{FORMATS[-1]}. {cure}."
+            f"{FORMATS[-1]}. {hint}."
         )
     named = config_files.normalize_known_keys(table, _KEYS)
     if named.keys().isdisjoint(["tp_plan", "cp_plan"]):

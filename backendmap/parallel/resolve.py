@@ -22,7 +22,7 @@ from backendmap.parallel.tensor.styles import GatheredColwiseParallel
 
 LEFT_OUT = "the plan leaves it out"
 
-_CURE = "Leave its block out of the plan, or let infer_plan() derive one."
+_HINT = "Leave its block out of the plan, or let infer_plan() derive one."
 
 
 @dataclass
@@ -78,7 +78,7 @@ def resolve_plan(model: nn.Module, plan: object, inputs: object, ranks: int | No
     else:
         scheme = _completed(split, inventory, traces[0] if traces else None, ranks)
         if (fault := infer.first_error(traces, scheme, ranks)) is not None:
-            raise PlanError(fault.module, f"{fault.cause}. {_CURE}")
+            raise PlanError(fault.module, f"{fault.cause}. {_HINT}")
         planned = dict(scheme.styles())
         reasons = {
             n: r
@@ -116,7 +116,7 @@ def _completed(
             try:
                 scheme.blocks.append(finder.block(dataflow.trace_dataflow(finder.trace, name)))
             except PlanError as fault:
-                raise PlanError(fault.module, f"{fault.cause}. {_CURE}") from None
+                raise PlanError(fault.module, f"{fault.cause}. {_HINT}") from None
         elif not _is_column(style):
             scheme.alone[name] = style.get_style()
 
@@ -126,7 +126,7 @@ def _completed(
         for name in block.columns:
             if claimed.setdefault(name, block.row) != block.row:
                 cause = f"it is a column of {claimed[name]} and of {block.row}"
-                raise PlanError(name, f"{cause}. {_CURE}")
+                raise PlanError(name, f"{cause}. {_HINT}")
     for name, style in split.items():
         if _is_column(style) and name not in claimed:
             _check_is_last(name, trace)

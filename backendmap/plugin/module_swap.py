@@ -29,9 +29,9 @@ _OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 def swap_layers(model: nn.Module, request: ConvertOptions, world: Group | None) -> None:
     """Collective: remake the layers that can be, from rank 0's values."""
-    for slot in traversal.unique_refs(traversal.tensor_refs(model)):
-        if world is not None and slot.stored_piece() is None:
-            broadcast_(slot.raw, world)
+    for ref in traversal.unique_refs(traversal.tensor_refs(model)):
+        if world is not None and ref.stored_piece() is None:
+            broadcast_(ref.raw, world)
 
     with adapter_state.adapters_detached(layer for _, layer in traversal.named_modules(model)):
         remade = {layer: request.remake(kind, layer) for kind, layer in _candidates(model, request)}
@@ -87,27 +87,27 @@ def _keep_ties(ties: list[list[ParamRef]], remade: dict[nn.Module, nn.Module]) -
         return [ParamRef(s.path, remade.get(s.layer, s.layer), s.name) for s in tie]
 
     while broken := [
-        slot.layer
+        ref.layer
         for tie in ties
         if len(set(map(_form, after(tie)))) > 1
-        for slot in tie
-        if slot.layer in remade
+        for ref in tie
+        if ref.layer in remade
     ]:
         for layer in broken:
             remade.pop(layer, None)
     for first, *others in map(after, ties):
-        for slot in others:
-            slot.replace(first.raw)
+        for ref in others:
+            ref.replace(first.raw)
 
 
-def _form(slot: ParamRef) -> object:
+def _form(ref: ParamRef) -> object:
     """Return a value that is the same for slots that could share one parameter, on every rank."""
-    piece = slot.piece()
+    piece = ref.piece()
     if piece._codec is not None:
         # A layer may keep scales of its own, which another could not follow.
-        return slot.path
+        return ref.path
     where = piece.boxes() if piece.boxes else [view.stride() for _, view in piece.parts]
-    return type(slot.raw), piece.axes, piece.flat, repr(where)
+    return type(ref.raw), piece.axes, piece.flat, repr(where)
 
 
 def restore_layer(layer: Any) -> None:
@@ -175,8 +175,8 @@ class ConvertOptions:
                     f"{name or 'The model'} is on {backend!r} already, and would keep its "
                     'implementation. Name it in skip, or convert the model to "hf" first.'
                 )
-        for slot in traversal.tensor_refs(model):
-            slot.check_not_meta()
+        for ref in traversal.tensor_refs(model):
+            ref.check_not_meta()
         return request
 
     def _check_implementation(self) -> None:

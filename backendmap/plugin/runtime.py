@@ -113,18 +113,18 @@ class Runtime:
             gradient still needs an all-reduce. Any other parameter is replicated on all ranks.
         """
         copies = {}
-        for slot in traversal.parameter_refs(model):
-            keeper, piece = slot.backend_and_piece()
+        for ref in traversal.parameter_refs(model):
+            keeper, piece = ref.backend_and_piece()
             if keeper == self.backend and piece is not None and piece.axes:
-                copies[id(slot.raw)] = groups = self.copies(slot.layer, slot.name)
+                copies[id(ref.raw)] = groups = self.copies(ref.layer, ref.name)
                 reach = prod(group.size for group in (*piece.axes, *groups))
-                dims = module_state.get_dims(slot.layer)
+                dims = module_state.get_dims(ref.layer)
                 if dims is not None and dims.group("tp") not in (*piece.axes, *groups):
                     # Each tensor-parallel rank has computed the same gradient.
                     reach *= dims.size("tp")
                 if reach != state.world_size():
                     raise NotImplementedError(
-                        f"Backend {self.backend!r} accounts for {slot.path} on {reach} of "
+                        f"Backend {self.backend!r} accounts for {ref.path} on {reach} of "
                         f"{state.world_size()} ranks. Its Runtime.copies must name the groups "
                         "that hold the copies."
                     )

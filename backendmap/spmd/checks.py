@@ -46,8 +46,8 @@ def typed_value(where: str, expected: DTensor, value: Any, *, whole: bool = Fals
 def raise_on_all_ranks(meshes: Iterable[Mesh], action: str) -> AbstractContextManager[Any]:
     """Collective: make an error of the body on one rank of the meshes an error on all of them."""
     here = [mesh for mesh in meshes if state.rank() in mesh and mesh.size > 1]
-    cure = "Pass the same kinds of tensor, with the same layouts, on every rank."
-    return collective_check(map(consistency.mesh_group, here), action, cure)
+    hint = "Pass the same kinds of tensor, with the same layouts, on every rank."
+    return collective_check(map(consistency.mesh_group, here), action, hint)
 
 
 class TypeChecker:
@@ -70,13 +70,13 @@ class TypeChecker:
         guard = (
             raise_on_all_ranks(_meshes(subjects), self.name) if self.collective else nullcontext()
         )
-        with guard as intent:
+        with guard as check:
             for where, pattern, value in subjects:
                 if pattern is not None or untyped:
                     signatures.walk(where, pattern, value, visit)
             check_types(findings, self.symbols, state.rank())
             if intent is not None:
-                intent.detail = [(finding.where, finding.mesh is None) for finding in findings]
+                check.must_match = [(finding.where, finding.mesh is None) for finding in findings]
         if self.collective:
             findings = list(map(_compared, findings, tensors))
             check_types(findings, self.symbols, state.rank())

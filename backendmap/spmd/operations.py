@@ -107,9 +107,9 @@ def _carry_out(tensor: torch.Tensor, source: ShardingSpec, target: TargetSpec) -
 def _redistribute_checked(tensor: Any, device_mesh: Any, *placements: Any) -> torch.Tensor:
     own = spec.get_mesh(tensor) if isinstance(tensor, torch.Tensor) else None
     mesh = own or as_mesh(device_mesh or Mesh([state.world_size()]))
-    with checks.raise_on_all_ranks([mesh], "redistribute()") as intent:
+    with checks.raise_on_all_ranks([mesh], "redistribute()") as check:
         tensor, source, target = _request(tensor, device_mesh, *placements)
-        intent.detail = target.placement, target.gradient
+        check.must_match = target.placement, target.gradient
     consistency.check_shards("The input of redistribute", tensor, source)
     return _carry_out(tensor, source, target)
 

@@ -123,14 +123,14 @@ def the_shards_tile_each_tensor(suite: Conformance) -> None:
                 _check_parts(where, traversal.get_ref(sample.layer, name), layout)
 
 
-def _check_parts(where: str, slot: Any, layout: Layout) -> None:
-    piece = slot.piece()
+def _check_parts(where: str, ref: Any, layout: Layout) -> None:
+    piece = ref.piece()
     held, stated = (torch.zeros(piece.shape, dtype=torch.int32) for _ in range(2))
     for box, view in piece.parts:
         require(view.shape == box.shard_sizes, f"{where}: {box} has a view of {view.shape}.")
         held[box.index] += 1
     for box in layout.of_rank(bm.rank()):
-        (stated.T if is_transposed(slot) else stated)[box.index] += 1
+        (stated.T if is_transposed(ref) else stated)[box.index] += 1
     fault = f"{where}: this rank's Piece.parts are not the boxes that Piece.boxes gives it."
     require(held.equal(stated), fault)
     for group in piece.axes:

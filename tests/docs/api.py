@@ -41,6 +41,7 @@ EXPLAINED = {
         "sharding.md#checking": "check_across_ranks checked",
         "sharding.md#the-global-and-the-local-view": "call_global_view call_local_view",
         "sharding.md#groups-and-backends": "torch_mesh",
+        "parallel.md#parallelize": "ParallelDims parallel_dims",
         "model.md": None,
     },
     "backendmap.layout": {"layouts.md": None},

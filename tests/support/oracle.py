@@ -71,12 +71,12 @@ def assert_layouts_are_true(model, plain):
     """All ranks give one layout, and each stores the plain model's values of its boxes in it."""
     said = []
     for name, expected in plain.named_parameters():
-        slot = traversal.get_ref(model, name)
+        ref = traversal.get_ref(model, name)
         if type(plain.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D":
             expected = expected.t()
-        layout = bm.layout_of(slot.layer, slot.name)
+        layout = bm.layout_of(ref.layer, ref.name)
         boxes = [expected.detach()[box.index].flatten() for box in layout.of_rank(bm.rank())]
-        stored = local(slot.raw).detach().flatten()
+        stored = local(ref.raw).detach().flatten()
         claimed = torch.cat([stored.new_empty(0), *boxes])
         assert_close(stored.sort().values, claimed.sort().values, msg=name)
         said.append(repr(layout))

@@ -62,19 +62,19 @@ def check_convertible(model: nn.Module) -> None:
                 f"{where} is an embedding with sparse gradients or max_norm, which BMTrain's "
                 "gathered weights cannot honour. Turn that off."
             )
-    for slot in tensor_refs(model):
-        slot.check_not_meta()
-        if slot.backend_and_piece(tp_local=True)[1] is not None:
+    for ref in tensor_refs(model):
+        ref.check_not_meta()
+        if ref.backend_and_piece(tp_local=True)[1] is not None:
             continue
-        ordinary = type(slot.raw) is nn.Parameter and slot.raw.layout == torch.strided
-        if slot.is_parameter and not ordinary:
+        ordinary = type(ref.raw) is nn.Parameter and ref.raw.layout == torch.strided
+        if ref.is_parameter and not ordinary:
             raise TypeError(
-                f"{slot.path} is a {type(slot.raw).__name__} with layout {slot.raw.layout}, and "
+                f"{ref.path} is a {type(ref.raw).__name__} with layout {ref.raw.layout}, and "
                 "BMTrain holds only ordinary parameters. Replace it with one."
             )
-        if ordinary and any(get_grad_hooks(slot.raw)):
+        if ordinary and any(get_grad_hooks(ref.raw)):
             raise ValueError(
-                f"{slot.path} has a gradient hook, which cannot follow it onto BMTrain, where each "
+                f"{ref.path} has a gradient hook, which cannot follow it onto BMTrain, where each "
                 "rank has a flat stretch of it. Remove the hook."
             )
 
@@ -95,20 +95,20 @@ def from_native(model: nn.Module, *, blocks: bool) -> nn.Module:
     world = communicator.get_communicator("comm")
     # The originals are kept as keys, so that no id is reused while this runs.
     replacements: dict[torch.Tensor, Any] = {}
-    for slot in tensor_refs(model):
-        raw = slot.raw
+    for ref in tensor_refs(model):
+        raw = ref.raw
         if isinstance(raw, bmt.DistributedParameter):
             continue
         if raw not in replacements:
             value = raw.detach().to(world.device, copy=True).requires_grad_(raw.requires_grad)
-            cut = slot.is_tp_sharded
+            cut = ref.is_tp_sharded
             broadcast_(value, communicator.get_communicator("tp_zero_comm") if cut else world)
-            if slot.is_parameter and is_distributable(raw):
+            if ref.is_parameter and is_distributable(raw):
                 value = distribute_parameter(value, cut=cut)
-            elif slot.is_parameter:
+            elif ref.is_parameter:
                 value = nn.Parameter(value, raw.requires_grad)
             replacements[raw] = value
-        slot.replace(replacements[raw])
+        ref.replace(replacements[raw])
     del replacements
     communicator.load_stream_wait_compute()
 
@@ -135,7 +135,7 @@ def _adopted_class(cls: type) -> type:
 
 
 def _suits_a_block(layer: nn.Module) -> bool:
-    raws = (slot.raw for slot in parameter_refs(layer))
+    raws = (ref.raw for ref in parameter_refs(layer))
     return all(
         isinstance(module, BMTModuleMixin) and not isinstance(module, bmt.Block)
         for module in layer.modules()

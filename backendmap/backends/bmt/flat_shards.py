@@ -63,15 +63,15 @@ def boxes_by_rank(layer: nn.Module, name: str, tensor: Any) -> dict[int, list[Sh
 def _place_in_block(layer: nn.Module, tensor: Any, rank: int) -> tuple[int, int]:
     """Return where the parameter starts in its Block's buffer on a rank, and that one's length."""
     block = _block_of(layer, tensor)
-    slots = {id(slot.raw): slot for slot in parameter_refs(block)}
+    refs = {id(ref.raw): ref for ref in parameter_refs(block)}
     own = next(info for info in block._param_info if info["parameter"] is tensor)
     offset = total = 0
     for info in block._param_info:
         if info["kw_name"] == own["kw_name"]:
             # An adapter that was removed keeps its place, and was never cut.
-            slot, shape = slots.get(id(info["parameter"])), info["shape"]
+            ref, shape = refs.get(id(info["parameter"])), info["shape"]
             offset = total if info is own else offset
-            total += prod(slot.shape_on_rank(shape, rank) if slot else shape)
+            total += prod(ref.shape_on_rank(shape, rank) if ref else shape)
             total += -total % (_ALIGNMENT // tensor.element_size())
     return offset, total
 

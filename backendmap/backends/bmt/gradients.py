@@ -45,14 +45,14 @@ def configure_grad_sync(model: nn.Module) -> dict[int, tuple[Group, ...]]:
         grad_accumulation.track_block(block)
         tracked.update(id(info["parameter"]) for info in block._param_info)
     copies: dict[int, tuple[Group, ...]] = {}
-    for slot in refs:
-        raw: Any = slot.raw
+    for ref in refs:
+        raw: Any = ref.raw
         if not isinstance(raw, bmt.DistributedParameter):
-            remove_backward_guards(slot.layer)
+            remove_backward_guards(ref.layer)
             continue
-        if raw._in_block and id(raw) not in tracked and BLOCK not in vars(slot.layer):
+        if raw._in_block and id(raw) not in tracked and BLOCK not in vars(ref.layer):
             raise ValueError(
-                f"{slot.path} belongs to a Block around this module. Pass the whole model, and "
+                f"{ref.path} belongs to a Block around this module. Pass the whole model, and "
                 "choose what to train with params=."
             )
         losses = bmt.nccl.commCount(raw._zero_comm)
@@ -63,7 +63,7 @@ def configure_grad_sync(model: nn.Module) -> dict[int, tuple[Group, ...]]:
         elif raw._tp_mode:
             losses *= sliced_losses
         watch = param_hooks.get_gather_hook(raw)
-        watch.name = slot.path
+        watch.name = ref.path
         if raw.requires_grad and watch.losses is None:
             communicator.compute_wait_load_stream()
             watch.take_means(losses)

@@ -32,10 +32,10 @@ class GuardedModuleMixin(nn.Module):
         return super()._apply(fn, *args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        for slot in tensor_refs(self):
-            if slot.is_persistent and not isinstance(slot.raw, bmt.DistributedParameter):
+        for ref in tensor_refs(self):
+            if ref.is_persistent and not isinstance(ref.raw, bmt.DistributedParameter):
                 raise NotImplementedError(
-                    f"BMTrain's load_state_dict cannot load {slot.path}, which is not a "
+                    f"BMTrain's load_state_dict cannot load {ref.path}, which is not a "
                     "distributed parameter. Use load_full_state_dict(model, state)."
                 )
         outcome = super().load_state_dict(*args, **kwargs)

@@ -58,13 +58,13 @@ class TorchRuntime(Runtime):
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
         ranks = world_size()
         copies: dict[int, tuple[Group, ...]] = {}
-        for slot in parameter_refs(model):
-            fsdp.reshard(slot.layer, slot.name)
-            if is_dtensor(raw := slot.raw):
+        for ref in parameter_refs(model):
+            fsdp.reshard(ref.layer, ref.name)
+            if is_dtensor(raw := ref.raw):
                 from backendmap.backends.hf import dtensor
 
-                managed = fsdp.find_param(slot.layer, slot.name) is not None
-                copies[id(raw)] = dtensor.replica_groups(slot.path, raw, ranks, managed=managed)
+                managed = fsdp.find_param(ref.layer, ref.name) is not None
+                copies[id(raw)] = dtensor.replica_groups(ref.path, raw, ranks, managed=managed)
         for _, chain in named_wrapper_chains(model):
             for wrapper in chain[:-1]:
                 if isinstance(wrapper, nn.parallel.DistributedDataParallel):
@@ -123,7 +123,7 @@ class TorchRuntime(Runtime):
         return model
 
     def finish_backward(self, model: nn.Module) -> None:
-        for parameter in (slot.raw for slot in parameter_refs(model)):
+        for parameter in (ref.raw for ref in parameter_refs(model)):
             gradient = parameter.grad
             # A pending sum would be completed again by each operation of the optimizer.
             if (

@@ -102,10 +102,10 @@ class _Switched:
         vars(self.config)[_IMPLEMENTATION] = self.earlier
 
 
-def install_cp_hooks(model: nn.Module, team: CPState) -> None:
+def install_cp_hooks(model: nn.Module, cp_state: CPState) -> None:
     """Call it after the plan's own hooks are in place."""
     for _, owner in outermost_models(model):
-        watch = _Watch(team)
+        watch = _Watch(cp_state)
         for _, module in traversal.named_modules(owner):
             if is_transformers_model(module):
                 module_state.track(
@@ -140,8 +140,8 @@ def _without_cache(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
 class _Watch:
     """The calls of one model, and of the models inside it."""
 
-    def __init__(self, team: CPState) -> None:
-        self._team = team
+    def __init__(self, cp_state: CPState) -> None:
+        self._cp_state = cp_state
         self._call: ForwardState | None = None
         self._outer: nn.Module | None = None
         self._given: dict[str, Any] = {}
@@ -149,7 +149,7 @@ class _Watch:
 
     @dynamo_disable
     def before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        call = self._team.call
+        call = self._cp_state.call
         if call is None:
             return None
         if self._outer is None or self._call is not call:

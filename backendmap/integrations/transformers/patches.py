@@ -27,9 +27,9 @@ _UNEVEN = (
 _CACHES = ("cache", "past_key_values", "state", "mems", "past_buckets_states")
 
 
-def patch_methods(model: nn.Module, grid: ParallelDims) -> None:
+def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
     """Patch each model of transformers in ``model``, until ``parallelize`` is undone."""
-    is_sharded = grid.size("tp", "dp") > 1 or grid.backend != NATIVE_BACKEND
+    is_sharded = dims.size("tp", "dp") > 1 or dims.backend != NATIVE_BACKEND
     for _, module in traversal.named_modules(model):
         if not is_transformers_model(module):
             continue
@@ -41,23 +41,23 @@ def patch_methods(model: nn.Module, grid: ParallelDims) -> None:
             continue
         # The config counts all heads, so a static cache must take its shape from its keys.
         module_state.patch_attr(module, "_get_static_cache_init_shape", lambda: None)
-        if grid.size("dp") > 1:
-            module_state.patch_attr(module, "_has_unfinished_sequences", partial(_goes_on, grid))
-            synced = update_wrapper(partial(_synced, module, generate, grid), generate)
+        if dims.size("dp") > 1:
+            module_state.patch_attr(module, "_has_unfinished_sequences", partial(_goes_on, dims))
+            synced = update_wrapper(partial(_synced, module, generate, dims), generate)
             module_state.patch_attr(module, "generate", synced)
 
 
 def _synced(
-    model: nn.Module, generate: Callable[..., Any], grid: ParallelDims, /, *args: Any, **kwargs: Any
+    model: nn.Module, generate: Callable[..., Any], dims: ParallelDims, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Collective: replicas gather weights together, so one that is done must run on."""
-    with collective_check([grid.group("dp", "cp")], "generate()", ""):
+    with collective_check([dims.group("dp", "cp")], "generate()", ""):
         configs = getattr(model, "generation_config", None), kwargs.get("generation_config"), *args
         for name in (*_UNEVEN, *_CACHES):
             values = [kwargs[name]] if name in kwargs else [getattr(c, name, None) for c in configs]
             if any(value is not None and value is not False for value in values):
                 raise ValueError(
-                    f"generate() cannot take {name} with dp={grid.size('dp')}, where a replica that "
+                    f"generate() cannot take {name} with dp={dims.size('dp')}, where a replica that "
                     "is done runs on with the others. Leave it out, or parallelize with dp=1."
                 )
     result = generate(*args, **{**kwargs, "synced_gpus": True})
@@ -67,10 +67,10 @@ def _synced(
     return result
 
 
-def _goes_on(grid: ParallelDims, is_done: bool, *_: object, **__: object) -> bool:
+def _goes_on(dims: ParallelDims, is_done: bool, *_: object, **__: object) -> bool:
     """Collective: whether any replica has tokens left to generate."""
     # transformers would ask torch.distributed, which BMTrain does not start.
-    group = grid.group("dp", "cp")
+    group = dims.group("dp", "cp")
     busy = torch.tensor([int(not is_done)], device=group.device)
     group.all_reduce(busy, "max")
     return bool(busy)

@@ -62,9 +62,9 @@ def bind_cp_plan(model: nn.Module, plan: CPPlan) -> list[tuple[str, Any]]:
     return found
 
 
-def apply_cp(model: nn.Module, found: list[tuple[str, Any]], team: CPState) -> None:
+def apply_cp(model: nn.Module, found: list[tuple[str, Any]], cp_state: CPState) -> None:
     modules = dict(traversal.named_modules(model, aliases=True))
-    boundary = RootHook(model, team)
+    boundary = RootHook(model, cp_state)
     module_state.track(model, boundary.averaging)
     ends = [
         (n, module)
@@ -88,15 +88,15 @@ def apply_cp(model: nn.Module, found: list[tuple[str, Any]], team: CPState) -> N
         hook(module, partial(boundary.before, name))
     for name, entry in found:
         if isinstance(entry, dict):
-            split = SplitHook(name, team, modules[name], entry)
+            split = SplitHook(name, cp_state, modules[name], entry)
             hook(modules[name], split.before, split.after)
         elif isinstance(entry, list):
-            hook(modules[name], after=GatherHook(name, team, entry).after)
+            hook(modules[name], after=GatherHook(name, cp_state, entry).after)
     for name in tokenwise:
-        vouched = TokenwiseHook(name, team)
+        vouched = TokenwiseHook(name, cp_state)
         hook(modules[name], vouched.before, vouched.after, prepend=True, always_call=True)
     for integration in get_integrations():
-        integration.install_cp_hooks(model, team)
+        integration.install_cp_hooks(model, cp_state)
     for name, module in ends:
         hook(module, after=partial(boundary.after, name), always_call=True)
 

@@ -14,14 +14,14 @@ from backendmap.optim.grad_sync import GradReducer
 
 
 class CPGradReducer(GradReducer):
-    def __init__(self, model: nn.Module, grid: ParallelDims) -> None:
+    def __init__(self, model: nn.Module, dims: ParallelDims) -> None:
         super().__init__(model)
-        self._groups = (grid.group("dp", "cp"),)
-        self._model, self._grid = model, grid
+        self._groups = (dims.group("dp", "cp"),)
+        self._model, self._dims = model, dims
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a weight has no hooks, and the copy of the model is not filled yet.
-        return CPGradReducer, (self._model, self._grid)
+        return CPGradReducer, (self._model, self._dims)
 
     def renew(self) -> None:
         """Call it before each forward pass: weights may have been replaced, thawed or sharded."""
@@ -33,18 +33,18 @@ class CPGradReducer(GradReducer):
             self._check_spans("DDP", wrapper.process_group.size())
             return []
         found = []
-        for slot in traversal.unique_refs(traversal.parameter_refs(self._model)):
-            piece = slot.backend_and_piece(tp_local=True)[1] if slot.raw.requires_grad else None
+        for ref in traversal.unique_refs(traversal.parameter_refs(self._model)):
+            piece = ref.backend_and_piece(tp_local=True)[1] if ref.raw.requires_grad else None
             if piece is not None and hasattr(piece.tensor, "device_mesh"):
-                self._check_spans(f"The mesh of {slot.path}", piece.tensor.device_mesh.size())
+                self._check_spans(f"The mesh of {ref.path}", piece.tensor.device_mesh.size())
             # As with dp alone, the scalars that FSDP2 refuses are left to optimizer().
-            is_left = self._grid.size("dp") > 1 and not slot.raw.dim()
-            if piece is None and slot.raw.requires_grad and not is_left:
-                found.append(slot.raw)
+            is_left = self._dims.size("dp") > 1 and not ref.raw.dim()
+            if piece is None and ref.raw.requires_grad and not is_left:
+                found.append(ref.raw)
         return found
 
     def _check_spans(self, what: str, ranks: int) -> None:
-        if ranks != (expected := self._grid.size("dp", "cp")):
+        if ranks != (expected := self._dims.size("dp", "cp")):
             raise ValueError(
                 f"{what} spans {ranks} ranks, but gradients must be averaged over all "
                 f"{expected} of dp and cp together. Give it all of them."

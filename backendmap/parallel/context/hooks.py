@@ -55,7 +55,7 @@ def locate_argument(name: str, module: nn.Module, key: ParamId) -> tuple[str | N
 @dataclass(eq=False)
 class _Entry:
     name: str
-    team: CPState
+    cp_state: CPState
 
     def _dim(self, what: str, value: Any, dim: int, expected_dims: int | None) -> int:
         if not isinstance(value, torch.Tensor):
@@ -97,8 +97,8 @@ class _Entry:
 
 
 class SplitHook(_Entry):
-    def __init__(self, name: str, team: CPState, module: nn.Module, splits: Splits) -> None:
-        super().__init__(name, team)
+    def __init__(self, name: str, cp_state: CPState, module: nn.Module, splits: Splits) -> None:
+        super().__init__(name, cp_state)
         self._outputs = {key: spec for key, spec in splits.items() if splits_output(spec)}
         self._inputs = [
             (*locate_argument(name, module, key), spec)
@@ -110,7 +110,7 @@ class SplitHook(_Entry):
 
     @dynamo_disable
     def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        call = self.team.call
+        call = self.cp_state.call
         if call is None and in_backward():
             self._is_on = self._was_on
         else:
@@ -169,11 +169,11 @@ class SplitHook(_Entry):
             self._check_dim(what, axis, dim)
             return wrap_sharded(value)
         length = value.shape[dim]
-        is_long = length >= FEWEST_PER_RANK * self.team.group.size and bool(value.numel())
-        tokens = SeqLayout((Segment(length, is_long),), self.team)
-        if self.team.call is not None:
-            self.team.call.seen.add(tokens)
-            self.team.has_split |= is_long
+        is_long = length >= FEWEST_PER_RANK * self.cp_state.group.size and bool(value.numel())
+        tokens = SeqLayout((Segment(length, is_long),), self.cp_state)
+        if self.cp_state.call is not None:
+            self.cp_state.call.seen.add(tokens)
+            self.cp_state.has_split |= is_long
         return (
             wrap_sharded(seq_collectives.split_sequence(value, SeqDim(dim, tokens)))
             if is_long
@@ -200,7 +200,7 @@ class GatherHook(_Entry):
         return self._with(output, parts)
 
     def _gathered(self, what: str, value: Any, spec: CPOutput) -> torch.Tensor:
-        call = self.team.call
+        call = self.cp_state.call
         dim = self._dim(what, value, spec.gather_dim, spec.expected_dims)
         if axis := get_seq_dim(value):
             self._check_dim(what, axis, dim)
@@ -229,12 +229,12 @@ class TokenwiseHook(_Entry):
         if found is None:
             return None
         if module.training:
-            self.team.fork.open(self, found[0].device)
+            self.cp_state.fork.open(self, found[0].device)
         return containers.map_tensors(to_local, (args, kwargs))
 
     @dynamo_disable
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        self.team.fork.close(self)
+        self.cp_state.fork.close(self)
         return None if self._given is None else containers.map_tensors(self._tagged, output)
 
     def _tagged(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -18,22 +18,22 @@ from backendmap.parallel.context.state import GATHER_HINT, ContextParallelError
 
 def may_communicate(axis: SeqDim) -> bool:
     """False in a hand-written backward pass, which means this rank's own tokens."""
-    team = axis.tokens.team
+    cp_state = axis.tokens.cp_state
     if in_backward():
-        return torch.is_grad_enabled() or _caller() in team.means
-    if team.call is None:
+        return torch.is_grad_enabled() or _caller() in cp_state.means
+    if cp_state.call is None:
         raise ContextParallelError(
             "it reduces a split sequence outside a call of the model. Call the model itself, and "
             "not its forward() or one of its parts."
         )
     if not torch.is_grad_enabled():
-        if in_custom_function() and team.call.records:
+        if in_custom_function() and cp_state.call.records:
             raise ContextParallelError(
                 "it reduces a split sequence where autograd cannot follow, in a custom Function or "
                 f"a checkpoint with use_reentrant=True. {GATHER_HINT}"
             )
-        team.means.add(_caller())
-    team.note_joined()
+        cp_state.means.add(_caller())
+    cp_state.note_joined()
     return True
 
 
@@ -51,7 +51,7 @@ def _total(values: torch.Tensor, axis: SeqDim, dims: list[int], keepdim: bool) -
     apart = values.unflatten(axis.dim, (-1, tokens.local, axis.inner))
     mine = seq_collectives.owned_tokens(apart, axis, axis.dim + 1).flatten(axis.dim, axis.dim + 2)
     term = mine.sum(dims, keepdim, dtype=torch.promote_types(values.dtype, torch.float32))
-    return autograd.all_reduce(term, tokens.team.group)
+    return autograd.all_reduce(term, tokens.cp_state.group)
 
 
 def mean(

@@ -51,7 +51,7 @@ class SeqPropagationMode(TorchDispatchMode):
         if axis is None:
             return func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            with axis.tokens.team.fork.opened(op_rules.tensor_operands(given)[0].device):
+            with axis.tokens.cp_state.fork.opened(op_rules.tensor_operands(given)[0].device):
                 result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
@@ -101,9 +101,9 @@ def _result_axis(func: Any, given: dict[str, Any]) -> SeqDim | None:
     placed = [(places[a.dim], a) for t, places in operands if (a := found.get(id(t)))]
     dim, axis = placed[0]
     if dim is None or any(other != dim for other, _ in placed):
-        cure = "For attention, use scaled_dot_product_attention. " if name in _PRODUCTS else ""
+        hint = "For attention, use scaled_dot_product_attention. " if name in _PRODUCTS else ""
         raise ContextParallelError(
-            f"{func.overloadpacket} mixes the positions of a split sequence. {cure}{GATHER_HINT}"
+            f"{func.overloadpacket} mixes the positions of a split sequence. {hint}{GATHER_HINT}"
         )
     if any(other[1:] != axis[1:] for _, other in placed):
         raise ContextParallelError(

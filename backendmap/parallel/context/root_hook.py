@@ -23,23 +23,23 @@ from backendmap.parallel.context.tensor import SeqShardedTensor, full_tensor, to
 
 
 class RootHook:
-    def __init__(self, model: nn.Module, team: CPState) -> None:
-        self._team = team
-        self.averaging = CPGradReducer(model, team.grid)
+    def __init__(self, model: nn.Module, cp_state: CPState) -> None:
+        self._cp_state = cp_state
+        self.averaging = CPGradReducer(model, cp_state.dims)
 
     @dynamo_disable
     def before(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        call = self._team.call
+        call = self._cp_state.call
         if call is not None and name != call.name and fqn.is_within(name, call.name):
             return None
         if torch.is_grad_enabled():
             self.averaging.renew()
-        self._team.call = ForwardState(name, torch.is_grad_enabled())
+        self._cp_state.call = ForwardState(name, torch.is_grad_enabled())
         return containers.map_tensors(self._entered, (args, kwargs))
 
     @dynamo_disable
     def after(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
-        call = self._team.call
+        call = self._cp_state.call
         if call is None or call.name != name:
             return None
         try:
@@ -48,7 +48,7 @@ class RootHook:
                 lambda t: t if id(t) in kept else full_tensor(t), output
             )
         finally:
-            self._team.call = None
+            self._cp_state.call = None
         is_lost = any(tokens.is_split for tokens in call.seen) and not call.is_joined
         results = signature.output_values(output) if is_lost else []
         if results and not any(isinstance(tensor, SeqShardedTensor) for tensor in results):
@@ -64,5 +64,5 @@ class RootHook:
         )
 
     def _mean(self, gradient: torch.Tensor) -> torch.Tensor:
-        group = self._team.group
+        group = self._cp_state.group
         return collectives.all_reduce(to_local(gradient) / group.size, group)

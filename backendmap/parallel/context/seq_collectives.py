@@ -41,7 +41,7 @@ def cat_in_sequence_order(
 
 def owned_tokens(part: torch.Tensor, axis: SeqDim, dim: int) -> torch.Tensor:
     """Leave out the positions that another rank answers for."""
-    tokens, rank = axis.tokens, axis.tokens.team.group.rank
+    tokens, rank = axis.tokens, axis.tokens.cp_state.group.rank
     if tokens.owned == tokens.held:
         return part
     mine = local_ranges(tokens.owned[rank], tokens.held[rank])
@@ -51,7 +51,7 @@ def owned_tokens(part: torch.Tensor, axis: SeqDim, dim: int) -> torch.Tensor:
 def split_sequence(whole: torch.Tensor, axis: SeqDim) -> torch.Tensor:
     """Return this rank's tokens as a copy, so that the whole can be freed."""
     dim, tokens, inner = axis
-    mine = positions(tokens.held[tokens.team.group.rank], whole.device)
+    mine = positions(tokens.held[tokens.cp_state.group.rank], whole.device)
     if whole.shape[dim] == tokens.total:
         return seq_dim.set_seq_dim(whole.index_select(dim, mine), axis)
     apart = whole.unflatten(dim, (-1, tokens.total, inner))
@@ -61,8 +61,8 @@ def split_sequence(whole: torch.Tensor, axis: SeqDim) -> torch.Tensor:
 def gather_sequence(part: torch.Tensor, axis: SeqDim) -> torch.Tensor:
     """Collective: return the whole sequence."""
     dim, tokens, inner = axis
-    group = tokens.team.group
-    tokens.team.note_joined()
+    group = tokens.cp_state.group
+    tokens.cp_state.note_joined()
     mine = owned_tokens(part.unflatten(dim, (-1, tokens.local, inner)), axis, dim + 1)
     shapes = [replace_sizes(mine.shape, {dim + 1: num_tokens(spans)}) for spans in tokens.owned]
     parts = autograd.all_to_all([mine] * group.size, dict(enumerate(shapes)), group)

@@ -59,7 +59,7 @@ class SeqLayout:
     """A sequence, such as text and then image, and the ranks that it is split over."""
 
     segments: tuple[Segment, ...]
-    team: CPState
+    cp_state: CPState
 
     @cached_property
     def total(self) -> int:
@@ -68,7 +68,7 @@ class SeqLayout:
     @cached_property
     def lengths(self) -> list[int]:
         """How much of each segment this rank holds."""
-        group = self.team.group
+        group = self.cp_state.group
         return [
             num_tokens(_dealt(0, length, group.size)[group.rank]) if split else length
             for length, split in self.segments
@@ -93,7 +93,7 @@ class SeqLayout:
         return self._spans(deal_all=True)
 
     def _spans(self, *, deal_all: bool) -> list[Spans]:
-        ranks = self.team.group.size
+        ranks = self.cp_state.group.size
         found: list[list[range]] = [[] for _ in range(ranks)]
         start = 0
         for length, split in self.segments:

@@ -54,12 +54,12 @@ class CPState:
         means: the places in the model's code that have taken a mean with autograd off.
     """
 
-    def __init__(self, grid: ParallelDims, attention: str, per_node: int) -> None:
-        self.grid, self.attention, self.per_node = grid, attention, per_node
+    def __init__(self, dims: ParallelDims, attention: str, per_node: int) -> None:
+        self.dims, self.attention, self.per_node = dims, attention, per_node
         self.call: ForwardState | None = None
         self.has_split = False
         self.means: set[object] = set()
-        self.group = grid.group("cp")
+        self.group = dims.group("cp")
         self.fork = RNGTracker(self.group.rank)
 
     def note_joined(self) -> None:

@@ -152,7 +152,7 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 def _is_in_call(*values: Any) -> bool:
     with no_torch_function_subclass():
         tagged = filter(None, map(seq_dim.is_tagged, _tensors(values)))
-        return any(tokens.team.call is not None for _, tokens in tagged)
+        return any(tokens.cp_state.call is not None for _, tokens in tagged)
 
 
 def _told(name: str, error: ContextParallelError, args: Any) -> str:

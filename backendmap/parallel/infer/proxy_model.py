@@ -54,20 +54,20 @@ class ProxyModel:
             self._starts[name] = _SHIFT * self._counts[layer.shape[0]] % _STARTS
             self._counts[layer.shape[0]] += 1
 
-    def _for_slot(self, slot: ParamRef) -> torch.Tensor:
-        if not slot.is_parameter:
-            return _on_cpu(slot.raw)
-        piece = slot.piece()
+    def _for_slot(self, ref: ParamRef) -> torch.Tensor:
+        if not ref.is_parameter:
+            return _on_cpu(ref.raw)
+        piece = ref.piece()
         shape = piece.shape
         if not piece.dtype.is_floating_point:
             values = torch.ones(shape, dtype=piece.dtype)
             return nn.Parameter(values, requires_grad=piece.dtype.is_complex)
         if len(shape) < 2:
             # Positive, for code that takes a root or a logarithm.
-            return nn.Parameter(1 + fake_weights.noise(shape, slot.path) / 2)
+            return nn.Parameter(1 + fake_weights.noise(shape, ref.path) / 2)
         if torch.Size(shape).numel() > _SMALL:
-            return nn.Parameter(self.hollows.make(shape, slot.path))
-        return nn.Parameter(fake_weights.noise(shape, slot.path) * max(shape[-1], 1) ** -0.5)
+            return nn.Parameter(self.hollows.make(shape, ref.path))
+        return nn.Parameter(fake_weights.noise(shape, ref.path) * max(shape[-1], 1) ** -0.5)
 
     def fresh(self, *, training: bool) -> nn.Module:
         """Return a copy that no earlier run has changed."""

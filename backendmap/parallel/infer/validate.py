@@ -74,8 +74,8 @@ class Replay:
         learn: Callable[[list[int]], int] | None = None,
     ) -> None:
         self._trace, self._scheme, self._until, self._learn = trace, scheme, until, learn
-        self._grid = ParallelDims("", {"tp": ranks}, position, torch.device("cpu"))
-        self._grid._add_groups({("tp",): FakeGroup(position, ranks)})
+        self._dims = ParallelDims("", {"tp": ranks}, position, torch.device("cpu"))
+        self._dims._add_groups({("tp",): FakeGroup(position, ranks)})
         self._rank = position
         self._regions: dict[TPBlock, TPRegion] = {}
         self._failed: TPBlock | None = None
@@ -122,11 +122,11 @@ class Replay:
                 region.finish()
 
     def _prepare(self, model: torch.nn.Module) -> None:
-        trace, scheme, grid = self._trace, self._scheme, self._grid
+        trace, scheme, dims = self._trace, self._scheme, self._dims
         modules = dict(model.named_modules())
         with fake_weights.FakeWeightMode(trace.standin.hollows):
-            apply.shard_parameters(modules, scheme, trace.inventory, grid, _view)
-        of_layers = apply.layer_partitions(scheme, trace.inventory, grid.size("tp"))
+            apply.shard_parameters(modules, scheme, trace.inventory, dims, _view)
+        of_layers = apply.layer_partitions(scheme, trace.inventory, dims.size("tp"))
         forwards: dict[str, Any] = {
             name: partial(self._linear, name, None, None)
             for name, layer in trace.inventory.layers.items()
@@ -140,13 +140,13 @@ class Replay:
             owner = modules[block.owner]
             # Before the region's own hook, which closes it.
             owner.register_forward_hook(partial(self._leave, block), always_call=True)
-            self._regions[block] = TPRegion(block, owner, grid, fork, self._learn)
+            self._regions[block] = TPRegion(block, owner, dims, fork, self._learn)
             if block is self._until:
                 owner.register_forward_hook(partial(self._stop, block))
             for name in block.layers:
                 forwards[name] = partial(self._linear, name, block, of_layers[name][1])
             for relative, segments in block.spec.gathered.items():
-                name, cut = block.path(relative), block.deal(grid.size("tp")).cut(tuple(segments))
+                name, cut = block.path(relative), block.deal(dims.size("tp")).cut(tuple(segments))
                 forwards[name] = partial(self._norm, name, cut)
         for name, forward in forwards.items():
             vars(modules[name])["forward"] = forward

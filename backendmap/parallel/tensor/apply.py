@@ -68,11 +68,11 @@ def shard_parameters(
     modules: Mapping[str, nn.Module],
     scheme: BoundTPPlan,
     inventory: ModelInfo,
-    grid: ParallelDims,
+    dims: ParallelDims,
     select: Select = _own_copy,
 ) -> None:
     """Replace each split tensor with this rank's part, under every name that it has."""
-    done, group = set(), grid.group("tp")
+    done, group = set(), dims.group("tp")
     for name, dim, cut in tensor_partitions(scheme, inventory, group.size):
         if name in done:
             continue
@@ -82,40 +82,40 @@ def shard_parameters(
             module_state.patch_attr(modules[holder], own, select(loose, dim, cut, group.rank))
             continue
         paths = (path.rpartition(".") for path in inventory.ties[name])
-        slots = [ParamRef(name, modules[module], own) for module, _, own in paths]
-        whole = slots[0].raw
+        refs = [ParamRef(name, modules[module], own) for module, _, own in paths]
+        whole = refs[0].raw
         part = select(whole.detach(), dim, cut, group.rank)
-        if slots[0].is_parameter:
+        if refs[0].is_parameter:
             part = nn.Parameter(part, whole.requires_grad)
-        for slot in slots:
-            slot.replace(part)
-            state = module_state.ensure_state(slot.layer)
-            state.dims, state.partitions[slot.name] = grid, (dim, cut)
+        for ref in refs:
+            ref.replace(part)
+            state = module_state.ensure_state(ref.layer)
+            state.dims, state.partitions[ref.name] = dims, (dim, cut)
 
 
 def apply_tp(
-    model: nn.Module, scheme: BoundTPPlan, inventory: ModelInfo, grid: ParallelDims
+    model: nn.Module, scheme: BoundTPPlan, inventory: ModelInfo, dims: ParallelDims
 ) -> None:
     """Shard the model's tensors, and replace each sharded layer's ``forward`` with its style."""
-    modules, group = dict(traversal.named_modules(model)), grid.group("tp")
+    modules, group = dict(traversal.named_modules(model)), dims.group("tp")
     with torch.inference_mode(False):
-        shard_parameters(modules, scheme, inventory, grid)
+        shard_parameters(modules, scheme, inventory, dims)
     partitions = layer_partitions(scheme, inventory, group.size)
 
     def apply_style(style: type[styles.ParallelStyle], name: str, *block: Any) -> None:
         layer, transposed = modules[name], inventory.layers[name].transposed
-        sharded = styles.ShardedLayer(name, layer, partitions[name][1], grid, transposed, *block)
+        sharded = styles.ShardedLayer(name, layer, partitions[name][1], dims, transposed, *block)
         module_state.patch_attr(layer, "forward", style(sharded))
 
     for name, style in scheme.alone.items():
         apply_style(style, name)
     fork = RNGTracker(group.rank)
     for block in scheme.blocks:
-        region = TPRegion(block, modules[block.owner], grid, fork)
+        region = TPRegion(block, modules[block.owner], dims, fork)
         for name in block.spec.columns:
             apply_style(styles.ColwiseParallel, block.path(name), region, name in block.spec.inner)
         apply_style(styles.RowwiseParallel, block.row, region)
         for relative, segments in block.spec.gathered.items():
             name, cut = block.path(relative), block.deal(group.size).cut(tuple(segments))
-            norm = styles.ReplicatedNorm(styles.ShardedLayer(name, modules[name], cut, grid))
+            norm = styles.ReplicatedNorm(styles.ShardedLayer(name, modules[name], cut, dims))
             module_state.patch_attr(modules[name], "forward", norm)

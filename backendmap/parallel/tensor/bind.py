@@ -67,8 +67,8 @@ def _for_kind(name: str, style: StyleSpec, inventory: ModelInfo) -> StyleSpec:
     if kind == "embedding" and style.style == "row":
         return StyleSpec(style="embedding")  # As torch calls it.
     if kind != style.get_style().kind:
-        cure = 'Use "embedding".' if kind == "embedding" else 'Use "column", "row" or "head".'
-        raise PlanError(name, f'the style "{style.style}" does not suit this {kind}. {cure}')
+        hint = 'Use "embedding".' if kind == "embedding" else 'Use "column", "row" or "head".'
+        raise PlanError(name, f'the style "{style.style}" does not suit this {kind}. {hint}')
     return style
 
 

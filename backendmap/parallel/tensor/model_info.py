@@ -45,10 +45,10 @@ class ModelInfo:
         self.modules = dict(traversal.named_modules(model))
         first = {id(module): name for name, module in self.modules.items()}
         self.aliases = {n: first[id(m)] for n, m in traversal.named_modules(model, aliases=True)}
-        slots = traversal.tensor_refs(model)
-        holders = traversal.refs_by_tensor(slots)
-        self.shapes = {slot.path: tuple(slot.raw.shape) for slot in slots}
-        self.ties = {slot.path: [own.path for own in holders[id(slot.raw)]] for slot in slots}
+        refs = traversal.tensor_refs(model)
+        holders = traversal.refs_by_tensor(refs)
+        self.shapes = {ref.path: tuple(ref.raw.shape) for ref in refs}
+        self.ties = {ref.path: [own.path for own in holders[id(ref.raw)]] for ref in refs}
         for name, module in self.modules.items():
             for own, tensor in tensor_attributes(module):
                 path = traversal.join_name(name, own)

@@ -31,13 +31,13 @@ class TPRegion:
         self,
         block: TPBlock,
         owner: nn.Module,
-        grid: ParallelDims,
+        dims: ParallelDims,
         fork: RNGTracker,
         learn: Callable[[list[int]], int] | None = None,
     ) -> None:
         self.is_open = self._called = self._shadowed = self._recorded = False
         self._name = fqn.display_name(block.owner)
-        self._group, self._fork, self._forked = grid.group("tp"), fork, False
+        self._group, self._fork, self._forked = dims.group("tp"), fork, False
         self._entered: list[tuple[torch.Tensor, int, torch.Tensor]] = []
         self._modes = [owner, *(m for m in owner.modules() if isinstance(m, DropoutBase))]
         self._rates = rng_usage.dropout_attributes(owner)

@@ -99,11 +99,11 @@ def verify(
     context.check_attention(attention, cp)
     if not 0 <= tolerance < 1:
         raise ValueError(f"Expected a tolerance from 0 to below 1, found {tolerance!r}.")
-    for slot in traversal.tensor_refs(model):
-        slot.check_not_meta()
-        if slot.stored_piece() is not None:
+    for ref in traversal.tensor_refs(model):
+        ref.check_not_meta()
+        if ref.stored_piece() is not None:
             raise ValueError(
-                f"{slot.path} is sharded or quantised, and verify() compares with the plain "
+                f"{ref.path} is sharded or quantised, and verify() compares with the plain "
                 'model. Use convert(model, to="hf") first.'
             )
     try:

@@ -31,7 +31,7 @@ class RunResult:
     """One rank's values. ``seen`` has each module's outputs, in the order that they came."""
 
     model: nn.Module
-    grid: ParallelDims | None = None
+    dims: ParallelDims | None = None
     of_inputs: bool = True
     running: list[str] = field(default_factory=list)
     seen: list[tuple[str, list[torch.Tensor]]] = field(default_factory=list)
@@ -40,8 +40,8 @@ class RunResult:
 
     @property
     def tp(self) -> Group:
-        assert self.grid is not None
-        return self.grid.group("tp")
+        assert self.dims is not None
+        return self.dims.group("tp")
 
 
 def clone_with_full_weights(model: nn.Module) -> nn.Module:
@@ -65,10 +65,10 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", torch.float32 if narrow else tensor.dtype)
 
 
-def _trainable(slot: ParamRef) -> torch.Tensor:
-    values = _widened(slot.raw)
+def _trainable(ref: ParamRef) -> torch.Tensor:
+    values = _widened(ref.raw)
     values = values.clone() if values.is_inference() else values
-    return nn.Parameter(values, values.is_floating_point()) if slot.is_parameter else values
+    return nn.Parameter(values, values.is_floating_point()) if ref.is_parameter else values
 
 
 def _sharing(tensor: torch.Tensor) -> torch.Tensor:
@@ -85,23 +85,23 @@ def run_on_rank(
     attention: str,
     inputs: dict[str, Any],
     of_inputs: bool,
-    grid: ParallelDims,
+    dims: ParallelDims,
 ) -> RunResult:
-    run = RunResult(clone.reclone(plain, _sharing), grid, of_inputs)
+    run = RunResult(clone.reclone(plain, _sharing), dims, of_inputs)
     for module in run.model.modules():
-        module_state.ensure_state(module).dims = grid
+        module_state.ensure_state(module).dims = dims
     if resolved is not None:
-        apply.apply_tp(run.model, resolved.scheme, resolved.inventory, grid)
+        apply.apply_tp(run.model, resolved.scheme, resolved.inventory, dims)
     if not entries:
         return _filled(run, inputs)
-    context.apply_cp(run.model, entries, team := CPState(grid, attention, grid.size("cp")))
+    context.apply_cp(run.model, entries, cp_state := CPState(dims, attention, dims.size("cp")))
     try:
         _filled(run, inputs)
     except ContextParallelError as error:
         raise PlanError(run.running[-1] if run.running else "", str(error)) from None
-    if not team.has_split:
+    if not cp_state.has_split:
         raise ValueError(
-            f"Nothing was split. Pass example_inputs of {FEWEST_PER_RANK * grid.size('cp')} tokens "
+            f"Nothing was split. Pass example_inputs of {FEWEST_PER_RANK * dims.size('cp')} tokens "
             "or more, without a cache, that run the modules of the cp_plan."
         )
     return run

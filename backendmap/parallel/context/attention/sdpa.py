@@ -35,7 +35,7 @@ def context_parallel_sdpa(
     given = query, key, value
     of_q, of_k, of_v = axes = [seq_dim.read_seq_dim(each) for each in given]
     of_mask = None if attn_mask is None else seq_dim.read_seq_dim(attn_mask)
-    team = next(axis for axis in (*axes, of_mask) if axis).tokens.team
+    cp_state = next(axis for axis in (*axes, of_mask) if axis).tokens.cp_state
     if in_custom_function() and saved_tensors_hooks():
         # Its second pass may get plain tensors, and nothing would compare the two.
         raise ContextParallelError(
@@ -44,13 +44,13 @@ def context_parallel_sdpa(
         )
     if of_q and of_q == of_k == of_v and of_q.dim < query.dim() - 2:
         _check_batched(given, attn_mask, of_q)
-        with team.fork.opened(query.device):
+        with cp_state.fork.opened(query.device):
             out = functional.scaled_dot_product_attention(
                 *given, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )
         return seq_dim.set_seq_dim(out, of_q)
 
-    queries, keys, values = (_tokens(*pair, team) for pair in zip(given, axes, strict=True))
+    queries, keys, values = (_tokens(*pair, cp_state) for pair in zip(given, axes, strict=True))
     if keys != values:
         raise ContextParallelError("its keys and values hold different tokens. Split both alike.")
     device = query.device.type
@@ -59,31 +59,31 @@ def context_parallel_sdpa(
     outer, (q, k, v) = _four_dims(query, key, value, enable_gqa)
     mask = None if attn_mask is None else _mask(attn_mask, outer, queries, keys)
     task = AttentionArgs(
-        team.group,
+        cp_state.group,
         queries.held,
         keys.owned if of_k else keys.held,
         bool(is_causal),
         mask,
         q.shape[-1] ** -0.5 if scale is None else scale,
         dropout_p,
-        _seed(team, q.device) if dropout_p else 0,
+        _seed(cp_state, q.device) if dropout_p else 0,
     )
     with torch.autocast(device, enabled=False):
         if of_k is None:
-            out = ring.ring_attention(q, k, v, task, [team.group.rank])
+            out = ring.ring_attention(q, k, v, task, [cp_state.group.rank])
         else:
             kind = "causal" if is_causal else "none"
             kind = kind if mask is None else "keys" if mask.shape[2] == 1 else "pairs"
-            sizes = team.group.size, q.shape[1], k.shape[1], kind, device, team.per_node
+            sizes = cp_state.group.size, q.shape[1], k.shape[1], kind, device, cp_state.per_node
             k, v = (
                 seq_collectives.owned_tokens(k, of_k, 2),
                 seq_collectives.owned_tokens(v, of_k, 2),
             )
-            out = _implementation(team.attention, *sizes)(q, k, v, task)
+            out = _implementation(cp_state.attention, *sizes)(q, k, v, task)
     out = out.reshape(*outer, *out.shape[2:])
     if of_q:
         return seq_dim.set_seq_dim(out, SeqDim(out.dim() - 2, queries))
-    team.note_joined()
+    cp_state.note_joined()
     return out
 
 
@@ -93,14 +93,14 @@ def _implementation(name: str, *values: Any) -> Any:
     return AttentionRegistry.instantiate_config(ConfigBundle(name, config))
 
 
-def _seed(team: CPState, device: torch.device) -> int:
-    with team.fork.opened(device):
+def _seed(cp_state: CPState, device: torch.device) -> int:
+    with cp_state.fork.opened(device):
         return int(torch.randint(1 << 31, (), device=device))
 
 
-def _tokens(tensor: Tensor, axis: SeqDim | None, team: CPState) -> SeqLayout:
+def _tokens(tensor: Tensor, axis: SeqDim | None, cp_state: CPState) -> SeqLayout:
     if axis is None:
-        return SeqLayout((Segment(tensor.shape[-2], False),), team)
+        return SeqLayout((Segment(tensor.shape[-2], False),), cp_state)
     if axis.dim != tensor.dim() - 2 or not axis.is_alone(tensor):
         raise ContextParallelError(
             f"it attends along dimension {tensor.dim() - 2}, and the split tokens are not alone "
