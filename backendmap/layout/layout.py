@@ -40,7 +40,7 @@ class Layout:
 
     def show(self) -> None:
         """Print the grid, in colour if the output is a terminal or a notebook."""
-        visualize.show(self._dims())
+        visualize.show(self._grid())
 
     def __len__(self) -> int:
         return len(self.shards)
@@ -52,13 +52,13 @@ class Layout:
         return self.shards[position]
 
     def __str__(self) -> str:
-        return visualize.as_text(self._dims())
+        return visualize.as_text(self._grid())
 
     def __rich__(self) -> Any:
-        return visualize.as_rich(self._dims())
+        return visualize.as_rich(self._grid())
 
     def _repr_html_(self) -> str:
-        return visualize.as_html(self._dims())
+        return visualize.as_html(self._grid())
 
     def _grid(self) -> LayoutTable:
         return build_table(self.shape, self.shards, self.pending_sum)

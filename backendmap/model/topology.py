@@ -28,11 +28,14 @@ def parallel_dims(model: nn.Module) -> ParallelDims:
         NotImplementedError: the backend cannot tell which ranks need the same batch.
 
     Examples:
-        >>> import torch
-        >>> import backendmap as bm
-        >>> dims = bm.parallel_dims(torch.nn.Linear(2, 2))
-        >>> dims.rank("dp"), dims.size("dp")
-        (0, 1)
+        ```python
+        import torch
+        import backendmap as bm
+
+        dims = bm.parallel_dims(torch.nn.Linear(2, 2))
+        batch = torch.arange(8).chunk(dims.size("dp"))[dims.rank("dp")]
+        assert len(batch) == 8  # this process is alone
+        ```
     """
     found = (module_state.get_dims(module) for _, module in traversal.named_modules(model))
     by_sizes = {repr(dims): dims for dims in found if dims is not None}

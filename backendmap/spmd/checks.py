@@ -75,7 +75,7 @@ class TypeChecker:
                 if pattern is not None or untyped:
                     signatures.walk(where, pattern, value, visit)
             check_types(findings, self.symbols, state.rank())
-            if intent is not None:
+            if check is not None:
                 check.must_match = [(finding.where, finding.mesh is None) for finding in findings]
         if self.collective:
             findings = list(map(_compared, findings, tensors))

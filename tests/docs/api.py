@@ -5,6 +5,7 @@ Annotations are left out: they name private aliases, and print differently in ea
 """
 
 import argparse
+import ast
 import dataclasses
 import dis
 import importlib
@@ -26,7 +27,8 @@ INTRODUCTION = f"""\
 
 Every public name, linked to the page that explains it. Anything else is private, and may change.
 A row that starts with a dot belongs to the class above it; what a class inherits is under its base.
-`help()` gives the types and the whole docstring. `{COMMAND}` writes this page.
+`help()` and the [full reference](reference/backendmap.md) have the arguments, results and errors.
+`{COMMAND}` writes this page.
 """
 
 # For each module, the pages that explain its names. The one without a list takes the rest.
@@ -41,7 +43,7 @@ EXPLAINED = {
         "sharding.md#checking": "check_across_ranks checked",
         "sharding.md#the-global-and-the-local-view": "call_global_view call_local_view",
         "sharding.md#groups-and-backends": "torch_mesh",
-        "parallel.md#parallelize": "ParallelDims parallel_dims",
+        "parallel.md#which-batch-is-mine": "ParallelDims parallel_dims",
         "model.md": None,
     },
     "backendmap.layout": {"layouts.md": None},
@@ -51,13 +53,18 @@ EXPLAINED = {
     },
     "backendmap.parallel": {
         "parallel.md#parallelize": "parallelize",
+        "plans.md#a-style-of-your-own": "ParallelStyle register_style",
         "context.md#the-plan": "CPInput CPOutput ParamId",
         "context.md#attention": "AttentionConfig AttentionRegistry",
         "plans.md": None,
     },
     "backendmap.checkpoint": {"checkpoints.md": None},
     "backendmap.adapters": {"adapters.md": None},
-    "backendmap.plugin": {"backends.md#runtime": "Group Runtime", "backends.md#storage": None},
+    "backendmap.plugin": {
+        "backends.md#runtime": "Group Runtime",
+        "backends.md#storage": "Piece Storage",
+        "backends.md#the-toolkit": None,
+    },
     "backendmap.testing": {"backends.md#the-conformance-kit": None},
 }
 
@@ -230,7 +237,9 @@ def render():
     tables = {}
     for module, name, obj, page in names:
         rows = tables.setdefault(module, [])
-        if inspect.isclass(obj):
+        if name != obj.__name__:
+            rows.append(row(f"[`{name}`]({page})", f"Another name for `{obj.__name__}`."))
+        elif inspect.isclass(obj):
             rows += class_rows(name, obj, page, classes)
         else:
             rows.append(row(f"[`{name}{arguments(parameters_of(obj))}`]({page})", summary(obj)))
@@ -256,11 +265,46 @@ def signatures(page):
     return found
 
 
+def parse(signature):
+    """Return a signature without its parameters, and those as (kind, name, default)."""
+    found = re.fullmatch(r"([^(]*\w)(\(.*\))", signature)
+    if found is None:
+        return signature, []
+    given = ast.parse(f"def f{found[2]}: ...").body[0].args
+    ordered = [*given.posonlyargs, *given.args]
+    defaults = [None] * (len(ordered) - len(given.defaults)) + given.defaults
+    rows = [
+        *(
+            (f"{at}{'/' * (a in given.posonlyargs)}", a, defaults[at])
+            for at, a in enumerate(ordered)
+        ),
+        *(("keyword", *pair) for pair in zip(given.kwonlyargs, given.kw_defaults, strict=True)),
+        *(
+            (stars, a, ast.Constant(...))
+            for stars, a in [("*", given.vararg), ("**", given.kwarg)]
+            if a
+        ),
+    ]
+    return found[1], [(kind, a.arg, default and ast.unparse(default)) for kind, a, default in rows]
+
+
+def broken(released, current):
+    """Return the released signatures that are gone, changed or given a required parameter."""
+    now = dict(map(parse, current))
+
+    def holds(name, parameters):
+        added = set(now.get(name, ())) - set(parameters)
+        kept = name in now and set(parameters) <= set(now[name])
+        return kept and all(default is not None for _, _, default in added)
+
+    return sorted(signature for signature in released if not holds(*parse(signature)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--breaking", action="store_true", help="also record changes and removals")
     options, page = parser.parse_args(), render()
-    lost = signatures(PAGE.read_text(encoding="utf-8")) - signatures(page)
+    lost = broken(signatures(PAGE.read_text(encoding="utf-8")), signatures(page))
     if lost and not options.breaking:
         sys.exit("\n".join(["Changed or gone; pass --breaking if that is meant:", *sorted(lost)]))
     PAGE.write_text(page, encoding="utf-8")

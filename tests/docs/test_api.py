@@ -12,7 +12,7 @@ RECORDED = api.PAGE.read_text(encoding="utf-8")
 
 
 def test_no_public_signature_is_changed_or_gone():
-    lost = sorted(api.signatures(RECORDED) - api.signatures(api.render()))
+    lost = api.broken(api.signatures(RECORDED), api.signatures(api.render()))
     assert lost == [], f"Users rely on these. If that is meant, run `{api.COMMAND} --breaking`."
 
 

@@ -1,0 +1,58 @@
+# Build it with `scripts/tox -e lint`, which leaves the site in site/.
+site_name: backendmap
+strict: true
+hooks: [scripts/mkdocs_hooks.py]
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions: [pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            allow_inspection: false
+            docstring_style: google
+            filters: public
+            merge_init_into_class: true
+            show_root_full_path: false
+            show_source: false
+nav:
+  - index.md
+  - Guide:
+      - concepts.md
+      - moving.md
+      - names.md
+      - model.md
+      - training.md
+      - checkpoints.md
+      - adapters.md
+      - parallel.md
+      - context.md
+      - scaling.md
+      - plans.md
+      - layouts.md
+      - sharding.md
+      - registry.md
+      - cli.md
+  - Backends:
+      - bmtrain.md
+      - frameworks.md
+      - backends.md
+  - Reference:
+      - api.md
+      - reference/backendmap.md
+      - reference/layout.md
+      - reference/registry.md
+      - reference/parallel.md
+      - reference/checkpoint.md
+      - reference/adapters.md
+      - reference/plugin.md
+      - reference/testing.md
+      - checkpoint-format.md
+  - Project:
+      - architecture.md
+      - gpu.md
+      - performance.md
