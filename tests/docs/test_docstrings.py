@@ -9,11 +9,29 @@ import pytest
 from tests.docs import api
 from tests.support.pages import run_example
 
-NEED_AN_EXAMPLE = """
-    BackendMapping ParallelStyle add_lora checked clip_grad_norm_ convert describe find
-    full_state_dict infer_plan launch load optimizer parallel_dims parallelize plan_copies read
-    redistribute save verify write
-""".split()
+NEED_AN_EXAMPLE = [
+    "BackendMapping",
+    "ParallelStyle",
+    "add_lora",
+    "checked",
+    "clip_grad_norm_",
+    "convert",
+    "describe",
+    "find",
+    "full_state_dict",
+    "infer_plan",
+    "launch",
+    "load",
+    "optimizer",
+    "parallel_dims",
+    "parallelize",
+    "plan_copies",
+    "read",
+    "redistribute",
+    "save",
+    "verify",
+    "write",
+]
 
 
 def documented():
