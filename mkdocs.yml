@@ -54,5 +54,6 @@ nav:
       - checkpoint-format.md
   - Project:
       - architecture.md
+      - testing.md
       - gpu.md
       - performance.md
