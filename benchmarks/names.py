@@ -1,4 +1,4 @@
-"""The cost of the names layer, each figure beside its peer in one run."""
+"""The cost of imports, type checks and `find`, each beside its baseline in one run."""
 
 import statistics
 import subprocess
@@ -18,7 +18,7 @@ import backendmap as bm
 
 
 class LookupThenIsinstance:
-    """The peer for `check_type`: a cached lookup in one method, `isinstance` in another."""
+    """The baseline for `check_type`: a cached lookup in one method, `isinstance` in another."""
 
     def __init__(self, paths: dict[str, str]) -> None:
         self.paths = paths

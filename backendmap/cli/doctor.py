@@ -1,4 +1,4 @@
-"""`backendmap doctor`: which backends there are, and why one does not load."""
+"""`backendmap doctor`: list the backends, and explain why one does not load."""
 
 from __future__ import annotations
 
@@ -28,21 +28,21 @@ def doctor(
     names = discovery.backends()
     if backend is not None and backend not in names:
         output.fail(discovery.unknown_backend(backend))
-    claims = plugins.scan_entry_points()
+    entry_points = plugins.scan_entry_points()
     # A framework may print when it is imported.
     with contextlib.redirect_stdout(sys.stderr):
-        reports = [_examine(n, claims.get(n, [])) for n in names if backend in (None, n)]
+        reports = [_build_report(n, entry_points.get(n, [])) for n in names if backend in (None, n)]
     if json:
         output.print_json({"version": __version__, "backends": reports})
     else:
         for report in reports:
-            _show(report)
+            _print_report(report)
     if backend is not None and reports[0]["status"] != "ok":
         raise typer.Exit(1)
 
 
-def _examine(name: str, claims: list[metadata.EntryPoint]) -> dict[str, Any]:
-    origins = [f"{plugins.distribution_of(entry)} ({entry.value})" for entry in claims]
+def _build_report(name: str, entry_points: list[metadata.EntryPoint]) -> dict[str, Any]:
+    origins = [f"{plugins.distribution_of(entry)} ({entry.value})" for entry in entry_points]
     built_in = name in discovery.BUILT_IN
     report: dict[str, Any] = {
         "name": name,
@@ -59,19 +59,19 @@ def _examine(name: str, claims: list[metadata.EntryPoint]) -> dict[str, Any]:
         errors.append(error)
     else:
         for requirement in mapping._declared._packages.values():
-            report["packages"][requirement] = _version(requirement)
+            report["packages"][requirement] = _get_version(requirement)
         for kind, path in mapping.backend_mapping.items():
-            report["kinds"][kind] = {"class": path, "loads": _loads(mapping, kind, errors)}
-        report["implementations"] = _implementations(mapping)
+            report["kinds"][kind] = {"class": path, "loads": _try_load(mapping, kind, errors)}
+        report["implementations"] = _list_implementations(mapping)
         if not errors:
-            _load_parts(mapping, errors)
+            _load_components(mapping, errors)
     absent = all(isinstance(error, BackendNotInstalledError) for error in errors)
     report["status"] = "ok" if not errors else "not installed" if absent else "broken"
     report["errors"] = list(dict.fromkeys(map(str, errors)))
     return report
 
 
-def _loads(mapping: BackendMapping, kind: str, errors: list[Exception]) -> bool:
+def _try_load(mapping: BackendMapping, kind: str, errors: list[Exception]) -> bool:
     try:
         mapping.load(kind)
     except (ImportError, TypeError) as error:
@@ -80,12 +80,12 @@ def _loads(mapping: BackendMapping, kind: str, errors: list[Exception]) -> bool:
     return True
 
 
-def _implementations(mapping: BackendMapping) -> dict[str, list[str]]:
+def _list_implementations(mapping: BackendMapping) -> dict[str, list[str]]:
     offered = mapping._declared._implementations
     return {key: [f"{mapping.backend}.{name}" for name in names] for key, names in offered.items()}
 
 
-def _load_parts(mapping: BackendMapping, errors: list[Exception]) -> None:
+def _load_components(mapping: BackendMapping, errors: list[Exception]) -> None:
     declared = mapping._declared
     paths = [path for names in declared._implementations.values() for path in names.values()]
     for load in (
@@ -101,14 +101,14 @@ def _load_parts(mapping: BackendMapping, errors: list[Exception]) -> None:
             errors.append(error)
 
 
-def _version(distribution: str) -> str | None:
+def _get_version(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return None
 
 
-def _show(report: dict[str, Any]) -> None:
+def _print_report(report: dict[str, Any]) -> None:
     colour = {"ok": "green", "broken": "red"}.get(report["status"], "yellow")
     output.print_line(f"{report['name']}: {report['status']}", f"bold {colour}")
     output.print_line(f" from {report['source']}")
@@ -119,7 +119,7 @@ def _show(report: dict[str, Any]) -> None:
         output.print_line(f" {origin} also claims this name, and is ignored", "yellow")
     if report["kinds"]:
         kinds = report["kinds"].items()
-        rows = ((kind, it["class"], "yes" if it["loads"] else "no") for kind, it in kinds)
+        rows = ((kind, info["class"], "yes" if info["loads"] else "no") for kind, info in kinds)
         output.print_table(("kind", "class", "loads"), rows)
     for key, names in report["implementations"].items():
         output.print_line(f" {key} implementations: {', '.join(names)}")

@@ -22,9 +22,11 @@ def inspect(
     ],
     json: output.JsonFlag = False,
     layout: Annotated[
-        str | None, typer.Option(metavar="WEIGHT", help="Draw how this weight would be split.")
+        str | None, typer.Option(metavar="WEIGHT", help="Draw how this weight would be sharded.")
     ] = None,
-    mesh: Annotated[str | None, typer.Option(help='For --layout: its shape, as "2x4".')] = None,
+    mesh: Annotated[
+        str | None, typer.Option(help='For --layout: the mesh shape, as "2x4".')
+    ] = None,
     placement: Annotated[str | None, typer.Option(help='For --layout: as "S[0], R".')] = None,
     check: Annotated[
         bool, typer.Option("--check", help="For a checkpoint: read all of it, and check it.")
@@ -32,16 +34,16 @@ def inspect(
 ) -> None:
     """Show a model's layers or a checkpoint's weights, with their shapes and ties."""
     try:
-        is_stored = check or inspect_checkpoint.is_checkpoint(model)
+        is_checkpoint = check or inspect_checkpoint.is_checkpoint(model)
     except output.FILE_ERRORS as error:
         output.fail(error)
-    if is_stored:
+    if is_checkpoint:
         if layout or mesh or placement:
             output.fail("--layout draws a model's weight. Name a model, not a checkpoint.")
         inspect_checkpoint.show(model, check=check, as_json=json)
         return
     try:
-        request = inspect_layout.parse_options(layout, mesh, placement)
+        options = inspect_layout.parse_options(layout, mesh, placement)
     except ValueError as error:
         output.fail(error)
     try:
@@ -50,31 +52,37 @@ def inspect(
         output.fail(error)
     except Exception as error:
         output.fail(f"The config of {model} gives no model. {type(error).__name__}: {error}")
-    if request is not None:
-        inspect_layout.show(built, request, as_json=json)
+    if options is not None:
+        inspect_layout.show(built, options, as_json=json)
         return
-    report = {"model": model, **_survey(built)}
+    report = {"model": model, **_build_report(built)}
     if json:
         output.print_json(report)
     else:
-        _show(report)
+        _print_report(report)
 
 
-def _survey(model: nn.Module) -> dict[str, Any]:
+def _build_report(model: nn.Module) -> dict[str, Any]:
     from backendmap.model import traversal
     from backendmap.model.description import describe
 
     layers = [
-        {"name": name, "kind": facts.kind, "class": type(layer).__name__, "shapes": facts.shapes}
+        {
+            "name": name,
+            "kind": description.kind,
+            "class": type(layer).__name__,
+            "shapes": description.shapes,
+        }
         for name, layer in traversal.named_modules(model)
-        if (facts := describe(layer)).shapes or facts.kind != "module"
+        if (description := describe(layer)).shapes or description.kind != "module"
     ]
     weights = [ref for ref in traversal.tensor_refs(model, aliases=True) if ref.is_parameter]
     return {
         "class": type(model).__name__,
         "backend": traversal.detect(model),
         "parameters": sum(
-            prod(s.piece().shape) for s in traversal.unique_refs(traversal.parameter_refs(model))
+            prod(ref.piece().shape)
+            for ref in traversal.unique_refs(traversal.parameter_refs(model))
         ),
         "kinds": dict(Counter(layer["kind"] for layer in layers)),
         "layers": layers,
@@ -82,7 +90,7 @@ def _survey(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def _show(report: dict[str, Any]) -> None:
+def _print_report(report: dict[str, Any]) -> None:
     output.print_line(
         f"{report['model']}: {report['class']}, {report['parameters']:,} parameters", "bold"
     )

@@ -1,4 +1,4 @@
-"""What `backendmap inspect` shows of a checkpoint."""
+"""`backendmap inspect` for a checkpoint: its weights, ties, optimizer and extra state."""
 
 from __future__ import annotations
 
@@ -20,22 +20,23 @@ def is_checkpoint(name: str) -> bool:
     """Whether `inspect` should show stored weights, and not the model that a config describes."""
     path = Path(name).expanduser()
     if path.is_file():
-        pickles = import_required("backendmap.checkpoint.formats.pt.SUFFIXES")
-        return path.name.lower().endswith((*pickles, ".safetensors", "index.json"))
+        pickle_suffixes = import_required("backendmap.checkpoint.formats.pt.SUFFIXES")
+        return path.name.lower().endswith((*pickle_suffixes, ".safetensors", "index.json"))
     if (path / "config.json").is_file() and not any(path.glob("rank*.safetensors")):
         return False
-    return any(any(path.glob(own)) for own in ("index.json", ".metadata", "*.safetensors"))
+    return any(any(path.glob(pattern)) for pattern in ("index.json", ".metadata", "*.safetensors"))
 
 
 def show(name: str, *, check: bool, as_json: bool) -> None:
+    """Print a checkpoint's report. With ``check``, first read and verify every tensor."""
     try:
         from backendmap.checkpoint import reading
 
-        contents = reading.open_checkpoint(name, pickles=True)
-        reading.check_files(contents)
+        checkpoint = reading.open_checkpoint(name, pickles=True)
+        reading.check_files(checkpoint)
         if check:
-            reading.check_tensors(contents, contents.values())
-        report = _survey(name, contents)
+            reading.check_tensors(checkpoint, checkpoint.values())
+        report = _build_report(name, checkpoint)
     except output.FILE_ERRORS as error:
         output.fail(error)
     if as_json:
@@ -63,25 +64,27 @@ def show(name: str, *, check: bool, as_json: bool) -> None:
     if report["extra"]:
         output.print_line(f"extra: {', '.join(report['extra'])}")
     if check:
-        sound = "All checksums match." if contents.files else "This format's data is not checked."
-        output.print_line(f"Every tensor is there. {sound}")
+        verdict = (
+            "All checksums match." if checkpoint.files else "This format's data is not checked."
+        )
+        output.print_line(f"Every tensor is there. {verdict}")
 
 
-def _survey(name: str, contents: Checkpoint[LazyTensor]) -> dict[str, Any]:
+def _build_report(name: str, checkpoint: Checkpoint[LazyTensor]) -> dict[str, Any]:
     from backendmap.checkpoint import serialization
     from backendmap.checkpoint.formats import convert
     from backendmap.layout.boxes import Box
 
     ties: dict[str, list[str]] = {}
-    for alias, first in contents.ties.items():
+    for alias, first in checkpoint.ties.items():
         ties.setdefault(first, [first]).append(alias)
-    state, extra = contents.optimizer, contents.extra
+    state, extra = checkpoint.optimizer, checkpoint.extra
     tables: list[Any] = [*state.elements.values(), *state.others.values()] if state else []
     return {
         "checkpoint": name,
-        "format": contents.format,
-        "elements": sum(prod(tensor.shape) for tensor in contents.weights.values()),
-        "bytes": convert.total_bytes(contents),
+        "format": checkpoint.format,
+        "elements": sum(prod(tensor.shape) for tensor in checkpoint.weights.values()),
+        "bytes": convert.total_bytes(checkpoint),
         "weights": [
             {
                 "name": name,
@@ -89,7 +92,7 @@ def _survey(name: str, contents: Checkpoint[LazyTensor]) -> dict[str, Any]:
                 "shape": list(tensor.shape),
                 "boxes": len(list(tensor.spans(Box.full(tensor.shape)))),
             }
-            for name, tensor in contents.weights.items()
+            for name, tensor in checkpoint.weights.items()
         ],
         "ties": list(ties.values()),
         "optimizer": state

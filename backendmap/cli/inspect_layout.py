@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from backendmap.cli import output
 from backendmap.core.fqn import wildcard_indices
 from backendmap.core.messages import suggest
-from backendmap.layout import DTensor, Mesh, Placement
+from backendmap.layout import DTensorType, Mesh, Placement
 from backendmap.layout.chunking import check_placement
 from backendmap.layout.errors import short_repr
 
@@ -24,6 +24,8 @@ _SHAPE = re.compile(rf"[(\[]? ?{_SIZE}( ?[xX*,\u00d7 ] ?{_SIZE}){{0,31}},? ?[)\]
 
 
 class LayoutOptions(NamedTuple):
+    """The parsed values of --layout, --mesh and --placement."""
+
     weight: str
     mesh: Mesh
     placement: Placement
@@ -32,7 +34,7 @@ class LayoutOptions(NamedTuple):
 def parse_options(
     weight: str | None, shape: str | None, placement: str | None
 ) -> LayoutOptions | None:
-    """Read the three options, before the model is built."""
+    """Parse --layout, --mesh and --placement before the model is built; None if all are absent."""
     if weight is None and shape is None and placement is None:
         return None
     if weight is None or shape is None:
@@ -49,19 +51,22 @@ def parse_options(
     return LayoutOptions(weight, mesh, chosen)
 
 
-def show(model: nn.Module, asked: LayoutOptions, *, as_json: bool) -> None:
+def show(model: nn.Module, options: LayoutOptions, *, as_json: bool) -> None:
+    """Draw how one weight of a model would be sharded, or print its shards as JSON."""
     from backendmap.model import traversal
     from backendmap.model.state_dict import layout_of
 
     # A name may be as the table shows it: a layer, with * for its index.
     paths = [ref.path for ref in traversal.tensor_refs(model, aliases=True)]
-    wanted = {asked.weight, f"{asked.weight}.weight"}
+    wanted = {options.weight, f"{options.weight}.weight"}
     name = next((path for path in paths if {path, wildcard_indices(path)} & wanted), None)
     if name is None:
-        hint = suggest(asked.weight, list(dict.fromkeys(map(wildcard_indices, paths))))
-        output.fail(f"The model has no weight {short_repr(asked.weight)}.{hint}")
+        hint = suggest(options.weight, list(dict.fromkeys(map(wildcard_indices, paths))))
+        output.fail(f"The model has no weight {short_repr(options.weight)}.{hint}")
     try:
-        layout = DTensor(layout_of(model, name).shape, None, asked.mesh, asked.placement).layout()
+        layout = DTensorType(
+            layout_of(model, name).shape, None, options.mesh, options.placement
+        ).layout()
     except ValueError as error:
         output.fail(error)
     if as_json:
@@ -69,8 +74,12 @@ def show(model: nn.Module, asked: LayoutOptions, *, as_json: bool) -> None:
             {"rank": shard.rank, "offsets": shard.shard_offsets, "sizes": shard.shard_sizes}
             for shard in layout
         ]
-        facts = {"shape": layout.shape, "mesh": asked.mesh.shape, "placement": str(asked.placement)}
-        output.print_json({"weight": name, **facts, "shards": shards})
+        summary = {
+            "shape": layout.shape,
+            "mesh": options.mesh.shape,
+            "placement": str(options.placement),
+        }
+        output.print_json({"weight": name, **summary, "shards": shards})
     else:
-        output.print_line(f'{name}: "{asked.placement}" on {asked.mesh}', "bold")
+        output.print_line(f'{name}: "{options.placement}" on {options.mesh}', "bold")
         layout.show()

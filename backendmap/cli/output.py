@@ -1,4 +1,4 @@
-"""Printing text that came from users' files and packages, as text."""
+"""Printing for the commands. Text from users' files and packages is never read as markup."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON
 
 
 def escape(value: object, style: str = "") -> Text:
-    """Return ``value`` with no markup read from it and its control characters spelled out."""
+    """Return ``value`` as literal text: no markup is parsed, and control characters are escaped."""
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)), style)
 
 
@@ -28,11 +28,11 @@ def print_line(value: object, style: str = "") -> None:
 
 
 def print_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    grid = Table(*(Column(header, overflow="fold") for header in headers), box=None)
+    table = Table(*(Column(header, overflow="fold") for header in headers), box=None)
     for row in rows:
-        grid.add_row(*map(escape, row))
-    # In a pipe there is no width to fit, and whole names are what grep needs.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
+        table.add_row(*map(escape, row))
+    # In a pipe there is no width to fit, and grep needs each name on one line.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
 def print_json(report: object) -> None:
@@ -40,6 +40,7 @@ def print_json(report: object) -> None:
 
 
 def fail(message: object) -> NoReturn:
+    """Print an error on one line of stderr, and exit with 1."""
     text = " ".join(str(message).split("\n"))
     Console(stderr=True, soft_wrap=True).print(escape(f"Error: {text}", "red"))
     raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""`backendmap plan` and `backendmap verify`: parallelism, tried in one process."""
+"""`backendmap plan` and `backendmap verify`: try out parallelism in one process."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 MAX_RANKS = 4096
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
-Ranks = Annotated[int, typer.Option("--tp", min=1, max=MAX_RANKS, help="The number of ranks.")]
+Ranks = Annotated[int, typer.Option("--tp", min=1, max=MAX_RANKS, help="Tensor-parallel size.")]
 PlanFile = Annotated[
     Path | None, typer.Option("--plan", metavar="FILE", help="A JSON plan, in place of inference.")
 ]
 
 
 @contextmanager
-def _reported(model: str) -> Iterator[None]:
+def _exit_on_error(model: str) -> Iterator[None]:
     try:
         yield
     except (ImportError, NotImplementedError, OSError, ValueError) as error:
@@ -47,41 +47,43 @@ def plan(
     ] = None,
     json: output.JsonFlag = False,
 ) -> None:
-    """Show a proven tensor-parallel plan, with its memory and traffic. Loads no weights."""
-    with _reported(model):
+    """Show a validated tensor-parallel plan, with its memory and traffic. Loads no weights."""
+    with _exit_on_error(model):
         from backendmap.parallel import cost_model, resolve
         from backendmap.parallel.plan import as_plan, plan_to_json
 
         built = meta_model.build_meta_model(model)
-        stated = as_plan(file)
-        resolved = resolve.resolve_plan(built, stated, None, tp)
-        found = replace(resolved.plan(), cp_plan=stated.cp_plan if stated else {})
+        given = as_plan(file)
+        resolved = resolve.resolve_plan(built, given, None, tp)
+        result = replace(resolved.plan(), cp_plan=given.cp_plan if given else {})
         cost = cost_model.estimate_costs(built, resolved, tp)
         if save is not None:
-            found.save(save)
+            result.save(save)
     if json:
         figures = {"model": model, "tp": tp, **asdict(cost)}
-        output.print_json({**plan_to_json(found), "costs": figures})
+        output.print_json({**plan_to_json(result), "costs": figures})
         return
     output.print_line(f"{model}: {type(built).__name__} at tp={tp}", "bold")
-    rows = [(pattern, *_described(style)) for pattern, style in found.tp_plan.items()]
-    rows += [(pattern, "replicated", reason) for pattern, reason in found.replicated.items()]
+    rows = [(pattern, *_describe_style(style)) for pattern, style in result.tp_plan.items()]
+    rows += [(pattern, "replicated", reason) for pattern, reason in result.replicated.items()]
     output.print_table(("module", "style", "details"), rows)
-    _show(cost)
+    _print_costs(cost)
 
 
-def _described(style: Any) -> tuple[str, str]:
+def _describe_style(style: Any) -> tuple[str, str]:
     if isinstance(style, str):
         return style, ""
-    counts = [f"{style[key]} {word}" for key, word in _COUNTS.items() if key in style]
-    lists = [f"{word} {', '.join(style[key])}" for key, word in _LISTS.items() if key in style]
+    counts = [f"{style[key]} {word}" for key, word in _COUNT_LABELS.items() if key in style]
+    lists = [
+        f"{word} {', '.join(style[key])}" for key, word in _LIST_LABELS.items() if key in style
+    ]
     return style["style"], "; ".join([*counts, *lists])
 
 
-_COUNTS = {"heads": "heads", "kv_heads": "KV heads"}
-_LISTS = {
+_COUNT_LABELS = {"heads": "heads", "kv_heads": "KV heads"}
+_LIST_LABELS = {
     "sizes": "scales",
-    "tensors": "cuts",
+    "tensors": "shards",
     "shared": "sums the gradient of",
     "gathered": "gathers for",
     "arguments": "follows the argument",
@@ -89,7 +91,7 @@ _LISTS = {
 }
 
 
-def _show(cost: Costs) -> None:
+def _print_costs(cost: Costs) -> None:
     from rich.filesize import decimal
 
     output.print_line(f"Sharded: {cost.sharded_share:.1%} of {cost.parameters:,} parameters")
@@ -107,10 +109,10 @@ def verify(
     model: Model,
     tp: Annotated[
         int | None,
-        typer.Option(min=1, max=MAX_RANKS, help="Ranks that share a weight: 2, or 1 with --cp."),
+        typer.Option(min=1, max=MAX_RANKS, help="Tensor-parallel size: 2, or 1 with --cp."),
     ] = None,
     cp: Annotated[
-        int | None, typer.Option(min=1, max=MAX_RANKS, help="Ranks that share a sequence.")
+        int | None, typer.Option(min=1, max=MAX_RANKS, help="Context-parallel size.")
     ] = None,
     file: PlanFile = None,
     weights: Annotated[
@@ -119,16 +121,16 @@ def verify(
     json: output.JsonFlag = False,
 ) -> None:
     """Compare outputs and gradients with the unsharded model. Exits with 1 on a mismatch."""
-    with _reported(model):
+    with _exit_on_error(model):
         from backendmap import parallel
 
-        stated = None if file is None else parallel.TransformerMetadata.load(file)
+        given = None if file is None else parallel.ParallelPlan.load(file)
         built = meta_model.build_meta_model(model)
         if (tp or 1) * (cp or 1) > MAX_RANKS:
             raise ValueError(f"--tp times --cp is over {MAX_RANKS} ranks. Verify fewer.")
         _check_memory(built, cp or 1)
         report = parallel.verify(
-            meta_model.load_weights(built, model if weights else None), None, tp, stated, cp=cp
+            meta_model.load_weights(built, model if weights else None), None, tp, given, cp=cp
         )
     if json:
         # JSON has no infinity.
@@ -140,12 +142,12 @@ def verify(
 
 
 def _check_memory(model: nn.Module, cp: int) -> None:
-    # The weights and their gradients in float32, whole and in parts for each rank of cp.
+    # The weights and their gradients in float32: once unsharded, and sharded once per cp rank.
     needed = 8 * (1 + cp) * sum(parameter.numel() for parameter in model.parameters())
-    there = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > there:
+    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > available:
         raise ValueError(
-            f"Verifying takes about {needed / 1e9:.0f} GB, and this machine has {there / 1e9:.0f}. "
-            "Verify a copy of the config with fewer layers, or use `backendmap plan`, which "
-            "proves the plan without weights."
+            f"Verifying takes about {needed / 1e9:.0f} GB, and this machine has "
+            f"{available / 1e9:.0f}. Verify a copy of the config with fewer layers, or use "
+            "`backendmap plan`, which validates the plan without weights."
         )

@@ -14,20 +14,26 @@ if TYPE_CHECKING:
 
 
 class Backend:
-    """What a backend calls its classes. Making one imports nothing.
+    """The declaration of a backend: its classes, storage and runtime. Imports nothing.
 
     Args:
-        classes: kind to the canonical class, or its dotted path.
-        also: kind to the dotted paths of further classes of that kind. One ``*`` in a path
+        classes: maps each kind to its canonical class, or to that class's dotted path.
+        also: maps a kind to the dotted paths of further classes of that kind. One ``*`` in a path
             stands for any text, and is matched against where a class is defined.
-        decide: for a class that serves several kinds, its dotted path to a function that
+        decide: for a class that serves several kinds, maps its dotted path to a function that
             returns the kind of an instance, or None for one that is not the backend's.
-        wraps_torch: whether the backend makes subclasses of plain layers. If so, an object that
-            is both its ``module`` and a plain linear is its ``linear``, and so on.
-        packages: import name to pip name, for what the backend needs installed.
-        implementations: a registry's key, such as "linear", to names and dotted paths.
+        wraps_torch: whether the backend subclasses torch's own layers. If so, an object that is
+            both its ``module`` and a native linear is its ``linear``, and so on.
+        packages: maps import names to pip names, for the packages that the backend needs.
+        implementations: maps a registry's key, such as "linear", to ``{name: dotted path}``.
         storage: the dotted path of a subclass of ``backendmap.plugin.Storage``.
         runtime: the dotted path of ``backendmap.plugin.Runtime``, or of a subclass.
+
+    Raises:
+        TypeError: ``classes`` is not a mapping, or is empty with no ``implementations``; or a kind,
+            a class or a table of implementations is malformed.
+        ValueError: a dotted path is malformed, ``also`` has a kind that ``classes`` lacks, or
+            norms are listed under another key than "norm".
     """
 
     # Not a dataclass: importing `dataclasses` would double the time to make a mapping.
@@ -59,19 +65,22 @@ class Backend:
             normalize_kind(kind): target if isinstance(target, type) else qualified_name(target)
             for kind, target in classes.items()
         }
-        self._also = {kind: self._further(kind, paths) for kind, paths in (also or {}).items()}
+        self._also = {
+            kind: self._normalize_also(kind, paths) for kind, paths in (also or {}).items()
+        }
         self._decide = {qualified_name(path): choose for path, choose in (decide or {}).items()}
         self._wraps = wraps_torch
         self._packages = dict(packages or {})
         self._implementations = {
-            key: _offered(key, paths) for key, paths in (implementations or {}).items()
+            key: _normalize_implementations(key, paths)
+            for key, paths in (implementations or {}).items()
         }
-        parts = {"storage": storage, "runtime": runtime}
+        components = {"storage": storage, "runtime": runtime}
         self._parts = {
-            which: qualified_name(path) for which, path in parts.items() if path is not None
+            which: qualified_name(path) for which, path in components.items() if path is not None
         }
 
-    def _further(self, kind: str, paths: Iterable[str]) -> tuple[str, ...]:
+    def _normalize_also(self, kind: str, paths: Iterable[str]) -> tuple[str, ...]:
         if kind not in self._classes:
             raise ValueError(
                 f"`also` names the kind {kind!r}, which `classes` lacks. Add it there."
@@ -86,7 +95,7 @@ class Backend:
         return f"Backend({self._classes!r})"
 
 
-def _offered(key: str, paths: Mapping[str, str]) -> dict[str, str]:
+def _normalize_implementations(key: str, paths: Mapping[str, str]) -> dict[str, str]:
     if not isinstance(paths, Mapping) or not all(
         isinstance(name, str) and name and "." not in name for name in paths
     ):
@@ -100,6 +109,7 @@ def _offered(key: str, paths: Mapping[str, str]) -> dict[str, str]:
 
 
 def normalize_kind(kind: object) -> str:
+    """Return ``kind``, or raise a TypeError unless it is a non-empty string."""
     if not isinstance(kind, str) or not kind:
         raise TypeError(f'Expected a kind such as "linear", found {kind!r}.')
     return kind

@@ -1,4 +1,4 @@
-"""Reading the JSON and TOML files that users type, within limits of size and nesting."""
+"""Reading users' JSON and TOML config files, within limits of size and nesting."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def read_config(
         raise ValueError(f"{path} is over {max_mib} MiB, which is too large for a config.")
     too_deep = ValueError(f"{path} is nested more than {MAX_NESTING} levels deep.")
     try:
-        # It tells UTF-8, UTF-16 and byte order marks apart in any text that starts in ASCII.
+        # json's detection of UTF-8, UTF-16 and byte order marks suits any text starting in ASCII.
         text = data.decode(json.detect_encoding(data))
         table = parse(text)
     except RecursionError:
@@ -33,48 +33,52 @@ def read_config(
     except UnicodeError as error:
         raise ValueError(f"{path} is not valid {language}: {error}. Save it as UTF-8.") from error
     except ValueError as error:
-        raise ValueError(f"{path} is not valid {language}: {_cause(error, text)}.") from error
+        raise ValueError(
+            f"{path} is not valid {language}: {_describe_parse_error(error, text)}."
+        ) from error
     if not isinstance(table, dict):
         raise ValueError(f"{path} must hold a {language} object, found {type(table).__name__}.")
-    if any(depth > MAX_NESTING and _is_nest(value) for depth, _, value in walk_table(table)):
+    if any(depth > MAX_NESTING and _is_container(value) for depth, _, value in walk_table(table)):
         raise too_deep
     return table
 
 
-def _cause(error: ValueError, text: str) -> str:
-    """Quote the place that a parser names, with escapes for what does not show."""
+def _describe_parse_error(error: ValueError, text: str) -> str:
+    """Return a parser's message and the text at its location, invisible characters escaped."""
     if not text.strip():
         return "it is empty"
-    place = re.search(r"line (\d+),? column (\d+)(\)| \(char \d+\))$", str(error))
-    if place is None:
+    location = re.search(r"line (\d+),? column (\d+)(\)| \(char \d+\))$", str(error))
+    if location is None:
         return str(error)
-    line, column = text.split("\n")[int(place[1]) - 1], int(place[2])
+    line, column = text.split("\n")[int(location[1]) - 1], int(location[2])
     return f"{error}, near {line[max(column - 20, 0) : column + 20]!a}"
 
 
 def walk_table(table: dict[str, Any]) -> Iterator[tuple[int, str | int, object]]:
     """Yield the depth, key and value of everything in a table, whose own depth is 1."""
-    pending: list[tuple[int, Any]] = [(1, table)]
-    while pending:
-        depth, nest = pending.pop()
-        for key, value in nest.items() if isinstance(nest, dict) else enumerate(nest):
+    stack: list[tuple[int, Any]] = [(1, table)]
+    while stack:
+        depth, container = stack.pop()
+        for key, value in (
+            container.items() if isinstance(container, dict) else enumerate(container)
+        ):
             yield depth + 1, key, value
-            if _is_nest(value):
-                pending.append((depth + 1, value))
+            if _is_container(value):
+                stack.append((depth + 1, value))
 
 
-def _is_nest(value: object) -> bool:
+def _is_container(value: object) -> bool:
     return isinstance(value, dict | list)
 
 
 def normalize_key(typed: Any, known: Collection[str]) -> Any:
     """Return the one known name that differs only in case and outer spaces, or else ``typed``."""
-    alike = {name for name in known if name.lower() == str(typed).strip().lower()}
-    return alike.pop() if len(alike) == 1 else typed
+    matches = {name for name in known if name.lower() == str(typed).strip().lower()}
+    return matches.pop() if len(matches) == 1 else typed
 
 
 def normalize_keys(table: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """Return a table with its keys as they are known, or raise if two of them are the same."""
+    """Return a table with ``normalize_key`` applied to its keys; raise if two then collide."""
     found = {}
     for typed, value in table.items():
         if (key := typed if typed in known else normalize_key(typed, known)) in found:
@@ -84,7 +88,7 @@ def normalize_keys(table: Mapping[str, Any], known: Collection[str]) -> dict[str
 
 
 def normalize_known_keys(table: Mapping[str, Any], known: list[str]) -> dict[str, Any]:
-    """Like ``respelled``, but raise for a key that is not known."""
+    """Return a table with its keys spelled as in ``known``; raise for an unknown key."""
     found = normalize_keys(table, known)
     for key in found:
         if key not in known:
@@ -93,6 +97,7 @@ def normalize_known_keys(table: Mapping[str, Any], known: list[str]) -> dict[str
 
 
 def parse_toml(text: str) -> Any:
+    """Parse TOML. A key with too many dots raises a RecursionError, as deep nesting does."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -104,11 +109,11 @@ def parse_toml(text: str) -> Any:
 
 
 def parse_json(text: str) -> Any:
-    """Parse JSON, but refuse a repeated key, of which the last would win in silence."""
-    return json.loads(text, object_pairs_hook=_unique)
+    """Parse JSON, but refuse a duplicate key, whose last value would silently win."""
+    return json.loads(text, object_pairs_hook=_dict_without_duplicates)
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table = dict(pairs)
     if len(table) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)

@@ -1,4 +1,4 @@
-"""From a backend's name to its declaration: built in, or else an entry point."""
+"""Finding a backend's declaration by name: built in, or else from an entry point."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 NATIVE_BACKEND = "hf"
-"""The backend of plain PyTorch, on which every other one is defined."""
+"""The backend of native PyTorch, relative to which every other backend is defined."""
 
 BUILT_IN = {
     NATIVE_BACKEND: "backendmap.backends.hf.BACKEND",
@@ -25,14 +25,18 @@ active_backend = NATIVE_BACKEND
 
 
 def backends() -> list[str]:
-    """Return the names of the built-in backends and the installed plugins. Imports none."""
+    """Return the names of the built-in backends and the installed plugins. Imports none.
+
+    Returns:
+        The built-in names, then those of the plugins in alphabetical order.
+    """
     from backendmap.core import plugins
 
     return [*BUILT_IN, *sorted(plugins.scan_entry_points().keys() - BUILT_IN.keys())]
 
 
 def get_backend(name: str) -> Backend:
-    """Return the backend called ``name``, importing no other."""
+    """Return the declaration of the backend called ``name``, importing no other plugin."""
     if not isinstance(name, str):
         raise ValueError(unknown_backend(name))
     if name not in loaded:
@@ -51,12 +55,13 @@ def _load(name: str) -> Backend:
 
     from backendmap.core import plugins
 
-    claims = plugins.scan_entry_points().get(name)
-    if not claims:
+    entry_points = plugins.scan_entry_points().get(name)
+    if not entry_points:
         raise ValueError(unknown_backend(name))
-    return plugins.load_plugin(name, claims)
+    return plugins.load_plugin(name, entry_points)
 
 
 def unknown_backend(name: object) -> str:
+    """Return the error message for a name that no backend has."""
     known = backends()
     return f"Unknown backend {name!r}. {format_choices(name, known)}"

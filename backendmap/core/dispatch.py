@@ -1,4 +1,4 @@
-"""Which backend an object belongs to, across all of them."""
+"""Dispatch from an object to the backend that it belongs to."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _by_class: dict[tuple[type, bool, int, int], tuple[bool, str | None]] = {}
 
 @cache
 def get_mapping(name: str) -> BackendMapping:
-    """Return the library's own mapping of a backend, which nobody edits."""
+    """Return the library's shared mapping of a backend. Callers must not edit it."""
     return BackendMapping(name)
 
 
 def known_backends() -> list[str]:
-    """Return the built-in backends and the plugins loaded so far, the plain one first."""
+    """Return the built-in backends and the plugins loaded so far, the native backend first."""
     return list(dict.fromkeys([*BUILT_IN, *discovery.loaded]))
 
 
@@ -44,42 +44,44 @@ def get_component(name: str, which: Literal["storage", "runtime"]) -> Any:
         raise PluginError(
             f"Backend {name!r} is invalid: its {which}, {path}, must be a subclass of {interface}."
         )
-    made = cls()
-    made.backend = name
-    return made
+    component = cls()
+    component.backend = name
+    return component
 
 
 def backend_of(obj: object) -> str | None:
     """Return the most specific backend that knows the class of ``obj``, or None."""
     is_parameter = get_mapping(NATIVE_BACKEND).check_type(obj, "parameter")
     if is_parameter and any(name[0] != "_" for name in vars(obj)):
-        # A framework has marked it, and its class does not say which.
+        # A framework has set attributes on the parameter, and its class does not say which one.
         _load_plugins_in_use(len(sys.modules))
-    # An import or a new plugin may overturn an answer.
+    # An import or a new plugin may invalidate a cached answer.
     key = type(obj), is_parameter, len(sys.modules), len(discovery.loaded)
     answer = _by_class.get(key)
     if answer is None:
         for base in type(obj).__mro__:
             _load_plugins_for(base.__module__)
-        answer = trim_cache(_by_class)[key] = _class_decides(type(obj)), _claimant(obj)
-    return answer[1] if answer[0] else _claimant(obj)
+        answer = trim_cache(_by_class)[key] = _depends_only_on_class(type(obj)), _best_backend(obj)
+    return answer[1] if answer[0] else _best_backend(obj)
 
 
-def _class_decides(cls: type) -> bool:
-    """Whether no backend looks at an instance, beyond torch's own test for a parameter."""
-    torchs = type(get_if_imported("torch.nn.Parameter"))
-    for own in map(get_mapping, known_backends()):
-        looked_at = list(map(get_if_imported, own._declared._decide))
-        for match in (own._match(cls, kind) for kind in own):
-            asked = (type(base) is not torchs or base in looked_at for base, _ in match.tests)
-            if any(asked) or not match.settled:
+def _depends_only_on_class(cls: type) -> bool:
+    """Whether no backend inspects instances of ``cls``, beyond torch's own Parameter check."""
+    parameter_meta = type(get_if_imported("torch.nn.Parameter"))
+    for mapping in map(get_mapping, known_backends()):
+        inspected = list(map(get_if_imported, mapping._declared._decide))
+        for match in (mapping._match(cls, kind) for kind in mapping):
+            needs_instance = (
+                type(base) is not parameter_meta or base in inspected for base, _ in match.tests
+            )
+            if any(needs_instance) or not match.settled:
                 return False
     return True
 
 
-def _claimant(obj: object) -> str | None:
-    cls, plain = type(obj), get_mapping(NATIVE_BACKEND)
-    claims = [
+def _best_backend(obj: object) -> str | None:
+    cls, native = type(obj), get_mapping(NATIVE_BACKEND)
+    candidates = [
         (mro_distance(cls, base), name)
         for name in known_backends()[1:]
         if name not in BUILT_IN
@@ -87,16 +89,16 @@ def _claimant(obj: object) -> str | None:
         for kind in get_mapping(name)
         if get_mapping(name).check_type(obj, kind)
         for base in get_mapping(name)._bases(obj, kind)
-        # A backend that reuses a plain class has a claim only on the parameters that it picks.
-        if not any(base in plain._bases(obj, other) for other in plain)
+        # A backend that reuses a native class matches only the parameters that its `decide` picks.
+        if not any(base in native._bases(obj, other) for other in native)
         or (
             kind == "parameter"
             and base in map(get_if_imported, get_mapping(name)._declared._decide)
         )
     ]
-    if claims:
-        return min(claims)[1]
-    return NATIVE_BACKEND if any(plain.check_type(obj, kind) for kind in plain) else None
+    if candidates:
+        return min(candidates)[1]
+    return NATIVE_BACKEND if any(native.check_type(obj, kind) for kind in native) else None
 
 
 def kind_of(obj: object) -> str | None:
@@ -104,9 +106,15 @@ def kind_of(obj: object) -> str | None:
 
     No framework is imported. A plugin is, if it serves the package that defines the object's
     class: see docs/backends.md.
+
+    Args:
+        obj: any object, usually a module or a parameter.
+
+    Returns:
+        A kind such as "linear", "module" or "parameter"; None if no backend knows the object.
     """
-    owner = backend_of(obj)
-    return None if owner is None else get_mapping(owner).kind_of(obj)
+    backend = backend_of(obj)
+    return None if backend is None else get_mapping(backend).kind_of(obj)
 
 
 @lru_cache(maxsize=1)
@@ -132,4 +140,4 @@ def _load_plugins_for(module: str) -> None:
         try:
             discovery.get_backend(name)
         except PluginError as error:
-            warnings.warn(f"{error} Its classes are taken for plain ones.", stacklevel=2)
+            warnings.warn(f"{error} Its classes are treated as native ones.", stacklevel=2)

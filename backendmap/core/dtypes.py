@@ -1,4 +1,4 @@
-"""The names of torch's dtypes, and the ways in which users write them."""
+"""The names of torch's dtypes, and their aliases."""
 
 NAMES = [
     *("bool", "bfloat16", "float16", "float32", "float64", "complex32", "complex64", "complex128"),

@@ -6,7 +6,7 @@ class BackendNotInstalledError(ModuleNotFoundError):
 
 
 class BackendImportError(ImportError):
-    """The backend's package is present but does not load. ``__cause__`` is the real fault."""
+    """A backend's package is installed but fails to import. ``__cause__`` is the original error."""
 
 
 class PluginError(ImportError):
@@ -14,7 +14,7 @@ class PluginError(ImportError):
 
 
 class LossyWriteWarning(UserWarning):
-    """A weight is quantised, so reading it back gives only nearly what was written."""
+    """A weight is quantised, so reading it back only approximates what was written."""
 
 
 class LaunchError(RuntimeError):

@@ -1,4 +1,4 @@
-"""Patterns of module names: "" is the model itself, and * is one whole segment."""
+"""Fully qualified module names, and patterns: "" is the root module, and * is one segment."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ ValueT = TypeVar("ValueT")
 
 
 class PlanError(ValueError):
-    """A plan would make one module compute wrong numbers."""
+    """A parallel plan would make one module compute wrong results."""
 
     def __init__(self, module: str, cause: str) -> None:
         super().__init__(module, cause)
@@ -21,45 +21,50 @@ class PlanError(ValueError):
 
 
 def display_name(name: str) -> str:
+    """Return a module's name for a message: "the model" for the root module."""
     return name or "the model"
 
 
 def match_pattern(pattern: str, names: Iterable[str]) -> list[str]:
+    """Return the names that match a pattern."""
     if "*" not in pattern:
         return [pattern] if pattern in names else []
-    steps = ("[^.]+" if step == "*" else re.escape(step) for step in pattern.split("."))
-    return list(filter(re.compile(r"\.".join(steps)).fullmatch, names))
+    segments = ("[^.]+" if segment == "*" else re.escape(segment) for segment in pattern.split("."))
+    return list(filter(re.compile(r"\.".join(segments)).fullmatch, names))
 
 
 def compress_to_patterns(values: Mapping[str, ValueT], names: Iterable[str]) -> dict[str, ValueT]:
-    """Return the same table, with one pattern wherever all that it matches have one value."""
+    """Return ``values`` with one pattern in place of its matches, wherever they share a value."""
     known = dict.fromkeys(names)
-    alike: dict[str, bool] = {}
+    is_uniform: dict[str, bool] = {}
     table: dict[str, ValueT] = {}
     for name, value in values.items():
         # All indices; failing that the first alone, which usually counts the layers.
         for pattern in (wildcard_indices(name), wildcard_indices(name, 1), name):
-            if pattern not in alike:
+            if pattern not in is_uniform:
                 found = match_pattern(pattern, known)
-                alike[pattern] = (len(found) > 1 or pattern == name) and all(
+                is_uniform[pattern] = (len(found) > 1 or pattern == name) and all(
                     other in values and values[other] == value for other in found
                 )
-            if alike[pattern] and values[name] == table.get(pattern, value):
+            if is_uniform[pattern] and values[name] == table.get(pattern, value):
                 table[pattern] = value
                 break
     return table
 
 
 def parent_name(name: str, levels: int = 1) -> str:
-    steps = name.split(".")
-    return ".".join(steps[: max(len(steps) - levels, 0)])
+    """Return the name of the ancestor ``levels`` up, or "" for the root module."""
+    segments = name.split(".")
+    return ".".join(segments[: max(len(segments) - levels, 0)])
 
 
 def is_within(name: str, outer: str) -> bool:
+    """Whether ``name`` is the module ``outer`` or one of its descendants."""
     return not outer or name == outer or name.startswith(outer + ".")
 
 
 def relative_name(name: str, outer: str) -> str:
+    """Return ``name`` without the prefix of its ancestor ``outer``."""
     return name[len(outer) + 1 :] if outer else name
 
 

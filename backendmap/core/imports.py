@@ -48,15 +48,23 @@ def _namespace(holder: object) -> Mapping[str, Any]:
 
 
 def get_if_imported(path: str) -> object:
-    """Return what ``path`` names, or ABSENT or PENDING. Never imports and never raises."""
+    """Return the object at a dotted path if it is already imported. Never imports or raises.
+
+    Args:
+        path: a dotted path such as "torch.nn.Linear".
+
+    Returns:
+        The object, or a sentinel that is neither None nor a class: ``ABSENT`` if its module is not
+            imported, and ``PENDING`` if the module is imported but does not have the name yet.
+    """
     parts = path.split(".")
-    for cut in range(len(parts) - 1, 0, -1):
-        found = sys.modules.get(".".join(parts[:cut]))
+    for module_length in range(len(parts) - 1, 0, -1):
+        found = sys.modules.get(".".join(parts[:module_length]))
         if found is not None:
             break
     else:
         return ABSENT
-    for position in range(cut, len(parts)):
+    for position in range(module_length, len(parts)):
         names = _namespace(found)
         if parts[position] not in names:
             submodule = "__path__" in names and position < len(parts) - 1
@@ -66,7 +74,15 @@ def get_if_imported(path: str) -> object:
 
 
 def isinstance_by_name(obj: object, path: str) -> bool:
-    """Whether the type of ``obj`` descends from the class at ``path``. Never imports."""
+    """Whether the type of ``obj`` is a subclass of the class at a dotted path. Never imports.
+
+    Args:
+        obj: any object.
+        path: a dotted path such as "torch.nn.Linear".
+
+    Returns:
+        The result of ``issubclass(type(obj), cls)``; False if the class is not imported.
+    """
     cls = get_if_imported(path)
     return isinstance(cls, type) and issubclass(type(obj), cls)
 
@@ -106,7 +122,7 @@ def import_object(path: str, backend: str, packages: Mapping[str, str]) -> Any:
     except Exception as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing is not None and (missing == top or missing in packages):
-            raise _not_installed(missing, backend, packages) from error
+            raise _not_installed_error(missing, backend, packages) from error
         culprit = _innermost_package(error, packages) or top
         hint = _OLD_NCCL if "undefined symbol: nccl" in str(error) else ""
         raise BackendImportError(
@@ -116,7 +132,7 @@ def import_object(path: str, backend: str, packages: Mapping[str, str]) -> Any:
         ) from error
 
 
-def _not_installed(
+def _not_installed_error(
     missing: str, backend: str, packages: Mapping[str, str]
 ) -> BackendNotInstalledError:
     from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""The kinds of layer that torch.nn has, and what it calls the dimensions of their weights."""
+"""The kinds of layer in torch.nn, and torch's names for the dimensions of their weights."""
 
 NORMS = ("layer_norm", "rms_norm")
 LAYERS = ("linear", "embedding", *NORMS)

@@ -1,4 +1,4 @@
-"""BackendMapping: a backend's classes under abstract names."""
+"""BackendMapping: a backend's classes by kind."""
 
 from __future__ import annotations
 
@@ -24,10 +24,28 @@ _CACHED_CLASSES = 4096
 class BackendMapping(Mapping[str, type]):
     """Maps a kind such as ``"linear"`` to a backend's class, which is imported on first use.
 
+    Args:
+        backend: the name of a built-in backend ("hf", "bmt") or of an installed plugin.
+
     Attributes:
         backend: the backend's name.
-        backend_mapping: kind to dotted path. Assigning to a kind replaces its classes.
-        registered: kind to class, for those loaded so far.
+        backend_mapping: the dotted path of each kind. Assigning to a kind replaces its classes.
+        registered: the class of each kind that is loaded so far.
+
+    Raises:
+        ValueError: no backend has this name.
+        PluginError: its plugin is broken or stale, or two distributions claim the name.
+
+    Examples:
+        ```python
+        import torch
+        from backendmap import BackendMapping
+
+        mapping = BackendMapping("hf")
+        layer = mapping.build("linear", in_features=4, out_features=8)
+        assert mapping["linear"] is torch.nn.Linear
+        assert mapping.kind_of(layer) == "linear"
+        ```
     """
 
     def __init__(self, backend: str) -> None:
@@ -36,13 +54,13 @@ class BackendMapping(Mapping[str, type]):
         self._plain = BackendMapping(NATIVE_BACKEND) if declared._wraps else None
         self._paths = _ObservedDict(
             {kind: qualified_name(target) for kind, target in declared._classes.items()},
-            self._repath,
+            self._on_path_change,
         )
-        # Classes that were handed over as objects, and so may have no importable path.
+        # Classes that were passed as objects, and so may have no importable path.
         self._given = {kind: c for kind, c in declared._classes.items() if isinstance(c, type)}
-        self._registered = _ObservedDict(self._given, self._reclass)
+        self._registered = _ObservedDict(self._given, self._on_class_change)
         self._also: dict[str, tuple[str | type, ...]] = dict(declared._also)
-        self._forget()
+        self._clear_caches()
 
     @property
     def backend_mapping(self) -> dict[str, str]:
@@ -63,10 +81,17 @@ class BackendMapping(Mapping[str, type]):
     def load(self, model_type: str) -> type:
         """Return the canonical class of a kind, importing it if need be.
 
+        Args:
+            model_type: the kind, such as "linear".
+
+        Returns:
+            The class, which is then cached in ``registered``.
+
         Raises:
             KeyError: the backend has no such kind.
-            BackendNotInstalledError: its package is absent.
-            BackendImportError: its package is present, but does not import.
+            BackendNotInstalledError: the class's package is not installed.
+            BackendImportError: the package is installed, but fails to import.
+            TypeError: the kind's dotted path names something other than a class.
         """
         if model_type in self._registered:
             return self._registered[model_type]
@@ -78,11 +103,22 @@ class BackendMapping(Mapping[str, type]):
                 f"which is a {type(cls).__name__}. Name a class."
             )
         dict.__setitem__(self._registered, model_type, cls)
-        self._forget()
+        self._clear_caches()
         return cls
 
     def check_type(self, module: object, expect_type: str) -> bool:
-        """Whether ``module`` is an instance of any class of this kind. Never imports."""
+        """Whether ``module`` is an instance of any class of a kind. Never imports.
+
+        Args:
+            module: any object, usually a module or a parameter.
+            expect_type: the kind, such as "linear".
+
+        Returns:
+            True for an instance of one of the kind's classes, or of a subclass.
+
+        Raises:
+            KeyError: the backend has no such kind.
+        """
         try:
             answer = self._answers[expect_type][type(module)]
         except KeyError:
@@ -92,15 +128,15 @@ class BackendMapping(Mapping[str, type]):
                 return True
             if callable(answer):
                 return answer(module)
-            # A miss is stored as the number of imported modules: an import may overturn it.
+            # A miss is stored as the number of imported modules: an import may invalidate it.
             if answer == len(modules):
                 return False
-        return self._check_afresh(module, expect_type)
+        return self._check_uncached(module, expect_type)
 
-    def _check_afresh(self, obj: object, kind: str) -> bool:
+    def _check_uncached(self, obj: object, kind: str) -> bool:
         answers, imported = self._answers, len(modules)
         own = self._match(type(obj), kind)
-        matches = [own, *self._wrapped(obj, kind)]
+        matches = [own, *self._native_matches(obj, kind)]
         tests = [test for match in matches for _, test in match.tests]
         known = trim_cache(answers.setdefault(kind, {}))
         if any(match.base is not None for match in matches):
@@ -113,7 +149,14 @@ class BackendMapping(Mapping[str, type]):
         return any(test(obj) for test in tests)
 
     def kind_of(self, obj: object) -> str | None:
-        """Return the most specific kind of ``obj`` in this backend, or None. Never imports."""
+        """Return the most specific kind of ``obj`` in this backend, or None. Never imports.
+
+        Args:
+            obj: any object, usually a module or a parameter.
+
+        Returns:
+            The kind whose class is nearest in the MRO; "module" only if no other kind matches.
+        """
         kinds = [kind for kind in self._paths if self.check_type(obj, kind)]
         if len(kinds) > 1 and "module" in kinds:
             kinds.remove("module")
@@ -124,9 +167,17 @@ class BackendMapping(Mapping[str, type]):
         return kinds[0] if kinds else None
 
     def register(self, kind: str, target: str | type) -> None:
-        """Make ``target``, a class or its dotted path, the canonical class of ``kind``.
+        """Make ``target`` the canonical class of ``kind``, in this mapping only.
 
-        Only this instance changes. Classes that were of that kind still pass ``check_type``.
+        Classes that were of that kind still pass ``check_type``.
+
+        Args:
+            kind: an existing kind, or a new one.
+            target: a class, or its dotted path, which is imported on first use.
+
+        Raises:
+            TypeError: ``kind`` is not a non-empty string, or ``target`` is no class or string.
+            ValueError: the dotted path is malformed.
         """
         path = qualified_name(target)
         former = self._targets(kind) if normalize_kind(kind) in self._paths else ()
@@ -134,14 +185,28 @@ class BackendMapping(Mapping[str, type]):
         if isinstance(target, type):
             self._registered[kind] = target
         self._also[kind] = former
-        self._forget()
+        self._clear_caches()
 
     def build(self, kind: str, /, *args: Any, **kwargs: Any) -> Any:
         """Return a new, initialised layer. The arguments are those of torch.nn's class.
 
-        The best of the backend's implementations in ``backendmap.registry`` makes it, unless
-        ``implementation=`` names one; ``implementation_config=`` holds its options. A class that
-        was registered here, or comes from a names-only plugin, gets the arguments as they are.
+        The backend's best implementation in ``backendmap.registry`` builds it. A class that was
+        registered on this mapping, or comes from a names-only plugin, gets the arguments unchanged.
+
+        Args:
+            kind: the kind of layer, such as "linear".
+            *args: positional arguments of the torch.nn class.
+            **kwargs: keyword arguments of the torch.nn class. In addition, ``implementation``
+                names the implementation to use, and ``implementation_config`` holds its options.
+
+        Returns:
+            The backend's layer.
+
+        Raises:
+            KeyError: the backend has no such kind, or no such implementation.
+            ValueError: the implementation does not support the arguments, or an option is invalid.
+            BackendNotInstalledError: the backend's package is not installed.
+            BackendImportError: the package is installed, but fails to import.
         """
         cls = self.load(kind)
         declared = self._declared
@@ -163,43 +228,43 @@ class BackendMapping(Mapping[str, type]):
 
     def _match(self, cls: type, kind: str) -> ClassMatch:
         matches, imported = self._matches, len(modules)
-        stamp, match = matches.get((cls, kind), (0, None))
-        if match is None or stamp != imported:
+        imported_then, match = matches.get((cls, kind), (0, None))
+        if match is None or imported_then != imported:
             match = ClassMatch(cls, kind, self._targets(kind), self._declared._decide)
             if match.settled:
                 trim_cache(matches)[cls, kind] = imported, match
         return match
 
-    def _wrapped(self, obj: object, kind: str) -> list[ClassMatch]:
-        """Return the match as a plain layer, if ``obj`` is one that this backend subclassed."""
-        plain = self._plain
-        if plain is None or kind in ("module", "parameter") or kind not in plain:
+    def _native_matches(self, obj: object, kind: str) -> list[ClassMatch]:
+        """Return the native backend's match, if ``obj`` is a torch layer subclassed by this one."""
+        native = self._plain
+        if native is None or kind in ("module", "parameter") or kind not in native:
             return []
         if "module" not in self._paths or not self.check_type(obj, "module"):
             return []
-        return [plain._match(type(obj), kind)]
+        return [native._match(type(obj), kind)]
 
     def _bases(self, obj: object, kind: str) -> list[type]:
         """Return the classes through which ``obj`` is of this kind."""
-        matches = [self._match(type(obj), kind), *self._wrapped(obj, kind)]
+        matches = [self._match(type(obj), kind), *self._native_matches(obj, kind)]
         return [base for match in matches if (base := match.base_of(obj)) is not None]
 
-    def _forget(self) -> None:
+    def _clear_caches(self) -> None:
         # New dicts, so that a check under way in another thread fills the old ones.
         self._matches: dict[tuple[type, str], tuple[int, ClassMatch]] = {}
         self._answers: dict[str, dict[type, Any]] = {}
 
-    def _repath(self, kind: str) -> None:
+    def _on_path_change(self, kind: str) -> None:
         dict.pop(self._registered, kind, None)
         self._given.pop(kind, None)
         self._also.pop(kind, None)
-        self._forget()
+        self._clear_caches()
 
-    def _reclass(self, kind: str) -> None:
+    def _on_class_change(self, kind: str) -> None:
         self._given.pop(kind, None)
         if kind in self._registered:
             self._given[kind] = self._registered[kind]
-        self._forget()
+        self._clear_caches()
 
     def __getitem__(self, kind: str) -> type:
         return self.load(kind)
@@ -230,7 +295,7 @@ class BackendMapping(Mapping[str, type]):
         self.backend_mapping = paths
         self.registered = given
         self._also = dict(also)
-        self._forget()
+        self._clear_caches()
 
     def __repr__(self) -> str:
         return f"BackendMapping({self.backend!r})"
@@ -243,6 +308,7 @@ def _assign(target: dict[str, Any], items: Mapping[str, Any]) -> None:
 
 
 def trim_cache(cache: dict[Any, Any]) -> dict[Any, Any]:
+    """Empty a cache that is keyed by class if it is full, and return it."""
     if len(cache) >= _CACHED_CLASSES:
         cache.clear()
     return cache
@@ -255,7 +321,7 @@ if TYPE_CHECKING:
 
 
 class _ObservedDict(dict[str, "Any"]):
-    """Calls ``changed(key)`` after each edit, so that answers derived from it can be dropped."""
+    """A dict that calls ``changed(key)`` after each edit, so that caches can be cleared."""
 
     __slots__ = ("_changed",)
 
@@ -267,7 +333,7 @@ class _ObservedDict(dict[str, "Any"]):
         return dict, (dict(self),)
 
 
-def _watched(edit: Callable[..., Any]) -> Callable[..., Any]:
+def _observe(edit: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: _ObservedDict, /, *args: Any, **kwargs: Any) -> Any:
         before = dict(self)
         try:
@@ -290,4 +356,4 @@ for _name in (
     "setdefault",
     "update",
 ):
-    setattr(_ObservedDict, _name, _watched(getattr(dict, _name)))
+    setattr(_ObservedDict, _name, _observe(getattr(dict, _name)))

@@ -13,6 +13,7 @@ def format_choices(given: object, known: list[str]) -> str:
 
 
 def suggest(given: object, known: list[str]) -> str:
+    """Return " Did you mean ...?" with the known name nearest to ``given``, or "" if none is."""
     from difflib import get_close_matches
 
     close = get_close_matches(str(given).strip().lower()[:200], known, n=1, cutoff=0.4)
@@ -20,6 +21,7 @@ def suggest(given: object, known: list[str]) -> str:
 
 
 def format_names(names: Iterable[str]) -> str:
-    every = list(names)
-    more = f" and {len(every) - _SHOWN} more" if len(every) > _SHOWN else ""
-    return ", ".join(f"{name!r:.200}" for name in every[:_SHOWN]) + more
+    """Return the first few names, quoted, and a count of the rest."""
+    all_names = list(names)
+    more = f" and {len(all_names) - _SHOWN} more" if len(all_names) > _SHOWN else ""
+    return ", ".join(f"{name!r:.200}" for name in all_names[:_SHOWN]) + more

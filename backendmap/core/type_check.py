@@ -1,4 +1,4 @@
-"""Whether a class descends from one that a backend names, decided without importing."""
+"""Subclass checks against the dotted paths that a backend declares, without importing."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ if TYPE_CHECKING:
 
 
 class ClassMatch:
-    """What the class of an object says about one kind.
+    """The result of matching a class against the classes of one kind.
 
     Attributes:
         base: the nearest class in the MRO that makes every instance this kind, if any.
         tests: (class, test) pairs, for classes of which only some instances are this kind.
-        complete: whether every named class was there to compare with.
+        complete: whether every named class was already imported.
         settled: whether a miss holds for as long as ``sys.modules`` does not change.
     """
 
@@ -36,18 +36,18 @@ class ClassMatch:
         bases = []
         for target in targets:
             choose = decide.get(target) if isinstance(target, str) else None
-            base = self._base_named(cls, target, virtual=choose is None)
+            base = self._find_base(cls, target, virtual=choose is None)
             if base is None:
                 continue
             if choose is None:
                 bases.append(base)
             else:
-                self.tests.append((base, _chooses(choose, kind)))
+                self.tests.append((base, _make_kind_test(choose, kind)))
         self.base = min(bases, key=cls.__mro__.index, default=None)
 
-    def _base_named(self, cls: type, target: str | type, *, virtual: bool) -> type | None:
+    def _find_base(self, cls: type, target: str | type, *, virtual: bool) -> type | None:
         if isinstance(target, str) and "*" in target:
-            return next((base for base in cls.__mro__ if _fits(base, target)), None)
+            return next((base for base in cls.__mro__ if _matches_pattern(base, target)), None)
         named = get_if_imported(target) if isinstance(target, str) else target
         if not isinstance(named, type):
             self.complete = False
@@ -69,16 +69,16 @@ class ClassMatch:
         return next((base for base, test in self.tests if test(obj)), None)
 
 
-def _chooses(choose: Callable[[Any], str | None], kind: str) -> Test:
+def _make_kind_test(choose: Callable[[Any], str | None], kind: str) -> Test:
     return lambda obj: choose(obj) == kind
 
 
-def _fits(cls: type, pattern: str) -> bool:
+def _matches_pattern(cls: type, pattern: str) -> bool:
     head, _, tail = pattern.partition("*")
     name = f"{cls.__module__}.{cls.__qualname__}"
     return name.startswith(head) and name[len(head) :].endswith(tail)
 
 
 def mro_distance(cls: type, base: type) -> int:
-    """Return how far ``base`` lies from ``cls``; a virtual base is the farthest."""
+    """Return the index of ``base`` in the MRO of ``cls``; a virtual base comes after all."""
     return cls.__mro__.index(base) if base in cls.__mro__ else len(cls.__mro__)

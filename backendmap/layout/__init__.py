@@ -1,4 +1,4 @@
-"""Pure geometry: which part of a tensor lies where. It needs no torch and never communicates.
+"""Meshes, placements and shards, as pure geometry that needs no torch and never communicates.
 
 What acts on real tensors, such as ``redistribute`` and ``checked``, is in ``backendmap`` itself.
 """

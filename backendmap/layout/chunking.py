@@ -1,4 +1,4 @@
-"""Which box of a tensor each rank of a mesh holds. Sizes split as ``torch.chunk`` splits them."""
+"""The shard of a tensor on each rank of a mesh. Sizes follow ``torch.chunk``."""
 
 from __future__ import annotations
 
@@ -14,43 +14,46 @@ from backendmap.layout.placement import PARTIAL, Placement, as_placement
 from backendmap.layout.scope import as_mesh
 
 ChunkPath = tuple[tuple[int, int], ...]
-"""How one dimension is narrowed, outermost first: into so many chunks, of which this one."""
+"""The nested chunking of one dimension, outermost first, as (number of chunks, chunk index)."""
 
 
 @dataclass(frozen=True)
 class DimMap:
-    """A placement seen from the tensor's side. Axes of one rank do nothing, and are left out.
+    """A placement indexed by tensor dimension. Mesh axes of size 1 do nothing, and are left out.
 
     Attributes:
         axes: for each dimension, the mesh axes that shard it, outermost first.
-        pending: the mesh axes over which a sum is pending.
+        partial: the mesh axes over which the tensor is a partial sum.
     """
 
     axes: tuple[tuple[int, ...], ...]
-    pending: frozenset[int]
+    partial: frozenset[int]
 
     @property
     def sharded(self) -> frozenset[int]:
+        """The mesh axes that shard any dimension."""
         return frozenset(axis for axes in self.axes for axis in axes)
 
-    def cuts(self, mesh: Mesh, rank: int) -> list[ChunkPath]:
-        here = mesh.coordinate(rank)
-        return [tuple((mesh.shape[axis], here[axis]) for axis in axes) for axes in self.axes]
+    def chunk_paths(self, mesh: Mesh, rank: int) -> list[ChunkPath]:
+        """Return how each dimension is chunked on ``rank``."""
+        coordinate = mesh.coordinate(rank)
+        return [tuple((mesh.shape[axis], coordinate[axis]) for axis in axes) for axes in self.axes]
 
     def box(self, shape: Sequence[int], mesh: Mesh, rank: int) -> ShardMetadata:
-        spans = list(map(chunk_range, shape, self.cuts(mesh, rank)))
-        return ShardMetadata([s[0] for s in spans], [s[1] for s in spans], f"rank:{rank}")
+        """Return the local shard of ``rank``, for a tensor of this global shape."""
+        ranges = list(map(chunk_range, shape, self.chunk_paths(mesh, rank)))
+        return ShardMetadata([r[0] for r in ranges], [r[1] for r in ranges], f"rank:{rank}")
 
 
-def chunk_range(whole: int, cuts: Iterable[tuple[int, int]]) -> tuple[int, int]:
-    """Return the offset and size of what the cuts leave of a dimension."""
-    offset, size = 0, whole
-    for count, position in cuts:
+def chunk_range(global_size: int, path: Iterable[tuple[int, int]]) -> tuple[int, int]:
+    """Return the offset and size of the chunk that ``path`` selects from a dimension."""
+    offset, size = 0, global_size
+    for count, index in path:
         chunk = -(-size // count)
-        start = min(size, chunk * position)
+        start = min(size, chunk * index)
         offset, size = offset + start, min(chunk, size - start)
     # torch puts every empty shard at the far end.
-    return offset if size else whole, size
+    return offset if size else global_size, size
 
 
 def check_placement(placement: Placement, mesh: Mesh | None, ndim: int | None) -> None:
@@ -71,13 +74,14 @@ def check_placement(placement: Placement, mesh: Mesh | None, ndim: int | None) -
 
 @lru_cache(maxsize=1024)
 def normalize_placement(placement: Placement, mesh: Mesh, ndim: int) -> Placement:
-    """Return the placement with its dimensions counted from the front, or raise."""
+    """Return the placement with non-negative dimensions, or raise if it does not fit."""
     check_placement(placement, mesh, ndim)
     return Placement(entry % ndim if isinstance(entry, int) else entry for entry in placement)
 
 
 @lru_cache(maxsize=1024)
 def get_dim_map(placement: Placement, mesh: Mesh, ndim: int) -> DimMap:
+    """Return the ``DimMap`` of a placement, or raise if it does not fit the mesh and ``ndim``."""
     entries = normalize_placement(placement, mesh, ndim).entries
     active = [axis for axis, size in enumerate(mesh.shape) if size > 1]
     return DimMap(
@@ -90,14 +94,24 @@ def get_dim_map(placement: Placement, mesh: Mesh, ndim: int) -> DimMap:
 def local_shape(
     shape: tuple[int, ...], mesh: Mesh, placement: Placement, rank: int
 ) -> tuple[int, ...]:
+    """Return the shape of the local shard on ``rank``, given the global shape."""
     return get_dim_map(placement, mesh, len(shape)).box(shape, mesh, rank).shard_sizes
 
 
 def shards_of(shape: Sequence[int], mesh: Any, placement: Any) -> list[ShardMetadata]:
-    """Return the box of each rank of the mesh, in rank order, as torch's DTensor has them.
+    """Return the shard of each rank of a mesh, as torch's DTensor shards the tensor.
 
-    Along an axis that is R or P, the ranks have the same box.
+    Args:
+        shape: the global shape.
+        mesh: a ``Mesh``, torch's ``DeviceMesh``, or a reference to a mesh in a ``mesh_scope``.
+        placement: a ``Placement``, text such as "S[0], R", or a list of torch's placements.
+
+    Returns:
+        One shard for each rank, by ascending rank. Along an R or P axis, ranks have the same box.
+
+    Raises:
+        LayoutError: an argument is malformed, or the placement does not fit the mesh or the shape.
     """
     shape, mesh = as_sizes(shape, "the shape"), as_mesh(mesh)
-    split = get_dim_map(as_placement(placement), mesh, len(shape))
-    return [split.box(shape, mesh, rank) for rank in sorted(mesh.device_ids)]
+    dim_map = get_dim_map(as_placement(placement), mesh, len(shape))
+    return [dim_map.box(shape, mesh, rank) for rank in sorted(mesh.device_ids)]

@@ -1,4 +1,4 @@
-"""The type of a distributed tensor: its whole shape, its dtype, its mesh and its placement."""
+"""The type of a distributed tensor: its global shape, dtype, mesh and placement."""
 
 from __future__ import annotations
 
@@ -21,16 +21,28 @@ from backendmap.layout.symbolic import evaluate, format_size, parse_size, symbol
 
 @dataclass(frozen=True, init=False)
 class DTensor:
-    """A type, not a tensor. What it leaves out may be anything.
+    """The type of a distributed tensor, for annotations. Also named ``DTensorType``.
+
+    This is not torch's tensor subclass. A field that is left out matches anything.
+
+    Args:
+        shape: the global shape, as a list or tuple. A size is an integer, or text such as "batch"
+            or "2 * n". A lone string in place of the shape is the dtype.
+        dtype: a ``torch.dtype``, or its name.
+        device_mesh: a ``Mesh``, torch's ``DeviceMesh``, or a reference such as "mesh[0]" to a mesh
+            in a ``mesh_scope``. A reference is looked up each time that the type is used.
+        placement: a ``Placement``, text such as "S[0], R", or a list of torch's placements.
+        ndim: the number of dimensions, for a type without a shape; -1 matches any.
 
     Attributes:
-        shape: that of the whole tensor. A size is a number, or text such as "batch" or "2 * n".
-            A lone string in its place is the dtype.
-        dtype: its name in torch, such as "float32". A ``torch.dtype`` may be given.
-        device_mesh: a mesh, or a reference such as "mesh[0]" to one in a ``mesh_scope``. That is
-            looked up each time that the type is used.
-        placement: a Placement. Its text may be given.
-        ndim: the number of dimensions, or -1.
+        shape: the global shape, as integers and symbolic sizes, or None.
+        dtype: the dtype's name in torch, such as "float32", or None.
+        device_mesh: a ``Mesh``, a reference such as "mesh[0]", or None.
+        placement: a ``Placement``, which is empty if none was given.
+        ndim: the number of dimensions, or -1 if it is unknown.
+
+    Raises:
+        LayoutError: an argument is malformed, or the shape, ``ndim``, mesh and placement disagree.
     """
 
     shape: tuple[int | str, ...] | None
@@ -52,7 +64,8 @@ class DTensor:
             shape, dtype = None, shape
         if not (shape is None or isinstance(shape, list | tuple)):
             raise LayoutError(
-                f'Expected the shape as a list or tuple, such as ("n", 4), found {short_repr(shape)}.'
+                'Expected the shape as a list or tuple, such as ("n", 4), '
+                f"found {short_repr(shape)}."
             )
         if type(ndim) is not int or ndim < -1:
             raise LayoutError(
@@ -68,7 +81,7 @@ class DTensor:
                 device_mesh
             )
         vars(self).update(
-            shape=None if shape is None else tuple(map(_size, shape)),
+            shape=None if shape is None else tuple(map(_normalize_size, shape)),
             dtype=None if dtype is None else dtype_name(dtype),
             device_mesh=device_mesh,
             placement=as_placement(placement),
@@ -79,19 +92,31 @@ class DTensor:
             check_placement(self.placement, mesh, None if self.ndim < 0 else self.ndim)
 
     def get_symbolic_vars(self) -> set[str]:
-        """Return the symbols in the shape, those within arithmetic too."""
+        """Return the symbols in the shape, including those within arithmetic.
+
+        Returns:
+            The symbols' names: ``{"batch", "n"}`` for the shape ``("batch", "2 * n")``.
+        """
         sizes = (parse_size(size) for size in self.shape or () if isinstance(size, str))
         return {symbol for size in sizes for symbol in symbols_in(size)}
 
     def layout(self) -> Layout:
-        """Return each rank's box. The shape must be all numbers, and the mesh must be known."""
+        """Return the shard of each rank, for a tensor of this type.
+
+        Returns:
+            A ``Layout`` with one shard for each rank of the mesh.
+
+        Raises:
+            LayoutError: the shape is missing or symbolic, the mesh is missing or in no open scope,
+                or the placement does not fit the mesh.
+        """
         if self.shape is None or self.get_symbolic_vars() or self.device_mesh is None:
             raise LayoutError(
                 f"Expected a shape in numbers and a device_mesh to lay out, found {self}."
             )
         shape, mesh = as_sizes(self.shape, "the shape"), as_mesh(self.device_mesh)
-        pending = get_dim_map(self.placement, mesh, self.ndim).pending
-        return Layout(shape, shards_of(shape, mesh, self.placement), pending_sum=bool(pending))
+        partial = get_dim_map(self.placement, mesh, self.ndim).partial
+        return Layout(shape, shards_of(shape, mesh, self.placement), pending_sum=bool(partial))
 
     def __or__(self, other: None) -> Any:
         """Allow ``DTensor(...) | None`` as an annotation."""
@@ -110,6 +135,7 @@ class DTensor:
 
 
 def dtype_name(dtype: object) -> str:
+    """Return torch's name for a dtype or its text, or raise a LayoutError."""
     name = dtypes.canonical_dtype_name(dtype)
     if name in dtypes.NAMES or isinstance_by_name(dtype, "torch.dtype"):
         return name
@@ -119,13 +145,13 @@ def dtype_name(dtype: object) -> str:
     )
 
 
-def _size(given: Any) -> int | str:
+def _normalize_size(given: Any) -> int | str:
     if isinstance(given, str):
         size = parse_size(given)
         try:
             number = evaluate(size, {})
         except ArithmeticError:
-            raise LayoutError(f"The size {short_repr(given)} is not a whole number.") from None
+            raise LayoutError(f"The size {short_repr(given)} is not an integer.") from None
         if number is None:
             return format_size(size)
         given = number

@@ -1,4 +1,4 @@
-"""The error of everything that concerns layouts."""
+"""LayoutError, and the formatting of its messages."""
 
 import reprlib
 from collections.abc import Iterator
@@ -6,17 +6,17 @@ from contextlib import contextmanager
 
 
 class LayoutError(ValueError):
-    """A layout is malformed, or a tensor does not have the layout that was stated."""
+    """A layout is malformed, or a tensor does not have the declared layout."""
 
 
-_BRIEF = reprlib.Repr()
-_BRIEF.maxstring = _BRIEF.maxother = 80
-_BRIEF.maxlist = _BRIEF.maxtuple = 12
+_SHORT_REPR = reprlib.Repr()
+_SHORT_REPR.maxstring = _SHORT_REPR.maxother = 80
+_SHORT_REPR.maxlist = _SHORT_REPR.maxtuple = 12
 
 
 def short_repr(value: object) -> str:
-    """Return the repr of a user's value, cut to a length that suits a message."""
-    return _BRIEF.repr(value)
+    """Return the repr of a user's value, truncated to a length that suits a message."""
+    return _SHORT_REPR.repr(value)
 
 
 @contextmanager

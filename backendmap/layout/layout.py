@@ -1,4 +1,4 @@
-"""All the boxes of one tensor."""
+"""Layout: all the shards of one tensor."""
 
 from __future__ import annotations
 
@@ -14,13 +14,24 @@ from backendmap.layout.visualize import LayoutTable, build_table
 
 @dataclass(frozen=True, init=False)
 class Layout:
-    """A tensor's shape and its shards, over which it iterates. It draws itself as a grid of ranks.
+    """A tensor's global shape and its shards. Iterates over the shards, and prints as a table.
 
-    ``print`` gives plain text; ``show``, ``rich.print`` and a notebook give colours. A gap or
-    an overlap is noted under the grid, not refused.
+    ``print`` gives uncoloured text; ``show``, ``rich.print`` and a notebook give colours. A gap or
+    an overlap is noted under the table, not refused.
+
+    Args:
+        shape: the global shape.
+        shards: the shards of all ranks, as our ``ShardMetadata`` or torch's.
+        pending_sum: whether ranks with the same box hold partial sums, rather than replicas.
 
     Attributes:
-        pending_sum: whether ranks with the same box hold terms of a sum, not just copies.
+        shape: the global shape.
+        shards: the shards of all ranks. A rank may have several.
+        pending_sum: whether ranks with the same box hold partial sums, rather than replicas.
+
+    Raises:
+        LayoutError: an argument is malformed, or a shard is out of bounds or has the wrong number
+            of dimensions.
     """
 
     shape: tuple[int, ...]
@@ -35,12 +46,19 @@ class Layout:
         nonempty_shards(boxes, self.shape)
 
     def of_rank(self, rank: int) -> list[ShardMetadata]:
-        """Return one rank's boxes, in the order in which it stores them."""
+        """Return the shards of one rank.
+
+        Args:
+            rank: a global rank.
+
+        Returns:
+            The rank's shards, in the order in which it stores them; empty if it has none.
+        """
         return [shard for shard in self.shards if shard.rank == rank]
 
     def show(self) -> None:
-        """Print the grid, in colour if the output is a terminal or a notebook."""
-        visualize.show(self._grid())
+        """Print the layout as a table of ranks, in colour in a terminal or a notebook."""
+        visualize.show(self._build_table())
 
     def __len__(self) -> int:
         return len(self.shards)
@@ -52,13 +70,13 @@ class Layout:
         return self.shards[position]
 
     def __str__(self) -> str:
-        return visualize.as_text(self._grid())
+        return visualize.as_text(self._build_table())
 
     def __rich__(self) -> Any:
-        return visualize.as_rich(self._grid())
+        return visualize.as_rich(self._build_table())
 
     def _repr_html_(self) -> str:
-        return visualize.as_html(self._grid())
+        return visualize.as_html(self._build_table())
 
-    def _grid(self) -> LayoutTable:
+    def _build_table(self) -> LayoutTable:
         return build_table(self.shape, self.shards, self.pending_sum)

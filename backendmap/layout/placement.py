@@ -1,4 +1,4 @@
-"""What each axis of a mesh does with a tensor: shards it, replicates it, or holds a pending sum."""
+"""Placements: a tensor is sharded (S), replicated (R) or partial (P) along each mesh axis."""
 
 from __future__ import annotations
 
@@ -27,11 +27,17 @@ _TORCH = "torch.distributed.tensor"
 
 @dataclass(frozen=True, init=False)
 class Placement:
-    """One entry for each axis of a mesh.
+    """How a tensor is distributed along each axis of a mesh: sharded, replicated or partial.
+
+    Args:
+        entries: for each mesh axis, the tensor dimension that it shards; "R" if the ranks along it
+            hold replicas; or "P" if they hold partial sums.
 
     Attributes:
-        entries: the dimension of the tensor that the axis shards; "R" if each rank along it has the
-            same values; or "P" if the tensor is the sum of what they have.
+        entries: a tensor dimension, "R" or "P", for each mesh axis.
+
+    Raises:
+        LayoutError: an entry is not an integer, "R" or "P".
     """
 
     entries: tuple[int | str, ...]
@@ -47,7 +53,18 @@ class Placement:
 
     @staticmethod
     def from_text(text: str) -> Placement:
-        """Read text such as "S[0], R". Commas, spaces and case do not matter; "S(0)" is "S[0]"."""
+        """Parse a placement such as "S[0], R".
+
+        Args:
+            text: S[dim], R or P for each mesh axis. Commas, spaces and case do not matter, and
+                torch's spellings, such as "S(0)" and "Shard(dim=0)", are accepted.
+
+        Returns:
+            The placement.
+
+        Raises:
+            LayoutError: the text is malformed, or longer than 1,000 characters.
+        """
         if not isinstance(text, str) or len(text) > MAX_TEXT:
             raise LayoutError(
                 f"Expected a placement as text of at most {MAX_TEXT} characters, "
@@ -57,19 +74,37 @@ class Placement:
 
     @staticmethod
     def from_torch(placements: Iterable[Any]) -> Placement:
-        """Return the equal of a list of torch's ``Shard``, ``Replicate`` and ``Partial``."""
+        """Convert from torch's placements.
+
+        Args:
+            placements: a ``Shard``, ``Replicate`` or ``Partial`` for each mesh axis.
+
+        Returns:
+            The equivalent placement.
+
+        Raises:
+            LayoutError: one is of another class, even a subclass, or is a ``Partial`` whose
+                reduction is not a sum.
+        """
         entries = []
         for placement in placements if isinstance(placements, Iterable) else [placements]:
             if (entry := from_torch_placement(placement)) is None:
                 raise LayoutError(
-                    f"Expected torch's Shard, Replicate or Partial(sum), found {short_repr(placement)}. "
-                    "Redistribute the tensor to one of those first."
+                    "Expected torch's Shard, Replicate or Partial(sum), "
+                    f"found {short_repr(placement)}. Redistribute the tensor to one of those first."
                 )
             entries.append(entry)
         return Placement(entries)
 
     def to_torch(self) -> tuple[Any, ...]:
-        """Return the equal tuple of torch's ``Shard``, ``Replicate`` and ``Partial``."""
+        """Convert to torch's placements.
+
+        Returns:
+            A ``Shard``, ``Replicate`` or ``Partial`` for each mesh axis.
+
+        Raises:
+            BackendNotInstalledError: torch is not installed.
+        """
         shard, replicate, partial = (
             import_required(f"{_TORCH}.{name}") for name in ("Shard", "Replicate", "Partial")
         )
@@ -95,7 +130,7 @@ class Placement:
 
 
 def from_torch_placement(placement: Any) -> int | str | None:
-    """Return the entry for one of torch's placements, or None if it has no equal here."""
+    """Return the entry for one of torch's placements, or None if it has no equivalent here."""
     # By exact class: the subclasses, such as a masked partial, mean something else.
     cls = type(placement)
     name = cls.__name__ if cls.__module__.startswith("torch.") else None
@@ -121,13 +156,13 @@ def as_placement(given: object) -> Placement:
 
 
 def placement_of_grad(placement: Placement) -> Placement:
-    """Return the placement of a tensor's gradient: each term of a sum gets all of it."""
+    """Return the placement of a tensor's gradient: that of a partial sum is replicated."""
     return Placement(REPLICATED if entry == PARTIAL else entry for entry in placement)
 
 
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> Placement:
-    # A space may part two entries, but it does not join two digits.
+    # A space may separate two entries, but it does not join two digits.
     rest = re.sub(r"(?<=\d)\s+(?=\d)", "_", text.lstrip("\ufeff").lower())
     rest = "".join(rest.split())
     if rest[:1] + rest[-1:] in ("()", "[]"):
@@ -137,8 +172,8 @@ def _parse(text: str) -> Placement:
         found = _ENTRY.match(rest)
         if found is None:
             raise LayoutError(
-                f"Cannot read the placement {short_repr(text)} at {short_repr(rest)}. Write S[dim], R or P "
-                'for each axis of the mesh, as in "S[0], R".'
+                f"Cannot read the placement {short_repr(text)} at {short_repr(rest)}. "
+                'Write S[dim], R or P for each axis of the mesh, as in "S[0], R".'
             )
         dim = found["square"] or found["round"]
         entries.append(int(dim) if dim else REPLICATED if found["replicated"] else PARTIAL)

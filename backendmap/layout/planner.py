@@ -1,4 +1,4 @@
-"""The box-to-box copies that turn one sharding of a tensor into another."""
+"""Resharding: the box-to-box copies that turn one sharding of a tensor into another."""
 
 from __future__ import annotations
 
@@ -8,19 +8,28 @@ from itertools import cycle
 from operator import attrgetter, sub
 from typing import NamedTuple
 
-from backendmap.layout.boxes import ShardMetadata, as_shards, as_sizes, ends, owner_of, slices
+from backendmap.layout.boxes import (
+    ShardMetadata,
+    as_shards,
+    as_sizes,
+    ends,
+    get_remote_device,
+    slices,
+)
 from backendmap.layout.errors import LayoutError, error_context
 from backendmap.layout.validation import group_replicas, nonempty_shards, validate_shards
 
 
 @dataclass(frozen=True, slots=True)
 class Copy:
-    """One box that goes from a source shard to a target shard.
+    """The copy of one box from a source shard to a target shard.
 
     Attributes:
-        source, target: the positions of the two shards in their lists.
-        source_offsets, target_offsets: where the box starts within each shard.
-        sizes: how far it reaches; never 0.
+        source: the index of the source shard in its list.
+        target: the index of the target shard in its list.
+        source_offsets: the box's start within the source shard.
+        target_offsets: the box's start within the target shard.
+        sizes: the box's size in each dimension; never 0.
     """
 
     source: int
@@ -31,74 +40,113 @@ class Copy:
 
     @property
     def source_index(self) -> tuple[slice, ...]:
-        """The slices that cut the box out of the source shard's tensor."""
+        """The slices that select the box from the source shard's tensor."""
         return slices(self.source_offsets, self.sizes)
 
     @property
     def target_index(self) -> tuple[slice, ...]:
-        """The slices of the target shard's tensor that it fills."""
+        """The slices that select the box from the target shard's tensor."""
         return slices(self.target_offsets, self.sizes)
 
 
 def plan_copies(
     source: Iterable[ShardMetadata], target: Iterable[ShardMetadata], shape: Sequence[int]
 ) -> list[Copy]:
-    """Return the copies that fill each element of each target shard exactly once, by target.
+    """Return the copies that fill each element of each target shard exactly once.
 
-    The source must tile the tensor, with replicas or without. Of several replicas, the one with
-    the target's own placement or rank is taken; otherwise they take turns. The targets may be any
-    boxes of the tensor, so a rank can plan for its own alone.
+    Of several replicas in the source, the one with the target's own placement or rank is used;
+    otherwise the replicas take turns.
+
+    Args:
+        source: shards that tile the tensor, with or without replicas.
+        target: any shards of the tensor, so a rank can plan for its own alone.
+        shape: the global shape.
+
+    Returns:
+        The copies, ordered by target.
+
+    Raises:
+        LayoutError: the source has a gap or an overlap, a shard does not fit the shape, or either
+            side is a ``Layout`` of partial sums.
+
+    Examples:
+        ```python
+        from backendmap.layout import device_mesh, plan_copies, shards_of
+
+        source = shards_of([6], device_mesh([2]), "S[0]")
+        target = shards_of([6], device_mesh([3]), "S[0]")
+        old, new = [[0, 1, 2], [3, 4, 5]], [[None] * 2 for _ in target]
+        for copy in plan_copies(source, target, [6]):
+            new[copy.target][copy.target_index[0]] = old[copy.source][copy.source_index[0]]
+        assert new == [[0, 1], [2, 3], [4, 5]]
+        ```
     """
     if any(getattr(side, "pending_sum", False) for side in (source, target)):
-        raise LayoutError("Copies cannot make or finish a pending sum. Redistribute it to R or S.")
+        raise LayoutError(
+            "Copies cannot create or reduce a partial sum. Redistribute it to R or S."
+        )
     shape, source = as_sizes(shape, "the shape"), as_shards(source)
     with error_context("The source"):
         validate_shards(source, shape, replicas=True)
-    held, wanted = nonempty_shards(source, shape), nonempty_shards(target, shape, "Target shard")
-    replicas = {places[0]: places for places in group_replicas(held)}
-    sources = [_Bounds(held[place].shard_offsets, ends(held[place]), place) for place in replicas]
-    targets = [_Bounds(box.shard_offsets, ends(box), place) for place, box in wanted.items()]
+    source_shards, target_shards = (
+        nonempty_shards(source, shape),
+        nonempty_shards(target, shape, "Target shard"),
+    )
+    replicas = {indices[0]: indices for indices in group_replicas(source_shards)}
+    sources = [
+        _Bounds(source_shards[index].shard_offsets, ends(source_shards[index]), index)
+        for index in replicas
+    ]
+    targets = [_Bounds(box.shard_offsets, ends(box), index) for index, box in target_shards.items()]
     copies = []
-    for one, others in _meetings(sources, targets):
-        givers = _givers(replicas[one.place], held, [wanted[other.place] for other in others])
-        for giver, other in zip(givers, others, strict=True):
-            start = tuple(map(max, one.lows, other.lows))
-            offsets = tuple(map(sub, start, one.lows)), tuple(map(sub, start, other.lows))
-            sizes = tuple(map(sub, map(min, one.highs, other.highs), start))
-            copies.append(Copy(giver, other.place, *offsets, sizes))
+    for src, overlapping in _find_intersections(sources, targets):
+        picked = _pick_sources(
+            replicas[src.position],
+            source_shards,
+            [target_shards[dst.position] for dst in overlapping],
+        )
+        for replica, dst in zip(picked, overlapping, strict=True):
+            start = tuple(map(max, src.lows, dst.lows))
+            offsets = tuple(map(sub, start, src.lows)), tuple(map(sub, start, dst.lows))
+            sizes = tuple(map(sub, map(min, src.highs, dst.highs), start))
+            copies.append(Copy(replica, dst.position, *offsets, sizes))
     return sorted(copies, key=attrgetter("target"))
 
 
-def _givers(
-    places: list[int], held: dict[int, ShardMetadata], takers: list[ShardMetadata]
+def _pick_sources(
+    replicas: list[int], sources: dict[int, ShardMetadata], targets: list[ShardMetadata]
 ) -> list[int]:
-    """Choose one of the replicas at ``places`` for each taker."""
-    if len(places) == 1:
-        return places * len(takers)
-    near = {home: place for place in places for home in _homes(held[place])}
-    turns = cycle(places)
-    found = ([near[home] for home in _homes(taker) if home in near] for taker in takers)
-    return [nearest[0] if nearest else next(turns) for nearest in found]
+    """Pick one of ``replicas``, which index ``sources``, for each target; a local one if any."""
+    if len(replicas) == 1:
+        return replicas * len(targets)
+    by_locality = {key: index for index in replicas for key in _locality_keys(sources[index])}
+    turns = cycle(replicas)
+    local = (
+        [by_locality[key] for key in _locality_keys(target) if key in by_locality]
+        for target in targets
+    )
+    return [matches[0] if matches else next(turns) for matches in local]
 
 
-def _homes(shard: ShardMetadata) -> list[object]:
-    owner = owner_of(shard)
-    return [] if owner is None else [owner] if owner.host is None else [owner, owner.host]
+def _locality_keys(shard: ShardMetadata) -> list[object]:
+    """Return a shard's device and its host, the more specific first, as far as they are known."""
+    remote = get_remote_device(shard)
+    return [] if remote is None else [remote] if remote.host is None else [remote, remote.host]
 
 
 class _Bounds(NamedTuple):
     lows: tuple[int, ...]
     highs: tuple[int, ...]
-    place: int
+    position: int
 
 
-def _meetings(
+def _find_intersections(
     sources: list[_Bounds], targets: list[_Bounds]
 ) -> Iterator[tuple[_Bounds, list[_Bounds]]]:
     """Yield each source, which must not overlap another, with the targets that it intersects.
 
-    The sources are parted again and again: those before a plane, those after it and those across
-    it. A target follows only the parts whose bounding box it reaches.
+    The sources are partitioned recursively: those before a plane, those after it and those across
+    it. A target follows only the groups whose bounding box it reaches.
     """
     stack = [(sources, targets)] if sources else []
     while stack:
@@ -112,7 +160,7 @@ def _meetings(
         elif targets:
             dim = starts.index(max(starts, key=len))
             plane = sorted(starts[dim])[len(starts[dim]) // 2]
-            parts: tuple[list[_Bounds], ...] = [], [], []
+            groups: tuple[list[_Bounds], ...] = [], [], []
             for box in sources:
-                parts[(box.lows[dim] < plane) + (box.highs[dim] <= plane)].append(box)
-            stack += [(part, targets) for part in parts if part]
+                groups[(box.lows[dim] < plane) + (box.highs[dim] <= plane)].append(box)
+            stack += [(group, targets) for group in groups if group]

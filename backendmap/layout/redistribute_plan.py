@@ -1,8 +1,8 @@
 """The collectives that take one rank from one placement to another. Nothing here communicates.
 
-A route is at most three steps, in the order that keeps a reduction smallest: an exchange that
-also sums what ends up sharded, an all-reduce of what ends up replicated, and an all-gather.
-Within an exchange each element goes straight to the ranks that lack it, without padding.
+A plan has at most three steps, in the order that keeps a reduction smallest: a collective that
+also reduces what ends up sharded, an all-reduce of what ends up replicated, and an all-gather.
+Within a collective each element goes straight to the ranks that lack it, without padding.
 """
 
 from __future__ import annotations
@@ -23,10 +23,13 @@ Kind = Literal["local", "all_gather", "reduce_scatter", "all_to_all"]
 
 @dataclass(frozen=True)
 class BufferLayout:
-    """Boxes of a local tensor, as a flat buffer holds them: one after the other.
+    """Boxes of a local tensor, packed one after the other into a flat buffer.
 
     Attributes:
-        in_order: whether that buffer is just the tensor's own elements, in row-major order.
+        indices: the slices that select each box from the local tensor.
+        shapes: each box's shape.
+        counts: each box's number of elements.
+        in_order: whether the buffer is just the tensor's own elements, in row-major order.
     """
 
     indices: list[tuple[slice, ...]]
@@ -35,7 +38,7 @@ class BufferLayout:
     in_order: bool
 
     @classmethod
-    def of(cls, boxes: Sequence[ShardMetadata], shape: tuple[int, ...]) -> BufferLayout:
+    def from_boxes(cls, boxes: Sequence[ShardMetadata], shape: tuple[int, ...]) -> BufferLayout:
         shapes = [box.shard_sizes for box in boxes]
         counts = list(map(prod, shapes))
         in_order, rows = bool(shape) and sum(counts) == prod(shape), 0
@@ -48,15 +51,15 @@ class BufferLayout:
 
 @dataclass(frozen=True)
 class CollectiveStep:
-    """Ranks that trade boxes.
+    """An all-gather, reduce-scatter, all-to-all or local copy of boxes, as one rank runs it.
 
     Attributes:
-        axes: the mesh axes along which they lie.
-        ranks: in ascending order, which is also that of the regions.
+        axes: the mesh axes along which the ranks of the group lie.
+        ranks: the group's ranks in ascending order, which is also the order of the boxes.
         sent: boxes of the old local tensor; only one, if every rank gets the same.
-        received: boxes of the new one; only one, if it is the sum of what every rank sends.
-        shape: that of the new local tensor.
-        sums: whether the boxes received overlap, and are to be added.
+        received: boxes of the new local tensor; only one, if it is the sum of what all ranks send.
+        shape: the shape of the new local tensor.
+        sums: whether the received boxes overlap, and are to be added.
         zeroed: whether the new tensor starts as zeros, to add to or to fill only in part.
     """
 
@@ -72,6 +75,8 @@ class CollectiveStep:
 
 @dataclass(frozen=True)
 class AllReduceStep:
+    """An all-reduce among the ranks along some mesh axes."""
+
     axes: tuple[int, ...]
     ranks: tuple[int, ...]
 
@@ -80,45 +85,45 @@ class AllReduceStep:
 def plan_redistribute(
     shape: tuple[int, ...], mesh: Mesh, source: Placement, target: Placement, rank: int
 ) -> tuple[CollectiveStep | AllReduceStep, ...]:
-    """Return what ``rank`` does, in order. The ranks of each step all have that step."""
+    """Return the steps of ``rank``, in order. Every rank in a step's group has that step."""
     mesh.coordinate(rank)
     start, end = get_dim_map(source, mesh, len(shape)), get_dim_map(target, mesh, len(shape))
-    scattered = start.pending & end.sharded
-    reduced = start.pending - end.pending - scattered
-    freed = start.sharded - end.sharded
+    scattered = start.partial & end.sharded
+    reduced = start.partial - end.partial - scattered
+    unsharded = start.sharded - end.sharded
 
-    def exchange(before: DimMap, after: DimMap) -> list[CollectiveStep]:
-        return [] if before == after else [_exchange(shape, mesh, before, after, rank)]
+    def plan_step(before: DimMap, after: DimMap) -> list[CollectiveStep]:
+        return [] if before == after else [_plan_collective(shape, mesh, before, after, rank)]
 
-    if not reduced and not (scattered and freed - end.pending):
-        return (*exchange(start, end),)
-    # Until the sums are done, the axes that will stop sharding go on sharding.
+    if not reduced and not (scattered and unsharded - end.partial):
+        return (*plan_step(start, end),)
+    # Until the reductions are done, the axes that will stop sharding go on sharding.
     axes = tuple(
-        (*new, *(axis for axis in old if axis in freed))
+        (*new, *(axis for axis in old if axis in unsharded))
         for old, new in zip(start.axes, end.axes, strict=True)
     )
     return (
-        *exchange(start, DimMap(axes, start.pending - scattered)),
-        *([AllReduceStep(*_line(mesh, reduced, rank))] if reduced else []),
-        *exchange(DimMap(axes, start.pending & end.pending), end),
+        *plan_step(start, DimMap(axes, start.partial - scattered)),
+        *([AllReduceStep(*_group_along(mesh, reduced, rank))] if reduced else []),
+        *plan_step(DimMap(axes, start.partial & end.partial), end),
     )
 
 
-def _exchange(
+def _plan_collective(
     shape: tuple[int, ...], mesh: Mesh, before: DimMap, after: DimMap, rank: int
 ) -> CollectiveStep:
-    summed, opened = before.pending - after.pending, after.pending - before.pending
-    # An axis leaves its elements where they are if it and those outside it cut as they did.
+    summed, new_partial = before.partial - after.partial, after.partial - before.partial
+    # An axis moves no elements if it and the axes outside it shard the dimension as before.
     moved = {
         axis
         for old, new in zip(before.axes, after.axes, strict=True)
         for depth, axis in enumerate(old, 1)
-        if old[:depth] != new[:depth] and axis not in opened
+        if old[:depth] != new[:depth] and axis not in new_partial
     }
-    had, has = before.box(shape, mesh, rank), after.box(shape, mesh, rank)
-    # Of replicas that become the terms of a sum, the first keeps its values and the rest get zeros.
-    silent = any(mesh.coordinate(rank)[axis] for axis in opened - before.sharded)
-    axes, ranks = _line(mesh, () if silent else summed | moved, rank)
+    old_shard, new_shard = before.box(shape, mesh, rank), after.box(shape, mesh, rank)
+    # Of replicas that become partial sums, the first keeps its values and the rest get zeros.
+    gets_zeros = any(mesh.coordinate(rank)[axis] for axis in new_partial - before.sharded)
+    axes, ranks = _group_along(mesh, () if gets_zeros else summed | moved, rank)
     kind: Kind = "all_to_all"
     if not axes:
         kind = "local"
@@ -126,24 +131,26 @@ def _exchange(
         kind = "reduce_scatter"
     elif not summed and not moved & after.sharded:
         kind = "all_gather"
-    peers = () if silent else ranks
-    takers = [rank] if kind == "all_gather" else peers
-    givers = [rank] if kind == "reduce_scatter" else peers
-    sent = [relative_intersection(had, after.box(shape, mesh, peer)) for peer in takers]
-    received = [relative_intersection(has, before.box(shape, mesh, peer)) for peer in givers]
+    peers = () if gets_zeros else ranks
+    receivers = [rank] if kind == "all_gather" else peers
+    senders = [rank] if kind == "reduce_scatter" else peers
+    sent = [relative_intersection(old_shard, after.box(shape, mesh, peer)) for peer in receivers]
+    received = [relative_intersection(new_shard, before.box(shape, mesh, peer)) for peer in senders]
     return CollectiveStep(
         kind,
         axes,
         ranks,
-        BufferLayout.of(sent, had.shard_sizes),
-        BufferLayout.of(received, has.shard_sizes),
-        has.shard_sizes,
+        BufferLayout.from_boxes(sent, old_shard.shard_sizes),
+        BufferLayout.from_boxes(received, new_shard.shard_sizes),
+        new_shard.shard_sizes,
         sums=bool(summed and moved),
-        zeroed=silent or bool(opened & before.sharded or (summed and moved)),
+        zeroed=gets_zeros or bool(new_partial & before.sharded or (summed and moved)),
     )
 
 
-def _line(mesh: Mesh, axes: Collection[int], rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _group_along(
+    mesh: Mesh, axes: Collection[int], rank: int
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Return the axes in order, and the ranks that differ from ``rank`` only along them."""
     ordered = tuple(sorted(axes))
     return ordered, tuple(sorted(mesh.submesh(ordered, rank).device_ids))

@@ -1,4 +1,4 @@
-"""Who holds a shard, in torch.distributed's notation: "rank:0/cuda:0", "worker1/cpu", "cuda:0"."""
+"""Remote devices, in torch.distributed's notation: "rank:0/cuda:0", "worker1/cpu", "cuda:0"."""
 
 from __future__ import annotations
 
@@ -31,10 +31,11 @@ class RemoteDevice(NamedTuple):
 
 @lru_cache(maxsize=1 << 16)
 def parse_remote_device(text: str) -> RemoteDevice:
+    """Parse a shard's placement, ignoring spaces and the case of keywords, or raise."""
     first, slash, second = (part.strip() for part in text.lstrip("\ufeff").partition("/"))
-    if not slash and (device := _device(first)):
+    if not slash and (device := _parse_device(first)):
         return RemoteDevice(None, device)
-    device = _device(second)
+    device = _parse_device(second)
     if device or not slash:
         if rank := _RANK.fullmatch(first):
             return RemoteDevice(int(rank[1]), device)
@@ -46,7 +47,7 @@ def parse_remote_device(text: str) -> RemoteDevice:
     )
 
 
-def _device(text: str) -> str | None:
+def _parse_device(text: str) -> str | None:
     found = _DEVICE.fullmatch(text)
     if found is None:
         return None

@@ -18,43 +18,52 @@ from backendmap.layout.mesh import TORCH_MESH, Mesh
 
 _REFERENCE = re.compile(r"([^\W\d]\w{0,99})\s*(?:\[\s*([0-9]{1,9})\s*\])?")
 
-_open: ContextVar[Mapping[str, Mesh]] = ContextVar("meshes")
+_active_scope: ContextVar[Mapping[str, Mesh]] = ContextVar("meshes")
 # The main thread's scopes, innermost last. On a GPU, autograd recomputes in a thread of its own.
-_main: list[Mapping[str, Mesh]] = [{}]
+_main_thread_scopes: list[Mapping[str, Mesh]] = [{}]
 
 
 @contextmanager
 def mesh_scope(**meshes: Any) -> Iterator[None]:
-    """Name meshes for the code within, so that types and operations can refer to them.
+    """Context manager: name meshes, so that types and operations within can refer to them.
 
-    ``mesh=[a, b]`` gives "mesh[0]" and "mesh[1]", and ``tp=c`` gives "tp".
     Scopes nest. A thread that has opened none sees the main thread's.
+
+    Args:
+        **meshes: a ``Mesh`` or torch's ``DeviceMesh``, or a list of them, for each name.
+            ``mesh=[a, b]`` gives the references "mesh[0]" and "mesh[1]", and ``tp=c`` gives "tp".
+
+    Yields:
+        None. The references hold until the ``with`` block ends.
+
+    Raises:
+        LayoutError: a value is not a mesh.
     """
-    outer = _current()
+    outer = _current_scope()
     table = {key: mesh for key, mesh in outer.items() if key.partition("[")[0] not in meshes}
     for name, given in meshes.items():
         if isinstance(given, list | tuple):
             table |= {f"{name}[{number}]": as_mesh(mesh) for number, mesh in enumerate(given)}
         else:
             table[name] = table[f"{name}[0]"] = as_mesh(given)
-    shared = _main if threading.current_thread() is threading.main_thread() else []
+    shared = _main_thread_scopes if threading.current_thread() is threading.main_thread() else []
     shared.append(table)
-    token = _open.set(table)
+    token = _active_scope.set(table)
     try:
         yield
     finally:
-        _open.reset(token)
+        _active_scope.reset(token)
         shared[:] = [other for other in shared if other is not table]
 
 
-def _current() -> Mapping[str, Mesh]:
+def _current_scope() -> Mapping[str, Mesh]:
     in_main = threading.current_thread() is threading.main_thread()
-    return _open.get({} if in_main else _main[-1])
+    return _active_scope.get({} if in_main else _main_thread_scopes[-1])
 
 
 @lru_cache(maxsize=256)
 def normalize_reference(text: str) -> str:
-    """Return a reference in its usual spelling."""
+    """Return a mesh reference in its canonical spelling, or raise if it is malformed."""
     found = _REFERENCE.fullmatch(text.lstrip("\ufeff").strip())
     if found is None:
         raise LayoutError(
@@ -73,7 +82,7 @@ def as_mesh(given: object) -> Mesh:
     if isinstance(given, Mesh):
         return given
     if isinstance(given, str):
-        key, table = normalize_reference(given), _current()
+        key, table = normalize_reference(given), _current_scope()
         if key not in table:
             name = key.partition("[")[0]
             known = any(other.partition("[")[0] == name for other in table)
@@ -89,9 +98,9 @@ def as_mesh(given: object) -> Mesh:
 
 @lru_cache(maxsize=256)
 def _from_torch(mesh: Any, _identity: int) -> Mesh:
-    """Equal meshes of torch's may have different groups, so tell them apart by identity."""
+    """Convert a DeviceMesh, cached by identity: equal ones may have different process groups."""
     return Mesh.from_torch(mesh)
 
 
-# They hold groups, which must end before the interpreter does.
+# The cached DeviceMeshes hold process groups, which must be destroyed before the interpreter is.
 atexit.register(_from_torch.cache_clear)

@@ -1,4 +1,4 @@
-"""Holding what one rank has against a type."""
+"""Checking the tensors on one rank against their ``DTensorType`` annotations."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from backendmap.layout.chunking import get_dim_map, local_shape, normalize_placement
-from backendmap.layout.dtensor import DTensor
+from backendmap.layout.dtensor import DTensorType
 from backendmap.layout.errors import LayoutError, error_context, short_repr
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.placement import REPLICATED, Placement
@@ -16,19 +16,20 @@ from backendmap.layout.symbolic import Constraint, ShapeEnv, evaluate, parse_siz
 
 @dataclass(frozen=True)
 class ShardingSpec:
-    """A layout with nothing left open: the whole shape, the mesh, and a placement that fits."""
+    """A concrete layout: the global shape, the mesh, and a placement that fits both."""
 
     shape: tuple[int, ...]
     mesh: Mesh
     placement: Placement
 
     def to(self, placement: Placement) -> ShardingSpec:
+        """Return the spec of the same tensor with another placement."""
         return ShardingSpec(
             self.shape, self.mesh, normalize_placement(placement, self.mesh, len(self.shape))
         )
 
-    def amounts_to(self, placement: Placement) -> bool:
-        """Whether the placements differ at most along axes of one rank."""
+    def is_equivalent(self, placement: Placement) -> bool:
+        """Whether ``placement`` differs from the spec's at most along mesh axes of size 1."""
         ndim = len(self.shape)
         return get_dim_map(placement, self.mesh, ndim) == get_dim_map(
             self.placement, self.mesh, ndim
@@ -42,21 +43,22 @@ class ShardingSpec:
 
 
 def replicated_spec(shape: tuple[int, ...], mesh: Mesh) -> ShardingSpec:
+    """Return the spec of a tensor that is replicated on every rank of a mesh."""
     return ShardingSpec(shape, mesh, Placement([REPLICATED] * mesh.ndim))
 
 
 @dataclass(frozen=True)
 class TypedValue:
-    """A tensor, as one rank sees it, beside the type that it should have.
+    """A tensor as one rank sees it, with the type that it should have.
 
     Attributes:
-        where: what a message calls the tensor.
-        shape: the whole shape if there is a ``sharding``; otherwise that of this rank's shard.
+        where: the tensor's name in error messages.
+        shape: the global shape if there is a ``sharding``; otherwise that of the local shard.
         sharding: the layout that the tensor carries, if it carries one.
     """
 
     where: str
-    expected: DTensor
+    expected: DTensorType
     dtype: str
     shape: tuple[int, ...]
     sharding: ShardingSpec | None
@@ -69,20 +71,21 @@ class TypedValue:
         return None if self.sharding is None else self.sharding.mesh
 
 
-def check_types(findings: list[TypedValue], symbols: ShapeEnv, rank: int) -> None:
-    """Raise unless each tensor has its type. A tensor with no layout is taken as the shard."""
-    claims = []
-    for finding in findings:
-        with error_context(finding.where):
-            claims += _claims(finding, rank)
-    symbols.settle(claims)
+def check_types(values: list[TypedValue], shape_env: ShapeEnv, rank: int) -> None:
+    """Raise unless each tensor has its type. A tensor with no layout counts as a local shard."""
+    constraints = []
+    for value in values:
+        with error_context(value.where):
+            constraints += _get_constraints(value, rank)
+    shape_env.add_constraints(constraints)
 
 
-def _claims(finding: TypedValue, rank: int) -> list[Constraint]:
-    expected, shape, mesh = finding.expected, finding.shape, finding.mesh
-    if expected.dtype not in (None, finding.dtype):
+def _get_constraints(value: TypedValue, rank: int) -> list[Constraint]:
+    """Check a tensor's dtype, ndim and layout, and return the constraints on its sizes."""
+    expected, shape, mesh = value.expected, value.shape, value.mesh
+    if expected.dtype not in (None, value.dtype):
         raise LayoutError(
-            f"expected dtype {expected.dtype}, found {finding.dtype}. "
+            f"expected dtype {expected.dtype}, found {value.dtype}. "
             "Cast it, or change the annotation."
         )
     if expected.ndim not in (-1, len(shape)):
@@ -90,60 +93,60 @@ def _claims(finding: TypedValue, rank: int) -> list[Constraint]:
             f"expected {expected.ndim} dimensions, found {len(shape)}, in the shape {shape}. "
             "Reshape it, or change the annotation."
         )
-    cuts = None
-    if finding.sharding is not None:
+    paths = None
+    if value.sharding is not None:
         assert mesh is not None
-        check_layout(finding.sharding, mesh, expected.placement or None)
+        check_layout(value.sharding, mesh, expected.placement or None)
     elif expected.placement and mesh is not None:
-        cuts = get_dim_map(expected.placement, mesh, len(shape)).cuts(mesh, rank)
+        paths = get_dim_map(expected.placement, mesh, len(shape)).chunk_paths(mesh, rank)
     elif any(isinstance(entry, int) for entry in expected.placement):
         raise LayoutError(
             f'the type says "{expected.placement}", but neither it nor the tensor has a mesh. '
             "Give the type a device_mesh, or the tensor a layout with annotate_sharding()."
         )
     return [
-        Constraint(finding.where, dim, parse_size(str(size)), shape[dim], cuts[dim] if cuts else ())
+        Constraint(value.where, dim, parse_size(str(size)), shape[dim], paths[dim] if paths else ())
         for dim, size in enumerate(expected.shape or ())
     ]
 
 
 def check_layout(found: ShardingSpec, mesh: Mesh, placement: Placement | None = None) -> None:
-    """Raise unless a layout is on this mesh and, if one is given, amounts to this placement."""
+    """Raise unless a layout is on this mesh and, if one is given, has an equivalent placement."""
     if mesh is not found.mesh and not mesh._same_ranks(found.mesh):
         wanted = f'"{placement}" on' if placement else "a tensor on"
         raise LayoutError(
-            f"expected {wanted} {mesh} of the ranks {short_repr(mesh.device_ids)}, found {found} of "
-            f"the ranks {short_repr(found.mesh.device_ids)}. A tensor cannot move between meshes; "
-            "make it on this one."
+            f"expected {wanted} {mesh} of the ranks {short_repr(mesh.device_ids)}, "
+            f"found {found} of the ranks {short_repr(found.mesh.device_ids)}. "
+            "A tensor cannot move between meshes; make it on this one."
         )
-    if placement is not None and not found.amounts_to(placement):
+    if placement is not None and not found.is_equivalent(placement):
         raise LayoutError(
             f'expected "{placement}" on {mesh}, found "{found.placement}". '
             "Redistribute it, or change the annotation."
         )
 
 
-def infer_spec(finding: TypedValue, symbols: ShapeEnv) -> ShardingSpec:
-    """Return the layout of a tensor that matched: its own, or the one that its type gives it."""
-    if finding.sharding is not None:
-        return finding.sharding
-    expected, mesh, shape = finding.expected, finding.mesh, list(finding.shape)
+def infer_spec(value: TypedValue, shape_env: ShapeEnv) -> ShardingSpec:
+    """Return the spec of a tensor that passed ``check_types``: its own, or else its type's."""
+    if value.sharding is not None:
+        return value.sharding
+    expected, mesh, shape = value.expected, value.mesh, list(value.shape)
     if mesh is None or (mesh.ndim and not expected.placement):
         raise LayoutError(
-            f"{finding.where}: expected a type with a device_mesh and a placement, "
+            f"{value.where}: expected a type with a device_mesh and a placement, "
             f"found {expected}. Add them."
         )
     for dim, axes in enumerate(get_dim_map(expected.placement, mesh, len(shape)).axes):
         if axes:
             sizes = expected.shape
-            whole = evaluate(parse_size(str(sizes[dim])), symbols.values) if sizes else None
-            if whole is None:
+            global_size = evaluate(parse_size(str(sizes[dim])), shape_env.values) if sizes else None
+            if global_size is None:
                 raise LayoutError(
-                    f'{finding.where}: "{expected.placement}" shards dimension {dim}, and one '
-                    "rank's part does not tell its whole size. State the whole shape in numbers, "
+                    f'{value.where}: "{expected.placement}" shards dimension {dim}, and a local '
+                    "shard does not tell its global size. State the global shape in numbers, "
                     "as annotate_sharding(shard, mesh, placement, shape=...) does."
                 )
-            shape[dim] = whole
+            shape[dim] = global_size
     return ShardingSpec(
         tuple(shape), mesh, normalize_placement(expected.placement, mesh, len(shape))
     )

@@ -18,23 +18,25 @@ _TOKEN = re.compile(r"[0-9]+|[^\W\d]\w*|//|\S")
 _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%"}
 
 
-def _divide(whole: int, by: int) -> int:
-    if whole % by:
+def _divide_exactly(dividend: int, divisor: int) -> int:
+    if dividend % divisor:
         raise ArithmeticError
-    return whole // by
+    return dividend // divisor
 
 
 _APPLY: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    "/": _divide,
+    "/": _divide_exactly,
     "//": operator.floordiv,
     "%": operator.mod,
 }
 
 
 class Operation(NamedTuple):
+    """A binary arithmetic operation on two sizes."""
+
     sign: str
     left: Size
     right: Size
@@ -47,7 +49,7 @@ Size = int | str | Operation
 @lru_cache(maxsize=1024)
 def parse_size(text: str) -> Size:
     """Return the size that a text stands for, or raise a LayoutError."""
-    # Without the spaces, which the usual spelling adds.
+    # Without the spaces, which `format_size` adds.
     if (length := len(text) - text.count(" ")) > MAX_TEXT:
         raise LayoutError(f"Expected a size of at most {MAX_TEXT} characters, found {length}.")
     tokens = _TOKEN.findall(text.lstrip("\ufeff"))
@@ -55,7 +57,7 @@ def parse_size(text: str) -> Size:
     def refuse(place: str = "") -> NoReturn:
         raise LayoutError(
             f"Cannot read the size {short_repr(text)}{place}. "
-            "Use names, whole numbers, parentheses and + - * / // %."
+            "Use names, integers, parentheses and + - * / // %."
         ) from None
 
     # Python parses a placeholder for each atom, since it would refuse "in" or "007" as one.
@@ -74,12 +76,12 @@ def parse_size(text: str) -> Size:
 
     try:
         return convert(ast.parse(" ".join(tokens), mode="eval").body)
-    except (SyntaxError, MemoryError):  # The second is the parser's word for too deep a nesting.
+    except (SyntaxError, MemoryError):  # The parser raises MemoryError if nested too deeply.
         refuse()
 
 
 def format_size(size: Size, level: int = 0) -> str:
-    """Return a size in its usual spelling, to stand beside operators of ``level``."""
+    """Return a size's canonical text, parenthesised if its precedence is below ``level``."""
     if not isinstance(size, Operation):
         return str(size)
     own = int(size.sign not in "+-")
@@ -97,7 +99,7 @@ def symbols_in(size: Size) -> Iterator[str]:
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int | None:
-    """Return a size's value; None if a symbol has none. An ArithmeticError if it is not whole."""
+    """Return a size's value; None if a symbol has none. Raise ArithmeticError if no integer."""
     if not isinstance(size, Operation):
         return values.get(size) if isinstance(size, str) else size
     left, right = evaluate(size.left, values), evaluate(size.right, values)
@@ -107,7 +109,7 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int | None:
 def solve(size: Size, total: int, values: Mapping[str, int]) -> tuple[str, int] | None:
     """Return the one unknown symbol and the value that makes the size ``total``.
 
-    None if that does not fix a value. An ArithmeticError if no whole number, 0 or more, does it.
+    Return None if that fixes no value. Raise an ArithmeticError if no non-negative integer fits.
     """
     while isinstance(size, Operation):
         left, right = evaluate(size.left, values), evaluate(size.right, values)
@@ -117,7 +119,7 @@ def solve(size: Size, total: int, values: Mapping[str, int]) -> tuple[str, int] 
         if size.sign == "+":
             total -= known
         elif size.sign == "*":
-            total = _divide(total, known)
+            total = _divide_exactly(total, known)
         elif size.sign == "-":
             total = total + known if left is None else known - total
         elif left is None:
@@ -125,7 +127,7 @@ def solve(size: Size, total: int, values: Mapping[str, int]) -> tuple[str, int] 
         elif known == 0:
             return None
         else:
-            total = _divide(known, total)
+            total = _divide_exactly(known, total)
         size = size.left if left is None else size.right
     if total < 0:
         raise ArithmeticError
@@ -133,65 +135,80 @@ def solve(size: Size, total: int, values: Mapping[str, int]) -> tuple[str, int] 
 
 
 class Constraint(NamedTuple):
-    """That dimension ``dim`` of ``where`` has ``size``, of which the cuts leave ``found``."""
+    """The requirement that one dimension of a tensor has a symbolic size.
+
+    Attributes:
+        where: the tensor's name in error messages.
+        size: the declared global size of dimension ``dim``.
+        found: the actual size, which is that of the local shard if there is a ``chunk_path``.
+    """
 
     where: str
     dim: int
     size: Size
     found: int
-    cuts: ChunkPath = ()
+    chunk_path: ChunkPath = ()
 
 
 class ShapeEnv:
-    """The symbols of one call. The order of the claims decides only which one an error blames."""
+    """The symbols of one call. The order of constraints affects only which one an error names."""
 
     def __init__(self) -> None:
         self.values: dict[str, int] = {}
         self._origins: dict[str, str] = {}
-        self._open: list[Constraint] = []
+        self._unsolved: list[Constraint] = []
 
-    def settle(self, claims: list[Constraint]) -> None:
-        """Bind what these and the earlier claims fix, and raise if any of them is false."""
-        waiting = sorted([*self._open, *claims], key=lambda claim: isinstance(claim.size, tuple))
-        while len(self._open_after(waiting)) < len(waiting):
-            waiting = self._open
-        # The value of a size may stay unknown; it must still be the same wherever it stands.
+    def add_constraints(self, constraints: list[Constraint]) -> None:
+        """Bind the symbols that these and earlier constraints fix; raise if one is violated."""
+        waiting = sorted(
+            [*self._unsolved, *constraints],
+            key=lambda constraint: isinstance(constraint.size, tuple),
+        )
+        while len(self._solve_pass(waiting)) < len(waiting):
+            waiting = self._unsolved
+        # The value of a size may stay unknown; it must still be the same wherever it occurs.
         first: dict[tuple[Size, ChunkPath], Constraint] = {}
-        for claim in self._open:
-            earlier = first.setdefault((claim.size, claim.cuts), claim)
-            if earlier.found != claim.found:
-                raise self._error(claim, f", which is {earlier.found} in {earlier.where}")
+        for constraint in self._unsolved:
+            earlier = first.setdefault((constraint.size, constraint.chunk_path), constraint)
+            if earlier.found != constraint.found:
+                raise self._make_error(constraint, f", which is {earlier.found} in {earlier.where}")
 
-    def _open_after(self, claims: list[Constraint]) -> list[Constraint]:
-        self._open = [claim for claim in claims if not self._decide(claim)]
-        return self._open
+    def _solve_pass(self, constraints: list[Constraint]) -> list[Constraint]:
+        self._unsolved = [
+            constraint for constraint in constraints if not self._try_solve(constraint)
+        ]
+        return self._unsolved
 
-    def _decide(self, claim: Constraint) -> bool:
+    def _try_solve(self, constraint: Constraint) -> bool:
         try:
-            whole = evaluate(claim.size, self.values)
-            unknown = whole is None and not claim.cuts
-            solved = solve(claim.size, claim.found, self.values) if unknown else None
+            global_size = evaluate(constraint.size, self.values)
+            unknown = global_size is None and not constraint.chunk_path
+            solved = solve(constraint.size, constraint.found, self.values) if unknown else None
         except ArithmeticError:
-            raise self._error(claim, " in whole numbers") from None
+            raise self._make_error(constraint, " in integers") from None
         if solved is not None:
-            self.values[solved[0]], self._origins[solved[0]] = solved[1], claim.where
-        elif whole is None:
+            self.values[solved[0]], self._origins[solved[0]] = solved[1], constraint.where
+        elif global_size is None:
             return False
-        elif whole < 0 or chunk_range(whole, claim.cuts)[1] != claim.found:
-            value = "" if isinstance(claim.size, int) else f" = {whole}"
-            part = (
-                f", of which this rank holds {chunk_range(whole, claim.cuts)[1]}"
-                if claim.cuts
+        elif (
+            global_size < 0
+            or chunk_range(global_size, constraint.chunk_path)[1] != constraint.found
+        ):
+            value = "" if isinstance(constraint.size, int) else f" = {global_size}"
+            local = (
+                f", of which this rank holds {chunk_range(global_size, constraint.chunk_path)[1]}"
+                if constraint.chunk_path
                 else ""
             )
-            raise self._error(claim, value + part)
+            raise self._make_error(constraint, value + local)
         return True
 
-    def _error(self, claim: Constraint, detail: str) -> LayoutError:
-        bound = [name for name in dict.fromkeys(symbols_in(claim.size)) if name in self.values]
+    def _make_error(self, constraint: Constraint, detail: str) -> LayoutError:
+        bound = [name for name in dict.fromkeys(symbols_in(constraint.size)) if name in self.values]
         origins = "".join(f" {n} is {self.values[n]} in {self._origins[n]}." for n in bound)
-        hint = "Split it as torch.chunk does" if claim.cuts else "Correct the tensor"
+        hint = "Shard it as torch.chunk does" if constraint.chunk_path else "Correct the tensor"
         return LayoutError(
-            f"{claim.where}: expected dimension {claim.dim} to be {format_size(claim.size)}{detail}, "
-            f"found {claim.found}.{origins} {hint}, or change the annotation."
+            f"{constraint.where}: expected dimension {constraint.dim} to be "
+            f"{format_size(constraint.size)}{detail}, found {constraint.found}.{origins} "
+            f"{hint}, or change the annotation."
         )

@@ -1,4 +1,4 @@
-"""Implementations of layers: each turns torch's own layer into a framework's."""
+"""Layer builders: each converts a native torch layer to a framework's layer."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from backendmap.registry.module import ModuleBase
 
 
 class Builder(ModuleBase):
-    """Calling one returns the framework's layer, not an instance of the builder.
+    """A layer implementation. Calling the class returns the framework's layer, not a builder.
 
-    torch makes and initialises the layer first, so one seed gives one model on every backend.
+    torch creates and initialises the layer first, so one seed gives one model on every backend.
     """
 
     class Options(ModuleConfig):
-        """What ``implementation_config`` may hold. A builder with options defines its own."""
+        """The schema of ``implementation_config``. A builder with options defines its own."""
 
     def __new__(cls, config: Any, implementation_config: Mapping[str, Any] | None = None) -> Any:
         options = cls._options(implementation_config)
@@ -33,9 +33,14 @@ class Builder(ModuleBase):
     @classmethod
     @abstractmethod
     def from_plain(cls, plain: Any, options: Any) -> Any:
-        """Return a layer that has the values of torch's layer ``plain``, and is called like it.
+        """Convert a native torch layer to the framework's, with the same values and call signature.
 
-        It may share parameters with ``plain``. ``convert`` needs ``plain`` left as it was.
+        Args:
+            plain: the initialised torch.nn layer. Do not modify it: ``convert`` needs it unchanged.
+            options: the validated ``implementation_config``, an instance of ``Options``.
+
+        Returns:
+            The framework's layer, which may share parameters with ``plain``.
         """
 
     @classmethod
@@ -51,15 +56,25 @@ class Builder(ModuleBase):
         return validate_config(cls.Options, given or {}, f"implementation_config of {cls.__name__}")
 
     @classmethod
-    def _made_from(cls, plain: Any, options: ModuleConfig) -> Any:
-        # A framework's constructor may draw numbers, which would change all later layers.
-        devices = {p.device for p in plain.parameters() if p.device.type == "cuda"}
+    def _made_from(cls, native: Any, options: ModuleConfig) -> Any:
+        # A framework's constructor may advance the RNG state, and so change all later layers.
+        devices = {p.device for p in native.parameters() if p.device.type == "cuda"}
         with import_required("torch.random.fork_rng")(devices=list(devices)):
-            return cls.from_plain(plain, options)
+            return cls.from_plain(native, options)
 
 
 class LinearBuilder(Builder):
-    """The interface of ``LinearRegistry``. Define ``from_plain``, and perhaps ``objection``."""
+    """Base class for ``LinearRegistry``. Define ``from_plain``, and optionally ``objection``.
+
+    Calling a subclass returns the framework's layer, not a builder.
+
+    Args:
+        config: a ``LinearConfig``.
+        implementation_config: values for the fields of ``Options``.
+
+    Raises:
+        ValueError: ``implementation_config`` does not match ``Options``.
+    """
 
     @classmethod
     def config_class(cls) -> type[ModuleConfig]:
@@ -67,7 +82,17 @@ class LinearBuilder(Builder):
 
 
 class EmbeddingBuilder(Builder):
-    """The interface of ``EmbeddingRegistry``; like ``LinearBuilder``."""
+    """Base class for ``EmbeddingRegistry``. Define ``from_plain``, and optionally ``objection``.
+
+    Calling a subclass returns the framework's layer, not a builder.
+
+    Args:
+        config: an ``EmbeddingConfig``.
+        implementation_config: values for the fields of ``Options``.
+
+    Raises:
+        ValueError: ``implementation_config`` does not match ``Options``.
+    """
 
     @classmethod
     def config_class(cls) -> type[ModuleConfig]:
@@ -75,7 +100,17 @@ class EmbeddingBuilder(Builder):
 
 
 class NormBuilder(Builder):
-    """The interface of ``NormRegistry``; like ``LinearBuilder``."""
+    """Base class for ``NormRegistry``. Define ``from_plain``, and optionally ``objection``.
+
+    Calling a subclass returns the framework's layer, not a builder.
+
+    Args:
+        config: a ``NormConfig``.
+        implementation_config: values for the fields of ``Options``.
+
+    Raises:
+        ValueError: ``implementation_config`` does not match ``Options``.
+    """
 
     @classmethod
     def config_class(cls) -> type[ModuleConfig]:

@@ -1,4 +1,4 @@
-"""Configs and bundles: data that is checked when it is made, and loads from a file."""
+"""Configs and bundles: pydantic models that are validated on creation, and load from files."""
 
 from __future__ import annotations
 
@@ -27,21 +27,23 @@ _LANGUAGES = {
     ".json": ("JSON", config_files.parse_json),
     ".toml": ("TOML", config_files.parse_toml),
 }
-_FAULTS_SHOWN = 5
-_MEMBER = re.compile(r"(list|tuple|dict|literal|function-\w+)\[.*\]|constrained-\w+")
+_ERRORS_SHOWN = 5
+_UNION_MEMBER = re.compile(r"(list|tuple|dict|literal|function-\w+)\[.*\]|constrained-\w+")
 
 StrictModelT = TypeVar("StrictModelT", bound="StrictModel")
 
 
 class StrictModel(BaseModel):
+    """A pydantic model that refuses unknown keys, validates assignments and loads from a file."""
+
     model_config = ConfigDict(
         extra="forbid", validate_assignment=True, arbitrary_types_allowed=True, defer_build=True
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _name_unknown_keys(cls, data: Any) -> Any:
-        """Forgive case and spaces. Refuse other keys as pydantic would, but with a hint."""
+    def _check_keys(cls, data: Any) -> Any:
+        """Ignore case and spaces in keys. Refuse unknown keys as pydantic does, with a hint."""
         fields = cls.model_fields
         aliased = any(field.validation_alias for field in fields.values())
         if aliased or cls.model_config["extra"] != "forbid" or not isinstance(data, dict):
@@ -50,18 +52,30 @@ class StrictModel(BaseModel):
         unknown = [key for key in data if key not in fields]
         if unknown and cls is ModuleConfig:
             raise ValueError(
-                f"Unknown key {_listed(unknown)}, because the config's class is not given. "
+                f"Unknown key {_format_keys(unknown)}, because the config's class is not given. "
                 "Name it, as in ConfigBundle[LinearConfig]."
             )
         if unknown:
             raise ValueError(
-                f"Unknown key {_listed(unknown)}. {format_choices(unknown[0], list(fields))}"
+                f"Unknown key {_format_keys(unknown)}. {format_choices(unknown[0], list(fields))}"
             )
         return data
 
     @classmethod
     def load(cls: type[StrictModelT], path: str | os.PathLike[str]) -> StrictModelT:
-        """Read one from a ``.json`` or ``.toml`` file. A ValueError names each faulty key."""
+        """Read an instance of this class from a ``.json`` or ``.toml`` file.
+
+        Args:
+            path: the file, of at most 1 MiB, in UTF-8 or UTF-16.
+
+        Returns:
+            The validated instance.
+
+        Raises:
+            ValueError: the file has another suffix, is malformed, too large or nested too deeply,
+                or has an unknown, missing or invalid key. The message names each such key.
+            OSError: the file cannot be read.
+        """
         file = Path(path).expanduser()
         if file.suffix.lower() not in _LANGUAGES:
             raise ValueError(f"Expected a file that ends in .json or .toml, found {str(file)!r}.")
@@ -72,9 +86,11 @@ class StrictModel(BaseModel):
 
 
 class ModuleConfig(StrictModel):
-    """What a module should be, whichever implementation makes it. Subclasses add the fields.
+    """Base class of configs, which describe a module independently of its implementation.
 
-    A field may be a ``ConfigBundle[...]``, so that one file describes several modules.
+    Subclasses add the fields. A field may be a ``ConfigBundle[...]``, so that one file describes
+    several modules. An unknown key or an invalid value raises pydantic's ``ValidationError``,
+    which is a ``ValueError``.
     """
 
 
@@ -82,13 +98,17 @@ ConfigT = TypeVar("ConfigT", bound=ModuleConfig)
 
 
 class ConfigBundle(StrictModel, Generic[ConfigT]):
-    """A config, and the implementation to make of it.
+    """A config, with the name and the options of the implementation to build it with.
 
     ``ConfigBundle[SomeConfig]`` also takes the config as a dict, and so loads from a file.
 
     Attributes:
-        name: an implementation's, a backend's for its best one, or "auto".
-        implementation_config: options that only that implementation knows.
+        name: an implementation's name, a backend's name for its best implementation, or "auto".
+        config: the ``ModuleConfig`` that describes the module.
+        implementation_config: options that are specific to the implementation.
+
+    Raises:
+        ValueError: a field is unknown, missing or invalid.
     """
 
     name: str
@@ -113,43 +133,48 @@ class ConfigBundle(StrictModel, Generic[ConfigT]):
 
 
 def _blank(origin: Any, parameters: tuple[type, ...]) -> Any:
+    """Return an uninitialised bundle. Pickles refer to this function by name."""
     cls = origin[parameters] if parameters else origin
     return cls.__new__(cls)
 
 
 def validate_config(cls: type[StrictModelT], data: Mapping[str, Any], where: str) -> StrictModelT:
-    """Return ``data`` as a ``cls``, or raise a ValueError of one line for each fault."""
+    """Return ``data`` as a ``cls``, or raise a ValueError with one line for each error."""
     try:
         return cls.model_validate(dict(data))
     except ValidationError as error:
-        found = _nearest(error.errors(include_url=False))
-        faults = [_fault(**fault) for fault in found[:_FAULTS_SHOWN]]
-        if len(found) > _FAULTS_SHOWN:
-            faults.append(f"and {len(found) - _FAULTS_SHOWN} more.")
-        raise ValueError("\n".join(f"{where}: {fault}" for fault in faults)) from None
+        found = _deepest_errors(error.errors(include_url=False))
+        lines = [_format_error(**item) for item in found[:_ERRORS_SHOWN]]
+        if len(found) > _ERRORS_SHOWN:
+            lines.append(f"and {len(found) - _ERRORS_SHOWN} more.")
+        raise ValueError("\n".join(f"{where}: {item}" for item in lines)) from None
 
 
-def _nearest(faults: list[Any]) -> list[Any]:
-    """pydantic blames each member of a union, by its type. Keep those that came furthest."""
-    for fault in faults:
-        fault["loc"] = tuple(step for step in fault["loc"] if not _MEMBER.fullmatch(str(step)))
-    passed = {fault["loc"][:end] for fault in faults for end in range(1, len(fault["loc"]))}
-    return [fault for fault in faults if fault["loc"] not in passed]
+def _deepest_errors(errors: list[Any]) -> list[Any]:
+    """Keep the most deeply nested errors: pydantic reports one for each member of a union."""
+    for error in errors:
+        error["loc"] = tuple(
+            step for step in error["loc"] if not _UNION_MEMBER.fullmatch(str(step))
+        )
+    prefixes = {error["loc"][:end] for error in errors for end in range(1, len(error["loc"]))}
+    return [error for error in errors if error["loc"] not in prefixes]
 
 
-def _fault(*, type: str, loc: tuple[object, ...], msg: str, input: object, **_: object) -> str:
-    key = ".".join(_shown(str(step))[1:-1] for step in loc)
+def _format_error(
+    *, type: str, loc: tuple[object, ...], msg: str, input: object, **_: object
+) -> str:
+    key = ".".join(_short_repr(str(step))[1:-1] for step in loc)
     if type == "missing":
         return f"{key} is missing. Add it."
     text = msg.removeprefix("Value error, ") if type == "value_error" else None
-    return f"{key}{': ' if key else ''}{text or f'{msg}, found {_shown(input)}.'}"
+    return f"{key}{': ' if key else ''}{text or f'{msg}, found {_short_repr(input)}.'}"
 
 
-def _listed(keys: list[object]) -> str:
-    more = " and others" if len(keys) > _FAULTS_SHOWN else ""
-    return ", ".join(map(_shown, keys[:_FAULTS_SHOWN])) + more
+def _format_keys(keys: list[object]) -> str:
+    more = " and others" if len(keys) > _ERRORS_SHOWN else ""
+    return ", ".join(map(_short_repr, keys[:_ERRORS_SHOWN])) + more
 
 
-def _shown(value: object) -> str:
+def _short_repr(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:76]}...{text[-1]}"

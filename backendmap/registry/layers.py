@@ -1,4 +1,4 @@
-"""The registries of linears, embeddings and norms, which are what ``build`` builds from."""
+"""The registries of linears, embeddings and norms, which ``BackendMapping.build`` uses."""
 
 from __future__ import annotations
 
@@ -17,8 +17,10 @@ from backendmap.registry.table import AUTO, Entry, ModuleRegistry
 
 
 class LayerRegistry(ModuleRegistry):
+    """A registry of layer builders, in which "auto" considers only one backend."""
+
     @classmethod
-    def _for_auto(cls) -> list[str]:
+    def _auto_candidates(cls) -> list[str]:
         # Installing a plugin must not shard or quantise anybody's layers.
         own = cls.names(discovery.active_backend) or cls.names(discovery.NATIVE_BACKEND)
         return [*(name for name in cls.registry if "." not in name), *own]
@@ -28,11 +30,15 @@ class LayerRegistry(ModuleRegistry):
         offered = super()._declared(backend)
         if offered or not any(REGISTRIES.get(kind) is cls for kind in get_mapping(backend)):
             return offered
-        return {f"{backend}.default": _calling_the_class(backend, cls.associated_class())}
+        return {f"{backend}.default": _make_default_builder(backend, cls.associated_class())}
 
 
 class LinearRegistry(LayerRegistry):
-    """Linears. "auto" keeps to the backend that this process started, or else to ``hf``."""
+    """The implementations of linear layers, which derive from ``LinearBuilder``.
+
+    "auto" considers only the backend that this process started, or else ``hf``, and what was
+    registered under a name with no dot.
+    """
 
     key = "linear"
 
@@ -42,7 +48,11 @@ class LinearRegistry(LayerRegistry):
 
 
 class EmbeddingRegistry(LayerRegistry):
-    """Embeddings; like ``LinearRegistry``."""
+    """The implementations of embeddings, which derive from ``EmbeddingBuilder``.
+
+    "auto" considers only the backend that this process started, or else ``hf``, and what was
+    registered under a name with no dot.
+    """
 
     key = "embedding"
 
@@ -52,7 +62,11 @@ class EmbeddingRegistry(LayerRegistry):
 
 
 class NormRegistry(LayerRegistry):
-    """Layer norms and RMS norms; like ``LinearRegistry``."""
+    """The implementations of layer norms and RMS norms, which derive from ``NormBuilder``.
+
+    "auto" considers only the backend that this process started, or else ``hf``, and what was
+    registered under a name with no dot.
+    """
 
     key = "norm"
 
@@ -70,20 +84,20 @@ REGISTRIES: dict[str, type[LayerRegistry]] = {
 
 
 @cache
-def _calling_the_class(backend: str, interface: Any) -> type[Builder]:
-    """Return the implementation of a backend that only names its class."""
+def _make_default_builder(backend: str, interface: Any) -> type[Builder]:
+    """Return the builder for a backend that declares a class but no implementations."""
 
     class Default(interface):
         def __new__(cls, config: Any, implementation_config: Any = None) -> Any:
             cls._options(implementation_config)
-            named = get_mapping(backend).load(layer_configs.config_kind(config))
-            if type(config._layer) is named:
+            layer_class = get_mapping(backend).load(layer_configs.config_kind(config))
+            if type(config._layer) is layer_class:
                 return config._layer
-            return named(**layer_configs.as_arguments(config))
+            return layer_class(**layer_configs.as_arguments(config))
 
         @classmethod
         def from_plain(cls, plain: Any, options: Any) -> Any:
-            # Nothing says how the class keeps its weights, so a conversion leaves the layer alone.
+            # Nothing says how the class stores its weights, so `convert` leaves the layer as is.
             return plain
 
         @classmethod
@@ -95,7 +109,7 @@ def _calling_the_class(backend: str, interface: Any) -> type[Builder]:
 
 
 def qualify_name(backend: str, implementation: str | None) -> str:
-    """Return the name for a bundle, from one that may leave out the backend."""
+    """Return an implementation's name with its backend as the prefix; "auto" if none is named."""
     if implementation in (None, AUTO):
         return AUTO
     return f"{backend}.{str(implementation).removeprefix(f'{backend}.')}"
@@ -110,11 +124,12 @@ def build(
     implementation_config: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Any:
+    """Build a native layer from the arguments, and convert it with a builder of the backend."""
     name, known = qualify_name(backend, implementation), REGISTRIES[kind].names(backend)
     if name != AUTO and name not in known:
         hint = format_choices(name, known)
         raise KeyError(f"Backend {backend!r} has no {kind} called {implementation!r}. {hint}")
-    plain = BackendMapping(discovery.NATIVE_BACKEND).load(kind)(*args, **kwargs)
-    config = layer_configs.from_layer(kind, plain)
+    native = BackendMapping(discovery.NATIVE_BACKEND).load(kind)(*args, **kwargs)
+    config = layer_configs.from_layer(kind, native)
     bundle: ConfigBundle[Any] = ConfigBundle(name, config, implementation_config or {})
     return REGISTRIES[kind].instantiate_config(bundle, backend=backend)

@@ -1,4 +1,4 @@
-"""Picking the best of some implementations, and saying why the others lost."""
+"""Selecting the best implementation for a config, with a reason for skipping each other one."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from backendmap.registry.module import ModuleBase
 
 @dataclass(frozen=True)
 class Choice:
-    """Which implementation a bundle gets. It prints as one line for each.
+    """The implementation that a registry selects. Prints as one line for each implementation.
 
     Attributes:
-        chosen: its name, or None if none will do.
-        passed_over: for each other one, the reason.
+        chosen: the selected implementation's name, or None if none supports the config.
+        passed_over: the reason that each other implementation was not selected, by name.
     """
 
     chosen: str | None
@@ -41,7 +41,8 @@ def unsupported_reason(implementation: type[ModuleBase], config: ModuleConfig) -
 def select_best(
     names: Iterable[str], load: Callable[[str], type[ModuleBase]], config: ModuleConfig
 ) -> Choice:
-    able: dict[str, float] = {}
+    """Select the first implementation of the highest priority that loads and supports a config."""
+    eligible: dict[str, float] = {}
     reasons: dict[str, str] = {}
     for name in names:
         try:
@@ -53,13 +54,13 @@ def select_best(
             reasons[name] = f"is broken. {type(error).__name__}: {error}"
             warnings.warn(f"{name!r} is passed over, because it {reasons[name]}", stacklevel=4)
         if not reasons[name]:
-            able[name] = implementation.priority
-    chosen = max(able, key=able.__getitem__, default=None)
+            eligible[name] = implementation.priority
+    chosen = max(eligible, key=eligible.__getitem__, default=None)
     if chosen is not None:
-        for name, priority in able.items():
+        for name, priority in eligible.items():
             reasons[name] = (
-                f"would do, but its priority {priority} is below the {able[chosen]} of {chosen}"
-                if priority < able[chosen]
+                f"would do, but its priority {priority} is below the {eligible[chosen]} of {chosen}"
+                if priority < eligible[chosen]
                 else f"would do, but {chosen} has the same priority and comes first"
             )
         del reasons[chosen]

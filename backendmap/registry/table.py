@@ -1,4 +1,4 @@
-"""A table of implementations, filled by decorator, by dotted path and by backends."""
+"""ModuleRegistry: implementations by name, from decorators, dotted paths and backends."""
 
 from __future__ import annotations
 
@@ -24,16 +24,16 @@ AUTO = "auto"
 ClassT = TypeVar("ClassT", bound=type)
 Entry = type[ModuleBase] | str
 
-_filing = threading.RLock()
+_register_lock = threading.RLock()
 
 
 class ModuleRegistry(ABC):
     """The implementations of one interface. Subclass it; each subclass has its own table.
 
     Attributes:
-        key: what backends call this registry in ``Backend(implementations={key: ...})``. Theirs
-            are named "backend.name". It is not inherited.
-        registry: name to class or dotted path, for what was registered here.
+        key: the registry's key in ``Backend(implementations={key: ...})``. A backend's
+            implementations are named "backend.name". The key is not inherited.
+        registry: the class or dotted path of each implementation registered here, by name.
     """
 
     key: ClassVar[str | None] = None
@@ -47,7 +47,11 @@ class ModuleRegistry(ABC):
     @classmethod
     @abstractmethod
     def associated_class(cls) -> type[ModuleBase]:
-        """Return the class that every implementation derives from."""
+        """Return the class that every implementation derives from. Subclasses must define this.
+
+        Returns:
+            A subclass of ``ModuleBase``.
+        """
         raise TypeError(
             f"{cls.__name__} has no interface. Define associated_class() on a subclass."
         )
@@ -62,26 +66,55 @@ class ModuleRegistry(ABC):
 
     @classmethod
     def register_module(cls, child_class: Any = ..., *, replace: bool = False) -> Any:
-        """Decorator: file a class under its ``name()``.
+        """Decorator: register a class under its ``name()``.
+
+        Args:
+            child_class: a concrete subclass of ``associated_class()``.
+            replace: whether to replace an implementation of the same name.
+
+        Returns:
+            The class, unchanged; or a decorator, if ``child_class`` is left out.
 
         Raises:
-            TypeError: the class is outside the interface.
-            ValueError: the name is taken, and ``replace`` was not passed.
+            TypeError: the class is abstract, or does not derive from ``associated_class()``.
+            ValueError: the name is invalid, or is taken and ``replace`` is False.
         """
         if child_class is ...:
             return partial(cls.register_module, replace=replace)
-        cls._file(cls._checked(child_class).name(), child_class, replace)
+        cls._register(cls._check_class(child_class).name(), child_class, replace)
         return child_class
 
     @classmethod
     def register_lazy(cls, name: str, path: str, *, replace: bool = False) -> None:
-        """File a class by its dotted path. It is imported when it is asked for, or by "auto"."""
+        """Register a class by its dotted path, to be imported when it is named or by "auto".
+
+        Args:
+            name: the implementation's name, without outer spaces and other than "auto".
+            path: the dotted path of a concrete subclass of ``associated_class()``.
+            replace: whether to replace an implementation of the same name.
+
+        Raises:
+            ValueError: the name or the path is invalid, or the name is taken and ``replace`` is
+                False.
+        """
         cls.associated_class()
-        cls._file(name, qualified_name(path), replace)
+        cls._register(name, qualified_name(path), replace)
 
     @classmethod
     def names(cls, backend: str | None = None) -> list[str]:
-        """Return the names of all implementations, or of one backend's. Imports none of them."""
+        """Return the names of all implementations, or of one backend's. Imports none of them.
+
+        Args:
+            backend: list only this backend's. Without it, a broken plugin is skipped with a
+                warning.
+
+        Returns:
+            The names. Those that a backend declares have the form "backend.name".
+
+        Raises:
+            ValueError: ``backend`` is unknown.
+            PluginError: the plugin of ``backend`` is broken.
+        """
         if backend is not None:
             discovery.get_backend(backend)
             own = [name for name in cls.registry if _backend_of(name) == backend]
@@ -98,14 +131,20 @@ class ModuleRegistry(ABC):
     def instantiate_config(
         cls, config_bundle: ConfigBundle[Any], *, backend: str | None = None
     ) -> Any:
-        """Return ``implementation(config, implementation_config)``.
+        """Select an implementation for a bundle, and build the module with it.
 
         Args:
+            config_bundle: the config, and an implementation's name, a backend's name or "auto".
             backend: have "auto" choose among this backend's implementations only.
+
+        Returns:
+            The result of ``implementation(config, implementation_config)``.
 
         Raises:
             KeyError: no implementation has the bundle's name.
-            ValueError: it does not support the config, or for "auto", none does.
+            ValueError: the named implementation does not support the config; for "auto", none does.
+            TypeError: ``config_bundle`` is not a ``ConfigBundle``.
+            ImportError: the named implementation cannot be imported.
         """
         choice = cls._choose(config_bundle, backend)
         if choice.chosen is None:
@@ -118,7 +157,20 @@ class ModuleRegistry(ABC):
 
     @classmethod
     def explain(cls, config_bundle: ConfigBundle[Any], *, backend: str | None = None) -> Choice:
-        """Return what ``instantiate_config`` would choose, and why not each of the others."""
+        """Return what ``instantiate_config`` would select, and why not each of the others.
+
+        Args:
+            config_bundle: the config, and an implementation's name, a backend's name or "auto".
+            backend: have "auto" choose among this backend's implementations only.
+
+        Returns:
+            A printable ``Choice``. Its ``chosen`` is None if the config is unsupported.
+
+        Raises:
+            KeyError: no implementation has the bundle's name.
+            TypeError: ``config_bundle`` is not a ``ConfigBundle``.
+            ImportError: the named implementation cannot be imported.
+        """
         choice = cls._choose(config_bundle, backend)
         others = {
             name: "was not asked for; name it, or its backend"
@@ -136,7 +188,7 @@ class ModuleRegistry(ABC):
             )
         name = bundle.name
         if name == AUTO:
-            names = cls._for_auto() if backend is None else cls.names(backend)
+            names = cls._auto_candidates() if backend is None else cls.names(backend)
         elif cls._entry(name) is not None:
             reason = selection.unsupported_reason(cls._load(name), bundle.config)
             return Choice(None, {name: reason}) if reason else Choice(name, {})
@@ -151,7 +203,7 @@ class ModuleRegistry(ABC):
         return selection.select_best(names, cls._load, bundle.config)
 
     @classmethod
-    def _for_auto(cls) -> list[str]:
+    def _auto_candidates(cls) -> list[str]:
         return cls.names()
 
     @classmethod
@@ -172,29 +224,29 @@ class ModuleRegistry(ABC):
         if isinstance(entry, str):
             declared = discovery.loaded.get(backend := _backend_of(name))
             entry = import_object(entry, backend or name, declared._packages if declared else {})
-        return cls._checked(entry)
+        return cls._check_class(entry)
 
     @classmethod
-    def _checked(cls, candidate: object) -> type[ModuleBase]:
+    def _check_class(cls, candidate: object) -> type[ModuleBase]:
         interface = cls.associated_class()
         if not (isinstance(candidate, type) and issubclass(candidate, interface)):
             raise TypeError(
                 f"{cls.__name__} takes subclasses of {interface.__name__}, found {candidate!r}."
             )
-        if lacking := sorted(getattr(candidate, "__abstractmethods__", ())):
-            raise TypeError(f"{candidate.__name__} is abstract. Define {', '.join(lacking)}.")
+        if abstract := sorted(getattr(candidate, "__abstractmethods__", ())):
+            raise TypeError(f"{candidate.__name__} is abstract. Define {', '.join(abstract)}.")
         return candidate
 
     @classmethod
-    def _file(cls, name: object, entry: Entry, replace: bool) -> None:
+    def _register(cls, name: object, entry: Entry, replace: bool) -> None:
         if not isinstance(name, str) or name != name.strip() or name in ("", AUTO):
             raise ValueError(f'Expected a name without spaces, other than "auto", found {name!r}.')
         declared = cls._entry(name)  # May import a plugin, which may register: not under the lock.
-        with _filing:
-            holder = cls.registry.get(name, declared)
-            if holder is not None and not replace and not _announced(holder, entry):
+        with _register_lock:
+            existing = cls.registry.get(name, declared)
+            if existing is not None and not replace and not _is_lazy_entry_for(existing, entry):
                 raise ValueError(
-                    f"{cls.__name__} already has {name!r}: {qualified_name(holder)}. "
+                    f"{cls.__name__} already has {name!r}: {qualified_name(existing)}. "
                     "Choose another name, or pass replace=True."
                 )
             cls.registry[name] = entry
@@ -210,9 +262,9 @@ def _is_backend(name: str) -> bool:
     return known or (bool(name) and name in discovery.backends())
 
 
-def _announced(holder: Entry, entry: Entry) -> bool:
-    """Whether ``holder`` is a path to the class ``entry``, which registers itself on import."""
-    if not isinstance(holder, str) or isinstance(entry, str):
+def _is_lazy_entry_for(existing: Entry, entry: Entry) -> bool:
+    """Whether ``existing`` is a path to the class ``entry``, which registers itself on import."""
+    if not isinstance(existing, str) or isinstance(entry, str):
         return False
-    package, _, name = holder.rpartition(".")
+    package, _, name = existing.rpartition(".")
     return name == entry.__name__ and qualified_name(entry).startswith(f"{package}.")

@@ -32,7 +32,7 @@ def test_a_folder_with_only_a_config_shows_logical_shapes_and_ties(tmp_path, enc
     assert report["parameters"] == 5 * 4 + 3 * 4 + 2 * (12 * 4 * 4 + 13 * 4) + 2 * 4
 
 
-def test_a_hub_name_is_shown_with_repeated_layers_folded():
+def test_a_hub_name_is_shown_with_repeated_layers_in_one_row():
     shown = " ".join(inspect("HuggingFaceTB/SmolLM2-135M").stdout.split())
     assert "134,515,008 parameters" in shown
     assert "linear model.layers.*.self_attn.k_proj Linear weight [192, 576] 30" in shown

@@ -26,11 +26,11 @@ def gpt2(tmp_path_factory):
 def test_plan_gives_the_costs_of_arithmetic(gpt2):
     costs = json.loads(run("plan", gpt2, "--tp", 2, "--json").stdout)["costs"]
     blocks = 2 * (65 * 192 + 64 * 64 + 65 * 96 + 96 * 64)
-    whole = 16 * 64 + 5 * 128 + 4 * 64  # Positions, norms, and the biases of the rows.
-    assert costs["parameters"] == blocks + whole + 203 * 64
-    assert costs["sharded_share"] == pytest.approx(1 - whole / costs["parameters"])
-    assert costs["bytes_per_rank"] == 4 * (blocks // 2 + whole + 102 * 64)
-    # On 2 ranks a sum sends the whole vector, and a gather half of it.
+    replicated = 16 * 64 + 5 * 128 + 4 * 64  # Positions, norms, and row-parallel biases.
+    assert costs["parameters"] == blocks + replicated + 203 * 64
+    assert costs["sharded_share"] == pytest.approx(1 - replicated / costs["parameters"])
+    assert costs["bytes_per_rank"] == 4 * (blocks // 2 + replicated + 102 * 64)
+    # On 2 ranks an all-reduce sends the full vector, and an all-gather half of it.
     assert costs["forward_bytes_per_token"] == 4 * (5 * 64 + 203 / 2)
     assert costs["backward_bytes_per_token"] == 4 * 5 * 64
 

@@ -215,7 +215,7 @@ def test_a_broken_package_keeps_its_cause(tmp_path, monkeypatch, source, cause):
     assert "pip install" not in str(caught.value)
 
 
-def test_an_overwritten_nccl_is_named_with_its_cure(tmp_path, monkeypatch):
+def test_an_overwritten_nccl_is_named_with_a_hint(tmp_path, monkeypatch):
     source = "raise ImportError('libtorch_cuda.so: undefined symbol: ncclCommShrink')"
     (tmp_path / "faulty.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)

@@ -17,6 +17,6 @@ def test_the_boxes_of_a_flat_range_hold_its_elements_in_order(shape, data):
     assert len(boxes) <= max(1, 2 * len(shape) - 1)
 
 
-def test_runs_are_the_consecutive_stretches():
+def test_consecutive_indices_are_grouped_into_ranges():
     assert contiguous_ranges([0, 1, 4, 6, 7]) == [(0, 0, 2), (2, 4, 1), (3, 6, 2)]
     assert contiguous_ranges([]) == []

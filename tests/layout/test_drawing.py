@@ -25,19 +25,19 @@ def test_each_cell_shows_its_ranks():
     assert table(layout((), (2,), "R"))[1:] == [["scalar", "0, 1"]]
 
 
-def test_the_dimensions_that_are_cut_are_drawn():
+def test_the_sharded_dimensions_are_drawn():
     drawn = layout((9, 4, 9, 2), (2, 2), "S[3], S[1]")
     assert table(drawn) == [["dim 1 \\ 3", "0:1", "1:2"], ["0:2", "0", "2"], ["2:4", "1", "3"]]
     assert "at index 0 of dim 2" in str(layout((2, 2, 2), (2, 2, 2), "S[0], S[1], S[2]"))
 
 
-def test_gaps_empty_ranks_and_pending_sums_show():
+def test_gaps_empty_ranks_and_partial_sums_show():
     assert table(Layout([5], [ShardMetadata([0], [2])]))[1:] == [["0:2", "#0"], ["2:5", "gap"]]
     rows = [ShardMetadata([row], [1]) for row in range(40) if row != 20]
     assert "No shard covers [20:21]" in str(Layout([40], rows))
     assert "empty on 3" in str(layout((5,), (4,), "S[0]"))
     assert "empty on 0, 1" in str(layout((0, 3), (2,), "S[1]"))
-    assert "a sum is pending" in str(layout((5,), (2,), "P"))
+    assert "hold partial sums" in str(layout((5,), (2,), "P"))
 
 
 def test_a_large_layout_stays_small_and_shows_its_ends():

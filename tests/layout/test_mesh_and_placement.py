@@ -17,7 +17,7 @@ from backendmap.layout import (
 )
 
 
-def spans(shards):
+def ranges(shards):
     return [(shard.shard_offsets[0], shard.shard_sizes[0]) for shard in shards]
 
 
@@ -39,7 +39,7 @@ def test_a_list_and_a_range_give_one_mesh():
         (((2,), [0, -1]), "negative"),
         (((0,), []), "1 to 1048576 ranks"),
         (((10**9, 10**9),), "1 to 1048576 ranks"),
-        ((2, [0, 1]), "list of whole numbers"),
+        ((2, [0, 1]), "list of integers"),
         (((2, 2), None, ["a", "a"]), "a different name for each of the mesh's 2 axes"),
         (((2, 2), None, "dp"), "a different name"),
     ],
@@ -89,12 +89,12 @@ def test_a_malformed_placement_is_refused(text):
 
 def test_five_rows_on_four_ranks_leave_one_empty():
     shards = shards_of((5, 3), device_mesh((4,)), Placement.from_text("S[0]"))
-    assert spans(shards) == [(0, 2), (2, 2), (4, 1), (5, 0)]
+    assert ranges(shards) == [(0, 2), (2, 2), (4, 1), (5, 0)]
     validate_shards(shards, (5, 3))
 
 
 def test_two_axes_on_one_dimension_nest():
-    assert spans(shards_of([7], device_mesh((2, 2)), "S[0], S[-1]")) == [
+    assert ranges(shards_of([7], device_mesh((2, 2)), "S[0], S[-1]")) == [
         (0, 2),
         (2, 2),
         (4, 2),
@@ -105,7 +105,7 @@ def test_two_axes_on_one_dimension_nest():
 def test_shards_come_in_rank_order_whatever_the_order_of_the_mesh():
     shards = shards_of([5], device_mesh((3,), [6, 2, 4]), "S[0]")
     assert [shard.rank for shard in shards] == [2, 4, 6]
-    assert spans(shards) == [(2, 2), (4, 1), (0, 2)]
+    assert ranges(shards) == [(2, 2), (4, 1), (0, 2)]
 
 
 def test_a_placement_that_does_not_fit_gives_both_numbers():

@@ -69,7 +69,7 @@ def test_replicas_share_the_work_whatever_the_stride_and_devices_keep_their_own(
         assert [copy.source for copy in plan_copies(shards, shards[::-1], [2])] == [1, 0]
 
 
-def test_the_terms_of_a_sum_are_not_taken_for_replicas():
-    terms = DTensor((3,), None, device_mesh([2]), "P").layout()
-    with pytest.raises(LayoutError, match="pending sum"):
-        plan_copies(terms, [ShardMetadata([0], [3])], [3])
+def test_partial_sums_are_not_taken_for_replicas():
+    partial = DTensor((3,), None, device_mesh([2]), "P").layout()
+    with pytest.raises(LayoutError, match="partial sum"):
+        plan_copies(partial, [ShardMetadata([0], [3])], [3])

@@ -46,9 +46,9 @@ def test_a_malformed_placement_is_refused(placement):
         ([0, 0], [1], "2 shard_offsets and 1 shard_sizes"),
         ([-1], [1], "negative number in shard_offsets"),
         ([0], [-1], "negative number in shard_sizes"),
-        ([0], [2.5], "whole numbers"),
-        ({3, 1}, [1, 1], "list of whole numbers"),
-        (0, 1, "whole numbers"),
+        ([0], [2.5], "integers"),
+        ({3, 1}, [1, 1], "list of integers"),
+        (0, 1, "integers"),
     ],
 )
 def test_bad_numbers_are_refused(offsets, sizes, message):

@@ -10,8 +10,8 @@ from backendmap.layout.boxes import flat_range_boxes
 from tests.support.tilings import boxes, cells, cells_of, coverage, shapes, tilings
 
 
-def rows(*spans):
-    return [ShardMetadata([start], [stop - start]) for start, stop in spans]
+def rows(*ranges):
+    return [ShardMetadata([start], [stop - start]) for start, stop in ranges]
 
 
 @settings(max_examples=500)
@@ -21,8 +21,8 @@ def test_the_verdict_and_its_reason_agree_with_a_grid(shape, replicas, data):
     shards += data.draw(st.lists(boxes(shape), max_size=2))
     shards += shards[: data.draw(st.integers(0, 2))]
     counts = coverage(set(shards) if replicas else shards)
-    whole = cells([0] * len(shape), shape)
-    if all(counts[cell] == 1 for cell in whole):
+    full = cells([0] * len(shape), shape)
+    if all(counts[cell] == 1 for cell in full):
         validate_shards(shards, shape, replicas=replicas)
         return
     with pytest.raises(LayoutError) as caught:
@@ -34,10 +34,10 @@ def test_the_verdict_and_its_reason_agree_with_a_grid(shape, replicas, data):
         assert one != other or not replicas
     else:
         region = re.match(r"No shard covers \[(.*?)\]", str(caught.value))[1]
-        spans = [(int(a), int(b)) for a, b in re.findall(r"(\d+):(\d+)", region)]
-        gap = cells([a for a, _ in spans], [b - a for a, b in spans])
+        ranges = [(int(a), int(b)) for a, b in re.findall(r"(\d+):(\d+)", region)]
+        gap = cells([a for a, _ in ranges], [b - a for a, b in ranges])
         assert gap
-        assert all(cell in whole and not counts[cell] for cell in gap)
+        assert all(cell in full and not counts[cell] for cell in gap)
 
 
 @given(shapes, st.data())
@@ -54,7 +54,7 @@ def test_a_gap_is_named():
         validate_shards(rows((0, 2), (3, 5)), [5])
 
 
-def test_a_missing_block_is_named_whole():
+def test_a_missing_block_is_named_in_full():
     blocks = [ShardMetadata([r, c], [4, 3]) for r in (0, 4, 8) for c in (0, 3, 6)]
     with pytest.raises(LayoutError, match=r"covers \[4:8, 3:6\]"):
         validate_shards(blocks[:4] + blocks[5:], [12, 9])
@@ -76,7 +76,7 @@ def test_shards_of_mixed_rank_are_refused(sizes):
         validate_shards([*rows((0, 5)), ShardMetadata([0, 0], sizes)], [5])
 
 
-def test_replicas_are_allowed_only_on_request_and_only_whole():
+def test_replicas_are_allowed_only_on_request_and_only_as_identical_boxes():
     with pytest.raises(LayoutError, match="replicas=True"):
         validate_shards(rows((0, 5), (0, 5)), [5])
     validate_shards(iter(rows((0, 5), (0, 5))), [5], replicas=True)

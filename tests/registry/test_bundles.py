@@ -60,7 +60,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, text, e
         pytest.param("a.toml", "a." * 400_000 + "a = 1", "more than 32 levels", id="dots"),
     ],
 )
-def test_a_faulty_file_is_refused_with_the_cause(tmp_path, name, text, message):
+def test_an_invalid_file_is_refused_with_the_cause(tmp_path, name, text, message):
     with pytest.raises(ValueError, match=message) as caught:
         load(tmp_path, name, text)
     assert name in str(caught.value)
