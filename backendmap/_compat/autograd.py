@@ -20,7 +20,7 @@ def in_backward() -> bool:
 
 
 def in_custom_function() -> bool:
-    """Whether this runs in the forward of an ``autograd.Function``, as a reentrant checkpoint."""
+    """Whether this runs in an ``autograd.Function``, such as a reentrant activation checkpoint."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
@@ -35,6 +35,7 @@ def next_sequence_nr() -> int:
 
 
 def sequence_nr(node: Any) -> int:
+    """Return the number of a graph node, which gives the order in which nodes were created."""
     return node._sequence_nr()
 
 
@@ -44,7 +45,7 @@ def saved_tensors_hooks() -> Any:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Return the counter that each in-place change of the tensor raises."""
+    """Return the tensor's version counter, which each in-place operation increments."""
     return tensor._version
 
 
@@ -61,8 +62,8 @@ def set_grad_hooks(tensor: torch.Tensor, hooks: tuple[Any, Any]) -> None:
 @contextmanager
 def requiring_grad(parameter: torch.Tensor) -> Iterator[torch.Tensor]:
     """Set ``requires_grad`` for a moment: torch registers no hook on a frozen parameter."""
-    trains = parameter.requires_grad
+    original = parameter.requires_grad
     try:
         yield parameter.requires_grad_()
     finally:
-        parameter.requires_grad_(trains)
+        parameter.requires_grad_(original)

@@ -1,4 +1,4 @@
-"""Reading the code of a forward pass, for what it assumes of the layers that it uses."""
+"""Scanning the bytecode of ``forward``, to find how it uses its submodules."""
 
 from __future__ import annotations
 
@@ -39,11 +39,17 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
             yield from _with_nested(constant)
 
 
-def _chains(cls: type) -> Iterator[str]:
-    """Yield each run of attribute lookups in the forward pass, as ".one.two."."""
+def _attribute_chains(cls: type) -> Iterator[str]:
+    """Yield each chain of attribute accesses in the forward pass, as ".one.two."."""
     for _, code in forward_code_objects(cls, parents=True):
-        steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-        names = (s.argval if s.opname in ("LOAD_ATTR", "LOAD_METHOD") else " " for s in steps)
+        instructions = (
+            instruction
+            for instruction in dis.get_instructions(code)
+            if instruction.opname != "EXTENDED_ARG"
+        )
+        names = (
+            i.argval if i.opname in ("LOAD_ATTR", "LOAD_METHOD") else " " for i in instructions
+        )
         yield from ".".join(names).split()
 
 
@@ -51,7 +57,7 @@ def _chains(cls: type) -> Iterator[str]:
 def weights_read_directly(cls: type) -> frozenset[str]:
     """Return each dotted ``path`` for which the forward pass has ``self.path.weight`` or bias."""
     found = set()
-    for chain in _chains(cls):
+    for chain in _attribute_chains(cls):
         for name in (".weight.", ".bias."):
             path, used, rest = chain.partition(name)
             if used and path and rest != "device.":
@@ -61,8 +67,8 @@ def weights_read_directly(cls: type) -> frozenset[str]:
 
 @lru_cache(maxsize=1024)
 def layers_never_called(cls: type) -> frozenset[str]:
-    """Return those of ``reached_into`` of which neither the layer nor a parent is ever used."""
-    bare = {chain.strip(".") for chain in _chains(cls)}
+    """Return the paths of ``weights_read_directly`` whose layer and parents are never used."""
+    bare = {chain.strip(".") for chain in _attribute_chains(cls)}
     return frozenset(
         path
         for path in weights_read_directly(cls)
@@ -73,5 +79,5 @@ def layers_never_called(cls: type) -> frozenset[str]:
 @lru_cache(maxsize=1024)
 def layers_called_without_hooks(cls: type) -> frozenset[str]:
     """Return each dotted ``path`` for which the forward pass has ``self.path.forward``."""
-    paths = (chain.partition(".forward.") for chain in _chains(cls))
+    paths = (chain.partition(".forward.") for chain in _attribute_chains(cls))
     return frozenset(path.strip(".") for path, used, _ in paths if used and path)

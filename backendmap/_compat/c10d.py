@@ -11,15 +11,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def start_all_gather(group: Any, output: torch.Tensor, shard: torch.Tensor) -> Any:
-    """Start it on a process group that need not be registered, and return the work."""
+    """Collective: start an all-gather on a group that need not be registered; return the work."""
     return group._allgather_base(output, shard)
 
 
 def start_reduce_scatter(group: Any, shard: torch.Tensor, full: torch.Tensor) -> Any:
+    """Collective: start a reduce-scatter, like ``start_all_gather``; return the work."""
     return group._reduce_scatter_base(shard, full)
 
 
 def nccl_options(ranks: tuple[int, ...], timeout: timedelta) -> Any:
+    """Return the options for a ``ProcessGroupNCCL`` of these global ranks."""
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     options.global_ranks_in_group = list(ranks)
@@ -32,6 +34,7 @@ def drop_mesh_groups(mesh: Any) -> None:
 
 
 def root_mesh(mesh: Any) -> Any:
+    """Return the ``DeviceMesh`` that a mesh was sliced from, or else the mesh itself."""
     return mesh._get_root_mesh()
 
 
@@ -46,6 +49,7 @@ def active_ddp() -> DistributedDataParallel | None:
 
 
 def ddp_parameters(ddp: DistributedDataParallel) -> list[torch.Tensor]:
+    """Return the wrapped module's parameters, without those that DDP was told to ignore."""
     return list(ddp._module_parameters)
 
 
@@ -55,4 +59,5 @@ def ddp_reduced_count(ddp: DistributedDataParallel) -> int | None:
 
 
 def ddp_delayed_parameters(ddp: DistributedDataParallel) -> list[torch.Tensor]:
+    """Return the parameters whose all-reduce DDP was told to delay."""
     return list(ddp._delay_all_reduce_params)

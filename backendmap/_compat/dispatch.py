@@ -73,5 +73,5 @@ def has_composite_kernel(operator: Any) -> bool:
 
 
 def call_composite_kernel(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run an operator as the simpler ones that autograd would see."""
+    """Run an operator's composite kernel, which decomposes it as autograd would see it."""
     return operator._op_dk(COMPOSITE_KEY, *args, **kwargs)

@@ -20,7 +20,7 @@ def local_tensor(tensor: Any) -> torch.Tensor:
 
 
 def dtensor_spec(tensor: Any) -> Any:
-    """Return its mesh, placements and shape, without a call of ``__torch_function__``."""
+    """Return a DTensor's mesh, placements and shape, without calling ``__torch_function__``."""
     return tensor._spec
 
 
@@ -46,7 +46,7 @@ def sort_decomposition_strategies(key: Callable[[Any], Any]) -> Callable[[], Non
     """Patch DTensor to sort the placements that it tries for a decomposed operator.
 
     Returns:
-        A function that takes the patch off.
+        A function that removes the patch.
     """
     from torch.distributed.tensor._decompositions import DecompShardingStrategy
 

@@ -30,6 +30,7 @@ def iter_params() -> Iterator[tuple[nn.Module, str, Any, int]]:
 
 
 def sharded_param(group: Any, index: int) -> nn.Parameter:
+    """Return the sharded parameter at an index of an FSDP2 parameter group."""
     return group.fsdp_params[index].sharded_param
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 DropoutBase = nn.modules.dropout._DropoutNd
 
-_TABLES = tuple(
+_HOOK_TABLES = tuple(
     name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)
 )
 
@@ -21,8 +21,8 @@ def hook_module(function: object) -> str:
 
 
 def remove_hooks(module: nn.Module, prefixes: tuple[str, ...]) -> None:
-    """Remove the hooks that come from modules whose names, with a dot added, start so."""
-    tables = [vars(module)[name] for name in _TABLES]
+    """Remove the hooks defined in the Python modules that ``prefixes`` match, such as "torch."."""
+    tables = [vars(module)[name] for name in _HOOK_TABLES]
     # A key is unique to its hook, and some tables hold only flags under it.
     keys = [k for t in tables for k, h in t.items() if f"{hook_module(h)}.".startswith(prefixes)]
     for table in tables:
@@ -31,7 +31,8 @@ def remove_hooks(module: nn.Module, prefixes: tuple[str, ...]) -> None:
 
 
 def copy_hooks(source: nn.Module, target: nn.Module) -> None:
-    for name in _TABLES:
+    """Add all hooks of ``source`` to ``target``."""
+    for name in _HOOK_TABLES:
         vars(target)[name].update(vars(source)[name])
 
 

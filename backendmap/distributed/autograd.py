@@ -67,7 +67,7 @@ def reduce_from_tp_region(x: torch.Tensor, group: Group) -> torch.Tensor:
 
 
 def gather_from_tp_region(x: torch.Tensor, partition: DimPartition, group: Group) -> torch.Tensor:
-    """Collective: all-gather the last dimension. The gradient is split."""
+    """Collective: all-gather the last dimension. The backward pass shards the gradient."""
     return _map_partition(x, "all_gather", "split_owned", group, partition, -1)
 
 
@@ -81,7 +81,7 @@ def scatter_to_tp_region(
 def sync_replica_grads(
     weight: torch.Tensor, partition: DimPartition, dim: int, group: Group
 ) -> torch.Tensor:
-    """Collective in backward: all-reduce the gradient of the ranges that several ranks hold."""
+    """Collective in backward: all-reduce the gradient of the replicated ranges of ``weight``."""
     if not partition.replicated:
         return weight
     return _map_partition(weight, "identity", "all_reduce_replicas", group, partition, dim)
@@ -104,19 +104,22 @@ def all_reduce(x: torch.Tensor, group: Group) -> torch.Tensor:
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, group: Group, shapes: Mapping[int, Sequence[int]], *parts: torch.Tensor
+        ctx: Any, group: Group, shapes: Mapping[int, Sequence[int]], *chunks: torch.Tensor
     ) -> Any:
-        sent = dict(zip(shapes, parts, strict=True))
-        ctx.back = group, {rank: part.shape for rank, part in sent.items()}
+        sent = dict(zip(shapes, chunks, strict=True))
+        ctx.backward_args = group, {rank: chunk.shape for rank, chunk in sent.items()}
         return tuple(collectives.AsyncAllToAll(sent, shapes, group).wait().values())
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return None, None, *_AllToAll.apply(*ctx.back, *gradients)
+        return None, None, *_AllToAll.apply(*ctx.backward_args, *gradients)
 
 
 def all_to_all(
-    parts: Sequence[torch.Tensor], shapes: Mapping[int, Sequence[int]], group: Group
+    chunks: Sequence[torch.Tensor], shapes: Mapping[int, Sequence[int]], group: Group
 ) -> Sequence[torch.Tensor]:
-    """Collective: give each rank of ``shapes`` its part, and return what they give."""
-    return _AllToAll.apply(group, shapes, *parts)
+    """Collective: send each rank in ``shapes`` one chunk, and return the chunks received.
+
+    ``shapes`` maps a group rank to the shape that it sends here. ``chunks`` is in the same order.
+    """
+    return _AllToAll.apply(group, shapes, *chunks)

@@ -1,4 +1,4 @@
-"""Work that goes on beside training, one job at a time, and that must end before its rank does."""
+"""Background jobs, such as an asynchronous save. One runs at a time, and ends before its rank."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 
 class _Job(Future[None]):
-    # Whether the program has asked how it ended.
+    # Whether the program has retrieved the result or the exception.
     is_seen = False
     failure: BaseException | None = None
 
@@ -23,10 +23,11 @@ class _Job(Future[None]):
         return error
 
 
-_last: tuple[threading.Thread, _Job] | None = None
+_last_job: tuple[threading.Thread, _Job] | None = None
 
 
 def submit(title: str, work: Callable[[], None]) -> Future[None]:
+    """Run ``work`` in a new thread, and return its future. A failure also gives a warning."""
     global _last
     job = _Job()
     job.set_running_or_notify_cancel()
@@ -37,37 +38,38 @@ def submit(title: str, work: Callable[[], None]) -> Future[None]:
         except BaseException as error:
             job.failure = error
             job.set_exception(error)
-            # Nobody may ever ask the future.
+            # The caller might never check the future.
             warnings.warn(f"{title} failed: {error}", RuntimeWarning, stacklevel=1)
         else:
             job.set_result(None)
 
-    # Python waits for it before it exits.
+    # Not a daemon, so that Python waits for the job before it exits.
     thread = threading.Thread(target=run, name=title, daemon=False)
     thread.start()
-    _last = thread, job
+    _last_job = thread, job
     return job
 
 
 def wait() -> None:
+    """Block until the last job has ended."""
     # A callback of the future runs in the job's own thread.
-    if _last is not None and _last[0] is not threading.current_thread():
-        _last[0].join()
+    if _last_job is not None and _last_job[0] is not threading.current_thread():
+        _last_job[0].join()
 
 
 def has_failed() -> bool:
-    """Wait for the last job, and say whether it raised."""
+    """Wait for the last job, and return whether it raised."""
     wait()
-    return _last is not None and _last[1].failure is not None
+    return _last_job is not None and _last_job[1].failure is not None
 
 
 def clear() -> None:
-    """Say that later work has made up for the last job."""
+    """Forget the last job, once later work has superseded it."""
     global _last
-    _last = None
+    _last_job = None
 
 
 def finish() -> None:
-    """Wait for the last job, and raise what it did, unless the program has seen that."""
-    if has_failed() and _last is not None and not _last[1].is_seen:
-        _last[1].result()
+    """Wait for the last job, and raise its error unless the program has already retrieved it."""
+    if has_failed() and _last_job is not None and not _last_job[1].is_seen:
+        _last_job[1].result()

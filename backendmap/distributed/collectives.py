@@ -1,4 +1,4 @@
-"""Following a route: packing boxes, calling the collectives, and unpacking what arrives."""
+"""Collectives without autograd, and the executor of a redistribution plan."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from backendmap.layout.redistribute_plan import AllReduceStep, BufferLayout, Col
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-# Up to this many bytes received, latency decides, and gloo's all-to-all has the least.
-_SMALL = 512 << 10
-# Neither NCCL nor gloo adds these.
-_UNSUMMED = torch.int16
+# Up to this many bytes received, latency dominates, and gloo's all-to-all has the lowest.
+_SMALL_BYTES = 512 << 10
+# Neither NCCL nor gloo can sum this dtype.
+_NO_SUM_DTYPE = torch.int16
 
 
 def is_accelerator_group(group: TorchGroup) -> bool:
-    """Whether all-gather and reduce-scatter beat other ways to move the same boxes.
+    """Whether all-gather and reduce-scatter are the fastest way to move data in this group.
 
-    Not on gloo, where they take two to three times as long.
+    On gloo they take two to three times as long as the alternatives.
     """
     return group.device.type != "cpu"
 
@@ -37,21 +37,23 @@ def run_redistribute_plan(
 ) -> torch.Tensor:
     """Collective: return this rank's new local tensor; ``tensor`` itself if there is no step.
 
-    If the tensor came with torch's ``mesh``, the groups of that mesh are used where they suit.
+    If the tensor came with a ``DeviceMesh``, steps along one axis use that mesh's groups.
     """
-    given = tensor
+    original = tensor
     for step in steps:
         if isinstance(step, AllReduceStep):
-            tensor = _all_reduce(tensor, _group(step, tensor, mesh), owned=tensor is not given)
+            tensor = _all_reduce(
+                tensor, _get_step_group(step, tensor, mesh), owned=tensor is not original
+            )
         elif step.kind == "local":
-            tensor = _keep(step, tensor)
+            tensor = _run_local_step(step, tensor)
         else:
-            tensor = _exchange(step, tensor, _group(step, tensor, mesh))
+            tensor = _run_collective_step(step, tensor, _get_step_group(step, tensor, mesh))
     return tensor
 
 
 def all_reduce(tensor: torch.Tensor, group: Group) -> torch.Tensor:
-    """Collective: return the sum of the ranks' tensors as a new one, with the same bits on all."""
+    """Collective: return the sum of the ranks' tensors as a new one, bit-identical on all ranks."""
     if isinstance(group, TorchGroup):
         return _all_reduce(tensor, group, owned=False)
     total = tensor.clone(memory_format=torch.contiguous_format)
@@ -63,14 +65,14 @@ def all_reduce(tensor: torch.Tensor, group: Group) -> torch.Tensor:
 def all_gather_uneven(
     tensor: torch.Tensor, counts: list[int], group: Group
 ) -> Sequence[torch.Tensor]:
-    """Collective: return each rank's tensor, flat. ``counts`` are their numbers of elements."""
+    """Collective: return each rank's tensor, flattened. ``counts`` has each rank's ``numel()``."""
     if isinstance(group, TorchGroup):
         return _all_gather(flatten(tensor), counts, group).split(counts)
-    whole = tensor.new_zeros(sum(counts))
-    whole.split(counts)[group.rank].copy_(flatten(tensor))
-    if whole.numel():
-        group.all_reduce(whole)
-    return whole.split(counts)
+    gathered = tensor.new_zeros(sum(counts))
+    gathered.split(counts)[group.rank].copy_(flatten(tensor))
+    if gathered.numel():
+        group.all_reduce(gathered)
+    return gathered.split(counts)
 
 
 def all_gather_bytes(data: bytes, group: Group) -> list[bytes]:
@@ -79,11 +81,11 @@ def all_gather_bytes(data: bytes, group: Group) -> list[bytes]:
     sent = torch.frombuffer(bytearray(data + b" "), dtype=torch.uint8).to(group.device)
     length = torch.tensor([len(sent)], device=group.device)
     counts = torch.cat(list(all_gather_uneven(length, [1] * group.size, group))).tolist()
-    parts = [part.cpu() for part in all_gather_uneven(sent, counts, group)]
-    return [ctypes.string_at(part.data_ptr(), len(part) - 1) for part in parts]
+    chunks = [chunk.cpu() for chunk in all_gather_uneven(sent, counts, group)]
+    return [ctypes.string_at(chunk.data_ptr(), len(chunk) - 1) for chunk in chunks]
 
 
-def _group(
+def _get_step_group(
     step: CollectiveStep | AllReduceStep, tensor: torch.Tensor, mesh: DeviceMesh | None
 ) -> TorchGroup:
     if mesh is not None and len(step.axes) == 1:
@@ -91,16 +93,18 @@ def _group(
     return get_group(step.ranks, tensor.device)
 
 
-def _keep(step: CollectiveStep, tensor: torch.Tensor) -> torch.Tensor:
+def _run_local_step(step: CollectiveStep, tensor: torch.Tensor) -> torch.Tensor:
     if not step.zeroed:
         return tensor[step.sent.indices[0]].clone(memory_format=torch.contiguous_format)
     result = tensor.new_zeros(step.shape)
-    for here, there in zip(step.sent.indices, step.received.indices, strict=True):
-        result[there] = tensor[here]
+    for source_index, target_index in zip(step.sent.indices, step.received.indices, strict=True):
+        result[target_index] = tensor[source_index]
     return result
 
 
-def _exchange(step: CollectiveStep, tensor: torch.Tensor, group: TorchGroup) -> torch.Tensor:
+def _run_collective_step(
+    step: CollectiveStep, tensor: torch.Tensor, group: TorchGroup
+) -> torch.Tensor:
     sent = _pack(tensor, step.sent)
     if step.kind == "all_gather":
         received = _all_gather(sent, step.received.counts, group)
@@ -111,117 +115,123 @@ def _exchange(step: CollectiveStep, tensor: torch.Tensor, group: TorchGroup) -> 
     return _unpack(received, step)
 
 
-def _pack(tensor: torch.Tensor, regions: BufferLayout) -> torch.Tensor:
-    if regions.in_order:
+def _pack(tensor: torch.Tensor, layout: BufferLayout) -> torch.Tensor:
+    if layout.in_order:
         return flatten(tensor)
-    buffer = tensor.new_empty(sum(regions.counts))
-    for index, shape, part in zip(
-        regions.indices, regions.shapes, buffer.split(regions.counts), strict=True
+    buffer = tensor.new_empty(sum(layout.counts))
+    for index, shape, chunk in zip(
+        layout.indices, layout.shapes, buffer.split(layout.counts), strict=True
     ):
-        part.view(shape).copy_(tensor[index])
+        chunk.view(shape).copy_(tensor[index])
     return buffer
 
 
 def _unpack(buffer: torch.Tensor, step: CollectiveStep) -> torch.Tensor:
-    regions = step.received
-    if regions.in_order:
+    layout = step.received
+    if layout.in_order:
         # Not a view, which autograd would not let the caller change in place.
         return buffer.resize_(step.shape)
     result = buffer.new_zeros(step.shape) if step.zeroed else buffer.new_empty(step.shape)
     put = torch.Tensor.add_ if step.sums else torch.Tensor.copy_
-    for index, shape, part in zip(
-        regions.indices, regions.shapes, buffer.split(regions.counts), strict=True
+    for index, shape, chunk in zip(
+        layout.indices, layout.shapes, buffer.split(layout.counts), strict=True
     ):
-        put(result[index], part.view(shape))
+        put(result[index], chunk.view(shape))
     return result
 
 
 def _all_to_all(
-    sent: torch.Tensor, taken: list[int], given: list[int], group: TorchGroup
+    sent: torch.Tensor, recv_counts: list[int], send_counts: list[int], group: TorchGroup
 ) -> torch.Tensor:
-    received = sent.new_empty(sum(taken))
-    group._start_all_to_all(received, sent, taken, given)()
+    received = sent.new_empty(sum(recv_counts))
+    group._start_all_to_all(received, sent, recv_counts, send_counts)()
     return received
 
 
-def _from_all(sent: torch.Tensor, counts: list[int], group: TorchGroup) -> torch.Tensor:
+def _all_gather_by_all_to_all(
+    sent: torch.Tensor, counts: list[int], group: TorchGroup
+) -> torch.Tensor:
     size = len(counts)
     return _all_to_all(torch.cat([sent] * size), counts, [len(sent)] * size, group)
 
 
 def _all_gather(sent: torch.Tensor, counts: list[int], group: TorchGroup) -> torch.Tensor:
-    rings = is_accelerator_group(group) and min(counts) == max(counts) > 0
-    if not rings and sum(counts) * sent.element_size() <= _SMALL:
-        return _from_all(sent, counts, group)
+    use_ring = is_accelerator_group(group) and min(counts) == max(counts) > 0
+    if not use_ring and sum(counts) * sent.element_size() <= _SMALL_BYTES:
+        return _all_gather_by_all_to_all(sent, counts, group)
     received = sent.new_empty(sum(counts))
-    if rings:
+    if use_ring:
         group.all_gather(received.view(torch.uint8), sent.view(torch.uint8))
     else:
-        parts = received.split(counts)
-        parts[group.rank].copy_(sent)
-        group.broadcast_each([part.view(torch.uint8) for part in parts])
+        chunks = received.split(counts)
+        chunks[group.rank].copy_(sent)
+        group.broadcast_each([chunk.view(torch.uint8) for chunk in chunks])
     return received
 
 
 def _reduce_scatter(sent: torch.Tensor, counts: list[int], group: TorchGroup) -> torch.Tensor:
-    size, mine = len(counts), counts[group.rank]
+    size, local_count = len(counts), counts[group.rank]
     if (
         not (is_accelerator_group(group) and min(counts) == max(counts) > 0)
-        or sent.dtype == _UNSUMMED
+        or sent.dtype == _NO_SUM_DTYPE
     ):
-        terms = _all_to_all(sent, [mine] * size, counts, group)
-        return terms.view(size, mine).sum(0, dtype=sent.dtype)
-    received = sent.new_empty(mine)
-    group.reduce_scatter(_real(received), _real(sent))
+        partials = _all_to_all(sent, [local_count] * size, counts, group)
+        return partials.view(size, local_count).sum(0, dtype=sent.dtype)
+    received = sent.new_empty(local_count)
+    group.reduce_scatter(_as_real(received), _as_real(sent))
     return received
 
 
 def _all_reduce(tensor: torch.Tensor, group: TorchGroup, *, owned: bool) -> torch.Tensor:
     size = group.size
     if not is_accelerator_group(group) and size == 2:
-        # One swap sends no more than a ring does, and needs no copy to work in.
+        # One all-to-all sends no more than a ring does, and needs no working copy.
         counts = [tensor.numel() * (peer != group.rank) for peer in range(size)]
         other = _all_to_all(flatten(tensor), counts, counts, group).resize_(tensor.shape)
         return other.add_(tensor) if group.rank else torch.add(tensor, other, out=other)
-    if not is_accelerator_group(group) and tensor.nbytes * size <= _SMALL:
-        total, *terms = _from_all(flatten(tensor), [tensor.numel()] * size, group).view(
-            size, *tensor.shape
-        )
-        # Term by term: the order of a reduction, and so its bits, can vary with the machine.
-        return sum(terms, total)
-    if tensor.dtype == _UNSUMMED:
+    if not is_accelerator_group(group) and tensor.nbytes * size <= _SMALL_BYTES:
+        total, *partials = _all_gather_by_all_to_all(
+            flatten(tensor), [tensor.numel()] * size, group
+        ).view(size, *tensor.shape)
+        # Add in rank order: the order of a reduction, and so its bits, can vary with the machine.
+        return sum(partials, total)
+    if tensor.dtype == _NO_SUM_DTYPE:
         return _all_reduce(tensor.int().contiguous(), group, owned=True).to(tensor.dtype)
     total = tensor if owned else tensor.new_empty(tensor.shape).copy_(tensor)
     if total.numel():
-        group.all_reduce(_real(total))
+        group.all_reduce(_as_real(total))
     return total
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
 
 
 class AsyncAllToAll:
-    """Collective: an exchange that is under way. Parts and shapes are by rank in the group."""
+    """Collective: an all-to-all in flight.
+
+    ``chunks`` has the tensors to send and ``shapes`` the shapes to receive, both by group rank.
+    """
 
     def __init__(
-        self, parts: Mapping[int, torch.Tensor], shapes: Mapping[int, Sequence[int]], group: Group
+        self, chunks: Mapping[int, torch.Tensor], shapes: Mapping[int, Sequence[int]], group: Group
     ) -> None:
-        ranks, like = range(group.size), next(iter(parts.values()))
-        given = [parts[rank].numel() if rank in parts else 0 for rank in ranks]
-        taken = [prod(shapes[rank]) if rank in shapes else 0 for rank in ranks]
-        if len(parts) == 1:
+        ranks, like = range(group.size), next(iter(chunks.values()))
+        send_counts = [chunks[rank].numel() if rank in chunks else 0 for rank in ranks]
+        recv_counts = [prod(shapes[rank]) if rank in shapes else 0 for rank in ranks]
+        if len(chunks) == 1:
             sent = like.contiguous().view(-1)
         else:
-            sent = like.new_empty(sum(given))
-            rooms = sent.split(given)
-            for rank, part in parts.items():
-                rooms[rank].view(part.shape).copy_(part)
-        received = like.new_empty(sum(taken))
-        rooms = received.split(taken)
-        self._arrived = {rank: rooms[rank].view(*shape) for rank, shape in shapes.items()}
-        self._wait = group._start_all_to_all(received, sent, taken, given)
+            sent = like.new_empty(sum(send_counts))
+            views = sent.split(send_counts)
+            for rank, chunk in chunks.items():
+                views[rank].view(chunk.shape).copy_(chunk)
+        received = like.new_empty(sum(recv_counts))
+        views = received.split(recv_counts)
+        self._received = {rank: views[rank].view(*shape) for rank, shape in shapes.items()}
+        self._wait = group._start_all_to_all(received, sent, recv_counts, send_counts)
 
     def wait(self) -> dict[int, torch.Tensor]:
+        """Block until the all-to-all ends, and return the received tensors by group rank."""
         self._wait()
-        return self._arrived
+        return self._received

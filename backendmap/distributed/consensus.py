@@ -1,4 +1,4 @@
-"""Making a fault on one rank an error on all of them, before any of them acts."""
+"""Cross-rank checks, which turn an error on one rank into an error on all before any acts."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from backendmap.distributed.state import rank
 from backendmap.layout.errors import LayoutError
 
 _MESSAGE_BYTES = 2000
-_NOBODY = 1 << 40
-_RELAYED = (
+_NO_RANK = 1 << 40
+_RELAYED_ERRORS = (
     *(CheckpointError, KeyError, LayoutError, NotImplementedError, TypeError, ValueError),
     *(FileExistsError, FileNotFoundError, NotADirectoryError, OSError, PermissionError),
 )
@@ -26,7 +26,10 @@ _RELAYED = (
 
 @dataclass
 class CollectiveCall:
-    """What a rank is about to do. Only ``action`` is shown; ``must_match`` must match as well."""
+    """The call that a rank is about to make. All ranks must agree on both fields.
+
+    Only ``action`` appears in error messages.
+    """
 
     action: str
     must_match: object = None
@@ -34,28 +37,42 @@ class CollectiveCall:
 
 @contextmanager
 def collective_check(groups: Iterable[Group], action: str, hint: str) -> Iterator[CollectiveCall]:
-    """Collective: run the body's checks; raise on every rank if they fail or differ on any."""
-    spans = [group for group in dict.fromkeys(groups) if group.size > 1]
+    """Collective: run the body's checks, and raise on every rank if they fail or differ on any.
+
+    The body may set ``must_match`` on the yielded call. ``hint`` ends the error if that differs.
+    """
+    active = [group for group in dict.fromkeys(groups) if group.size > 1]
     call = CollectiveCall(action)
-    problem = None
+    local_error = None
     try:
         yield call
     except Exception as error:
-        problem = error
+        local_error = error
 
     digest = hashlib.blake2b(repr(call).encode(), digest_size=7).digest()
-    mine = int.from_bytes(digest, "big")
-    highest, lowest, failed = _maximum(spans, [mine, -mine, problem is not None])
+    local_hash = int.from_bytes(digest, "big")
+    highest, lowest, failed = _all_reduce_max(
+        active, [local_hash, -local_hash, local_error is not None]
+    )
     if failed:
-        text = str(problem.args[0]) if isinstance(problem, KeyError) and problem.args else problem
-        who, told = _first(spans, problem is not None, f"{type(problem).__name__}: {text}")
-        if problem is not None:
-            raise problem
-        name, _, message = told.partition(": ")
-        relayed = next((cls for cls in _RELAYED if cls.__name__ == name), RuntimeError)
-        raise relayed(f"On rank {who}: {message}")
+        text = (
+            str(local_error.args[0])
+            if isinstance(local_error, KeyError) and local_error.args
+            else local_error
+        )
+        source, report = _broadcast_from_lowest(
+            active, local_error is not None, f"{type(local_error).__name__}: {text}"
+        )
+        if local_error is not None:
+            raise local_error
+        name, _, message = report.partition(": ")
+        relayed = next((cls for cls in _RELAYED_ERRORS if cls.__name__ == name), RuntimeError)
+        raise relayed(f"On rank {source}: {message}")
     if highest != -lowest:
-        sides = sorted(_first(spans, mine == side, action) for side in (highest, -lowest))
+        sides = sorted(
+            _broadcast_from_lowest(active, local_hash == side, action)
+            for side in (highest, -lowest)
+        )
         (one, one_action), (other, other_action) = sides
         if one_action != other_action:
             raise ValueError(
@@ -68,6 +85,12 @@ def collective_check(groups: Iterable[Group], action: str, hint: str) -> Iterato
 def compare_and_max(group: Group, value: int, others: torch.Tensor) -> tuple[bool, torch.Tensor]:
     """Collective: in one all-reduce, compare ``value`` and take the maximum of ``others``.
 
+    Args:
+        group: the ranks that take part.
+        value: an integer that should be the same on all of them, such as a checksum.
+        others: a 1-D tensor of the same length on all ranks, in a signed dtype that holds
+            ``value`` exactly.
+
     Returns:
         Whether all ranks gave the same value, and the element-wise maximum, on the CPU.
     """
@@ -79,19 +102,19 @@ def compare_and_max(group: Group, value: int, others: torch.Tensor) -> tuple[boo
 
 def all_equal(groups: Iterable[Group], value: int) -> bool:
     """Collective: return whether all ranks of the groups gave the same value."""
-    highest, lowest = _maximum(list(groups), [value, -value])
+    highest, lowest = _all_reduce_max(list(groups), [value, -value])
     return highest == -lowest
 
 
 def tensor_checksum(tensor: torch.Tensor) -> tuple[object, ...]:
-    """Return a value that differs, all but surely, between tensors with different contents."""
+    """Return a tensor's shape, its dtype and the CRC-32 of its contents."""
     data = as_bytes(tensor).cpu()
     # torch has no buffer protocol, and numpy is not a dependency.
     memory = (ctypes.c_char * data.numel()).from_address(data.data_ptr())
     return tuple(tensor.shape), tensor.dtype, zlib.crc32(memory)
 
 
-def _maximum(groups: list[Group], values: list[int]) -> list[int]:
+def _all_reduce_max(groups: list[Group], values: list[int]) -> list[int]:
     for group in groups:
         tensor = torch.tensor(values, dtype=torch.int64, device=group.device)
         group.all_reduce(tensor, "max")
@@ -99,9 +122,9 @@ def _maximum(groups: list[Group], values: list[int]) -> list[int]:
     return values
 
 
-def _first(groups: list[Group], speaks: bool, text: str) -> tuple[int, str]:
-    """Return the lowest rank on which ``speaks`` holds, and its ``text``."""
-    who = -_maximum(groups, [-rank() if speaks else -_NOBODY])[0]
-    data = text.encode(errors="replace")[:_MESSAGE_BYTES] if rank() == who else b""
-    shared = _maximum(groups, list(data.ljust(_MESSAGE_BYTES, b"\0")))
-    return who, bytes(shared).rstrip(b"\0").decode(errors="replace")
+def _broadcast_from_lowest(groups: list[Group], is_candidate: bool, text: str) -> tuple[int, str]:
+    """Collective: return the lowest rank on which ``is_candidate`` holds, and its ``text``."""
+    source = -_all_reduce_max(groups, [-rank() if is_candidate else -_NO_RANK])[0]
+    data = text.encode(errors="replace")[:_MESSAGE_BYTES] if rank() == source else b""
+    shared = _all_reduce_max(groups, list(data.ljust(_MESSAGE_BYTES, b"\0")))
+    return source, bytes(shared).rstrip(b"\0").decode(errors="replace")

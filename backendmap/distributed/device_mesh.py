@@ -1,4 +1,4 @@
-"""The process groups behind a mesh."""
+"""Creating and caching the process groups and the ``DeviceMesh`` of a mesh."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _torch_meshes: dict[tuple[Group, Mesh], DeviceMesh] = {}
 
 
 @atexit.register
-def _drop() -> None:
+def _drop_groups() -> None:
     # Joins gloo's threads. One that frees a tensor while Python shuts down aborts the process.
     _groups.clear()
     for mesh in _torch_meshes.values():
@@ -35,7 +35,7 @@ def _drop() -> None:
     _torch_meshes.clear()
 
 
-def _world_with(ranks: tuple[int, ...]) -> Group:
+def _require_world(ranks: tuple[int, ...]) -> Group:
     world = state.world()
     if world is None or max(ranks) >= world.size:
         raise LayoutError(
@@ -48,7 +48,7 @@ def _world_with(ranks: tuple[int, ...]) -> Group:
 def check_ranks_exist(mesh: Mesh) -> None:
     """Raise unless all of the mesh's ranks exist."""
     if mesh.device_ids != (0,):
-        _world_with(mesh.device_ids)
+        _require_world(mesh.device_ids)
 
 
 def get_group(ranks: tuple[int, ...], device: torch.device) -> TorchGroup:
@@ -57,25 +57,27 @@ def get_group(ranks: tuple[int, ...], device: torch.device) -> TorchGroup:
     torch's ``new_group`` needs all ranks of the world and the default group, which not every
     backend starts. This needs neither.
     """
-    world = _world_with(ranks)
+    world = _require_world(ranks)
     key = world, ranks, device.type
     if key not in _groups:
         if isinstance(world, TorchGroup) and (len(ranks), device) == (world.size, world.device):
             return world
-        _groups[key] = TorchGroup(_connect(ranks, world.rank, device), device)
+        _groups[key] = TorchGroup(_new_process_group(ranks, world.rank, device), device)
     return _groups[key]
 
 
 def async_cpu_group() -> TorchGroup:
-    """Collective the first time: return all ranks on the CPU, for a thread that runs aside."""
-    world, cpu = _world_with((0,)), torch.device("cpu")
+    """Collective the first time: return a CPU group of all ranks, for a background thread."""
+    world, cpu = _require_world((0,)), torch.device("cpu")
     key = world, (), cpu.type
     if key not in _groups:
-        _groups[key] = TorchGroup(_connect(tuple(range(world.size)), world.rank, cpu), cpu)
+        _groups[key] = TorchGroup(
+            _new_process_group(tuple(range(world.size)), world.rank, cpu), cpu
+        )
     return _groups[key]
 
 
-def _connect(ranks: tuple[int, ...], rank: int, device: torch.device) -> Any:
+def _new_process_group(ranks: tuple[int, ...], rank: int, device: torch.device) -> Any:
     if device.type not in ("cpu", "cuda"):
         raise LayoutError(f"Expected a tensor on the CPU or a CUDA GPU, found one on {device}.")
     shared = state.shared_store()
@@ -93,6 +95,18 @@ def torch_mesh(mesh: Any) -> DeviceMesh:
     """Collective over all ranks, the first time for each mesh: return torch's DeviceMesh for it.
 
     Ranks outside the mesh must call it too. A sub-mesh is sliced from the mesh that it came from.
+
+    Args:
+        mesh: a `Mesh`, a ``DeviceMesh``, or a reference to a mesh in a `mesh_scope`.
+
+    Returns:
+        The ``DeviceMesh``, which is cached.
+
+    Raises:
+        RuntimeError: ``torch.distributed`` is not initialised.
+        LayoutError: the mesh has no axes, has a rank that does not exist, or its ranks do not
+            ascend along each axis.
+        ValueError: the ranks passed different meshes.
     """
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -107,28 +121,28 @@ def torch_mesh(mesh: Any) -> DeviceMesh:
     if not mesh.ndim:
         raise LayoutError("torch has no mesh without axes. Use device_mesh((1,)).")
     if mesh._origin is not None:
-        return _sliced(mesh, *mesh._origin)
-    world = _world_with(mesh.device_ids)
+        return _slice_root_mesh(mesh, *mesh._origin)
+    world = _require_world(mesh.device_ids)
     if (world, mesh) not in _torch_meshes:
         hint = "Pass one mesh on all ranks; for a mesh of each rank's own, use its submesh()."
         with collective_check([world], "torch_mesh()", hint) as check:
             check.must_match = mesh
             check_ascending(mesh)
         ids = torch.tensor(mesh.device_ids, device="cpu").view(mesh.shape)
-        made = DeviceMesh(world.device.type, ids, mesh_dim_names=mesh.names)
-        for group in made.get_all_groups() if world.rank in mesh else ():
+        device_mesh = DeviceMesh(world.device.type, ids, mesh_dim_names=mesh.names)
+        for group in device_mesh.get_all_groups() if world.rank in mesh else ():
             # A new group would wait for half an hour, whatever the world's timeout is.
             group.set_timeout(state.shared_store().timeout)
-        _torch_meshes[world, mesh] = made
+        _torch_meshes[world, mesh] = device_mesh
     return _torch_meshes[world, mesh]
 
 
 def torch_mesh_among_members(mesh: Mesh) -> DeviceMesh:
-    """Like ``torch_mesh``, in a call that only the mesh's own ranks make."""
-    root = mesh if mesh._origin is None else _named(mesh._origin[0])
+    """Collective: like ``torch_mesh``, for a call that only the mesh's own ranks make."""
+    root = mesh if mesh._origin is None else _with_axis_names(mesh._origin[0])
     world = state.world()
-    made = root._torch is not None or (world, root) in _torch_meshes
-    if isinstance(world, TorchGroup) and root.size < world.size and not made:
+    exists = root._torch is not None or (world, root) in _torch_meshes
+    if isinstance(world, TorchGroup) and root.size < world.size and not exists:
         raise LayoutError(
             f"{root} has only {root.size} of {world.size} ranks, and torch needs them all to make "
             "its groups. First call torch_mesh(mesh) on every rank, with this same mesh; or "
@@ -140,22 +154,22 @@ def torch_mesh_among_members(mesh: Mesh) -> DeviceMesh:
 @lru_cache(maxsize=256)
 def check_ascending(mesh: Mesh) -> None:
     """Raise if torch's DTensor would mix up the shards: it gathers in the order of the ranks."""
-    grid = torch.tensor(mesh.device_ids, device="cpu").view(mesh.shape)
-    if any((grid.diff(dim=axis) < 0).any() for axis in range(mesh.ndim)):
+    ids = torch.tensor(mesh.device_ids, device="cpu").view(mesh.shape)
+    if any((ids.diff(dim=axis) < 0).any() for axis in range(mesh.ndim)):
         raise LayoutError(
             f"torch's DTensor needs ranks that ascend along each axis, but {mesh} has "
             f"{short_repr(mesh.device_ids)}. Sort them, or use local tensors and the local view."
         )
 
 
-def _named(mesh: Mesh) -> Mesh:
-    """torch slices a mesh only by name."""
+def _with_axis_names(mesh: Mesh) -> Mesh:
+    """Return the mesh with names for its axes, because torch slices a mesh only by name."""
     names = [f"dim_{axis}" for axis in range(mesh.ndim)]
     return mesh if mesh.names else Mesh(mesh.shape, mesh.device_ids, names)
 
 
-def _sliced(mesh: Mesh, root: Mesh, axes: tuple[int, ...]) -> DeviceMesh:
-    whole = torch_mesh(_named(root))
+def _slice_root_mesh(mesh: Mesh, root: Mesh, axes: tuple[int, ...]) -> DeviceMesh:
+    root_mesh = torch_mesh(_with_axis_names(root))
     mesh.coordinate(state.rank())
-    assert whole.mesh_dim_names is not None
-    return whole[tuple(whole.mesh_dim_names[axis] for axis in axes)]
+    assert root_mesh.mesh_dim_names is not None
+    return root_mesh[tuple(root_mesh.mesh_dim_names[axis] for axis in axes)]

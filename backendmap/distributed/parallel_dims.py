@@ -18,12 +18,18 @@ _NAMES = [*_AXES, "ep"]
 
 
 class ParallelDims:
-    """The size of each kind of parallelism for one model, and this rank's place along each.
+    """The size of each kind of parallelism for one model, and this rank's index along each.
 
     Get one from `parallel_dims`. The axes are "pp", "dp", "cp" and "tp", from the outermost, so
     the ranks of a tensor-parallel group are neighbours. "ep" is accepted too. An axis that the
     model does not use has size 1. Each method takes one axis, or several as one flattened axis,
     or none for all ranks.
+
+    Args:
+        backend: the name of the backend whose groups these are.
+        sizes: the number of ranks along each axis, by name.
+        rank: this process's global rank.
+        device: the device that this rank computes on.
 
     Attributes:
         backend: the name of the backend whose groups these are.
@@ -46,34 +52,67 @@ class ParallelDims:
     def size(self, *axes: str) -> int:
         """Return the number of ranks along the axes.
 
+        Args:
+            *axes: the names of the axes.
+
+        Returns:
+            The product of the axes' sizes.
+
         Raises:
             ValueError: an axis has an unknown name.
         """
-        return prod(self._sizes[axis] for axis in self._in_mesh(axes))
+        return prod(self._sizes[axis] for axis in self._select_axes(axes))
 
     def rank(self, *axes: str, of: int | None = None) -> int:
         """Return this rank's index along the axes. ``rank("dp")`` says which batch to load.
 
         Args:
             *axes: the names of the axes.
-            of: a global rank to answer for, in place of this one.
+            of: a global rank whose index to return, in place of this rank's.
+
+        Returns:
+            An index from 0 to ``size(*axes) - 1``.
+
+        Raises:
+            ValueError: an axis has an unknown name.
         """
         index = 0
-        for axis in self._in_mesh(axes):
+        for axis in self._select_axes(axes):
             index = index * self._sizes[axis] + self._coordinate(axis, of)
         return index
 
     def ranks(self, *axes: str) -> tuple[int, ...]:
-        """Return the global ranks of this rank's group along the axes, in ascending order."""
+        """Return the global ranks of this rank's group along the axes.
+
+        Args:
+            *axes: the names of the axes.
+
+        Returns:
+            The ranks in ascending order, this one included.
+
+        Raises:
+            ValueError: an axis has an unknown name.
+        """
         ranks = [self._rank]
-        for axis in self._in_mesh(axes):
+        for axis in self._select_axes(axes):
             steps = [index - self._coordinate(axis) for index in range(self._sizes[axis])]
             ranks = [rank + step * self._stride(axis) for rank in ranks for step in steps]
         return tuple(ranks)
 
     def group(self, *axes: str) -> Group:
-        """Collective over the group, the first time: return this rank's group along the axes."""
-        key = self._in_mesh(axes)
+        """Collective over the group, the first time: return this rank's group along the axes.
+
+        Args:
+            *axes: the names of the axes.
+
+        Returns:
+            The `Group` of ``ranks(*axes)``, which is cached.
+
+        Raises:
+            ValueError: an axis has an unknown name.
+            RuntimeError: the group is new, and backendmap did not start the ranks.
+        """
+        key = self._select_axes(axes)
         if key not in self._groups:
             ranks = self.ranks(*axes)
             is_alone = len(ranks) == 1
@@ -83,11 +122,18 @@ class ParallelDims:
         return self._groups[key]
 
     def process_group(self, *axes: str) -> torch.distributed.ProcessGroup:
-        """Return the ``torch.distributed`` process group behind `group`.
+        """Collective like `group`: return the ``torch.distributed`` process group behind it.
 
-        After `parallelize`, those along "tp" and along ("dp", "cp") come from a ``DeviceMesh``.
+        After `parallelize`, the groups along "tp" and ("dp", "cp") come from a ``DeviceMesh``.
+
+        Args:
+            *axes: the names of the axes.
+
+        Returns:
+            The process group of ``ranks(*axes)``.
 
         Raises:
+            ValueError: an axis has an unknown name.
             RuntimeError: the group does not run on ``torch.distributed``.
         """
         group = self.group(*axes)
@@ -99,10 +145,10 @@ class ParallelDims:
         return group.handle
 
     def _add_groups(self, groups: Mapping[tuple[str, ...], Group]) -> ParallelDims:
-        self._groups |= {self._in_mesh(axes): group for axes, group in groups.items()}
+        self._groups |= {self._select_axes(axes): group for axes, group in groups.items()}
         return self
 
-    def _in_mesh(self, axes: tuple[str, ...]) -> tuple[str, ...]:
+    def _select_axes(self, axes: tuple[str, ...]) -> tuple[str, ...]:
         for axis in axes:
             if axis not in _NAMES:
                 raise ValueError(f"Unknown axis {axis!r:.40}. {format_choices(axis, _NAMES)}")
@@ -123,6 +169,6 @@ class ParallelDims:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "A parallelized model cannot be pickled: this rank holds only a part of it. "
+            "A parallelized model cannot be pickled: this rank holds only its shards. "
             'Use full_state_dict(model), or convert(model, to="hf") first.'
         )

@@ -16,7 +16,10 @@ from backendmap.distributed.process_group import Group
 
 
 class LocalRange(NamedTuple):
-    """Indices that a rank keeps from ``local`` on. Of several that do, one is ``first``."""
+    """The range ``[start, start + length)`` of a global dimension, stored at offset ``local``.
+
+    If the range is replicated, ``is_owner`` is true on exactly one of its ranks.
+    """
 
     local: int
     start: int
@@ -26,93 +29,124 @@ class LocalRange(NamedTuple):
 
 @dataclass(frozen=True)
 class DimPartition:
-    """The ranges of one dimension at each position in a group. Two are the same or disjoint."""
+    """The ranges of one dimension that each group rank holds. Any two are equal or disjoint."""
 
     size: int
     ranges: tuple[tuple[range, ...], ...]
 
     @cached_property
     def local_ranges(self) -> list[list[LocalRange]]:
-        keepers: dict[range, int] = {}
+        """The ``LocalRange`` entries of each group rank. The lowest rank owns a replicated one."""
+        owners: dict[range, int] = {}
         return [
             [
-                LocalRange(local, span.start, len(span), keepers.setdefault(span, at) == at)
-                for local, span in zip(accumulate(map(len, spans), initial=0), spans, strict=False)
+                LocalRange(
+                    local,
+                    indices.start,
+                    len(indices),
+                    owners.setdefault(indices, group_rank) == group_rank,
+                )
+                for local, indices in zip(
+                    accumulate(map(len, ranges), initial=0), ranges, strict=False
+                )
             ]
-            for at, spans in enumerate(self.ranges)
+            for group_rank, ranges in enumerate(self.ranges)
         ]
 
     @cached_property
     def replicated(self) -> list[tuple[int, int]]:
-        """The start and length of each range that several ranks keep."""
+        """The start and length of each range that several ranks hold."""
         return sorted(
-            {(s.start, s.length) for own in self.local_ranges for s in own if not s.is_owner}
+            {
+                (r.start, r.length)
+                for entries in self.local_ranges
+                for r in entries
+                if not r.is_owner
+            }
         )
 
-    def length(self, position: int) -> int:
-        return sum(map(len, self.ranges[position]))
+    def length(self, group_rank: int) -> int:
+        """Return the local size of the dimension on a group rank."""
+        return sum(map(len, self.ranges[group_rank]))
 
-    def select(self, whole: torch.Tensor, dim: int, position: int) -> torch.Tensor:
-        """Return what one position keeps: a view, if that is one range."""
-        parts = [whole.narrow(dim, span.start, len(span)) for span in self.ranges[position]]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+    def select(self, full: torch.Tensor, dim: int, position: int) -> torch.Tensor:
+        """Return the shard of the group rank ``position``: a view, if that is one range."""
+        slices = [
+            full.narrow(dim, indices.start, len(indices)) for indices in self.ranges[position]
+        ]
+        return slices[0] if len(slices) == 1 else torch.cat(slices, dim)
 
 
-def identity(cut: DimPartition, dim: int, group: Group, value: torch.Tensor) -> torch.Tensor:
+def identity(partition: DimPartition, dim: int, group: Group, value: torch.Tensor) -> torch.Tensor:
     return value
 
 
-def split(cut: DimPartition, dim: int, group: Group, whole: torch.Tensor) -> torch.Tensor:
-    return cut.select(whole, dim, group.rank)
+def split(partition: DimPartition, dim: int, group: Group, full: torch.Tensor) -> torch.Tensor:
+    """Return this rank's shard of a full tensor."""
+    return partition.select(full, dim, group.rank)
 
 
-def all_gather(cut: DimPartition, dim: int, group: Group, part: torch.Tensor) -> torch.Tensor:
-    """Collective: return the whole, with each copied range from the rank that answers for it."""
-    shapes = [list(part.shape) for _ in cut.ranges]
-    for position, shape in enumerate(shapes):
-        shape[dim] = cut.length(position)
-    flats = collectives.all_gather_uneven(part, list(map(prod, shapes)), group)
-    stretches = {
-        stretch.start: flat.view(shape).narrow(dim, stretch.local, stretch.length)
-        for flat, shape, own in zip(flats, shapes, cut.local_ranges, strict=True)
-        for stretch in own
-        if stretch.is_owner
+def all_gather(
+    partition: DimPartition, dim: int, group: Group, shard: torch.Tensor
+) -> torch.Tensor:
+    """Collective: return the full tensor, with each replicated range taken from its owner."""
+    shapes = [list(shard.shape) for _ in partition.ranges]
+    for group_rank, shape in enumerate(shapes):
+        shape[dim] = partition.length(group_rank)
+    flats = collectives.all_gather_uneven(shard, list(map(prod, shapes)), group)
+    owned = {
+        entry.start: flat.view(shape).narrow(dim, entry.local, entry.length)
+        for flat, shape, entries in zip(flats, shapes, partition.local_ranges, strict=True)
+        for entry in entries
+        if entry.is_owner
     }
-    return torch.cat([stretches[start] for start in sorted(stretches)], dim)
+    return torch.cat([owned[start] for start in sorted(owned)], dim)
 
 
-def split_owned(cut: DimPartition, dim: int, group: Group, whole: torch.Tensor) -> torch.Tensor:
-    part = cut.select(whole, dim, group.rank).clone(memory_format=torch.contiguous_format)
-    for local, _, length, first in cut.local_ranges[group.rank]:
-        if not first:
-            part.narrow(dim, local, length).zero_()
-    return part
+def split_owned(
+    partition: DimPartition, dim: int, group: Group, full: torch.Tensor
+) -> torch.Tensor:
+    """Return a copy of this rank's shard, with zeros in the ranges that another rank owns."""
+    shard = partition.select(full, dim, group.rank).clone(memory_format=torch.contiguous_format)
+    for local, _, length, is_owner in partition.local_ranges[group.rank]:
+        if not is_owner:
+            shard.narrow(dim, local, length).zero_()
+    return shard
 
 
-def reduce_gather(cut: DimPartition, dim: int, group: Group, part: torch.Tensor) -> torch.Tensor:
-    """Collective: return the whole, with each copied range summed over its holders."""
+def reduce_gather(
+    partition: DimPartition, dim: int, group: Group, shard: torch.Tensor
+) -> torch.Tensor:
+    """Collective: return the full tensor, with each replicated range summed over its replicas."""
     return all_gather(
-        cut, dim, group, all_reduce_replicas(cut, dim, group, part) if cut.replicated else part
+        partition,
+        dim,
+        group,
+        all_reduce_replicas(partition, dim, group, shard) if partition.replicated else shard,
     )
 
 
 def all_reduce_replicas(
-    cut: DimPartition, dim: int, group: Group, part: torch.Tensor
+    partition: DimPartition, dim: int, group: Group, shard: torch.Tensor
 ) -> torch.Tensor:
-    """Collective: return the part, with each copied range summed over its holders."""
-    result = part.clone(memory_format=torch.contiguous_format)
-    shape = list(part.shape)
-    lengths = [length for _, length in cut.replicated]
+    """Collective: return the local shard, with each replicated range summed over its replicas."""
+    result = shard.clone(memory_format=torch.contiguous_format)
+    shape = list(shard.shape)
+    lengths = [length for _, length in partition.replicated]
     shape[dim] = sum(lengths)
-    terms = part.new_zeros(shape)
-    mine = {s.start: result.narrow(dim, s.local, s.length) for s in cut.local_ranges[group.rank]}
-    for (start, _), term in zip(cut.replicated, terms.split(lengths, dim), strict=True):
-        if start in mine:
-            term.copy_(mine[start])
-    totals = collectives.all_reduce(terms, group).split(lengths, dim)
-    for (start, _), total in zip(cut.replicated, totals, strict=True):
-        if start in mine:
-            mine[start].copy_(total)
+    partials = shard.new_zeros(shape)
+    local_views = {
+        r.start: result.narrow(dim, r.local, r.length) for r in partition.local_ranges[group.rank]
+    }
+    for (start, _), partial_sum in zip(
+        partition.replicated, partials.split(lengths, dim), strict=True
+    ):
+        if start in local_views:
+            partial_sum.copy_(local_views[start])
+    totals = collectives.all_reduce(partials, group).split(lengths, dim)
+    for (start, _), total in zip(partition.replicated, totals, strict=True):
+        if start in local_views:
+            local_views[start].copy_(total)
     return result
 
 

@@ -1,4 +1,4 @@
-"""A set of ranks, and the few collectives that backendmap needs from any framework."""
+"""Process groups, with the few collectives that backendmap needs from any framework."""
 
 from __future__ import annotations
 
@@ -26,26 +26,32 @@ _REDUCTIONS = {
     "min": dist.ReduceOp.MIN,
 }
 
-_FEW_BYTES, _FEW_RANKS = 16 << 10, 8
-_LINGER_SECONDS = 5e-3
-_LOST = re.compile("by peer|timed out|timeout|broken pipe|remote process", re.IGNORECASE)
+_SMALL_BYTES, _SMALL_GROUP = 16 << 10, 8
+_SPIN_SECONDS = 5e-3
+_LOST_PEER = re.compile("by peer|timed out|timeout|broken pipe|remote process", re.IGNORECASE)
 
 
 class Group(ABC):
-    """Ranks that communicate. Collectives work in place, on contiguous tensors on ``device``.
+    """A process group. Collectives work in place, on contiguous tensors on ``device``.
 
     Two objects for the same ranks and communicator are equal, and hash alike.
+
+    Attributes:
+        device: the device of the tensors that the collectives take.
     """
 
     device: torch.device
 
     @staticmethod
     def of(process_group: Any, device: torch.device | str | None = None) -> Group:
-        """Return the group for a process group of ``torch.distributed``.
+        """Wrap a process group of ``torch.distributed``.
 
         Args:
             process_group: a ``torch.distributed.ProcessGroup``.
-            device: where its tensors lie. The default is the current GPU for NCCL, else the CPU.
+            device: the device of its tensors. By default the current GPU for NCCL, else the CPU.
+
+        Returns:
+            A `Group` whose collectives run on ``process_group``.
         """
         if device is None:
             device = "cuda" if "nccl" in str(dist.get_backend(process_group)) else "cpu"
@@ -56,24 +62,43 @@ class Group(ABC):
 
     @property
     @abstractmethod
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        """This process's rank within the group."""
 
     @property
     @abstractmethod
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The number of ranks in the group."""
 
     @abstractmethod
     def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> None:
-        """Collective: combine the ranks' tensors, and leave the result in each."""
+        """Collective: reduce the ranks' tensors, and leave the result in each.
+
+        Args:
+            tensor: this rank's input, which is overwritten.
+            op: "sum", "prod", "max" or "min".
+        """
 
     @abstractmethod
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
-        """Collective: overwrite each rank's tensor with that of ``root``, a rank of this group."""
+        """Collective: overwrite each rank's tensor with that of ``root``.
+
+        Args:
+            tensor: the source on ``root``, and the destination on the other ranks.
+            root: the group rank that sends.
+        """
 
     def _start_all_to_all(
-        self, received: torch.Tensor, sent: torch.Tensor, taken: list[int], given: list[int]
+        self,
+        received: torch.Tensor,
+        sent: torch.Tensor,
+        recv_counts: list[int],
+        send_counts: list[int],
     ) -> Callable[[], None]:
-        """Return what waits for it. ``taken`` and ``given`` count each rank's elements."""
+        """Collective: start an all-to-all, and return a function that waits for it.
+
+        The counts are numbers of elements, by group rank.
+        """
         raise NotImplementedError
 
     def __deepcopy__(self, memo: Any) -> Group:
@@ -120,65 +145,77 @@ class TorchGroup(Group):
         if (
             op == "max"
             and tensor.is_cpu
-            and 0 < tensor.nbytes <= _FEW_BYTES
-            and self.size <= _FEW_RANKS
+            and 0 < tensor.nbytes <= _SMALL_BYTES
+            and self.size <= _SMALL_GROUP
         ):
-            # gloo takes several rounds over it, and this takes one.
-            each, counts = tensor.new_empty(self.size, *tensor.shape), [tensor.numel()] * self.size
-            self._start_all_to_all(each, tensor.expand_as(each), counts, counts)()
-            torch.amax(each, 0, out=tensor)
+            # gloo's all-reduce takes several rounds, and an all-to-all takes one.
+            gathered, counts = (
+                tensor.new_empty(self.size, *tensor.shape),
+                [tensor.numel()] * self.size,
+            )
+            self._start_all_to_all(gathered, tensor.expand_as(gathered), counts, counts)()
+            torch.amax(gathered, 0, out=tensor)
             return
-        _finish(self.handle.allreduce([tensor], _REDUCTIONS[op]))
+        _wait(self.handle.allreduce([tensor], _REDUCTIONS[op]))
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
-        _finish(self.handle.broadcast(tensor, root))
+        _wait(self.handle.broadcast(tensor, root))
 
-    def all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> None:
-        _finish(start_all_gather(self.handle, whole, part))
+    def all_gather(self, full: torch.Tensor, shard: torch.Tensor) -> None:
+        """Collective: fill ``full`` with the ranks' equal shards, in rank order."""
+        _wait(start_all_gather(self.handle, full, shard))
 
-    def broadcast_each(self, parts: Sequence[torch.Tensor]) -> None:
-        """Fill each part from the rank of that number, all at once."""
-        started = [self.handle.broadcast(p, root) for root, p in enumerate(parts) if p.numel()]
+    def broadcast_each(self, chunks: Sequence[torch.Tensor]) -> None:
+        """Collective: broadcast ``chunks[i]`` from group rank ``i``, all concurrently."""
+        started = [self.handle.broadcast(p, root) for root, p in enumerate(chunks) if p.numel()]
         for work in started:
-            _finish(work)
+            _wait(work)
 
-    def reduce_scatter(self, part: torch.Tensor, whole: torch.Tensor) -> None:
-        _finish(start_reduce_scatter(self.handle, part, whole))
+    def reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor) -> None:
+        """Collective: sum ``full`` over the ranks, and put this rank's shard in ``shard``."""
+        _wait(start_reduce_scatter(self.handle, shard, full))
 
     def _start_all_to_all(
-        self, received: torch.Tensor, sent: torch.Tensor, taken: list[int], given: list[int]
+        self,
+        received: torch.Tensor,
+        sent: torch.Tensor,
+        recv_counts: list[int],
+        send_counts: list[int],
     ) -> Callable[[], None]:
-        # As bytes, because the engines know only some dtypes.
-        counts = ([sent.element_size() * count for count in each] for each in (taken, given))
+        # As bytes, because NCCL and gloo support only some dtypes.
+        counts = (
+            [sent.element_size() * count for count in each] for each in (recv_counts, send_counts)
+        )
         work = self.handle.alltoall_base(as_bytes(received), as_bytes(sent), *counts)
-        return partial(_finish, work, linger=not received.is_cuda and _has_own_core())
+        return partial(_wait, work, spin=not received.is_cuda and _has_own_core())
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
-        _finish(self.handle.send([tensor], peer, 0))
+        _wait(self.handle.send([tensor], peer, 0))
 
     def receive(self, tensor: torch.Tensor, peer: int) -> None:
-        _finish(self.handle.recv([tensor], peer, 0))
+        _wait(self.handle.recv([tensor], peer, 0))
 
 
 @cache
 def _has_own_core() -> bool:
-    """Without one, a rank that lingers keeps the rank that it waits for from running."""
+    """Whether each rank has a core. If not, a spin-wait starves the rank that it waits for."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= cpu_count()
 
 
 def cpu_count() -> int:
+    """Return the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _finish(work: Any, *, linger: bool = False) -> None:
-    # On gloo, waking an idle core takes longer than a small exchange.
-    deadline = time.perf_counter() + _LINGER_SECONDS
-    while linger and not work.is_completed() and time.perf_counter() < deadline:
+def _wait(work: Any, *, spin: bool = False) -> None:
+    # On gloo, waking an idle core takes longer than a small collective.
+    deadline = time.perf_counter() + _SPIN_SECONDS
+    while spin and not work.is_completed() and time.perf_counter() < deadline:
         os.sched_yield()
     try:
         work.wait()
     except RuntimeError as error:
-        if not _LOST.search(str(error)):
+        if not _LOST_PEER.search(str(error)):
             raise
         raise type(error)(
             "This rank lost contact with another, which has died, failed, or not made the same "
@@ -194,11 +231,17 @@ def flatten(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor's elements as flat ``uint8``: a view, if the tensor is contiguous."""
     return flatten(tensor.detach()).view(torch.uint8)
 
 
 def broadcast_(tensor: torch.Tensor, group: Group) -> None:
-    """Collective: overwrite ``tensor``, of any dtype, strides and device, with rank 0's."""
+    """Collective: overwrite ``tensor``, of any dtype, strides and device, with rank 0's.
+
+    Args:
+        tensor: the tensor to overwrite. Autograd does not see the change.
+        group: the ranks that take part. Its first rank sends.
+    """
     if group.size > 1 and tensor.numel():
         # A copy, so that a graph which saved the tensor on rank 0 stays valid.
         sent = tensor.detach().to(group.device, memory_format=torch.contiguous_format, copy=True)

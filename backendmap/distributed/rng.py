@@ -1,4 +1,4 @@
-"""Random numbers that differ between ranks inside a block, and stay in step outside."""
+"""RNG state that differs between ranks inside a parallel block, and is the same outside."""
 
 from __future__ import annotations
 
@@ -17,84 +17,91 @@ from backendmap.distributed.process_group import Group, broadcast_
 
 
 def get_generator(device: torch.device) -> torch.Generator:
+    """Return torch's default generator for a device."""
     if device.type == "cuda":
         return torch.cuda.default_generators[device.index]
     return torch.default_generator
 
 
 class RNGTracker:
-    """Gives this rank a stream of its own while any block is open.
+    """Forks the RNG state for this rank while any parallel region is open.
 
-    The stream follows from the common one, so activation checkpointing repeats it. If no number
-    was drawn from it, the common stream goes on as it would have in one process.
+    The forked state is derived from the shared one, so activation checkpointing reproduces it. If
+    no number was drawn from it, the shared state goes on as it would have in one process.
     """
 
-    def __init__(self, position: int) -> None:
-        self._position = position
-        self._holders: set[object] = set()
+    def __init__(self, group_rank: int) -> None:
+        self._group_rank = group_rank
+        self._regions: set[object] = set()
         self._seed: int | None = None
-        self._open: tuple[torch.Generator, torch.Tensor, torch.Tensor] | None = None
+        self._fork: tuple[torch.Generator, torch.Tensor, torch.Tensor] | None = None
 
-    def _is_in_use(self) -> bool:
-        # A checkpoint that ends inside a block puts the common stream back, without a word.
-        return self._open is not None and self._open[0].initial_seed() == self._seed
+    def _is_forked(self) -> bool:
+        # An activation checkpoint that ends inside a block silently restores the shared state.
+        return self._fork is not None and self._fork[0].initial_seed() == self._seed
 
-    def open(self, holder: object, device: torch.device) -> None:
-        if not self._is_in_use():
-            self._holders.clear()
+    def open(self, region: object, device: torch.device) -> None:
+        """Enter a region, which any object may identify. The first one forks the RNG state."""
+        if not self._is_forked():
+            self._regions.clear()
             generator = get_generator(device)
-            common = generator.get_state()
-            self._seed = _mixed(hash(tensor_checksum(common)[-1]), 1 + self._position)
+            shared_state = generator.get_state()
+            self._seed = _mix_seed(hash(tensor_checksum(shared_state)[-1]), 1 + self._group_rank)
             generator.manual_seed(self._seed)
-            self._open = generator, common, generator.get_state()
-        self._holders.add(holder)
+            self._fork = generator, shared_state, generator.get_state()
+        self._regions.add(region)
 
     @contextmanager
     def opened(self, device: torch.device) -> Iterator[None]:
-        self.open(holder := object(), device)
+        """Keep the RNG state forked for the body of a ``with`` statement."""
+        self.open(region := object(), device)
         try:
             yield
         finally:
-            self.close(holder)
+            self.close(region)
 
-    def close(self, holder: object) -> None:
-        self._holders.discard(holder)
-        if not self._holders and self._open is not None and self._is_in_use():
-            (generator, common, fresh), self._open = self._open, None
-            used = not torch.equal(generator.get_state(), fresh)
-            generator.set_state(common)
+    def close(self, region: object) -> None:
+        """Leave a region. The last one restores the shared RNG state."""
+        self._regions.discard(region)
+        if not self._regions and self._fork is not None and self._is_forked():
+            (generator, shared_state, initial_state), self._fork = self._fork, None
+            used = not torch.equal(generator.get_state(), initial_state)
+            generator.set_state(shared_state)
             if used:
-                # Or the next block, and the next step, would draw the same numbers again.
+                # Otherwise the next block, and the next step, would draw the same numbers again.
                 torch.rand(1, device=generator.device, generator=generator)
 
 
-def _mixed(seed: int, number: int) -> int:
+def _mix_seed(seed: int, number: int) -> int:
     # The CPU's generator reads only the low 32 bits of a seed.
     return (seed + number * 0x9E3779B1) % (1 << 32)
 
 
 def rng_checksum(device: torch.device) -> int:
+    """Return a checksum of the RNG states of torch, Python and numpy."""
     states: list[object] = [tensor_checksum(each.get_state()) for each in _generators(device)]
     states.append(hash(random.getstate()[1]))
-    if of_numpy := _of_numpy():
-        states.append((zlib.crc32(of_numpy["state"]["key"]), of_numpy["state"]["pos"]))
+    if numpy_state := _get_numpy_state():
+        states.append((zlib.crc32(numpy_state["state"]["key"]), numpy_state["state"]["pos"]))
     return zlib.crc32(repr(states).encode())
 
 
 def broadcast_rng_state(group: Group) -> None:
-    """Collective: take the states of the group's first rank."""
+    """Collective: take the RNG states of torch, Python and numpy from the group's first rank."""
     for generator in _generators(group.device):
         broadcast_(state := generator.get_state(), group)
         generator.set_state(state)
 
-    version, words, spare = random.getstate()
-    *firsts, spare = _firsts([*words, math.nan if spare is None else spare], group)
-    random.setstate((version, tuple(map(int, firsts)), None if math.isnan(spare) else spare))
+    version, words, gauss = random.getstate()
+    *new_words, gauss = _broadcast_floats([*words, math.nan if gauss is None else gauss], group)
+    random.setstate((version, tuple(map(int, new_words)), None if math.isnan(gauss) else gauss))
 
-    if of_numpy := _of_numpy():
-        own = [of_numpy["state"]["pos"], of_numpy["has_gauss"], of_numpy["gauss"]]
-        at, has_spare, spare, *key = _firsts([*own, *of_numpy["state"]["key"].tolist()], group)
-        twister = "MT19937", list(map(int, key)), int(at), int(has_spare), spare
+    if numpy_state := _get_numpy_state():
+        header = [numpy_state["state"]["pos"], numpy_state["has_gauss"], numpy_state["gauss"]]
+        index, has_gauss, gauss, *key = _broadcast_floats(
+            [*header, *numpy_state["state"]["key"].tolist()], group
+        )
+        twister = "MT19937", list(map(int, key)), int(index), int(has_gauss), gauss
         sys.modules["numpy"].random.set_state(twister)
 
 
@@ -102,13 +109,13 @@ def _generators(device: torch.device) -> list[torch.Generator]:
     return list(dict.fromkeys([torch.default_generator, get_generator(device)]))
 
 
-def _of_numpy() -> dict[str, Any] | None:
+def _get_numpy_state() -> dict[str, Any] | None:
     # torch has imported numpy, if it is installed.
     numpy = sys.modules.get("numpy")
     state = numpy.random.get_state(legacy=False) if numpy else None
     return state if state and state["bit_generator"] == "MT19937" else None
 
 
-def _firsts(values: list[float], group: Group) -> list[float]:
+def _broadcast_floats(values: list[float], group: Group) -> list[float]:
     broadcast_(sent := torch.tensor(values, dtype=torch.float64, device="cpu"), group)
     return sent.tolist()

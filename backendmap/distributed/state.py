@@ -1,4 +1,4 @@
-"""This process's place among the ranks."""
+"""This process's distributed state: its backend, rank, device and store."""
 
 from __future__ import annotations
 
@@ -54,6 +54,7 @@ def resolve_device_type(
 
 
 def normalize_timeout(timeout: float) -> timedelta:
+    """Return a number of seconds as a ``timedelta``, or raise if it is not a positive one."""
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
         raise ValueError(
             f"Expected the timeout as a positive number of seconds, found {timeout!r}."
@@ -70,12 +71,21 @@ def init(
 ) -> None:
     """Collective: start a backend in this process, under torchrun or alone.
 
+    A second call with the same backend, device and options does nothing.
+
     Args:
         backend: the backend's name.
-        device: "cpu" or "cuda". None takes the GPU; without one, only a backend that runs on
-            CPUs by itself takes those.
+        device: "cpu" or "cuda". None takes the GPU. Without a GPU it takes the CPU, but only on
+            a backend that supports CPUs natively.
         timeout: seconds that a collective waits for the other ranks.
-        options: for the backend. ``bmt`` takes ``tp_size`` and ``seed``, ``megatron`` ``tp_size``.
+        **options: the backend's own. ``bmt`` takes ``tp_size`` and ``seed``, and ``megatron``
+            takes ``tp_size``.
+
+    Raises:
+        ValueError: ``backend``, ``device`` or ``timeout`` is invalid.
+        TypeError: the backend does not take one of the options.
+        RuntimeError: there are too few GPUs, or the process was started with other settings.
+        BackendNotInstalledError: the backend's framework is not installed.
     """
     global _started
     limit = normalize_timeout(timeout)
@@ -83,15 +93,15 @@ def init(
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
     if _started is not None and device is None:
         device = _started[1]
-    kind = resolve_device_type(backend, device, local_ranks)
-    request = (backend, kind, options)
+    device_type = resolve_device_type(backend, device, local_ranks)
+    request = (backend, device_type, options)
     if _started is None:
-        place = (
+        local_device = (
             accelerator.select_device(local_rank, local_ranks)
-            if kind == "cuda"
+            if device_type == "cuda"
             else torch.device("cpu")
         )
-        get_runtime(backend).start(place, limit, **options)
+        get_runtime(backend).start(local_device, limit, **options)
         _started, discovery.active_backend = request, backend
     elif _started != request:
         raise RuntimeError(
@@ -101,7 +111,7 @@ def init(
 
 
 def world() -> Group | None:
-    """Return all ranks, or None in a process that is alone."""
+    """Return the group of all ranks, or None if no framework is started."""
     if _started is not None:
         return get_runtime(_started[0]).world()
     # The user may have started a framework directly.
@@ -114,51 +124,82 @@ def world() -> Group | None:
 
 
 def world_groups() -> tuple[Group, ...]:
-    """Return the groups to reduce over to reach all ranks: none, if there is only this one."""
+    """Return the world group in a tuple, which is empty if there is only one rank."""
     group = world()
     return () if group is None or group.size == 1 else (group,)
 
 
 def rank() -> int:
-    """Return this process's rank; 0 if it is alone."""
+    """Return this process's global rank.
+
+    Returns:
+        The rank; 0 if no backend is started.
+    """
     group = world()
     return 0 if group is None else group.rank
 
 
 def world_size() -> int:
-    """Return the number of ranks; 1 if this process is alone."""
+    """Return the number of ranks.
+
+    Returns:
+        The world size; 1 if no backend is started.
+    """
     group = world()
     return 1 if group is None else group.size
 
 
 def device() -> torch.device:
-    """Return the device that this rank computes on; the CPU if no backend is started."""
+    """Return the device that this rank computes on.
+
+    Returns:
+        This rank's GPU or the CPU; the CPU if no backend is started.
+    """
     group = world()
     return torch.device("cpu") if group is None else group.device
 
 
 def average(value: torch.Tensor | float) -> torch.Tensor:
-    """Collective: return the mean of ``value`` over the ranks, detached; a loss, for example."""
-    given = torch.as_tensor(value).detach()
-    dtype = torch.promote_types(given.dtype, torch.float32)
-    total = given.to(device(), dtype, copy=True, memory_format=torch.contiguous_format)
+    """Collective: return the mean of a value, such as a loss, over all ranks.
+
+    Args:
+        value: a number, or a tensor of the same shape on every rank.
+
+    Returns:
+        A detached tensor on the device of ``value``, in float32 or a wider dtype.
+    """
+    local = torch.as_tensor(value).detach()
+    dtype = torch.promote_types(local.dtype, torch.float32)
+    total = local.to(device(), dtype, copy=True, memory_format=torch.contiguous_format)
     for group in world_groups():
         group.all_reduce(total)
         total /= group.size
-    return total.to(given.device)
+    return total.to(local.device)
 
 
 def rendezvous(timeout: timedelta) -> tuple[torch.distributed.Store, int, int]:
-    """Collective: return the ranks' shared store, this rank and their number."""
+    """Collective: connect to the ranks that the environment variables of torchrun describe.
+
+    backendmap keeps the store, and creates further process groups on it.
+
+    Args:
+        timeout: how long to wait for the other ranks, now and in each operation of the store.
+
+    Returns:
+        The shared store, this rank and the world size. A lone process gets a local store.
+
+    Raises:
+        ValueError: only some of torchrun's environment variables are set.
+    """
     global _store
     if "RANK" not in os.environ and os.environ.get("WORLD_SIZE", "1") == "1":
         return torch.distributed.HashStore(), 0, 1
-    store, number, size = next(torch.distributed.rendezvous("env://", timeout=timeout))
+    store, global_rank, size = next(torch.distributed.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
     # torchrun's store outlives a restart of the ranks, and with it their old addresses.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     _store = torch.distributed.PrefixStore(f"backendmap/{attempt}", store)
-    return _store, number, size
+    return _store, global_rank, size
 
 
 def shared_store() -> Any:

@@ -1,4 +1,4 @@
-"""The life of one rank that ``launch`` started."""
+"""The entry point of each process that ``launch`` starts."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from typing import Any
 JOB_FILE = "job"
 
 # A rank that has returned stays this long for its peers to drain their last messages. Then it
-# leaves, so that a peer which still waits for it in a collective fails at once.
+# exits, so that a peer which still waits for it in a collective fails at once.
 _LINGER_SECONDS = 2.0
 
 importing_main = False
@@ -27,6 +27,14 @@ importing_main = False
 
 @dataclass(frozen=True)
 class Job:
+    """What ``launch`` sends to each rank.
+
+    Attributes:
+        main_script: the argument of ``multiprocessing.spawn.prepare``.
+        start: the keyword arguments of ``init``.
+        call: the pickled function and its arguments.
+    """
+
     main_script: dict[str, Any]
     start: dict[str, Any]
     call: bytes
@@ -42,14 +50,15 @@ class ResultFiles:
 
 
 def main(folder: str) -> None:
-    mailbox = ResultFiles(Path(folder), int(os.environ["RANK"]))
-    faulthandler.enable(os.open(mailbox.crash, os.O_WRONLY | os.O_CREAT))
-    dismissed = _follow_launcher(folder)
+    """Run the job in ``folder``, and write its result or its traceback there."""
+    files = ResultFiles(Path(folder), int(os.environ["RANK"]))
+    faulthandler.enable(os.open(files.crash, os.O_WRONLY | os.O_CREAT))
+    may_exit = _watch_launcher(folder)
     try:
-        _post(mailbox.result, _run(pickle.loads(Path(folder, JOB_FILE).read_bytes())))
+        _write_atomically(files.result, _run(pickle.loads(Path(folder, JOB_FILE).read_bytes())))
     except BaseException:
-        _post(mailbox.error, json.dumps([time.time(), traceback.format_exc()]).encode())
-    dismissed.wait(_LINGER_SECONDS)
+        _write_atomically(files.error, json.dumps([time.time(), traceback.format_exc()]).encode())
+    may_exit.wait(_LINGER_SECONDS)
 
 
 def _run(job: Job) -> bytes:
@@ -75,27 +84,27 @@ def _run(job: Job) -> bytes:
         return pickle.dumps(result)
     except Exception as error:
         raise TypeError(
-            f"The result cannot be sent back: {error}. Return plain data or tensors."
+            f"The result cannot be sent back: {error}. Return picklable data or tensors."
         ) from error
 
 
-def _post(path: Path, data: bytes) -> None:
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(data)
-    draft.replace(path)
+def _write_atomically(path: Path, data: bytes) -> None:
+    temporary = path.with_suffix(".draft")
+    temporary.write_bytes(data)
+    temporary.replace(path)
 
 
-def _follow_launcher(folder: str) -> threading.Event:
-    """Watch the launcher's pipe: a byte dismisses this rank, and its end means that it died."""
+def _watch_launcher(folder: str) -> threading.Event:
+    """Watch the launcher's pipe: a byte lets this rank exit, and EOF means the launcher died."""
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    dismissed = threading.Event()
+    may_exit = threading.Event()
 
     def watch() -> None:
         while os.read(pipe, 1):
-            dismissed.set()
+            may_exit.set()
         shutil.rmtree(folder, ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
-    return dismissed
+    return may_exit

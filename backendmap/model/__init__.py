@@ -1,1 +1,1 @@
-"""The logical view of a model: its layers and weights as plain PyTorch would have them."""
+"""The logical model: its layers and weights as native, unsharded PyTorch would have them."""

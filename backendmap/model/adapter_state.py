@@ -1,7 +1,7 @@
-"""What an adapter leaves on a layer: further parameters, whose term is added to its output.
+"""The state that adapters leave on a layer: extra parameters, and a delta for its output.
 
 The layer keeps its class and its own parameters, so each backend goes on treating it as before.
-Pickled models name ``Record`` and its fields; see ``_compat/pickles.py`` before you rename them.
+Pickled models name ``AdapterState`` and its fields; see ``_compat/pickles.py`` before a rename.
 """
 
 from __future__ import annotations
@@ -17,18 +17,19 @@ from torch import nn
 
 from backendmap.distributed.process_group import Group
 
-_RECORD = "_backendmap_adapted"
+_STATE = "_backendmap_adapted"
 
 
 @dataclass(frozen=True)
 class FeatureShard:
-    """The features of a split linear that this rank computes with.
+    """The features of a tensor-parallel linear that this rank computes with.
 
     Attributes:
-        is_row: whether they are input features, or else output features.
-        select: cuts them out of a whole tensor, along a dimension.
-        first: the number of the first of them.
-        size: how many there are on all ranks together.
+        group: the tensor-parallel group.
+        is_row: whether they are input features (row-parallel), or else output features.
+        select: takes them from a full tensor, along a dimension.
+        first: the global index of the first of them.
+        size: the global number of features.
     """
 
     group: Group
@@ -39,18 +40,26 @@ class FeatureShard:
 
 
 class Adapter(ABC):
-    """``names`` are its parameters on the layer. Tensor parallelism leaves them whole."""
+    """One adapter on one layer.
+
+    Attributes:
+        names: its parameters on the layer. Tensor parallelism leaves them replicated.
+    """
 
     names: tuple[str, ...]
 
     @property
     def scale(self) -> float | None:
-        """The factor of its term, if it has one that its parameters do not show."""
+        """The factor of the delta, if there is one that the parameters do not include."""
         return None
 
     @abstractmethod
-    def delta(self, layer: Any, x: torch.Tensor, share: FeatureShard | None) -> torch.Tensor:
-        """With a share, ``x`` has entered its group; return this rank's features or summand."""
+    def delta(self, layer: Any, x: torch.Tensor, shard: FeatureShard | None) -> torch.Tensor:
+        """Return what the adapter adds to the layer's output.
+
+        With a ``shard``, ``x`` is already in the tensor-parallel region. The delta is then the
+        local output shard for a column-parallel layer, and a partial sum for a row-parallel one.
+        """
 
 
 @dataclass
@@ -58,9 +67,11 @@ class AdapterState:
     """All that adapters have done to one layer.
 
     Attributes:
-        shape: that of the logical weight, if there are additions.
-        flags: what ``requires_grad`` was before.
+        additions: the layer's adapters.
+        shape: the logical weight's shape, if there are adapters.
+        flags: each parameter's original ``requires_grad``.
         originals: the earlier values of the layer's own tensors that now belong to an adapter.
+        hooks: the handles of the adapters' hooks on the layer.
     """
 
     additions: dict[str, Adapter] = field(default_factory=dict)
@@ -68,7 +79,7 @@ class AdapterState:
     flags: dict[str, bool] = field(default_factory=dict)
     originals: dict[str, torch.Tensor] = field(default_factory=dict)
     hooks: list[Any] = field(default_factory=list)
-    # For a layer that its own framework splits, once a call has shown that.
+    # For a layer that its own framework shards, once a call has shown that.
     share: FeatureShard | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,27 +87,33 @@ class AdapterState:
 
 
 def get_adapter_state(layer: nn.Module) -> AdapterState | None:
-    return vars(layer).get(_RECORD)
+    return vars(layer).get(_STATE)
 
 
 def ensure_adapter_state(layer: nn.Module) -> AdapterState:
-    return vars(layer).setdefault(_RECORD, AdapterState())
+    """Return the layer's adapter state, creating it if there is none."""
+    return vars(layer).setdefault(_STATE, AdapterState())
 
 
 def adapter_parameter_names(layer: nn.Module) -> list[str]:
-    found = vars(layer).get(_RECORD)
-    return [] if found is None else [n for each in found.additions.values() for n in each.names]
+    """Return the names of the parameters that adapters have added to the layer."""
+    state = vars(layer).get(_STATE)
+    return (
+        [] if state is None else [n for adapter in state.additions.values() for n in adapter.names]
+    )
 
 
 def base_bias(layer: nn.Module) -> torch.Tensor | None:
+    """Return the layer's own bias; None if it has none, or only one that an adapter added."""
     return None if "bias" in adapter_parameter_names(layer) else getattr(layer, "bias", None)
 
 
 def add_adapter_deltas(
-    layer: nn.Module, x: torch.Tensor, output: torch.Tensor, share: FeatureShard | None
+    layer: nn.Module, x: torch.Tensor, output: torch.Tensor, shard: FeatureShard | None
 ) -> torch.Tensor:
-    for addition in ensure_adapter_state(layer).additions.values():
-        output = (output + addition.delta(layer, x, share)).to(output.dtype)
+    """Return ``output`` plus the delta of each of the layer's adapters for the input ``x``."""
+    for adapter in ensure_adapter_state(layer).additions.values():
+        output = (output + adapter.delta(layer, x, shard)).to(output.dtype)
     return output
 
 
@@ -111,19 +128,20 @@ def remove_parameter(layer: nn.Module, name: str) -> Any:
 
 
 def add_parameter(layer: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    """Register an adapter's parameter on a layer, bypassing the layer's ``__setattr__``."""
     # A layer without a bias may have None as an ordinary attribute, which would hide this.
     vars(layer).pop(name, None)
     layer._parameters[name] = parameter
 
 
 def drop_adapter_state(layer: nn.Module) -> None:
-    """Drop the record and the hooks, and leave the parameters."""
-    for hook in vars(layer).pop(_RECORD, AdapterState()).hooks:
+    """Drop the layer's adapter state and hooks, and leave the parameters."""
+    for hook in vars(layer).pop(_STATE, AdapterState()).hooks:
         hook.remove()
 
 
 def strip_adapters(layer: nn.Module) -> None:
-    """Make a copy of a layer what it was without adapters."""
+    """Remove the adapters' parameters, state and hooks from a clone of a layer."""
     for name in adapter_parameter_names(layer):
         remove_parameter(layer, name)
     drop_adapter_state(layer)
@@ -131,20 +149,20 @@ def strip_adapters(layer: nn.Module) -> None:
 
 @contextmanager
 def adapters_detached(layers: Iterable[nn.Module]) -> Iterator[None]:
-    """Hide the additions while the layers get other classes and parameters."""
-    held = [
+    """Hide the adapters while the layers' classes and parameters are replaced."""
+    detached = [
         (
             layer,
             {name: remove_parameter(layer, name) for name in adapter_parameter_names(layer)},
-            vars(layer).pop(_RECORD),
+            vars(layer).pop(_STATE),
         )
         for layer in list(layers)
-        if _RECORD in vars(layer)
+        if _STATE in vars(layer)
     ]
     try:
         yield
     finally:
-        for layer, parameters, found in held:
-            vars(layer)[_RECORD], found.share = found, None
+        for layer, parameters, state in detached:
+            vars(layer)[_STATE], state.share = state, None
             for name, parameter in parameters.items():
                 add_parameter(layer, name, parameter)

@@ -1,4 +1,4 @@
-"""Moving a model between backends. Every move goes through the plain model."""
+"""Converting a model between backends. Every conversion goes through the native model."""
 
 from __future__ import annotations
 
@@ -20,57 +20,79 @@ if TYPE_CHECKING:
 
 
 def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
-    """Collective if either side is sharded: put a model on a backend, and return it.
+    """Collective if either side is sharded: convert a model to a backend, and return it.
 
-    The model is changed in place, but use the result: a wrapper such as DDP is taken off.
-    ``to="hf"`` gives the plain model, whole on each rank. Ties, frozen weights, buffers and the
-    modules' hooks are kept. Gradients are not, and an optimizer must be made afterwards.
+    The model is changed in place, but use the result: a wrapper such as DDP is removed. Ties,
+    frozen weights, buffers and the modules' hooks are kept. Gradients are not, and an optimizer
+    must be made afterwards.
 
     Args:
-        options: for the target. See docs/bmtrain.md and docs/frameworks.md.
+        model: a model on any backend that has a runtime.
+        to: the target backend's name. "hf" gives the native model, unsharded on each rank.
+        **options: the target's own. See docs/bmtrain.md and docs/frameworks.md.
+
+    Returns:
+        The converted model, without the source backend's wrappers.
+
+    Raises:
+        NotImplementedError: a backend has no runtime, or a module cannot be converted.
+        ValueError: ``to`` is unknown, a tensor that must be read is on the meta device, or the
+            ranks passed different models.
+        TypeError: the target does not take one of the options.
+        KeyError: an option names a module or an implementation that does not exist.
+
+    Examples:
+        ```python
+        import torch
+        import backendmap as bm
+
+        layer = torch.nn.Linear(2, 3)
+        model = bm.convert(torch.nn.DataParallel(layer), to="hf")
+        assert model is layer
+        ```
     """
-    target = _runtime(to, "to")
+    target = _require_runtime(to, "to")
     sources = [
         name
         for name in (*traversal.backends_in(model), NATIVE_BACKEND)
         if name != to or to == NATIVE_BACKEND
     ]
-    runtimes = [_runtime(name, "from") for name in sources]
+    runtimes = [_require_runtime(name, "from") for name in sources]
     refs = traversal.tensor_refs(model)
-    # Tensor parallelism on the target's own groups lies under its storage, and stays.
+    # Tensor parallelism on the target's own groups is independent of its storage, and is kept.
     meshes = (module_state.get_dims(layer) for _, layer in traversal.named_modules(model))
-    stays_cut = to != NATIVE_BACKEND and any(dims and dims.backend == to for dims in meshes)
-    kept = ((ref, *ref.backend_and_piece(tp_local=stays_cut)) for ref in refs)
-    leaving = [(ref, piece) for ref, keeper, piece in kept if piece and keeper in sources]
-    groups = [group for _, piece in leaving for group in piece.axes]
+    keeps_tp = to != NATIVE_BACKEND and any(dims and dims.backend == to for dims in meshes)
+    stored = ((ref, *ref.backend_and_piece(tp_local=keeps_tp)) for ref in refs)
+    to_gather = [(ref, piece) for ref, backend, piece in stored if piece and backend in sources]
+    groups = [group for _, piece in to_gather for group in piece.axes]
     if to != NATIVE_BACKEND and (world := target.world()) is not None:
         groups.append(world)
 
     hint = "Build the same model on every rank, with the same weights frozen."
     with collective_check(groups, f"convert(to={to!r})", hint) as check:
-        for ref, piece in leaving:
+        for ref, piece in to_gather:
             ref.check_not_meta(piece)
         for name, layer in traversal.named_modules(model):
             for runtime in runtimes:
                 runtime.check_release(name, layer)
         target.check_adopt(model, **options)
         check.must_match = [
-            (s.path, s.piece().shape, s.raw.dtype, s.raw.requires_grad) for s in refs
+            (r.path, r.piece().shape, r.raw.dtype, r.raw.requires_grad) for r in refs
         ]
 
-    wholes = _gathered(leaving, refs)
-    model = _unwrapped(model, sources)
+    full_tensors = _gather_full_tensors(to_gather, refs)
+    model = _remove_wrappers(model, sources)
     for _, layer in list(traversal.named_modules(model)):
         for runtime in runtimes:
             runtime.release(layer)
-        if not stays_cut:
+        if not keeps_tp:
             module_state.undo(layer)
-    for ref, piece in leaving:
-        ref.replace(wholes[id(piece.tensor)])
+    for ref, piece in to_gather:
+        ref.replace(full_tensors[id(piece.tensor)])
     return target.adopt(model, **options)
 
 
-def _runtime(backend: str, direction: str) -> Runtime:
+def _require_runtime(backend: str, direction: str) -> Runtime:
     runtime = dispatch.get_component(backend, "runtime")
     if runtime is None:
         raise NotImplementedError(
@@ -91,30 +113,32 @@ def _dequantized_dtype(ref: ParamRef, piece: Piece, others: Counter[torch.dtype]
     return max(others, key=others.__getitem__, default=piece.dtype)
 
 
-def _gathered(leaving: list[tuple[ParamRef, Piece]], refs: list[ParamRef]) -> dict[int, Any]:
-    """Collective: return a whole, plain tensor for each piece, by the id of its own."""
-    dtypes = Counter(s.raw.dtype for s in refs if s.is_parameter and s.raw.is_floating_point())
-    wholes: dict[int, Any] = {}
-    for ref, piece in leaving:
-        if id(piece.tensor) not in wholes:
-            whole = full_tensor.gather_full_tensor(piece)
+def _gather_full_tensors(
+    to_gather: list[tuple[ParamRef, Piece]], refs: list[ParamRef]
+) -> dict[int, Any]:
+    """Collective: return each piece's full tensor, keyed by ``id(piece.tensor)``."""
+    dtypes = Counter(r.raw.dtype for r in refs if r.is_parameter and r.raw.is_floating_point())
+    full_tensors: dict[int, Any] = {}
+    for ref, piece in to_gather:
+        if id(piece.tensor) not in full_tensors:
+            full = full_tensor.gather_full_tensor(piece)
             if piece._codec is not None:
-                whole = whole.to(_dequantized_dtype(ref, piece, dtypes))
+                full = full.to(_dequantized_dtype(ref, piece, dtypes))
             if ref.is_parameter:
-                whole = nn.Parameter(whole, requires_grad=piece.tensor.requires_grad)
-            wholes[id(piece.tensor)] = whole
-    return wholes
+                full = nn.Parameter(full, requires_grad=piece.tensor.requires_grad)
+            full_tensors[id(piece.tensor)] = full
+    return full_tensors
 
 
-def _unwrapped(model: nn.Module, sources: list[str]) -> nn.Module:
-    """Take the wrappers of the source backends out of the tree."""
+def _remove_wrappers(model: nn.Module, sources: list[str]) -> nn.Module:
+    """Remove the source backends' wrappers from the module tree."""
 
-    def bare(module: nn.Module) -> nn.Module:
+    def unwrap(module: nn.Module) -> nn.Module:
         *outer, inner = traversal.wrapper_chain(module)
         return next((w for w in outer if dispatch.backend_of(w) not in sources), inner)
 
     for _, layer in list(traversal.named_modules(model)):
         for key, child in layer._modules.items():
             if child is not None:
-                layer._modules[key] = bare(child)
-    return bare(model)
+                layer._modules[key] = unwrap(child)
+    return unwrap(model)

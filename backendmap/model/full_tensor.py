@@ -1,4 +1,4 @@
-"""Between a whole tensor and the ranks' boxes of it: one mechanism for every backend."""
+"""Gathering a full tensor from local shards, and writing one to them, on any backend."""
 
 from __future__ import annotations
 
@@ -13,26 +13,26 @@ from backendmap.model.storage import ParamRef
 
 
 def gather_full_tensor(piece: Piece) -> torch.Tensor:
-    """Collective over the piece's axes: return a new tensor with the whole value, bit for bit."""
+    """Collective over the piece's axes: return the full tensor as a new one, bit for bit."""
     dtype = piece.dtype
     if piece._codec is not None:
         return piece._codec.decode().detach().to(dtype, copy=True).reshape(piece.shape)
     axes = [group for group in piece.axes if group.size > 1]
     device = axes[0].device if axes else piece.tensor.device
     if not axes:
-        memory = whole = torch.empty(piece.shape, dtype=dtype, device=device)
+        memory = full = torch.empty(piece.shape, dtype=dtype, device=device)
     else:
         size = prod(piece.shape) * dtype.itemsize
         word = torch.int64 if size % 8 == 0 else torch.uint8
         memory = torch.zeros(size // word.itemsize, dtype=word, device=device)
-        whole = memory.view(dtype).view(piece.shape)
+        full = memory.view(dtype).view(piece.shape)
     for box, view in piece.parts:
-        whole[box.index] = view
+        full[box.index] = view
     # Each byte is non-zero on at most one rank, so a sum of integers assembles any dtype exactly,
     # whatever the boxes are.
     for group in axes if memory.numel() else ():
         group.all_reduce(memory)
-    return whole
+    return full
 
 
 def check_writable(ref: ParamRef, piece: Piece) -> None:
@@ -44,8 +44,10 @@ def check_writable(ref: ParamRef, piece: Piece) -> None:
             f"{ref.path} is {piece.tensor.layout}, and only a dense tensor can be written in "
             "place. Make it with .to_dense(), or assign the attribute."
         )
-    steps = (zip(view.shape, view.stride(), strict=True) for _, view in piece.parts if view.numel())
-    if any(size > 1 and not stride for own in steps for size, stride in own):
+    view_dims = (
+        zip(view.shape, view.stride(), strict=True) for _, view in piece.parts if view.numel()
+    )
+    if any(size > 1 and not stride for dims in view_dims for size, stride in dims):
         raise ValueError(
             f"{ref.path} is an expanded tensor, whose elements share their memory. "
             "Make it with .clone()."
@@ -68,8 +70,8 @@ def check_assignable(ref: ParamRef, piece: Piece, value: object, shape: tuple[in
             "Pass what read() or full_state_dict() returns."
         )
     if tuple(value.shape) != shape:
-        turned = len(shape) == 2 and tuple(value.shape) == shape[::-1]
-        hint = "Transpose it." if turned else "Pass the whole tensor, not one rank's part."
+        is_transposed = len(shape) == 2 and tuple(value.shape) == shape[::-1]
+        hint = "Transpose it." if is_transposed else "Pass the full tensor, not one rank's shard."
         raise ValueError(f"{ref.path}: expected shape {shape}, found {tuple(value.shape)}. {hint}")
     if not torch.can_cast(value.dtype, piece.dtype):
         raise TypeError(
@@ -78,11 +80,12 @@ def check_assignable(ref: ParamRef, piece: Piece, value: object, shape: tuple[in
     if piece._codec is not None and not value.to(piece.dtype).isfinite().all():
         raise ValueError(
             f"{ref.path} is quantised, and a value that is not finite in {piece.dtype} would "
-            "spoil its neighbours. Replace it."
+            "corrupt its neighbours. Replace it."
         )
 
 
 def warn_if_lossy(targets: list[tuple[ParamRef, Piece]]) -> None:
+    """Give one ``LossyWriteWarning`` if any of the tensors to be written is quantised."""
     lossy = [(ref.path, piece._codec.name) for ref, piece in targets if piece._codec]
     if lossy:
         others = f", like {len(lossy) - 1} more weights" if len(lossy) > 1 else ""
@@ -98,22 +101,23 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "__tensor_flatten__")
 
 
-def write_local_shard(ref: ParamRef, piece: Piece, whole: torch.Tensor) -> None:
-    """Keep this rank's boxes of ``whole``."""
+def write_local_shard(ref: ParamRef, piece: Piece, full: torch.Tensor) -> None:
+    """Copy this rank's boxes of ``full`` into the piece, and notify the backend's storage."""
     if piece._codec is not None:
-        piece._codec.encode(whole.to(piece.tensor.device, piece.dtype).contiguous())
+        piece._codec.encode(full.to(piece.tensor.device, piece.dtype).contiguous())
     for box, view in (*piece.parts, *piece._copies):
-        view.copy_(whole[box.index])
+        view.copy_(full[box.index])
     for storage in ref._storages():
-        storage.written(ref.layer, ref.name, whole)
+        storage.written(ref.layer, ref.name, full)
 
 
 def clone_if_aliased(value: torch.Tensor, targets: set[int]) -> torch.Tensor:
-    """Return ``value``, copied if its memory is about to be written."""
+    """Return ``value`` detached, and cloned if its storage's address is among ``targets``."""
     shared = value.untyped_storage().data_ptr() in targets
     return value.detach().clone() if shared else value.detach()
 
 
 def storage_addresses(pieces: list[Piece]) -> set[int]:
+    """Return the addresses of the storages that a write to the pieces would change."""
     views = (view for piece in pieces for _, view in (*piece.parts, *piece._copies))
     return {view.untyped_storage().data_ptr() for view in views if not _is_wrapper(view)}

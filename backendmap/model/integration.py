@@ -27,10 +27,10 @@ Inputs = dict[str, Any]
 
 
 class Integration:
-    """A library that has no conventions. Each integration overrides what its library needs.
+    """The base class, for a library with no conventions. Each integration overrides what differs.
 
     Attributes:
-        style_aliases: the library's names of tensor-parallel styles, to ours.
+        style_aliases: maps the library's names of tensor-parallel styles to backendmap's.
         task_heads: the modules of its models that start at random, and so train with an adapter.
     """
 
@@ -52,7 +52,7 @@ class Integration:
         return ""
 
     def example_inputs(self, model: Any, length: int = EXAMPLE_LENGTH) -> Inputs | None:
-        """Return small inputs for the model's main task, if they can be told."""
+        """Return small inputs for the model's main task, if they can be guessed."""
         return None
 
     def with_padding_mask(self, model: Any, inputs: Inputs) -> Iterable[Inputs]:
@@ -84,7 +84,7 @@ class Integration:
         """Make a clone of a model use kernels that run anywhere, and run each layer once."""
 
     def check_call(self, module: nn.Module, kwargs: Inputs) -> None:
-        """Raise if a parallelized model cannot answer a call with these arguments."""
+        """Raise if a parallelized model cannot serve a call with these arguments."""
 
     def has_kv_cache(self, kwargs: Inputs) -> bool:
         """Whether a call continues from a cache that an earlier call has filled."""
@@ -105,7 +105,7 @@ class Integration:
         return {}
 
     def convert_cp_spec(self, value: Any) -> Any:
-        """Return the library's equal of ``CPInput`` or ``CPOutput`` as ours, and else ``value``."""
+        """Convert the library's own ``CPInput`` or ``CPOutput``; return other values unchanged."""
         return value
 
     def check_cp_support(self, model: nn.Module, split: set[str]) -> None:
@@ -120,6 +120,7 @@ _NONE = Integration()
 
 @cache
 def get_integrations() -> tuple[Integration, ...]:
+    """Return one instance of each integration."""
     return tuple(resolve_name(path)() for path in _INTEGRATIONS)
 
 

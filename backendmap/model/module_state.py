@@ -1,7 +1,7 @@
-"""All that backendmap attaches to a module at run time, with a log by which it is undone.
+"""The state that backendmap attaches to a module at run time, with an undo log.
 
 The state is kept on the module, because backends and ``to_empty`` replace its tensors. Adapters
-are part of the model, and are pickled with it, so theirs is in ``adapter_state.py``.
+are part of the model, and are pickled with it, so their state is in ``adapter_state.py``.
 """
 
 from __future__ import annotations
@@ -19,12 +19,14 @@ _STATE = "_backendmap_state"
 
 
 class Removable(Protocol):
+    """A handle whose ``remove()`` undoes a change, as torch's ``RemovableHandle`` does."""
+
     def remove(self) -> None: ...
 
 
 @dataclass
 class _AttrPatch:
-    """``original`` holds the instance's earlier value, or nothing if it had none."""
+    """A patched attribute. ``original`` holds the earlier value, or is empty if there was none."""
 
     module: nn.Module
     name: str
@@ -37,12 +39,12 @@ class _AttrPatch:
 
 @dataclass
 class ModuleState:
-    """What is attached to one module.
+    """The run-time state of one module.
 
     Attributes:
         dims: the mesh that ``parallelize`` put the module on, if it did.
         partitions: for each tensor-parallel tensor, its sharded dimension and the partition.
-        undo_log: for each owner, what it has to remove, in the order that it was added.
+        undo_log: for each owner, the handles to remove, in the order that they were added.
     """
 
     dims: ParallelDims | None = None
@@ -55,6 +57,7 @@ def get_state(module: nn.Module) -> ModuleState | None:
 
 
 def ensure_state(module: nn.Module) -> ModuleState:
+    """Return the module's state, creating it if there is none."""
     if _STATE not in vars(module):
         vars(module)[_STATE] = ModuleState()
     return vars(module)[_STATE]
@@ -67,12 +70,12 @@ def get_dims(module: nn.Module) -> ParallelDims | None:
 
 
 def track(module: nn.Module, *handles: Removable, owner: str = PARALLELIZE) -> None:
-    """Keep the handles of hooks on a module, so that `undo` can remove them.
+    """Record the handles of hooks on a module, so that `undo` can remove them.
 
     Args:
-        module: the module that keeps the log.
+        module: the module that keeps the undo log.
         *handles: objects with a ``remove()`` method, such as torch's ``RemovableHandle``.
-        owner: whose they are. A backend passes its own name.
+        owner: the name to record them under. A backend passes its own name.
     """
     ensure_state(module).undo_log.setdefault(owner, []).extend(handles)
 

@@ -1,4 +1,4 @@
-"""One rank's part of a logical tensor, and the usual ways in which frameworks cut one."""
+"""``Piece``: one rank's local shard of a logical tensor, and the usual ways to shard one."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _UNKNOWN_BOXES = (
 
 @dataclass(frozen=True)
 class Codec:
+    """How a quantised tensor is dequantised and quantised. See ``Piece.quantized``."""
+
     name: str
     dtype: torch.dtype | None
     decode: Callable[[], torch.Tensor]
@@ -36,16 +38,17 @@ class Codec:
 @safe_under_old_path
 @dataclass(frozen=True)
 class Piece:
-    """This rank's part of one logical tensor. The class methods make the usual ones.
+    """This rank's local shard of one logical tensor. The class methods build the usual ones.
 
     Attributes:
-        tensor: the object that the backend keeps. Tied weights have the same one.
-        shape: that of the whole tensor, as the plain layer would store it.
-        parts: each box that this rank holds, with a view of the memory that holds it.
-        axes: the groups that the tensor is split over. Along them each element is held once.
-        flat: whether an optimizer sees a bare stretch of elements, without the tensor's shape.
-        locked: why a write would be lost just now, if it would.
-        boxes: computes the boxes of every rank, without communication. None if each holds all.
+        tensor: the object that the backend stores. Tied weights have the same one.
+        shape: the global shape, as the native layer would store the tensor.
+        parts: each box that this rank holds, paired with a view of the memory that holds it.
+        axes: the groups that the tensor is sharded over. Along them each element is held once.
+        flat: whether an optimizer sees a flat shard, without the tensor's shape.
+        locked: the reason why a write would be lost at the moment, or None.
+        boxes: a function that returns every rank's boxes, without communication. None if the
+            tensor is replicated.
     """
 
     tensor: torch.Tensor
@@ -55,9 +58,9 @@ class Piece:
     flat: bool = False
     locked: str | None = None
     boxes: Callable[[], Mapping[int, Boxes]] | None = None
-    # These two are backendmap's own, and no part of the interface for plugins.
+    # These two fields are internal, and not part of the interface for plugins.
     _codec: Codec | None = field(default=None, kw_only=True, repr=False)
-    # Boxes that another rank along the axes holds too, and answers for. They are only written.
+    # Replicas of boxes that another rank along the axes owns. They are written, but never read.
     _copies: Sequence[tuple[ShardMetadata, torch.Tensor]] = field(
         default=(), kw_only=True, repr=False
     )
@@ -68,33 +71,51 @@ class Piece:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the logical tensor."""
+        """The logical tensor's dtype; for a quantised weight, the dequantised one."""
         return self.tensor.dtype if self._codec is None else self._codec.dtype or torch.float32
 
     @classmethod
     def whole(cls, tensor: torch.Tensor, view: torch.Tensor | None = None) -> Piece:
-        """Every rank holds all. ``view`` shows it in the plain form, such as ``tensor.T``."""
+        """Describe a replicated tensor, which every rank holds in full.
+
+        Args:
+            tensor: the tensor that the backend stores.
+            view: a view of it in the native layer's form, such as ``tensor.T``, if that differs.
+
+        Returns:
+            A piece with one box, which covers the tensor.
+        """
         values = (tensor if view is None else view).detach()
         shape = tuple(values.shape)
         return cls(tensor, shape, [(ShardMetadata((0,) * len(shape), shape), values)])
 
     @classmethod
     def split(cls, tensor: torch.Tensor, dim: int, segments: Sequence[int], group: Any) -> Piece:
-        """The ranks of a torch process ``group`` share out one dimension.
+        """Describe a tensor that is sharded along one dimension over a process group.
 
-        ``segments`` are the whole lengths of what is fused along it; most weights have one. Each
-        is cut as ``torch.chunk`` cuts, and ``tensor`` holds this rank's chunks one after another.
+        Args:
+            tensor: the local shard: this rank's chunk of each segment, concatenated.
+            dim: the sharded dimension.
+            segments: the global lengths of the projections that are fused along ``dim``; most
+                weights have one. Each is sharded as by ``torch.chunk``.
+            group: a ``torch.distributed`` process group.
+
+        Returns:
+            A piece with one box for each non-empty chunk.
+
+        Raises:
+            ValueError: the local length along ``dim`` does not match ``segments``.
         """
         dim %= tensor.dim()
         shape = (*tensor.shape[:dim], sum(segments), *tensor.shape[dim + 1 :])
-        boxes_at = partial(_chunks, dim, segments, group.size())
+        boxes_at = partial(_chunk_boxes, dim, segments, group.size())
         boxes = boxes_at(shape, group.rank())
         lengths = [box.shard_sizes[dim] for box in boxes]
         if sum(lengths) != tensor.shape[dim]:
             raise ValueError(
                 f"Segments {list(segments)} on {group.size()} ranks give this one {sum(lengths)} "
                 f"along dimension {dim}, but it holds the shape {tuple(tensor.shape)}. Pass "
-                "the lengths in the whole weight, or describe another cut with Piece() itself."
+                "the lengths in the full weight, or describe another sharding with Piece() itself."
             )
         views = tensor.detach().split(lengths, dim) if boxes else ()
         parts = list(zip(boxes, views, strict=True))
@@ -112,10 +133,21 @@ class Piece:
         *,
         locked: str | None = None,
     ) -> Piece:
-        """The tensor is flattened, padded at its end and cut into equal shares, as ZeRO does."""
+        """Describe a tensor that is flattened, padded at its end and sharded evenly, as in ZeRO.
+
+        Args:
+            tensor: the parameter that the backend stores.
+            shape: the global shape.
+            share: this rank's flat shard, with any padding. It is as long on every rank.
+            group: a ``torch.distributed`` process group.
+            locked: the reason why a write would be lost at the moment, if it would.
+
+        Returns:
+            A flat piece, whose boxes cover this rank's range of elements.
+        """
         shape = tuple(shape)
-        boxes_at = partial(_flat_shard, shape, share.numel(), group.size())
-        parts = flat_parts(boxes_at(shape, group.rank()), share.detach().view(-1))
+        boxes_at = partial(_flat_shard_boxes, shape, share.numel(), group.size())
+        parts = _pair_with_views(boxes_at(shape, group.rank()), share.detach().view(-1))
         by_rank = AxisBoxes(group, shape, boxes_at)
         return cls(tensor, shape, parts, (Group.of(group),), True, locked, by_rank)
 
@@ -129,15 +161,26 @@ class Piece:
         decode: Callable[[], torch.Tensor],
         encode: Callable[[torch.Tensor], None],
     ) -> Piece:
-        """Every rank holds all, in the lossy form called ``name``.
+        """Describe a quantised tensor, which every rank holds in full.
 
-        ``decode`` returns the values. ``encode`` stores new ones, given in ``dtype`` and on the
-        tensor's device. If the framework forgets the dtype, pass None, and ``read`` gives float32.
+        Args:
+            tensor: the packed tensor that the backend stores.
+            shape: the shape of the dequantised tensor.
+            dtype: its dtype. If the framework does not record it, pass None; ``read`` then gives
+                float32.
+            name: the quantisation format, such as "nf4".
+            decode: returns the dequantised values.
+            encode: quantises and stores new values, given in ``dtype`` on the tensor's device.
+
+        Returns:
+            A piece that is read with ``decode`` and written with ``encode``.
         """
         return cls(tensor, tuple(shape), (), _codec=Codec(name, dtype, decode, encode))
 
 
-def flat_parts(boxes: Boxes, elements: torch.Tensor) -> list[tuple[ShardMetadata, torch.Tensor]]:
+def _pair_with_views(
+    boxes: Boxes, elements: torch.Tensor
+) -> list[tuple[ShardMetadata, torch.Tensor]]:
     """Pair the boxes of a flat range with views of its elements."""
     stops = accumulate(prod(box.shard_sizes) for box in boxes)
     return [
@@ -149,41 +192,45 @@ def flat_parts(boxes: Boxes, elements: torch.Tensor) -> list[tuple[ShardMetadata
 def same_views(
     views: Iterable[torch.Tensor], weight: torch.Tensor, values: torch.Tensor
 ) -> list[torch.Tensor]:
-    """Return the elements of ``values`` that ``views`` show of ``weight``, which has its shape.
+    """Apply to ``values`` the slicing that gives ``views`` from ``weight``, of the same shape.
 
-    They are views too, unless ``values`` lies otherwise in memory.
+    The results are views of ``values`` if it has the strides of ``weight``, and else of a copy.
     """
-    are_in_order = values.is_contiguous() and weight.is_contiguous()
-    if values.stride() != weight.stride() and not are_in_order:
+    are_contiguous = values.is_contiguous() and weight.is_contiguous()
+    if values.stride() != weight.stride() and not are_contiguous:
         values = values.new_empty_strided(weight.shape, weight.stride()).copy_(values)
     shift = values.storage_offset() - weight.storage_offset()
     return [values.as_strided(v.shape, v.stride(), v.storage_offset() + shift) for v in views]
 
 
-def _chunks(
-    dim: int, segments: Sequence[int], count: int, shape: tuple[int, ...], position: int
+def _chunk_boxes(
+    dim: int, segments: Sequence[int], group_size: int, shape: tuple[int, ...], group_rank: int
 ) -> Boxes:
     if sum(segments) != shape[dim]:
         if len(segments) > 1:
             raise NotImplementedError(_UNKNOWN_BOXES)
         segments = [shape[dim]]
     boxes = []
-    for first, segment in zip(accumulate(segments, initial=0), segments, strict=False):
-        start, length = chunk_range(segment, [(count, position)])
+    for segment_start, segment in zip(accumulate(segments, initial=0), segments, strict=False):
+        start, length = chunk_range(segment, [(group_size, group_rank)])
         if length:
-            offsets = [first + start if d == dim else 0 for d in range(len(shape))]
+            offsets = [segment_start + start if d == dim else 0 for d in range(len(shape))]
             boxes.append(ShardMetadata(offsets, (*shape[:dim], length, *shape[dim + 1 :])))
     return boxes
 
 
-def _flat_shard(
-    own_shape: tuple[int, ...], length: int, count: int, shape: tuple[int, ...], position: int
+def _flat_shard_boxes(
+    local_shape: tuple[int, ...],
+    length: int,
+    group_size: int,
+    shape: tuple[int, ...],
+    group_rank: int,
 ) -> Boxes:
-    if shape != own_shape:
-        if length != -(-prod(own_shape) // count):
+    if shape != local_shape:
+        if length != -(-prod(local_shape) // group_size):
             raise NotImplementedError(_UNKNOWN_BOXES)
-        length = -(-prod(shape) // count)
-    return flat_range_boxes(shape, position * length, min((position + 1) * length, prod(shape)))
+        length = -(-prod(shape) // group_size)
+    return flat_range_boxes(shape, group_rank * length, min((group_rank + 1) * length, prod(shape)))
 
 
 @dataclass(frozen=True)
@@ -193,7 +240,7 @@ class AxisBoxes:
     Attributes:
         group: this rank's group along that axis.
         shape: the tensor's shape as this rank knows it.
-        boxes_at: the boxes of a tensor of some shape, at one rank of the group.
+        boxes_at: returns the boxes of a tensor of a given shape on a given group rank.
     """
 
     group: dist.ProcessGroup
@@ -201,15 +248,17 @@ class AxisBoxes:
     boxes_at: Callable[[tuple[int, ...], int], Boxes]
 
     def __call__(self, shape: tuple[int, ...] | None = None) -> dict[int, Boxes]:
-        """``shape`` is that of another tensor-parallel rank's shard."""
+        """Return the boxes by global rank. Pass ``shape`` for another tensor-parallel shard."""
         members, world_size = dist.get_process_group_ranks(self.group), dist.get_world_size()
         step = members[1] - members[0] if len(members) > 1 else 1
-        positions = [rank // abs(step) % len(members) for rank in range(world_size)]
+        group_ranks = [rank // abs(step) % len(members) for rank in range(world_size)]
         regular = members == list(range(members[0], members[-1] + 1, step))
-        if not regular or positions[members[0]] or world_size % (step * len(members)):
+        if not regular or group_ranks[members[0]] or world_size % (step * len(members)):
             raise NotImplementedError(
-                f"The ranks {members} are no axis of a mesh of all {world_size}, so what the others "
-                "hold is unknown. Make the group with torch.distributed.device_mesh."
+                f"The ranks {members} are not an axis of a mesh of all {world_size}, so the other "
+                "ranks' shards are unknown. Make the group with torch.distributed.device_mesh."
             )
-        held = [self.boxes_at(shape or self.shape, position) for position in range(len(members))]
-        return {rank: held[position] for rank, position in enumerate(positions)}
+        boxes = [
+            self.boxes_at(shape or self.shape, group_rank) for group_rank in range(len(members))
+        ]
+        return {rank: boxes[group_rank] for rank, group_rank in enumerate(group_ranks)}

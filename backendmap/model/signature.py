@@ -1,4 +1,4 @@
-"""What goes into a module's call, by name, and what comes out."""
+"""Binding a module's arguments to their names, and finding the tensors in its outputs."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from torch import nn
 from backendmap._compat.pytree import tree_leaves
 from backendmap.model.traversal import join_name
 
-_TABLES = frozenset(vars(nn.Module()))
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 @lru_cache(maxsize=1024)
-def _parameters(forward: Any) -> list[inspect.Parameter]:
+def _inspect_parameters(forward: Any) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(forward).parameters.values())[1:]
     except (TypeError, ValueError):
@@ -27,12 +27,13 @@ def _parameters(forward: Any) -> list[inspect.Parameter]:
 
 
 def forward_parameters(module: nn.Module) -> list[inspect.Parameter]:
-    """Return those of ``forward`` that have a name of their own, without ``self``."""
-    found = _parameters(type(module).forward)
+    """Return the parameters of ``forward``, without ``self``, ``*args`` and ``**kwargs``."""
+    found = _inspect_parameters(type(module).forward)
     return [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
 def positional_names(module: nn.Module) -> list[str]:
+    """Return the names of the parameters of ``forward`` that can be passed by position."""
     return [p.name for p in forward_parameters(module) if p.kind != p.KEYWORD_ONLY]
 
 
@@ -44,28 +45,29 @@ def name_positional_args(module: nn.Module, args: Sequence[Any]) -> list[tuple[s
 def bind_arguments(
     module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    """Return the arguments that have a name."""
+    """Return a call's arguments by name, without those that ``*args`` takes."""
     return {name: value for name, value in name_positional_args(module, args) if name} | kwargs
 
 
 def get_method(module: nn.Module, name: str) -> Callable[..., Any] | None:
+    """Return the module's method ``name``; None if it is missing or is not a function."""
     found = getattr(module, name, None)
     return found if inspect.isroutine(found) or isinstance(found, partial) else None
 
 
-def enabled_optional_args(module: nn.Module, given: dict[str, Any]) -> list[str]:
-    """Return the optional arguments that are switched on: not None or False, as by default."""
+def enabled_optional_args(module: nn.Module, arguments: dict[str, Any]) -> list[str]:
+    """Return the arguments that default to None or False, and are given another value."""
     return [
         p.name
         for p in forward_parameters(module)
         if (p.default is None or p.default is False)
-        and (value := given.get(p.name)) is not None
+        and (value := arguments.get(p.name)) is not None
         and value is not False
     ]
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
-    """Return the tensors in a value, which may be a tuple, a dict, a dataclass or a nest."""
+    """Return the tensors in a value, which may be a pytree and may contain dataclasses."""
     if type(value) is torch.Tensor:
         return [value]
     found = []
@@ -75,22 +77,22 @@ def tensors_in(value: object) -> list[torch.Tensor]:
         elif isinstance(leaf, dict):
             found += tensors_in(dict(leaf))
         elif hasattr(type(leaf), "__dataclass_fields__"):
-            found += tensors_in([_field(leaf, name) for name in leaf.__dataclass_fields__])
+            found += tensors_in([_get_field(leaf, name) for name in leaf.__dataclass_fields__])
     return found
 
 
-def _field(record: object, name: str) -> object:
-    # Past the class's own lookup, with which a config may refuse to answer.
+def _get_field(instance: object, name: str) -> object:
+    # Bypass the class's __getattribute__, which may raise on a config.
     try:
-        return object.__getattribute__(record, name)
+        return object.__getattribute__(instance, name)
     except AttributeError:
         return None
 
 
 def output_values(value: object, depth: int = 4) -> list[torch.Tensor]:
-    """Return the tensors and floats in what a model gives, also inside objects of any class.
+    """Return the tensors and floats in a model's output, also inside objects of any class.
 
-    A cache is left out: it holds a rank's own heads, and comes back to the same rank.
+    A KV cache is left out: it holds a rank's local heads, and comes back to the same rank.
     """
     found = []
     for leaf in tree_leaves(value):
@@ -114,15 +116,17 @@ def state_values(
     """Return the values in each attribute and buffer, where a run may leave a loss or a mean."""
     found = {}
     # Many modules share a value, such as a config.
-    known: dict[int, list[torch.Tensor]] = {}
+    by_id: dict[int, list[torch.Tensor]] = {}
     for path, module in model.named_modules():
         for name, value in (*vars(module).items(), *module._buffers.items()):
-            if name in _TABLES or (among is not None and join_name(path, name) not in among):
+            if name in _MODULE_ATTRIBUTES or (
+                among is not None and join_name(path, name) not in among
+            ):
                 continue
-            if id(value) not in known:
-                known[id(value)] = []
-                with suppress(RecursionError):  # A table that contains itself.
-                    known[id(value)] = output_values(value, depth=0)
-            if known[id(value)]:
-                found[join_name(path, name)] = known[id(value)]
+            if id(value) not in by_id:
+                by_id[id(value)] = []
+                with suppress(RecursionError):  # A container that contains itself.
+                    by_id[id(value)] = output_values(value, depth=0)
+            if by_id[id(value)]:
+                found[join_name(path, name)] = by_id[id(value)]
     return found

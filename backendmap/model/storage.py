@@ -1,4 +1,4 @@
-"""What a backend says about its layers and weights. Nothing here communicates."""
+"""How a backend stores its layers and weights. Nothing here communicates."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from backendmap.model.piece import Piece
 
 
 class Storage:
-    """A backend's storage. Where it has no answer, that of plain PyTorch is asked next.
+    """Describes how a backend stores its layers and weights. Override what differs from torch.
+
+    Where a method returns its default, the storage of native PyTorch is asked next. No method may
+    communicate.
 
     Attributes:
         backend: the backend's name.
@@ -25,33 +28,84 @@ class Storage:
     backend: str
 
     def inner(self, module: nn.Module) -> nn.Module | None:
-        """Return the module that ``module`` merely wraps, if it is a wrapper."""
+        """Unwrap one level: return the module inside a wrapper, as ``.module`` is inside DDP.
+
+        Wrappers are left out of logical names.
+
+        Args:
+            module: a module of this backend.
+
+        Returns:
+            The wrapped module, or None if ``module`` is not a wrapper.
+        """
         return None
 
     def transposed(self, layer: nn.Module) -> bool:
-        """Whether this linear's weight is (in, out) even in the plain model."""
+        """Whether a linear's weight is (in, out) even in the native model, as ``Conv1D``'s is.
+
+        Args:
+            layer: a layer of this backend.
+
+        Returns:
+            True if `read` and `write` must transpose the weight, while the state dict does not.
+        """
         return False
 
     def scale(self, layer: nn.Module) -> float | None:
-        """Return the factor that the layer applies to its weight, if it has one."""
+        """Return the factor by which a layer multiplies its weight when it computes.
+
+        Args:
+            layer: a layer of this backend.
+
+        Returns:
+            The factor, or None if there is none.
+        """
         return None
 
     def is_logical(self, layer: nn.Module, name: str) -> bool:
-        """Whether the plain layer has this buffer, or "_extra_state", too. A scale it has not."""
+        """Whether a buffer, or the extra state, belongs to the logical model.
+
+        Args:
+            layer: a layer of this backend.
+            name: the buffer's name, or "_extra_state".
+
+        Returns:
+            False for what the native layer would not have, such as a quantised weight's scales.
+        """
         return True
 
     def piece(self, layer: nn.Module, name: str, tensor: torch.Tensor) -> Piece | None:
-        """Describe ``tensor``, the raw parameter or buffer that ``layer`` keeps as ``name``.
+        """Describe this rank's local shard of a parameter or buffer.
 
-        Return None for one that is whole and plain.
+        Args:
+            layer: the layer that holds the tensor.
+            name: the tensor's name on the layer.
+            tensor: the tensor as the backend stores it, not gathered.
+
+        Returns:
+            The `Piece`, or None for an unsharded tensor that is stored as torch stores it.
         """
         return None
 
     def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
-        """Drop or renew any copy that is outdated, now that the piece holds ``whole``."""
+        """Called after a write to a tensor: drop or refresh any cache or master copy of it.
+
+        Args:
+            layer: the layer that holds the tensor.
+            name: the tensor's name on the layer.
+            whole: the full tensor that was written; the local shard is already updated. From a
+                checkpoint, it is read only if it is used.
+        """
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return this rank's elements of a parameter or gradient as an ordinary tensor."""
+        """Unwrap a tensor subclass to its local elements, as ``DTensor.to_local`` does.
+
+        Args:
+            tensor: a parameter of this backend, or its gradient.
+
+        Returns:
+            A ``torch.Tensor`` that shares its memory with this rank's elements.
+        """
         return tensor
 
 
@@ -62,6 +116,7 @@ def get_storages(obj: object) -> list[Storage]:
 
 
 def is_logical(layer: nn.Module, name: str) -> bool:
+    """Whether all of a layer's storages count a buffer, or the extra state, as logical."""
     return all(storage.is_logical(layer, name) for storage in get_storages(layer))
 
 
@@ -74,7 +129,13 @@ def to_local(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class ParamRef:
-    """A parameter or buffer of one layer, under its logical name in the model."""
+    """A reference to a parameter or buffer of one layer, with its logical name in the model.
+
+    Attributes:
+        path: the dotted logical name, such as "layers.0.up.weight".
+        layer: the module that holds the tensor, without wrappers.
+        name: the tensor's name on that layer, such as "weight".
+    """
 
     path: str
     layer: nn.Module
@@ -82,6 +143,7 @@ class ParamRef:
 
     @property
     def raw(self) -> torch.Tensor:
+        """The tensor as the backend stores it, not gathered."""
         # Attribute access would gather on some backends.
         parameter = self.layer._parameters.get(self.name)
         tensor = self.layer._buffers[self.name] if parameter is None else parameter
@@ -90,28 +152,50 @@ class ParamRef:
 
     @property
     def is_parameter(self) -> bool:
+        """Whether the tensor is a parameter, and not a buffer."""
         return self.name in self.layer._parameters
 
     @property
     def is_persistent(self) -> bool:
+        """Whether the tensor belongs in the state dict."""
         return self.name not in self.layer._non_persistent_buffers_set
 
     def replace(self, tensor: Any) -> None:
+        """Put another tensor in this one's place, bypassing the layer's ``__setattr__``.
+
+        Args:
+            tensor: the new parameter or buffer. Other layers that are tied keep the old one.
+        """
         table = self.layer._parameters if self.is_parameter else self.layer._buffers
         table[self.name] = tensor
 
     def _storages(self) -> list[Storage]:
-        """Return the storages to ask: a plain layer may hold a backend's parameter, or reverse."""
+        """Return the storages to ask. The layer and its tensor may be of different backends."""
         if self.is_adapter:
             return get_storages(self.raw)
         both = [*get_storages(self.raw)[:-1], *get_storages(self.layer)]
         return list(dict.fromkeys(both))
 
     def piece(self) -> Piece:
+        """Describe this rank's local shard of the tensor.
+
+        Returns:
+            The `stored_piece`, or else a piece that covers the full tensor.
+
+        Raises:
+            ValueError: as for `backend_and_piece`.
+        """
         return self.stored_piece() or Piece.whole(self.raw)
 
     def stored_piece(self) -> Piece | None:
-        """Return the piece if a backend keeps the tensor its own way; None if it is plain."""
+        """Describe this rank's local shard, if the tensor is sharded or in a backend's own form.
+
+        Returns:
+            The `Piece`, or None for an unsharded tensor that is stored as torch stores it.
+
+        Raises:
+            ValueError: as for `backend_and_piece`.
+        """
         return self.backend_and_piece()[1]
 
     def backend_and_piece(self, *, tp_local: bool = False) -> tuple[str, Piece | None]:
@@ -121,8 +205,11 @@ class ParamRef:
             tp_local: describe this rank's tensor-parallel shard as if it were the full tensor,
                 which is how the backend sees it.
 
+        Returns:
+            The backend's name, which is "hf" if no other claims the tensor, and the piece or None.
+
         Raises:
-            ValueError: the tensor is a lazy parameter without a shape.
+            ValueError: the tensor is lazy and has no shape, or was resized after `parallelize`.
         """
         raw = self.raw
         if nn.parameter.is_lazy(raw):
@@ -147,13 +234,28 @@ class ParamRef:
         return self.name in adapter_state.adapter_parameter_names(self.layer)
 
     def shape_on_rank(self, shape: Sequence[int], rank: int) -> tuple[int, ...]:
-        """Return the shape of the tensor-parallel shard on a global rank, given that on this one."""
+        """Return the shape of the tensor's tensor-parallel shard on another rank.
+
+        Args:
+            shape: the shape of the shard on this rank.
+            rank: the other, global rank.
+
+        Returns:
+            The shape there, which is ``shape`` if `parallelize` has not sharded the tensor.
+        """
         return tp_shards.shape_on_rank(self.layer, self.name, shape, rank)
 
     def check_not_meta(self, piece: Piece | None = None) -> None:
-        """Raise a ValueError if the tensor, or its given ``piece``, is on the meta device."""
+        """Raise if the tensor is on the meta device.
+
+        Args:
+            piece: the tensor's piece, if the caller already has it.
+
+        Raises:
+            ValueError: the tensor is on the meta device.
+        """
         if (piece or self.piece()).tensor.is_meta:
             raise ValueError(
                 f"{self.path} is on the meta device and has no values. "
-                "Give it memory first, for example with model.to_empty(device=...)."
+                "Materialise it first, for example with model.to_empty(device=...)."
             )

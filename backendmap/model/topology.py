@@ -1,4 +1,4 @@
-"""``parallel_dims``: which ranks share a model, and how."""
+"""``parallel_dims``: the parallelism that a model runs with."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from backendmap.model import module_state, traversal
 
 
 def parallel_dims(model: nn.Module) -> ParallelDims:
-    """Return the sizes of a model's parallelism, and this rank's place. Never communicates.
+    """Return the sizes of a model's parallelism, and this rank's index. Never communicates.
 
     Load the batch with index ``rank("dp")`` of ``size("dp")``: ranks with the same index compute
     one batch together.

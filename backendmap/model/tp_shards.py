@@ -34,7 +34,7 @@ def shape_on_rank(layer: nn.Module, name: str, shape: Sequence[int], rank: int) 
 
 
 def compose_shards(layer: nn.Module, name: str, stored: Piece) -> Piece:
-    """Return the piece of the logical tensor, given that of this rank's tensor-parallel shard."""
+    """Return the logical tensor's piece, given the backend's piece of the tensor-parallel shard."""
     dim, partition, dims = _get_sharding(layer, name)
     group = dims.group("tp")
     length = partition.length(group.rank)
@@ -46,8 +46,12 @@ def compose_shards(layer: nn.Module, name: str, stored: Piece) -> Piece:
         )
     parts: dict[bool, list[tuple[ShardMetadata, torch.Tensor]]] = {True: [], False: []}
     for box, view in stored.parts:
-        for moved, offset, is_owner in _to_global(box, dim, partition.local_ranges[group.rank]):
-            parts[is_owner].append((moved, view.narrow(dim, offset, moved.shard_sizes[dim])))
+        for global_box, offset, is_owner in _to_global(
+            box, dim, partition.local_ranges[group.rank]
+        ):
+            parts[is_owner].append(
+                (global_box, view.narrow(dim, offset, global_box.shard_sizes[dim]))
+            )
     return replace(
         stored,
         shape=_replace_at(stored.shape, dim, partition.size),
@@ -65,14 +69,14 @@ def _replace_at(values: Sequence[int], dim: int, value: int) -> tuple[int, ...]:
 def _to_global(
     box: ShardMetadata, dim: int, ranges: list[LocalRange]
 ) -> Iterator[tuple[ShardMetadata, int, bool]]:
-    """Yield each part of a local box as a global box, with its offset and whether it is owned."""
+    """Map a local box to global boxes. Yield each with its local offset and ``is_owner``."""
     offsets, sizes = box.shard_offsets, box.shard_sizes
     for local, start, length, is_owner in ranges:
         low, high = max(offsets[dim], local), min(offsets[dim] + sizes[dim], local + length)
         if low < high:
-            moved = _replace_at(offsets, dim, start + low - local)
-            part = ShardMetadata(moved, _replace_at(sizes, dim, high - low))
-            yield part, low - offsets[dim], is_owner
+            global_offsets = _replace_at(offsets, dim, start + low - local)
+            global_box = ShardMetadata(global_offsets, _replace_at(sizes, dim, high - low))
+            yield global_box, low - offsets[dim], is_owner
 
 
 def _boxes_by_rank(
@@ -90,9 +94,9 @@ def _boxes_by_rank(
         local = dict(stored.boxes())
     return {
         rank: [
-            part
+            global_box
             for box in boxes
-            for part, _, _ in _to_global(box, dim, partition.local_ranges[tp_ranks[rank]])
+            for global_box, _, _ in _to_global(box, dim, partition.local_ranges[tp_ranks[rank]])
         ]
         for rank, boxes in local.items()
     }

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 Node = tuple[str, list[nn.Module]]
 
-_walked: ContextVar[tuple[nn.Module, list[Node]] | None] = ContextVar("walked", default=None)
+_cached_walk: ContextVar[tuple[nn.Module, list[Node]] | None] = ContextVar(
+    "cached_walk", default=None
+)
 
 
 def wrapper_chain(module: nn.Module) -> list[nn.Module]:
@@ -35,6 +37,7 @@ def wrapper_chain(module: nn.Module) -> list[nn.Module]:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
+    """Return the logical module inside any wrappers, such as DDP or ``torch.compile``."""
     return wrapper_chain(module)[-1]
 
 
@@ -43,24 +46,33 @@ def join_name(prefix: str, name: str) -> str:
 
 
 def named_wrapper_chains(model: nn.Module, *, aliases: bool = False) -> Iterator[Node]:
-    """Yield each logical name with its ``wrappers``, in the order of ``named_modules``.
+    """Yield each module's logical name and wrappers, in the order of ``named_modules``.
 
-    A module that is used in several places comes once, or with ``aliases`` under each name.
+    Args:
+        model: a model on any backend.
+        aliases: yield a module that is used in several places under each name, not just once.
+
+    Yields:
+        The name, and a list of the wrappers from the outside in that ends with the module itself.
+
+    Raises:
+        TypeError: ``model`` is not a module.
+        ValueError: with ``aliases``, a module contains itself.
     """
-    walked = _walked.get()
-    if walked is not None and walked[0] is model and not aliases:
-        return iter(walked[1])
+    cached = _cached_walk.get()
+    if cached is not None and cached[0] is model and not aliases:
+        return iter(cached[1])
     return _walk(model, aliases)
 
 
 @contextmanager
 def cached_traversal(model: nn.Module) -> Iterator[None]:
     """Walk the model only once for a block of code that adds and removes no module."""
-    token = _walked.set((model, list(named_wrapper_chains(model))))
+    token = _cached_walk.set((model, list(named_wrapper_chains(model))))
     try:
         yield
     finally:
-        _walked.reset(token)
+        _cached_walk.reset(token)
 
 
 def _walk(model: nn.Module, aliases: bool) -> Iterator[Node]:
@@ -83,42 +95,66 @@ def _walk(model: nn.Module, aliases: bool) -> Iterator[Node]:
 
 
 def named_modules(model: nn.Module, *, aliases: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    """Yield each logical name and its unwrapped module. See ``named_wrapper_chains``."""
     return ((name, chain[-1]) for name, chain in named_wrapper_chains(model, aliases=aliases))
 
 
 def own_parameters(prefix: str, layer: nn.Module) -> list[ParamRef]:
-    held = layer._parameters.items()
-    return [ParamRef(join_name(prefix, name), layer, name) for name, raw in held if raw is not None]
+    """Return references to a layer's direct parameters, named under ``prefix``."""
+    entries = layer._parameters.items()
+    return [
+        ParamRef(join_name(prefix, name), layer, name) for name, raw in entries if raw is not None
+    ]
 
 
 def own_buffers(prefix: str, layer: nn.Module) -> list[ParamRef]:
-    held = (name for name, raw in layer._buffers.items() if raw is not None)
+    """Return references to a layer's direct logical buffers, named under ``prefix``."""
+    entries = (name for name, raw in layer._buffers.items() if raw is not None)
     return [
-        ParamRef(join_name(prefix, name), layer, name) for name in held if is_logical(layer, name)
+        ParamRef(join_name(prefix, name), layer, name)
+        for name in entries
+        if is_logical(layer, name)
     ]
 
 
 def own_tensors(prefix: str, layer: nn.Module) -> list[ParamRef]:
+    """Return references to a layer's direct parameters, then to its logical buffers."""
     return [*own_parameters(prefix, layer), *own_buffers(prefix, layer)]
 
 
 def tensor_refs(model: nn.Module, *, aliases: bool = False) -> list[ParamRef]:
-    """Return the model's parameters and buffers, in the order of ``state_dict``."""
+    """Return references to a model's parameters and buffers, in the order of ``state_dict``.
+
+    Args:
+        model: a model on any backend.
+        aliases: list a module that is used in several places under each name, not just once.
+
+    Returns:
+        A `ParamRef` for each parameter and logical buffer, persistent or not.
+    """
     named = named_modules(model, aliases=aliases)
     return [ref for name, layer in named for ref in own_tensors(name, layer)]
 
 
 def parameter_refs(model: nn.Module) -> list[ParamRef]:
-    """Return the model's parameters; a tied one comes once for each layer that holds it."""
+    """Return references to a model's parameters, without gathering any.
+
+    Args:
+        model: a model on any backend.
+
+    Returns:
+        A `ParamRef` for each parameter. A tied weight has one for each layer that holds it.
+    """
     return [ref for name, layer in named_modules(model) for ref in own_parameters(name, layer)]
 
 
 def buffer_refs(model: nn.Module) -> list[ParamRef]:
+    """Return references to a model's logical buffers."""
     return [ref for name, layer in named_modules(model) for ref in own_buffers(name, layer)]
 
 
 def refs_by_tensor(refs: list[ParamRef]) -> dict[int, list[ParamRef]]:
-    """Return the slots of each tensor, by the id of its ``raw``. A tied weight has several."""
+    """Group references by ``id(ref.raw)``. A tied weight has several."""
     found: dict[int, list[ParamRef]] = {}
     for ref in refs:
         found.setdefault(id(ref.raw), []).append(ref)
@@ -126,19 +162,38 @@ def refs_by_tensor(refs: list[ParamRef]) -> dict[int, list[ParamRef]]:
 
 
 def unique_refs(refs: list[ParamRef]) -> list[ParamRef]:
-    """Return the first slot of each tensor."""
-    return [own[0] for own in refs_by_tensor(refs).values()]
+    """Return the first reference to each tensor."""
+    return [aliases[0] for aliases in refs_by_tensor(refs).values()]
 
 
 def tied_refs(refs: list[ParamRef]) -> list[list[ParamRef]]:
-    """Return the slots of each tensor that has several."""
-    return [own for own in refs_by_tensor(refs).values() if len(own) > 1]
+    """Return the references to each tensor that has several."""
+    return [aliases for aliases in refs_by_tensor(refs).values() if len(aliases) > 1]
 
 
 def find(model: nn.Module, kind: str) -> list[tuple[str, Any]]:
-    """Return the (logical name, layer) pairs of one kind, each layer once. Never communicates.
+    """Return a model's layers of one kind, each once. Never communicates.
 
-    ``"module"`` gives every module, and ``"parameter"`` the parameters as the backend stores them.
+    Args:
+        model: a model on any backend.
+        kind: such as "linear" or "embedding". "module" gives every module, and "parameter" the
+            parameters as the backend stores them.
+
+    Returns:
+        Pairs of a logical name and a layer, in the order of ``named_modules``.
+
+    Raises:
+        KeyError: no backend has this kind.
+        TypeError: ``model`` is not a module.
+
+    Examples:
+        ```python
+        import torch
+        import backendmap as bm
+
+        model = torch.nn.Sequential(torch.nn.Embedding(5, 2), torch.nn.Linear(2, 3))
+        assert bm.find(model, "linear") == [("1", model[1])]
+        ```
     """
     if kind == "parameter":
         return [(ref.path, ref.raw) for ref in unique_refs(parameter_refs(model))]
@@ -156,19 +211,30 @@ def find(model: nn.Module, kind: str) -> list[tuple[str, Any]]:
 
 
 def backends_in(model: nn.Module) -> list[str]:
-    """Return the backends, other than the plain one, that any part of the model belongs to."""
+    """Return the backends, other than the native one, of the model's modules and parameters."""
     found = dict.fromkeys(
-        dispatch.backend_of(part)
+        dispatch.backend_of(obj)
         for _, chain in named_wrapper_chains(model)
-        for part in (*chain, *chain[-1]._parameters.values())
+        for obj in (*chain, *chain[-1]._parameters.values())
     )
     return [name for name in found if name is not None and name != NATIVE_BACKEND]
 
 
 def detect(model: nn.Module) -> str:
-    """Return the name of the most specific backend in a model or layer. Never communicates."""
-    if not isinstance(model, nn.Module) and (owner := dispatch.backend_of(model)):
-        return owner
+    """Return the name of the most specific backend in a model or layer. Never communicates.
+
+    Args:
+        model: a model, a layer or a parameter.
+
+    Returns:
+        The backend's name; "hf" if everything is native PyTorch.
+
+    Raises:
+        ValueError: the model mixes several backends other than "hf".
+        TypeError: ``model`` is neither a module nor an object that a backend knows.
+    """
+    if not isinstance(model, nn.Module) and (backend := dispatch.backend_of(model)):
+        return backend
     found = backends_in(model)
     if len(found) > 1:
         raise ValueError(
@@ -178,7 +244,7 @@ def detect(model: nn.Module) -> str:
 
 
 def get_ref(module: nn.Module, path: str) -> ParamRef:
-    """Return the parameter or buffer at a dotted logical path."""
+    """Return a reference to the parameter or buffer at a dotted logical path."""
     layer = unwrap(module)
     *steps, name = str(path).split(".")
     for step in steps:
@@ -190,7 +256,8 @@ def get_ref(module: nn.Module, path: str) -> ParamRef:
     names = [ref.name for ref in own_tensors("", layer)]
     if name not in names:
         raise KeyError(
-            f"{type(layer).__name__} has no parameter or buffer {name!r}. {format_choices(name, names)}"
+            f"{type(layer).__name__} has no parameter or buffer {name!r}. "
+            f"{format_choices(name, names)}"
         )
     return ParamRef(path, layer, name)
 

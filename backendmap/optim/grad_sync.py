@@ -25,82 +25,86 @@ _AVERAGED_AT = "_backendmap_averaged_at"
 
 @dataclass(frozen=True)
 class SyncedParam:
-    """A parameter, with the groups that hold copies which no framework keeps equal."""
+    """A parameter, with the groups of its replicas that no framework keeps in sync."""
 
     ref: ParamRef
     parameter: torch.Tensor
-    copies: tuple[Group, ...]
+    replica_groups: tuple[Group, ...]
 
 
 def configure_grad_sync(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedParam]:
-    """Ready the model's backends for training, and return its weights. Never communicates."""
-    copies: dict[int, tuple[Group, ...]] = {}
+    """Prepare the model's backends for training, and list its parameters. Never communicates."""
+    declared: dict[int, tuple[Group, ...]] = {}
     for runtime in runtimes:
-        copies |= runtime.prepare(model)
-    everyone = state.world_groups()
+        declared |= runtime.prepare(model)
+    world = state.world_groups()
     refs = traversal.unique_refs(traversal.parameter_refs(model))
-    return [SyncedParam(s, s.raw, _copies(s, copies.get(id(s.raw)), everyone)) for s in refs]
+    return [
+        SyncedParam(r, r.raw, _get_replica_groups(r, declared.get(id(r.raw)), world)) for r in refs
+    ]
 
 
-def _copies(
-    ref: ParamRef, stated: tuple[Group, ...] | None, everyone: tuple[Group, ...]
+def _get_replica_groups(
+    ref: ParamRef, declared: tuple[Group, ...] | None, world: tuple[Group, ...]
 ) -> tuple[Group, ...]:
     dims = module_state.get_dims(ref.layer)
     if dims is None:
-        return everyone if stated is None else stated
+        return world if declared is None else declared
     # Along the tensor-parallel axis, the backward pass has left each gradient complete.
-    groups = (dims.group("dp", "cp"),) if stated is None else stated
+    groups = (dims.group("dp", "cp"),) if declared is None else declared
     return tuple(group for group in groups if group != dims.group("tp") and group.size > 1)
 
 
 def sync_gradients(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedParam]:
-    """Collective: leave in each ``.grad`` the gradient of the mean loss. May be repeated."""
+    """Collective: leave in each ``.grad`` the gradient of the mean loss. Safe to repeat."""
     with traversal.cached_traversal(model):
-        weights = configure_grad_sync(model, runtimes)
+        params = configure_grad_sync(model, runtimes)
         for runtime in runtimes:
             runtime.finish_backward(model)
             runtime.expose(model)
-    shared: dict[tuple[Group, ...], list[torch.Tensor]] = {}
-    for weight in weights:
-        if weight.copies:
-            shared.setdefault(weight.copies, []).append(weight.parameter)
+    by_groups: dict[tuple[Group, ...], list[torch.Tensor]] = {}
+    for param in params:
+        if param.replica_groups:
+            by_groups.setdefault(param.replica_groups, []).append(param.parameter)
     with torch.no_grad():
-        for groups, parameters in shared.items():
+        for groups, parameters in by_groups.items():
             average_gradients(parameters, groups)
-    return weights
+    return params
 
 
 def scale_gradient(parameter: torch.Tensor, factor: torch.Tensor) -> None:
-    """Multiply a finished gradient by a factor that is the same on all ranks."""
+    """Multiply an averaged gradient by a factor that is the same on all ranks."""
     assert parameter.grad is not None
     gradient = to_local(parameter, parameter.grad)
     gradient.mul_(factor.to(gradient.device))
-    _mark(parameter)
+    _mark_averaged(parameter)
 
 
-def _mark(parameter: torch.Tensor) -> None:
+def _mark_averaged(parameter: torch.Tensor) -> None:
     # Any later change raises the version, so clipping and then stepping reduce only once.
     gradient = parameter.grad
     assert gradient is not None
     setattr(gradient, _AVERAGED_AT, version(gradient))
 
 
-def _is_pending(gradient: torch.Tensor | None) -> bool:
+def _needs_average(gradient: torch.Tensor | None) -> bool:
     return gradient is not None and getattr(gradient, _AVERAGED_AT, None) != version(gradient)
 
 
 def average_gradients(parameters: list[torch.Tensor], groups: tuple[Group, ...]) -> None:
-    """Collective: average the gradients that have changed since this last did."""
+    """Collective: average the gradients that have changed since they were last averaged."""
     # A weight that only some ranks used has a gradient; one that none used has none.
     flags = torch.tensor(
-        [[_is_pending(p.grad), p.grad is not None and p.grad.is_sparse] for p in parameters],
+        [[_needs_average(p.grad), p.grad is not None and p.grad.is_sparse] for p in parameters],
         dtype=torch.int32,
         device=groups[0].device,
     )
     for group in groups:
         group.all_reduce(flags, "max")
     pending = [
-        (p, sparse) for p, (due, sparse) in zip(parameters, flags.tolist(), strict=True) if due
+        (p, sparse)
+        for p, (is_needed, sparse) in zip(parameters, flags.tolist(), strict=True)
+        if is_needed
     ]
     gradients = []
     for parameter, _ in pending:
@@ -110,7 +114,7 @@ def average_gradients(parameters: list[torch.Tensor], groups: tuple[Group, ...])
             parameter.grad = parameter.grad.to_dense()
         gradients.append(to_local(parameter, parameter.grad))
 
-    for bucket in _buckets(gradients):
+    for bucket in _iter_buckets(gradients):
         flat = torch.cat([gradient.reshape(-1) for gradient in bucket]).to(groups[0].device)
         for group in groups:
             # Divide first: a sum of half-precision gradients may overflow.
@@ -121,10 +125,10 @@ def average_gradients(parameters: list[torch.Tensor], groups: tuple[Group, ...])
     for parameter, sparse in pending:
         if sparse and parameter.grad is not None:
             parameter.grad = parameter.grad.to_sparse(1)
-        _mark(parameter)
+        _mark_averaged(parameter)
 
 
-def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+def _iter_buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     bucket: list[torch.Tensor] = []
     size = 0
     for tensor in tensors:
@@ -144,11 +148,13 @@ def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
 class GradReducer:
     """Averages gradients over the data-parallel ranks as each backward pass ends, as DDP does.
 
-    It is for replicated parameters that a backend does not reduce itself, and lets any optimizer
-    train them. `optimizer` does not average those gradients a second time.
+    Use it for replicated parameters that a backend does not reduce itself, so that any optimizer
+    can train them. `optimizer` and `clip_grad_norm_` average such a gradient again only if it has
+    changed since, on any rank.
 
     Args:
-        module: a module of the model, which says who the data-parallel ranks are.
+        module: a module of the model. After `parallelize`, the mean is over its axes "dp" and
+            "cp"; otherwise it is over all ranks.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -158,7 +164,13 @@ class GradReducer:
         self._queued_in = -1
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Average these weights' gradients from now on, and no others."""
+        """Average these parameters' gradients from now on, and no others.
+
+        Args:
+            parameters: the same ones, in the same order, on every rank. Frozen ones are skipped
+                until they are unfrozen. A backward pass must reach one of them on all ranks or
+                on none.
+        """
         weights = list(parameters) if self._groups else []
         if list(map(id, weights)) != [id(weight) for weight, _ in self._hooked]:
             self.remove()
@@ -168,7 +180,7 @@ class GradReducer:
                 self._hooked.append((weight, hook))
 
     def remove(self) -> None:
-        """Remove all its hooks."""
+        """Remove the reducer's hooks from all parameters."""
         while self._hooked:
             self._hooked.pop()[1].remove()
 

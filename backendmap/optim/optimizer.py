@@ -46,17 +46,43 @@ def optimizer(
     elementwise: bool = False,
     **options: Any,
 ) -> OptimizerT:
-    """Collective: return ``optimizer_class(params, **options)``, readied for the model's backend.
+    """Collective: return ``optimizer_class(params, **options)``, set up for the model's backend.
 
     Each ``step()`` is collective, and equals a step of one process on the mean of the
-    data-parallel ranks' losses. Weights and buffers that every rank holds whole start from
-    rank 0's values, as under DDP.
+    data-parallel ranks' losses. Replicated weights and buffers start from rank 0's values, as
+    under DDP.
 
     Args:
+        model: the model, after any conversion, sharding and adapters.
+        optimizer_class: a ``torch.optim.Optimizer`` class, or a function that builds an optimizer.
         params: parameters or groups of this model, as torch takes them. The default is all.
-        elementwise: vouch that an optimizer from outside torch treats each element alone, which
-            it must where a backend hands it flat stretches of the weights, and after
-            ``parallelize``.
+        elementwise: assume that an optimizer from outside torch updates each element
+            independently. It must do so on a backend with flat shards, and under tensor
+            parallelism.
+        **options: passed to ``optimizer_class``, such as ``lr``.
+
+    Returns:
+        The optimizer, with hooks on its ``step``.
+
+    Raises:
+        TypeError: ``optimizer_class`` is an instance, or does not build an optimizer.
+        ValueError: a parameter is on the meta device or not in the model; the optimizer needs
+            full tensors but would get shards; a parameter group is empty on a backend with flat
+            shards; or the ranks passed different models.
+        NotImplementedError: a backend shards a weight, and does not say how it trains.
+
+    Examples:
+        ```python
+        import torch
+        import backendmap as bm
+
+        model = torch.nn.Linear(1, 1, bias=False)
+        bm.write(model, "weight", torch.ones(1, 1))
+        optimizer = bm.optimizer(model, torch.optim.SGD, lr=0.25)
+        model(torch.tensor([2.0])).backward()
+        optimizer.step()
+        assert model.weight.item() == 0.5
+        ```
     """
     runtimes = traversal.get_runtimes(model)
     hint = "Build the same model on every rank, and quantise the same values."
@@ -69,110 +95,116 @@ def optimizer(
             ref.check_not_meta(piece)
             if any(group.size > 1 for group in piece.axes):
                 _check_has_runtime(ref)
-        everything = [piece.tensor for _, piece in pieces]
+        all_params = [piece.tensor for _, piece in pieces]
         for runtime in runtimes:
             runtime.expose(model)
-        made = optimizer_class(everything if params is None else params, **options)
-        if not isinstance(made, optim.Optimizer):
+        instance = optimizer_class(all_params if params is None else params, **options)
+        if not isinstance(instance, optim.Optimizer):
             raise TypeError(f"Expected a torch.optim.Optimizer class, found {optimizer_class!r}.")
-        held = _held(made, everything)
-        trained = [(ref, piece) for ref, piece in pieces if id(piece.tensor) in held]
+        optimized_ids = _get_optimized_ids(instance, all_params)
+        trained = [(ref, piece) for ref, piece in pieces if id(piece.tensor) in optimized_ids]
         flat = [ref.path for ref, piece in trained if piece.flat]
-        cut = [ref.path for ref, _ in trained if ref.is_tp_sharded]
-        if (flat or cut) and not elementwise:
-            part = f"a flat stretch of {flat[0]}" if flat else f"a part of {cut[0]}"
-            _check_elementwise(made, runtimes, part)
-        if flat and not all(group["params"] for group in made.param_groups):
+        tp_sharded = [ref.path for ref, _ in trained if ref.is_tp_sharded]
+        if (flat or tp_sharded) and not elementwise:
+            shard = f"a flat shard of {flat[0]}" if flat else f"a shard of {tp_sharded[0]}"
+            _check_elementwise(instance, runtimes, shard)
+        if flat and not all(group["params"] for group in instance.param_groups):
             raise ValueError(
                 "A parameter group is empty. Each stored parameter is 1-D on this backend, so "
                 "choose groups by name or by describe(layer).shapes, not by ndim or shape. "
                 "Leave out a group that is meant to be empty."
             )
-        weights = grad_sync.configure_grad_sync(model, runtimes)
+        synced = grad_sync.configure_grad_sync(model, runtimes)
         buffers = [(ref, ref.piece()) for ref in traversal.buffer_refs(model)]
         # The bytes of a quantised weight mean nothing without its scales, so it cannot be copied.
         quantized = {id(p.tensor): p for _, p in pieces if p._codec and state.world_groups()}
         check.must_match = (
-            [(s.path, p.shape, p.dtype) for s, p in (*pieces, *buffers)],
+            [(r.path, p.shape, p.dtype) for r, p in (*pieces, *buffers)],
             [
                 tensor_checksum(full_tensor.gather_full_tensor(piece))
                 for piece in quantized.values()
             ],
         )
 
-    for weight in weights:
-        for group in () if id(weight.parameter) in quantized else weight.copies:
-            broadcast_(to_local(weight.parameter, weight.parameter), group)
+    for param in synced:
+        for group in () if id(param.parameter) in quantized else param.replica_groups:
+            broadcast_(to_local(param.parameter, param.parameter), group)
     for _, piece in buffers:
         for group in () if piece.axes else state.world_groups():
             broadcast_(to_local(piece.tensor, piece.tensor), group)
     for runtime in runtimes:
         runtime.finish_step(model)
-    _attach(made, model, runtimes, is_for_all=params is None)
-    return made
+    _register_step_hooks(instance, model, runtimes, covers_all_params=params is None)
+    return instance
 
 
 def _check_is_class(given: object) -> None:
-    is_made = isinstance(given, optim.Optimizer)
-    if is_made or not callable(given):
-        found, name = ("an instance", type(given).__name__) if is_made else (repr(given), "AdamW")
+    is_instance = isinstance(given, optim.Optimizer)
+    if is_instance or not callable(given):
+        found, name = (
+            ("an instance", type(given).__name__) if is_instance else (repr(given), "AdamW")
+        )
         raise TypeError(
             f"Expected an optimizer's class, found {found:.60}. Pass the class and its options, "
             f"as in optimizer(model, {name}, lr=1e-3)."
         )
 
 
-def _held(made: optim.Optimizer, parameters: Iterable[torch.Tensor]) -> set[int]:
-    held = {id(p) for group in made.param_groups for p in group["params"]}
-    strangers = held - {id(p) for p in parameters}
-    if strangers:
+def _get_optimized_ids(instance: optim.Optimizer, parameters: Iterable[torch.Tensor]) -> set[int]:
+    """Return the ids of the optimizer's parameters, or raise if one is not in ``parameters``."""
+    optimized_ids = {id(p) for group in instance.param_groups for p in group["params"]}
+    foreign_ids = optimized_ids - {id(p) for p in parameters}
+    if foreign_ids:
         raise ValueError(
-            f"{len(strangers)} of the optimizer's parameters are not in the model. Make the "
+            f"{len(foreign_ids)} of the optimizer's parameters are not in the model. Make the "
             "optimizer after convert() or any other sharding, from the model's own parameters."
         )
-    return held
+    return optimized_ids
 
 
 def _check_has_runtime(ref: ParamRef) -> None:
-    # Without one, the ranks' pieces would be taken for copies, and overwritten with rank 0's.
+    # Without one, the ranks' shards would be taken for replicas, and overwritten with rank 0's.
     backend, _ = ref.backend_and_piece()
     if dispatch.get_component(backend, "runtime") is None:
         raise NotImplementedError(
-            f"Backend {backend!r} splits {ref.path}, but has no runtime to say how it trains. "
+            f"Backend {backend!r} shards {ref.path}, but has no runtime to say how it trains. "
             'Its plugin must declare one, such as runtime="backendmap.plugin.Runtime".'
         )
 
 
-def _check_elementwise(made: optim.Optimizer, runtimes: list[Runtime], part: str) -> None:
-    own = (cls for runtime in runtimes for cls in runtime.elementwise_optimizers)
-    if not isinstance(made, (*_ELEMENTWISE, *own)):
+def _check_elementwise(instance: optim.Optimizer, runtimes: list[Runtime], shard: str) -> None:
+    declared = (cls for runtime in runtimes for cls in runtime.elementwise_optimizers)
+    if not isinstance(instance, (*_ELEMENTWISE, *declared)):
         raise ValueError(
-            f"{type(made).__name__} may depend on a weight's shape or norm, but each rank holds "
-            f"only {part}. Use an optimizer such as AdamW, or pass "
-            "elementwise=True if this one treats each element alone."
+            f"{type(instance).__name__} may depend on a weight's shape or norm, but each rank holds "
+            f"only {shard}. Use an optimizer such as AdamW, or pass "
+            "elementwise=True if this one updates each element independently."
         )
 
 
-def _warn_of_latecomers(weights: list[grad_sync.SyncedParam], held: set[int]) -> None:
-    late = [
-        w.ref.path for w in weights if w.parameter.requires_grad and id(w.parameter) not in held
+def _warn_untracked_params(synced: list[grad_sync.SyncedParam], optimized_ids: set[int]) -> None:
+    untracked = [
+        param.ref.path
+        for param in synced
+        if param.parameter.requires_grad and id(param.parameter) not in optimized_ids
     ]
-    if late:
+    if untracked:
         warnings.warn(
-            f"This optimizer does not train {format_names(late)}, which the model has gained since. "
-            "Make the optimizer after adding an adapter, or say what it trains with params=.",
+            f"This optimizer does not train {format_names(untracked)}, which the model has "
+            "gained since. Make the optimizer after adding an adapter, or say what it trains "
+            "with params=.",
             stacklevel=2,
         )
 
 
-def _attach(
-    made: optim.Optimizer, model: nn.Module, runtimes: list[Runtime], *, is_for_all: bool
+def _register_step_hooks(
+    instance: optim.Optimizer, model: nn.Module, runtimes: list[Runtime], *, covers_all_params: bool
 ) -> None:
     def finish_backward() -> None:
-        weights = grad_sync.sync_gradients(model, runtimes)
-        held = _held(made, (weight.parameter for weight in weights))
-        if is_for_all and len(held) < len(weights):
-            _warn_of_latecomers(weights, held)
+        synced = grad_sync.sync_gradients(model, runtimes)
+        optimized_ids = _get_optimized_ids(instance, (param.parameter for param in synced))
+        if covers_all_params and len(optimized_ids) < len(synced):
+            _warn_untracked_params(synced, optimized_ids)
 
     def before(_: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -183,7 +215,7 @@ def _attach(
         def mean_closure() -> Any:
             loss = closure()
             finish_backward()
-            # A line search must take the same turns on every rank.
+            # A line search must take the same branches on every rank.
             return None if loss is None else state.average(loss)
 
         if len(args) > 1:
@@ -194,5 +226,5 @@ def _attach(
         for runtime in runtimes:
             runtime.finish_step(model)
 
-    made.register_step_pre_hook(before)
-    made.register_step_post_hook(after)
+    instance.register_step_pre_hook(before)
+    instance.register_step_post_hook(after)

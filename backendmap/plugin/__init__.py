@@ -1,6 +1,7 @@
-"""What a backend with more than names is made of. See docs/backends.md. This imports torch.
+"""The interfaces and tools for a backend that does more than name its classes.
 
-The built-in backends use nothing of backendmap but this and its other public names.
+See docs/backends.md. Importing this imports torch. The built-in backends use nothing of backendmap
+but this, its other public names and ``_compat``.
 """
 
 from backendmap.core.imports import get_if_imported, isinstance_by_name

@@ -1,4 +1,4 @@
-"""Converting a model layer by layer. Each layer object stays, so hooks and references hold."""
+"""Converting a model layer by layer, in place, so that hooks and references stay valid."""
 
 from __future__ import annotations
 
@@ -23,42 +23,53 @@ from backendmap.registry import ConfigBundle, layer_configs
 from backendmap.registry.layers import REGISTRIES, qualify_name
 from backendmap.registry.table import AUTO
 
-_PLAIN_ATTRIBUTES = "_backendmap_plain_attributes"
-_OF_ANY_MODULE = frozenset(vars(nn.Module()))
+_NATIVE_ATTRIBUTES = "_backendmap_plain_attributes"
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
-def swap_layers(model: nn.Module, request: ConvertOptions, world: Group | None) -> None:
-    """Collective: remake the layers that can be, from rank 0's values."""
+def swap_layers(model: nn.Module, options: ConvertOptions, world: Group | None) -> None:
+    """Collective: convert each layer that the backend can take, from rank 0's values."""
     for ref in traversal.unique_refs(traversal.tensor_refs(model)):
         if world is not None and ref.stored_piece() is None:
             broadcast_(ref.raw, world)
 
     with adapter_state.adapters_detached(layer for _, layer in traversal.named_modules(model)):
-        remade = {layer: request.remake(kind, layer) for kind, layer in _candidates(model, request)}
-        remade = {layer: made for layer, made in remade.items() if made is not layer}
-        _keep_ties(traversal.tied_refs(traversal.parameter_refs(model)), remade)
-        for layer, made in remade.items():
-            _become(layer, made, {_PLAIN_ATTRIBUTES: _attributes(layer)} | _attributes(layer))
+        replacements = {
+            layer: options.build_replacement(kind, layer)
+            for kind, layer in _iter_candidates(model, options)
+        }
+        replacements = {
+            layer: replacement
+            for layer, replacement in replacements.items()
+            if replacement is not layer
+        }
+        _keep_ties(traversal.tied_refs(traversal.parameter_refs(model)), replacements)
+        for layer, replacement in replacements.items():
+            _swap_class(
+                layer,
+                replacement,
+                {_NATIVE_ATTRIBUTES: _own_attributes(layer)} | _own_attributes(layer),
+            )
     if world is not None and world.device.type != "cpu":
         model.to(world.device)
-    if request.backend not in traversal.backends_in(model):
+    if options.backend not in traversal.backends_in(model):
         warnings.warn(
-            f"Backend {request.backend!r} took no layer of this model, which stays plain. It takes "
-            "only torch.nn's own classes, and the registry's explain() tells which sizes.",
+            f"Backend {options.backend!r} took no layer of this model, which stays native. It "
+            "takes only torch.nn's own classes, and the registry's explain() tells which sizes.",
             stacklevel=4,
         )
 
 
-def _candidates(model: nn.Module, request: ConvertOptions) -> Iterator[tuple[str, nn.Module]]:
+def _iter_candidates(model: nn.Module, options: ConvertOptions) -> Iterator[tuple[str, nn.Module]]:
     """Yield torch's own layers. A subclass, or one that was changed, may compute anything."""
     kinds = {dispatch.get_mapping(NATIVE_BACKEND).load(kind): kind for kind in REGISTRIES}
     named: dict[str, Any] = dict(traversal.named_modules(model, aliases=True))
-    skipped = {layer for name, layer in named.items() if request.skips(name)}
+    skipped = {layer for name, layer in named.items() if options.skips(name)}
     # Code that uses a layer's weight itself would get a shard of it, or packed bytes.
-    for name, user in named.items():
+    for name, module in named.items():
         paths = (
             traversal.join_name(name, path)
-            for path in bytecode.weights_read_directly(user.__class__)
+            for path in bytecode.weights_read_directly(module.__class__)
         )
         skipped.update(named[path] for path in paths if path in named)
     for _, layer in traversal.named_modules(model):
@@ -67,75 +78,77 @@ def _candidates(model: nn.Module, request: ConvertOptions) -> Iterator[tuple[str
         # A parallel style works on any class that gives it the weight. Another forward may not.
         dims = module_state.get_dims(layer)
         has_style = (
-            dims and dims.backend == request.backend and module_state.is_tp_sharded(layer, "weight")
+            dims and dims.backend == options.backend and module_state.is_tp_sharded(layer, "weight")
         )
         if "forward" in vars(layer) and not has_style:
             continue
-        held = {name: p for name, p in layer._parameters.items() if p is not None}
+        parameters = {name: p for name, p in layer._parameters.items() if p is not None}
         if (
-            held.keys() in ({"weight"}, {"weight", "bias"})
-            and all(type(p) is nn.Parameter and p.layout == torch.strided for p in held.values())
+            parameters.keys() in ({"weight"}, {"weight", "bias"})
+            and all(
+                type(p) is nn.Parameter and p.layout == torch.strided for p in parameters.values()
+            )
             and not (layer._buffers or layer._modules)
         ):
             yield kinds[type(layer)], layer
 
 
-def _keep_ties(ties: list[list[ParamRef]], remade: dict[nn.Module, nn.Module]) -> None:
-    """Tie the remade layers as the plain ones are. Drop those that would store a tie unalike."""
+def _keep_ties(ties: list[list[ParamRef]], replacements: dict[nn.Module, nn.Module]) -> None:
+    """Tie the replacements like the originals. Drop any that would store a tie differently."""
 
-    def after(tie: list[ParamRef]) -> list[ParamRef]:
-        return [ParamRef(s.path, remade.get(s.layer, s.layer), s.name) for s in tie]
+    def refs_after_swap(tie: list[ParamRef]) -> list[ParamRef]:
+        return [ParamRef(r.path, replacements.get(r.layer, r.layer), r.name) for r in tie]
 
     while broken := [
         ref.layer
         for tie in ties
-        if len(set(map(_form, after(tie)))) > 1
+        if len(set(map(_storage_key, refs_after_swap(tie)))) > 1
         for ref in tie
-        if ref.layer in remade
+        if ref.layer in replacements
     ]:
         for layer in broken:
-            remade.pop(layer, None)
-    for first, *others in map(after, ties):
+            replacements.pop(layer, None)
+    for first, *others in map(refs_after_swap, ties):
         for ref in others:
             ref.replace(first.raw)
 
 
-def _form(ref: ParamRef) -> object:
-    """Return a value that is the same for slots that could share one parameter, on every rank."""
+def _storage_key(ref: ParamRef) -> object:
+    """Return a key, the same on every rank, that is equal for tensors which could be tied."""
     piece = ref.piece()
     if piece._codec is not None:
         # A layer may keep scales of its own, which another could not follow.
         return ref.path
-    where = piece.boxes() if piece.boxes else [view.stride() for _, view in piece.parts]
-    return type(ref.raw), piece.axes, piece.flat, repr(where)
+    sharding = piece.boxes() if piece.boxes else [view.stride() for _, view in piece.parts]
+    return type(ref.raw), piece.axes, piece.flat, repr(sharding)
 
 
 def restore_layer(layer: Any) -> None:
     """Give a layer torch's class and attributes. Its parameters are left as they are."""
     with adapter_state.adapters_detached([layer]):
-        _release(layer)
+        _restore_native_class(layer)
 
 
-def _release(layer: Any) -> None:
-    facts = description.describe(layer)
-    attributes = vars(layer).get(_PLAIN_ATTRIBUTES)
-    config = layer_configs.CONFIGS[facts.kind]
-    stated = {**vars(layer), **{k: v for k, v in vars(facts).items() if v is not None}}
-    given = {name: stated[name] for name in stated.keys() & config.model_fields}
-    plain = layer_configs.build_torch_layer(config(**given | {"device": "meta"}))
-    plain._parameters = {name: layer._parameters.get(name) for name in plain._parameters}
-    _become(layer, plain, attributes or {})
+def _restore_native_class(layer: Any) -> None:
+    info = description.describe(layer)
+    attributes = vars(layer).get(_NATIVE_ATTRIBUTES)
+    config = layer_configs.CONFIGS[info.kind]
+    values = {**vars(layer), **{k: v for k, v in vars(info).items() if v is not None}}
+    arguments = {name: values[name] for name in values.keys() & config.model_fields}
+    native = layer_configs.build_torch_layer(config(**arguments | {"device": "meta"}))
+    native._parameters = {name: layer._parameters.get(name) for name in native._parameters}
+    _swap_class(layer, native, attributes or {})
 
 
-def _attributes(layer: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(layer).items() if name not in _OF_ANY_MODULE}
+def _own_attributes(layer: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(layer).items() if name not in _MODULE_ATTRIBUTES}
 
 
-def _become(layer: nn.Module, other: nn.Module, kept: dict[str, Any]) -> None:
-    for name in _attributes(layer):
+def _swap_class(layer: nn.Module, other: nn.Module, kept: dict[str, Any]) -> None:
+    for name in _own_attributes(layer):
         del vars(layer)[name]
     layer.__class__ = type(other)
-    vars(layer).update(kept | _attributes(other))
+    vars(layer).update(kept | _own_attributes(other))
     for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
         vars(layer)[name] = vars(other)[name]
     nn_compat.copy_hooks(other, layer)
@@ -146,7 +159,7 @@ _OPTIONS = ("implementation", "implementation_config", "skip")
 
 @dataclass(frozen=True)
 class ConvertOptions:
-    """The checked options of one conversion."""
+    """The validated options of one conversion."""
 
     backend: str
     implementation: str
@@ -154,30 +167,31 @@ class ConvertOptions:
     skip: tuple[str, ...]
 
     @classmethod
-    def of(cls, backend: str, model: nn.Module, options: dict[str, Any]) -> ConvertOptions:
+    def parse(cls, backend: str, model: nn.Module, options: dict[str, Any]) -> ConvertOptions:
+        """Validate the keyword arguments of ``convert`` against a backend and a model."""
         if unknown := options.keys() - _OPTIONS:
             raise TypeError(f"Backend {backend!r} takes {', '.join(_OPTIONS)}, found {unknown}.")
         skip = options.get("skip", ())
-        request = cls(
+        parsed = cls(
             backend,
             qualify_name(backend, options.get("implementation")),
             options.get("implementation_config") or {},
             (skip,) if isinstance(skip, str) else tuple(skip),
         )
-        request._check_implementation()
+        parsed._check_implementation()
         names = [name for name, _ in traversal.named_modules(model, aliases=True)]
-        for pattern in request.skip:
+        for pattern in parsed.skip:
             if not any(_is_under(name, pattern) for name in names):
                 raise KeyError(f"skip: no module is called {pattern!r}. Try a form like '*.head'.")
-        for name, layer in traversal.named_modules(model) if request.implementation != AUTO else ():
-            if is_layer_of(backend, layer) and not request.skips(name):
+        for name, layer in traversal.named_modules(model) if parsed.implementation != AUTO else ():
+            if is_layer_of(backend, layer) and not parsed.skips(name):
                 raise ValueError(
                     f"{name or 'The model'} is on {backend!r} already, and would keep its "
                     'implementation. Name it in skip, or convert the model to "hf" first.'
                 )
         for ref in traversal.tensor_refs(model):
             ref.check_not_meta()
-        return request
+        return parsed
 
     def _check_implementation(self) -> None:
         offered = {n: r for r in REGISTRIES.values() for n in r.names(self.backend)}
@@ -192,10 +206,11 @@ class ConvertOptions:
             builder._options(self.options)
 
     def skips(self, name: str) -> bool:
+        """Whether a pattern in ``skip`` matches the module ``name`` or one of its parents."""
         return any(_is_under(name, pattern) for pattern in self.skip)
 
-    def remake(self, kind: str, layer: nn.Module) -> nn.Module:
-        """Return the backend's form of a plain layer, or that layer if there is none."""
+    def build_replacement(self, kind: str, layer: nn.Module) -> nn.Module:
+        """Return the backend's version of a native layer, or that layer if there is none."""
         registry = REGISTRIES[kind]
         named = self.implementation in registry.names(self.backend)
         config = layer_configs.from_layer(kind, layer)
@@ -212,4 +227,5 @@ def _is_under(name: str, pattern: str) -> bool:
 
 
 def is_layer_of(backend: str, module: nn.Module) -> bool:
+    """Whether a module belongs to the backend, and has a more specific kind than "module"."""
     return dispatch.backend_of(module) == backend and dispatch.kind_of(module) != "module"

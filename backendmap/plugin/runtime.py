@@ -1,6 +1,6 @@
-"""The runtime that backends derive from: torch.distributed, and one layer swapped for another.
+"""``Runtime``, the base class that starts torch.distributed and converts layer by layer.
 
-Swapping is imported on first use. It needs pydantic, which starting and describing do not.
+``module_swap`` is imported on first use. It needs pydantic, which ``init`` and ``describe`` do not.
 """
 
 from __future__ import annotations
@@ -27,16 +27,17 @@ from backendmap.model import module_state, traversal
 
 
 class Runtime:
-    """How a backend's ranks start, and how a model gets onto it and off. Override what differs.
+    """How a backend starts its ranks, converts a model and trains it. Override what differs.
 
-    As it stands, it starts torch.distributed, and converts a model by having the backend's
-    implementations remake its linears, embeddings and norms.
+    The base class starts torch.distributed, and converts a model by having the backend's
+    implementations rebuild its linears, embeddings and norms. `adopt` converts to the backend,
+    and `release` converts from it.
 
     Attributes:
         backend: the backend's name.
         interchangeable: the backend's classes that are called like torch's layer of their kind,
             and compute the same. Only these convert back.
-        elementwise_optimizers: the framework's own optimizers that treat each element alone.
+        elementwise_optimizers: the framework's optimizers that update each element independently.
         supports_parallelize: whether `parallelize` may put a model on this backend. If so, it
             calls `check_parallelize`, `new_groups` and `apply_data_parallel`, in that order.
     """
@@ -47,57 +48,119 @@ class Runtime:
     supports_parallelize: bool = False
 
     def choose_device(self, requested: str | None) -> str:
-        """Return "cpu" or "cuda", or raise if the request cannot be met on this machine."""
+        """Choose the type of device that the ranks run on.
+
+        Args:
+            requested: "cpu", "cuda", or None for the backend's default.
+
+        Returns:
+            "cpu" or "cuda". An override raises if the request cannot be met on this machine.
+        """
         return requested or ("cuda" if torch.cuda.is_available() else "cpu")
 
     def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
-        """Collective: join the ranks that the environment variables of torchrun describe."""
+        """Collective: join the ranks that the environment variables of torchrun describe.
+
+        Args:
+            device: this rank's device.
+            timeout: how long a collective waits for the other ranks.
+            **options: the backend's options from `init`.
+
+        Raises:
+            TypeError: an option is unknown. The default takes none.
+        """
         if options:
             raise TypeError(f"This backend takes no options, found {', '.join(options)}.")
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if dist.is_initialized():
             return
-        # Its default arguments name the world. Imported later, as DTensor would have it, they
-        # keep gloo's threads alive while Python shuts down, which can abort the process.
+        # This module's default arguments capture the world group. Imported later, as DTensor
+        # would do, they keep gloo's threads alive while Python exits, which can abort the process.
         importlib.import_module("torch.distributed.nn.functional")
         store, rank, size = state.rendezvous(timeout)
-        engine = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(engine, store=store, rank=rank, world_size=size, timeout=timeout)
-        atexit.register(_stop)
+        dist_backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(
+            dist_backend, store=store, rank=rank, world_size=size, timeout=timeout
+        )
+        atexit.register(_destroy_process_group)
 
     def world(self) -> Group | None:
-        """Return all ranks, or None if the framework is not started, by us or by the user."""
+        """Return the group of all ranks.
+
+        Returns:
+            The group, or None if neither backendmap nor the user has started the framework.
+        """
         return Group.of(dist.group.WORLD) if dist.is_initialized() else None
 
     def check_adopt(self, model: nn.Module, **options: Any) -> None:
-        """Raise if ``adopt`` would fail or change what the model computes."""
+        """Raise if `adopt` would fail or change what the model computes.
+
+        Called before anything changes, while the model is still on its source backend.
+
+        Args:
+            model: the model to convert to this backend.
+            **options: the options of `convert`.
+
+        Raises:
+            TypeError: an option is unknown, or ``implementation_config`` lacks ``implementation``.
+            KeyError: ``skip`` matches no module, or ``implementation`` is unknown.
+            ValueError: ``implementation_config`` is invalid, a tensor is on the meta device, or a
+                layer already on this backend would keep its implementation.
+        """
         from backendmap.plugin.module_swap import ConvertOptions
 
-        ConvertOptions.of(self.backend, model, options)
+        ConvertOptions.parse(self.backend, model, options)
 
     def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
-        """Collective: put the plain parts of a model on this backend, in place."""
+        """Collective: convert a model's native layers to this backend, in place.
+
+        Args:
+            model: the model, already converted from any other backend.
+            **options: the options of `convert`. The default takes ``implementation``,
+                ``implementation_config`` and ``skip``.
+
+        Returns:
+            The model, or a wrapper around it.
+        """
         from backendmap.plugin import module_swap
         from backendmap.plugin.module_swap import ConvertOptions
 
         module_swap.swap_layers(
-            model, ConvertOptions.of(self.backend, model, options), self.world()
+            model, ConvertOptions.parse(self.backend, model, options), self.world()
         )
         return model
 
     def check_release(self, name: str, module: nn.Module) -> None:
-        """Raise if ``release`` cannot make this module plain."""
+        """Raise if `release` cannot convert a module back to native PyTorch.
+
+        Called for each module of the model, before anything changes.
+
+        Args:
+            name: the module's logical name, for the error message.
+            module: the module, which may belong to any backend.
+
+        Raises:
+            NotImplementedError: it is a layer of this backend that is not in `interchangeable`.
+        """
         from backendmap.plugin.module_swap import is_layer_of
 
         if is_layer_of(self.backend, module) and type(module) not in self.interchangeable:
             raise NotImplementedError(
                 f"{name or 'The model'} is a {type(module).__name__}, which torch's layer cannot "
-                "stand in for. Load full_state_dict(model) into a plain model."
+                "stand in for. Load full_state_dict(model) into a native model."
             )
 
     def release(self, module: nn.Module) -> None:
-        """Make one module plain, in place. Hooks from the framework or this class's file go too."""
+        """Convert one module from this backend back to native PyTorch, in place.
+
+        Called for each module of the model. `convert` has gathered the full tensors beforehand,
+        and puts them in afterwards. The default also removes the hooks that are defined by the
+        framework or in this class's file.
+
+        Args:
+            module: the module, which may belong to any backend.
+        """
         packages = (*get_backend(self.backend)._packages, type(self).__module__)
         nn_compat.remove_hooks(module, tuple(f"{name}." for name in packages))
         if type(module) in self.interchangeable:
@@ -106,63 +169,101 @@ class Runtime:
             module_swap.restore_layer(module)
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
-        """Make the framework average gradients instead of summing them. Called before every step.
+        """Set up gradient reduction: make the framework average gradients instead of summing.
+
+        Called when an optimizer is made, and before clipping and each step. Must not communicate.
+
+        Args:
+            model: the model that is trained.
 
         Returns:
             By the id of each parameter that the framework manages, the groups over which its
-            gradient still needs an all-reduce. Any other parameter is replicated on all ranks.
+                gradient still needs an all-reduce. Any other parameter is replicated on all ranks.
+
+        Raises:
+            NotImplementedError: a parameter's shards and `copies` do not cover all ranks.
         """
-        copies = {}
+        replica_groups = {}
         for ref in traversal.parameter_refs(model):
-            keeper, piece = ref.backend_and_piece()
-            if keeper == self.backend and piece is not None and piece.axes:
-                copies[id(ref.raw)] = groups = self.copies(ref.layer, ref.name)
-                reach = prod(group.size for group in (*piece.axes, *groups))
+            backend, piece = ref.backend_and_piece()
+            if backend == self.backend and piece is not None and piece.axes:
+                replica_groups[id(ref.raw)] = groups = self.copies(ref.layer, ref.name)
+                covered = prod(group.size for group in (*piece.axes, *groups))
                 dims = module_state.get_dims(ref.layer)
                 if dims is not None and dims.group("tp") not in (*piece.axes, *groups):
                     # Each tensor-parallel rank has computed the same gradient.
-                    reach *= dims.size("tp")
-                if reach != state.world_size():
+                    covered *= dims.size("tp")
+                if covered != state.world_size():
                     raise NotImplementedError(
-                        f"Backend {self.backend!r} accounts for {ref.path} on {reach} of "
+                        f"Backend {self.backend!r} accounts for {ref.path} on {covered} of "
                         f"{state.world_size()} ranks. Its Runtime.copies must name the groups "
-                        "that hold the copies."
+                        "that hold the replicas."
                     )
-        return copies
+        return replica_groups
 
     def copies(self, layer: nn.Module, name: str) -> tuple[Group, ...]:
-        """Return the groups that hold copies of this rank's piece of a split parameter.
+        """Return the replica groups of a sharded parameter: the ranks with the same local shard.
 
-        Its gradient is averaged over them. Along the piece's own axes that is up to the layer.
+        backendmap averages the gradient over them. Along the piece's own axes, the layer must.
+
+        Args:
+            layer: the layer that holds the parameter.
+            name: the parameter's name on the layer.
+
+        Returns:
+            One group for each axis of replication; none if all ranks hold different shards.
         """
         return ()
 
     def expose(self, model: nn.Module) -> None:
-        """Give each parameter the elements that an optimizer should update, if it hides them.
+        """Point each parameter at the local shard that an optimizer should update.
 
-        Called before an optimizer is made, and before each step.
+        This is for a framework that keeps the shard elsewhere, as ZeRO-3 does. Called before an
+        optimizer is made, before clipping and each step, and for a checkpoint's optimizer state.
+
+        Args:
+            model: the model that is trained.
         """
 
     def finish_backward(self, model: nn.Module) -> None:
-        """Collective: make each ``.grad`` safe to read. Called before clipping and each step."""
+        """Collective: make each ``.grad`` safe to read. Called before clipping and each step.
+
+        Args:
+            model: the model that is trained.
+        """
 
     def finish_step(self, model: nn.Module) -> None:
-        """Let the framework see the updated parameters. Called after each step."""
+        """Tell the framework that the parameters have been updated.
+
+        Called after each step, and once when an optimizer is made.
+
+        Args:
+            model: the model that is trained.
+        """
 
     def check_edit(self, model: nn.Module) -> None:
-        """Raise if the model's layers cannot gain, lose or freeze parameters, as adapters need."""
+        """Raise if the model's layers cannot gain, lose or freeze parameters, as adapters need.
+
+        Args:
+            model: the model that is about to change.
+        """
 
     def finish_edit(self, model: nn.Module) -> None:
         """Collective. Called after parameters are added, removed or frozen.
 
-        New parameters are unsharded ``nn.Parameter`` objects.
+        Args:
+            model: the changed model. New parameters are unsharded ``nn.Parameter`` objects.
         """
 
     def tensor_parallel_size(self, model: nn.Module) -> int:
-        """Return how many neighbouring ranks this backend's layers need to get the same batch.
+        """Return the size of the backend's own tensor parallelism.
 
-        `parallel_dims` asks this about a model that `parallelize` has not seen. The default
-        answers 1 for weights that are replicated or sharded flat, as ZeRO shards them.
+        Args:
+            model: a model that `parallelize` has not seen, which `parallel_dims` is asked about.
+
+        Returns:
+            How many neighbouring ranks need the same batch. The default gives 1 for weights that
+                are replicated or sharded flat, as ZeRO shards them.
 
         Raises:
             NotImplementedError: a weight is sharded in another way.
@@ -178,14 +279,22 @@ class Runtime:
         return 1
 
     def check_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
-        """Raise if `parallelize` cannot run the model with these sizes. Must not communicate."""
+        """Raise if `parallelize` cannot run the model with these sizes. Must not communicate.
+
+        Args:
+            model: the model, still unchanged.
+            dims: the requested sizes. Their groups do not exist yet.
+        """
 
     def new_groups(self, dims: ParallelDims) -> dict[tuple[str, ...], Group]:
-        """Collective: return the groups that the framework and backendmap must share.
+        """Collective: create the groups that the framework and backendmap must share.
+
+        Args:
+            dims: the sizes, and this rank's index along each axis.
 
         Returns:
             This rank's group for each tuple of axes, such as ``("tp",)``. The default has that
-            one and ``("dp", "cp")``, from a ``DeviceMesh``. backendmap makes any other itself.
+                one and ``("dp", "cp")``, from a ``DeviceMesh``. backendmap makes any other itself.
         """
         shape = dims.size("dp", "cp"), dims.size("tp")
         mesh = torch_mesh(Mesh(shape, range(dims.size()), ("dp", "tp")))
@@ -200,13 +309,17 @@ class Runtime:
         During a layer's call, ``layer.weight`` must give this rank's tensor-parallel shard, and
         the layer must keep the ``forward`` that it has now. The default calls `adopt`.
 
+        Args:
+            model: a native model, whose weights are this rank's tensor-parallel shards.
+            dims: the model's sizes and groups.
+
         Returns:
             The model, or a wrapper around it.
         """
         return self.adopt(model)
 
 
-def _stop() -> None:
+def _destroy_process_group() -> None:
     # NCCL would wait for the other ranks, which do not know that this one has raised.
     if dist.is_initialized() and not (hasattr(sys, "last_value") and dist.get_backend() == "nccl"):
         dist.destroy_process_group()

@@ -14,7 +14,7 @@ from tests.support.oracle import assert_same_state
 
 
 @pytest.mark.parametrize("check", contract.CHECKS)
-def test_a_plain_model(check):
+def test_a_native_model(check):
     check(models.net(), models.net())
 
 
@@ -27,8 +27,8 @@ def test_a_model_in_torchs_wrappers(check):
 
 def test_conv1d_reads_and_writes_as_out_by_in():
     layer = Conv1D(nf=3, nx=2)
-    facts = bm.describe(layer)
-    assert (facts.kind, facts.in_features, facts.out_features, facts.bias) == ("linear", 2, 3, True)
+    info = bm.describe(layer)
+    assert (info.kind, info.in_features, info.out_features, info.bias) == ("linear", 2, 3, True)
     weight = torch.arange(6.0).view(3, 2)
     bm.write(layer, "weight", weight)
     assert_close(bm.read(layer, "weight"), weight)
@@ -36,7 +36,7 @@ def test_conv1d_reads_and_writes_as_out_by_in():
 
 
 @pytest.mark.parametrize("name", models.ARCHITECTURES)
-def test_the_full_state_is_the_plain_models_own(name):
+def test_the_full_state_is_the_native_models_own(name):
     assert_same_state(models.transformer(name), models.transformer(name))
 
 

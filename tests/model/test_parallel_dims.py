@@ -23,7 +23,7 @@ def mlp():
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)).to(bm.device())
 
 
-def place(model):
+def coordinates(model):
     dims = bm.parallel_dims(model)
     return {axis: (dims.rank(axis), dims.size(axis)) for axis in AXES if dims.size(axis) > 1}
 
@@ -43,7 +43,9 @@ def test_a_process_that_is_alone_has_one_rank_along_each_axis():
 @pytest.mark.parametrize(("outer", "inner"), [("dp", "tp"), ("dp", "cp"), ("cp", "tp")])
 def test_the_inner_axis_joins_neighbouring_ranks(outer, inner):
     model, rank = parallelize(mlp(), plan=PLAN, **{outer: 2, inner: 2}), bm.rank()
-    assert place(model) == place(model[0]) == {outer: (rank // 2, 2), inner: (rank % 2, 2)}
+    assert (
+        coordinates(model) == coordinates(model[0]) == {outer: (rank // 2, 2), inner: (rank % 2, 2)}
+    )
     dims = bm.parallel_dims(nn.Sequential(model))
     assert (dims.rank(inner, outer), dims.size(), dims.rank(inner, of=3)) == (rank, 4, 1)
     first = rank - rank % 2
@@ -51,13 +53,16 @@ def test_the_inner_axis_joins_neighbouring_ranks(outer, inner):
         assert dims.ranks(axis) == ranks
         dims.group(axis).all_reduce(total := torch.tensor([rank], device=bm.device()))
         assert total == sum(ranks)
-    assert place(bm.convert(model, to="hf")) == {"dp": (rank, 4)}
+    assert coordinates(bm.convert(model, to="hf")) == {"dp": (rank, 4)}
 
 
 @on_ranks("hf", 4)
 def test_two_models_of_one_process_may_differ():
     one, other = parallelize(mlp(), tp=4, plan=PLAN), parallelize(mlp(), dp=4)
-    assert (place(one), place(other)) == ({"tp": (bm.rank(), 4)}, {"dp": (bm.rank(), 4)})
+    assert (coordinates(one), coordinates(other)) == (
+        {"tp": (bm.rank(), 4)},
+        {"dp": (bm.rank(), 4)},
+    )
     with pytest.raises(ValueError, match="Ask about each part"):
         bm.parallel_dims(nn.ModuleList([one, other]))
 
@@ -67,10 +72,10 @@ def test_torchs_own_sharding_is_read_from_the_meshes():
     rank, plan = bm.rank(), {"0": ColwiseParallel(), "2": RowwiseParallel()}
     mesh = init_device_mesh(bm.device().type, (2, 2), mesh_dim_names=("outer", "inner"))
     for model in (mlp(), nn.parallel.DistributedDataParallel(mlp()), fully_shard(mlp(), mesh=mesh)):
-        assert place(model) == {"dp": (rank, 4)}
+        assert coordinates(model) == {"dp": (rank, 4)}
     model = parallelize_module(mlp(), mesh["inner"], plan)
-    assert place(model) == {"dp": (rank // 2, 2), "tp": (rank % 2, 2)}
-    assert place(fully_shard(model, mesh=mesh["outer"])) == place(model)
+    assert coordinates(model) == {"dp": (rank // 2, 2), "tp": (rank % 2, 2)}
+    assert coordinates(fully_shard(model, mesh=mesh["outer"])) == coordinates(model)
     assert bm.parallel_dims(model).size("tp") == 2
     with pytest.raises(NotImplementedError, match="not neighbours"):
         bm.parallel_dims(parallelize_module(mlp(), mesh["outer"], plan))

@@ -40,10 +40,10 @@ def test_a_weight_that_one_rank_used_moves_on_all(sparse):
 
 @on_ranks("hf", 2)
 def test_a_weight_unfrozen_after_ddp_is_averaged_too():
-    model, plain = ddp(models.net()), models.net()
-    for net in (model.module, plain):
+    model, reference = ddp(models.net()), models.net()
+    for net in (model.module, reference):
         net.layers[0].down.weight.requires_grad_(True)
-    assert_descends_alike(model, plain)
+    assert_descends_alike(model, reference)
 
 
 @on_ranks("hf", 2)
@@ -57,7 +57,7 @@ def test_a_line_search_sees_the_mean_loss():
 
         optimizer.step(closure=closure)
 
-    model, plain, options = mlp(), mlp(), {"max_iter": 3, "line_search_fn": "strong_wolfe"}
+    model, reference, options = mlp(), mlp(), {"max_iter": 3, "line_search_fn": "strong_wolfe"}
     search(model, bm.optimizer(model, torch.optim.LBFGS, **options), models.mine(models.batch(0)))
-    search(plain, torch.optim.LBFGS(plain.parameters(), **options), models.batch(0))
-    assert_same_state(model, plain)
+    search(reference, torch.optim.LBFGS(reference.parameters(), **options), models.batch(0))
+    assert_same_state(model, reference)

@@ -23,7 +23,7 @@ from tests.support.ranks import on_ranks
 @pytest.mark.parametrize("block", ["flat", "one_kv_head", "three_kv_heads", "latent", "normed"])
 def test_the_plugin_shards_the_tensor_parallel_shards_further(block):
     model = handwritten.model(block)
-    plain = copy.deepcopy(model)
+    reference = copy.deepcopy(model)
     model = parallelize(model, tp=2, dp=2)
     assert bm.detect(model) == bm.parallel_dims(model).backend == "template"
     linears = [layer for _, layer in bm.find(model.layers, "linear")]
@@ -32,10 +32,10 @@ def test_the_plugin_shards_the_tensor_parallel_shards_further(block):
     rows, columns = bm.describe(linears[-1]).shapes["weight"]
     assert linears[-1].weight.shape[0] < rows
     assert linears[-1].weight.shape[1] < columns
-    assert_layouts_are_true(model, plain)
-    assert_descends_alike(model, plain, share=replica_share(2), clip=(0.1, 2.0))
+    assert_layouts_are_true(model, reference)
+    assert_descends_alike(model, reference, share=replica_share(2), clip=(0.1, 2.0))
     model = bm.convert(model, to="hf")
-    assert_same_state(model, plain)
+    assert_same_state(model, reference)
     assert not any("forward" in vars(layer) for layer in model.modules())
 
 
@@ -44,11 +44,11 @@ def test_context_parallelism_runs_on_it_too():
     torch.manual_seed(0)
     layers = nn.Embedding(13, 5), nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 13)
     model = nn.Sequential(*layers).to(bm.device(), torch.float64)
-    plain = copy.deepcopy(model)
+    reference = copy.deepcopy(model)
     plan = ParallelPlan(cp_plan={"1": {ParamId(index=0): CPInput(1)}, "3": CPOutput(1)})
     model = parallelize(model, cp=2, dp=2, plan=plan)
     assert type(model[1]) is ShardedLinear
-    assert_descends_alike(model, plain, share=replica_share(2))
+    assert_descends_alike(model, reference, share=replica_share(2))
 
 
 @on_ranks("template", 4)

@@ -40,7 +40,7 @@ def test_layers_stay_the_same_objects_and_start_from_rank_zero():
 
 
 @on_ranks("template", 3)
-def test_a_tie_is_split_if_both_ends_are_alike_and_else_left_whole():
+def test_a_tie_is_sharded_if_both_ends_are_alike_and_else_stays_replicated():
     model = nn.ModuleList([nn.Linear(3, 5), nn.Linear(3, 5), nn.Linear(3, 5), nn.Embedding(5, 3)])
     model[1].weight, model[2].weight = model[0].weight, model[3].weight
     bm.convert(model, to="template")
@@ -50,7 +50,7 @@ def test_a_tie_is_split_if_both_ends_are_alike_and_else_left_whole():
 
 
 @on_ranks("template", 3)
-def test_what_may_compute_otherwise_stays_plain():
+def test_what_may_compute_otherwise_stays_native():
     class Scaled(nn.Linear): ...
 
     patched = nn.Linear(2, 2)
@@ -64,7 +64,7 @@ def test_what_may_compute_otherwise_stays_plain():
 
 
 @on_ranks("template", 3)
-def test_a_layer_whose_weight_the_model_uses_itself_stays_plain():
+def test_a_layer_whose_weight_the_model_uses_itself_stays_native():
     class Base(nn.Module):
         def forward(self, x):
             return self.project(self.called(x.to(self.called.weight.device)))
@@ -107,8 +107,8 @@ def test_auto_follows_the_backend_that_was_started():
     assert type(LinearRegistry.instantiate_config(bundle)) is ShardedLinear
     assert type(LinearRegistry.instantiate_config(bundle, backend="hf")) is nn.Linear
     assert type(LinearRegistry.instantiate_config(bundle, backend="example")).__name__ == "Dense"
-    lookup = ConfigBundle("auto", EmbeddingConfig(num_embeddings=2, embedding_dim=3))
-    assert type(EmbeddingRegistry.instantiate_config(lookup)) is nn.Embedding
+    embedding = ConfigBundle("auto", EmbeddingConfig(num_embeddings=2, embedding_dim=3))
+    assert type(EmbeddingRegistry.instantiate_config(embedding)) is nn.Embedding
 
 
 def test_an_installed_plugin_does_not_change_what_auto_builds():
