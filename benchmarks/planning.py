@@ -45,68 +45,78 @@ SIZES = {
 
 
 @cache
-def offers_of(shape: Shape, dim: int, cut: DimPartition | None) -> list[save_planner.TensorShards]:
-    """Return what each rank holds of a weight that is cut, and then split by rows as FSDP2 does."""
-    offers = [save_planner.TensorShards(())] * (TP * DP)
-    for position in range(TP):
-        (span,) = cut.held[position] if cut else [range(shape[dim])]
-        kept = (*shape[:dim], len(span), *shape[dim + 1 :])
-        for replica, shard in enumerate(shards_of(kept, device_mesh((DP,)), "S[0]")):
+def shards_by_rank(
+    shape: Shape, dim: int, partition: DimPartition | None
+) -> list[save_planner.TensorShards]:
+    """Return each rank's shard of a weight under tensor parallelism and then FSDP2."""
+    shards = [save_planner.TensorShards(())] * (TP * DP)
+    for tp_rank in range(TP):
+        (indices,) = partition.ranges[tp_rank] if partition else [range(shape[dim])]
+        local_shape = (*shape[:dim], len(indices), *shape[dim + 1 :])
+        for replica, shard in enumerate(shards_of(local_shape, device_mesh((DP,)), "S[0]")):
             offsets = list(shard.shard_offsets)
-            offsets[dim] += span.start
+            offsets[dim] += indices.start
             box = Box(tuple(offsets), shard.shard_sizes)
-            offers[replica * TP + position] = save_planner.TensorShards((box,), MOMENTS)
-    return offers
+            shards[replica * TP + tp_rank] = save_planner.TensorShards((box,), MOMENTS)
+    return shards
 
 
-def index_of(model: torch.nn.Module, resolved: ResolvedPlan, path: Path) -> bytes:
+def build_index(model: torch.nn.Module, resolved: ResolvedPlan, path: Path) -> bytes:
     """Return the index of the weights and AdamW's moments, by the steps of ``checkpoint.save``."""
     shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
-    cuts = {name: cut for name, *cut in tensor_partitions(resolved.scheme, resolved.inventory, TP)}
-    by_weight = [offers_of(shape, *cuts.get(name, (0, None))) for name, shape in shapes.items()]
-    messages = [save_planner.pack_shards(offers, 0) for offers in zip(*by_weight, strict=True)]
-    supplies, _ = save_planner.merge_shards(messages)
-    tasks = [
-        save_planner.WriteItem(supply, name, key, shape, 4, spread=True)
-        for (name, shape), supply in zip(shapes.items(), supplies, strict=True)
-        for key in (None, *supply.elements)
+    found = tensor_partitions(resolved.bound_plan, resolved.model_info, TP)
+    partitions = {name: (dim, partition) for name, dim, partition in found}
+    by_weight = [
+        shards_by_rank(shape, *partitions.get(name, (0, None))) for name, shape in shapes.items()
+    ]
+    messages = [save_planner.pack_shards(shards, 0) for shards in zip(*by_weight, strict=True)]
+    merged, _ = save_planner.merge_shards(messages)
+    items = [
+        save_planner.WriteItem(global_shards, name, key, shape, 4, spread=True)
+        for (name, shape), global_shards in zip(shapes.items(), merged, strict=True)
+        for key in (None, *global_shards.elements)
     ]
     state: OptimizerState[PlannedTensor] = OptimizerState("AdamW", [{"params": list(shapes)}])
     contents: Checkpoint[PlannedTensor] = Checkpoint(path, metadata.FORMAT, {}, optimizer=state)
-    for task, layout in zip(tasks, save_planner.dedup_save_plans(tasks, TP * DP), strict=True):
-        home = state.elements.setdefault(task.name, {}) if task.key else contents.weights
-        home[task.key or task.name] = PlannedTensor(torch.float32, task.shape, layout, {})
+    for item, layout in zip(items, save_planner.dedup_save_plans(items, TP * DP), strict=True):
+        home = state.elements.setdefault(item.name, {}) if item.key else contents.weights
+        home[item.key or item.name] = PlannedTensor(torch.float32, item.shape, layout, {})
     records = [FileRecord(commit.file_name(r, "0" * 16), 0, "0" * 16) for r in range(TP * DP)]
     return MetadataBuilder(contents).text(records)
 
 
-def once(*, apart: bool) -> tuple[float, float]:
+def measure_once(*, infer_first: bool) -> tuple[float, float]:
     """Return the seconds, and the process's peak resident MB.
 
     Args:
-        apart: whether ``infer_plan`` comes first, and its plan is then proven again for ``TP``
-            ranks. Without a plan, ``parallelize`` derives and proves one in the same runs.
+        infer_first: whether ``infer_plan`` comes first, and its plan is validated again for
+            ``TP`` ranks. Without a plan, ``parallelize`` infers and validates one in the same runs.
     """
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**SIZES))
     start = time.perf_counter()
-    resolved = resolve_plan(model, infer_plan(model) if apart else None, None, TP)
+    resolved = resolve_plan(model, infer_plan(model) if infer_first else None, None, TP)
     with tempfile.TemporaryDirectory() as name:
         path = Path(name) / metadata.NAME
-        path.write_bytes(index_of(model, resolved, path.parent))
+        path.write_bytes(build_index(model, resolved, path.parent))
         contents = metadata.read_metadata(path)
     seconds = time.perf_counter() - start
-    assert not resolved.scheme.whole
-    assert not resolved.gaps
+    assert not resolved.bound_plan.replicated
+    assert not resolved.warnings
     assert sum(tensor.nbytes for _, tensor in contents.tensors()) == 3 * 4 * 70_553_706_496
     (kilobytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
     return seconds, int(kilobytes) * 1024 / 1e6
 
 
 def planning() -> Iterator[Row]:
-    for name, apart in (("plan, prove and index", False), ("the same after `infer_plan`", True)):
+    for name, infer_first in (
+        ("plan, prove and index", False),
+        ("the same after `infer_plan`", True),
+    ):
         with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-            runs = [pool.submit(once, apart=apart).result() for _ in range(RUNS)]
+            runs = [
+                pool.submit(measure_once, infer_first=infer_first).result() for _ in range(RUNS)
+            ]
         seconds, peaks = zip(*runs, strict=True)
         yield f"{name}, time / budget", statistics.median(seconds), SECONDS, "s", 1
         yield f"{name}, peak memory / budget", max(peaks), MEGABYTES, "MB", 1

@@ -66,19 +66,19 @@ class SumOutput(torch.autograd.Function):
         return gradient
 
 
-def cut(model: Any) -> Any:
-    """A rank's share of the blocks, with no exchange. Its results are wrong, its time a floor."""
+def shard_only(model: Any) -> Any:
+    """Shard the blocks, with no collectives. The results are wrong; the time is a lower bound."""
     for layer in model.model.layers:
         for name in (*COLUMNS, *ROWS):
             linear = layer.get_submodule(name)
-            part = linear.weight.detach().chunk(RANKS, int(name in ROWS))[bm.rank()]
-            linear.weight = nn.Parameter(part.contiguous().clone())
+            shard = linear.weight.detach().chunk(RANKS, int(name in ROWS))[bm.rank()]
+            linear.weight = nn.Parameter(shard.contiguous().clone())
     return model
 
 
 def by_hand(model: Any) -> nn.Module:
-    """Megatron's scheme with no checks: one all-reduce in place for each block and direction."""
-    for layer in cut(model).model.layers:
+    """Megatron's method with no checks: one all-reduce in place for each block and direction."""
+    for layer in shard_only(model).model.layers:
         for norm in (layer.input_layernorm, layer.post_attention_layernorm):
             norm.register_forward_hook(lambda _, __, y: SumGradient.apply(y))
         for name in ROWS:
@@ -135,23 +135,23 @@ JOBS = {"train": train, "decode": decode}
 def on_each_rank(width: int) -> list[Row]:
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
-    plain = llama(width)
+    reference = llama(width)
     ways: dict[str, Callable[[nn.Module], nn.Module]] = {
         "ours": partial(by_us, vocabulary=True),
         "ours, blocks only": partial(by_us, vocabulary=False),
         "torch": by_torch,
         "transformers": by_transformers,
         "by hand": by_hand,
-        "no exchange": cut,
+        "no exchange": shard_only,
     }
-    models = {name: way(copy.deepcopy(plain)) for name, way in ways.items()}
+    models = {name: way(copy.deepcopy(reference)) for name, way in ways.items()}
     ids = torch.randint(512, (2, 64), generator=torch.Generator().manual_seed(0)).to(bm.device())
     runs, targets = WIDTHS[width]
     rows: list[Row] = []
     for job, run in JOBS.items():
         calls = [partial(run, model.train(job == "train"), ids) for model in models.values()]
         for call in calls[:-1]:
-            torch.testing.assert_close(call(), run(plain, ids), rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(call(), run(reference, ids), rtol=1e-4, atol=1e-4)
         ms = {name: 1e3 * t for name, t in zip(models, median_seconds(calls, runs), strict=True)}
         peer = min(("torch", "transformers"), key=ms.__getitem__)
         label, limit = f"{job}, width {width}", 1 / targets[job]
@@ -166,7 +166,7 @@ def on_each_rank(width: int) -> list[Row]:
             )
     held = torch.tensor(sum(p.nbytes for p in models["ours"].parameters()), device=bm.device())
     dist.all_reduce(held, dist.ReduceOp.MAX)
-    ideal = sum(p.nbytes for p in plain.parameters()) / RANKS
+    ideal = sum(p.nbytes for p in reference.parameters()) / RANKS
     return [
         *rows,
         (f"weights on a rank, width {width} / half", held.item() / 1e6, ideal / 1e6, "MB", 1.1),

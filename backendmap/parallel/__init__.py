@@ -1,4 +1,4 @@
-"""Splitting a model over ranks, by a plan that is data."""
+"""Tensor, context and data parallelism for a model, from a declarative plan."""
 
 from backendmap.parallel.api import infer_plan, parallelize
 from backendmap.parallel.context.attention.registry import AttentionConfig, AttentionRegistry

@@ -21,25 +21,41 @@ from backendmap.parallel import consistency, diagnostics, guards
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.state import CPState, ranks_per_node
 from backendmap.parallel.ddp import guard_against_ddp
-from backendmap.parallel.plan import TransformerMetadata, get_cp_plan
+from backendmap.parallel.plan import ParallelPlan, get_cp_plan
 from backendmap.parallel.resolve import resolve_plan
 from backendmap.parallel.tensor import apply
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan
 from backendmap.plugin import Runtime
 
-PlanLike = TransformerMetadata | Mapping[str, Any] | str | os.PathLike[str] | None
+PlanLike = ParallelPlan | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
-def infer_plan(
-    model: nn.Module, example_inputs: Mapping[str, Any] | None = None
-) -> TransformerMetadata:
+def infer_plan(model: nn.Module, example_inputs: Mapping[str, Any] | None = None) -> ParallelPlan:
     """Derive a tensor-parallel plan from the model's dataflow, for any number of ranks.
 
-    What cannot be proven stays whole, with its reason in ``replicated``. The model's weights are
-    not read, so it may be on the meta device. Never communicates.
+    The model's weights are not read, so it may be on the meta device. Never communicates.
 
     Args:
+        model: the model, which is not changed.
         example_inputs: small keyword inputs, of several tokens. Without them, some are guessed.
+
+    Returns:
+        A `ParallelPlan`. A layer whose sharding cannot be validated is left out of its `tp_plan`,
+        and has the reason in its `replicated`.
+
+    Raises:
+        ValueError: the model is already parallelized, it does not run on `example_inputs`, or no
+            inputs could be guessed.
+        TypeError: `example_inputs` cannot be passed to ``forward`` by name.
+
+    Examples:
+        ```python
+        from torch import nn
+        from backendmap.parallel import infer_plan
+
+        plan = infer_plan(nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8)))
+        assert (plan.tp_plan["0"], plan.tp_plan["2"]["style"]) == ("column", "row")
+        ```
     """
     check_not_parallelized(model)
     return resolve_plan(model, None, example_inputs, None).plan()
@@ -56,18 +72,49 @@ def parallelize(
     attention: str = "auto",
     check_inputs: bool = True,
 ) -> nn.Module:
-    """Collective: split a model over all ranks, in place, and return it.
+    """Collective: shard a model over all ranks, in place, and return it.
 
-    The first ``tp * cp`` ranks form the first of ``dp`` replicas, and compute one batch together.
-    The weights are rank 0's. Make the optimizer afterwards. If this raises, nothing has changed.
+    ``tp * cp * dp`` must be the world size. The first ``tp * cp`` ranks form the first of ``dp``
+    replicas, and compute one batch together. The weights are rank 0's. Make the optimizer
+    afterwards. If this raises, nothing has changed.
 
     Args:
-        tp: how many neighbouring ranks share each weight.
-        cp: how many such sets share each sequence.
-        plan: what it lacks comes from the class's registered one, or else from the model.
-        example_inputs: what the plan is derived from or proven on; see ``infer_plan``.
-        attention: for ``cp``: "ring", "ulysses", "hybrid" or "auto".
-        check_inputs: whether each call makes sure that the ranks of a replica have one input.
+        model: the unsharded model, which may be on the meta device.
+        tp: the tensor-parallel size: how many neighbouring ranks each weight is sharded over.
+        cp: the context-parallel size: how many such groups each sequence is sharded over.
+        dp: the data-parallel size: how many replicas there are, each with a batch of its own.
+        plan: a `ParallelPlan`, a bare `tp_plan` or `cp_plan`, or the path of a JSON file. What it
+            lacks comes from the class's registered plan, or else from the model.
+        example_inputs: the keyword inputs that the plan is derived from or validated on; see
+            `infer_plan`.
+        attention: the context-parallel attention: "ring", "ulysses", "hybrid" or "auto".
+        check_inputs: whether each call checks that the ranks of a replica have the same inputs.
+
+    Returns:
+        The sharded model.
+
+    Raises:
+        ValueError: the sizes do not match the world size, the plan is malformed or would give wrong
+            numbers, the model is already parallelized or does not run on `example_inputs`, or the
+            ranks passed different arguments.
+        TypeError: `plan` or `example_inputs` has the wrong type.
+        NotImplementedError: the model's backend does not support this, or DDP, FSDP2 or DTensor
+            already distributes the model. `cp` without `tp` accepts DDP and FSDP2.
+        OSError: the plan's file cannot be read.
+
+    Examples:
+        ```python
+        from torch import nn
+        import backendmap as bm
+        from backendmap.parallel import parallelize
+
+        def local_shape():
+            model = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+            return tuple(parallelize(model, tp=2)[0].weight.shape)
+
+        if __name__ == "__main__":
+            assert bm.launch(local_shape, 2, device="cpu") == [(16, 8), (16, 8)]
+        ```
     """
     hint = "Pass the same model, sizes and plan on every rank."
     with collective_check(state.world_groups(), "parallelize()", hint) as check:
@@ -78,7 +125,7 @@ def parallelize(
         dims = ParallelDims(runtime.backend, sizes, state.rank(), state.device())
         for each in dict.fromkeys([runtime, state.get_runtime(NATIVE_BACKEND)]):
             each.check_parallelize(model, dims)
-        is_spread = _is_data_parallel(model)
+        is_data_parallel = _is_data_parallel(model)
         context.check_attention(attention, cp)
         entries = context.bind_cp_plan(model, get_cp_plan(plan, model)) if cp > 1 else []
         if entries:
@@ -115,9 +162,9 @@ def parallelize(
     for _, module in traversal.named_modules(model):
         module_state.ensure_state(module).dims = dims
     if resolved is not None:
-        apply.apply_tp(model, resolved.scheme, resolved.inventory, dims)
+        apply.apply_tp(model, resolved.bound_plan, resolved.model_info, dims)
         guard_against_ddp(model)
-        check_inputs = check_inputs and not _takes_parts(resolved.scheme)
+        check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)
         diagnostics.warn_on_unvalidated_args(traversal.unwrap(model), resolved)
     if entries:
         cp_state = CPState(dims, attention, ranks_per_node(tp, cp))
@@ -132,10 +179,11 @@ def parallelize(
         # Also where it is unchanged: a backend may wrap it, and that too is to be undone.
         if generate := signature.get_method(module, "generate"):
             module_state.patch_attr(module, "generate", generate)
-    return model if is_spread else runtime.apply_data_parallel(model, dims)
+    return model if is_data_parallel else runtime.apply_data_parallel(model, dims)
 
 
 def check_not_parallelized(model: nn.Module) -> None:
+    """Raise a ValueError if `parallelize` has been applied to any of the model's modules."""
     for name, module in traversal.named_modules(model):
         if module_state.get_dims(module):
             raise ValueError(
@@ -145,8 +193,9 @@ def check_not_parallelized(model: nn.Module) -> None:
 
 
 def check_degree(name: str, value: object) -> int:
+    """Return the size of one kind of parallelism, or raise unless it is a positive integer."""
     if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-        raise ValueError(f"Expected {name} as a whole number, 1 or more, found {value!r}.")
+        raise ValueError(f"Expected {name} as an integer, 1 or more, found {value!r}.")
     return value
 
 
@@ -157,7 +206,7 @@ def _check_sizes(tp: int, cp: int, dp: int) -> None:
     if needed != ranks:
         hint = "Start that many." if ranks % (tp * cp) else f"Pass dp={ranks // (tp * cp)}."
         if needed == 1:
-            hint = f"Pass dp={ranks} to split the batch, or tp={ranks} to split the weights."
+            hint = f"Pass dp={ranks} to split the batch, or tp={ranks} to shard the weights."
         if ranks == 1:
             hint = "Start them with launch(), or torchrun and init(); verify() needs only one."
         sizes = f"tp={tp}{f', cp={cp}' if cp > 1 else ''} and dp={dp}"
@@ -166,24 +215,24 @@ def _check_sizes(tp: int, cp: int, dp: int) -> None:
 
 def _select_runtime(model: nn.Module) -> Runtime:
     """Return the runtime whose groups the model will run on, or raise if there is none."""
-    owners, started = traversal.backends_in(model), state.get_runtime(discovery.active_backend)
+    backends, active = traversal.backends_in(model), state.get_runtime(discovery.active_backend)
     # A backend that does not support it runs on torch.distributed, where a native model can too.
-    default = started.backend if started.supports_parallelize else NATIVE_BACKEND
-    for name in owners or [default]:
+    default = active.backend if active.supports_parallelize else NATIVE_BACKEND
+    for name in backends or [default]:
         runtime: Runtime = dispatch.get_component(name, "runtime")
         if runtime is None:
             raise NotImplementedError(
-                f"parallelize() cannot split a model on backend {name!r}, which has no runtime. "
-                "Load full_state_dict(model) into a plain model, and split that."
+                f"parallelize() cannot shard a model on backend {name!r}, which has no runtime. "
+                "Load full_state_dict(model) into a native model, and shard that."
             )
         if not runtime.supports_parallelize:
             raise NotImplementedError(
-                f"parallelize() cannot split a model on backend {name!r}. "
+                f"parallelize() cannot shard a model on backend {name!r}. "
                 'Use convert(model, to="hf") first.'
             )
     for name, module in traversal.named_modules(model):
-        for owner in owners:
-            state.get_runtime(owner).check_release(name, module)
+        for backend in backends:
+            state.get_runtime(backend).check_release(name, module)
     return runtime
 
 
@@ -196,7 +245,7 @@ def _is_data_parallel(model: nn.Module) -> bool:
     )
 
 
-def _takes_parts(scheme: BoundTPPlan) -> bool:
-    """Whether the plan has only row layers, to which each rank may bring its own features."""
-    takes = {style._takes_sharded_input for style in scheme.alone.values()}
-    return not scheme.blocks and takes == {True}
+def _takes_sharded_inputs(bound_plan: BoundTPPlan) -> bool:
+    """Whether the plan has only row-parallel layers, so that each rank may pass its own shard."""
+    takes = {style._takes_sharded_input for style in bound_plan.standalone.values()}
+    return not bound_plan.blocks and takes == {True}

@@ -1,10 +1,10 @@
-"""Sharing out heads or tokens as evenly as can be, which ``torch.chunk`` does not."""
+"""Splitting heads or tokens as evenly as possible, which ``torch.chunk`` does not do."""
 
 from __future__ import annotations
 
 
-def balanced_split(span: range, parts: int) -> list[range]:
-    """Cut a range into parts that differ by at most one, the longer first."""
-    each, more = divmod(len(span), parts)
-    starts = [span.start + each * part + min(part, more) for part in range(parts + 1)]
+def balanced_split(indices: range, parts: int) -> list[range]:
+    """Split a range into ``parts`` ranges whose lengths differ by at most one, the longer first."""
+    size, remainder = divmod(len(indices), parts)
+    starts = [indices.start + size * part + min(part, remainder) for part in range(parts + 1)]
     return list(map(range, starts, starts[1:]))

@@ -1,4 +1,4 @@
-"""Plain copies of a model's modules, around other tensors than its own."""
+"""Native clones of a model's modules, with other tensors in place of its own."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from backendmap.model import traversal
 from backendmap.model.storage import ParamRef
 
 _ATOMS = {bool, int, float, str, type(None)}
-_TABLES = {dict, OrderedDict, set}
+_CONTAINERS = {dict, OrderedDict, set}
 
 
 def clone_model(
     model: nn.Module,
     for_ref: Callable[[ParamRef], torch.Tensor],
-    for_loose: Callable[[torch.Tensor], torch.Tensor],
+    for_attribute: Callable[[torch.Tensor], torch.Tensor],
 ) -> nn.Module:
-    """Return a copy without wrappers or backend. Ties are kept. Never communicates.
+    """Return a clone without wrappers or backend. Ties are kept. Never communicates.
 
     Args:
-        for_slot: gives what stands for a parameter or buffer.
-        for_loose: does so for a tensor that a module keeps as an ordinary attribute.
+        for_ref: returns the tensor that replaces a parameter or buffer.
+        for_attribute: returns the replacement of a tensor that is an ordinary attribute.
     """
     chains = [chain for _, chain in traversal.named_wrapper_chains(model)]
     memo: dict[int, Any] = {
@@ -37,47 +37,47 @@ def clone_model(
     for chain in chains:
         for value in vars(chain[-1]).values():
             if isinstance(value, torch.Tensor) and id(value) not in memo:
-                memo[id(value)] = for_loose(value)
-    twins = _twins(chains, memo)
+                memo[id(value)] = for_attribute(value)
+    clones = _clone_modules(chains, memo)
     for backend in traversal.backends_in(model):
-        for twin in twins:
-            dispatch.get_component(backend, "runtime").release(twin)
-    return twins[0]
+        for cloned in clones:
+            dispatch.get_component(backend, "runtime").release(cloned)
+    return clones[0]
 
 
-def reclone(plain: nn.Module, tensors: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
-    """Return a copy of what ``plain_copy`` made, several times as quickly."""
+def reclone(model: nn.Module, for_tensor: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
+    """Return a clone of a result of ``clone_model``, several times as quickly as that makes one."""
     memo: dict[int, Any] = {}
-    modules = list(plain.modules())
+    modules = list(model.modules())
     for module in modules:
         for table in (module._parameters, module._buffers, vars(module)):
             for value in table.values():
                 if isinstance(value, torch.Tensor) and id(value) not in memo:
-                    memo[id(value)] = tensors(value)
-    return _twins([[module] for module in modules], memo)[0]
+                    memo[id(value)] = for_tensor(value)
+    return _clone_modules([[module] for module in modules], memo)[0]
 
 
-def _twins(chains: list[list[nn.Module]], memo: dict[int, Any]) -> list[nn.Module]:
-    twins = [object.__new__(type(chain[-1])) for chain in chains]
-    for chain, twin in zip(chains, twins, strict=True):
-        memo.update(dict.fromkeys(map(id, chain), twin))
-    for chain, twin in zip(chains, twins, strict=True):
-        vars(twin).update({name: _copied(v, memo) for name, v in vars(chain[-1]).items()})
-        vars(twin).pop("_compiled_call_impl", None)
-    return twins
+def _clone_modules(chains: list[list[nn.Module]], memo: dict[int, Any]) -> list[nn.Module]:
+    clones = [object.__new__(type(chain[-1])) for chain in chains]
+    for chain, cloned in zip(chains, clones, strict=True):
+        memo.update(dict.fromkeys(map(id, chain), cloned))
+    for chain, cloned in zip(chains, clones, strict=True):
+        vars(cloned).update({name: _copy_value(v, memo) for name, v in vars(chain[-1]).items()})
+        vars(cloned).pop("_compiled_call_impl", None)
+    return clones
 
 
-def _copied(value: Any, memo: dict[int, Any]) -> Any:
+def _copy_value(value: Any, memo: dict[int, Any]) -> Any:
     kind = type(value)
     if kind in _ATOMS:
         return value
-    if kind in _TABLES and not value:
+    if kind in _CONTAINERS and not value:
         return kind()
     # Such as a module's parameters and children, for which deepcopy is slow.
     if kind is dict and all(
-        type(key) is str and (held is None or id(held) in memo) for key, held in value.items()
+        type(key) is str and (item is None or id(item) in memo) for key, item in value.items()
     ):
-        return memo.setdefault(id(value), {key: memo.get(id(held)) for key, held in value.items()})
+        return memo.setdefault(id(value), {key: memo.get(id(item)) for key, item in value.items()})
     try:
         return copy.deepcopy(value, memo)
     except Exception:  # A lock or an open file, which the copy may share.
@@ -86,6 +86,6 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
 
 
 def clone_inputs(value: Any) -> Any:
-    """Return a nest of inputs in which all but the tensors is a copy."""
+    """Return a copy of a pytree of inputs that shares only its tensors with the original."""
     memo: dict[int, Any] = {}
-    return tree_map(lambda v: v if isinstance(v, torch.Tensor) else _copied(v, memo), value)
+    return tree_map(lambda v: v if isinstance(v, torch.Tensor) else _copy_value(v, memo), value)

@@ -1,4 +1,4 @@
-"""Keeping the ranks of a replica on the same inputs, weights and random numbers."""
+"""Keeping the ranks of a replica on the same inputs, weights and RNG state."""
 
 from __future__ import annotations
 
@@ -18,32 +18,32 @@ from backendmap.model import module_state, signature, traversal
 from backendmap.model.integration import get_integrations, is_library_model
 from backendmap.parallel import digests
 
-_FILL = (
-    "Initializers and load_state_dict() see one rank's part as if it were all. Set weights before "
-    "parallelize(), or with load_full_state_dict() or write()."
+_INIT_HINT = (
+    "Initializers and load_state_dict() see one rank's shard as if it were the full weight. Set "
+    "weights before parallelize(), or with load_full_state_dict() or write()."
 )
 
 
 def install_replica_check(model: nn.Module, dims: ParallelDims, *, check_inputs: bool) -> None:
-    """Watch the calls of the model, and of each model of transformers inside it."""
-    step = ReplicaCheck(model, dims, check_inputs)
+    """Hook a `ReplicaCheck` into the model, and into each transformers model inside it."""
+    check = ReplicaCheck(model, dims, check_inputs)
     for name, module in traversal.named_modules(model):
         if name and not is_library_model(module):
             continue
-        before = partial(step.before, name)
+        before = partial(check.before, name)
         module_state.track(
             module,
             module.register_forward_pre_hook(before, with_kwargs=True, prepend=True),
-            module.register_forward_hook(partial(step.after, name), always_call=True),
-            module.register_load_state_dict_post_hook(step.loaded),
+            module.register_forward_hook(partial(check.after, name), always_call=True),
+            module.register_load_state_dict_post_hook(check.after_load),
         )
         if generate := signature.get_method(module, "generate"):
-            watched = update_wrapper(partial(step.generate, generate), generate)
-            module_state.patch_attr(module, "generate", watched)
+            checked = update_wrapper(partial(check.generate, generate), generate)
+            module_state.patch_attr(module, "generate", checked)
 
 
 class ReplicaCheck:
-    """Collective: before each outermost call, one small exchange within the group."""
+    """Collective: compares a replica's ranks in one small all-gather before each outermost call."""
 
     def __init__(self, model: nn.Module, dims: ParallelDims, check_inputs: bool) -> None:
         self._model, self._check_inputs = model, check_inputs
@@ -54,6 +54,7 @@ class ReplicaCheck:
         self._new_weights = True
 
     def before(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """Collective: the forward pre-hook. Checks the ranks unless an outer call has done so."""
         for integration in self._integrations:
             integration.check_call(module, kwargs)
         outer = self._running
@@ -68,32 +69,35 @@ class ReplicaCheck:
         # Decoding is bound by latency, and its first call was checked.
         is_decoding = (each.has_kv_cache(kwargs) for each in self._integrations)
         if module.training or (self._check_inputs and not any(is_decoding)):
-            self._meet(signature.name_positional_args(module, args), kwargs)
+            self._check_ranks(signature.name_positional_args(module, args), kwargs)
 
     def after(self, name: str, *_: object) -> None:
+        """The forward hook, which ends the outermost call."""
         if name == self._running:
             self._running = None
 
-    def loaded(self, *_: object) -> None:
+    def after_load(self, *_: object) -> None:
+        """The ``load_state_dict`` hook, which makes the next check compare the weights too."""
         self._new_weights = True
 
-    def generate(self, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Collective: check the ranks once, then run ``generate`` without a check at each step."""
         if self._generating:
-            return plain(*args, **kwargs)
-        self._meet([("", value) for value in args], kwargs)
+            return original(*args, **kwargs)
+        self._check_ranks([("", value) for value in args], kwargs)
         self._generating = True
         try:
-            return plain(*args, **kwargs)
+            return original(*args, **kwargs)
         finally:
             self._generating = False
 
-    def _meet(self, args: list[tuple[str, Any]], kwargs: dict[str, Any]) -> None:
+    def _check_ranks(self, args: list[tuple[str, Any]], kwargs: dict[str, Any]) -> None:
         group = self._group
         inputs = digests.input_digest(
             [*args, *sorted(kwargs.items())] if self._check_inputs else []
         )
-        rows = self._from_each([rng.rng_checksum(group.device), self._new_weights, *inputs])
-        if differing := self._differing([row[2:] for row in rows]):
+        rows = self._all_gather([rng.rng_checksum(group.device), self._new_weights, *inputs])
+        if differing := self._find_differing_ranks([row[2:] for row in rows]):
             raise ValueError(
                 f"{differing} were given different inputs, but compute one batch together. "
                 'Choose the batch by parallel_dims(model).rank("dp"). If an input holds a '
@@ -105,25 +109,29 @@ class ReplicaCheck:
             rng.broadcast_rng_state(group)
 
     def _check_weights(self) -> None:
-        whole, split = digests.weight_digest(self._model, sharded=self._dims.size("cp") == 1)
-        rows = self._from_each([split, *whole])
-        if differing := self._differing([row[1:] for row in rows]):
-            raise ValueError(f"{differing} differ in weights that each holds whole. {_FILL}")
+        replicated, sharded = digests.weight_digest(self._model, sharded=self._dims.size("cp") == 1)
+        rows = self._all_gather([sharded, *replicated])
+        if differing := self._find_differing_ranks([row[1:] for row in rows]):
+            raise ValueError(f"{differing} differ in replicated weights. {_INIT_HINT}")
         self._new_weights = False
-        if split and all(row[0] == split for row in rows):
-            warnings.warn(f"Every rank's part of the weights is the same. {_FILL}", stacklevel=1)
+        if sharded and all(row[0] == sharded for row in rows):
+            warnings.warn(
+                f"Every rank's shard of the weights is the same. {_INIT_HINT}", stacklevel=1
+            )
 
-    def _from_each(self, mine: list[float]) -> list[list[float]]:
+    def _all_gather(self, values: list[float]) -> list[list[float]]:
         group = self._group
-        sent = torch.tensor(mine, dtype=torch.float64, device=group.device)
+        sent = torch.tensor(values, dtype=torch.float64, device=group.device)
         return [
             row.tolist()
-            for row in collectives.all_gather_uneven(sent, [len(mine)] * group.size, group)
+            for row in collectives.all_gather_uneven(sent, [len(values)] * group.size, group)
         ]
 
-    def _differing(self, rows: list[list[float]]) -> str | None:
+    def _find_differing_ranks(self, rows: list[list[float]]) -> str | None:
         ranks = self._dims.ranks("cp", "tp")
         others = (
-            at for at, row in enumerate(rows) if at and not digests.digests_match(rows[0], row)
+            index
+            for index, row in enumerate(rows)
+            if index and not digests.digests_match(rows[0], row)
         )
-        return next((f"Ranks {ranks[0]} and {ranks[at]}" for at in others), None)
+        return next((f"Ranks {ranks[0]} and {ranks[index]}" for index in others), None)

@@ -1,4 +1,4 @@
-"""What a scheme costs a rank, in memory and in traffic. It is arithmetic on shapes."""
+"""The memory and traffic that a plan costs each rank, computed from shapes alone."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from backendmap.parallel.tensor import apply
 
 @dataclass(frozen=True)
 class Costs:
-    """Traffic is what one rank sends on a ring, for a token that passes every layer.
+    """The cost of a plan. Traffic is what one rank sends on a ring, for a token in every layer.
 
     Attributes:
-        sharded_share: of the parameters' elements.
-        bytes_per_rank: of the parameters on the fullest rank; ``bytes_whole`` is the model's.
+        sharded_share: the fraction of the parameters' elements that are sharded.
+        bytes_whole: the size of the unsharded model's parameters.
+        bytes_per_rank: the size of the parameters on the rank that holds the most.
     """
 
     parameters: int
@@ -30,45 +31,58 @@ class Costs:
 
 
 def estimate_costs(model: nn.Module, resolved: ResolvedPlan, ranks: int) -> Costs:
-    inventory = resolved.inventory
-    cuts = {
-        tied: cut
-        for name, _, cut in apply.tensor_partitions(resolved.scheme, inventory, ranks)
-        for tied in inventory.ties[name]
+    """Return the memory and traffic of a plan on ``ranks`` tensor-parallel ranks."""
+    model_info = resolved.model_info
+    partitions = {
+        tied: partition
+        for name, _, partition in apply.tensor_partitions(resolved.bound_plan, model_info, ranks)
+        for tied in model_info.ties[name]
     }
-    lengths = {id(cut): [cut.length(p) for p in range(ranks)] for cut in cuts.values()}
-    elements = sharded = whole = 0
-    held = [0] * ranks
+    lengths = {
+        id(partition): [partition.length(p) for p in range(ranks)]
+        for partition in partitions.values()
+    }
+    elements = sharded = total_bytes = 0
+    rank_bytes = [0] * ranks
     for ref in traversal.unique_refs(traversal.parameter_refs(model)):
-        count, cut = prod(ref.piece().shape), cuts.get(ref.path)
+        count, partition = prod(ref.piece().shape), partitions.get(ref.path)
         size = count * ref.raw.element_size()
-        elements, whole = elements + count, whole + size
-        if cut is None:
-            held = [total + size for total in held]
+        elements, total_bytes = elements + count, total_bytes + size
+        if partition is None:
+            rank_bytes = [total + size for total in rank_bytes]
         else:
-            sharded += count * (max(lengths[id(cut)]) < cut.size)
-            own = (size // cut.size * length for length in lengths[id(cut)])
-            held = [total + more for total, more in zip(held, own, strict=True)]
+            sharded += count * (max(lengths[id(partition)]) < partition.size)
+            shard_bytes = (size // partition.size * length for length in lengths[id(partition)])
+            rank_bytes = [
+                total + added for total, added in zip(rank_bytes, shard_bytes, strict=True)
+            ]
     forward, backward = _traffic(model, resolved)
     ring = (ranks - 1) / ranks
     share = sharded / max(elements, 1)
-    return Costs(elements, share, whole, max(held), round(ring * forward), round(ring * backward))
+    return Costs(
+        elements, share, total_bytes, max(rank_bytes), round(ring * forward), round(ring * backward)
+    )
 
 
 def _traffic(model: nn.Module, resolved: ResolvedPlan) -> tuple[int, int]:
-    """Return the bytes of a token that go round the ring each way. A sum goes round twice."""
-    layers = resolved.inventory.layers
+    """Return one token's bytes on the ring, forward and backward. An all-reduce counts twice."""
+    layers = resolved.model_info.layers
     forward = backward = 0
 
-    def unit(name: str) -> int:
+    def bytes_per_element(name: str) -> int:
         weight = traversal.get_ref(model, traversal.join_name(name, "weight")).raw
         return weight.element_size() * resolved.calls.get(name, int(not resolved.calls))
 
-    for name, style in resolved.scheme.alone.items():
-        there, back = style.traffic(layers[name].shape)
-        forward, backward = forward + there * unit(name), backward + back * unit(name)
-    for block in resolved.scheme.blocks:
+    for name, style in resolved.bound_plan.standalone.items():
+        sent_forward, sent_backward = style.traffic(layers[name].shape)
+        forward, backward = (
+            forward + sent_forward * bytes_per_element(name),
+            backward + sent_backward * bytes_per_element(name),
+        )
+    for block in resolved.bound_plan.blocks:
         gathered = sum(size for found in block.spec.gathered.values() for size, _ in found)
-        forward += (2 * layers[block.row].shape[0] + gathered) * unit(block.row)
-        backward += (2 * layers[block.columns[0]].shape[1] + gathered) * unit(block.row)
+        forward += (2 * layers[block.row].shape[0] + gathered) * bytes_per_element(block.row)
+        backward += (2 * layers[block.columns[0]].shape[1] + gathered) * bytes_per_element(
+            block.row
+        )
     return forward, backward

@@ -24,7 +24,7 @@ _guards: weakref.WeakSet[DDPGuard] = weakref.WeakSet()
 
 
 class _RegistrationHook:
-    """torch's hook is process-wide. It is registered only while a guard holds this object."""
+    """Keeps torch's process-wide hook registered for as long as a guard holds this object."""
 
     def __init__(self) -> None:
         weakref.finalize(self, register_module_module_registration_hook(_check_ddp).remove)
@@ -54,7 +54,7 @@ class DDPGuard:
 
 
 def guard_against_ddp(model: nn.Module) -> None:
-    """Give each layer of the model that holds shards a guard."""
+    """Give each tensor-parallel layer of the model a `DDPGuard`."""
     for _, layer in traversal.named_modules(model):
         if (state := module_state.get_state(layer)) and state.partitions:
             module_state.track(layer, DDPGuard(layer))

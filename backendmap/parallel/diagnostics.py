@@ -1,4 +1,4 @@
-"""Warnings, on rank 0, of what a plan leaves whole and of what its proof did not see."""
+"""Warnings, on rank 0, about layers that stay replicated and code that was not validated."""
 
 from __future__ import annotations
 
@@ -15,19 +15,24 @@ from backendmap.parallel.resolve import LEFT_OUT, ResolvedPlan
 
 
 def warn_about_plan(resolved: ResolvedPlan) -> None:
-    sentences = [f"{gap} Pass example_inputs on which the model trains." for gap in resolved.gaps]
-    scheme = resolved.scheme
-    # With no block split, any linear is news, unless the plan asks for just that.
-    all_news = not scheme.blocks and not (scheme.alone and LEFT_OUT in scheme.whole.values())
+    """Warn of each validation run that failed, and of linears that unexpectedly stay replicated."""
+    sentences = [
+        f"{warning} Pass example_inputs on which the model trains." for warning in resolved.warnings
+    ]
+    bound_plan = resolved.bound_plan
+    # If no block is sharded, any replicated linear is a surprise, unless the plan asks for that.
+    report_all = not bound_plan.blocks and not (
+        bound_plan.standalone and LEFT_OUT in bound_plan.replicated.values()
+    )
     linears = [
         name
-        for name, why in scheme.whole.items()
-        if (all_news or "too few" in why) and not resolved.inventory.is_a(name, "embedding")
+        for name, reason in bound_plan.replicated.items()
+        if (report_all or "too few" in reason) and not resolved.model_info.is_a(name, "embedding")
     ]
     if linears:
         sentences.append(
-            f"{len(linears)} linears stay whole on every rank, such as "
-            f"{fqn.display_name(linears[0])}: {scheme.whole[linears[0]]}."
+            f"{len(linears)} linears stay replicated on every rank, such as "
+            f"{fqn.display_name(linears[0])}: {bound_plan.replicated[linears[0]]}."
         )
     for sentence in sentences if state.rank() == 0 else ():
         warnings.warn(sentence, stacklevel=3)
@@ -36,16 +41,17 @@ def warn_about_plan(resolved: ResolvedPlan) -> None:
 def warn_on_unvalidated_args(model: nn.Module, resolved: ResolvedPlan) -> None:
     """Warn once of each optional argument that a call sets, and no example did.
 
-    Not for transformers: most of its calls set some, and the proof adds those that change paths.
+    transformers models are exempt: most of their calls set some, and validation adds those that
+    change the code path.
     """
-    if is_library_model(model) or not resolved.scheme.blocks or resolved.inputs is None:
+    if is_library_model(model) or not resolved.bound_plan.blocks or resolved.inputs is None:
         return
-    hook = _Watch(set(resolved.arguments))
+    hook = _UnvalidatedArgsHook(set(resolved.arguments))
     handle = model.register_forward_pre_hook(hook, with_kwargs=True)
     module_state.track(model, handle)
 
 
-class _Watch:
+class _UnvalidatedArgsHook:
     def __init__(self, known: set[str]) -> None:
         self._known = known
 
@@ -56,8 +62,8 @@ class _Watch:
             if name not in self._known and state.rank() == 0:
                 self._known.add(name)
                 warnings.warn(
-                    f"The plan was proven without the argument {name!r}. Code that runs only with "
-                    "it sees one rank's heads, and may give wrong numbers. Put it among the "
+                    f"The plan was validated without the argument {name!r}. Code that runs only "
+                    "with it sees one rank's heads, and may give wrong numbers. Put it among the "
                     "example_inputs of parallelize().",
                     stacklevel=1,
                 )

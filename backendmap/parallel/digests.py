@@ -1,4 +1,4 @@
-"""A few numbers, always as many, by which ranks compare their inputs and their weights."""
+"""Digests of a fixed length, by which ranks compare their inputs and their weights."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def input_digest(given: Sequence[tuple[str, Any]]) -> list[float]:
                 continue
             if tensor.is_floating_point():
                 exact.append(tuple(tensor.shape))
-                floats.append(_row(tensor))
+                floats.append(_float_digest(tensor))
             else:
                 exact.append(tensor_checksum(tensor))
     empty = [0.0] * (1 + _SUMS)
@@ -44,52 +44,52 @@ def input_digest(given: Sequence[tuple[str, Any]]) -> list[float]:
 
 
 def digests_match(one: list[float], other: list[float]) -> bool:
-    """Compare what ``of_inputs`` gave on two ranks."""
+    """Whether two results of ``input_digest`` agree, within the tolerance for floats."""
     return one[0] == other[0] and all(
-        math.dist(one[at + 1 : at + 1 + _SUMS], other[at + 1 : at + 1 + _SUMS])
-        <= max(one[at], other[at])
-        for at in range(1, len(one), 1 + _SUMS)
+        math.dist(one[start + 1 : start + 1 + _SUMS], other[start + 1 : start + 1 + _SUMS])
+        <= max(one[start], other[start])
+        for start in range(1, len(one), 1 + _SUMS)
     )
 
 
-def _row(tensor: torch.Tensor) -> list[float]:
-    """Return how far two ranks may be apart, and then weighted sums of some elements."""
-    some = _sampled(tensor).to("cpu", torch.float64)
+def _float_digest(tensor: torch.Tensor) -> list[float]:
+    """Return the tolerance between two ranks, followed by weighted sums of sampled elements."""
+    sample = _sample(tensor).to("cpu", torch.float64)
     # The large values of a mask would drown all else.
-    some = some.nan_to_num(0, 0, 0).masked_fill_(some.abs() > 1e8, 0)
+    sample = sample.nan_to_num(0, 0, 0).masked_fill_(sample.abs() > 1e8, 0)
     # The last bits may differ, if each rank computed the values on a GPU of its own.
     rounding = max(1e-5, torch.finfo(tensor.dtype).eps)
-    leeway = 1e-2 * (some - some.mean()).norm() + rounding * some.norm()
-    weights = torch.arange(1, len(some) + 1, dtype=torch.float64, device="cpu").square_().sin_()
-    terms = functional.pad(some * weights, (0, -len(some) % _SUMS))
-    return [float(leeway), *terms.view(len(terms) // _SUMS, _SUMS).sum(0).tolist()]
+    tolerance = 1e-2 * (sample - sample.mean()).norm() + rounding * sample.norm()
+    weights = torch.arange(1, len(sample) + 1, dtype=torch.float64, device="cpu").square_().sin_()
+    terms = functional.pad(sample * weights, (0, -len(sample) % _SUMS))
+    return [float(tolerance), *terms.view(len(terms) // _SUMS, _SUMS).sum(0).tolist()]
 
 
 def weight_digest(model: nn.Module, *, sharded: bool) -> tuple[list[float], float]:
-    """Return ``of_inputs`` for the whole parameters, and a checksum of the split ones or 0.
+    """Return the digest of the replicated parameters, and a checksum of the sharded ones or 0.
 
-    A split one of a single value is left out: it is the same on all ranks by right.
+    A constant shard is left out of the checksum, because it is rightly the same on all ranks.
 
     Args:
         sharded: whether the ranks that are compared hold the same shards under FSDP2.
     """
-    whole, split = [], []
+    replicated, shard_checksums = [], []
     for ref in traversal.unique_refs(traversal.parameter_refs(model)):
         if ref.raw.is_meta or ref.raw.layout != torch.strided:
             continue
-        keeper, piece = ref.backend_and_piece(tp_local=True)
-        # Other backends spread a whole parameter over the ranks that are compared.
-        if keeper != NATIVE_BACKEND or (piece and not sharded):
+        backend, piece = ref.backend_and_piece(tp_local=True)
+        # Other backends shard a replicated parameter over the ranks that are compared.
+        if backend != NATIVE_BACKEND or (piece and not sharded):
             continue
-        some = _sampled(storage.to_local(ref.raw, ref.raw))
+        sample = _sample(storage.to_local(ref.raw, ref.raw))
         if not ref.is_tp_sharded:
-            whole.append(some.float() if some.is_floating_point() else some)
-        elif (some != some[:1]).any():
-            split.append(tensor_checksum(some))
-    return input_digest([("", whole)]), _checksum(split) if split else 0
+            replicated.append(sample.float() if sample.is_floating_point() else sample)
+        elif (sample != sample[:1]).any():
+            shard_checksums.append(tensor_checksum(sample))
+    return input_digest([("", replicated)]), _checksum(shard_checksums) if shard_checksums else 0
 
 
-def _sampled(tensor: torch.Tensor) -> torch.Tensor:
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().flatten()
     return flat[:: (len(flat) // _SAMPLES) | 1]
 

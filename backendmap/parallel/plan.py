@@ -1,4 +1,4 @@
-"""Plans as data, and the table of those that belong to a class."""
+"""Parallel plans as data, their JSON files, and the registry of plans by model class."""
 
 from __future__ import annotations
 
@@ -35,12 +35,17 @@ _KEYS = ["format", "cp_plan", "tp_plan", "replicated", "costs"]
 
 @dataclass(frozen=True)
 class TransformerMetadata:
-    """How a model is split. docs/plans.md lists the styles.
+    """How a model is sharded, as data. `ParallelPlan` is another name for this class.
 
     Attributes:
-        cp_plan: patterns of module names to what is split or gathered there.
-        tp_plan: patterns of module names to styles.
-        replicated: patterns to the reason why ``infer_plan`` left those layers whole.
+        cp_plan: maps patterns of module names to the tensors that context parallelism shards or
+            gathers there.
+        tp_plan: maps patterns of module names to tensor-parallel styles, which docs/plans.md lists.
+        replicated: maps patterns to the reason why `infer_plan` left those layers replicated.
+
+    Raises:
+        ValueError: an entry is malformed, or names an unknown style.
+        TypeError: a plan is not a mapping, or a pattern is not a string.
     """
 
     cp_plan: dict[str, Any] = field(default_factory=dict)
@@ -56,15 +61,33 @@ class TransformerMetadata:
             raise ValueError('Expected "replicated" to map patterns to reasons, both as text.')
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as JSON, with one line for each pattern."""
+        """Write the plan as JSON, with one line for each pattern.
+
+        Args:
+            path: the file to write. An existing one is replaced.
+
+        Raises:
+            OSError: the file cannot be written.
+        """
         text = ",\n  ".join(
-            f'"{key}": {_lines(value)}' for key, value in plan_to_json(self).items()
+            f'"{key}": {_format_table(value)}' for key, value in plan_to_json(self).items()
         )
         Path(path).expanduser().write_text(f"{{\n  {text}\n}}\n", encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> TransformerMetadata:
-        """Read what ``save`` wrote, or a JSON object that is just a ``tp_plan``."""
+        """Read a plan from a JSON file.
+
+        Args:
+            path: a file that `save` wrote, or one that holds just a `tp_plan`.
+
+        Returns:
+            The plan.
+
+        Raises:
+            ValueError: the file is not a valid plan, is too large or has a newer format.
+            OSError: the file cannot be read.
+        """
         file = Path(path).expanduser()
         table = config_files.read_config(file, "JSON", config_files.parse_json, MAX_FILE_MIB)
         try:
@@ -76,19 +99,19 @@ class TransformerMetadata:
 ParallelPlan = TransformerMetadata
 
 
-def plan_to_json(plan: TransformerMetadata) -> dict[str, Any]:
-    """Return what the file holds."""
-    of_sequence = {"cp_plan": cp_plan_to_json(plan.cp_plan)} if plan.cp_plan else {}
-    of_weights = {"tp_plan": plan.tp_plan, "replicated": plan.replicated}
-    return {"format": FORMATS[bool(plan.cp_plan)], **of_sequence, **of_weights}
+def plan_to_json(plan: ParallelPlan) -> dict[str, Any]:
+    """Return the JSON object that a plan's file holds."""
+    cp_fields = {"cp_plan": cp_plan_to_json(plan.cp_plan)} if plan.cp_plan else {}
+    tp_fields = {"tp_plan": plan.tp_plan, "replicated": plan.replicated}
+    return {"format": FORMATS[bool(plan.cp_plan)], **cp_fields, **tp_fields}
 
 
-def _from_table(table: Mapping[str, Any]) -> TransformerMetadata:
+def _from_table(table: Mapping[str, Any]) -> ParallelPlan:
     if context.is_cp_plan(table):
-        return TransformerMetadata(cp_plan=dict(table))
+        return ParallelPlan(cp_plan=dict(table))
     named = config_files.normalize_keys(table, _KEYS)
     if named.keys().isdisjoint(["format", "tp_plan", "cp_plan"]):
-        return TransformerMetadata(tp_plan=dict(table))
+        return ParallelPlan(tp_plan=dict(table))
     number = str(named.get("format", 1)).strip().removesuffix(".0")
     if number not in map(str, FORMATS):
         hint = "Upgrade backendmap if a later one wrote it" if number.isdigit() else "Give a number"
@@ -99,15 +122,15 @@ def _from_table(table: Mapping[str, Any]) -> TransformerMetadata:
     named = config_files.normalize_known_keys(table, _KEYS)
     if named.keys().isdisjoint(["tp_plan", "cp_plan"]):
         raise ValueError('"tp_plan" is missing. Add it, or a "cp_plan".')
-    of_sequence = named.get("cp_plan", {})
-    if not (isinstance(of_sequence, Mapping) and context.is_cp_plan(of_sequence)):
-        of_sequence = cp_plan_from_json(of_sequence)
-    return TransformerMetadata(
-        dict(of_sequence), named.get("tp_plan", {}), replicated=named.get("replicated", {})
+    cp_plan = named.get("cp_plan", {})
+    if not (isinstance(cp_plan, Mapping) and context.is_cp_plan(cp_plan)):
+        cp_plan = cp_plan_from_json(cp_plan)
+    return ParallelPlan(
+        dict(cp_plan), named.get("tp_plan", {}), replicated=named.get("replicated", {})
     )
 
 
-def _lines(table: Mapping[str, Any] | int) -> str:
+def _format_table(table: Mapping[str, Any] | int) -> str:
     if isinstance(table, int):
         return str(table)
     rows = (f"\n    {json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
@@ -115,25 +138,46 @@ def _lines(table: Mapping[str, Any] | int) -> str:
 
 
 class TransformerRegistry:
-    """The plans that ``parallelize`` and ``verify`` take when they are given none."""
+    """The default plans, by model class, that `parallelize` and `verify` use when given none."""
 
-    _plans: ClassVar[dict[type | str, TransformerMetadata]] = {}
+    _plans: ClassVar[dict[type | str, ParallelPlan]] = {}
 
     @classmethod
-    def register(cls, model_class: type | str, metadata: TransformerMetadata) -> None:
-        """Give a class a plan, in place of any earlier one. A dotted name is not imported."""
-        if not isinstance(metadata, TransformerMetadata):
+    def register(cls, model_class: type | str, metadata: ParallelPlan) -> None:
+        """Make a plan the default for a class and its subclasses, in place of any earlier one.
+
+        Args:
+            model_class: the class, or its dotted name, which is not imported.
+            metadata: the plan.
+
+        Raises:
+            TypeError: `metadata` is not a `ParallelPlan`, or `model_class` is not a class or a
+                string.
+            ValueError: the dotted name is malformed.
+        """
+        if not isinstance(metadata, ParallelPlan):
             raise TypeError(
-                f"Expected a TransformerMetadata, found {type(metadata).__name__}. "
-                "Wrap a dict as TransformerMetadata(tp_plan=...)."
+                f"Expected a ParallelPlan, found {type(metadata).__name__}. "
+                "Wrap a dict as ParallelPlan(tp_plan=...)."
             )
         key = model_class if isinstance(model_class, type) else qualified_name(model_class)
         cls._plans.pop(key, None)
         cls._plans[key] = metadata
 
     @classmethod
-    def get(cls, model_class: type | str) -> TransformerMetadata:
-        """Return the plan of a class, or of its nearest base that has one."""
+    def get(cls, model_class: type | str) -> ParallelPlan:
+        """Return the plan that is registered for a class.
+
+        Args:
+            model_class: the class, or its dotted name, which is not imported.
+
+        Returns:
+            The plan of the class, or of its nearest base that has one.
+
+        Raises:
+            ValueError: no plan is registered for the class or its bases.
+            TypeError: `model_class` is not a class or a string.
+        """
         found = cls._find(model_class)
         if found is None:
             raise ValueError(
@@ -143,7 +187,7 @@ class TransformerRegistry:
         return found
 
     @classmethod
-    def _find(cls, model_class: type | str) -> TransformerMetadata | None:
+    def _find(cls, model_class: type | str) -> ParallelPlan | None:
         plans = [*_builtin_plans().items(), *cls._plans.items()]
         if not isinstance(model_class, type):
             path = qualified_name(model_class)
@@ -151,37 +195,37 @@ class TransformerRegistry:
             return cls._find(imported) if isinstance(imported, type) else dict(plans).get(path)
         for base in model_class.__mro__:
             for key, metadata in reversed(plans):
-                if key is base or (isinstance(key, str) and _names(key, base)):
+                if key is base or (isinstance(key, str) and _is_path_of(key, base)):
                     return metadata
         return None
 
 
 @cache
-def _builtin_plans() -> dict[str, TransformerMetadata]:
+def _builtin_plans() -> dict[str, ParallelPlan]:
     found = (each.registered_cp_plans().items() for each in get_integrations())
-    return {path: TransformerMetadata(plan) for plans in found for path, plan in plans}
+    return {path: ParallelPlan(plan) for plans in found for path, plan in plans}
 
 
-def _names(path: str, cls: type) -> bool:
+def _is_path_of(path: str, cls: type) -> bool:
     return path == qualified_name(cls) or get_if_imported(path) is cls or is_lazy_export(path, cls)
 
 
-def as_plan(plan: object) -> TransformerMetadata | None:
-    """Return the plan that an argument stands for."""
-    if plan is None or isinstance(plan, TransformerMetadata):
+def as_plan(plan: object) -> ParallelPlan | None:
+    """Convert a ``plan`` argument, which may be a dict or a path, to a `ParallelPlan` or None."""
+    if plan is None or isinstance(plan, ParallelPlan):
         return plan
     if isinstance(plan, Mapping):
         return _from_table(plan)
     if isinstance(plan, str | os.PathLike):
-        return TransformerMetadata.load(plan)
+        return ParallelPlan.load(plan)
     raise TypeError(
-        "Expected the plan as a TransformerMetadata, a dict of patterns to styles or the path of "
+        "Expected the plan as a ParallelPlan, a dict of patterns to styles or the path of "
         f"a JSON file, found {type(plan).__name__}."
     )
 
 
-def get_tp_plan(plan: object, model_class: type) -> TransformerMetadata | None:
-    """Return the plan whose ``tp_plan`` counts; None if that is to be inferred."""
+def get_tp_plan(plan: object, model_class: type) -> ParallelPlan | None:
+    """Return the given or registered plan with the ``tp_plan`` to use; None if it is inferred."""
     found = as_plan(plan)
     if found is not None and (found.tp_plan or not found.cp_plan):
         return found
@@ -190,7 +234,7 @@ def get_tp_plan(plan: object, model_class: type) -> TransformerMetadata | None:
 
 
 def get_cp_plan(plan: object, model: nn.Module) -> context.CPPlan:
-    """Return the ``cp_plan`` that counts, or raise if there is none."""
+    """Return the given, registered or built-in ``cp_plan``, or raise if there is none."""
     model = traversal.unwrap(model)
     for found in (as_plan(plan), TransformerRegistry._find(type(model))):
         if found is not None and found.cp_plan:
@@ -206,7 +250,7 @@ def get_cp_plan(plan: object, model: nn.Module) -> context.CPPlan:
     )
     if not own:
         raise ValueError(
-            f"{type(model).__name__} has no cp_plan. Pass plan=TransformerMetadata(cp_plan=...), "
+            f"{type(model).__name__} has no cp_plan. Pass plan=ParallelPlan(cp_plan=...), "
             "which says where its sequence is split."
         )
     return context.parse_cp_plan(own)

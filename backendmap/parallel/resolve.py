@@ -1,4 +1,4 @@
-"""From a plan, or from none, to a scheme that is proven for one model and number of ranks."""
+"""Turning a plan, or none, into a bound plan that is validated for one model and TP size."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from backendmap.model import signature
 from backendmap.parallel.infer import dataflow, example_inputs, fake_weights, infer
 from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.tracer import Trace
-from backendmap.parallel.plan import TransformerMetadata, get_tp_plan
+from backendmap.parallel.plan import ParallelPlan, get_tp_plan
 from backendmap.parallel.tensor import bind, schema
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
 from backendmap.parallel.tensor.model_info import ModelInfo
@@ -27,112 +27,120 @@ _HINT = "Leave its block out of the plan, or let infer_plan() derive one."
 
 @dataclass
 class ResolvedPlan:
-    """A scheme, with what was learnt of the model on the way.
+    """A bound plan, with what tracing showed about the model.
 
     Attributes:
         calls: how often each linear and embedding ran, if the model did.
-        inputs: those of the run that had the most layers.
-        arguments: the names of the inputs that any run had.
-        gaps: sentences on what the proof lacks.
+        inputs: the inputs of the trace that ran the most layers.
+        arguments: the names of the optional arguments that any trace set.
+        warnings: a sentence for each case that could not be validated.
     """
 
-    scheme: BoundTPPlan
-    inventory: ModelInfo
+    bound_plan: BoundTPPlan
+    model_info: ModelInfo
     calls: dict[str, int]
     inputs: dict[str, Any] | None
     arguments: set[str]
-    gaps: list[str]
+    warnings: list[str]
 
-    def plan(self) -> TransformerMetadata:
-        names = self.inventory.aliases
+    def plan(self) -> ParallelPlan:
+        """Return the bound plan as data, with layer names compressed to patterns."""
+        names = self.model_info.aliases
         order = {name: index for index, name in enumerate(names)}
-        split = sorted(self.scheme.styles(), key=lambda pair: order[pair[0]])
-        written = {n: s if isinstance(s, str) else schema.spec_to_json(s) for n, s in split}
-        return TransformerMetadata(
-            tp_plan=fqn.compress_to_patterns(written, names),
-            replicated=fqn.compress_to_patterns(self.scheme.whole, names),
+        styles = sorted(self.bound_plan.styles(), key=lambda pair: order[pair[0]])
+        tp_plan = {n: s if isinstance(s, str) else schema.spec_to_json(s) for n, s in styles}
+        return ParallelPlan(
+            tp_plan=fqn.compress_to_patterns(tp_plan, names),
+            replicated=fqn.compress_to_patterns(self.bound_plan.replicated, names),
         )
 
 
 @fake_weights.deterministic_cpu()
 def resolve_plan(model: nn.Module, plan: object, inputs: object, ranks: int | None) -> ResolvedPlan:
-    """Never communicates, and leaves the model as it is. A wrong plan is a ``PlanError``."""
-    standin = ProxyModel(model)
-    inventory = standin.inventory
-    stated = None if ranks is None else get_tp_plan(plan, type(standin.template))
+    """Bind and validate the given or registered plan, or infer one. Never communicates.
+
+    The model is not changed. A plan that would give wrong numbers raises a ``PlanError``.
+    """
+    proxy = ProxyModel(model)
+    model_info = proxy.model_info
+    given = None if ranks is None else get_tp_plan(plan, type(proxy.template))
     try:
-        split = None if stated is None else bind.bind_tp_plan(stated.tp_plan, inventory)
+        specs = None if given is None else bind.bind_tp_plan(given.tp_plan, model_info)
     except ValueError as error:
         if plan is None and not isinstance(error, PlanError):
             raise ValueError(f"In the plan from TransformerRegistry: {error}") from None
         raise
-    gaps: list[str] = []
-    traces = example_inputs.trace_examples(standin, inputs, gaps)
-    if stated is None or split is None or ranks is None:
+    warnings: list[str] = []
+    traces = example_inputs.trace_examples(proxy, inputs, warnings)
+    if given is None or specs is None or ranks is None:
         if not traces:
             raise ValueError(
-                f"A plan for {type(model).__name__} is derived from a run. {gaps[0]} "
+                f"A plan for {type(model).__name__} is derived from a run. {warnings[0]} "
                 "Pass example_inputs, a dict of keyword inputs."
             )
-        scheme = infer.infer_tp_plan(traces, ranks)
+        bound_plan = infer.infer_tp_plan(traces, ranks)
     else:
-        scheme = _completed(split, inventory, traces[0] if traces else None, ranks)
-        if (fault := infer.first_error(traces, scheme, ranks)) is not None:
-            raise PlanError(fault.module, f"{fault.cause}. {_HINT}")
-        planned = dict(scheme.styles())
+        bound_plan = _complete_plan(specs, model_info, traces[0] if traces else None, ranks)
+        if (mismatch := infer.first_error(traces, bound_plan, ranks)) is not None:
+            raise PlanError(mismatch.module, f"{mismatch.cause}. {_HINT}")
+        planned = dict(bound_plan.styles())
         reasons = {
             n: r
-            for p, r in stated.replicated.items()
-            for n in fqn.match_pattern(p, inventory.modules)
+            for p, r in given.replicated.items()
+            for n in fqn.match_pattern(p, model_info.modules)
         }
-        reasons |= inventory.odd | scheme.whole
-        rest = (name for name in (*inventory.layers, *inventory.odd) if name not in planned)
-        scheme.whole = {name: reasons.get(name, LEFT_OUT) for name in rest}
-    ran: dict[str, list[Any]] = {**traces[0].linears, **traces[0].lookups} if traces else {}
+        reasons |= model_info.unsupported | bound_plan.replicated
+        rest = (
+            name for name in (*model_info.layers, *model_info.unsupported) if name not in planned
+        )
+        bound_plan.replicated = {name: reasons.get(name, LEFT_OUT) for name in rest}
+    ran: dict[str, list[Any]] = {**traces[0].linears, **traces[0].embedding_ids} if traces else {}
     counts = {name: len(seen) for name, seen in ran.items()}
     passed = {
         name
         for trace in traces
-        for name in signature.enabled_optional_args(standin.template, trace.inputs)
+        for name in signature.enabled_optional_args(proxy.template, trace.inputs)
     }
     first = traces[0].inputs if traces else None
-    return ResolvedPlan(scheme, inventory, counts, first, passed, gaps if scheme.blocks else [])
+    return ResolvedPlan(
+        bound_plan, model_info, counts, first, passed, warnings if bound_plan.blocks else []
+    )
 
 
-def _completed(
-    split: dict[str, StyleSpec], inventory: ModelInfo, trace: Trace | None, ranks: int
+def _complete_plan(
+    specs: dict[str, StyleSpec], model_info: ModelInfo, trace: Trace | None, ranks: int
 ) -> BoundTPPlan:
-    """Return the plan's scheme, with what a bare "row" leaves unsaid found from the run."""
-    scheme = BoundTPPlan()
+    """Return the bound plan, with the block of each bare "row" style inferred from the trace."""
+    bound_plan = BoundTPPlan()
     finder = None if trace is None else infer.BlockFinder(trace, None)
-    for name, style in split.items():
-        feeding = () if trace is None else trace.sources.get(name, ())
+    for name, style in specs.items():
+        sources = () if trace is None else trace.sources.get(name, ())
         if isinstance(style, BlockSpec) and style.columns:
-            scheme.blocks.append(TPBlock(name, inventory.layers[name].shape[1], style))
+            bound_plan.blocks.append(TPBlock(name, model_info.layers[name].shape[1], style))
         elif isinstance(style, BlockSpec) and any(
-            _is_column(split.get(other)) for other in feeding
+            _is_column(specs.get(other)) for other in sources
         ):
             assert finder is not None
             try:
-                scheme.blocks.append(finder.block(dataflow.trace_dataflow(finder.trace, name)))
-            except PlanError as fault:
-                raise PlanError(fault.module, f"{fault.cause}. {_HINT}") from None
+                bound_plan.blocks.append(finder.block(dataflow.trace_dataflow(finder.trace, name)))
+            except PlanError as error:
+                raise PlanError(error.module, f"{error.cause}. {_HINT}") from None
         elif not _is_column(style):
-            scheme.alone[name] = style.get_style()
+            bound_plan.standalone[name] = style.get_style()
 
     claimed: dict[str, str] = {}
-    for block in scheme.blocks:
-        bind.check_block(block, split, inventory)
+    for block in bound_plan.blocks:
+        bind.check_block(block, specs, model_info)
         for name in block.columns:
             if claimed.setdefault(name, block.row) != block.row:
                 cause = f"it is a column of {claimed[name]} and of {block.row}"
                 raise PlanError(name, f"{cause}. {_HINT}")
-    for name, style in split.items():
+    for name, style in specs.items():
         if _is_column(style) and name not in claimed:
             _check_is_last(name, trace)
-            scheme.alone[name] = GatheredColwiseParallel
-    scheme.leave_too_small(inventory, ranks)
-    return scheme
+            bound_plan.standalone[name] = GatheredColwiseParallel
+    bound_plan.replicate_too_small(model_info, ranks)
+    return bound_plan
 
 
 def _is_column(style: StyleSpec | None) -> bool:
@@ -140,7 +148,7 @@ def _is_column(style: StyleSpec | None) -> bool:
 
 
 def _check_is_last(name: str, trace: Trace | None) -> None:
-    """A column without a row must be a head, whose output is gathered."""
+    """Raise unless a column layer without a row layer is a head, whose output can be gathered."""
     if trace is None or name not in trace.linears:
         raise ValueError(
             f"{fqn.display_name(name)} is a column, and its heads and its row layer are found by "

@@ -1,4 +1,4 @@
-"""`parallelize` on real processes, beside the plain model."""
+"""`parallelize` on real processes, beside the unsharded model."""
 
 import copy
 import io
@@ -68,7 +68,7 @@ def test_a_row_adds_its_bias_once():
 
 
 @on_ranks("hf", 4)
-def test_the_copies_of_a_kv_head_get_the_summed_gradient_and_stay_equal():
+def test_the_replicas_of_a_kv_head_get_the_summed_gradient_and_stay_equal():
     entry = zoo.ZOO["qwen3"]
     model, plain = pair(zoo.build(entry, num_attention_heads=8, attention_bias=True))
     ids = zoo.inputs_for(entry)["input_ids"]
@@ -234,7 +234,7 @@ def test_a_gradient_of_a_gradient():
 
 
 @on_ranks("hf", 2, 4)
-def test_a_model_is_split_on_the_meta_device_and_then_filled():
+def test_a_model_is_sharded_on_the_meta_device_and_then_filled():
     plain = handwritten.model("terse")
     with torch.device("meta"):
         model = handwritten.Model(handwritten.Terse).double()
@@ -292,7 +292,7 @@ def test_a_refusal_comes_on_every_rank_and_changes_nothing():
     cases = [
         ({"tp": 4}, "need 4 ranks, and there are 2"),
         ({"tp": 1}, "Pass dp=2"),
-        ({"tp": 2.0}, "whole number"),
+        ({"tp": 2.0}, "as an integer"),
         ({"tp": 2, "plan": wrong}, r"layers\.0\.qkv.*fused"),
         ({"tp": 2, "plan": {"gone": "row"} if bm.rank() else None}, "matches no module"),
         ({"tp": 2, "plan": {"head": "head"} if bm.rank() else None}, "differ in parallelize"),
@@ -303,7 +303,7 @@ def test_a_refusal_comes_on_every_rank_and_changes_nothing():
     assert all(before[0][name] is parameter for name, parameter in model.named_parameters())
     assert [vars(module).keys() for module in model.modules()] == [s.keys() for s in before[1]]
     for spread in (nn.parallel.DistributedDataParallel, fully_shard):
-        with pytest.raises(NotImplementedError, match="already spread"):
+        with pytest.raises(NotImplementedError, match=r"is already .*DDP, FSDP2"):
             parallelize(spread(handwritten.model("flat")), tp=2)
 
 
@@ -317,7 +317,7 @@ def test_the_weights_are_those_of_rank_0():
 
 
 @on_ranks("hf", 4)
-def test_a_block_with_fewer_heads_than_ranks_stays_whole():
+def test_a_block_with_fewer_heads_than_ranks_stays_replicated():
     plain = models.transformer("llama")
     for plan in (None, infer_plan(plain)):
         with pytest.warns(match="3 heads, which is too few") if bm.rank() == 0 else nullcontext():
@@ -352,7 +352,7 @@ def test_what_would_be_partial_in_silence_is_refused(tmp_path):
 @on_ranks("hf", 2, 4)
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("span", [(0, 1), (0, 2), (0, 3), (1, 2), (1, 3)], ids=str)
-def test_a_checkpoint_inside_a_block_keeps_the_sum_of_shared_gradients(span, reentrant):
+def test_recomputation_inside_a_block_keeps_the_sum_of_shared_gradients(span, reentrant):
     model, plain = pair(handwritten.model(handwritten.Checkpointed), 2)
     assert len(model.layers[0].qkv.weight) < 45
     for layer in model.layers:

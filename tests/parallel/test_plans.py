@@ -118,7 +118,7 @@ def test_a_file_reads_as_people_type_it(tmp_path, pool_of, encoding):
     ],
     ids=lambda value: value[:30],
 )
-def test_a_faulty_file_is_named_with_its_fault(tmp_path, text, message):
+def test_a_faulty_file_is_named_with_its_error(tmp_path, text, message):
     (tmp_path / "plan.json").write_text(text)
     with pytest.raises(ValueError, match=f"plan.json.*{message}"):
         TransformerMetadata.load(tmp_path / "plan.json")
@@ -196,7 +196,7 @@ def test_a_wrong_plan_fails_and_names_the_module(plan, module, cause):
         ({"columns": {"qkv": [[6, "kv_heads"], [6, "kv_heads"], [24, "heads"]]}}, "other values"),
     ],
 )
-def test_an_edited_block_is_proven_again(change, cause):
+def test_an_edited_block_is_validated_again(change, cause):
     model = handwritten.model("grouped")
     plan = infer_plan(model).tp_plan
     report = verify(model, plan={**plan, "layers.*.out": {**plan["layers.*.out"], **change}})
@@ -204,7 +204,7 @@ def test_an_edited_block_is_proven_again(change, cause):
     assert cause in report.cause
 
 
-def test_a_fused_qkv_as_a_plain_column_fails_in_gpt2():
+def test_a_fused_qkv_as_an_unfused_column_fails_in_gpt2():
     model, inputs = zoo.build(zoo.ZOO["gpt2"]), zoo.inputs_for(zoo.ZOO["gpt2"])
     name = "transformer.h.*.attn.c_attn"
     for plan in (infer_plan(model, inputs).tp_plan, {"transformer.h.*.attn.c_proj": "row"}):

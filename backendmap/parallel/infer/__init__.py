@@ -1,1 +1,1 @@
-"""Finding and proving plans, on a stand-in for the model that has none of its weights."""
+"""Inferring and validating plans, on a proxy model that has none of the real weights."""

@@ -1,4 +1,4 @@
-"""The runs that a plan is proven on: of the given inputs, or of inputs that are guessed."""
+"""The traces that a plan is validated on: of the given inputs, or of guessed ones."""
 
 from __future__ import annotations
 
@@ -42,54 +42,56 @@ def as_keywords(model: nn.Module, inputs: object) -> dict[str, Any]:
     return dict(zip(names, values, strict=False))
 
 
-def trace_examples(standin: ProxyModel, inputs: object, gaps: list[str]) -> list[Trace]:
-    """Return the runs, with first the one that has most layers; none if no input can be guessed.
+def trace_examples(proxy: ProxyModel, inputs: object, warnings: list[str]) -> list[Trace]:
+    """Return the traces, first the one that runs most layers; none if no input can be guessed.
 
     Args:
-        gaps: gets a sentence for each run that the proof must do without.
+        warnings: gets a sentence for each trace that validation must do without.
     """
     if inputs is None:
-        first, why = _first_that_runs(standin)
+        first, reason = _trace_first_guess(proxy)
         if first is None:
-            gaps.append(f"No input could be guessed{why}, so no plan is proven.")
+            warnings.append(f"No input could be guessed{reason}, so no plan is validated.")
             return []
     else:
-        named = as_keywords(standin.template, inputs)
+        named = as_keywords(proxy.template, inputs)
         try:
-            first = run_trace(standin, named)
+            first = run_trace(proxy, named)
         except Exception as error:
             raise ValueError(
                 f"The model does not run on example_inputs: {type(error).__name__}: {error}. A "
-                "plan is proven on the CPU, with made-up float32 weights. Pass inputs for which "
+                "plan is validated on the CPU, with fake float32 weights. Pass inputs for which "
                 "model(**example_inputs) runs there."
             ) from error
     found = [first]
     with suppress(Exception):
         found = [
-            run_trace(standin, masked)
-            for masked in get_integration(standin.template).with_padding_mask(
-                standin.template, first.inputs
+            run_trace(proxy, masked)
+            for masked in get_integration(proxy.template).with_padding_mask(
+                proxy.template, first.inputs
             )
         ] + found
-    inventory = standin.inventory
-    if any(inventory.is_a(n, "linear") and n not in first.linears for n in inventory.layers):
-        for option in get_integration(standin.template).with_optional_inputs(
-            standin.template, found[0].inputs
+    model_info = proxy.model_info
+    if any(model_info.is_a(n, "linear") and n not in first.linears for n in model_info.layers):
+        for option in get_integration(proxy.template).with_optional_inputs(
+            proxy.template, found[0].inputs
         ):
             with suppress(Exception):
-                other = run_trace(standin, option)
+                other = run_trace(proxy, option)
                 if other.linears.keys() > found[0].linears.keys():
                     found = [other, first]
-    for option in (*_labelled(standin.template, found[0].inputs), found[0].inputs):
+    for option in (*_add_labels(proxy.template, found[0].inputs), found[0].inputs):
         try:
-            return [*found, run_trace(standin, option, training=True)]
+            return [*found, run_trace(proxy, option, training=True)]
         except Exception as error:
-            fault = f"{type(error).__name__}: {error}"
-    gaps.append(f"The plan is not proven for training, where the example raises {fault:.200}.")
+            failure = f"{type(error).__name__}: {error}"
+    warnings.append(
+        f"The plan is not validated for training, where the example raises {failure:.200}."
+    )
     return found
 
 
-def _labelled(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _add_labels(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the inputs with the first as its own label, which suits a language model."""
     absent = (p.name for p in signature.forward_parameters(model) if inputs.get(p.name) is None)
     if inputs and not is_library_model(model):
@@ -97,27 +99,27 @@ def _labelled(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, An
             yield {**inputs, name: next(iter(inputs.values()))}
 
 
-def _first_that_runs(standin: ProxyModel) -> tuple[Trace | None, str]:
-    """Return a run, or why the likeliest guess fails: the fault may be the model's own."""
-    why = ""
-    for option in _guesses(standin):
+def _trace_first_guess(proxy: ProxyModel) -> tuple[Trace | None, str]:
+    """Return a trace, or why the likeliest guess fails: the error may be the model's own."""
+    reason = ""
+    for option in _guess_inputs(proxy):
         try:
-            return run_trace(standin, option), ""
+            return run_trace(proxy, option), ""
         except Exception as error:
-            why = why or f" (the likeliest raises {type(error).__name__}: {error!s:.200})"
-    return None, why
+            reason = reason or f" (the likeliest raises {type(error).__name__}: {error!s:.200})"
+    return None, reason
 
 
-def _guesses(standin: ProxyModel) -> Iterator[dict[str, Any]]:
+def _guess_inputs(proxy: ProxyModel) -> Iterator[dict[str, Any]]:
     """Yield inputs that may suit the model, the likeliest first."""
-    model = standin.template
+    model = proxy.template
     if is_library_model(model):
         with suppress(Exception):
             yield from filter(None, [get_integration(model).example_inputs(model)])
         return
     needed = [p.name for p in signature.forward_parameters(model) if p.default is p.empty]
     needed = needed or signature.positional_names(model)[:1]
-    layers = standin.inventory.layers.values()
+    layers = proxy.model_info.layers.values()
     values = []
     if rows := [layer.shape[0] for layer in layers if layer.kind == "embedding"]:
         values.append(

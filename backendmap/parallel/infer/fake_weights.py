@@ -1,4 +1,4 @@
-"""Weights that take no memory, and the surroundings in which a stand-in runs."""
+"""Fake weights that take almost no memory, and the modes in which a proxy model runs."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ import torch
 from backendmap._compat.dispatch import TorchDispatchMode, has_storage
 from backendmap._compat.pytree import tree_map_only
 
-# Up to this many elements, a hollow tensor is really computed with.
-_AFFORDABLE = 1 << 22
+# Up to this many elements, operations on a fake weight are really computed.
+_MAX_COMPUTED_ELEMENTS = 1 << 22
 _BERNOULLI = torch.ops.aten.bernoulli_.float
 
 
@@ -27,12 +27,13 @@ def noise(shape: Sequence[int], seed: str) -> torch.Tensor:
 
 
 class FakeWeights:
-    """Makes tensors whose rows overlap in memory, and knows them and their views again."""
+    """Makes tensors whose rows overlap in memory, and knows them and their views by address."""
 
     def __init__(self) -> None:
         self._bases: dict[int, torch.Tensor] = {}
 
     def make(self, shape: Sequence[int], seed: str) -> torch.Tensor:
+        """Return a tensor of noise that stores only ``sum(shape)`` elements."""
         base = noise([sum(shape)], seed) * max(shape[-1], 1) ** -0.5
         self._bases[storage_address(base)] = base
         return base.as_strided(tuple(shape), [1] * len(shape))
@@ -46,21 +47,21 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 
 class FakeWeightMode(TorchDispatchMode):
-    """Gives noise for any product with a large hollow tensor, and makes dropout keep everything.
+    """Returns noise for any product with a large fake weight, and makes dropout keep everything.
 
     Args:
-        on_use: hears of each tensor that an operation reads.
-        on_dropout: hears the shape of each mask.
+        on_use: called with each tensor that an operation reads.
+        on_dropout: called with the shape of each dropout mask.
     """
 
     def __init__(
         self,
-        hollows: FakeWeights,
+        fake_weights: FakeWeights,
         on_use: Callable[[torch.Tensor], None] | None = None,
         on_dropout: Callable[[torch.Size], None] | None = None,
     ) -> None:
         super().__init__()
-        self._hollows, self._on_use, self._on_dropout = hollows, on_use, on_dropout
+        self._fake_weights, self._on_use, self._on_dropout = fake_weights, on_use, on_dropout
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -82,35 +83,37 @@ class FakeWeightMode(TorchDispatchMode):
         if self._on_use is not None and not func.__name__.startswith("new_"):
             for tensor in tensors:
                 self._on_use(tensor)
-        sizes = [tensor.numel() for tensor in tensors if storage_address(tensor) in self._hollows]
+        sizes = [
+            tensor.numel() for tensor in tensors if storage_address(tensor) in self._fake_weights
+        ]
         if not sizes:
             return func(*args, **kwargs)
-        if func.is_view or max(sizes) <= _AFFORDABLE:
+        if func.is_view or max(sizes) <= _MAX_COMPUTED_ELEMENTS:
             try:
                 return func(*args, **kwargs)
             except RuntimeError:
-                pass  # It may have objected to the strides alone.
-        args, kwargs = tree_map_only(torch.Tensor, _without_values, (args, kwargs))
+                pass  # The operation may have refused the strides alone.
+        args, kwargs = tree_map_only(torch.Tensor, _to_meta, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = torch.device("meta")
-        return tree_map_only(torch.Tensor, self._invented, func(*args, **kwargs))
+        return tree_map_only(torch.Tensor, self._make_fake_result, func(*args, **kwargs))
 
-    def _invented(self, like: torch.Tensor) -> torch.Tensor:
-        if like.numel() > _AFFORDABLE and like.dtype == torch.float32:
-            return self._hollows.make(like.shape, "")
+    def _make_fake_result(self, like: torch.Tensor) -> torch.Tensor:
+        if like.numel() > _MAX_COMPUTED_ELEMENTS and like.dtype == torch.float32:
+            return self._fake_weights.make(like.shape, "")
         return noise(like.shape, "").to(like.dtype)
 
 
-def _without_values(tensor: torch.Tensor) -> torch.Tensor:
+def _to_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 @contextmanager
 def deterministic_cpu() -> Iterator[None]:
-    """Run on the CPU with fixed seeds, and leave the caller's random streams as they were."""
+    """Run on the CPU with fixed seeds, and leave the caller's RNG states as they were."""
     numpy = sys.modules.get("numpy.random")
-    streams = [(random.getstate(), random.setstate, random.seed)]
-    streams += [(numpy.get_state(), numpy.set_state, numpy.seed)] if numpy else []
+    generators = [(random.getstate(), random.setstate, random.seed)]
+    generators += [(numpy.get_state(), numpy.set_state, numpy.seed)] if numpy else []
     elsewhere = torch.get_default_device().type != "cpu"
     with (
         torch.random.fork_rng([]),
@@ -122,10 +125,10 @@ def deterministic_cpu() -> Iterator[None]:
     ):
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
-        for _, _, seed in streams:
+        for _, _, seed in generators:
             seed(0)
         try:
             yield
         finally:
-            for state, restore, _ in streams:
+            for state, restore, _ in generators:
                 restore(state)

@@ -1,4 +1,4 @@
-"""Reading the dataflow of a run from autograd's graph."""
+"""Reading the dataflow of a trace from the autograd graph."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ INPUT = "<input>"
 
 
 class Graph:
-    """``leaves`` names the tensors that the graph starts from, by id. Any other is ``INPUT``."""
+    """Finds the leaves that autograd nodes depend on.
+
+    ``leaves`` names the leaf tensors, by id. Any other leaf is ``INPUT``.
+    """
 
     def __init__(self, leaves: dict[int, str]) -> None:
         self._leaves = leaves
@@ -19,6 +22,7 @@ class Graph:
         self._known: dict[Any, int] = {}
 
     def leaf(self, node: Any) -> str | None:
+        """Return the name of the leaf whose gradient a node accumulates; None for other nodes."""
         variable = getattr(node, "variable", None)
         return None if variable is None else self._leaves.get(id(variable), INPUT)
 
@@ -26,28 +30,28 @@ class Graph:
         """Return the leaves that these nodes depend on."""
         bits = 0
         for node in filter(None, nodes):
-            bits |= self._bits_of(node)
+            bits |= self._origin_bits(node)
         flags = f"{bits:b}"[::-1].encode().replace(b"0", b"\0")
         return list(compress(self._names, flags))
 
-    def _bits_of(self, start: Any) -> int:
+    def _origin_bits(self, start: Any) -> int:
         known, pending = self._known, [start]
         while pending:
             node = pending[-1]
-            before = _before(node)
-            unknown = [other for other in before if other not in known]
+            next_nodes = _next_nodes(node)
+            unknown = [other for other in next_nodes if other not in known]
             if unknown:
                 pending += unknown
                 continue
             name = self.leaf(node)
             bits = 0 if name is None else self._bits[name]
-            for other in before:
+            for other in next_nodes:
                 bits |= known[other]
             known[pending.pop()] = bits
         return known[start]
 
 
-def _before(node: Any) -> list[Any]:
+def _next_nodes(node: Any) -> list[Any]:
     return [other for other, _ in node.next_functions if other is not None]
 
 
@@ -57,7 +61,7 @@ def upstream(starts: Iterable[Any], stops: Container[Any]) -> list[Any]:
     pending = list(seen)
     while pending:
         node = pending.pop()
-        for other in () if node in stops else _before(node):
+        for other in () if node in stops else _next_nodes(node):
             if other not in seen:
                 seen[other] = None
                 pending.append(other)

@@ -1,4 +1,4 @@
-"""Finding a block's heads, by which features a gradient reaches from which of the row's inputs."""
+"""Finding a block's heads from gradient sparsity: which features each row input depends on."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _BY = ("heads", "kv_heads", "shared")
 
 @dataclass
 class Heads:
-    """The row's input as ``heads`` equal runs, and what each needs of every axis that is cut."""
+    """The row's input as ``heads`` equal slices, and the segments of each sharded dimension."""
 
     heads: int
     kv_heads: int
@@ -33,48 +33,54 @@ class Heads:
 
 
 class HeadProbe:
-    def __init__(self, trace: Trace, flow: BlockDataflow) -> None:
-        self._trace = trace = trace.with_gradients(flow.row)
-        self._flow = flow
-        self._fed = [event.fed for event in trace.linears[flow.row] if event.fed.requires_grad]
-        self._width = trace.inventory.layers[flow.row].shape[1]
-        self._pushes = [1 + fake_weights.noise(fed.shape, "") / 2 for fed in self._fed]
-        self._targets = [(n, e.gave, [-1]) for n in flow.columns for e in trace.linears[n]]
-        self._targets += [(n, e.fed, [-1]) for n in flow.norms for e in trace.norms[n]]
-        for name in flow.parameters:
-            parameter = trace.standin.template.get_parameter(name)
+    """Detects a block's heads by backward passes from subsets of its row layer's input features."""
+
+    def __init__(self, trace: Trace, dataflow: BlockDataflow) -> None:
+        self._trace = trace = trace.with_gradients(dataflow.row)
+        self._dataflow = dataflow
+        self._inputs = [
+            layer_call.input
+            for layer_call in trace.linears[dataflow.row]
+            if layer_call.input.requires_grad
+        ]
+        self._width = trace.model_info.layers[dataflow.row].shape[1]
+        self._grad_outputs = [1 + fake_weights.noise(x.shape, "") / 2 for x in self._inputs]
+        self._targets = [(n, e.output, [-1]) for n in dataflow.columns for e in trace.linears[n]]
+        self._targets += [(n, e.input, [-1]) for n in dataflow.norms for e in trace.norms[n]]
+        for name in dataflow.parameters:
+            parameter = trace.proxy.template.get_parameter(name)
             self._targets.append((name, parameter, list(range(parameter.dim()))))
         self._targets = [target for target in self._targets if target[1].requires_grad]
         self._reached = self._reach(torch.ones(self._width))
 
-    def readings(self) -> Iterator[Heads]:
-        """Yield the ways to see the block as heads, the finest first; raise if there is none."""
-        head, group = self._sizes()
-        faults = []
+    def iter_candidates(self) -> Iterator[Heads]:
+        """Yield the ways to divide the block into heads, the finest first; raise if none exists."""
+        head, group = self._find_head_sizes()
+        errors = []
         for size in dict.fromkeys([head, group]):
             try:
-                yield self._read(self._width // size, self._width // group)
-            except PlanError as fault:
-                faults.append(fault)
-        if len(faults) == len({head, group}):
-            raise faults[0]
+                yield self._build_heads(self._width // size, self._width // group)
+            except PlanError as error:
+                errors.append(error)
+        if len(errors) == len({head, group}):
+            raise errors[0]
 
     def _reach(self, features: torch.Tensor) -> Reached:
-        """Return which indices of each axis these of the row's input features depend on."""
+        """Return the indices of each dimension that these input features of the row depend on."""
         try:
-            with fake_weights.FakeWeightMode(self._trace.standin.hollows):
+            with fake_weights.FakeWeightMode(self._trace.proxy.fake_weights):
                 gradients = torch.autograd.grad(
-                    self._fed,
+                    self._inputs,
                     [tensor for _, tensor, _ in self._targets],
                     [
                         (p * features).to(f.dtype)
-                        for p, f in zip(self._pushes, self._fed, strict=True)
+                        for p, f in zip(self._grad_outputs, self._inputs, strict=True)
                     ],
                     retain_graph=True,
                     materialize_grads=True,
                 )
         except RuntimeError as error:
-            raise PlanError(self._flow.row, f"its backward pass raises: {error}") from error
+            raise PlanError(self._dataflow.row, f"its backward pass raises: {error}") from error
         reached: Reached = {}
         for (name, _, dims), gradient in zip(self._targets, gradients, strict=True):
             for dim in dims:
@@ -83,17 +89,18 @@ class HeadProbe:
                 reached[name, dim] = along | earlier if along.shape == earlier.shape else earlier
         return reached
 
-    def _sizes(self) -> tuple[int, int]:
+    def _find_head_sizes(self) -> tuple[int, int]:
         """Return the features of a head, and those of the heads that share a KV head.
 
-        What the first feature has in common with those from some index on drops at just these.
+        The dependencies that feature 0 shares with the features from some index on shrink at
+        exactly these two indices.
         """
         index = torch.arange(self._width)
         first = self._reach(index == 0)
         drops, before = [], None
         for start in (d for d in range(1, self._width) if self._width % d == 0):
             rest = self._reach(index >= start)
-            common = sum(int((first[n, -1] & rest[n, -1]).sum()) for n in self._flow.columns)
+            common = sum(int((first[n, -1] & rest[n, -1]).sum()) for n in self._dataflow.columns)
             drops += [start] * (before is not None and common < before)
             before = common
             if not common:
@@ -101,59 +108,64 @@ class HeadProbe:
         head, group = (drops[0], drops[-1]) if drops else (1, 1)
         return head, group if group % head == 0 else head
 
-    def _owners(self, count: int) -> Reached:
-        """Return for each index which of ``count`` runs needs it; -1 unless just one does."""
-        run = torch.arange(self._width) // (self._width // count)
-        owners = {axis: some.long() - 1 for axis, some in self._reached.items()}
+    def _find_owners(self, count: int) -> Reached:
+        """Return for each index which of ``count`` slices needs it; -1 unless just one does."""
+        slice_index = torch.arange(self._width) // (self._width // count)
+        owners = {feature_dim: mask.long() - 1 for feature_dim, mask in self._reached.items()}
         for bit in range((count - 1).bit_length()):
-            ones, zeros = self._reach(run >> bit & 1 == 1), self._reach(run >> bit & 1 == 0)
-            for axis, owner in owners.items():
-                alone = (owner >= 0) & (ones[axis] != zeros[axis])
-                owners[axis] = torch.where(alone, owner + (ones[axis].long() << bit), -1)
+            ones, zeros = (
+                self._reach(slice_index >> bit & 1 == 1),
+                self._reach(slice_index >> bit & 1 == 0),
+            )
+            for feature_dim, owner in owners.items():
+                is_unique = (owner >= 0) & (ones[feature_dim] != zeros[feature_dim])
+                owners[feature_dim] = torch.where(
+                    is_unique, owner + (ones[feature_dim].long() << bit), -1
+                )
         return owners
 
-    def _read(self, heads: int, kv_heads: int) -> Heads:
-        flow = self._flow
-        of_heads = self._owners(heads)
-        of_groups = self._owners(kv_heads) if kv_heads < heads else of_heads
+    def _build_heads(self, heads: int, kv_heads: int) -> Heads:
+        dataflow = self._dataflow
+        head_owners = self._find_owners(heads)
+        group_owners = self._find_owners(kv_heads) if kv_heads < heads else head_owners
         found = {
-            axis: _segments(owners, of_groups[axis], heads, kv_heads)
-            or _despite_gaps(owners, self._reached[axis], heads)
-            for axis, owners in of_heads.items()
+            feature_dim: _find_segments(owners, group_owners[feature_dim], heads, kv_heads)
+            or _find_saturated_segment(owners, self._reached[feature_dim], heads)
+            for feature_dim, owners in head_owners.items()
         }
         for (name, _), segments in found.items():
-            if segments is None and name not in flow.parameters:
-                raise PlanError(name, f"its features do not reach {flow.row} head by head")
-        for name in flow.columns:
+            if segments is None and name not in dataflow.parameters:
+                raise PlanError(name, f"its features do not reach {dataflow.row} head by head")
+        for name in dataflow.columns:
             self._check_is_used(name, found[name, -1] or ())
-        cut = {a: s for a, s in found.items() if s and any(by != "shared" for _, by in s)}
-        if heads < 2 or not any((name, -1) in cut for name in flow.columns):
-            raise PlanError(flow.row, "each of its input features depends on all that feeds it")
-        norms = {name: cut[name, -1] for name in flow.norms if (name, -1) in cut}
+        sharded = {a: s for a, s in found.items() if s and any(by != "shared" for _, by in s)}
+        if heads < 2 or not any((name, -1) in sharded for name in dataflow.columns):
+            raise PlanError(dataflow.row, "each of its input features depends on all that feeds it")
+        norms = {name: sharded[name, -1] for name in dataflow.norms if (name, -1) in sharded}
         parameters: dict[str, tuple[int, Segments]] = {}
-        for (name, dim), segments in cut.items():
-            if name in flow.parameters:
+        for (name, dim), segments in sharded.items():
+            if name in dataflow.parameters:
                 parameters.setdefault(name, (dim, segments))
-        columns = {name: found[name, -1] or () for name in flow.columns}
+        columns = {name: found[name, -1] or () for name in dataflow.columns}
         return Heads(heads, kv_heads, columns, norms, parameters)
 
     def _check_is_used(self, column: str, segments: Segments) -> None:
-        """Features that no head needs would pass for ones that all share."""
-        runs = self._reached[column, -1].split([size for size, _ in segments])
-        if not all(run.any() for run in runs):
+        """Raise if no head needs a segment, which would be mistaken for a replicated one."""
+        masks = self._reached[column, -1].split([size for size, _ in segments])
+        if not all(mask.any() for mask in masks):
             raise PlanError(
                 column,
-                f"some of its features have no effect on {self._flow.row} in the example, as is "
-                "so for queries and keys unless it has several tokens",
+                f"some of its features have no effect on {self._dataflow.row} in the example, as "
+                "is so for queries and keys unless it has several tokens",
             )
 
 
-def _segments(
-    of_heads: torch.Tensor, of_groups: torch.Tensor, heads: int, kv_heads: int
+def _find_segments(
+    head_owners: torch.Tensor, group_owners: torch.Tensor, heads: int, kv_heads: int
 ) -> Segments | None:
-    """Return an axis as segments that each run through all heads in order; None if it is not."""
-    kinds = torch.where(of_heads >= 0, 0, torch.where(of_groups >= 0, 1, 2))
-    owners = torch.where(of_heads >= 0, of_heads, of_groups)
+    """Return a dimension as segments that each cover all heads in order; None if it is not."""
+    kinds = torch.where(head_owners >= 0, 0, torch.where(group_owners >= 0, 1, 2))
+    owners = torch.where(head_owners >= 0, head_owners, group_owners)
     segments, start = [], 0
     for kind, same in groupby(kinds.tolist()):
         stop = start + len(list(same))
@@ -172,7 +184,9 @@ def _segments(
     return tuple(segments)
 
 
-def _despite_gaps(owners: torch.Tensor, reached: torch.Tensor, heads: int) -> Segments | None:
+def _find_saturated_segment(
+    owners: torch.Tensor, reached: torch.Tensor, heads: int
+) -> Segments | None:
     """Return one segment, if all that a gradient reaches suits it. Saturation stops some."""
     size = len(owners)
     if size % heads:

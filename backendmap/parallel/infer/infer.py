@@ -1,4 +1,4 @@
-"""From runs of the stand-in to a scheme of which every part is proven."""
+"""Inferring a bound plan from traces of the proxy model, and validating all of it."""
 
 from __future__ import annotations
 
@@ -8,156 +8,174 @@ from math import prod
 
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError, wildcard_indices
-from backendmap.parallel.infer import dataflow, search, validate, vocabulary
-from backendmap.parallel.infer.dataflow import BlockDataflow
+from backendmap.parallel.infer import search, validate, vocabulary
+from backendmap.parallel.infer.dataflow import (
+    READ_DIRECTLY,
+    BlockDataflow,
+    NotABlockError,
+    check_gradient_sums,
+    trace_dataflow,
+)
 from backendmap.parallel.infer.tracer import Trace
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
 
 
 class BlockFinder:
-    """Searches once for all blocks that look alike. ``fault_in`` then tries each."""
+    """Searches once for all blocks that look alike. ``first_error`` then validates each."""
 
     def __init__(self, trace: Trace, ranks: int | None) -> None:
         self.trace, self._ranks = trace, ranks
         self._known: dict[object, TPBlock | PlanError] = {}
 
-    def block(self, flow: BlockDataflow) -> TPBlock:
-        key = self._likeness(flow)
+    def block(self, dataflow: BlockDataflow) -> TPBlock:
+        """Return the block for a dataflow, or raise the ``PlanError`` of its search."""
+        key = self._cache_key(dataflow)
         if key not in self._known:
             try:
-                self._known[key] = search.search_block(self.trace, flow, self._ranks)
-            except PlanError as fault:
-                self._known[key] = fault
+                self._known[key] = search.search_block(self.trace, dataflow, self._ranks)
+            except PlanError as error:
+                self._known[key] = error
         found = self._known[key]
         if isinstance(found, PlanError):
             raise found
-        return replace(found, row=flow.row)
+        return replace(found, row=dataflow.row)
 
-    def _likeness(self, flow: BlockDataflow) -> object:
-        inventory = self.trace.inventory
-        owner = inventory.modules[flow.owner]
-        names = (*flow.columns, flow.row, *flow.parameters, *flow.norms)
-        shapes = [inventory.shapes.get(name) or inventory.layers.get(name) for name in names]
+    def _cache_key(self, dataflow: BlockDataflow) -> object:
+        model_info = self.trace.model_info
+        owner = model_info.modules[dataflow.owner]
+        names = (*dataflow.columns, dataflow.row, *dataflow.parameters, *dataflow.norms)
+        shapes = [model_info.shapes.get(name) or model_info.layers.get(name) for name in names]
         numbers = [
             (name, value)
             for module in owner.modules()
             for name, value in vars(module).items()
             if type(value) in (int, bool) and not ("layer" in name or name.endswith(("idx", "id")))
         ]
-        call = self.trace.linears[flow.row][0].call_of(flow.owner)
+        call = self.trace.linears[dataflow.row][0].enclosing_call(dataflow.owner)
         given = list(call.arguments)
-        relative = [fqn.relative_name(name, flow.owner) for name in names]
-        return type(owner), repr((relative, shapes, numbers, given, flow.arguments))
+        relative = [fqn.relative_name(name, dataflow.owner) for name in names]
+        return type(owner), repr((relative, shapes, numbers, given, dataflow.arguments))
 
 
 def infer_tp_plan(traces: list[Trace], ranks: int | None) -> BoundTPPlan:
-    """Return all that can be proven for ``ranks``; with None, for a few numbers of ranks."""
-    trace, scheme = traces[0], BoundTPPlan()
-    inventory = trace.inventory
-    vocabulary.add_vocab_layers(trace, scheme)
-    flows = []
+    """Return all sharding that is valid for ``ranks``; with None, for a few numbers of ranks."""
+    trace, bound_plan = traces[0], BoundTPPlan()
+    model_info = trace.model_info
+    vocabulary.add_vocab_layers(trace, bound_plan)
+    dataflows = []
     for row in trace.linears:
         try:
-            flows.append(dataflow.trace_dataflow(trace, row))
-        except dataflow.NotABlockError:
+            dataflows.append(trace_dataflow(trace, row))
+        except NotABlockError:
             continue
-        except PlanError as fault:
-            _explain(scheme, [*trace.sources[row], row], fault)
+        except PlanError as error:
+            _record_reason(bound_plan, [*trace.sources[row], row], error)
 
-    def priority(flow: BlockDataflow) -> tuple[int, int]:
-        weights = sum(prod(inventory.layers[name].shape) for name in (*flow.columns, flow.row))
-        return -len(flow.owner.split(".")) * bool(flow.owner), -weights
+    def priority(dataflow: BlockDataflow) -> tuple[int, int]:
+        weights = sum(
+            prod(model_info.layers[name].shape) for name in (*dataflow.columns, dataflow.row)
+        )
+        return -len(dataflow.owner.split(".")) * bool(dataflow.owner), -weights
 
-    finder, taken = BlockFinder(trace, ranks), set(scheme.alone)
-    for flow in sorted(flows, key=priority):
-        layers = [*flow.columns, flow.row]
+    finder, taken = BlockFinder(trace, ranks), set(bound_plan.standalone)
+    for dataflow in sorted(dataflows, key=priority):
+        layers = [*dataflow.columns, dataflow.row]
         if taken.isdisjoint(layers):
             try:
-                scheme.blocks.append(finder.block(flow))
+                bound_plan.blocks.append(finder.block(dataflow))
                 taken.update(layers)
-            except PlanError as fault:
-                _explain(scheme, layers, fault)
-    order = {name: index for index, name in enumerate(inventory.modules)}
-    scheme.blocks.sort(key=lambda block: order[block.row])
+            except PlanError as error:
+                _record_reason(bound_plan, layers, error)
+    order = {name: index for index, name in enumerate(model_info.modules)}
+    bound_plan.blocks.sort(key=lambda block: order[block.row])
 
-    scheme.leave_too_small(inventory, ranks or 2)
-    while (found := first_error(traces, scheme, ranks or 2)) is not None:
-        scheme = _without_culprit(traces, scheme, found, ranks or 2)
-    split = {name for name, _ in scheme.styles()}
-    split |= {fqn.parent_name(b.path(name)) for b in scheme.blocks for name in b.spec.tensors}
-    known = scheme.whole | inventory.odd
-    scheme.whole = {
-        name: known.get(name) or _why_alone(trace, name)
-        for name in inventory.modules
-        if name not in split and (name in inventory.layers or name in inventory.odd)
+    bound_plan.replicate_too_small(model_info, ranks or 2)
+    while (found := first_error(traces, bound_plan, ranks or 2)) is not None:
+        bound_plan = _drop_failing_blocks(traces, bound_plan, found, ranks or 2)
+    sharded = {name for name, _ in bound_plan.styles()}
+    sharded |= {fqn.parent_name(b.path(name)) for b in bound_plan.blocks for name in b.spec.tensors}
+    known = bound_plan.replicated | model_info.unsupported
+    bound_plan.replicated = {
+        name: known.get(name) or _replicated_reason(trace, name)
+        for name in model_info.modules
+        if name not in sharded and (name in model_info.layers or name in model_info.unsupported)
     }
-    return scheme
+    return bound_plan
 
 
-def first_error(traces: list[Trace], scheme: BoundTPPlan, ranks: int) -> PlanError | None:
-    """Return the first thing that goes wrong when the whole scheme is applied."""
+def first_error(traces: list[Trace], bound_plan: BoundTPPlan, ranks: int) -> PlanError | None:
+    """Validate the complete plan on each trace, and return the first error or None."""
     for trace in traces:
-        for name in scheme.alone:
-            if name in trace.reached_into:
-                return PlanError(name, dataflow.READ_DIRECTLY)
-        for block in scheme.blocks:
+        for name in bound_plan.standalone:
+            if name in trace.read_directly:
+                return PlanError(name, READ_DIRECTLY)
+        for block in bound_plan.blocks:
             try:
-                dataflow.check_gradient_sums(trace, block)
-            except PlanError as fault:
-                mismatch = validate.MismatchError(fault.module, fault.cause)
+                check_gradient_sums(trace, block)
+            except PlanError as error:
+                mismatch = validate.MismatchError(error.module, error.cause)
                 mismatch.block = block
                 return mismatch
         try:
-            if scheme.blocks or scheme.alone:
-                validate.validate_plan(trace, scheme, ranks)
-        except PlanError as fault:
-            return fault
+            if bound_plan.blocks or bound_plan.standalone:
+                validate.validate_plan(trace, bound_plan, ranks)
+        except PlanError as error:
+            return error
     return None
 
 
-def _without_culprit(
-    traces: list[Trace], scheme: BoundTPPlan, fault: PlanError, ranks: int
+def _drop_failing_blocks(
+    traces: list[Trace], bound_plan: BoundTPPlan, error: PlanError, ranks: int
 ) -> BoundTPPlan:
-    """Leave out the blocks like the one at fault; if that is unknown, whichever mends it."""
+    """Drop the blocks like the one that failed; if that is unknown, whichever fixes the error."""
 
-    def without(like: TPBlock | None, *, alone: bool = False) -> BoundTPPlan:
-        gone = [b for b in scheme.blocks if like is not None and b.spec is like.spec]
-        kept = [block for block in scheme.blocks if block not in gone]
-        smaller = BoundTPPlan(kept, {} if alone else scheme.alone, dict(scheme.whole))
-        layers = [name for block in gone for name in block.layers]
-        _explain(smaller, [*layers, *(scheme.alone if alone else ())], fault, insist=True)
+    def without(like: TPBlock | None, *, standalone: bool = False) -> BoundTPPlan:
+        dropped = [b for b in bound_plan.blocks if like is not None and b.spec is like.spec]
+        kept = [block for block in bound_plan.blocks if block not in dropped]
+        smaller = BoundTPPlan(
+            kept, {} if standalone else bound_plan.standalone, dict(bound_plan.replicated)
+        )
+        layers = [name for block in dropped for name in block.layers]
+        _record_reason(
+            smaller,
+            [*layers, *(bound_plan.standalone if standalone else ())],
+            error,
+            overwrite=True,
+        )
         return smaller
 
-    if isinstance(fault, validate.MismatchError) and fault.block is not None:
-        return without(fault.block)
-    kinds = list({id(block.spec): block for block in scheme.blocks}.values())
-    options = [without(None, alone=True)] * bool(scheme.alone) + list(map(without, kinds))
-    mended = (option for option in options if first_error(traces, option, ranks) is None)
-    return next(mended, options[0])
+    if isinstance(error, validate.MismatchError) and error.block is not None:
+        return without(error.block)
+    kinds = list({id(block.spec): block for block in bound_plan.blocks}.values())
+    options = [without(None, standalone=True)] * bool(bound_plan.standalone) + list(
+        map(without, kinds)
+    )
+    valid = (option for option in options if first_error(traces, option, ranks) is None)
+    return next(valid, options[0])
 
 
-def _explain(
-    scheme: BoundTPPlan, layers: list[str], fault: PlanError, *, insist: bool = False
+def _record_reason(
+    bound_plan: BoundTPPlan, layers: list[str], error: PlanError, *, overwrite: bool = False
 ) -> None:
     # Without indices, the reason reads the same for each layer, and the plan gives it once.
-    reason = re.sub(r"(?<=\w\.)\d+(?=\.[^\d\s])", "*", str(fault))
+    reason = re.sub(r"(?<=\w\.)\d+(?=\.[^\d\s])", "*", str(error))
     for name in layers:
-        if insist or name not in scheme.whole:
-            scheme.whole[name] = reason
+        if overwrite or name not in bound_plan.replicated:
+            bound_plan.replicated[name] = reason
 
 
-def _why_alone(trace: Trace, name: str) -> str:
-    if name in trace.reached_into:
-        return dataflow.READ_DIRECTLY
-    if trace.inventory.is_a(name, "embedding"):
+def _replicated_reason(trace: Trace, name: str) -> str:
+    if name in trace.read_directly:
+        return READ_DIRECTLY
+    if trace.model_info.is_a(name, "embedding"):
         return "it is not the vocabulary's table"
     if name not in trace.linears:
         return "the example inputs do not run it"
     sinks = trace.reaches[name]
     if None in sinks:
         return "its output reaches the model's output, and no column layers alone feed it"
-    if all(event.blind for event in trace.linears[name]):
-        return "it runs with autograd off, as under no_grad or a reentrant checkpoint"
+    if all(layer_call.no_grad for layer_call in trace.linears[name]):
+        return "it runs with autograd off, as under no_grad or a reentrant activation checkpoint"
     if not sinks:
         return "no gradient flows from its output to another linear"
     if len(sinks) > 1:

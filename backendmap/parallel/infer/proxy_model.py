@@ -1,6 +1,6 @@
-"""A model's own code around made-up weights, on the CPU.
+"""A proxy model: the model's own code with fake weights, on the CPU.
 
-Its linears give fixed noise, whatever they are fed. So it costs little for a model of any size,
+Its linears return fixed noise, whatever their input. So it costs little for a model of any size,
 needs no real weight, and shows all that happens between one linear and the next.
 """
 
@@ -26,35 +26,37 @@ from backendmap.parallel import clone
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.tensor.model_info import ModelInfo
 
-Part = Callable[[torch.Tensor], torch.Tensor]
+SelectFeatures = Callable[[torch.Tensor], torch.Tensor]
 
 _SMALL = 1 << 16
-# Linears of one width take their outputs from one run of noise, each this much further along.
+# Linears of one width take their outputs from one buffer of noise, each this much further along.
 # It is a prime, so that no rearranging of tokens or heads makes one of another.
 _SHIFT = 4099
-# So is this, at which the starts wrap around: a model may have thousands of experts.
+# The starts wrap around at this other prime: a model may have thousands of experts.
 _STARTS = 1_000_003
 
 
 class ProxyModel:
+    """A clone of a model with fake weights, ``template``, that each run clones again."""
+
     def __init__(self, model: nn.Module) -> None:
-        self.hollows = fake_weights.FakeWeights()
-        self.shelf = TensorInterner()
-        self.template = clone.clone_model(model, self._for_slot, _on_cpu)
+        self.fake_weights = fake_weights.FakeWeights()
+        self.interner = TensorInterner()
+        self.template = clone.clone_model(model, self._make_fake_tensor, _on_cpu)
         for integration in get_integrations():
             integration.use_eager_kernels(self.template)
-        # An adapter follows its layer, however that is split.
+        # An adapter follows its layer, however that is sharded.
         for module in self.template.modules():
             adapter_state.strip_adapters(module)
-        self.inventory = ModelInfo(self.template)
+        self.model_info = ModelInfo(self.template)
         self._noises: dict[torch.Size, tuple[torch.Tensor, torch.Tensor]] = {}
         self._counts: Counter[int] = Counter()
         self._starts: dict[str, int] = {}
-        for name, layer in self.inventory.layers.items():
+        for name, layer in self.model_info.layers.items():
             self._starts[name] = _SHIFT * self._counts[layer.shape[0]] % _STARTS
             self._counts[layer.shape[0]] += 1
 
-    def _for_slot(self, ref: ParamRef) -> torch.Tensor:
+    def _make_fake_tensor(self, ref: ParamRef) -> torch.Tensor:
         if not ref.is_parameter:
             return _on_cpu(ref.raw)
         piece = ref.piece()
@@ -66,30 +68,32 @@ class ProxyModel:
             # Positive, for code that takes a root or a logarithm.
             return nn.Parameter(1 + fake_weights.noise(shape, ref.path) / 2)
         if torch.Size(shape).numel() > _SMALL:
-            return nn.Parameter(self.hollows.make(shape, ref.path))
+            return nn.Parameter(self.fake_weights.make(shape, ref.path))
         return nn.Parameter(fake_weights.noise(shape, ref.path) * max(shape[-1], 1) ** -0.5)
 
-    def fresh(self, *, training: bool) -> nn.Module:
-        """Return a copy that no earlier run has changed."""
+    def clone_template(self, *, training: bool) -> nn.Module:
+        """Return a clone of the template that no earlier run has changed."""
 
-        def own(tensor: torch.Tensor) -> torch.Tensor:
+        def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
             if isinstance(tensor, nn.Parameter):
                 return tensor
             # A large one shares its memory, but not the history that a write to a cache leaves.
             return tensor.data if tensor.numel() > _SMALL else tensor.clone()
 
-        model = clone.reclone(self.template, own)
+        model = clone.reclone(self.template, copy_tensor)
         for module in model.modules():
             vars(module)["training"] = training
         return model
 
-    def output_of(self, name: str, like: torch.Tensor, part: Part | None = None) -> torch.Tensor:
-        """Return what a linear gives, in a new tensor, for an input or output like this one.
+    def make_output(
+        self, name: str, like: torch.Tensor, select: SelectFeatures | None = None
+    ) -> torch.Tensor:
+        """Return a linear's fixed noise, in a new tensor, for an input or output like ``like``.
 
         Args:
-            part: selects the features that are wanted, from the last dimension of a tensor.
+            select: picks the features that are wanted, from the last dimension of a tensor.
         """
-        width = self.inventory.layers[name].shape[0]
+        width = self.model_info.layers[name].shape[0]
         shape = torch.Size((*like.shape[:-1], width))
         if shape not in self._noises:
             length = shape.numel() + min(_SHIFT * self._counts[width], _STARTS)
@@ -100,19 +104,19 @@ class ProxyModel:
             )
         noise, scales = self._noises[shape]
         noise = noise.narrow(0, self._starts[name], shape.numel()).view(shape)
-        values = noise * scales if part is None else part(noise) * part(scales)
-        # Each passes a ReLU at least once.
+        values = noise * scales if select is None else select(noise) * select(scales)
+        # Each feature passes a ReLU at least once.
         values.view(-1, values.shape[-1])[:1].abs_().add_(0.05)
         return values.to(like.dtype)
 
 
 @contextmanager
-def remove_hooks_after(fresh: nn.Module) -> Iterator[nn.Module]:
-    """Unhook a copy after its run. Its hooks form cycles, which would keep all that they saw."""
+def remove_hooks_after(model: nn.Module) -> Iterator[nn.Module]:
+    """Unhook a clone after its run. Its hooks form cycles, which would keep its tensors alive."""
     # A module that the run adds may be no copy.
-    modules = list(fresh.modules())
+    modules = list(model.modules())
     try:
-        yield fresh
+        yield model
     finally:
         for module in modules:
             clear_forward_hooks(module)
@@ -129,36 +133,38 @@ def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def prepare_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy on the CPU, in which the values that may carry a gradient do."""
+    """Return the inputs copied to the CPU, with all floats but masks requiring a gradient."""
 
-    def copied(name: str, value: Any) -> Any:
+    def copy_input(name: str, value: Any) -> Any:
         def convert(tensor: torch.Tensor) -> torch.Tensor:
-            made = _on_cpu(tensor)
-            carries = made.is_floating_point() and "mask" not in name
-            return made.requires_grad_().clone() if carries else made
+            moved = _on_cpu(tensor)
+            needs_grad = moved.is_floating_point() and "mask" not in name
+            return moved.requires_grad_().clone() if needs_grad else moved
 
         # A run may change an object such as a cache.
         return tree_map_only(torch.Tensor, convert, clone.clone_inputs(value))
 
-    return {name: copied(name, value) for name, value in inputs.items()}
+    return {name: copy_input(name, value) for name, value in inputs.items()}
 
 
 _FEW_BYTES = 64 << 10
 
 
 class TensorInterner:
-    """Linears share their inputs, and all runs of a stand-in have most values in common."""
+    """Deduplicates recorded tensors: linears share inputs, and traces share most values."""
 
     def __init__(self) -> None:
-        self._kept: WeakValueDictionary[object, torch.Tensor] = WeakValueDictionary()
+        self._interned: WeakValueDictionary[object, torch.Tensor] = WeakValueDictionary()
 
-    def keep(self, tensor: torch.Tensor) -> None:
-        """Have a tensor that nobody will change give up its memory for that of an equal one."""
-        is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
-        if not (is_plain and tensor.nbytes > _FEW_BYTES and tensor.is_contiguous()):
+    def intern(self, tensor: torch.Tensor) -> None:
+        """Make a tensor that will never be modified share the memory of an equal one."""
+        is_dense_cpu = (
+            type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
+        )
+        if not (is_dense_cpu and tensor.nbytes > _FEW_BYTES and tensor.is_contiguous()):
             return
         # Each of these flags would go along with the memory.
         if not (tensor.is_conj() or tensor.is_neg() or tensor.is_inference()):
             key = tensor.shape, tensor.dtype, xxh3_128_digest(as_memoryview(tensor))
-            if (first := self._kept.setdefault(key, tensor)) is not tensor:
+            if (first := self._interned.setdefault(key, tensor)) is not tensor:
                 tensor.data = first.data

@@ -1,4 +1,4 @@
-"""One run of the whole stand-in: what each linear was fed, and where that came from."""
+"""Tracing the unsharded proxy model: the input of each linear, and where that came from."""
 
 from __future__ import annotations
 
@@ -26,14 +26,17 @@ _LARGE = 1e9
 
 
 class StopTrace(BaseException):
-    """Ends a run early, past any handler in the model's code."""
+    """Ends a trace early, past any exception handler in the model's code."""
 
 
 @dataclass(eq=False)
 class ModuleCall:
-    """A call of a module. The nodes are those of autograd, at the time.
+    """One call of a module.
 
-    ``arguments`` has those that are not None, with the shape of each that is a tensor.
+    Attributes:
+        arguments: the arguments that are not None, with the shape of each that is a tensor.
+        nodes: the autograd node of each tensor argument at the call, with the argument's name.
+        results: the autograd nodes of the outputs.
     """
 
     name: str
@@ -44,91 +47,95 @@ class ModuleCall:
 
 @dataclass(eq=False)
 class LayerCall:
-    """A call of a linear or of a norm. ``blind`` if autograd was off, and saw none of it.
+    """One call of a linear or of a norm. ``no_grad`` if autograd was off, and recorded nothing.
 
-    What a linear ``gave`` is a leaf of the graph: zeros, which are added to ``StandIn.output_of``.
+    A linear's ``output`` is a leaf of the graph: zeros, which are added to the result of
+    ``ProxyModel.make_output``.
     """
 
     name: str
-    fed: torch.Tensor
-    gave: torch.Tensor
+    input: torch.Tensor
+    output: torch.Tensor
     stack: tuple[ModuleCall, ...]
-    blind: bool
+    no_grad: bool
 
-    def call_of(self, owner: str) -> ModuleCall:
-        """Return the innermost call of a module around this one."""
+    def enclosing_call(self, owner: str) -> ModuleCall:
+        """Return the innermost call of the module ``owner`` around this call."""
         return next(call for call in reversed(self.stack) if call.name == owner)
 
 
 class Trace:
-    """Runs the stand-in. Whatever the model raises comes through.
+    """One recorded forward pass of the proxy model. Whatever the model raises propagates.
 
     Args:
-        saves: whether to keep what a backward pass needs. The graph is there in any case.
-        until: a linear, and after how many of its calls to stop. Such a run has only its events.
+        saves: whether to save the tensors for a backward pass. The graph is built in any case.
+        until: a linear, and after how many of its calls to stop. Such a trace has only its layer
+            calls.
 
     Attributes:
         linears: the calls of each linear that ran.
-        norms: likewise. To autograd they treat each feature alone.
-        within: for each call of a module, those of linears inside it.
-        lookups: the ids that each embedding was given.
-        reached_into: the layers whose parameters were used outside their own forward pass.
-        left: the values in the modules' attributes afterwards.
-        dropouts: the shape of each mask that was drawn.
-        elements: how many the operations read, as a measure of what a run costs.
+        norms: the calls of each norm that ran. To autograd, a norm is elementwise.
+        within: for each call of a module, the calls of linears inside it.
+        embedding_ids: the ids that each embedding was given.
+        read_directly: the layers whose parameters were used outside their own forward pass.
+        attrs_after: the values in the modules' attributes after the pass.
+        dropouts: the shape of each dropout mask that was drawn.
+        elements: how many elements the operations read, as a measure of what a run costs.
     """
 
     def __init__(
         self,
-        standin: ProxyModel,
+        proxy: ProxyModel,
         inputs: dict[str, Any],
         *,
         training: bool = False,
         saves: bool = True,
         until: tuple[str, int] | None = None,
     ) -> None:
-        self.standin, self.inputs, self.training = standin, inputs, training
-        self.inventory = standin.inventory
+        self.proxy, self.inputs, self.training = proxy, inputs, training
+        self.model_info = proxy.model_info
         self.linears: dict[str, list[LayerCall]] = {}
         self.norms: dict[str, list[LayerCall]] = {}
         self.within: dict[ModuleCall, list[LayerCall]] = defaultdict(list)
-        self.lookups: dict[str, list[torch.Tensor]] = {}
-        self.reached_into: set[str] = set()
+        self.embedding_ids: dict[str, list[torch.Tensor]] = {}
+        self.read_directly: set[str] = set()
         self.dropouts: list[torch.Size] = []
         self.elements = 0
         self._stack: list[ModuleCall] = []
-        self._holders: dict[int, set[str]] = defaultdict(set)
+        self._layers_by_address: dict[int, set[str]] = defaultdict(set)
         self._running, self._saves, self._until = True, saves, until
 
         with fake_weights.deterministic_cpu(), ExitStack() as stack:
-            model = standin.fresh(training=training)
+            model = proxy.clone_template(training=training)
             if not saves:
                 stack.enter_context(remove_hooks_after(model))
-                stack.enter_context(saved_tensors_hooks(_dropped, _dropped))
+                stack.enter_context(saved_tensors_hooks(_drop_saved_tensor, _drop_saved_tensor))
             for name, module in model.named_modules():
-                self._watch(name, module)
-            _let_autograd_see(model)
+                self._hook_module(name, module)
+            _remove_no_grad_decorator(model)
             given = prepare_inputs(inputs)
-            economy = fake_weights.FakeWeightMode(
-                standin.hollows, self._on_use, self.dropouts.append
+            fake_mode = fake_weights.FakeWeightMode(
+                proxy.fake_weights, self._on_use, self.dropouts.append
             )
-            with suppress(StopTrace), economy:
+            with suppress(StopTrace), fake_mode:
                 self.outputs = signature.output_values(model(**given))
             self._running = False
             if until is None:
-                self.left = signature.state_values(model)
+                self.attrs_after = signature.state_values(model)
                 self._read_graph(model)
 
     def _read_graph(self, model: nn.Module) -> None:
         leaves = {id(p): name for name, p in model.named_parameters()}
-        leaves |= {id(e.gave): name for name, events in self.linears.items() for e in events}
+        leaves |= {
+            id(e.output): name for name, layer_calls in self.linears.items() for e in layer_calls
+        }
         graph = Graph(leaves)
         self.graph = graph
         # For each linear and parameter, the linears that it reaches. None is the model's output.
         self.reaches: dict[str, list[str | None]] = defaultdict(list)
         self.sources: dict[str, list[str]] = {}
         sinks: Iterable[tuple[str | None, list[torch.Tensor]]] = [
-            *((name, [e.fed for e in events]) for name, events in self.linears.items()),
+            *((name, [e.input for e in layer_calls]) for name, layer_calls in self.linears.items()),
             (None, self.outputs),
         ]
         order = {name: index for index, name in enumerate(self.linears)}
@@ -137,25 +144,25 @@ class Trace:
             for name in found:
                 self.reaches[name].append(sink)
             if sink is not None:
-                linears = (name for name in found if self.inventory.is_a(name, "linear"))
+                linears = (name for name in found if self.model_info.is_a(name, "linear"))
                 self.sources[sink] = sorted(linears, key=order.__getitem__)
 
     def with_gradients(self, linear: str) -> Trace:
-        """Return this run, or the like, with a backward pass from what ``linear`` was fed."""
+        """Return this trace, or a new one, that allows a backward pass from a linear's input."""
         if self._saves:
             return self
         until = linear, len(self.linears[linear])
-        return Trace(self.standin, self.inputs, training=self.training, until=until)
+        return Trace(self.proxy, self.inputs, training=self.training, until=until)
 
-    def _watch(self, name: str, module: nn.Module) -> None:
+    def _hook_module(self, name: str, module: nn.Module) -> None:
         module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True, prepend=True)
         module.register_forward_hook(self._leave, always_call=True)
-        if name in self.inventory.layers:
+        if name in self.model_info.layers:
             for parameter in module.parameters():
-                self._holders[fake_weights.storage_address(parameter)].add(name)
-        if self.inventory.is_a(name, "linear"):
+                self._layers_by_address[fake_weights.storage_address(parameter)].add(name)
+        if self.model_info.is_a(name, "linear"):
             vars(module)["forward"] = partial(self._linear, name)
-        elif name in self.inventory.norms:
+        elif name in self.model_info.norms:
             vars(module)["forward"] = partial(self._norm, name, module.forward)
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -172,31 +179,31 @@ class Trace:
             if value is not None
         }
         self._stack.append(ModuleCall(name, shapes, nodes))
-        if self.inventory.is_a(name, "embedding"):
-            self.lookups.setdefault(name, []).extend(signature.tensors_in((args, kwargs)))
+        if self.model_info.is_a(name, "embedding"):
+            self.embedding_ids.setdefault(name, []).extend(signature.tensors_in((args, kwargs)))
 
     def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
         self._stack.pop().results = [tensor.grad_fn for tensor in signature.tensors_in(result)]
 
     def _on_use(self, tensor: torch.Tensor) -> None:
         address = fake_weights.storage_address(tensor)
-        self.elements += 0 if address in self.standin.hollows else tensor.numel()
-        holders = self._holders.get(address)
-        if holders and not (self._stack and self._stack[-1].name in holders):
-            self.reached_into |= holders
+        self.elements += 0 if address in self.proxy.fake_weights else tensor.numel()
+        layers = self._layers_by_address.get(address)
+        if layers and not (self._stack and self._stack[-1].name in layers):
+            self.read_directly |= layers
 
     def _linear(self, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
         (x,) = (*args, *kwargs.values())
-        features = self.inventory.layers[name].shape[1]
+        features = self.model_info.layers[name].shape[1]
         if x.shape[-1:] != (features,):
             raise ValueError(f"{name} takes {features} features, and was given {tuple(x.shape)}.")
         self._on_use(x)
         with no_dispatch():
-            result = self.standin.output_of(name, x)
-            gave = result.new_zeros(()).expand(result.shape).requires_grad_()
-            result += gave
-            self._note(self.linears, name, x.clone(), gave)
-        self.elements += gave.numel()
+            result = self.proxy.make_output(name, x)
+            output = result.new_zeros(()).expand(result.shape).requires_grad_()
+            result += output
+            self._record(self.linears, name, x.clone(), output)
+        self.elements += output.numel()
         if self._running and self._until == (name, len(self.linears[name])):
             raise StopTrace
         return result
@@ -209,42 +216,42 @@ class Trace:
         if not (isinstance(result, torch.Tensor) and result.shape == x.shape):
             return forward(*args)
         with no_dispatch():
-            self._note(self.norms, name, x, result.detach().clone())
+            self._record(self.norms, name, x, result.detach().clone())
         return result + (x - x.detach()).to(result.dtype)
 
-    def _note(self, table: dict[str, list[LayerCall]], name: str, *values: torch.Tensor) -> None:
+    def _record(self, table: dict[str, list[LayerCall]], name: str, *values: torch.Tensor) -> None:
         # Activation checkpointing calls the layers again when the graph is probed.
         if self._running:
             for value in values:
-                self.standin.shelf.keep(value)
-            blind = not torch.is_grad_enabled()
-            event = LayerCall(name, values[0], values[1], tuple(self._stack), blind)
-            table.setdefault(name, []).append(event)
-            for call in event.stack if table is self.linears else ():
-                self.within[call].append(event)
+                self.proxy.interner.intern(value)
+            no_grad = not torch.is_grad_enabled()
+            layer_call = LayerCall(name, values[0], values[1], tuple(self._stack), no_grad)
+            table.setdefault(name, []).append(layer_call)
+            for call in layer_call.stack if table is self.linears else ():
+                self.within[call].append(layer_call)
 
 
-def run_trace(standin: ProxyModel, inputs: dict[str, Any], *, training: bool = False) -> Trace:
-    """Return a run that takes little memory, unless the forward pass has a backward pass in it."""
-    if sum(prod(layer.shape) for layer in standin.inventory.layers.values()) > _LARGE:
+def run_trace(proxy: ProxyModel, inputs: dict[str, Any], *, training: bool = False) -> Trace:
+    """Return a trace that takes little memory, unless the forward pass runs a backward pass."""
+    if sum(prod(layer.shape) for layer in proxy.model_info.layers.values()) > _LARGE:
         with suppress(Exception):
-            trace = Trace(standin, inputs, training=training, saves=False)
+            trace = Trace(proxy, inputs, training=training, saves=False)
             _return_free_memory()
             return trace
-    return Trace(standin, inputs, training=training)
+    return Trace(proxy, inputs, training=training)
 
 
 def _return_free_memory() -> None:
-    """glibc keeps the gaps between the graph's nodes, each just too small for a like tensor."""
+    """Trim the heap: glibc keeps the gaps between graph nodes, each just too small to reuse."""
     with suppress(AttributeError, OSError, TypeError):  # Another C library.
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _dropped(_: object) -> Any:
+def _drop_saved_tensor(_: object) -> Any:
     return None
 
 
-def _let_autograd_see(model: nn.Module) -> None:
+def _remove_no_grad_decorator(model: nn.Module) -> None:
     """Take ``@torch.no_grad()`` or ``@torch.inference_mode()`` off the model's forward pass."""
     forward: Any = type(model).forward
     if getattr(getattr(forward, "__code__", None), "co_name", "") == "decorate_context":

@@ -1,4 +1,7 @@
-"""The proof of a scheme: the stand-in, run as one rank, must feed each linear what it did whole."""
+"""Validating a bound plan by replaying the proxy model as one rank.
+
+Each linear must get the same input as in the unsharded trace, or this rank's shard of it.
+"""
 
 from __future__ import annotations
 
@@ -30,21 +33,21 @@ _TOLERANCE = 1e-4
 
 
 class MismatchError(PlanError):
-    """``block`` is the one that was running, if any was."""
+    """A replay differs from the trace. ``block`` is the block that was running, if any was."""
 
     block: TPBlock | None = None
 
 
 @dataclass(frozen=True)
 class FakeGroup(Group):
-    """One position among ranks that do not exist. A replay has nothing to tell them."""
+    """One rank of a group whose other ranks do not exist. A replay never communicates."""
 
-    position: int
+    group_rank: int
     count: int
 
     @property
     def rank(self) -> int:
-        return self.position
+        return self.group_rank
 
     @property
     def size(self) -> int:
@@ -57,64 +60,71 @@ class FakeGroup(Group):
 
 
 class Replay:
-    """Raises a ``Mismatch`` from ``run``, unless this rank's values are its part of the whole.
+    """The proxy model run as one rank, and compared with the unsharded trace.
 
     Args:
         until: a block after whose first call to stop.
-        learn: see ``Reshapes``.
+        learn: see ``ReshapeMode``.
     """
 
     def __init__(
         self,
         trace: Trace,
-        scheme: BoundTPPlan,
+        bound_plan: BoundTPPlan,
         ranks: int,
-        position: int,
+        group_rank: int,
         until: TPBlock | None = None,
         learn: Callable[[list[int]], int] | None = None,
     ) -> None:
-        self._trace, self._scheme, self._until, self._learn = trace, scheme, until, learn
-        self._dims = ParallelDims("", {"tp": ranks}, position, torch.device("cpu"))
-        self._dims._add_groups({("tp",): FakeGroup(position, ranks)})
-        self._rank = position
+        self._trace, self._bound_plan, self._until, self._learn = trace, bound_plan, until, learn
+        self._dims = ParallelDims("", {"tp": ranks}, group_rank, torch.device("cpu"))
+        self._dims._add_groups({("tp",): FakeGroup(group_rank, ranks)})
+        self._rank = group_rank
         self._regions: dict[TPBlock, TPRegion] = {}
         self._failed: TPBlock | None = None
         self._counts: Counter[str] = Counter()
         self._dropouts = iter(trace.dropouts)
 
     def run(self) -> None:
-        with remove_hooks_after(self._trace.standin.fresh(training=self._trace.training)) as model:
+        """Raise a ``MismatchError`` unless this rank's values are its shards of the traced ones."""
+        with remove_hooks_after(
+            self._trace.proxy.clone_template(training=self._trace.training)
+        ) as model:
             self._compare(model)
 
     def _compare(self, model: torch.nn.Module) -> None:
         trace = self._trace
-        economy = fake_weights.FakeWeightMode(trace.standin.hollows, on_dropout=self._on_dropout)
-        with fake_weights.deterministic_cpu(), torch.no_grad(), _unlogged():
+        fake_mode = fake_weights.FakeWeightMode(
+            trace.proxy.fake_weights, on_dropout=self._on_dropout
+        )
+        with fake_weights.deterministic_cpu(), torch.no_grad(), _suppress_logging():
             self._prepare(model)
             given = prepare_inputs(trace.inputs)
             try:
-                with economy, self._finishing():
+                with fake_mode, self._finish_regions():
                     outputs = signature.output_values(model(**given))
             except StopTrace:
                 return
             except MismatchError:
                 raise
             except Exception as error:
-                cause = f"on a part of the heads, the code raises {type(error).__name__}: {error}"
+                cause = f"on a rank's local heads, the code raises {type(error).__name__}: {error}"
                 raise self._mismatch("", cause[:300], self._failed) from None
-        for name, events in trace.linears.items():
-            if self._counts[name] != len(events):
-                raise self._mismatch(name, "it is not called as often as in the whole model")
-        if len(outputs) != len(trace.outputs) or not all(map(_same, outputs, trace.outputs)):
-            raise self._mismatch("", "its output is not that of the whole model")
-        for name, values in signature.state_values(model, trace.left).items():
-            for found, expected in zip(values, trace.left[name], strict=False):
-                # One of another shape is plainly a rank's own heads, as in a cache.
-                if found.shape == expected.shape and not _same(found, expected):
-                    raise self._mismatch(name, "one rank leaves another value there than the whole")
+        for name, layer_calls in trace.linears.items():
+            if self._counts[name] != len(layer_calls):
+                raise self._mismatch(name, "it is not called as often as in the unsharded model")
+        if len(outputs) != len(trace.outputs) or not all(map(_is_close, outputs, trace.outputs)):
+            raise self._mismatch("", "its output is not that of the unsharded model")
+        for name, values in signature.state_values(model, trace.attrs_after).items():
+            for found, expected in zip(values, trace.attrs_after[name], strict=False):
+                # A value of another shape holds a rank's local heads, as in a cache.
+                if found.shape == expected.shape and not _is_close(found, expected):
+                    raise self._mismatch(
+                        name, "one rank leaves another value there than the unsharded model"
+                    )
 
     @contextmanager
-    def _finishing(self) -> Iterator[None]:
+    def _finish_regions(self) -> Iterator[None]:
         try:
             yield
         finally:
@@ -122,32 +132,35 @@ class Replay:
                 region.finish()
 
     def _prepare(self, model: torch.nn.Module) -> None:
-        trace, scheme, dims = self._trace, self._scheme, self._dims
+        trace, bound_plan, dims = self._trace, self._bound_plan, self._dims
         modules = dict(model.named_modules())
-        with fake_weights.FakeWeightMode(trace.standin.hollows):
-            apply.shard_parameters(modules, scheme, trace.inventory, dims, _view)
-        of_layers = apply.layer_partitions(scheme, trace.inventory, dims.size("tp"))
+        with fake_weights.FakeWeightMode(trace.proxy.fake_weights):
+            apply.shard_parameters(modules, bound_plan, trace.model_info, dims, _select_view)
+        partitions = apply.layer_partitions(bound_plan, trace.model_info, dims.size("tp"))
         forwards: dict[str, Any] = {
             name: partial(self._linear, name, None, None)
-            for name, layer in trace.inventory.layers.items()
+            for name, layer in trace.model_info.layers.items()
             if layer.kind == "linear"
         }
-        for name, style in scheme.alone.items():
+        for name, style in bound_plan.standalone.items():
             if style.kind == "embedding":
-                forwards[name] = trace.inventory.modules[name].forward
-        fork = RNGTracker(self._rank)
-        for block in scheme.blocks:
+                forwards[name] = trace.model_info.modules[name].forward
+        rng_tracker = RNGTracker(self._rank)
+        for block in bound_plan.blocks:
             owner = modules[block.owner]
             # Before the region's own hook, which closes it.
             owner.register_forward_hook(partial(self._leave, block), always_call=True)
-            self._regions[block] = TPRegion(block, owner, dims, fork, self._learn)
+            self._regions[block] = TPRegion(block, owner, dims, rng_tracker, self._learn)
             if block is self._until:
                 owner.register_forward_hook(partial(self._stop, block))
             for name in block.layers:
-                forwards[name] = partial(self._linear, name, block, of_layers[name][1])
+                forwards[name] = partial(self._linear, name, block, partitions[name][1])
             for relative, segments in block.spec.gathered.items():
-                name, cut = block.path(relative), block.deal(dims.size("tp")).cut(tuple(segments))
-                forwards[name] = partial(self._norm, name, cut)
+                name, partition = (
+                    block.path(relative),
+                    block.partition_heads(dims.size("tp")).partition_dim(tuple(segments)),
+                )
+                forwards[name] = partial(self._norm, name, partition)
         for name, forward in forwards.items():
             vars(modules[name])["forward"] = forward
         # As in the trace, hooks keep torch's layers off their fused kernels.
@@ -165,59 +178,66 @@ class Replay:
     def _mismatch(self, name: str, cause: str, block: TPBlock | None = None) -> MismatchError:
         running = (block for block, region in self._regions.items() if region.is_open)
         block = block or next(running, None)
-        fault = MismatchError(name or (block.row if block else ""), cause)
-        fault.block = block
-        return fault
+        error = MismatchError(name or (block.row if block else ""), cause)
+        error.block = block
+        return error
 
-    def _event(self, name: str, events: list[LayerCall]) -> LayerCall:
+    def _next_call(self, name: str, layer_calls: list[LayerCall]) -> LayerCall:
         self._counts[name] += 1
-        if self._counts[name] > len(events):
-            raise self._mismatch(name, "it is called more often than in the whole model")
-        return events[self._counts[name] - 1]
+        if self._counts[name] > len(layer_calls):
+            raise self._mismatch(name, "it is called more often than in the unsharded model")
+        return layer_calls[self._counts[name] - 1]
 
     def _linear(
-        self, name: str, block: TPBlock | None, cut: DimPartition | None, *args: Any, **kwargs: Any
+        self,
+        name: str,
+        block: TPBlock | None,
+        partition: DimPartition | None,
+        *args: Any,
+        **kwargs: Any,
     ) -> torch.Tensor:
         (x,) = (*args, *kwargs.values())
-        event = self._event(name, self._trace.linears.get(name, []))
+        layer_call = self._next_call(name, self._trace.linears.get(name, []))
         if block is not None and name != block.row:
             self._regions[block].open(x.device)
         with no_dispatch():
-            fed, part = event.fed, None
-            if block is not None and cut is not None and name == block.row:
-                fed = cut.select(fed, -1, self._rank)
+            expected, select = layer_call.input, None
+            if block is not None and partition is not None and name == block.row:
+                expected = partition.select(expected, -1, self._rank)
                 # The sum is several times as quick, and is finite only if all are.
-                if not (fed.sum().isfinite() or fed.isfinite().all()):
-                    raise self._mismatch(name, "its input is not finite on made-up weights")
-            elif cut is not None:
-                part = partial(cut.select, dim=-1, position=self._rank)
-            gave = self._trace.standin.output_of(name, event.gave, part)
-            if not _same(x, fed):
+                if not (expected.sum().isfinite() or expected.isfinite().all()):
+                    raise self._mismatch(name, "its input is not finite on fake weights")
+            elif partition is not None:
+                select = partial(partition.select, dim=-1, position=self._rank)
+            output = self._trace.proxy.make_output(name, layer_call.output, select)
+            if not _is_close(x, expected):
                 raise self._mismatch(
-                    name, "one rank feeds it other values than the whole model does"
+                    name, "one rank feeds it other values than the unsharded model does"
                 )
         if block is not None and name == block.row:
             self._regions[block].close()
-        return gave
+        return output
 
-    def _norm(self, name: str, cut: DimPartition, x: torch.Tensor) -> torch.Tensor:
-        event = self._event(name, self._trace.norms.get(name, []))
-        if not _same(x, cut.select(event.fed, -1, self._rank)):
-            raise self._mismatch(name, "one rank feeds it other values than the whole model does")
-        return cut.select(event.gave, -1, self._rank).clone()
+    def _norm(self, name: str, partition: DimPartition, x: torch.Tensor) -> torch.Tensor:
+        layer_call = self._next_call(name, self._trace.norms.get(name, []))
+        if not _is_close(x, partition.select(layer_call.input, -1, self._rank)):
+            raise self._mismatch(
+                name, "one rank feeds it other values than the unsharded model does"
+            )
+        return partition.select(layer_call.output, -1, self._rank).clone()
 
     def _on_dropout(self, shape: torch.Size) -> None:
-        whole = next(self._dropouts, None)
+        global_shape = next(self._dropouts, None)
         forked = any(region.is_open for region in self._regions.values())
-        if forked and shape == whole:
+        if forked and shape == global_shape:
             raise self._mismatch("", "dropout acts among its heads on a value that all ranks share")
-        if not forked and shape != whole:
+        if not forked and shape != global_shape:
             raise self._mismatch("", "dropout acts on a rank's own heads after their row layer")
 
 
 @contextmanager
-def _unlogged() -> Iterator[None]:
-    """The model has said in the trace what it has to say."""
+def _suppress_logging() -> Iterator[None]:
+    """Silence warnings in logs, which the model has already written during the trace."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
@@ -226,11 +246,13 @@ def _unlogged() -> Iterator[None]:
         logging.disable(before)
 
 
-def _view(whole: torch.Tensor, dim: int, cut: DimPartition, position: int) -> torch.Tensor:
-    return cut.select(whole, dim, position)
+def _select_view(
+    full: torch.Tensor, dim: int, partition: DimPartition, group_rank: int
+) -> torch.Tensor:
+    return partition.select(full, dim, group_rank)
 
 
-def _same(found: torch.Tensor, expected: torch.Tensor) -> bool:
+def _is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return False
     if torch.equal(found, expected):
@@ -242,8 +264,12 @@ def _same(found: torch.Tensor, expected: torch.Tensor) -> bool:
     return torch.allclose(found, expected, _TOLERANCE, _TOLERANCE * typical, equal_nan=True)
 
 
-def validate_plan(trace: Trace, scheme: BoundTPPlan, ranks: int, **options: Any) -> None:
-    """Replay each kind of position among ``ranks``."""
-    positions = {p for block in scheme.blocks for p in block.deal(ranks).samples()}
-    for position in sorted(positions or {ranks - 1}, reverse=True):
-        Replay(trace, scheme, ranks, position, **options).run()
+def validate_plan(trace: Trace, bound_plan: BoundTPPlan, ranks: int, **options: Any) -> None:
+    """Replay the trace as each representative rank of ``ranks``, and raise on a mismatch."""
+    group_ranks = {
+        p
+        for block in bound_plan.blocks
+        for p in block.partition_heads(ranks).representative_ranks()
+    }
+    for group_rank in sorted(group_ranks or {ranks - 1}, reverse=True):
+        Replay(trace, bound_plan, ranks, group_rank, **options).run()

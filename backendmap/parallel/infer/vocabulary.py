@@ -10,42 +10,48 @@ from backendmap.parallel.tensor.bound_plan import BoundTPPlan
 from backendmap.parallel.tensor.styles import get_default_style
 
 
-def add_vocab_layers(trace: Trace, scheme: BoundTPPlan) -> None:
-    """Add them to the scheme. The vocabulary is the largest table that an input is looked up in."""
-    inventory = trace.inventory
+def add_vocab_layers(trace: Trace, bound_plan: BoundTPPlan) -> None:
+    """Add the embeddings and the head that are as large as the vocabulary to the bound plan.
+
+    The vocabulary is the largest embedding table that a model input is looked up in.
+    """
+    model_info = trace.model_info
     given = [t.flatten().cpu() for t in signature.tensors_in(trace.inputs) if not t.is_meta]
-    # Ids on the meta device were given to the stand-in as zeros.
+    # Ids on the meta device were given to the proxy model as zeros.
     given += [
         torch.zeros(t.shape).flatten() for t in signature.tensors_in(trace.inputs) if t.is_meta
     ]
-    fed = [
-        inventory.layers[name].shape[0]
-        for name, lookups in trace.lookups.items()
-        if any(_holds(ids.flatten(), other) for ids in lookups for other in given)
+    table_sizes = [
+        model_info.layers[name].shape[0]
+        for name, embedding_ids in trace.embedding_ids.items()
+        if any(_contains_ids(ids.flatten(), other) for ids in embedding_ids for other in given)
     ]
-    size = max(fed, default=0)
+    size = max(table_sizes, default=0)
     styles = {
         name: get_default_style(layer.kind)
-        for name, layer in inventory.layers.items()
+        for name, layer in model_info.layers.items()
         if layer.shape[0] == size
-        and (layer.kind == "embedding" or _is_last(trace, name) or inventory.tied_layers(name))
+        and (layer.kind == "embedding" or _is_last(trace, name) or model_info.tied_layers(name))
     }
     for name, style in styles.items():
-        family = [name, *inventory.tied_layers(name)]
-        if used := [other for other in family if other in trace.reached_into]:
-            scheme.whole[name] = f"the weight of {used[0]} is used outside its own forward pass"
-        elif odd := [other for other in family if other not in styles]:
-            scheme.whole[name] = f"it is tied to {odd[0]}, which cannot be split"
-        elif len({inventory.layers[other].transposed for other in family}) > 1:
-            scheme.whole[name] = "it is tied to a layer that stores its weight transposed"
+        tied = [name, *model_info.tied_layers(name)]
+        if used := [other for other in tied if other in trace.read_directly]:
+            bound_plan.replicated[name] = (
+                f"the weight of {used[0]} is used outside its own forward pass"
+            )
+        elif unsharded := [other for other in tied if other not in styles]:
+            bound_plan.replicated[name] = f"it is tied to {unsharded[0]}, which cannot be sharded"
+        elif len({model_info.layers[other].transposed for other in tied}) > 1:
+            bound_plan.replicated[name] = "it is tied to a layer that stores its weight transposed"
         else:
-            scheme.alone[name] = style
+            bound_plan.standalone[name] = style
 
 
-def _holds(ids: torch.Tensor, given: torch.Tensor) -> bool:
+def _contains_ids(ids: torch.Tensor, given: torch.Tensor) -> bool:
     """Whether ``ids`` are the given ones, perhaps among padding."""
     return len(given) > 0 and len(ids) >= len(given) and bool(torch.isin(given, ids).all())
 
 
 def _is_last(trace: Trace, name: str) -> bool:
+    """Whether a linear's output reaches no other linear."""
     return name in trace.linears and all(sink is None for sink in trace.reaches[name])

@@ -1,1 +1,1 @@
-"""Tensor parallelism: what a plan means for one model, and the layers that carry it out."""
+"""Tensor parallelism: binding a plan to a model, and the styles that run its sharded layers."""

@@ -1,4 +1,4 @@
-"""Carrying out a scheme on this rank. Nothing here communicates, and nothing is checked."""
+"""Applying a bound plan on this rank. Nothing here communicates, and nothing is checked."""
 
 from __future__ import annotations
 
@@ -23,99 +23,113 @@ Select = Callable[[torch.Tensor, int, DimPartition, int], torch.Tensor]
 
 
 def layer_partitions(
-    scheme: BoundTPPlan, inventory: ModelInfo, ranks: int
+    bound_plan: BoundTPPlan, model_info: ModelInfo, ranks: int
 ) -> dict[str, tuple[int, DimPartition]]:
     """Return for each sharded layer the dimension of its logical weight, and the partition."""
     found = {}
-    for name, style in scheme.alone.items():
-        size = inventory.layers[name].shape[style.shard_dim]
+    for name, style in bound_plan.standalone.items():
+        size = model_info.layers[name].shape[style.shard_dim]
         found[name] = style.shard_dim, even_partition(size, ranks)
-    for block in scheme.blocks:
-        deal = block.deal(ranks)
-        for name, shares in zip(block.columns, block.spec.columns.values(), strict=True):
-            found[name] = 0, deal.cut(get_segments(shares, inventory.layers[name].shape[0]))
-        found[block.row] = 1, deal.cut(get_segments("heads", block.width))
+    for block in bound_plan.blocks:
+        head_partition = block.partition_heads(ranks)
+        for name, shard_by in zip(block.columns, block.spec.columns.values(), strict=True):
+            found[name] = (
+                0,
+                head_partition.partition_dim(
+                    get_segments(shard_by, model_info.layers[name].shape[0])
+                ),
+            )
+        found[block.row] = 1, head_partition.partition_dim(get_segments("heads", block.width))
     return found
 
 
 def tensor_partitions(
-    scheme: BoundTPPlan, inventory: ModelInfo, ranks: int
+    bound_plan: BoundTPPlan, model_info: ModelInfo, ranks: int
 ) -> Iterator[tuple[str, int, DimPartition]]:
-    """Yield the name of each tensor that is cut, with the dimension as it is stored."""
-    for name, (dim, cut) in layer_partitions(scheme, inventory, ranks).items():
+    """Yield each sharded tensor's name, its sharded dimension as stored, and the partition."""
+    for name, (dim, partition) in layer_partitions(bound_plan, model_info, ranks).items():
         yield (
             traversal.join_name(name, "weight"),
-            1 - dim if inventory.layers[name].transposed else dim,
-            cut,
+            1 - dim if model_info.layers[name].transposed else dim,
+            partition,
         )
-        if dim == 0 and (bias := traversal.join_name(name, "bias")) in inventory.shapes:
-            yield bias, 0, cut
-    for block in scheme.blocks:
-        for relative, (dim, shares) in block.spec.tensors.items():
+        if dim == 0 and (bias := traversal.join_name(name, "bias")) in model_info.shapes:
+            yield bias, 0, partition
+    for block in bound_plan.blocks:
+        for relative, (dim, shard_by) in block.spec.tensors.items():
             name = block.path(relative)
             yield (
                 name,
                 dim,
-                block.deal(ranks).cut(get_segments(shares, inventory.shapes[name][dim])),
+                block.partition_heads(ranks).partition_dim(
+                    get_segments(shard_by, model_info.shapes[name][dim])
+                ),
             )
 
 
-def _own_copy(whole: torch.Tensor, dim: int, cut: DimPartition, position: int) -> torch.Tensor:
-    return cut.select(whole, dim, position).clone(memory_format=torch.contiguous_format)
+def _copy_shard(
+    full: torch.Tensor, dim: int, partition: DimPartition, group_rank: int
+) -> torch.Tensor:
+    return partition.select(full, dim, group_rank).clone(memory_format=torch.contiguous_format)
 
 
 def shard_parameters(
     modules: Mapping[str, nn.Module],
-    scheme: BoundTPPlan,
-    inventory: ModelInfo,
+    bound_plan: BoundTPPlan,
+    model_info: ModelInfo,
     dims: ParallelDims,
-    select: Select = _own_copy,
+    select: Select = _copy_shard,
 ) -> None:
-    """Replace each split tensor with this rank's part, under every name that it has."""
+    """Replace each tensor that the plan shards with its local shard, under all of its names."""
     done, group = set(), dims.group("tp")
-    for name, dim, cut in tensor_partitions(scheme, inventory, group.size):
+    for name, dim, partition in tensor_partitions(bound_plan, model_info, group.size):
         if name in done:
             continue
-        done.update(inventory.ties[name])
-        holder, _, own = name.rpartition(".")
-        if isinstance(loose := vars(modules[holder]).get(own), torch.Tensor):
-            module_state.patch_attr(modules[holder], own, select(loose, dim, cut, group.rank))
+        done.update(model_info.ties[name])
+        parent, _, leaf = name.rpartition(".")
+        if isinstance(attribute := vars(modules[parent]).get(leaf), torch.Tensor):
+            module_state.patch_attr(
+                modules[parent], leaf, select(attribute, dim, partition, group.rank)
+            )
             continue
-        paths = (path.rpartition(".") for path in inventory.ties[name])
-        refs = [ParamRef(name, modules[module], own) for module, _, own in paths]
-        whole = refs[0].raw
-        part = select(whole.detach(), dim, cut, group.rank)
+        paths = (path.rpartition(".") for path in model_info.ties[name])
+        refs = [ParamRef(name, modules[module], leaf) for module, _, leaf in paths]
+        full = refs[0].raw
+        shard = select(full.detach(), dim, partition, group.rank)
         if refs[0].is_parameter:
-            part = nn.Parameter(part, whole.requires_grad)
+            shard = nn.Parameter(shard, full.requires_grad)
         for ref in refs:
-            ref.replace(part)
+            ref.replace(shard)
             state = module_state.ensure_state(ref.layer)
-            state.dims, state.partitions[ref.name] = dims, (dim, cut)
+            state.dims, state.partitions[ref.name] = dims, (dim, partition)
 
 
 def apply_tp(
-    model: nn.Module, scheme: BoundTPPlan, inventory: ModelInfo, dims: ParallelDims
+    model: nn.Module, bound_plan: BoundTPPlan, model_info: ModelInfo, dims: ParallelDims
 ) -> None:
     """Shard the model's tensors, and replace each sharded layer's ``forward`` with its style."""
     modules, group = dict(traversal.named_modules(model)), dims.group("tp")
     with torch.inference_mode(False):
-        shard_parameters(modules, scheme, inventory, dims)
-    partitions = layer_partitions(scheme, inventory, group.size)
+        shard_parameters(modules, bound_plan, model_info, dims)
+    partitions = layer_partitions(bound_plan, model_info, group.size)
 
     def apply_style(style: type[styles.ParallelStyle], name: str, *block: Any) -> None:
-        layer, transposed = modules[name], inventory.layers[name].transposed
+        layer, transposed = modules[name], model_info.layers[name].transposed
         sharded = styles.ShardedLayer(name, layer, partitions[name][1], dims, transposed, *block)
         module_state.patch_attr(layer, "forward", style(sharded))
 
-    for name, style in scheme.alone.items():
+    for name, style in bound_plan.standalone.items():
         apply_style(style, name)
-    fork = RNGTracker(group.rank)
-    for block in scheme.blocks:
-        region = TPRegion(block, modules[block.owner], dims, fork)
+    rng_tracker = RNGTracker(group.rank)
+    for block in bound_plan.blocks:
+        region = TPRegion(block, modules[block.owner], dims, rng_tracker)
         for name in block.spec.columns:
             apply_style(styles.ColwiseParallel, block.path(name), region, name in block.spec.inner)
         apply_style(styles.RowwiseParallel, block.row, region)
         for relative, segments in block.spec.gathered.items():
-            name, cut = block.path(relative), block.deal(group.size).cut(tuple(segments))
-            norm = styles.ReplicatedNorm(styles.ShardedLayer(name, modules[name], cut, dims))
+            name, partition = (
+                block.path(relative),
+                block.partition_heads(group.size).partition_dim(tuple(segments)),
+            )
+            norm = styles.ReplicatedNorm(styles.ShardedLayer(name, modules[name], partition, dims))
             module_state.patch_attr(modules[name], "forward", norm)

@@ -1,4 +1,4 @@
-"""The attributes by which a block's code knows its heads and widths."""
+"""Scaling the attributes from which a block's code reads its numbers of heads and its widths."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from backendmap.parallel.tensor.head_partition import HeadPartition
 
 
 class ConfigProxy:
-    """A config that the whole model shares, with some values as one module must see them."""
+    """One module's view of a config that all modules share, with some values overridden."""
 
     def __init__(self, config: object, values: dict[str, Any]) -> None:
         vars(self).update(values, _backendmap_config=config)
@@ -46,37 +46,40 @@ def get_attr(owner: nn.Module, path: str) -> Any:
 
 
 def _is_sum(scaling: Any) -> bool:
-    """Whether it describes one number as segments, not each number of a list."""
+    """Whether ``scaling`` describes one number as a sum of segments, not each number of a list."""
     return any(not isinstance(entry, str) for entry in scaling)
 
 
-def is_scalable(value: Any, scaling: Any, deal: HeadPartition) -> bool:
+def is_scalable(value: Any, scaling: Any, head_partition: HeadPartition) -> bool:
+    """Whether an attribute's value can follow the number of heads in the way ``scaling`` says."""
     if _is_sum(scaling):
-        whole = type(value) is int and value == sum(size for size, _ in scaling)
-        return whole and all(is_scalable(size, by, deal) for size, by in scaling)
+        is_total = type(value) is int and value == sum(size for size, _ in scaling)
+        return is_total and all(is_scalable(size, by, head_partition) for size, by in scaling)
     if not isinstance(scaling, str):
         if type(value) not in (list, tuple) or len(value) != len(scaling):
             return False
-        return all(is_scalable(size, by, deal) for size, by in zip(value, scaling, strict=True))
+        return all(
+            is_scalable(size, by, head_partition) for size, by in zip(value, scaling, strict=True)
+        )
     if type(value) is not int or value <= 0:
         return False
     if scaling == "heads_per_kv_head":
-        return value * deal.kv_heads == deal.heads
-    return value % deal.count(scaling) == 0
+        return value * head_partition.kv_heads == head_partition.heads
+    return value % head_partition.count(scaling) == 0
 
 
 def scale_attr(
-    owner: nn.Module, path: str, scaling: Any, deal: HeadPartition, position: int
+    owner: nn.Module, path: str, scaling: Any, head_partition: HeadPartition, group_rank: int
 ) -> None:
-    """Set one attribute to this rank's share of it."""
+    """Patch one attribute to its value for this rank's local heads."""
     value = get_attr(owner, path)
     if isinstance(scaling, str):
-        value = deal.scaled(value, scaling, position)
+        value = head_partition.scale_size(value, scaling, group_rank)
     elif _is_sum(scaling):
-        value = deal.cut(tuple(scaling)).length(position)
+        value = head_partition.partition_dim(tuple(scaling)).length(group_rank)
     else:
         pairs = zip(value, scaling, strict=True)
-        value = type(value)(deal.scaled(size, by, position) for size, by in pairs)
+        value = type(value)(head_partition.scale_size(size, by, group_rank) for size, by in pairs)
     module, (name, *rest) = locate_attr(owner, path)
     if rest:
         value = ConfigProxy(getattr(module, name), {rest[0]: value})

@@ -1,4 +1,4 @@
-"""Matching a tp_plan with a model, and the checks that need no run."""
+"""Matching a tp_plan's patterns with a model's layers, and the checks that need no trace."""
 
 from __future__ import annotations
 
@@ -17,30 +17,30 @@ from backendmap.parallel.tensor.model_info import ModelInfo
 from backendmap.parallel.tensor.schema import FusedSpec, StyleSpec
 
 
-def bind_tp_plan(tp_plan: Mapping[str, Any], inventory: ModelInfo) -> dict[str, StyleSpec]:
-    """Return the style of each layer that the plan splits, by the layer's first name."""
-    model = inventory.modules[""]
-    shipped, prefix = (
+def bind_tp_plan(tp_plan: Mapping[str, Any], model_info: ModelInfo) -> dict[str, StyleSpec]:
+    """Return the style of each layer that the plan shards, by the layer's first name."""
+    model = model_info.modules[""]
+    builtin, prefix = (
         get_integration(model).builtin_tp_plan(model),
         get_integration(model).base_model_prefix(model),
     )
-    names = {**dict.fromkeys(inventory.shapes), **inventory.aliases}
+    names = {**dict.fromkeys(model_info.shapes), **model_info.aliases}
     found: dict[str, tuple[str, StyleSpec]] = {}
     for pattern, style in schema.parse_tp_plan(tp_plan).items():
         matches = fqn.match_pattern(pattern, names) or fqn.match_pattern(
             join_name(prefix, pattern), names
         )
         # transformers has one plan for all the variants of a model.
-        is_shipped = pattern in shipped and shipped[pattern] == tp_plan.get(pattern)
-        if not matches and not is_shipped:
-            known = list(dict.fromkeys(map(wildcard_indices, inventory.layers)))
+        is_builtin = pattern in builtin and builtin[pattern] == tp_plan.get(pattern)
+        if not matches and not is_builtin:
+            known = list(dict.fromkeys(map(wildcard_indices, model_info.layers)))
             raise ValueError(
                 f"The pattern {pattern!r:.200} matches no module of {type(model).__name__}. "
                 f"* stands for one whole segment of a name.{suggest(pattern, known)}"
             )
-        for name in (inventory.aliases.get(match, match) for match in matches):
-            if is_shipped and name not in inventory.layers:
-                continue  # Experts, which stay whole.
+        for name in (model_info.aliases.get(match, match) for match in matches):
+            if is_builtin and name not in model_info.layers:
+                continue  # Experts, which stay replicated.
             other, earlier = found.setdefault(name, (pattern, style))
             if earlier != style:
                 if pattern.count("*") == other.count("*"):
@@ -50,20 +50,22 @@ def bind_tp_plan(tp_plan: Mapping[str, Any], inventory: ModelInfo) -> dict[str, 
                     )
                 if pattern.count("*") < other.count("*"):
                     found[name] = pattern, style
-    split = {name: style for name, (_, style) in found.items() if style.style != styles.REPLICATED}
-    for name, style in split.items():
-        split[name] = _for_kind(name, style, inventory)
-    return _with_ties(split, set(found), inventory)
+    specs = {name: style for name, (_, style) in found.items() if style.style != styles.REPLICATED}
+    for name, style in specs.items():
+        specs[name] = _check_kind(name, style, model_info)
+    return _add_tied_layers(specs, set(found), model_info)
 
 
-def _for_kind(name: str, style: StyleSpec, inventory: ModelInfo) -> StyleSpec:
-    if name in inventory.odd:
-        raise PlanError(name, f"it cannot be split, because {inventory.odd[name]}. Leave it out.")
-    if name not in inventory.layers:
-        found = type(inventory.modules[name]).__name__ if name in inventory.modules else "tensor"
+def _check_kind(name: str, style: StyleSpec, model_info: ModelInfo) -> StyleSpec:
+    if name in model_info.unsupported:
+        raise PlanError(
+            name, f"it cannot be sharded, because {model_info.unsupported[name]}. Leave it out."
+        )
+    if name not in model_info.layers:
+        found = type(model_info.modules[name]).__name__ if name in model_info.modules else "tensor"
         where = fqn.display_name(name)
         raise ValueError(f"{where}: expected a linear or an embedding, found a {found}. Name one.")
-    kind = inventory.layers[name].kind
+    kind = model_info.layers[name].kind
     if kind == "embedding" and style.style == "row":
         return StyleSpec(style="embedding")  # As torch calls it.
     if kind != style.get_style().kind:
@@ -72,25 +74,25 @@ def _for_kind(name: str, style: StyleSpec, inventory: ModelInfo) -> StyleSpec:
     return style
 
 
-def _with_ties(
-    split: dict[str, StyleSpec], named: set[str], inventory: ModelInfo
+def _add_tied_layers(
+    specs: dict[str, StyleSpec], named: set[str], model_info: ModelInfo
 ) -> dict[str, StyleSpec]:
-    """Split a tied head and embedding alike, if the plan names either."""
-    for name, style in list(split.items()):
-        for other in inventory.tied_layers(name):
-            layer = inventory.layers.get(other)
-            alike = layer is not None and layer.transposed == inventory.layers[name].transposed
-            theirs = split.get(other, style if other not in named else None)
-            by_rows = _can_be_tied(style) and _can_be_tied(theirs)
+    """Shard a tied head and embedding alike, if the plan names either."""
+    for name, style in list(specs.items()):
+        for other in model_info.tied_layers(name):
+            layer = model_info.layers.get(other)
+            alike = layer is not None and layer.transposed == model_info.layers[name].transposed
+            other_style = specs.get(other, style if other not in named else None)
+            by_rows = _can_be_tied(style) and _can_be_tied(other_style)
             if layer is None or not alike or not by_rows:
                 raise PlanError(
                     name,
-                    f'it is tied to {other}, and tied layers are split only as "embedding" and '
+                    f'it is tied to {other}, and tied layers are sharded only as "embedding" and '
                     '"head". Give them those styles, or leave both out.',
                 )
-            if other not in split or split[other].get_style()._is_column:
-                split[other] = StyleSpec(style=styles.get_default_style(layer.kind)._name)
-    return split
+            if other not in specs or specs[other].get_style()._is_column:
+                specs[other] = StyleSpec(style=styles.get_default_style(layer.kind)._name)
+    return specs
 
 
 def _can_be_tied(spec: StyleSpec | None) -> bool:
@@ -102,7 +104,7 @@ def _can_be_tied(spec: StyleSpec | None) -> bool:
 
 
 def check_column(name: str, style: StyleSpec | None, segments: Segments, row: str) -> None:
-    """Raise unless a column's style says what its block needs."""
+    """Raise unless a column layer's style matches the segments that its block needs."""
     lengths = [size for size, _ in segments]
     if style is None and all(by == "shared" for _, by in segments):
         return
@@ -111,57 +113,59 @@ def check_column(name: str, style: StyleSpec | None, segments: Segments, row: st
     if len(lengths) > 1 and not isinstance(style, FusedSpec):
         raise PlanError(
             name,
-            f"its output is fused of segments of {lengths} features, and a plain column would "
-            'give a rank the wrong parts of them. Use the style "fused_column".',
+            f"its output is fused of segments of {lengths} features, and an unfused column would "
+            'give a rank the wrong slices of them. Use the style "fused_column".',
         )
-    stated = style.segments if isinstance(style, FusedSpec) else None
+    given = style.segments if isinstance(style, FusedSpec) else None
     # They may be given as proportions.
-    if stated and not match_segments([n * sum(lengths) // sum(stated) for n in stated], segments):
-        raise PlanError(name, f"its segments are {lengths}, not {stated}. Correct the plan.")
+    if given and not match_segments([n * sum(lengths) // sum(given) for n in given], segments):
+        raise PlanError(name, f"its segments are {lengths}, not {given}. Correct the plan.")
 
 
-def check_block(block: TPBlock, split: Mapping[str, StyleSpec], inventory: ModelInfo) -> None:
-    """Raise unless all that a block names exists, and divides as it says."""
+def check_block(block: TPBlock, specs: Mapping[str, StyleSpec], model_info: ModelInfo) -> None:
+    """Raise unless everything that a block's spec names exists, and divides as the spec says."""
     spec, stale = block.spec, "The plan may be for another model; infer it again."
     if block.width % block.heads or block.heads % (spec.kv_heads or 1):
         cause = f"{block.width} features are not {block.heads} heads in {spec.kv_heads or 1} groups"
         raise PlanError(block.row, f"{cause}. {stale}")
     if spec.up > len(block.row.split(".")) or not block.row:
         raise PlanError(block.row, f'"up" leads out of the model. {stale}')
-    deal = block.deal(1)
+    head_partition = block.partition_heads(1)
 
     def require(holds: object, name: str, what: str) -> None:
         if not holds:
             raise PlanError(block.row, f"{block.path(name)!r:.200} is not {what}. {stale}")
 
-    def divides(shares: Any, size: int) -> bool:
-        segments = get_segments(shares, size)
-        whole = sum(length for length, _ in segments) == size
-        return whole and all(length % deal.count(by) == 0 for length, by in segments)
+    def divides(shard_by: Any, size: int) -> bool:
+        segments = get_segments(shard_by, size)
+        is_total = sum(length for length, _ in segments) == size
+        return is_total and all(length % head_partition.count(by) == 0 for length, by in segments)
 
-    for name, shares in spec.columns.items():
+    for name, shard_by in spec.columns.items():
         path = block.path(name)
-        require(inventory.is_a(path, "linear") and path != block.row, name, "a plain linear")
-        size = inventory.layers[path].shape[0]
-        require(divides(shares, size), name, f"made of {shares!r:.200}")
-        check_column(path, split.get(path), get_segments(shares, size), block.row)
+        require(model_info.is_a(path, "linear") and path != block.row, name, "a shardable linear")
+        size = model_info.layers[path].shape[0]
+        require(divides(shard_by, size), name, f"made of {shard_by!r:.200}")
+        check_column(path, specs.get(path), get_segments(shard_by, size), block.row)
     for name in spec.inner:
         require(name in spec.columns, name, "one of the columns")
-    for name, (dim, shares) in spec.tensors.items():
-        shape = inventory.shapes.get(block.path(name), ())
-        require(dim < len(shape) and divides(shares, shape[dim]), name, "a tensor of such heads")
+    for name, (dim, shard_by) in spec.tensors.items():
+        shape = model_info.shapes.get(block.path(name), ())
+        require(dim < len(shape) and divides(shard_by, shape[dim]), name, "a tensor of such heads")
     for name in spec.shared:
-        require(block.path(name) in inventory.shapes, name, "a parameter")
+        require(block.path(name) in model_info.shapes, name, "a parameter")
     for name, segments in spec.gathered.items():
         total = sum(size for size, _ in segments)
-        require(block.path(name) in inventory.norms and divides(segments, total), name, "a norm")
+        require(block.path(name) in model_info.norms and divides(segments, total), name, "a norm")
         for inside in (*spec.sizes, *spec.tensors):
-            require(not fqn.is_within(inside, name), inside, f"to be split: {name} runs whole")
-    for name, (_, taken) in spec.arguments.items():
-        if not isinstance(taken, str):
-            require(divides(taken, sum(size for size, _ in taken)), name, "made of such heads")
+            require(not fqn.is_within(inside, name), inside, f"shardable: {name} is replicated")
+    for name, (_, by) in spec.arguments.items():
+        if not isinstance(by, str):
+            require(divides(by, sum(size for size, _ in by)), name, "made of such heads")
     for name, scaling in spec.sizes.items():
-        value = attr_patch.get_attr(inventory.modules[block.owner], name)
+        value = attr_patch.get_attr(model_info.modules[block.owner], name)
         require(
-            attr_patch.is_scalable(value, scaling, deal), name, f"a size that follows {scaling}"
+            attr_patch.is_scalable(value, scaling, head_partition),
+            name,
+            f"a size that follows {scaling}",
         )

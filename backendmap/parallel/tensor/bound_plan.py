@@ -1,4 +1,4 @@
-"""A plan as it falls on one model: its blocks, and the layers that are split alone."""
+"""A plan bound to one model: its tensor-parallel blocks, and its standalone sharded layers."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ def too_few_heads_reason(heads: int, ranks: int) -> str:
 
 @dataclass(frozen=True, eq=False)
 class TPBlock:
-    """Column layers, the row layer that they feed, and all that lies between.
+    """Column-parallel layers, the row-parallel layer that they feed, and all that lies between.
 
     Attributes:
-        row: the row layer's name.
-        width: its input features.
+        row: the row-parallel layer's name.
+        width: the row-parallel layer's input features.
     """
 
     row: str
@@ -32,7 +32,7 @@ class TPBlock:
 
     @property
     def owner(self) -> str:
-        """The module in whose forward pass all of it runs."""
+        """The name of the module in whose forward pass the block runs."""
         return fqn.parent_name(self.row, self.spec.up)
 
     @property
@@ -48,44 +48,48 @@ class TPBlock:
         return [*self.columns, self.row]
 
     def path(self, relative: str) -> str:
+        """Return the full name for one that is relative to the block's owner."""
         return join_name(self.owner, relative)
 
-    def deal(self, ranks: int) -> HeadPartition:
+    def partition_heads(self, ranks: int) -> HeadPartition:
         return HeadPartition(self.heads, self.spec.kv_heads or self.heads, ranks)
 
 
 @dataclass
 class BoundTPPlan:
-    """What is split, and what is not.
+    """Which layers of one model are sharded, and why the others are not.
 
     Attributes:
-        alone: the style of each sharded layer that is in no block.
-        whole: the reason for each layer that is left whole.
+        standalone: the style of each sharded layer that is in no block.
+        replicated: the reason for each layer that stays replicated.
     """
 
     blocks: list[TPBlock] = field(default_factory=list)
-    alone: dict[str, type[ParallelStyle]] = field(default_factory=dict)
-    whole: dict[str, str] = field(default_factory=dict)
+    standalone: dict[str, type[ParallelStyle]] = field(default_factory=dict)
+    replicated: dict[str, str] = field(default_factory=dict)
 
     def styles(self) -> Iterator[tuple[str, str | BlockSpec]]:
-        yield from ((name, style._name) for name, style in self.alone.items())
+        """Yield each sharded layer's name, with the name of its style or the spec of its block."""
+        yield from ((name, style._name) for name, style in self.standalone.items())
         for block in self.blocks:
-            for name, shares in block.spec.columns.items():
-                yield block.path(name), "column" if isinstance(shares, str) else "fused_column"
+            for name, shard_by in block.spec.columns.items():
+                yield block.path(name), "column" if isinstance(shard_by, str) else "fused_column"
             yield block.row, block.spec
 
-    def leave_too_small(self, inventory: ModelInfo, ranks: int) -> list[str]:
-        """Leave whole what has fewer parts than there are ranks, and return those layers."""
+    def replicate_too_small(self, model_info: ModelInfo, ranks: int) -> list[str]:
+        """Replicate the layers with fewer heads or features than ranks, and return their names."""
         reasons = {
             name: too_few_heads_reason(block.heads, ranks)
             for block in self.blocks
             if block.heads < ranks
             for name in block.layers
         }
-        for name, style in self.alone.items():
-            if (size := inventory.layers[name].shape[style.shard_dim]) < ranks:
+        for name, style in self.standalone.items():
+            if (size := model_info.layers[name].shape[style.shard_dim]) < ranks:
                 reasons[name] = f"it has {size} features, which is too few for {ranks} ranks"
         self.blocks = [block for block in self.blocks if block.row not in reasons]
-        self.alone = {name: style for name, style in self.alone.items() if name not in reasons}
-        self.whole |= reasons
+        self.standalone = {
+            name: style for name, style in self.standalone.items() if name not in reasons
+        }
+        self.replicated |= reasons
         return list(reasons)

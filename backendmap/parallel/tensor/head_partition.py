@@ -1,4 +1,4 @@
-"""Dealing a block's heads out to the ranks. Any unit counts as a head, such as an MLP's feature."""
+"""Assigning a block's heads to ranks. Any unit counts as a head, such as an MLP's feature."""
 
 from __future__ import annotations
 
@@ -12,33 +12,34 @@ from backendmap.parallel.balanced_split import balanced_split
 Segments = tuple[tuple[int, str], ...]
 
 
-def get_segments(shares: str | Sequence[tuple[int, str]], size: int) -> Segments:
-    return ((size, shares),) if isinstance(shares, str) else tuple(shares)
+def get_segments(shard_by: str | Sequence[tuple[int, str]], size: int) -> Segments:
+    """Return a dimension's (length, shard by) segments. A single word means one segment."""
+    return ((size, shard_by),) if isinstance(shard_by, str) else tuple(shard_by)
 
 
 def match_segments(lengths: object, segments: Segments) -> list[str] | None:
-    """Return how each of these lengths is dealt out, if they are the segments.
+    """Return what each of these lengths is sharded by; None unless they are the segments.
 
-    What all ranks share is one segment, however many lengths make it up.
+    A replicated ("shared") segment may be made up of several lengths.
     """
     if not isinstance(lengths, list | tuple) or any(type(n) is not int for n in lengths):
         return None
-    ways, rest = [], list(lengths)
+    shard_by, rest = [], list(lengths)
     for size, by in segments:
         while rest and size and (rest[0] == size or (by == "shared" and 0 < rest[0] < size)):
             size -= rest.pop(0)
-            ways.append(by)
+            shard_by.append(by)
         if size:
             return None
-    return None if rest else ways
+    return None if rest else shard_by
 
 
 @dataclass(frozen=True)
 class HeadPartition:
     """``heads``, in ``kv_heads`` equal groups, on no more ``ranks`` than there are heads.
 
-    A rank gets whole groups, or a part of one. So it has as many heads for each of its KV heads,
-    which attention code takes for granted.
+    A rank gets complete groups, or some heads of one group. So it has the same number of heads for
+    each of its KV heads, which attention code assumes.
     """
 
     heads: int
@@ -46,49 +47,58 @@ class HeadPartition:
     ranks: int
 
     @cached_property
-    def hands(self) -> list[dict[str, range]]:
-        each = self.heads // self.kv_heads
+    def local_heads(self) -> list[dict[str, range]]:
+        """For each rank, its range of "heads", of "kv_heads", and of the one "shared" unit."""
+        group_size = self.heads // self.kv_heads
         if self.ranks <= self.kv_heads:
             groups = balanced_split(range(self.kv_heads), self.ranks)
-            dealt = [(range(kv.start * each, kv.stop * each), kv) for kv in groups]
+            assigned = [(range(kv.start * group_size, kv.stop * group_size), kv) for kv in groups]
         else:
-            dealt = [
-                (range(kv * each + own.start, kv * each + own.stop), range(kv, kv + 1))
-                for kv, sharing in enumerate(balanced_split(range(self.ranks), self.kv_heads))
-                for own in balanced_split(range(each), len(sharing))
+            assigned = [
+                (
+                    range(kv * group_size + indices.start, kv * group_size + indices.stop),
+                    range(kv, kv + 1),
+                )
+                for kv, kv_ranks in enumerate(balanced_split(range(self.ranks), self.kv_heads))
+                for indices in balanced_split(range(group_size), len(kv_ranks))
             ]
-        return [{"heads": heads, "kv_heads": kv, "shared": range(1)} for heads, kv in dealt]
+        return [{"heads": heads, "kv_heads": kv, "shared": range(1)} for heads, kv in assigned]
 
     def count(self, by: str) -> int:
+        """Return the global number of "heads", "kv_heads" or "shared" units."""
         return {"heads": self.heads, "kv_heads": self.kv_heads, "shared": 1}[by]
 
-    def cut(self, segments: Segments) -> DimPartition:
-        return _cut(self, segments)
+    def partition_dim(self, segments: Segments) -> DimPartition:
+        """Return the partition of a dimension that is made of these segments."""
+        return _partition_dim(self, segments)
 
-    def scaled(self, value: int, by: str, position: int) -> int:
-        """Return what a size that is proportional to ``by`` comes to at one position."""
-        hand = self.hands[position]
+    def scale_size(self, value: int, by: str, group_rank: int) -> int:
+        """Return one rank's local value of a size that is proportional to ``by``."""
+        local = self.local_heads[group_rank]
         if by == "heads_per_kv_head":
-            return len(hand["heads"]) // len(hand["kv_heads"])
-        return value // self.count(by) * len(hand[by])
+            return len(local["heads"]) // len(local["kv_heads"])
+        return value // self.count(by) * len(local[by])
 
-    def samples(self) -> list[int]:
-        """Return the two ends, and a position for each other size of hand."""
-        sizes = [tuple(map(len, hand.values())) for hand in self.hands]
+    def representative_ranks(self) -> list[int]:
+        """Return the first and last rank, and a rank for each other number of local heads."""
+        sizes = [tuple(map(len, local.values())) for local in self.local_heads]
         return sorted({self.ranks - 1, *map(sizes.index, set(sizes))})
 
 
 @lru_cache(maxsize=256)
-def _cut(deal: HeadPartition, segments: Segments) -> DimPartition:
-    held: list[list[range]] = [[] for _ in deal.hands]
+def _partition_dim(head_partition: HeadPartition, segments: Segments) -> DimPartition:
+    ranges: list[list[range]] = [[] for _ in head_partition.local_heads]
     start = 0
     for size, by in segments:
-        width = size // deal.count(by)
-        for own, hand in zip(held, deal.hands, strict=True):
-            own.append(range(start + hand[by].start * width, start + hand[by].stop * width))
+        width = size // head_partition.count(by)
+        for rank_ranges, local in zip(ranges, head_partition.local_heads, strict=True):
+            rank_ranges.append(
+                range(start + local[by].start * width, start + local[by].stop * width)
+            )
         start += size
-    return DimPartition(start, tuple(map(tuple, held)))
+    return DimPartition(start, tuple(map(tuple, ranges)))
 
 
 def even_partition(size: int, ranks: int) -> DimPartition:
-    return HeadPartition(size, size, ranks).cut(((size, "heads"),))
+    """Return a partition into contiguous ranges whose lengths differ by at most one."""
+    return HeadPartition(size, size, ranks).partition_dim(((size, "heads"),))

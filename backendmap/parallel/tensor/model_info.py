@@ -1,4 +1,4 @@
-"""A model's linears and embeddings, and which of them are plain enough to be split."""
+"""A model's linears and embeddings, and which of them tensor parallelism can shard."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from backendmap.model.storage import ParamRef
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """``shape`` is that of the logical weight: (out, in), or (rows, width)."""
+    """A shardable layer. ``shape`` is that of the logical weight: (out, in), or (rows, width)."""
 
     kind: str
     shape: tuple[int, int]
@@ -25,20 +25,20 @@ class LayerInfo:
 
 
 def tensor_attributes(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    """Return those that a module keeps as ordinary attributes, as many do with a KV cache."""
+    """Return the tensors that a module keeps as ordinary attributes, as many do a KV cache."""
     return [(name, v) for name, v in vars(module).items() if isinstance(v, torch.Tensor)]
 
 
 class ModelInfo:
-    """Takes stock of a stand-in for the model, whose weights it may compute with.
+    """The layers and tensors of a proxy model. Building it may run layers on the proxy's weights.
 
     Attributes:
-        layers: the linears and embeddings that can be split.
-        odd: why each of the others cannot.
+        layers: the linears and embeddings that can be sharded.
+        unsupported: for each other linear and embedding, the reason why it cannot.
         norms: the modules that may need all of a block's features.
-        shapes: that of each parameter, buffer and loose tensor, as it is stored.
-        ties: for each of those, all names of the tensor.
-        aliases: for each name of a module, its first.
+        shapes: the stored shape of each parameter, buffer and tensor attribute.
+        ties: for each name in ``shapes``, all names of that tensor.
+        aliases: for each name of a module, its first name.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -46,68 +46,71 @@ class ModelInfo:
         first = {id(module): name for name, module in self.modules.items()}
         self.aliases = {n: first[id(m)] for n, m in traversal.named_modules(model, aliases=True)}
         refs = traversal.tensor_refs(model)
-        holders = traversal.refs_by_tensor(refs)
+        users = traversal.refs_by_tensor(refs)
         self.shapes = {ref.path: tuple(ref.raw.shape) for ref in refs}
-        self.ties = {ref.path: [own.path for own in holders[id(ref.raw)]] for ref in refs}
+        self.ties = {ref.path: [own.path for own in users[id(ref.raw)]] for ref in refs}
         for name, module in self.modules.items():
             for own, tensor in tensor_attributes(module):
                 path = traversal.join_name(name, own)
                 self.shapes[path], self.ties[path] = tuple(tensor.shape), [path]
 
         self.layers: dict[str, LayerInfo] = {}
-        self.odd: dict[str, str] = {}
+        self.unsupported: dict[str, str] = {}
         self.norms: set[str] = set()
-        verdicts: dict[object, str | None] = {}
+        cached_reasons: dict[object, str | None] = {}
         for name, module in self.modules.items():
             kind = dispatch.kind_of(module)
             if kind in ("linear", "embedding"):
-                self._take_in(name, kind, module, verdicts)
+                self._add_layer(name, kind, module, cached_reasons)
             elif kind in NORMS or "norm" in type(module).__name__.lower():
                 self.norms.update(() if module._modules or "forward" in vars(module) else [name])
 
-    def _take_in(
-        self, name: str, kind: str, module: nn.Module, verdicts: dict[object, str | None]
+    def _add_layer(
+        self, name: str, kind: str, module: nn.Module, cached_reasons: dict[object, str | None]
     ) -> None:
-        objection = _objection(kind, module)
-        if objection is None:
+        reason = _unsupported_reason(kind, module)
+        if reason is None:
             rows, columns = describe(module).shapes["weight"]
             layer = LayerInfo(
                 kind, (rows, columns), is_transposed(ParamRef(name, module, "weight"))
             )
-            plain = [v for v in vars(module).values() if isinstance(v, int | float | str | None)]
-            key = type(module), layer, *plain, *describe(module).shapes
-            if key not in verdicts:
-                verdicts[key] = None if _computes_plainly(module, layer) else _NOT_PLAIN[kind]
-            objection = verdicts[key]
-            if objection is None:
+            scalars = [v for v in vars(module).values() if isinstance(v, int | float | str | None)]
+            key = type(module), layer, *scalars, *describe(module).shapes
+            if key not in cached_reasons:
+                cached_reasons[key] = (
+                    None if _matches_native_forward(module, layer) else _CUSTOM_FORWARD[kind]
+                )
+            reason = cached_reasons[key]
+            if reason is None:
                 self.layers[name] = layer
-        if objection is not None:
-            self.odd[name] = objection
+        if reason is not None:
+            self.unsupported[name] = reason
 
     def is_a(self, name: str, kind: str) -> bool:
+        """Whether ``name`` is a shardable layer of this kind."""
         return name in self.layers and self.layers[name].kind == kind
 
     def tied_layers(self, name: str) -> list[str]:
         """Return the other linears and embeddings that hold a parameter of this one."""
         own = (traversal.join_name(name, parameter) for parameter in ("weight", "bias"))
-        holders = (p.rpartition(".")[0] for path in own for p in self.ties.get(path, ()))
-        found = (h for h in holders if h != name and (h in self.layers or h in self.odd))
+        users = (p.rpartition(".")[0] for path in own for p in self.ties.get(path, ()))
+        found = (h for h in users if h != name and (h in self.layers or h in self.unsupported))
         return list(dict.fromkeys(found))
 
 
-_NOT_PLAIN = {
+_CUSTOM_FORWARD = {
     "linear": "its forward pass computes more than a linear map",
-    "embedding": "its forward pass computes more than a lookup",
+    "embedding": "its forward pass computes more than an embedding",
 }
 
 
-def _objection(kind: str, module: nn.Module) -> str | None:
+def _unsupported_reason(kind: str, module: nn.Module) -> str | None:
     shapes = describe(module).shapes
     allowed = {"weight", "bias"} if kind == "linear" else {"weight"}
     if module._modules or "weight" not in shapes or not shapes.keys() <= allowed:
         return "it has parameters or modules beside its weight and bias"
     if len(shapes["weight"]) != 2 or not all(shapes["weight"]):
-        return "its weight is no matrix"
+        return "its weight is not a matrix"
     if not module._parameters["weight"].is_floating_point():  # type: ignore[union-attr]
         return "its weight is not of a real floating-point type"
     if "forward" in vars(module):
@@ -117,8 +120,8 @@ def _objection(kind: str, module: nn.Module) -> str | None:
 
 
 @torch.no_grad()
-def _computes_plainly(module: nn.Module, layer: LayerInfo) -> bool:
-    """Try the forward pass of a class that has its own."""
+def _matches_native_forward(module: nn.Module, layer: LayerInfo) -> bool:
+    """Whether the layer computes what torch's does. A custom ``forward`` is run to find out."""
     forward = type(module).forward
     if forward in (nn.Linear.forward, nn.Embedding.forward):
         return True

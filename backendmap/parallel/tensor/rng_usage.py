@@ -14,7 +14,7 @@ _DRAW = re.compile(r"^rand|bernoulli|multinomial|gumbel|rrelu|noise|^(normal|uni
 
 
 def dropout_attributes(owner: nn.Module) -> list[tuple[nn.Module, str]] | None:
-    """Return the attributes that are all 0 if it draws none, or None if it may anyway."""
+    """Return the dropout rates that, if all 0, mean no RNG use; None if it may be used anyway."""
     rates: list[tuple[nn.Module, str]] = []
     for module in owner.modules():
         if isinstance(module, DropoutBase):

@@ -1,4 +1,4 @@
-"""The styles of a tp_plan, as they are written and as they are checked."""
+"""The schema of a tp_plan's entries: parsing them, checking them and writing them as JSON."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from backendmap.parallel.tensor.styles import REPLICATED, STYLES, ParallelStyle
 from backendmap.registry.config import StrictModel, validate_config
 
 
-def _word(value: object) -> object:
+def _normalize_word(value: object) -> object:
     is_text = isinstance(value, str)
     return "_".join(str(value).lower().replace("-", " ").split()) if is_text else value
 
 
-Word = BeforeValidator(_word)
+Word = BeforeValidator(_normalize_word)
 Count = Annotated[int, Field(gt=0)]
 Dim = Annotated[int, Field(ge=0)]
 ShardBy = Annotated[Literal["heads", "kv_heads", "shared"], Word]
 Segments = list[tuple[Count, ShardBy]]
-# How a dimension is dealt out: all of it one way, or as segments of these lengths.
-Shares = ShardBy | Segments
+# How a dimension is sharded: all of it one way, or as segments of these lengths.
+DimSharding = ShardBy | Segments
 Scaling = (
     Annotated[Literal["heads", "kv_heads", "heads_per_kv_head"], Word] | list[ShardBy] | Segments
 )
@@ -41,22 +41,24 @@ class StyleSpec(StrictModel):
 
 
 class FusedSpec(StyleSpec):
+    """A fused column layer. ``segments``, if given, are their lengths or proportions."""
+
     segments: list[Count] | None = None
 
 
 class BlockSpec(StyleSpec):
-    """A row layer, and what its block needs. Names are relative to the block's module.
+    """A row-parallel layer, and what its block needs. Names are relative to the block's module.
 
-    With no ``columns``, all of that is still to be found.
+    With no ``columns``, the other fields are still to be inferred. docs/plans.md describes each.
     """
 
     up: Count = 1
     heads: Count | None = None
     kv_heads: Count | None = None
-    columns: dict[str, Shares] = Field(default_factory=dict)
+    columns: dict[str, DimSharding] = Field(default_factory=dict)
     inner: list[str] = Field(default_factory=list)
     sizes: dict[str, Scaling] = Field(default_factory=dict)
-    tensors: dict[str, tuple[Dim, Shares]] = Field(default_factory=dict)
+    tensors: dict[str, tuple[Dim, DimSharding]] = Field(default_factory=dict)
     shared: list[str] = Field(default_factory=list)
     gathered: dict[str, Segments] = Field(default_factory=dict)
     arguments: dict[str, tuple[Dim, ArgumentBy | Segments]] = Field(default_factory=dict)
@@ -89,16 +91,16 @@ def parse_tp_plan(tp_plan: object) -> dict[str, StyleSpec]:
             raise TypeError(f"Expected a pattern of module names as text, found {pattern!r:.80}.")
         if pattern.strip() in found:
             raise ValueError(f"The pattern {pattern.strip()!r:.200} comes twice. Remove one.")
-        found[pattern.strip()] = _style(value, f"tp_plan[{pattern!r:.200}]")
+        found[pattern.strip()] = _parse_style(value, f"tp_plan[{pattern!r:.200}]")
     return found
 
 
-def _style(value: object, where: str) -> StyleSpec:
+def _parse_style(value: object, where: str) -> StyleSpec:
     given = value if isinstance(value, Mapping) else {"style": value}
-    fields = {str(_word(key)): entry for key, entry in given.items()}
+    fields = {str(_normalize_word(key)): entry for key, entry in given.items()}
     if len(fields) < len(given):
         raise ValueError(f"{where}: two keys differ only in case or spaces. Remove one.")
-    name = _word(fields.get("style"))
+    name = _normalize_word(fields.get("style"))
     known = [*STYLES, REPLICATED]
     for integration in get_integrations():
         if isinstance(name, str) and name not in known:
@@ -121,6 +123,6 @@ def _style(value: object, where: str) -> StyleSpec:
 
 
 def spec_to_json(style: StyleSpec) -> Any:
-    """Return the shortest form of a style, in the types of JSON."""
+    """Return the shortest form of a style, as a JSON value."""
     fields = style.model_dump(mode="json", exclude_defaults=True)
     return fields if len(fields) > 1 else style.style

@@ -60,10 +60,25 @@ class ParallelStyle:
 
     Attributes:
         kind: the layers that the style suits, "linear" or "embedding".
-        shard_dim: the sharded dimension of the logical weight, which is (out, in) for a linear
-            and (rows, width) for an embedding.
+        shard_dim: the sharded dimension of the logical weight, which is (out, in) for a linear and
+            (rows, width) for an embedding.
         layer: the sharded module.
-        group: its tensor-parallel ranks.
+        group: the layer's tensor-parallel group.
+
+    Examples:
+        ```python
+        import torch
+        from backendmap.parallel import ParallelStyle, register_style, verify
+
+        @register_style("embedding_by_width")
+        class EmbeddingByWidth(ParallelStyle):
+            kind, shard_dim = "embedding", 1
+
+            def forward(self, x):
+                return self.gather_from_region(torch.nn.functional.embedding(x, self.weight))
+
+        assert verify(torch.nn.Embedding(10, 6), tp=2, plan={"": "embedding_by_width"}).ok
+        ```
     """
 
     kind: ClassVar[str] = "linear"
@@ -86,7 +101,14 @@ class ParallelStyle:
         custom_ops.register_group(self.group, self._partition)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """Collective: return the layer's full output for its full input, on every rank."""
+        """Collective: compute the layer's output from its local shard. A subclass must define it.
+
+        Args:
+            x: the layer's full input, which is the same on every rank of `group`.
+
+        Returns:
+            The layer's full output, on every rank.
+        """
         raise NotImplementedError
 
     @classmethod
@@ -94,10 +116,10 @@ class ParallelStyle:
         """Return the elements that one token sends forward and backward, for the cost estimate.
 
         Args:
-            shape: that of the logical weight.
+            shape: the global shape of the logical weight.
 
         Returns:
-            Two counts. An all-gather counts its result once, and an all-reduce twice.
+            Two counts, 0 by default. An all-gather counts its result once, and an all-reduce twice.
         """
         return 0, 0
 
@@ -108,7 +130,7 @@ class ParallelStyle:
 
     @property
     def bias(self) -> torch.Tensor | None:
-        """The layer's own bias, if it has one: this rank's shard if `shard_dim` is 0, else all."""
+        """The layer's own bias or None: the local shard if `shard_dim` is 0, else the full bias."""
         return adapter_state.base_bias(self.layer)
 
     @property
@@ -118,19 +140,47 @@ class ParallelStyle:
         return indices
 
     def copy_to_region(self, x: torch.Tensor) -> torch.Tensor:
-        """Collective in backward: return a replicated tensor, and all-reduce its gradient."""
+        """Collective in backward: pass a replicated tensor on, and all-reduce its gradient.
+
+        Args:
+            x: a tensor that is the same on every rank of `group`.
+
+        Returns:
+            The same values, for use with this rank's shard of the weight.
+        """
         return autograd.copy_to_tp_region(x, self.group)
 
     def reduce_from_region(self, x: torch.Tensor) -> torch.Tensor:
-        """Collective: return the sum of the ranks' partial results."""
+        """Collective: all-reduce the ranks' partial sums. The gradient passes through unchanged.
+
+        Args:
+            x: this rank's partial sum.
+
+        Returns:
+            The sum over `group`, on every rank.
+        """
         return autograd.reduce_from_tp_region(x, self.group)
 
     def gather_from_region(self, x: torch.Tensor) -> torch.Tensor:
-        """Collective: all-gather the last dimension, which is sharded as the weight is."""
+        """Collective: all-gather the last dimension, which is sharded as the weight is.
+
+        Args:
+            x: a tensor whose last dimension holds this rank's `local_range`.
+
+        Returns:
+            The full tensor, on every rank.
+        """
         return autograd.gather_from_tp_region(x, self._partition, self.group)
 
     def scatter_to_region(self, x: torch.Tensor) -> torch.Tensor:
-        """Collective in backward: return this rank's `local_range` of the last dimension."""
+        """Collective in backward: shard the last dimension, and all-gather the gradient.
+
+        Args:
+            x: a full tensor that is the same on every rank of `group`.
+
+        Returns:
+            This rank's `local_range` of the last dimension.
+        """
         return autograd.scatter_to_tp_region(x, self._partition, -1, self.group)
 
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -159,15 +209,19 @@ class ParallelStyle:
 def register_style(name: str) -> Callable[[StyleT], StyleT]:
     """Return a class decorator that makes a `ParallelStyle` usable in a ``tp_plan``.
 
-    Register it on every rank, before a plan that names it is made or loaded.
+    Register the style on every rank, before a plan that names it is made or loaded.
 
     Args:
         name: the style's name in plans: lower-case letters, digits and underscores. It replaces an
             earlier style of that name, but not a built-in one.
 
+    Returns:
+        A decorator that registers the class and returns it.
+
     Raises:
-        ValueError: the name is malformed or built in, or the class's `kind` or `shard_dim` is.
-        TypeError: the class is no `ParallelStyle` with a ``forward``.
+        ValueError: the name is malformed or built in, or the class has an invalid `kind` or
+            `shard_dim`.
+        TypeError: the class is not a `ParallelStyle` that defines ``forward``.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9_]+", name):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""One block while it runs: from the call of its first column layer to that of its row layer."""
+"""The run-time state of one block, from its first column-parallel layer to its row layer."""
 
 from __future__ import annotations
 
@@ -25,39 +25,49 @@ from backendmap.parallel.tensor.reshape_mode import ReshapeMode
 
 
 class TPRegion:
-    """Making one readies the block's module for this rank's heads. Its tensors are not cut here."""
+    """Patches and hooks a block's module for this rank's heads. It shards no parameters."""
 
     def __init__(
         self,
         block: TPBlock,
         owner: nn.Module,
         dims: ParallelDims,
-        fork: RNGTracker,
+        rng_tracker: RNGTracker,
         learn: Callable[[list[int]], int] | None = None,
     ) -> None:
-        self.is_open = self._called = self._shadowed = self._recorded = False
+        self.is_open = self._called = self._params_wrapped = self._grad_was_enabled = False
         self._name = fqn.display_name(block.owner)
-        self._group, self._fork, self._forked = dims.group("tp"), fork, False
+        self._group, self._rng_tracker, self._rng_forked = dims.group("tp"), rng_tracker, False
         self._entered: list[tuple[torch.Tensor, int, torch.Tensor]] = []
-        self._modes = [owner, *(m for m in owner.modules() if isinstance(m, DropoutBase))]
-        self._rates = rng_usage.dropout_attributes(owner)
+        self._train_mode_modules = [
+            owner,
+            *(m for m in owner.modules() if isinstance(m, DropoutBase)),
+        ]
+        self._dropout_rates = rng_usage.dropout_attributes(owner)
         self._traced: tuple[tuple[torch.Tensor, torch.Tensor], ...] = ()
-        spec, position = block.spec, self._group.rank
-        self._deal = deal = block.deal(self._group.size)
+        spec, group_rank = block.spec, self._group.rank
+        self._head_partition = head_partition = block.partition_heads(self._group.size)
 
         for path, scaling in spec.sizes.items():
-            attr_patch.scale_attr(owner, path, scaling, deal, position)
+            attr_patch.scale_attr(owner, path, scaling, head_partition, group_rank)
         located = (attr_patch.locate_attr(owner, path) for path in (*spec.shared, *spec.tensors))
-        self._summed = [(module, name) for module, (name,) in located if _has_copies(module, name)]
+        self._replicated_params = [
+            (module, name) for module, (name,) in located if _has_replicas(module, name)
+        ]
         self._arguments = spec.arguments
         self._reshapes = None
         if spec.reshapes or learn:
-            ratios = [(len(deal.hands[position][by]), deal.count(by)) for by in _COUNTS]
+            ratios = [
+                (len(head_partition.local_heads[group_rank][by]), head_partition.count(by))
+                for by in _COUNTS
+            ]
             segmented = (s for s in spec.columns.values() if not isinstance(s, str))
-            fused = [(deal.cut(tuple(s)), [size for size, _ in s]) for s in segmented]
-            self._reshapes = ReshapeMode(spec.reshapes, ratios, fused, position, learn)
+            fused = [
+                (head_partition.partition_dim(tuple(s)), [size for size, _ in s]) for s in segmented
+            ]
+            self._reshapes = ReshapeMode(spec.reshapes, ratios, fused, group_rank, learn)
 
-        self._needs_call = bool(self._summed or self._arguments or self._reshapes)
+        self._needs_call = bool(self._replicated_params or self._arguments or self._reshapes)
         if self._needs_call:
             module_state.track(
                 owner, owner.register_forward_pre_hook(self._before, with_kwargs=True)
@@ -67,57 +77,63 @@ class TPRegion:
         module_state.track(owner, self)
 
     def can_be_traced(self) -> bool:
-        """Whether the block is nothing but its edges, so that a compiler need not open it."""
+        """Whether the block needs only its autograd collectives, so a compiler can skip `open`."""
         if self._needs_call or self.is_open:
             return False
-        if not any(module.training for module in self._modes):
+        if not any(module.training for module in self._train_mode_modules):
             return True
-        return self._rates is not None and not any(getattr(m, name) for m, name in self._rates)
+        return self._dropout_rates is not None and not any(
+            getattr(m, name) for m, name in self._dropout_rates
+        )
 
     def open(self, device: torch.device) -> None:
+        """Begin the region at a column layer: fork the RNG state, and start correcting reshapes."""
         if is_dynamo_compiling():
             return
         if self._needs_call and not self._called:
             self._open_uncalled()
         if not self.is_open:
-            self.is_open, self._recorded = True, torch.is_grad_enabled()
-            self._forked = any(module.training for module in self._modes)
-        if self._forked:
-            self._fork.open(self, device)
+            self.is_open, self._grad_was_enabled = True, torch.is_grad_enabled()
+            self._rng_forked = any(module.training for module in self._train_mode_modules)
+        if self._rng_forked:
+            self._rng_tracker.open(self, device)
         if self._reshapes is not None:
             self._reshapes.start()
 
     def _open_uncalled(self) -> None:
-        """The owner's hooks have not run: a checkpoint repeats a part, or a method was called."""
-        repeating = in_backward()
-        if not repeating and (self._arguments or (self._summed and torch.is_grad_enabled())):
+        """Open without the owner's hooks: in recomputation, or if another method was called."""
+        recomputing = in_backward()
+        if not recomputing and (
+            self._arguments or (self._replicated_params and torch.is_grad_enabled())
+        ):
             raise RuntimeError(
-                f"The split layers of {self._name} ran outside a call of that module, which "
+                f"The sharded layers of {self._name} ran outside a call of that module, which "
                 "prepares what their heads share. Call the module itself, not a method of it."
             )
-        self._shadow()
-        if repeating:
+        self._wrap_replicated_params()
+        if recomputing:
             queue_callback(self.finish)
 
     def leave(self, features: torch.Tensor) -> None:
-        """Close at the row layer. A reentrant checkpoint before it runs again in backward."""
+        """Close at the row layer. Reentrant checkpointing reruns what precedes it in backward."""
         self._forget_traced()
-        if self._shadowed and features.requires_grad:
-            features.register_hook(self._shadow_for_backward)
-        elif self._shadowed and self._recorded and not torch.is_grad_enabled():
+        if self._params_wrapped and features.requires_grad:
+            features.register_hook(self._wrap_for_backward)
+        elif self._params_wrapped and self._grad_was_enabled and not torch.is_grad_enabled():
             raise RuntimeError(
                 f"The row layer of {self._name} runs with autograd off, and its columns with it "
-                "on, so the gradient of what its heads share cannot be summed. If a checkpoint "
-                "starts between them, pass it use_reentrant=False."
+                "on, so the gradient of what its heads share cannot be summed. If an activation "
+                "checkpoint starts between them, pass it use_reentrant=False."
             )
         self.close()
 
     def close(self) -> None:
+        """End the region, and restore the RNG state that the ranks share."""
         if self.is_open:
             self.is_open = False
             self._entered.clear()
-            if self._forked:
-                self._fork.close(self)
+            if self._rng_forked:
+                self._rng_tracker.close(self)
             if self._needs_call and not self._called:
                 self.finish()
 
@@ -127,32 +143,35 @@ class TPRegion:
         self._called = False
         if self._reshapes is not None:
             self._reshapes.stop()
-        self._unshadow()
+        self._unwrap_replicated_params()
 
-    # A KeyboardInterrupt passes by the hook that finishes.
+    # A KeyboardInterrupt skips the hook that calls finish().
     remove = finish
 
-    def enter(self, whole: torch.Tensor) -> torch.Tensor:
-        """Let a value in. Columns with one input share the one reduction of its gradient."""
-        if not (whole.requires_grad and torch.is_grad_enabled()):
-            return whole
+    def enter(self, full: torch.Tensor) -> torch.Tensor:
+        """Collective in backward: copy a tensor to the tensor-parallel region.
+
+        Column layers with the same input share one all-reduce of its gradient.
+        """
+        if not (full.requires_grad and torch.is_grad_enabled()):
+            return full
         if is_dynamo_compiling():
-            return self._enter_traced(whole)
+            return self._enter_traced(full)
         for known, seen_at, entered in self._entered:
-            if known is whole and seen_at == version(whole):
+            if known is full and seen_at == version(full):
                 return entered
-        entered = autograd.copy_to_tp_region(whole, self._group)
-        self._entered.append((whole, version(whole), entered))
+        entered = autograd.copy_to_tp_region(full, self._group)
+        self._entered.append((full, version(full), entered))
         return entered
 
-    def _enter_traced(self, whole: torch.Tensor) -> torch.Tensor:
+    def _enter_traced(self, full: torch.Tensor) -> torch.Tensor:
         for known, entered in self._traced:
-            if known is whole:  # What has entered is a view, so it follows a change in place.
+            if known is full:  # The result is a view, so it follows a change in place.
                 return entered
-        entered = autograd.copy_to_tp_region(whole, self._group)
-        # Inside a checkpoint the compiler allows no change of an object, not even to its own value.
+        entered = autograd.copy_to_tp_region(full, self._group)
+        # Inside an activation checkpoint the compiler allows no assignment, even of the same value.
         if not is_in_subgraph():
-            self._traced += ((whole, entered),)
+            self._traced += ((full, entered),)
         return entered
 
     def _forget_traced(self) -> None:
@@ -162,11 +181,13 @@ class TPRegion:
     @dynamo_disable
     def _before(self, owner: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         self._called = True
-        self._shadow()
+        self._wrap_replicated_params()
         if not self._arguments:
             return None
-        args = tuple(self._argument(*pair) for pair in signature.name_positional_args(owner, args))
-        return args, {name: self._argument(name, value) for name, value in kwargs.items()}
+        args = tuple(
+            self._shard_argument(*pair) for pair in signature.name_positional_args(owner, args)
+        )
+        return args, {name: self._shard_argument(name, value) for name, value in kwargs.items()}
 
     def _after(self, *_: object) -> None:
         self._forget_traced()
@@ -175,65 +196,72 @@ class TPRegion:
 
     _finish_untraced = dynamo_disable(finish)
 
-    def _shadow(self) -> None:
-        """Until the forward pass ends, have each parameter's name give it with its gradient summed.
+    def _wrap_replicated_params(self) -> None:
+        """Until the forward pass ends, replace each replicated parameter with an autograd alias.
 
-        A hook on the parameter would be lost where a backend swaps that for a gathered one.
+        The alias all-reduces its gradient. A hook on the parameter would be lost where a backend
+        swaps that for a gathered one.
         """
-        self._unshadow()
-        for module, name in self._all_summed() if torch.is_grad_enabled() else ():
-            weight, cut = getattr(module, name), module_state.get_partition(module, name)
-            if cut is None:
+        self._unwrap_replicated_params()
+        for module, name in self._iter_replicated_params() if torch.is_grad_enabled() else ():
+            weight, partition = getattr(module, name), module_state.get_partition(module, name)
+            if partition is None:
                 vars(module)[name] = autograd.copy_to_tp_region(weight, self._group)
             else:
                 vars(module)[name] = autograd.sync_replica_grads(
-                    weight, cut[1], cut[0], self._group
+                    weight, partition[1], partition[0], self._group
                 )
-            self._shadowed |= weight.requires_grad
+            self._params_wrapped |= weight.requires_grad
 
-    def _shadow_for_backward(self, _: torch.Tensor) -> None:
+    def _wrap_for_backward(self, _: torch.Tensor) -> None:
         with torch.enable_grad():
-            self._shadow()
-        queue_callback(self._unshadow)
+            self._wrap_replicated_params()
+        queue_callback(self._unwrap_replicated_params)
 
-    def _unshadow(self) -> None:
-        self._shadowed = False
-        for module, name in self._all_summed():
+    def _unwrap_replicated_params(self) -> None:
+        self._params_wrapped = False
+        for module, name in self._iter_replicated_params():
             vars(module).pop(name, None)
 
-    def _all_summed(self) -> Iterator[tuple[nn.Module, str]]:
-        """An adapter on a layer that the heads share is shared too. It may have come later."""
-        for module, name in self._summed:
+    def _iter_replicated_params(self) -> Iterator[tuple[nn.Module, str]]:
+        """Yield the replicated parameters, and their layers' adapters, which may be added later."""
+        for module, name in self._replicated_params:
             yield module, name
             if name == "weight" and not module_state.is_tp_sharded(module, name):
                 yield from ((module, own) for own in adapter_state.adapter_parameter_names(module))
 
-    def _argument(self, name: str, value: Any) -> Any:
+    def _shard_argument(self, name: str, value: Any) -> Any:
         if name not in self._arguments:
             return value
         dim, by = self._arguments[name]
-        return tree_map_only(torch.Tensor, lambda tensor: self._taken(tensor, dim, by), value)
+        return tree_map_only(
+            torch.Tensor, lambda tensor: self._shard_tensor(tensor, dim, by), value
+        )
 
-    def _taken(self, tensor: torch.Tensor, dim: int, shares: Any) -> torch.Tensor:
-        group, deal = self._group, self._deal
-        if shares == "batch_and_heads":
-            apart = tensor.unflatten(dim, (-1, deal.heads))
-            return self._taken(apart, dim + 1, "heads").flatten(dim, dim + 1)
-        if shares == "shared" or tensor.dim() <= dim:
+    def _shard_tensor(self, tensor: torch.Tensor, dim: int, shard_by: Any) -> torch.Tensor:
+        group, head_partition = self._group, self._head_partition
+        if shard_by == "batch_and_heads":
+            unflattened = tensor.unflatten(dim, (-1, head_partition.heads))
+            return self._shard_tensor(unflattened, dim + 1, "heads").flatten(dim, dim + 1)
+        if shard_by == "shared" or tensor.dim() <= dim:
             return autograd.copy_to_tp_region(tensor, group)
-        cut = deal.cut(get_segments(shares, deal.count(shares) if isinstance(shares, str) else 0))
-        if tensor.shape[dim] == cut.size:
-            return autograd.scatter_to_tp_region(tensor, cut, dim, group)
-        if tensor.shape[dim] == 1 < min(map(cut.length, range(group.size))):
+        partition = head_partition.partition_dim(
+            get_segments(
+                shard_by, head_partition.count(shard_by) if isinstance(shard_by, str) else 0
+            )
+        )
+        if tensor.shape[dim] == partition.size:
+            return autograd.scatter_to_tp_region(tensor, partition, dim, group)
+        if tensor.shape[dim] == 1 < min(map(partition.length, range(group.size))):
             return autograd.copy_to_tp_region(tensor, group)
-        # An earlier block has passed on its own heads of it.
+        # An earlier block has already sharded it by heads.
         return tensor
 
 
-def _has_copies(module: nn.Module, name: str) -> bool:
-    """Whether it is a parameter of which several ranks hold some or all."""
-    cut = module_state.get_partition(module, name)
-    return name in module._parameters and (cut is None or bool(cut[1].replicated))
+def _has_replicas(module: nn.Module, name: str) -> bool:
+    """Whether ``name`` is a parameter that is replicated, fully or in some of its ranges."""
+    partition = module_state.get_partition(module, name)
+    return name in module._parameters and (partition is None or bool(partition[1].replicated))
 
 
 _COUNTS = ("heads", "kv_heads")

@@ -1,4 +1,4 @@
-"""``verify``: the split model beside the whole one, with the real weights, in one process."""
+"""``verify``: compare the sharded and unsharded model on its real weights, in one process."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from backendmap.parallel.api import PlanLike, check_degree, check_not_paralleliz
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.infer.example_inputs import as_keywords
-from backendmap.parallel.plan import TransformerMetadata, as_plan, get_cp_plan
+from backendmap.parallel.plan import ParallelPlan, as_plan, get_cp_plan
 from backendmap.parallel.resolve import ResolvedPlan, resolve_plan
 from backendmap.parallel.tensor import apply
 from backendmap.parallel.verification import threaded_group
@@ -35,14 +35,18 @@ _GRADIENT_SLACK = 10
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """What ``verify`` found. It prints as a sentence, and is true if ``ok``.
+    """The result of `verify`. It prints as a sentence, and is true if `ok`.
 
     Attributes:
-        module: the first that diverges, if one does; "" is the model itself.
-        cause: how it does.
-        sharded_share: how much of the parameters the plan splits; None if it was refused.
-        output_error: the largest relative error of an output on any rank; None if none ran.
-        gradient_error: likewise, of the gradient of a parameter or an input; None if none has one.
+        ok: whether outputs and gradients match those of the unsharded model.
+        tp: the tensor-parallel size that was checked.
+        cp: the context-parallel size that was checked.
+        module: the name of the first module that diverges, if one does; "" is the model itself.
+        cause: how that module diverges, or why the plan was refused.
+        sharded_share: the fraction of the parameters that is sharded; None if the plan was refused.
+        output_error: the largest relative error of an output on any rank; None if no rank ran.
+        gradient_error: the largest relative error of a parameter's or an input's gradient; None if
+            there are no gradients.
     """
 
     ok: bool
@@ -62,14 +66,14 @@ class Report:
         if not self.ok:
             where = fqn.display_name(self.module or "")
             return f"Mismatch at {sizes}, first in {where}: {self.cause}"
-        of_gradients = (
+        gradients = (
             "there are no gradients"
             if self.gradient_error is None
             else f"gradients within {self.gradient_error:.1e}"
         )
         return (
             f"{sizes} matches one process, with {self.sharded_share:.1%} of the parameters "
-            f"sharded: outputs within {self.output_error:.1e}, relative, and {of_gradients}."
+            f"sharded: outputs within {self.output_error:.1e}, relative, and {gradients}."
         )
 
 
@@ -83,19 +87,43 @@ def verify(
     attention: str = "auto",
     tolerance: float = 1e-4,
 ) -> Report:
-    """Compare outputs and gradients on simulated ranks with those of the whole model.
+    """Compare outputs and gradients on simulated ranks with those of the unsharded model.
 
-    Runs copies on the CPU, in eval mode and at least float32, and leaves the model as it is.
-    Never communicates. A plan that gives wrong numbers is reported; a malformed one raises.
+    Runs clones on the CPU, in eval mode and at least float32, and leaves the model as it is. Never
+    communicates. A plan that gives wrong numbers is reported; a malformed one raises.
 
     Args:
-        tp: the default is 2, unless only ``cp`` or a ``cp_plan`` is given.
-        cp: the default is 1, or 2 if ``plan`` has a ``cp_plan`` and no ``tp`` above 1 is given.
-        tolerance: for the relative error of each output. A gradient may have ten times that.
+        model: the unsharded model, with real weights.
+        example_inputs: the keyword inputs to run it on. Without them, some are guessed.
+        tp: the tensor-parallel size. The default is 2, unless only `cp` or a `cp_plan` is given.
+        plan: the plan to check, in any form that `parallelize` takes.
+        cp: the context-parallel size. The default is 1, or 2 if `plan` has a `cp_plan` and no `tp`
+            above 1 is given.
+        attention: the context-parallel attention: "ring", "ulysses", "hybrid" or "auto".
+        tolerance: the largest relative error of an output. A gradient may have ten times that.
+
+    Returns:
+        A `Report`, which is true if the results match.
+
+    Raises:
+        ValueError: the plan, a size or `tolerance` is malformed; the model is sharded, quantised or
+            on the meta device; no inputs run it; or it has no output to compare.
+        TypeError: `plan` or `example_inputs` has the wrong type.
+        OSError: the plan's file cannot be read.
+
+    Examples:
+        ```python
+        from torch import nn
+        from backendmap.parallel import verify
+
+        model = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+        report = verify(model, tp=4, plan={"0": "column", "2": "row"})
+        assert report.ok
+        ```
     """
     check_not_parallelized(model)
     plan = as_plan(plan)
-    tp, cp = _sizes(tp, cp, plan)
+    tp, cp = _default_sizes(tp, cp, plan)
     context.check_attention(attention, cp)
     if not 0 <= tolerance < 1:
         raise ValueError(f"Expected a tolerance from 0 to below 1, found {tolerance!r}.")
@@ -103,40 +131,42 @@ def verify(
         ref.check_not_meta()
         if ref.stored_piece() is not None:
             raise ValueError(
-                f"{ref.path} is sharded or quantised, and verify() compares with the plain "
-                'model. Use convert(model, to="hf") first.'
+                f"{ref.path} is sharded or quantised, and verify() compares with the "
+                'unsharded model. Use convert(model, to="hf") first.'
             )
     try:
         entries = context.bind_cp_plan(model, get_cp_plan(plan, model)) if cp > 1 else []
         resolved = resolve_plan(model, plan, example_inputs, tp) if tp > 1 or cp == 1 else None
-    except PlanError as fault:
-        return Report(ok=False, tp=tp, cp=cp, module=fault.module, cause=fault.cause)
-    inputs = resolved.inputs if resolved and cp == 1 else _long_inputs(model, example_inputs, cp)
+    except PlanError as error:
+        return Report(ok=False, tp=tp, cp=cp, module=error.module, cause=error.cause)
+    inputs = resolved.inputs if resolved and cp == 1 else _get_cp_inputs(model, example_inputs, cp)
     if inputs is None:
         raise ValueError(
             "No input could be guessed. Pass example_inputs, a dict of keyword inputs."
         )
 
     with fake_weights.deterministic_cpu():
-        plain, stream = clone_with_full_weights(model), torch.get_rng_state()
-        whole = run_reference(plain, inputs)
-        _check_comparable(whole)
-        draws = not torch.equal(torch.get_rng_state(), stream)
-        torch.set_rng_state(stream)
+        cloned, rng_state = clone_with_full_weights(model), torch.get_rng_state()
+        reference = run_reference(cloned, inputs)
+        _check_comparable(reference)
+        uses_rng = not torch.equal(torch.get_rng_state(), rng_state)
+        torch.set_rng_state(rng_state)
         try:
-            job = partial(run_on_rank, plain, resolved, entries, attention, inputs, whole.of_inputs)
+            job = partial(
+                run_on_rank, cloned, resolved, entries, attention, inputs, reference.input_grads
+            )
             ranks = threaded_group.run_on_threads(tp, cp, job)
-        except PlanError as fault:
-            return Report(ok=False, tp=tp, cp=cp, module=fault.module, cause=fault.cause)
-    report = replace(_compared(whole, ranks, resolved, tolerance), cp=cp)
-    if draws and not report.ok:
+        except PlanError as error:
+            return Report(ok=False, tp=tp, cp=cp, module=error.module, cause=error.cause)
+    report = replace(_compare_runs(reference, ranks, resolved, tolerance), cp=cp)
+    if uses_rng and not report.ok:
         hint = "The model draws random numbers in eval mode, which may be why: turn that off."
         report = replace(report, cause=f"{report.cause} {hint}")
     share = cost_model.estimate_costs(model, resolved, tp).sharded_share if resolved else 0.0
     return replace(report, sharded_share=share)
 
 
-def _sizes(tp: int | None, cp: int | None, plan: TransformerMetadata | None) -> tuple[int, int]:
+def _default_sizes(tp: int | None, cp: int | None, plan: ParallelPlan | None) -> tuple[int, int]:
     if cp is None:
         cp = 2 if plan and plan.cp_plan and tp in (None, 1) else 1
     if tp is None:
@@ -144,26 +174,28 @@ def _sizes(tp: int | None, cp: int | None, plan: TransformerMetadata | None) -> 
     return check_degree("tp", tp), check_degree("cp", cp)
 
 
-def _long_inputs(model: nn.Module, given: object, cp: int) -> dict[str, Any] | None:
+def _get_cp_inputs(model: nn.Module, given: object, cp: int) -> dict[str, Any] | None:
     if given is not None:
         return as_keywords(model, given)
     with fake_weights.deterministic_cpu():
         return get_integration(model).example_inputs(model, 4 * cp + 1)
 
 
-def _check_comparable(whole: RunResult) -> None:
-    if not whole.outputs:
+def _check_comparable(reference: RunResult) -> None:
+    if not reference.outputs:
         raise ValueError(
             "The model returned no tensor, so there is nothing to compare. Return one."
         )
-    if any(output.numel() and output.isnan().all() for output in whole.outputs):
+    if any(output.numel() and output.isnan().all() for output in reference.outputs):
         raise ValueError(
-            "An output of the whole model is all NaN, so there is nothing to compare. Give it "
+            "An output of the unsharded model is all NaN, so there is nothing to compare. Give it "
             "weights and inputs on which it is finite."
         )
 
 
-def _error(found: torch.Tensor | None, expected: torch.Tensor | None, floor: float = 0) -> float:
+def _relative_error(
+    found: torch.Tensor | None, expected: torch.Tensor | None, floor: float = 0
+) -> float:
     """Return the norm of the difference, relative to that of ``expected`` or to ``floor``."""
     if found is None or expected is None or found.shape != expected.shape:
         return 0.0 if found is expected else float("inf")
@@ -173,77 +205,93 @@ def _error(found: torch.Tensor | None, expected: torch.Tensor | None, floor: flo
     if not expected.is_floating_point():
         return 0.0 if torch.equal(found, expected) else float("inf")
     # Masked logits would drown the rest. They must be where they are expected.
-    plain = expected.abs() < 1e30
-    if not plain.all():
-        if not torch.equal(found.abs() < 1e30, plain):
+    unmasked = expected.abs() < 1e30
+    if not unmasked.all():
+        if not torch.equal(found.abs() < 1e30, unmasked):
             return float("inf")
-        found, expected = found[plain], expected[plain]
+        found, expected = found[unmasked], expected[unmasked]
     difference = float((found - expected).norm().nan_to_num(float("inf"), float("inf")))
     return difference and difference / max(float(expected.norm()), floor, 1e-30)
 
 
-def _compared(
-    whole: RunResult, ranks: list[RunResult], resolved: ResolvedPlan | None, tolerance: float
+def _compare_runs(
+    reference: RunResult, ranks: list[RunResult], resolved: ResolvedPlan | None, tolerance: float
 ) -> Report:
     errors = (
-        _error(found, expected)
+        _relative_error(found, expected)
         for run in ranks
-        for found, expected in zip(run.outputs, whole.outputs, strict=True)
+        for found, expected in zip(run.outputs, reference.outputs, strict=True)
     )
     output_error = max(errors, default=0.0)
-    norms = [float(g.to_dense().norm()) for g in whole.gradients.values() if g is not None]
+    norms = [float(g.to_dense().norm()) for g in reference.gradients.values() if g is not None]
     # A gradient that is zero in exact arithmetic, such as that of a key's bias, is all rounding.
     floor = 1e-3 * max(norms, default=0.0)
-    of_gradients = {
-        name: max(_error(run.gradients[name], _part(run, name, g), floor) for run in ranks)
-        for name, g in whole.gradients.items()
+    gradient_errors = {
+        name: max(
+            _relative_error(run.gradients[name], _local_shard(run, name, g), floor) for run in ranks
+        )
+        for name, g in reference.gradients.items()
     }
-    gradient_error = max(of_gradients.values()) if norms else None
+    gradient_error = max(gradient_errors.values()) if norms else None
     report = partial(
         Report, tp=ranks[0].tp.size, output_error=output_error, gradient_error=gradient_error
     )
     if output_error > tolerance:
-        module, error = _first_to_diverge(whole, ranks, resolved, tolerance) or ("", output_error)
+        module, error = _first_to_diverge(reference, ranks, resolved, tolerance) or (
+            "",
+            output_error,
+        )
         return report(ok=False, module=module, cause=f"its output is off by {error:.1e}, relative.")
     # The backward pass goes through the modules in the opposite order.
-    order = {name: index for index, (name, _) in reversed(list(enumerate(whole.seen)))}
-    for name in sorted(of_gradients, key=partial(_place, order=order))[::-1]:
-        error = of_gradients[name]
+    order = {
+        name: index for index, (name, _) in reversed(list(enumerate(reference.module_outputs)))
+    }
+    for name in sorted(gradient_errors, key=partial(_forward_index, order=order))[::-1]:
+        error = gradient_errors[name]
         if error > _GRADIENT_SLACK * tolerance:
             cause = f"the gradient of {name} is off by {error:.1e}, relative."
             return report(ok=False, module=name.rpartition(".")[0], cause=cause)
     return report(ok=True)
 
 
-def _place(name: str, order: dict[str, int]) -> int:
-    """Return when the innermost module around a parameter first ended. Inputs come before all."""
+def _forward_index(name: str, order: dict[str, int]) -> int:
+    """Return when the innermost module around a parameter first returned; -1 for an input."""
     while name not in order and name:
         name = fqn.parent_name(name)
     return order[name] if name else -1
 
 
-def _part(run: RunResult, name: str, gradient: torch.Tensor | None) -> Any:
-    path, _, own = name.rpartition(".")
-    found = module_state.get_partition(run.model.get_submodule(path), own)
+def _local_shard(run: RunResult, name: str, gradient: torch.Tensor | None) -> Any:
+    path, _, leaf = name.rpartition(".")
+    found = module_state.get_partition(run.model.get_submodule(path), leaf)
     if gradient is None or found is None:
         return gradient
-    dim, cut = found
-    return cut.select(gradient, dim, run.tp.rank)
+    dim, partition = found
+    return partition.select(gradient, dim, run.tp.rank)
 
 
 def _first_to_diverge(
-    whole: RunResult, ranks: list[RunResult], resolved: ResolvedPlan | None, tolerance: float
+    reference: RunResult, ranks: list[RunResult], resolved: ResolvedPlan | None, tolerance: float
 ) -> tuple[str, float] | None:
     columns = {}
     if resolved is not None:
-        of_layers = apply.layer_partitions(resolved.scheme, resolved.inventory, ranks[0].tp.size)
-        columns = {n: of_layers[n][1] for block in resolved.scheme.blocks for n in block.columns}
-    for (name, values), *theirs in zip(whole.seen, *(run.seen for run in ranks), strict=False):
-        for run, (_, found) in zip(ranks, theirs, strict=True):
-            for mine, expected in zip(found, values, strict=False):
+        partitions = apply.layer_partitions(
+            resolved.bound_plan, resolved.model_info, ranks[0].tp.size
+        )
+        columns = {
+            n: partitions[n][1] for block in resolved.bound_plan.blocks for n in block.columns
+        }
+    for (name, values), *rank_outputs in zip(
+        reference.module_outputs, *(run.module_outputs for run in ranks), strict=False
+    ):
+        for run, (_, found) in zip(ranks, rank_outputs, strict=True):
+            for actual, expected in zip(found, values, strict=False):
                 if name in columns:
                     expected = columns[name].select(expected, -1, run.tp.rank)
                 # Other values among the heads have another shape, and show in the row's output.
-                if mine.shape == expected.shape and (error := _error(mine, expected)) > tolerance:
+                if (
+                    actual.shape == expected.shape
+                    and (error := _relative_error(actual, expected)) > tolerance
+                ):
                     return name, error
     return None

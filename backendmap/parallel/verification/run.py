@@ -1,4 +1,4 @@
-"""The runs that ``verify`` compares: of a copy of the model alone, and as each simulated rank."""
+"""The runs that ``verify`` compares: the unsharded reference, and each simulated rank."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ from backendmap.parallel.tensor import apply
 
 @dataclass
 class RunResult:
-    """One rank's values. ``seen`` has each module's outputs, in the order that they came."""
+    """The values of one run. ``module_outputs`` are in the order that the modules returned."""
 
     model: nn.Module
     dims: ParallelDims | None = None
-    of_inputs: bool = True
+    input_grads: bool = True
     running: list[str] = field(default_factory=list)
-    seen: list[tuple[str, list[torch.Tensor]]] = field(default_factory=list)
+    module_outputs: list[tuple[str, list[torch.Tensor]]] = field(default_factory=list)
     outputs: list[torch.Tensor] = field(default_factory=list)
     gradients: dict[str, torch.Tensor | None] = field(default_factory=dict)
 
@@ -45,58 +45,63 @@ class RunResult:
 
 
 def clone_with_full_weights(model: nn.Module) -> nn.Module:
-    plain = clone.clone_model(model, _trainable, _widened).eval()
+    """Return a trainable clone on the CPU, in eval mode and at least float32."""
+    cloned = clone.clone_model(model, _make_trainable, _upcast).eval()
     for integration in get_integrations():
-        integration.use_eager_kernels(plain)
-    return plain
+        integration.use_eager_kernels(cloned)
+    return cloned
 
 
-def run_reference(plain: nn.Module, inputs: dict[str, Any]) -> RunResult:
-    stream = torch.get_rng_state()
+def run_reference(model: nn.Module, inputs: dict[str, Any]) -> RunResult:
+    """Run forward and backward on an unsharded clone of the model."""
+    rng_state = torch.get_rng_state()
     try:
-        return _filled(RunResult(clone.reclone(plain, _sharing)), inputs)
+        return _forward_backward(RunResult(clone.reclone(model, _share_memory)), inputs)
     except RuntimeError:  # Some models write in place to what an input's gradient would need.
-        torch.set_rng_state(stream)
-        return _filled(RunResult(clone.reclone(plain, _sharing), of_inputs=False), inputs)
+        torch.set_rng_state(rng_state)
+        return _forward_backward(
+            RunResult(clone.reclone(model, _share_memory), input_grads=False), inputs
+        )
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
+def _upcast(tensor: torch.Tensor) -> torch.Tensor:
     narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.detach().to("cpu", torch.float32 if narrow else tensor.dtype)
 
 
-def _trainable(ref: ParamRef) -> torch.Tensor:
-    values = _widened(ref.raw)
+def _make_trainable(ref: ParamRef) -> torch.Tensor:
+    values = _upcast(ref.raw)
     values = values.clone() if values.is_inference() else values
     return nn.Parameter(values, values.is_floating_point()) if ref.is_parameter else values
 
 
-def _sharing(tensor: torch.Tensor) -> torch.Tensor:
-    """A parameter of its own, for a gradient of its own, on the same memory."""
+def _share_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a new parameter on the same memory, for a separate gradient. Clone other tensors."""
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(tensor.detach(), tensor.requires_grad)
     return tensor.clone()
 
 
 def run_on_rank(
-    plain: nn.Module,
+    model: nn.Module,
     resolved: ResolvedPlan | None,
     entries: list[tuple[str, Any]],
     attention: str,
     inputs: dict[str, Any],
-    of_inputs: bool,
+    input_grads: bool,
     dims: ParallelDims,
 ) -> RunResult:
-    run = RunResult(clone.reclone(plain, _sharing), dims, of_inputs)
+    """Collective: shard a clone of the model for one simulated rank; run forward and backward."""
+    run = RunResult(clone.reclone(model, _share_memory), dims, input_grads)
     for module in run.model.modules():
         module_state.ensure_state(module).dims = dims
     if resolved is not None:
-        apply.apply_tp(run.model, resolved.scheme, resolved.inventory, dims)
+        apply.apply_tp(run.model, resolved.bound_plan, resolved.model_info, dims)
     if not entries:
-        return _filled(run, inputs)
+        return _forward_backward(run, inputs)
     context.apply_cp(run.model, entries, cp_state := CPState(dims, attention, dims.size("cp")))
     try:
-        _filled(run, inputs)
+        _forward_backward(run, inputs)
     except ContextParallelError as error:
         raise PlanError(run.running[-1] if run.running else "", str(error)) from None
     if not cp_state.has_split:
@@ -107,35 +112,39 @@ def run_on_rank(
     return run
 
 
-def _filled(run: RunResult, inputs: dict[str, Any]) -> RunResult:
+def _forward_backward(run: RunResult, inputs: dict[str, Any]) -> RunResult:
     model = run.model
     leaves: list[torch.Tensor] = []
     doubles = {parameter.dtype for parameter in model.parameters()} == {torch.float64}
 
-    def note(name: str, module: nn.Module, args: Any, result: Any) -> None:
+    def record(name: str, module: nn.Module, args: Any, result: Any) -> None:
         run.running.pop()
         found = (full_tensor(tensor.detach()).clone() for tensor in signature.tensors_in(result))
-        run.seen.append((name, list(found)))
+        run.module_outputs.append((name, list(found)))
 
-    def fed(tensor: torch.Tensor, name: str) -> torch.Tensor:
-        made = (tensor.double() if doubles and tensor.is_floating_point() else tensor).clone()
-        made = _widened(made)
-        if run.of_inputs and made.is_floating_point() and "mask" not in name:
-            leaves.append(made.requires_grad_())
-        return made.clone()
+    def prepare_input(tensor: torch.Tensor, name: str) -> torch.Tensor:
+        copied = (tensor.double() if doubles and tensor.is_floating_point() else tensor).clone()
+        copied = _upcast(copied)
+        if run.input_grads and copied.is_floating_point() and "mask" not in name:
+            leaves.append(copied.requires_grad_())
+        return copied.clone()
 
     for name, module in model.named_modules():
-        module.register_forward_pre_hook(partial(lambda own, *_: run.running.append(own), name))
-        module.register_forward_hook(partial(note, name))
+        module.register_forward_pre_hook(
+            partial(lambda called, *_: run.running.append(called), name)
+        )
+        module.register_forward_hook(partial(record, name))
     given = clone.clone_inputs(inputs)
-    given = {k: tree_map_only(torch.Tensor, partial(fed, name=k), v) for k, v in given.items()}
+    given = {
+        k: tree_map_only(torch.Tensor, partial(prepare_input, name=k), v) for k, v in given.items()
+    }
     run.outputs = list(map(full_tensor, signature.output_values(model(**given))))
-    count = len(run.seen)
-    ends = [signature.as_real(output) for output in run.outputs if output.requires_grad]
-    if ends:
-        terms = [(end * fake_weights.noise(end.shape, "")).sum().float() for end in ends]
-        torch.stack(terms).sum().backward()
-    del run.seen[count:]
+    count = len(run.module_outputs)
+    differentiable = [signature.as_real(output) for output in run.outputs if output.requires_grad]
+    if differentiable:
+        losses = [(end * fake_weights.noise(end.shape, "")).sum().float() for end in differentiable]
+        torch.stack(losses).sum().backward()
+    del run.module_outputs[count:]
     run.gradients = {f"<input {index}>": leaf.grad for index, leaf in enumerate(leaves)}
     run.gradients |= {name: parameter.grad for name, parameter in model.named_parameters()}
     return run

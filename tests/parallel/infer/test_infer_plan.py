@@ -1,4 +1,4 @@
-"""`infer_plan` and `verify`. What a plan computes is held to plain torch, on real processes."""
+"""`infer_plan` and `verify`. Plans are compared with the unsharded model, on real processes."""
 
 import copy
 import random
@@ -21,7 +21,7 @@ from tests.support.pairs import assert_parallel_alike
 from tests.support.ranks import on_cpu_ranks
 
 
-def split(plan):
+def sharded_layers(plan):
     return {pattern.rpartition(".")[2] for pattern in plan.tp_plan}
 
 
@@ -34,11 +34,14 @@ def run_plan(block, plan, length):
 
 
 @pytest.mark.parametrize("block", handwritten.BLOCKS)
-def test_every_linear_of_a_hand_written_model_is_split(block, pool_of):
+def test_every_linear_of_a_hand_written_model_is_sharded(block, pool_of):
     model = handwritten.model(block)
     plan = infer_plan(model, {"ids": torch.randint(13, (2, 5))})
     assert plan.replicated == {}
-    assert split(plan) == {"embed", *(n.rpartition(".")[2] for n, _ in bm.find(model, "linear"))}
+    assert sharded_layers(plan) == {
+        "embed",
+        *(n.rpartition(".")[2] for n, _ in bm.find(model, "linear")),
+    }
     # Other lengths than the example's, and among them the numbers of heads.
     for tp, length in ((2, 6), (3, 1), (4, 4)):
         pool_of("hf", tp).run(run_plan, {"block": block, "plan": plan, "length": length})
@@ -75,17 +78,17 @@ OBSTACLES = {
 
 @on_cpu_ranks("hf", 2)
 @pytest.mark.parametrize("name", OBSTACLES)
-def test_what_cannot_be_proven_stays_whole_with_its_reason(name):
+def test_what_cannot_be_validated_stays_replicated_with_its_reason(name):
     step, reason = OBSTACLES[name]
     model = handwritten.model(lambda: Between(step))
     plan = infer_plan(model)
-    assert split(plan) == {"embed", "head"}
+    assert sharded_layers(plan) == {"embed", "head"}
     assert reason in plan.replicated["layers.*.up"]
     assert_parallel_alike(model.eval(), ids(5), plan, tp=2)
     assert not verify(model, plan={"layers.*.up": "column", "layers.*.down": "row"}).ok
 
 
-def test_a_value_that_leaves_a_block_keeps_it_whole():
+def test_a_value_that_leaves_a_block_keeps_it_replicated():
     class Leaky(Between):
         def forward(self, x, detach=False):
             hidden = self.up(x)
@@ -95,7 +98,7 @@ def test_a_value_that_leaves_a_block_keeps_it_whole():
         assert not infer_plan(Leaky(), {"x": torch.randn(3, 24), "detach": detach}).tp_plan
 
 
-def test_a_parameter_that_is_used_inside_and_outside_a_block_keeps_it_whole():
+def test_a_parameter_that_is_used_inside_and_outside_a_block_keeps_it_replicated():
     class Twice(Between):
         def forward(self, x):
             return self.down(self.up(x) * self.gain) * self.gain
@@ -105,7 +108,7 @@ def test_a_parameter_that_is_used_inside_and_outside_a_block_keeps_it_whole():
     assert "and elsewhere too" in infer_plan(model).replicated["up"]
 
 
-def test_a_linear_that_does_more_stays_whole():
+def test_a_linear_that_does_more_stays_replicated():
     class Clipped(nn.Linear):
         def forward(self, x):
             return super().forward(x).clamp(min=0)
@@ -116,11 +119,11 @@ def test_a_linear_that_does_more_stays_whole():
 
 
 @on_cpu_ranks("hf", 3)
-def test_torchs_own_encoder_layer_has_its_mlp_split():
+def test_torchs_own_encoder_layer_has_its_mlp_sharded():
     torch.manual_seed(0)
     model = nn.TransformerEncoderLayer(24, 4, 31, batch_first=True)
     plan = infer_plan(model, inputs := {"src": torch.randn(2, 5, 24)})
-    assert split(plan) == {"linear1", "linear2"}
+    assert sharded_layers(plan) == {"linear1", "linear2"}
     assert_parallel_alike(model.eval(), inputs, plan, tp=3, tolerance=1e-4)
 
 
@@ -218,7 +221,7 @@ def test_a_value_seen_in_inference_mode_hides_no_gradient_of_an_equal_one(monkey
 
 
 class Rotating(nn.Module):
-    """Its complex output is rounded otherwise on a part of the features."""
+    """Its complex output is rounded otherwise on a shard of the features."""
 
     def __init__(self, error):
         super().__init__()
@@ -232,7 +235,7 @@ class Rotating(nn.Module):
 
 @pytest.mark.parametrize(("error", "names"), [(1e-7, {"up", "down"}), (1e-2, set())])
 def test_complex_outputs_are_compared_within_the_tolerance(error, names):
-    assert split(infer_plan(Rotating(error))) == names
+    assert sharded_layers(infer_plan(Rotating(error))) == names
 
 
 class Normalised(torch.autograd.Function):
@@ -256,7 +259,7 @@ def test_verify_names_the_module_whose_gradient_diverges():
 
 
 def test_verify_names_the_first_module_whose_output_diverges():
-    # Made-up values are too small to take this branch, so only the real weights show it.
+    # Fake weights are too small to take this branch, so only the real weights show it.
     model = handwritten.model(Between)
     model.layers[1].step = lambda s, h, x: h / h.norm() if h.abs().max() > 5 else h
     model.layers[1].up.weight.data *= 100
@@ -286,13 +289,15 @@ def test_unusable_inputs_are_named(inputs, error, message):
 @given(st.integers(1, 9), st.integers(1, 9), st.data())
 def test_each_head_goes_to_one_rank_with_its_kv_head(kv_heads, each, data):
     ranks = data.draw(st.integers(1, kv_heads * each))
-    hands = HeadPartition(kv_heads * each, kv_heads, ranks).hands
-    assert [head for hand in hands for head in hand["heads"]] == list(range(kv_heads * each))
-    assert len(hands) == ranks
-    for hand in hands:
-        repeats = len(hand["heads"]) // len(hand["kv_heads"])
+    local_heads = HeadPartition(kv_heads * each, kv_heads, ranks).local_heads
+    assert [head for local in local_heads for head in local["heads"]] == list(
+        range(kv_heads * each)
+    )
+    assert len(local_heads) == ranks
+    for local in local_heads:
+        repeats = len(local["heads"]) // len(local["kv_heads"])
         assert repeats
-        assert [h // each for h in hand["heads"]] == sorted([*hand["kv_heads"]] * repeats)
+        assert [h // each for h in local["heads"]] == sorted([*local["kv_heads"]] * repeats)
 
 
 class Attention(handwritten.FromInputShape):
@@ -320,7 +325,7 @@ def with_a_loss(self, y):
 
 
 LOOKALIKES = {
-    "a plain tensor": (
+    "a tensor attribute": (
         lambda: Attention(lambda s, y: y * s.slopes, slopes=torch.rand(6, 1, 1)),
         True,
     ),
@@ -338,21 +343,21 @@ LOOKALIKES = {
 
 @on_cpu_ranks("hf", 3)
 @pytest.mark.parametrize("name", LOOKALIKES)
-def test_what_only_looks_like_a_block_is_never_split_wrongly(name):
-    make, is_split = LOOKALIKES[name]
+def test_what_only_looks_like_a_block_is_never_sharded_wrongly(name):
+    make, is_sharded = LOOKALIKES[name]
     model = handwritten.model(make)
     plan = infer_plan(model)
-    assert is_split in (None, "out" in split(plan))
+    assert is_sharded in (None, "out" in sharded_layers(plan))
     assert "lookahead" not in str(plan.tp_plan)
     assert_parallel_alike(model, ids(9), plan, tp=3)
 
 
-def test_one_token_proves_nothing_of_queries_and_keys():
+def test_one_token_shows_nothing_of_queries_and_keys():
     plan = infer_plan(handwritten.model("grouped"), {"ids": torch.ones(2, 1).long()})
     assert "several tokens" in plan.replicated["layers.*.qkv"]
 
 
-def test_the_branch_that_labels_take_is_proven():
+def test_the_branch_that_labels_take_is_validated():
     class Penalised(Between):
         def forward(self, x, labels=None):
             hidden = self.up(x)
@@ -404,4 +409,4 @@ def test_attributes_that_cannot_be_read_do_not_stop_a_plan():
     model = zoo.build(entry)
     model.notes = {}
     model.notes["all"] = model.notes
-    assert "down_proj" in split(infer_plan(model, zoo.inputs_for(entry)))
+    assert "down_proj" in sharded_layers(infer_plan(model, zoo.inputs_for(entry)))

@@ -1,4 +1,4 @@
-"""Split layers under torch.compile, against the plain model."""
+"""Sharded layers under torch.compile, against the unsharded model."""
 
 import copy
 from unittest.mock import patch
@@ -27,7 +27,7 @@ BACKENDS = pytest.mark.parametrize(
 @pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_llama_with_adapters_is_one_graph_behind_the_check_of_its_inputs(backend):
-    """Its heads, features and vocabulary are uneven, and its KV head has copies."""
+    """Its heads, features and vocabulary are uneven, and its KV head is replicated."""
     plain = adapted.add_lora(models.transformer("llama").train(), ["linear", "embedding"])
     adapted.stirred(adapters.add_bitfit(plain))
     model, graphs = parallelize(copy.deepcopy(plain), tp=3), []
@@ -77,7 +77,7 @@ def test_a_compiled_block_has_one_reduction_in_each_direction():
 @on_ranks("hf", 2)
 @BACKENDS
 @pytest.mark.parametrize("width", [8, 7])
-def test_a_checkpoint_is_in_the_graph_if_the_parts_are_even(width, backend):
+def test_an_activation_checkpoint_is_in_the_graph_if_the_shards_are_even(width, backend):
     block, plain, x = gated(width, lora=True)
 
     def run(x):

@@ -29,12 +29,12 @@ def shares(tmp_path_factory):
 @pytest.mark.parametrize("name", ALL)
 def test_outputs_and_gradients_are_those_of_one_process(name, shares):
     warnings.simplefilter("ignore")
-    plain, inputs = zoo.build(ALL[name]), zoo.inputs_for(ALL[name])
-    sizes = zoo.block_linears(plain)
-    model = parallelize(copy.deepcopy(plain), tp=2, example_inputs=inputs)
-    split = {n for n, size in sizes.items() if model.get_submodule(n).weight.numel() < size}
+    reference, inputs = zoo.build(ALL[name]), zoo.inputs_for(ALL[name])
+    sizes = zoo.block_linears(reference)
+    model = parallelize(copy.deepcopy(reference), tp=2, example_inputs=inputs)
+    sharded = {n for n, size in sizes.items() if model.get_submodule(n).weight.numel() < size}
     if bm.rank() == 0:
-        share = sum(sizes[n] for n in split) / max(sum(sizes.values()), 1)
+        share = sum(sizes[n] for n in sharded) / max(sum(sizes.values()), 1)
         (shares / name).write_text(json.dumps(share))
 
     # Another batch and length than the plan was made on, with padding.
@@ -44,22 +44,24 @@ def test_outputs_and_gradients_are_those_of_one_process(name, shares):
     if "input_ids" in others:
         others["attention_mask"] = (torch.arange(11, device=bm.device()) < 9).long()[None]
     for given in (inputs, others):
-        found, expected = (each(**given).logits for each in (model, plain))
+        found, expected = (each(**given).logits for each in (model, reference))
         assert_close(found, expected, rtol=1e-4, atol=1e-4 * expected.abs().mean().item())
         for logits in (found, expected):
             torch.manual_seed(0)
             (logits * torch.randn_like(logits)).mean().backward()
     largest = max(
-        p.grad.abs().max().item() for p in plain.parameters() if p.grad is not None and p.numel()
+        p.grad.abs().max().item()
+        for p in reference.parameters()
+        if p.grad is not None and p.numel()
     )
-    assert_same_gradients(model, plain, rtol=1e-3, atol=1e-5 * largest)
+    assert_same_gradients(model, reference, rtol=1e-3, atol=1e-5 * largest)
 
     if ALL[name]["experts"] and name not in NO_LINEAR_ATTENTION:
         outputs = [
             n for n in sizes if re.search(r"att(n|ention)\.(o|o_proj|out_proj|dense)$", n, re.I)
         ]
-        assert set(outputs) <= split
-        assert split
+        assert set(outputs) <= sharded
+        assert sharded
 
 
 @pytest.mark.parametrize("entries", [zoo.ZOO, zoo.OTHERS], ids=["zoo", "others"])

@@ -1,4 +1,4 @@
-"""The ranks of a replica stay on the same inputs, weights and random numbers."""
+"""The ranks of a replica stay on the same inputs, weights and RNG state."""
 
 import random
 import warnings
@@ -57,7 +57,7 @@ def test_floats_are_told_apart_whatever_their_offset_and_neighbours(seed, count,
 
 
 @on_ranks("hf", 2)
-def test_a_part_of_a_model_of_transformers_is_watched_too():
+def test_a_part_of_a_model_of_transformers_is_checked_too():
     model, plain = pair(zoo.build(zoo.ZOO["t5"], decoder_start_token_id=1))
     for call in (model.encoder, model.generate):
         with pytest.raises(ValueError, match=DIFFERENT):
@@ -146,7 +146,7 @@ def test_the_generators_of_python_and_numpy_follow_the_first_rank():
     assert_close(*outputs)
 
 
-def initialized_in_parts(seed):
+def initialized_as_shards(seed):
     with torch.device("meta"):
         model = handwritten.Between(hidden=12)
     model = parallelize(model, tp=2).to_empty(device=bm.device())
@@ -157,13 +157,13 @@ def initialized_in_parts(seed):
 
 
 @on_ranks("hf", 2)
-def test_weights_that_were_initialized_in_parts_are_noticed():
+def test_weights_that_were_initialized_as_shards_are_noticed():
     x = torch.ones(3, 24, device=bm.device())
-    with pytest.warns(match="Every rank's part of the weights is the same"):
-        initialized_in_parts(0)(x)
-    model = initialized_in_parts(bm.rank())
+    with pytest.warns(match="Every rank's shard of the weights is the same"):
+        initialized_as_shards(0)(x)
+    model = initialized_as_shards(bm.rank())
     for _ in range(2):
-        with pytest.raises(ValueError, match="differ in weights that each holds whole"):
+        with pytest.raises(ValueError, match="differ in replicated weights"):
             model(x)
     torch.manual_seed(0)
     plain = handwritten.Between(hidden=12).to(bm.device())
@@ -172,13 +172,13 @@ def test_weights_that_were_initialized_in_parts_are_noticed():
 
 
 @on_ranks("hf", 2)
-def test_the_parts_of_one_rank_loaded_on_all_are_noticed():
+def test_the_shards_of_one_rank_loaded_on_all_are_noticed():
     model = pair(zoo.build(zoo.ZOO["llama"], vocab_size=204))[0]
     with warnings.catch_warnings(action="error"):
         model.load_state_dict(model.state_dict())
         model(batch(0))
     model.load_state_dict({name: of_all(part)[0] for name, part in model.state_dict().items()})
-    with pytest.warns(match="Every rank's part of the weights is the same"):
+    with pytest.warns(match="Every rank's shard of the weights is the same"):
         model(batch(0))
 
 
@@ -195,13 +195,13 @@ class EvalOnly(handwritten.Between):
 
 
 @on_ranks("hf", 2)
-def test_what_the_proof_did_not_see_is_warned_of():
+def test_what_validation_did_not_see_is_warned_of():
     x = torch.ones(3, 24, device=bm.device())
     with warnings.catch_warnings(record=True, action="always") as said:
         model = pair(Optional().to(bm.device()))[0]
         for normalise in (False, True, True):
             model(x, normalise)
         pair(EvalOnly().to(bm.device()))
-    expected = ["without the argument 'normalise'", "not proven for training"] * (bm.rank() == 0)
+    expected = ["without the argument 'normalise'", "not validated for training"] * (bm.rank() == 0)
     assert len(said) == len(expected)
     assert all(text in str(each.message) for text, each in zip(expected, said, strict=True))
