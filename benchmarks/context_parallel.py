@@ -69,11 +69,11 @@ def memory() -> Iterator[Row]:
                 yield label, ours, alone, "MB", 1.25 / ranks
 
 
-class Parts(nn.Module):
-    """Hands out this rank's parts, so that attention alone is timed."""
+class LocalShards(nn.Module):
+    """Keeps this rank's shards, so that attention alone is timed."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> None:
-        self.parts = [each.detach().requires_grad_() for each in (q, k, v)]
+        self.shards = [each.detach().requires_grad_() for each in (q, k, v)]
 
 
 def operands() -> list[Tensor]:
@@ -95,17 +95,17 @@ def native(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 def ours(attention: str, causal: bool) -> Callable[[], Any]:
     plan = {"": {ParamId(name): CPInput(1) for name in "qkv"}}
-    module = parallelize(Parts(), cp=bm.world_size(), plan=plan, attention=attention)
+    module = parallelize(LocalShards(), cp=bm.world_size(), plan=plan, attention=attention)
     module(*operands())
-    return both_passes(partial(native, is_causal=causal), module.parts)
+    return both_passes(partial(native, is_causal=causal), module.shards)
 
 
 def chunks() -> list[Tensor]:
     return [x.chunk(bm.world_size(), 1)[bm.rank()].clone().requires_grad_() for x in operands()]
 
 
-def gathering(causal: bool) -> Callable[[], Any]:
-    """Each rank has a run of tokens, all-gathers K and V, and calls torch's attention once."""
+def all_gather_attention(causal: bool) -> Callable[[], Any]:
+    """Each rank has contiguous tokens, all-gathers K and V, and calls torch's attention once."""
     from torch.distributed._functional_collectives import all_gather_single_autograd
     from torch.nn.attention.bias import causal_lower_right
 
@@ -120,7 +120,7 @@ def gathering(causal: bool) -> Callable[[], Any]:
     return both_passes(attend, chunks())
 
 
-def of_diffusers(way: str) -> Callable[[], Any]:
+def diffusers_attention(way: str) -> Callable[[], Any]:
     from diffusers.models._modeling_parallel import ContextParallelConfig, ParallelConfig
     from diffusers.models.attention_dispatch import dispatch_attention_fn
     from torch.distributed.device_mesh import init_device_mesh
@@ -134,20 +134,20 @@ def of_diffusers(way: str) -> Callable[[], Any]:
     return both_passes(partial(dispatch_attention_fn, parallel_config=config), chunks())
 
 
-def first_alone(call: Callable[[], Any]) -> Callable[[], Any]:
+def on_rank_zero(call: Callable[[], Any]) -> Callable[[], Any]:
     return lambda: None if bm.rank() else call()
 
 
 def attention_times(causal: bool) -> dict[str, float]:
     torch.set_num_threads(1)
-    whole = [each.requires_grad_() for each in operands()]
+    full = [each.requires_grad_() for each in operands()]
     calls = {way: ours(way, causal) for way in ("ring", "ulysses")}
-    calls["all-gather"] = gathering(causal)
+    calls["all-gather"] = all_gather_attention(causal)
     if causal:
-        calls["one process"] = first_alone(both_passes(partial(native, is_causal=True), whole))
+        calls["one process"] = on_rank_zero(both_passes(partial(native, is_causal=True), full))
     else:
         # Its ring needs a kernel that gives the log-sum-exp, and it has none for a CPU.
-        calls["diffusers' Ulysses"] = of_diffusers("ulysses")
+        calls["diffusers' Ulysses"] = diffusers_attention("ulysses")
     seconds = median_seconds(list(calls.values()), RUNS)
     return {name: 1e3 * each for name, each in zip(calls, seconds, strict=True)}
 
@@ -205,15 +205,15 @@ def step_times(tokens: int) -> list[float]:
     def step(model: nn.Module) -> None:
         model(ids, labels=ids, use_cache=False).loss.backward()
 
-    calls = [partial(step, parallelize(llama(), cp=2)), first_alone(partial(step, llama()))]
+    calls = [partial(step, parallelize(llama(), cp=2)), on_rank_zero(partial(step, llama()))]
     return [1e3 * each for each in median_seconds(calls, RUNS)]
 
 
-def whole_model() -> Iterator[Row]:
+def full_model() -> Iterator[Row]:
     for tokens in (512, 4096) if can_time(2) else ():
         label = f"a Llama's step on {tokens} tokens, 2 ranks / one process"
         yield label, *bm.launch(step_times, 2, args=(tokens,))[0], "ms", 1
 
 
 if __name__ == "__main__":
-    report(memory, speed, balance, whole_model)
+    report(memory, speed, balance, full_model)

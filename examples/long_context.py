@@ -19,15 +19,15 @@ from backendmap.parallel import parallelize
 def train(options: argparse.Namespace) -> None:
     bm.init("hf", timeout=options.timeout)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    words = model.config.vocab_size
+    vocab_size = model.config.vocab_size
     model = parallelize(model.train(), tp=options.tp, cp=options.cp, dp=options.dp)
     optimizer = bm.optimizer(model, torch.optim.AdamW, lr=options.lr)
 
-    replica = bm.rank() // (options.tp * options.cp)
-    source = torch.Generator().manual_seed(0)
+    replica = bm.parallel_dims(model).rank("dp")
+    generator = torch.Generator().manual_seed(0)
     for step in range(1, options.steps + 1):
         start = time.perf_counter()
-        batch = torch.randint(words, (options.batch, options.length), generator=source)
+        batch = torch.randint(vocab_size, (options.batch, options.length), generator=generator)
         ids = batch.chunk(options.dp)[replica].to(bm.device())
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()

@@ -14,6 +14,8 @@ _SPEC = "diffusers.models._modeling_parallel.ContextParallel"
 class DiffusersIntegration(Integration):
     # The methods import ``parallel`` themselves: checkpoints and adapters do not need it.
 
+    """The ``cp_plan``s of Wan, Flux and CogVideoX, and the conversion of diffusers' own."""
+
     def registered_cp_plans(self) -> Mapping[str, Any]:
         from backendmap.parallel import CPInput, CPOutput, ParamId
 

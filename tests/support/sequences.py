@@ -1,4 +1,4 @@
-"""Models that are split along the sequence, beside the plain ones."""
+"""Models that are sharded along the sequence, beside the unsharded ones."""
 
 import copy
 from functools import partial

@@ -28,6 +28,7 @@ _IMPLEMENTATION = "_attn_implementation_internal"
 
 
 def outermost_models(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Yield, with its name, each model of transformers that is not inside another."""
     found: list[str] = []
     for name, module in traversal.named_modules(model):
         if is_transformers_model(module) and not any(fqn.is_within(name, outer) for outer in found):
@@ -35,14 +36,14 @@ def outermost_models(model: nn.Module) -> Iterator[tuple[str, Any]]:
             yield name, module
 
 
-def _decoder_of(model: Any) -> nn.Module:
+def _get_decoder(model: Any) -> nn.Module:
     # Some models call their head "decoder".
     found = model.get_decoder()
     return found if any(isinstance_by_name(module, _LAYER) for module in found.modules()) else model
 
 
 def _has_token_loss(model: nn.Module) -> bool:
-    """Whether it ends in transformers' common loss for the next token, which shifts no logits."""
+    """Whether a model ends in transformers' common next-token loss, which shifts no logits."""
     if "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
         return False
     is_causal = getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
@@ -50,10 +51,10 @@ def _has_token_loss(model: nn.Module) -> bool:
 
 
 def default_cp_plan(model: nn.Module) -> CPPlan:
-    """Split the hidden states alone, at the layers. Positions and masks are made before that."""
+    """Return a plan that shards only the layers' hidden states, after positions and masks exist."""
     plan: CPPlan = {}
     for prefix, owner in outermost_models(model):
-        decoder = set(_decoder_of(owner).modules())
+        decoder = set(_get_decoder(owner).modules())
         for own, module in traversal.named_modules(owner):
             name = traversal.join_name(prefix, own) if own else prefix
             if module not in decoder:
@@ -69,7 +70,7 @@ def default_cp_plan(model: nn.Module) -> CPPlan:
 
 
 def check_cp_support(model: nn.Module, split: set[str]) -> None:
-    """Refuse at once what the first call would. ``split`` are the modules whose input is."""
+    """Raise now if the first call would. ``split`` names the modules with sharded inputs."""
     for prefix, owner in outermost_models(model):
         layers = [
             (n, m)
@@ -77,11 +78,11 @@ def check_cp_support(model: nn.Module, split: set[str]) -> None:
             if n in split and isinstance_by_name(m, _LAYER)
         ]
         layers = [(name, layer) for name, layer in layers if fqn.is_within(name, prefix)]
-        if layers and not getattr(_decoder_of(owner), "_supports_sdpa", True):
+        if layers and not getattr(_get_decoder(owner), "_supports_sdpa", True):
             raise PlanError(
                 prefix,
                 f"{type(owner).__name__} has no attention by scaled_dot_product_attention, which "
-                "is what context parallelism takes over. Use tp or dp for it.",
+                "is what context parallelism overrides. Use tp or dp for it.",
             )
         for name, layer in layers:
             for own, module in traversal.named_modules(layer):
@@ -89,39 +90,41 @@ def check_cp_support(model: nn.Module, split: set[str]) -> None:
                     raise PlanError(
                         traversal.join_name(name, own),
                         "it is a convolution over the sequence, which context parallelism cannot "
-                        "split. Use tp or dp for this model.",
+                        "shard. Use tp or dp for this model.",
                     )
 
 
 @dataclass
-class _Switched:
+class _RestoreAttention:
+    """A handle whose removal restores a config's attention implementation."""
+
     config: Any
-    earlier: str | None
+    original: str | None
 
     def remove(self) -> None:
-        vars(self.config)[_IMPLEMENTATION] = self.earlier
+        vars(self.config)[_IMPLEMENTATION] = self.original
 
 
 def install_cp_hooks(model: nn.Module, cp_state: CPState) -> None:
-    """Call it after the plan's own hooks are in place."""
+    """Hook masks, caches and outputs, and switch to "sdpa". Call it after the plan's own hooks."""
     for _, owner in outermost_models(model):
-        watch = _Watch(cp_state)
+        hook = _ModelHook(cp_state)
         for _, module in traversal.named_modules(owner):
             if is_transformers_model(module):
                 module_state.track(
                     module,
-                    module.register_forward_pre_hook(watch.before, with_kwargs=True),
-                    module.register_forward_hook(watch.after, always_call=True),
+                    module.register_forward_pre_hook(hook.before, with_kwargs=True),
+                    module.register_forward_hook(hook.after, always_call=True),
                 )
                 settings = vars(module.config)
                 if module._supports_sdpa and settings.get(_IMPLEMENTATION) != "sdpa":
                     module_state.track(
-                        module, _Switched(module.config, settings.get(_IMPLEMENTATION))
+                        module, _RestoreAttention(module.config, settings.get(_IMPLEMENTATION))
                     )
                     settings[_IMPLEMENTATION] = "sdpa"
             elif isinstance_by_name(module, _LAYER):
                 module_state.track(
-                    module, module.register_forward_pre_hook(_without_cache, with_kwargs=True)
+                    module, module.register_forward_pre_hook(_drop_cache, with_kwargs=True)
                 )
 
 
@@ -130,22 +133,25 @@ def _cache_class() -> type:
 
 
 @dynamo_disable
-def _without_cache(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    # The model still makes one, because its masks depend on whether it does.
+def _drop_cache(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    # The model still makes a cache, because its masks depend on whether it does.
     if any(isinstance(value, tensor.SeqShardedTensor) for value in (*args, *kwargs.values())):
         return containers.map_tensors(lambda _: None, (args, kwargs), _cache_class())
     return None
 
 
-class _Watch:
-    """The calls of one model, and of the models inside it."""
+class _ModelHook:
+    """The hooks on one model of transformers and on the models inside it.
+
+    They start and stop lazy masks, suspend the plan for a call with a cache, and gather outputs.
+    """
 
     def __init__(self, cp_state: CPState) -> None:
         self._cp_state = cp_state
         self._call: ForwardState | None = None
         self._outer: nn.Module | None = None
-        self._given: dict[str, Any] = {}
-        self._did_split = True
+        self._arguments: dict[str, Any] = {}
+        self._was_sharding = True
 
     @dynamo_disable
     def before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -153,36 +159,45 @@ class _Watch:
         if call is None:
             return None
         if self._outer is None or self._call is not call:
-            self._call, self._outer, self._did_split = call, model, call.splits
-            self._given = given = signature.bind_arguments(model, args, kwargs)
-            if given.get("use_cache") or any(isinstance(v, _cache_class()) for v in given.values()):
-                call.splits = False
-        if not call.splits:
+            self._call, self._outer, self._was_sharding = call, model, call.shards_inputs
+            self._arguments = arguments = signature.bind_arguments(model, args, kwargs)
+            if arguments.get("use_cache") or any(
+                isinstance(v, _cache_class()) for v in arguments.values()
+            ):
+                call.shards_inputs = False
+        if not call.shards_inputs:
             masks.stop_lazy_masks()
             return containers.map_tensors(tensor.full_tensor, (args, kwargs))
-        axes = filter(None, map(tensor.get_seq_dim, signature.tensors_in((args, kwargs))))
-        masks.start_lazy_masks({axis.tokens.local: axis.tokens.total for axis in axes})
+        seq_dims = filter(None, map(tensor.get_seq_dim, signature.tensors_in((args, kwargs))))
+        masks.start_lazy_masks(
+            {seq_dim.layout.local_length: seq_dim.layout.global_length for seq_dim in seq_dims}
+        )
         return None
 
     @dynamo_disable
     def after(self, model: nn.Module, args: Any, output: Any) -> Any:
-        given, call = self._given, self._call
+        arguments, call = self._arguments, self._call
         if call is None:
             return None
-        splits = call.splits
+        shards_inputs = call.shards_inputs
         if model is self._outer:
-            self._call, self._outer, self._given, call.splits = None, None, {}, self._did_split
+            self._call, self._outer, self._arguments, call.shards_inputs = (
+                None,
+                None,
+                {},
+                self._was_sharding,
+            )
             masks.stop_lazy_masks()
-        if not (splits and any(tokens.is_split for tokens in call.seen)):
+        if not (shards_inputs and any(layout.is_sharded for layout in call.layouts)):
             return None
         output = containers.map_tensors(lambda _: None, output, _cache_class())
         values = list((containers.get_items(output) or {}).values())
-        keeps = given.get("logits_to_keep")
+        logits_to_keep = arguments.get("logits_to_keep")
         if self._outer is not None:  # The last hidden states go on to the head.
-            kept = [] if torch.is_tensor(keeps) or keeps else values[:1]
+            sharded = [] if torch.is_tensor(logits_to_keep) or logits_to_keep else values[:1]
         else:  # The logits follow the loss.
-            kept = values[1:2] if given.get("labels") is not None else []
-            call.kept += kept
+            sharded = values[1:2] if arguments.get("labels") is not None else []
+            call.sharded_outputs += sharded
         return containers.map_tensors(
-            lambda t: t if any(t is k for k in kept) else tensor.full_tensor(t), output
+            lambda t: t if any(t is k for k in sharded) else tensor.full_tensor(t), output
         )

@@ -13,14 +13,16 @@ from backendmap.model.integration import EXAMPLE_BATCH
 
 
 def example_inputs(model: Any, length: int) -> dict[str, Any] | None:
-    """Return small inputs for the model's main job, if its config says enough."""
+    """Return small inputs for the model's main task, if its config says enough."""
     config, main = model.config, model.main_input_name
-    takes = {parameter.name for parameter in signature.forward_parameters(model)}
+    accepted = {parameter.name for parameter in signature.forward_parameters(model)}
     text = config.get_text_config(decoder=True)
-    words = getattr(text, "vocab_size", None) or 4
-    ids = 3 + torch.arange(EXAMPLE_BATCH * length).view(EXAMPLE_BATCH, length) % max(words - 3, 1)
+    vocab_size = getattr(text, "vocab_size", None) or 4
+    ids = 3 + torch.arange(EXAMPLE_BATCH * length).view(EXAMPLE_BATCH, length) % max(
+        vocab_size - 3, 1
+    )
     inputs: dict[str, Any]
-    if main == "input_ids" and main in takes:
+    if main == "input_ids" and main in accepted:
         inputs = {main: ids}
     elif main == "pixel_values":
         vision = getattr(config, "vision_config", config)
@@ -34,7 +36,7 @@ def example_inputs(model: Any, length: int) -> dict[str, Any] | None:
         inputs = {main: torch.randn(1, 8000)}
     else:
         return None
-    if config.is_encoder_decoder and "decoder_input_ids" in takes:
+    if config.is_encoder_decoder and "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = ids[: len(inputs[main]), :5]
     return inputs
 
@@ -42,10 +44,10 @@ def example_inputs(model: Any, length: int) -> dict[str, Any] | None:
 def with_padding_mask(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the inputs with a padding mask, if they have none: attention takes another path."""
     ids = inputs.get("input_ids")
-    takes = any(
+    accepts_mask = any(
         parameter.name == "attention_mask" for parameter in signature.forward_parameters(model)
     )
-    if takes and inputs.get("attention_mask") is None and ids is not None:
+    if accepts_mask and inputs.get("attention_mask") is None and ids is not None:
         mask = torch.ones(ids.shape, dtype=torch.long)
         mask[0, -1] = ids.shape[-1] < 3
         yield {**inputs, "attention_mask": mask}

@@ -1,4 +1,4 @@
-"""The conventions of transformers' models. The larger parts are imported on first use."""
+"""The conventions of transformers' models. The larger modules are imported on first use."""
 
 from __future__ import annotations
 
@@ -41,6 +41,8 @@ _REPLICATED_STYLES = (
 
 
 class TransformersIntegration(Integration):
+    """The ``Integration`` for subclasses of transformers' ``PreTrainedModel``."""
+
     style_aliases = _STYLE_ALIASES | dict.fromkeys(_REPLICATED_STYLES, "replicated")
     task_heads = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
 

@@ -1,4 +1,4 @@
-"""transformers stores many weights under other names than its models have, and some unfused."""
+"""Mapping checkpoint keys to a model's names: transformers renames and fuses on loading."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ _OUTDATED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(masked_bias)
 
 
 @dataclass(eq=False)
-class _Derived(LazyTensor):
-    """A tensor that is computed from stored ones, which are read whole."""
+class _ConvertedTensor(LazyTensor):
+    """A tensor that is computed from stored ones, which are read in full."""
 
     dtype: torch.dtype
     shape: Shape
@@ -51,44 +51,44 @@ def map_checkpoint_keys(
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     ignored = [*_OUTDATED, *(model._keys_to_ignore_on_load_unexpected or ())]
     known, prefix = dict.fromkeys(names, True), model.base_model_prefix
-    found: dict[str, LazyTensor] = {}
-    parts: dict[str, list[tuple[str, str, LazyTensor]]] = {}
+    mapped: dict[str, LazyTensor] = {}
+    sources: dict[str, list[tuple[str, str, LazyTensor]]] = {}
     for key in sorted(stored, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, known)
         if name not in names and key in names:
             name, pattern = key, None
         if name in names and pattern is not None:
-            parts.setdefault(name, []).append((key, pattern, stored[key]))
-        elif name in names and name not in found:
-            found[name] = stored[key]
+            sources.setdefault(name, []).append((key, pattern, stored[key]))
+        elif name in names and name not in mapped:
+            mapped[name] = stored[key]
         elif not any(re.search(outdated, key) for outdated in ignored):
-            found[key] = stored[key]
-    for name, own in parts.items():
-        convert = partial(_converted, model, by_pattern[own[0][1]], name, own)
-        inputs = [tensor for _, _, tensor in own]
+            mapped[key] = stored[key]
+    for name, own_sources in sources.items():
+        convert = partial(_run_converter, model, by_pattern[own_sources[0][1]], name, own_sources)
+        inputs = [tensor for _, _, tensor in own_sources]
         try:
-            made = convert(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
+            converted = convert(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
         except (RuntimeError, ValueError) as error:
-            raise ValueError(f"The stored parts of {name} do not fit together: {error}") from None
-        for result, hollow in made.items():
-            compute = partial(_one, convert, result)
-            found[result] = _Derived(hollow.dtype, tuple(hollow.shape), inputs, compute)
-    return found
+            raise ValueError(f"The stored tensors of {name} do not fit together: {error}") from None
+        for result, meta in converted.items():
+            compute = partial(_read_converted, convert, result)
+            mapped[result] = _ConvertedTensor(meta.dtype, tuple(meta.shape), inputs, compute)
+    return mapped
 
 
-def _one(convert: Callable[..., dict[str, torch.Tensor]], name: str) -> torch.Tensor:
+def _read_converted(convert: Callable[..., dict[str, torch.Tensor]], name: str) -> torch.Tensor:
     return convert(LazyTensor.read)[name]
 
 
-def _converted(
+def _run_converter(
     model: Any,
     rule: Any,
     name: str,
-    parts: list[tuple[str, str, LazyTensor]],
+    sources: list[tuple[str, str, LazyTensor]],
     get: Callable[[LazyTensor], torch.Tensor],
 ) -> dict[str, torch.Tensor]:
     rule = copy.deepcopy(rule)
-    for key, pattern, tensor in parts:
+    for key, pattern, tensor in sources:
         rule.add_tensor(name, key, pattern, partial(get, tensor))
-    made = rule.convert(name, model=model, config=model.config)
-    return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+    converted = rule.convert(name, model=model, config=model.config)
+    return {key: value[0] if isinstance(value, list) else value for key, value in converted.items()}

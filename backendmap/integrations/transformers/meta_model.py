@@ -1,4 +1,4 @@
-"""A Hugging Face model built from its config alone, on the meta device until it is filled."""
+"""A Hugging Face model built from its config alone, on the meta device until it is loaded."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ _CONFIG = "config.json"
 def build_meta_model(source: str) -> nn.Module:
     """Build the model that a hub name or a folder describes. No weights and no code are fetched."""
     meta = import_required("torch.device")("meta")
-    path = _config_file(source)
-    settings = _read(path)
+    path = _find_config_file(source)
+    settings = _read_config(path)
     known = import_required("transformers.CONFIG_MAPPING")
     model_type = settings.get("model_type")
     if not isinstance(model_type, str):
@@ -57,7 +57,7 @@ def build_meta_model(source: str) -> nn.Module:
 
 
 def load_weights(model: Any, source: str | None) -> nn.Module:
-    """Return such a model in float32, with the safetensors of ``source`` or with random weights."""
+    """Rebuild a meta model in float32, with the safetensors of ``source`` or random weights."""
     import torch
 
     if source is not None:
@@ -66,15 +66,15 @@ def load_weights(model: Any, source: str | None) -> nn.Module:
         options = {"config": model.config, "use_safetensors": True, "dtype": torch.float32}
         return type(model).from_pretrained(where, **options)
     torch.manual_seed(0)
-    made = type(model)._from_config(model.config, dtype=torch.float32)
+    loaded = type(model)._from_config(model.config, dtype=torch.float32)
     with torch.no_grad():
-        for parameter in made.parameters():
-            # Biases that start at zero hide faults.
+        for parameter in loaded.parameters():
+            # Biases that start at zero hide errors.
             parameter.add_(torch.randn_like(parameter), alpha=0.02 * (parameter.dim() < 2))
-    return made
+    return loaded
 
 
-def _config_file(source: str) -> Path:
+def _find_config_file(source: str) -> Path:
     path = Path(source).expanduser()
     if path.is_file():
         return path
@@ -93,7 +93,7 @@ def _config_file(source: str) -> Path:
         ) from error
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> dict[str, Any]:
     settings = config_files.read_config(path, "JSON", json.loads, MAX_CONFIG_MIB)
     for _, key, value in config_files.walk_table(settings):
         if str(key).endswith(("layer", "layers")) and isinstance(value, int) and value > MAX_LAYERS:

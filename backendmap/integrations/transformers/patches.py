@@ -1,4 +1,4 @@
-"""What ``generate``, ``save_pretrained`` and resizing must know of a parallelized model."""
+"""Patches of ``generate``, ``save_pretrained`` and resizing for a parallelized model."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from backendmap.model import module_state, signature, traversal
 from backendmap.parallel.guards import iter_is_full
 
 # With these, replicas make different numbers of calls, or use what their idle steps give.
-_UNEVEN = (
+_UNSYNCABLE_OPTIONS = (
     "assistant_model",
     "assistant_early_exit",
     "prompt_lookup_num_tokens",
@@ -34,31 +34,33 @@ def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
         if not is_transformers_model(module):
             continue
         if is_sharded:
-            module_state.patch_attr(module, "save_pretrained", partial(_save, module))
-            module_state.patch_attr(module, "resize_token_embeddings", _resize)
+            module_state.patch_attr(module, "save_pretrained", partial(_save_pretrained, module))
+            module_state.patch_attr(module, "resize_token_embeddings", _refuse_resize)
         generate = signature.get_method(module, "generate")
         if generate is None:
             continue
         # The config counts all heads, so a static cache must take its shape from its keys.
         module_state.patch_attr(module, "_get_static_cache_init_shape", lambda: None)
         if dims.size("dp") > 1:
-            module_state.patch_attr(module, "_has_unfinished_sequences", partial(_goes_on, dims))
-            synced = update_wrapper(partial(_synced, module, generate, dims), generate)
+            module_state.patch_attr(
+                module, "_has_unfinished_sequences", partial(_has_unfinished_sequences, dims)
+            )
+            synced = update_wrapper(partial(_synced_generate, module, generate, dims), generate)
             module_state.patch_attr(module, "generate", synced)
 
 
-def _synced(
+def _synced_generate(
     model: nn.Module, generate: Callable[..., Any], dims: ParallelDims, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Collective: replicas gather weights together, so one that is done must run on."""
+    """Collective: replicas gather weights together, so one that has finished must run on."""
     with collective_check([dims.group("dp", "cp")], "generate()", ""):
         configs = getattr(model, "generation_config", None), kwargs.get("generation_config"), *args
-        for name in (*_UNEVEN, *_CACHES):
+        for name in (*_UNSYNCABLE_OPTIONS, *_CACHES):
             values = [kwargs[name]] if name in kwargs else [getattr(c, name, None) for c in configs]
             if any(value is not None and value is not False for value in values):
                 raise ValueError(
-                    f"generate() cannot take {name} with dp={dims.size('dp')}, where a replica that "
-                    "is done runs on with the others. Leave it out, or parallelize with dp=1."
+                    f"generate() cannot take {name} with dp={dims.size('dp')}, where a replica "
+                    "that is done runs on with the others. Leave it out, or parallelize with dp=1."
                 )
     result = generate(*args, **{**kwargs, "synced_gpus": True})
     if isinstance(result, dict):
@@ -67,7 +69,7 @@ def _synced(
     return result
 
 
-def _goes_on(dims: ParallelDims, is_done: bool, *_: object, **__: object) -> bool:
+def _has_unfinished_sequences(dims: ParallelDims, is_done: bool, *_: object, **__: object) -> bool:
     """Collective: whether any replica has tokens left to generate."""
     # transformers would ask torch.distributed, which BMTrain does not start.
     group = dims.group("dp", "cp")
@@ -76,17 +78,17 @@ def _goes_on(dims: ParallelDims, is_done: bool, *_: object, **__: object) -> boo
     return bool(busy)
 
 
-def _save(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     state = kwargs.get("state_dict")
     if state is None or not all(iter_is_full(model, state)):
         raise NotImplementedError(
-            "Each rank holds only a part of this model. Call full_state_dict(model) on all ranks, "
+            "Each rank holds only a shard of this model. Call full_state_dict(model) on all ranks, "
             "and pass the result as state_dict=."
         )
     return type(model).save_pretrained(model, *args, **kwargs)
 
 
-def _resize(*_: object, **__: object) -> NoReturn:
+def _refuse_resize(*_: object, **__: object) -> NoReturn:
     raise NotImplementedError(
-        "Each rank holds only a part of this model. Resize its embeddings before parallelize()."
+        "Each rank holds only a shard of this model. Resize its embeddings before parallelize()."
     )

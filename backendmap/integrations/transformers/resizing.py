@@ -23,25 +23,28 @@ def update_resize_guards(model: nn.Module) -> None:
     for _, module in traversal.named_modules(model):
         if not is_transformers_model(module):
             continue
-        if _in_the_way(module):
+        if _vocab_layers_with_lora(module):
             vars(module).setdefault(_METHOD, partial(resize, module))
         elif getattr(vars(module).get(_METHOD), "func", None) is resize:
             del vars(module)[_METHOD]
 
 
-def _in_the_way(model: Any) -> list[nn.Module]:
-    ends = []
+def _vocab_layers_with_lora(model: Any) -> list[nn.Module]:
+    embeddings = []
     for get in (model.get_input_embeddings, model.get_output_embeddings):
         with suppress(AttributeError, NotImplementedError):  # It has no vocabulary.
-            ends.append(get())
-    layers = (traversal.unwrap(end) for end in ends if isinstance(end, nn.Module))
+            embeddings.append(get())
+    layers = (
+        traversal.unwrap(embedding) for embedding in embeddings if isinstance(embedding, nn.Module)
+    )
     return [layer for layer in layers if get_lora(layer)]
 
 
 def resize(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    for layer in _in_the_way(model):
+    """Call ``resize_token_embeddings``, or raise if it would resize a layer that has a LoRA."""
+    for layer in _vocab_layers_with_lora(model):
         rows = adapter_state.ensure_adapter_state(layer).shape[0]
-        if _rows_after(rows, *args, **kwargs) != rows:
+        if _rows_after_resize(rows, *args, **kwargs) != rows:
             name = next(
                 (name for name, own in traversal.named_modules(model) if own is layer), "A layer"
             )
@@ -52,7 +55,7 @@ def resize(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(type(model), _METHOD)(model, *args, **kwargs)
 
 
-def _rows_after(
+def _rows_after_resize(
     rows: int,
     /,
     new_num_tokens: int | None = None,

@@ -1,1 +1,1 @@
-"""Context parallelism: each rank computes a part of the sequence."""
+"""Context parallelism: each rank computes one shard of the sequence."""

@@ -1,4 +1,4 @@
-"""Finding the modules of a ``cp_plan``, and putting its hooks on them. Nothing communicates."""
+"""Binding a ``cp_plan`` to a model's modules, and registering its hooks. Nothing communicates."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from backendmap.registry.config import ConfigBundle
 
 
 def check_attention(name: object, ranks: int) -> None:
+    """Raise unless ``name`` is "auto" or an attention implementation that suits ``ranks``."""
     known = ["auto", *AttentionRegistry.names()]
     if name not in known:
         raise ValueError(f"Unknown attention {name!r:.40}. {format_choices(str(name), known)}")
@@ -37,72 +38,81 @@ def check_attention(name: object, ranks: int) -> None:
 def bind_cp_plan(model: nn.Module, plan: CPPlan) -> list[tuple[str, Any]]:
     """Return each module's name with each of its entries, or raise if the plan does not fit."""
     modules = dict(traversal.named_modules(model, aliases=True))
-    found = []
+    entries = []
     for pattern, entry in plan.items():
         names = fqn.match_pattern(pattern, modules)
         if not names:
-            close = format_choices(
+            hint = format_choices(
                 pattern, list(fqn.compress_to_patterns(dict.fromkeys(modules), modules))
             )
-            raise ValueError(f"The cp_plan's {pattern!r:.80} matches no module. {close}")
+            raise ValueError(f"The cp_plan's {pattern!r:.80} matches no module. {hint}")
         for name in {id(modules[name]): name for name in names}.values():
             if type(modules[name]).forward is nn.Module.forward:
                 raise PlanError(
-                    name, "the cp_plan names it, but it is never called. Name its parts."
+                    name, "the cp_plan names it, but it is never called. Name its submodules."
                 )
             for key, spec in entry.items() if isinstance(entry, dict) else ():
                 if not splits_output(spec):
                     locate_argument(name, modules[name], key)
-            found.append((name, entry))
-    split = {name for name, entry in found if isinstance(entry, dict) and entry}
+            entries.append((name, entry))
+    split = {name for name, entry in entries if isinstance(entry, dict) and entry}
     if not split:
         raise ValueError("The cp_plan splits nothing. Give it a {ParamId(...): CPInput(...)}.")
     for integration in get_integrations():
         integration.check_cp_support(model, split)
-    return found
+    return entries
 
 
-def apply_cp(model: nn.Module, found: list[tuple[str, Any]], cp_state: CPState) -> None:
+def apply_cp(model: nn.Module, entries: list[tuple[str, Any]], cp_state: CPState) -> None:
+    """Register the hooks of the entries that ``bind_cp_plan`` returned."""
     modules = dict(traversal.named_modules(model, aliases=True))
-    boundary = RootHook(model, cp_state)
-    module_state.track(model, boundary.averaging)
-    ends = [
+    root_hook = RootHook(model, cp_state)
+    module_state.track(model, root_hook.grad_reducer)
+    roots = [
         (n, module)
         for n, module in traversal.named_modules(model)
         if not n or is_library_model(module)
     ]
 
-    def hook(module: nn.Module, before: Any = None, after: Any = None, **options: Any) -> None:
-
+    def add_hooks(module: nn.Module, before: Any = None, after: Any = None, **options: Any) -> None:
         if before is not None:
             module_state.track(module, module.register_forward_pre_hook(before, with_kwargs=True))
         if after is not None:
             module_state.track(module, module.register_forward_hook(after, **options))
 
-    tokenwise = [name for name, entry in found if isinstance(entry, str)]
+    tokenwise = [name for name, entry in entries if isinstance(entry, str)]
     # In the order in which hooks must run, on a module that has several.
     for name, module in traversal.named_modules(model):
         if not any(name != outer and fqn.is_within(name, outer) for outer in tokenwise):
-            hook(module, _watch_again)
-    for name, module in ends:
-        hook(module, partial(boundary.before, name))
-    for name, entry in found:
+            add_hooks(module, _rewrap_inputs)
+    for name, module in roots:
+        add_hooks(module, partial(root_hook.before, name))
+    for name, entry in entries:
         if isinstance(entry, dict):
-            split = SplitHook(name, cp_state, modules[name], entry)
-            hook(modules[name], split.before, split.after)
+            split_hook = SplitHook(name, cp_state, modules[name], entry)
+            add_hooks(modules[name], split_hook.before, split_hook.after)
         elif isinstance(entry, list):
-            hook(modules[name], after=GatherHook(name, cp_state, entry).after)
+            add_hooks(modules[name], after=GatherHook(name, cp_state, entry).after)
     for name in tokenwise:
-        vouched = TokenwiseHook(name, cp_state)
-        hook(modules[name], vouched.before, vouched.after, prepend=True, always_call=True)
+        tokenwise_hook = TokenwiseHook(name, cp_state)
+        add_hooks(
+            modules[name],
+            tokenwise_hook.before,
+            tokenwise_hook.after,
+            prepend=True,
+            always_call=True,
+        )
     for integration in get_integrations():
         integration.install_cp_hooks(model, cp_state)
-    for name, module in ends:
-        hook(module, after=partial(boundary.after, name), always_call=True)
+    for name, module in roots:
+        add_hooks(module, after=partial(root_hook.after, name), always_call=True)
 
 
-def _watch_again(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    """A checkpoint's inputs lose their class in saved-tensor hooks, such as those that offload."""
+def _rewrap_inputs(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """Restore the class of an activation checkpoint's inputs, which saved-tensor hooks drop.
+
+    Offloading uses such hooks.
+    """
     if not torch.compiler.is_compiling() and in_backward():
         for tensor in signature.tensors_in((args, kwargs)):
             wrap_sharded(tensor)

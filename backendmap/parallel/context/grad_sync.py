@@ -1,4 +1,4 @@
-"""The mean over the ranks of each gradient that nothing else averages, so any optimizer works."""
+"""Averaging the gradients that neither DDP nor the backend reduces, so any optimizer works."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from backendmap.optim.grad_sync import GradReducer
 
 
 class CPGradReducer(GradReducer):
+    """Averages the gradients of replicated parameters over the dp and cp ranks together."""
+
     def __init__(self, model: nn.Module, dims: ParallelDims) -> None:
         super().__init__(model)
         self._groups = (dims.group("dp", "cp"),)
@@ -23,27 +25,27 @@ class CPGradReducer(GradReducer):
         # A copy of a weight has no hooks, and the copy of the model is not filled yet.
         return CPGradReducer, (self._model, self._dims)
 
-    def renew(self) -> None:
-        """Call it before each forward pass: weights may have been replaced, thawed or sharded."""
-        self.watch(self._unattended())
+    def refresh_hooks(self) -> None:
+        """Call before each forward pass: weights may have been replaced, unfrozen or sharded."""
+        self.watch(self._unreduced_params())
 
-    def _unattended(self) -> list[torch.Tensor]:
-        wrapper = active_ddp()
-        if wrapper is not None:
-            self._check_spans("DDP", wrapper.process_group.size())
+    def _unreduced_params(self) -> list[torch.Tensor]:
+        ddp = active_ddp()
+        if ddp is not None:
+            self._check_group_size("DDP", ddp.process_group.size())
             return []
-        found = []
+        params = []
         for ref in traversal.unique_refs(traversal.parameter_refs(self._model)):
             piece = ref.backend_and_piece(tp_local=True)[1] if ref.raw.requires_grad else None
             if piece is not None and hasattr(piece.tensor, "device_mesh"):
-                self._check_spans(f"The mesh of {ref.path}", piece.tensor.device_mesh.size())
+                self._check_group_size(f"The mesh of {ref.path}", piece.tensor.device_mesh.size())
             # As with dp alone, the scalars that FSDP2 refuses are left to optimizer().
-            is_left = self._dims.size("dp") > 1 and not ref.raw.dim()
-            if piece is None and ref.raw.requires_grad and not is_left:
-                found.append(ref.raw)
-        return found
+            is_left_to_optimizer = self._dims.size("dp") > 1 and not ref.raw.dim()
+            if piece is None and ref.raw.requires_grad and not is_left_to_optimizer:
+                params.append(ref.raw)
+        return params
 
-    def _check_spans(self, what: str, ranks: int) -> None:
+    def _check_group_size(self, what: str, ranks: int) -> None:
         if ranks != (expected := self._dims.size("dp", "cp")):
             raise ValueError(
                 f"{what} spans {ranks} ranks, but gradients must be averaged over all "

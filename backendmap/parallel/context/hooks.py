@@ -15,7 +15,7 @@ from backendmap._compat.compile import dynamo_disable
 from backendmap.core.fqn import PlanError
 from backendmap.model import signature
 from backendmap.parallel import containers
-from backendmap.parallel.context import seq_collectives, seq_dim
+from backendmap.parallel.context import seq_collectives
 from backendmap.parallel.context.plan import (
     CPInput,
     CPOutput,
@@ -24,7 +24,7 @@ from backendmap.parallel.context.plan import (
     Splits,
     splits_output,
 )
-from backendmap.parallel.context.seq_dim import SeqDim
+from backendmap.parallel.context.seq_dim import SeqDim, set_seq_dim
 from backendmap.parallel.context.seq_layout import FEWEST_PER_RANK, Segment, SeqLayout
 from backendmap.parallel.context.state import CPState
 from backendmap.parallel.context.tensor import full_tensor, get_seq_dim, to_local, wrap_sharded
@@ -53,11 +53,11 @@ def locate_argument(name: str, module: nn.Module, key: ParamId) -> tuple[str | N
 
 
 @dataclass(eq=False)
-class _Entry:
+class _EntryHook:
     name: str
     cp_state: CPState
 
-    def _dim(self, what: str, value: Any, dim: int, expected_dims: int | None) -> int:
+    def _normalize_dim(self, what: str, value: Any, dim: int, expected_dims: int | None) -> int:
         if not isinstance(value, torch.Tensor):
             raise PlanError(
                 self.name,
@@ -76,27 +76,29 @@ class _Entry:
             )
         return dim % dims
 
-    def _check_dim(self, what: str, axis: SeqDim, dim: int) -> None:
-        if axis.dim != dim:
+    def _check_dim(self, what: str, seq_dim: SeqDim, dim: int) -> None:
+        if seq_dim.dim != dim:
             raise PlanError(
                 self.name,
-                f"the cp_plan names dimension {dim} of {what}, which is split along {axis.dim}. "
-                "Correct the plan.",
+                f"the cp_plan names dimension {dim} of {what}, which is sharded along "
+                f"{seq_dim.dim}. Correct the plan.",
             )
 
-    def _parts(self, output: Any) -> dict[Any, Any]:
-        parts = containers.get_items(output)
-        return {0: output} if parts is None else parts
+    def _get_outputs(self, output: Any) -> dict[Any, Any]:
+        items = containers.get_items(output)
+        return {0: output} if items is None else items
 
-    def _with(self, output: Any, parts: dict[Any, Any]) -> Any:
+    def _replace_outputs(self, output: Any, items: dict[Any, Any]) -> Any:
         return (
-            parts.get(0, output)
+            items.get(0, output)
             if containers.get_items(output) is None
-            else containers.replace_items(output, parts)
+            else containers.replace_items(output, items)
         )
 
 
-class SplitHook(_Entry):
+class SplitHook(_EntryHook):
+    """Shards the inputs or outputs of a module that its ``CPInput`` entries name."""
+
     def __init__(self, name: str, cp_state: CPState, module: nn.Module, splits: Splits) -> None:
         super().__init__(name, cp_state)
         self._outputs = {key: spec for key, spec in splits.items() if splits_output(spec)}
@@ -105,19 +107,19 @@ class SplitHook(_Entry):
             for key, spec in splits.items()
             if key not in self._outputs
         ]
-        # The second is for a checkpoint, which repeats the last call that autograd saw.
-        self._is_on = self._was_on = False
+        # The second is for activation checkpointing, which repeats the last call that autograd saw.
+        self._is_active = self._was_active = False
 
     @dynamo_disable
     def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self.cp_state.call
         if call is None and in_backward():
-            self._is_on = self._was_on
+            self._is_active = self._was_active
         else:
-            self._is_on = call is not None and call.splits
-            if torch.is_grad_enabled() or (call is not None and call.records):
-                self._was_on = self._is_on
-        if not self._is_on:
+            self._is_active = call is not None and call.shards_inputs
+            if torch.is_grad_enabled() or (call is not None and call.grad_enabled):
+                self._was_active = self._is_active
+        if not self._is_active:
             return None
         args, kwargs = list(args), dict(kwargs)
         for keyword, index, spec in self._inputs:
@@ -130,21 +132,21 @@ class SplitHook(_Entry):
 
     @dynamo_disable
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if not self._is_on or not self._outputs:
+        if not self._is_active or not self._outputs:
             return None
-        parts = self._parts(output)
+        items = self._get_outputs(output)
         for key, spec in self._outputs.items():
-            at: Any = key.name
-            if at not in parts and key.index is not None and key.index < len(parts):
-                at = list(parts)[key.index]
-            if at not in parts:
+            item_key: Any = key.name
+            if item_key not in items and key.index is not None and key.index < len(items):
+                item_key = list(items)[key.index]
+            if item_key not in items:
                 raise PlanError(
                     self.name,
                     f"the cp_plan splits the output {key}, but the outputs are "
-                    f"{', '.join(map(str, parts))}. Correct the plan.",
+                    f"{', '.join(map(str, items))}. Correct the plan.",
                 )
-            parts[at] = self._split(f"output {at}", parts[at], spec)
-        return self._with(output, parts)
+            items[item_key] = self._split(f"output {item_key}", items[item_key], spec)
+        return self._replace_outputs(output, items)
 
     def _split(self, what: str, value: Any, spec: CPInput | list[CPInput | None] | None) -> Any:
         if value is None or spec is None:
@@ -159,54 +161,58 @@ class SplitHook(_Entry):
                     "List one CPInput, or None, for each.",
                 )
             pairs = enumerate(zip(values, specs, strict=True))
-            return self._with(
-                value, {at: self._split(f"{what}[{at}]", *pair) for at, pair in pairs}
+            return self._replace_outputs(
+                value, {index: self._split(f"{what}[{index}]", *pair) for index, pair in pairs}
             )
         if spec.optional and spec.expected_dims not in (None, getattr(value, "ndim", None)):
             return value
-        dim = self._dim(what, value, spec.split_dim, spec.expected_dims)
-        if axis := get_seq_dim(value):
-            self._check_dim(what, axis, dim)
+        dim = self._normalize_dim(what, value, spec.split_dim, spec.expected_dims)
+        if seq_dim := get_seq_dim(value):
+            self._check_dim(what, seq_dim, dim)
             return wrap_sharded(value)
         length = value.shape[dim]
-        is_long = length >= FEWEST_PER_RANK * self.cp_state.group.size and bool(value.numel())
-        tokens = SeqLayout((Segment(length, is_long),), self.cp_state)
+        is_sharded = length >= FEWEST_PER_RANK * self.cp_state.group.size and bool(value.numel())
+        layout = SeqLayout((Segment(length, is_sharded),), self.cp_state)
         if self.cp_state.call is not None:
-            self.cp_state.call.seen.add(tokens)
-            self.cp_state.has_split |= is_long
+            self.cp_state.call.layouts.add(layout)
+            self.cp_state.has_split |= is_sharded
         return (
-            wrap_sharded(seq_collectives.split_sequence(value, SeqDim(dim, tokens)))
-            if is_long
+            wrap_sharded(seq_collectives.split_sequence(value, SeqDim(dim, layout)))
+            if is_sharded
             else value
         )
 
 
 @dataclass(eq=False)
-class GatherHook(_Entry):
+class GatherHook(_EntryHook):
+    """Gathers the outputs of a module that its ``CPOutput`` entries name."""
+
     gathers: Gathers
 
     @dynamo_disable
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        parts = self._parts(output)
-        if len(parts) < len(self.gathers):
+        items = self._get_outputs(output)
+        if len(items) < len(self.gathers):
             raise PlanError(
                 self.name,
-                f"the cp_plan gathers {len(self.gathers)} outputs, and there are {len(parts)}. "
+                f"the cp_plan gathers {len(self.gathers)} outputs, and there are {len(items)}. "
                 "Correct the plan.",
             )
-        for (at, value), spec in zip(list(parts.items()), self.gathers, strict=False):
+        for (key, value), spec in zip(list(items.items()), self.gathers, strict=False):
             if spec is not None and value is not None:
-                parts[at] = self._gathered(f"output {at}", value, spec)
-        return self._with(output, parts)
+                items[key] = self._gather(f"output {key}", value, spec)
+        return self._replace_outputs(output, items)
 
-    def _gathered(self, what: str, value: Any, spec: CPOutput) -> torch.Tensor:
+    def _gather(self, what: str, value: Any, spec: CPOutput) -> torch.Tensor:
         call = self.cp_state.call
-        dim = self._dim(what, value, spec.gather_dim, spec.expected_dims)
-        if axis := get_seq_dim(value):
-            self._check_dim(what, axis, dim)
-        elif call is not None and call.splits:
-            lengths = {tokens.total for tokens in call.seen}
-            if value.shape[dim] not in lengths and all(tokens.is_split for tokens in call.seen):
+        dim = self._normalize_dim(what, value, spec.gather_dim, spec.expected_dims)
+        if seq_dim := get_seq_dim(value):
+            self._check_dim(what, seq_dim, dim)
+        elif call is not None and call.shards_inputs:
+            lengths = {layout.global_length for layout in call.layouts}
+            if value.shape[dim] not in lengths and all(
+                layout.is_sharded for layout in call.layouts
+            ):
                 raise PlanError(
                     self.name,
                     f"the cp_plan gathers {what}, which does not come from anything that it "
@@ -216,35 +222,35 @@ class GatherHook(_Entry):
         return full_tensor(value)
 
 
-class TokenwiseHook(_Entry):
-    """A module that is vouched for runs on plain tensors. Its outputs have its input's tokens."""
+class TokenwiseHook(_EntryHook):
+    """Runs a "tokenwise" module on local tensors, unchecked, and tags its outputs as its input."""
 
-    _given: tuple[torch.Size, SeqDim] | None = None
+    _input: tuple[torch.Size, SeqDim] | None = None
 
     @dynamo_disable
     def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = signature.tensors_in((args, kwargs))
-        found = next(((t, axis) for t in tensors if (axis := get_seq_dim(t))), None)
-        self._given = None if found is None else (found[0].shape, found[1])
+        found = next(((t, seq_dim) for t in tensors if (seq_dim := get_seq_dim(t))), None)
+        self._input = None if found is None else (found[0].shape, found[1])
         if found is None:
             return None
         if module.training:
-            self.cp_state.fork.open(self, found[0].device)
+            self.cp_state.rng_tracker.open(self, found[0].device)
         return containers.map_tensors(to_local, (args, kwargs))
 
     @dynamo_disable
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        self.cp_state.fork.close(self)
-        return None if self._given is None else containers.map_tensors(self._tagged, output)
+        self.cp_state.rng_tracker.close(self)
+        return None if self._input is None else containers.map_tensors(self._tag_output, output)
 
-    def _tagged(self, tensor: torch.Tensor) -> torch.Tensor:
-        assert self._given is not None
-        shape, axis = self._given
+    def _tag_output(self, tensor: torch.Tensor) -> torch.Tensor:
+        assert self._input is not None
+        shape, seq_dim = self._input
         if not get_seq_dim(tensor):
             for dim in range(tensor.dim()):
-                # The tokens may have been merged with the batch, or parted from it.
-                if prod(tensor.shape[: dim + 1]) == prod(shape[: axis.dim + 1]):
-                    return wrap_sharded(seq_dim.set_seq_dim(tensor.clone(), axis._replace(dim=dim)))
+                # The tokens may have been flattened with the batch, or unflattened from it.
+                if prod(tensor.shape[: dim + 1]) == prod(shape[: seq_dim.dim + 1]):
+                    return wrap_sharded(set_seq_dim(tensor.clone(), seq_dim._replace(dim=dim)))
             raise PlanError(
                 self.name,
                 f'it is "tokenwise", but gives the shape {tuple(tensor.shape)} for an input of '

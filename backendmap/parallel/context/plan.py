@@ -12,26 +12,34 @@ from backendmap.model.integration import get_integrations
 TOKENWISE = "tokenwise"
 
 
-def _check_number(name: str, value: object, least: int | None, *, optional: bool = True) -> None:
+def _check_integer(name: str, value: object, minimum: int | None, *, optional: bool = True) -> None:
     if value is None and optional:
         return
-    if type(value) is not int or (least is not None and value < least):
-        wanted = "a whole number" if least is None else f"a whole number, {least} or more"
+    if type(value) is not int or (minimum is not None and value < minimum):
+        wanted = "an integer" if minimum is None else f"an integer, {minimum} or more"
         raise ValueError(f"Expected {name} as {wanted}, found {value!r:.40}.")
 
 
 def _check_dims(name: str, dim: int, expected_dims: int | None) -> None:
-    _check_number(name, dim, None, optional=False)
-    _check_number("expected_dims", expected_dims, 1)
+    _check_integer(name, dim, None, optional=False)
+    _check_integer("expected_dims", expected_dims, 1)
     if expected_dims is not None and not -expected_dims <= dim < expected_dims:
         raise ValueError(f"{name}={dim} is not one of expected_dims={expected_dims} dimensions.")
 
 
 @dataclass(frozen=True)
 class ParamId:
-    """An argument of ``forward``, however it is passed. The index does not count ``self``.
+    """Names an argument of ``forward``, whether it is passed by position or by keyword.
 
-    With ``split_output``, it is the index or the field of an output.
+    For a `CPInput` with ``split_output``, it names an output instead.
+
+    Attributes:
+        name: the argument's name, or the output's field or key.
+        index: the position of the argument, not counting ``self``, or of the output.
+
+    Raises:
+        ValueError: both are None, ``name`` is not an identifier, or ``index`` is not an integer
+            of 0 or more.
     """
 
     name: str | None = None
@@ -44,17 +52,23 @@ class ParamId:
             raise ValueError(
                 f"Expected an argument's name, found {self.name!r:.40}. Pass an index as index=."
             )
-        _check_number("index", self.index, 0)
+        _check_integer("index", self.index, 0)
 
 
 @dataclass(frozen=True)
 class CPInput:
-    """Split a tensor along ``split_dim``.
+    """An entry of a ``cp_plan`` that shards a tensor along its sequence dimension.
 
     Attributes:
-        expected_dims: how many dimensions it must have.
-        split_output: the tensor is an output of the module, not an input.
-        optional: leave it whole if it has other dimensions than expected, as diffusers does.
+        split_dim: the dimension to shard, which may be negative.
+        expected_dims: how many dimensions the tensor must have. None accepts any number.
+        split_output: whether the tensor is an output of the module, not an input.
+        optional: whether to leave the tensor unsharded, as diffusers does, if it does not have
+            ``expected_dims`` dimensions. Otherwise that is an error.
+
+    Raises:
+        ValueError: a field has the wrong type, ``expected_dims`` is less than 1, or ``split_dim``
+            is out of range for it.
     """
 
     split_dim: int
@@ -71,7 +85,16 @@ class CPInput:
 
 @dataclass(frozen=True)
 class CPOutput:
-    """Gather an output along ``gather_dim``. It must have ``expected_dims`` dimensions."""
+    """An entry of a ``cp_plan`` that gathers an output along its sequence dimension.
+
+    Attributes:
+        gather_dim: the dimension to gather, which may be negative.
+        expected_dims: how many dimensions the output must have. None accepts any number.
+
+    Raises:
+        ValueError: a field is not an integer, ``expected_dims`` is less than 1, or ``gather_dim``
+            is out of range for it.
+    """
 
     gather_dim: int
     expected_dims: int | None = None
@@ -86,7 +109,7 @@ CPPlan = dict[str, Splits | Gathers | str]
 
 
 def parse_cp_plan(plan: object) -> CPPlan:
-    """Return a plan in our own classes, from one that may be in those of diffusers."""
+    """Check a ``cp_plan``, and convert any entries from diffusers' classes to ours."""
     if not isinstance(plan, Mapping):
         raise TypeError(f"Expected the cp_plan as a dict, found {type(plan).__name__}.")
     found = {}
@@ -94,9 +117,11 @@ def parse_cp_plan(plan: object) -> CPPlan:
         if not isinstance(pattern, str):
             raise TypeError(f"Expected the names of modules in the cp_plan, found {pattern!r:.40}.")
         if any("*" in step and step != "*" for step in pattern.split(".")):
-            raise ValueError(f"cp_plan[{pattern!r:.80}]: * stands for one whole segment of a name.")
+            raise ValueError(
+                f"cp_plan[{pattern!r:.80}]: * stands for one entire segment of a name."
+            )
         try:
-            found[pattern] = _entry(entry)
+            found[pattern] = _parse_entry(entry)
         except (TypeError, ValueError) as error:
             raise type(error)(f"cp_plan[{pattern!r:.80}]: {error}") from None
     return found
@@ -106,41 +131,41 @@ def is_cp_plan(table: Mapping[Any, Any]) -> bool:
     """Whether a bare table is a ``cp_plan``, not a ``tp_plan``."""
     values = (v for e in table.values() for v in (e.values() if isinstance(e, Mapping) else [e]))
     items = (i for value in values for i in (value if isinstance(value, list | tuple) else [value]))
-    return any(isinstance(_own(item), CPInput | CPOutput) for item in items)
+    return any(isinstance(_convert_spec(item), CPInput | CPOutput) for item in items)
 
 
-def _own(value: Any) -> Any:
+def _convert_spec(value: Any) -> Any:
     for integration in get_integrations():
         value = integration.convert_cp_spec(value)
     return value
 
 
-def _entry(entry: Any) -> Splits | Gathers | str:
+def _parse_entry(entry: Any) -> Splits | Gathers | str:
     if isinstance(entry, str):
         if entry.strip().lower() != TOKENWISE:
             raise ValueError(
                 f'the only word that an entry can be is "{TOKENWISE}", found {entry!r:.40}. For '
-                "styles of tensor parallelism, write TransformerMetadata(tp_plan=...)."
+                "styles of tensor parallelism, write ParallelPlan(tp_plan=...)."
             )
         return TOKENWISE
     if isinstance(entry, Mapping):
-        return dict(_split(*pair) for pair in entry.items())
-    return _all(entry if isinstance(entry, list | tuple) else [entry], CPOutput)
+        return dict(_parse_split(*pair) for pair in entry.items())
+    return _parse_specs(entry if isinstance(entry, list | tuple) else [entry], CPOutput)
 
 
-def _split(key: Any, value: Any) -> tuple[ParamId, Any]:
+def _parse_split(key: Any, value: Any) -> tuple[ParamId, Any]:
     if not isinstance(key, ParamId):
         key = ParamId(key) if isinstance(key, str) else ParamId(index=key)
     if not isinstance(value, list | tuple):
-        return key, _all([value], CPInput)[0]
-    each = _all(value, CPInput)
-    if len({spec.split_output for spec in each if spec}) > 1:
+        return key, _parse_specs([value], CPInput)[0]
+    specs = _parse_specs(value, CPInput)
+    if len({spec.split_output for spec in specs if spec}) > 1:
         raise ValueError("split_output differs within one list. Make it the same.")
-    return key, each
+    return key, specs
 
 
-def _all(values: Any, cls: type) -> list[Any]:
-    found = [_own(value) for value in values]
+def _parse_specs(values: Any, cls: type) -> list[Any]:
+    found = [_convert_spec(value) for value in values]
     wrong = [value for value in found if value is not None and not isinstance(value, cls)]
     if wrong or not any(found):
         raise TypeError(
@@ -151,23 +176,24 @@ def _all(values: Any, cls: type) -> list[Any]:
 
 
 def splits_output(spec: CPInput | list[CPInput | None]) -> bool:
+    """Whether a spec, or a list of them, shards an output of the module and not an input."""
     return any(each and each.split_output for each in (spec if isinstance(spec, list) else [spec]))
 
 
 def cp_plan_to_json(plan: CPPlan) -> dict[str, Any]:
-    return {pattern: _written(entry) for pattern, entry in plan.items()}
+    return {pattern: _to_json(entry) for pattern, entry in plan.items()}
 
 
-def _written(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, list):
-        return list(map(_written, value))
+        return list(map(_to_json, value))
     if isinstance(value, dict):
         specs = (
-            ({"each": _written(s)} if isinstance(s, list) else _written(s)) for s in value.values()
+            ({"each": _to_json(s)} if isinstance(s, list) else _to_json(s)) for s in value.values()
         )
-        return {"split": [_written(key) | spec for key, spec in zip(value, specs, strict=True)]}
+        return {"split": [_to_json(key) | spec for key, spec in zip(value, specs, strict=True)]}
     pairs = ((field, getattr(value, field.name)) for field in fields(value))
     return {field.name: own for field, own in pairs if own is not field.default}
 
@@ -190,44 +216,44 @@ def _entry_from_json(entry: Any) -> Any:
     if isinstance(entry, str):
         return entry
     if isinstance(entry, list):
-        return _each(CPOutput, entry)
+        return _specs_from_json(CPOutput, entry)
     splits = {}
-    for row in _list(_keys(entry, ["split"]).get("split")):
-        given = _keys(row, ["name", "index", "each", *_names(CPInput)])
+    for row in _require_list(_normalize_keys(entry, ["split"]).get("split")):
+        given = _normalize_keys(row, ["name", "index", "each", *_field_names(CPInput)])
         name = given.pop("name", None)
         key = ParamId(name.strip() if isinstance(name, str) else name, given.pop("index", None))
         if key in splits:
             raise ValueError(f"{key} comes twice. Remove one.")
         if "each" in given:
-            splits[key] = _each(CPInput, _keys(given, ["each"])["each"])
+            splits[key] = _specs_from_json(CPInput, _normalize_keys(given, ["each"])["each"])
         else:
-            splits[key] = _made(CPInput, given)
+            splits[key] = _spec_from_json(CPInput, given)
     return splits
 
 
-def _names(cls: type) -> list[str]:
+def _field_names(cls: type) -> list[str]:
     return [field.name for field in fields(cls)]
 
 
-def _list(value: object) -> list[Any]:
+def _require_list(value: object) -> list[Any]:
     if not isinstance(value, list):
         raise ValueError(f"Expected a list, found {value!r:.40}.")
     return value
 
 
-def _each(cls: type, rows: object) -> list[Any]:
-    return [None if row is None else _made(cls, row) for row in _list(rows)]
+def _specs_from_json(cls: type, rows: object) -> list[Any]:
+    return [None if row is None else _spec_from_json(cls, row) for row in _require_list(rows)]
 
 
-def _made(cls: type, row: object) -> Any:
-    given = _keys(row, _names(cls))
+def _spec_from_json(cls: type, row: object) -> Any:
+    given = _normalize_keys(row, _field_names(cls))
     for item in fields(cls):
         if item.default is MISSING and item.name not in given:
             raise ValueError(f'"{item.name}" is missing. Add it.')
     return cls(**given)
 
 
-def _keys(row: object, known: list[str]) -> dict[str, Any]:
+def _normalize_keys(row: object, known: list[str]) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise ValueError(f"Expected an object, found {row!r:.40}.")
     return config_files.normalize_known_keys(row, known)

@@ -1,4 +1,4 @@
-"""Following the tokens through one call of a torch function, operation by operation."""
+"""Propagation of the sequence dimension through the ATen operations of one torch function."""
 
 from __future__ import annotations
 
@@ -9,55 +9,60 @@ import torch
 
 from backendmap._compat.autograd import in_backward
 from backendmap._compat.dispatch import COMPOSITE_KEY, TorchDispatchMode, op_schema
-from backendmap.parallel.context import op_rules, seq_dim
-from backendmap.parallel.context.seq_dim import SeqDim
+from backendmap.parallel.context import op_rules
+from backendmap.parallel.context.seq_dim import SeqDim, is_tagged, read_seq_dim, set_seq_dim
 from backendmap.parallel.context.seq_layout import Segment
 from backendmap.parallel.context.state import GATHER_HINT, TOKENWISE_HINT, ContextParallelError
 
-_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+_MATMULS = ("mm", "bmm", "addmm", "baddbmm")
 
-Found = dict[int, SeqDim]
+# The sequence dimension of each sharded operand, by the operand's id.
+SeqDims = dict[int, SeqDim]
 
 
 class SeqPropagationMode(TorchDispatchMode):
-    """Tags what each operation makes of split tokens, and raises before one mixes them."""
+    """Tags the results of operations on sharded tokens, and raises before one mixes positions."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        # Or the first operation would import torch's compiler, which takes seconds.
+        # Otherwise the first operation would import torch's compiler, which takes seconds.
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _is_composite(func):  # Only in inference mode does one come this far.
+        if _is_composite(func):  # Composite operations get here only in inference mode.
             with self:
                 return func.decompose(*args, **kwargs)
         if _reads_no_values(func):
             result = func(*args, **kwargs)
             is_like = op_rules.op_name(func).startswith("new_") and result.shape == args[0].shape
             return (
-                seq_dim.set_seq_dim(result, own)
-                if is_like and (own := seq_dim.read_seq_dim(args[0]))
-                else result
+                set_seq_dim(result, own) if is_like and (own := read_seq_dim(args[0])) else result
             )
-        given = {**_defaults(func), **dict(zip(_names(func), args, strict=False)), **kwargs}
+        arguments = {
+            **_argument_defaults(func),
+            **dict(zip(_argument_names(func), args, strict=False)),
+            **kwargs,
+        }
         try:
-            axis = _result_axis(func, given)
+            seq_dim = _result_seq_dim(func, arguments)
         except ContextParallelError:
-            # A forward pass that is repeated has passed. A backward pass may sum over its tokens.
+            # A recomputed forward was checked before, and a backward pass may sum over its tokens.
             if not in_backward():
                 raise
-            axis = None
-        if axis is None:
+            seq_dim = None
+        if seq_dim is None:
             return func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            with axis.tokens.cp_state.fork.opened(op_rules.tensor_operands(given)[0].device):
+            with seq_dim.layout.cp_state.rng_tracker.opened(
+                op_rules.tensor_operands(arguments)[0].device
+            ):
                 result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
         for tensor in result if isinstance(result, tuple | list) else [result]:
-            if tensor is not None and tensor.dim() > axis.dim and not seq_dim.is_tagged(tensor):
-                seq_dim.set_seq_dim(tensor, axis)
+            if tensor is not None and tensor.dim() > seq_dim.dim and not is_tagged(tensor):
+                set_seq_dim(tensor, seq_dim)
         return result
 
 
@@ -74,84 +79,95 @@ def _reads_no_values(func: Any) -> bool:
 
 
 @cache
-def _names(func: Any) -> list[str]:
+def _argument_names(func: Any) -> list[str]:
     return [argument.name for argument in op_schema(func).arguments]
 
 
 @cache
-def _defaults(func: Any) -> dict[str, Any]:
+def _argument_defaults(func: Any) -> dict[str, Any]:
     return {a.name: a.default_value for a in op_schema(func).arguments if a.has_default_value()}
 
 
-def _result_axis(func: Any, given: dict[str, Any]) -> SeqDim | None:
-    found = {
-        id(t): axis for t in op_rules.tensor_operands(given) if (axis := seq_dim.read_seq_dim(t))
+def _result_seq_dim(func: Any, arguments: dict[str, Any]) -> SeqDim | None:
+    seq_dims = {
+        id(t): seq_dim for t in op_rules.tensor_operands(arguments) if (seq_dim := read_seq_dim(t))
     }
-    if not found:
+    if not seq_dims:
         return None
     name, rule = op_rules.op_name(func), op_rules.get_rule(func)
-    if longer := _lengthened(name, given, found):
-        return longer
-    operands = list(rule(given)) if rule else []
-    if not found.keys() <= {id(tensor) for tensor, _ in operands}:
+    if extended := _seq_dim_after_cat_or_pad(name, arguments, seq_dims):
+        return extended
+    operands = list(rule(arguments)) if rule else []
+    if not seq_dims.keys() <= {id(tensor) for tensor, _ in operands}:
         raise ContextParallelError(
-            f"{func.overloadpacket} is not known to treat each position of a split sequence "
+            f"{func.overloadpacket} is not known to treat each position of a sharded sequence "
             f"alone. {GATHER_HINT} {TOKENWISE_HINT}"
         )
-    placed = [(places[a.dim], a) for t, places in operands if (a := found.get(id(t)))]
-    dim, axis = placed[0]
-    if dim is None or any(other != dim for other, _ in placed):
-        hint = "For attention, use scaled_dot_product_attention. " if name in _PRODUCTS else ""
+    mapped = [(dim_map[a.dim], a) for t, dim_map in operands if (a := seq_dims.get(id(t)))]
+    dim, seq_dim = mapped[0]
+    if dim is None or any(other != dim for other, _ in mapped):
+        hint = "For attention, use scaled_dot_product_attention. " if name in _MATMULS else ""
         raise ContextParallelError(
-            f"{func.overloadpacket} mixes the positions of a split sequence. {hint}{GATHER_HINT}"
+            f"{func.overloadpacket} mixes the positions of a sharded sequence. {hint}{GATHER_HINT}"
         )
-    if any(other[1:] != axis[1:] for _, other in placed):
+    if any(other[1:] != seq_dim[1:] for _, other in mapped):
         raise ContextParallelError(
-            "its operands hold different tokens. Split the parts of a joined sequence in the same "
-            "way in each."
+            "its operands hold different tokens. Split the segments of a concatenated sequence in "
+            "the same way in each."
         )
-    written = given.get("out", given.get("self") if op_schema(func).is_mutable else None)
-    for tensor, places in operands:
-        if id(tensor) not in found and dim in places:
-            _check_whole(tensor, places.index(dim), axis, name, is_written=tensor is written)
-    return axis._replace(dim=dim)
+    written = arguments.get("out", arguments.get("self") if op_schema(func).is_mutable else None)
+    for tensor, dim_map in operands:
+        if id(tensor) not in seq_dims and dim in dim_map:
+            _check_replicated(
+                tensor, dim_map.index(dim), seq_dim, name, is_written=tensor is written
+            )
+    return seq_dim._replace(dim=dim)
 
 
-def _check_whole(tensor: torch.Tensor, dim: int, axis: SeqDim, name: str, is_written: bool) -> None:
-    """Raise unless an operand that is not split is the same for every token."""
+def _check_replicated(
+    tensor: torch.Tensor, dim: int, seq_dim: SeqDim, name: str, is_written: bool
+) -> None:
+    """Raise unless an operand that is not sharded is the same for every token."""
     if is_written:
         is_blank = name == "copy" or not tensor.any()
-        fills = tensor.untyped_storage().nbytes() % (tensor.stride(dim) * tensor.shape[dim] or 1)
-        if is_blank and not fills and not seq_dim.is_tagged(tensor):
+        remainder = tensor.untyped_storage().nbytes() % (
+            tensor.stride(dim) * tensor.shape[dim] or 1
+        )
+        if is_blank and not remainder and not is_tagged(tensor):
             return
     elif tensor.shape[dim] == 1 or not tensor.stride(dim):
         return
     raise ContextParallelError(
-        f"it joins this rank's {axis.tokens.local} of {axis.tokens.total} tokens with a tensor of "
-        f"shape {tuple(tensor.shape)} that is not split. If the model made that from the length "
-        "that it saw, as it may positions, have the cp_plan split the sequence after that. "
-        "Otherwise have it split that tensor too."
+        f"it combines this rank's {seq_dim.layout.local_length} of {seq_dim.layout.global_length} "
+        f"tokens with a tensor of shape {tuple(tensor.shape)} that is not sharded. If the model "
+        "made that tensor, such as position ids, from the length that it saw, have the cp_plan "
+        "split the sequence after that. Otherwise have it split that tensor too."
     )
 
 
-def _lengthened(name: str, given: dict[str, Any], found: Found) -> SeqDim | None:
-    """Return the result's axis if the operation joins or pads along the tokens."""
-    axis = next(iter(found.values()))
+def _seq_dim_after_cat_or_pad(
+    name: str, arguments: dict[str, Any], seq_dims: SeqDims
+) -> SeqDim | None:
+    """Return the result's sequence dimension if the operation concatenates or pads along it."""
+    seq_dim = next(iter(seq_dims.values()))
     if name == "cat":
-        tensors = [tensor for tensor in given["tensors"] if tensor.numel()]
-        if any(other.dim != given["dim"] % tensors[0].dim() for other in found.values()):
+        tensors = [tensor for tensor in arguments["tensors"] if tensor.numel()]
+        if any(other.dim != arguments["dim"] % tensors[0].dim() for other in seq_dims.values()):
             return None
         segments: list[Segment] = []
         for tensor in tensors:
-            own = found.get(id(tensor))
-            if own and not own.is_alone(tensor):
-                # Merged with the batch, the same tokens come again and again.
-                return axis if all(found.get(id(t)) == axis for t in tensors) else None
-            segments += own.tokens.segments if own else [Segment(tensor.shape[axis.dim], False)]
-        return SeqDim(axis.dim, axis.tokens.of(segments))
-    if name == "constant_pad_nd" and axis.is_alone(given["self"]):
-        at = 2 * (given["self"].dim() - 1 - axis.dim)
-        pads = [Segment(size, False) for size in given["pad"][at : at + 2]]
+            own = seq_dims.get(id(tensor))
+            if own and not own.is_unmerged(tensor):
+                # Flattened with the batch, the same positions repeat along the dimension.
+                return seq_dim if all(seq_dims.get(id(t)) == seq_dim for t in tensors) else None
+            segments += own.layout.segments if own else [Segment(tensor.shape[seq_dim.dim], False)]
+        return SeqDim(seq_dim.dim, seq_dim.layout.with_segments(segments))
+    if name == "constant_pad_nd" and seq_dim.is_unmerged(arguments["self"]):
+        at = 2 * (arguments["self"].dim() - 1 - seq_dim.dim)
+        pads = [Segment(size, False) for size in arguments["pad"][at : at + 2]]
         if pads and min(pad.length for pad in pads) >= 0:
-            return SeqDim(axis.dim, axis.tokens.of([pads[0], *axis.tokens.segments, pads[1]]))
+            return SeqDim(
+                seq_dim.dim,
+                seq_dim.layout.with_segments([pads[0], *seq_dim.layout.segments, pads[1]]),
+            )
     return None

@@ -1,4 +1,4 @@
-"""The outermost call of a model, whose inputs, outputs and gradients are whole on every rank."""
+"""Hooks on a model's outermost call, whose inputs, outputs and gradients are replicated."""
 
 from __future__ import annotations
 
@@ -23,9 +23,11 @@ from backendmap.parallel.context.tensor import SeqShardedTensor, full_tensor, to
 
 
 class RootHook:
+    """Starts and ends a ``ForwardState``, gathers outputs and averages the inputs' gradients."""
+
     def __init__(self, model: nn.Module, cp_state: CPState) -> None:
         self._cp_state = cp_state
-        self.averaging = CPGradReducer(model, cp_state.dims)
+        self.grad_reducer = CPGradReducer(model, cp_state.dims)
 
     @dynamo_disable
     def before(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -33,9 +35,9 @@ class RootHook:
         if call is not None and name != call.name and fqn.is_within(name, call.name):
             return None
         if torch.is_grad_enabled():
-            self.averaging.renew()
+            self.grad_reducer.refresh_hooks()
         self._cp_state.call = ForwardState(name, torch.is_grad_enabled())
-        return containers.map_tensors(self._entered, (args, kwargs))
+        return containers.map_tensors(self._average_grad_in_backward, (args, kwargs))
 
     @dynamo_disable
     def after(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
@@ -43,26 +45,29 @@ class RootHook:
         if call is None or call.name != name:
             return None
         try:
-            kept = set(map(id, call.kept))
+            sharded_ids = set(map(id, call.sharded_outputs))
             output = containers.map_tensors(
-                lambda t: t if id(t) in kept else full_tensor(t), output
+                lambda t: t if id(t) in sharded_ids else full_tensor(t), output
             )
         finally:
             self._cp_state.call = None
-        is_lost = any(tokens.is_split for tokens in call.seen) and not call.is_joined
+        is_lost = any(layout.is_sharded for layout in call.layouts) and not call.has_combined
         results = signature.output_values(output) if is_lost else []
         if results and not any(isinstance(tensor, SeqShardedTensor) for tensor in results):
             raise ContextParallelError(
                 "The cp_plan splits a sequence, but no output comes from it, as far as torch "
-                f"shows. It may have passed through TorchScript, vmap or torch.tensor(). {TOKENWISE_HINT}"
+                "shows. It may have passed through TorchScript, vmap or torch.tensor(). "
+                f"{TOKENWISE_HINT}"
             )
         return output
 
-    def _entered(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _average_grad_in_backward(self, tensor: torch.Tensor) -> torch.Tensor:
         return (
-            autograd.linear_map(tensor, torch.clone, self._mean) if tensor.requires_grad else tensor
+            autograd.linear_map(tensor, torch.clone, self._all_reduce_mean)
+            if tensor.requires_grad
+            else tensor
         )
 
-    def _mean(self, gradient: torch.Tensor) -> torch.Tensor:
+    def _all_reduce_mean(self, gradient: torch.Tensor) -> torch.Tensor:
         group = self._cp_state.group
         return collectives.all_reduce(to_local(gradient) / group.size, group)

@@ -1,7 +1,8 @@
-"""Splitting, gathering and exchanging tokens. All tensors here are plain ones.
+"""Splitting and gathering a sequence. No tensor here is a ``SeqShardedTensor``.
 
-Each map has its true adjoint as its backward pass. So a rank's gradients are those of the sum of
-all ranks' losses, with respect to its own copy of the weights, and their mean is the model's.
+Each operation has its true adjoint as its backward pass. So a rank's gradients are those of the
+sum of all ranks' losses, with respect to its own replica of the weights, and their mean over the
+ranks is the model's gradient.
 """
 
 from __future__ import annotations
@@ -11,59 +12,60 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from backendmap.distributed import autograd
-from backendmap.parallel.context import seq_dim
-from backendmap.parallel.context.seq_dim import SeqDim
-from backendmap.parallel.context.seq_layout import Spans, local_ranges, num_tokens
+from backendmap.parallel.context.seq_dim import SeqDim, set_seq_dim
+from backendmap.parallel.context.seq_layout import Ranges, local_ranges, num_tokens
 
 Shape = Sequence[int]
 
 
 def replace_sizes(shape: Shape, sizes: Mapping[int, int]) -> list[int]:
+    """Return ``shape`` with the sizes of some dimensions replaced."""
     return [sizes.get(dim, size) for dim, size in enumerate(shape)]
 
 
-def positions(spans: Spans, device: torch.device) -> torch.Tensor:
-    return torch.cat([torch.arange(s.start, s.stop, device=device) for s in spans or [range(0)]])
+def positions(ranges: Ranges, device: torch.device) -> torch.Tensor:
+    """Return the positions in ``ranges`` as an index tensor."""
+    return torch.cat([torch.arange(s.start, s.stop, device=device) for s in ranges or [range(0)]])
 
 
 def cat_in_sequence_order(
-    parts: Sequence[torch.Tensor], held: Sequence[Spans], dim: int
+    shards: Sequence[torch.Tensor], held: Sequence[Ranges], dim: int
 ) -> torch.Tensor:
-    """Join the ranks' parts by where each of their spans starts."""
-    pieces = [
-        (span.start, piece)
-        for part, spans in zip(parts, held, strict=True)
-        if spans
-        for span, piece in zip(spans, part.split(list(map(len, spans)), dim), strict=True)
+    """Concatenate the ranks' shards in sequence order. ``held`` has each shard's positions."""
+    slices = [
+        (chunk.start, values)
+        for shard, ranges in zip(shards, held, strict=True)
+        if ranges
+        for chunk, values in zip(ranges, shard.split(list(map(len, ranges)), dim), strict=True)
     ]
-    return torch.cat([piece for _, piece in sorted(pieces, key=lambda pair: pair[0])], dim)
+    return torch.cat([values for _, values in sorted(slices, key=lambda pair: pair[0])], dim)
 
 
-def owned_tokens(part: torch.Tensor, axis: SeqDim, dim: int) -> torch.Tensor:
-    """Leave out the positions that another rank answers for."""
-    tokens, rank = axis.tokens, axis.tokens.cp_state.group.rank
-    if tokens.owned == tokens.held:
-        return part
-    mine = local_ranges(tokens.owned[rank], tokens.held[rank])
-    return part.index_select(dim, positions(mine, part.device))
+def owned_tokens(shard: torch.Tensor, seq_dim: SeqDim, dim: int) -> torch.Tensor:
+    """Drop the replicated positions that another rank owns."""
+    layout, rank = seq_dim.layout, seq_dim.layout.cp_state.group.rank
+    if layout.owned == layout.held:
+        return shard
+    owned = local_ranges(layout.owned[rank], layout.held[rank])
+    return shard.index_select(dim, positions(owned, shard.device))
 
 
-def split_sequence(whole: torch.Tensor, axis: SeqDim) -> torch.Tensor:
-    """Return this rank's tokens as a copy, so that the whole can be freed."""
-    dim, tokens, inner = axis
-    mine = positions(tokens.held[tokens.cp_state.group.rank], whole.device)
-    if whole.shape[dim] == tokens.total:
-        return seq_dim.set_seq_dim(whole.index_select(dim, mine), axis)
-    apart = whole.unflatten(dim, (-1, tokens.total, inner))
-    return seq_dim.set_seq_dim(apart.index_select(dim + 1, mine).flatten(dim, dim + 2), axis)
+def split_sequence(full: torch.Tensor, seq_dim: SeqDim) -> torch.Tensor:
+    """Return this rank's tokens as a copy, so that the full tensor can be freed."""
+    dim, layout, inner = seq_dim
+    index = positions(layout.held[layout.cp_state.group.rank], full.device)
+    if full.shape[dim] == layout.global_length:
+        return set_seq_dim(full.index_select(dim, index), seq_dim)
+    unflattened = full.unflatten(dim, (-1, layout.global_length, inner))
+    return set_seq_dim(unflattened.index_select(dim + 1, index).flatten(dim, dim + 2), seq_dim)
 
 
-def gather_sequence(part: torch.Tensor, axis: SeqDim) -> torch.Tensor:
-    """Collective: return the whole sequence."""
-    dim, tokens, inner = axis
-    group = tokens.cp_state.group
-    tokens.cp_state.note_joined()
-    mine = owned_tokens(part.unflatten(dim, (-1, tokens.local, inner)), axis, dim + 1)
-    shapes = [replace_sizes(mine.shape, {dim + 1: num_tokens(spans)}) for spans in tokens.owned]
-    parts = autograd.all_to_all([mine] * group.size, dict(enumerate(shapes)), group)
-    return cat_in_sequence_order(parts, tokens.owned, dim + 1).flatten(dim, dim + 2)
+def gather_sequence(shard: torch.Tensor, seq_dim: SeqDim) -> torch.Tensor:
+    """Collective: return the full sequence from each rank's shard."""
+    dim, layout, inner = seq_dim
+    group = layout.cp_state.group
+    layout.cp_state.mark_combined()
+    owned = owned_tokens(shard.unflatten(dim, (-1, layout.local_length, inner)), seq_dim, dim + 1)
+    shapes = [replace_sizes(owned.shape, {dim + 1: num_tokens(ranges)}) for ranges in layout.owned]
+    shards = autograd.all_to_all([owned] * group.size, dict(enumerate(shapes)), group)
+    return cat_in_sequence_order(shards, layout.owned, dim + 1).flatten(dim, dim + 2)

@@ -12,125 +12,127 @@ from backendmap.parallel.balanced_split import balanced_split
 if TYPE_CHECKING:
     from backendmap.parallel.context.state import CPState
 
-# Ascending positions in the whole sequence.
-Spans = tuple[range, ...]
+# Ascending positions in the full sequence.
+Ranges = tuple[range, ...]
 
 # With one token, a rank's tensors would not show which dimension is the sequence.
 FEWEST_PER_RANK = 2
 
 
-def merge_ranges(spans: Iterable[range]) -> Spans:
-    """Return the same positions in the same order, in as few ranges as can be."""
-    found: list[range] = []
-    for span in filter(None, spans):
-        touches = bool(found) and found[-1].stop == span.start
-        found.append(range(found.pop().start, span.stop) if touches else span)
-    return tuple(found)
+def merge_ranges(ranges: Iterable[range]) -> Ranges:
+    """Return the same positions in the same order, with adjacent ranges merged."""
+    merged: list[range] = []
+    for chunk in filter(None, ranges):
+        touches = bool(merged) and merged[-1].stop == chunk.start
+        merged.append(range(merged.pop().start, chunk.stop) if touches else chunk)
+    return tuple(merged)
 
 
-def num_tokens(spans: Iterable[range]) -> int:
-    return sum(map(len, spans))
+def num_tokens(ranges: Iterable[range]) -> int:
+    return sum(map(len, ranges))
 
 
-def with_local_offsets(spans: Iterable[range]) -> Iterator[tuple[int, range]]:
-    """Yield each span with where it starts in a tensor that holds just these."""
-    at = 0
-    for span in spans:
-        yield at, span
-        at += len(span)
+def with_local_offsets(ranges: Iterable[range]) -> Iterator[tuple[int, range]]:
+    """Yield each range with its offset in a tensor that holds just these ranges."""
+    offset = 0
+    for chunk in ranges:
+        yield offset, chunk
+        offset += len(chunk)
 
 
 @lru_cache(maxsize=256)
-def _dealt(start: int, length: int, ranks: int) -> list[Spans]:
+def _zigzag_chunks(start: int, length: int, ranks: int) -> list[Ranges]:
     # One chunk from the front and one from the back, so that causal attention costs each the same.
     halves = balanced_split(range(start, start + length), 2 * ranks)
     return [(halves[rank], halves[-1 - rank]) for rank in range(ranks)]
 
 
 class Segment(NamedTuple):
-    """A stretch of the sequence, which is dealt to the ranks or which each of them holds."""
+    """A contiguous range of the sequence, either sharded over the ranks or replicated."""
 
     length: int
-    split: bool
+    is_sharded: bool
 
 
 @dataclass(frozen=True)
 class SeqLayout:
-    """A sequence, such as text and then image, and the ranks that it is split over."""
+    """How a sequence of segments, such as text and then image, is sharded over the ranks."""
 
     segments: tuple[Segment, ...]
     cp_state: CPState
 
     @cached_property
-    def total(self) -> int:
+    def global_length(self) -> int:
         return sum(segment.length for segment in self.segments)
 
     @cached_property
-    def lengths(self) -> list[int]:
-        """How much of each segment this rank holds."""
+    def local_lengths(self) -> list[int]:
+        """The length of each segment on this rank."""
         group = self.cp_state.group
         return [
-            num_tokens(_dealt(0, length, group.size)[group.rank]) if split else length
-            for length, split in self.segments
+            num_tokens(_zigzag_chunks(0, length, group.size)[group.rank]) if is_sharded else length
+            for length, is_sharded in self.segments
         ]
 
     @cached_property
-    def local(self) -> int:
-        return sum(self.lengths)
+    def local_length(self) -> int:
+        return sum(self.local_lengths)
 
     @property
-    def is_split(self) -> bool:
-        return any(segment.split for segment in self.segments)
+    def is_sharded(self) -> bool:
+        return any(segment.is_sharded for segment in self.segments)
 
     @cached_property
-    def held(self) -> list[Spans]:
-        """What each rank holds."""
-        return self._spans(deal_all=False)
+    def held(self) -> list[Ranges]:
+        """The positions that each rank holds."""
+        return self._ranges_by_rank(partition_all=False)
 
     @cached_property
-    def owned(self) -> list[Spans]:
-        """What each rank answers for. Unlike in ``held``, each position comes once."""
-        return self._spans(deal_all=True)
+    def owned(self) -> list[Ranges]:
+        """The positions that each rank owns. Unlike in ``held``, each has exactly one rank."""
+        return self._ranges_by_rank(partition_all=True)
 
-    def _spans(self, *, deal_all: bool) -> list[Spans]:
+    def _ranges_by_rank(self, *, partition_all: bool) -> list[Ranges]:
         ranks = self.cp_state.group.size
         found: list[list[range]] = [[] for _ in range(ranks)]
         start = 0
-        for length, split in self.segments:
-            whole = [(range(start, start + length),)] * ranks
-            shares = _dealt(start, length, ranks) if split or deal_all else whole
-            for spans, share in zip(found, shares, strict=True):
-                spans += share
+        for length, is_sharded in self.segments:
+            replicated = [(range(start, start + length),)] * ranks
+            by_rank = (
+                _zigzag_chunks(start, length, ranks) if is_sharded or partition_all else replicated
+            )
+            for ranges, own in zip(found, by_rank, strict=True):
+                ranges += own
             start += length
         return list(map(merge_ranges, found))
 
-    def of(self, segments: Iterable[Segment]) -> SeqLayout:
-        """Return another sequence on the same ranks."""
+    def with_segments(self, segments: Iterable[Segment]) -> SeqLayout:
+        """Return the layout of another sequence on the same ranks."""
         found: list[Segment] = []
-        for length, split in segments:
-            if found and not (split or found[-1].split):
+        for length, is_sharded in segments:
+            if found and not (is_sharded or found[-1].is_sharded):
                 length += found.pop().length
             if length:
-                found.append(Segment(length, split))
+                found.append(Segment(length, is_sharded))
         return replace(self, segments=tuple(found))
 
-    def sliced(self, start: int, stop: int) -> SeqLayout | None:
-        """Return the local positions from start to stop; None if that cuts a split segment."""
-        found, at = [], 0
-        for segment, length in zip(self.segments, self.lengths, strict=True):
-            kept = max(min(stop, at + length) - max(start, at), 0)
-            if segment.split and 0 < kept < length:
+    def slice_local(self, start: int, stop: int) -> SeqLayout | None:
+        """Return the layout of a local slice; None if it takes a sharded segment in part."""
+        found, offset = [], 0
+        for segment, length in zip(self.segments, self.local_lengths, strict=True):
+            overlap = max(min(stop, offset + length) - max(start, offset), 0)
+            if segment.is_sharded and 0 < overlap < length:
                 return None
-            if kept:
-                found.append(segment if segment.split else Segment(kept, False))
-            at += length
-        return self.of(found) if stop <= at else None
+            if overlap:
+                found.append(segment if segment.is_sharded else Segment(overlap, False))
+            offset += length
+        return self.with_segments(found) if stop <= offset else None
 
 
-def local_ranges(inner: Spans, outer: Spans) -> Spans:
+def local_ranges(inner: Ranges, outer: Ranges) -> Ranges:
     """Return where the positions ``inner`` lie in a tensor that holds ``outer``."""
     return merge_ranges(
-        range(at + max(a.start, b.start) - b.start, at + min(a.stop, b.stop) - b.start)
+        range(offset + max(a.start, b.start) - b.start, offset + min(a.stop, b.stop) - b.start)
         for a in inner
-        for at, b in with_local_offsets(outer)
+        for offset, b in with_local_offsets(outer)
     )

@@ -1,4 +1,4 @@
-"""The ranks that share a sequence, and what they know of the model's current call."""
+"""The context-parallel group of a model, and the state of its current forward call."""
 
 from __future__ import annotations
 
@@ -21,54 +21,57 @@ TOKENWISE_HINT = (
 
 
 class ContextParallelError(NotImplementedError):
-    """The model would take this rank's tokens for the whole sequence."""
+    """An operation would treat this rank's tokens as the full sequence."""
 
 
 @dataclass
 class ForwardState:
-    """One outermost call of a model.
+    """The state of one outermost forward call of a model.
 
     Attributes:
-        name: of the module that was called.
-        records: whether autograd was on as it began.
-        splits: false while the plan is set aside, and each rank computes all tokens.
-        seen: the sequences that the plan has met, also those too short to split.
-        is_joined: whether any sequence has been gathered or reduced.
-        kept: the outputs that stay split.
+        name: the name of the module that was called.
+        grad_enabled: whether autograd was on as the call began.
+        shards_inputs: false while the plan is suspended, and each rank computes all tokens.
+        layouts: the sequences that the plan has met, including those too short to shard.
+        has_combined: whether any sequence has been gathered or reduced across the ranks.
+        sharded_outputs: the outputs that are returned without being gathered.
     """
 
     name: str
-    records: bool
-    splits: bool = True
-    seen: set[SeqLayout] = field(default_factory=set)
-    is_joined: bool = False
-    kept: list[torch.Tensor] = field(default_factory=list)
+    grad_enabled: bool
+    shards_inputs: bool = True
+    layouts: set[SeqLayout] = field(default_factory=set)
+    has_combined: bool = False
+    sharded_outputs: list[torch.Tensor] = field(default_factory=list)
 
 
 class CPState:
-    """The ranks that split one model's sequences.
+    """The context-parallel group of one model, and what its hooks share.
 
     Attributes:
-        attention: the name of an implementation, or "auto".
-        per_node: how many neighbours in the group are on one machine.
-        means: the places in the model's code that have taken a mean with autograd off.
+        attention: the name of an attention implementation, or "auto".
+        ranks_per_node: how many consecutive ranks of the group are on one node.
+        call: the outermost forward call in progress, if any.
+        has_split: whether any call has sharded a sequence.
+        no_grad_mean_sites: the call sites in the model that have taken a mean with autograd off.
     """
 
-    def __init__(self, dims: ParallelDims, attention: str, per_node: int) -> None:
-        self.dims, self.attention, self.per_node = dims, attention, per_node
+    def __init__(self, dims: ParallelDims, attention: str, ranks_per_node: int) -> None:
+        self.dims, self.attention, self.ranks_per_node = dims, attention, ranks_per_node
         self.call: ForwardState | None = None
         self.has_split = False
-        self.means: set[object] = set()
+        self.no_grad_mean_sites: set[object] = set()
         self.group = dims.group("cp")
-        self.fork = RNGTracker(self.group.rank)
+        self.rng_tracker = RNGTracker(self.group.rank)
 
-    def note_joined(self) -> None:
+    def mark_combined(self) -> None:
+        """Record that the current call has gathered or reduced a sequence across the ranks."""
         if self.call is not None:
-            self.call.is_joined = True
+            self.call.has_combined = True
 
 
 def ranks_per_node(tp: int, cp: int) -> int:
-    """Collective: return how many neighbours along ``cp`` are on one machine, on all machines."""
-    here = int(os.environ.get("LOCAL_WORLD_SIZE", tp * cp))
-    own = gcd(cp, here // tp) if not here % tp else 1
-    return own if all_equal(state.world_groups(), own) else 1
+    """Collective: return how many consecutive ``cp`` ranks share a node; 1 if nodes differ."""
+    local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", tp * cp))
+    count = gcd(cp, local_world_size // tp) if not local_world_size % tp else 1
+    return count if all_equal(state.world_groups(), count) else 1

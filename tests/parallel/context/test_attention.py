@@ -86,7 +86,7 @@ def test_a_mask_is_not_mistaken_for_one_of_the_batch_and_may_not_change():
 
 
 @on_ranks("hf", 2)
-def test_a_long_sequence_is_cut_into_tiles():
+def test_a_long_sequence_is_computed_in_tiles():
     inputs = qkv(2, 1, 2101, 2101, dtype=torch.float32)
     check(*inputs, mask=mask_of("window", 2101), tolerance={"rtol": 1e-4, "atol": 1e-5})
 
@@ -101,9 +101,9 @@ def test_a_learned_bias_gets_its_gradient():
 
 
 @on_ranks("hf", 2, 3)
-@pytest.mark.parametrize("whole", ["keys", "queries"])
-def test_cross_attention_may_leave_one_side_whole(whole):
-    plan = splitting(x=2) if whole == "keys" else splitting(y=2, z=2)
+@pytest.mark.parametrize("unsharded", ["keys", "queries"])
+def test_cross_attention_may_leave_one_side_unsharded(unsharded):
+    plan = splitting(x=2) if unsharded == "keys" else splitting(y=2, z=2)
     check(*qkv(keys=8), plan=plan)
     check(*qkv(), plan=plan, is_causal=True)
     check(*qkv(), plan=plan, mask=mask_of("left padding"))
@@ -145,8 +145,8 @@ def joint(text, image, mask, how):
 
 
 @on_ranks("hf", 2, 3, 4)
-@pytest.mark.parametrize("how", ["joint mask", "split mask", "padded", "whole mask"])
-def test_the_mask_of_joined_text_and_image_covers_the_same_tokens(how):
+@pytest.mark.parametrize("how", ["joint mask", "split mask", "padded", "full mask"])
+def test_the_mask_of_concatenated_text_and_image_covers_the_same_tokens(how):
     plan = splitting(x=1, y=1, **{"mask": 1} if how in ("split mask", "padded") else {})
     # The first text is too short to split, and the last as long as the image.
     for text in (3, 9, 13):
@@ -191,7 +191,7 @@ def test_the_fused_kernel_gives_gradients_as_close_to_the_truth_as_torchs():
 
 
 @on_ranks("hf", 2)
-def test_dropout_drops_its_share_and_the_backward_pass_drops_the_same():
+def test_dropout_drops_its_fraction_and_the_backward_pass_drops_the_same():
     eye = torch.eye(40, dtype=torch.float64, device=bm.device()).repeat(1, 2, 1, 1)
     for way in ways():
         v = eye.clone().requires_grad_()

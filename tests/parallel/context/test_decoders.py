@@ -56,12 +56,12 @@ def test_positions_masks_and_labels_are_right_at_the_edges(name):
 
 @on_ranks("hf", 2, 3)
 @pytest.mark.parametrize("attention", ["ring", "ulysses"])
-def test_packed_sequences_do_not_see_each_other_and_no_mask_is_made_whole(attention):
+def test_packed_sequences_do_not_see_each_other_and_no_mask_is_materialized(attention):
     plain, ids = models.transformer("llama"), ids_of(2)
     positions = torch.cat([torch.arange(length) for length in (3, 9, 5)])[None].to(bm.device())
     packed = {"input_ids": ids, "position_ids": positions, "use_cache": False}
     model = split(plain, attention=attention)
-    with patch.object(LazyMask, "whole", side_effect=AssertionError):
+    with patch.object(LazyMask, "materialize", side_effect=AssertionError):
         assert_same_loss(model, plain, **packed, labels=ids)
         assert_close(model(**packed).logits[:, 3:12], plain(ids[:, 3:12]).logits)
     # With the cache that transformers makes by default, it does not look for packing.
@@ -80,7 +80,7 @@ def test_a_rank_whose_tokens_have_no_label_gives_the_same_loss():
 
 
 @on_ranks("hf", 2)
-def test_with_labels_the_logits_stay_split_and_refuse_to_pass_for_whole():
+def test_with_labels_the_logits_stay_sharded_and_refuse_to_pass_for_full():
     plain, ids = models.transformer("llama"), ids_of(2)
     model = split(plain)
     with patch.object(seq_collectives, "gather_sequence", side_effect=AssertionError):
@@ -100,7 +100,7 @@ def test_with_labels_the_logits_stay_split_and_refuse_to_pass_for_whole():
 
 
 @on_ranks("hf", 2)
-def test_other_outputs_and_the_inner_model_are_whole():
+def test_other_outputs_and_the_inner_model_are_gathered():
     plain = zoo.build(zoo.ZOO["mixtral"], router_aux_loss_coef=0.5)
     model, ids = split(plain), ids_of(2)
     assert_same_loss(model, plain, **padded(), output_router_logits=True)
@@ -115,7 +115,7 @@ def test_other_outputs_and_the_inner_model_are_whole():
 
 
 @on_ranks("hf", 2)
-def test_a_call_with_a_cache_and_so_generate_run_whole():
+def test_a_call_with_a_cache_and_so_generate_run_unsharded():
     plain, ids = models.transformer("llama"), ids_of(2)
     model = split(plain)
     for options in ({}, {"use_cache": False}):
@@ -127,7 +127,7 @@ def test_a_call_with_a_cache_and_so_generate_run_whole():
 
 @on_ranks("hf", 2)
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_repeats_the_attention_and_the_dropout(reentrant):
+def test_activation_checkpointing_repeats_the_attention_and_the_dropout(reentrant):
     plain = models.transformer("gpt2").train()
     model, repeating = split(plain), split(plain)
     repeating.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -139,7 +139,7 @@ def test_checkpointing_repeats_the_attention_and_the_dropout(reentrant):
 
 
 @on_ranks("hf", 2)
-def test_eager_attention_is_switched_until_the_model_is_plain_again():
+def test_eager_attention_is_switched_until_the_model_is_converted_back():
     plain, ids = models.transformer("llama"), ids_of(2)
     plain.set_attn_implementation("eager")
     model = split(plain)
@@ -178,7 +178,7 @@ def test_a_plan_may_split_the_models_own_inputs_and_a_wrapper_needs_none():
             self.inner = plain
 
         def forward(self, ids):
-            # The second length is a rank's share of the first, and the third call is not split.
+            # The second length is the local length of the first, and the third call is not sharded.
             runs = (self.inner(x, attention_mask=x > 9).logits for x in (ids, ids[:, :9]))
             made = [logits[:, :-1].sum(1) for logits in runs]
             cache = self.inner(ids, use_cache=True).cache
@@ -190,7 +190,7 @@ def test_a_plan_may_split_the_models_own_inputs_and_a_wrapper_needs_none():
 @on_ranks("hf", 2)
 def test_ranks_with_different_batches_are_told_so():
     model = split(models.transformer("llama"))
-    with pytest.raises(ValueError, match=r"different inputs.*rank\(\) // 2"):
+    with pytest.raises(ValueError, match=r'different inputs.*rank\("dp"\)'):
         model(ids_of(2)[:, bm.rank() :])
     assert model(ids_of(2)).logits.shape == (2, 17, 53)
 

@@ -160,7 +160,7 @@ def test_gradients_accumulate_and_reach_what_comes_before_the_model():
 
 
 @on_ranks("hf", 2)
-def test_a_model_is_split_on_the_meta_device_and_filled_later():
+def test_a_model_is_parallelized_on_the_meta_device_and_filled_later():
     plain = Call(lambda x: x * x.mean(1, keepdim=True), 3).to(bm.device())
     model = split(copy.deepcopy(plain).to("meta"), splitting(x=1)).to_empty(device=bm.device())
     bm.load_full_state_dict(model, plain.state_dict())
@@ -181,7 +181,7 @@ def test_dropout_differs_between_tokens_and_what_is_drawn_for_a_sample_does_not(
 
 
 @on_ranks("hf", 2)
-def test_a_fault_in_a_call_is_raised_on_every_rank_and_the_model_works_on():
+def test_an_error_in_a_call_is_raised_on_every_rank_and_the_model_works_on():
     model = split(Call(lambda x, y=None: x if y is None else x.cumsum(1)), splitting(x=1))
     x = values(2, 7)
     with pytest.raises(NotImplementedError, match=r"cumsum\(\) in Call.forward.*mixes"):
@@ -203,7 +203,7 @@ def test_a_plan_that_does_not_fit_is_refused_before_any_change():
         ({"plan": {"0": [CPOutput(1)]}}, "splits nothing"),
         ({"plan": splitting(input=bm.rank())}, "Ranks 0 and 1 differ"),
         ({"plan": splitting(input=1), "attention": "rings"}, "Did you mean 'ring'"),
-        ({"plan": splitting(input=1), "attention": "hybrid"}, "do not form equal sets"),
+        ({"plan": splitting(input=1), "attention": "hybrid"}, "do not form equal groups"),
         ({"plan": splitting(input=1), "dp": 2}, "cp=2 and dp=2 need 4 ranks"),
     ):
         with pytest.raises(ValueError, match=message):

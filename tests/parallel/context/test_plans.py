@@ -1,4 +1,4 @@
-"""Plans as data, the choice of attention, and how tokens are dealt."""
+"""Plans as data, the choice of attention, and how tokens are sharded."""
 
 import json
 from dataclasses import FrozenInstanceError
@@ -51,16 +51,16 @@ def test_the_values_are_frozen():
         (ParamId, "a name, an index or both"),
         (lambda: ParamId(0), "Pass an index as index="),
         (lambda: ParamId(index=-1), "0 or more"),
-        (lambda: CPInput("1"), "split_dim as a whole number"),
+        (lambda: CPInput("1"), "split_dim as an integer"),
         (lambda: CPInput(3, 3), "not one of expected_dims=3"),
-        (lambda: CPOutput(True), "gather_dim as a whole number"),
-        (lambda: TransformerMetadata({"up": "column"}), r"TransformerMetadata\(tp_plan="),
-        (lambda: TransformerMetadata({"a*": [CPOutput(1)]}), "one whole segment"),
+        (lambda: CPOutput(True), "gather_dim as an integer"),
+        (lambda: TransformerMetadata({"up": "column"}), r"ParallelPlan\(tp_plan="),
+        (lambda: TransformerMetadata({"a*": [CPOutput(1)]}), "one entire segment"),
         (lambda: TransformerMetadata({"a": [CPInput(1)]}), "expected CPOutput"),
         (lambda: TransformerMetadata({"a": {"x": CPOutput(1)}}), "expected CPInput"),
     ],
 )
-def test_a_malformed_plan_names_its_fault(make, message):
+def test_a_malformed_plan_names_its_error(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
 
@@ -83,11 +83,11 @@ def test_the_stored_format_loads_and_is_what_save_writes(tmp_path):
         ({"split": [{"name": "x", "split_dim": 1}] * 2}, "comes twice"),
         ({"split": [{"name": "x", "split_dim": 1, "split_output": "no"}]}, "true or false"),
         ({"split": {}}, "Expected a list"),
-        ([{"gather_dim": 1.5}], "whole number"),
+        ([{"gather_dim": 1.5}], "an integer"),
         (3, "Expected an object"),
     ],
 )
-def test_a_faulty_file_names_the_entry_and_the_cause(tmp_path, entry, message):
+def test_a_malformed_file_names_the_entry_and_the_cause(tmp_path, entry, message):
     (tmp_path / "plan.json").write_text(json.dumps({"cp_plan": {"a.b": entry}}))
     with pytest.raises(ValueError, match=rf"plan.json: cp_plan\['a.b'\]: .*{message}"):
         TransformerMetadata.load(tmp_path / "plan.json")
@@ -155,8 +155,8 @@ def test_the_command_that_completes_a_plan_keeps_its_cp_plan(tmp_path):
 
 def test_the_calls_of_cudas_kernel_fit_its_signatures():
     q, k = (torch.empty(2, heads, 9, 16, dtype=torch.half, device="meta") for heads in (4, 2))
-    task, tile = AttentionArgs(None, [], [], True, None, 0.25, 0.0, 0), Tile((), (), (0, 0), True)
-    kernel = kernels._FusedOnCuda(task, q.device)
+    args, tile = AttentionArgs(None, [], [], True, None, 0.25, 0.0, 0), Tile((), (), (0, 0), True)
+    kernel = kernels._FusedOnCuda(args, q.device)
     out, lse = kernel.forward(q, k, k, tile)
     gradients = kernel.backward(out, q, k, k, out, lse, tile)
     assert [each.shape for each in (out, lse, *gradients)] == [

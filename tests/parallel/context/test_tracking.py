@@ -1,4 +1,4 @@
-"""What a model may do to a split sequence, and what is refused."""
+"""What a model may do to a sharded sequence, and what is refused."""
 
 import copy
 from functools import partial
@@ -77,12 +77,12 @@ EXACT = {
     "merged with the batch": lambda x: x.transpose(0, 1).reshape(-1, 3).softmax(-1).cumsum(1),
     "reductions": lambda x: x.sum(0) + x.amax(-1).mean(0)[:, None] + x.var(-1, keepdim=True),
     "sorted features": lambda x: x.gather(-1, x.topk(2).indices) + x.sort().values[..., :2],
-    "lookups": lambda x: F.embedding(x.argmax(-1), SQUARE) * SQUARE[x.argmin(-1)] * x,
+    "embeddings": lambda x: F.embedding(x.argmax(-1), SQUARE) * SQUARE[x.argmin(-1)] * x,
     "chosen features": lambda x: x[..., [0, 2]] + x.index_select(2, torch.tensor([1, 1])),
     "stacked": lambda x: torch.stack([x, -x], 1).repeat(1, 2, 1, 2).relu_(),
     "complex": lambda x: torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (3, 2))) * 1j),
     "a convolution of one": lambda x: F.conv1d(x.mT, SQUARE[..., None]),
-    "a whole table": lambda x: (x + TABLE) * (TABLE - x).where(TABLE > 0, TABLE),
+    "a full table": lambda x: (x + TABLE) * (TABLE - x).where(TABLE > 0, TABLE),
     "filled": filled,
     "added up": added_up,
     "a class token": with_a_class_token,
@@ -97,7 +97,7 @@ EXACT = {
     ],
     "a mean without autograd": lambda x: checkpoint(centred, x, use_reentrant=False),
     "counts": lambda x: x[0] * (x > 0).count_nonzero(dim=0) * F.one_hot(x.argmax(-1), 6),
-    "whole indices": lambda x: x.gather(-1, IDS.clamp(0)[..., None]) - x.mean(axis=1)[:, None],
+    "full indices": lambda x: x.gather(-1, IDS.clamp(0)[..., None]) - x.mean(axis=1)[:, None],
     "a copy": lambda x: x * copy.deepcopy(x.detach()).mean(1, True) + x.new_ones(x.shape),
     "a bound past the end": lambda x: x[:, :13].view(-1, 13, 6)[..., :7],
     "a namespace": lambda x: SimpleNamespace(y=x),
@@ -124,7 +124,7 @@ REFUSED = {
     "the last tokens": (lambda x: x[None, ..., -10:, :].mean(2), "by number"),
     "no tokens here": (lambda x: x.clone().__setitem__((0, slice(10, None)), 0) or x, "by number"),
     "chunks": (lambda x: x.split(10, dim=1)[0], "by number"),
-    "the whole length": (lambda x: x.view(2, 13, -1, 1), "all 13 tokens"),
+    "the global length": (lambda x: x.view(2, 13, -1, 1), "all 13 tokens"),
     "a gradient": (lambda x: torch.autograd.grad(x.sin().mean(), x)[0], "this rank's alone"),
     "the last token": (lambda x: x[:, -1], "picks or shifts"),
     "every other token": (lambda x: x[:, ::2], "regroups"),
@@ -169,7 +169,7 @@ def test_what_mixes_tokens_is_refused(name):
 @pytest.mark.parametrize(
     "escape", [torch.vmap(torch.sin), partial(torch.as_tensor, dtype=torch.half)]
 )
-def test_a_sequence_that_leaves_the_watch_is_missed(escape):
+def test_a_sequence_that_escapes_tracking_is_reported(escape):
     report = verify(Call(lambda x: escape(x).mean(1), 6), {"x": X}, plan=splitting(x=1))
     assert "no output comes from it" in report.cause
 
@@ -222,7 +222,7 @@ def routed(x):
 
 
 @on_cpu_ranks("hf", 2)
-def test_a_module_that_is_vouched_for_runs_on_its_tokens_and_verify_sees_a_wrong_word():
+def test_a_tokenwise_module_runs_on_its_tokens_and_verify_sees_a_wrong_entry():
     plan = {"0": {ParamId(index=0): CPInput(1)}, "0.inner": "tokenwise"}
 
     class Outer(nn.Module):

@@ -1,4 +1,4 @@
-"""SmolLM2 with its sequence split, beside one process."""
+"""SmolLM2 with its sequence sharded, beside one process."""
 
 import gc
 

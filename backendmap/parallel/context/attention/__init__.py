@@ -1,1 +1,1 @@
-"""``scaled_dot_product_attention`` over a sequence that is split."""
+"""``scaled_dot_product_attention`` over a sharded sequence."""

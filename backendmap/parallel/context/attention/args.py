@@ -1,4 +1,4 @@
-"""One call of attention, apart from its queries, keys and values."""
+"""The arguments of one attention call, and the tiles that it is computed in."""
 
 from __future__ import annotations
 
@@ -9,23 +9,25 @@ from typing import NamedTuple
 import torch
 
 from backendmap.distributed.process_group import Group
-from backendmap.parallel.context.seq_layout import Spans
+from backendmap.parallel.context.seq_layout import Ranges
 
 
 @dataclass(frozen=True)
 class AttentionArgs:
-    """Tensors are (batch, heads, tokens, features).
+    """The arguments of one attention call, apart from its queries, keys and values.
+
+    Those three have the shape (batch, heads, tokens, features).
 
     Attributes:
-        queries: the positions of each rank's, which may overlap.
-        keys: likewise; each comes once.
-        mask: over the whole sequences, in four dimensions that broadcast.
-        seed: for dropout.
+        queries: the positions of each rank's queries, which may overlap.
+        keys: the positions of each rank's keys; each position comes once.
+        mask: the mask over the full sequences, in four dimensions that broadcast.
+        seed: the seed for dropout.
     """
 
     group: Group
-    queries: Sequence[Spans]
-    keys: Sequence[Spans]
+    queries: Sequence[Ranges]
+    keys: Sequence[Ranges]
     causal: bool
     mask: torch.Tensor | None
     scale: float
@@ -39,7 +41,7 @@ class Tile(NamedTuple):
     Attributes:
         rows: an index into the queries; ``columns`` is one into the keys.
         causal: whether it is a square on the diagonal.
-        bias: what is added to the scores.
+        bias: an additive mask for the scores.
         origin: the first position of its queries and of its keys.
     """
 

@@ -1,4 +1,4 @@
-"""The implementations of attention over a split sequence, and how "auto" chooses one."""
+"""The implementations of attention over a sharded sequence, and how "auto" chooses one."""
 
 from __future__ import annotations
 
@@ -19,12 +19,19 @@ from backendmap.registry.table import AUTO, ModuleRegistry
 
 
 class AttentionConfig(ModuleConfig):
-    """What the choice depends on. The heads are those that tensor parallelism leaves a rank.
+    """The sizes and the mask from which an attention implementation is chosen.
 
     Attributes:
-        kv_heads: the default is ``heads``.
-        mask: "keys" is the same for all queries, as padding is; "pairs" is any other.
-        ranks_per_node: of the ``ranks``; the default is all.
+        ranks: the size of the context-parallel group.
+        heads: the number of query heads on a rank, after tensor parallelism.
+        kv_heads: the number of key and value heads on a rank, by default ``heads``.
+        mask: "none", "causal", "keys" (the same for all queries, as padding is) or "pairs" (any
+            other).
+        device: the device type, such as "cpu" or "cuda".
+        ranks_per_node: how many of the ``ranks`` share a node, by default all.
+
+    Raises:
+        ValueError: a size is not a positive integer, or a field or the mask is unknown.
     """
 
     ranks: PositiveInt
@@ -35,15 +42,17 @@ class AttentionConfig(ModuleConfig):
     ranks_per_node: PositiveInt | None = None
 
 
-def _best_degree(config: AttentionConfig) -> int:
-    """Return how many ranks can trade heads without idling, copying keys or leaving the node."""
-    # A ring balances all masks but those of pairs, for which copies of the keys are worth it.
+def _best_ulysses_degree(config: AttentionConfig) -> int:
+    """Return the largest Ulysses group with no idle rank or replicated keys, within a node."""
+    # A ring balances all masks but "pairs", for which replicating the keys is worth it.
     heads = config.heads if config.mask == "pairs" else config.kv_heads or config.heads
-    near = None if config.device == "cpu" else config.ranks_per_node
-    return gcd(config.ranks, heads, near or config.ranks)
+    per_node = None if config.device == "cpu" else config.ranks_per_node
+    return gcd(config.ranks, heads, per_node or config.ranks)
 
 
 class Attention(ModuleBase):
+    """The base class of the implementations of context-parallel attention."""
+
     config: AttentionConfig
 
     @classmethod
@@ -59,20 +68,28 @@ class Attention(ModuleBase):
         return cls.objection(config) is None
 
     @classmethod
-    def drawback(cls, config: AttentionConfig) -> str | None:
-        """Return why "auto" should pass it over, though it would give the right numbers."""
+    def slow_reason(cls, config: AttentionConfig) -> str | None:
+        """Return why "auto" should pass this implementation over, though it would be correct."""
         return None
 
     @abstractmethod
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, task: AttentionArgs) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs) -> Tensor:
         """Collective: return the output for this rank's queries."""
 
 
 class AttentionRegistry(ModuleRegistry):
-    """What ``parallelize(attention=...)`` names: "ring", "ulysses" and "hybrid"."""
+    """The implementations for ``parallelize(attention=...)``: "ring", "ulysses" and "hybrid".
+
+    ``explain`` tells which one "auto" chooses for an `AttentionConfig`, and why.
+    """
 
     @classmethod
     def associated_class(cls) -> type[Attention]:
+        """Return the base class of the attention implementations.
+
+        Returns:
+            The class that each registered implementation subclasses. It is not public.
+        """
         return Attention
 
     @classmethod
@@ -81,52 +98,60 @@ class AttentionRegistry(ModuleRegistry):
         if bundle.name != AUTO or choice.chosen is None:
             return choice
         loaded: dict[str, Any] = {name: cls._load(name) for name in cls.names()}
-        poor = {name: why for name, each in loaded.items() if (why := each.drawback(bundle.config))}
+        slow = {
+            name: why for name, each in loaded.items() if (why := each.slow_reason(bundle.config))
+        }
         best = selection.select_best(
-            (name for name in loaded if name not in poor), cls._load, bundle.config
+            (name for name in loaded if name not in slow), cls._load, bundle.config
         )
-        return Choice(best.chosen, best.passed_over | poor)
+        return Choice(best.chosen, best.passed_over | slow)
 
 
 @AttentionRegistry.register_module
 class Ring(Attention):
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, task: AttentionArgs) -> Tensor:
-        return ring.ring_attention(q, k, v, task, range(task.group.size))
+    """Ring attention over all ranks of the group."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs) -> Tensor:
+        return ring.ring_attention(q, k, v, args, range(args.group.size))
 
 
 @AttentionRegistry.register_module
 class Ulysses(Attention):
+    """Ulysses attention over all ranks of the group."""
+
     priority = 2
 
     @classmethod
-    def drawback(cls, config: AttentionConfig) -> str | None:
-        degree = _best_degree(config)
+    def slow_reason(cls, config: AttentionConfig) -> str | None:
+        degree = _best_ulysses_degree(config)
         if degree == config.ranks:
             return None
-        return f"the heads and the nodes suit a trade among {degree} ranks, not {config.ranks}"
+        return f"the heads and nodes suit an all-to-all among {degree} ranks, not {config.ranks}"
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, task: AttentionArgs) -> Tensor:
-        return ulysses.ulysses_attention(q, k, v, task, task.group.size)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs) -> Tensor:
+        return ulysses.ulysses_attention(q, k, v, args, args.group.size)
 
 
 @AttentionRegistry.register_module
 class Hybrid(Attention):
-    """Ulysses among neighbours, and a ring across them."""
+    """Ulysses within subgroups of neighbouring ranks, and a ring across the subgroups."""
 
     priority = 1
 
     @classmethod
     def objection(cls, config: AttentionConfig) -> str | None:
-        return None if _divisors(config.ranks) else f"{config.ranks} ranks do not form equal sets"
+        return None if _divisors(config.ranks) else f"{config.ranks} ranks do not form equal groups"
 
     @classmethod
-    def drawback(cls, config: AttentionConfig) -> str | None:
-        return "the heads and the nodes suit no trade" if _best_degree(config) == 1 else None
+    def slow_reason(cls, config: AttentionConfig) -> str | None:
+        return (
+            "the heads and nodes suit no all-to-all" if _best_ulysses_degree(config) == 1 else None
+        )
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, task: AttentionArgs) -> Tensor:
-        divisors, best = _divisors(self.config.ranks), _best_degree(self.config)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs) -> Tensor:
+        divisors, best = _divisors(self.config.ranks), _best_ulysses_degree(self.config)
         degree = max((each for each in divisors if not best % each), default=divisors[0])
-        return ulysses.ulysses_attention(q, k, v, task, degree)
+        return ulysses.ulysses_attention(q, k, v, args, degree)
 
 
 def _divisors(ranks: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""From the arguments of ``scaled_dot_product_attention`` to a task. All tensors are plain."""
+"""The override of ``scaled_dot_product_attention`` for sharded inputs. All tensors are local."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from backendmap._compat.autograd import in_custom_function, saved_tensors_hooks
-from backendmap.parallel.context import seq_collectives, seq_dim
+from backendmap.parallel.context import seq_collectives
 from backendmap.parallel.context.attention import masks, ring
 from backendmap.parallel.context.attention.args import AttentionArgs
 from backendmap.parallel.context.attention.registry import AttentionConfig, AttentionRegistry
-from backendmap.parallel.context.seq_dim import SeqDim
+from backendmap.parallel.context.seq_dim import SeqDim, read_seq_dim, set_seq_dim
 from backendmap.parallel.context.seq_layout import Segment, SeqLayout
 from backendmap.parallel.context.state import ContextParallelError, CPState
 from backendmap.registry.config import ConfigBundle
@@ -32,98 +32,105 @@ def context_parallel_sdpa(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Collective: return the output for this rank's queries."""
-    given = query, key, value
-    of_q, of_k, of_v = axes = [seq_dim.read_seq_dim(each) for each in given]
-    of_mask = None if attn_mask is None else seq_dim.read_seq_dim(attn_mask)
-    cp_state = next(axis for axis in (*axes, of_mask) if axis).tokens.cp_state
+    qkv = query, key, value
+    q_seq_dim, k_seq_dim, v_seq_dim = seq_dims = [read_seq_dim(each) for each in qkv]
+    mask_seq_dim = None if attn_mask is None else read_seq_dim(attn_mask)
+    cp_state = next(seq_dim for seq_dim in (*seq_dims, mask_seq_dim) if seq_dim).layout.cp_state
     if in_custom_function() and saved_tensors_hooks():
-        # Its second pass may get plain tensors, and nothing would compare the two.
+        # The recomputation may get untagged tensors, and nothing would compare the two passes.
         raise ContextParallelError(
-            "it runs in a reentrant checkpoint whose inputs pass through saved-tensor hooks, as "
-            "in offloading or a Block of BMTrain. Pass the checkpoint use_reentrant=False."
+            "it runs in a reentrant activation checkpoint whose inputs pass through saved-tensor "
+            "hooks, as in offloading or a Block of BMTrain. Pass it use_reentrant=False."
         )
-    if of_q and of_q == of_k == of_v and of_q.dim < query.dim() - 2:
-        _check_batched(given, attn_mask, of_q)
-        with cp_state.fork.opened(query.device):
+    if q_seq_dim and q_seq_dim == k_seq_dim == v_seq_dim and q_seq_dim.dim < query.dim() - 2:
+        _check_batched(qkv, attn_mask, q_seq_dim)
+        with cp_state.rng_tracker.opened(query.device):
             out = functional.scaled_dot_product_attention(
-                *given, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+                *qkv, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )
-        return seq_dim.set_seq_dim(out, of_q)
+        return set_seq_dim(out, q_seq_dim)
 
-    queries, keys, values = (_tokens(*pair, cp_state) for pair in zip(given, axes, strict=True))
+    queries, keys, values = (
+        _get_layout(*pair, cp_state) for pair in zip(qkv, seq_dims, strict=True)
+    )
     if keys != values:
         raise ContextParallelError("its keys and values hold different tokens. Split both alike.")
     device = query.device.type
     if torch.is_autocast_enabled(device) and query.dtype != torch.float64:
-        query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in given)
-    outer, (q, k, v) = _four_dims(query, key, value, enable_gqa)
-    mask = None if attn_mask is None else _mask(attn_mask, outer, queries, keys)
-    task = AttentionArgs(
+        query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in qkv)
+    outer, (q, k, v) = _to_four_dims(query, key, value, enable_gqa)
+    mask = None if attn_mask is None else _prepare_mask(attn_mask, outer, queries, keys)
+    args = AttentionArgs(
         cp_state.group,
         queries.held,
-        keys.owned if of_k else keys.held,
+        keys.owned if k_seq_dim else keys.held,
         bool(is_causal),
         mask,
         q.shape[-1] ** -0.5 if scale is None else scale,
         dropout_p,
-        _seed(cp_state, q.device) if dropout_p else 0,
+        _draw_seed(cp_state, q.device) if dropout_p else 0,
     )
     with torch.autocast(device, enabled=False):
-        if of_k is None:
-            out = ring.ring_attention(q, k, v, task, [cp_state.group.rank])
+        if k_seq_dim is None:
+            out = ring.ring_attention(q, k, v, args, [cp_state.group.rank])
         else:
             kind = "causal" if is_causal else "none"
             kind = kind if mask is None else "keys" if mask.shape[2] == 1 else "pairs"
-            sizes = cp_state.group.size, q.shape[1], k.shape[1], kind, device, cp_state.per_node
-            k, v = (
-                seq_collectives.owned_tokens(k, of_k, 2),
-                seq_collectives.owned_tokens(v, of_k, 2),
+            sizes = (
+                cp_state.group.size,
+                q.shape[1],
+                k.shape[1],
+                kind,
+                device,
+                cp_state.ranks_per_node,
             )
-            out = _implementation(cp_state.attention, *sizes)(q, k, v, task)
+            k, v = (
+                seq_collectives.owned_tokens(k, k_seq_dim, 2),
+                seq_collectives.owned_tokens(v, k_seq_dim, 2),
+            )
+            out = _get_implementation(cp_state.attention, *sizes)(q, k, v, args)
     out = out.reshape(*outer, *out.shape[2:])
-    if of_q:
-        return seq_dim.set_seq_dim(out, SeqDim(out.dim() - 2, queries))
-    cp_state.note_joined()
+    if q_seq_dim:
+        return set_seq_dim(out, SeqDim(out.dim() - 2, queries))
+    cp_state.mark_combined()
     return out
 
 
 @lru_cache(maxsize=256)
-def _implementation(name: str, *values: Any) -> Any:
+def _get_implementation(name: str, *values: Any) -> Any:
     config = AttentionConfig(**dict(zip(AttentionConfig.model_fields, values, strict=True)))
     return AttentionRegistry.instantiate_config(ConfigBundle(name, config))
 
 
-def _seed(cp_state: CPState, device: torch.device) -> int:
-    with cp_state.fork.opened(device):
+def _draw_seed(cp_state: CPState, device: torch.device) -> int:
+    with cp_state.rng_tracker.opened(device):
         return int(torch.randint(1 << 31, (), device=device))
 
 
-def _tokens(tensor: Tensor, axis: SeqDim | None, cp_state: CPState) -> SeqLayout:
-    if axis is None:
+def _get_layout(tensor: Tensor, seq_dim: SeqDim | None, cp_state: CPState) -> SeqLayout:
+    if seq_dim is None:
         return SeqLayout((Segment(tensor.shape[-2], False),), cp_state)
-    if axis.dim != tensor.dim() - 2 or not axis.is_alone(tensor):
+    if seq_dim.dim != tensor.dim() - 2 or not seq_dim.is_unmerged(tensor):
         raise ContextParallelError(
-            f"it attends along dimension {tensor.dim() - 2}, and the split tokens are not alone "
-            "there. Check the cp_plan's split_dim."
+            f"it attends along dimension {tensor.dim() - 2}, which is not the sharded sequence "
+            "alone. Check the cp_plan's split_dim."
         )
-    return axis.tokens
+    return seq_dim.layout
 
 
-def _check_batched(given: tuple[Tensor, ...], mask: Tensor | None, axis: SeqDim) -> None:
-    """The tokens are a dimension of the batch, as in attention over the frames of each pixel."""
-    dim = -1 if mask is None else axis.dim + mask.dim() - given[0].dim()
-    fits = mask is None or seq_dim.read_seq_dim(mask) == axis._replace(dim=dim)
-    is_shared = (
-        mask is not None and not seq_dim.read_seq_dim(mask) and (dim < 0 or mask.shape[dim] == 1)
-    )
-    if len({each.dim() for each in given}) > 1 or not (fits or is_shared):
+def _check_batched(qkv: tuple[Tensor, ...], mask: Tensor | None, seq_dim: SeqDim) -> None:
+    """Check the mask if the tokens are a batch dimension, as when pixels attend over frames."""
+    dim = -1 if mask is None else seq_dim.dim + mask.dim() - qkv[0].dim()
+    fits = mask is None or read_seq_dim(mask) == seq_dim._replace(dim=dim)
+    is_shared = mask is not None and not read_seq_dim(mask) and (dim < 0 or mask.shape[dim] == 1)
+    if len({each.dim() for each in qkv}) > 1 or not (fits or is_shared):
         raise ContextParallelError(
-            "its batch is split, and its mask is not split alike. Have the cp_plan split the mask "
-            "too, or pass one that the whole batch shares."
+            "its batch is sharded, and its mask is not sharded alike. Have the cp_plan split the "
+            "mask too, or pass one that broadcasts over the batch."
         )
 
 
-def _four_dims(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Any, list[Tensor]]:
+def _to_four_dims(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Any, list[Tensor]]:
     """Return the output's sizes before the tokens, and the operands with one batch dimension."""
     dims = max(q.dim(), k.dim(), v.dim())
     q, k, v = (each[(None,) * (max(dims, 4) - each.dim())] for each in (q, k, v))
@@ -135,17 +142,23 @@ def _four_dims(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Any, 
             f"scaled_dot_product_attention got {heads} heads of queries and {kv_heads} of keys, "
             "which must be equal, or with enable_gqa=True a multiple."
         )
-    found = []
+    operands = []
     for each, own in ((q, heads), (k, kv_heads), (v, kv_heads)):
         each = each if each.stride(-1) == 1 else each.contiguous()
-        found.append(each.expand(*batch, own, -1, -1).flatten(0, -4))
-    return (*batch, heads)[len(batch) + 3 - dims :], found
+        operands.append(each.expand(*batch, own, -1, -1).flatten(0, -4))
+    return (*batch, heads)[len(batch) + 3 - dims :], operands
 
 
-def _mask(mask: Tensor, outer: tuple[int, ...], queries: SeqLayout, keys: SeqLayout) -> Tensor:
-    axis = seq_dim.read_seq_dim(mask)
-    has_rows = not keys.is_split or (axis is not None and axis.dim == 0)
-    if mask.dim() == len(outer) == 2 and len(mask) == outer[0] != queries.total and not has_rows:
+def _prepare_mask(
+    mask: Tensor, outer: tuple[int, ...], queries: SeqLayout, keys: SeqLayout
+) -> Tensor:
+    seq_dim = read_seq_dim(mask)
+    has_rows = not keys.is_sharded or (seq_dim is not None and seq_dim.dim == 0)
+    if (
+        mask.dim() == len(outer) == 2
+        and len(mask) == outer[0] != queries.global_length
+        and not has_rows
+    ):
         # diffusers knows a mask of (batch, keys) by its length, which it takes to be this rank's.
         mask = mask[:, None, None]
     if len(outer) > 2:

@@ -1,4 +1,4 @@
-"""Cutting some queries and some keys into the tiles that have anything to compute."""
+"""Tiling of queries and keys, which skips the tiles that are fully masked."""
 
 from __future__ import annotations
 
@@ -10,46 +10,48 @@ import torch
 from backendmap.parallel.balanced_split import balanced_split
 from backendmap.parallel.context.attention import masks
 from backendmap.parallel.context.attention.args import AttentionArgs, Tile
-from backendmap.parallel.context.seq_layout import Spans, num_tokens, with_local_offsets
+from backendmap.parallel.context.seq_layout import Ranges, num_tokens, with_local_offsets
 
 _EVERY_HEAD = slice(None), slice(None)
 
 
 def iter_tiles(
-    task: AttentionArgs, queries: Spans, keys: Spans, side: int | None, dtype: torch.dtype
+    args: AttentionArgs, queries: Ranges, keys: Ranges, max_size: int | None, dtype: torch.dtype
 ) -> Iterator[Tile]:
-    """Yield tiles of at most ``side`` queries and keys, with biases of ``dtype``."""
-    if not task.causal and task.mask is None:
+    """Yield tiles of at most ``max_size`` queries and keys, with biases of ``dtype``."""
+    if not args.causal and args.mask is None:
         queries, keys = (range(num_tokens(queries)),), (range(num_tokens(keys)),)
-    for (row, rows), (column, columns) in product(_cut(queries, side), _cut(keys, side)):
-        regions = _below_diagonal(rows, columns) if task.causal else [(rows, columns, False)]
-        for down, across, causal in regions:
-            bias = True if task.mask is None else masks.mask_window(task.mask, down, across)
+    for (row, rows), (column, columns) in product(
+        _split_ranges(queries, max_size), _split_ranges(keys, max_size)
+    ):
+        regions = _below_diagonal(rows, columns) if args.causal else [(rows, columns, False)]
+        for q_range, k_range, causal in regions:
+            bias = True if args.mask is None else masks.mask_window(args.mask, q_range, k_range)
             if bias is False:
                 continue
             if causal and bias is not True:
-                seen = torch.ones(
-                    len(down), len(down), dtype=torch.bool, device=bias.device
+                visible = torch.ones(
+                    len(q_range), len(q_range), dtype=torch.bool, device=bias.device
                 ).tril_()
-                bias, causal = _additive(bias, dtype).where(seen, -torch.inf), False
-            top, left = row + down.start - rows.start, column + across.start - columns.start
+                bias, causal = _to_additive(bias, dtype).where(visible, -torch.inf), False
+            top, left = row + q_range.start - rows.start, column + k_range.start - columns.start
             yield Tile(
-                (*_EVERY_HEAD, slice(top, top + len(down))),
-                (*_EVERY_HEAD, slice(left, left + len(across))),
-                (down.start, across.start),
+                (*_EVERY_HEAD, slice(top, top + len(q_range))),
+                (*_EVERY_HEAD, slice(left, left + len(k_range))),
+                (q_range.start, k_range.start),
                 causal,
-                None if bias is True else _additive(bias, dtype),
+                None if bias is True else _to_additive(bias, dtype),
             )
 
 
-def _cut(spans: Spans, side: int | None) -> list[tuple[int, range]]:
-    parts = (
-        part
-        for span in spans
-        if span
-        for part in balanced_split(span, -(-len(span) // side) if side else 1)
+def _split_ranges(ranges: Ranges, max_size: int | None) -> list[tuple[int, range]]:
+    slices = (
+        positions
+        for chunk in ranges
+        if chunk
+        for positions in balanced_split(chunk, -(-len(chunk) // max_size) if max_size else 1)
     )
-    return list(with_local_offsets(parts))
+    return list(with_local_offsets(slices))
 
 
 def _below_diagonal(rows: range, columns: range) -> list[tuple[range, range, bool]]:
@@ -63,7 +65,7 @@ def _below_diagonal(rows: range, columns: range) -> list[tuple[range, range, boo
     return [region for region in regions if region[0] and region[1]]
 
 
-def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _to_additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if mask.dtype != torch.bool:
         return mask.to(torch.promote_types(mask.dtype, dtype))
     return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, -torch.inf)
