@@ -40,12 +40,12 @@ def stack(width: int, pairs: int) -> nn.Module:
     return nn.Sequential(*(nn.Linear(*size, device=bm.device()) for size in sizes))
 
 
-def by_rows(width: int, pairs: int) -> nn.Module:
+def shard_by_rows(width: int, pairs: int) -> nn.Module:
     torch.manual_seed(0)
     return fully_shard(stack(width, pairs), mesh=bm.torch_mesh(device_mesh((bm.world_size(),))))
 
 
-def by_rows_and_columns(width: int, pairs: int) -> nn.Module:
+def shard_by_rows_and_columns(width: int, pairs: int) -> nn.Module:
     styles = (parallel.ColwiseParallel, parallel.RowwiseParallel)
     plan = {str(number): styles[number % 2]() for number in range(2 * pairs)}
     mesh = bm.torch_mesh(device_mesh((bm.world_size(),)))
@@ -67,7 +67,7 @@ def load_with_torch(folder: Path, model: nn.Module) -> None:
     dcp.load(model.state_dict(), checkpoint_id=folder)
 
 
-def write_plainly(folder: Path, model: nn.Module) -> None:
+def write_raw(folder: Path, model: nn.Module) -> None:
     folder.mkdir(exist_ok=True)
     with (folder / str(bm.rank())).open("wb") as file:
         for parameter in model.parameters():
@@ -78,7 +78,7 @@ def write_plainly(folder: Path, model: nn.Module) -> None:
     sync(folder)
 
 
-def timed(
+def time_calls(
     calls: list[Callable[[Path, nn.Module], object]],
     model: nn.Module,
     folders: list[Path],
@@ -116,15 +116,15 @@ def extra_megabytes(call: Callable[[], object]) -> float:
     return (kilobytes("VmHWM") - before) * 1024 / 1e6
 
 
-def saving(root: Path, size: str) -> tuple[list[float], float]:
-    model = by_rows(*SIZES[size])
+def measure_save(root: Path, size: str) -> tuple[list[float], float]:
+    model = shard_by_rows(*SIZES[size])
     folders = [root / name for name in ("ours", "torch", "plain")]
-    times = timed([checkpoint.save, save_with_torch, write_plainly], model, folders, fresh=True)
+    times = time_calls([checkpoint.save, save_with_torch, write_raw], model, folders, fresh=True)
     return times, extra_megabytes(lambda: checkpoint.save(folders[0], model))
 
 
-def loading(root: Path, size: str) -> tuple[list[float], float]:
-    model = by_rows_and_columns(*SIZES[size])
+def measure_load(root: Path, size: str) -> tuple[list[float], float]:
+    model = shard_by_rows_and_columns(*SIZES[size])
     folders = [root / "ours", root / "torch"]
     unchecked = partial(checkpoint.load, checksums=False)
     load_with_torch(folders[1], model)
@@ -135,7 +135,7 @@ def loading(root: Path, size: str) -> tuple[list[float], float]:
             parameter.to_local().detach().copy_(values)
 
     calls = [checkpoint.load, load_with_torch, unchecked, copy_in_memory]
-    times = timed(calls, model, folders + folders[:1] * 2, fresh=False)
+    times = time_calls(calls, model, folders + folders[:1] * 2, fresh=False)
     for parameter in model.parameters():
         parameter.to_local().detach().zero_()
     memory = extra_megabytes(lambda: checkpoint.load(folders[0], model))
@@ -143,31 +143,33 @@ def loading(root: Path, size: str) -> tuple[list[float], float]:
     return times, memory
 
 
-def converting(root: Path) -> float:
+def measure_convert(root: Path) -> float:
     """Return the most extra memory on a way through every format and back."""
     peaks = []
     checkpoint.save(root / "small", nn.Linear(1, 1))
     for source in (root / "small", root / "ours"):  # The first has the imports done.
-        for form in ("huggingface", "pt", "dcp", "backendmap"):
-            target = root / f"{source.name}-{form}"
+        for target_format in ("huggingface", "pt", "dcp", "backendmap"):
+            target = root / f"{source.name}-{target_format}"
 
-            def run(source: Path = source, target: Path = target, form: str = form) -> None:
-                contents, _ = convert.drop_unsupported(
-                    form, reading.open_checkpoint(source, pickles=True)
+            def run(
+                source: Path = source, target: Path = target, target_format: str = target_format
+            ) -> None:
+                stored, _ = convert.drop_unsupported(
+                    target_format, reading.open_checkpoint(source, pickles=True)
                 )
-                convert.convert(contents, target, form, shard_bytes=1 << 28, advance=id)
+                convert.convert(stored, target, target_format, shard_bytes=1 << 28, advance=id)
 
             peaks.append(extra_megabytes(run))
             source = target
     return max(peaks[4:])
 
 
-def many_tensors(root: Path) -> list[list[float]]:
+def measure_many_tensors(root: Path) -> list[list[float]]:
     found = []
     for count in (400, 4_000):
-        model, folders = by_rows(4, count // 4), [root / "many"]
-        saved = timed([checkpoint.save], model, folders, fresh=True)
-        loaded = timed([checkpoint.load], model, folders, fresh=False)
+        model, folders = shard_by_rows(4, count // 4), [root / "many"]
+        saved = time_calls([checkpoint.save], model, folders, fresh=True)
+        loaded = time_calls([checkpoint.load], model, folders, fresh=False)
         found.append([1e3 * ms / count for ms in (*saved, *loaded)])
     return found
 
@@ -179,8 +181,10 @@ def checkpoints() -> Iterator[Row]:
     for size, (width, pairs) in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:
             root = Path(folder)
-            saves, loads = (bm.launch(job, 2, args=(root, size)) for job in (saving, loading))
-            (converted,) = bm.launch(converting, 1, device="cpu", args=(root,))
+            saves, loads = (
+                bm.launch(job, 2, args=(root, size)) for job in (measure_save, measure_load)
+            )
+            (converted,) = bm.launch(measure_convert, 1, device="cpu", args=(root,))
         (save, torch_save, plain), (load, torch_load, unchecked, floor) = saves[0][0], loads[0][0]
         yield f"resharding load, {size} / torch", load, torch_load, "ms", 0.333
         yield f"the same with `checksums=False`, {size} / torch", unchecked, torch_load, "ms", 0.333
@@ -193,7 +197,7 @@ def checkpoints() -> Iterator[Row]:
             yield f"extra memory of {name}, {size} / largest tensor", memory, largest, "MB", 2
         rates.append([1e3 * ms / (2 * pairs * largest) for ms in (save, load)])
     with tempfile.TemporaryDirectory() as folder:
-        few, many = bm.launch(many_tensors, 2, args=(Path(folder),))[0]
+        few, many = bm.launch(measure_many_tensors, 2, args=(Path(folder),))[0]
     for at, name in enumerate(("save", "load")):
         yield f"{name}, a MB of 1 GB / of 100 MB", rates[1][at], rates[0][at], "µs", 1.5
         yield f"{name}, a tensor of 4,000 / of 400", many[at], few[at], "µs", 1.5

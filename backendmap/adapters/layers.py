@@ -1,4 +1,4 @@
-"""What adapters compute. Pickled models name these classes; see ``_compat/pickles.py``."""
+"""The LoRA and BitFit adapters. Pickled models name these classes; see ``_compat/pickles.py``."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ LORA, BIAS = "lora", "bias"
 
 @dataclass
 class Lora(Adapter):
-    """``alpha / rank * B @ A`` is added to the weight. For a lookup, its transpose is."""
+    """Adds ``alpha / rank * B @ A`` to the weight; to an embedding (``is_lookup``), transposed."""
 
     rank: int
     alpha: float
@@ -30,49 +30,49 @@ class Lora(Adapter):
     def scale(self) -> float:
         return self.alpha / self.rank
 
-    def delta(self, layer: Any, x: torch.Tensor, share: FeatureShard | None) -> torch.Tensor:
+    def delta(self, layer: Any, x: torch.Tensor, shard: FeatureShard | None) -> torch.Tensor:
         a, b = layer.lora_A, layer.lora_B
-        if share is not None:
+        if shard is not None:
             a, b = (
-                autograd.copy_to_tp_region(a, share.group),
-                autograd.copy_to_tp_region(b, share.group),
+                autograd.copy_to_tp_region(a, shard.group),
+                autograd.copy_to_tp_region(b, shard.group),
             )
-            a, b = (share.select(a, 1), b) if share.is_row else (a, share.select(b, 0))
+            a, b = (shard.select(a, 1), b) if shard.is_row else (a, shard.select(b, 0))
         if self.is_lookup:
             # Under tensor parallelism the layer's own padding_idx counts this rank's rows.
-            found = functional.embedding(
+            embedded = functional.embedding(
                 x, a.T, module_state.get_original_attr(layer, "padding_idx")
             )
-            return functional.linear(found, b) * (self.scale * getattr(layer, "embed_scale", 1))
+            return functional.linear(embedded, b) * (self.scale * getattr(layer, "embed_scale", 1))
         x = x.to(a.dtype)
         if self.dropout and layer.training:
-            x = self._dropped(x, share)
+            x = self._apply_dropout(x, shard)
         return functional.linear(functional.linear(x, a) * self.scale, b)
 
-    def _dropped(self, x: torch.Tensor, share: FeatureShard | None) -> torch.Tensor:
-        if share is None or not share.is_row:
+    def _apply_dropout(self, x: torch.Tensor, shard: FeatureShard | None) -> torch.Tensor:
+        if shard is None or not shard.is_row:
             return functional.dropout(x, self.dropout)
-        # Each rank draws for all features, or their random streams would part.
+        # Each rank draws a mask for all features, or the ranks' RNG states would diverge.
         width = x.shape[-1]
-        padded = functional.pad(x, (share.first, share.size - share.first - width))
-        return functional.dropout(padded, self.dropout).narrow(-1, share.first, width)
+        padded = functional.pad(x, (shard.first, shard.size - shard.first - width))
+        return functional.dropout(padded, self.dropout).narrow(-1, shard.first, width)
 
 
 @dataclass
 class Bias(Adapter):
-    """The bias of a linear that had none. Once merged, it is no longer part of an adapter."""
+    """A bias for a linear that had none. Once merged, it no longer counts as an adapter."""
 
     is_merged: bool = False
     names = ("bias",)
 
-    def delta(self, layer: Any, x: torch.Tensor, share: FeatureShard | None) -> torch.Tensor:
-        if share is None:
+    def delta(self, layer: Any, x: torch.Tensor, shard: FeatureShard | None) -> torch.Tensor:
+        if shard is None:
             return layer.bias
-        bias = autograd.copy_to_tp_region(layer.bias, share.group)
-        return bias * (share.group.rank == 0) if share.is_row else share.select(bias, 0)
+        bias = autograd.copy_to_tp_region(layer.bias, shard.group)
+        return bias * (shard.group.rank == 0) if shard.is_row else shard.select(bias, 0)
 
 
 def get_lora(layer: nn.Module) -> Lora | None:
-    record = adapter_state.get_adapter_state(layer)
-    found = record and record.additions.get(LORA)
-    return found if isinstance(found, Lora) else None
+    state = adapter_state.get_adapter_state(layer)
+    adapter = state and state.additions.get(LORA)
+    return adapter if isinstance(adapter, Lora) else None

@@ -1,4 +1,4 @@
-"""PEFT's adapter_config.json and its names for tensors. PEFT itself is never imported."""
+"""PEFT's adapter_config.json and tensor keys. PEFT itself is never imported."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from backendmap.model.storage import ParamRef
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
-# PEFT has no BitFit, and would drop a new bias in silence. It refuses this type.
-OWN_TYPE, OWN_VERSION = "BITFIT", 1
+# PEFT has no BitFit, and would silently drop a new bias. It rejects this type instead.
+BITFIT_TYPE, BITFIT_VERSION = "BITFIT", 1
 
 _FACTORS = {
     "lora_A.weight": ("lora_A", False),
@@ -30,50 +30,58 @@ _FACTORS = {
     "lora_embedding_A": ("lora_A", True),
     "lora_embedding_B": ("lora_B", True),
 }
-_READ = {
+_USED_KEYS = {
     *("peft_type", "r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern"),
     *("use_rslora", "bias", "modules_to_save", "init_lora_weights", "bitfit_version"),
 }
 # The tensors show which layers were chosen. The rest does not bear on a trained adapter's output.
-_WITHOUT_EFFECT = {
+_IGNORED_KEYS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     *("inference_mode", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config"),
 }
-# The others change the base weights too.
-_INITS = (True, False, "gaussian", "eva", "orthogonal")
+# PEFT's other initializations change the base weights too.
+_SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _MAX_REPEATS = 3
 
 
-def lora_key(path: str, name: str, is_lookup: bool) -> str:
-    ending = next(end for end, meant in _FACTORS.items() if meant == (name, is_lookup))
-    return PREFIX + traversal.join_name(path, ending)
+def lora_key(path: str, name: str, is_embedding: bool) -> str:
+    """Return PEFT's key for the factor ``name`` of the layer at ``path``."""
+    suffix = next(end for end, factor in _FACTORS.items() if factor == (name, is_embedding))
+    return PREFIX + traversal.join_name(path, suffix)
 
 
 def base_key(path: str, name: str, has_lora: bool) -> str:
+    """Return PEFT's key for a layer's own tensor, which a LoRA moves under ``base_layer``."""
     return PREFIX + traversal.join_name(path, f"base_layer.{name}" if has_lora else name)
 
 
 def parse_key(key: str) -> tuple[str, str, bool | None]:
-    """Return the layer, the tensor's name in it, and for a factor whether it is a lookup's."""
+    """Return a key's layer, the tensor's name in it, and whether it is an embedding's factor.
+
+    The last is None for a tensor that is not a LoRA factor.
+    """
     dotted = "." + key.removeprefix(PREFIX)
-    for ending, (name, is_lookup) in _FACTORS.items():
-        if dotted.endswith(f".{ending}"):
-            return dotted[1 : -len(ending) - 1], name, is_lookup
+    for suffix, (name, is_embedding) in _FACTORS.items():
+        if dotted.endswith(f".{suffix}"):
+            return dotted[1 : -len(suffix) - 1], name, is_embedding
     path, _, name = dotted.rpartition(".")
     return path.removesuffix(".base_layer")[1:], name, None
 
 
 @dataclass(frozen=True)
 class PeftConfig:
+    """The contents of an adapter_config.json."""
+
     path: Path
     table: dict[str, Any]
 
     @classmethod
     def read(cls, path: Path) -> PeftConfig:
+        """Read and validate a config. Raise for an option that is not implemented."""
         given = config_files.read_config(path, "JSON", config_files.parse_json, 16)
         try:
-            given = config_files.normalize_keys(given, _READ | _WITHOUT_EFFECT)
+            given = config_files.normalize_keys(given, _USED_KEYS | _IGNORED_KEYS)
             # PEFT has a default for a number that is missing, but none for a null.
             kept = {k: v for k, v in given.items() if v is not None or k in ("r", "lora_alpha")}
             config = cls(path, kept)
@@ -82,35 +90,41 @@ class PeftConfig:
             raise type(error)(f"{path}: {error}") from None
         return config
 
-    def _word(self, key: str, default: object) -> Any:
+    def _get_normalized(self, key: str, default: object) -> Any:
         value = self.table.get(key, default)
         return value.strip().lower() if isinstance(value, str) else value
 
     @property
-    def is_own(self) -> bool:
-        return self._word("peft_type", None) == OWN_TYPE.lower()
+    def is_bitfit(self) -> bool:
+        return self._get_normalized("peft_type", None) == BITFIT_TYPE.lower()
 
     def _check(self) -> None:
         table = self.table
         if "peft_type" not in table:
             raise ValueError('"peft_type" is missing. Add "peft_type": "LORA".')
-        odd = [key for key, value in table.items() if value and key not in _READ | _WITHOUT_EFFECT]
-        hint = " Remove a key that PEFT does not have either." * bool(odd)
-        if self._word("peft_type", None) != "lora" and not self.is_own:
-            odd, hint = ["peft_type"], f' It reads the types "LORA" and "{OWN_TYPE}".'
-        odd += ["init_lora_weights"] * (self._word("init_lora_weights", True) not in _INITS)
-        odd += ["bias"] * (self._word("bias", "none") not in ("none", "all", "lora_only"))
-        if odd:
-            shown = ", ".join(f"{key!r:.60} = {table[key]!r:.60}" for key in odd[:5])
+        unsupported = [
+            key for key, value in table.items() if value and key not in _USED_KEYS | _IGNORED_KEYS
+        ]
+        hint = " Remove a key that PEFT does not have either." * bool(unsupported)
+        if self._get_normalized("peft_type", None) != "lora" and not self.is_bitfit:
+            unsupported, hint = ["peft_type"], f' It reads the types "LORA" and "{BITFIT_TYPE}".'
+        unsupported += ["init_lora_weights"] * (
+            self._get_normalized("init_lora_weights", True) not in _SUPPORTED_INITS
+        )
+        unsupported += ["bias"] * (
+            self._get_normalized("bias", "none") not in ("none", "all", "lora_only")
+        )
+        if unsupported:
+            shown = ", ".join(f"{key!r:.60} = {table[key]!r:.60}" for key in unsupported[:5])
             raise NotImplementedError(
                 f"backendmap does not implement {shown}.{hint} For another method or option of "
                 "PEFT, load the adapter with PEFT, and merge it."
             )
-        if table.get("bitfit_version", OWN_VERSION) != OWN_VERSION:
+        if table.get("bitfit_version", BITFIT_VERSION) != BITFIT_VERSION:
             raise ValueError("it has a newer format. Upgrade backendmap.")
         if not isinstance(table.get("use_rslora", False), bool):
             raise ValueError('Expected "use_rslora" as true or false.')
-        if not _is_list_of_text(table.get("modules_to_save", [])):
+        if not _is_list_of_str(table.get("modules_to_save", [])):
             raise ValueError('Expected "modules_to_save" as a list of names.')
         rank, alpha = table.get("r", 8), table.get("lora_alpha", 8)
         check_lora(rank, alpha, table.get("lora_dropout", 0.0))
@@ -124,7 +138,7 @@ class PeftConfig:
         if not isinstance(patterns, dict):
             raise ValueError(f'Expected "{key}" as an object.')
         for pattern in patterns:
-            # Python's matcher can take forever over repeats of repeats.
+            # Python's matcher can backtrack forever on nested quantifiers.
             bare = re.sub(r"\\.", "x", pattern)
             choices = sum(map(bare.count, "*+{")) + (bare.count("?") + bare.count("(")) // 3
             if len(pattern) > 500 or choices > _MAX_REPEATS or re.search(r"\)[*+{]", bare):
@@ -135,52 +149,59 @@ class PeftConfig:
                 raise ValueError(f"{pattern!r:.80} in {key} is no pattern: {error}.") from None
         return patterns
 
-    def _for(self, name: str, key: str, patterns: str) -> Any:
+    def _layer_option(self, name: str, key: str, patterns: str) -> Any:
         table = self.table.get(patterns, {})
         matches = (v for p, v in table.items() if re.match(rf"(.*\.)?({p})$", name))
         return next(matches, table.get(name, self.table.get(key, 8)))
 
-    def lora_for(self, name: str, is_lookup: bool) -> Lora:
-        rank = self._for(name, "r", "rank_pattern")
-        alpha = self._for(name, "lora_alpha", "alpha_pattern")
+    def lora_for(self, name: str, is_embedding: bool) -> Lora:
+        """Return a layer's LoRA, with the rank and alpha patterns and rsLoRA's scale applied."""
+        rank = self._layer_option(name, "r", "rank_pattern")
+        alpha = self._layer_option(name, "lora_alpha", "alpha_pattern")
         alpha *= math.sqrt(rank) if self.table.get("use_rslora") else 1
-        return Lora(rank, alpha, float(self.table.get("lora_dropout", 0.0)), is_lookup)
+        return Lora(rank, alpha, float(self.table.get("lora_dropout", 0.0)), is_embedding)
 
     @property
     def trains_biases(self) -> bool:
-        return self.is_own or self._word("bias", "none") != "none"
+        return self.is_bitfit or self._get_normalized("bias", "none") != "none"
 
-    def is_spare(self, key: str) -> bool:
-        """With ``bias="all"``, PEFT also writes a copied module's bias under its inner names."""
+    def is_redundant(self, key: str) -> bool:
+        """Whether a key is a duplicate that loading skips.
+
+        With ``bias="all"``, PEFT also writes a copied module's bias under its inner names.
+        """
         inner = {"modules_to_save", "original_module"} & set(key.split("."))
-        return bool(inner) and self.copies(key)
+        return bool(inner) and self.in_modules_to_save(key)
 
-    def leaves_out(self, name: str) -> bool:
-        """Whether a list of targets lacks this layer. PEFT would pass its tensors over."""
-        ends = self.table.get("target_modules")
-        return _is_list_of_text(ends) and not any(f".{name}".endswith(f".{e}") for e in ends or ())
+    def excludes(self, name: str) -> bool:
+        """Whether a list of ``target_modules`` lacks this layer. PEFT would skip its tensors."""
+        suffixes = self.table.get("target_modules")
+        return _is_list_of_str(suffixes) and not any(
+            f".{name}".endswith(f".{e}") for e in suffixes or ()
+        )
 
-    def copies(self, name: str) -> bool:
+    def in_modules_to_save(self, name: str) -> bool:
         """Whether PEFT trained a copy of the module that holds this tensor."""
         return any(f"{own}." in f"{name}." for own in self.table.get("modules_to_save", ()))
 
 
-def _is_list_of_text(value: object) -> bool:
+def _is_list_of_str(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def build_config(
     named: dict[str, nn.Module],
     loras: dict[str, Lora],
-    copied: list[str],
+    modules_to_save: list[str],
     *,
     biases: bool,
     new_biases: bool,
 ) -> dict[str, Any]:
+    """Return the contents of adapter_config.json for a model's adapters."""
     model: Any = named[""]
     table: dict[str, Any] = {"peft_type": "LORA", "task_type": None, "inference_mode": True}
     if new_biases or not loras:
-        table |= {"peft_type": OWN_TYPE, "bitfit_version": OWN_VERSION}
+        table |= {"peft_type": BITFIT_TYPE, "bitfit_version": BITFIT_VERSION}
     table |= get_integration(model).adapter_config(model)
     if not loras:
         return table
@@ -196,14 +217,14 @@ def build_config(
         "alpha_pattern": {name: lora.alpha for name, lora in exact.items() if lora.alpha != alpha},
         "fan_in_fan_out": all(is_transposed(ParamRef("", named[name], "weight")) for name in loras),
         "bias": "all" if biases else "none",
-        "modules_to_save": copied or None,
+        "modules_to_save": modules_to_save or None,
     }
 
 
 def _target_modules(names: list[str], chosen: set[str]) -> list[str] | str:
     """Return the shortest form by which PEFT finds just these layers."""
-    for ends in ({name.rpartition(".")[2] for name in chosen}, chosen):
-        dotted = tuple(f".{end}" for end in ends)
-        if {name for name in names if name in ends or name.endswith(dotted)} == chosen:
-            return sorted(ends)
+    for suffixes in ({name.rpartition(".")[2] for name in chosen}, chosen):
+        dotted = tuple(f".{end}" for end in suffixes)
+        if {name for name in names if name in suffixes or name.endswith(dotted)} == chosen:
+            return sorted(suffixes)
     return "|".join(map(re.escape, sorted(chosen)))

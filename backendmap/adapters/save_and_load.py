@@ -23,31 +23,59 @@ from backendmap.model import adapter_state, full_tensor, traversal
 from backendmap.model.storage import ParamRef
 
 _HINT = "Pass the same model and folder on every rank."
-# In the metadata of the weights' file, which PEFT passes over.
+# A key in the safetensors metadata, which PEFT ignores.
 _TRAINED = "backendmap.trained"
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Collective if the model is sharded: write its adapters, whole, to a folder.
+    """Collective if the model is sharded: save its adapters, as full tensors, in PEFT's format.
 
-    Any other weight that is trainable is written with them.
+    Any other trainable weight is saved with them. An adapter with new biases or without a LoRA
+    gets the type "BITFIT", which `load` reads and PEFT rejects.
+
+    Args:
+        model: a model with at least one adapter.
+        path: the folder for ``adapter_config.json`` and ``adapter_model.safetensors``. It is
+            created if needed.
+
+    Raises:
+        ValueError: the model has no adapter, a tensor to save is on the meta device, ``path`` is
+            a URL, or the ranks' adapters differ.
+        TypeError: ``path`` is not a path.
+        OSError: the folder cannot be written.
+        RuntimeError: not all ranks called `save`.
+
+    Examples:
+        ```python
+        import os
+        import torch
+        from backendmap import adapters
+
+        model = adapters.add_lora(torch.nn.Sequential(torch.nn.Linear(4, 3)), r=2)
+        adapters.save(model, "adapter")
+        assert sorted(os.listdir("adapter")) == ["adapter_config.json", "adapter_model.safetensors"]
+        ```
     """
-    ranks = _ranks(model, path, "adapters.save")
-    with collective_check(ranks, "adapters.save()", _HINT) as check:
+    groups = _wait_for_ranks(model, path, "adapters.save")
+    with collective_check(groups, "adapters.save()", _HINT) as check:
         folder, layers = atomic.as_path(path), trainable.require_adapted(model)
         loras = {name: lora for name, layer in layers.items() if (lora := get_lora(layer))}
-        refs = _saved_slots(model)
+        refs = _refs_to_save(model)
         for ref in refs.values():
             ref.check_not_meta()
-        copied = _whole_layers(model, list(refs.values()))
-        own = [s for s in refs.values() if inject.is_bias(s.name) and _layer_of(s) not in copied]
+        modules_to_save = _modules_to_save(model, list(refs.values()))
+        biases = [
+            ref
+            for ref in refs.values()
+            if inject.is_bias(ref.name) and _layer_name(ref) not in modules_to_save
+        ]
         config = peft_format.build_config(
             dict(traversal.named_modules(model)),
             loras,
-            copied,
-            biases=bool(own),
+            modules_to_save,
+            biases=bool(biases),
             new_biases=any(
-                ref.name in adapter_state.adapter_parameter_names(ref.layer) for ref in own
+                ref.name in adapter_state.adapter_parameter_names(ref.layer) for ref in biases
             ),
         )
         check.must_match = list(refs)
@@ -56,10 +84,14 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             for ref in refs.values()
             if ref.piece().tensor.requires_grad and ref.name not in Lora.names
         ]
-    wholes = {key: full_tensor.gather_full_tensor(ref.piece()).cpu() for key, ref in refs.items()}
-    with collective_check(ranks, "adapters.save()", _HINT):
-        if all(group.rank == 0 for group in ranks):
-            entries = [TensorEntry(k, v.dtype, tuple(v.shape), v.detach) for k, v in wholes.items()]
+    full_tensors = {
+        key: full_tensor.gather_full_tensor(ref.piece()).cpu() for key, ref in refs.items()
+    }
+    with collective_check(groups, "adapters.save()", _HINT):
+        if all(group.rank == 0 for group in groups):
+            entries = [
+                TensorEntry(k, v.dtype, tuple(v.shape), v.detach) for k, v in full_tensors.items()
+            ]
             text = f"{json.dumps(config, indent=2)}\n".encode()
             atomic.make_folder(folder)
             chunks = safetensors.iter_file_bytes(entries, {_TRAINED: json.dumps(trained)})
@@ -71,71 +103,105 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             )
 
 
-def _layer_of(ref: ParamRef) -> str:
+def _layer_name(ref: ParamRef) -> str:
     return ref.path.rpartition(".")[0]
 
 
-def _whole_layers(model: nn.Module, saved: list[ParamRef]) -> list[str]:
+def _modules_to_save(model: nn.Module, saved: list[ParamRef]) -> list[str]:
     """Return the layers that PEFT may keep as copies, which it then trains and saves again."""
     named, paths = dict(traversal.named_modules(model, aliases=True)), {ref.path for ref in saved}
-    every = traversal.tensor_refs(model, aliases=True)
-    whole = {_layer_of(ref) for ref in saved if ref.is_parameter and ref.name == "weight"}
-    whole -= {_layer_of(ref) for ref in every if ref.path not in paths}
-    whole -= {_layer_of(ref) for tie in traversal.tied_refs(every) for ref in tie}
-    whole = {
+    all_refs = traversal.tensor_refs(model, aliases=True)
+    complete = {_layer_name(ref) for ref in saved if ref.is_parameter and ref.name == "weight"}
+    complete -= {_layer_name(ref) for ref in all_refs if ref.path not in paths}
+    complete -= {_layer_name(ref) for tie in traversal.tied_refs(all_refs) for ref in tie}
+    complete = {
         n
-        for n in whole
+        for n in complete
         if n and not named[n]._modules and not adapter_state.adapter_parameter_names(named[n])
     }
-    # PEFT takes each module whose name ends so.
-    return sorted(name for name in whole if all(n in whole for n in named if n.endswith(name)))
+    # PEFT matches these names as suffixes.
+    return sorted(
+        name for name in complete if all(n in complete for n in named if n.endswith(name))
+    )
 
 
-def _saved_slots(model: nn.Module) -> dict[str, ParamRef]:
-    found = {}
+def _refs_to_save(model: nn.Module) -> dict[str, ParamRef]:
+    """Return the tensors of the adapter, by their keys in PEFT's format."""
+    refs = {}
     for ref in traversal.unique_refs(traversal.tensor_refs(model)):
-        path, record = _layer_of(ref), adapter_state.get_adapter_state(ref.layer)
+        path, state = _layer_name(ref), adapter_state.get_adapter_state(ref.layer)
         lora = get_lora(ref.layer)
         if lora and ref.name in Lora.names:
-            found[peft_format.lora_key(path, ref.name, lora.is_lookup)] = ref
+            refs[peft_format.lora_key(path, ref.name, lora.is_lookup)] = ref
         elif (
             (ref.is_parameter and ref.piece().tensor.requires_grad)
-            or (record and ref.name in record.originals)
-            or (ref.name == "bias" and record and Bias() in record.additions.values())
+            or (state and ref.name in state.originals)
+            or (ref.name == "bias" and state and Bias() in state.additions.values())
         ):
-            found[peft_format.base_key(path, ref.name, lora is not None)] = ref
-    return found
+            refs[peft_format.base_key(path, ref.name, lora is not None)] = ref
+    return refs
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
-    """Collective if the model is sharded: load an adapter of ours or PEFT's; return the model.
+    """Collective if the model is sharded: load an adapter from `save` or from PEFT, in place.
 
-    The adapter is added, unless the model has one of the same form. If anything is wrong,
-    nothing is changed.
+    The adapter is added to the model. If the model has one with the same layers and LoRA ranks,
+    its values are replaced instead. If a check fails, nothing is changed.
+
+    Args:
+        model: the base model that the adapter was made for, on any backend.
+        path: a local folder with ``adapter_config.json`` and ``adapter_model.safetensors``.
+
+    Returns:
+        The same model.
+
+    Raises:
+        FileNotFoundError: the folder has no ``adapter_config.json``.
+        CheckpointError: the weights' file is missing, truncated or corrupt.
+        KeyError: the adapter names a layer or a tensor that the model lacks.
+        ValueError: the config is invalid, the weights are in a pickle, a shape or a layer does
+            not fit, the model has a different adapter, or the ranks' adapters differ.
+        TypeError: ``path`` is not a path, or a stored dtype cannot be cast.
+        NotImplementedError: the adapter uses an unsupported option of PEFT, such as DoRA, or
+            unties weights that the model ties; or the model is wrapped in DDP or in a DeepSpeed
+            engine.
+        RuntimeError: not all ranks called `load`.
+
+    Examples:
+        ```python
+        import torch
+        from backendmap import adapters
+
+        source = adapters.add_lora(torch.nn.Sequential(torch.nn.Linear(4, 3)), r=2)
+        adapters.save(source, "adapter")
+
+        model = adapters.load(torch.nn.Sequential(torch.nn.Linear(4, 3)), "adapter")
+        assert torch.equal(model[0].lora_A, source[0].lora_A)
+        ```
     """
-    ranks = _ranks(model, path, "adapters.load")
-    with collective_check(ranks, "adapters.load()", _HINT) as check:
+    groups = _wait_for_ranks(model, path, "adapters.load")
+    with collective_check(groups, "adapters.load()", _HINT) as check:
         config, tensors, trained = _read(atomic.as_path(path))
-        arrival = AdapterLoadPlan(model, config, tensors, trained)
+        plan = AdapterLoadPlan(model, config, tensors, trained)
         check.must_match = config.table, [(key, tensor_checksum(v)) for key, v in tensors.items()]
-    arrival.apply()
+    plan.apply()
     return model
 
 
-def _ranks(model: nn.Module, path: object, function: str) -> list[Group]:
-    """Collective if the model is sharded: return its groups, once all ranks have come."""
+def _wait_for_ranks(model: nn.Module, path: object, function: str) -> list[Group]:
+    """Collective if the model is sharded: return its groups, once all ranks have arrived."""
     if isinstance(path, nn.Module):
         raise TypeError(f"The model comes first: {function}(model, path).")
-    if ranks := trainable.model_groups(model):
+    if groups := trainable.model_groups(model):
         monitored_barrier(f"{function}()")
-    return ranks
+    return groups
 
 
 def _read(folder: Path) -> tuple[peft_format.PeftConfig, dict[str, torch.Tensor], set[str]]:
     if not (folder / peft_format.CONFIG).is_file():
         raise FileNotFoundError(
-            f"There is no {folder / peft_format.CONFIG}. Name a folder from adapters.save() or from "
-            "PEFT's save_pretrained(); download one from the hub first."
+            f"There is no {folder / peft_format.CONFIG}. Name a folder from adapters.save() or "
+            "from PEFT's save_pretrained(); download one from the hub first."
         )
     config = peft_format.PeftConfig.read(folder / peft_format.CONFIG)
     if not (folder / peft_format.WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
@@ -147,5 +213,9 @@ def _read(folder: Path) -> tuple[peft_format.PeftConfig, dict[str, torch.Tensor]
     try:
         trained = set(config_files.parse_json(header.metadata.get(_TRAINED, "[]")))
     except (RecursionError, TypeError, ValueError):
-        raise header.source.corrupt(f"its {_TRAINED} is no list of names") from None
-    return config, {key: t.read() for key, t in header.items() if not config.is_spare(key)}, trained
+        raise header.reader.corrupt(f"its {_TRAINED} is no list of names") from None
+    return (
+        config,
+        {key: t.read() for key, t in header.items() if not config.is_redundant(key)},
+        trained,
+    )

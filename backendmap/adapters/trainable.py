@@ -1,4 +1,4 @@
-"""Changing which parameters a model has and trains, whoever keeps them."""
+"""Changing which parameters a model has and trains, on any backend."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from backendmap.model.storage import ParamRef
 
 
 def model_groups(model: nn.Module) -> list[Group]:
-    """Return the groups over which the model is split. A plain model has none."""
+    """Return the groups over which the model is sharded. An unsharded model has none."""
     meshes = dict.fromkeys(module_state.get_dims(m) for _, m in traversal.named_modules(model))
     groups = [dims.group(*axes) for dims in meshes if dims for axes in (["tp"], ["dp", "cp"])]
     groups += [group for ref in traversal.parameter_refs(model) for group in ref.piece().axes]
@@ -28,6 +28,7 @@ def model_groups(model: nn.Module) -> list[Group]:
 
 
 def before_params_change(model: nn.Module) -> None:
+    """Raise if parameters cannot be added, removed or frozen, as under PEFT or DDP."""
     if any(
         isinstance_by_name(m, "peft.tuners.tuners_utils.BaseTunerLayer")
         for _, m in traversal.named_modules(model)
@@ -38,7 +39,7 @@ def before_params_change(model: nn.Module) -> None:
 
 
 def after_params_change(model: nn.Module) -> None:
-    """Collective: let all that depends on the adapters see that they have changed."""
+    """Collective: tell integrations and backends that parameters were added, removed or frozen."""
     for integration in get_integrations():
         integration.after_params_change(model)
     for runtime in traversal.get_runtimes(model):
@@ -46,16 +47,20 @@ def after_params_change(model: nn.Module) -> None:
 
 
 def adapted_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Return the layers that have a part of an adapter."""
+    """Return the layers that hold an adapter, or a weight that belongs to one."""
     return {
         name: layer
         for name, layer in traversal.named_modules(model)
-        if (record := adapter_state.get_adapter_state(layer))
-        and (record.originals or any(a != Bias(is_merged=True) for a in record.additions.values()))
+        if (layer_state := adapter_state.get_adapter_state(layer))
+        and (
+            layer_state.originals
+            or any(a != Bias(is_merged=True) for a in layer_state.additions.values())
+        )
     }
 
 
 def require_adapted(model: nn.Module) -> dict[str, nn.Module]:
+    """Return ``adapted_layers``, or raise if there are none."""
     if layers := adapted_layers(model):
         return layers
     raise ValueError("The model has no adapter. Add one with add_lora(), add_bitfit() or load().")
@@ -66,32 +71,36 @@ def weight_ref(layer: nn.Module) -> ParamRef:
 
 
 def weight_shape(layer: nn.Module) -> tuple[int, int]:
+    """Return the global shape of a layer's logical weight."""
     ref = weight_ref(layer)
     rows, columns = logical_shape(ref, ref.piece())
     return rows, columns
 
 
 def attach_adapter(
-    layer: nn.Module, kind: str, addition: Adapter, values: Iterable[torch.Tensor]
+    layer: nn.Module, kind: str, adapter: Adapter, values: Iterable[torch.Tensor]
 ) -> None:
+    """Register an adapter on a layer, with ``values`` as its replicated parameters."""
     piece = weight_ref(layer).piece()
-    # A sharded weight may rest elsewhere than it is computed with.
-    is_here = not piece.axes and not piece.tensor.is_meta
-    device = piece.tensor.device if is_here else state.device()
-    record = adapter_state.ensure_adapter_state(layer)
-    record.additions[kind], record.shape = addition, weight_shape(layer)
+    # A sharded weight may be stored on another device than the one that computes with it.
+    is_local = not piece.axes and not piece.tensor.is_meta
+    device = piece.tensor.device if is_local else state.device()
+    layer_state = adapter_state.ensure_adapter_state(layer)
+    layer_state.additions[kind], layer_state.shape = adapter, weight_shape(layer)
     with torch.inference_mode(False):
-        for name, value in zip(addition.names, values, strict=True):
+        for name, value in zip(adapter.names, values, strict=True):
             adapter_state.add_parameter(layer, name, nn.Parameter(value.to(device, copy=True)))
     hooks.register_hooks(layer)
 
 
 def can_train(ref: ParamRef) -> bool:
+    """Whether a tensor can have a gradient: it is neither quantised nor of an integer dtype."""
     piece = ref.piece()
     return piece._codec is None and (piece.dtype.is_floating_point or piece.dtype.is_complex)
 
 
 def set_trainable(ref: ParamRef, flag: bool) -> None:
+    """Set ``requires_grad`` if the parameter can train. Freezing also drops its gradient."""
     if can_train(ref):
         for tensor in (ref.raw, ref.piece().tensor):
             tensor.requires_grad_(flag)
@@ -100,7 +109,7 @@ def set_trainable(ref: ParamRef, flag: bool) -> None:
 
 
 def set_requires_grad(refs: list[ParamRef], flag: bool) -> None:
-    """Set ``requires_grad`` until the adapters end."""
+    """Set ``requires_grad``, and record the old flags for ``merge`` and ``remove`` to restore."""
     for ref in refs:
         adapter_state.ensure_adapter_state(ref.layer).flags.setdefault(
             ref.name, ref.piece().tensor.requires_grad
@@ -110,19 +119,19 @@ def set_requires_grad(refs: list[ParamRef], flag: bool) -> None:
 
 
 def freeze_base(model: nn.Module) -> None:
-    """Only before the first adapter, so that what the user has thawed since then stays so."""
+    """Freeze all parameters, unless the model has an adapter: the user may have unfrozen some."""
     if not adapted_layers(model):
         set_requires_grad(traversal.parameter_refs(model), False)
 
 
 def backup_original(ref: ParamRef) -> None:
-    """Collective: keep a tensor's values, to put them back when the adapter is removed."""
+    """Collective: keep a full copy of a tensor on the CPU, for ``remove`` to restore."""
     originals = adapter_state.ensure_adapter_state(ref.layer).originals
     if ref.name not in originals:
         piece = ref.piece()
-        is_hollow = piece.tensor.is_meta
+        is_meta = piece.tensor.is_meta
         originals[ref.name] = (
             torch.empty(0, device="meta")
-            if is_hollow
+            if is_meta
             else full_tensor.gather_full_tensor(piece).cpu()
         )

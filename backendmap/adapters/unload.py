@@ -1,4 +1,4 @@
-"""``merge`` and ``remove``."""
+"""Taking adapters off a model: ``merge`` and ``remove``."""
 
 from __future__ import annotations
 
@@ -21,13 +21,27 @@ _HINT = "Pass the same model on every rank."
 
 
 def merge(model: nn.Module) -> nn.Module:
-    """Collective if the model is sharded: make the adapters part of the weights; return the model.
+    """Collective if the model is sharded: merge the adapters into the weights, in place.
 
-    What they froze is trainable again. A quantised weight is quantised again, with a warning.
+    The LoRA parameters are removed, BitFit's biases stay, and the weights that the adapters froze
+    are trainable again. A quantised weight is quantised again, with a `LossyWriteWarning`.
+
+    Args:
+        model: a model with at least one adapter.
+
+    Returns:
+        The same model.
+
+    Raises:
+        ValueError: the model has no adapter; a weight with a LoRA is tied, is on the meta device,
+            or belongs to a class that computes more than a linear map; a LoRA is not finite; or
+            the ranks' adapters differ.
+        NotImplementedError: the model is wrapped in DDP or in a DeepSpeed engine.
+        RuntimeError: the backend has a weight locked.
     """
-    ranks = trainable.model_groups(model)
-    with collective_check(ranks, "merge()", _HINT) as check:
-        check.must_match = list(layers := _adapted(model))
+    groups = trainable.model_groups(model)
+    with collective_check(groups, "merge()", _HINT) as check:
+        check.must_match = list(layers := _check_adapted(model))
         loras = {name: lora for name, layer in layers.items() if (lora := get_lora(layer))}
         weights = {
             name: ParamRef(traversal.join_name(name, "weight"), layers[name], "weight")
@@ -41,7 +55,7 @@ def merge(model: nn.Module) -> nn.Module:
         ]
         for name in loras
     }
-    with collective_check(ranks, "merge()", _HINT):
+    with collective_check(groups, "merge()", _HINT):
         for name, pair in factors.items():
             if not all(factor.isfinite().all() for factor in pair):
                 raise ValueError(
@@ -51,25 +65,41 @@ def merge(model: nn.Module) -> nn.Module:
         full_tensor.warn_if_lossy([(ref, ref.piece()) for ref in weights.values()])
         _warn_of_new_biases(model, layers)
     for name, ref in weights.items():
-        _fold(ref, loras[name], *factors[name])
-        # If memory runs out at a later layer, this one must not count twice.
-        spent = ParamRef("lora_B", ref.layer, "lora_B")
-        full_tensor.write_local_shard(spent, spent.piece(), torch.zeros_like(factors[name][1]))
-    _end(model, keep_biases=True)
+        _merge_layer(ref, loras[name], *factors[name])
+        # If memory runs out at a later layer, this layer's delta must not be added twice.
+        lora_b = ParamRef("lora_B", ref.layer, "lora_B")
+        full_tensor.write_local_shard(lora_b, lora_b.piece(), torch.zeros_like(factors[name][1]))
+    _unload(model, keep_biases=True)
     return model
 
 
 def remove(model: nn.Module) -> nn.Module:
-    """Collective if the model is sharded: take all adapters off, and return the model as it was."""
+    """Collective if the model is sharded: remove all adapters in place, and restore the model.
+
+    The biases, the weights of ``also_train``, whatever `load` overwrote and all ``requires_grad``
+    flags get back the values that they had before the adapters.
+
+    Args:
+        model: a model with at least one adapter.
+
+    Returns:
+        The same model.
+
+    Raises:
+        ValueError: the model has no adapter, a weight to restore has been resized, or the ranks'
+            adapters differ.
+        NotImplementedError: the model is wrapped in DDP or in a DeepSpeed engine.
+        RuntimeError: the backend has a weight locked.
+    """
     with collective_check(trainable.model_groups(model), "remove()", _HINT) as check:
-        check.must_match = list(layers := _adapted(model))
-        earlier = [
+        check.must_match = list(layers := _check_adapted(model))
+        originals = [
             (ParamRef(traversal.join_name(name, own), layer, own), value)
             for name, layer in layers.items()
             for own, value in adapter_state.ensure_adapter_state(layer).originals.items()
             if not value.is_meta
         ]
-        for ref, value in earlier:
+        for ref, value in originals:
             piece = ref.piece()
             if value.shape != piece.shape:
                 raise ValueError(
@@ -78,24 +108,29 @@ def remove(model: nn.Module) -> nn.Module:
                     "model again."
                 )
             full_tensor.check_assignable(ref, piece, value, piece.shape)
-    for ref, value in earlier:
+    for ref, value in originals:
         full_tensor.write_local_shard(ref, ref.piece(), value)
-    _end(model, keep_biases=False)
+    _unload(model, keep_biases=False)
     return model
 
 
-def _adapted(model: nn.Module) -> dict[str, nn.Module]:
+def _check_adapted(model: nn.Module) -> dict[str, nn.Module]:
     trainable.before_params_change(model)
     return trainable.require_adapted(model)
 
 
 def _check_mergeable(model: nn.Module, weights: list[ParamRef]) -> None:
-    holders, layers = traversal.refs_by_tensor(traversal.parameter_refs(model)), ModuleIndex(model)
+    refs_by_tensor, layers = (
+        traversal.refs_by_tensor(traversal.parameter_refs(model)),
+        ModuleIndex(model),
+    )
     for ref in weights:
         piece = ref.piece()
         ref.check_not_meta(piece)
         full_tensor.check_writable(ref, piece)
-        others = [other.path for other in holders[id(ref.raw)] if other.layer is not ref.layer]
+        others = [
+            other.path for other in refs_by_tensor[id(ref.raw)] if other.layer is not ref.layer
+        ]
         reader = dispatch.kind_of(ref.layer) == "embedding" and layers.reader_of(ref.layer)
         if others or reader:
             cause = f"is tied to {others[0]}" if others else f"is also used by {reader} itself"
@@ -124,36 +159,36 @@ def _warn_of_new_biases(model: nn.Module, layers: dict[str, nn.Module]) -> None:
         )
 
 
-def _fold(ref: ParamRef, lora: Lora, a: torch.Tensor, b: torch.Tensor) -> None:
-    """Collective if the weight is sharded: add the product of the factors to it."""
+def _merge_layer(ref: ParamRef, lora: Lora, a: torch.Tensor, b: torch.Tensor) -> None:
+    """Collective if the weight is sharded: add the scaled product of the factors to it."""
     piece = ref.piece()
     dtype = torch.float64 if piece.dtype == torch.float64 else torch.float32
-    whole = full_tensor.gather_full_tensor(piece).to(dtype)
-    target = whole.T if lora.is_lookup != is_transposed(ref) else whole
-    with torch.autocast(whole.device.type, enabled=False):
-        target.addmm_(b.to(whole), a.to(whole), alpha=lora.scale / describe(ref.layer).scale)
-    full_tensor.write_local_shard(ref, piece, whole.to(piece.dtype))
+    full = full_tensor.gather_full_tensor(piece).to(dtype)
+    target = full.T if lora.is_lookup != is_transposed(ref) else full
+    with torch.autocast(full.device.type, enabled=False):
+        target.addmm_(b.to(full), a.to(full), alpha=lora.scale / describe(ref.layer).scale)
+    full_tensor.write_local_shard(ref, piece, full.to(piece.dtype))
 
 
-def _end(model: nn.Module, *, keep_biases: bool) -> None:
-    """Collective if the model is sharded: take the adapters off, and thaw what they froze."""
+def _unload(model: nn.Module, *, keep_biases: bool) -> None:
+    """Collective if the model is sharded: detach the adapters, and unfreeze what they froze."""
     for _, layer in traversal.named_modules(model):
-        if (record := adapter_state.get_adapter_state(layer)) is None:
+        if (state := adapter_state.get_adapter_state(layer)) is None:
             continue
-        for name, flag in record.flags.items():
+        for name, flag in state.flags.items():
             if layer._parameters.get(name) is not None:
                 trainable.set_trainable(ParamRef(name, layer, name), flag)
-        record.flags.clear()
-        record.originals.clear()
-        for kind, addition in list(record.additions.items()):
-            if isinstance(addition, Bias) and (keep_biases or addition.is_merged):
-                addition.is_merged = True
+        state.flags.clear()
+        state.originals.clear()
+        for kind, adapter in list(state.additions.items()):
+            if isinstance(adapter, Bias) and (keep_biases or adapter.is_merged):
+                adapter.is_merged = True
                 continue
-            for name in addition.names:
+            for name in adapter.names:
                 trainable.set_trainable(ParamRef(name, layer, name), False)
                 adapter_state.remove_parameter(layer, name)
-            del record.additions[kind]
+            del state.additions[kind]
         # A kept bias still needs the hooks, unless the layer's class adds it.
-        if not record.additions or hooks.adds_its_bias(layer):
+        if not state.additions or hooks.adds_its_bias(layer):
             adapter_state.drop_adapter_state(layer)
     trainable.after_params_change(model)

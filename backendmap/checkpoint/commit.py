@@ -1,6 +1,7 @@
-"""Replacing the checkpoint in a folder, in one step.
+"""Atomically replacing the checkpoint in a folder.
 
-New files get new names, and count only once the index names them. Then the old ones go.
+New data files get new names, and take effect once the index lists them. The old ones are then
+deleted.
 """
 
 from __future__ import annotations
@@ -17,33 +18,37 @@ from backendmap.checkpoint.checksums import FileRecord
 from backendmap.checkpoint.io import atomic
 from backendmap.core.errors import CheckpointError
 
-_OURS = re.compile(r"rank\d+-[0-9a-f]{16}\.safetensors|\.index\.json\.[0-9a-f]{16}\.draft")
+_CHECKPOINT_FILE = re.compile(
+    r"rank\d+-[0-9a-f]{16}\.safetensors|\.index\.json\.[0-9a-f]{16}\.draft"
+)
 
 
 def file_name(rank: int, token: str) -> str:
+    """Return the name of a rank's data file. ``token`` is unique to one save."""
     return f"rank{rank}-{token}.safetensors"
 
 
 def checkpoint_files(folder: Path) -> set[str]:
-    return set(filter(_OURS.fullmatch, os.listdir(folder)))
+    """Return the names of the data files and temporary indexes that saves left in a folder."""
+    return set(filter(_CHECKPOINT_FILE.fullmatch, os.listdir(folder)))
 
 
 class DirectoryLock:
-    """One writer's hold on a folder, until ``close``."""
+    """One writer's exclusive lock on a checkpoint folder, held until ``close``."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.token = path, atomic.unique_token()
-        self._made = atomic.make_folder(path)
+        self._new_folders = atomic.make_folder(path)
         self._lock = os.open(path, os.O_RDONLY)
         try:
-            self._take()
+            self._acquire()
             # What a killed writer left may be what fills the disk.
-            self._sweep(self._named(strict=True))
+            self._remove_stale(self._indexed_files(strict=True))
         except BaseException:
             os.close(self._lock)
             raise
 
-    def _take(self) -> None:
+    def _acquire(self) -> None:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -53,29 +58,30 @@ class DirectoryLock:
         except OSError:
             pass  # Some network file systems have no locks.
 
-    def _named(self, *, strict: bool = False) -> set[str] | None:
-        """Return the files that the present index names, or None if it cannot tell."""
+    def _indexed_files(self, *, strict: bool = False) -> set[str] | None:
+        """Return the files that the current index lists, or None if that is unknown."""
         path = self.path / metadata.NAME
         if not path.exists():
             return set()
         with suppress(CheckpointError, KeyError, TypeError):
-            table = metadata.read_index_json(path)
-            if table["format"] == metadata.FORMAT:
-                sound = table["checksum"] == metadata.index_checksum(table)
-                return {file["name"] for file in table["files"]} if sound else None
+            index = metadata.read_index_json(path)
+            if index["format"] == metadata.FORMAT:
+                is_intact = index["checksum"] == metadata.index_checksum(index)
+                return {file["name"] for file in index["files"]} if is_intact else None
         if strict and not checkpoint_files(self.path):
             raise FileExistsError(f"{path} is not a checkpoint's index. Choose another folder.")
         return None
 
-    def _sweep(self, kept: set[str] | None) -> None:
-        if kept is not None and (stale := checkpoint_files(self.path) - kept):
-            # The index that has dropped them must be on the disk first.
+    def _remove_stale(self, keep: set[str] | None) -> None:
+        if keep is not None and (stale := checkpoint_files(self.path) - keep):
+            # The index that no longer lists these files must be on the disk first.
             atomic.fsync(self.path)
             for name in stale:
                 with suppress(OSError):
                     (self.path / name).unlink()
 
     def commit(self, text: bytes, records: Sequence[FileRecord]) -> None:
+        """Replace the index with ``text``, and delete the data files that it does not list."""
         for rank, record in enumerate(records):
             if not (self.path / record.name).is_file():
                 raise FileNotFoundError(
@@ -84,14 +90,15 @@ class DirectoryLock:
                 )
         atomic.fsync(self.path)
         atomic.replace_files(self.path, {metadata.NAME: [text]})
-        self._sweep({record.name for record in records})
+        self._remove_stale({record.name for record in records})
 
     def close(self, *, failed: bool) -> None:
+        """Release the lock. If the save ``failed``, delete the files and folders that it made."""
         try:
             if failed:
                 with suppress(OSError):
-                    self._sweep(self._named())
-                    for folder in self._made:
+                    self._remove_stale(self._indexed_files())
+                    for folder in self._new_folders:
                         folder.rmdir()
         finally:
             # A process that was forked meanwhile, such as a data loader's, shares the lock.

@@ -1,4 +1,4 @@
-"""Pairing a model's weights with a checkpoint's, and refusing what does not fit."""
+"""Matching a model's weights to a checkpoint's tensors, and rejecting mismatches."""
 
 from __future__ import annotations
 
@@ -18,114 +18,128 @@ from backendmap.model.integration import get_integration
 
 
 class LoadPlan:
-    """Never communicates, and reads no tensor before ``check_values``.
+    """Which stored tensor fills each weight. Never communicates.
+
+    The constructor checks names, shapes and dtypes. No tensor is read before ``check_values``.
 
     Attributes:
-        pairs: each weight that will be filled, and from what.
-        twins: a tied weight with a further tensor that is stored under one of its names.
-        stored_as: for the model's name of a weight, the checkpoint's names.
+        pairs: each weight to fill, with its stored tensor.
+        tied_duplicates: each tied weight, with a further tensor stored under one of its names.
+        stored_names: maps a weight's name in the model to its names in the checkpoint.
     """
 
     def __init__(
         self,
         model: nn.Module,
         weights: list[StateEntry],
-        contents: Checkpoint[LazyTensor],
+        checkpoint: Checkpoint[LazyTensor],
         *,
         strict: bool,
     ) -> None:
-        self.contents = contents
-        names = {ref.path for holding in weights for ref in holding.refs}
+        self.checkpoint = checkpoint
+        names = {ref.path for entry in weights for ref in entry.refs}
         stored = get_integration(traversal.unwrap(model)).map_checkpoint_keys(
-            traversal.unwrap(model), names, contents.named()
+            traversal.unwrap(model), names, checkpoint.weights_with_aliases()
         )
-        first_names = {id(tensor): name for name, tensor in contents.weights.items()}
+        first_names = {id(tensor): name for name, tensor in checkpoint.weights.items()}
         self.pairs: list[tuple[StateEntry, LazyTensor]] = []
-        self.twins: list[tuple[StateEntry, LazyTensor]] = []
-        self.stored_as: dict[str, list[str]] = {}
+        self.tied_duplicates: list[tuple[StateEntry, LazyTensor]] = []
+        self.stored_names: dict[str, list[str]] = {}
         missing = []
-        for holding in weights:
-            found = list(dict.fromkeys(stored[s.path] for s in holding.refs if s.path in stored))
-            if not found:
-                missing.append(holding)
+        for entry in weights:
+            sources = list(
+                dict.fromkeys(stored[ref.path] for ref in entry.refs if ref.path in stored)
+            )
+            if not sources:
+                missing.append(entry)
                 continue
-            for tensor in found:
-                self._check_fits(holding, tensor)
-            self.pairs.append((holding, found[0]))
-            self.twins += [(holding, tensor) for tensor in found[1:]]
-            self.stored_as[holding.name] = [first_names.get(id(tensor), "") for tensor in found]
+            for tensor in sources:
+                self._check_compatible(entry, tensor)
+            self.pairs.append((entry, sources[0]))
+            self.tied_duplicates += [(entry, tensor) for tensor in sources[1:]]
+            self.stored_names[entry.name] = [first_names.get(id(tensor), "") for tensor in sources]
 
-        extras = state_dict.modules_with_extra_state(model)
-        absent = [h.name for h in missing] + [key for key in extras if key not in contents.modules]
-        unknown = [name for name in stored if name not in names]
-        unknown += [key for key in contents.modules if key not in extras]
+        stateful_modules = state_dict.modules_with_extra_state(model)
+        missing_names = [entry.name for entry in missing] + [
+            key for key in stateful_modules if key not in checkpoint.modules
+        ]
+        unexpected = [name for name in stored if name not in names]
+        unexpected += [key for key in checkpoint.modules if key not in stateful_modules]
         if strict or (weights and not self.pairs):
             hint = "Build the model that was saved" + (
                 ", or pass strict=False." if self.pairs else "."
             )
-            if unknown and contents.scales.keys() - lora_scales(model).keys():
+            if unexpected and checkpoint.scales.keys() - lora_scales(model).keys():
                 hint = "It has a LoRA. Call add_lora() as in the run that saved it, and then load."
-            check_names(contents, "model", absent, unknown, hint)
-        if hollow := [holding.name for holding in missing if holding.piece.tensor.is_meta]:
+            check_names(checkpoint, "model", missing_names, unexpected, hint)
+        if on_meta := [entry.name for entry in missing if entry.piece.tensor.is_meta]:
             raise KeyError(
-                f"{contents.path} lacks {format_names(hollow)}, which would stay on the meta device. "
-                "Give that values first."
+                f"{checkpoint.path} lacks {format_names(on_meta)}, which would stay on the meta "
+                "device. Initialize those tensors first."
             )
         for name, scale in lora_scales(model).items():
-            if not math.isclose(scale, saved := contents.scales.get(name, scale)):
+            if not math.isclose(scale, saved := checkpoint.scales.get(name, scale)):
                 raise ValueError(
                     f"The LoRA of {name or 'the model'} has alpha / r = {scale:g}, and had "
-                    f"{saved:g} in {contents.path}. Add it with the alpha that it was saved with."
+                    f"{saved:g} in {checkpoint.path}. Add it with the alpha that it was saved with."
                 )
-        full_tensor.warn_if_lossy([(holding.refs[0], holding.piece) for holding, _ in self.pairs])
+        full_tensor.warn_if_lossy([(entry.refs[0], entry.piece) for entry, _ in self.pairs])
 
-    def _check_fits(self, holding: StateEntry, stored: LazyTensor) -> None:
-        ref, piece, where = holding.refs[0], holding.piece, self.contents.path
+    def _check_compatible(self, entry: StateEntry, stored: LazyTensor) -> None:
+        ref, piece, where = entry.refs[0], entry.piece, self.checkpoint.path
         full_tensor.check_writable(ref, piece)
         if stored.shape != piece.shape:
             raise ValueError(
-                f"{holding.name} has the shape {piece.shape} in the model, and {stored.shape} in "
+                f"{entry.name} has the shape {piece.shape} in the model, and {stored.shape} in "
                 f"{where}. Build the model with the sizes that it was saved with."
             )
-        # Codes of a quantised weight would pass for its values.
-        coded = stored.dtype.itemsize == 1 and piece.dtype.is_floating_point
+        # The codes of a quantised weight would be mistaken for its values.
+        is_quantised = stored.dtype.itemsize == 1 and piece.dtype.is_floating_point
         if not torch.can_cast(stored.dtype, piece.dtype) or (
-            coded and stored.dtype != piece.dtype and ref.is_parameter
+            is_quantised and stored.dtype != piece.dtype and ref.is_parameter
         ):
             raise TypeError(
-                f"{holding.name} is {piece.dtype} in the model, which cannot take the "
+                f"{entry.name} is {piece.dtype} in the model, which cannot take the "
                 f"{stored.dtype} of {where}. Cast the model, or dequantise the checkpoint."
             )
 
     @property
     def has_values_to_check(self) -> bool:
-        return bool(self.twins) or any(holding.piece._codec for holding, _ in self.pairs)
+        return bool(self.tied_duplicates) or any(entry.piece._codec for entry, _ in self.pairs)
 
     def check_values(self) -> None:
-        first = {holding.name: stored for holding, stored in self.pairs}
-        for holding, twin in self.twins:
+        """Raise if tied weights were saved with different values, or one cannot be quantised."""
+        first = {entry.name: stored for entry, stored in self.pairs}
+        for entry, duplicate in self.tied_duplicates:
             for box in (
-                holding.views(copies=False) or [Box.full(twin.shape)][: not holding.is_split]
+                entry.local_views(replicas=False)
+                or [Box.full(duplicate.shape)][: not entry.is_sharded]
             ):
                 one, other = (
-                    s.read(box).to(holding.piece.dtype) for s in (first[holding.name], twin)
+                    tensor.read(box).to(entry.piece.dtype)
+                    for tensor in (first[entry.name], duplicate)
                 )
                 if not torch.equal(as_bytes(one), as_bytes(other)):
                     raise ValueError(
-                        f"{format_names(ref.path for ref in holding.refs)} are tied in the model, but "
-                        f"differ in {self.contents.path}. Untie the model."
+                        f"{format_names(ref.path for ref in entry.refs)} are tied in the model, "
+                        f"but differ in {self.checkpoint.path}. Untie the model."
                     )
-        for holding, stored in self.pairs:
-            if holding.piece._codec is not None:
+        for entry, stored in self.pairs:
+            if entry.piece._codec is not None:
                 full_tensor.check_assignable(
-                    holding.refs[0], holding.piece, stored.read(), stored.shape
+                    entry.refs[0], entry.piece, stored.read(), stored.shape
                 )
 
 
 def check_names(
-    contents: Checkpoint[LazyTensor], what: str, absent: list[str], unknown: list[str], hint: str
+    checkpoint: Checkpoint[LazyTensor],
+    subject: str,
+    missing: list[str],
+    unexpected: list[str],
+    hint: str,
 ) -> None:
-    faults = [f"lacks the {what}'s {format_names(absent)}"] if absent else []
-    faults += [f"has {format_names(unknown)}, which the {what} lacks"] if unknown else []
-    if faults:
-        raise KeyError(f"{contents.path} {', and '.join(faults)}. {hint}")
+    """Raise a KeyError that lists the missing and unexpected names, if there are any."""
+    problems = [f"lacks the {subject}'s {format_names(missing)}"] if missing else []
+    problems += [f"has {format_names(unexpected)}, which the {subject} lacks"] if unexpected else []
+    if problems:
+        raise KeyError(f"{checkpoint.path} {', and '.join(problems)}. {hint}")

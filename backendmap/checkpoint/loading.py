@@ -1,4 +1,4 @@
-"""``load``: every rank finds and checks all that it needs, and only then changes anything."""
+"""``load``: every rank locates and checks all that it needs before it changes anything."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from backendmap.model import full_tensor, state_dict
 
 _ACTION = "checkpoint.load()"
 _HINT = "Pass the same checkpoint, model and optimizer on every rank."
-_BLOCKS_A_TURN = 16
+_BLOCKS_PER_BATCH = 16
 
 
 def load(
@@ -38,122 +38,165 @@ def load(
     strict: bool = True,
     checksums: bool = True,
 ) -> Any:
-    """Collective: fill a model and its optimizer from a checkpoint or a Hugging Face folder.
+    """Collective: load a model and its optimizer from a checkpoint or a Hugging Face folder.
 
-    Weights on the meta device get memory. If anything is wrong, nothing is changed.
-    Returns what ``save`` was given as ``extra``.
+    The checkpoint may come from any backend, number of ranks and plan: each rank reads the shards
+    that it needs, and casts them to the model's dtypes. Weights on the meta device are
+    materialized. If a check fails on any rank, all ranks raise and nothing is changed.
 
     Args:
-        strict: whether a name that only one side has is an error, or is passed over.
-        checksums: whether the data are checked first, which reads them once more.
+        path: a folder from `save` or from transformers' ``save_pretrained``.
+        model: the model to fill in place, sharded or not.
+        optimizer: an optimizer of the saved class, over the model's parameters. It gets the saved
+            state and options, and need not have taken a step.
+        strict: whether missing and unexpected names raise. If False, they are skipped.
+        checksums: whether to verify the data first, which reads it once more.
+
+    Returns:
+        The ``extra`` that was passed to `save`, or None.
+
+    Raises:
+        FileNotFoundError: ``path`` does not exist.
+        CheckpointError: ``path`` holds no checkpoint, a pickle or a newer format, or a file is
+            missing, truncated or corrupt.
+        KeyError: names are missing or unexpected. Without ``strict``, only if no weight matches
+            or one would stay on the meta device.
+        ValueError: a shape, a tie, a LoRA's scale, or the optimizer's class or groups do not
+            match the checkpoint; it has no optimizer state; or the ranks' arguments differ.
+        TypeError: an argument has the wrong type, or a stored dtype cannot be cast.
+        NotImplementedError: the optimizer's state cannot be resharded.
+        RuntimeError: not all ranks called `load`, or the backend has a weight locked.
+
+    Examples:
+        ```python
+        import torch
+        from backendmap import checkpoint
+
+        source = torch.nn.Linear(2, 3)
+        checkpoint.save("run", source, extra={"step": 7})
+
+        model = torch.nn.Linear(2, 3, device="meta")
+        assert checkpoint.load("run", model) == {"step": 7}
+        assert torch.equal(model.weight, source.weight)
+        ```
     """
     background.wait()
     monitored_barrier(_ACTION)
-    ranks = state.world_groups()
-    with collective_check(ranks, _ACTION, _HINT) as check:
+    groups = state.world_groups()
+    with collective_check(groups, _ACTION, _HINT) as check:
         if isinstance(path, nn.Module):
             raise TypeError("The path comes first: load(path, model, optimizer).")
-        contents = reading.open_checkpoint(path)
-        reading.check_files(contents, slice(state.rank(), None, state.world_size()))
+        checkpoint = reading.open_checkpoint(path)
+        reading.check_files(checkpoint, slice(state.rank(), None, state.world_size()))
         if optimizer is not None:
             local_state.expose_local_params(model, optimizer)
         weights, buffers = local_state.state_entries(model)
-        matching = LoadPlan(model, weights, contents, strict=strict)
-        pairs = [*matching.pairs, *meta_init.nonpersistent_buffer_values(model, buffers, contents)]
-        resumption = optimizer and OptimizerLoadPlan(optimizer, weights, matching, strict=strict)
-        plain = [contents.extra, contents.modules, resumption and resumption.plain_values()]
-        wanted = [*pairs, *matching.twins, *(resumption.pairs() if resumption else ())]
-        spans = [span for pair in _boxes(wanted, plain) for span in pair[0].spans(pair[1])]
-        files = contents.files if checksums else None
-        needed = files.needed(spans) if files else bytearray()
-        shapes = [(holding.name, holding.piece.shape) for holding, _ in matching.pairs]
+        plan = LoadPlan(model, weights, checkpoint, strict=strict)
+        pairs = [*plan.pairs, *meta_init.nonpersistent_buffer_values(model, buffers, checkpoint)]
+        optimizer_plan = optimizer and OptimizerLoadPlan(optimizer, weights, plan, strict=strict)
+        nested = [
+            checkpoint.extra,
+            checkpoint.modules,
+            optimizer_plan and optimizer_plan.nested_values(),
+        ]
+        reads = [*pairs, *plan.tied_duplicates, *(optimizer_plan.pairs() if optimizer_plan else ())]
+        ranges = [
+            byte_range
+            for pair in _boxes_to_read(reads, nested)
+            for byte_range in pair[0].spans(pair[1])
+        ]
+        files = checkpoint.files if checksums else None
+        blocks = files.flag_blocks(ranges) if files else bytearray()
+        shapes = [(entry.name, entry.piece.shape) for entry, _ in plan.pairs]
         check.must_match = (
             shapes,
             optimizer is None,
             not files,
-            contents.files and contents.files.checksum,
+            checkpoint.files and checkpoint.files.checksum,
         )
 
-    if files and needed:
-        needed = _share_of(needed, files, ranks)
-        with collective_check(ranks, _ACTION, _HINT):
-            files.check_flagged(needed)
-    with collective_check(ranks if matching.has_values_to_check else (), _ACTION, _HINT):
-        matching.check_values()
-    # It fails only if memory runs out or a file goes away, but then no rank may train on.
-    with collective_check(ranks, _ACTION, _HINT), torch.no_grad():
+    if files and blocks:
+        blocks = _assign_blocks(blocks, files, groups)
+        with collective_check(groups, _ACTION, _HINT):
+            files.check_flagged(blocks)
+    with collective_check(groups if plan.has_values_to_check else (), _ACTION, _HINT):
+        plan.check_values()
+    # This fails only if memory runs out or a file disappears, but then no rank may keep training.
+    with collective_check(groups, _ACTION, _HINT), torch.no_grad():
         extra, modules = (
-            serialization.read_lazy_tensors(contents.extra),
-            serialization.read_lazy_tensors(contents.modules),
+            serialization.read_lazy_tensors(checkpoint.extra),
+            serialization.read_lazy_tensors(checkpoint.modules),
         )
-        meta_init.materialize([holding for holding, _ in pairs])
-        for holding, stored in pairs:
-            _fill(holding, stored)
+        meta_init.materialize([entry for entry, _ in pairs])
+        for entry, stored in pairs:
+            _fill(entry, stored)
         for key, layer in state_dict.modules_with_extra_state(model).items():
             if key in modules:
                 layer.set_extra_state(modules[key])
-        if resumption:
-            resumption.apply()
+        if optimizer_plan:
+            optimizer_plan.apply()
     return extra
 
 
-def _boxes(
-    pairs: Iterable[tuple[StateEntry, LazyTensor]], plain: Any
+def _boxes_to_read(
+    pairs: Iterable[tuple[StateEntry, LazyTensor]], nested: Any
 ) -> Iterator[tuple[LazyTensor, Box]]:
-    for holding, stored in pairs:
-        whole = [Box.full(stored.shape)] if holding.piece._codec else []
-        yield from ((stored, box) for box in whole or holding.views(copies=True))
-    yield from ((stored, Box.full(stored.shape)) for stored in serialization.lazy_tensors(plain))
+    for entry, stored in pairs:
+        full = [Box.full(stored.shape)] if entry.piece._codec else []
+        yield from ((stored, box) for box in full or entry.local_views(replicas=True))
+    yield from ((stored, Box.full(stored.shape)) for stored in serialization.lazy_tensors(nested))
 
 
-def _share_of(needed: bytearray, files: DataFiles, ranks: tuple[Group, ...]) -> bytearray:
-    """Collective: if all ranks see the very same files, let one check what several need."""
-    for group in ranks:
-        flags = torch.frombuffer(needed, dtype=torch.uint8)
-        turns = torch.arange(len(flags), dtype=torch.int32, device="cpu") // _BLOCKS_A_TURN
-        bids = flags * (1 + (turns + group.rank) % group.size)
-        place = zlib.crc32(repr((socket.gethostname(), _identity(files))).encode()) >> 1
-        same_files, best = compare_and_max(group, place, bids)
+def _assign_blocks(blocks: bytearray, files: DataFiles, groups: tuple[Group, ...]) -> bytearray:
+    """Collective: if all ranks see the same files, have one rank verify each block they share."""
+    for group in groups:
+        flags = torch.frombuffer(blocks, dtype=torch.uint8)
+        batches = torch.arange(len(flags), dtype=torch.int32, device="cpu") // _BLOCKS_PER_BATCH
+        priorities = flags * (1 + (batches + group.rank) % group.size)
+        folder_hash = (
+            zlib.crc32(repr((socket.gethostname(), _folder_identity(files))).encode()) >> 1
+        )
+        same_files, highest = compare_and_max(group, folder_hash, priorities)
         if same_files:
-            flags.mul_(bids == best)
-    return needed
+            flags.mul_(priorities == highest)
+    return blocks
 
 
-def _identity(files: DataFiles) -> object:
+def _folder_identity(files: DataFiles) -> object:
     try:
-        facts = files.index.parent.stat()
+        status = files.index.parent.stat()
     except OSError:
         return state.rank()
-    return facts.st_dev, facts.st_ino, facts.st_ctime_ns
+    return status.st_dev, status.st_ino, status.st_ctime_ns
 
 
-def _fill(holding: StateEntry, stored: LazyTensor) -> None:
-    if holding.piece._codec is not None:
-        full_tensor.write_local_shard(holding.refs[0], holding.piece, stored.read())
+def _fill(entry: StateEntry, stored: LazyTensor) -> None:
+    if entry.piece._codec is not None:
+        full_tensor.write_local_shard(entry.refs[0], entry.piece, stored.read())
         return
-    for box, view in holding.views(copies=True).items():
+    for box, view in entry.local_views(replicas=True).items():
         stored.fill(box, view)
-    whole = _Unread(stored)
-    for ref in holding.refs[:1]:
+    full = _DeferredTensor(stored)
+    for ref in entry.refs[:1]:
         for storage in ref._storages():
-            storage.written(ref.layer, ref.name, whole)
+            storage.written(ref.layer, ref.name, full)
 
 
-class _Unread(torch.Tensor):
-    """A whole tensor for a backend that asks for one, which few do. It is read on first use."""
+class _DeferredTensor(torch.Tensor):
+    """The full tensor for ``Storage.written``. Few backends use it, so it is read on first use."""
 
     _stored: LazyTensor
-    _whole: torch.Tensor | None
+    _full: torch.Tensor | None
 
-    def __new__(cls, stored: LazyTensor) -> _Unread:
-        made = make_subclass(cls, torch.empty(0, device="cpu"))
-        made._stored, made._whole = stored, None
-        return made
+    def __new__(cls, stored: LazyTensor) -> _DeferredTensor:
+        tensor = make_subclass(cls, torch.empty(0, device="cpu"))
+        tensor._stored, tensor._full = stored, None
+        return tensor
 
     def _read(self) -> torch.Tensor:
-        if self._whole is None:
-            self._whole = self._stored.read()
-        return self._whole
+        if self._full is None:
+            self._full = self._stored.read()
+        return self._full
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

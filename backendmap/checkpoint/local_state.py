@@ -1,4 +1,4 @@
-"""What this rank holds of a model and its optimizer. Nothing here communicates."""
+"""This rank's shards of a model and its optimizer. Nothing here communicates."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Views = dict[Box, torch.Tensor]
 
 @dataclass
 class StateEntry:
-    """One tensor of the model, with all the slots that it has."""
+    """One parameter or buffer: its local shard, and a reference for each of its names."""
 
     refs: list[ParamRef]
     piece: Piece
@@ -34,22 +34,22 @@ class StateEntry:
         return self.refs[0].path
 
     @property
-    def is_split(self) -> bool:
+    def is_sharded(self) -> bool:
         return any(group.size > 1 for group in self.piece.axes)
 
-    def views(self, *, copies: bool) -> Views:
-        """With ``copies``, also the boxes that another rank answers for."""
-        return _solid((*self.piece.parts, *(self.piece._copies if copies else ())))
+    def local_views(self, *, replicas: bool) -> Views:
+        """Return a view of each local box. ``replicas`` includes those that another rank owns."""
+        return _nonempty_views((*self.piece.parts, *(self.piece._copies if replicas else ())))
 
-    def views_of(self, value: torch.Tensor, *, copies: bool) -> Views:
-        """Return the same boxes of a tensor that is laid out as the optimizer sees the weight."""
-        tensor, views = self.piece.tensor, self.views(copies=copies)
+    def optimizer_state_views(self, value: torch.Tensor, *, replicas: bool) -> Views:
+        """Return the same boxes of ``value``, which is laid out like the optimizer's parameter."""
+        tensor, views = self.piece.tensor, self.local_views(replicas=replicas)
         weight, values = storage.to_local(tensor, tensor), storage.to_local(tensor, value)
         memory = weight.untyped_storage()
         if any(view.untyped_storage().data_ptr() != memory.data_ptr() for view in views.values()):
             raise NotImplementedError(
-                f"The backend keeps {self.name} apart from the parameter that the optimizer "
-                "updates, so its state has no known place. Leave out the optimizer."
+                f"The backend keeps {self.name} separate from the parameter that the optimizer "
+                "updates, so its state cannot be mapped to shards. Leave out the optimizer."
             )
         return dict(zip(views, same_views(views.values(), weight, values), strict=True))
 
@@ -64,12 +64,16 @@ class StateEntry:
         )
 
 
-def _solid(parts: Iterable[tuple[ShardMetadata, torch.Tensor]]) -> Views:
-    return {Box(b.shard_offsets, b.shard_sizes): view for b, view in parts if all(b.shard_sizes)}
+def _nonempty_views(shards: Iterable[tuple[ShardMetadata, torch.Tensor]]) -> Views:
+    return {
+        Box(shard.shard_offsets, shard.shard_sizes): view
+        for shard, view in shards
+        if all(shard.shard_sizes)
+    }
 
 
 def state_entries(model: nn.Module) -> tuple[list[StateEntry], list[StateEntry]]:
-    """Return the tensors of the model's state, and its non-persistent buffers."""
+    """Return the entries of the model's state dict, and those of its non-persistent buffers."""
     tables: tuple[dict[int, StateEntry], ...] = {}, {}
     for ref in traversal.tensor_refs(model, aliases=True):
         table, piece = tables[not ref.is_persistent], ref.piece()
@@ -78,34 +82,39 @@ def state_entries(model: nn.Module) -> tuple[list[StateEntry], list[StateEntry]]
 
 
 def lora_scales(model: nn.Module) -> dict[str, float]:
-    records = (
+    """Return ``alpha / r`` of each layer that has a LoRA."""
+    states = (
         (name, adapter_state.get_adapter_state(layer))
         for name, layer in traversal.named_modules(model)
     )
     return {
-        name: addition.scale
-        for name, record in records
-        for addition in (record.additions.values() if record else ())
-        if addition.scale is not None
+        name: adapter.scale
+        for name, state in states
+        for adapter in (state.additions.values() if state else ())
+        if adapter.scale is not None
     }
 
 
 def check_no_hidden_state(model: nn.Module) -> None:
-    """Raise if a class that no backend describes adds to ``state_dict()`` by code of its own."""
+    """Raise if a native module adds entries to ``state_dict()`` with code of its own."""
     for name, layer in traversal.named_modules(model):
         if not overrides_state_dict(layer) or dispatch.backend_of(layer) != NATIVE_BACKEND:
             continue
-        found = own_state_dict(layer)
-        if hidden := found.keys() - {*layer._parameters, *layer._buffers, state_dict.EXTRA_STATE}:
+        own_state = own_state_dict(layer)
+        if hidden := own_state.keys() - {
+            *layer._parameters,
+            *layer._buffers,
+            state_dict.EXTRA_STATE,
+        }:
             raise NotImplementedError(
-                f"{traversal.join_name(name, min(hidden))} is in the model's state_dict(), but is no "
-                "parameter, buffer or extra state, and would be lost. Make it one of those, or "
+                f"{traversal.join_name(name, min(hidden))} is in the model's state_dict(), but is "
+                "no parameter, buffer or extra state, and would be lost. Make it one of those, or "
                 "save the model before it is quantised or packed."
             )
 
 
 def expose_local_params(model: nn.Module, optimizer: object) -> None:
-    """Have each parameter be what the optimizer's state is shaped like."""
+    """Check the optimizer, and make the model expose the parameters that its state mirrors."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
             f"Expected a torch.optim.Optimizer, found {type(optimizer).__name__}. For a "
@@ -117,10 +126,10 @@ def expose_local_params(model: nn.Module, optimizer: object) -> None:
                 f"{type(optimizer).__name__} keeps its state in another optimizer, so it would be "
                 "lost. Use an ordinary one, or leave it out and save its state yourself."
             )
-    if odd := [key for key in optimizer.state if not isinstance(key, torch.Tensor)]:
+    if foreign_keys := [key for key in optimizer.state if not isinstance(key, torch.Tensor)]:
         raise NotImplementedError(
-            f"The optimizer's state {odd[0]!r:.60} belongs to no weight, and would be lost. "
-            "Leave out the optimizer, and save its state yourself."
+            f"The optimizer's state {foreign_keys[0]!r:.60} belongs to no weight, and would be "
+            "lost. Leave out the optimizer, and save its state yourself."
         )
     for runtime in traversal.get_runtimes(model):
         runtime.expose(model)
@@ -129,11 +138,12 @@ def expose_local_params(model: nn.Module, optimizer: object) -> None:
 def named_param_groups(
     optimizer: torch.optim.Optimizer, weights: list[StateEntry]
 ) -> list[list[StateEntry]]:
-    by_id = {id(holding.piece.tensor): holding for holding in weights}
+    """Return the entries of each parameter group. Raise if a parameter is not in the model."""
+    by_id = {id(entry.piece.tensor): entry for entry in weights}
     groups = [group["params"] for group in optimizer.param_groups]
-    if strangers := sum(id(parameter) not in by_id for group in groups for parameter in group):
+    if foreign_count := sum(id(parameter) not in by_id for group in groups for parameter in group):
         raise ValueError(
-            f"{strangers} of the optimizer's parameters are not in the model. Make the optimizer "
-            "after convert() or any other sharding, from the model's own parameters."
+            f"{foreign_count} of the optimizer's parameters are not in the model. Make the "
+            "optimizer after convert() or any other sharding, from the model's own parameters."
         )
     return [[by_id[id(parameter)] for parameter in group] for group in groups]

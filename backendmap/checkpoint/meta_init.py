@@ -1,4 +1,4 @@
-"""Filling a model on the meta device. Unlike ``to_empty``, this keeps ties and the parameters."""
+"""Materializing a meta model. Unlike ``to_empty``, this keeps ties and the parameter objects."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from backendmap.model.integration import get_integration, is_library_model
 
 
 @dataclass(eq=False)
-class _Computed(LazyTensor):
+class _ComputedTensor(LazyTensor):
     values: torch.Tensor
 
     def __post_init__(self) -> None:
@@ -35,22 +35,22 @@ class _Computed(LazyTensor):
 
 
 def nonpersistent_buffer_values(
-    model: nn.Module, buffers: list[StateEntry], contents: Checkpoint[LazyTensor]
+    model: nn.Module, buffers: list[StateEntry], checkpoint: Checkpoint[LazyTensor]
 ) -> Iterator[tuple[StateEntry, LazyTensor]]:
-    """Yield values for each non-persistent buffer that has none."""
+    """Yield each non-persistent buffer that is on the meta device, with values for it."""
     for buffer in (buffer for buffer in buffers if buffer.piece.tensor.is_meta):
-        # The model's own come first: its config may have changed, as for a longer context.
-        found = _computed(model, buffer) or contents.buffers.get(buffer.name)
-        if found is None or found.shape != buffer.piece.shape:
+        # Prefer recomputed values: the config may have changed, as for a longer context.
+        values = _recompute_buffer(model, buffer) or checkpoint.buffers.get(buffer.name)
+        if values is None or values.shape != buffer.piece.shape:
             raise ValueError(
-                f"The buffer {buffer.name} is on the meta device, and {contents.path} has no "
+                f"The buffer {buffer.name} is on the meta device, and {checkpoint.path} has no "
                 "values of its shape. Build that module on a real device."
             )
-        yield buffer, found
+        yield buffer, values
 
 
-def _computed(model: nn.Module, buffer: StateEntry) -> LazyTensor | None:
-    """Have a model of transformers compute a buffer, on a copy of its module."""
+def _recompute_buffer(model: nn.Module, buffer: StateEntry) -> LazyTensor | None:
+    """Have a transformers model initialize a buffer on a clone of its module, if it can."""
     ref, owner = buffer.refs[0], None
     module: nn.Module | None = model
     for step in ref.path.split("."):
@@ -58,55 +58,60 @@ def _computed(model: nn.Module, buffer: StateEntry) -> LazyTensor | None:
         module = traversal.unwrap(module)
         owner = module if is_library_model(module) else owner
         module = module._modules.get(step)
-    if owner is None or buffer.is_split or buffer.piece.dtype.is_complex:
+    if owner is None or buffer.is_sharded or buffer.piece.dtype.is_complex:
         return None
     results = []
-    # An element that ends as it started was not computed.
-    for start in (0, 1):
-        twin = _twin(ref.layer, start)
+    # An element that keeps its fill value was not computed.
+    for fill_value in (0, 1):
+        clone = _clone_module(ref.layer, fill_value)
         try:
             with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
-                get_integration(owner).init_weights(owner, twin)
+                get_integration(owner).init_weights(owner, clone)
         except Exception:
             return None
-        results.append(twin._buffers[ref.name])
+        results.append(clone._buffers[ref.name])
     first, second = results
     assert first is not None
     assert second is not None
-    return _Computed(first) if torch.equal(first, second) else None
+    return _ComputedTensor(first) if torch.equal(first, second) else None
 
 
-def _twin(module: nn.Module, start: int) -> nn.Module:
-    """Return a copy through which an initializer reaches nothing of the model's."""
-    twin = object.__new__(type(module))
-    vars(twin).update(
-        {key: copy.copy(own) if isinstance(own, dict) else own for key, own in vars(module).items()}
+def _clone_module(module: nn.Module, fill_value: int) -> nn.Module:
+    """Return a clone through which an initializer cannot modify the model."""
+    clone = object.__new__(type(module))
+    vars(clone).update(
+        {
+            key: copy.copy(value) if isinstance(value, dict) else value
+            for key, value in vars(module).items()
+        }
     )
-    twin._modules = {
-        name: None if own is None else _twin(own, start) for name, own in twin._modules.items()
+    clone._modules = {
+        name: None if value is None else _clone_module(value, fill_value)
+        for name, value in clone._modules.items()
     }
-    twin._parameters = {
+    clone._parameters = {
         name: None if weight is None else nn.Parameter(torch.empty(weight.shape, device="meta"))
-        for name, weight in twin._parameters.items()
+        for name, weight in clone._parameters.items()
     }
-    twin._buffers = {
-        name: None if held is None else torch.full_like(held, start, device="cpu")
-        for name, held in twin._buffers.items()
+    clone._buffers = {
+        name: None if buffer is None else torch.full_like(buffer, fill_value, device="cpu")
+        for name, buffer in clone._buffers.items()
     }
-    return twin
+    return clone
 
 
-def materialize(held: list[StateEntry]) -> None:
-    for holding in (holding for holding in held if holding.piece.tensor.is_meta):
-        old = holding.piece.tensor
+def materialize(entries: list[StateEntry]) -> None:
+    """Swap each meta tensor in place for an uninitialized one on this rank's device."""
+    for entry in (entry for entry in entries if entry.piece.tensor.is_meta):
+        old = entry.piece.tensor
         new = torch.empty_like(old, device=state.device())
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
         vars(new).update({key: value for key, value in vars(old).items() if key not in vars(new)})
-        # The views of the piece refer to the old memory, and torch swaps no tensor that is in use.
-        del holding.piece
+        # The piece's views refer to the old storage, and torch cannot swap a tensor that is in use.
+        del entry.piece
         hooks = get_grad_hooks(old)
         torch.utils.swap_tensors(old, new)
-        # Setting them tells autograd, which knew them on the old tensor.
+        # Autograd knew the hooks on the old tensor. Setting them registers them again.
         set_grad_hooks(old, hooks)
-        holding.piece = holding.refs[0].piece()
+        entry.piece = entry.refs[0].piece()

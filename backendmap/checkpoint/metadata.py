@@ -1,4 +1,4 @@
-"""Reading index.json. Nothing in it is trusted. See docs/checkpoint-format.md."""
+"""Reading and writing index.json, whose contents are untrusted. See docs/checkpoint-format.md."""
 
 from __future__ import annotations
 
@@ -37,36 +37,36 @@ NAME = "index.json"
 FORMAT = "backendmap"
 VERSION = 1
 MAX_MIB = 256
-DOCUMENTS = ("config.json", "generation_config.json")
+CONFIG_FILES = ("config.json", "generation_config.json")
 
 
-def _shape(sizes: list[int]) -> list[int]:
+def _validate_shape(sizes: list[int]) -> list[int]:
     if not is_shape(sizes):
         raise ValueError("no tensor has such sizes")
     return sizes
 
 
 _Natural = Annotated[int, Field(ge=0, lt=1 << 56)]
-_Shape = Annotated[list[int], AfterValidator(_shape)]
+_Shape = Annotated[list[int], AfterValidator(_validate_shape)]
 
 
-class _Record(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
 
-class _File(_Record):
+class _File(_StrictModel):
     name: str
     size: _Natural
     checksum: str
 
 
-class _Tensor(_Record):
+class _Tensor(_StrictModel):
     dtype: str
     shape: _Shape
     layout: _Natural
 
 
-class _Optimizer(_Record):
+class _Optimizer(_StrictModel):
     kind: str | None
     groups: list[Any]
     elements: dict[str, list[str]]
@@ -74,7 +74,7 @@ class _Optimizer(_Record):
     offloaded: list[str]
 
 
-class _Index(_Record):
+class _Index(_StrictModel):
     format: str
     version: int
     checksum: str
@@ -90,17 +90,18 @@ class _Index(_Record):
 
 
 def index_checksum(table: Mapping[str, Any]) -> str:
-    """It is of the values, so that an editor's spaces and line ends do not matter."""
+    """Return the checksum of an index's values, so that spaces and line ends do not matter."""
     rest = {key: value for key, value in table.items() if key != "checksum"}
     return xxh3_64_hexdigest(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
 
 
 def entry_key(key: str, box: Box, shape: tuple[int, ...]) -> str:
-    """Return the name of a box inside its file."""
+    """Return the key of a box inside its data file."""
     return key if box.sizes == shape else f"{key}@{','.join(map(str, box.offsets))}"
 
 
 def read_index_json(path: Path) -> dict[str, Any]:
+    """Parse an index without validating its fields."""
     try:
         return config_files.read_config(path, "JSON", config_files.parse_json, MAX_MIB)
     except ValueError as error:
@@ -108,7 +109,7 @@ def read_index_json(path: Path) -> dict[str, Any]:
 
 
 def read_metadata(path: Path) -> Checkpoint[LazyTensor]:
-    """Open no other file than the index."""
+    """Read and validate an index. No data file is opened."""
     table = read_index_json(path)
     if table.get("format") != FORMAT:
         raise CheckpointError(f'{path} lacks "format": "{FORMAT}". It is corrupt, or not ours.')
@@ -119,42 +120,42 @@ def read_metadata(path: Path) -> Checkpoint[LazyTensor]:
             f"{VERSION}. Upgrade backendmap."
         )
     try:
-        contents = _contents(path, _Index.model_validate(table))
+        checkpoint = _build_checkpoint(path, _Index.model_validate(table))
         if version != VERSION or table["checksum"] != index_checksum(table):
             raise ValueError("it has changed since it was saved")
     except CheckpointError:
         raise
     except ValidationError as error:
-        fault = error.errors(include_url=False)[0]
-        cause = f"{'.'.join(map(str, fault['loc']))!r:.200}: {fault['msg']}"
+        first_error = error.errors(include_url=False)[0]
+        cause = f"{'.'.join(map(str, first_error['loc']))!r:.200}: {first_error['msg']}"
         raise CheckpointError(f"{path} is corrupt: {cause}. {RESTORE}") from None
     except ValueError as error:
         raise CheckpointError(f"{path} is corrupt: {error}. {RESTORE}") from None
-    return contents
+    return checkpoint
 
 
-def _contents(path: Path, index: _Index) -> Checkpoint[LazyTensor]:
+def _build_checkpoint(path: Path, index: _Index) -> Checkpoint[LazyTensor]:
     records = [FileRecord(safe_sibling(path, f.name).name, f.size, f.checksum) for f in index.files]
     files = DataFiles(path, records, index.checksum)
-    tensors = _tensors(index, files)
+    tensors = _build_tensors(index, files)
 
-    def under(prefix: str) -> dict[str, LazyTensor]:
+    def with_prefix(prefix: str) -> dict[str, LazyTensor]:
         return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
 
-    weights = under("model/")
+    weights = with_prefix("model/")
     for alias, name in index.ties.items():
         if name not in weights or alias in weights:
             raise ValueError(f"the tie of {alias!r:.200} to {name!r:.200} is not possible")
-    if strange := index.documents.keys() - set(DOCUMENTS):
-        raise ValueError(f"{min(strange)!r:.200} is not a document of this format")
+    if unknown := index.documents.keys() - set(CONFIG_FILES):
+        raise ValueError(f"{min(unknown)!r:.200} is not a document of this format")
     return Checkpoint(
         path.parent,
         FORMAT,
         weights,
         index.ties,
-        under("buffers/"),
+        with_prefix("buffers/"),
         {key: serialization.decode(value, tensors) for key, value in index.modules.items()},
-        _optimizer(index.optimizer, tensors, weights) if index.optimizer else None,
+        _build_optimizer_state(index.optimizer, tensors, weights) if index.optimizer else None,
         serialization.decode(index.extra, tensors),
         index.documents,
         files,
@@ -162,29 +163,27 @@ def _contents(path: Path, index: _Index) -> Checkpoint[LazyTensor]:
     )
 
 
-def _tensors(index: _Index, files: DataFiles) -> dict[str, LazyTensor]:
-    tilings: dict[tuple[int, tuple[int, ...]], tuple[ChunkIndex, list[int]]] = {}
+def _build_tensors(index: _Index, files: DataFiles) -> dict[str, LazyTensor]:
+    chunk_indexes: dict[tuple[int, tuple[int, ...]], tuple[ChunkIndex, list[int]]] = {}
     tensors: dict[str, LazyTensor] = {}
-    for key, stated in index.tensors.items():
-        dtype, shape = serialization.parse_dtype(stated.dtype), tuple(stated.shape)
-        if (stated.layout, shape) not in tilings:
-            tilings[stated.layout, shape] = _tiling(index, key, stated)
-        tiling, numbers = tilings[stated.layout, shape]
-        locate = partial(_locate, files, key, dtype, shape, tiling, numbers)
-        tensors[key] = ChunkedTensor(dtype, shape, tiling, locate)
+    for key, spec in index.tensors.items():
+        dtype, shape = serialization.parse_dtype(spec.dtype), tuple(spec.shape)
+        if (spec.layout, shape) not in chunk_indexes:
+            chunk_indexes[spec.layout, shape] = _build_chunk_index(index, key, spec)
+        chunks, file_numbers = chunk_indexes[spec.layout, shape]
+        locate = partial(_locate, files, key, dtype, shape, chunks, file_numbers)
+        tensors[key] = ChunkedTensor(dtype, shape, chunks, locate)
     return tensors
 
 
-def _tiling(index: _Index, key: str, stated: _Tensor) -> tuple[ChunkIndex, list[int]]:
-    if stated.layout >= len(index.layouts):
+def _build_chunk_index(index: _Index, key: str, spec: _Tensor) -> tuple[ChunkIndex, list[int]]:
+    if spec.layout >= len(index.layouts):
         raise ValueError(f"{key!r:.200} has a layout that is not listed")
-    layout = index.layouts[stated.layout]
+    layout = index.layouts[spec.layout]
     if any(number >= len(index.files) for number, _, _ in layout):
         raise ValueError(f"{key!r:.200} is in a file that is not listed")
     try:
-        validate_shards(
-            [ShardMetadata(offsets, sizes) for _, offsets, sizes in layout], stated.shape
-        )
+        validate_shards([ShardMetadata(offsets, sizes) for _, offsets, sizes in layout], spec.shape)
     except ValueError as error:
         cause = str(error).partition(". ")[0]
         raise ValueError(f"the boxes of {key!r:.200} do not tile it ({cause})") from None
@@ -197,54 +196,58 @@ def _locate(
     key: str,
     dtype: torch.dtype,
     shape: tuple[int, ...],
-    tiling: ChunkIndex,
-    numbers: list[int],
-    which: int,
+    chunks: ChunkIndex,
+    file_numbers: list[int],
+    chunk: int,
 ) -> FileLocation:
-    header, box = files.header(numbers[which]), tiling.boxes[which]
-    *found, start = header.place(entry_key(key, box, shape))
+    header, box = files.header(file_numbers[chunk]), chunks.boxes[chunk]
+    *found, start = header.locate(entry_key(key, box, shape))
     if tuple(found) != safetensors.stored_dtype_and_shape(dtype, box.sizes):
-        raise header.source.corrupt(f"it has another shape or dtype of {key!r:.200} than the index")
-    return FileLocation(header.source, start, contiguous_strides(box.sizes))
+        raise header.reader.corrupt(f"it has another shape or dtype of {key!r:.200} than the index")
+    return FileLocation(header.reader, start, contiguous_strides(box.sizes))
 
 
-def _optimizer(
-    stated: _Optimizer, tensors: dict[str, LazyTensor], weights: dict[str, LazyTensor]
+def _build_optimizer_state(
+    spec: _Optimizer, tensors: dict[str, LazyTensor], weights: dict[str, LazyTensor]
 ) -> OptimizerState[LazyTensor]:
-    groups = serialization.decode(stated.groups, tensors)
+    groups = serialization.decode(spec.groups, tensors)
     for group in groups:
         names = group.get("params") if isinstance(group, dict) else None
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise ValueError("a group of the optimizer does not list its weights")
-    state: OptimizerState[LazyTensor] = OptimizerState(
-        stated.kind, groups, offloaded=stated.offloaded
-    )
-    for name, keys in stated.elements.items():
+    state: OptimizerState[LazyTensor] = OptimizerState(spec.kind, groups, offloaded=spec.offloaded)
+    for name, keys in spec.elements.items():
         for key in keys:
             tensor = tensors.get(state_key(name, key))
             if tensor is None or name not in weights or tensor.shape != weights[name].shape:
                 raise ValueError(f"{state_key(name, key)!r:.200} does not fit its weight")
             state.elements.setdefault(name, {})[key] = tensor
-    for name, others in stated.others.items():
+    for name, others in spec.others.items():
         state.others[name] = {key: serialization.decode(v, tensors) for key, v in others.items()}
     return state
 
 
-# Each box after the rank that writes it.
+# Pairs of a rank and a box that it writes.
 WriterMap = tuple[tuple[int, Box], ...]
 
 
 @dataclass(frozen=True)
 class PlannedTensor:
-    """A tensor that is about to be written. ``mine`` gives the values of this rank's boxes."""
+    """A tensor that is about to be written.
+
+    Attributes:
+        layout: the rank that writes each box.
+        local_boxes: for each box that this rank writes, a function that returns its values.
+    """
 
     dtype: torch.dtype
     shape: Shape
     layout: WriterMap
-    mine: dict[Box, Callable[[], torch.Tensor]]
+    local_boxes: dict[Box, Callable[[], torch.Tensor]]
 
     @classmethod
-    def by_first(cls, tensor: torch.Tensor | LazyTensor) -> PlannedTensor:
+    def on_first_rank(cls, tensor: torch.Tensor | LazyTensor) -> PlannedTensor:
+        """Plan for rank 0 to write the full tensor."""
         box = Box.full(tensor.shape)
         get = tensor.read if isinstance(tensor, LazyTensor) else tensor.detach
         if not all(box.sizes):
@@ -253,60 +256,63 @@ class PlannedTensor:
 
 
 def file_entries(tensors: dict[str, PlannedTensor]) -> list[TensorEntry]:
+    """Return the entries of this rank's data file."""
     return [
         TensorEntry(entry_key(key, box, tensor.shape), tensor.dtype, box.sizes, get)
         for key, tensor in tensors.items()
-        for box, get in tensor.mine.items()
+        for box, get in tensor.local_boxes.items()
     ]
 
 
 class MetadataBuilder:
-    """An index that lacks only its files. It holds copies of the plain values."""
+    """An index that lacks only its list of files. It holds copies of the nested values."""
 
-    def __init__(self, contents: Checkpoint[PlannedTensor]) -> None:
-        self.tensors = dict(contents.tensors())
-        state = contents.optimizer
-        self._plain = {
-            "ties": contents.ties,
-            "scales": contents.scales,
-            "modules": {key: self._encoded(v, key) for key, v in contents.modules.items()},
+    def __init__(self, checkpoint: Checkpoint[PlannedTensor]) -> None:
+        self.tensors = dict(checkpoint.tensors())
+        state = checkpoint.optimizer
+        self._fields = {
+            "ties": checkpoint.ties,
+            "scales": checkpoint.scales,
+            "modules": {key: self._encode(v, key) for key, v in checkpoint.modules.items()},
             "optimizer": state
             and {
                 "kind": state.kind,
-                "groups": self._encoded(state.groups, "optimizer.param_groups"),
+                "groups": self._encode(state.groups, "optimizer.param_groups"),
                 "elements": {name: list(keys) for name, keys in state.elements.items()},
                 "others": {
-                    name: {k: self._encoded(v, f"the {k} of {name}") for k, v in others.items()}
+                    name: {k: self._encode(v, f"the {k} of {name}") for k, v in others.items()}
                     for name, others in state.others.items()
                 },
                 "offloaded": state.offloaded,
             },
-            "extra": self._encoded(contents.extra, "extra"),
-            "documents": contents.documents,
+            "extra": self._encode(checkpoint.extra, "extra"),
+            "documents": checkpoint.documents,
         }
 
-    def _encoded(self, value: Any, where: str) -> Any:
-        return serialization.encode(value, where, self._keep)
+    def _encode(self, value: Any, where: str) -> Any:
+        return serialization.encode(value, where, self._store_tensor)
 
-    def _keep(self, tensor: torch.Tensor | LazyTensor) -> str:
+    def _store_tensor(self, tensor: torch.Tensor | LazyTensor) -> str:
         key = f"values/{len(self.tensors)}"
-        self.tensors[key] = PlannedTensor.by_first(tensor)
+        self.tensors[key] = PlannedTensor.on_first_rank(tensor)
         return key
 
     def text(self, records: Sequence[FileRecord]) -> bytes:
-        """``records`` has each rank's file."""
-        numbers: dict[WriterMap, int] = {}
-        # Many tensors have the very same one, which for a thousand ranks is slow to hash.
+        """Return the bytes of index.json. ``records`` has each rank's data file."""
+        layout_numbers: dict[WriterMap, int] = {}
+        # Many tensors share one layout object, which for a thousand ranks is slow to hash.
         by_id: dict[int, int] = {}
         for tensor in self.tensors.values():
             if id(tensor.layout) not in by_id:
-                by_id[id(tensor.layout)] = numbers.setdefault(tensor.layout, len(numbers))
+                by_id[id(tensor.layout)] = layout_numbers.setdefault(
+                    tensor.layout, len(layout_numbers)
+                )
         table = {
             "format": FORMAT,
             "version": VERSION,
             "checksum": "",
             "files": [record._asdict() for record in records],
-            "layouts": [[(rank, *box) for rank, box in layout] for layout in numbers],
+            "layouts": [[(rank, *box) for rank, box in layout] for layout in layout_numbers],
             "tensors": {
                 key: {
                     "dtype": serialization.dtype_name(tensor.dtype),
@@ -315,7 +321,7 @@ class MetadataBuilder:
                 }
                 for key, tensor in self.tensors.items()
             },
-            **self._plain,
+            **self._fields,
         }
         table["checksum"] = index_checksum(table)
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())

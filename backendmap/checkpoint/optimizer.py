@@ -1,4 +1,4 @@
-"""Giving an optimizer its saved state, without a step."""
+"""Loading an optimizer's saved state, without taking a step."""
 
 from __future__ import annotations
 
@@ -11,85 +11,87 @@ from backendmap.checkpoint import local_state, serialization
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.load_planner import LoadPlan, check_names
 from backendmap.checkpoint.local_state import StateEntry
-from backendmap.checkpoint.save_planner import is_counter
+from backendmap.checkpoint.save_planner import is_scalar
 from backendmap.checkpoint.state import OptimizerState
 from backendmap.model import storage
 
-# These say how a step is computed on this machine, and not what it computes.
+# Options that choose how a step is computed on this machine, not what it computes.
 _LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 _ON_THE_CPU = ("step", "mu_product")
 
 
 class OptimizerLoadPlan:
-    """Making one checks that the state suits the optimizer, and changes nothing."""
+    """Which saved state and options an optimizer gets. The constructor only checks them."""
 
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
         weights: list[StateEntry],
-        matching: LoadPlan,
+        plan: LoadPlan,
         *,
         strict: bool,
     ) -> None:
-        contents, kind = matching.contents, type(optimizer).__name__
-        if contents.optimizer is None:
-            raise ValueError(f"{contents.path} has no optimizer state. Leave out the optimizer.")
-        if contents.optimizer.kind not in (None, kind):
+        checkpoint, kind = plan.checkpoint, type(optimizer).__name__
+        if checkpoint.optimizer is None:
+            raise ValueError(f"{checkpoint.path} has no optimizer state. Leave out the optimizer.")
+        if checkpoint.optimizer.kind not in (None, kind):
             raise ValueError(
-                f"{contents.path} has the state of {contents.optimizer.kind!r:.60}, not of "
+                f"{checkpoint.path} has the state of {checkpoint.optimizer.kind!r:.60}, not of "
                 f"{kind!r}. Use that class, or leave out the optimizer."
             )
-        self._optimizer, self._contents = optimizer, contents
-        self._saved: OptimizerState[LazyTensor] = contents.optimizer
+        self._optimizer, self._checkpoint = optimizer, checkpoint
+        self._saved: OptimizerState[LazyTensor] = checkpoint.optimizer
         group_of = {name: group for group in self._saved.groups for name in group["params"]}
         # Each weight, with its group in the optimizer and its name in the checkpoint.
         self._members: list[tuple[StateEntry, dict[str, Any], str]] = []
         self._options: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        absent = []
-        live = zip(
+        missing = []
+        param_groups = zip(
             optimizer.param_groups, local_state.named_param_groups(optimizer, weights), strict=True
         )
-        for group, held in live:
+        for group, entries in param_groups:
             sources: dict[int, tuple[str, dict[str, Any]]] = {}
-            for holding in held:
-                known = (n for n in matching.stored_as.get(holding.name, ()) if n in group_of)
+            for entry in entries:
+                known = (n for n in plan.stored_names.get(entry.name, ()) if n in group_of)
                 if (name := next(known, None)) is not None:
-                    self._check_state(holding, name)
-                    self._members.append((holding, group, name))
-                    sources.setdefault(id(group_of[name]), (holding.name, group_of[name]))
-                elif holding.piece.tensor.requires_grad:
-                    absent.append(holding.name)
-            self._take_options(group, list(sources.values()))
+                    self._check_state(entry, name)
+                    self._members.append((entry, group, name))
+                    sources.setdefault(id(group_of[name]), (entry.name, group_of[name]))
+                elif entry.piece.tensor.requires_grad:
+                    missing.append(entry.name)
+            self._match_options(group, list(sources.values()))
         if strict:
-            taken = {name for _, _, name in self._members}
+            matched = {name for _, _, name in self._members}
             stateful = dict.fromkeys([*self._saved.elements, *self._saved.others])
-            unknown = [name for name in stateful if name not in taken]
+            unexpected = [name for name in stateful if name not in matched]
             hint = "Give it the weights that it was saved with, or pass strict=False."
-            check_names(contents, "optimizer", absent, unknown, hint)
+            check_names(checkpoint, "optimizer", missing, unexpected, hint)
 
-    def _check_state(self, holding: StateEntry, name: str) -> None:
+    def _check_state(self, entry: StateEntry, name: str) -> None:
         others = self._saved.others.get(name, {})
-        odd = [key for key, value in others.items() if not is_counter(value)]
-        if odd and (holding.is_split or holding.piece.flat):
+        non_scalar = [key for key, value in others.items() if not is_scalar(value)]
+        if non_scalar and (entry.is_sharded or entry.piece.flat):
             raise NotImplementedError(
-                f"The saved {odd[0]!r:.60} of {holding.name} is of the whole weight, of which "
-                "this rank holds a part. Resume on the plain model, or leave out the optimizer."
+                f"The saved {non_scalar[0]!r:.60} of {entry.name} belongs to the full weight, "
+                "and this rank holds a shard. Resume on the unsharded model, or leave out the "
+                "optimizer."
             )
-        if name in self._saved.elements and holding.piece._codec is not None:
+        if name in self._saved.elements and entry.piece._codec is not None:
             raise ValueError(
-                f"{holding.name} was trained, and is quantised here. Leave out the optimizer."
+                f"{entry.name} was trained, and is quantised here. Leave out the optimizer."
             )
         if name in self._saved.elements:
-            before, cls = self._contents.weights[name].dtype, type(self._optimizer)
-            has_own_rules = cls.load_state_dict is not torch.optim.Optimizer.load_state_dict
-            if has_own_rules and before != holding.piece.dtype:
+            saved_dtype, cls = self._checkpoint.weights[name].dtype, type(self._optimizer)
+            has_custom_load = cls.load_state_dict is not torch.optim.Optimizer.load_state_dict
+            if has_custom_load and saved_dtype != entry.piece.dtype:
                 raise TypeError(
-                    f"{holding.name} was trained as {before}, and {cls.__name__} may need other "
-                    f"state for {holding.piece.dtype}. Cast the model, or leave out the optimizer."
+                    f"{entry.name} was trained as {saved_dtype}, and {cls.__name__} may need other "
+                    f"state for {entry.piece.dtype}. Cast the model, or leave out the optimizer."
                 )
-            holding.views_of(holding.piece.tensor, copies=True)  # Raises if it has no place.
+            # Raises if the state cannot be mapped to shards.
+            entry.optimizer_state_views(entry.piece.tensor, replicas=True)
 
-    def _take_options(self, group: dict[str, Any], sources: list[tuple[str, Any]]) -> None:
+    def _match_options(self, group: dict[str, Any], sources: list[tuple[str, Any]]) -> None:
         options = [
             {k: v for k, v in saved.items() if k not in _LOCAL_OPTIONS} for _, saved in sources
         ]
@@ -104,65 +106,69 @@ class OptimizerLoadPlan:
             is_flag = default is None or isinstance(default, bool)
             if self._saved.kind is None and not is_flag and key not in options[0]:
                 raise ValueError(
-                    f"The optimizer in {self._contents.path} had no {key!r}, so it was no "
+                    f"The optimizer in {self._checkpoint.path} had no {key!r}, so it was no "
                     f"{type(self._optimizer).__name__}. Use its class, or leave out the optimizer."
                 )
         self._options += [(group, first) for first in options[:1]]
 
     def pairs(self) -> Iterator[tuple[StateEntry, LazyTensor]]:
-        for holding, _, name in self._members:
-            yield from ((holding, t) for t in self._saved.elements.get(name, {}).values())
+        """Yield each stored tensor of per-element state, with its weight."""
+        for entry, _, name in self._members:
+            yield from ((entry, t) for t in self._saved.elements.get(name, {}).values())
 
-    def plain_values(self) -> Any:
+    def nested_values(self) -> Any:
+        """Return the options and the remaining state, whose tensors every rank reads in full."""
         others = [self._saved.others.get(name) for _, _, name in self._members]
         return [options for _, options in self._options], others
 
     def apply(self) -> None:
+        """Overwrite the optimizer's options and state."""
         for group, options in self._options:
             for key, value in serialization.read_lazy_tensors(options).items():
-                # A rate that is a tensor keeps its device. Groups may share it, so make another.
-                if isinstance(group.get(key), torch.Tensor) and is_counter(value):
+                # A tensor learning rate keeps its device. Groups may share it, so make a new one.
+                if isinstance(group.get(key), torch.Tensor) and is_scalar(value):
                     group[key] = torch.full_like(group[key], float(value))
                 else:
                     group[key] = value
-        for holding, group, name in self._members:
-            earlier = self._optimizer.state.pop(holding.piece.tensor, {})
+        for entry, group, name in self._members:
+            existing = self._optimizer.state.pop(entry.piece.tensor, {})
             state = {
-                key: _placed(value, key, holding, group)
+                key: _to_state_device(value, key, entry, group)
                 for key, value in serialization.read_lazy_tensors(
                     self._saved.others.get(name, {})
                 ).items()
             }
             for key, stored in self._saved.elements.get(name, {}).items():
-                # As in torch, it follows a cast of the weight. A float32 master copy does not.
-                follows = stored.dtype == self._contents.weights[name].dtype
-                dtype = holding.piece.dtype if follows else stored.dtype
+                # As in torch, state follows a cast of the weight. A float32 master copy does not.
+                follows_weight = stored.dtype == self._checkpoint.weights[name].dtype
+                dtype = entry.piece.dtype if follows_weight else stored.dtype
                 is_offloaded = key in self._saved.offloaded
-                state[key] = _room(holding, dtype, earlier.pop(key, None), is_offloaded)
-                for box, view in holding.views_of(state[key], copies=True).items():
+                state[key] = _allocate_state(entry, dtype, existing.pop(key, None), is_offloaded)
+                for box, view in entry.optimizer_state_views(state[key], replicas=True).items():
                     stored.fill(box, view)
             if state:
-                self._optimizer.state[holding.piece.tensor] = state
+                self._optimizer.state[entry.piece.tensor] = state
 
 
-def _room(
-    holding: StateEntry, dtype: torch.dtype, earlier: Any, is_offloaded: bool
+def _allocate_state(
+    entry: StateEntry, dtype: torch.dtype, existing: Any, is_offloaded: bool
 ) -> torch.Tensor:
-    parameter = holding.piece.tensor
+    """Return a tensor for per-element state: ``existing`` if it fits, or else a new one."""
+    parameter = entry.piece.tensor
     weight = storage.to_local(parameter, parameter)
-    if isinstance(earlier, torch.Tensor) and earlier.layout == torch.strided:
-        own = storage.to_local(parameter, earlier)
-        if (own.dtype, own.shape, own.stride()) == (dtype, weight.shape, weight.stride()):
-            return earlier
+    if isinstance(existing, torch.Tensor) and existing.layout == torch.strided:
+        local = storage.to_local(parameter, existing)
+        if (local.dtype, local.shape, local.stride()) == (dtype, weight.shape, weight.stride()):
+            return existing
     if is_offloaded and parameter.is_cuda and weight is parameter:
         return torch.zeros_like(parameter, dtype=dtype, device="cpu", pin_memory=True)
     return torch.zeros_like(parameter, dtype=dtype)
 
 
-def _placed(value: Any, key: str, holding: StateEntry, group: dict[str, Any]) -> Any:
+def _to_state_device(value: Any, key: str, entry: StateEntry, group: dict[str, Any]) -> Any:
     """Return a copy of a value, on the device where torch's optimizers expect it."""
-    stays = key in _ON_THE_CPU and not (group.get("fused") or group.get("capturable"))
-    device = "cpu" if stays else holding.piece.tensor.device
+    stays_on_cpu = key in _ON_THE_CPU and not (group.get("fused") or group.get("capturable"))
+    device = "cpu" if stays_on_cpu else entry.piece.tensor.device
     return serialization.map_leaves(
         value, torch.Tensor, lambda tensor: tensor.to(device, copy=True)
     )

@@ -1,4 +1,4 @@
-"""From a live model and optimizer to the contents of a checkpoint."""
+"""Planning a save: which shards each rank holds, and which rank writes each of them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,11 @@ Getters = dict[Box, Callable[[], torch.Tensor]]
 
 
 class LocalSavePlan:
-    """What this rank could write. Making it checks all that can be checked alone."""
+    """The shards that this rank could write. The constructor runs all rank-local checks.
+
+    Attributes:
+        message: a description of those shards, to be all-gathered for ``build_checkpoint``.
+    """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
         self._model, self._optimizer = model, optimizer
@@ -39,205 +43,219 @@ class LocalSavePlan:
             local_state.expose_local_params(model, optimizer)
         local_state.check_no_hidden_state(model)
         self._weights, buffers = local_state.state_entries(model)
-        for holding in self._weights:
-            holding.refs[0].check_not_meta(holding.piece)
-            if not _can_be_written(holding):
+        for entry in self._weights:
+            entry.refs[0].check_not_meta(entry.piece)
+            if not _can_be_written(entry):
                 raise NotImplementedError(
-                    f"{holding.name} is sparse, or of a tensor class that no backend describes. "
+                    f"{entry.name} is sparse, or of a tensor class that no backend describes. "
                     "Replace it with an ordinary tensor, or make it a non-persistent buffer."
                 )
         buffers = [b for b in buffers if not b.piece.tensor.is_meta and _can_be_written(b)]
-        # The others may be caches, which differ between ranks.
-        self._split_buffers = [buffer for buffer in buffers if buffer.is_split]
-        self._own_buffers = [buffer for buffer in buffers if not buffer.is_split]
+        # Unsharded buffers may be caches, which differ between ranks.
+        self._sharded_buffers = [buffer for buffer in buffers if buffer.is_sharded]
+        self._unsharded_buffers = [buffer for buffer in buffers if not buffer.is_sharded]
         self._groups = (
             [] if optimizer is None else local_state.named_param_groups(optimizer, self._weights)
         )
         self._elements: dict[str, dict[str, Views]] = {}
         self._others: dict[str, dict[str, Any]] = {}
         self._offloaded: set[str] = set()
-        offers = [self._offer(holding) for holding in self._dealt()]
-        self.message = pack_shards(offers, _sample_of(self._weights) if state.world_groups() else 0)
+        shards = [self._plan_entry(entry) for entry in self._planned_entries()]
+        self.message = pack_shards(
+            shards, _sample_checksum(self._weights) if state.world_groups() else 0
+        )
 
-    def _dealt(self) -> list[StateEntry]:
-        return [*self._weights, *self._split_buffers]
+    def _planned_entries(self) -> list[StateEntry]:
+        return [*self._weights, *self._sharded_buffers]
 
     def summary(self) -> object:
-        """Return what must be the same on every rank."""
-        tensors = [(h.name, len(h.refs), h.piece.shape, h.piece.dtype) for h in self._dealt()]
-        return tensors, [[holding.name for holding in group] for group in self._groups]
+        """Return the names, shapes, dtypes and groups that must be the same on every rank."""
+        tensors = [
+            (e.name, len(e.refs), e.piece.shape, e.piece.dtype) for e in self._planned_entries()
+        ]
+        return tensors, [[entry.name for entry in group] for group in self._groups]
 
-    def _offer(self, holding: StateEntry) -> TensorShards:
-        piece = holding.piece
-        boxes = tuple(_getters(holding))
-        found = {} if self._optimizer is None else self._optimizer.state.get(piece.tensor, {})
-        # A rank that holds none of a weight may never have stepped it.
-        if not found or not (boxes or 0 in piece.shape):
+    def _plan_entry(self, entry: StateEntry) -> TensorShards:
+        piece = entry.piece
+        boxes = tuple(_box_getters(entry))
+        param_state = {} if self._optimizer is None else self._optimizer.state.get(piece.tensor, {})
+        # A rank whose shard of a weight is empty may never have stepped it.
+        if not param_state or not (boxes or 0 in piece.shape):
             return TensorShards(boxes)
-        if not all(isinstance(key, str) for key in found):
-            raise TypeError(f"The optimizer's state of {holding.name} has keys that are not text.")
-        elements = {key: v for key, v in found.items() if holding.is_elementwise(key, v)}
-        others = {key: value for key, value in found.items() if key not in elements}
-        self._elements[holding.name] = {
-            key: holding.views_of(value, copies=False) for key, value in elements.items()
+        if not all(isinstance(key, str) for key in param_state):
+            raise TypeError(f"The optimizer's state of {entry.name} has keys that are not text.")
+        elements = {key: v for key, v in param_state.items() if entry.is_elementwise(key, v)}
+        others = {key: value for key, value in param_state.items() if key not in elements}
+        self._elements[entry.name] = {
+            key: entry.optimizer_state_views(value, replicas=False)
+            for key, value in elements.items()
         }
         self._offloaded |= {k for k, v in elements.items() if v.is_cpu and not piece.tensor.is_cpu}
         dtypes = tuple(
             (key, serialization.dtype_name(value.dtype)) for key, value in elements.items()
         )
-        if not holding.is_split:
-            self._others[holding.name] = others
+        if not entry.is_sharded:
+            self._others[entry.name] = others
             return TensorShards(boxes, dtypes)
         for key, value in others.items():
-            if not is_counter(value):
+            if not is_scalar(value):
                 raise NotImplementedError(
-                    f"{holding.name} is split, and the optimizer's {key!r} of it is neither one "
+                    f"{entry.name} is sharded, and the optimizer's {key!r} of it is neither one "
                     "number nor one for each element, so it has no meaning on other ranks. "
                     "Use an optimizer such as AdamW, or leave it out."
                 )
-        return TensorShards(boxes, dtypes, json.dumps(serialization.encode(others, holding.name)))
+        return TensorShards(boxes, dtypes, json.dumps(serialization.encode(others, entry.name)))
 
-    def contents(
+    def build_checkpoint(
         self, path: Path, messages: Sequence[bytes], rank: int, extra: Any
     ) -> Checkpoint[PlannedTensor]:
-        """Given each rank's ``message``, return the tensors with this rank's share of them.
+        """Given each rank's ``message``, return the checkpoint with the boxes that ``rank`` writes.
 
-        Only rank 0 gets the plain values.
+        Only rank 0 gets ``extra``, the unsharded buffers and the other state that only it writes.
         """
-        contents: Checkpoint[PlannedTensor] = Checkpoint(path, metadata.FORMAT, {})
-        trained: OptimizerState[PlannedTensor] = OptimizerState(type(self._optimizer).__name__, [])
-        trained.offloaded = sorted(self._offloaded)
-        supplies, are_alike = merge_shards(messages)
-        if not are_alike and rank == 0:
+        checkpoint: Checkpoint[PlannedTensor] = Checkpoint(path, metadata.FORMAT, {})
+        optimizer_state: OptimizerState[PlannedTensor] = OptimizerState(
+            type(self._optimizer).__name__, []
+        )
+        optimizer_state.offloaded = sorted(self._offloaded)
+        all_shards, replicas_agree = merge_shards(messages)
+        if not replicas_agree and rank == 0:
             warnings.warn(
-                "The ranks' copies of the weights differ, and rank 0's are saved. To train one "
+                "The ranks' replicas of the weights differ, and rank 0's are saved. To train one "
                 "model, make the optimizer with backendmap.optimizer().",
                 stacklevel=3,
             )
-        tasks: list[WriteItem] = []
-        homes: list[tuple[dict[str, PlannedTensor], str, torch.dtype, Getters]] = []
-        for holding, supply in zip(self._dealt(), supplies, strict=True):
-            name, piece, first = holding.name, holding.piece, holding.refs[0]
-            # Copies of a buffer drift apart, and as under DDP the first rank's count.
-            spread = first.is_parameter and are_alike
-            task = WriteItem(supply, name, None, piece.shape, piece.dtype.itemsize, spread)
-            home = contents.weights if first.is_persistent else contents.buffers
-            tasks.append(task)
-            homes.append((home, name, piece.dtype, _getters(holding)))
-            for key, dtype_name in supply.elements.items():
+        items: list[WriteItem] = []
+        destinations: list[tuple[dict[str, PlannedTensor], str, torch.dtype, Getters]] = []
+        for entry, shards in zip(self._planned_entries(), all_shards, strict=True):
+            name, piece, first = entry.name, entry.piece, entry.refs[0]
+            # Replicas of a buffer drift apart. As under DDP, the first rank's is saved.
+            spread = first.is_parameter and replicas_agree
+            item = WriteItem(shards, name, None, piece.shape, piece.dtype.itemsize, spread)
+            destination = checkpoint.weights if first.is_persistent else checkpoint.buffers
+            items.append(item)
+            destinations.append((destination, name, piece.dtype, _box_getters(entry)))
+            for key, dtype_name in shards.elements.items():
                 dtype, views = serialization.parse_dtype(dtype_name), self._elements.get(name, {})
                 getters: Getters = {box: v.detach for box, v in views.get(key, {}).items()}
-                tasks.append(task._replace(key=key, itemsize=dtype.itemsize))
-                homes.append((trained.elements.setdefault(name, {}), key, dtype, getters))
-            if rank == 0 and (supply.counters or name in self._others):
-                sent = serialization.decode(json.loads(supply.counters or "{}"), {})
-                trained.others[name] = self._others.get(name, sent)
-        layouts = dedup_save_plans(tasks, len(messages))
-        for task, layout, (home, key, dtype, getters) in zip(tasks, layouts, homes, strict=True):
-            mine = {box: getters[box] for writer, box in layout if writer == rank}
-            home[key] = PlannedTensor(dtype, task.shape, layout, mine)
-        contents.optimizer = None if self._optimizer is None else trained
+                items.append(item._replace(key=key, itemsize=dtype.itemsize))
+                destinations.append(
+                    (optimizer_state.elements.setdefault(name, {}), key, dtype, getters)
+                )
+            if rank == 0 and (shards.scalars or name in self._others):
+                received = serialization.decode(json.loads(shards.scalars or "{}"), {})
+                optimizer_state.others[name] = self._others.get(name, received)
+        layouts = dedup_save_plans(items, len(messages))
+        for item, layout, (destination, key, dtype, getters) in zip(
+            items, layouts, destinations, strict=True
+        ):
+            local_boxes = {box: getters[box] for writer, box in layout if writer == rank}
+            destination[key] = PlannedTensor(dtype, item.shape, layout, local_boxes)
+        checkpoint.optimizer = None if self._optimizer is None else optimizer_state
         if rank == 0:
-            self._add_plain_values(contents, extra)
-        return contents
+            self._add_first_rank_state(checkpoint, extra)
+        return checkpoint
 
-    def _add_plain_values(self, contents: Checkpoint[PlannedTensor], extra: Any) -> None:
-        contents.extra = extra
-        contents.ties = {ref.path: h.name for h in self._weights for ref in h.refs[1:]}
-        contents.scales = local_state.lora_scales(self._model)
-        contents.buffers |= {
-            buffer.name: PlannedTensor.by_first(full_tensor.gather_full_tensor(buffer.piece))
-            for buffer in self._own_buffers
+    def _add_first_rank_state(self, checkpoint: Checkpoint[PlannedTensor], extra: Any) -> None:
+        checkpoint.extra = extra
+        checkpoint.ties = {ref.path: e.name for e in self._weights for ref in e.refs[1:]}
+        checkpoint.scales = local_state.lora_scales(self._model)
+        checkpoint.buffers |= {
+            buffer.name: PlannedTensor.on_first_rank(full_tensor.gather_full_tensor(buffer.piece))
+            for buffer in self._unsharded_buffers
         }
         for key, layer in state_dict.modules_with_extra_state(self._model).items():
-            contents.modules[key] = layer.get_extra_state()
+            checkpoint.modules[key] = layer.get_extra_state()
         model = traversal.unwrap(self._model)
-        contents.documents = get_integration(model).model_configs(model)
-        if self._optimizer is not None and contents.optimizer is not None:
-            for group, held in zip(self._optimizer.param_groups, self._groups, strict=True):
+        checkpoint.documents = get_integration(model).model_configs(model)
+        if self._optimizer is not None and checkpoint.optimizer is not None:
+            for group, entries in zip(self._optimizer.param_groups, self._groups, strict=True):
                 options = {key: value for key, value in group.items() if key != "param_names"}
-                contents.optimizer.groups.append(options | {"params": [h.name for h in held]})
+                checkpoint.optimizer.groups.append(options | {"params": [e.name for e in entries]})
 
 
-def is_counter(value: Any) -> bool:
+def is_scalar(value: Any) -> bool:
+    """Whether a value is None, a number, a string or a tensor with no dimensions."""
     return value is None or isinstance(value, int | float | str) or getattr(value, "shape", 0) == ()
 
 
-def _sample_of(weights: list[StateEntry]) -> int:
-    """Return a checksum of a few elements of each parameter that this rank holds whole."""
+def _sample_checksum(weights: list[StateEntry]) -> int:
+    """Return a checksum of a few elements of each replicated parameter."""
     total = 0
-    for holding in weights:
-        if holding.refs[0].is_parameter and not holding.is_split and not holding.piece._codec:
-            for view in holding.views(copies=False).values():
-                some = view.detach()[tuple(slice(None, None, -(-n // 4)) for n in view.shape)]
-                total = zlib.crc32(repr(tensor_checksum(some)).encode(), total)
+    for entry in weights:
+        if entry.refs[0].is_parameter and not entry.is_sharded and not entry.piece._codec:
+            for view in entry.local_views(replicas=False).values():
+                sample = view.detach()[tuple(slice(None, None, -(-n // 4)) for n in view.shape)]
+                total = zlib.crc32(repr(tensor_checksum(sample)).encode(), total)
     return total
 
 
-def _can_be_written(holding: StateEntry) -> bool:
-    return all(serialization.is_dense_tensor(view) for _, view in holding.piece.parts)
+def _can_be_written(entry: StateEntry) -> bool:
+    return all(serialization.is_dense_tensor(view) for _, view in entry.piece.parts)
 
 
-def _getters(holding: StateEntry) -> Getters:
-    if holding.piece._codec is not None:
-        return {
-            Box.full(holding.piece.shape): partial(full_tensor.gather_full_tensor, holding.piece)
-        }
-    return {box: view.detach for box, view in holding.views(copies=False).items()}
+def _box_getters(entry: StateEntry) -> Getters:
+    if entry.piece._codec is not None:
+        return {Box.full(entry.piece.shape): partial(full_tensor.gather_full_tensor, entry.piece)}
+    return {box: view.detach for box, view in entry.local_views(replicas=False).items()}
 
 
 class TensorShards(NamedTuple):
-    """What one rank holds of one tensor.
+    """One rank's shards of one tensor.
 
     Attributes:
-        elements: each key of the optimizer's state that has these boxes too, with its dtype.
-        counters: the rest of that state as JSON, if the tensor is split.
+        elements: the key and dtype of each per-element optimizer state, which has the same boxes.
+        scalars: the remaining optimizer state as JSON, if the tensor is sharded.
     """
 
     boxes: tuple[Box, ...]
     elements: tuple[tuple[str, str], ...] = ()
-    counters: str = ""
+    scalars: str = ""
 
 
-def pack_shards(offers: Sequence[TensorShards], sample: int) -> bytes:
-    """A model has few different ones, so each is sent once. ``sample`` is of the whole weights."""
+def pack_shards(shards: Sequence[TensorShards], sample: int) -> bytes:
+    """Serialize a rank's shards, with ``sample``, the checksum of its replicated weights.
+
+    A model has few distinct ``TensorShards``, so each is sent once.
+    """
     numbers: dict[TensorShards, int] = {}
-    order = [numbers.setdefault(offer, len(numbers)) for offer in offers]
+    order = [numbers.setdefault(tensor_shards, len(numbers)) for tensor_shards in shards]
     return json.dumps([list(numbers), order, sample], separators=(",", ":")).encode()
 
 
 @dataclass
 class GlobalShards:
-    """What all ranks together hold of one tensor."""
+    """All ranks' shards of one tensor."""
 
-    offers: list[TensorShards]
+    by_rank: list[TensorShards]
 
     def __post_init__(self) -> None:
-        self.elements = dict(pair for offer in self.offers for pair in offer.elements)
-        self.counters = next((offer.counters for offer in self.offers if offer.counters), "")
+        self.elements = dict(pair for shards in self.by_rank for pair in shards.elements)
+        self.scalars = next((shards.scalars for shards in self.by_rank if shards.scalars), "")
         self._holders: dict[tuple[str | None, Shape], dict[Box, list[int]]] = {}
         self._layouts: dict[tuple[str | None, Shape], WriterMap] = {}
 
     def holders(self, name: str, key: str | None, shape: Shape) -> dict[Box, list[int]]:
         """Return the ranks that hold each box of the weight, or of one key of its state."""
         if (key, shape) not in self._holders:
-            found: dict[Box, list[int]] = {}
-            for rank, offer in enumerate(self.offers):
-                if key is None or (key, self.elements[key]) in offer.elements:
-                    for box in offer.boxes:
-                        found.setdefault(box, []).append(rank)
+            ranks_by_box: dict[Box, list[int]] = {}
+            for rank, shards in enumerate(self.by_rank):
+                if key is None or (key, self.elements[key]) in shards.elements:
+                    for box in shards.boxes:
+                        ranks_by_box.setdefault(box, []).append(rank)
             try:
-                validate_shards([ShardMetadata(*box) for box in found], shape)
+                validate_shards([ShardMetadata(*box) for box in ranks_by_box], shape)
             except ValueError as error:
                 what = name if key is None else f"the optimizer's {key} of {name}"
                 raise ValueError(
-                    f"The ranks' parts of {what} do not make a whole. "
+                    f"The ranks' shards of {what} do not tile the full tensor. "
                     f"{str(error).partition('. ')[0]}. Take the same steps on every rank."
                 ) from None
-            self._holders[key, shape] = found
+            self._holders[key, shape] = ranks_by_box
         return self._holders[key, shape]
 
-    def by_first_holders(self, name: str, key: str | None, shape: Shape) -> WriterMap:
+    def assign_lowest_ranks(self, name: str, key: str | None, shape: Shape) -> WriterMap:
+        """Assign each box to the lowest rank that holds it."""
         if (key, shape) not in self._layouts:
             holders = self.holders(name, key, shape).items()
             self._layouts[key, shape] = tuple((ranks[0], box) for box, ranks in holders)
@@ -245,31 +263,33 @@ class GlobalShards:
 
 
 def merge_shards(messages: Sequence[bytes]) -> tuple[list[GlobalShards], bool]:
-    """Return one for each tensor, from each rank's ``packed`` offers, and whether samples agree.
+    """Return each tensor's ``GlobalShards``, and whether the ranks' samples agree.
 
-    Alike tensors share one.
+    ``messages`` has each rank's result of ``pack_shards``. Tensors sharded alike share one object.
     """
     tables, orders, samples = zip(*map(json.loads, messages), strict=True)
-    offers = [list(map(_offer, table)) for table in tables]
-    known: dict[tuple[int, ...], GlobalShards] = {}
-    found = []
+    by_rank = [list(map(_parse_shards, table)) for table in tables]
+    by_numbers: dict[tuple[int, ...], GlobalShards] = {}
+    merged = []
     for numbers in zip(*orders, strict=True):
-        if numbers not in known:
-            known[numbers] = GlobalShards([own[n] for own, n in zip(offers, numbers, strict=True)])
-        found.append(known[numbers])
-    return found, len(set(samples)) == 1
+        if numbers not in by_numbers:
+            by_numbers[numbers] = GlobalShards(
+                [table[n] for table, n in zip(by_rank, numbers, strict=True)]
+            )
+        merged.append(by_numbers[numbers])
+    return merged, len(set(samples)) == 1
 
 
-def _offer(sent: Any) -> TensorShards:
-    boxes, elements, counters = sent
-    own = tuple(Box(tuple(offsets), tuple(sizes)) for offsets, sizes in boxes)
-    return TensorShards(own, tuple(map(tuple, elements)), counters)
+def _parse_shards(message: Any) -> TensorShards:
+    boxes, elements, scalars = message
+    parsed = tuple(Box(tuple(offsets), tuple(sizes)) for offsets, sizes in boxes)
+    return TensorShards(parsed, tuple(map(tuple, elements)), scalars)
 
 
 class WriteItem(NamedTuple):
-    """A tensor to deal out. Without ``spread``, the lowest rank that holds a box writes it."""
+    """A tensor to write. Without ``spread``, the lowest rank that holds a box writes it."""
 
-    supply: GlobalShards
+    shards: GlobalShards
     name: str
     key: str | None
     shape: Shape
@@ -277,19 +297,19 @@ class WriteItem(NamedTuple):
     spread: bool
 
 
-def dedup_save_plans(tasks: Sequence[WriteItem], ranks: int) -> list[WriterMap]:
-    """Give each box that several ranks hold to the one that has least so far, largest first."""
-    layouts = [task.supply.by_first_holders(task.name, task.key, task.shape) for task in tasks]
-    loads = [0] * ranks
-    sizes = [prod(task.shape) * task.itemsize for task in tasks]
-    for at in sorted(range(len(tasks)), key=lambda at: -sizes[at]):
-        task = tasks[at]
-        holders = task.supply.holders(task.name, task.key, task.shape)
-        if task.spread and len(holders) < sum(map(len, holders.values())):
+def dedup_save_plans(items: Sequence[WriteItem], world_size: int) -> list[WriterMap]:
+    """Assign each replicated box to its least loaded holder, largest tensors first."""
+    layouts = [item.shards.assign_lowest_ranks(item.name, item.key, item.shape) for item in items]
+    loads = [0] * world_size
+    sizes = [prod(item.shape) * item.itemsize for item in items]
+    for index in sorted(range(len(items)), key=lambda index: -sizes[index]):
+        item = items[index]
+        holders = item.shards.holders(item.name, item.key, item.shape)
+        if item.spread and len(holders) < sum(map(len, holders.values())):
             layout = []
-            for box, able in holders.items():
-                writer = min(able, key=loads.__getitem__)
-                loads[writer] += prod(box.sizes) * task.itemsize
+            for box, candidates in holders.items():
+                writer = min(candidates, key=loads.__getitem__)
+                loads[writer] += prod(box.sizes) * item.itemsize
                 layout.append((writer, box))
-            layouts[at] = tuple(layout)
+            layouts[index] = tuple(layout)
     return layouts

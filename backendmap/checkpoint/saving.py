@@ -1,4 +1,4 @@
-"""``save``: the ranks agree, each writes its file, and the first commits the index."""
+"""``save``: the ranks agree on a plan, each writes its data file, and rank 0 commits the index."""
 
 from __future__ import annotations
 
@@ -38,73 +38,104 @@ def save(
     extra: Any = None,
     asynchronous: bool = False,
 ) -> Future[None] | None:
-    """Collective: write the logical model to a folder that all ranks share.
+    """Collective: save the logical model and its optimizer to a folder that all ranks share.
 
-    A checkpoint that is there stays whole until the new one is on the disk.
+    Each rank writes its own shards, and a replicated tensor is written once. A checkpoint already
+    in the folder stays intact until the new one is on the disk.
 
     Args:
-        extra: plain values that ``load`` gives back, such as the step. Rank 0's are kept.
-        asynchronous: return once the state is copied, with a future of the writing.
+        path: the folder, which is created if needed. Other files in it are left alone.
+        model: the model, on any backend, sharded or not.
+        optimizer: an optimizer over the model's parameters, whose state and options are saved too.
+        extra: a value that `load` returns, such as the step: None, numbers, strings, bytes,
+            tensors, and lists, tuples, sets and dicts of them. Rank 0's is saved.
+        asynchronous: whether to return once the state is copied to CPU memory, and write it in
+            the background.
+
+    Returns:
+        With ``asynchronous``, a future that completes once the checkpoint is on the disk.
+        Otherwise None.
+
+    Raises:
+        TypeError: an argument has the wrong type, or ``extra`` holds an unsupported value.
+        ValueError: a weight is on the meta device, the optimizer has parameters that are not in
+            the model, ``extra`` is too deep or too large, ``path`` is a URL, or the ranks'
+            arguments differ.
+        NotImplementedError: the model or the optimizer has state that a checkpoint cannot hold.
+        RuntimeError: not all ranks called `save`, or another process is saving to the folder.
+        OSError: the folder cannot be written, is not shared by all ranks, or has an
+            ``index.json`` that is not a checkpoint's.
+
+    Examples:
+        ```python
+        import torch
+        from backendmap import checkpoint
+
+        model = torch.nn.Linear(2, 3)
+        optimizer = torch.optim.AdamW(model.parameters())
+        checkpoint.save("run", model, optimizer, extra={"step": 7})
+        assert checkpoint.load("run", model, optimizer) == {"step": 7}
+        ```
     """
-    # After a save that failed in the background, this one runs here, where it can raise.
+    # After an asynchronous save has failed, the next runs synchronously, so that it can raise.
     is_retry = background.has_failed()
     monitored_barrier(_ACTION)
-    ranks, rank = state.world_groups(), state.rank()
-    with ExitStack() as undo:
-        claim = None
-        with collective_check(ranks, _ACTION, _HINT) as check:
+    groups, rank = state.world_groups(), state.rank()
+    with ExitStack() as cleanup:
+        lock = None
+        with collective_check(groups, _ACTION, _HINT) as check:
             if isinstance(path, nn.Module):
                 raise TypeError("The path comes first: save(path, model, optimizer).")
-            where, offering = atomic.as_path(path), LocalSavePlan(model, optimizer)
-            check.must_match = offering.summary(), bool(asynchronous), is_retry
-            if asynchronous and ranks:
+            folder, plan = atomic.as_path(path), LocalSavePlan(model, optimizer)
+            check.must_match = plan.summary(), bool(asynchronous), is_retry
+            if asynchronous and groups:
                 state.shared_store()  # Raises now if the writers could not form their group.
             if rank == 0:
-                huggingface.warn_if_both_formats(where)
-                claim = commit.DirectoryLock(where)
-                undo.push(lambda kind, *_, claim=claim: claim.close(failed=kind is not None))
-        token = (claim.token if claim else "").ljust(16).encode()
-        messages = _from_all(token + offering.message, ranks)
-        file = where / commit.file_name(rank, messages[0][:16].decode())
-        with collective_check(ranks, _ACTION, _HINT):
-            draft = MetadataBuilder(
-                offering.contents(where, [m[16:] for m in messages], rank, extra)
+                huggingface.warn_if_both_formats(folder)
+                lock = commit.DirectoryLock(folder)
+                cleanup.push(lambda kind, *_, lock=lock: lock.close(failed=kind is not None))
+        token = (lock.token if lock else "").ljust(16).encode()
+        messages = _all_gather(token + plan.message, groups)
+        file = folder / commit.file_name(rank, messages[0][:16].decode())
+        with collective_check(groups, _ACTION, _HINT):
+            builder = MetadataBuilder(
+                plan.build_checkpoint(folder, [m[16:] for m in messages], rank, extra)
             )
-            entries = metadata.file_entries(draft.tensors)
+            entries = metadata.file_entries(builder.tensors)
             if asynchronous and not is_retry:
-                entries = list(map(_copied, entries))
+                entries = list(map(_stage_on_cpu, entries))
         if is_retry or not asynchronous:
-            _write(file, entries, draft, claim, ranks)
+            _write(file, entries, builder, lock, groups)
             background.clear()
             done: Future[None] = Future()
             done.set_result(None)
             return done if asynchronous else None
-        apart = (device_mesh.async_cpu_group(),) if ranks else ()
+        async_groups = (device_mesh.async_cpu_group(),) if groups else ()
 
-        def write(undo: ExitStack) -> None:
-            with undo:
-                _write(file, entries, draft, claim, apart)
+        def write(cleanup: ExitStack) -> None:
+            with cleanup:
+                _write(file, entries, builder, lock, async_groups)
 
-        return background.submit("An asynchronous save", partial(write, undo.pop_all()))
+        return background.submit("An asynchronous save", partial(write, cleanup.pop_all()))
 
 
-def _copied(entry: TensorEntry) -> TensorEntry:
+def _stage_on_cpu(entry: TensorEntry) -> TensorEntry:
     copy = entry.values().to("cpu", memory_format=torch.contiguous_format, copy=True)
     return entry._replace(values=copy.detach)
 
 
-def _from_all(data: bytes, ranks: Iterable[Group]) -> list[bytes]:
-    return next((collectives.all_gather_bytes(data, group) for group in ranks), [data])
+def _all_gather(data: bytes, groups: Iterable[Group]) -> list[bytes]:
+    return next((collectives.all_gather_bytes(data, group) for group in groups), [data])
 
 
 def _write(
     file: Path,
     entries: list[TensorEntry],
-    draft: MetadataBuilder,
-    claim: commit.DirectoryLock | None,
-    ranks: tuple[Group, ...],
+    builder: MetadataBuilder,
+    lock: commit.DirectoryLock | None,
+    groups: tuple[Group, ...],
 ) -> None:
-    with collective_check(ranks, _ACTION, _HINT):
+    with collective_check(groups, _ACTION, _HINT):
         if not file.parent.is_dir():
             raise FileNotFoundError(
                 f"Rank 0 has made its folder, but there is no {file.parent} here. Every rank must "
@@ -112,7 +143,7 @@ def _write(
             )
         record = checksums.write_data_file(file, entries)
         entries.clear()
-    records = [FileRecord(*json.loads(m)) for m in _from_all(json.dumps(record).encode(), ranks)]
-    with collective_check(ranks, _ACTION, _HINT):
-        if claim is not None:
-            claim.commit(draft.text(records), records)
+    records = [FileRecord(*json.loads(m)) for m in _all_gather(json.dumps(record).encode(), groups)]
+    with collective_check(groups, _ACTION, _HINT):
+        if lock is not None:
+            lock.commit(builder.text(records), records)

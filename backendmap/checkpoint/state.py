@@ -1,4 +1,4 @@
-"""What a checkpoint holds, whatever its format."""
+"""The contents of a checkpoint, independent of its format."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ if TYPE_CHECKING:
 
 TensorT = TypeVar("TensorT")
 
-# One number a weight. Beside a weight that is one number itself, only the name tells them apart.
+# Optimizer state that is one scalar for each weight. If the weight is a scalar too, only the key
+# distinguishes this from per-element state.
 COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
 @dataclass
 class OptimizerState(Generic[TensorT]):
-    """An optimizer's state, by the names of the weights.
+    """An optimizer's state, keyed by parameter name.
 
     Attributes:
-        kind: the name of its class, if that is known.
-        groups: each group's options, and its weights under "params".
-        elements: the values that have one element for each of the weight's.
-        others: the rest, such as the step.
-        offloaded: the keys of ``elements`` that it keeps on the CPU, for weights that are not.
+        kind: the name of the optimizer's class, if known.
+        groups: each parameter group's options, with its parameter names under "params".
+        elements: the per-element state, which has the shape of its weight.
+        others: the remaining state, such as the step.
+        offloaded: the keys of ``elements`` that are on the CPU although their weights are not.
     """
 
     kind: str | None
@@ -37,16 +38,16 @@ class OptimizerState(Generic[TensorT]):
 
 @dataclass
 class Checkpoint(Generic[TensorT]):
-    """Tensors are not read yet, here and inside the plain values.
+    """A checkpoint in any format. No tensor is read yet, even those nested in ``extra``.
 
     Attributes:
-        ties: for each further name of a weight, its first.
-        buffers: the non-persistent ones, which only a model on the meta device needs.
-        modules: what ``get_extra_state`` gave.
-        documents: transformers' configs, by the names of their files.
-        files: what can tell whether the bytes are sound, if the format has checksums.
-        scales: for each layer with a LoRA, the factor of its term, which no tensor holds.
-        remarks: what the user should know of how another format was read.
+        ties: maps each alias of a tied weight to its first name.
+        buffers: the non-persistent buffers, which only a model on the meta device needs.
+        modules: the results of ``get_extra_state``.
+        documents: transformers' configs, by file name.
+        files: the data files that verify checksums, if the format has any.
+        scales: ``alpha / r`` of each layer with a LoRA, which no tensor holds.
+        remarks: notes for the user on how another format was read.
     """
 
     path: Path
@@ -62,17 +63,17 @@ class Checkpoint(Generic[TensorT]):
     scales: dict[str, float] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
-    def named(self) -> dict[str, TensorT]:
+    def weights_with_aliases(self) -> dict[str, TensorT]:
         """Return the weights under all their names."""
         return self.weights | {alias: self.weights[name] for alias, name in self.ties.items()}
 
     def values(self) -> dict[str, Any]:
-        """Return, as one plain value, the fields that may have tensors."""
+        """Return the fields that may contain tensors, as one nested container."""
         fields = {name: vars(self)[name] for name in ("weights", "buffers", "modules", "extra")}
         return {**fields, "optimizer": self.optimizer and vars(self.optimizer)}
 
     def tensors(self) -> Iterator[tuple[str, TensorT]]:
-        """Yield those outside the plain values, each with its key in the files."""
+        """Yield the weights, buffers and per-element optimizer state, each with its storage key."""
         for name, tensor in self.weights.items():
             yield weight_key(name), tensor
         for name, tensor in self.buffers.items():

@@ -1,4 +1,4 @@
-"""Adding, merging and removing adapters on a plain model."""
+"""Adding, merging and removing adapters on an unsharded model."""
 
 import copy
 import pickle
@@ -51,7 +51,7 @@ def test_the_default_leaves_out_the_head_and_layers_that_are_never_called():
         adapters.add_lora(encoder, "out_proj")
     assert with_lora(adapters.add_lora(encoder)) == ["linear1", "linear2"]
     x = torch.randn(2, 3, 4)
-    with torch.no_grad():  # Its fused kernel would pass the adapters by.
+    with torch.no_grad():  # Its fused kernel would bypass the adapters.
         assert not torch.allclose(encoder(x), adapted.stirred(encoder)(x))
 
 
@@ -148,9 +148,9 @@ def test_on_half_precision_a_lora_is_float32_and_the_output_is_not():
 def test_removal_gives_back_the_very_model():
     model, plain = adapters.add_bitfit(adapters.add_lora(models.net())), models.net()
     saved.take_steps(*saved.with_adam(model), range(2))
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert torch.equal(twin(models.batch(0)), model(models.batch(0)))
-        adapters.remove(twin)
+    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(clone(models.batch(0)), model(models.batch(0)))
+        adapters.remove(clone)
     assert b"backendmap" not in pickle.dumps(adapters.remove(model))
     assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
     flags = ([p.requires_grad for p in each.parameters()] for each in (model, plain))

@@ -204,7 +204,7 @@ def test_a_trained_copy_of_a_tied_head_is_refused(tmp_path):
 
 
 def trainable(model):
-    # PEFT also thaws the unused bias of a module that it has copied.
+    # PEFT also unfreezes the unused bias of a module that it has copied.
     used = (p for name, p in model.named_parameters() if "original_module" not in name)
     return sum(p.numel() for p in used if p.requires_grad)
 

@@ -1,4 +1,4 @@
-"""Adapters on real ranks, against plain torch in one process."""
+"""Adapters on real ranks, against torch alone in one process."""
 
 import copy
 
@@ -24,18 +24,20 @@ ORDERS = pytest.mark.parametrize("order", ["before", "after"])
 KINDS = pytest.mark.parametrize("kind", ADD)
 
 
-def made(plain, add, order, **sizes):
-    model = copy.deepcopy(plain)
+def made(reference, add, order, **sizes):
+    model = copy.deepcopy(reference)
     return (
         parallelize(add(model), **sizes) if order == "before" else add(parallelize(model, **sizes))
     )
 
 
 def assert_transformer_trains_alike(name, add, order, tp=1, cp=1, dp=1, make=adapted.by_torch):
-    plain = models.transformer(name)
-    model = made(plain, add, order, tp=tp, cp=cp, dp=dp)
-    adapted.assert_trains_alike(model, plain, models.transformer_loss, replica_share(tp * cp), make)
-    return model, plain
+    reference = models.transformer(name)
+    model = made(reference, add, order, tp=tp, cp=cp, dp=dp)
+    adapted.assert_trains_alike(
+        model, reference, models.transformer_loss, replica_share(tp * cp), make
+    )
+    return model, reference
 
 
 @on_ranks("hf", 3)
@@ -44,7 +46,7 @@ def assert_transformer_trains_alike(name, add, order, tp=1, cp=1, dp=1, make=ada
     ("name", "kind"), [("llama", "lora"), ("llama", "bitfit"), ("gpt2", "lora")]
 )
 def test_tensor_parallel_layers_take_adapters(name, kind, order):
-    """The Llama's KV head has copies, its head is split, and GPT-2 fuses and turns weights."""
+    """The Llama's KV head is replicated and its LM head sharded. GPT-2 fuses and transposes."""
     add = {**ADD, "lora": lambda model: adapted.add_lora(model, ["linear", "embedding"])}[kind]
     assert_transformer_trains_alike(name, add, order, tp=3)
 
@@ -52,9 +54,11 @@ def test_tensor_parallel_layers_take_adapters(name, kind, order):
 @on_ranks("hf", 2)
 @pytest.mark.parametrize("block", ["latent", "grouped"])
 def test_columns_that_feed_columns_take_adapters(block):
-    plain = handwritten.model(block)
-    model = made(plain, adapted.add_lora, "after", tp=2, example_inputs={"ids": models.batch(0)})
-    adapted.assert_trains_alike(model, plain, share=same_batch)
+    reference = handwritten.model(block)
+    model = made(
+        reference, adapted.add_lora, "after", tp=2, example_inputs={"ids": models.batch(0)}
+    )
+    adapted.assert_trains_alike(model, reference, share=same_batch)
 
 
 class Relative(nn.Module):
@@ -79,14 +83,14 @@ def test_an_adapter_that_the_heads_share_gets_the_gradient_of_all(order):
     def add(model):
         return adapted.add_lora(model, "distances")
 
-    plain = handwritten.model(Relative)
-    model = made(plain, add, order, tp=2, example_inputs={"ids": models.batch(0)})
+    reference = handwritten.model(Relative)
+    model = made(reference, add, order, tp=2, example_inputs={"ids": models.batch(0)})
     assert len(model.layers[0].q.weight) < handwritten.WIDTH
-    adapted.assert_trains_alike(model, plain, share=same_batch)
+    adapted.assert_trains_alike(model, reference, share=same_batch)
 
 
 @on_ranks("hf", 2)
-def test_an_embedding_that_is_split_by_heads_takes_a_lora():
+def test_an_embedding_that_is_sharded_by_heads_takes_a_lora():
     def add(model):
         return adapted.add_lora(model, "relative_attention_bias")
 
@@ -94,7 +98,7 @@ def test_an_embedding_that_is_split_by_heads_takes_a_lora():
 
 
 @on_ranks("hf", 2)
-def test_under_fsdp_an_adapter_may_differ_in_dtype_and_be_thawed_later():
+def test_under_fsdp_an_adapter_may_differ_in_dtype_and_be_unfrozen_later():
     model = adapters.add_bitfit(adapted.add_lora(models.net().bfloat16(), "up"))
     model = parallelize(adapted.stirred(model).requires_grad_(False), dp=2).requires_grad_()
     models.net_loss(model, models.mine(models.batch(0))).backward()
@@ -118,14 +122,14 @@ def test_they_compose_with_data_and_context_parallelism(order, sizes):
 @on_ranks("hf", 2)
 @ORDERS
 @KINDS
-def test_under_fsdp_they_train_with_torchs_optimizer_save_whole_and_come_off(tmp_path, kind, order):
-    model = made(plain := models.net(), ADD[kind], order, dp=2)
-    adapted.assert_trains_alike(model, plain, make=adapted.by_torch)
+def test_under_fsdp_they_train_with_torchs_optimizer_save_in_full_and_unload(tmp_path, kind, order):
+    model = made(reference := models.net(), ADD[kind], order, dp=2)
+    adapted.assert_trains_alike(model, reference, make=adapted.by_torch)
     adapters.save(model, tmp_path)
     assert all(
         value.numel() for value in load_file(tmp_path / "adapter_model.safetensors").values()
     )
-    expected = plain(models.batch(0))
+    expected = reference(models.batch(0))
     assert_close(adapters.load(models.net(), tmp_path)(models.batch(0)), expected)
     with torch.no_grad():  # The root stays gathered after this.
         model(models.batch(0))
@@ -140,40 +144,40 @@ def test_a_merged_model_is_the_same_model_and_trains_on(order):
     def add(model):
         return adapters.add_bitfit(adapted.add_lora(model, "all-linear"))
 
-    model = adapted.stirred(made(plain := models.transformer("llama"), add, order, tp=2))
+    model = adapted.stirred(made(reference := models.transformer("llama"), add, order, tp=2))
     expected = model(models.batch(0)).logits
     assert_close(adapters.merge(model)(models.batch(0)).logits, expected)
-    adapted.follow(model, plain)
-    assert_descends_alike(model, plain, models.transformer_loss, share=same_batch)
-    assert_close(*(each(models.batch(0)).logits for each in (bm.convert(model, "hf"), plain)))
+    adapted.follow(model, reference)
+    assert_descends_alike(model, reference, models.transformer_loss, share=same_batch)
+    assert_close(*(each(models.batch(0)).logits for each in (bm.convert(model, "hf"), reference)))
 
 
 @on_ranks("hf", 2, 3)
 def test_a_seed_gives_one_adapter_at_any_world_size():
     torch.manual_seed(5)
-    expected = adapters.add_lora(copy.deepcopy(plain := models.net()), "up", seed=5)
-    model = adapters.add_lora(parallelize(plain, dp=bm.world_size()), "up", seed=5)
+    expected = adapters.add_lora(copy.deepcopy(reference := models.net()), "up", seed=5)
+    model = adapters.add_lora(parallelize(reference, dp=bm.world_size()), "up", seed=5)
     assert_same_state(model, expected, rtol=0, atol=0)
     assert not torch.equal(expected.layers[0].up.lora_A, expected.layers[1].up.lora_A)
     # Without a seed, rank 0's generator counts.
-    alone, spread = models.net(), parallelize(models.net(), dp=bm.world_size())
-    for each, seed in ((alone, 0), (spread, bm.rank())):
+    alone, sharded = models.net(), parallelize(models.net(), dp=bm.world_size())
+    for each, seed in ((alone, 0), (sharded, bm.rank())):
         torch.manual_seed(seed)
         adapters.add_lora(each, "up")
-    assert_same_state(spread, alone, rtol=0, atol=0)
+    assert_same_state(sharded, alone, rtol=0, atol=0)
 
 
 @on_ranks("hf", 3)
 def test_dropout_keeps_the_ranks_in_step():
     """They hold 10, 10 and 9 of the MLP's features."""
-    plain = adapted.stirred(adapted.add_lora(models.transformer("llama"), dropout=0.5))
-    model = parallelize(copy.deepcopy(plain), tp=3).train()
+    reference = adapted.stirred(adapted.add_lora(models.transformer("llama"), dropout=0.5))
+    model = parallelize(copy.deepcopy(reference), tp=3).train()
     losses = [models.transformer_loss(model, models.batch(0)) for _ in range(2)]
     losses[0].backward()
     assert losses[0] != losses[1]
     for value in (torch.stack(losses), *(p.grad for p in model.parameters() if p.requires_grad)):
         assert_close(*of_all(value)[::2], rtol=0, atol=0)
-    assert_close(*(models.transformer_loss(m, models.batch(0)) for m in (model.eval(), plain)))
+    assert_close(*(models.transformer_loss(m, models.batch(0)) for m in (model.eval(), reference)))
 
 
 def test_verify_runs_the_adapters():
@@ -195,7 +199,7 @@ def test_what_cannot_follow_is_refused():
     with pytest.raises(NotImplementedError, match=r"DDP cannot follow.*model\.module"):
         adapted.add_lora(nn.parallel.DistributedDataParallel(models.net()))
     mesh = bm.torch_mesh(device_mesh((2,)))
-    with pytest.raises(ValueError, match="DTensor has split it"):
+    with pytest.raises(ValueError, match="sharded with DTensor"):
         adapted.add_lora(parallelize_module(nn.Linear(2, 2), mesh, ColwiseParallel()))
     model = parallelize(models.net(), dp=2)
     with pytest.raises(ValueError, match="'uo' matches no layer"):

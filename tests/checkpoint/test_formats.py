@@ -97,8 +97,8 @@ def test_training_goes_from_torchs_checkpoint_to_ours_and_back(tmp_path):
 
 
 def test_a_file_of_torch_save_converts_both_ways_with_its_ties_and_views(tmp_path):
-    whole = torch.rand(6, 4)
-    state = {**models.net().state_dict(), "turned": whole.T, "some": whole[2:, 1::2]}
+    full = torch.rand(6, 4)
+    state = {**models.net().state_dict(), "turned": full.T, "some": full[2:, 1::2]}
     state |= {"none": torch.rand(0, 2), "one": torch.tensor(3)}
     torch.save(state, tmp_path / "a.pt")
     cli("convert", tmp_path / "a.pt", tmp_path / "b")
@@ -173,7 +173,7 @@ def test_ties_that_transformers_does_not_know_reach_it_as_copies(tmp_path):
 def test_a_folder_with_both_formats_is_pointed_out(tmp_path):
     (model := models.transformer("llama")).save_pretrained(tmp_path)
     for call in (checkpoint.save, checkpoint.load):
-        with pytest.warns(UserWarning, match=r"apart from the model\.safetensors"):
+        with pytest.warns(UserWarning, match=r"separate from the model\.safetensors"):
             call(tmp_path, model)
 
 
@@ -203,7 +203,7 @@ def test_milestones_survive_torchs_format_and_another_optimizer_is_refused(tmp_p
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("save", [torch.save, lambda s, path: dcp.save(s, checkpoint_id=path)])
-def test_the_model_in_a_nest_is_found_or_asked_for(tmp_path, save):
+def test_the_model_in_a_nested_state_dict_is_found_or_asked_for(tmp_path, save):
     one, two = ({"w": torch.rand(2), "_extra_state": torch.rand(1)} for _ in range(2))
     save({"net": one, "step": torch.tensor(3)}, tmp_path / "a")
     said = cli("convert", tmp_path / "a", tmp_path / "b")

@@ -26,8 +26,8 @@ def folder(tmp_path_factory):
 
 def read_with(folder, text):
     (folder / "index.json").write_bytes(text)
-    contents = reading.open_checkpoint(folder)
-    reading.read_checked(contents, contents.values())
+    stored = reading.open_checkpoint(folder)
+    reading.read_checked(stored, stored.values())
     return dict(checkpoint.read(folder))
 
 

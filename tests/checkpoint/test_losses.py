@@ -1,4 +1,4 @@
-"""What a checkpoint could lose in silence, and keeps or refuses."""
+"""What a checkpoint could silently lose, and keeps or refuses."""
 
 import time
 
@@ -54,18 +54,18 @@ def test_a_read_follows_a_save_that_overtakes_it(tmp_path, monkeypatch):
     checkpoint.save(tmp_path, nn.Linear(1, 1), extra=1)
     check = reading.check_files
 
-    def late(contents):
-        if contents.extra == 1:
+    def late(stored):
+        if stored.extra == 1:
             checkpoint.save(tmp_path, nn.Linear(1, 1), extra=2)
-        check(contents)
+        check(stored)
 
     monkeypatch.setattr(reading, "check_files", late)
     assert checkpoint.read(tmp_path).extra == 2
 
 
 @on_ranks("hf", 2)
-@pytest.mark.filterwarnings("ignore:The ranks' copies")
-def test_copies_that_differ_are_not_mixed(tmp_path):
+@pytest.mark.filterwarnings("ignore:The ranks' replicas")
+def test_replicas_that_differ_are_not_mixed(tmp_path):
     def build(seed):
         torch.manual_seed(seed)
         return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
@@ -90,7 +90,7 @@ class Packed(nn.Module):
         destination[f"{prefix}codes"] = torch.ones(1)
 
 
-def test_state_that_has_no_place_is_refused(tmp_path):
+def test_state_that_a_checkpoint_cannot_hold_is_refused(tmp_path):
     model, optimizer = saved.trained(models.net, 1)
     optimizer.state["k"] = 1
     with pytest.raises(NotImplementedError, match="'k' belongs to no weight"):

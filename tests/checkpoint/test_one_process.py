@@ -60,7 +60,7 @@ def test_groups_are_matched_by_their_weights_and_not_by_their_order(tmp_path):
 
 
 @pytest.mark.parametrize("cls", [torch.optim.Adafactor, torch.optim.LBFGS])
-def test_any_optimizer_resumes_on_a_plain_model(tmp_path, cls):
+def test_any_optimizer_resumes_on_an_unsharded_model(tmp_path, cls):
     def step(model, optimizer):
         def closure():
             optimizer.zero_grad()
@@ -134,7 +134,7 @@ def test_a_model_on_the_meta_device_keeps_its_ties_and_gets_all_buffers(tmp_path
 
 
 KEYS = st.none() | st.integers() | st.text() | st.sampled_from(["$tuple", "$"]) | st.binary()
-PLAIN = st.recursive(
+NESTED = st.recursive(
     KEYS | st.booleans() | st.floats() | st.sets(st.integers(), max_size=1),
     lambda inner: st.one_of(
         st.lists(inner, max_size=3),
@@ -146,14 +146,14 @@ PLAIN = st.recursive(
 
 
 @settings(max_examples=60)
-@given(extra=PLAIN)
-def test_plain_values_come_back_as_they_were(tmp_path_factory, extra):
+@given(extra=NESTED)
+def test_nested_values_come_back_as_they_were(tmp_path_factory, extra):
     folder = tmp_path_factory.getbasetemp() / "extra"
     checkpoint.save(folder, nn.Identity(), extra=extra)
     assert repr(checkpoint.load(folder, nn.Identity())) == repr(extra)
 
 
-def test_schedulers_and_the_random_state_resume(tmp_path):
+def test_schedulers_and_the_rng_state_resume(tmp_path):
     def made():
         optimizer = torch.optim.SGD((model := nn.Linear(1, 1)).parameters(), lr=1.0)
         return model, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5)
@@ -166,9 +166,9 @@ def test_schedulers_and_the_random_state_resume(tmp_path):
     )
     expected = torch.rand(3)
     model, optimizer, scheduler = made()
-    state, stream = checkpoint.load(tmp_path, model, optimizer)
+    state, rng_state = checkpoint.load(tmp_path, model, optimizer)
     scheduler.load_state_dict(state)
-    torch.set_rng_state(stream)
+    torch.set_rng_state(rng_state)
     optimizer.step()
     scheduler.step()
     assert optimizer.param_groups[0]["lr"] == 0.25
@@ -239,7 +239,7 @@ def test_weights_that_differ_do_not_load_into_a_tie(tmp_path):
     assert torch.equal(untied.head.weight, untied.embed.weight)
 
 
-@pytest.mark.filterwarnings("ignore:.*is apart from")
+@pytest.mark.filterwarnings("ignore:.*is separate from")
 def test_a_save_touches_only_its_own_files(tmp_path):
     (tmp_path / "model.safetensors").write_text("mine")
     for _ in range(2):
@@ -291,13 +291,13 @@ def test_a_link_may_not_lead_out_of_the_folder_unless_the_index_goes_along(tmp_p
 def test_any_box_is_read_through_any_strides_and_windows(tmp_path_factory, data, shape, skipped):
     order = data.draw(st.permutations(range(len(shape))))
     memory = torch.rand(shape)
-    whole, path = memory.permute(order), tmp_path_factory.getbasetemp() / "box"
+    full, path = memory.permute(order), tmp_path_factory.getbasetemp() / "box"
     path.write_bytes(bytes(skipped) + as_memoryview(memory))
-    offsets = [data.draw(st.integers(0, size - 1)) for size in whole.shape]
-    sizes = [data.draw(st.integers(1, n - at)) for n, at in zip(whole.shape, offsets, strict=True)]
-    place = lazy_tensor.FileLocation(FileReader(path), skipped, whole.stride())
+    offsets = [data.draw(st.integers(0, size - 1)) for size in full.shape]
+    sizes = [data.draw(st.integers(1, n - at)) for n, at in zip(full.shape, offsets, strict=True)]
+    location = lazy_tensor.FileLocation(FileReader(path), skipped, full.stride())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lazy_tensor, "_WINDOW_BYTES", 40)
         box = lazy_tensor.Box(tuple(offsets), tuple(sizes))
-        found = lazy_tensor.ChunkedTensor.at(whole.dtype, whole.shape, place).read(box)
-    assert torch.equal(found, whole[tuple(slice(a, a + n) for a, n in zip(*box, strict=True))])
+        found = lazy_tensor.ChunkedTensor.from_location(full.dtype, full.shape, location).read(box)
+    assert torch.equal(found, full[tuple(slice(a, a + n) for a, n in zip(*box, strict=True))])

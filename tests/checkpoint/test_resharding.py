@@ -1,4 +1,4 @@
-"""Checkpoints on real ranks, against the plain model in one process."""
+"""Checkpoints on real ranks, against the unsharded model in one process."""
 
 import copy
 import json
@@ -54,7 +54,7 @@ def test_training_resumes_under_hybrid_sharding(tmp_path):
 
 @on_ranks("hf", 3, 4)
 def test_training_resumes_under_tensor_parallelism(tmp_path):
-    """One KV head has copies on all ranks of a replica. Four ranks make two replicas."""
+    """One KV head is replicated on all tensor-parallel ranks. Four ranks make two replicas."""
     tp = 3 if bm.world_size() == 3 else 2
     shard = partial(parallelize, tp=tp, dp=bm.world_size() // tp)
     close = {"rtol": 1e-4, "atol": 1e-5}
@@ -99,12 +99,12 @@ def test_a_fused_weight_comes_back_with_all_gate_rows_first(tmp_path):
     model = parallelize(model, tp=2, example_inputs={"x": torch.randn(2, 3, 4)})
     assert model.gate_up.weight[:, 0].tolist() == [[0, 1, 2, 5, 6, 7], [3, 4, 8, 9]][bm.rank()]
     checkpoint.save(tmp_path, model)
-    checkpoint.load(tmp_path, plain := Gated())
-    assert torch.equal(plain.gate_up.weight, rows)
+    checkpoint.load(tmp_path, reference := Gated())
+    assert torch.equal(reference.gate_up.weight, rows)
 
 
 @on_ranks("hf", 3)
-def test_copies_are_written_once_and_spread_over_the_ranks(tmp_path):
+def test_replicas_are_written_once_and_balanced_over_the_ranks(tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(6)), nn.BatchNorm1d(8))
     model[6].running_mean += bm.rank()
@@ -121,7 +121,7 @@ def kilobytes_read():
 
 
 @on_ranks("hf", 2)
-def test_a_rank_writes_and_reads_only_its_share(tmp_path):
+def test_a_rank_writes_and_reads_only_its_shard(tmp_path):
     model = fully_shard(nn.Linear(1024, 1024, bias=False, device=bm.device()))
     checkpoint.save(tmp_path, model)
     assert [round(path.stat().st_size / 2**20) for path in saved.data_files(tmp_path)] == [2, 2]
@@ -138,19 +138,19 @@ def test_a_rank_writes_and_reads_only_its_share(tmp_path):
 @on_ranks("hf", 2, 4)
 @pytest.mark.parametrize("source", ["checkpoint", "transformers"])
 def test_a_sharded_model_on_the_meta_device_is_filled(tmp_path, source):
-    plain = models.transformer("llama")
+    reference = models.transformer("llama")
     if source == "checkpoint":
-        checkpoint.save(tmp_path, plain)
+        checkpoint.save(tmp_path, reference)
     else:
-        saved.on_first_rank(lambda: plain.save_pretrained(tmp_path, max_shard_size="10KB"))
+        saved.on_first_rank(lambda: reference.save_pretrained(tmp_path, max_shard_size="10KB"))
     with torch.device("meta"):
-        model = type(plain)(plain.config).eval()
+        model = type(reference)(reference.config).eval()
     model = parallelize(model, tp=2, dp=bm.world_size() // 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     checkpoint.load(tmp_path, model)
-    for each in ((model, optimizer), (plain, torch.optim.SGD(plain.parameters(), lr=0.1))):
+    for each in ((model, optimizer), (reference, torch.optim.SGD(reference.parameters(), lr=0.1))):
         saved.take_steps(*each, range(2), models.transformer_loss)
-    assert_same_state(model, plain)
+    assert_same_state(model, reference)
 
 
 def cut_short(path):
@@ -276,7 +276,7 @@ def test_state_that_cannot_be_resharded_is_refused(tmp_path):
     checkpoint.save(tmp_path, *saved.trained(models.net, 1, cls=torch.optim.Adafactor))
     model = by_fsdp(models.net())
     optimizer = torch.optim.Adafactor(model.parameters())
-    with pytest.raises(NotImplementedError, match=r"row_var.*of the whole weight"):
+    with pytest.raises(NotImplementedError, match=r"row_var.*belongs to the full weight"):
         checkpoint.load(tmp_path, model, optimizer)
     optimizer.state[model.embed.weight]["norms"] = torch.ones(3)
     with pytest.raises(NotImplementedError, match="'norms' of it is neither one number"):

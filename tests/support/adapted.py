@@ -1,4 +1,4 @@
-"""Adapters written in plain torch, as the oracle of the library's."""
+"""Adapters written with torch alone, as the reference for the library's."""
 
 import zlib
 
@@ -27,41 +27,46 @@ def stirred(model):
     return model
 
 
-class Added(nn.Module):
-    def __init__(self, a, b, turned):
+class LoraParametrization(nn.Module):
+    def __init__(self, a, b, transposed):
         super().__init__()
-        self.a, self.b, self.turned = nn.Parameter(a), nn.Parameter(b), turned
+        self.a, self.b, self.transposed = nn.Parameter(a), nn.Parameter(b), transposed
 
     def forward(self, weight):
-        return weight + SCALE * ((self.b @ self.a).T if self.turned else self.b @ self.a)
+        return weight + SCALE * ((self.b @ self.a).T if self.transposed else self.b @ self.a)
 
 
-def follow(model, plain):
-    """Give ``plain`` the model's values and adapters. Return what should train, by name."""
+def follow(model, reference):
+    """Give ``reference`` the model's values and adapters. Return what should train, by name."""
     state = {key: value.to(bm.device()) for key, value in bm.full_state_dict(model).items()}
-    for name, layer in plain.named_modules():
+    for name, layer in reference.named_modules():
         if f"{name}.bias" in state and layer.bias is None:
             layer.bias = nn.Parameter(state[f"{name}.bias"])
-    plain.load_state_dict(state, strict=False)
+    reference.load_state_dict(state, strict=False)
     loras = [key.removesuffix(".lora_A") for key in state if key.endswith(".lora_A")]
-    trained = {} if loras else {n: p for n, p in plain.named_parameters() if n.endswith("bias")}
+    trained = {} if loras else {n: p for n, p in reference.named_parameters() if n.endswith("bias")}
     for name in loras:
-        layer = plain.get_submodule(name)
+        layer = reference.get_submodule(name)
         a, b = state[f"{name}.lora_A"], state[f"{name}.lora_B"]
-        added = Added(a, b, turned=not isinstance(layer, nn.Linear))
-        parametrize.register_parametrization(layer, "weight", added)
-        trained |= {f"{name}.lora_A": added.a, f"{name}.lora_B": added.b}
+        delta = LoraParametrization(a, b, transposed=not isinstance(layer, nn.Linear))
+        parametrize.register_parametrization(layer, "weight", delta)
+        trained |= {f"{name}.lora_A": delta.a, f"{name}.lora_B": delta.b}
     return trained
 
 
-def assert_trains_alike(model, plain, loss=models.net_loss, share=models.mine, make=None, **close):
+def assert_trains_alike(
+    model, reference, loss=models.net_loss, share=models.mine, make=None, **close
+):
     """Two steps of SGD move the adapter as in one process, and nothing else."""
-    trained = follow(stirred(model), plain)
+    trained = follow(stirred(model), reference)
     before = bm.full_state_dict(model)
     ours = (make or bm.optimizer)(model, torch.optim.SGD, lr=0.1)
     theirs = torch.optim.SGD(trained.values(), lr=0.1)
     for step in range(2):
-        found, expected = loss(model, share(models.batch(step))), loss(plain, models.batch(step))
+        found, expected = (
+            loss(model, share(models.batch(step))),
+            loss(reference, models.batch(step)),
+        )
         assert_close(bm.average(found), expected.detach(), **close)
         for total, optimizer in ((found, ours), (expected, theirs)):
             total.backward()

@@ -23,7 +23,7 @@ def take_steps(model, optimizer, steps, loss=models.net_loss, share=lambda rows:
 
 
 def trained(build, steps, loss=models.net_loss, cls=torch.optim.AdamW):
-    """The plain model, as one process trains it."""
+    """Return the unsharded model and its optimizer, as one process trains them."""
     model = build()
     optimizer = cls(model.parameters(), lr=0.01)
     take_steps(model, optimizer, range(steps), loss)
@@ -38,17 +38,17 @@ def scrambled(model):
 
 
 def assert_resumes(folder, build, shard, loss=models.net_loss, share=models.mine, **options):
-    """Plain, sharded and plain again, two steps each, equal six steps in one process."""
+    """Unsharded, sharded and unsharded again, two steps each, equal six steps in one process."""
     cls = options.pop("cls", torch.optim.AdamW)
     checkpoint.save(folder, *trained(build, 2, loss, cls))
     sharded = with_adam(shard(scrambled(build())), cls, lr=7.0)
     checkpoint.load(folder, *sharded)
     take_steps(*sharded, (2, 3), loss, share)
     checkpoint.save(folder, *sharded)
-    plain = with_adam(scrambled(build()), cls, lr=7.0)
-    checkpoint.load(folder, *plain)
-    take_steps(*plain, (4, 5), loss)
-    assert_same_state(plain[0], trained(build, 6, loss, cls)[0], **options)
+    unsharded = with_adam(scrambled(build()), cls, lr=7.0)
+    checkpoint.load(folder, *unsharded)
+    take_steps(*unsharded, (4, 5), loss)
+    assert_same_state(unsharded[0], trained(build, 6, loss, cls)[0], **options)
 
 
 def snapshot(model, optimizer=None):

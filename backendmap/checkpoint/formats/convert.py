@@ -1,4 +1,4 @@
-"""From one format to another, one tensor at a time."""
+"""Converting a checkpoint to another format, one tensor at a time."""
 
 from __future__ import annotations
 
@@ -25,16 +25,16 @@ FORMATS = (metadata.FORMAT, huggingface.FORMAT, dcp.FORMAT, pt.FORMAT)
 
 
 @dataclass(eq=False)
-class _Watched(LazyTensor):
-    """A tensor that is checked when it is read, and then counted.
+class _CheckedTensor(LazyTensor):
+    """A tensor that verifies its checksums when it is read, and then reports progress.
 
-    With ``room``, it is read into that memory, and lasts only until the next is read.
+    With ``buffer``, it is read into that memory, and stays valid only until the next is read.
     """
 
     inner: LazyTensor
-    contents: Checkpoint[LazyTensor]
+    checkpoint: Checkpoint[LazyTensor]
     advance: Callable[[int], None]
-    room: mmap.mmap | None
+    buffer: mmap.mmap | None
 
     def __post_init__(self) -> None:
         self.dtype, self.shape = self.inner.dtype, self.inner.shape
@@ -43,30 +43,30 @@ class _Watched(LazyTensor):
         return self.inner.spans(box)
 
     def fill(self, box: Box, target: torch.Tensor) -> None:
-        if self.contents.files is not None:
-            self.contents.files.check(self.spans(box))
+        if self.checkpoint.files is not None:
+            self.checkpoint.files.check(self.spans(box))
         self.inner.fill(box, target)
         advance, self.advance = self.advance, lambda _: None
         advance(self.nbytes)
 
     def read(self, box: Box | None = None) -> torch.Tensor:
-        if self.room is None or box is not None or not self.nbytes:
+        if self.buffer is None or box is not None or not self.nbytes:
             return super().read(box)
-        whole = torch.frombuffer(self.room, dtype=self.dtype, count=prod(self.shape))
-        self.fill(Box.full(self.shape), whole.view(self.shape))
-        return whole.view(self.shape)
+        full = torch.frombuffer(self.buffer, dtype=self.dtype, count=prod(self.shape))
+        self.fill(Box.full(self.shape), full.view(self.shape))
+        return full.view(self.shape)
 
 
 def drop_unsupported(
-    form: str, contents: Checkpoint[LazyTensor]
+    target_format: str, checkpoint: Checkpoint[LazyTensor]
 ) -> tuple[Checkpoint[LazyTensor], list[str]]:
-    """Return what a format has room for, and the names of what it has not."""
-    if form == metadata.FORMAT:
-        return contents, []
+    """Return the part of a checkpoint that a format can hold, and the names of what it cannot."""
+    if target_format == metadata.FORMAT:
+        return checkpoint, []
     dropped: dict[str, Any] = {"buffers": {}}
-    if form != dcp.FORMAT:
+    if target_format != dcp.FORMAT:
         dropped |= {"optimizer": None, "extra": None, "modules": {}}
-    if form != huggingface.FORMAT:
+    if target_format != huggingface.FORMAT:
         dropped |= {"documents": {}}
     titles = {
         "optimizer": "the optimizer's state",
@@ -77,86 +77,98 @@ def drop_unsupported(
     lost = [
         title
         for field, title in titles.items()
-        if field in dropped and _is_set(getattr(contents, field))
+        if field in dropped and _is_set(getattr(checkpoint, field))
     ]
-    if contents.scales:
+    if checkpoint.scales:
         lost.append("the LoRA's alpha (merge it, or use adapters.save)")
     if (
-        form == dcp.FORMAT
-        and _is_set(contents.extra)
-        and not nested_dict.round_trips(contents.extra)
+        target_format == dcp.FORMAT
+        and _is_set(checkpoint.extra)
+        and not nested_dict.round_trips(checkpoint.extra)
     ):
-        lost.append("the extra state's empty dicts, or keys other than names and whole numbers")
-    return replace(contents, **dropped), lost
+        lost.append("the extra state's empty dicts, or keys other than names and integers")
+    return replace(checkpoint, **dropped), lost
 
 
 def _is_set(value: Any) -> bool:
     return value is not None and not (isinstance(value, dict) and not value)
 
 
-def total_bytes(contents: Checkpoint[LazyTensor]) -> int:
-    return sum(tensor.nbytes for tensor in set(serialization.lazy_tensors(contents.values())))
+def total_bytes(checkpoint: Checkpoint[LazyTensor]) -> int:
+    """Return the size of a checkpoint's distinct tensors."""
+    return sum(tensor.nbytes for tensor in set(serialization.lazy_tensors(checkpoint.values())))
 
 
-def _with(contents: Checkpoint[LazyTensor], change: Callable[[LazyTensor], Any]) -> Checkpoint[Any]:
-    fields = serialization.map_leaves(contents.values(), LazyTensor, change)
+def _map_tensors(
+    checkpoint: Checkpoint[LazyTensor], function: Callable[[LazyTensor], Any]
+) -> Checkpoint[Any]:
+    fields = serialization.map_leaves(checkpoint.values(), LazyTensor, function)
     state = fields.pop("optimizer")
-    return replace(contents, **fields, optimizer=state and OptimizerState(**state))
+    return replace(checkpoint, **fields, optimizer=state and OptimizerState(**state))
 
 
 def convert(
-    contents: Checkpoint[LazyTensor],
+    checkpoint: Checkpoint[LazyTensor],
     target: Path,
-    form: str,
+    target_format: str,
     *,
     shard_bytes: int,
     advance: Callable[[int], None],
 ) -> None:
-    """Write what ``kept_by`` left. ``target`` appears whole or not at all."""
-    is_empty = target.is_dir() and form != pt.FORMAT and not any(target.iterdir())
+    """Write the result of ``drop_unsupported``. ``target`` appears complete or not at all.
+
+    ``advance`` is called with the size in bytes of each tensor that has been read.
+    """
+    is_empty = target.is_dir() and target_format != pt.FORMAT and not any(target.iterdir())
     if (target.exists() or target.is_symlink()) and not is_empty:
         raise FileExistsError(f"{target} exists. Remove it, or name a new path.")
     if is_empty and (target.is_mount() or target.samefile(".")):
         raise FileExistsError(f"{target} is in use, and cannot be replaced. Name a path inside it.")
-    reading.check_files(contents)
-    # One stretch of memory for all, because the allocator would not reuse what they free.
-    large = {tensor for _, tensor in contents.tensors()}
-    reading.check_locations(large)
-    room = mmap.mmap(-1, 1 + max((tensor.nbytes for tensor in large), default=0))
-    watched = _with(
-        contents, lambda t: _Watched(t, contents, advance, room if t in large else None)
+    reading.check_files(checkpoint)
+    # One buffer for all tensors, because the allocator would not reuse the memory that they free.
+    top_level = {tensor for _, tensor in checkpoint.tensors()}
+    reading.check_locations(top_level)
+    buffer = mmap.mmap(-1, 1 + max((tensor.nbytes for tensor in top_level), default=0))
+    checked = _map_tensors(
+        checkpoint,
+        lambda t: _CheckedTensor(t, checkpoint, advance, buffer if t in top_level else None),
     )
     target = target.resolve()
     atomic.make_folder(target.parent)
-    draft = target.with_name(f".{target.name:.100}.{atomic.unique_token()}.draft")
+    temporary = target.with_name(f".{target.name:.100}.{atomic.unique_token()}.draft")
     try:
-        if form == pt.FORMAT:
-            pt.write(draft, watched)
+        if target_format == pt.FORMAT:
+            pt.write(temporary, checked)
         else:
-            draft.mkdir()
-            if form == huggingface.FORMAT:
-                huggingface.write(draft, watched, shard_bytes)
+            temporary.mkdir()
+            if target_format == huggingface.FORMAT:
+                huggingface.write(temporary, checked, shard_bytes)
             else:
-                (dcp.write if form == dcp.FORMAT else _write_ours)(draft, watched)
-        atomic.fsync(draft)
-        draft.replace(target)
+                (dcp.write if target_format == dcp.FORMAT else _write_backendmap)(
+                    temporary, checked
+                )
+        atomic.fsync(temporary)
+        temporary.replace(target)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft, ignore_errors=True)
-        draft.unlink(missing_ok=True)
+        if temporary.is_dir():
+            shutil.rmtree(temporary, ignore_errors=True)
+        temporary.unlink(missing_ok=True)
     atomic.fsync(target.parent)
 
 
-def _write_ours(path: Path, contents: Checkpoint[LazyTensor]) -> None:
-    def dealt(tensors: dict[str, LazyTensor]) -> dict[str, PlannedTensor]:
-        return {name: PlannedTensor.by_first(tensor) for name, tensor in tensors.items()}
+def _write_backendmap(path: Path, checkpoint: Checkpoint[LazyTensor]) -> None:
+    def plan_tensors(tensors: dict[str, LazyTensor]) -> dict[str, PlannedTensor]:
+        return {name: PlannedTensor.on_first_rank(tensor) for name, tensor in tensors.items()}
 
-    whole: Checkpoint[Any] = replace(contents)
-    whole.weights, whole.buffers = dealt(contents.weights), dealt(contents.buffers)
-    if state := contents.optimizer:
-        elements: Any = {name: dealt(own) for name, own in state.elements.items()}
-        whole.optimizer = replace(state, elements=elements)
-    draft = MetadataBuilder(whole)
+    planned: Checkpoint[Any] = replace(checkpoint)
+    planned.weights, planned.buffers = (
+        plan_tensors(checkpoint.weights),
+        plan_tensors(checkpoint.buffers),
+    )
+    if state := checkpoint.optimizer:
+        elements: Any = {name: plan_tensors(tensors) for name, tensors in state.elements.items()}
+        planned.optimizer = replace(state, elements=elements)
+    builder = MetadataBuilder(planned)
     file = path / commit.file_name(0, atomic.unique_token())
-    record = checksums.write_data_file(file, metadata.file_entries(draft.tensors))
-    atomic.write_file(path / metadata.NAME, [draft.text([record])])
+    record = checksums.write_data_file(file, metadata.file_entries(builder.tensors))
+    atomic.write_file(path / metadata.NAME, [builder.text([record])])

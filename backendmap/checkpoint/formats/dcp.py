@@ -1,4 +1,4 @@
-"""torch's distributed checkpoint. Its own reader would unpickle anything, so it is not used."""
+"""The format of torch.distributed.checkpoint. Its own reader would unpickle anything."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ TITLE = "a distributed checkpoint of torch"
 _METADATA = ".metadata"
 
 
-class _Inert:
-    """Stands for each class that the metadata names. It keeps its state, and does nothing."""
+class _Stub:
+    """Replaces each class that the metadata names. It only records its pickled state."""
 
     def __init__(self, *args: Any) -> None:
         self.state: Any = args
@@ -49,7 +49,7 @@ class _Unpickler(pickle.Unpickler):
             return dtype
         if (module, name) == ("torch", "Size"):
             return tuple
-        return _Inert
+        return _Stub
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -57,38 +57,39 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def read(path: Path, key: str | None) -> Checkpoint[LazyTensor]:
-    source = FileReader(path / _METADATA)
-    if source.size > 8 * MAX_MIB << 20:
-        raise CheckpointError(f"{source.path} is over {8 * MAX_MIB} MiB, which is the limit.")
+    """Open a checkpoint without running its pickles. ``key`` selects the model's state dict."""
+    reader = FileReader(path / _METADATA)
+    if reader.size > 8 * MAX_MIB << 20:
+        raise CheckpointError(f"{reader.path} is over {8 * MAX_MIB} MiB, which is the limit.")
     try:
-        metadata = _Unpickler(io.BytesIO(source.read(0, source.size))).load().state
-        leaves = _leaves(source, metadata)
+        metadata = _Unpickler(io.BytesIO(reader.read(0, reader.size))).load().state
+        leaves = _read_leaves(reader, metadata)
         paths = metadata.get("planner_data") or {}
         nested = nested_dict.unflatten({tuple(paths.get(k, (k,))): v for k, v in leaves.items()})
         return nested_dict.from_state_dict(path, FORMAT, nested, key)
     except CheckpointError:
         raise
     except Exception as error:
-        raise source.corrupt(f"{type(error).__name__}: {error!s:.200}") from None
+        raise reader.corrupt(f"{type(error).__name__}: {error!s:.200}") from None
 
 
-def _leaves(metadata_file: FileReader, metadata: dict[str, Any]) -> dict[str, Any]:
-    source_of = cache(lambda name: FileReader(safe_sibling(metadata_file.path, name)))
-    places = {}
+def _read_leaves(metadata_file: FileReader, metadata: dict[str, Any]) -> dict[str, Any]:
+    open_reader = cache(lambda name: FileReader(safe_sibling(metadata_file.path, name)))
+    locations = {}
     for index, info in metadata["storage_data"].items():
         offsets = index.state.get("offset")
-        source = source_of(info.state["relative_path"])
+        reader = open_reader(info.state["relative_path"])
         start, length = info.state["offset"], info.state["length"]
         if info.state.get("transform_descriptors"):
-            raise CheckpointError(f"{source.path} is compressed. Save it without extensions.")
-        if start + length > source.size:
-            raise source.truncated(start + length)
-        places[index.state["fqn"], (offsets and tuple(offsets)) or ()] = source, start, length
+            raise CheckpointError(f"{reader.path} is compressed. Save it without extensions.")
+        if start + length > reader.size:
+            raise reader.truncated(start + length)
+        locations[index.state["fqn"], (offsets and tuple(offsets)) or ()] = reader, start, length
     leaves: dict[str, Any] = {}
-    for key, stated in metadata["state_dict_metadata"].items():
-        state = vars(stated).get("state")
+    for key, spec in metadata["state_dict_metadata"].items():
+        state = vars(spec).get("state")
         if not isinstance(state, dict) or "chunks" not in state:
-            leaves[key] = torch_zip.load(*places[key, ()])
+            leaves[key] = torch_zip.load(*locations[key, ()])
             continue
         dtype, shape = state["properties"].state[0], tuple(state["size"])
         chunks = [Box(tuple(c.state["offsets"]), tuple(c.state["sizes"])) for c in state["chunks"]]
@@ -96,43 +97,44 @@ def _leaves(metadata_file: FileReader, metadata: dict[str, Any]) -> dict[str, An
             raise ValueError(f"{key!r} is no tensor")
         validate_shards([ShardMetadata(*chunk) for chunk in chunks], shape)
         boxes = [chunk for chunk in chunks if all(chunk.sizes)]
-        own = [places[key, box.offsets] for box in boxes]
+        chunk_locations = [locations[key, box.offsets] for box in boxes]
         leaves[key] = ChunkedTensor(
-            dtype, shape, ChunkIndex(boxes), cache(partial(_locate, dtype, boxes, own))
+            dtype, shape, ChunkIndex(boxes), cache(partial(_locate, dtype, boxes, chunk_locations))
         )
     return leaves
 
 
 def _locate(
-    dtype: torch.dtype, boxes: list[Box], places: list[tuple[FileReader, int, int]], which: int
+    dtype: torch.dtype, boxes: list[Box], locations: list[tuple[FileReader, int, int]], chunk: int
 ) -> FileLocation:
-    found = torch_zip.load(*places[which])
-    if not isinstance(found, ChunkedTensor) or (found.dtype, found.shape) != (
+    tensor = torch_zip.load(*locations[chunk])
+    if not isinstance(tensor, ChunkedTensor) or (tensor.dtype, tensor.shape) != (
         dtype,
-        boxes[which].sizes,
+        boxes[chunk].sizes,
     ):
-        raise places[which][0].corrupt("it holds other tensors than the metadata says")
-    return found.locate(0)
+        raise locations[chunk][0].corrupt("it holds other tensors than the metadata says")
+    return tensor.locate(0)
 
 
-def write(folder: Path, contents: Checkpoint[LazyTensor]) -> None:
+def write(folder: Path, checkpoint: Checkpoint[LazyTensor]) -> None:
+    """Write a checkpoint with torch's own writer, one tensor at a time."""
     import torch.distributed.checkpoint as dcp
 
     sources: dict[int, LazyTensor] = {}
 
-    def hollow(tensor: LazyTensor) -> torch.Tensor:
-        made = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        sources[id(made)] = tensor
-        return made
+    def to_meta(tensor: LazyTensor) -> torch.Tensor:
+        placeholder = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        sources[id(placeholder)] = tensor
+        return placeholder
 
-    def real(value: torch.Tensor) -> torch.Tensor:
+    def read_values(value: torch.Tensor) -> torch.Tensor:
         return sources[id(value)].read() if id(value) in sources else value
 
     class Planner(dcp.DefaultSavePlanner):
         def lookup_object(self, index: Any) -> Any:
-            return serialization.map_leaves(self.state_dict[index.fqn], torch.Tensor, real)
+            return serialization.map_leaves(self.state_dict[index.fqn], torch.Tensor, read_values)
 
-    state = serialization.map_leaves(nested_dict.to_state_dict(contents), LazyTensor, hollow)
+    state = serialization.map_leaves(nested_dict.to_state_dict(checkpoint), LazyTensor, to_meta)
     # With several tensors in a file, the writer keeps them all until that file is complete.
     writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
     try:

@@ -11,7 +11,7 @@ from backendmap.checkpoint.io import atomic, safetensors
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.io.reader import RESTORE, FileReader, safe_sibling
 from backendmap.checkpoint.io.safetensors import Header, TensorEntry
-from backendmap.checkpoint.metadata import DOCUMENTS, MAX_MIB
+from backendmap.checkpoint.metadata import CONFIG_FILES, MAX_MIB
 from backendmap.checkpoint.state import Checkpoint
 from backendmap.core import config_files
 from backendmap.core.errors import CheckpointError
@@ -25,7 +25,7 @@ _INDEX = ".index.json"
 _HEAD = "lm_head.weight"
 
 
-def _entry_of(path: Path) -> Path | None:
+def _find_main_file(path: Path) -> Path | None:
     if path.is_file():
         return path if path.name.lower().endswith((_SUFFIX, _SUFFIX + _INDEX)) else None
     names = (f"{stem}{_SUFFIX}{end}" for stem in _STEMS for end in ("", _INDEX))
@@ -33,20 +33,21 @@ def _entry_of(path: Path) -> Path | None:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return _entry_of(path) is not None
+    return _find_main_file(path) is not None
 
 
 def warn_if_both_formats(folder: Path) -> None:
-    """Call it for a folder that has, or is about to get, a checkpoint of our own format."""
-    if folder.is_dir() and (entry := _entry_of(folder)):
+    """Warn if a folder for a backendmap checkpoint also holds Hugging Face weights."""
+    if folder.is_dir() and (main_file := _find_main_file(folder)):
         warnings.warn(
-            f"backendmap's checkpoint in {folder} is apart from the {entry.name} there: it reads "
-            "and writes only its own, and from_pretrained() only the other. Give each a folder.",
+            f"backendmap's checkpoint in {folder} is separate from the {main_file.name} there: it "
+            "reads and writes only its own, and from_pretrained() only the other. Give each a "
+            "folder.",
             stacklevel=3,
         )
 
 
-def _table(path: Path, max_mib: int) -> dict[str, Any]:
+def _read_json(path: Path, max_mib: int) -> dict[str, Any]:
     try:
         return config_files.read_config(path, "JSON", json.loads, max_mib)
     except ValueError as error:
@@ -55,41 +56,45 @@ def _table(path: Path, max_mib: int) -> dict[str, Any]:
 
 def read_shard_index(index: Path) -> dict[Path, list[str]]:
     """Return the files that an index lists, each with its weights."""
-    places = _table(index, MAX_MIB).get("weight_map")
-    if not isinstance(places, dict):
+    weight_map = _read_json(index, MAX_MIB).get("weight_map")
+    if not isinstance(weight_map, dict):
         raise CheckpointError(f'{index} has no "weight_map". {RESTORE}')
     shards: dict[Path, list[str]] = {}
-    for name, file in places.items():
+    for name, file in weight_map.items():
         shards.setdefault(safe_sibling(index, file), []).append(name)
     return shards
 
 
 def read_configs(folder: Path) -> dict[str, Any]:
-    return {name: _table(folder / name, 16) for name in DOCUMENTS if (folder / name).is_file()}
+    return {
+        name: _read_json(folder / name, 16) for name in CONFIG_FILES if (folder / name).is_file()
+    }
 
 
 def read(path: Path) -> Checkpoint[LazyTensor]:
-    entry = _entry_of(path)
-    assert entry is not None
+    """Open a folder, a safetensors file or a shard index, without reading any tensor."""
+    main_file = _find_main_file(path)
+    assert main_file is not None
     weights: dict[str, LazyTensor] = {}
-    if entry.name.endswith(_INDEX):
-        for file, names in read_shard_index(entry).items():
+    if main_file.name.endswith(_INDEX):
+        for file, names in read_shard_index(main_file).items():
             header = Header(FileReader(file))
-            if absent := [name for name in names if name not in header]:
-                raise header.source.corrupt(f"it lacks {absent[0]!r:.200}, which its index lists")
+            if missing := [name for name in names if name not in header]:
+                raise header.reader.corrupt(f"it lacks {missing[0]!r:.200}, which its index lists")
             weights |= {name: header[name] for name in names}
     else:
-        weights |= Header(FileReader(entry))
-    return Checkpoint(path, FORMAT, weights, documents=read_configs(entry.parent))
+        weights |= Header(FileReader(main_file))
+    return Checkpoint(path, FORMAT, weights, documents=read_configs(main_file.parent))
 
 
-def write(folder: Path, contents: Checkpoint[LazyTensor], shard_bytes: int) -> None:
+def write(folder: Path, checkpoint: Checkpoint[LazyTensor], shard_bytes: int) -> None:
+    """Write the weights and configs. Only a single larger tensor can exceed ``shard_bytes``."""
     shards: list[list[TensorEntry]] = [[]]
     used = 0
     # The format has no ties. transformers ties equal copies again, and the head by its config.
-    weights = contents.named()
-    if contents.documents.get("config.json", {}).get("tie_word_embeddings") is True:
-        weights = {n: t for n, t in weights.items() if n != _HEAD or n not in contents.ties}
+    weights = checkpoint.weights_with_aliases()
+    if checkpoint.documents.get("config.json", {}).get("tie_word_embeddings") is True:
+        weights = {n: t for n, t in weights.items() if n != _HEAD or n not in checkpoint.ties}
     for name, tensor in weights.items():
         if tensor.dtype not in safetensors.CODES:
             raise ValueError(f"{name} is {tensor.dtype}, which a Hugging Face folder cannot hold.")
@@ -98,19 +103,19 @@ def write(folder: Path, contents: Checkpoint[LazyTensor], shard_bytes: int) -> N
             used = 0
         shards[-1].append(TensorEntry(name, tensor.dtype, tensor.shape, tensor.read))
         used += tensor.nbytes
-    tables = dict(contents.documents)
-    places: dict[str, str] = {}
+    json_files = dict(checkpoint.documents)
+    weight_map: dict[str, str] = {}
     for number, entries in enumerate(shards, 1):
-        part = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        numbering = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
         atomic.write_file(
-            folder / (file := f"model{part}{_SUFFIX}"), safetensors.iter_file_bytes(entries)
+            folder / (file := f"model{numbering}{_SUFFIX}"), safetensors.iter_file_bytes(entries)
         )
-        places |= {entry.key: file for entry in entries}
+        weight_map |= {entry.key: file for entry in entries}
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in weights.values())
-        tables[f"model{_SUFFIX}{_INDEX}"] = {
+        json_files[f"model{_SUFFIX}{_INDEX}"] = {
             "metadata": {"total_size": total},
-            "weight_map": places,
+            "weight_map": weight_map,
         }
-    for name, table in tables.items():
+    for name, table in json_files.items():
         atomic.write_file(folder / name, [f"{json.dumps(table, indent=2)}\n".encode()])

@@ -19,7 +19,7 @@ OTHER_NAMES = ("bmt", "bmtrain")
 TITLE = "a file of torch.save"
 SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
-_IN_A_FOLDER = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_FOLDER_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -28,47 +28,48 @@ def is_checkpoint(path: Path) -> bool:
             path.suffix.lower() in SUFFIXES
             or FileReader(path).read(0, min(2, path.stat().st_size)) == b"PK"
         )
-    return any((path / name).is_file() for name in _IN_A_FOLDER)
+    return any((path / name).is_file() for name in _FOLDER_FILES)
 
 
 def read(path: Path, key: str | None) -> Checkpoint[LazyTensor]:
-    contents: Checkpoint[LazyTensor] = Checkpoint(path, FORMAT, {})
+    """Open the weights, with their ties. ``key`` selects the model's state dict."""
+    checkpoint: Checkpoint[LazyTensor] = Checkpoint(path, FORMAT, {})
     files = [path]
     if path.is_dir():
-        single, listed = (path / name for name in _IN_A_FOLDER)
-        files = [single] if single.is_file() else list(huggingface.read_shard_index(listed))
-        contents.documents = huggingface.read_configs(path)
+        single, index = (path / name for name in _FOLDER_FILES)
+        files = [single] if single.is_file() else list(huggingface.read_shard_index(index))
+        checkpoint.documents = huggingface.read_configs(path)
     first_names: dict[LazyTensor, str] = {}
-    for source in map(FileReader, files):
-        state = torch_zip.load(source, 0, source.size)
-        for name, value in nested_dict.pop_model_state(contents, state, key).items():
+    for reader in map(FileReader, files):
+        state = torch_zip.load(reader, 0, reader.size)
+        for name, value in nested_dict.pop_model_state(checkpoint, state, key).items():
             if nested_dict.is_extra_state(name):
-                contents.modules[name] = value
+                checkpoint.modules[name] = value
             elif first_names.setdefault(value, name) == name:
-                contents.weights[name] = value
+                checkpoint.weights[name] = value
             else:
-                contents.ties[name] = first_names[value]
-        if rest := ", ".join(f"{own!r:.60}" for own in list(state)[:10]):
-            contents.remarks.append(
+                checkpoint.ties[name] = first_names[value]
+        if rest := ", ".join(f"{skipped!r:.60}" for skipped in list(state)[:10]):
+            checkpoint.remarks.append(
                 f"Only weights are read from this format, and nothing of {rest}."
             )
-    return contents
+    return checkpoint
 
 
-def write(path: Path, contents: Checkpoint[LazyTensor]) -> None:
-    """torch writes the file with holes for the tensors, which are then filled one by one."""
+def write(path: Path, checkpoint: Checkpoint[LazyTensor]) -> None:
+    """Write the weights: torch leaves holes for the tensors, which are then filled one by one."""
     with fake_tensor_mode():
         state = {
             name: torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            for name, tensor in contents.weights.items()
+            for name, tensor in checkpoint.weights.items()
         }
-    state |= {alias: state[name] for alias, name in contents.ties.items()}
+    state |= {alias: state[name] for alias, name in checkpoint.ties.items()}
     with torch.serialization.skip_data(materialize_fake_tensors=True):
         torch.save(state, path)
-    source = FileReader(path)
-    holes = torch_zip.load(source, 0, source.size)
+    reader = FileReader(path)
+    holes = torch_zip.load(reader, 0, reader.size)
     with path.open("r+b") as file:
-        for name, tensor in contents.weights.items():
+        for name, tensor in checkpoint.weights.items():
             for _, start, _ in holes[name].spans(Box.full(tensor.shape)):
                 file.seek(start, os.SEEK_SET)
                 values = tensor.read()

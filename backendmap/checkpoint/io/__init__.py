@@ -1,1 +1,1 @@
-"""Tensors in files: reading boxes of them, and writing so that a crash loses nothing."""
+"""Tensor files: reading boxes of a tensor, and writing so that a crash loses nothing."""

@@ -1,4 +1,4 @@
-"""A tensor that lies in files, and is read one box at a time."""
+"""Tensors that stay in their files, and are read one box at a time."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ _WINDOW_BYTES = 4 << 20
 
 
 class FileLocation(NamedTuple):
-    """Where a box's first element lies. ``strides`` count elements."""
+    """The file and byte offset of a box's first element. ``strides`` count elements."""
 
-    source: FileReader
+    reader: FileReader
     start: int
     strides: Shape
 
@@ -46,45 +46,52 @@ def contiguous_strides(sizes: Shape) -> Shape:
 
 
 def storage_extent(sizes: Sequence[int], strides: Sequence[int]) -> int:
-    """Return how many elements lie from the first of a box to its last."""
+    """Return the number of storage elements from a box's first element through its last."""
     return sum(map(mul, sizes, strides)) - sum(strides) + 1 if all(sizes) else 0
 
 
 class ChunkIndex:
-    """The boxes that a tensor was stored in. Many tensors share one."""
+    """The boxes that a tensor was stored in. Many tensors share one index."""
 
     def __init__(self, boxes: Sequence[Box]) -> None:
         self.boxes = boxes
         self._overlaps: dict[Box, list[tuple[int, Shape, Box]]] = {}
 
-    def overlaps(self, wanted: Box) -> list[tuple[int, Shape, Box]]:
-        """Return each box that meets ``wanted``: its number, and the overlap's place in both."""
-        if wanted not in self._overlaps:
-            found = []
+    def overlaps(self, region: Box) -> list[tuple[int, Shape, Box]]:
+        """Find the stored boxes that overlap ``region``.
+
+        Returns:
+            Each box's number, the overlap's offsets in it, and the overlap relative to ``region``.
+        """
+        if region not in self._overlaps:
+            overlaps = []
             for number, box in enumerate(self.boxes):
-                overlap = box.intersect(wanted)
+                overlap = box.intersect(region)
                 if all(overlap.sizes):
-                    skipped = overlap.relative_to(box).offsets
-                    found.append((number, skipped, overlap.relative_to(wanted)))
-            self._overlaps[wanted] = found
-        return self._overlaps[wanted]
+                    offsets = overlap.relative_to(box).offsets
+                    overlaps.append((number, offsets, overlap.relative_to(region)))
+            self._overlaps[region] = overlaps
+        return self._overlaps[region]
 
 
 class LazyTensor(ABC):
+    """A stored tensor with a known dtype and shape, whose values are read on demand."""
+
     dtype: torch.dtype
     shape: Shape
 
     @abstractmethod
     def spans(self, box: Box) -> Iterator[tuple[FileReader, int, int]]:
-        """Yield the start and end of the bytes that hold a box. Raise if a file lacks them."""
+        """Yield the file, start and end of a box's byte ranges. Raise if a file lacks them."""
 
     @abstractmethod
     def fill(self, box: Box, target: torch.Tensor) -> None:
         """Copy a box into a tensor of its shape, of any dtype, strides and device."""
 
     def read(self, box: Box | None = None) -> torch.Tensor:
+        """Return a box, by default the full tensor, on the CPU."""
         box = box or Box.full(self.shape)
-        # The files must bear out the size before that much memory is asked for.
+        # Check that the files hold this many bytes before allocating them.
         for _ in self.spans(box):
             pass
         values = torch.empty(box.sizes, dtype=self.dtype, device="cpu")
@@ -98,60 +105,67 @@ class LazyTensor(ABC):
 
 @dataclass(eq=False)
 class ChunkedTensor(LazyTensor):
-    """``locate`` gives the place of one of the tiling's boxes, and may open a file to find it."""
+    """A tensor stored as boxes. ``locate`` finds a box by its number, and may open a file."""
 
     dtype: torch.dtype
     shape: Shape
-    tiling: ChunkIndex
+    chunks: ChunkIndex
     locate: Callable[[int], FileLocation]
-    _found: dict[Box, list[tuple[FileLocation, Box]]] = field(default_factory=dict, repr=False)
+    _locations: dict[Box, list[tuple[FileLocation, Box]]] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def at(cls, dtype: torch.dtype, shape: Sequence[int], place: FileLocation) -> ChunkedTensor:
-        return cls(dtype, tuple(shape), ChunkIndex([Box.full(shape)]), lambda _: place)
+    def from_location(
+        cls, dtype: torch.dtype, shape: Sequence[int], location: FileLocation
+    ) -> ChunkedTensor:
+        """Return a tensor that is stored as one box."""
+        return cls(dtype, tuple(shape), ChunkIndex([Box.full(shape)]), lambda _: location)
 
-    def _places(self, box: Box) -> list[tuple[FileLocation, Box]]:
-        if box not in self._found:
-            found = []
-            for number, skipped, inside in self.tiling.overlaps(box):
-                source, start, strides = self.locate(number)
-                start += sum(map(mul, skipped, strides)) * self.dtype.itemsize
-                found.append((FileLocation(source, start, strides), inside))
-            self._found[box] = found
-        return self._found[box]
+    def _locate_overlaps(self, box: Box) -> list[tuple[FileLocation, Box]]:
+        if box not in self._locations:
+            locations = []
+            for number, offsets, target_box in self.chunks.overlaps(box):
+                reader, start, strides = self.locate(number)
+                start += sum(map(mul, offsets, strides)) * self.dtype.itemsize
+                locations.append((FileLocation(reader, start, strides), target_box))
+            self._locations[box] = locations
+        return self._locations[box]
 
     def spans(self, box: Box) -> Iterator[tuple[FileReader, int, int]]:
-        for (source, start, strides), inside in self._places(box):
-            yield source, start, start + storage_extent(inside.sizes, strides) * self.dtype.itemsize
+        for (reader, start, strides), target_box in self._locate_overlaps(box):
+            yield (
+                reader,
+                start,
+                start + storage_extent(target_box.sizes, strides) * self.dtype.itemsize,
+            )
 
     def fill(self, box: Box, target: torch.Tensor) -> None:
-        for place, inside in self._places(box):
-            _copy(place, self.dtype, inside.select(target))
+        for location, target_box in self._locate_overlaps(box):
+            _copy(location, self.dtype, target_box.select(target))
 
 
-def _copy(place: FileLocation, dtype: torch.dtype, target: torch.Tensor) -> None:
-    source, start, strides = place
+def _copy(location: FileLocation, dtype: torch.dtype, target: torch.Tensor) -> None:
+    reader, start, strides = location
     sizes = target.shape
     length = storage_extent(sizes, strides) * dtype.itemsize
-    if _takes_bytes(target, dtype) and all(
+    if _can_read_into(target, dtype) and all(
         size == 1 or one == other
         for size, one, other in zip(sizes, strides, target.stride(), strict=True)
     ):
-        source.read_into(as_memoryview(target), start)
+        reader.read_into(as_memoryview(target), start)
         torch.autograd.graph.increment_version(target)
     elif length > _WINDOW_BYTES:
         dim = max(range(len(sizes)), key=lambda d: (sizes[d] - 1) * strides[d])
         step = strides[dim] * dtype.itemsize
         count = max(1, min(_WINDOW_BYTES // step, sizes[dim] // 2))
-        for number, part in enumerate(target.split(count, dim)):
-            _copy(FileLocation(source, start + number * count * step, strides), dtype, part)
+        for number, window in enumerate(target.split(count, dim)):
+            _copy(FileLocation(reader, start + number * count * step, strides), dtype, window)
     else:
         aligned = start % dtype.itemsize == 0
-        data = source.mapped(start, length) if aligned else source.read(start, length)
+        data = reader.map_window(start, length) if aligned else reader.read(start, length)
         target.copy_(torch.frombuffer(data, dtype=dtype).as_strided(sizes, strides))
 
 
-def _takes_bytes(target: torch.Tensor, dtype: torch.dtype) -> bool:
+def _can_read_into(target: torch.Tensor, dtype: torch.dtype) -> bool:
     return (
         type(target) is torch.Tensor
         and target.is_cpu

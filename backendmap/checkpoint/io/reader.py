@@ -1,4 +1,4 @@
-"""A file that is read at given positions, with errors that name it."""
+"""Reading a file at given offsets, with errors that name the file."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from backendmap.core.errors import CheckpointError
 RESTORE = "Copy it again from where it came, or use an earlier checkpoint."
 
 # An open file outlives a save over its folder. A thousand would use up the descriptors.
-_KEPT_OPEN = 256
+_MAX_OPEN_FILES = 256
 
 
 def as_memoryview(tensor: torch.Tensor) -> memoryview:
@@ -45,23 +45,25 @@ def safe_sibling(index: Path, name: object) -> Path:
 
 
 class FileReader:
+    """Reads byte ranges of one regular file. Any failure is a ``CheckpointError``."""
+
     _open: ClassVar[weakref.WeakSet[FileReader]] = weakref.WeakSet()
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor: int | None = None
-        with self._opened() as descriptor:
-            facts = os.fstat(descriptor)
-            if not stat.S_ISREG(facts.st_mode):
+        with self._open_descriptor() as descriptor:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
                 raise CheckpointError(f"{path} is not a regular file. {RESTORE}")
-            if len(self._open) < _KEPT_OPEN:
+            if len(self._open) < _MAX_OPEN_FILES:
                 self._descriptor = os.dup(descriptor)
                 self._open.add(self)
                 weakref.finalize(self, os.close, self._descriptor)
-        self.size = facts.st_size
+        self.size = status.st_size
 
     @contextmanager
-    def _opened(self) -> Iterator[int]:
+    def _open_descriptor(self) -> Iterator[int]:
         descriptor = self._descriptor
         try:
             if descriptor is None:
@@ -76,22 +78,24 @@ class FileReader:
                 os.close(descriptor)
 
     def truncated(self, needed: int) -> CheckpointError:
+        """Return the error for a file that has fewer than ``needed`` bytes."""
         return CheckpointError(
             f"{self.path} is truncated: it has {self.size:,} bytes of {needed:,}. {RESTORE}"
         )
 
     def corrupt(self, cause: str) -> CheckpointError:
+        """Return the error for a file with invalid contents."""
         return CheckpointError(f"{self.path} is corrupt: {cause}. {RESTORE}")
 
-    def read_into(self, room: memoryview, start: int) -> None:
-        stop = start + len(room)
-        with self._opened() as descriptor:
-            while room:
-                count = os.preadv(descriptor, [room], stop - len(room))
+    def read_into(self, buffer: memoryview, start: int) -> None:
+        stop = start + len(buffer)
+        with self._open_descriptor() as descriptor:
+            while buffer:
+                count = os.preadv(descriptor, [buffer], stop - len(buffer))
                 if not count:
                     self.size = os.fstat(descriptor).st_size
                     raise self.truncated(stop)
-                room = room[count:]
+                buffer = buffer[count:]
 
     def read(self, start: int, length: int) -> bytearray:
         if start + length > self.size:
@@ -100,10 +104,10 @@ class FileReader:
         self.read_into(memoryview(data), start)
         return data
 
-    def mapped(self, start: int, length: int) -> memoryview:
-        """Return a window, of which only the touched pages are read. It ends with its last use."""
+    def map_window(self, start: int, length: int) -> memoryview:
+        """Memory-map a byte range. Only touched pages are read; the last reference unmaps it."""
         skipped = start % mmap.ALLOCATIONGRANULARITY
-        with self._opened() as descriptor:
+        with self._open_descriptor() as descriptor:
             self.size = os.fstat(descriptor).st_size
             if start + length > self.size:
                 raise self.truncated(start + length)

@@ -1,6 +1,7 @@
-"""The safetensors format.
+"""Reading and writing the safetensors format.
 
-Its own library writes only what is in memory all at once, and does not tell where a tensor lies.
+The safetensors library writes only tensors that are all in memory at once, and does not expose
+their byte offsets.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class TensorEntry(NamedTuple):
-    """A tensor to write. ``values`` is called when its turn comes."""
+    """A tensor to write. ``values`` is called only when its bytes are needed."""
 
     key: str
     dtype: torch.dtype
@@ -65,32 +66,36 @@ class TensorEntry(NamedTuple):
 
 
 def stored_dtype_and_shape(dtype: torch.dtype, shape: Shape) -> tuple[torch.dtype, Shape]:
-    """A dtype that the format lacks is written as its bytes, along one more dimension."""
+    """Return a tensor's dtype and shape in a file.
+
+    A dtype that the format lacks is stored as its bytes, along one more dimension.
+    """
     return (dtype, shape) if dtype in CODES else (torch.uint8, (*shape, dtype.itemsize))
 
 
 def sort_by_alignment(entries: Iterable[TensorEntry]) -> list[TensorEntry]:
-    """The widest come first, so that each is aligned."""
+    """Put the entries with the widest dtypes first, so that each is aligned."""
     return sorted(entries, key=lambda entry: -entry.dtype.itemsize)
 
 
 def build_header(
     entries: Iterable[TensorEntry], metadata: Mapping[str, str] | None = None
 ) -> bytes:
+    """Return the header, with its length prefix, for entries in the given order."""
     table: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     start = 0
     for entry in entries:
         dtype, shape = stored_dtype_and_shape(entry.dtype, entry.shape)
         assert entry.key not in table, entry.key
-        span = [start, start := start + entry.nbytes]
-        table[entry.key] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": span}
+        offsets = [start, start := start + entry.nbytes]
+        table[entry.key] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": offsets}
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % _ALIGNMENT)
     return len(text).to_bytes(8, "little") + text
 
 
 def iter_tensor_bytes(entries: Iterable[TensorEntry]) -> Iterator[memoryview]:
-    """Yield each tensor's bytes. They are valid until the next are asked for."""
+    """Yield each tensor's bytes, which stay valid only until the next are requested."""
     for entry in entries:
         values = entry.values()
         assert (values.dtype, values.shape) == (entry.dtype, entry.shape), entry.key
@@ -103,60 +108,61 @@ def iter_tensor_bytes(entries: Iterable[TensorEntry]) -> Iterator[memoryview]:
 def iter_file_bytes(
     entries: Iterable[TensorEntry], metadata: Mapping[str, str] | None = None
 ) -> Iterator[bytes | memoryview]:
-    """Yield a whole file, with one tensor in memory at a time."""
+    """Yield the bytes of a complete file, with one tensor in memory at a time."""
     ordered = sort_by_alignment(entries)
     yield build_header(ordered, metadata)
     yield from iter_tensor_bytes(ordered)
 
 
-def read_header_bytes(source: FileReader) -> bytearray:
-    first = source.read(0, 8)
+def read_header_bytes(reader: FileReader) -> bytearray:
+    """Return a file's header, with its length prefix."""
+    first = reader.read(0, 8)
     length = int.from_bytes(first, "little")
     if first == b"version ":
-        raise source.corrupt("it is a pointer of Git LFS, and `git lfs pull` fetches the data")
+        raise reader.corrupt("it is a pointer of Git LFS, and `git lfs pull` fetches the data")
     if length > _MAX_HEADER_BYTES:
-        raise source.corrupt("it does not start as a safetensors file does")
-    return source.read(0, 8 + length)
+        raise reader.corrupt("it does not start as a safetensors file does")
+    return reader.read(0, 8 + length)
 
 
 class Header(Mapping[str, ChunkedTensor]):
-    """A file's tensors. Each is checked when it is asked for."""
+    """The tensors of a safetensors file, by key. Each entry is validated on access."""
 
-    def __init__(self, source: FileReader) -> None:
-        self.source, self.raw = source, read_header_bytes(source)
+    def __init__(self, reader: FileReader) -> None:
+        self.reader, self.raw = reader, read_header_bytes(reader)
         try:
             table = config_files.parse_json(self.raw[8:].decode())
         except (RecursionError, ValueError) as error:
-            raise source.corrupt(f"its header is not JSON ({error})") from None
+            raise reader.corrupt(f"its header is not JSON ({error})") from None
         if not isinstance(table, dict):
-            raise source.corrupt("its header is not a JSON object")
+            raise reader.corrupt("its header is not a JSON object")
         metadata = table.pop("__metadata__", None)
         self.metadata = metadata if isinstance(metadata, dict) else {}
         self._table = table
 
-    def place(self, key: str) -> tuple[torch.dtype, Shape, int]:
-        """Return a tensor's dtype and shape, and the position of its first byte."""
+    def locate(self, key: str) -> tuple[torch.dtype, Shape, int]:
+        """Return a tensor's dtype and shape, and the offset of its first byte."""
         try:
-            stated = self._table[key]
-            code, shape, (start, stop) = stated["dtype"], stated["shape"], stated["data_offsets"]
+            spec = self._table[key]
+            code, shape, (start, stop) = spec["dtype"], spec["shape"], spec["data_offsets"]
             dtype = DTYPES.get(code)
         except (KeyError, TypeError, ValueError):
-            raise self.source.corrupt(f"its header does not describe {key!r:.200}") from None
+            raise self.reader.corrupt(f"its header does not describe {key!r:.200}") from None
         if dtype is None:
-            raise self.source.corrupt(f"{key!r:.200} has the unknown dtype {code!r:.40}")
-        sound = is_shape(shape) and type(start) is type(stop) is int and start >= 0
-        if not sound or stop - start != prod(shape) * dtype.itemsize:
-            raise self.source.corrupt(f"the shape of {key!r:.200} does not fit its bytes")
-        if len(self.raw) + stop > self.source.size:
-            raise self.source.truncated(len(self.raw) + stop)
+            raise self.reader.corrupt(f"{key!r:.200} has the unknown dtype {code!r:.40}")
+        is_valid = is_shape(shape) and type(start) is type(stop) is int and start >= 0
+        if not is_valid or stop - start != prod(shape) * dtype.itemsize:
+            raise self.reader.corrupt(f"the shape of {key!r:.200} does not fit its bytes")
+        if len(self.raw) + stop > self.reader.size:
+            raise self.reader.truncated(len(self.raw) + stop)
         return dtype, tuple(shape), len(self.raw) + start
 
     def __getitem__(self, key: str) -> ChunkedTensor:
         if key not in self._table:
             raise KeyError(key)
-        dtype, shape, start = self.place(key)
-        return ChunkedTensor.at(
-            dtype, shape, FileLocation(self.source, start, contiguous_strides(shape))
+        dtype, shape, start = self.locate(key)
+        return ChunkedTensor.from_location(
+            dtype, shape, FileLocation(self.reader, start, contiguous_strides(shape))
         )
 
     def __iter__(self) -> Iterator[str]:
