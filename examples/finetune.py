@@ -1,4 +1,4 @@
-"""Fine-tune a causal language model on any backend, and save it for plain transformers.
+"""Fine-tune a causal language model on any backend, and save it for transformers to load.
 
     python examples/finetune.py --backend hf
     python examples/finetune.py --backend bmt
@@ -56,6 +56,7 @@ def train(options: argparse.Namespace, batches: torch.Tensor) -> list[float]:
 
 
 def read_text(path: Path | None) -> str:
+    """Return the text of a UTF-8 or UTF-16 file, or by default the Python language reference."""
     if path is None:
         return "\n".join(topics[name] for name in sorted(topics))
     data = path.read_bytes()
@@ -69,6 +70,7 @@ def read_text(path: Path | None) -> str:
 def make_batches(
     tokenizer: transformers.PreTrainedTokenizerBase, options: argparse.Namespace
 ) -> torch.Tensor:
+    """Return the start of the text as token ids of shape (step, sequence, position)."""
     shape = torch.Size((options.steps, options.batch_size, options.length))
     ids = tokenizer(read_text(options.text), verbose=False).input_ids
     if len(ids) < shape.numel():

@@ -1,4 +1,4 @@
-"""Hand one training run from backend to backend, and compare it with a run that never stopped.
+"""Resume one training run on backend after backend, and compare it with an uninterrupted run.
 
     python examples/relay.py
 
@@ -17,8 +17,8 @@ import backendmap as bm
 from backendmap import checkpoint
 from backendmap.parallel import parallelize
 
-STEPS_A_LEG = 2
-# The backend, and how many ranks share each weight and each batch.
+STEPS_PER_LEG = 2
+# For each leg: the backend, and the tensor-parallel and data-parallel sizes.
 LEGS = {"bmt on 2 ranks": ("bmt", 1, 2), "tp=3": ("hf", 3, 1), "FSDP2 on 2 ranks": ("hf", 1, 2)}
 
 
@@ -31,7 +31,7 @@ def build() -> torch.nn.Module:
 
 
 def train(folder: Path, steps: int, tp: int = 1, dp: int = 1) -> list[float]:
-    """Run on each rank. Go on from the checkpoint in ``folder``, if there is one."""
+    """Run on each rank. Resume from the checkpoint in ``folder``, if there is one."""
     model = parallelize(build(), tp=tp, dp=dp)
     optimizer = bm.optimizer(model, torch.optim.AdamW, lr=1e-2)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
@@ -41,10 +41,11 @@ def train(folder: Path, steps: int, tp: int = 1, dp: int = 1) -> list[float]:
         first = extra["step"]
         scheduler.load_state_dict(extra["scheduler"])
 
+    dp_rank = bm.parallel_dims(model).rank("dp")
     losses = []
     for step in range(first, first + steps):
         batch = torch.randint(20, (4, 16), generator=torch.Generator().manual_seed(step))
-        ids = batch.chunk(dp)[bm.rank() // tp].to(bm.device())
+        ids = batch.chunk(dp)[dp_rank].to(bm.device())
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         optimizer.step()
@@ -64,12 +65,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         folder, found = Path(root, "relay"), []
         for name, (backend, tp, dp) in LEGS.items():
-            results = bm.launch(train, tp * dp, backend, device, (folder, STEPS_A_LEG, tp, dp))
+            results = bm.launch(train, tp * dp, backend, device, (folder, STEPS_PER_LEG, tp, dp))
             found += [(name, loss) for loss in results[0]]
-        found += [("one process", loss) for loss in train(folder, STEPS_A_LEG)]
+        found += [("one process", loss) for loss in train(folder, STEPS_PER_LEG)]
         expected = train(Path(root, "alone"), len(found))
-    for step, ((name, loss), alone) in enumerate(zip(found, expected, strict=True)):
-        print(f"step {step}, {name}: loss {loss:.7f}, without a stop {alone:.7f}")
+    for step, ((name, loss), reference) in enumerate(zip(found, expected, strict=True)):
+        print(f"step {step}, {name}: loss {loss:.7f}, without a stop {reference:.7f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Build one MLP from one config file on each backend, and compare the outputs with plain torch's.
+"""Build one MLP from one config file on each backend, and compare the outputs with native torch's.
 
 python examples/same_mlp.py                    # each of the five backends that is installed
 python examples/same_mlp.py megatron --ranks 3
@@ -61,7 +61,7 @@ def main() -> int:
     arguments = parser.parse_args()
 
     config = MLP.load(arguments.config)
-    expected, _, _ = run(config)  # In a process that started no backend, "auto" is plain torch.
+    expected, _, _ = run(config)  # In a process that started no backend, "auto" is native torch.
     agree = True
     for backend in arguments.backends or filter(is_installed, BACKENDS):
         options = {"tp_size": arguments.ranks} if backend == "megatron" else {}

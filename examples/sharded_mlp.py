@@ -2,7 +2,8 @@
 
     python examples/sharded_mlp.py [--device cpu]
 
-The batch is split along one axis and the hidden features along the other. No size divides evenly.
+The batch is sharded along one axis and the hidden features along the other. No size divides
+evenly.
 """
 
 import argparse
@@ -11,13 +12,13 @@ import torch
 from torch.nn import functional
 
 import backendmap as bm
-from backendmap.layout import DTensor, LayoutError, device_mesh, mesh_scope
+from backendmap.layout import DTensorType, LayoutError, device_mesh, mesh_scope
 
 STEPS = 3
 
-Batch = DTensor(("batch", "width"), "float64", "mesh[0]", "S[0], R")
-Up = DTensor(("width", "hidden"), "float64", "mesh[0]", "R, S[1]")
-Down = DTensor(("hidden", "width"), "float64", "mesh[0]", "R, S[0]")
+Batch = DTensorType(("batch", "width"), "float64", "mesh[0]", "S[0], R")
+Up = DTensorType(("width", "hidden"), "float64", "mesh[0]", "R, S[1]")
+Down = DTensorType(("hidden", "width"), "float64", "mesh[0]", "R, S[0]")
 
 
 @bm.checked
@@ -27,27 +28,29 @@ def mlp(x: Batch, up: Up, down: Down) -> Batch:
 
 
 @bm.checked
-def miswritten(x: Batch, up: DTensor(("width", "hidden"), None, "mesh[0]", "R, S[0]")) -> Batch:
+def misannotated(
+    x: Batch, up: DTensorType(("width", "hidden"), None, "mesh[0]", "R, S[0]")
+) -> Batch:
     return x @ up
 
 
-def data() -> list[torch.Tensor]:
+def make_data() -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     shapes = (7, 5), (5, 11), (11, 5)
     return [torch.randn(shape, dtype=torch.float64, generator=generator) for shape in shapes]
 
 
-def loss_of(x: torch.Tensor, up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+def compute_loss(x: torch.Tensor, up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
     return (mlp(x, up, down) - x).square().mean()
 
 
 def train_sharded() -> tuple[list[float], list[torch.Tensor], str]:
     with mesh_scope(mesh=[device_mesh((2, 2), range(4), names=("dp", "tp"))]):
-        x, up, down = map(bm.const, data(), (Batch, Up, Down))
+        x, up, down = map(bm.const, make_data(), (Batch, Up, Down))
         optimizer = torch.optim.SGD([up.requires_grad_(), down.requires_grad_()], lr=0.01)
         losses = []
         for _ in range(STEPS):
-            loss = bm.redistribute(bm.call_global_view(loss_of, x, up, down), placement="R, R")
+            loss = bm.redistribute(bm.call_global_view(compute_loss, x, up, down), placement="R, R")
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -56,14 +59,14 @@ def train_sharded() -> tuple[list[float], list[torch.Tensor], str]:
 
         report = f"The weight up:\n{bm.type_of(up).layout()}"
         try:
-            bm.call_global_view(miswritten, x, up)
+            bm.call_global_view(misannotated, x, up)
         except LayoutError as error:
             report += f"\nA wrong annotation fails:\n  {error}"
     return losses, weights, report
 
 
-def train_plain() -> tuple[list[float], list[torch.Tensor]]:
-    x, up, down = data()
+def train_unsharded() -> tuple[list[float], list[torch.Tensor]]:
+    x, up, down = make_data()
     optimizer = torch.optim.SGD([up.requires_grad_(), down.requires_grad_()], lr=0.01)
     losses = []
     for _ in range(STEPS):
@@ -78,7 +81,7 @@ def train_plain() -> tuple[list[float], list[torch.Tensor]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    expected = train_plain()
+    expected = train_unsharded()
     results = bm.launch(train_sharded, 4, device=parser.parse_args().device)
     for losses, weights, _ in results:
         torch.testing.assert_close((losses, weights), expected)

@@ -1,1 +1,1 @@
-"""The built-in backends. They are reached by dotted path, as a plugin is."""
+"""The built-in backends, which are loaded by dotted path, as plugins are."""

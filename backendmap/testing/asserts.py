@@ -1,4 +1,4 @@
-"""Comparisons whose failure says what is wrong. They hold under ``python -O`` too."""
+"""Assertions whose failure says what is wrong. They run under ``python -O`` too."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ import backendmap as bm
 
 
 class Violation(AssertionError):
-    """A broken contract. Its message says all, and is shown without a traceback."""
+    """A broken backend contract. The message is complete, so it is shown without a traceback."""
 
 
-def require(condition: object, fault: str) -> None:
+def require(condition: object, message: str) -> None:
+    """Raise `Violation` with ``message`` unless ``condition`` holds."""
     if not condition:
-        raise Violation(fault)
+        raise Violation(message)
 
 
 def is_close(found: object, expected: torch.Tensor, tolerance: float = 0.0) -> bool:
@@ -25,10 +26,11 @@ def is_close(found: object, expected: torch.Tensor, tolerance: float = 0.0) -> b
     if not isinstance(found, torch.Tensor) or found.shape != expected.shape:
         return False
     largest = expected.abs().max().item() if expected.numel() else 0
-    return bool((_gap(found, expected) <= tolerance * largest).all())
+    return bool((_abs_difference(found, expected) <= tolerance * largest).all())
 
 
-def require_close(found: object, expected: torch.Tensor, tolerance: float, fault: str) -> None:
+def require_close(found: object, expected: torch.Tensor, tolerance: float, message: str) -> None:
+    """Raise `Violation` with ``message`` and the mismatch, unless `is_close` holds."""
     if not isinstance(found, torch.Tensor):
         detail = f"Expected a tensor, found {type(found).__name__}."
     elif found.shape != expected.shape:
@@ -36,24 +38,27 @@ def require_close(found: object, expected: torch.Tensor, tolerance: float, fault
     elif is_close(found, expected, tolerance):
         return
     else:
-        gap = _gap(found, expected).max()
-        detail = f"It is off by up to {gap:.3g}, in values of up to {expected.abs().max():.3g}."
-    raise Violation(f"{fault} {detail}")
+        difference = _abs_difference(found, expected).max()
+        detail = (
+            f"It is off by up to {difference:.3g}, in values of up to {expected.abs().max():.3g}."
+        )
+    raise Violation(f"{message} {detail}")
 
 
 def is_near(found: torch.Tensor, expected: torch.Tensor, error: float) -> bool:
     """Whether a quantised tensor is within a relative error, by norm. 0 demands equality."""
     if not error or found.shape != expected.shape:
         return is_close(found, expected)
-    return bool(_gap(found, expected).norm() <= error * expected.double().norm().item())
+    return bool(_abs_difference(found, expected).norm() <= error * expected.double().norm().item())
 
 
-def _gap(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+def _abs_difference(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return (found.detach().cpu().double() - expected.detach().cpu().double()).abs()
 
 
 @contextmanager
 def lossy_writes() -> Iterator[None]:
+    """Silence `LossyWriteWarning` within the context."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", bm.LossyWriteWarning)
         yield

@@ -1,4 +1,4 @@
-"""The list of checks, by ability. A module with further checks adds them with ``check``."""
+"""The registry of checks, by ability. Modules add theirs with the ``check`` decorator."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ CHECKS: dict[str, list[Check]] = defaultdict(list)
 
 
 def check(ability: str) -> Callable[[Check], Check]:
+    """Return a decorator that registers a function as a check of ``ability``."""
+
     def add(function: Check) -> Check:
         assert ability in NEEDS
         CHECKS[ability].append(function)

@@ -1,4 +1,4 @@
-"""Checks of a whole model. The plain model in one process is the oracle."""
+"""Checks of an entire model. The reference is the native model in one process."""
 
 from __future__ import annotations
 
@@ -40,8 +40,8 @@ def a_tie_is_one_tensor(suite: Conformance) -> None:
     if can_convert(suite):
         names, model = _TIE, convert_model(suite)
     else:
-        names, model = ("spare.weight", "twin.weight"), built_net(suite)
-        model.twin = built_net(suite).spare
+        names, model = ("spare.weight", "tied.weight"), built_net(suite)
+        model.tied = built_net(suite).spare
         traversal.get_ref(model, names[1]).replace(traversal.get_ref(model, names[0]).raw)
     state = bm.full_state_dict(model)
     require(state[names[0]] is state[names[1]], f"{' and '.join(names)} are no longer tied.")
@@ -57,15 +57,18 @@ def frozen_weights_stay_as_they_are(suite: Conformance) -> None:
         with lossy_writes():
             bm.load_full_state_dict(model, bm.full_state_dict(model))
         for name in FROZEN:
-            thawed = traversal.get_ref(model, name).raw.requires_grad
-            require(not thawed, f"{label}: {name} was frozen, and now requires a gradient.")
+            is_trainable = traversal.get_ref(model, name).raw.requires_grad
+            require(not is_trainable, f"{label}: {name} was frozen, and now requires a gradient.")
         if "training" in suite.lacks:
             continue
         before = bm.full_state_dict(model)
         step(suite, model, bm.optimizer(model, torch.optim.AdamW, lr=0.1, weight_decay=0.1))
         after = bm.full_state_dict(model)
         for name in (*FROZEN, "spare.weight"):
-            require(is_close(after[name], before[name]), f"{label}: a step moved the idle {name}.")
+            require(
+                is_close(after[name], before[name]),
+                f"{label}: a step moved the frozen or unused {name}.",
+            )
         require(
             not is_close(after["up.bias"], before["up.bias"]), f"{label}: a step moved nothing."
         )
@@ -74,33 +77,33 @@ def frozen_weights_stay_as_they_are(suite: Conformance) -> None:
 @check("training")
 def steps_equal_those_of_one_process(suite: Conformance) -> None:
     options = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
-    for label, model, plain in iter_models(suite):
+    for label, model, native in iter_models(suite):
         ours = bm.optimizer(model, torch.optim.SGD, **options)  # type: ignore[arg-type]
-        theirs = torch.optim.SGD(plain.parameters(), **options)  # type: ignore[arg-type]
+        theirs = torch.optim.SGD(native.parameters(), **options)  # type: ignore[arg-type]
         for number in range(3):
             for ids in (batch(number), batch(number + 10)):
-                found, expected = loss(model, suite.share(ids)), loss(plain, ids)
-                fault = (
+                found, expected = loss(model, suite.share(ids)), loss(native, ids)
+                message = (
                     f"{label}, step {number}: the mean loss is not one process's. If some ranks "
                     "need the same batch, override share()."
                 )
-                require_close(bm.average(found), expected, suite.tolerance, fault)
+                require_close(bm.average(found), expected, suite.tolerance, message)
                 found.backward()
                 expected.backward()
             # SGD without clipping shows a gradient of the wrong scale.
             if number == 2:
-                norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
-                fault = f"{label}: the gradient's norm is not one process's."
-                require_close(bm.clip_grad_norm_(model, 0.1), norm, suite.tolerance, fault)
+                norm = nn.utils.clip_grad_norm_(native.parameters(), 0.1)
+                message = f"{label}: the gradient's norm is not one process's."
+                require_close(bm.clip_grad_norm_(model, 0.1), norm, suite.tolerance, message)
             for optimizer in (ours, theirs):
                 optimizer.step()
                 optimizer.zero_grad()
-            for name, value in plain.state_dict().items():
-                fault = (
+            for name, value in native.state_dict().items():
+                message = (
                     f"{label}, step {number}: {name} is not one process's. Its gradient must be "
                     "that of the mean of the ranks' losses, not of their sum."
                 )
-                require_close(bm.read(model, name), value, suite.tolerance, fault)
+                require_close(bm.read(model, name), value, suite.tolerance, message)
 
 
 @check("convert")
@@ -115,29 +118,29 @@ def a_converted_model_is_the_same_model(suite: Conformance) -> None:
         for name, value in expected.items():
             error = allowed_error(suite, model, name)
             require(is_near(state[name], value, error), f"{attempt}, it has another {name}.")
-        plain = native_net(suite)
-        plain.load_state_dict(state)
+        native = native_net(suite)
+        native.load_state_dict(state)
         calls.clear()
         with torch.no_grad():
-            fault = f"{attempt}, its output is not the plain model's."
-            require_close(model(batch(0)), plain(batch(0)), suite.tolerance, fault)
+            message = f"{attempt}, its output is not the native model's."
+            require_close(model(batch(0)), native(batch(0)), suite.tolerance, message)
         require(len(calls) == 1, f"{attempt}, a layer's hook runs {len(calls)} times.")
 
 
 @check("convert")
-def a_model_comes_back_plain(suite: Conformance) -> None:
+def a_model_converts_back_to_native(suite: Conformance) -> None:
     model = convert_model(suite)
     with torch.no_grad():
         output = model(batch(0))
-    state, plain = bm.full_state_dict(model), native_net(suite)
+    state, native = bm.full_state_dict(model), native_net(suite)
     lossy = {name for name in state if is_quantized(model, name)}
     back: Any = bm.convert(model, to=NATIVE_BACKEND)
-    for name, expected in plain.named_modules():
+    for name, expected in native.named_modules():
         found, where = back.get_submodule(name), f"Back on hf, {name or 'the model'}"
         require(type(found) is type(expected), f"{where} is a {type(found)}.")
         changed = sorted(vars(found).keys() ^ vars(expected).keys())
-        require(not changed, f"{where} differs from the plain one in the attributes {changed}.")
-    for name, expected in plain.named_parameters():
+        require(not changed, f"{where} differs from the native one in the attributes {changed}.")
+    for name, expected in native.named_parameters():
         found, where = back.get_parameter(name), f"Back on hf, {name}"
         require(type(found) is nn.Parameter, f"{where} is a {type(found)}.")
         require_close(found, state[name], 0, f"{where} has changed.")
@@ -148,5 +151,7 @@ def a_model_comes_back_plain(suite: Conformance) -> None:
     if suite.backend != NATIVE_BACKEND:
         for package in dispatch.get_mapping(suite.backend)._declared._packages:
             require(package.encode() not in pickled, f"Back on hf, its pickle needs {package}.")
-    for twin in (back, copy.deepcopy(back)):
-        require_close(twin(batch(0)), output, suite.tolerance, "Back on hf, the output differs.")
+    for candidate in (back, copy.deepcopy(back)):
+        require_close(
+            candidate(batch(0)), output, suite.tolerance, "Back on hf, the output differs."
+        )

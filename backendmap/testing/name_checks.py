@@ -1,4 +1,4 @@
-"""Checks of a backend's names."""
+"""Checks of a backend's class mapping and dotted paths."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from backendmap.testing.samples import ARGUMENTS, iter_samples
 if TYPE_CHECKING:
     from backendmap.testing.suite import Conformance
 
-_LOOK_WITHOUT_LOADING = """
+_LIST_NEW_IMPORTS = """
 import json, sys
 sys.path[:] = json.loads(sys.argv[2])
 import backendmap
@@ -37,7 +37,7 @@ print(json.dumps(sorted(sys.modules.keys() - before)))
 
 @check("laziness")
 def declaring_imports_no_framework(suite: Conformance) -> None:
-    command = [sys.executable, "-c", _LOOK_WITHOUT_LOADING, suite.backend, json.dumps(sys.path)]
+    command = [sys.executable, "-c", _LIST_NEW_IMPORTS, suite.backend, json.dumps(sys.path)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     require(done.returncode == 0, f"Its mapping cannot be made in a new process:\n{done.stderr}")
     imported = set(json.loads(done.stdout.splitlines()[-1]))
@@ -50,13 +50,13 @@ def declaring_imports_no_framework(suite: Conformance) -> None:
 
 
 @check("type_checks")
-def each_kind_loads_and_rejects_strangers(suite: Conformance) -> None:
+def each_kind_loads_and_rejects_other_objects(suite: Conformance) -> None:
     mapping = bm.BackendMapping(suite.backend)
     for kind in mapping:
         mapping.load(kind)
-        strangers = [None, object(), *([] if kind == "module" else [nn.ReLU()])]
-        for stranger in strangers:
-            require(not mapping.check_type(stranger, kind), f"{stranger!r} passes for its {kind}.")
+        others = [None, object(), *([] if kind == "module" else [nn.ReLU()])]
+        for other in others:
+            require(not mapping.check_type(other, kind), f"{other!r} passes for its {kind}.")
 
 
 @check("type_checks")

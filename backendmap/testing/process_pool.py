@@ -1,4 +1,4 @@
-"""Ranks that stay up from one check to the next, because starting them takes seconds."""
+"""A pool of rank processes that is reused between checks, because starting it takes seconds."""
 
 from __future__ import annotations
 
@@ -23,48 +23,48 @@ import backendmap as bm
 from backendmap.distributed import accelerator
 from backendmap.testing.asserts import Violation
 
-# After one rank has failed, the others get this long. Any that is later waits for it in vain.
+# After one rank has failed, the others get this long. A later one is stuck waiting for it.
 _GRACE_SECONDS = 5.0
 _COLLECTIVE_SECONDS = 120.0
 
 
 class RankPool:
-    """Real processes, started on first use, and again after a check has left them out of step."""
+    """Rank processes, started on first use, and restarted after a check desynchronises them."""
 
     def __init__(self, backend: str, size: int, device: str, options: Mapping[str, Any]) -> None:
         self.backend, self.size, self.device, self.options = backend, size, device, dict(options)
-        self._lines: list[connection.Connection] = []
+        self._connections: list[connection.Connection] = []
         self._launched: Future[Any] | None = None
         self.pids: list[int] = []
 
     def run(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> str | None:
-        """Call a function on every rank. Return what went wrong, or None."""
+        """Call a function on every rank. Return the first failure message, or None."""
         job = pickle.dumps((function, args, kwargs))
         try:
-            if not self._lines:
+            if not self._connections:
                 self._start()
-            for line in self._lines:
-                line.send_bytes(job)
-            return self._outcome()
+            for conn in self._connections:
+                conn.send_bytes(job)
+            return self._collect_results()
         except (EOFError, OSError):
             return str(self.close() or "The ranks ended before the check did.")
         except BaseException:
             self._kill()
             raise
 
-    def _outcome(self) -> str | None:
-        waiting = list(self._lines)
-        faults: list[str] = []
-        trusted = True
-        while waiting and (ready := connection.wait(waiting, _GRACE_SECONDS if faults else None)):
-            for line in [line for line in waiting if line in ready]:
-                waiting.remove(line)
-                fault, sound = line.recv()
-                trusted = trusted and sound
-                faults += [fault] if fault else []
-        if waiting or not trusted:
+    def _collect_results(self) -> str | None:
+        waiting = list(self._connections)
+        failures: list[str] = []
+        all_reusable = True
+        while waiting and (ready := connection.wait(waiting, _GRACE_SECONDS if failures else None)):
+            for conn in [conn for conn in waiting if conn in ready]:
+                waiting.remove(conn)
+                failure, is_reusable = conn.recv()
+                all_reusable = all_reusable and is_reusable
+                failures += [failure] if failure else []
+        if waiting or not all_reusable:
             self._kill()
-        return faults[0] if faults else None
+        return failures[0] if failures else None
 
     def _start(self) -> None:
         if self.device == "cuda":
@@ -77,19 +77,19 @@ class RankPool:
             start = partial(bm.launch, _serve, self.size, self.backend, self.device, (address,))
             options = {"timeout": _COLLECTIVE_SECONDS, **self.options}
             self._launched = ThreadPoolExecutor(1).submit(start, **options)
-            while len(self._lines) < self.size:
+            while len(self._connections) < self.size:
                 if connection.wait([server], 0.1):
-                    self._lines.append(connection.Connection(server.accept()[0].detach()))
-                    self.pids.append(self._lines[-1].recv())
+                    self._connections.append(connection.Connection(server.accept()[0].detach()))
+                    self.pids.append(self._connections[-1].recv())
                 elif self._launched.done():
                     raise EOFError
 
     def close(self) -> BaseException | None:
         """End the ranks, and return the error that ended them first, if one did."""
-        lines, self._lines, self.pids = self._lines, [], []
+        connections, self._connections, self.pids = self._connections, [], []
         launched, self._launched = self._launched, None
-        for line in lines:
-            line.close()
+        for conn in connections:
+            conn.close()
         return None if launched is None else launched.exception()
 
     def _kill(self) -> None:
@@ -101,22 +101,23 @@ class RankPool:
 
 
 def _serve(address: str) -> None:
-    with connection.Client(address) as line, contextlib.suppress(EOFError, ConnectionError):
-        line.send(os.getpid())
+    """Run on each rank: execute the jobs that arrive at ``address`` until the connection closes."""
+    with connection.Client(address) as conn, contextlib.suppress(EOFError, ConnectionError):
+        conn.send(os.getpid())
         while True:
-            line.send(_attempt(line.recv_bytes()))
+            conn.send(_run_job(conn.recv_bytes()))
     # Python would spend most of a second on collecting torch's modules as it exits.
     gc.freeze()
 
 
-def _attempt(job: bytes) -> tuple[str | None, bool]:
-    """Return the fault, if any, and whether the process can be trusted with another job."""
+def _run_job(job: bytes) -> tuple[str | None, bool]:
+    """Run a job. Return its failure message, if any, and whether the process can be reused."""
     try:
         function, args, kwargs = pickle.loads(job)
         function(*args, **kwargs)
     except (Exception, pytest.fail.Exception) as error:
-        sound = isinstance(error, AssertionError)
-        cause = f"{'' if sound else f'{type(error).__name__}: '}{error}"
+        is_reusable = isinstance(error, AssertionError)
+        cause = f"{'' if is_reusable else f'{type(error).__name__}: '}{error}"
         trace = "" if isinstance(error, Violation) else f"\n\n{traceback.format_exc()}"
-        return f"Rank {bm.rank()} of {bm.world_size()}: {cause}{trace}", sound
+        return f"Rank {bm.rank()} of {bm.world_size()}: {cause}{trace}", is_reusable
     return None, True

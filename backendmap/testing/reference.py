@@ -1,4 +1,4 @@
-"""What plain torch makes of the weights that ``read`` gives for a sample."""
+"""Reference results: what native torch computes from the weights that ``read`` gives."""
 
 from __future__ import annotations
 
@@ -20,15 +20,18 @@ Weights = dict[str, torch.Tensor]
 
 
 def read_all(sample: Sample) -> Weights:
+    """Collective: return the full value of each of the layer's weights, by name."""
     return {name: bm.read(sample.layer, name) for name in bm.describe(sample.layer).shapes}
 
 
 def random_weight(sample: Sample, name: str) -> torch.Tensor:
-    now = bm.read(sample.layer, name)
-    return torch.randn(now.shape).to(now)
+    """Collective: return random values with the global shape and the dtype of a weight."""
+    current = bm.read(sample.layer, name)
+    return torch.randn(current.shape).to(current)
 
 
 def randomize_weights(sample: Sample, *names: str) -> None:
+    """Collective: write random values to the named weights."""
     with lossy_writes():
         for name in names:
             bm.write(sample.layer, name, random_weight(sample, name))
@@ -39,40 +42,46 @@ def is_quantized(model: nn.Module, name: str) -> bool:
 
 
 def allowed_error(suite: Conformance, model: nn.Module, name: str) -> float:
+    """Return the relative error that a weight may have: 0 unless it is quantised."""
     return suite.quantization_error if is_quantized(model, name) else 0.0
 
 
-def copy_weights(model: nn.Module, plain: nn.Module) -> nn.Module:
-    """Give ``plain`` the values of ``model``, and freeze what is quantised there."""
-    for name, tensor in plain.state_dict(keep_vars=True).items():
+def copy_weights(model: nn.Module, native: nn.Module) -> nn.Module:
+    """Collective: copy the values of ``model`` to ``native``, and freeze the quantised ones."""
+    for name, tensor in native.state_dict(keep_vars=True).items():
         tensor.data.copy_(bm.read(model, name))
         tensor.requires_grad_(tensor.requires_grad and not is_quantized(model, name))
-    return plain
+    return native
 
 
-def sample_input(facts: bm.Description, *batch: int) -> torch.Tensor:
-    if facts.kind == "embedding":
-        assert facts.num_embeddings is not None
+def sample_input(description: bm.Description, *batch: int) -> torch.Tensor:
+    """Return a random input for the described layer, with the batch dimensions ``batch``."""
+    if description.kind == "embedding":
+        assert description.num_embeddings is not None
         # Each row of the batch has every id twice.
-        rows = [torch.randperm(2 * facts.num_embeddings) // 2 for _ in range(batch[0])]
+        rows = [torch.randperm(2 * description.num_embeddings) // 2 for _ in range(batch[0])]
         return torch.stack(rows).view(batch[0], *[2] * len(batch[1:]), -1).to(bm.device())
-    features = (facts.in_features,) if facts.kind == "linear" else facts.normalized_shape
-    return torch.randn(*batch, *features).to(bm.device(), facts.dtype)  # type: ignore[misc]
+    features = (
+        (description.in_features,) if description.kind == "linear" else description.normalized_shape
+    )
+    return torch.randn(*batch, *features).to(bm.device(), description.dtype)  # type: ignore[misc]
 
 
 def reference_output(sample: Sample, weights: Weights, x: torch.Tensor) -> torch.Tensor:
-    if sample.plain is not None:
-        return torch.func.functional_call(sample.plain, weights, x)
-    facts = bm.describe(sample.layer)
-    weight, bias = weights["weight"] * facts.scale, weights.get("bias")
-    if facts.kind == "linear":
+    """Return the output of torch's version of the layer, with these weights."""
+    if sample.native is not None:
+        return torch.func.functional_call(sample.native, weights, x)
+    description = bm.describe(sample.layer)
+    weight, bias = weights["weight"] * description.scale, weights.get("bias")
+    if description.kind == "linear":
         return functional.linear(x, weight, bias)
-    if facts.kind == "embedding":
+    if description.kind == "embedding":
         return functional.embedding(x, weight)
-    if facts.kind == "rms_norm":
-        return functional.rms_norm(x, weight.shape, weight, facts.eps)
-    return functional.layer_norm(x, weight.shape, weight, bias, facts.eps or 1e-5)
+    if description.kind == "rms_norm":
+        return functional.rms_norm(x, weight.shape, weight, description.eps)
+    return functional.layer_norm(x, weight.shape, weight, bias, description.eps or 1e-5)
 
 
-def tolerance(suite: Conformance, facts: bm.Description) -> float:
-    return max(suite.tolerance, 4 * torch.finfo(facts.dtype or torch.float32).eps)
+def tolerance(suite: Conformance, description: bm.Description) -> float:
+    """Return the suite's tolerance, widened for a layer of low precision."""
+    return max(suite.tolerance, 4 * torch.finfo(description.dtype or torch.float32).eps)

@@ -36,8 +36,8 @@ ARGUMENTS: dict[str, list[dict[str, Any]]] = {
     "layer_norm": [{"normalized_shape": 7, "eps": 0.1}, {"normalized_shape": 12}],
     "rms_norm": [{"normalized_shape": 7, "eps": 0.1}, {"normalized_shape": 12}],
 }
-# A builder must honour these or object to them. A class that is only named need not know them.
-_RARER: dict[str, list[dict[str, Any]]] = {
+# A builder must honour these or report them as unsupported. A class without one need not.
+_RARE_ARGUMENTS: dict[str, list[dict[str, Any]]] = {
     "linear": [],
     "embedding": [{"num_embeddings": 12, "embedding_dim": 7, "scale_grad_by_freq": True}],
     "layer_norm": [
@@ -54,19 +54,19 @@ class Sample:
     """One layer to check.
 
     Attributes:
-        plain: torch's layer for the same arguments and seed; None for one of the suite's own.
-        seeded: whether it must start from the values of ``plain``.
+        native: torch's layer for the same arguments and seed; None for one of the suite's own.
+        seeded: whether it must start from the values of ``native``.
     """
 
     label: str
     kind: str
     layer: nn.Module
-    plain: nn.Module | None = None
+    native: nn.Module | None = None
     seeded: bool = False
 
 
 def iter_samples(suite: Conformance) -> Iterator[Sample]:
-    """Collective: yield fresh layers, with the same random state on every rank."""
+    """Collective: yield fresh layers, with the same RNG state on every rank."""
     yield from iter_built(suite)
     torch.manual_seed(0)
     for number, layer in enumerate(suite.layers()):
@@ -86,26 +86,26 @@ def iter_built(suite: Conformance, *, frozen: bool = False) -> Iterator[Sample]:
         registry = REGISTRIES[kind]
         declared = registry.key in mapping._declared._implementations
         for name in registry.names(suite.backend):
-            for arguments in (*ARGUMENTS[kind], *(_RARER[kind] if declared else ())):
-                arguments = _scaled(arguments, suite.size_multiple)
-                plain = _plain(kind, arguments, frozen)
-                draws = torch.get_rng_state()
-                config = layer_configs.from_layer(kind, _plain(kind, arguments, frozen))
+            for arguments in (*ARGUMENTS[kind], *(_RARE_ARGUMENTS[kind] if declared else ())):
+                arguments = _scale_sizes(arguments, suite.size_multiple)
+                native = _build_native(kind, arguments, frozen)
+                rng_state = torch.get_rng_state()
+                config = layer_configs.from_layer(kind, _build_native(kind, arguments, frozen))
                 bundle: ConfigBundle[Any] = ConfigBundle(name, config)
                 if reason := registry._choose(bundle, None).passed_over.get(name):
                     refused[name] = reason
                     continue
                 made.add(name)
-                shown = ", ".join(f"{key}={value}" for key, value in arguments.items())
-                label = f"{name}, {kind}({shown})"
+                formatted = ", ".join(f"{key}={value}" for key, value in arguments.items())
+                label = f"{name}, {kind}({formatted})"
                 if declared:
                     layer = registry.instantiate_config(bundle)
-                    same = torch.equal(draws, torch.get_rng_state())
+                    same = torch.equal(rng_state, torch.get_rng_state())
                     require(same, f"{label}: it draws other random numbers than torch's layer.")
                 else:
-                    layer = _from_its_class(mapping, kind, arguments, label, frozen)
+                    layer = _build_from_class(mapping, kind, arguments, label, frozen)
                 require(isinstance(layer, nn.Module), f"{label}: build gave {type(layer)}.")
-                yield Sample(label, kind, layer.to(bm.device()), plain.to(bm.device()), declared)
+                yield Sample(label, kind, layer.to(bm.device()), native.to(bm.device()), declared)
     for name in refused.keys() - made:
         raise Violation(
             f"{name} supports none of the kit's configs: it {refused[name]}. "
@@ -113,7 +113,7 @@ def iter_built(suite: Conformance, *, frozen: bool = False) -> Iterator[Sample]:
         )
 
 
-def _scaled(arguments: dict[str, Any], multiple: int) -> dict[str, Any]:
+def _scale_sizes(arguments: dict[str, Any], multiple: int) -> dict[str, Any]:
     sizes = ("features", "embeddings", "dim", "shape")
     return {
         name: value * multiple if name.endswith(sizes) and isinstance(value, int) else value
@@ -121,7 +121,7 @@ def _scaled(arguments: dict[str, Any], multiple: int) -> dict[str, Any]:
     }
 
 
-def _plain(kind: str, arguments: dict[str, Any], frozen: bool) -> Any:
+def _build_native(kind: str, arguments: dict[str, Any], frozen: bool) -> Any:
     torch.manual_seed(0)
     layer = bm.BackendMapping(NATIVE_BACKEND).load(kind)(**arguments)
     if frozen and layer.weight is not None:
@@ -129,7 +129,7 @@ def _plain(kind: str, arguments: dict[str, Any], frozen: bool) -> Any:
     return layer
 
 
-def _from_its_class(
+def _build_from_class(
     mapping: bm.BackendMapping, kind: str, arguments: dict[str, Any], label: str, frozen: bool
 ) -> Any:
     try:

@@ -1,4 +1,4 @@
-"""Checks of how single layers are built, read, written and split."""
+"""Checks of how single layers are built, read, written and sharded."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from backendmap.testing.samples import iter_built, iter_samples
 if TYPE_CHECKING:
     from backendmap.testing.suite import Conformance
 
-_FACTS = (
+_FIELDS = (
     *("kind", "shapes", "dtype", "bias"),
     *("in_features", "out_features", "num_embeddings", "embedding_dim", "normalized_shape"),
 )
@@ -29,16 +29,16 @@ _FACTS = (
 @check("build")
 def a_built_layer_is_torchs(suite: Conformance) -> None:
     for sample in iter_built(suite):
-        assert sample.plain is not None
-        found, expected = bm.describe(sample.layer), bm.describe(sample.plain)
-        for fact in (*_FACTS, *(["eps"] if expected.eps else [])):
-            ours, theirs = getattr(found, fact), getattr(expected, fact)
-            require(ours == theirs, f"{sample.label}: its {fact} is {ours}, not {theirs}.")
+        assert sample.native is not None
+        found, expected = bm.describe(sample.layer), bm.describe(sample.native)
+        for field in (*_FIELDS, *(["eps"] if expected.eps else [])):
+            ours, theirs = getattr(found, field), getattr(expected, field)
+            require(ours == theirs, f"{sample.label}: its {field} is {ours}, not {theirs}.")
         for name, value in reference.read_all(sample).items():
             require(value.isfinite().all(), f"{sample.label}: its {name} is not initialised.")
             error = reference.allowed_error(suite, sample.layer, name)
             require(
-                not sample.seeded or is_near(value, getattr(sample.plain, name), error),
+                not sample.seeded or is_near(value, getattr(sample.native, name), error),
                 f"{sample.label}: read() does not give the {name} that from_plain was given.",
             )
 
@@ -52,10 +52,10 @@ def read_gives_what_was_written(suite: Conformance) -> None:
                 reference.allowed_error(suite, sample.layer, name),
             )
             value = reference.random_weight(sample, name)
-            with warnings.catch_warnings(record=True) as said:
+            with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 bm.write(sample.layer, name, value)
-            lossy = any(warning.category is bm.LossyWriteWarning for warning in said)
+            lossy = any(warning.category is bm.LossyWriteWarning for warning in caught)
             require(lossy == bool(error), f"{where}: write() is wrong about being lossy.")
             found = bm.read(sample.layer, name)
             require(
@@ -72,7 +72,7 @@ def read_gives_what_was_written(suite: Conformance) -> None:
 
 
 @check("read_write")
-def the_state_is_that_of_the_plain_layer(suite: Conformance) -> None:
+def the_state_is_that_of_the_native_layer(suite: Conformance) -> None:
     for sample in iter_samples(suite):
         found = sorted(bm.full_state_dict(sample.layer))
         names = sorted(bm.describe(sample.layer).shapes)
@@ -120,19 +120,20 @@ def the_shards_tile_each_tensor(suite: Conformance) -> None:
             except LayoutError as error:
                 raise Violation(f"{where}: the shards do not tile it. {error}") from None
             if not reference.is_quantized(sample.layer, name):
-                _check_parts(where, traversal.get_ref(sample.layer, name), layout)
+                _check_local_shard(where, traversal.get_ref(sample.layer, name), layout)
 
 
-def _check_parts(where: str, ref: Any, layout: Layout) -> None:
+def _check_local_shard(where: str, ref: Any, layout: Layout) -> None:
+    """Collective: require that the local shards match the layout, and hold each element once."""
     piece = ref.piece()
-    held, stated = (torch.zeros(piece.shape, dtype=torch.int32) for _ in range(2))
+    held, declared = (torch.zeros(piece.shape, dtype=torch.int32) for _ in range(2))
     for box, view in piece.parts:
         require(view.shape == box.shard_sizes, f"{where}: {box} has a view of {view.shape}.")
         held[box.index] += 1
     for box in layout.of_rank(bm.rank()):
-        (stated.T if is_transposed(ref) else stated)[box.index] += 1
-    fault = f"{where}: this rank's Piece.parts are not the boxes that Piece.boxes gives it."
-    require(held.equal(stated), fault)
+        (declared.T if is_transposed(ref) else declared)[box.index] += 1
+    message = f"{where}: this rank's Piece.parts are not the boxes that Piece.boxes gives it."
+    require(held.equal(declared), message)
     for group in piece.axes:
         held = held.to(group.device)
         group.all_reduce(held)

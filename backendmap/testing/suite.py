@@ -1,4 +1,4 @@
-"""The class that a plugin's tests derive from."""
+"""The base class of a plugin's conformance tests."""
 
 from __future__ import annotations
 
@@ -22,17 +22,19 @@ for _module in ("name_checks", "storage_checks", "layer_checks", "model_checks",
 
 
 class Conformance:
-    """Derive a class named ``Test...`` from this, at the top level of a test file.
+    """The conformance tests of one backend, as a base class for pytest.
 
-    It gets one test for each ability that the backend declares, on each number of ranks.
+    Derive a class named ``Test...`` from it, at the top level of a test file. The class gets one
+    test for each ability that the backend declares, on each number of ranks.
 
     Attributes:
-        backend: the backend's name. It is all that most plugins set.
-        world_sizes: the numbers of ranks.
+        backend: the backend's name. Most plugins set nothing else.
+        world_sizes: the numbers of ranks to test on.
         device: "cpu" or "cuda".
         lacks: abilities to leave out, each with the reason.
         size_multiple: multiplies the sizes of all layers, for a backend that needs round ones.
-        tolerance: of outputs and gradients in float32, as a share of the largest value.
+        tolerance: the largest error of float32 outputs and gradients, relative to the largest
+            expected value.
         quantization_error: the largest relative error of a quantised weight, by norm.
     """
 
@@ -44,33 +46,66 @@ class Conformance:
     tolerance: ClassVar[float] = 1e-5
     quantization_error: ClassVar[float] = 0.2
 
-    _faults: ClassVar[dict[tuple[str, int], str | None]]
-    _ranks: ClassVar[RankPool | None]
+    _failures: ClassVar[dict[tuple[str, int], str | None]]
+    _pool: ClassVar[RankPool | None]
 
     def options(self, world_size: int) -> dict[str, Any]:
-        """Return the options with which ``backendmap.init`` starts this many ranks."""
+        """Return the options with which ``backendmap.init`` starts this many ranks.
+
+        Args:
+            world_size: the number of ranks.
+
+        Returns:
+            Keyword arguments for ``backendmap.init``, such as ``{"tp_size": 2}``. By default none.
+        """
         return {}
 
     def layers(self) -> Iterator[nn.Module]:
-        """Yield further layers to check, made the framework's own way. Runs on each rank."""
+        """Yield further layers to check, made the framework's own way. Runs on each rank.
+
+        Yields:
+            Linears, embeddings or norms of the backend. By default none.
+        """
         yield from ()
 
     def call(self, layer: nn.Module, x: Tensor) -> Any:
-        """Call one of ``layers()`` on the whole input.
+        """Call one of ``layers()`` on the full input.
 
-        The result may be an (output, bias) pair, and hold only this rank's output features.
+        Args:
+            layer: a layer that `layers` yielded.
+            x: the full input, which is the same on all ranks.
+
+        Returns:
+            The output, or an (output, bias) pair. It may hold only this rank's output features.
         """
         return layer(x)
 
     def share(self, batch: Tensor) -> Tensor:
-        """Return this rank's rows of a batch. By default all ranks are data parallel."""
+        """Return this rank's rows of a batch. By default all ranks are data parallel.
+
+        Args:
+            batch: the global batch, which is the same on all ranks.
+
+        Returns:
+            The local batch: a chunk of ``batch`` along its first dimension.
+        """
         return batch.chunk(bm.world_size())[bm.rank()]
 
     @classmethod
     def results(cls) -> dict[str, str]:
-        """Return each ability's "yes", "no" or "FAILS", running whatever has not run yet."""
+        """Return each ability's outcome, running the checks that have not run yet.
+
+        Returns:
+            For each ability, "yes" if it passes on every world size, "FAILS" if it does not, and
+            "no" if the backend does not declare it or ``lacks`` names it.
+
+        Raises:
+            TypeError: ``backend`` is not set, ``world_sizes`` is empty or has a size below 1, or
+                the class is defined inside a function.
+            ValueError: ``backend`` or a key of ``lacks`` is unknown.
+        """
         cases = cls._cases()
-        failed = {ability for ability, size in cases if cls._fault(ability, size)}
+        failed = {ability for ability, size in cases if cls._get_failure(ability, size)}
         cls.teardown_class()
         tested = {ability for ability, _ in cases}
         return {
@@ -79,11 +114,11 @@ class Conformance:
         }
 
     def test_ability(self, ability: str, world_size: int) -> None:
-        if fault := self._fault(ability, world_size):
-            pytest.fail(f"Backend {self.backend!r} fails {ability!r}. {fault}", pytrace=False)
+        if failure := self._get_failure(ability, world_size):
+            pytest.fail(f"Backend {self.backend!r} fails {ability!r}. {failure}", pytrace=False)
 
     def __init_subclass__(cls) -> None:
-        cls._faults, cls._ranks = {}, None
+        cls._failures, cls._pool = {}, None
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if metafunc.function is Conformance.test_ability:
@@ -93,8 +128,8 @@ class Conformance:
 
     @classmethod
     def teardown_class(cls) -> None:
-        if cls._ranks is not None:
-            cls._ranks.close()
+        if cls._pool is not None:
+            cls._pool.close()
 
     @classmethod
     def _cases(cls) -> list[tuple[str, int]]:
@@ -115,16 +150,16 @@ class Conformance:
         ]
 
     @classmethod
-    def _fault(cls, ability: str, size: int) -> str | None:
-        if (ability, size) not in cls._faults:
-            cls._faults[ability, size] = cls._run(ability, size)
-        return cls._faults[ability, size]
+    def _get_failure(cls, ability: str, size: int) -> str | None:
+        if (ability, size) not in cls._failures:
+            cls._failures[ability, size] = cls._run(ability, size)
+        return cls._failures[ability, size]
 
     @classmethod
     def _run(cls, ability: str, size: int) -> str | None:
         if not size:
             try:
-                _check(cls, ability)
+                _run_checks(cls, ability)
             except AssertionError as error:
                 return str(error)
             return None
@@ -132,19 +167,19 @@ class Conformance:
             raise TypeError(
                 f"The ranks cannot import {cls.__qualname__}. Move it to the top level."
             )
-        if cls._ranks is None or cls._ranks.size != size:
+        if cls._pool is None or cls._pool.size != size:
             cls.teardown_class()
-            cls._ranks = RankPool(cls.backend, size, cls.device, cls().options(size))
+            cls._pool = RankPool(cls.backend, size, cls.device, cls().options(size))
         file = getattr(sys.modules[cls.__module__], "__file__", None)
-        return cls._ranks.run(_check_on_rank, cls.__module__, file, cls.__qualname__, ability)
+        return cls._pool.run(_run_checks_on_rank, cls.__module__, file, cls.__qualname__, ability)
 
 
-def _check(suite: type[Conformance], ability: str) -> None:
+def _run_checks(suite: type[Conformance], ability: str) -> None:
     for check in capabilities.CHECKS[ability]:
         check(suite())
 
 
-def _check_on_rank(module: str, file: str | None, name: str, ability: str) -> None:
+def _run_checks_on_rank(module: str, file: str | None, name: str, ability: str) -> None:
     # With --import-mode=importlib, a test file cannot be imported by its name.
     try:
         found: Any = import_module(module)
@@ -154,6 +189,6 @@ def _check_on_rank(module: str, file: str | None, name: str, ability: str) -> No
         assert spec.loader is not None
         found = sys.modules[module] = util.module_from_spec(spec)
         spec.loader.exec_module(found)
-    for step in name.split("."):
-        found = getattr(found, step)
-    _check(found, ability)
+    for attribute in name.split("."):
+        found = getattr(found, attribute)
+    _run_checks(found, ability)

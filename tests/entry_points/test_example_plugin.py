@@ -28,7 +28,7 @@ def test_its_layers_are_recognised_without_naming_the_backend():
     assert python(code) == "linear example"
 
 
-def test_it_has_no_claim_on_the_plain_classes_that_it_reuses():
+def test_it_has_no_claim_on_the_native_classes_that_it_reuses():
     assert bm.BackendMapping("example").check_type(nn.LayerNorm(2), "layer_norm")
     assert bm.detect(nn.Sequential(nn.LayerNorm(2), nn.Linear(2, 2))) == "hf"
 
@@ -53,7 +53,7 @@ def test_converting_needs_more_than_names():
             bm.convert(model, to=target)
 
 
-def test_a_plugin_that_tells_plain_layers_apart_has_no_claim_on_them(tmp_path):
+def test_a_plugin_that_tells_native_layers_apart_has_no_claim_on_them(tmp_path):
     declaration = """
         from backendmap import Backend
         norm = "torch.nn.LayerNorm"

@@ -36,8 +36,8 @@ DECLARATIONS = f"""
 EAGER = "import torch; CLASSES = {'linear': torch.nn.Linear}"
 
 # Each backend, the abilities to try, and what each failure must say. None must pass.
-FAULTS = {
-    "turned": {
+FAILURES = {
+    "transposed": {
         "read_write": None,
         "forward": r"12, out_features=12\): read\(\) gives the weight transposed",
     },
@@ -51,7 +51,7 @@ FAULTS = {
         "ties": "embed.weight and head.weight are no longer tied",
         "adapters": "merged, up.weight is wrong",
     },
-    "thawed": {"forward": None, "frozen": "its weight was frozen, and now is not"},
+    "trainable": {"forward": None, "frozen": "its weight was frozen, and now is not"},
     "gapped": {
         "shards": r"weight: the shards do not tile it.*\[5:6, 0:7\]",
         "build": r"read\(\) does not give the weight",
@@ -84,7 +84,8 @@ def outcomes(site, tmp_path_factory):
     """One pytest run, as a plugin's author would make it."""
     folder = tmp_path_factory.mktemp("author")
     classes = [
-        f"class Test_{name}(Conformance): backend = {name!r}; world_sizes = (2,)" for name in FAULTS
+        f"class Test_{name}(Conformance): backend = {name!r}; world_sizes = (2,)"
+        for name in FAILURES
     ]
     (folder / "test_mine.py").write_text(
         "\n".join(
@@ -95,14 +96,16 @@ def outcomes(site, tmp_path_factory):
             ]
         )
     )
-    chosen = " or ".join(f"(Test_{n} and {a})" for n, faults in FAULTS.items() for a in faults)
+    chosen = " or ".join(
+        f"(Test_{n} and {a})" for n, failures in FAILURES.items() for a in failures
+    )
     arguments = ["-m", "pytest", "-v", "--import-mode=importlib", "-k", chosen]
     return run(*arguments, path=[site, ROOT], cwd=folder, check=False, fork=True).stdout
 
 
 @pytest.mark.parametrize(
     ("backend", "ability", "message"),
-    [(backend, *fault) for backend, faults in FAULTS.items() for fault in faults.items()],
+    [(backend, *failure) for backend, failures in FAILURES.items() for failure in failures.items()],
 )
 def test_a_wrong_backend_fails_with_its_cause(outcomes, backend, ability, message):
     verdict = "PASSED" if message is None else "FAILED"

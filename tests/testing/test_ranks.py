@@ -1,4 +1,4 @@
-"""The kit's processes outlive no fault, and never leave a test hanging."""
+"""The kit's processes are restarted after a rank fails alone, and never leave a test hanging."""
 
 import os
 

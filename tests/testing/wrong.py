@@ -1,4 +1,4 @@
-"""Backends like the template, each with a fault."""
+"""Backends like the template, each with a bug."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from backendmap.registry import LinearBuilder
 from backendmap_template.framework import ShardedLinear
 
 
-class Whole(nn.Module):
+class Replicated(nn.Module):
     def __init__(self, weight, bias):
         super().__init__()
         self.weight, self.bias = nn.Parameter(weight.detach().clone(), weight.requires_grad), bias
@@ -20,7 +20,7 @@ class Whole(nn.Module):
         return nn.functional.linear(x, self.weight, self.bias)
 
 
-class Turned(Whole):
+class Transposed(Replicated):
     """Keeps a square weight as (in, out), and has no Storage that says so."""
 
     def forward(self, x):
@@ -28,16 +28,16 @@ class Turned(Whole):
         return nn.functional.linear(x, self.weight.T if square else self.weight, self.bias)
 
 
-class Cached(Whole):
+class Cached(Replicated):
     def forward(self, x):
         weight = vars(self).setdefault("cache", self.weight.detach().clone())
         return nn.functional.linear(x, weight, self.bias)
 
 
-class Copied(Whole): ...
+class Copied(Replicated): ...
 
 
-class Thawed(Whole):
+class Trainable(Replicated):
     def __init__(self, weight, bias):
         super().__init__(weight.detach().requires_grad_(), bias)
 
@@ -52,19 +52,19 @@ class Summed(ShardedLinear):
             self.weight.register_hook(lambda mean: mean * torch.distributed.get_world_size())
 
 
-class Sticky(Whole): ...
+class Sticky(Replicated): ...
 
 
-class Chatty(Whole): ...
+class Chatty(Replicated): ...
 
 
-class Widening(Whole):
+class Widening(Replicated):
     def forward(self, x):
         return super().forward(x).float()
 
 
-class Picky(Whole):
-    """Has no fault, but takes only multiples of 16, and keeps a buffer of its own."""
+class Picky(Replicated):
+    """Has no bug, but takes only multiples of 16, and keeps a buffer of its own."""
 
     def __init__(self, weight, bias):
         super().__init__(weight, bias)
@@ -85,7 +85,7 @@ def builder(layer):
     )
 
 
-LAYERS = [Turned, Cached, Copied, Thawed, Gapped, Summed, Sticky, Chatty, Widening, Picky]
+LAYERS = [Transposed, Cached, Copied, Trainable, Gapped, Summed, Sticky, Chatty, Widening, Picky]
 globals().update({f"{layer.__name__}Builder": builder(layer) for layer in LAYERS})
 
 

@@ -1,4 +1,4 @@
-"""BMTrain and ModelCenter."""
+"""The ``bmt`` backend: BMTrain and ModelCenter."""
 
 from backendmap import Backend
 

@@ -1,4 +1,4 @@
-"""A BMTrain Block for layers that were not written with BMTrain in mind."""
+"""A BMTrain Block for layers that were not written for BMTrain."""
 
 from __future__ import annotations
 
@@ -28,18 +28,18 @@ from backendmap.backends.bmt.proxy import LayerProxy
 
 BLOCK = "_backendmap_block"
 
-Saved = tuple[Callable[[Any], torch.Tensor], Any]
+PackedTensor = tuple[Callable[[Any], torch.Tensor], Any]
 
 
 @contextmanager
-def _bookkeeping() -> Iterator[None]:
+def _outside_autograd() -> Iterator[None]:
     # Under inference mode, the parameters would be left pointing at inference tensors.
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
-    """BMTrain's storage, gather and reduce-scatter around a layer that is called as it is.
+    """Wraps an unmodified layer in BMTrain's flat storage, all-gather and reduce-scatter.
 
     Arguments and results pass through untouched, and the layer runs once. The gathered weights
     are freed after the forward pass, and gathered again when the backward pass first needs them.
@@ -56,26 +56,26 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
             vars(module)[BLOCK] = self
         for info in self._param_info:
             with requiring_grad(info["parameter"]) as parameter:
-                parameter.register_hook(self._receiver(info["name"], info["shape"]))
+                parameter.register_hook(self._make_grad_hook(info["name"], info["shape"]))
         self._context: Any = None
-        self._stand_in()
+        self._start_proxying()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(self._module, args, kwargs)
 
     def run(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Collective: call the layer, or a part of it, with the weights gathered."""
+        """Collective: call the layer, or one of its submodules, with the weights gathered."""
         if not in_backward():
             self.abandon_backward()
         if torch.is_grad_enabled():
             sync_requires_grad(self)
         first_node = next_sequence_nr()
-        with self._gathered():
+        with self._gather_weights():
             if not torch.is_grad_enabled():
                 return call(*args, **kwargs)
-            with torch.autograd.graph.saved_tensors_hooks(self._packer(), _unpack):
+            with torch.autograd.graph.saved_tensors_hooks(self._make_pack_hook(), _unpack):
                 result = call(*args, **kwargs)
-        return self._hooked(result, first_node)
+        return self._hook_outputs(result, first_node)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         state, prefix, *rest = args
@@ -88,45 +88,47 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
         super()._load_from_state_dict({**state, **views}, prefix, *rest, **kwargs)
 
     @contextmanager
-    def _gathered(self) -> Iterator[None]:
-        if self._ready and self._context is not None:  # Checkpointing runs the layer again.
+    def _gather_weights(self) -> Iterator[None]:
+        """Collective: keep the full weights gathered for the duration of the context."""
+        if self._ready and self._context is not None:  # Activation checkpointing reruns it.
             yield
             return
         self._context = ZeroContext(self)
-        with _bookkeeping():
+        with _outside_autograd():
             self._context.enter()
         try:
             yield
         finally:
-            with _bookkeeping():
+            with _outside_autograd():
                 self._context.exit()
 
-    def _hooked(self, result: Any, first_node: int) -> Any:
-        """Have the gradient of any output that this call computed open the Block."""
+    def _hook_outputs(self, result: Any, first_node: int) -> Any:
+        """Hook each output that this call computed, so that its gradient opens the Block."""
 
         def is_new(leaf: torch.Tensor) -> bool:
             return leaf.grad_fn is not None and sequence_nr(leaf.grad_fn) >= first_node
 
-        leaves, layout = tree_flatten(result)
+        leaves, spec = tree_flatten(result)
         tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         main = next((i for i in tensors if leaves[i].is_floating_point()), None)
         trainable = any(storage.requires_grad for storage in self._storage_params.values())
         if trainable and main is not None and not is_new(leaves[main]):
             # This rank used no trainable weight. Another may have, and will wait for this one.
             leaves[main] = leaves[main] + leaves[main].new_zeros(()).requires_grad_()
-            result = tree_unflatten(leaves, layout)
+            result = tree_unflatten(leaves, spec)
         for index in tensors:
             if is_new(leaves[index]):
                 leaves[index].register_hook(lambda _: self._begin_backward())
         return result
 
     def _begin_backward(self) -> None:
+        """Collective: open the Block for the backward pass, by gathering its weights again."""
         if self._ready:
             return
-        # Autograd runs nodes in the reverse order of their making, so the Block before is done.
+        # Autograd runs nodes in reverse order of creation, so the previous Block is done.
         self._end_backward()
         self._context = self._backward_block_ctx = ZeroContext(self)
-        with _bookkeeping():
+        with _outside_autograd():
             self._context.enter(requires_grad=True)
         self._in_backward.append(self)
         queue_callback(self._finish_backward)
@@ -141,65 +143,65 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
     def _end_backward(cls) -> None:
         """Collective: reduce the gradients of the Block that is open, and free its weights."""
         while cls._in_backward:
-            with _bookkeeping():
+            with _outside_autograd():
                 cls._in_backward.pop().release(0)
 
     @classmethod
     def abandon_backward(cls) -> None:
-        """Close the Block that a backward pass left open when it raised, dropping its share."""
+        """Close the Block that a failed backward pass left open, without reducing its gradients."""
         while cls._in_backward:
             block = cls._in_backward.pop()
             parameters = [info["parameter"] for info in block._param_info]
             cleared = [parameter for parameter in parameters if parameter.grad is None]
             for parameter in parameters:
                 parameter.grad = None
-            with _bookkeeping():
+            with _outside_autograd():
                 block._context.exit()
             for parameter in cleared:
                 parameter.grad = None
 
-    def _receiver(self, name: str, shape: torch.Size) -> Callable[[torch.Tensor], None]:
-        def receive(gradient: torch.Tensor | None) -> None:
+    def _make_grad_hook(self, name: str, shape: torch.Size) -> Callable[[torch.Tensor], None]:
+        def hook(gradient: torch.Tensor | None) -> None:
             if gradient is not None and gradient.shape != shape:
                 raise RuntimeError(
                     f"{name} was used outside the forward pass of its Block, where a rank has "
-                    "only a stretch of it. Call the layer that holds it, or convert the model "
+                    "only a flat shard of it. Call the layer that holds it, or convert the model "
                     "with blocks=False."
                 )
             # The loss may depend on a value that the layer stored rather than returned.
             self._begin_backward()
 
-        return receive
+        return hook
 
-    def _packer(self) -> Callable[[torch.Tensor], Saved]:
-        """Return a hook that saves a view of the gathered weights as its position alone."""
+    def _make_pack_hook(self) -> Callable[[torch.Tensor], PackedTensor]:
+        """Return a pack hook that saves a view of the gathered weights as its location only."""
         buffers = {(t.data_ptr(), t.dtype): key for key, t in self._context._param_tensor.items()}
         outer = saved_tensors_hooks()
 
-        def pack(tensor: torch.Tensor) -> Saved:
+        def pack(tensor: torch.Tensor) -> PackedTensor:
             if has_storage(tensor) and not hasattr(tensor, "__tensor_flatten__"):
                 key = buffers.get((tensor.untyped_storage().data_ptr(), tensor.dtype))
                 if key is not None:
                     view = tensor.size(), tensor.stride(), tensor.storage_offset()
-                    return self._regathered, (key, view)
+                    return self._regather_view, (key, view)
             if outer is not None:
                 return outer[1], outer[0](tensor)
-            return _unchanged, (tensor.detach(), version(tensor))
+            return _unpack_unmodified, (tensor.detach(), version(tensor))
 
         return pack
 
-    def _regathered(self, position: tuple[str, Any]) -> torch.Tensor:
+    def _regather_view(self, location: tuple[str, Any]) -> torch.Tensor:
         self._begin_backward()
-        key, view = position
+        key, view = location
         return self._context._param_tensor[key].as_strided(*view)
 
 
-def _unpack(saved: Saved) -> torch.Tensor:
+def _unpack(saved: PackedTensor) -> torch.Tensor:
     restore, value = saved
     return restore(value)
 
 
-def _unchanged(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
+def _unpack_unmodified(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
     # Autograd leaves this check to whoever hooks its saved tensors.
     tensor, saved_at = saved
     if version(tensor) != saved_at:

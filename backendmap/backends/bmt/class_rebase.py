@@ -1,4 +1,4 @@
-"""Twins: a class written on BMTrain's bases, rebuilt with the same methods on plain ones."""
+"""Rebuilds a class that derives from BMTrain's, with the same methods, on torch's bases."""
 
 from __future__ import annotations
 
@@ -11,18 +11,21 @@ from torch import nn
 
 from backendmap.plugin import get_if_imported
 
-# Its state_dict() asks BMTrain, and is empty on every rank but the first.
-_MODEL = "model_center.model.basemodel.BaseModel"
+# The state_dict() of this class goes through BMTrain, and is empty on every rank but rank 0.
+_BASE_MODEL = "model_center.model.basemodel.BaseModel"
 
 
 @cache
-def rebase_class(cls: type, native: type | None, replacement: type | None) -> type:
-    """Return ``cls`` rebuilt, with the same methods, on plain bases; or itself if it is plain."""
-    if cls is native and replacement is not None:
+def rebase_class(cls: type, bmt_base: type | None, replacement: type | None) -> type:
+    """Return ``cls`` rebuilt on torch's bases, or ``cls`` itself if it has no BMTrain base.
+
+    The methods stay the same. Among the bases, ``replacement`` takes the place of ``bmt_base``.
+    """
+    if cls is bmt_base and replacement is not None:
         return replacement
-    if cls is bmt.DistributedModule or cls is get_if_imported(_MODEL):
+    if cls is bmt.DistributedModule or cls is get_if_imported(_BASE_MODEL):
         return nn.Module
-    bases = tuple(rebase_class(base, native, replacement) for base in cls.__bases__)
+    bases = tuple(rebase_class(base, bmt_base, replacement) for base in cls.__bases__)
     if bases == cls.__bases__:
         return cls
     # nn.Module may now come twice, or before one of its own subclasses.
@@ -30,47 +33,52 @@ def rebase_class(cls: type, native: type | None, replacement: type | None) -> ty
     kept = tuple(b for b in unique if not any(o is not b and issubclass(o, b) for o in unique))
     cell = types.CellType()
     members = {
-        name: _rebound(member, cls, cell)
+        name: _rebind(member, cls, cell)
         for name, member in vars(cls).items()
         if name not in ("__dict__", "__weakref__", "_abc_impl")
     }
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        if type(self) is not twin:
+        if type(self) is not rebased:
             return object.__reduce_ex__(self, protocol)  # type: ignore[return-value]
-        return new_rebased_instance, (cls, native, replacement), self.__getstate__()
+        return new_rebased_instance, (cls, bmt_base, replacement), self.__getstate__()
 
     members |= {"__qualname__": cls.__qualname__, "__reduce_ex__": reduce}
-    twin: type = type(cls)(cls.__name__, kept, members)
-    cell.cell_contents = twin
-    return twin
+    rebased: type = type(cls)(cls.__name__, kept, members)
+    cell.cell_contents = rebased
+    return rebased
 
 
-def new_rebased_instance(cls: type, native: type | None, replacement: type | None) -> object:
-    """Make an empty instance of a twin. Pickled models name this; see ``_compat/pickles.py``."""
-    return object.__new__(rebase_class(cls, native, replacement))
+def new_rebased_instance(cls: type, bmt_base: type | None, replacement: type | None) -> object:
+    """Return an uninitialised instance of a rebased class.
+
+    Pickled models name this function; see ``_compat/pickles.py``.
+    """
+    return object.__new__(rebase_class(cls, bmt_base, replacement))
 
 
-def _rebound(member: Any, cls: type, cell: types.CellType) -> Any:
+def _rebind(member: Any, cls: type, cell: types.CellType) -> Any:
     """Return a method whose ``super()`` starts from the class in ``cell``, not from ``cls``."""
     if isinstance(member, property):
-        fget, fset, fdel = (_rebound(f, cls, cell) for f in (member.fget, member.fset, member.fdel))
+        fget, fset, fdel = (_rebind(f, cls, cell) for f in (member.fget, member.fset, member.fdel))
         return property(fget, fset, fdel)
     if isinstance(member, classmethod | staticmethod):
-        return type(member)(_rebound(member.__func__, cls, cell))
+        return type(member)(_rebind(member.__func__, cls, cell))
     if not isinstance(member, types.FunctionType):
         return member
-    closure = tuple(_recelled(old, member, cls, cell) for old in member.__closure__ or ())
+    closure = tuple(_rebind_cell(old, member, cls, cell) for old in member.__closure__ or ())
     code, names = member.__code__, member.__globals__
     if "super" in code.co_names and names.get(cls.__name__) is cls:  # super(Name, self)
-        names = _Overlay(names, cls.__name__, cell)
+        names = _GlobalsOverlay(names, cls.__name__, cell)
     copy = types.FunctionType(code, names, member.__name__, member.__defaults__, closure)
     copy.__kwdefaults__ = member.__kwdefaults__
     vars(copy).update(vars(member))
     return copy
 
 
-def _recelled(old: types.CellType, owner: Any, cls: type, cell: types.CellType) -> types.CellType:
+def _rebind_cell(
+    old: types.CellType, owner: Any, cls: type, cell: types.CellType
+) -> types.CellType:
     try:
         value = old.cell_contents
     except ValueError:
@@ -79,12 +87,12 @@ def _recelled(old: types.CellType, owner: Any, cls: type, cell: types.CellType) 
         return cell
     # A decorator, such as torch.no_grad(), keeps the method in its closure.
     if value is getattr(owner, "__wrapped__", old):
-        return types.CellType(_rebound(value, cls, cell))
+        return types.CellType(_rebind(value, cls, cell))
     return old
 
 
-class _Overlay(dict[str, Any]):
-    """A module's globals, in which a class's own name means its twin."""
+class _GlobalsOverlay(dict[str, Any]):
+    """A module's globals, in which the name of a class resolves to its rebased class."""
 
     def __init__(self, names: dict[str, Any], name: str, cell: types.CellType) -> None:
         super().__init__({key: names[key] for key in ("__builtins__", "__name__") if key in names})

@@ -1,4 +1,4 @@
-"""BMTrain's communicators as groups."""
+"""BMTrain's NCCL communicators as `Group` objects, and the ordering of its CUDA streams."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from backendmap.plugin import Group
 
 @dataclass(frozen=True)
 class Communicator(Group):
+    """A `Group` whose collectives run on one of BMTrain's NCCL communicators."""
+
     comm: Any
     device: torch.device
 
@@ -27,15 +29,15 @@ class Communicator(Group):
         return nccl.commCount(self.comm)
 
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> None:
-        memory = _memory(tensor)
-        nccl.allReduce(memory, memory, op, self.comm)
+        storage = _as_storage(tensor)
+        nccl.allReduce(storage, storage, op, self.comm)
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
-        memory = _memory(tensor)
-        nccl.broadcast(memory, memory, root, self.comm)
+        storage = _as_storage(tensor)
+        nccl.broadcast(storage, storage, root, self.comm)
 
 
-def _memory(tensor: torch.Tensor) -> torch.TypedStorage:
+def _as_storage(tensor: torch.Tensor) -> torch.TypedStorage:
     """Return exactly the tensor's elements as a storage, which is what BMTrain's NCCL takes."""
     compute_wait_load_stream()
     start = int(tensor.storage_offset()) * tensor.element_size()
@@ -44,6 +46,7 @@ def _memory(tensor: torch.Tensor) -> torch.TypedStorage:
 
 
 def device() -> torch.device:
+    """Return the device that BMTrain computes on."""
     return (
         torch.device("cpu")
         if cpu_emulation.is_enabled()
@@ -65,12 +68,12 @@ def require_started() -> None:
 
 
 def compute_wait_load_stream() -> None:
-    """Order what follows after the gathers and reductions on BMTrain's own stream."""
+    """Make the current stream wait for the gathers and reductions on BMTrain's load stream."""
     if not cpu_emulation.is_enabled():
         torch.cuda.current_stream().wait_stream(bmt.config["load_stream"])
 
 
 def load_stream_wait_compute() -> None:
-    """Order BMTrain's next gather after the changes made to its parameters so far."""
+    """Make BMTrain's load stream wait for the current one, so that gathers see earlier writes."""
     if not cpu_emulation.is_enabled():
         bmt.config["load_stream"].wait_stream(torch.cuda.current_stream())

@@ -1,4 +1,4 @@
-"""Putting a plain model on BMTrain.
+"""Converts a native model to BMTrain, and back.
 
 ``BMTrainModelWrapper`` is not used: it unties tied weights, and its Blocks drop keyword
 arguments and run a layer twice.
@@ -28,16 +28,16 @@ from backendmap.plugin import (
     tensor_refs,
 )
 
-PLAIN_CLASS = "_backendmap_plain_class"
+NATIVE_CLASS = "_backendmap_plain_class"
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class BMTModuleMixin(GuardedModuleMixin, bmt.DistributedModule):
-    """Mixed into the class of each module that ``adopt`` puts on BMTrain."""
+    """Mixed into the class of each module that ``from_native`` converts."""
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        # A part of a Block may be called without it, by the model's other methods or by a user.
+        # The model's other methods, or a user, may call a submodule of a Block directly.
         block = vars(self).get(BLOCK)
         if block is None or block._ready:
             return super()._call_impl(*args, **kwargs)
@@ -45,11 +45,12 @@ class BMTModuleMixin(GuardedModuleMixin, bmt.DistributedModule):
 
 
 def is_distributable(parameter: torch.Tensor) -> bool:
-    """Whether BMTrain can split it. Any other parameter stays whole on every rank."""
+    """Whether BMTrain can shard the parameter. Any other parameter stays replicated."""
     return parameter.dtype in DTYPES and parameter.numel() > 0
 
 
 def check_convertible(model: nn.Module) -> None:
+    """Raise if BMTrain is not started, or cannot run one of the model's layers or parameters."""
     communicator.require_started()
     for name, (*_, layer) in named_wrapper_chains(model):
         where = name or "The model"
@@ -75,23 +76,24 @@ def check_convertible(model: nn.Module) -> None:
         if ordinary and any(get_grad_hooks(ref.raw)):
             raise ValueError(
                 f"{ref.path} has a gradient hook, which cannot follow it onto BMTrain, where each "
-                "rank has a flat stretch of it. Remove the hook."
+                "rank has a flat shard of it. Remove the hook."
             )
 
 
-def distribute_parameter(parameter: torch.Tensor, *, cut: bool = False) -> nn.Parameter:
-    """Return this rank's stretch of a parameter, which must be the same on all ranks.
+def distribute_parameter(parameter: torch.Tensor, *, tp_sharded: bool = False) -> nn.Parameter:
+    """Return this rank's flat shard of a parameter, which must be the same on all ranks.
 
-    One that ``parallelize`` has cut is the same, and is split, only across the replicas.
+    With ``tp_sharded``, the parameter is a tensor-parallel shard from ``parallelize``. It is then
+    the same, and is sharded further, only across the data-parallel replicas.
     """
     values = parameter.detach().contiguous()
-    split = bmt.DistributedParameter(values, parameter.requires_grad, tp_mode=cut)
-    param_hooks.get_gather_hook(split)
-    return split
+    sharded = bmt.DistributedParameter(values, parameter.requires_grad, tp_mode=tp_sharded)
+    param_hooks.get_gather_hook(sharded)
+    return sharded
 
 
 def from_native(model: nn.Module, *, blocks: bool) -> nn.Module:
-    """Collective: distribute rank 0's values of whatever in ``model`` is still plain."""
+    """Collective: convert the native modules of ``model`` in place, from rank 0's values."""
     world = communicator.get_communicator("comm")
     # The originals are kept as keys, so that no id is reused while this runs.
     replacements: dict[torch.Tensor, Any] = {}
@@ -101,10 +103,12 @@ def from_native(model: nn.Module, *, blocks: bool) -> nn.Module:
             continue
         if raw not in replacements:
             value = raw.detach().to(world.device, copy=True).requires_grad_(raw.requires_grad)
-            cut = ref.is_tp_sharded
-            broadcast_(value, communicator.get_communicator("tp_zero_comm") if cut else world)
+            tp_sharded = ref.is_tp_sharded
+            broadcast_(
+                value, communicator.get_communicator("tp_zero_comm") if tp_sharded else world
+            )
             if ref.is_parameter and is_distributable(raw):
-                value = distribute_parameter(value, cut=cut)
+                value = distribute_parameter(value, tp_sharded=tp_sharded)
             elif ref.is_parameter:
                 value = nn.Parameter(value, raw.requires_grad)
             replacements[raw] = value
@@ -112,29 +116,31 @@ def from_native(model: nn.Module, *, blocks: bool) -> nn.Module:
     del replacements
     communicator.load_stream_wait_compute()
 
-    fresh = [chain[-1] for _, chain in named_wrapper_chains(model) if not _is_native(chain[-1])]
-    for layer in fresh:
-        layer.__class__ = _adopted_class(type(layer))  # type: ignore[arg-type]
+    unconverted = [
+        chain[-1] for _, chain in named_wrapper_chains(model) if not _is_bmt_module(chain[-1])
+    ]
+    for layer in unconverted:
+        layer.__class__ = _make_bmt_class(type(layer))  # type: ignore[arg-type]
     if blocks:
-        for container, key in list(find_repeated_layers(model, _suits_a_block)):
+        for container, key in list(find_repeated_layers(model, _can_wrap_in_block)):
             container._modules[key] = LayerBlock(container._modules[key])
         communicator.load_stream_wait_compute()
     return model
 
 
-def _is_native(layer: nn.Module) -> bool:
+def _is_bmt_module(layer: nn.Module) -> bool:
     return isinstance(layer, bmt.DistributedModule | bmt.TransformerBlockList)
 
 
 @cache
-def _adopted_class(cls: type) -> type:
+def _make_bmt_class(cls: type) -> type:
     # The same name: transformers keys tables by it, and writes it into config.json.
-    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, PLAIN_CLASS: cls}
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, NATIVE_CLASS: cls}
     bases = (BMTModuleMixin,) if cls is nn.Module else (cls, BMTModuleMixin)
     return type(cls.__name__, bases, names)
 
 
-def _suits_a_block(layer: nn.Module) -> bool:
+def _can_wrap_in_block(layer: nn.Module) -> bool:
     raws = (ref.raw for ref in parameter_refs(layer))
     return all(
         isinstance(module, BMTModuleMixin) and not isinstance(module, bmt.Block)
@@ -145,25 +151,27 @@ def _suits_a_block(layer: nn.Module) -> bool:
 _GELU = "model_center.layer.feedforward.gelu_new"
 
 
-def _plain_form(module: nn.Module) -> tuple[type, dict[str, Any]]:
-    """Return the class that makes the module plain, and the attributes which that one needs."""
-    cls = _unwrapped(type(module))
-    native, replacement, attributes = _counterpart(cls, module)
-    return rebase_class(cls, native, replacement), attributes
+def _get_native_class(module: nn.Module) -> tuple[type, dict[str, Any]]:
+    """Return the module's native class, and the attributes that this class needs."""
+    cls = _get_original_class(type(module))
+    bmt_base, replacement, attributes = _find_replacement(cls, module)
+    return rebase_class(cls, bmt_base, replacement), attributes
 
 
 def check_restorable(name: str, module: nn.Module) -> None:
-    _plain_form(module)
-    tested = find_isinstance_target(_unwrapped(type(module)))
+    """Raise if ``to_native`` would change what the module computes."""
+    _get_native_class(module)
+    tested = find_isinstance_target(_get_original_class(type(module)))
     if tested is not None:
         raise NotImplementedError(
             f"{name or 'The model'} asks isinstance(..., {tested.__name__}) in its forward pass, "
-            "which would turn False on plain classes. Test an attribute or kind_of() instead."
+            "which would turn False on native classes. Test an attribute or kind_of() instead."
         )
 
 
 def to_native(module: nn.Module) -> None:
-    cls, attributes = _plain_form(module)
+    """Give one module its native class, in place."""
+    cls, attributes = _get_native_class(module)
     state = vars(module)
     state.pop(BLOCK, None)
     state.update(attributes)
@@ -175,39 +183,39 @@ def to_native(module: nn.Module) -> None:
     module.__class__ = cls
 
 
-def _unwrapped(cls: type) -> type:
-    """Return the class of which ``adopt`` or BMTrainModelWrapper made ``cls``."""
+def _get_original_class(cls: type) -> type:
+    """Return the class from which ``from_native`` or BMTrainModelWrapper derived ``cls``."""
     if cls.__name__.startswith("bmtrain.Distributed"):
         return cls.__bases__[0]
-    return vars(cls).get(PLAIN_CLASS, cls)
+    return vars(cls).get(NATIVE_CLASS, cls)
 
 
-def _counterpart(cls: type, module: Any) -> tuple[type | None, type | None, dict[str, Any]]:
-    """Return the native layer class in ``cls``, its plain stand-in, and what that one needs."""
+def _find_replacement(cls: type, module: Any) -> tuple[type | None, type | None, dict[str, Any]]:
+    """Return the BMTrain layer class in ``cls``, its torch replacement, and attributes to add."""
 
-    def among(*paths: str) -> Any:
+    def find_base(*paths: str) -> Any:
         return next(
             (base for path in paths if (base := get_if_imported(path)) in cls.__mro__), None
         )
 
-    if native := among("bmtrain.TransformerBlockList"):
-        return native, torch_layers.LayerStack, {}
-    if native := among("model_center.layer.Linear"):
-        scaled = module.length_scale or cls is not native
-        return native, torch_layers.ScaledLinear if scaled else nn.Linear, {}
-    if native := among(
+    if bmt_base := find_base("bmtrain.TransformerBlockList"):
+        return bmt_base, torch_layers.LayerStack, {}
+    if bmt_base := find_base("model_center.layer.Linear"):
+        scaled = module.length_scale or cls is not bmt_base
+        return bmt_base, torch_layers.ScaledLinear if scaled else nn.Linear, {}
+    if bmt_base := find_base(
         "bmtrain.nn.Linear", "bmtrain.nn.ColumnParallelLinear", "bmtrain.nn.RowParallelLinear"
     ):
-        return native, nn.Linear, {}
-    if native := among("model_center.layer.LayerNorm"):
+        return bmt_base, nn.Linear, {}
+    if bmt_base := find_base("model_center.layer.LayerNorm"):
         centred = module._parameters.get("bias") is not None
         attributes = {"normalized_shape": (module.dim_norm,), "elementwise_affine": True}
-        return native, nn.LayerNorm if centred else nn.RMSNorm, attributes
-    if native := among("model_center.layer.Embedding", "bmtrain.nn.VPEmbedding"):
+        return bmt_base, nn.LayerNorm if centred else nn.RMSNorm, attributes
+    if bmt_base := find_base("model_center.layer.Embedding", "bmtrain.nn.VPEmbedding"):
         weight = module._parameters["weight"]
         rows, width = getattr(weight, "_tp_original_shape", weight.shape)
-        lookup = nn.Embedding(rows, width, vars(module).get("padding_idx"), device="meta")
-        attributes = {name: getattr(lookup, name) for name in nn.Embedding.__constants__}
+        embedding = nn.Embedding(rows, width, vars(module).get("padding_idx"), device="meta")
+        attributes = {name: getattr(embedding, name) for name in nn.Embedding.__constants__}
         attributes["length_scale"] = vars(module).get("length_scale", False)
-        return native, torch_layers.ProjectingEmbedding, attributes
+        return bmt_base, torch_layers.ProjectingEmbedding, attributes
     return None, None, {}

@@ -1,4 +1,4 @@
-"""The flat range of a parameter that each rank holds, and the boxes that it amounts to."""
+"""Each rank's flat ZeRO shard of a parameter, as boxes of the full tensor."""
 
 from __future__ import annotations
 
@@ -23,19 +23,19 @@ _blocks: Any = WeakIdKeyDictionary()
 
 
 def is_tp_sharded(tensor: Any) -> bool:
-    """Whether the ranks of a tensor-parallel group hold different slices of the parameter."""
+    """Whether the ranks of a tensor-parallel group hold different shards of the parameter."""
     return tensor._tp_mode and tensor._tp_split_dim >= 0
 
 
 def boxes_of_flat_shard(
-    tensor: Any, sliced: Sequence[int], rank: int, start: int, stop: int
+    tensor: Any, tp_shape: Sequence[int], rank: int, start: int, stop: int
 ) -> list[ShardMetadata]:
-    """Return the boxes of the whole tensor that a range of one rank's slice holds."""
-    found = flat_range_boxes(tuple(sliced), start, stop)
+    """Return the full tensor's boxes for a flat range of ``rank``'s tensor-parallel shard."""
+    found = flat_range_boxes(tuple(tp_shape), start, stop)
     if not is_tp_sharded(tensor):
         return found
     dim = tensor._tp_split_dim
-    shift = rank % bmt.config["tp_size"] * sliced[dim]
+    shift = rank % bmt.config["tp_size"] * tp_shape[dim]
     return [
         ShardMetadata(
             [at + shift * (d == dim) for d, at in enumerate(box.shard_offsets)], box.shard_sizes
@@ -45,30 +45,33 @@ def boxes_of_flat_shard(
 
 
 def boxes_by_rank(layer: nn.Module, name: str, tensor: Any) -> dict[int, list[ShardMetadata]]:
-    slices = bmt.config["tp_size"] if tensor._tp_mode else 1
+    """Return the boxes of the full tensor that each rank holds. Does not communicate."""
+    tp_size = bmt.config["tp_size"] if tensor._tp_mode else 1
     found = {}
-    for first in range(slices):
-        shape = ParamRef(name, layer, name).shape_on_rank(tensor._original_shape, first)
+    for tp_rank in range(tp_size):
+        shape = ParamRef(name, layer, name).shape_on_rank(tensor._original_shape, tp_rank)
         elements = prod(shape)
-        offset, total = _place_in_block(layer, tensor, first) if tensor._in_block else (0, elements)
-        share = -(-total // bmt.nccl.commCount(tensor._zero_comm))
-        for position, rank in enumerate(range(first, bmt.config["world_size"], slices)):
-            start = position * share - offset
+        offset, total = (
+            _locate_in_block(layer, tensor, tp_rank) if tensor._in_block else (0, elements)
+        )
+        shard_size = -(-total // bmt.nccl.commCount(tensor._zero_comm))
+        for group_rank, rank in enumerate(range(tp_rank, bmt.config["world_size"], tp_size)):
+            start = group_rank * shard_size - offset
             found[rank] = boxes_of_flat_shard(
-                tensor, shape, rank, max(start, 0), min(start + share, elements)
+                tensor, shape, rank, max(start, 0), min(start + shard_size, elements)
             )
     return found
 
 
-def _place_in_block(layer: nn.Module, tensor: Any, rank: int) -> tuple[int, int]:
-    """Return where the parameter starts in its Block's buffer on a rank, and that one's length."""
-    block = _block_of(layer, tensor)
+def _locate_in_block(layer: nn.Module, tensor: Any, rank: int) -> tuple[int, int]:
+    """Return the parameter's offset in its Block's buffer on a rank, and the buffer's length."""
+    block = _find_block(layer, tensor)
     refs = {id(ref.raw): ref for ref in parameter_refs(block)}
     own = next(info for info in block._param_info if info["parameter"] is tensor)
     offset = total = 0
     for info in block._param_info:
         if info["kw_name"] == own["kw_name"]:
-            # An adapter that was removed keeps its place, and was never cut.
+            # An adapter that was removed keeps its place, and was never TP-sharded.
             ref, shape = refs.get(id(info["parameter"])), info["shape"]
             offset = total if info is own else offset
             total += prod(ref.shape_on_rank(shape, rank) if ref else shape)
@@ -76,7 +79,7 @@ def _place_in_block(layer: nn.Module, tensor: Any, rank: int) -> tuple[int, int]
     return offset, total
 
 
-def _block_of(layer: nn.Module, tensor: Any) -> Any:
+def _find_block(layer: nn.Module, tensor: Any) -> Any:
     if BLOCK in vars(layer):
         return vars(layer)[BLOCK]
     if tensor not in _blocks or _blocks[tensor]() is None:

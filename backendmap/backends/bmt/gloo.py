@@ -1,4 +1,4 @@
-"""BMTrain's binding to NCCL, served by gloo for ranks on the CPU."""
+"""BMTrain's NCCL binding, implemented on gloo for CPU ranks."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ _REDUCTIONS: dict[int, Reduction] = {
 }
 
 
-def _at(pointer: int, length: int, code: int) -> torch.Tensor:
+def _tensor_at(pointer: int, length: int, code: int) -> torch.Tensor:
+    """Return a tensor that views ``length`` elements of the NCCL dtype ``code`` at ``pointer``."""
     dtype = _DTYPES[code]
     if not length:
         return torch.empty(0, dtype=dtype, device="cpu")
@@ -43,9 +44,9 @@ def _at(pointer: int, length: int, code: int) -> torch.Tensor:
 
 
 class GlooBinding:
-    """Stands in for ``bmtrain.C``. As there, buffers are raw pointers and ``_`` is a stream.
+    """Replaces ``bmtrain.C``. As there, buffers are raw pointers and ``_`` is a stream.
 
-    The groups are not registered with torch.distributed, which BMTrain wants left unstarted.
+    The groups are not registered with torch.distributed, which BMTrain needs uninitialised.
     """
 
     def __init__(self, store: dist.Store, timeout: timedelta) -> None:
@@ -75,51 +76,51 @@ class GlooBinding:
         return self._groups[comm].rank
 
     def ncclGroupStart(self) -> None:
-        """Each call completes before it returns, so there is nothing to batch."""
+        """Do nothing: each call completes before it returns, so there is nothing to batch."""
 
     ncclGroupEnd = ncclGroupStart
 
     def ncclAllGather(self, src: int, dst: int, n: int, code: int, comm: int, _: int) -> None:
         group = self._groups[comm]
-        group.all_gather(_at(dst, n * group.size, code), _at(src, n, code))
+        group.all_gather(_tensor_at(dst, n * group.size, code), _tensor_at(src, n, code))
 
     def ncclBroadcast(
         self, src: int, dst: int, n: int, code: int, root: int, comm: int, _: int
     ) -> None:
-        group, target = self._groups[comm], _at(dst, n, code)
+        group, target = self._groups[comm], _tensor_at(dst, n, code)
         if group.rank == root and src != dst:
-            target.copy_(_at(src, n, code))
+            target.copy_(_tensor_at(src, n, code))
         group.broadcast(target, root)
 
     def ncclAllReduce(
         self, src: int, dst: int, n: int, code: int, op: int, comm: int, _: int
     ) -> None:
-        target = _at(dst, n, code)
+        target = _tensor_at(dst, n, code)
         if src != dst:
-            target.copy_(_at(src, n, code))
-        self._reduced(target, op, comm)
+            target.copy_(_tensor_at(src, n, code))
+        self._all_reduce(target, op, comm)
 
     def ncclReduce(
         self, src: int, dst: int, n: int, code: int, op: int, root: int, comm: int, _: int
     ) -> None:
-        total = self._reduced(_at(src, n, code).clone(), op, comm)
+        total = self._all_reduce(_tensor_at(src, n, code).clone(), op, comm)
         if self._groups[comm].rank == root:
-            _at(dst, n, code).copy_(total)
+            _tensor_at(dst, n, code).copy_(total)
 
     def ncclReduceScatter(
         self, src: int, dst: int, n: int, code: int, op: int, comm: int, _: int
     ) -> None:
         group = self._groups[comm]
-        total = self._reduced(_at(src, n * group.size, code).clone(), op, comm)
-        _at(dst, n, code).copy_(total.narrow(0, n * group.rank, n))
+        total = self._all_reduce(_tensor_at(src, n * group.size, code).clone(), op, comm)
+        _tensor_at(dst, n, code).copy_(total.narrow(0, n * group.rank, n))
 
     def ncclSend(self, src: int, n: int, code: int, peer: int, comm: int, _: int) -> None:
-        self._groups[comm].send(_at(src, n, code), peer)
+        self._groups[comm].send(_tensor_at(src, n, code), peer)
 
     def ncclRecv(self, dst: int, n: int, code: int, peer: int, comm: int, _: int) -> None:
-        self._groups[comm].receive(_at(dst, n, code), peer)
+        self._groups[comm].receive(_tensor_at(dst, n, code), peer)
 
-    def _reduced(self, tensor: torch.Tensor, op: int, comm: int) -> torch.Tensor:
+    def _all_reduce(self, tensor: torch.Tensor, op: int, comm: int) -> torch.Tensor:
         group = self._groups[comm]
         group.all_reduce(tensor, _REDUCTIONS[op])
         return tensor.copy_(tensor / group.size) if op == enums.ncclAvg else tensor

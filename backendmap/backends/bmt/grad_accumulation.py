@@ -1,4 +1,4 @@
-"""Making gradients in a Block accumulate and clear as those of plain parameters do."""
+"""Makes gradients in a Block accumulate and clear as those of an ``nn.Parameter`` do."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ class TrackedBlock(bmt.Block):
         if name == "_ready" and value:
             for info in self._param_info[:1]:
                 param_hooks.record_gather(param_hooks.get_gather_hook(info["parameter"]).name)
-            _follow_parameters(self)
-        # With zero_level=2, a Block that takes itself for frozen fails in an adapter's backward.
+            _sync_grad_buffers(self)
+        # With zero_level=2, a Block that is marked as frozen fails in an adapter's backward.
         if name == "all_param_no_grad" and value and self._zero_level == 2:
             value = not any(parameter.requires_grad for parameter in self._module.parameters())
         super().__setattr__(name, value)
@@ -33,39 +33,39 @@ class TrackedBlock(bmt.Block):
 def track_block(block: Any) -> None:
     """Make a Block that the user built honour ``zero_grad()``."""
     if not isinstance(block, TrackedBlock):
-        object.__setattr__(block, "__class__", _tracked(block.__class__))
+        object.__setattr__(block, "__class__", _make_tracked_class(block.__class__))
 
 
 @cache
-def _tracked(cls: type) -> type:
+def _make_tracked_class(cls: type) -> type:
     return TrackedBlock if cls is bmt.Block else type(cls.__name__, (cls, TrackedBlock), {})
 
 
 @torch.no_grad()
-def _follow_parameters(block: Any) -> None:
-    """Bring the Block's buffers into line with what each ``.grad`` now is."""
+def _sync_grad_buffers(block: Any) -> None:
+    """Update the Block's gradient buffers from each parameter's current ``.grad``."""
     for key, storage in block._storage_params.items():
-        held = [info for info in block._param_info if info["kw_name"] == key and "begin" in info]
-        for info in held:
+        infos = [info for info in block._param_info if info["kw_name"] == key and "begin" in info]
+        for info in infos:
             if info["parameter"].grad is None:
                 param_hooks.get_gather_hook(info["parameter"]).used = False
         if storage.grad is None:
             continue
         communicator.compute_wait_load_stream()
-        if all(info["parameter"].grad is None for info in held):
+        if all(info["parameter"].grad is None for info in infos):
             storage.grad = None
             continue
-        for info in held:
+        for info in infos:
             gradient = info["parameter"].grad
-            stretch = storage.grad.narrow(0, info["begin"], *info["end"])
+            buffer_slice = storage.grad.narrow(0, info["begin"], *info["end"])
             if gradient is None:
-                stretch.zero_()
-            elif gradient.data_ptr() != stretch.data_ptr():
-                stretch.copy_(gradient)
+                buffer_slice.zero_()
+            elif gradient.data_ptr() != buffer_slice.data_ptr():
+                buffer_slice.copy_(gradient)
 
 
 def sync_requires_grad(block: Any) -> None:
-    """Have the Block reduce the gradients of just those buffers that hold a trainable weight."""
+    """Make the Block reduce the gradients of only those buffers that hold a trainable weight."""
     if block._ready:
         return
     trained = {info["kw_name"] for info in block._param_info if info["parameter"].requires_grad}

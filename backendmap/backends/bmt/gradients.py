@@ -1,4 +1,4 @@
-"""From the sums that BMTrain leaves in ``.grad`` to the gradient of the mean loss."""
+"""Turns the gradient sums that BMTrain leaves in ``.grad`` into gradients of the mean loss."""
 
 from __future__ import annotations
 
@@ -22,29 +22,36 @@ from backendmap.plugin import (
     undo,
 )
 
-# Each model's empty weights at the end of its backward pass. This spares the step a second walk.
-_found: WeakKeyDictionary[nn.Module, list[param_hooks.GatherHook]] = WeakKeyDictionary()
+# For each model, the hooks of the parameters whose local shard is empty, as of the end of its
+# backward pass. This saves the step a second traversal.
+_cached_hooks: WeakKeyDictionary[nn.Module, list[param_hooks.GatherHook]] = WeakKeyDictionary()
 
 
 _OWNER = "bmt"
 
 
-def _blocks(model: nn.Module) -> list[Any]:
+def _find_blocks(model: nn.Module) -> list[Any]:
     return [
         w for _, chain in named_wrapper_chains(model) for w in chain if isinstance(w, bmt.Block)
     ]
 
 
 def configure_grad_sync(model: nn.Module) -> dict[int, tuple[Group, ...]]:
+    """Make BMTrain average gradients instead of summing them.
+
+    Returns:
+        By the id of each distributed parameter, the groups over which its gradient still needs an
+        all-reduce.
+    """
     refs = parameter_refs(model)
-    # How many losses of one tensor-parallel group add up in a sliced weight's gradient.
-    sliced_losses = bmt.config["tp_size"] if _batch_style(refs) == "own batch" else 1
+    # How many losses of one tensor-parallel group add up in a TP-sharded weight's gradient.
+    tp_divisor = bmt.config["tp_size"] if _model_batch_style(refs) == "own batch" else 1
     tracked: set[int] = set()
-    for block in _blocks(model):
+    for block in _find_blocks(model):
         grad_accumulation.sync_requires_grad(block)
         grad_accumulation.track_block(block)
         tracked.update(id(info["parameter"]) for info in block._param_info)
-    copies: dict[int, tuple[Group, ...]] = {}
+    replica_groups: dict[int, tuple[Group, ...]] = {}
     for ref in refs:
         raw: Any = ref.raw
         if not isinstance(raw, bmt.DistributedParameter):
@@ -52,41 +59,41 @@ def configure_grad_sync(model: nn.Module) -> dict[int, tuple[Group, ...]]:
             continue
         if raw._in_block and id(raw) not in tracked and BLOCK not in vars(ref.layer):
             raise ValueError(
-                f"{ref.path} belongs to a Block around this module. Pass the whole model, and "
+                f"{ref.path} belongs to a Block around this module. Pass the entire model, and "
                 "choose what to train with params=."
             )
-        losses = bmt.nccl.commCount(raw._zero_comm)
-        copies[id(raw)] = ()
+        divisor = bmt.nccl.commCount(raw._zero_comm)
+        replica_groups[id(raw)] = ()
         if raw._tp_mode and raw._tp_split_dim < 0:
-            # Such as a row-parallel bias. BMTrain lets its copies drift apart.
-            copies[id(raw)] = (communicator.get_communicator("tp_comm"),)
+            # Such as a row-parallel bias. BMTrain lets its replicas drift apart.
+            replica_groups[id(raw)] = (communicator.get_communicator("tp_comm"),)
         elif raw._tp_mode:
-            losses *= sliced_losses
-        watch = param_hooks.get_gather_hook(raw)
-        watch.name = ref.path
-        if raw.requires_grad and watch.losses is None:
+            divisor *= tp_divisor
+        hook = param_hooks.get_gather_hook(raw)
+        hook.name = ref.path
+        if raw.requires_grad and hook.grad_divisor is None:
             communicator.compute_wait_load_stream()
-            watch.take_means(losses)
-    return copies
+            hook.enable_averaging(divisor)
+    return replica_groups
 
 
 def tensor_parallel_size(model: nn.Module) -> int:
     """Return how many ranks get the same batch, by BMTrain's own tensor-parallel layers."""
-    return bmt.config["tp_size"] if _batch_style(parameter_refs(model)) == "same batch" else 1
+    return bmt.config["tp_size"] if _model_batch_style(parameter_refs(model)) == "same batch" else 1
 
 
-def _batch_style(refs: list[ParamRef]) -> str | None:
-    """Return the ``_style`` of all of BMTrain's own tensor-parallel layers; None without any."""
+def _model_batch_style(refs: list[ParamRef]) -> str | None:
+    """Return the batch style that all of BMTrain's own tensor-parallel layers use, or None."""
     styles = {
-        ref.path.rpartition(".")[0]: _style(ref.layer)
+        ref.path.rpartition(".")[0]: _layer_batch_style(ref.layer)
         for ref in refs
         if getattr(ref.raw, "_tp_mode", False) and not ref.is_tp_sharded
     }
     found = set(styles.values())
     if None in found or len(found) > 1:
-        odd = [name or "the model" for name, style in styles.items() if style is None] or styles
+        unknown = [name or "the model" for name, style in styles.items() if style is None] or styles
         raise NotImplementedError(
-            f"Cannot tell how {', '.join(list(odd)[:4])} divide the batch among the "
+            f"Cannot tell how {', '.join(list(unknown)[:4])} divide the batch among the "
             "tensor-parallel ranks, so the scale of their gradients is unknown. Use "
             "ColumnParallelLinear and RowParallelLinear either all with their defaults, or all "
             "with gather_input=False and all_reduce_output=True."
@@ -94,7 +101,7 @@ def _batch_style(refs: list[ParamRef]) -> str | None:
     return next(iter(found), None)
 
 
-def _style(layer: Any) -> str | None:
+def _layer_batch_style(layer: Any) -> str | None:
     """Return whether each tensor-parallel rank has its "own batch", or all the "same batch"."""
     if isinstance(layer, bmt.nn.ColumnParallelLinear):
         if not layer.gather_input:
@@ -108,19 +115,19 @@ def _style(layer: Any) -> str | None:
 def finish_backward(model: nn.Module) -> None:
     """Collective: close the Blocks, and check that the ranks gathered the same weights."""
     LayerBlock.abandon_backward()
-    blocks = _blocks(model)
+    blocks = _find_blocks(model)
     for block in blocks:
         # In a TransformerBlockList whose first layers are frozen, nothing closes the next one.
         if block._ready:
             block.release(2 if block._zero_level == 2 else 0)
     communicator.compute_wait_load_stream()
 
-    parameters = _in_blocks(model)
-    _found[model] = _of_empty(parameters)
+    parameters = _block_parameters(model)
+    _cached_hooks[model] = _empty_shard_hooks(parameters)
     flags = [p.requires_grad and param_hooks.get_gather_hook(p).used for p in parameters]
     world, order = communicator.get_communicator("comm"), param_hooks.pop_gather_checksum()
-    mine = torch.tensor(flags, dtype=torch.int64, device="cpu")
-    is_same_order, used = compare_and_max(world, order, mine)
+    local_flags = torch.tensor(flags, dtype=torch.int64, device="cpu")
+    is_same_order, used = compare_and_max(world, order, local_flags)
     if not is_same_order:
         raise RuntimeError(
             "The ranks gathered different weights since the last step, so their outputs and "
@@ -128,58 +135,62 @@ def finish_backward(model: nn.Module) -> None:
             "order, except inside one Block."
         )
     # A Block gives zeros to a weight that no rank used, and weight decay would then move it.
-    for parameter, anywhere in zip(parameters, used.tolist(), strict=True):
-        if not anywhere:
+    for parameter, is_used in zip(parameters, used.tolist(), strict=True):
+        if not is_used:
             parameter.grad = None
 
 
 def finish_step(model: nn.Module) -> None:
-    # A rank that holds none of a weight has no `.grad` by which to see it being cleared.
-    for watch in _found.pop(model) if model in _found else _of_empty(_in_blocks(model)):
-        watch.used = False
+    """Reset the ``used`` flags of empty local shards, and order the next gather after the step."""
+    # An empty local shard has no `.grad` that would show that the gradient was cleared.
+    cached = _cached_hooks.pop(model, None)
+    for hook in _empty_shard_hooks(_block_parameters(model)) if cached is None else cached:
+        hook.used = False
     communicator.load_stream_wait_compute()
 
 
-def _of_empty(parameters: list[torch.Tensor]) -> list[param_hooks.GatherHook]:
+def _empty_shard_hooks(parameters: list[torch.Tensor]) -> list[param_hooks.GatherHook]:
     return [
         param_hooks.get_gather_hook(parameter) for parameter in parameters if not parameter.numel()
     ]
 
 
 def after_params_change(model: nn.Module) -> None:
-    for block in _blocks(model):
+    """Update the Blocks and the backward guards after parameters are added, removed or frozen."""
+    for block in _find_blocks(model):
         grad_accumulation.sync_requires_grad(block)
         grad_accumulation.track_block(block)
     forbid_unsynced_backward(model)
 
 
-def _in_blocks(model: nn.Module) -> list[torch.Tensor]:
+def _block_parameters(model: nn.Module) -> list[torch.Tensor]:
     raws = {id(raw := ref.raw): raw for ref in parameter_refs(model)}.values()
     return [raw for raw in raws if getattr(raw, "_in_block", False)]
 
 
 def forbid_unsynced_backward(model: nn.Module) -> None:
-    """Refuse a backward pass into them, until ``optimizer()`` has taken them on."""
+    """Make a backward pass into unsharded adapter parameters raise, until ``optimizer()`` runs."""
     for _, (*_, layer) in named_wrapper_chains(model):
         remove_backward_guards(layer)
-        if bmt.world_size() > 1 and _is_split(layer._parameters.get("weight")):
+        if bmt.world_size() > 1 and _is_distributed(layer._parameters.get("weight")):
             for parameter in (own for own in layer._parameters.values() if own is not None):
-                if parameter.is_floating_point() and not _is_split(parameter):
+                if parameter.is_floating_point() and not _is_distributed(parameter):
                     with requiring_grad(parameter):
-                        track(layer, parameter.register_hook(_refuse), owner=_OWNER)
+                        track(layer, parameter.register_hook(_raise_unsynced), owner=_OWNER)
 
 
 def remove_backward_guards(layer: nn.Module) -> None:
+    """Remove the layer's hooks from ``forbid_unsynced_backward``."""
     undo(layer, _OWNER)
 
 
-def _is_split(parameter: object) -> bool:
+def _is_distributed(parameter: object) -> bool:
     return isinstance(parameter, bmt.DistributedParameter)
 
 
-def _refuse(_: object) -> NoReturn:
+def _raise_unsynced(_: object) -> NoReturn:
     raise RuntimeError(
-        "An adapter was added after BMTrain split the model, so BMTrain does not reduce its "
+        "An adapter was added after BMTrain sharded the model, so BMTrain does not reduce its "
         "gradients, and the ranks would drift apart. Make the optimizer with "
         "backendmap.optimizer(), after the adapter and before the first backward pass."
     )

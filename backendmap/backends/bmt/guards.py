@@ -1,4 +1,4 @@
-"""Methods of nn.Module that would damage a model on BMTrain, and so refuse."""
+"""Guards on the ``nn.Module`` methods that would corrupt a model on BMTrain."""
 
 from __future__ import annotations
 
@@ -14,15 +14,17 @@ from backendmap.plugin import tensor_refs
 
 
 class GuardedModuleMixin(nn.Module):
+    """Refuses pickling, casts, device moves, and a ``load_state_dict`` that BMTrain cannot do."""
+
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
-            "A model on BMTrain cannot be pickled or copied: this rank holds only a part of it. "
+            "A model on BMTrain cannot be pickled or copied: this rank holds only a shard of it. "
             'Use full_state_dict(model), or convert(model, to="hf") first.'
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        held = (p for p in self.parameters() if isinstance(p, bmt.DistributedParameter))
-        for dtype, device in {(p.dtype, p.device) for p in held}:
+        sharded = (p for p in self.parameters() if isinstance(p, bmt.DistributedParameter))
+        for dtype, device in {(p.dtype, p.device) for p in sharded}:
             probe = torch.empty(0, dtype=dtype, device=device)
             if fn(probe) is not probe:
                 raise RuntimeError(
@@ -38,6 +40,6 @@ class GuardedModuleMixin(nn.Module):
                     f"BMTrain's load_state_dict cannot load {ref.path}, which is not a "
                     "distributed parameter. Use load_full_state_dict(model, state)."
                 )
-        outcome = super().load_state_dict(*args, **kwargs)
+        result = super().load_state_dict(*args, **kwargs)
         communicator.load_stream_wait_compute()
-        return outcome
+        return result

@@ -1,4 +1,4 @@
-"""Finding a forward pass that asks whether something is of one of BMTrain's classes."""
+"""Scans the bytecode of a forward pass for ``isinstance`` tests against BMTrain's classes."""
 
 from __future__ import annotations
 
@@ -13,20 +13,28 @@ import bmtrain as bmt
 
 from backendmap._compat import bytecode
 
-_LOST = (bmt.DistributedModule, bmt.DistributedParameter, bmt.Block, bmt.TransformerBlockList)
+# A model that is converted from BMTrain has no instances of these.
+_BMT_CLASSES = (
+    bmt.DistributedModule,
+    bmt.DistributedParameter,
+    bmt.Block,
+    bmt.TransformerBlockList,
+)
 
 
 @cache
 def find_isinstance_target(cls: type) -> type | None:
     """Return a class of BMTrain that ``forward``, or a method it calls, passes to isinstance."""
     for method, code in bytecode.forward_code_objects(cls):
-        for value in _isinstance_arguments(code, {**method.__globals__, **_closure(method)}):
-            if isinstance(value, type) and issubclass(value, _LOST):
+        for value in _isinstance_arguments(
+            code, {**method.__globals__, **_get_closure_vars(method)}
+        ):
+            if isinstance(value, type) and issubclass(value, _BMT_CLASSES):
                 return value
     return None
 
 
-def _closure(function: FunctionType) -> dict[str, Any]:
+def _get_closure_vars(function: FunctionType) -> dict[str, Any]:
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # An empty cell.
@@ -36,13 +44,13 @@ def _closure(function: FunctionType) -> dict[str, Any]:
 
 def _isinstance_arguments(code: CodeType, names: dict[str, Any]) -> Iterator[object]:
     inside, value = False, None
-    for step in dis.get_instructions(code):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            inside |= step.argval == "isinstance"
-            value = names.get(step.argval)
-        elif step.opname == "LOAD_ATTR" and isinstance(value, ModuleType):
-            value = vars(value).get(step.argval)
-        elif step.opname.startswith("CALL"):
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            inside |= instruction.argval == "isinstance"
+            value = names.get(instruction.argval)
+        elif instruction.opname == "LOAD_ATTR" and isinstance(value, ModuleType):
+            value = vars(value).get(instruction.argval)
+        elif instruction.opname.startswith("CALL"):
             inside = False
         if inside:
             yield from value if isinstance(value, tuple) else (value,)

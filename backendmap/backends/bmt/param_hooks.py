@@ -1,4 +1,4 @@
-"""Watching BMTrain's gathers: the gradients that flow back through them, and their order."""
+"""Hooks on BMTrain's parameter all-gathers, which scale gradients and record the gather order."""
 
 from __future__ import annotations
 
@@ -9,28 +9,29 @@ from typing import Any
 import bmtrain as bmt
 import torch
 
-_WATCH = "gather"
-_order = 0
+_GATHER_ATTR = "gather"
+_gather_checksum = 0
 
 
 def record_gather(name: str) -> None:
-    """Note that this rank gathered the weight or Block called ``name``."""
-    global _order
-    _order = zlib.crc32(name.encode(), _order)
+    """Record that this rank gathered the weight or Block called ``name``."""
+    global _gather_checksum
+    _gather_checksum = zlib.crc32(name.encode(), _gather_checksum)
 
 
 def pop_gather_checksum() -> int:
     """Return a checksum of this rank's gathers since the last call."""
-    global _order
-    taken, _order = _order, 0
-    return taken
+    global _gather_checksum
+    checksum, _gather_checksum = _gather_checksum, 0
+    return checksum
 
 
 class GatherHook:
-    """Takes the place of one parameter's ``gather`` method, and scales its gradients.
+    """Replaces one parameter's ``gather`` method, and scales the parameter's gradients.
 
     Attributes:
-        losses: how many losses BMTrain sums into the gradient; None while it is not trained here.
+        name: the parameter's name in the model, for the checksum of the gather order.
+        grad_divisor: how many losses BMTrain sums into the gradient; None until averaging is on.
         used: whether a gradient has arrived since ``.grad`` was last cleared.
     """
 
@@ -38,43 +39,46 @@ class GatherHook:
         self._parameter = weakref.ref(parameter)
         self._has_gathered = False
         self.name = ""
-        self.losses: int | None = None
+        self.grad_divisor: int | None = None
         self.used = False
 
     def __call__(self) -> torch.Tensor:
         record_gather(self.name)
-        whole = bmt.DistributedParameter.gather(self._parameter())
-        if whole.requires_grad:
+        full = bmt.DistributedParameter.gather(self._parameter())
+        if full.requires_grad:
             self._has_gathered = True
-            whole.register_hook(self._through_gather)
-        return whole
+            full.register_hook(self._scale_full_grad)
+        return full
 
-    def take_means(self, losses: int) -> None:
-        """From now on, divide what arrives. Unlike dividing ``.grad``, that never happens twice."""
+    def enable_averaging(self, grad_divisor: int) -> None:
+        """Divide the current ``.grad``, and each gradient that arrives later, by ``grad_divisor``.
+
+        Unlike dividing ``.grad`` at each step, dividing on arrival never scales a gradient twice.
+        """
         parameter: Any = self._parameter()
-        self.losses, self.used = losses, parameter.grad is not None
-        parameter.register_hook(self._at_parameter)
+        self.grad_divisor, self.used = grad_divisor, parameter.grad is not None
+        parameter.register_hook(self._scale_local_grad)
         if parameter.grad is not None:
-            parameter.grad.div_(losses)
+            parameter.grad.div_(grad_divisor)
 
-    def _through_gather(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    def _scale_full_grad(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
         # Always a new tensor: BMTrain reduces a gradient's storage from its start, and resizes
-        # it. For a slice, as torch.cat hands back, that gives wrong numbers.
-        return None if gradient is None else gradient / (self.losses or 1)
+        # it. For a slice, as torch.cat's backward gives, that gives wrong numbers.
+        return None if gradient is None else gradient / (self.grad_divisor or 1)
 
-    def _at_parameter(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    def _scale_local_grad(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if gradient is None:
             return None
         self.used = True
         parameter: Any = self._parameter()
         # Outside a Block, what came through a gather is scaled already, and what did not, such as
-        # a penalty on this rank's stretch, is not summed over the ranks.
+        # a penalty on this rank's flat shard, is not summed over the ranks.
         scaled = self._has_gathered and not parameter._in_block
-        return gradient if scaled or self.losses == 1 else gradient / (self.losses or 1)
+        return gradient if scaled or self.grad_divisor == 1 else gradient / (self.grad_divisor or 1)
 
 
 def get_gather_hook(parameter: Any) -> GatherHook:
-    """Return the parameter's watch, setting one first if need be."""
-    if _WATCH not in vars(parameter):
-        setattr(parameter, _WATCH, GatherHook(parameter))
-    return vars(parameter)[_WATCH]
+    """Return the parameter's `GatherHook`, installing one if it has none."""
+    if _GATHER_ATTR not in vars(parameter):
+        setattr(parameter, _GATHER_ATTR, GatherHook(parameter))
+    return vars(parameter)[_GATHER_ATTR]

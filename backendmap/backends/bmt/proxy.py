@@ -1,4 +1,4 @@
-"""A wrapper that a model's own code can take for the layer inside it."""
+"""A wrapper that a model's own code can treat as the layer that it wraps."""
 
 from __future__ import annotations
 
@@ -8,27 +8,27 @@ from torch import nn
 
 
 class LayerProxy(nn.Module):
-    """Passes type checks, attributes, hooks and children on to ``_module``.
+    """Forwards type checks, attributes, hooks and children to ``_module``.
 
-    Whatever is done to the wrapper then outlives it.
+    Changes made through the wrapper therefore remain after it is removed.
     """
 
     _module: Any
 
-    def _stand_in(self) -> None:
-        """End the set-up: from here on, a new attribute belongs to the layer."""
+    def _start_proxying(self) -> None:
+        """End the set-up: from here on, new attributes are set on the wrapped layer."""
         self.training = self._module.training
-        self._stands_in = True
+        self._is_proxying = True
 
-    def _is_own(self, name: str) -> bool:
-        return "_stands_in" not in vars(self) or name in vars(self)
+    def _is_proxy_attribute(self, name: str) -> bool:
+        return "_is_proxying" not in vars(self) or name in vars(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._module)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_own(name):
+        if self._is_proxy_attribute(name):
             super().__setattr__(name, value)
         else:
             setattr(self._module, name, value)
@@ -54,10 +54,10 @@ class LayerProxy(nn.Module):
         return self.train(False)
 
 
-def _passed_on(name: str) -> property:
+def _make_forwarding_property(name: str) -> property:
     return property(lambda self: getattr(self._module, name))
 
 
 for _name in vars(nn.Module):
     if _name.startswith("register_") or _name == "add_module":
-        setattr(LayerProxy, _name, _passed_on(_name))
+        setattr(LayerProxy, _name, _make_forwarding_property(_name))

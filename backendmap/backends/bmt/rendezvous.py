@@ -1,4 +1,4 @@
-"""Where BMTrain's ranks find each other."""
+"""Runs BMTrain's rendezvous on backendmap's store."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ from backendmap.plugin import rendezvous
 def make_rendezvous(timeout: timedelta) -> tuple[SimpleNamespace, dist.Store]:
     """Collective: return a ``dist`` with which BMTrain starts on backendmap's store, and the store.
 
-    On its own, it would read the last attempt's addresses after torchrun has restarted the ranks.
+    BMTrain's own rendezvous would read the last attempt's addresses after a restart by torchrun.
     """
     store, rank, size = rendezvous(timeout)
     starts = count()
 
-    def next_start(*_: Any, **__: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    def next_rendezvous(*_: Any, **__: Any) -> Iterator[tuple[dist.Store, int, int]]:
         # Fresh keys for each start, or a second one would read the ids of the first.
         yield dist.PrefixStore(f"start{next(starts)}", store), rank, size
 
-    def under(prefix: str, inner: dist.Store) -> dist.Store:
-        # BMTrain has just put its own half hour on the store.
+    def make_prefix_store(prefix: str, inner: dist.Store) -> dist.Store:
+        # BMTrain has just set the store's timeout to its own 30 minutes.
         store.set_timeout(timeout)
         return dist.PrefixStore(prefix, inner)
 
-    return SimpleNamespace(rendezvous=next_start, PrefixStore=under), store
+    return SimpleNamespace(rendezvous=next_rendezvous, PrefixStore=make_prefix_store), store

@@ -1,4 +1,4 @@
-"""BMTrain's processes, on CUDA and NCCL or, on request, on CPUs."""
+"""The runtime of the ``bmt`` backend."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ from backendmap.plugin import Group, Runtime
 
 
 class BMTrainRuntime(Runtime):
+    """Starts BMTrain, on CUDA and NCCL or on request on CPUs, and converts and trains models."""
+
     elementwise_optimizers = (bmt.optim.AdamOptimizer, bmt.optim.AdamOffloadOptimizer)
     supports_parallelize = True
 
@@ -58,7 +60,7 @@ class BMTrainRuntime(Runtime):
             os.environ.setdefault("MASTER_ADDR", "localhost")
             os.environ.setdefault("MASTER_PORT", "10010" if ranks > 1 else "0")
             patches["dist"], _ = rendezvous.make_rendezvous(timeout)
-        with _patched_init(patches), _same_random_state(device) if seed is None else nullcontext():
+        with _patch_init(patches), _preserve_rng_state(device) if seed is None else nullcontext():
             bmt.init_distributed(tp_size=tp_size or 1, seed=seed or 0)
 
     def world(self) -> Group | None:
@@ -102,12 +104,12 @@ class BMTrainRuntime(Runtime):
         return {("tp",): tp, ("dp", "cp"): dp}
 
     def apply_data_parallel(self, model: nn.Module, dims: ParallelDims) -> nn.Module:
-        # BMTrain holds no weight without values. convert() takes the model on once it has them.
+        # BMTrain cannot hold meta tensors. convert() shards the model once it is materialised.
         return model if any(p.is_meta for p in model.parameters()) else self.adopt(model)
 
 
 @contextmanager
-def _same_random_state(device: torch.device) -> Iterator[None]:
+def _preserve_rng_state(device: torch.device) -> Iterator[None]:
     """Undo BMTrain's seeding, so that a script draws the same numbers on every backend."""
     states = random.getstate(), numpy.random.get_state()
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
@@ -117,7 +119,7 @@ def _same_random_state(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _patched_init(patches: dict[str, Any]) -> Iterator[None]:
+def _patch_init(patches: dict[str, Any]) -> Iterator[None]:
     """Replace globals of ``bmtrain.init`` while it starts."""
     names = vars(sys.modules["bmtrain.init"])
     originals = {name: names[name] for name in patches}

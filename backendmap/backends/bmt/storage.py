@@ -14,14 +14,19 @@ from backendmap.plugin import Piece, Storage, isinstance_by_name
 
 
 class BMTrainStorage(Storage):
+    """Describes a ``DistributedParameter`` as a flat ZeRO shard, and unwraps Blocks."""
+
     def inner(self, module: nn.Module) -> nn.Module | None:
         return module._module if isinstance(module, bmt.Block) else None
 
     def scale(self, layer: nn.Module) -> float | None:
-        stated = vars(layer)
+        attributes = vars(layer)
         for path, width in (("Linear", "dim_in"), ("Embedding", "dim_model")):
-            if isinstance_by_name(layer, f"model_center.layer.{path}") and stated["length_scale"]:
-                return stated[width] ** -0.5
+            if (
+                isinstance_by_name(layer, f"model_center.layer.{path}")
+                and attributes["length_scale"]
+            ):
+                return attributes[width] ** -0.5
         return None
 
     def piece(self, layer: nn.Module, name: str, tensor: Any) -> Piece | None:
@@ -31,7 +36,7 @@ class BMTrainStorage(Storage):
             raise NotImplementedError(
                 "BMTrain's pipeline parallelism is not supported. Start it without pipe_size."
             )
-        # A rank holds a flat range of its tensor-parallel slice, which is often the whole tensor.
+        # A rank holds a flat range of its tensor-parallel shard, which is often the full tensor.
         start = tensor._start_partition or 0
         stop = max(start, tensor._end_partition)
         elements = tensor.detach().view(-1)
@@ -43,14 +48,14 @@ class BMTrainStorage(Storage):
         boxes = flat_shards.boxes_of_flat_shard(
             tensor, tensor._original_shape, bmt.config["rank"], start, stop
         )
-        parts = elements.split([prod(box.shard_sizes) for box in boxes]) if boxes else ()
+        views = elements.split([prod(box.shard_sizes) for box in boxes]) if boxes else ()
         axes = [communicator.Communicator(tensor._zero_comm, communicator.device())]
         if flat_shards.is_tp_sharded(tensor):
             axes.append(communicator.get_communicator("tp_comm"))
         return Piece(
             tensor,
             tuple(tensor._tp_original_shape),
-            [(box, part.view(box.shard_sizes)) for box, part in zip(boxes, parts, strict=True)],
+            [(box, view.view(box.shard_sizes)) for box, view in zip(boxes, views, strict=True)],
             tuple(axes),
             flat=True,
             locked="its Block is running on a gathered copy. Write between passes."

@@ -1,4 +1,4 @@
-"""Plain layers for what ModelCenter and BMTrain compute and torch.nn does not.
+"""torch versions of the ModelCenter and BMTrain layers that torch.nn lacks.
 
 Nothing here imports BMTrain. Pickled models name these classes; see ``_compat/pickles.py``.
 """
@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 
 class ScaledLinear(nn.Linear):
-    """A linear whose product is divided by the root of its input width, if ``length_scale``."""
+    """A linear that divides its product by ``sqrt(in_features)`` if ``length_scale`` is set."""
 
     length_scale: bool
     length_scale_before: bool
@@ -33,17 +33,20 @@ class ProjectingEmbedding(nn.Embedding):
     length_scale: bool
 
     def forward(self, ids: torch.Tensor, projection: bool = False) -> torch.Tensor:
-        return self.projection(ids) if projection else self._scaled(super().forward(ids))
+        return (
+            self.projection(ids) if projection else self._apply_length_scale(super().forward(ids))
+        )
 
     def projection(self, x: torch.Tensor) -> torch.Tensor:
-        return F.linear(self._scaled(x), self.weight)
+        """Return the logits of hidden states, with the embedding's weight as the output head."""
+        return F.linear(self._apply_length_scale(x), self.weight)
 
-    def _scaled(self, x: torch.Tensor) -> torch.Tensor:
+    def _apply_length_scale(self, x: torch.Tensor) -> torch.Tensor:
         return x / math.sqrt(self.embedding_dim) if self.length_scale else x
 
 
 class LayerStack(nn.ModuleList):
-    """Layers applied in turn. Each replaces the first ``num_hidden`` arguments of the next."""
+    """Layers applied in turn. Each one's outputs are the next's first ``num_hidden`` arguments."""
 
     num_hidden: int
 

@@ -1,4 +1,4 @@
-"""Plain PyTorch: torch.nn, transformers, DDP, FSDP2 and DTensor."""
+"""The ``hf`` backend, which is native PyTorch: torch.nn, transformers, DDP, FSDP2 and DTensor."""
 
 from backendmap import Backend
 

@@ -1,4 +1,4 @@
-"""The implementations of plain PyTorch's layers."""
+"""Layer builders for native PyTorch."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from backendmap.registry import EmbeddingBuilder, LinearBuilder, LinearConfig, N
 
 
 class Identity:
+    """Builder mixin that returns torch's layer unchanged."""
+
     @classmethod
     def from_plain(cls, plain: nn.Module, options: object) -> nn.Module:
         return plain
@@ -25,6 +27,8 @@ class Norm(Identity, NormBuilder): ...
 
 
 class Conv1D(LinearBuilder):
+    """Builds transformers' ``Conv1D``, a linear whose weight is stored as (in, out)."""
+
     priority = -1
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The boxes and groups of torch's DTensor."""
+"""The local shards and process groups of torch's DTensor."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from backendmap.layout import ShardMetadata
 from backendmap.plugin import Group, Piece
 
 Shape = tuple[int, ...]
+# The local offset, global offset and length of a range of one dimension.
 _Interval = tuple[int, int, int]
 
 
@@ -26,7 +27,10 @@ def _mesh_dim_group(mesh: DeviceMesh, dim: int | str) -> Group:
 
 
 def local_shard(name: str, tensor: DTensor, shape_on: Callable[[int], Shape]) -> Piece:
-    """``shape_on`` gives the DTensor's shape on a rank, which tensor parallelism may vary."""
+    """Return this rank's local shard of a DTensor.
+
+    ``shape_on`` gives the DTensor's shape on a rank, which tensor parallelism may vary.
+    """
     mesh, shape = tensor.device_mesh, tuple(tensor.shape)
     coordinate = mesh.get_coordinate()
     if coordinate is None:
@@ -39,48 +43,52 @@ def local_shard(name: str, tensor: DTensor, shape_on: Callable[[int], Shape]) ->
             )
 
     local = local_tensor(tensor).detach()
-    expected, held = _held(tensor.placements, mesh.shape, shape, tuple(coordinate))
+    expected, local_boxes = _local_shape_and_boxes(
+        tensor.placements, mesh.shape, shape, tuple(coordinate)
+    )
     if tuple(local.shape) != expected and (local.numel() or all(expected)):
         raise ValueError(
             f"{name}: {tensor.placements} gives this rank {expected} of {shape}, but it holds "
-            f"{tuple(local.shape)}. Split it as torch.chunk does, or use distribute_tensor()."
+            f"{tuple(local.shape)}. Shard it as torch.chunk does, or use distribute_tensor()."
         )
-    parts = [(box, local if box.shard_sizes == local.shape else local[at]) for at, box in held]
+    views = [
+        (box, local if box.shard_sizes == local.shape else local[at]) for at, box in local_boxes
+    ]
     axes = [
         _mesh_dim_group(mesh, dim)
         for dim, p in enumerate(tensor.placements)
         if not p.is_replicate()
     ]
-    return Piece(tensor, shape, parts, tuple(axes), boxes=partial(_boxes_by_rank, tensor, shape_on))
+    return Piece(tensor, shape, views, tuple(axes), boxes=partial(_boxes_by_rank, tensor, shape_on))
 
 
 @lru_cache(maxsize=1024)
-def _held(
-    placements: tuple[Any, ...], counts: Shape, shape: Shape, coordinate: tuple[int, ...]
+def _local_shape_and_boxes(
+    placements: tuple[Any, ...], mesh_shape: Shape, shape: Shape, coordinate: tuple[int, ...]
 ) -> tuple[Shape, list[tuple[tuple[slice, ...], ShardMetadata]]]:
-    """Return a rank's local shape, and each of its boxes after its place in the local tensor."""
-    stretches = _stretches(placements, counts, shape, coordinate, {})
-    sizes = tuple(sum(length for _, _, length in along) for along in stretches)
-    return sizes, [(ShardMetadata(at, box.shard_sizes).index, box) for at, box in _boxes(stretches)]
+    """Return a rank's local shape, and (index into the local tensor, box) for each of its boxes."""
+    ranges = _local_ranges(placements, mesh_shape, shape, coordinate, {})
+    sizes = tuple(sum(length for _, _, length in along) for along in ranges)
+    return sizes, [(ShardMetadata(at, box.shard_sizes).index, box) for at, box in _to_boxes(ranges)]
 
 
-def _stretches(
+def _local_ranges(
     placements: tuple[Any, ...],
-    counts: Shape,
+    mesh_shape: Shape,
     shape: Shape,
     coordinate: tuple[int, ...],
     splits: dict[tuple[int, ...], list[torch.Tensor]],
 ) -> list[list[_Interval]]:
-    """Return, for each dimension, the stretches of it that the rank at ``coordinate`` holds.
+    """Return, for each dimension, the ranges of it that the rank at ``coordinate`` holds.
 
-    ``splits`` keeps the chunks along each axis, for other ranks that share the outer coordinates.
+    ``splits`` caches the chunks of each mesh dimension, for ranks with equal outer coordinates.
     """
-    # Split the indices as torch splits the values. That covers strided and nested placements.
+    # Shard the indices as torch shards the values. That covers strided and nested placements.
     indices: dict[int, torch.Tensor] = {}
     for mesh_dim, placement in enumerate(placements):
         if placement.is_replicate():
             continue
-        dim, count = placement.dim, counts[mesh_dim]
+        dim, count = placement.dim, mesh_shape[mesh_dim]
         along = [-1 if other == dim else 1 for other in range(len(shape))]
         outer = coordinate[:mesh_dim]
         if outer not in splits:
@@ -89,58 +97,60 @@ def _stretches(
             splits[outer] = split_tensor(placement, indices[dim], count)
         indices[dim] = splits[outer][coordinate[mesh_dim]]
     return [
-        _intervals(indices[dim].flatten().tolist()) if dim in indices else [(0, 0, size)]
+        _to_intervals(indices[dim].flatten().tolist()) if dim in indices else [(0, 0, size)]
         for dim, size in enumerate(shape)
     ]
 
 
-def _boxes(stretches: list[list[_Interval]]) -> Iterator[tuple[tuple[int, ...], ShardMetadata]]:
-    """Yield each box, after its offsets within the local tensor."""
-    for box in product(*stretches):
-        held, offsets, sizes = (tuple(stretch[field] for stretch in box) for field in range(3))
-        yield held, ShardMetadata(offsets, sizes)
+def _to_boxes(ranges: list[list[_Interval]]) -> Iterator[tuple[tuple[int, ...], ShardMetadata]]:
+    """Yield (offsets within the local tensor, box) for each box."""
+    for box in product(*ranges):
+        local_offsets, offsets, sizes = (
+            tuple(interval[field] for interval in box) for field in range(3)
+        )
+        yield local_offsets, ShardMetadata(offsets, sizes)
 
 
 def _boxes_by_rank(
     tensor: DTensor, shape_on: Callable[[int], Shape]
 ) -> dict[int, list[ShardMetadata]]:
-    mesh = tensor.device_mesh
+    mesh, placements = tensor.device_mesh, tensor.placements
 
     @cache
-    def held(shape: Shape) -> list[list[ShardMetadata]]:
+    def boxes_for_shape(shape: Shape) -> list[list[ShardMetadata]]:
         splits: dict[tuple[int, ...], list[torch.Tensor]] = {}
         return [
-            [box for _, box in _boxes(_stretches(tensor.placements, mesh.shape, shape, at, splits))]
+            [box for _, box in _to_boxes(_local_ranges(placements, mesh.shape, shape, at, splits))]
             for at in product(*map(range, mesh.shape))
         ]
 
-    # A mesh that was sliced from a larger one has twins on the other ranks.
-    twins = sibling_meshes(mesh)
+    # A mesh that was sliced from a larger one has siblings on the other ranks.
+    siblings = sibling_meshes(mesh)
     return {
         rank: boxes
-        for ranks in twins
-        for rank, boxes in zip(ranks, held(shape_on(ranks[0])), strict=True)
+        for ranks in siblings
+        for rank, boxes in zip(ranks, boxes_for_shape(shape_on(ranks[0])), strict=True)
     }
 
 
 def replica_groups(
     name: str, tensor: DTensor, world_size: int, *, managed: bool
 ) -> tuple[Group, ...]:
-    """Return the groups over which the parameter is repeated, and which nothing else averages.
+    """Return the groups that replicate the parameter, and over which nothing else averages.
 
     ``managed`` says that FSDP2 averages over the parameter's own mesh.
     """
     mesh = tensor.device_mesh
-    repeated = [] if managed else [d for d, p in enumerate(tensor.placements) if p.is_replicate()]
-    groups = [_mesh_dim_group(mesh, dim) for dim in repeated]
+    replicated = [] if managed else [d for d, p in enumerate(tensor.placements) if p.is_replicate()]
+    groups = [_mesh_dim_group(mesh, dim) for dim in replicated]
     if mesh.size() < world_size:
         root, own = root_mesh(mesh), mesh.mesh_dim_names or ()
         others = [_mesh_dim_group(root, dim) for dim in root.mesh_dim_names or () if dim not in own]
-        reach = mesh.size() * prod(group.size for group in others)
-        if reach != world_size:
+        covered = mesh.size() * prod(group.size for group in others)
+        if covered != world_size:
             raise ValueError(
                 f"{name} lives on {mesh.size()} of {world_size} ranks, and which of the others "
-                "hold its copies is unknown. Slice its mesh, by name, from one mesh of all ranks."
+                "hold its replicas is unknown. Slice its mesh, by name, from one mesh of all ranks."
             )
         groups += others
     return tuple(group for group in groups if group.size > 1)
@@ -163,6 +173,9 @@ def tensor_parallel_size(name: str, tensor: DTensor, outer: int) -> int:
     return size
 
 
-def _intervals(indices: list[int]) -> list[_Interval]:
-    runs = (list(run) for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]))
-    return [(*run[0], len(run)) for run in runs]
+def _to_intervals(indices: list[int]) -> list[_Interval]:
+    """Group a rank's global indices into contiguous ranges."""
+    ranges = (
+        list(pairs) for _, pairs in groupby(enumerate(indices), lambda pair: pair[1] - pair[0])
+    )
+    return [(*pairs[0], len(pairs)) for pairs in ranges]

@@ -1,4 +1,7 @@
-"""FSDP2, which swaps a layer's parameter for a gathered copy, at times past the forward pass."""
+"""Applies, inspects and removes FSDP2.
+
+FSDP2 swaps a layer's parameter for a gathered copy, which may outlast the forward pass.
+"""
 
 from __future__ import annotations
 
@@ -26,18 +29,21 @@ _OWNER = "hf"
 
 
 def apply_fsdp(model: nn.Module, mesh: Any) -> None:
-    """Apply ``fully_shard`` to each repeated layer, and to the rest."""
+    """Apply ``fully_shard`` to each repeated layer, and then to the root module."""
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     # FSDP2 refuses scalars. They stay replicated, and optimizer() averages their gradients.
     ignored = {parameter for parameter in model.parameters() if not parameter.dim()}
-    # It also wants one dtype for all that trains, which an adapter's need not have.
+    # FSDP2 also needs one dtype for all trainable parameters, and an adapter's may differ.
     added: set[Any] = {ref.raw for ref in parameter_refs(model) if ref.is_adapter}
-    for layer in [*(held._modules[key] for held, key in find_repeated_layers(model)), model]:
+    for layer in [
+        *(container._modules[key] for container, key in find_repeated_layers(model)),
+        model,
+    ]:
         fully_shard(layer, mesh=mesh, ignored_params=ignored | added)
     if added:
         after_params_change(model)
-    # It may call a part of the model, such as an encoder, before the model itself.
+    # generate() may call a submodule, such as an encoder, before the model itself.
     if "generate" in vars(model):
         register_fsdp_forward_method(model, "generate")
 
@@ -47,14 +53,15 @@ def find_param(layer: nn.Module, name: str) -> tuple[Any, nn.Parameter] | None:
     if not is_managed(layer):
         return None
     if name not in _groups.get(layer, {}):
-        _index()
+        _index_params()
     found = _groups.get(layer, {}).get(name)
     if found is None or (group := found[0]()) is None:
         return None
     return group, fsdp_state.sharded_param(group, found[1])
 
 
-def _index() -> None:
+def _index_params() -> None:
+    """Record the FSDP parameter group of every parameter that FSDP2 manages."""
     # A layer has no link to the module that was sharded; torch's table of those is the only way.
     for layer, name, group, index in fsdp_state.iter_params():
         _groups.setdefault(layer, {})[name] = weakref.ref(group), index
@@ -68,11 +75,11 @@ def reshard(layer: nn.Module, name: str) -> None:
 
 
 def after_params_change(model: nn.Module) -> None:
-    """Have FSDP2 forget removed parameters, and average the gradients of added ones."""
+    """Make FSDP2 forget removed parameters, and average the gradients of added ones."""
     layers = [chain[-1] for _, chain in named_wrapper_chains(model) if is_managed(chain[-1])]
     if not layers:
         return
-    _index()
+    _index_params()
     for layer in layers:
         undo(layer, _OWNER)
         known = _groups.setdefault(layer, {})

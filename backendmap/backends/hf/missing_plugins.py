@@ -1,4 +1,4 @@
-"""Weights that a framework has taken apart, and that would pass for plain without its plugin."""
+"""Detects weights that a framework has sharded or quantised, when its plugin is not installed."""
 
 from __future__ import annotations
 
@@ -9,14 +9,19 @@ from backendmap import world_size
 
 
 def raise_if_plugin_missing(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
-    """Raise if the tensor bears the marks of one. No backend has described it."""
-    marks = vars(tensor)
-    if "ds_tensor" in marks:
+    """Raise if the tensor has the attributes that ZeRO-3, bitsandbytes or Megatron sets.
+
+    No backend has described the tensor, so it would otherwise be misread as a full, native one.
+    """
+    attributes = vars(tensor)
+    if "ds_tensor" in attributes:
         state, plugin = "partitioned by ZeRO-3", "deepspeed"
-    elif marks.get("quant_state") is not None or ("SCB" in marks and tensor.dtype == torch.int8):
+    elif attributes.get("quant_state") is not None or (
+        "SCB" in attributes and tensor.dtype == torch.int8
+    ):
         state, plugin = "quantised by bitsandbytes", "bitsandbytes"
-    elif marks.get("tensor_model_parallel") and _tensor_parallel_size(layer) > 1:
-        state, plugin = "split by Megatron", "megatron"
+    elif attributes.get("tensor_model_parallel") and _tensor_parallel_size(layer) > 1:
+        state, plugin = "sharded by Megatron", "megatron"
     else:
         return
     raise NotImplementedError(

@@ -1,4 +1,4 @@
-"""Plain PyTorch on torch.distributed."""
+"""The runtime of the ``hf`` backend."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ from backendmap.plugin import (
 
 
 class TorchRuntime(Runtime):
+    """Runs native PyTorch on torch.distributed: replicated, or under DDP, FSDP2 or DTensor."""
+
     supports_parallelize = True
 
     def check_adopt(self, model: nn.Module, **options: Any) -> None:
@@ -57,19 +59,21 @@ class TorchRuntime(Runtime):
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
         ranks = world_size()
-        copies: dict[int, tuple[Group, ...]] = {}
+        replica_groups: dict[int, tuple[Group, ...]] = {}
         for ref in parameter_refs(model):
             fsdp.reshard(ref.layer, ref.name)
             if is_dtensor(raw := ref.raw):
                 from backendmap.backends.hf import dtensor
 
                 managed = fsdp.find_param(ref.layer, ref.name) is not None
-                copies[id(raw)] = dtensor.replica_groups(ref.path, raw, ranks, managed=managed)
+                replica_groups[id(raw)] = dtensor.replica_groups(
+                    ref.path, raw, ranks, managed=managed
+                )
         for _, chain in named_wrapper_chains(model):
             for wrapper in chain[:-1]:
                 if isinstance(wrapper, nn.parallel.DistributedDataParallel):
-                    copies |= dict.fromkeys(_averaged_by(wrapper, ranks), ())
-        return copies
+                    replica_groups |= dict.fromkeys(_ids_averaged_by_ddp(wrapper, ranks), ())
+        return replica_groups
 
     def check_edit(self, model: nn.Module) -> None:
         wrappers = (wrapper for _, chain in named_wrapper_chains(model) for wrapper in chain[:-1])
@@ -109,8 +113,8 @@ class TorchRuntime(Runtime):
             is_dtensor_only = is_sharded and not is_managed(chain[-1])
             if is_dtensor_only or ((is_wrapped or is_sharded) and not is_allowed):
                 raise NotImplementedError(
-                    f"{name or 'The model'} is already spread over ranks by DDP, FSDP2 or "
-                    "DTensor. Call parallelize() on the plain model, with dp= for data "
+                    f"{name or 'The model'} is already distributed by DDP, FSDP2 or "
+                    "DTensor. Call parallelize() on the unsharded model, with dp= for data "
                     "parallelism."
                 )
 
@@ -125,7 +129,7 @@ class TorchRuntime(Runtime):
     def finish_backward(self, model: nn.Module) -> None:
         for parameter in (ref.raw for ref in parameter_refs(model)):
             gradient = parameter.grad
-            # A pending sum would be completed again by each operation of the optimizer.
+            # Each operation of the optimizer would reduce a Partial gradient again.
             if (
                 is_dtensor(parameter)
                 and is_dtensor(gradient)
@@ -134,7 +138,7 @@ class TorchRuntime(Runtime):
                 parameter.grad = gradient.redistribute(placements=parameter.placements)
 
 
-def _averaged_by(wrapper: nn.parallel.DistributedDataParallel, ranks: int) -> list[int]:
+def _ids_averaged_by_ddp(wrapper: nn.parallel.DistributedDataParallel, ranks: int) -> list[int]:
     """Return the ids of the parameters whose gradients DDP averages over all ranks."""
     trainable = [id(p) for p in ddp_parameters(wrapper) if p.requires_grad]
     # DDP does not notice a weight that is unfrozen after it was made.

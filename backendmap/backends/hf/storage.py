@@ -1,4 +1,4 @@
-"""How plain PyTorch, transformers and torch.distributed store layers."""
+"""How native PyTorch, transformers and torch.distributed store layers."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ _FSDP1 = "torch.distributed.fsdp.FullyShardedDataParallel"
 
 
 def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
-    # Each step asks this of every weight and gradient.
+    """Whether the object is a DTensor. Does not import ``torch.distributed.tensor``."""
+    # Cached by class, because each step checks every weight and gradient.
     return _is_dtensor_class(type(tensor))  # type: ignore[arg-type]
 
 
@@ -36,6 +37,8 @@ def _is_dtensor_class(cls: type) -> bool:
 
 
 class TorchStorage(Storage):
+    """Describes DTensor and FSDP2 parameters, and unwraps DDP and torch's other wrappers."""
+
     def inner(self, module: nn.Module) -> nn.Module | None:
         if len(module._modules) != 1:
             return None

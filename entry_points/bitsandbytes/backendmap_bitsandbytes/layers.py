@@ -1,4 +1,4 @@
-"""Quantising torch's linears. They are frozen, and stay on their device."""
+"""Builders that quantise torch's linears. The weights are frozen, and stay on their device."""
 
 from typing import Literal
 
@@ -12,11 +12,13 @@ from backendmap_bitsandbytes.storage import quantize_rows
 
 
 def _writable(layer: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
-    # Autograd forbids an operation in place, such as a ReLU's, on the view that these return.
+    # Autograd forbids an in-place operation, such as a ReLU, on the view that these layers return.
     return output.clone() if output.requires_grad else output
 
 
-class Quantizing(LinearBuilder):
+class QuantizedBuilder(LinearBuilder):
+    """Base of the quantising builders, which rejects layers that cannot be quantised."""
+
     @classmethod
     def objection(cls, config: LinearConfig) -> str | None:
         if config.device == "meta" or not config.in_features * config.out_features:
@@ -25,7 +27,9 @@ class Quantizing(LinearBuilder):
         return None if usable else f"cannot quantise {config.dtype}"
 
 
-class FourBit(Quantizing):
+class FourBit(QuantizedBuilder):
+    """Builds a ``Linear4bit``."""
+
     class Options(ModuleConfig):
         quant_type: Literal["nf4", "fp4"] = "nf4"
         blocksize: Literal[32, 64, 128, 256, 512, 1024, 2048, 4096] = 64
@@ -37,13 +41,15 @@ class FourBit(Quantizing):
         weight = bnb.nn.Params4bit(plain.weight.data, **options.model_dump())
         layer.weight, layer.bias = weight.to(plain.weight.device), plain.bias
         layer.quant_state = layer.weight.quant_state
-        # That kernel refuses most shapes, and rounds the scales to bfloat16 for good.
+        # The AVX512-BF16 kernel refuses most shapes, and permanently rounds the scales to bfloat16.
         layer.support_avx512bf16_for_cpu = False
         layer.register_forward_hook(_writable)
         return layer
 
 
-class EightBit(Quantizing):
+class EightBit(QuantizedBuilder):
+    """Builds a ``Linear8bitLt``."""
+
     class Options(ModuleConfig):
         threshold: float = 0.0
 
@@ -60,4 +66,6 @@ class EightBit(Quantizing):
 
 
 class QuantizedRuntime(Runtime):
+    """Converts models between torch's linears and those of bitsandbytes."""
+
     interchangeable = (bnb.nn.Linear4bit, bnb.nn.LinearFP4, bnb.nn.LinearNF4, bnb.nn.Linear8bitLt)

@@ -1,4 +1,4 @@
-"""Between the bytes of a quantised weight and its values."""
+"""Dequantises the weights of bitsandbytes for reading, and quantises them for writing."""
 
 import copy
 from typing import Any
@@ -12,45 +12,54 @@ from backendmap.plugin import Piece, Storage
 
 
 class QuantizedStorage(Storage):
+    """Describes ``Params4bit`` and ``Int8Params`` by their logical shape and values."""
+
     def piece(self, layer: nn.Module, name: str, tensor: Any) -> Piece | None:
-        ours = isinstance(tensor, bnb.nn.Params4bit | bnb.nn.Int8Params)
-        linear = isinstance(layer, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt)
-        if (linear and name == "weight" and not ours) or (ours and hasattr(tensor, "ds_id")):
+        is_bnb_param = isinstance(tensor, bnb.nn.Params4bit | bnb.nn.Int8Params)
+        is_bnb_linear = isinstance(layer, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt)
+        if (is_bnb_linear and name == "weight" and not is_bnb_param) or (
+            is_bnb_param and hasattr(tensor, "ds_id")
+        ):
             raise NotImplementedError(
                 f"The weight of this {type(layer).__name__} was sharded or replaced after it was "
                 "quantised, which is not supported. Use the model from before that."
             )
         if getattr(tensor, "quant_state", None) is not None:
-            return _four_bits(layer, tensor)
-        if ours and tensor.dtype == torch.int8:
-            return _eight_bits(layer, tensor)
-        return Piece.whole(tensor, tensor.data) if ours else None
+            return _describe_4bit(layer, tensor)
+        if is_bnb_param and tensor.dtype == torch.int8:
+            return _describe_8bit(layer, tensor)
+        return Piece.whole(tensor, tensor.data) if is_bnb_param else None
 
     def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
         if isinstance(layer, bnb.nn.Linear8bitLt) and layer.weight.dtype != torch.int8:
-            layer.state.reset_grads()  # It keeps a quantised copy of a float weight.
+            layer.state.reset_grads()  # The layer caches a quantised copy of a float weight.
 
 
-def _four_bits(layer: Any, weight: Any) -> Piece:
+def _describe_4bit(layer: Any, weight: Any) -> Piece:
     state = weight.quant_state
     # In eval mode, some CPUs have the layer rearrange its bytes and scales for a faster kernel.
     repacked = getattr(state, "packing_format_for_cpu", False)
 
     def decode() -> torch.Tensor:
-        data, plain = weight.data, copy.copy(state)
+        data, unpacked_state = weight.data, copy.copy(state)
         if repacked:
-            plain.original_nested, plain.absmax = False, state.absmax.T.flatten().float()
-            data, plain = functional._convert_weight_packed_for_cpu_inverse(data, plain)
-        # Of a single row, it would return the transpose.
-        return functional.dequantize_4bit(data.view(torch.uint8).view(-1, 1), plain)
+            unpacked_state.original_nested, unpacked_state.absmax = (
+                False,
+                state.absmax.T.flatten().float(),
+            )
+            data, unpacked_state = functional._convert_weight_packed_for_cpu_inverse(
+                data, unpacked_state
+            )
+        # Given the bytes as a single row, dequantize_4bit would return the transpose.
+        return functional.dequantize_4bit(data.view(torch.uint8).view(-1, 1), unpacked_state)
 
     def encode(values: torch.Tensor) -> None:
-        kept = {"quant_type": state.quant_type, "quant_storage": weight.quant_storage}
+        settings = {"quant_type": state.quant_type, "quant_storage": weight.quant_storage}
         weight.data, fresh = functional.quantize_4bit(
             values,
             blocksize=state.blocksize,
             compress_statistics=weight.compress_statistics,
-            **kept,
+            **settings,
         )
         state.__dict__ = vars(fresh)  # The layer refers to this object too.
 
@@ -58,7 +67,7 @@ def _four_bits(layer: Any, weight: Any) -> Piece:
     return Piece.quantized(weight, state.shape, dtype, state.quant_type, decode, encode)
 
 
-def _eight_bits(layer: Any, weight: Any) -> Piece:
+def _describe_8bit(layer: Any, weight: Any) -> Piece:
     # The first forward pass moves the rows and scales from the weight to the layer's state.
     holder = weight if weight.SCB is not None else layer.state
 
@@ -75,6 +84,7 @@ def _eight_bits(layer: Any, weight: Any) -> Piece:
 
 
 def quantize_rows(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the int8 rows of a matrix, and the scale of each row."""
     # The kernel takes float16, so bring each row near 1 by a power of two.
     unit = 2.0 ** values.abs().amax(1).float().frexp().exponent.clamp(-120, 120)
     rows, scales, _ = functional.int8_vectorwise_quant((values / unit[:, None]).half())

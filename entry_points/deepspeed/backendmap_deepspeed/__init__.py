@@ -1,4 +1,4 @@
-"""DeepSpeed. ZeRO has no layers of its own: it marks torch's parameters, and empties them."""
+"""DeepSpeed. ZeRO has no layers of its own: it tags torch's parameters, and empties them."""
 
 import sys
 
@@ -6,10 +6,10 @@ from backendmap import Backend
 
 
 def _parameter_kind(parameter: object) -> str | None:
-    # Stage 3 leaves the first mark, stages 1 and 2 the second, and stage 0 none.
-    marked = vars(parameter).keys() & {"ds_tensor", "_hp_mapping"}
-    engine_of = getattr(sys.modules.get(f"{__name__}.masters"), "engine_of", None)
-    return "parameter" if marked or (engine_of and engine_of(parameter)) else None
+    # Stage 3 sets the first attribute, stages 1 and 2 the second, and stage 0 none.
+    tags = vars(parameter).keys() & {"ds_tensor", "_hp_mapping"}
+    get_engine = getattr(sys.modules.get(f"{__name__}.masters"), "get_engine", None)
+    return "parameter" if tags or (get_engine and get_engine(parameter)) else None
 
 
 BACKEND = Backend(

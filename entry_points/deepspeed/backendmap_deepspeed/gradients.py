@@ -1,4 +1,4 @@
-"""Leaving this rank's share of each mean gradient in ``.grad``, where ``zero_grad`` finds it."""
+"""Keeps the local shard of each mean gradient in ``.grad``, where ``zero_grad`` finds it."""
 
 from functools import partial
 from typing import Any
@@ -7,31 +7,31 @@ import torch
 from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesced
 
 
-def watch(parameter: Any) -> list[Any]:
-    """Return the handles of the hooks that do so for one parameter."""
+def register_grad_hooks(parameter: Any) -> list[Any]:
+    """Register the hooks that reduce-scatter a parameter's gradient, and return their handles."""
     return [
-        parameter.register_hook(partial(_set_aside, parameter)),
-        parameter.register_post_accumulate_grad_hook(_keep_share),
+        parameter.register_hook(partial(_stash_grad, parameter)),
+        parameter.register_post_accumulate_grad_hook(_reduce_scatter_grad),
     ]
 
 
-def _set_aside(parameter: Any, gradient: torch.Tensor) -> None:
-    """Autograd could not add a whole gradient to a share."""
+def _stash_grad(parameter: Any, gradient: torch.Tensor) -> None:
+    """Set the accumulated shard aside, because autograd cannot add a full gradient to it."""
     if parameter.grad is not None:
         parameter.ds_earlier_grad, parameter.grad = parameter.grad, None
         # torch.autograd.grad() comes here, but accumulates nothing.
-        torch.autograd.Variable._execution_engine.queue_callback(partial(_put_back, parameter))
+        torch.autograd.Variable._execution_engine.queue_callback(partial(_restore_grad, parameter))
 
 
-def _put_back(parameter: Any) -> None:
-    if (earlier := vars(parameter).pop("ds_earlier_grad", None)) is not None:
+def _restore_grad(parameter: Any) -> None:
+    if (stashed := vars(parameter).pop("ds_earlier_grad", None)) is not None:
         parameter.grad = torch.empty_like(parameter)
-        parameter.grad.data = earlier
+        parameter.grad.data = stashed
 
 
-def _keep_share(parameter: Any) -> None:
-    """Collective: replace a whole gradient by this rank's share of the mean."""
-    whole = parameter.grad.to_dense().contiguous()
-    (share,) = reduce_scatter_coalesced([whole], parameter.ds_process_group)
-    earlier = vars(parameter).pop("ds_earlier_grad", None)
-    parameter.grad.data = share.clone() if earlier is None else share + earlier
+def _reduce_scatter_grad(parameter: Any) -> None:
+    """Collective: replace a full gradient by this rank's shard of the mean."""
+    full = parameter.grad.to_dense().contiguous()
+    (shard,) = reduce_scatter_coalesced([full], parameter.ds_process_group)
+    stashed = vars(parameter).pop("ds_earlier_grad", None)
+    parameter.grad.data = shard.clone() if stashed is None else shard + stashed

@@ -1,4 +1,4 @@
-"""Starting DeepSpeed, and putting layers and models on ZeRO-3 and taking them off."""
+"""Starts DeepSpeed, and converts layers and models to and from ZeRO-3."""
 
 import os
 from datetime import timedelta
@@ -15,19 +15,21 @@ from backendmap_deepspeed import driver
 
 
 class ZeroRuntime(Runtime):
+    """Runs models on ZeRO-3 without an engine."""
+
     def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
         if (found := deepspeed.get_accelerator().device_name()) != device.type:
             raise RuntimeError(f"DeepSpeed has chosen {found}. Set DS_ACCELERATOR={device.type}.")
         super().start(device, timeout, **options)
         os.environ.setdefault("LOCAL_RANK", "0")
-        # Only its inference engine uses this all-reduce, which would take a minute to compile.
+        # Only DeepSpeed's inference engine uses this all-reduce, which takes a minute to compile.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(timeout=timeout)
 
     def check_adopt(self, model: nn.Module, **options: Any) -> None:
         if options:
             raise TypeError(f"ZeRO-3 takes no option {', '.join(options)}.")
-        _check(model)
+        _check_convertible(model)
 
     def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
         """Collective: partition the model, with rank 0's weights and buffers."""
@@ -42,7 +44,7 @@ class ZeroRuntime(Runtime):
 
     def release(self, module: nn.Module) -> None:
         driver.detach(module)
-        driver.unmark(module)
+        driver.remove_zero_attributes(module)
         super().release(module)
 
     def expose(self, model: nn.Module) -> None:
@@ -53,16 +55,16 @@ class ZeroRuntime(Runtime):
         _refuse_engine(model, 'Do this before deepspeed.initialize(), or convert it to "hf" first')
 
     def finish_edit(self, model: nn.Module) -> None:
-        for root in driver.roots(model):
+        for root in driver.find_roots(model):
             driver.partition(root)
 
 
-def _refuse_engine(model: nn.Module, cure: str) -> None:
+def _refuse_engine(model: nn.Module, hint: str) -> None:
     if any(map(driver.has_engine, model.modules())):
-        raise NotImplementedError(f"A DeepSpeed engine runs this model. {cure}.")
+        raise NotImplementedError(f"A DeepSpeed engine runs this model. {hint}.")
 
 
-def _check(model: nn.Module) -> None:
+def _check_convertible(model: nn.Module) -> None:
     if not deepspeed.comm.is_initialized():
         raise RuntimeError('DeepSpeed is not started. Call backendmap.init("deepspeed") first.')
     _refuse_engine(model, 'Use it as it is, or convert it to "hf" first')
@@ -81,17 +83,19 @@ def _check(model: nn.Module) -> None:
         raise ValueError("The model is on the meta device. Give it memory with to_empty() first.")
 
 
-class Partitioning:
+class ZeroBuilder:
+    """Builder mixin that keeps torch's layer, and partitions its parameters with ZeRO-3."""
+
     @classmethod
     def from_plain(cls, plain: nn.Module, options: object) -> nn.Module:
-        _check(plain)
+        _check_convertible(plain)
         return driver.partition(plain) if any(True for _ in plain.parameters()) else plain
 
 
-class Linear(Partitioning, LinearBuilder): ...
+class Linear(ZeroBuilder, LinearBuilder): ...
 
 
-class Embedding(Partitioning, EmbeddingBuilder): ...
+class Embedding(ZeroBuilder, EmbeddingBuilder): ...
 
 
-class Norm(Partitioning, NormBuilder): ...
+class Norm(ZeroBuilder, NormBuilder): ...

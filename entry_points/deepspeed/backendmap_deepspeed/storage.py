@@ -12,6 +12,8 @@ from backendmap_deepspeed import masters
 
 
 class ZeroStorage(Storage):
+    """Describes a ZeRO-3 parameter as a flat shard, and unwraps engines."""
+
     def inner(self, module: nn.Module) -> nn.Module | None:
         if isinstance(module, deepspeed.PipelineEngine):
             raise NotImplementedError(
@@ -20,15 +22,15 @@ class ZeroStorage(Storage):
             )
         if not isinstance(module, deepspeed.DeepSpeedEngine):
             return None
-        masters.note(module)
+        masters.register_engine(module)
         return module.module
 
     def piece(self, layer: nn.Module, name: str, tensor: Any) -> Piece | None:
         if "ds_tensor" not in vars(tensor):
-            mirrored = "_hp_mapping" in vars(tensor) or masters.engine_of(tensor)
-            return Piece.whole(tensor) if mirrored else None
-        share = tensor.ds_tensor
-        if share.final_location == "nvme" or share.dtype != tensor.dtype:
+            has_master = "_hp_mapping" in vars(tensor) or masters.get_engine(tensor)
+            return Piece.whole(tensor) if has_master else None
+        shard = tensor.ds_tensor
+        if shard.final_location == "nvme" or shard.dtype != tensor.dtype:
             raise NotImplementedError(
                 f"{name} is offloaded to NVMe or quantised by ZeRO++. Turn that off in the config."
             )
@@ -37,7 +39,7 @@ class ZeroStorage(Storage):
             "ZeRO is gathering it. Call engine.empty_partition_cache() first." if busy else None
         )
         return Piece.flat_share(
-            tensor, tensor.ds_shape, share, tensor.ds_process_group, locked=locked
+            tensor, tensor.ds_shape, shard, tensor.ds_process_group, locked=locked
         )
 
     def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
@@ -50,4 +52,4 @@ class ZeroStorage(Storage):
             if zero is not None and zero.get_param_id(parameter) in zero.grad_position:
                 utils.safe_set_local_fp32_param(parameter, parameter.ds_tensor)
         elif parameter is not None:
-            masters.renew(parameter)
+            masters.update_master(parameter)

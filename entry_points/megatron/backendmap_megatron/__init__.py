@@ -1,4 +1,4 @@
-"""megatron-core: linears and embeddings split over a tensor-parallel group."""
+"""megatron-core: linears and embeddings sharded over a tensor-parallel group."""
 
 from backendmap import Backend
 
@@ -19,8 +19,8 @@ BACKEND = Backend(
     },
     packages={"megatron": "megatron-core"},
     implementations={
-        "linear": {"column": f"{__name__}.building.Column", "row": f"{__name__}.building.Row"},
-        "embedding": {"vocab": f"{__name__}.building.Vocab"},
+        "linear": {"column": f"{__name__}.builders.Column", "row": f"{__name__}.builders.Row"},
+        "embedding": {"vocab": f"{__name__}.builders.Vocab"},
     },
     storage=f"{__name__}.storage.MegatronStorage",
     runtime=f"{__name__}.runtime.MegatronRuntime",

@@ -11,11 +11,13 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import nn
 
 from backendmap.plugin import Group, Runtime
-from backendmap_megatron import whole
+from backendmap_megatron import layers
 
 
 class MegatronRuntime(Runtime):
-    interchangeable = (whole.WholeColumnLinear, whole.WholeRowLinear, whole.WholeEmbedding)
+    """Starts Megatron's ``parallel_state``, and averages over its data-parallel group."""
+
+    interchangeable = (layers.FullColumnLinear, layers.FullRowLinear, layers.FullEmbedding)
 
     def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
         size, ranks = options.pop("tp_size", None), int(os.environ.get("WORLD_SIZE", 1))
@@ -35,8 +37,8 @@ class MegatronRuntime(Runtime):
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
         for name, module in model.named_modules():
-            if obstacle := _obstacle(module):
-                raise NotImplementedError(f"{name or 'The model'} {obstacle}")
+            if reason := _unsupported_reason(module):
+                raise NotImplementedError(f"{name or 'The model'} {reason}")
         return super().prepare(model)
 
     def tensor_parallel_size(self, model: nn.Module) -> int:
@@ -57,22 +59,22 @@ class MegatronRuntime(Runtime):
         return (Group.of(parallel_state.get_data_parallel_group(with_context_parallel=True)),)
 
 
-def _obstacle(module: Any) -> str | None:
+def _unsupported_reason(module: Any) -> str | None:
     """Return why a mean over the ranks would not give this module's gradients."""
-    cure = "so only Megatron can finish its gradients. Train with Megatron's optimizer."
+    hint = "so only Megatron can finish its gradients. Train with Megatron's optimizer."
     for parameter in module.parameters(recurse=False):
         if hasattr(parameter, "main_grad") or getattr(parameter, "sequence_parallel", False):
-            return f"is under Megatron's DDP or sequence parallelism, {cure}"
+            return f"is under Megatron's DDP or sequence parallelism, {hint}"
     config = vars(module).get("config")
     if getattr(config, "tensor_model_parallel_size", 1) > 1:
         if vars(module).get("sequence_parallel"):
-            return f"uses sequence parallelism, {cure}"
+            return f"uses sequence parallelism, {hint}"
         norms = (module._modules.get(name) for name in ("q_layernorm", "k_layernorm"))
         if any(p.requires_grad for norm in norms if norm is not None for p in norm.parameters()):
-            return f"has q and k norms that each see only some heads, {cure}"
+            return f"has q and k norms that each see only some heads, {hint}"
     if isinstance(module, ColumnParallelLinear) and not module.skip_bias_add:
         trains = [getattr(p, "requires_grad", None) for p in (module.weight, module.bias)]
-        # Megatron marks its own bias. One from an adapter is added outside it.
+        # Megatron tags its own bias. One from an adapter is added outside it.
         if trains == [False, True] and hasattr(module.bias, "allreduce"):
             return "is frozen, so Megatron gives its bias no gradient. Use skip_bias_add=True."
     return None

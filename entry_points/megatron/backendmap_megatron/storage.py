@@ -15,6 +15,8 @@ LINEARS = (layers.ColumnParallelLinear, layers.RowParallelLinear)
 
 
 class MegatronStorage(Storage):
+    """Describes the shards of Megatron's tensor-parallel layers, and unwraps its wrappers."""
+
     def inner(self, module: nn.Module) -> nn.Module | None:
         return module.module if isinstance(module, _BaseDataParallel | Float16Module) else None
 
@@ -45,13 +47,13 @@ class MegatronStorage(Storage):
             )
         if layer.tp_group is None:
             return None
-        piece = Piece.split(tensor, dim, segments(layer, size), layer.tp_group)
+        piece = Piece.split(tensor, dim, get_segments(layer, size), layer.tp_group)
         stale = "Megatron's optimizer has its own copy. Write before making the optimizer."
         return replace(piece, locked=stale) if hasattr(tensor, "main_param") else piece
 
 
-def segments(layer: Any, size: int) -> list[int]:
-    """Return the lengths of what the layer fuses: those it states, or ``stride`` equal ones."""
+def get_segments(layer: Any, size: int) -> list[int]:
+    """Return the lengths of the fused segments: ``layer.segments``, or ``stride`` equal ones."""
     if "segments" in vars(layer):
         return list(layer.segments)
     for tensor in layer._parameters.values():

@@ -1,4 +1,4 @@
-"""The declaration. It imports no framework, so that type checks stay cheap."""
+"""The backend's declaration. It imports no framework, so that type checks stay cheap."""
 
 from backendmap import Backend
 

@@ -1,4 +1,4 @@
-"""A linear of which each rank keeps some rows. In your plugin, your framework takes its place."""
+"""A linear whose weight is sharded by rows. In your plugin, your framework takes its place."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import nn
 
 
 class Gather(torch.autograd.Function):
-    """Collective: all rows. Each rank's rows get the mean of the ranks' gradients."""
+    """Collective: gather the full weight. Each shard gets the mean of the ranks' gradients."""
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, layer: "ShardedLinear") -> torch.Tensor:

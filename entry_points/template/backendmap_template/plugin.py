@@ -1,4 +1,4 @@
-"""What backendmap needs to know of the framework."""
+"""The storage, builder and runtime that describe the framework to backendmap."""
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,8 @@ from backendmap_template.framework import ShardedLinear
 
 
 class TemplateStorage(Storage):
+    """Says which rows of a weight this rank holds."""
+
     def piece(self, layer: nn.Module, name: str, tensor: torch.Tensor) -> Piece | None:
         if isinstance(layer, ShardedLinear) and name == "weight":
             return Piece.split(tensor, 0, [layer.out_features], layer.group or dist.group.WORLD)
@@ -18,6 +20,8 @@ class TemplateStorage(Storage):
 
 
 class Sharded(LinearBuilder):
+    """Builds a `ShardedLinear` from torch's linear."""
+
     @classmethod
     def objection(cls, config: LinearConfig) -> str | None:
         return None if dist.is_initialized() else 'needs backendmap.init("template") first'
@@ -30,6 +34,8 @@ class Sharded(LinearBuilder):
 
 
 class TemplateRuntime(Runtime):
+    """Enables `convert` and `parallelize`, with the defaults of `Runtime`."""
+
     interchangeable = (ShardedLinear,)
     supports_parallelize = True
 

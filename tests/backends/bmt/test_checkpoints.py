@@ -28,7 +28,7 @@ def test_training_resumes(tmp_path, blocks):
 
 
 @on_ranks("bmt", 4, tp_size=2)
-def test_training_resumes_on_flat_ranges_of_slices(tmp_path):
+def test_training_resumes_on_flat_ranges_of_tp_shards(tmp_path):
     shard = partial(parallelize, tp=2, dp=2, example_inputs={"ids": models.batch(0)})
     build = partial(handwritten.model, "grouped")
     saved.assert_resumes(tmp_path, build, shard, share=replica_share(2))

@@ -1,4 +1,4 @@
-"""Plain models that `convert` puts on BMTrain."""
+"""Native models that `convert` puts on BMTrain."""
 
 import copy
 import weakref
@@ -18,7 +18,7 @@ from tests.support.ranks import on_ranks
 
 
 def both(make):
-    """The same model on BMTrain and plain."""
+    """The same model on BMTrain and native."""
     return bm.convert(make(), to="bmt"), make()
 
 
@@ -33,7 +33,7 @@ def test_a_converted_model(blocks, check):
 
 
 @on_ranks("bmt", 3)
-def test_a_fault_on_one_rank_raises_on_all():
+def test_an_error_on_one_rank_raises_on_all():
     contract.a_fault_on_one_rank_raises_on_all(*both(models.net))
 
 
@@ -69,7 +69,7 @@ def test_generation_masks_and_hidden_states_are_unchanged():
 
 @on_ranks("bmt", 2)
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_inside_a_block(reentrant):
+def test_activation_checkpointing_inside_a_block(reentrant):
     model, plain = both(lambda: models.transformer("llama").train())
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     calls = []
@@ -127,7 +127,7 @@ def concatenated(model, x):
         concatenated,
     ],
 )
-def test_any_way_of_using_the_layers_gives_the_plain_gradients(body):
+def test_any_way_of_using_the_layers_gives_the_native_gradients(body):
     def loss(model, ids):
         return body(model, model.embed(ids)).sin().mean()
 
@@ -185,7 +185,7 @@ def test_every_rank_starts_from_the_first_ranks_values():
 
 @on_ranks("bmt", 2)
 @pytest.mark.parametrize("again", [False, True])
-def test_a_plain_layer_added_later_trains_too(again):
+def test_a_native_layer_added_later_trains_too(again):
     model, plain = both(models.net)
     for net in (model, plain):
         torch.manual_seed(1)
@@ -194,7 +194,7 @@ def test_a_plain_layer_added_later_trains_too(again):
 
 
 @on_ranks("bmt", 2)
-def test_a_weight_in_a_block_can_be_frozen_and_thawed_later():
+def test_a_weight_in_a_block_can_be_frozen_and_unfrozen_later():
     model, plain = both(models.net)
     for net in (model, plain):
         dict(bm.find(net, "parameter"))["layers.1.up.weight"].requires_grad_(False)
@@ -269,7 +269,7 @@ def test_what_is_added_to_a_block_outlives_it():
 
 
 @on_ranks("bmt", 2)
-def test_a_penalty_on_the_stored_parameters_has_the_plain_gradient():
+def test_a_penalty_on_the_stored_parameters_has_the_native_gradient():
     model, plain = bm.convert(models.net(), to="bmt", blocks=False), models.net()
 
     def loss(net, ids):

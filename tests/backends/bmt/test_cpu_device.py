@@ -33,7 +33,7 @@ def test_using_it_before_init_says_what_to_call():
         bm.BackendMapping("bmt").build("linear", 2, 2)
 
 
-def test_other_code_still_sees_an_honest_torch():
+def test_other_code_still_sees_an_unpatched_torch():
     code = """
         import os
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

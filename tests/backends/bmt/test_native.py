@@ -50,7 +50,7 @@ def test_one_rank_alone_describes_a_layer_in_a_block(cls, bias):
 
 
 def stack(wrap, frozen):
-    """Three layers in a list. `wrap` makes them BMTrain's; without it they are plain."""
+    """Three layers in a list. `wrap` makes them BMTrain's; without it they are torch's."""
     linear = nn.Linear if wrap is None else bmt.nn.Linear
     layers = [
         nn.Sequential(linear(7, 37, **DOUBLE), nn.Tanh(), linear(37, 7, **DOUBLE)) for _ in "abc"
@@ -212,7 +212,7 @@ def test_a_block_list_passes_its_hidden_states_on_as_before(history):
 
 
 @on_ranks("bmt", 2)
-def test_native_weights_that_are_concatenated_get_their_own_gradients():
+def test_modelcenter_weights_that_are_concatenated_get_their_own_gradients():
     def loss(model, ids):
         fused = torch.cat([model[1].weight, model[2].weight])
         return (model[0](ids) @ fused.T).sin().mean()
@@ -236,7 +236,7 @@ def test_an_optimizer_may_be_made_between_the_two_passes():
 
 
 @on_ranks("bmt", 2)
-def test_an_optimizer_on_a_part_of_a_block_is_refused():
+def test_an_optimizer_on_a_submodule_of_a_block_is_refused():
     block = bmt.Block(nn.Sequential(inner := mc.Linear(2, 2)))
     with pytest.raises(ValueError, match="belongs to a Block around"):
         bm.optimizer(inner, torch.optim.SGD)

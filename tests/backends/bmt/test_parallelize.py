@@ -46,7 +46,7 @@ def test_a_converted_model_trains_as_in_one_process(block):
 
 @on_ranks("bmt", 4, tp_size=2)
 @pytest.mark.parametrize("blocks", [True, False])
-def test_a_model_is_split_on_the_meta_device_and_converted_once_it_is_filled(blocks):
+def test_a_model_is_sharded_on_the_meta_device_and_converted_once_it_is_materialised(blocks):
     plain = handwritten.model("one_kv_head")
     model = split(copy.deepcopy(plain).to("meta")).to_empty(device=bm.device())
     model.head.weight = model.embed.weight
@@ -81,7 +81,7 @@ def test_the_groups_are_formed_if_bmtrain_was_started_without(name):
 
 @on_ranks("bmt", 4, tp_size=2)
 @pytest.mark.parametrize("span", [(0, 2), (1, 2)], ids=str)
-def test_a_reentrant_checkpoint_inside_a_block(span):
+def test_a_reentrant_activation_checkpoint_inside_a_block(span):
     plain = handwritten.model(handwritten.Checkpointed)
     model = split(copy.deepcopy(plain))
     for _, module in bm.find(model, "module"):
@@ -107,7 +107,7 @@ def test_a_ranks_own_state_loads_into_another_model(put):
 
 
 @on_ranks("bmt", 2)
-def test_a_sequence_is_split_over_the_ranks_of_zero():
+def test_a_sequence_is_sharded_over_the_ranks_of_zero():
     assert_llama_trains_alike()
 
 

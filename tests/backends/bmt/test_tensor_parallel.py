@@ -35,7 +35,7 @@ def loss(model, ids):
 @on_ranks("bmt", 2, 4, tp_size=2)
 @pytest.mark.parametrize("in_block", [False, True])
 @pytest.mark.parametrize("same_batch", [False, True])
-def test_they_train_and_convert_like_plain_linears(same_batch, in_block):
+def test_they_train_and_convert_like_native_linears(same_batch, in_block):
     model, plain = pair(
         {"gather_input": not same_batch}, {"all_reduce_output": same_batch}, in_block
     )
@@ -58,7 +58,7 @@ def test_they_train_and_convert_like_plain_linears(same_batch, in_block):
 
 @on_ranks("bmt", 2, 4, tp_size=2)
 @pytest.mark.parametrize("in_block", [False, True])
-def test_their_layouts_are_flat_ranges_of_slices(in_block):
+def test_their_layouts_are_flat_ranges_of_tp_shards(in_block):
     contract.each_rank_alone_knows_the_boxes_of_all(*pair({}, {}, in_block))
 
 

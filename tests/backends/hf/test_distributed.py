@@ -55,7 +55,7 @@ def test_hybrid_sharding(check):
 
 
 @on_ranks("hf", 3)
-def test_a_fault_on_one_rank_raises_on_all():
+def test_an_error_on_one_rank_raises_on_all():
     contract.a_fault_on_one_rank_raises_on_all(fsdp(models.net()), models.net())
 
 
@@ -73,7 +73,7 @@ def test_tensor_parallel_with_data_parallel(sharded):
     if sharded:
         fully_shard(model, mesh=grid["dp"])
     assert bm.describe(model[1]).out_features == 12
-    # FSDP2 splits the rows that tensor parallelism left to each rank.
+    # FSDP2 shards the rows that tensor parallelism left to each rank.
     starts, size = ([0, 6, 3, 9], 3) if sharded else ([0, 6, 0, 6], 6)
     rows = [(box.rank, box.index[0]) for box in bm.layout_of(model[1])]
     assert rows == [(rank, slice(start, start + size)) for rank, start in enumerate(starts)]
@@ -99,7 +99,7 @@ def test_any_placement_reads_and_writes(shape):
 
 
 @on_ranks("hf", 2)
-def test_a_pending_sum_is_not_read_as_a_value():
+def test_a_partial_sum_is_not_read_as_a_value():
     layer = nn.Linear(2, 2)
     layer.bias = nn.Parameter(DTensor.from_local(torch.ones(2), mesh(), [Partial()]))
     with pytest.raises(ValueError, match="Redistribute it"):
@@ -123,7 +123,7 @@ def test_init_again_is_harmless_but_cannot_change_anything():
 
 
 @on_ranks("hf", 2)
-def test_a_model_that_cannot_be_made_plain_is_refused():
+def test_a_model_that_cannot_be_made_native_is_refused():
     with pytest.raises(NotImplementedError, match="into a fresh model"):
         bm.convert(replicate(mlp()), to="hf")
 
@@ -146,7 +146,7 @@ def test_transformers_own_tensor_parallelism_gives_its_full_state(tmp_path):
 
 
 @on_ranks("hf", 2)
-def test_a_sharded_tensor_is_not_taken_for_a_whole_one():
+def test_a_sharded_tensor_is_not_taken_for_a_full_one():
     from torch.distributed._shard import shard_parameter
     from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 

@@ -121,7 +121,7 @@ def test_a_converted_transformer_computes_with_what_read_gives(name, implementat
 
 @pytest.mark.parametrize("setting", ["load_in_4bit", "load_in_8bit"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_model_that_transformers_quantised_comes_back_plain(tmp_path, setting, dtype):
+def test_a_model_that_transformers_quantised_comes_back_native(tmp_path, setting, dtype):
     plain = models.transformer("llama").to(dtype)
     plain.save_pretrained(tmp_path)
     quantization = transformers.BitsAndBytesConfig(**{setting: True})

@@ -1,4 +1,4 @@
-"""Models that `convert` puts on ZeRO-3, in the one training loop."""
+"""Models that `convert` puts on ZeRO-3, in the usual training loop."""
 
 import gc
 import weakref
@@ -48,7 +48,7 @@ def test_transformers_train_and_come_back(name, checkpointing):
 
 
 @on_ranks("deepspeed", 3)
-def test_between_steps_each_rank_holds_a_share_of_weights_and_gradients():
+def test_between_steps_each_rank_holds_a_shard_of_weights_and_gradients():
     model, plain = both(models.net)
     optimizer = bm.optimizer(model, torch.optim.Adam)
     models.net_loss(model, models.batch(0)).backward()
@@ -88,7 +88,7 @@ def test_asking_for_a_gradient_leaves_the_accumulated_ones():
 
 
 @on_ranks("deepspeed", 2)
-def test_a_part_of_the_model_may_be_called_first():
+def test_a_submodule_may_be_called_first():
     model, plain = both(lambda: models.transformer("t5"))
     ids = models.batch(0)
     assert_close(*(m.encoder(ids).last_hidden_state for m in (model, plain)))

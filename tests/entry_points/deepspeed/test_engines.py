@@ -162,7 +162,7 @@ def test_a_load_outlasts_the_engines_next_step(tmp_path, stage):
 
 
 @on_ranks("deepspeed", 2)
-def test_a_lora_that_an_engine_trains_is_saved_whole(tmp_path):
+def test_a_lora_that_an_engine_trains_is_saved_in_full(tmp_path):
     running = engine(adapted.add_lora(net(), "up"))
     running.backward(models.net_loss(running, models.mine(models.batch(0))))
     running.step()

@@ -1,4 +1,4 @@
-"""Megatron's own layers, and whole models on them."""
+"""Megatron's own layers, and entire models on them."""
 
 import pytest
 import torch
@@ -72,7 +72,7 @@ class PlainMLP(nn.Module):
 
 
 @two_ranks
-def test_a_fused_weight_is_split_by_segment_and_read_in_order():
+def test_a_fused_weight_is_sharded_by_segment_and_read_in_order():
     """The rows are Q0 Q1 Q2 Q3 K0 K1 V0 V1."""
     built = build("linear", 3, 8, bias=False, implementation_config={"segments": [4, 2, 2]})
     own = native.column(3, 8, bias=False)
@@ -91,7 +91,7 @@ def test_a_fused_weight_is_split_by_segment_and_read_in_order():
 
 @two_ranks
 @pytest.mark.parametrize("stride", [1, 2, 3])
-def test_read_gives_the_weight_that_megatron_split(stride):
+def test_read_gives_the_weight_that_megatron_sharded(stride):
     torch.manual_seed(0)
     options = {"stride": stride, "keep_master_weight_for_test": True}
     for layer in (native.column(5, 12, **options), native.row(12, 5, **options)):
@@ -99,7 +99,7 @@ def test_read_gives_the_weight_that_megatron_split(stride):
 
 
 @two_ranks
-def test_megatrons_gated_mlp_loads_a_plain_state_and_trains_alike():
+def test_megatrons_gated_mlp_loads_a_native_state_and_trains_alike():
     model, plain = gated_mlp(), PlainMLP().to(bm.device())
     assert (bm.detect(model), len(bm.find(model, "linear"))) == ("megatron", 2)
     bm.load_full_state_dict(model, plain.state_dict())
@@ -129,7 +129,7 @@ def test_a_stride_that_megatron_forgot_is_asked_for():
 @two_ranks
 def test_sizes_that_do_not_divide_are_explained():
     assert isinstance(build("linear", 4, 7), tp.RowParallelLinear)
-    with pytest.raises(ValueError, match=r"(?s)split 7 output features.*split 5 input features"):
+    with pytest.raises(ValueError, match=r"(?s)shard 7 output features.*shard 5 input features"):
         build("linear", 5, 7)
     with pytest.raises(ValueError, match=r"each divide by 2 ranks, found \[3, 5\]"):
         build("linear", 3, 8, implementation_config={"segments": [3, 5]})
@@ -184,7 +184,7 @@ def test_what_only_megatron_can_finish_is_refused():
         torch.autograd.grad(build("linear", 4, 4)(x).sum(), x, create_graph=True)
     stranger = nn.Conv1d(2, 2, 1)
     tp.set_tensor_model_parallel_attributes(stranger.weight, True, 0, 1)
-    with pytest.raises(NotImplementedError, match=r"Conv1d\.weight is split by Megatron"):
+    with pytest.raises(NotImplementedError, match=r"Conv1d\.weight is sharded by Megatron"):
         bm.full_state_dict(stranger)
 
 
@@ -230,8 +230,8 @@ def test_parallelize_is_refused():
 
 @two_ranks
 @pytest.mark.parametrize("add", [adapted.add_lora, adapters.add_bitfit])
-def test_megatrons_own_split_layers_take_adapters(add):
-    """The column is fused, so a rank's features are two stretches."""
+def test_megatrons_own_sharded_layers_take_adapters(add):
+    """The column is fused, so a rank's features are two ranges."""
 
     def loss(layers, ids):
         x = nn.functional.one_hot(ids, 13).float()
