@@ -110,7 +110,7 @@ def measure_once(*, infer_first: bool) -> tuple[float, float]:
 
 def planning() -> Iterator[Row]:
     for name, infer_first in (
-        ("plan, prove and index", False),
+        ("plan, validate and index", False),
         ("the same after `infer_plan`", True),
     ):
         with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:

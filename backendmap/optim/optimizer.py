@@ -176,8 +176,8 @@ def _check_elementwise(instance: optim.Optimizer, runtimes: list[Runtime], shard
     declared = (cls for runtime in runtimes for cls in runtime.elementwise_optimizers)
     if not isinstance(instance, (*_ELEMENTWISE, *declared)):
         raise ValueError(
-            f"{type(instance).__name__} may depend on a weight's shape or norm, but each rank holds "
-            f"only {shard}. Use an optimizer such as AdamW, or pass "
+            f"{type(instance).__name__} may depend on a weight's shape or norm, but each rank "
+            f"holds only {shard}. Use an optimizer such as AdamW, or pass "
             "elementwise=True if this one updates each element independently."
         )
 

@@ -1,1 +1,1 @@
-"""Real tensors with layouts: stating them, checking them, and moving between them."""
+"""The typed API for sharded tensors: annotate, check and redistribute them, and run kernels."""

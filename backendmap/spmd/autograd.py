@@ -1,7 +1,7 @@
-"""One differentiable step, from any placement and kind of tensor to any other.
+"""Differentiable redistribution between any placements, of local tensors and of DTensors.
 
 The ranks compute one loss between them. So the gradient of a shard is a shard, and a replica or a
-term of a sum gets the whole gradient, as with torch's ``from_local`` and ``to_local``.
+partial tensor gets the full gradient, as with torch's ``from_local`` and ``to_local``.
 """
 
 from __future__ import annotations
@@ -28,46 +28,46 @@ if TYPE_CHECKING:
 
 
 class TargetSpec(NamedTuple):
-    """What a move gives.
+    """The result that a redistribution should give.
 
     Attributes:
-        placement: fitted to the tensor.
+        placement: normalized for the tensor.
         mesh: torch's mesh, for torch's DTensor; None for a local tensor.
         gradient: the placement of the gradient that a local tensor will get, if not the usual.
-        shares: whether it may share the input's memory. Between two kinds of tensor, or two
+        may_alias: whether it may share the input's memory. Between two kinds of tensor, or two
             DTensors, autograd does not see a change in place through one to the other.
     """
 
     placement: Placement
     mesh: DeviceMesh | None = None
     gradient: Placement | None = None
-    shares: bool = True
+    may_alias: bool = True
 
 
 def redistribute_to(tensor: torch.Tensor, source: ShardingSpec, target: TargetSpec) -> torch.Tensor:
-    """Collective where needed: return a new tensor object, unmarked if it is local."""
+    """Collective where needed. Redistribute into a new tensor object, unmarked if it is local."""
     if tensor.dtype == torch.bool and PARTIAL in (*source.placement, *target.placement):
-        raise LayoutError("A bool tensor cannot be a pending sum. Cast it to an integer dtype.")
+        raise LayoutError("A bool tensor cannot be partial. Cast it to an integer dtype.")
     if tensor.requires_grad and torch.is_grad_enabled():
-        return _Move.apply(tensor, source, target)
-    return _moved(tensor, source, target)
+        return _Redistribute.apply(tensor, source, target)
+    return _redistribute(tensor, source, target)
 
 
 def redistribute_from_spec(
     tensor: torch.Tensor,
     mesh: DeviceMesh | None = None,
     placement: Placement | None = None,
-    shares: bool = True,
+    may_alias: bool = True,
 ) -> torch.Tensor:
-    """``move`` a tensor that carries its layout. With no ``placement``, it keeps its own."""
+    """Redistribute a tensor that carries its layout; by default, to the placement it has."""
     source = get_spec(tensor)
     assert source is not None
     return redistribute_to(
-        tensor, source, TargetSpec(placement or source.placement, mesh, shares=shares)
+        tensor, source, TargetSpec(placement or source.placement, mesh, may_alias=may_alias)
     )
 
 
-def _moved(tensor: torch.Tensor, source: ShardingSpec, target: TargetSpec) -> torch.Tensor:
+def _redistribute(tensor: torch.Tensor, source: ShardingSpec, target: TargetSpec) -> torch.Tensor:
     rank, local = state.rank(), to_local(tensor)
     expected = source.local_shape(rank)
     if local.shape != expected:
@@ -80,14 +80,16 @@ def _moved(tensor: torch.Tensor, source: ShardingSpec, target: TargetSpec) -> to
         local = local.new_empty(expected)
     steps = plan_redistribute(source.shape, source.mesh, source.placement, target.placement, rank)
     if not steps:
-        local = local.view_as(local) if target.shares else local.clone()
+        local = local.view_as(local) if target.may_alias else local.clone()
     else:
         mesh = tensor.device_mesh if is_dtensor(tensor) else target.mesh
         local = run_redistribute_plan(steps, local.detach(), mesh)
-    return local if target.mesh is None else _as_global(local, source.shape, target)
+    return local if target.mesh is None else _wrap_as_dtensor(local, source.shape, target)
 
 
-def _as_global(local: torch.Tensor, shape: tuple[int, ...], target: TargetSpec) -> torch.Tensor:
+def _wrap_as_dtensor(
+    local: torch.Tensor, shape: tuple[int, ...], target: TargetSpec
+) -> torch.Tensor:
     from torch.distributed.tensor import DTensor
 
     assert target.mesh is not None
@@ -96,7 +98,7 @@ def _as_global(local: torch.Tensor, shape: tuple[int, ...], target: TargetSpec) 
             f"Expected a tensor on {target.mesh.device_type}, as the mesh is, found one on "
             f"{local.device}. Move it with .to(backendmap.device())."
         )
-    # Not from_local, which costs more than a small move does. A copy, as torch may edit a spec.
+    # Not from_local, which is slower than a small collective. A copy, as torch may edit a spec.
     spec = copy(_spec(target.mesh, id(target.mesh), shape, local.dtype, target.placement))
     return DTensor(local.detach().contiguous(), spec, requires_grad=False)
 
@@ -118,12 +120,12 @@ def _spec(
 atexit.register(_spec.cache_clear)
 
 
-class _Move(torch.autograd.Function):
+class _Redistribute(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, tensor: torch.Tensor, source: ShardingSpec, target: TargetSpec
     ) -> torch.Tensor:
-        result = _moved(tensor, source, target)
+        result = _redistribute(tensor, source, target)
         ctx.set_materialize_grads(False)
         ctx.source, ctx.target, ctx.like = source, target, (result.dtype, result.device)
         ctx.mesh = tensor.device_mesh if is_dtensor(tensor) else None
@@ -145,7 +147,7 @@ class _Move(torch.autograd.Function):
         elif gradient is None:
             return None, None, None
         else:
-            # An ordinary tensor was given to backward() for torch's DTensor: the whole gradient.
+            # An ordinary tensor was given to backward() for torch's DTensor: the full gradient.
             arrived = replicated_spec(source.shape, source.mesh)
         assert arrived is not None
         gradient = gradient.to_dense() if gradient.is_sparse else gradient

@@ -68,17 +68,17 @@ class BoundCall:
 
 
 def _read(function: Any, caller: FrameType) -> tuple[inspect.Signature, dict[str, Pattern]]:
-    plain = inspect.isfunction(function)
-    if plain and function in _functions:
+    out_of_place = inspect.isfunction(function)
+    if out_of_place and function in _functions:
         return _functions[function]
-    if plain:
+    if out_of_place:
         signatures.remember_locals(function, caller)
     try:
         signature = inspect.signature(function)
     except ValueError:  # torch's own operations have none.
         signature = _ANY_ARGUMENTS
     found = signature, signatures.patterns_of(function, signature)
-    return _functions.setdefault(function, found) if plain else found
+    return _functions.setdefault(function, found) if out_of_place else found
 
 
 def _by_position(

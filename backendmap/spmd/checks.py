@@ -16,7 +16,7 @@ from backendmap._compat.pytree import tree_leaves
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
 from backendmap.layout.chunking import normalize_placement
-from backendmap.layout.dtensor import DTensor, dtype_name
+from backendmap.layout.dtensor import DTensorType, dtype_name
 from backendmap.layout.errors import error_context
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.scope import as_mesh
@@ -29,22 +29,24 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Subject = tuple[str, Pattern, Any]
 """What a message calls a value, its pattern, and the value."""
 
-ANY = DTensor()
+ANY = DTensorType()
 
 
-def typed_value(where: str, expected: DTensor, value: Any, *, whole: bool = False) -> TypedValue:
-    """``whole`` takes a tensor without a layout as the whole tensor, not as this rank's shard."""
+def typed_value(
+    where: str, expected: DTensorType, value: Any, *, is_full: bool = False
+) -> TypedValue:
+    """Pair a tensor with its type. One with no layout is a local shard, unless ``is_full``."""
     tensor = spec.check_tensor(value, where)
     with error_context(where):
         sharding = spec.get_spec(tensor)
-        if sharding is None and whole and expected.device_mesh is not None:
+        if sharding is None and is_full and expected.device_mesh is not None:
             sharding = replicated_spec(tuple(tensor.shape), as_mesh(expected.device_mesh))
     shape = tuple(tensor.shape) if sharding is None else sharding.shape
     return TypedValue(where, expected, dtype_name(tensor.dtype), shape, sharding)
 
 
 def raise_on_all_ranks(meshes: Iterable[Mesh], action: str) -> AbstractContextManager[Any]:
-    """Collective: make an error of the body on one rank of the meshes an error on all of them."""
+    """Collective. Make an error of the body on one rank of the meshes an error on all of them."""
     here = [mesh for mesh in meshes if state.rank() in mesh and mesh.size > 1]
     hint = "Pass the same kinds of tensor, with the same layouts, on every rank."
     return collective_check(map(consistency.mesh_group, here), action, hint)
@@ -57,13 +59,13 @@ class TypeChecker:
         self.name, self.collective, self.symbols = name, collective, ShapeEnv()
 
     def check(self, subjects: list[Subject], *, untyped: bool = False) -> list[TypedValue]:
-        """Return a finding for each typed tensor; with ``untyped``, for every other one too."""
-        tensors, findings = [], []
-        whole = global_mode.in_global_view()
+        """Check and return the typed tensors; with ``untyped``, return the others too."""
+        tensors, typed_values = [], []
+        is_full = global_mode.in_global_view()
 
-        def visit(where: str, expected: DTensor | None, value: Any) -> Any:
+        def visit(where: str, expected: DTensorType | None, value: Any) -> Any:
             if expected is not None or untyped:
-                findings.append(typed_value(where, expected or ANY, value, whole=whole))
+                typed_values.append(typed_value(where, expected or ANY, value, is_full=is_full))
                 tensors.append(value)
             return value
 
@@ -74,13 +76,13 @@ class TypeChecker:
             for where, pattern, value in subjects:
                 if pattern is not None or untyped:
                     signatures.walk(where, pattern, value, visit)
-            check_types(findings, self.symbols, state.rank())
+            check_types(typed_values, self.symbols, state.rank())
             if check is not None:
-                check.must_match = [(finding.where, finding.mesh is None) for finding in findings]
+                check.must_match = [(typed.where, typed.mesh is None) for typed in typed_values]
         if self.collective:
-            findings = list(map(_compared, findings, tensors))
-            check_types(findings, self.symbols, state.rank())
-        return findings
+            typed_values = list(map(_compare_ranks, typed_values, tensors))
+            check_types(typed_values, self.symbols, state.rank())
+        return typed_values
 
 
 def _meshes(subjects: list[Subject]) -> list[Mesh]:
@@ -94,19 +96,19 @@ def _meshes(subjects: list[Subject]) -> list[Mesh]:
     return found
 
 
-def _compared(finding: TypedValue, tensor: torch.Tensor) -> TypedValue:
-    """Collective: compare the ranks, and return the finding with the layout that they have."""
-    mesh, known = finding.mesh, finding.sharding
+def _compare_ranks(typed: TypedValue, tensor: torch.Tensor) -> TypedValue:
+    """Collective. Compare the ranks, and return the value with the layout that they have."""
+    mesh, known = typed.mesh, typed.sharding
     if mesh is None or state.rank() not in mesh:
-        return finding
+        return typed
     if known is not None:
-        consistency.check_shards(finding.where, tensor, known)
-        return finding
-    if not finding.expected.placement:
-        return finding
-    placement = normalize_placement(finding.expected.placement, mesh, len(finding.shape))
-    shape = consistency.infer_global_shape(finding.where, tensor, mesh, placement, None)
-    return replace(finding, shape=shape, sharding=ShardingSpec(shape, mesh, placement))
+        consistency.check_shards(typed.where, tensor, known)
+        return typed
+    if not typed.expected.placement:
+        return typed
+    placement = normalize_placement(typed.expected.placement, mesh, len(typed.shape))
+    shape = consistency.infer_global_shape(typed.where, tensor, mesh, placement, None)
+    return replace(typed, shape=shape, sharding=ShardingSpec(shape, mesh, placement))
 
 
 def argument_subjects(
@@ -129,12 +131,39 @@ def checked(function: Any = None, /, *, enabled: bool = True, collective: bool =
     """Check a function's arguments and result against the DTensor types that annotate them.
 
     A symbol has one value throughout a call. A tensor that has no layout is taken as this rank's
-    shard, and in the global view as the whole tensor.
+    shard, and in the global view as the full tensor.
 
     Args:
+        function: the function to decorate, with a ``DTensorType`` among its annotations.
         enabled: if false, or if BACKENDMAP_CHECK is "off", the function itself is returned.
         collective: also compare the ranks, as ``check_across_ranks`` does, and raise on all of
             them. BACKENDMAP_CHECK=collective does that for every function.
+
+    Returns:
+        The checked function; without ``function``, a decorator.
+
+    Raises:
+        TypeError: ``function`` is not a function, or, on its first call, has no DTensor type.
+        LayoutError: on a call, if a tensor does not have its type.
+
+    Examples:
+        ```python
+        import torch
+        import backendmap as bm
+        from backendmap.layout import DTensorType, LayoutError
+
+
+        @bm.checked
+        def project(x: DTensorType(("b", "d")), w: DTensorType(("d", "h"))):
+            return x @ w
+
+
+        assert project(torch.ones(2, 3), torch.ones(3, 5)).shape == (2, 5)
+        try:
+            project(torch.ones(2, 3), torch.ones(4, 5))
+        except LayoutError as error:
+            print(error)  # d is 3 in x, and 4 in w
+        ```
     """
 
     def decorate(function: Function, depth: int = 1) -> Function:
@@ -146,12 +175,12 @@ def checked(function: Any = None, /, *, enabled: bool = True, collective: bool =
         level = config.check_level()
         if not enabled or level == config.OFF:
             return function
-        return _wrapped(function, collective or level == config.COLLECTIVE)
+        return _add_checks(function, collective or level == config.COLLECTIVE)
 
     return decorate if function is None else decorate(function, 2)
 
 
-def _wrapped(function: Function, collective: bool) -> Function:
+def _add_checks(function: Function, collective: bool) -> Function:
     name, signature = function.__name__, inspect.signature(function)
 
     # On the first call, when the names in postponed annotations exist.
@@ -177,17 +206,24 @@ def _wrapped(function: Function, collective: bool) -> Function:
     return cast(Function, wrapper)
 
 
-def check_across_ranks(tensor: torch.Tensor, expected: DTensor | None = None) -> None:
-    """Collective over the mesh: raise on every rank unless the ranks hold parts of one tensor.
+def check_across_ranks(tensor: torch.Tensor, expected: DTensorType | None = None) -> None:
+    """Collective over the mesh. Check that the ranks hold shards or replicas of one tensor.
 
     They must agree on its dtype, shape and placement, and replicas must be equal bit for bit.
     If neither the tensor nor ``expected`` has a layout, it must be the same on all ranks.
+
+    Args:
+        tensor: this rank's local tensor, or torch's DTensor.
+        expected: the type that it must have, if any.
+
+    Raises:
+        LayoutError: on every rank, if they disagree or the tensor does not have the type.
     """
-    if not (expected is None or isinstance(expected, DTensor)):
+    if not (expected is None or isinstance(expected, DTensorType)):
         raise TypeError(f"Expected a backendmap.layout.DTensor type, found {expected!r}.")
     expected = expected or ANY
     if not isinstance(tensor, torch.Tensor) or spec.get_mesh(tensor) is None:
         mesh = as_mesh(expected.device_mesh or Mesh([state.world_size()]))
         placement = expected.placement or replicated_spec((), mesh).placement
-        expected = DTensor(expected.shape, expected.dtype, mesh, placement, ndim=expected.ndim)
+        expected = DTensorType(expected.shape, expected.dtype, mesh, placement, ndim=expected.ndim)
     TypeChecker("check_across_ranks", collective=True).check([("The tensor", expected, tensor)])

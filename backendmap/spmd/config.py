@@ -1,4 +1,4 @@
-"""How much is checked."""
+"""The level of type checks, from the environment variable BACKENDMAP_CHECK."""
 
 from __future__ import annotations
 

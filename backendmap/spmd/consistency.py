@@ -1,4 +1,4 @@
-"""What no rank can see alone: that the ranks' tensors are parts of one tensor."""
+"""Cross-rank checks that local tensors are shards or replicas of one global tensor."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def mesh_group(mesh: Mesh) -> TorchGroup:
 
 
 def check_shards(where: str, tensor: torch.Tensor, sharding: ShardingSpec) -> None:
-    """Collective over the mesh: raise on all its ranks unless the tensor has this layout."""
+    """Collective over the mesh. Raise on all its ranks unless the tensor has this layout."""
     infer_global_shape(where, tensor, sharding.mesh, sharding.placement, sharding.shape)
 
 
@@ -38,67 +38,67 @@ def infer_global_shape(
     placement: Placement,
     shape: tuple[int, ...] | None,
 ) -> tuple[int, ...]:
-    """Collective: like ``compare``, but it can work out the whole shape, and returns it."""
+    """Collective. Check as ``check_shards`` does, and return the global shape, given or not."""
     local = spec.to_local(tensor)
-    copied = [
+    replicated_axes = [
         axis for axis, entry in enumerate(placement) if entry == REPLICATED and mesh.shape[axis] > 1
     ]
-    mine = {
+    own = {
         "the dtype": dtype_name(local.dtype),
         "the number of dimensions": tensor.ndim,
         "the placement": f'"{placement}"',
-        "the whole shape": shape and str(shape),
+        "the global shape": shape and str(shape),
         "held": tuple(local.shape),
-        "checksum": tensor_checksum(local)[-1] if copied and not local.is_meta else None,
+        "checksum": tensor_checksum(local)[-1] if replicated_axes and not local.is_meta else None,
     }
-    text = json.dumps(mine).encode()
+    text = json.dumps(own).encode()
     texts = all_gather_bytes(text, mesh_group(mesh)) if mesh.size > 1 else [text]
-    reports = dict(zip(sorted(mesh.device_ids), map(json.loads, texts), strict=True))
+    summaries = dict(zip(sorted(mesh.device_ids), map(json.loads, texts), strict=True))
 
-    first = min(reports)
-    for topic in ("the dtype", "the number of dimensions", "the placement", "the whole shape"):
-        for rank, report in reports.items():
-            if report[topic] != reports[first][topic]:
-                _disagree(where, topic, {r: reports[r][topic] for r in (first, rank)})
+    first = min(summaries)
+    for topic in ("the dtype", "the number of dimensions", "the placement", "the global shape"):
+        for rank, summary in summaries.items():
+            if summary[topic] != summaries[first][topic]:
+                _raise_mismatch(where, topic, {r: summaries[r][topic] for r in (first, rank)})
     sharding = ShardingSpec(
-        shape or _summed(reports, mesh, placement, tensor.ndim), mesh, placement
+        shape or _sum_local_shapes(summaries, mesh, placement, tensor.ndim), mesh, placement
     )
-    for rank, report in reports.items():
-        held, expected = tuple(report["held"]), sharding.local_shape(rank)
+    for rank, summary in summaries.items():
+        held, expected = tuple(summary["held"]), sharding.local_shape(rank)
         if held != expected and (all(held) or all(expected)):
             raise LayoutError(
                 f"{where}: the ranks disagree on the shape. Rank {first} holds "
-                f"{tuple(reports[first]['held'])} and rank {rank} holds {held}, where {sharding} "
+                f"{tuple(summaries[first]['held'])} and rank {rank} holds {held}, where {sharding} "
                 f"gives it {expected} of {sharding.shape}. Split the tensor as torch.chunk does."
             )
-    for rank, report in reports.items():
-        for axis in copied:
+    for rank, summary in summaries.items():
+        for axis in replicated_axes:
             other = mesh.submesh(axis, rank).device_ids[0]
-            if report["checksum"] != reports[other]["checksum"]:
+            if summary["checksum"] != summaries[other]["checksum"]:
                 raise LayoutError(
                     f"{where}: {sharding} says that ranks {other} and {rank} have the same values, "
-                    f"but they differ. Seed whatever makes them; or, if they are parts or terms "
-                    f"of a sum, state S or P for axis {axis}."
+                    f"but they differ. Seed whatever makes them; or, if they are shards or "
+                    f"partial sums, state S or P for axis {axis}."
                 )
     return sharding.shape
 
 
-def _disagree(where: str, topic: str, found: dict[int, object]) -> NoReturn:
+def _raise_mismatch(where: str, topic: str, found: dict[int, object]) -> NoReturn:
     sides = " and ".join(f"rank {rank} has {value}" for rank, value in found.items())
     raise LayoutError(f"{where}: the ranks disagree on {topic}: {sides}. Make it the same on all.")
 
 
-def _summed(
-    reports: dict[int, ShardSummary], mesh: Mesh, placement: Placement, ndim: int
+def _sum_local_shapes(
+    summaries: dict[int, ShardSummary], mesh: Mesh, placement: Placement, ndim: int
 ) -> tuple[int, ...]:
     """Add up each dimension along the axes that shard it."""
     return tuple(
-        sum(reports[rank]["held"][dim] for rank in mesh.submesh(axes, min(reports)).device_ids)
+        sum(summaries[rank]["held"][dim] for rank in mesh.submesh(axes, min(summaries)).device_ids)
         for dim, axes in enumerate(get_dim_map(placement, mesh, ndim).axes)
     )
 
 
-def finish_local(
+def mark_local(
     tensor: torch.Tensor, sharding: ShardingSpec, gradient: Placement | None = None
 ) -> torch.Tensor:
     """Mark a local result. At the collective level, also check the gradient that comes back."""

@@ -1,4 +1,4 @@
-"""The global view: code for whole tensors, run on torch's DTensors."""
+"""The global view: code for full tensors, run on torch's DTensors."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class GlobalViewState:
 
     Attributes:
         known: torch's meshes that came with the arguments.
-        uncompared: whole arguments, which the ranks compare as soon as a mesh says who they are.
+        uncompared: full arguments, which the ranks compare as soon as a mesh says who they are.
         wrapped: the tensors whose memory a DTensor shares.
         written: the memory of the DTensors that were changed in place.
         aliases: the views that had to be copies.
@@ -73,7 +73,7 @@ def global_view(known: list[DeviceMesh]) -> Iterator[GlobalViewState]:
         view = replace(outer, known=[*known, *outer.known])
     token = _view.set(view)
     try:
-        with _Promotion():
+        with _ImplicitReplication():
             yield view
     finally:
         _view.reset(token)
@@ -106,30 +106,31 @@ def to_dtensor(tensor: torch.Tensor, mesh: Mesh, known: Iterable[DeviceMesh] = (
         return tensor
     with no_torch_function():
         sharding = spec.get_spec(tensor)
-        home = torch_mesh_for(mesh if sharding is None else sharding.mesh, known)
+        torch_mesh = torch_mesh_for(mesh if sharding is None else sharding.mesh, known)
         if sharding is None:
             sharding = replicated_spec(tuple(tensor.shape), mesh)
-            _compare_wholes(tensor, mesh)
+            _compare_replicas(tensor, mesh)
             if not tensor.ndim:
                 # torch lets a scalar on the CPU meet a tensor on any device.
-                tensor = tensor.to(home.device_type)
+                tensor = tensor.to(torch_mesh.device_type)
         if view := _view.get():
             view.wrapped[id(tensor)] = tensor
         return cast(
-            "TorchDTensor", redistribute_to(tensor, sharding, TargetSpec(sharding.placement, home))
+            "TorchDTensor",
+            redistribute_to(tensor, sharding, TargetSpec(sharding.placement, torch_mesh)),
         )
 
 
-def _compare_wholes(tensor: torch.Tensor, mesh: Mesh) -> None:
+def _compare_replicas(tensor: torch.Tensor, mesh: Mesh) -> None:
     view = _view.get()
-    wholes = view.uncompared if view else []
+    full_tensors = view.uncompared if view else []
     if config.check_level() == config.COLLECTIVE:
-        wholes.append(("A tensor without a layout, in the global view", tensor))
-    while wholes:
-        where, whole = wholes.pop(0)
-        consistency.check_shards(where, whole, replicated_spec(tuple(whole.shape), mesh))
-        if isinstance(whole, torch.nn.Parameter):
-            _compared[whole] = True
+        full_tensors.append(("A tensor without a layout, in the global view", tensor))
+    while full_tensors:
+        where, full = full_tensors.pop(0)
+        consistency.check_shards(where, full, replicated_spec(tuple(full.shape), mesh))
+        if isinstance(full, torch.nn.Parameter):
+            _compared[full] = True
 
 
 def _note_parameters(view: GlobalViewState, tensors: list[torch.Tensor]) -> None:
@@ -140,8 +141,8 @@ def _note_parameters(view: GlobalViewState, tensors: list[torch.Tensor]) -> None
             view.uncompared.append((_CAPTURED, tensor))
 
 
-class _Promotion(TorchFunctionMode):
-    """Makes a replica of each ordinary tensor that meets a distributed one.
+class _ImplicitReplication(TorchFunctionMode):
+    """Treats each ordinary tensor as replicated, in an operation that also has a DTensor.
 
     torch's ``implicit_replication`` would not reach the backward pass.
     """

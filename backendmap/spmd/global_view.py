@@ -1,4 +1,4 @@
-"""Calling a kernel that is written for whole tensors."""
+"""Calling a kernel that is written for full tensors."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 
 from backendmap._compat.pytree import tree_leaves
 from backendmap.distributed import device_mesh
-from backendmap.layout.dtensor import DTensor
+from backendmap.layout.dtensor import DTensorType
 from backendmap.layout.errors import LayoutError, error_context
 from backendmap.layout.scope import as_mesh
 from backendmap.layout.shape_check import replicated_spec
@@ -32,19 +32,26 @@ def call_global_view(
     out_type: Any = None,
     **kwargs: Any,
 ) -> Any:
-    """Collective: run a kernel for whole tensors on their shards. Differentiable.
+    """Collective. Run a kernel for full tensors on their shards. Differentiable.
 
     torch's DTensor propagates the placements from the arguments and from ``annotate_sharding``.
-    An argument with a layout must match its annotation. An ordinary tensor is the whole one: the
-    ranks compare their copies, and keep the part that its annotation gives them.
+    An argument with a layout must match its annotation. An ordinary tensor is the full one: the
+    ranks compare their copies, and keep the shard that its annotation gives them.
 
     Args:
+        kernel: a function of full tensors, as it would be written for one process.
+        *args: its positional arguments.
         in_types: a DTensor type, or None, for each positional argument, in place of annotations.
         out_type: a DTensor type, or a tuple or dict of them, to redistribute the result to.
-            A result whose placement is declared nowhere is never left as a pending sum.
+            A result whose placement is declared nowhere is never left partial.
+        **kwargs: the kernel's keyword arguments.
 
     Returns:
         torch's DTensors; or local tensors with layouts, if the arguments have only such layouts.
+
+    Raises:
+        LayoutError: a tensor does not have its type, or the kernel changes one in place in a way
+            that shards cannot follow.
     """
     call = bound_call.BoundCall(kernel, args, kwargs, sys._getframe(1), in_types)
     wanted = bound_call.declared_pattern(out_type, "out_type")
@@ -56,22 +63,22 @@ def call_global_view(
 
     entries: list[tuple[str, torch.Tensor, torch.Tensor]] = []
 
-    def enter(where: str, expected: DTensor | None, value: Any) -> torch.Tensor:
+    def enter(where: str, expected: DTensorType | None, value: Any) -> torch.Tensor:
         tensor = spec.check_tensor(value, where)
         if spec.is_dtensor(tensor):
-            # Through a move, so that its gradient comes back in its own placement.
+            # Redistributed, so that its gradient comes back in its own placement.
             entered = redistribute_from_spec(spec.normalize_placements(tensor), tensor.device_mesh)
             view.wrapped[id(tensor)] = tensor
         elif spec.get_mesh(tensor) is not None:
-            entered = _placed(where, None, tensor)
+            entered = _to_expected_placement(where, None, tensor)
         else:
             view.uncompared.append((where, tensor))
-            entered = _placed(where, expected, tensor)
+            entered = _to_expected_placement(where, expected, tensor)
         if entered is not tensor:
             entries.append((where, tensor, entered))
         return entered
 
-    def leave(_where: str, _expected: DTensor | None, tensor: torch.Tensor) -> torch.Tensor:
+    def leave(_where: str, _expected: DTensorType | None, tensor: torch.Tensor) -> torch.Tensor:
         sharding = spec.get_spec(tensor)
         if sharding is None:
             return tensor
@@ -79,7 +86,7 @@ def call_global_view(
         patch_in_backward(tensor)
         if not as_local:
             return finalize_output(tensor, view.wrapped.values())
-        return consistency.finish_local(
+        return consistency.mark_local(
             finalize_output(redistribute_from_spec(tensor), view.wrapped.values()), sharding
         )
 
@@ -89,10 +96,10 @@ def call_global_view(
         result = call.run([value for _, _, value in arguments])
         where = f"{call.name}: result"
         result = signatures.walk(
-            where, call.annotated if wanted is None else wanted, result, _summed
+            where, call.annotated if wanted is None else wanted, result, _reduce_undeclared_partial
         )
         call.checker.check([(where, call.annotated, result)])
-        result = signatures.walk(where, wanted, result, _placed)
+        result = signatures.walk(where, wanted, result, _to_expected_placement)
         call.checker.check([(where, wanted, result)], untyped=True)
     with global_mode.local_view():
         for at, tensor, entered in entries:
@@ -101,21 +108,21 @@ def call_global_view(
         return signatures.walk(where, None, result, leave)
 
 
-def _placed(where: str, expected: DTensor | None, value: Any) -> torch.Tensor:
+def _to_expected_placement(where: str, expected: DTensorType | None, value: Any) -> torch.Tensor:
     """Return a tensor in the placement of the type, or else in its own."""
     tensor = spec.check_tensor(value, where)
     mesh = (expected and expected.device_mesh) or spec.get_mesh(tensor)
     if mesh is None:
         return tensor
-    whole = global_mode.to_dtensor(tensor, as_mesh(mesh))
+    full = global_mode.to_dtensor(tensor, as_mesh(mesh))
     if expected is None or not expected.placement:
-        return whole
+        return full
     with error_context(where):
-        return redistribute(whole, mesh, expected.placement)
+        return redistribute(full, mesh, expected.placement)
 
 
-def _summed(_where: str, expected: DTensor | None, value: Any) -> Any:
-    """Finish a sum that nobody asked for: read as a number, a term would pass for the total."""
+def _reduce_undeclared_partial(_where: str, expected: DTensorType | None, value: Any) -> Any:
+    """Reduce a partial result that no type declares, which could be mistaken for the sum."""
     if expected is None or not expected.placement:
         return partial.reduce_partial(value)
     return spec.normalize_placements(value) if spec.is_dtensor(value) else value
@@ -130,8 +137,8 @@ def _write_back(where: str, given: torch.Tensor, entered: torch.Tensor) -> None:
         )
     sharding = spec.get_spec(entered)
     assert sharding is not None
-    whole = replicated_spec(sharding.shape, sharding.mesh).placement
+    full = replicated_spec(sharding.shape, sharding.mesh).placement
     with torch.no_grad():
-        written = redistribute_from_spec(entered, None, None if spec.get_mesh(given) else whole)
+        written = redistribute_from_spec(entered, None, None if spec.get_mesh(given) else full)
         spec.to_local(given).copy_(written)
     increment_version(given)

@@ -11,7 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from backendmap.distributed import device_mesh, state
 from backendmap.layout.chunking import check_placement
-from backendmap.layout.dtensor import DTensor
+from backendmap.layout.dtensor import DTensorType
 from backendmap.layout.errors import LayoutError, error_context
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.placement import PARTIAL, REPLICATED, Placement, placement_of_grad
@@ -38,12 +38,18 @@ def call_local_view(
     every tensor that needs a gradient must be an argument.
 
     Args:
+        kernel: a function of local shards.
+        *args: its positional arguments.
         in_types: a DTensor type, or None, for each positional argument. By default the kernel's
             annotations. An argument must already have its type.
         out_type: a DTensor type, or a tuple of them. By default the kernel's return annotation.
+        **kwargs: the kernel's keyword arguments.
 
     Returns:
         Local tensors with layouts; or torch's DTensors, if an argument is one.
+
+    Raises:
+        LayoutError: a tensor does not have its type, or a gradient would miss the other ranks'.
     """
     call = bound_call.BoundCall(kernel, args, kwargs, sys._getframe(1), in_types)
     wanted = (
@@ -52,28 +58,30 @@ def call_local_view(
     where = f"{call.name}: result"
     with error_context(where):
         mesh, varying = _mesh_and_varying_axes(list(signatures.types_in(wanted)))
-    findings = call.checker.check(call.arguments, untyped=True)
-    for finding in findings:
-        with error_context(finding.where):
-            _check_argument(finding, mesh, varying)
+    typed_values = call.checker.check(call.arguments, untyped=True)
+    for typed in typed_values:
+        with error_context(typed.where):
+            _check_argument(typed, mesh, varying)
 
     wrappers: list[Any] = []
     entered: list[torch.Tensor] = []
 
-    def enter(_where: str, _expected: DTensor | None, tensor: torch.Tensor) -> torch.Tensor:
+    def enter(_where: str, _expected: DTensorType | None, tensor: torch.Tensor) -> torch.Tensor:
         if spec.is_dtensor(tensor):
             wrappers.append(tensor)
-        entered.append(_shard(findings[len(entered)], tensor, call.checker.symbols, varying))
+        entered.append(
+            _to_local_shard(typed_values[len(entered)], tensor, call.checker.symbols, varying)
+        )
         return entered[-1]
 
     with global_mode.local_view():
         arguments = [signatures.walk(*subject, enter) for subject in call.arguments]
     known = [tensor.device_mesh for tensor in wrappers]
-    home = (
+    torch_mesh = (
         global_mode.torch_mesh_for(mesh, known) if known or global_mode.in_global_view() else None
     )
 
-    def leave(at: str, expected: DTensor | None, tensor: torch.Tensor) -> torch.Tensor:
+    def leave(at: str, expected: DTensorType | None, tensor: torch.Tensor) -> torch.Tensor:
         if spec.is_dtensor(tensor):
             raise LayoutError(f"{at}: expected a local tensor, found torch's DTensor.")
         if varying and tensor.requires_grad:
@@ -83,11 +91,11 @@ def call_local_view(
             return tensor
         sharding = infer_spec(next(results), call.checker.symbols)
         here = mesh.coordinate(state.rank())
-        spare = any(here[axis] for axis in varying if sharding.placement[axis] == REPLICATED)
-        tensor = finalize_output(tensor, wrappers, entered, spare=spare)
-        if home is None:
-            return consistency.finish_local(tensor, sharding)
-        return redistribute_to(tensor, sharding, TargetSpec(sharding.placement, home))
+        drop_grad = any(here[axis] for axis in varying if sharding.placement[axis] == REPLICATED)
+        tensor = finalize_output(tensor, wrappers, entered, drop_grad=drop_grad)
+        if torch_mesh is None:
+            return consistency.mark_local(tensor, sharding)
+        return redistribute_to(tensor, sharding, TargetSpec(sharding.placement, torch_mesh))
 
     with global_mode.local_view():
         result = call.run(arguments)
@@ -95,7 +103,7 @@ def call_local_view(
         return signatures.walk(where, wanted, result, leave)
 
 
-def _mesh_and_varying_axes(types: list[DTensor]) -> tuple[Mesh, set[int]]:
+def _mesh_and_varying_axes(types: list[DTensorType]) -> tuple[Mesh, set[int]]:
     """Return the results' mesh, and its axes along which the ranks do different work."""
     if not types or any(t.device_mesh is None for t in types):
         raise LayoutError(
@@ -108,23 +116,23 @@ def _mesh_and_varying_axes(types: list[DTensor]) -> tuple[Mesh, set[int]]:
     for declared in types:
         check_layout(replicated_spec((), as_mesh(declared.device_mesh)), mesh)
         check_placement(declared.placement, mesh, None)
-    return mesh, {axis for declared in types for axis in _unreplicated(declared.placement, mesh)}
+    return mesh, {axis for declared in types for axis in _varying_axes(declared.placement, mesh)}
 
 
-def _unreplicated(placement: Placement, mesh: Mesh) -> set[int]:
+def _varying_axes(placement: Placement, mesh: Mesh) -> set[int]:
     return {a for a, entry in enumerate(placement) if entry != REPLICATED and mesh.shape[a] > 1}
 
 
-def _placement(finding: TypedValue) -> Placement:
-    return finding.expected.placement if finding.sharding is None else finding.sharding.placement
+def _placement(typed: TypedValue) -> Placement:
+    return typed.expected.placement if typed.sharding is None else typed.sharding.placement
 
 
-def _check_argument(finding: TypedValue, mesh: Mesh, varying: set[int]) -> None:
-    if finding.mesh is not None:
-        check_layout(finding.sharding or replicated_spec((), finding.mesh), mesh)
-    if placement := _placement(finding):
+def _check_argument(typed: TypedValue, mesh: Mesh, varying: set[int]) -> None:
+    if typed.mesh is not None:
+        check_layout(typed.sharding or replicated_spec((), typed.mesh), mesh)
+    if placement := _placement(typed):
         check_placement(placement, mesh, None)
-    if lost := _unreplicated(placement, mesh) - varying:
+    if lost := _varying_axes(placement, mesh) - varying:
         raise LayoutError(
             f'it is "{placement}", but every result is R along axis {min(lost)} of {mesh}, and '
             "ranks with different inputs do not reach the same values. Declare the result P or S "
@@ -132,26 +140,26 @@ def _check_argument(finding: TypedValue, mesh: Mesh, varying: set[int]) -> None:
         )
 
 
-def _shard(
-    finding: TypedValue, tensor: torch.Tensor, symbols: ShapeEnv, varying: set[int]
+def _to_local_shard(
+    typed: TypedValue, tensor: torch.Tensor, symbols: ShapeEnv, varying: set[int]
 ) -> torch.Tensor:
-    """Return the local tensor, whose gradient is summed over the axes that it is copied along."""
-    if not _placement(finding):
+    """Return the local tensor, whose gradient is summed over its replicated axes."""
+    if not _placement(typed):
         if varying and tensor.requires_grad and torch.is_grad_enabled():
             raise LayoutError(
-                f"{finding.where}: it needs a gradient but has no layout, so how to combine the "
+                f"{typed.where}: it needs a gradient but has no layout, so how to combine the "
                 "ranks' gradients is unknown. Give it a type, or use annotate_sharding()."
             )
         return tensor
-    source = infer_spec(finding, symbols)
-    summed = varying - _unreplicated(source.placement, source.mesh)
+    source = infer_spec(typed, symbols)
+    summed = varying - _varying_axes(source.placement, source.mesh)
     usual = enumerate(placement_of_grad(source.placement))
     gradient = Placement(PARTIAL if axis in summed else entry for axis, entry in usual)
     return redistribute_to(tensor, source, TargetSpec(source.placement, None, gradient))
 
 
 def _check_gradients(
-    expected: DTensor | None, result: torch.Tensor, arguments: list[torch.Tensor]
+    expected: DTensorType | None, result: torch.Tensor, arguments: list[torch.Tensor]
 ) -> None:
     """Raise unless all that the result's gradient reaches goes through the arguments."""
     if expected is None:
@@ -163,7 +171,7 @@ def _check_gradients(
             if hasattr(node, "variable"):
                 raise LayoutError(
                     "it depends on a tensor that needs a gradient but is not an argument, nor in "
-                    "a tuple, list or dict that is. That would get only this rank's term. Pass it "
+                    "a tuple, list or dict that is. That would get only this rank's part. Pass it "
                     "as an argument; for a module's parameters, use torch.func.functional_call."
                 )
             seen.add(node)

@@ -1,4 +1,4 @@
-"""One spelling for calls that have several, so that the global view need know only that one."""
+"""Normalizing the arguments of torch calls, so that the global view handles one form of each."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _INDEX_TYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def make_self_positional(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """torch.nn.init, for one, passes its tensor by keyword."""
+    """Move a tensor that is passed by keyword, as torch.nn.init does, to the first position."""
     first = next((key for key in ("input", "tensor") if key in kwargs), None)
     if args or first is None:
         return args, kwargs
@@ -22,7 +22,7 @@ def make_self_positional(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[s
 
 
 def normalize_index(name: str, args: Any) -> Any:
-    """Collective where needed: make an int of each index that stands for one."""
+    """Collective where needed. Make an int of each index that stands for one."""
     if name not in ("__getitem__", "__setitem__"):
         return args
     return args[0], _plain_index(args[1]), *args[2:]

@@ -16,7 +16,7 @@ def finalize_output(
     watched: Collection[torch.Tensor],
     arguments: Sequence[torch.Tensor] = (),
     *,
-    spare: bool = False,
+    drop_grad: bool = False,
 ) -> torch.Tensor:
     """Return the result, or a copy of it if it has a gradient, so that it may change in place.
 
@@ -25,35 +25,39 @@ def finalize_output(
             autograd would miss a change to them before the backward pass; this makes it raise.
         arguments: the result is made to depend on these, so that a rank whose kernel skipped one,
             as for an empty shard, still joins the sum of its gradient.
-        spare: pass on no gradient. Of the copies of a replicated result all but one are spare, or
-            that sum would count it once for each.
+        drop_grad: pass on no gradient. All replicas of a result but one do so, or that sum would
+            count it once for each.
     """
     if not (torch.is_grad_enabled() and any(t.requires_grad for t in (result, *arguments))):
         return result if spec.is_dtensor(result) else result.view_as(result)
     versioned = [tensor.detach() for tensor in watched if not tensor.is_inference()]
-    return _Leave.apply(result, versioned, spare, *arguments)
+    return _FinalizeOutput.apply(result, versioned, drop_grad, *arguments)
 
 
-class _Leave(torch.autograd.Function):
+class _FinalizeOutput(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, result: torch.Tensor, watched: list[torch.Tensor], spare: bool, *arguments: Any
+        ctx: Any,
+        result: torch.Tensor,
+        watched: list[torch.Tensor],
+        drop_grad: bool,
+        *arguments: Any,
     ) -> torch.Tensor:
         ctx.save_for_backward(*watched)
-        ctx.spare, ctx.count = spare, len(arguments)
+        ctx.drop_grad, ctx.count = drop_grad, len(arguments)
         if not spec.is_dtensor(result):
             return result.clone()
-        # DTensor's own clone would finish a pending sum.
+        # DTensor's own clone would reduce a partial tensor.
         sharding = spec.get_spec(result)
         assert sharding is not None
         return redistribute_to(
-            result, sharding, TargetSpec(sharding.placement, result.device_mesh, shares=False)
+            result, sharding, TargetSpec(sharding.placement, result.device_mesh, may_alias=False)
         )
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         _ = ctx.saved_tensors  # Raises if one was changed in place.
-        if ctx.spare:
+        if ctx.drop_grad:
             # Zeros that stay in the graph, so that a second backward pass is alike on all ranks.
             gradient = gradient.masked_fill(gradient.new_ones((), dtype=torch.bool), 0)
         return gradient, None, None, *[None] * ctx.count

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from backendmap._compat import pytree
-from backendmap.layout.dtensor import DTensor
+from backendmap.layout.dtensor import DTensorType
 
 
 @dataclass(frozen=True)
@@ -29,25 +29,25 @@ class Maybe:
     value: Pattern
 
 
-Pattern = DTensor | Each | Maybe | tuple["Pattern", ...] | dict[Any, "Pattern"] | None
+Pattern = DTensorType | Each | Maybe | tuple["Pattern", ...] | dict[Any, "Pattern"] | None
 """None stands for a value that has no DTensor type."""
 
-Visit = Callable[[str, DTensor | None, Any], Any]
+Visit = Callable[[str, DTensorType | None, Any], Any]
 RESULT = "return"
 
 _locals: WeakKeyDictionary[Callable[..., Any], dict[str, Any]] = WeakKeyDictionary()
 
 
 def pattern_of(annotation: Any) -> Pattern:
-    if isinstance(annotation, DTensor):
+    if isinstance(annotation, DTensorType):
         return annotation
     if isinstance(annotation, dict):
-        return {key: pattern_of(part) for key, part in annotation.items()}
+        return {key: pattern_of(shard) for key, shard in annotation.items()}
     origin, arguments = get_origin(annotation), get_args(annotation)
     if isinstance(annotation, list | tuple):
         origin, arguments = tuple, tuple(annotation)
     parts = [pattern_of(argument) for argument in arguments]
-    found = [part for part in parts if part is not None]
+    found = [shard for shard in parts if shard is not None]
     if not found or origin is Callable:
         return None
     if origin is Annotated:
@@ -64,12 +64,12 @@ def pattern_of(annotation: Any) -> Pattern:
     )
 
 
-def types_in(pattern: Pattern) -> Iterator[DTensor]:
-    if isinstance(pattern, DTensor):
+def types_in(pattern: Pattern) -> Iterator[DTensorType]:
+    if isinstance(pattern, DTensorType):
         yield pattern
     elif isinstance(pattern, tuple):
-        for part in pattern:
-            yield from types_in(part)
+        for shard in pattern:
+            yield from types_in(shard)
     elif pattern is not None:
         yield from types_in(
             tuple((pattern if isinstance(pattern, dict) else vars(pattern)).values())
@@ -80,7 +80,7 @@ def walk(where: str, pattern: Pattern, value: Any, visit: Visit) -> Any:
     """Return ``value`` with what ``visit`` gives for each tensor in it and each typed place."""
     if isinstance(pattern, Maybe):
         return None if value is None else walk(where, pattern.value, value, visit)
-    if isinstance(pattern, DTensor) or (pattern is None and isinstance(value, torch.Tensor)):
+    if isinstance(pattern, DTensorType) or (pattern is None and isinstance(value, torch.Tensor)):
         return visit(where, pattern, value)
     if pattern is None:
         paths, structure = pytree.tree_flatten_with_path(value)

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from backendmap._compat.dispatch import no_torch_function
 from backendmap._compat.dtensor import dtensor_spec, imported_dtensor_class, local_tensor
-from backendmap.layout.dtensor import DTensor
+from backendmap.layout.dtensor import DTensorType
 from backendmap.layout.errors import LayoutError
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.placement import PARTIAL, Placement, from_torch_placement
@@ -64,7 +64,7 @@ def _placement(placements: tuple[Any, ...]) -> Placement:
 
 
 def normalize_placements(tensor: TorchDTensor) -> TorchDTensor:
-    """Collective if needed: have torch replicate what is not S, R or P, such as a pending mean."""
+    """Collective if needed. Have torch replicate what is not S, R or P, such as a partial mean."""
     odd = (None, PARTIAL) if tensor.dtype == torch.bool else (None,)
     if not any(from_torch_placement(placement) in odd for placement in tensor.placements):
         return tensor
@@ -89,9 +89,19 @@ def check_tensor(value: object, where: str) -> torch.Tensor:
     return value
 
 
-def type_of(tensor: torch.Tensor) -> DTensor | None:
-    """Return the whole shape, dtype, mesh and placement of a tensor; None if it has no layout."""
+def type_of(tensor: torch.Tensor) -> DTensorType | None:
+    """Return the global shape, dtype, mesh and placement of a tensor.
+
+    Args:
+        tensor: torch's DTensor, or a local tensor.
+
+    Returns:
+        Its type; None if it has no layout, as an ordinary tensor has none.
+
+    Raises:
+        LayoutError: a placement is not S, R or P, or a local tensor was reshaped in place.
+    """
     sharding = get_spec(check_tensor(tensor, "type_of"))
     if sharding is None:
         return None
-    return DTensor(sharding.shape, tensor.dtype, sharding.mesh, sharding.placement)
+    return DTensorType(sharding.shape, tensor.dtype, sharding.mesh, sharding.placement)

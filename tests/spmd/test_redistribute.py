@@ -99,7 +99,7 @@ def test_any_dtype_and_any_strides_move():
             for target in ("R", "S[1]"):
                 summed = bm.redistribute(laid_out(value, mesh, "P")[1], mesh, target)
                 assert_holds(summed, value, mesh, target, rtol=0, atol=0)
-    with pytest.raises(LayoutError, match="bool tensor cannot be a pending sum"):
+    with pytest.raises(LayoutError, match="bool tensor cannot be partial"):
         bm.redistribute(bm.annotate_sharding(value.bool(), mesh, "P"), mesh, "R")
 
 

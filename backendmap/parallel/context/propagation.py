@@ -10,7 +10,7 @@ import torch
 from backendmap._compat.autograd import in_backward
 from backendmap._compat.dispatch import COMPOSITE_KEY, TorchDispatchMode, op_schema
 from backendmap.parallel.context import op_rules
-from backendmap.parallel.context.seq_dim import SeqDim, is_tagged, read_seq_dim, set_seq_dim
+from backendmap.parallel.context.seq_dim import SeqDim, get_tag, read_seq_dim, set_seq_dim
 from backendmap.parallel.context.seq_layout import Segment
 from backendmap.parallel.context.state import GATHER_HINT, TOKENWISE_HINT, ContextParallelError
 
@@ -61,7 +61,7 @@ class SeqPropagationMode(TorchDispatchMode):
         else:
             result = func(*args, **kwargs)
         for tensor in result if isinstance(result, tuple | list) else [result]:
-            if tensor is not None and tensor.dim() > seq_dim.dim and not is_tagged(tensor):
+            if tensor is not None and tensor.dim() > seq_dim.dim and not get_tag(tensor):
                 set_seq_dim(tensor, seq_dim)
         return result
 
@@ -133,7 +133,7 @@ def _check_replicated(
         remainder = tensor.untyped_storage().nbytes() % (
             tensor.stride(dim) * tensor.shape[dim] or 1
         )
-        if is_blank and not remainder and not is_tagged(tensor):
+        if is_blank and not remainder and not get_tag(tensor):
             return
     elif tensor.shape[dim] == 1 or not tensor.stride(dim):
         return

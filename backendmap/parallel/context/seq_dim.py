@@ -44,7 +44,7 @@ def set_seq_dim(tensor: torch.Tensor, seq_dim: SeqDim) -> torch.Tensor:
     return tensor
 
 
-def is_tagged(tensor: torch.Tensor) -> tuple[int, SeqLayout] | None:
+def get_tag(tensor: torch.Tensor) -> tuple[int, SeqLayout] | None:
     """Return the storage's tag, which is the bytes per token and the layout, or None."""
     return getattr(tensor.untyped_storage(), _TAG, None) if has_storage(tensor) else None
 
@@ -55,7 +55,7 @@ def read_seq_dim(tensor: torch.Tensor) -> SeqDim | None:
     Raises:
         ContextParallelError: the tensor is a view that regroups or slices the sharded tokens.
     """
-    tag = is_tagged(tensor)
+    tag = get_tag(tensor)
     if tag is None or not tensor.numel():
         return None
     step, layout = tag

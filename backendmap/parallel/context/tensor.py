@@ -16,14 +16,14 @@ from backendmap.distributed import autograd
 from backendmap.parallel.context import losses, operands, seq_collectives
 from backendmap.parallel.context.attention import sdpa
 from backendmap.parallel.context.propagation import SeqPropagationMode
-from backendmap.parallel.context.seq_dim import SeqDim, is_tagged, read_seq_dim, set_seq_dim
+from backendmap.parallel.context.seq_dim import SeqDim, get_tag, read_seq_dim, set_seq_dim
 from backendmap.parallel.context.state import TOKENWISE_HINT, ContextParallelError
 
 
 def _tp_collective(value: torch.Tensor, *maps: Any) -> torch.Tensor:
     """Keep the tag across a tensor-parallel collective, which acts only along the features."""
     seq_dim, result = read_seq_dim(value), autograd.linear_map(value, *maps)
-    return result if seq_dim is None or is_tagged(result) else set_seq_dim(result, seq_dim)
+    return result if seq_dim is None or get_tag(result) else set_seq_dim(result, seq_dim)
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor | None:
@@ -96,7 +96,7 @@ class SeqShardedTensor(torch.Tensor):
 
 def wrap_sharded(tensor: torch.Tensor) -> torch.Tensor:
     """Make a tensor a ``SeqShardedTensor``, in place, if it holds a sharded sequence."""
-    if type(tensor) is torch.Tensor and is_tagged(tensor):
+    if type(tensor) is torch.Tensor and get_tag(tensor):
         try:
             if read_seq_dim(tensor):
                 tensor.__class__ = SeqShardedTensor
@@ -154,7 +154,7 @@ def _run_sharded(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any
 
 def _is_in_call(*values: Any) -> bool:
     with no_torch_function_subclass():
-        tagged = filter(None, map(is_tagged, _iter_tensors(values)))
+        tagged = filter(None, map(get_tag, _iter_tensors(values)))
         return any(layout.cp_state.call is not None for _, layout in tagged)
 
 

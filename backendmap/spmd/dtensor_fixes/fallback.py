@@ -21,21 +21,21 @@ from backendmap.spmd import spec
 from backendmap.spmd.autograd import TargetSpec, redistribute_from_spec, redistribute_to
 from backendmap.spmd.dtensor_fixes import partial
 
-# These give Python a value, and DTensor would give each rank that of its own part or term.
+# These give Python a value, and DTensor would give each rank that of its shard or partial sum.
 _READS = {
     *("item", "tolist", "numpy", "is_nonzero", "__array__", "__format__", "__contains__"),
     *("__bool__", "__complex__", "__float__", "__index__", "__int__", "allclose", "equal"),
 }
 # On shards, these give wrong values, fail on some ranks only, or fail in the backward pass.
 # `scripts/tox -e operations` finds them.
-_NEED_WHOLES = re.compile(
+_NEED_FULL_TENSORS = re.compile(
     r"(adaptive_|fractional_)?(avg|max|lp)_(un)?pool\dd.*|conv(_transpose)?\dd|convolution|conv_tbc"
     r"|(native_)?group_norm|local_response_norm|interpolate|linear_cross_entropy|ctc_loss"
     r"|hard(swish|sigmoid|shrink|tanh)|log_?sigmoid|softshrink|relu6|prelu"
     r"|(multilabel_soft_margin|cosine_embedding)_loss|repeat_interleave|pixel_(un)?shuffle"
     r"|addmv|one_hot|cov|corrcoef|(nan)?quantile|cum(prod|max|min)|prod"
     r"|(diagonal|select|slice)_scatter|select|squeeze_copy|tensor_split|index_put|take|stft|ormqr"
-    # Each rank would draw only for its shard, and the ranks' generators would part.
+    # Each rank would draw only for its shard, and the ranks' RNG states would diverge.
     r"|(feature_)?alpha_dropout|rrelu|bernoulli|multinomial|normal|poisson|gumbel_softmax"
     r"|rand(n|int)?_like|cauchy|exponential|geometric|log_normal|random|uniform|\w+_lowrank"
 )
@@ -58,14 +58,14 @@ Function = Callable[..., Any]
 
 
 def call_op(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Collective where needed: apply ``func`` to torch's DTensors, as to the whole tensors."""
+    """Collective where needed. Apply ``func`` to torch's DTensors, as to the full tensors."""
     name = getattr(func, "__name__", "")
     if needs_replicated(name, args, kwargs):
         return run_replicated(func, args, kwargs)
     if func in _DROPOUTS and kwargs["training"] and kwargs["p"]:
         return _dropout(func, args[0], kwargs)
     if kwargs.get("reduction") in ("mean", "sum") and getattr(functional, name, None) is func:
-        return _reduced_loss(func, args, kwargs)
+        return _reduce_loss(func, args, kwargs)
     if name in ("linear", "matmul", "__matmul__") and [a.ndim for a in args[:2]] == [1, 2]:
         # DTensor loses track of the shape when these squeeze their result in place.
         return call_op(func, (args[0].unsqueeze(0), *args[1:]), kwargs).squeeze(0)
@@ -81,7 +81,7 @@ def call_op(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if not lacks_sharding_rule(error):
             raise
     else:
-        # A pending mean or maximum is no placement of ours, and later operations mishandle some.
+        # A partial mean or maximum is no placement of ours, and later operations mishandle some.
         return spec.normalize_placements(result) if partial.is_partial(result) else result
     return run_replicated(func, args, kwargs)
 
@@ -92,7 +92,7 @@ def lacks_sharding_rule(error: Exception) -> bool:
 
 
 def needs_replicated(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    if name in _READS or _NEED_WHOLES.fullmatch(name) or kwargs.get("dropout_p"):
+    if name in _READS or _NEED_FULL_TENSORS.fullmatch(name) or kwargs.get("dropout_p"):
         return True
     if name in _RESHAPES:
         return bool(args) and not args[0].numel()
@@ -109,31 +109,33 @@ def needs_replicated(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 def _has_empty_shard(value: Any) -> bool:
     if not spec.is_dtensor(value):
         return False
-    cuts: list[list[tuple[int, int]]] = [[] for _ in value.shape]
+    chunks: list[list[tuple[int, int]]] = [[] for _ in value.shape]
     for count, placement in zip(value.device_mesh.shape, value.placements, strict=True):
         if isinstance(dim := from_torch_placement(placement), int):
-            cuts[dim].append((count, count - 1))
+            chunks[dim].append((count, count - 1))
     # The last rank's shard is the smallest.
-    return not all(chunk_range(size, last)[1] for size, last in zip(value.shape, cuts, strict=True))
+    return not all(
+        chunk_range(size, last)[1] for size, last in zip(value.shape, chunks, strict=True)
+    )
 
 
 def _dropout(func: Function, tensor: Any, kwargs: dict[str, Any]) -> torch.Tensor:
-    """Draw the whole mask on every rank, as one process would. Nothing is sent."""
+    """Draw the full mask on every rank, as one process would. Nothing is sent."""
     mask = func(torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device), **kwargs)
-    return tensor * _replica(mask, tensor)
+    return tensor * _distribute_like(mask, tensor)
 
 
-def _replica(tensor: torch.Tensor, like: Any) -> torch.Tensor:
-    """Return a whole tensor on the mesh of ``like``, and sharded like it if it has its shape."""
+def _distribute_like(tensor: torch.Tensor, like: Any) -> torch.Tensor:
+    """Return a full tensor on the mesh of ``like``, and sharded like it if it has its shape."""
     source = replicated_spec(tuple(tensor.shape), as_mesh(like.device_mesh))
     placement = source.placement
     if tensor.shape == like.shape:
         entries = map(from_torch_placement, like.placements)
         placement = Placement(entry if isinstance(entry, int) else REPLICATED for entry in entries)
-    return redistribute_to(tensor, source, TargetSpec(placement, like.device_mesh, shares=False))
+    return redistribute_to(tensor, source, TargetSpec(placement, like.device_mesh, may_alias=False))
 
 
-def _reduced_loss(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+def _reduce_loss(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """DTensor takes the mean of the ranks' means, however many elements each one counted."""
     given: Any = inspect.signature(func).bind(*args, **kwargs).arguments
     legacy = given.get("size_average") is not None or given.get("reduce") is not None
@@ -154,23 +156,23 @@ def _reduced_loss(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 def run_replicated(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """Gather the operands, and have each rank compute all of the result."""
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if spec.is_dtensor(leaf)]
-    everywhere = Placement([REPLICATED] * operands[0].device_mesh.ndim)
+    replicated = Placement([REPLICATED] * operands[0].device_mesh.ndim)
 
     def gathered(leaf: Any) -> Any:
         if not spec.is_dtensor(leaf):
             return leaf
         return redistribute_from_spec(
-            spec.normalize_placements(leaf), None, everywhere, shares=False
+            spec.normalize_placements(leaf), None, replicated, may_alias=False
         )
 
-    wholes = tree_map(gathered, (args, kwargs))
-    result = func(*wholes[0], **wholes[1])
+    full_tensors = tree_map(gathered, (args, kwargs))
+    result = func(*full_tensors[0], **full_tensors[1])
     if func.__name__ in _READS:
         return result
     if any(p.is_shard() for operand in operands for p in operand.placements):
         warnings.warn(
             f"torch's DTensor cannot run {func.__name__} on these shards, so each rank gathered "
-            "the whole tensors. To avoid that, write this step with call_local_view().",
+            "the full tensors. To avoid that, write this step with call_local_view().",
             stacklevel=2,
         )
-    return tree_map_only(torch.Tensor, lambda whole: _replica(whole, operands[0]), result)
+    return tree_map_only(torch.Tensor, lambda full: _distribute_like(full, operands[0]), result)

@@ -19,8 +19,8 @@ from backendmap._compat.dispatch import (
 def decompose_as_in_training(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[Any]:
     """Have DTensor see the same operations on these tensors as it does in training.
 
-    Autograd splits a composite operation into simple ones. Without it DTensor gets the whole
-    one, and its rules for those are often wrong: ``a & b`` gives ``a``.
+    Autograd splits a composite operation into simple ones. Without it DTensor gets the
+    composite, and its rules for those are often wrong: ``a & b`` gives ``a``.
     """
     skipped = torch.is_inference_mode_enabled() or any(t.is_inference() for t in tensors)
     return _Decomposition() if skipped else nullcontext()

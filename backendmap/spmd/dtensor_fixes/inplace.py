@@ -60,10 +60,10 @@ def updated_operands(func: Function, args: Any, kwargs: dict[str, Any]) -> list[
 def run_updating_op(
     func: Function, args: Any, kwargs: dict[str, Any], updated: list[torch.Tensor]
 ) -> Any:
-    """Collective: make such a call. DTensor would update only a copy that it had moved."""
+    """Collective. Call ``func``, and update its operands: DTensor would update only copies."""
 
-    def on_each_rank(*wholes: Any, **options: Any) -> tuple[Any, list[torch.Tensor]]:
-        return func(*wholes, **options), updated_operands(func, wholes, options)
+    def on_each_rank(*full_tensors: Any, **options: Any) -> tuple[Any, list[torch.Tensor]]:
+        return func(*full_tensors, **options), updated_operands(func, full_tensors, options)
 
     on_each_rank.__name__ = func.__name__
     result, new_values = fallback.run_replicated(on_each_rank, args, kwargs)
@@ -74,7 +74,7 @@ def run_updating_op(
 
 
 def run_inplace_op(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Collective where needed: make a call that changes torch's DTensors in place."""
+    """Collective where needed. Make a call that changes torch's DTensors in place."""
     name = func.__name__
     if (out := kwargs.get("out")) is not None:
         # Its dtype may be the one to compute in, so the call cannot be made without it.
@@ -98,7 +98,7 @@ def run_inplace_op(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
                 raise
     initializes = getattr(func, "__module__", None) == "torch.nn.init"
     with torch.set_grad_enabled(torch.is_grad_enabled() and not initializes):
-        _store(target, _changed(func, args, kwargs))
+        _store(target, _compute_out_of_place(func, args, kwargs))
     return None if name == "__setitem__" else target
 
 
@@ -111,7 +111,7 @@ def _is_safe(func: Function, args: Any, kwargs: dict[str, Any]) -> bool:
     return func.__name__ in ("add_", "sub_", "mul_", "div_", "copy_", "zero_")
 
 
-def _changed(func: Function, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+def _compute_out_of_place(func: Function, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     """Return the new value of the first argument, which itself stays as it is."""
     target, name = args[0], func.__name__
     # Autograd may keep the operands, so none of them can be the tensor that is then written.
@@ -119,15 +119,17 @@ def _changed(func: Function, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     args, kwargs = tree_map(lambda leaf: copy if leaf is target else leaf, (args, kwargs))
     if kwargs.get("inplace"):
         return fallback.call_op(func, args, {**kwargs, "inplace": False})
-    plain = f"__{name[3:]}" if name in _OPERATORS else name.removesuffix("_")
+    out_of_place = f"__{name[3:]}" if name in _OPERATORS else name.removesuffix("_")
     # Autograd passes a gradient through the logical operations only if they are in place.
-    alike = hasattr(torch.Tensor, plain) and not (target.requires_grad and "logical_" in name)
-    if alike and not fallback.needs_replicated(plain, args, kwargs):
-        return fallback.call_op(getattr(torch.Tensor, plain), args, kwargs)
+    alike = hasattr(torch.Tensor, out_of_place) and not (
+        target.requires_grad and "logical_" in name
+    )
+    if alike and not fallback.needs_replicated(out_of_place, args, kwargs):
+        return fallback.call_op(getattr(torch.Tensor, out_of_place), args, kwargs)
 
-    def change(whole: torch.Tensor, *rest: Any, **options: Any) -> torch.Tensor:
-        func(whole, *rest, **options)
-        return whole
+    def change(full: torch.Tensor, *rest: Any, **options: Any) -> torch.Tensor:
+        func(full, *rest, **options)
+        return full
 
     change.__name__ = name
     return fallback.run_replicated(change, args, kwargs)
@@ -140,7 +142,7 @@ def _store(target: Any, value: Any) -> None:
             f"{target.dtype} tensor of shape {tuple(target.shape)}. Keep it as a new tensor."
         )
     if value.placements != target.placements:
-        # copy_ refuses some such moves, and would make terms by dividing, which is not exact.
+        # copy_ refuses some redistributions, and makes a partial tensor by an inexact division.
         value = partial.reduce_partial(value).to(target.dtype)
         value = redistribute_from_spec(
             value, target.device_mesh, Placement.from_torch(target.placements)

@@ -1,4 +1,4 @@
-"""When the global view finishes a pending sum, because torch's DTensor would mishandle it."""
+"""When the global view reduces a partial tensor first, because DTensor would mishandle it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from backendmap.layout.placement import Placement, placement_of_grad
 from backendmap.spmd import spec
 from backendmap.spmd.autograd import redistribute_from_spec
 
-# Their backward pass fails on a pending sum, as does that of some of torch.nn.functional.
+# Their backward pass fails on a partial tensor, as does that of some of torch.nn.functional.
 _NORMS = {"norm", "dist", "linalg_norm", "linalg_matrix_norm", "linalg_vector_norm"}
 _ADDS = re.compile(r"(__[ri]?)?(add|sub(tract)?)_*")
 _MULTIPLIES = re.compile(r"(__[ri]?)?mul(tiply)?_*")
@@ -27,38 +27,38 @@ def is_partial(value: Any) -> bool:
 
 
 def reduce_partial(value: Any) -> Any:
-    """Collective where needed: return a DTensor with no sum pending, and anything else as it is."""
+    """Collective where needed. Reduce a partial DTensor; return anything else as it is."""
     if not spec.is_dtensor(value):
         return value
     tensor = spec.normalize_placements(value)
     if not is_partial(tensor):
         return tensor
     totals = placement_of_grad(Placement.from_torch(tensor.placements))
-    return redistribute_from_spec(tensor, value.device_mesh, totals, shares=False)
+    return redistribute_from_spec(tensor, value.device_mesh, totals, may_alias=False)
 
 
 def needs_reduction(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the pending sums among the operands must be finished before the call."""
+    """Whether the partial tensors among the operands must be reduced before the call."""
     name = getattr(func, "__name__", "")
     operands = [*args, *(value for key, value in kwargs.items() if key != "alpha")]
     tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, torch.Tensor)]
-    pending = list(filter(is_partial, tensors))
-    if not pending:
+    partials = list(filter(is_partial, tensors))
+    if not partials:
         return False
     if name in _NORMS or (getattr(functional, name, None) is func and name != "linear"):
         return True
-    if len(tensors) > 1 and not all(t.is_floating_point() or t.is_complex() for t in pending):
-        # DTensor would make terms of the other operand by dividing it, and so make it a float.
+    if len(tensors) > 1 and not all(t.is_floating_point() or t.is_complex() for t in partials):
+        # DTensor would make the other operand partial by dividing it, and so make it a float.
         return True
     # DTensor caches one plan for a number and for a scalar replica. If that plan moves an
-    # operand, it is not carried out for the number, which each rank then adds to its own term.
+    # operand, it is not carried out for the number, which each rank then adds to its partial sum.
     if _ADDS.fullmatch(name) or (_DIVIDES.fullmatch(name) and not _scales(name, args, kwargs)):
         return any(map(_is_scalar, operands))
     return False
 
 
 def is_linear_inplace(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether this change in place of a pending sum can be made on each term."""
+    """Whether this in-place operation can be applied to each rank's partial sum."""
     name = getattr(func, "__name__", "")
     linear = name in ("zero_", "neg_") or _ADDS.fullmatch(name) or _scales(name, args, kwargs)
     return bool(linear) and not needs_reduction(func, args, kwargs)
@@ -71,7 +71,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _scales(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the call multiplies or divides a pending sum by something that is not one."""
+    """Whether the call multiplies or divides a partial tensor by something that is not one."""
     exact = "floor" not in name and not kwargs.get("rounding_mode") and not name.startswith("__r")
     scaling = _MULTIPLIES.fullmatch(name) or (_DIVIDES.fullmatch(name) and exact)
     return bool(scaling) and [is_partial(operand) for operand in args] == [True, False]
