@@ -13,6 +13,7 @@ from pathlib import Path
 PRIVATE_TORCH = re.compile(r"torch(\.\w+)*\._(?!_)")
 LIBRARIES = re.compile("transformers|diffusers", re.IGNORECASE)
 DOTTED_PATH = re.compile(r"[\w*]+([.:][\w*]+)*")
+ACCESS_BY_NAME = re.compile(r"(get|has|set|del)attr|vars\(.*\)\.(get|pop|setdefault)")
 MAY_NAME_LIBRARIES = ("integrations/", "backends/hf/")
 # These reach into the private attributes of their own framework, which cannot be told from torch's.
 HAVE_A_FRAMEWORK = ("integrations/", "backends/bmt/")
@@ -20,7 +21,9 @@ ALLOWED_ATTRIBUTES = {
     # nn.Module's tables. No public method reads one entry of them without gathering or recursing.
     *("_buffers", "_modules", "_non_persistent_buffers_set", "_parameters"),
     # Python's own.
-    *("_asdict", "_getframe", "_make", "_replace"),
+    *("_asdict", "_getframe", "_initializing", "_make", "_replace"),
+    # Any model may ship its plan under this name.
+    "_cp_plan",
 }
 
 
@@ -51,6 +54,16 @@ def references(tree: ast.Module) -> Iterator[tuple[int, str]]:
             yield node.lineno, str(node.value)
 
 
+def attributes(tree: ast.Module) -> Iterator[tuple[int, str]]:
+    """Yield the line and name of each attribute, also one that a string names."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.lineno, node.attr
+        elif isinstance(node, ast.Call) and ACCESS_BY_NAME.fullmatch(ast.unparse(node.func)):
+            names = (each.value for each in node.args[:2] if isinstance(each, ast.Constant))
+            yield from ((node.lineno, name) for name in names if isinstance(name, str))
+
+
 def violations(path: str, tree: ast.Module, own: set[str]) -> Iterator[tuple[int, str]]:
     for line, text in references(tree):
         if PRIVATE_TORCH.match(text) and not path.startswith("_compat/"):
@@ -61,10 +74,9 @@ def violations(path: str, tree: ast.Module, own: set[str]) -> Iterator[tuple[int
             yield line, f"{text} names a model library. Move that to integrations/."
     if path.startswith(("_compat/", *HAVE_A_FRAMEWORK)):
         return
-    for node in ast.walk(tree):
-        is_private = isinstance(node, ast.Attribute) and re.match("_(?!_)", node.attr)
-        if is_private and node.attr not in own | ALLOWED_ATTRIBUTES:
-            yield node.lineno, f"{node.attr} is another library's attribute. Wrap it in _compat/."
+    for line, name in attributes(tree):
+        if re.match("_(?!_|backendmap)", name) and name not in own | ALLOWED_ATTRIBUTES:
+            yield line, f"{name} is another library's attribute. Wrap it in _compat/."
 
 
 def main() -> None:

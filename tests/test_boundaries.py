@@ -13,6 +13,8 @@ CASES = {
     "from torch.overrides import _pop_mode": ("_compat", "private to torch"),
     "PATH = 'torch._dynamo.eval_frame.OptimizedModule'": ("_compat", "private to torch"),
     "def f(tensor): return tensor._version": ("_compat", "another library's attribute"),
+    "def f(m): return vars(m).get('_is_fsdp')": ("_compat", "another library's attribute"),
+    "def f(m): return getattr(m, '_is_fsdp')": ("_compat", "another library's attribute"),
     "import transformers": ("integrations", "names a model library"),
     "PATH = 'diffusers.ModelMixin'": ("integrations", "names a model library"),
     "def f(m): return is_transformers_model(m)": ("backends/hf", "names a model library"),

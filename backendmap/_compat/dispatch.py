@@ -75,3 +75,8 @@ def has_composite_kernel(operator: Any) -> bool:
 def call_composite_kernel(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operator's composite kernel, which decomposes it as autograd would see it."""
     return operator._op_dk(COMPOSITE_KEY, *args, **kwargs)
+
+
+def checkpoint_offset(tensor: torch.Tensor) -> int | None:
+    """Return the file offset of a tensor that ``torch.load`` opened without reading it."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)

@@ -51,3 +51,8 @@ def own_state_dict(module: nn.Module) -> dict[str, Any]:
     found: dict[str, Any] = {}
     module._save_to_state_dict(found, "", True)
     return found
+
+
+def uncompile(module: nn.Module) -> None:
+    """Undo ``module.compile()``."""
+    vars(module).pop("_compiled_call_impl", None)

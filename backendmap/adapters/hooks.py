@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.adapters.layers import BIAS, LORA, get_lora
+from backendmap.adapters.layers import BIAS, get_lora
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import autograd
@@ -56,7 +56,8 @@ def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
     is_embedding = lora is not None and lora.is_lookup
     if module_state.is_tp_sharded(layer, "weight") and not is_embedding:
         return None
-    adapters = [adapter for kind, adapter in state.additions.items() if kind == LORA or was_hidden]
+    # A bias that was not hidden is in the output already.
+    adapters = [adapter for kind, adapter in state.additions.items() if kind != BIAS or was_hidden]
     if not adapters:
         return None
     x = args[0] if args else next(iter(kwargs.values()))

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from backendmap._compat import bytecode
+from backendmap._compat import bytecode, fsdp
 from backendmap.adapters import linearity
 from backendmap.core import dispatch, kinds
 from backendmap.core.imports import qualified_name
@@ -66,7 +66,7 @@ class ModuleIndex:
         if kind == "embedding" and not _is_simple_embedding(layer):
             return "it computes more than an embedding lookup"
         tensor = ParamRef("", layer, "weight").piece().tensor
-        if hasattr(tensor, "device_mesh") and not vars(layer).get("_is_fsdp_managed_module"):
+        if hasattr(tensor, "device_mesh") and not fsdp.is_managed(layer):
             return "it was sharded with DTensor, not with parallelize()"
         return None
 

@@ -43,7 +43,7 @@ class Integration:
 
     # Asked of the integration that owns the model: see ``get_integration``.
 
-    def builtin_tp_plan(self, model: Any) -> dict[str, Any]:
+    def shipped_tp_plan(self, model: Any) -> dict[str, Any]:
         """Return the ``tp_plan`` that the model ships, which may name layers that it lacks."""
         return {}
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap._compat.nn import uncompile
 from backendmap._compat.pytree import tree_map
 from backendmap.core import dispatch
 from backendmap.model import traversal
@@ -63,7 +64,7 @@ def _clone_modules(chains: list[list[nn.Module]], memo: dict[int, Any]) -> list[
         memo.update(dict.fromkeys(map(id, chain), cloned))
     for chain, cloned in zip(chains, clones, strict=True):
         vars(cloned).update({name: _copy_value(v, memo) for name, v in vars(chain[-1]).items()})
-        vars(cloned).pop("_compiled_call_impl", None)
+        uncompile(cloned)
     return clones
 
 

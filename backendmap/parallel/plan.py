@@ -96,6 +96,7 @@ class TransformerMetadata:
             raise ValueError(f"{file}: {error}") from None
 
 
+# The class ParallelPlan keeps its released name, which reprs and pickles show.
 ParallelPlan = TransformerMetadata
 
 

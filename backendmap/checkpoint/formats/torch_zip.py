@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from backendmap._compat.dispatch import checkpoint_offset
 from backendmap.checkpoint import serialization
 from backendmap.checkpoint.io.lazy_tensor import ChunkedTensor, FileLocation, storage_extent
 from backendmap.checkpoint.io.reader import FileReader
@@ -64,11 +65,7 @@ def load(reader: FileReader, start: int, length: int) -> Any:
     def to_lazy_tensor(tensor: torch.Tensor) -> ChunkedTensor:
         is_unsupported = tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj()
         is_unsupported = is_unsupported or tensor.is_neg() or hasattr(tensor, "__tensor_flatten__")
-        offset = (
-            None
-            if is_unsupported
-            else getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
-        )
+        offset = None if is_unsupported else checkpoint_offset(tensor)
         if offset is None:
             raise CheckpointError(
                 f"{reader.path} holds a sparse, quantised, sharded or meta tensor. "

@@ -49,7 +49,7 @@ class TransformersIntegration(Integration):
     def owns(self, module: nn.Module) -> bool:
         return models.is_transformers_model(module)
 
-    def builtin_tp_plan(self, model: Any) -> dict[str, Any]:
+    def shipped_tp_plan(self, model: Any) -> dict[str, Any]:
         base_plan = getattr(model.config, "base_model_tp_plan", None)
         return {**(base_plan or {}), **(getattr(model, "_tp_plan", None) or {})}
 

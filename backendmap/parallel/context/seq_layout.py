@@ -1,4 +1,4 @@
-"""Which positions of a sequence each rank holds. Pure arithmetic."""
+"""Which positions of a sequence each rank holds, with zigzag load balancing. Pure arithmetic."""
 
 from __future__ import annotations
 

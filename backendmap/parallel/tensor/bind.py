@@ -20,8 +20,8 @@ from backendmap.parallel.tensor.schema import FusedSpec, StyleSpec
 def bind_tp_plan(tp_plan: Mapping[str, Any], model_info: ModelInfo) -> dict[str, StyleSpec]:
     """Return the style of each layer that the plan shards, by the layer's first name."""
     model = model_info.modules[""]
-    builtin, prefix = (
-        get_integration(model).builtin_tp_plan(model),
+    shipped, prefix = (
+        get_integration(model).shipped_tp_plan(model),
         get_integration(model).base_model_prefix(model),
     )
     names = {**dict.fromkeys(model_info.shapes), **model_info.aliases}
@@ -31,7 +31,7 @@ def bind_tp_plan(tp_plan: Mapping[str, Any], model_info: ModelInfo) -> dict[str,
             join_name(prefix, pattern), names
         )
         # transformers has one plan for all the variants of a model.
-        is_builtin = pattern in builtin and builtin[pattern] == tp_plan.get(pattern)
+        is_builtin = pattern in shipped and shipped[pattern] == tp_plan.get(pattern)
         if not matches and not is_builtin:
             known = list(dict.fromkeys(map(wildcard_indices, model_info.layers)))
             raise ValueError(
