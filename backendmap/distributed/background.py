@@ -28,7 +28,7 @@ _last_job: tuple[threading.Thread, _Job] | None = None
 
 def submit(title: str, work: Callable[[], None]) -> Future[None]:
     """Run ``work`` in a new thread, and return its future. A failure also gives a warning."""
-    global _last
+    global _last_job
     job = _Job()
     job.set_running_or_notify_cancel()
 
@@ -65,7 +65,7 @@ def has_failed() -> bool:
 
 def clear() -> None:
     """Forget the last job, once later work has superseded it."""
-    global _last
+    global _last_job
     _last_job = None
 
 

@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
 from typing import Any, NoReturn
 
 import torch
 
 from backendmap.core.messages import format_choices
-from backendmap.distributed.device_mesh import get_group
+from backendmap.distributed.device_mesh import get_group, torch_mesh
 from backendmap.distributed.process_group import Group, SingleRankGroup, TorchGroup
+from backendmap.layout.mesh import Mesh
 
 # The axes of a mesh, from the outermost. Experts will share the ranks of the others.
 _AXES = ("pp", "dp", "cp", "tp")
 _NAMES = [*_AXES, "ep"]
+
+
+def check_degree(name: str, value: object) -> int:
+    """Return the size of one kind of parallelism, or raise unless it is a positive integer."""
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"Expected {name} as an integer, 1 or more, found {value!r}.")
+    return value
+
+
+def _check_axes(axes: Iterable[str]) -> None:
+    for axis in axes:
+        if axis not in _NAMES:
+            raise ValueError(f"Unknown axis {axis!r:.40}. {format_choices(axis, _NAMES)}")
 
 
 class ParallelDims:
@@ -34,11 +48,20 @@ class ParallelDims:
     Attributes:
         backend: the name of the backend whose groups these are.
         device: the device that this rank computes on.
+
+    Raises:
+        ValueError: an axis has an unknown name, or a size that is not a positive integer.
+        NotImplementedError: "ep" is more than 1.
     """
 
     def __init__(
         self, backend: str, sizes: Mapping[str, int], rank: int, device: torch.device
     ) -> None:
+        _check_axes(sizes)
+        for axis, size in sizes.items():
+            check_degree(axis, size)
+        if sizes.get("ep", 1) > 1:
+            raise NotImplementedError('Expert parallelism is not supported. Leave out "ep".')
         self.backend, self.device = backend, device
         # As in torchtitan, unused axes are not in the mesh. Every backend has dp and tp.
         self._sizes = {
@@ -48,6 +71,7 @@ class ParallelDims:
         }
         self._rank = rank
         self._groups: dict[tuple[str, ...], Group] = {}
+        self._backend_groups: dict[tuple[str, ...], Group] = {}
 
     def size(self, *axes: str) -> int:
         """Return the number of ranks along the axes.
@@ -122,9 +146,7 @@ class ParallelDims:
         return self._groups[key]
 
     def process_group(self, *axes: str) -> torch.distributed.ProcessGroup:
-        """Collective like `group`: return the ``torch.distributed`` process group behind it.
-
-        After `parallelize`, the groups along "tp" and ("dp", "cp") come from a ``DeviceMesh``.
+        """Collective over all ranks, the first time: return a group for ``torch.distributed``.
 
         Args:
             *axes: the names of the axes.
@@ -134,24 +156,29 @@ class ParallelDims:
 
         Raises:
             ValueError: an axis has an unknown name.
-            RuntimeError: the group does not run on ``torch.distributed``.
+            RuntimeError: ``torch.distributed`` is not initialised.
         """
-        group = self.group(*axes)
-        if not isinstance(group, TorchGroup):
+        key = self._select_axes(axes)
+        if not torch.distributed.is_initialized():
             raise RuntimeError(
-                f"The group along {', '.join(axes) or 'all axes'} is not one of torch.distributed "
-                f"on backend {self.backend!r}. Use the collectives of group() instead."
+                "torch.distributed is not initialised in this process, so it has no process "
+                "groups. Use the collectives of group() instead."
             )
-        return group.handle
+        if isinstance(group := self._backend_groups.get(key), TorchGroup):
+            return group.handle
+        # Not the handle of group(), which torch's functions may not know.
+        others = [axis for axis in self._sizes if axis not in key]
+        ids = sorted(range(self.size()), key=lambda r: [self._coordinate(a, r) for a in others])
+        size = self.size(*axes)
+        return torch_mesh(Mesh((len(ids) // size, size), ids)).get_group(1)
 
     def _add_groups(self, groups: Mapping[tuple[str, ...], Group]) -> ParallelDims:
-        self._groups |= {self._select_axes(axes): group for axes, group in groups.items()}
+        self._backend_groups |= {self._select_axes(axes): group for axes, group in groups.items()}
+        self._groups |= self._backend_groups
         return self
 
     def _select_axes(self, axes: tuple[str, ...]) -> tuple[str, ...]:
-        for axis in axes:
-            if axis not in _NAMES:
-                raise ValueError(f"Unknown axis {axis!r:.40}. {format_choices(axis, _NAMES)}")
+        _check_axes(axes)
         return tuple(axis for axis in self._sizes if axis in axes or not axes)
 
     def _stride(self, axis: str) -> int:

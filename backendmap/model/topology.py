@@ -17,8 +17,8 @@ def parallel_dims(model: nn.Module) -> ParallelDims:
     one batch together.
 
     Args:
-        model: a model or one of its layers, on any backend. If `parallelize` has not seen it,
-            all ranks are data-parallel, apart from the backend's own tensor parallelism.
+        model: a model on any backend, or a layer of one that `parallelize` has sharded. Without
+            that, all ranks are data-parallel, apart from the backend's own tensor parallelism.
 
     Returns:
         The model's `ParallelDims`.
@@ -41,9 +41,8 @@ def parallel_dims(model: nn.Module) -> ParallelDims:
     by_sizes = {repr(dims): dims for dims in found if dims is not None}
     if not by_sizes:
         world = state.world()
-        for tp in {r.tensor_parallel_size(model) for r in traversal.get_runtimes(model)} - {1} or {
-            1
-        }:
+        tp_sizes = {each.tensor_parallel_size(model) for each in traversal.get_runtimes(model)}
+        for tp in (tp_sizes - {1}) or {1}:
             sizes = {"dp": state.world_size() // tp, "tp": tp}
             dims = ParallelDims(discovery.active_backend, sizes, state.rank(), state.device())
             if world is not None:

@@ -12,7 +12,7 @@ from backendmap.core import discovery, dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
-from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.parallel_dims import ParallelDims, check_degree
 from backendmap.distributed.process_group import broadcast_
 from backendmap.model import module_state, signature, traversal
 from backendmap.model.convert import convert
@@ -79,7 +79,7 @@ def parallelize(
     afterwards. If this raises, nothing has changed.
 
     Args:
-        model: the unsharded model, which may be on the meta device.
+        model: the unsharded model. On "hf" and "bmt" it may be on the meta device.
         tp: the tensor-parallel size: how many neighbouring ranks each weight is sharded over.
         cp: the context-parallel size: how many such groups each sequence is sharded over.
         dp: the data-parallel size: how many replicas there are, each with a batch of its own.
@@ -190,13 +190,6 @@ def check_not_parallelized(model: nn.Module) -> None:
                 f"{name or 'The model'} is already parallelized. Use it as it is, or undo that "
                 'with convert(model, to="hf") first.'
             )
-
-
-def check_degree(name: str, value: object) -> int:
-    """Return the size of one kind of parallelism, or raise unless it is a positive integer."""
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-        raise ValueError(f"Expected {name} as an integer, 1 or more, found {value!r}.")
-    return value
 
 
 def _check_sizes(tp: int, cp: int, dp: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -15,6 +16,7 @@ from backendmap._compat import bytecode
 from backendmap._compat import nn as nn_compat
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.core.kinds import WEIGHT_DIMENSIONS
 from backendmap.core.messages import format_choices
 from backendmap.distributed.process_group import Group, broadcast_
 from backendmap.model import adapter_state, description, module_state, traversal
@@ -219,7 +221,21 @@ class ConvertOptions:
         if chosen is None:
             return layer
         builder: Any = registry._load(chosen)
-        return builder._made_from(layer, builder._options(self.options if named else None))
+        with _local_sizes(layer, config, kind):
+            return builder._made_from(layer, builder._options(self.options if named else None))
+
+
+@contextmanager
+def _local_sizes(layer: nn.Module, config: Any, kind: str) -> Iterator[None]:
+    """Show a builder the sizes of the tensor-parallel shard, which it takes for the full weight."""
+    is_sharded = module_state.is_tp_sharded(layer, "weight")
+    names = WEIGHT_DIMENSIONS.get(kind, ()) if is_sharded else ()
+    global_sizes = {name: vars(layer)[name] for name in names}
+    vars(layer).update({name: getattr(config, name) for name in names})
+    try:
+        yield
+    finally:
+        vars(layer).update(global_sizes)
 
 
 def _is_under(name: str, pattern: str) -> bool:

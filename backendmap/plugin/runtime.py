@@ -281,10 +281,14 @@ class Runtime:
     def check_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
         """Raise if `parallelize` cannot run the model with these sizes. Must not communicate.
 
+        The default calls `check_adopt`, as the default `apply_data_parallel` calls `adopt`.
+
         Args:
             model: the model, still unchanged.
             dims: the requested sizes. Their groups do not exist yet.
         """
+        if dims.size() > 1:
+            self.check_adopt(model)
 
     def new_groups(self, dims: ParallelDims) -> dict[tuple[str, ...], Group]:
         """Collective: create the groups that the framework and backendmap must share.

@@ -18,7 +18,7 @@ from backendmap.layout.shape_check import replicated_spec
 from backendmap.spmd import bound_call, consistency, global_mode, signatures, spec
 from backendmap.spmd.autograd import redistribute_from_spec
 from backendmap.spmd.dtensor_fixes import partial
-from backendmap.spmd.dtensor_fixes.strategy_order import patch_in_backward
+from backendmap.spmd.dtensor_fixes.strategy_order import patch_in_backward, patch_until_backward
 from backendmap.spmd.dtensor_fixes.views import storage_key
 from backendmap.spmd.operations import redistribute
 from backendmap.spmd.output import finalize_output
@@ -85,7 +85,7 @@ def call_global_view(
         view.aliases.check_current([tensor])
         patch_in_backward(tensor)
         if not as_local:
-            return finalize_output(tensor, view.wrapped.values())
+            return patch_until_backward(finalize_output(tensor, view.wrapped.values()))
         return consistency.mark_local(
             finalize_output(redistribute_from_spec(tensor), view.wrapped.values()), sharding
         )

@@ -32,7 +32,8 @@ def rank_of(rank, root, number, last):
     model, seen = model_of(number), []
 
     def count(frame, event, function):
-        if event in ("c_call", "c_return") and function.__name__ in CALLS:
+        is_call = event in ("c_call", "c_return") and function.__name__ in CALLS
+        if is_call and function.__qualname__ != "str.replace":
             seen.append(function.__name__ if event == "c_call" else None)
             if len(seen) == last:
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -39,6 +39,19 @@ def test_a_process_that_is_alone_has_one_rank_along_each_axis():
         dims.process_group("dp")
 
 
+@pytest.mark.parametrize(
+    ("sizes", "error", "cause"),
+    [
+        ({"TP": 2}, ValueError, "Unknown axis 'TP'"),
+        ({"tp": 0}, ValueError, "1 or more"),
+        ({"ep": 4}, NotImplementedError, "Expert parallelism"),
+    ],
+)
+def test_no_size_is_dropped_in_silence(sizes, error, cause):
+    with pytest.raises(error, match=cause):
+        bm.ParallelDims("hf", sizes, 0, torch.device("cpu"))
+
+
 @on_ranks("hf", 4)
 @pytest.mark.parametrize(("outer", "inner"), [("dp", "tp"), ("dp", "cp"), ("cp", "tp")])
 def test_the_inner_axis_joins_neighbouring_ranks(outer, inner):
@@ -53,6 +66,11 @@ def test_the_inner_axis_joins_neighbouring_ranks(outer, inner):
         assert dims.ranks(axis) == ranks
         dims.group(axis).all_reduce(total := torch.tensor([rank], device=bm.device()))
         assert total == sum(ranks)
+    for axes in [*([axis] for axis in AXES), ["dp", "cp"], ["dp", "tp"], []]:
+        group, ranks = dims.process_group(*axes), dims.ranks(*axes)
+        assert torch.distributed.get_process_group_ranks(group) == list(ranks)
+        torch.distributed.broadcast(sent := torch.tensor(rank, device=bm.device()), ranks[0], group)
+        assert sent == ranks[0]
     assert coordinates(bm.convert(model, to="hf")) == {"dp": (rank, 4)}
 
 

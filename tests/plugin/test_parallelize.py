@@ -1,6 +1,8 @@
 """`parallelize` on a plugin's backend, with the template."""
 
 import copy
+import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 import backendmap as bm
 from backendmap.parallel import CPInput, CPOutput, ParallelPlan, ParamId, parallelize
 from backendmap_template.framework import ShardedLinear
+from backendmap_template.plugin import Sharded
 from tests.support import handwritten
 from tests.support.oracle import (
     assert_descends_alike,
@@ -37,6 +40,39 @@ def test_the_plugin_shards_the_tensor_parallel_shards_further(block):
     model = bm.convert(model, to="hf")
     assert_same_state(model, reference)
     assert not any("forward" in vars(layer) for layer in model.modules())
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 15), nn.Tanh(), nn.Linear(15, 8)).to(bm.device())
+
+
+@on_ranks("template", 4)
+def test_a_builder_sees_the_sizes_of_the_shard_and_the_model_can_be_copied():
+    seen, build = [], Sharded.from_plain
+
+    def spy(plain, options):
+        seen.append((plain.out_features, plain.in_features))
+        return build(plain, options)
+
+    with mock.patch.object(Sharded, "from_plain", spy):
+        model = parallelize(mlp(), tp=2, dp=2)
+    width = (8, 7)[bm.rank() % 2]
+    assert seen == [(width, 8), (8, width)]
+    x = torch.ones(3, 8, device=bm.device())
+    torch.testing.assert_close(copy.deepcopy(model)(x), mlp()(x))
+    with pytest.raises(TypeError, match="parallelized model cannot be pickled"):
+        pickle.dumps(model)
+    assert bm.convert(model, to="hf")[0].out_features == 15
+
+
+@on_ranks("template", 4)
+def test_what_the_plugin_cannot_adopt_is_refused_before_anything_changes():
+    model = mlp().to("meta")
+    with pytest.raises(ValueError, match="meta device"):
+        parallelize(model, tp=2, dp=2)
+    assert model[0].weight.shape == (15, 8)
+    assert "forward" not in vars(model[0])
 
 
 @on_ranks("template", 4)

@@ -47,7 +47,7 @@ def test_a_symbol_is_solved_for_or_at_least_kept_consistent():
         return x[::2, 0]
 
     assert len(halve(ones(4, 6), ones(6))) == 2
-    with pytest.raises(LayoutError, match=r"2 \* n in whole numbers, found 5"):
+    with pytest.raises(LayoutError, match=r"2 \* n in integers, found 5"):
         halve(ones(5, 6), ones(6))
     with pytest.raises(LayoutError, match=r"a \* b, which is 6 in halve: argument x, found 7"):
         halve(ones(4, 6), ones(7))
@@ -204,7 +204,7 @@ def test_every_rank_learns_what_no_rank_can_see_alone():
             r"rank 0 has \(7, 3\) and rank 2 has \(6, 3\)",
         ),
         (laid_out(value, mesh, "P" if last else "R")[1], None, 'placement: rank 0 has "R"'),
-        (mine, DTensor(("2 * n", 3), None, mesh, "S[0]"), "in whole numbers, found 7"),
+        (mine, DTensor(("2 * n", 3), None, mesh, "S[0]"), "in integers, found 7"),
         (mine[0] if last else mine, rows, "expected 2 dimensions, found 1"),
     ]:
         with pytest.raises(LayoutError, match=message):

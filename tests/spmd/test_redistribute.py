@@ -178,7 +178,7 @@ def test_a_layout_is_never_guessed():
     assert bm.type_of(leaf) is bm.type_of(rows * 2) is None
     for call, message in [
         (lambda: bm.redistribute(rows * 2, mesh, "R"), "no layout.*annotate_sharding"),
-        (lambda: bm.annotate_sharding(leaf, mesh, "S[0]"), "does not tell its whole size"),
+        (lambda: bm.annotate_sharding(leaf, mesh, "S[0]"), "does not tell its global size"),
         (lambda: bm.annotate_sharding(value, mesh, "S[0]", shape=(7, 3)), r"holds \d, found 7"),
         (lambda: bm.annotate_sharding(rows, mesh, "R"), r'expected "R".*found "S\[0\]"'),
         (lambda: bm.redistribute(rows, device_mesh((3, 1)), "R, R"), "between meshes"),

@@ -203,7 +203,7 @@ def test_a_local_kernel_that_cannot_be_right_is_refused():
         for kernel, arguments, out_type, message in [
             (torch.sum, [rows], on("R"), "every result is R along axis 0.*Declare the result P"),
             (torch.neg, [rows], None, "Pass it as out_type"),
-            (torch.neg, [rows], on("S[0]"), "does not tell its whole size"),
+            (torch.neg, [rows], on("S[0]"), "does not tell its global size"),
             (torch.neg, [rows], on("S[0]", 7, 3), "result: expected dimension 1 to be 3, found 2"),
             (lambda x: x * loose, [rows], on("S[0]", 7, 2), "but is not an argument"),
             (nn.Linear(2, 2).to(rows), [rows], on("S[0]", 7, 2), "functional_call"),
@@ -213,7 +213,7 @@ def test_a_local_kernel_that_cannot_be_right_is_refused():
             with pytest.raises(LayoutError, match=message):
                 bm.call_local_view(kernel, *arguments, out_type=out_type)
         # It might be the whole tensor, as in the global view.
-        with pytest.raises(LayoutError, match="does not tell its whole size"):
+        with pytest.raises(LayoutError, match="does not tell its global size"):
             bm.call_local_view(torch.sum, loose, in_types=on("S[0]", "n"), out_type=on("P"))
 
 

@@ -213,7 +213,7 @@ def parallelize_refuses_the_backend_but_not_a_plain_model(backend):
     plain = handwritten.model("flat").float()
     model = bm.convert(copy.deepcopy(plain), to=backend)
     before = bm.full_state_dict(model)
-    with pytest.raises(NotImplementedError, match=f"cannot split a model on backend '{backend}'"):
+    with pytest.raises(NotImplementedError, match=f"cannot shard a model on backend '{backend}'"):
         parallelize(model, tp=2)
     assert bm.detect(model) == backend
     assert_close(bm.full_state_dict(model), before, **EXACT)

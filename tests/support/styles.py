@@ -17,8 +17,12 @@ class EmbeddingByWidth(ParallelStyle):
 class SlicedRow(ParallelStyle):
     shard_dim = 1
 
+    def __init__(self):
+        super().__init__()
+        self.columns = slice(self.local_range.start, self.local_range.stop)
+
     def forward(self, x):
-        x = self.copy_to_region(x)[..., self.local_range.start : self.local_range.stop]
+        x = self.copy_to_region(x)[..., self.columns]
         total = self.reduce_from_region(functional.linear(x, self.weight))
         return total if self.bias is None else total + self.bias
 

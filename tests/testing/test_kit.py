@@ -61,7 +61,7 @@ FAILURES = {
     "chatty": {"shards": "Describing a layer communicates, with c10d.allreduce"},
     "widening": {"forward": "the output is torch.float32, and torch's torch.bfloat16"},
     "second": {"training": r"second\.bad, linear.*its weight is not one process's"},
-    "lone": {"training": "splits weight, but has no runtime"},
+    "lone": {"training": "shards weight, but has no runtime"},
     "misfiled": {"type_checks": "listed under 'linaer', and belongs under 'linear'"},
     "picky": {"ties": "took no layer.*size_multiple", "training": "No implementation takes"},
     "rounded": dict.fromkeys(["read_write", "ties", "frozen", "training", "convert"]),

@@ -114,9 +114,8 @@ def apply_tp(
     partitions = layer_partitions(bound_plan, model_info, group.size)
 
     def apply_style(style: type[styles.ParallelStyle], name: str, *block: Any) -> None:
-        layer, transposed = modules[name], model_info.layers[name].transposed
-        sharded = styles.ShardedLayer(name, layer, partitions[name][1], dims, transposed, *block)
-        module_state.patch_attr(layer, "forward", style(sharded))
+        partition, transposed = partitions[name][1], model_info.layers[name].transposed
+        style._apply(styles.ShardedLayer(name, modules[name], partition, dims, transposed, *block))
 
     for name, style in bound_plan.standalone.items():
         apply_style(style, name)
@@ -131,5 +130,4 @@ def apply_tp(
                 block.path(relative),
                 block.partition_heads(group.size).partition_dim(tuple(segments)),
             )
-            norm = styles.ReplicatedNorm(styles.ShardedLayer(name, modules[name], partition, dims))
-            module_state.patch_attr(modules[name], "forward", norm)
+            styles.ReplicatedNorm._apply(styles.ShardedLayer(name, modules[name], partition, dims))

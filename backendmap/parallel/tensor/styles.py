@@ -5,6 +5,7 @@ An instance takes the place of its layer's ``forward``, and computes on local te
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +21,9 @@ from backendmap._compat.compile import dynamo_disable
 from backendmap.distributed import autograd, custom_ops
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.partition import DimPartition
+from backendmap.distributed.process_group import Group
 from backendmap.model import adapter_state, module_state
+from backendmap.model.integration import get_integrations
 
 if TYPE_CHECKING:
     from backendmap.parallel.tensor.tp_region import TPRegion
@@ -56,7 +59,8 @@ class ParallelStyle:
     `parallelize` shards the layer's weight along `shard_dim` as evenly as it can, and its bias too
     if that is dimension 0. It then makes an instance, whose `forward` replaces the layer's.
     Checkpoints, `read`, `write`, clipping and adapters need nothing more. `parallelize` trusts
-    `forward`; check it with `verify`.
+    `forward`; check it with `verify`. A subclass's ``__init__`` takes no arguments, and may use
+    the attributes.
 
     Attributes:
         kind: the layers that the style suits, "linear" or "embedding".
@@ -83,6 +87,8 @@ class ParallelStyle:
 
     kind: ClassVar[str] = "linear"
     shard_dim: ClassVar[int] = 0
+    layer: Any
+    group: Group
 
     _name: ClassVar[str]
     # Whether it needs a row layer after it, because its output stays sharded.
@@ -91,13 +97,21 @@ class ParallelStyle:
     # Whether ``forward`` adds each adapter's local delta, which saves the adapter a collective.
     _shards_adapters: ClassVar[bool] = False
 
-    def __init__(self, _sharded: ShardedLayer) -> None:
-        self.layer: Any = _sharded.layer
-        self.group = _sharded.dims.group("tp")
-        self._path, self._transposed = _sharded.path, _sharded.transposed
-        self._partition, self._region = _sharded.partition, _sharded.region
-        self._is_chained = _sharded.is_chained
-        self._rank, self._has_cp = self.group.rank, _sharded.dims.size("cp") > 1
+    @classmethod
+    def _apply(cls, sharded: ShardedLayer) -> None:
+        """Make an instance the layer's ``forward``. Its ``__init__`` may use the layer."""
+        style = cls.__new__(cls)
+        style._bind(sharded)
+        cls.__init__(style)
+        module_state.patch_attr(sharded.layer, "forward", style)
+
+    def _bind(self, sharded: ShardedLayer) -> None:
+        self.layer = sharded.layer
+        self.group = sharded.dims.group("tp")
+        self._path, self._transposed = sharded.path, sharded.transposed
+        self._partition, self._region = sharded.partition, sharded.region
+        self._is_chained = sharded.is_chained
+        self._rank, self._has_cp = self.group.rank, sharded.dims.size("cp") > 1
         custom_ops.register_group(self.group, self._partition)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -221,30 +235,43 @@ def register_style(name: str) -> Callable[[StyleT], StyleT]:
     Raises:
         ValueError: the name is malformed or built in, or the class has an invalid `kind` or
             `shard_dim`.
-        TypeError: the class is not a `ParallelStyle` that defines ``forward``.
+        TypeError: the class is not a `ParallelStyle` that defines ``forward``, or its
+            constructor needs arguments.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9_]+", name):
         raise ValueError(
             f"Expected a style's name in lower-case letters, digits and _, found {name!r:.80}. "
             'Write @register_style("my_style").'
         )
-    if name == REPLICATED or (name in STYLES and STYLES[name].__module__ == __name__):
-        raise ValueError(f'The style "{name}" is built in. Give yours another name.')
 
     def register(cls: StyleT) -> StyleT:
         is_style = isinstance(cls, type) and issubclass(cls, ParallelStyle)
         if not is_style or cls.forward is ParallelStyle.forward:
             raise TypeError(f"Expected a ParallelStyle that defines forward(), found {cls!r:.80}.")
+        if cls.__module__ != __name__ and _is_built_in(name):
+            raise ValueError(f'The style "{name}" is built in. Give yours another name.')
         if cls.kind not in ("linear", "embedding") or cls.shard_dim not in (0, 1):
             raise ValueError(
                 f'{cls.__name__}: expected the kind "linear" or "embedding" and the shard_dim 0 or '
                 f"1, found {cls.kind!r:.40} and {cls.shard_dim!r:.40}."
             )
+        try:
+            inspect.signature(cls).bind()
+        except TypeError:
+            raise TypeError(
+                f"{cls.__name__}.__init__ must need no arguments. Use class attributes instead."
+            ) from None
         cls._name = name
         STYLES[name] = cls
         return cls
 
     return register
+
+
+def _is_built_in(name: str) -> bool:
+    if name in STYLES:
+        return STYLES[name].__module__ == __name__
+    return name == REPLICATED or any(name in each.style_aliases for each in get_integrations())
 
 
 class _LinearStyle(ParallelStyle):
@@ -324,8 +351,7 @@ class VocabParallelEmbedding(ParallelStyle):
 
     kind = "embedding"
 
-    def __init__(self, _sharded: ShardedLayer) -> None:
-        super().__init__(_sharded)
+    def __init__(self) -> None:
         padding, rows = vars(self.layer).get("padding_idx"), self.local_range
         if padding is not None:
             local = padding - rows.start if padding in rows else None

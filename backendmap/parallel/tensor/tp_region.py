@@ -37,6 +37,8 @@ class TPRegion:
     ) -> None:
         self.is_open = self._called = self._params_wrapped = self._grad_was_enabled = False
         self._name = fqn.display_name(block.owner)
+        # Before the group, so that pickling raises the error that says what to do instead.
+        self._dims = dims
         self._group, self._rng_tracker, self._rng_forked = dims.group("tp"), rng_tracker, False
         self._entered: list[tuple[torch.Tensor, int, torch.Tensor]] = []
         self._train_mode_modules = [

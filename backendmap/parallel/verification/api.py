@@ -12,10 +12,11 @@ from torch import nn
 
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
+from backendmap.distributed.parallel_dims import check_degree
 from backendmap.model import module_state, signature, traversal
 from backendmap.model.integration import get_integration
 from backendmap.parallel import cost_model
-from backendmap.parallel.api import PlanLike, check_degree, check_not_parallelized
+from backendmap.parallel.api import PlanLike, check_not_parallelized
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.infer.example_inputs import as_keywords

@@ -2,8 +2,8 @@
 
 For a decomposed operator it takes the first of the cheapest strategies, in the order of a set.
 ``Partial`` hashes as text, which differs between processes, so the ranks would start different
-collectives. DTensor has no hook for this, so it is patched: while a global view is open, and
-during a backward pass through what a view computed.
+collectives. DTensor has no hook for this, so it is patched: from the start of a global view to
+the end of the backward pass through what it computed.
 """
 
 from __future__ import annotations
@@ -46,11 +46,20 @@ def patch_in_backward(result: object) -> None:
             node.register_prehook(partial(_hold, []))
 
 
+def patch_until_backward(result: torch.Tensor) -> torch.Tensor:
+    """Have a result's graph hold the patch until a backward pass reaches it, or it is freed.
+
+    So the patch also covers the loss that is computed from the result, outside the view.
+    """
+    if (node := result.grad_fn) is not None:
+        node.register_prehook(partial(_hold, [StrategyPatch.acquire()]))
+    return result
+
+
 def _hold(held: list[StrategyPatch], _: object) -> None:
     queue_callback(patch := StrategyPatch.acquire())
-    if torch.is_grad_enabled():
-        # With create_graph, a later pass may start at a node that has no hook.
-        held[:] = [patch]
+    # With create_graph, a later pass may start at a node that has no hook.
+    held[:] = [patch] if torch.is_grad_enabled() else []
 
 
 def _preference(placements: Any) -> list[tuple[bool, bool, str]]:

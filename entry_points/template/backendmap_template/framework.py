@@ -1,5 +1,6 @@
 """A linear whose weight is sharded by rows. In your plugin, your framework takes its place."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -35,6 +36,12 @@ class ShardedLinear(nn.Module):
         self.mine = slice(rank * rows, (rank + 1) * rows)
         self.weight = nn.Parameter(full.detach()[self.mine].clone(), full.requires_grad)
         self.bias = bias
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedLinear":
+        memo[id(self)] = copied = object.__new__(type(self))
+        memo[id(self.group)] = self.group  # A process group is shared, not copied.
+        vars(copied).update(deepcopy(vars(self), memo))
+        return copied
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # During a call, `weight` is the gathered one, as under FSDP2. Parallel styles read it.

@@ -85,11 +85,23 @@ def test_a_style_is_refused_on_another_kind_of_layer_and_on_a_tie_that_it_would_
     assert "tied to 1" in verify(model, inputs, plan={"0": "embedding_by_width"}).cause
 
 
+class NeedsAnArgument(styles.SlicedRow):
+    def __init__(self, chunks):
+        self.chunks = chunks
+
+
 @pytest.mark.parametrize(
     ("name", "cls", "error", "cause"),
     [
         ("row", styles.SlicedRow, ValueError, "built in"),
         ("replicated", styles.SlicedRow, ValueError, "built in"),
+        ("colwise", styles.SlicedRow, ValueError, "built in"),
+        (
+            "mine",
+            type("N", (styles.SlicedRow,), {"__init__": lambda _, n: None}),
+            TypeError,
+            "no arg",
+        ),
         ("My Style", styles.SlicedRow, ValueError, "lower-case"),
         (styles.SlicedRow, None, ValueError, r'Write @register_style\("my_style"\)'),
         ("mine", nn.Linear, TypeError, "Expected a ParallelStyle"),
