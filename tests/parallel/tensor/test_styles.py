@@ -96,12 +96,7 @@ class NeedsAnArgument(styles.SlicedRow):
         ("row", styles.SlicedRow, ValueError, "built in"),
         ("replicated", styles.SlicedRow, ValueError, "built in"),
         ("colwise", styles.SlicedRow, ValueError, "built in"),
-        (
-            "mine",
-            type("N", (styles.SlicedRow,), {"__init__": lambda _, n: None}),
-            TypeError,
-            "no arg",
-        ),
+        ("mine", NeedsAnArgument, TypeError, "must need no arguments"),
         ("My Style", styles.SlicedRow, ValueError, "lower-case"),
         (styles.SlicedRow, None, ValueError, r'Write @register_style\("my_style"\)'),
         ("mine", nn.Linear, TypeError, "Expected a ParallelStyle"),
