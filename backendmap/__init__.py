@@ -5,11 +5,24 @@ The names in ``__all__``, here and in ``adapters``, ``checkpoint``, ``layout``, 
 so importing this package imports no framework.
 """
 
-from backendmap._compat import pickles as _pickles
+import sys as _sys
 
 __version__ = "0.1.0"
 
-_pickles.install_finder()
+
+class _MovedModuleFinder:
+    """Finds the old modules that pickles name. Their table is imported only when one is missed."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if not name.startswith(f"{__name__}."):
+            return None
+        from backendmap._compat import pickles
+
+        return pickles.find_spec(name)
+
+
+# Last, so that it is asked only about modules that do not exist.
+_sys.meta_path.append(_MovedModuleFinder())  # type: ignore[arg-type]
 
 # Importing `typing` would take longer than everything else here.
 TYPE_CHECKING = False

@@ -1,22 +1,19 @@
 """The old module paths that users' pickles name.
 
 A pickle stores a class or a function as its module and its name. When one that a release could
-pickle moves, add it to ``MOVED``. ``import backendmap`` installs the finder, and unpickling imports
-the package before any of its modules.
+pickle moves, add it to ``MOVED``. ``import backendmap`` installs a finder that asks ``find_spec``,
+and unpickling imports the package before any of its modules.
 """
 
 from __future__ import annotations
 
-import sys
+from importlib import import_module
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import TypeVar
 
-# Importing `typing` would take longer than the rest of `import backendmap`.
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-    from typing import TypeVar
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 _PREFIX = "backendmap."
 
@@ -87,24 +84,19 @@ MOVED = {
 }
 
 
-class MovedModuleFinder:
+def find_spec(name: str) -> ModuleSpec | None:
+    """Return the spec of a module or package that is gone, if ``MOVED`` has names from it."""
+    return ModuleSpec(name, _MovedModuleLoader(), is_package=True) if _moved_from(name) else None
+
+
+class _MovedModuleLoader(Loader):
     """Imports a module that is gone as one that has only its names in ``MOVED``."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if not (name.startswith(_PREFIX) and _moved_from(name)):
-            return None
-        from importlib.util import spec_from_loader
-
-        return spec_from_loader(name, self, is_package=True)  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
 
     def exec_module(self, module: ModuleType) -> None:
         for name, path in _moved_from(module.__name__).items():
             if "." not in name:
                 home, _, new_name = f"{_PREFIX}{path}".rpartition(".")
-                setattr(module, name, getattr(__import__(home, fromlist=[new_name]), new_name))
+                setattr(module, name, getattr(import_module(home), new_name))
 
 
 def _moved_from(module: str) -> dict[str, str]:
@@ -123,8 +115,3 @@ def safe_under_old_path(cls: type[T]) -> type[T]:
     path = f"{cls.__module__}.{cls.__qualname__}".removeprefix(_PREFIX)
     add_safe_globals([(cls, f"{_PREFIX}{old}") for old, new in MOVED.items() if new == path])
     return cls
-
-
-def install_finder() -> None:
-    # Last, so that it is asked only about modules that do not exist.
-    sys.meta_path.append(MovedModuleFinder())
