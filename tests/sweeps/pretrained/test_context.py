@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import backendmap as bm
-from tests.pretrained.test_pretrained import TEXTS
 from tests.support.ranks import on_ranks
 from tests.support.sequences import split
+from tests.sweeps.pretrained.test_pretrained import TEXTS
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
 
