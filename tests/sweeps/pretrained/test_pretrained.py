@@ -50,8 +50,10 @@ def compared(name, dtype):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     batches = [tokenizer(text, return_tensors="pt").input_ids.to(bm.device()) for text in TEXTS]
-    model = parallelize(load(), tp=bm.world_size())
-    for layer, size in zoo.block_linears(model).items():
+    model = load()
+    sizes = zoo.block_linears(model)
+    model = parallelize(model, tp=bm.world_size())
+    for layer, size in sizes.items():
         assert model.get_submodule(layer).weight.numel() < size
     logits, tokens, losses = results(model, batches)
     found = [None]
