@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-def imported_dtensor_class() -> Any:
-    """Return torch's DTensor, or an empty tuple if it is not imported: either suits isinstance."""
-    return getattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor", ())
+
+def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
+    """Whether the object is torch's DTensor."""
+    # Cached by class, because each step checks every weight and gradient.
+    return _is_dtensor_class(type(tensor))  # type: ignore[arg-type]
+
+
+@cache
+def _is_dtensor_class(cls: type) -> bool:
+    module = sys.modules.get("torch.distributed.tensor._api")
+    return getattr(module, "DTensor", None) in cls.__mro__
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:

@@ -34,7 +34,8 @@ class _AttrPatch:
 
     def remove(self) -> None:
         vars(self.module).pop(self.name, None)
-        vars(self.module).update(zip([self.name], self.original, strict=False))
+        if self.original:
+            vars(self.module)[self.name] = self.original[0]
 
 
 @dataclass

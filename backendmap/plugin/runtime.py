@@ -270,8 +270,9 @@ class Runtime:
         """
         for ref in traversal.parameter_refs(model):
             backend, piece = ref.backend_and_piece()
-            is_sharded = piece is not None and any(group.size > 1 for group in piece.axes)
-            if backend == self.backend and piece is not None and is_sharded and not piece.flat:
+            if backend != self.backend or piece is None or piece.flat:
+                continue
+            if any(group.size > 1 for group in piece.axes):
                 raise NotImplementedError(
                     f"Backend {self.backend!r} shards {ref.path}, and does not say whether its "
                     "ranks need the same batch. Its Runtime must define tensor_parallel_size()."

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from backendmap._compat.dtensor import make_dtensor_spec
+from backendmap._compat.dtensor import is_dtensor, make_dtensor_spec
 from backendmap.distributed import state
 from backendmap.distributed.collectives import run_redistribute_plan
 from backendmap.layout.errors import LayoutError
 from backendmap.layout.placement import PARTIAL, Placement, placement_of_grad
 from backendmap.layout.redistribute_plan import plan_redistribute
 from backendmap.layout.shape_check import ShardingSpec, replicated_spec
-from backendmap.spmd.spec import get_spec, is_dtensor, normalize_placements, to_local
+from backendmap.spmd.spec import get_spec, normalize_placements, to_local
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

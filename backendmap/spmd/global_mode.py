@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backendmap._compat.dispatch import no_torch_function
+from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.pytree import tree_leaves, tree_map_only
 from backendmap.distributed import device_mesh
 from backendmap.layout.errors import LayoutError
@@ -102,7 +103,7 @@ def torch_mesh_for(mesh: Mesh, known: Iterable[DeviceMesh] = ()) -> DeviceMesh:
 
 def to_dtensor(tensor: torch.Tensor, mesh: Mesh, known: Iterable[DeviceMesh] = ()) -> TorchDTensor:
     """Return torch's DTensor: of a local tensor's own layout, or else a replica on ``mesh``."""
-    if spec.is_dtensor(tensor):
+    if is_dtensor(tensor):
         return tensor
     with no_torch_function():
         sharding = spec.get_spec(tensor)
@@ -159,14 +160,14 @@ class _ImplicitReplication(TorchFunctionMode):
         mesh = next(filter(None, map(spec.get_mesh, tensors)), None)
         if mesh is None:
             return func(*args, **kwargs)
-        known = [tensor.device_mesh for tensor in tensors if spec.is_dtensor(tensor)]
+        known = [tensor.device_mesh for tensor in tensors if is_dtensor(tensor)]
         name = getattr(func, "__name__", "")
         if name not in ("__get__", "dim", "size"):
             view.aliases.check_current(tensors)
         args, kwargs = normalize_args.make_self_positional(args, kwargs)
         target = inplace.inplace_target(func, args, kwargs)
         for written in tree_leaves(target):
-            if isinstance(written, torch.Tensor) and not spec.is_dtensor(written):
+            if isinstance(written, torch.Tensor) and not is_dtensor(written):
                 raise LayoutError(
                     f"In the global view, {name} would write distributed values into a "
                     "tensor that is not distributed. Compute a new tensor, as in a = a + b."
@@ -176,7 +177,7 @@ class _ImplicitReplication(TorchFunctionMode):
             args, kwargs = tree_map_only(torch.Tensor, promote, (args, kwargs))
         args = normalize_args.normalize_index(name, args)
         updated = inplace.updated_operands(func, args, kwargs)
-        for written in filter(spec.is_dtensor, tree_leaves((target, updated))):
+        for written in filter(is_dtensor, tree_leaves((target, updated))):
             view.aliases.note_write(name, written)
             view.written.add(storage_key(written))
         with decompose_as_in_training(tensors):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
+from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.pytree import tree_leaves
 from backendmap.distributed import device_mesh
 from backendmap.layout.dtensor import DTensorType
@@ -56,7 +57,7 @@ def call_global_view(
     call = bound_call.BoundCall(kernel, args, kwargs, sys._getframe(1), in_types)
     wanted = bound_call.declared_pattern(out_type, "out_type")
     given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    known = [tensor.device_mesh for tensor in given if spec.is_dtensor(tensor)]
+    known = [tensor.device_mesh for tensor in given if is_dtensor(tensor)]
     as_local = not known and not global_mode.in_global_view() and any(map(spec.get_mesh, given))
     for mesh in known:
         device_mesh.check_ascending(as_mesh(mesh))
@@ -65,7 +66,7 @@ def call_global_view(
 
     def enter(where: str, expected: DTensorType | None, value: Any) -> torch.Tensor:
         tensor = spec.check_tensor(value, where)
-        if spec.is_dtensor(tensor):
+        if is_dtensor(tensor):
             # Redistributed, so that its gradient comes back in its own placement.
             entered = redistribute_from_spec(spec.normalize_placements(tensor), tensor.device_mesh)
             view.wrapped[id(tensor)] = tensor
@@ -125,7 +126,7 @@ def _reduce_undeclared_partial(_where: str, expected: DTensorType | None, value:
     """Reduce a partial result that no type declares, which could be mistaken for the sum."""
     if expected is None or not expected.placement:
         return partial.reduce_partial(value)
-    return spec.normalize_placements(value) if spec.is_dtensor(value) else value
+    return spec.normalize_placements(value) if is_dtensor(value) else value
 
 
 def _write_back(where: str, given: torch.Tensor, entered: torch.Tensor) -> None:

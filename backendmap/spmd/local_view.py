@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from backendmap._compat.dtensor import is_dtensor
 from backendmap.distributed import device_mesh, state
 from backendmap.layout.chunking import check_placement
 from backendmap.layout.dtensor import DTensorType
@@ -18,7 +19,7 @@ from backendmap.layout.placement import PARTIAL, REPLICATED, Placement, placemen
 from backendmap.layout.scope import as_mesh
 from backendmap.layout.shape_check import TypedValue, check_layout, infer_spec, replicated_spec
 from backendmap.layout.symbolic import ShapeEnv
-from backendmap.spmd import bound_call, consistency, global_mode, signatures, spec
+from backendmap.spmd import bound_call, consistency, global_mode, signatures
 from backendmap.spmd.autograd import TargetSpec, redistribute_to
 from backendmap.spmd.output import finalize_output
 
@@ -67,7 +68,7 @@ def call_local_view(
     entered: list[torch.Tensor] = []
 
     def enter(_where: str, _expected: DTensorType | None, tensor: torch.Tensor) -> torch.Tensor:
-        if spec.is_dtensor(tensor):
+        if is_dtensor(tensor):
             wrappers.append(tensor)
         entered.append(
             _to_local_shard(typed_values[len(entered)], tensor, call.checker.symbols, varying)
@@ -82,7 +83,7 @@ def call_local_view(
     )
 
     def leave(at: str, expected: DTensorType | None, tensor: torch.Tensor) -> torch.Tensor:
-        if spec.is_dtensor(tensor):
+        if is_dtensor(tensor):
             raise LayoutError(f"{at}: expected a local tensor, found torch's DTensor.")
         if varying and tensor.requires_grad:
             with error_context(at):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from backendmap.spmd import spec
+from backendmap._compat.dtensor import is_dtensor
 from backendmap.spmd.dtensor_fixes import fallback
 
 _INDEX_TYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -34,6 +34,6 @@ def _plain_index(index: Any) -> Any:
     if isinstance(index, slice):
         return slice(*map(_plain_index, (index.start, index.stop, index.step)))
     if isinstance(index, torch.Tensor) and not index.ndim and index.dtype in _INDEX_TYPES:
-        distributed = spec.is_dtensor(index)
+        distributed = is_dtensor(index)
         return fallback.call_op(torch.Tensor.item, (index,), {}) if distributed else index.item()
     return int(index) if isinstance(index, Integral) and not isinstance(index, bool) else index

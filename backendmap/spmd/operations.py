@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from backendmap._compat.dtensor import is_dtensor
 from backendmap.distributed import state
 from backendmap.distributed.device_mesh import check_ranks_exist
 from backendmap.layout.boxes import as_sizes
@@ -90,7 +91,7 @@ def _parse_arguments(
             "redistribute_replica_to_shard() or const()."
         )
     wanted = normalize_placement(wanted, source.mesh, len(source.shape))
-    torch_mesh = tensor.device_mesh if spec.is_dtensor(tensor) else None
+    torch_mesh = tensor.device_mesh if is_dtensor(tensor) else None
     if grad_placement is None:
         return tensor, source, TargetSpec(wanted, torch_mesh)
     gradient = normalize_placement(as_placement(grad_placement), source.mesh, len(source.shape))
@@ -106,11 +107,11 @@ def _get_source(
     tensor: torch.Tensor, mesh: Mesh | None
 ) -> tuple[torch.Tensor, ShardingSpec | None]:
     """Return the tensor to work on and its layout, which must be on ``mesh`` if that is given."""
-    if global_mode.in_global_view() and not spec.is_dtensor(tensor):
+    if global_mode.in_global_view() and not is_dtensor(tensor):
         target_mesh = spec.get_mesh(tensor) or mesh
         if target_mesh is not None:
             tensor = global_mode.to_dtensor(tensor, target_mesh)
-    if spec.is_dtensor(tensor):
+    if is_dtensor(tensor):
         tensor = spec.normalize_placements(tensor)
     source = spec.get_spec(tensor)
     if source is not None and mesh is not None:
@@ -165,7 +166,7 @@ def annotate_sharding(
     spec.check_tensor(tensor, "annotate_sharding")
     sizes = None if shape is None else as_sizes(shape, "the global shape")
     expected = DTensorType(sizes, None, as_mesh(device_mesh), as_placement(placement))
-    if global_mode.in_global_view() or spec.is_dtensor(tensor):
+    if global_mode.in_global_view() or is_dtensor(tensor):
         if sizes not in (None, tuple(tensor.shape)):
             raise LayoutError(
                 f"annotate_sharding: expected the global shape {sizes}, found "
@@ -220,7 +221,7 @@ def redistribute_replica_to_shard(
             f'Going from {source} to "{wanted}" needs communication: axis {axis} must be R, and '
             f"no later axis may shard dimension {dim}. Use redistribute()."
         )
-    torch_mesh = tensor.device_mesh if spec.is_dtensor(tensor) else None
+    torch_mesh = tensor.device_mesh if is_dtensor(tensor) else None
     return _run_redistribute(tensor, source, TargetSpec(wanted, torch_mesh))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from backendmap._compat.dtensor import is_dtensor
 from backendmap.spmd import spec
 from backendmap.spmd.autograd import TargetSpec, redistribute_to
 
@@ -29,7 +30,7 @@ def finalize_output(
             count it once for each.
     """
     if not (torch.is_grad_enabled() and any(t.requires_grad for t in (result, *arguments))):
-        return result if spec.is_dtensor(result) else result.view_as(result)
+        return result if is_dtensor(result) else result.view_as(result)
     versioned = [tensor.detach() for tensor in watched if not tensor.is_inference()]
     return _FinalizeOutput.apply(result, versioned, drop_grad, *arguments)
 
@@ -45,7 +46,7 @@ class _FinalizeOutput(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.save_for_backward(*watched)
         ctx.drop_grad, ctx.count = drop_grad, len(arguments)
-        if not spec.is_dtensor(result):
+        if not is_dtensor(result):
             return result.clone()
         # DTensor's own clone would reduce a partial tensor.
         sharding = spec.get_spec(result)

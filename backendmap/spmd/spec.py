@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backendmap._compat.dispatch import no_torch_function
-from backendmap._compat.dtensor import dtensor_spec, imported_dtensor_class, local_tensor
+from backendmap._compat.dtensor import dtensor_spec, is_dtensor, local_tensor
 from backendmap.layout.dtensor import DTensorType
 from backendmap.layout.errors import LayoutError
 from backendmap.layout.mesh import Mesh
@@ -22,11 +22,6 @@ if TYPE_CHECKING:
 
 # Not an attribute of the tensor, which torch.save would write into the user's file.
 _marks: Any = WeakIdKeyDictionary()
-
-
-def is_dtensor(tensor: object) -> TypeGuard[TorchDTensor]:
-    """Whether this is torch's DTensor. Does not import it, which takes a second."""
-    return isinstance(tensor, imported_dtensor_class())
 
 
 def set_spec(tensor: torch.Tensor, sharding: ShardingSpec) -> torch.Tensor:

@@ -10,9 +10,9 @@ from backendmap import ParallelDims, torch_mesh, world_size
 from backendmap._compat import nn as nn_compat
 from backendmap._compat.c10d import ddp_parameters, ddp_reduced_count
 from backendmap._compat.class_paths import COMPOSABLE_DDP
+from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.fsdp import data_parallel_ndim, is_managed
 from backendmap.backends.hf import fsdp
-from backendmap.backends.hf.storage import is_dtensor
 from backendmap.layout import Mesh
 from backendmap.plugin import (
     Group,

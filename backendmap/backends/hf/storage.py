@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
-from typing import TYPE_CHECKING, TypeGuard
+from functools import partial
 
 import torch
 from torch import nn
 
 from backendmap._compat.class_paths import SHARDED_TENSOR, WRAPPED_CHILDREN
-from backendmap._compat.dtensor import local_tensor
+from backendmap._compat.dtensor import is_dtensor, local_tensor
 from backendmap.backends.hf import fsdp, missing_plugins
-from backendmap.plugin import ParamRef, Piece, Storage, get_if_imported, isinstance_by_name
-
-if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
+from backendmap.plugin import ParamRef, Piece, Storage, isinstance_by_name
 
 # Looked up without importing: an object of a class that was never imported cannot exist.
 _WRAPPERS = {
@@ -23,17 +19,6 @@ _WRAPPERS = {
     **WRAPPED_CHILDREN,
 }
 _FSDP1 = "torch.distributed.fsdp.FullyShardedDataParallel"
-
-
-def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
-    """Whether the object is a DTensor. Does not import ``torch.distributed.tensor``."""
-    # Cached by class, because each step checks every weight and gradient.
-    return _is_dtensor_class(type(tensor))  # type: ignore[arg-type]
-
-
-@cache
-def _is_dtensor_class(cls: type) -> bool:
-    return get_if_imported("torch.distributed.tensor.DTensor") in cls.__mro__
 
 
 class TorchStorage(Storage):

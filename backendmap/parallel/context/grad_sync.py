@@ -18,6 +18,7 @@ class CPGradReducer(GradReducer):
 
     def __init__(self, model: nn.Module, dims: ParallelDims) -> None:
         super().__init__(model)
+        # In a deep copy, the model has no state yet for the base class to read these from.
         self._groups = (dims.group("dp", "cp"),)
         self._model, self._dims = model, dims
 

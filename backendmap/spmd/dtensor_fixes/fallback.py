@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.pytree import tree_leaves, tree_map, tree_map_only
 from backendmap.layout.chunking import chunk_range
 from backendmap.layout.placement import REPLICATED, Placement, from_torch_placement
@@ -107,7 +108,7 @@ def needs_replicated(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _has_empty_shard(value: Any) -> bool:
-    if not spec.is_dtensor(value):
+    if not is_dtensor(value):
         return False
     chunks: list[list[tuple[int, int]]] = [[] for _ in value.shape]
     for count, placement in zip(value.device_mesh.shape, value.placements, strict=True):
@@ -155,11 +156,11 @@ def _reduce_loss(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def run_replicated(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """Gather the operands, and have each rank compute all of the result."""
-    operands = [leaf for leaf in tree_leaves((args, kwargs)) if spec.is_dtensor(leaf)]
+    operands = [leaf for leaf in tree_leaves((args, kwargs)) if is_dtensor(leaf)]
     replicated = Placement([REPLICATED] * operands[0].device_mesh.ndim)
 
     def gathered(leaf: Any) -> Any:
-        if not spec.is_dtensor(leaf):
+        if not is_dtensor(leaf):
             return leaf
         return redistribute_from_spec(
             spec.normalize_placements(leaf), None, replicated, may_alias=False

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.pytree import tree_leaves, tree_map
 from backendmap.layout.errors import LayoutError
 from backendmap.layout.placement import Placement
-from backendmap.spmd import spec
 from backendmap.spmd.autograd import redistribute_from_spec
 from backendmap.spmd.dtensor_fixes import fallback, partial
 from backendmap.spmd.dtensor_fixes.fallback import Function
@@ -88,7 +88,7 @@ def run_inplace_op(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
             "Make a new tensor, as in x = x.squeeze()."
         )
     target = args[0]
-    if not spec.is_dtensor(target):
+    if not is_dtensor(target):
         return func(*args, **kwargs)
     if _is_safe(func, args, kwargs):
         try:

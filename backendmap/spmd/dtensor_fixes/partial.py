@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.pytree import tree_leaves
 from backendmap.layout.placement import Placement, placement_of_grad
 from backendmap.spmd import spec
@@ -23,12 +24,12 @@ _DIVIDES = re.compile(r"(__[ri]?)?(true_?|floor_?)?div(ide)?_*")
 
 
 def is_partial(value: Any) -> bool:
-    return spec.is_dtensor(value) and any(p.is_partial() for p in value.placements)
+    return is_dtensor(value) and any(p.is_partial() for p in value.placements)
 
 
 def reduce_partial(value: Any) -> Any:
     """Collective where needed. Reduce a partial DTensor; return anything else as it is."""
-    if not spec.is_dtensor(value):
+    if not is_dtensor(value):
         return value
     tensor = spec.normalize_placements(value)
     if not is_partial(tensor):

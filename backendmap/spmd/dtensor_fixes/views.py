@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
+from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.pytree import tree_leaves
 from backendmap.layout.errors import LayoutError
 from backendmap.spmd import spec
@@ -34,10 +35,10 @@ class AliasGuard:
         self._copies_of: WeakKeyDictionary[Any, WeakSet[Any]] = WeakKeyDictionary()
 
     def note_result(self, name: str, args: Any, result: Any) -> None:
-        if not (args and spec.is_dtensor(args[0]) and _gives_views(name, args)):
+        if not (args and is_dtensor(args[0]) and _gives_views(name, args)):
             return
         base = storage_key(args[0])
-        made = set(map(storage_key, filter(spec.is_dtensor, tree_leaves(result)))) - {base}
+        made = set(map(storage_key, filter(is_dtensor, tree_leaves(result)))) - {base}
         if not made:
             return
         self._copies.update(made)
@@ -55,7 +56,7 @@ class AliasGuard:
         self._outdated.update(self._copies_of.get(memory, ()))
 
     def check_current(self, tensors: Iterable[torch.Tensor]) -> None:
-        distributed = filter(spec.is_dtensor, tensors)
+        distributed = filter(is_dtensor, tensors)
         if self._outdated and any(storage_key(tensor) in self._outdated for tensor in distributed):
             raise LayoutError(
                 "In the global view, a slice or reshape had to be gathered, and so misses a later "
