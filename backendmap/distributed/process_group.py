@@ -7,7 +7,8 @@ import re
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal
@@ -28,7 +29,16 @@ _REDUCTIONS = {
 
 _SMALL_BYTES, _SMALL_GROUP = 16 << 10, 8
 _SPIN_SECONDS = 5e-3
-_LOST_PEER = re.compile("by peer|timed out|timeout|broken pipe|remote process", re.IGNORECASE)
+_LOST_PEER = re.compile(
+    "by peer|timed out|timeout|broken pipe|remote process|likely closed|refused", re.IGNORECASE
+)
+# The store and NCCL raise a DistError. gloo raises a plain RuntimeError, as a model might.
+_FROM_GLOO = re.compile("gloo|pair closure", re.IGNORECASE)
+LOST_CONTACT = (
+    "This rank lost contact with another, which has died, frozen, failed, or not made the same "
+    "call within the timeout of init(). Look at the other ranks' output and nodes, then start all "
+    "ranks again."
+)
 
 
 class Group(ABC):
@@ -214,14 +224,25 @@ def _wait(work: Any, *, spin: bool = False) -> None:
         os.sched_yield()
     try:
         work.wait()
-    except RuntimeError as error:
-        if not _LOST_PEER.search(str(error)):
+    except RuntimeError:
+        with explain_lost_contact():
             raise
-        raise type(error)(
-            "This rank lost contact with another, which has died, failed, or not made the same "
-            "call within the timeout of init(). Look at the other ranks' output and nodes, then "
-            f"start all ranks again. The cause, from torch: {error}"
-        ) from None
+
+
+@contextmanager
+def explain_lost_contact() -> Iterator[None]:
+    """Explain an error by which gloo, NCCL or the store reports a lost rank.
+
+    Other errors pass as they are, so this may be nested, and may enclose a model's code.
+    """
+    try:
+        yield
+    except RuntimeError as error:
+        text = str(error)
+        from_transport = isinstance(error, dist.DistError) or _FROM_GLOO.search(text)
+        if LOST_CONTACT in text or not (from_transport and _LOST_PEER.search(text)):
+            raise
+        raise type(error)(f"{LOST_CONTACT} The cause, from torch: {error}") from None
 
 
 def flatten(tensor: torch.Tensor) -> torch.Tensor:
