@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from backendmap.distributed.process_group import LOST_CONTACT
+
 
 class _Job(Future[None]):
     # Whether the program has retrieved the result or the exception.
@@ -61,6 +63,12 @@ def has_failed() -> bool:
     """Wait for the last job, and return whether it raised."""
     wait()
     return _last_job is not None and _last_job[1].failure is not None
+
+
+def raise_lost_contact() -> None:
+    """Raise the last job's error if it has lost a rank, so that nothing waits for that again."""
+    if _last_job is not None and LOST_CONTACT in str(_last_job[1].failure):
+        _last_job[1].result()
 
 
 def clear() -> None:

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
+from functools import partial
 
-from backendmap.distributed import state
+from backendmap.distributed import background, state
+from backendmap.distributed.store import call_with_timeout
 
 # The absent ranks wait in some collective. This rank knows the cause, so it should time out first.
 _TIMEOUT_FRACTION = 0.8
@@ -23,20 +25,24 @@ def monitored_barrier(action: str) -> None:
         store = None
     if store is None:
         return
+    background.raise_lost_contact()
     rank, size = state.rank(), state.world_size()
-    key = f"barrier/{store.add(f'barrier/rank{rank}', 1)}"
-    limit = _TIMEOUT_FRACTION * store.timeout.total_seconds()
+    limit = _TIMEOUT_FRACTION * store.timeout
+    add, check = (partial(call_with_timeout, limit, call) for call in (store.add, store.check))
+    key = f"barrier/{add(f'barrier/rank{rank}', 1)}"
     start, pause = time.monotonic(), 5e-5
-    arrived = store.add(key, 1)
+    arrived = add(key, 1)
     while arrived < size:
         waited = time.monotonic() - start
-        gave_up = waited > limit or (waited > 0.05 and store.check([_EXITED_KEY]))
-        if (arrived := store.add(key, 0)) < size and gave_up:
-            store.add(key, -1)
-            store.add(f"barrier/rank{rank}", -1)
+        gave_up = waited > limit.total_seconds() or (waited > 0.05 and check([_EXITED_KEY]))
+        if (arrived := add(key, 0)) < size and gave_up:
+            add(key, -1)
+            add(f"barrier/rank{rank}", -1)
             raise RuntimeError(
                 f"Only {arrived} of {size} ranks called {action} within {waited:.0f} s. All ranks "
-                "must call it, not rank 0 alone. Nothing was changed."
+                "must call it, not rank 0 alone. If they all do, this rank has lost contact with "
+                "another, which may have died or frozen: look at the other ranks' output and "
+                "nodes. Nothing was changed."
             )
         time.sleep(pause if arrived < size else 0)
         pause = min(1.2 * pause, 0.1)
@@ -46,4 +52,5 @@ def mark_exited() -> None:
     """Record that this rank will reach no further ``monitored_barrier``."""
     with suppress(RuntimeError):
         if state.world_groups():
-            state.shared_store().set(_EXITED_KEY, "")
+            store = state.shared_store()
+            call_with_timeout(store.timeout, store.set, _EXITED_KEY, "")

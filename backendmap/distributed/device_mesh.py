@@ -13,6 +13,7 @@ from backendmap._compat.c10d import drop_mesh_groups, nccl_options
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.process_group import Group, TorchGroup
+from backendmap.distributed.store import call_with_timeout, new_gloo_group
 from backendmap.layout.errors import LayoutError, short_repr
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.scope import as_mesh
@@ -83,10 +84,10 @@ def _new_process_group(ranks: tuple[int, ...], rank: int, device: torch.device) 
     shared = state.shared_store()
     name = f"backendmap/{device.type}/{len(ranks)}/{hash(ranks)}"
     # The store may outlive a world, and with it the addresses of an earlier such group.
-    generation = shared.add(f"{name}/{rank}", 1)
+    generation = call_with_timeout(shared.timeout, shared.add, f"{name}/{rank}", 1)
     store = dist.PrefixStore(f"{name}/group{generation}", shared)
     if device.type == "cpu":
-        return dist.ProcessGroupGloo(store, ranks.index(rank), len(ranks), shared.timeout)
+        return new_gloo_group(store, ranks.index(rank), len(ranks), shared.timeout)
     options = nccl_options(ranks, shared.timeout)
     return dist.ProcessGroupNCCL(store, ranks.index(rank), len(ranks), options)
 
@@ -129,10 +130,13 @@ def torch_mesh(mesh: Any) -> DeviceMesh:
             check.must_match = mesh
             check_ascending(mesh)
         ids = torch.tensor(mesh.device_ids, device="cpu").view(mesh.shape)
-        device_mesh = DeviceMesh(world.device.type, ids, mesh_dim_names=mesh.names)
+        timeout = state.shared_store().timeout
+        device_mesh = call_with_timeout(
+            timeout, DeviceMesh, world.device.type, ids, mesh_dim_names=mesh.names
+        )
         for group in device_mesh.get_all_groups() if world.rank in mesh else ():
             # A new group would wait for half an hour, whatever the world's timeout is.
-            group.set_timeout(state.shared_store().timeout)
+            group.set_timeout(timeout)
         _torch_meshes[world, mesh] = device_mesh
     return _torch_meshes[world, mesh]
 

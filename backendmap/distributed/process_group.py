@@ -200,10 +200,12 @@ class TorchGroup(Group):
         return partial(_wait, work, spin=not received.is_cuda and _has_own_core())
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
-        _wait(self.handle.send([tensor], peer, 0))
+        with explain_lost_contact():
+            self.handle.send([tensor], peer, 0).wait()
 
     def receive(self, tensor: torch.Tensor, peer: int) -> None:
-        _wait(self.handle.recv([tensor], peer, 0))
+        with explain_lost_contact():
+            self.handle.recv([tensor], peer, 0).wait()
 
 
 @cache

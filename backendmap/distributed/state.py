@@ -12,7 +12,8 @@ import torch
 from backendmap.core import discovery, dispatch
 from backendmap.core.discovery import NATIVE_BACKEND, get_backend
 from backendmap.distributed import accelerator
-from backendmap.distributed.process_group import Group
+from backendmap.distributed.process_group import Group, explain_lost_contact
+from backendmap.distributed.store import call_with_timeout, wait_for_host
 
 if TYPE_CHECKING:
     from backendmap.plugin import Runtime
@@ -84,7 +85,8 @@ def init(
     Raises:
         ValueError: ``backend``, ``device`` or ``timeout`` is invalid.
         TypeError: the backend does not take one of the options.
-        RuntimeError: there are too few GPUs, or the process was started with other settings.
+        RuntimeError: there are too few GPUs, the process was started with other settings, or a
+            rank did not join within the timeout.
         BackendNotInstalledError: the backend's framework is not installed.
     """
     global _started
@@ -101,7 +103,8 @@ def init(
             if device_type == "cuda"
             else torch.device("cpu")
         )
-        get_runtime(backend).start(local_device, limit, **options)
+        with explain_lost_contact():
+            get_runtime(backend).start(local_device, limit, **options)
         _started, discovery.active_backend = request, backend
     elif _started != request:
         raise RuntimeError(
@@ -190,11 +193,17 @@ def rendezvous(timeout: timedelta) -> tuple[torch.distributed.Store, int, int]:
 
     Raises:
         ValueError: only some of torchrun's environment variables are set.
+        RuntimeError: a rank did not join within the timeout.
     """
     global _store
     if "RANK" not in os.environ and os.environ.get("WORLD_SIZE", "1") == "1":
         return torch.distributed.HashStore(), 0, 1
-    store, global_rank, size = next(torch.distributed.rendezvous("env://", timeout=timeout))
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if host and port and int(os.environ.get("RANK", 0)):
+        wait_for_host(host, int(port), timeout)
+    store, global_rank, size = call_with_timeout(
+        timeout, next, torch.distributed.rendezvous("env://", timeout=timeout)
+    )
     store.set_timeout(timeout)
     # torchrun's store outlives a restart of the ranks, and with it their old addresses.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

@@ -22,6 +22,7 @@ from backendmap.distributed import state
 from backendmap.distributed.device_mesh import torch_mesh
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
+from backendmap.distributed.store import call_with_timeout
 from backendmap.layout.mesh import Mesh
 from backendmap.model import module_state, traversal
 
@@ -80,9 +81,8 @@ class Runtime:
         importlib.import_module("torch.distributed.nn.functional")
         store, rank, size = state.rendezvous(timeout)
         dist_backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(
-            dist_backend, store=store, rank=rank, world_size=size, timeout=timeout
-        )
+        world = {"store": store, "rank": rank, "world_size": size, "timeout": timeout}
+        call_with_timeout(timeout, dist.init_process_group, dist_backend, **world)
         atexit.register(_destroy_process_group)
 
     def world(self) -> Group | None:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from bmtrain.nccl import enums
 
 from backendmap.distributed.process_group import Reduction, TorchGroup
+from backendmap.distributed.store import new_gloo_group
 
 _DTYPES = {
     enums.ncclInt8: torch.int8,
@@ -61,7 +62,7 @@ class GlooBinding:
 
     def ncclCommInitRank(self, unique_id: bytes, size: int, rank: int) -> int:
         store = dist.PrefixStore(unique_id.hex(), self._store)
-        handle = dist.ProcessGroupGloo(store, rank, size, self._timeout)
+        handle = new_gloo_group(store, rank, size, self._timeout)
         comm = next(self._serial)
         self._groups[comm] = TorchGroup(handle, torch.device("cpu"))
         return comm

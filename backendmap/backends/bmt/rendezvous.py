@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
 
+from backendmap.distributed.store import call_with_timeout
 from backendmap.plugin import rendezvous
 
 
@@ -25,9 +27,13 @@ def make_rendezvous(timeout: timedelta) -> tuple[SimpleNamespace, dist.Store]:
         # Fresh keys for each start, or a second one would read the ids of the first.
         yield dist.PrefixStore(f"start{next(starts)}", store), rank, size
 
-    def make_prefix_store(prefix: str, inner: dist.Store) -> dist.Store:
+    def make_prefix_store(prefix: str, inner: dist.Store) -> SimpleNamespace:
         # BMTrain has just set the store's timeout to its own 30 minutes.
         store.set_timeout(timeout)
-        return dist.PrefixStore(prefix, inner)
+        prefixed = dist.PrefixStore(prefix, inner)
+        return SimpleNamespace(
+            get=partial(call_with_timeout, timeout, prefixed.get),
+            set=partial(call_with_timeout, timeout, prefixed.set),
+        )
 
     return SimpleNamespace(rendezvous=next_rendezvous, PrefixStore=make_prefix_store), store
