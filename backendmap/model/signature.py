@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Container, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import chain, repeat
 from typing import Any
@@ -13,9 +12,6 @@ import torch
 from torch import nn
 
 from backendmap._compat.pytree import tree_leaves
-from backendmap.model.traversal import join_name
-
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 @lru_cache(maxsize=1024)
@@ -108,25 +104,3 @@ def output_values(value: object, depth: int = 4) -> list[torch.Tensor]:
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     """Return a complex tensor as pairs of real numbers, and any other as it is."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def state_values(
-    model: nn.Module, among: Container[str] | None = None
-) -> dict[str, list[torch.Tensor]]:
-    """Return the values in each attribute and buffer, where a run may leave a loss or a mean."""
-    found = {}
-    # Many modules share a value, such as a config.
-    by_id: dict[int, list[torch.Tensor]] = {}
-    for path, module in model.named_modules():
-        for name, value in (*vars(module).items(), *module._buffers.items()):
-            if name in _MODULE_ATTRIBUTES or (
-                among is not None and join_name(path, name) not in among
-            ):
-                continue
-            if id(value) not in by_id:
-                by_id[id(value)] = []
-                with suppress(RecursionError):  # A container that contains itself.
-                    by_id[id(value)] = output_values(value, depth=0)
-            if by_id[id(value)]:
-                found[join_name(path, name)] = by_id[id(value)]
-    return found

@@ -12,6 +12,7 @@ from backendmap.core.fqn import PlanError
 from backendmap.model import signature
 from backendmap.parallel.infer import dataflow, example_inputs, fake_weights, infer
 from backendmap.parallel.infer.proxy_model import ProxyModel
+from backendmap.parallel.infer.side_effects import restoring_shared_state
 from backendmap.parallel.infer.tracer import Trace
 from backendmap.parallel.plan import ParallelPlan, get_tp_plan
 from backendmap.parallel.tensor import bind, schema
@@ -61,7 +62,11 @@ def resolve_plan(model: nn.Module, plan: object, inputs: object, ranks: int | No
 
     The model is not changed. A plan that would give wrong numbers raises a ``PlanError``.
     """
-    proxy = ProxyModel(model)
+    with restoring_shared_state(model):
+        return _resolve(ProxyModel(model), plan, inputs, ranks)
+
+
+def _resolve(proxy: ProxyModel, plan: object, inputs: object, ranks: int | None) -> ResolvedPlan:
     model_info = proxy.model_info
     given = None if ranks is None else get_tp_plan(plan, type(proxy.template))
     try:
@@ -75,14 +80,16 @@ def resolve_plan(model: nn.Module, plan: object, inputs: object, ranks: int | No
     if given is None or specs is None or ranks is None:
         if not traces:
             raise ValueError(
-                f"A plan for {type(model).__name__} is derived from a run. {warnings[0]} "
+                f"A plan for {type(proxy.template).__name__} is derived from a run. {warnings[0]} "
                 "Pass example_inputs, a dict of keyword inputs."
             )
         bound_plan = infer.infer_tp_plan(traces, ranks)
     else:
         bound_plan = _complete_plan(specs, model_info, traces[0] if traces else None, ranks)
-        if (mismatch := infer.first_error(traces, bound_plan, ranks)) is not None:
-            raise PlanError(mismatch.module, f"{mismatch.cause}. {_HINT}")
+        try:
+            infer.check_given_plan(traces, bound_plan, ranks)
+        except PlanError as error:
+            raise PlanError(error.module, f"{error.cause}. {_HINT}") from None
         planned = dict(bound_plan.styles())
         reasons = {
             n: r

@@ -6,13 +6,19 @@ import random
 import sys
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 
-from backendmap._compat.dispatch import TorchDispatchMode, has_storage
+from backendmap._compat.dispatch import (
+    TorchDispatchMode,
+    call_composite_kernel,
+    has_composite_kernel,
+    has_storage,
+)
 from backendmap._compat.pytree import tree_map_only
 
 # Up to this many elements, operations on a fake weight are really computed.
@@ -46,22 +52,34 @@ def storage_address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if has_storage(tensor) else 0
 
 
+def tensor_arguments(values: Iterable[Any]) -> list[torch.Tensor]:
+    """Return the tensors among a call's arguments, also those in lists."""
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += [each for each in value if isinstance(each, torch.Tensor)]
+    return tensors
+
+
+@cache
+def is_random(func: Any) -> bool:
+    """Whether an operation draws random numbers. The CPU's attention kernel has no dropout."""
+    return torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
+
+
 class FakeWeightMode(TorchDispatchMode):
     """Returns noise for any product with a large fake weight, and makes dropout keep everything.
 
     Args:
-        on_use: called with each tensor that an operation reads.
-        on_dropout: called with the shape of each dropout mask.
+        on_op: called after each operation with it, its positional and keyword arguments, the
+            tensors among those, and its result.
     """
 
-    def __init__(
-        self,
-        fake_weights: FakeWeights,
-        on_use: Callable[[torch.Tensor], None] | None = None,
-        on_dropout: Callable[[torch.Size], None] | None = None,
-    ) -> None:
+    def __init__(self, fake_weights: FakeWeights, on_op: Callable[..., None] | None = None) -> None:
         super().__init__()
-        self._fake_weights, self._on_use, self._on_dropout = fake_weights, on_use, on_dropout
+        self._fake_weights, self._on_op = fake_weights, on_op
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -70,19 +88,18 @@ class FakeWeightMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled() and has_composite_kernel(func):
+            with self:
+                return call_composite_kernel(func, args, kwargs)
+        tensors = tensor_arguments((*args, *kwargs.values()))
+        result = self._compute(func, args, kwargs, tensors)
+        if self._on_op is not None:
+            self._on_op(func, args, kwargs, tensors, result)
+        return result
+
+    def _compute(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
         if func is _BERNOULLI:
-            if self._on_dropout is not None:
-                self._on_dropout(args[0].shape)
             return args[0].fill_(1)
-        tensors = []
-        for arg in args:
-            if isinstance(arg, torch.Tensor):
-                tensors.append(arg)
-            elif isinstance(arg, (list, tuple)):
-                tensors += [value for value in arg if isinstance(value, torch.Tensor)]
-        if self._on_use is not None and not func.__name__.startswith("new_"):
-            for tensor in tensors:
-                self._on_use(tensor)
         sizes = [
             tensor.numel() for tensor in tensors if storage_address(tensor) in self._fake_weights
         ]

@@ -16,6 +16,7 @@ from backendmap.parallel.infer.dataflow import (
     check_gradient_sums,
     trace_dataflow,
 )
+from backendmap.parallel.infer.soundness import SoundnessCheck
 from backendmap.parallel.infer.tracer import Trace
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
 
@@ -78,11 +79,13 @@ def infer_tp_plan(traces: list[Trace], ranks: int | None) -> BoundTPPlan:
         return -len(dataflow.owner.split(".")) * bool(dataflow.owner), -weights
 
     finder, taken = BlockFinder(trace, ranks), set(bound_plan.standalone)
+    soundness = SoundnessCheck(traces, ranks or 2)
     for dataflow in sorted(dataflows, key=priority):
         layers = [*dataflow.columns, dataflow.row]
         if taken.isdisjoint(layers):
             try:
-                bound_plan.blocks.append(finder.block(dataflow))
+                soundness.check(block := finder.block(dataflow))
+                bound_plan.blocks.append(block)
                 taken.update(layers)
             except PlanError as error:
                 _record_reason(bound_plan, layers, error)
@@ -101,6 +104,15 @@ def infer_tp_plan(traces: list[Trace], ranks: int | None) -> BoundTPPlan:
         if name not in sharded and (name in model_info.layers or name in model_info.unsupported)
     }
     return bound_plan
+
+
+def check_given_plan(traces: list[Trace], bound_plan: BoundTPPlan, ranks: int) -> None:
+    """Raise a ``PlanError`` for a plan that ``infer_tp_plan`` would not have accepted."""
+    if (error := first_error(traces, bound_plan, ranks)) is not None:
+        raise error
+    soundness = SoundnessCheck(traces, ranks)
+    for block in bound_plan.blocks:
+        soundness.check(block)
 
 
 def first_error(traces: list[Trace], bound_plan: BoundTPPlan, ranks: int) -> PlanError | None:

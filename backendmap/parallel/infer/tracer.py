@@ -13,13 +13,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import get_gradient_edge
 
-from backendmap._compat.dispatch import no_dispatch
+from backendmap._compat.dispatch import no_dispatch, no_torch_function
 from backendmap.model import signature
-from backendmap.parallel.infer import fake_weights
+from backendmap.model.traversal import join_name
+from backendmap.parallel.infer import fake_weights, op_log
 from backendmap.parallel.infer.graph import Graph
+from backendmap.parallel.infer.kept_values import KeptValues
+from backendmap.parallel.infer.op_log import Event, OpLog, View
 from backendmap.parallel.infer.proxy_model import ProxyModel, prepare_inputs, remove_hooks_after
+from backendmap.parallel.tensor.model_info import tensor_attributes
 
 # With more elements in its weights, a model's runs save too much for a backward pass to keep it.
 _LARGE = 1e9
@@ -36,12 +40,14 @@ class ModuleCall:
     Attributes:
         arguments: the arguments that are not None, with the shape of each that is a tensor.
         nodes: the autograd node of each tensor argument at the call, with the argument's name.
+        ops: the positions of its operations in the trace's log.
         results: the autograd nodes of the outputs.
     """
 
     name: str
     arguments: dict[str, torch.Size | None]
     nodes: dict[Any, str]
+    ops: range
     results: list[Any] = field(default_factory=list)
 
 
@@ -50,7 +56,7 @@ class LayerCall:
     """One call of a linear or of a norm. ``no_grad`` if autograd was off, and recorded nothing.
 
     A linear's ``output`` is a leaf of the graph: zeros, which are added to the result of
-    ``ProxyModel.make_output``.
+    ``ProxyModel.make_output``. ``position`` is that of the call in the trace's log.
     """
 
     name: str
@@ -58,6 +64,7 @@ class LayerCall:
     output: torch.Tensor
     stack: tuple[ModuleCall, ...]
     no_grad: bool
+    position: int
 
     def enclosing_call(self, owner: str) -> ModuleCall:
         """Return the innermost call of the module ``owner`` around this call."""
@@ -78,8 +85,10 @@ class Trace:
         within: for each call of a module, the calls of linears inside it.
         embedding_ids: the ids that each embedding was given.
         read_directly: the layers whose parameters were used outside their own forward pass.
-        attrs_after: the values in the modules' attributes after the pass.
-        dropouts: the shape of each dropout mask that was drawn.
+        log: all operations.
+        tensors: the place in the log of each parameter, buffer and tensor attribute.
+        kept: where the model keeps values after the pass.
+        draws: the shape of each tensor of random numbers.
         elements: how many elements the operations read, as a measure of what a run costs.
     """
 
@@ -99,7 +108,8 @@ class Trace:
         self.within: dict[ModuleCall, list[LayerCall]] = defaultdict(list)
         self.embedding_ids: dict[str, list[torch.Tensor]] = {}
         self.read_directly: set[str] = set()
-        self.dropouts: list[torch.Size] = []
+        self.log = OpLog(proxy.fake_weights, saves=saves)
+        self.draws: list[torch.Size] = []
         self.elements = 0
         self._stack: list[ModuleCall] = []
         self._layers_by_address: dict[int, set[str]] = defaultdict(set)
@@ -109,20 +119,36 @@ class Trace:
             model = proxy.clone_template(training=training)
             if not saves:
                 stack.enter_context(remove_hooks_after(model))
-                stack.enter_context(saved_tensors_hooks(_drop_saved_tensor, _drop_saved_tensor))
             for name, module in model.named_modules():
                 self._hook_module(name, module)
             _remove_no_grad_decorator(model)
             given = prepare_inputs(inputs)
-            fake_mode = fake_weights.FakeWeightMode(
-                proxy.fake_weights, self._on_use, self.dropouts.append
-            )
-            with suppress(StopTrace), fake_mode:
-                self.outputs = signature.output_values(model(**given))
+            self.tensors = self._log_sources(model, given)
+            fake_mode = fake_weights.FakeWeightMode(proxy.fake_weights, self._on_op)
+            with suppress(StopTrace), self.log.recording(), fake_mode:
+                output = model(**given)
             self._running = False
             if until is None:
-                self.attrs_after = signature.state_values(model)
+                self.outputs = signature.output_values(output)
+                self.kept = KeptValues(self.log, model, given, output)
                 self._read_graph(model)
+
+    def _log_sources(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, View]:
+        """Tell the log of the inputs and weights. Return the latter, unless their rows overlap."""
+        named = {
+            join_name(path, name): tensor
+            for path, module in model.named_modules(remove_duplicate=False)
+            for table in (module._parameters, module._buffers, dict(tensor_attributes(module)))
+            for name, tensor in table.items()
+            if tensor is not None and op_log.is_dense(tensor)
+        }
+        self.log.set_source(signature.tensors_in(inputs), op_log.INPUTS)
+        self.log.set_source(named.values(), op_log.WEIGHTS)
+        return {
+            name: self.log.view(tensor)
+            for name, tensor in named.items()
+            if fake_weights.storage_address(tensor) not in self.proxy.fake_weights
+        }
 
     def _read_graph(self, model: nn.Module) -> None:
         leaves = {id(p): name for name, p in model.named_parameters()}
@@ -178,12 +204,24 @@ class Trace:
             for key, value in named.items()
             if value is not None
         }
-        self._stack.append(ModuleCall(name, shapes, nodes))
+        self._stack.append(ModuleCall(name, shapes, nodes, range(len(self.log.ops), 0)))
         if self.model_info.is_a(name, "embedding"):
             self.embedding_ids.setdefault(name, []).extend(signature.tensors_in((args, kwargs)))
 
     def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
-        self._stack.pop().results = [tensor.grad_fn for tensor in signature.tensors_in(result)]
+        call = self._stack.pop()
+        call.results = [tensor.grad_fn for tensor in signature.tensors_in(result)]
+        call.ops = range(call.ops.start, len(self.log.ops))
+
+    def _on_op(
+        self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor], result: Any
+    ) -> None:
+        if not func.__name__.startswith("new_"):
+            for tensor in tensors:
+                self._on_use(tensor)
+        if fake_weights.is_random(func):
+            self.draws.append(signature.tensors_in(result)[0].shape)
+        self.log.add_op(func, args, kwargs, tensors, result)
 
     def _on_use(self, tensor: torch.Tensor) -> None:
         address = fake_weights.storage_address(tensor)
@@ -197,12 +235,14 @@ class Trace:
         features = self.model_info.layers[name].shape[1]
         if x.shape[-1:] != (features,):
             raise ValueError(f"{name} takes {features} features, and was given {tuple(x.shape)}.")
-        self._on_use(x)
-        with no_dispatch():
+        with no_torch_function(), no_dispatch():
+            self._on_use(x)
+            self.log.find_custom_functions([x])
             result = self.proxy.make_output(name, x)
             output = result.new_zeros(()).expand(result.shape).requires_grad_()
             result += output
             self._record(self.linears, name, x.clone(), output)
+            self.log.add_event(Event.LAYER, name, [x], [result])
         self.elements += output.numel()
         if self._running and self._until == (name, len(self.linears[name])):
             raise StopTrace
@@ -211,13 +251,18 @@ class Trace:
     def _norm(self, name: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not isinstance(args[0], torch.Tensor):
             return forward(*args, **kwargs)
-        x = args[0].clone()
-        result = forward(x.detach().clone())
-        if not (isinstance(result, torch.Tensor) and result.shape == x.shape):
-            return forward(*args)
-        with no_dispatch():
+        self.log.find_custom_functions(args)
+        with self.log.running_norm(name):
+            x = args[0].clone()
+            result = forward(x.detach().clone())
+            if not (isinstance(result, torch.Tensor) and result.shape == x.shape):
+                return forward(*args)
+            output = result + (x - x.detach()).to(result.dtype)
+        with no_torch_function(), no_dispatch():
+            self.log.ignore_kept([x])
             self._record(self.norms, name, x, result.detach().clone())
-        return result + (x - x.detach()).to(result.dtype)
+            self.log.add_event(Event.LAYER, name, args, [output])
+        return output
 
     def _record(self, table: dict[str, list[LayerCall]], name: str, *values: torch.Tensor) -> None:
         # Activation checkpointing calls the layers again when the graph is probed.
@@ -225,7 +270,8 @@ class Trace:
             for value in values:
                 self.proxy.interner.intern(value)
             no_grad = not torch.is_grad_enabled()
-            layer_call = LayerCall(name, values[0], values[1], tuple(self._stack), no_grad)
+            stack, position = tuple(self._stack), len(self.log.ops)
+            layer_call = LayerCall(name, values[0], values[1], stack, no_grad, position)
             table.setdefault(name, []).append(layer_call)
             for call in layer_call.stack if table is self.linears else ():
                 self.within[call].append(layer_call)
@@ -245,10 +291,6 @@ def _return_free_memory() -> None:
     """Trim the heap: glibc keeps the gaps between graph nodes, each just too small to reuse."""
     with suppress(AttributeError, OSError, TypeError):  # Another C library.
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def _drop_saved_tensor(_: object) -> Any:
-    return None
 
 
 def _remove_no_grad_decorator(model: nn.Module) -> None:

@@ -83,7 +83,7 @@ class Replay:
         self._regions: dict[TPBlock, TPRegion] = {}
         self._failed: TPBlock | None = None
         self._counts: Counter[str] = Counter()
-        self._dropouts = iter(trace.dropouts)
+        self._draws = iter(trace.draws)
 
     def run(self) -> None:
         """Raise a ``MismatchError`` unless this rank's values are its shards of the traced ones."""
@@ -94,9 +94,7 @@ class Replay:
 
     def _compare(self, model: torch.nn.Module) -> None:
         trace = self._trace
-        fake_mode = fake_weights.FakeWeightMode(
-            trace.proxy.fake_weights, on_dropout=self._on_dropout
-        )
+        fake_mode = fake_weights.FakeWeightMode(trace.proxy.fake_weights, self._on_op)
         with fake_weights.deterministic_cpu(), torch.no_grad(), _suppress_logging():
             self._prepare(model)
             given = prepare_inputs(trace.inputs)
@@ -115,13 +113,6 @@ class Replay:
                 raise self._mismatch(name, "it is not called as often as in the unsharded model")
         if len(outputs) != len(trace.outputs) or not all(map(_is_close, outputs, trace.outputs)):
             raise self._mismatch("", "its output is not that of the unsharded model")
-        for name, values in signature.state_values(model, trace.attrs_after).items():
-            for found, expected in zip(values, trace.attrs_after[name], strict=False):
-                # A value of another shape holds a rank's local heads, as in a cache.
-                if found.shape == expected.shape and not _is_close(found, expected):
-                    raise self._mismatch(
-                        name, "one rank leaves another value there than the unsharded model"
-                    )
 
     @contextmanager
     def _finish_regions(self) -> Iterator[None]:
@@ -226,13 +217,17 @@ class Replay:
             )
         return partition.select(layer_call.output, -1, self._rank).clone()
 
-    def _on_dropout(self, shape: torch.Size) -> None:
-        global_shape = next(self._dropouts, None)
+    def _on_op(self, func: Any, *operands_and_result: Any) -> None:
+        if not fake_weights.is_random(func):
+            return
+        is_shared = signature.tensors_in(operands_and_result[-1])[0].shape == next(
+            self._draws, None
+        )
         forked = any(region.is_open for region in self._regions.values())
-        if forked and shape == global_shape:
-            raise self._mismatch("", "dropout acts among its heads on a value that all ranks share")
-        if not forked and shape != global_shape:
-            raise self._mismatch("", "dropout acts on a rank's own heads after their row layer")
+        if forked and is_shared and self._trace.training:
+            raise self._mismatch("", "among its heads, a value that all ranks share is random")
+        if not forked and not is_shared:
+            raise self._mismatch("", "a rank's own heads get random numbers after their row layer")
 
 
 @contextmanager

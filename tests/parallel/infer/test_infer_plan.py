@@ -71,7 +71,7 @@ OBSTACLES = {
     "detached": (lambda s, h, x: h / h.detach().norm(dim=-1, keepdim=True), "other values"),
     "bypass": (lambda s, h, x: h * x.mean(-1, keepdim=True), "cannot be its row"),
     "weight": (lambda s, h, x: h * s.up.weight.mean(), "weight is used outside"),
-    "training": (lambda s, h, x: h - h.mean(-1, True) if s.training else h, "other values"),
+    "training": (lambda s, h, x: h - h.mean(-1, True) if s.training else h, "mean() may mix"),
     "dropout": (lambda s, h, x: h * F.dropout(torch.ones(()), 0.5, s.training), "all ranks share"),
 }
 
@@ -250,19 +250,22 @@ class Normalised(torch.autograd.Function):
         return gradient / gradient.norm()
 
 
+def only_in_float64(step, hidden):
+    """Plans are made in float32, so only the real weights take this step."""
+    return step(hidden) if hidden.dtype == torch.float64 else hidden
+
+
 def test_verify_names_the_module_whose_gradient_diverges():
     model = handwritten.model(Between)
-    model.layers[1].step = lambda s, h, x: Normalised.apply(h)
+    model.layers[1].step = lambda s, h, x: only_in_float64(Normalised.apply, h)
     report = verify(model)
     assert (report.ok, report.module) == (False, "layers.1.up")
     assert report.output_error < 1e-12 < 0.01 < report.gradient_error
 
 
 def test_verify_names_the_first_module_whose_output_diverges():
-    # Fake weights are too small to take this branch, so only the real weights show it.
     model = handwritten.model(Between)
-    model.layers[1].step = lambda s, h, x: h / h.norm() if h.abs().max() > 5 else h
-    model.layers[1].up.weight.data *= 100
+    model.layers[1].step = lambda s, h, x: only_in_float64(partial(F.normalize, dim=-1), h)
     report = verify(model)
     assert (report.ok, report.module) == (False, "layers.1.down")
     assert "layers.1.down: its output is off" in str(report)
@@ -393,8 +396,8 @@ def test_complex_outputs_are_verified_within_the_tolerance_in_both_parts():
     report = verify(model, inputs)
     assert report.ok
     assert report.sharded_share > 0.9
-    model.step = Normalised.apply
-    assert "gradient" in verify(model, inputs).cause
+    model.step = partial(only_in_float64, Normalised.apply)
+    assert "gradient" in verify(model.double(), {"x": inputs["x"].double()}).cause
 
 
 def test_outputs_that_are_all_nan_verify_nothing():

@@ -1,0 +1,29 @@
+"""The graph nodes of ``autograd.Function``, whose backward passes are Python code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.nn.modules._functions import BackwardHookFunction
+from torch.utils.checkpoint import CheckpointFunction
+
+
+def has_custom_backward(node: object) -> bool:
+    """Whether a node's backward pass may be other than the derivative of its forward pass."""
+    return isinstance(node, BackwardCFunction) and function_of(node) is not CheckpointFunction
+
+
+def function_of(node: Any) -> type:
+    return node._forward_cls
+
+
+def runs_module_hooks(node: Any) -> bool:
+    """Whether the node is where torch calls a module's backward hooks."""
+    return function_of(node) is BackwardHookFunction
+
+
+def make_grad_outputs(node: Any) -> list[torch.Tensor]:
+    """Return ones in the shape of each output of the node's forward pass."""
+    return [torch.ones(each.shape, dtype=each.dtype) for each in node._input_metadata]
