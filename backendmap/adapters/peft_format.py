@@ -14,6 +14,7 @@ from torch import nn
 from backendmap.adapters.inject import check_lora
 from backendmap.adapters.layers import Lora
 from backendmap.core import config_files
+from backendmap.core.messages import point_out_misspelling
 from backendmap.model import traversal
 from backendmap.model.description import is_transposed
 from backendmap.model.integration import get_integration
@@ -40,9 +41,11 @@ _IGNORED_KEYS = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     *("inference_mode", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config"),
 }
+_KNOWN_KEYS = _USED_KEYS | _IGNORED_KEYS
 # PEFT's other initializations change the base weights too.
 _SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _MAX_REPEATS = 3
+_MAX_PATTERNS = 50_000
 
 
 def lora_key(path: str, name: str, is_embedding: bool) -> str:
@@ -81,9 +84,13 @@ class PeftConfig:
         """Read and validate a config. Raise for an option that is not implemented."""
         given = config_files.read_config(path, "JSON", config_files.parse_json, 16)
         try:
-            given = config_files.normalize_keys(given, _USED_KEYS | _IGNORED_KEYS)
+            given = config_files.normalize_keys(given, _KNOWN_KEYS)
             # PEFT has a default for a number that is missing, but none for a null.
             kept = {k: v for k, v in given.items() if v is not None or k in ("r", "lora_alpha")}
+            if "r" in kept:
+                kept["r"] = config_files.as_integer(kept["r"])
+            if isinstance(ranks := kept.get("rank_pattern"), dict):
+                kept["rank_pattern"] = {k: config_files.as_integer(r) for k, r in ranks.items()}
             config = cls(path, kept)
             config._check()
         except (NotImplementedError, ValueError) as error:
@@ -101,11 +108,11 @@ class PeftConfig:
     def _check(self) -> None:
         table = self.table
         if "peft_type" not in table:
-            raise ValueError('"peft_type" is missing. Add "peft_type": "LORA".')
-        unsupported = [
-            key for key, value in table.items() if value and key not in _USED_KEYS | _IGNORED_KEYS
-        ]
+            hint = point_out_misspelling(["peft_type"], table) or ' Add "peft_type": "LORA".'
+            raise ValueError(f'"peft_type" is missing.{hint}')
+        unsupported = [key for key, value in table.items() if value and key not in _KNOWN_KEYS]
         hint = " Remove a key that PEFT does not have either." * bool(unsupported)
+        hint += point_out_misspelling(sorted(_KNOWN_KEYS - table.keys()), unsupported)
         if self._get_normalized("peft_type", None) != "lora" and not self.is_bitfit:
             unsupported, hint = ["peft_type"], f' It reads the types "LORA" and "{BITFIT_TYPE}".'
         unsupported += ["init_lora_weights"] * (
@@ -137,6 +144,8 @@ class PeftConfig:
         patterns = self.table.get(key, {})
         if not isinstance(patterns, dict):
             raise ValueError(f'Expected "{key}" as an object.')
+        if len(patterns) > _MAX_PATTERNS:
+            raise ValueError(f'"{key}" has over {_MAX_PATTERNS:,} entries. Use fewer patterns.')
         for pattern in patterns:
             # Python's matcher can backtrack forever on nested quantifiers.
             bare = re.sub(r"\\.", "x", pattern)

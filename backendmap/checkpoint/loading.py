@@ -106,7 +106,6 @@ def load(
             for byte_range in pair[0].spans(pair[1])
         ]
         files = checkpoint.files if checksums else None
-        blocks = files.flag_blocks(ranges) if files else bytearray()
         shapes = [(entry.name, entry.piece.shape) for entry, _ in plan.pairs]
         check.must_match = (
             shapes,
@@ -115,7 +114,8 @@ def load(
             checkpoint.files and checkpoint.files.checksum,
         )
 
-    if files and blocks:
+    # Only now have the ranks, between them, checked the sizes that the index gives.
+    if files and (blocks := files.flag_blocks(ranges)):
         blocks = _assign_blocks(blocks, files, groups)
         with collective_check(groups, _ACTION, _HINT):
             files.check_flagged(blocks)

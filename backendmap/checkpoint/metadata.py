@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, Strict, ValidationError
+from pydantic import AfterValidator, ConfigDict, Field, Strict, ValidationError
 from xxhash import xxh3_64_hexdigest
 
 from backendmap.checkpoint import serialization
@@ -32,6 +32,7 @@ from backendmap.core import config_files
 from backendmap.core.errors import CheckpointError
 from backendmap.layout import ShardMetadata, validate_shards
 from backendmap.layout.boxes import Box
+from backendmap.registry.config import StrictModel
 
 NAME = "index.json"
 FORMAT = "backendmap"
@@ -50,8 +51,8 @@ _Natural = Annotated[int, Field(ge=0, lt=1 << 56)]
 _Shape = Annotated[list[int], AfterValidator(_validate_shape)]
 
 
-class _StrictModel(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+class _StrictModel(StrictModel):
+    model_config = ConfigDict(strict=True)
 
 
 class _File(_StrictModel):
@@ -120,18 +121,20 @@ def read_metadata(path: Path) -> Checkpoint[LazyTensor]:
             f"{VERSION}. Upgrade backendmap."
         )
     try:
-        checkpoint = _build_checkpoint(path, _Index.model_validate(table))
-        if version != VERSION or table["checksum"] != index_checksum(table):
+        index = _Index.model_validate(table)
+        if version != VERSION or index.checksum != index_checksum(table):
             raise ValueError("it has changed since it was saved")
+        return _build_checkpoint(path, index)
     except CheckpointError:
         raise
     except ValidationError as error:
         first_error = error.errors(include_url=False)[0]
-        cause = f"{'.'.join(map(str, first_error['loc']))!r:.200}: {first_error['msg']}"
+        cause = first_error["msg"].removeprefix("Value error, ").rstrip(".")
+        if first_error["loc"]:
+            cause = f"{'.'.join(map(str, first_error['loc']))!r:.200}: {cause}"
         raise CheckpointError(f"{path} is corrupt: {cause}. {RESTORE}") from None
     except ValueError as error:
         raise CheckpointError(f"{path} is corrupt: {error}. {RESTORE}") from None
-    return checkpoint
 
 
 def _build_checkpoint(path: Path, index: _Index) -> Checkpoint[LazyTensor]:
@@ -164,6 +167,8 @@ def _build_checkpoint(path: Path, index: _Index) -> Checkpoint[LazyTensor]:
 
 
 def _build_tensors(index: _Index, files: DataFiles) -> dict[str, LazyTensor]:
+    # Without its empty boxes a layout tiles one shape, or is empty, and so is checked only once.
+    index.layouts[:] = ([box for box in layout if all(box[2])] for layout in index.layouts)
     chunk_indexes: dict[tuple[int, tuple[int, ...]], tuple[ChunkIndex, list[int]]] = {}
     tensors: dict[str, LazyTensor] = {}
     for key, spec in index.tensors.items():

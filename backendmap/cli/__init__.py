@@ -7,6 +7,7 @@ import typer
 from backendmap.cli.convert import convert
 from backendmap.cli.doctor import doctor
 from backendmap.cli.inspect import inspect
+from backendmap.cli.output import escape_diagnostics
 from backendmap.cli.plan import plan, verify
 
 app = typer.Typer(
@@ -15,8 +16,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(doctor)
-app.command()(inspect)
-app.command()(plan)
-app.command()(verify)
-app.command()(convert)
+for command in (doctor, inspect, plan, verify, convert):
+    app.command()(escape_diagnostics()(command))

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import json
+import logging
 import sys
-from collections.abc import Iterable
-from typing import Annotated, NoReturn
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
@@ -20,7 +25,43 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON
 
 def escape(value: object, style: str = "") -> Text:
     """Return ``value`` as literal text: no markup is parsed, and control characters are escaped."""
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)), style)
+    return Text(_escape_controls(str(value)), style)
+
+
+def _escape_controls(text: str, kept: str = "") -> str:
+    return "".join(c if c.isprintable() or c in kept else repr(c)[1:-1] for c in text)
+
+
+@contextmanager
+def escape_diagnostics() -> Iterator[None]:
+    """Escape control characters in all logs, warnings and tracebacks, which may quote a file."""
+    make_record, format_warning = logging.getLogRecordFactory(), warnings.formatwarning
+    escape_lines = partial(_escape_controls, kept="\n\t")
+
+    def format_error(*error: Any) -> str:
+        return escape_lines("".join(traceback.format_exception(*error)))
+
+    def make_escaped_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        # Handlers call this later, and report a message whose arguments do not fit.
+        get_message = record.getMessage
+        vars(record)["getMessage"] = lambda: escape_lines(get_message())
+        if record.exc_info:
+            record.exc_text = format_error(*record.exc_info)
+        return record
+
+    logging.setLogRecordFactory(make_escaped_record)
+    warnings.formatwarning = lambda *args, **kwargs: escape_lines(format_warning(*args, **kwargs))
+    try:
+        yield
+    except typer.Exit:
+        raise
+    except Exception:
+        sys.excepthook = lambda *error: sys.stderr.write(format_error(*error))
+        raise
+    finally:
+        logging.setLogRecordFactory(make_record)
+        warnings.formatwarning = format_warning
 
 
 def print_line(value: object, style: str = "") -> None:

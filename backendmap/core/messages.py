@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import islice
 
 _SHOWN = 5
+_COMPARED = 1000
 
 
 def format_choices(given: object, known: list[str]) -> str:
@@ -18,6 +20,16 @@ def suggest(given: object, known: list[str]) -> str:
 
     close = get_close_matches(str(given).strip().lower()[:200], known, n=1, cutoff=0.4)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def point_out_misspelling(wanted: list[str], keys: Iterable[object]) -> str:
+    """Return a sentence on the key that looks like one of ``wanted``, or "" if none does."""
+    from difflib import get_close_matches
+
+    for key in islice(keys, _COMPARED):
+        if close := get_close_matches(str(key).strip().lower()[:200], wanted, n=1, cutoff=0.75):
+            return f" Found the key {key!r:.80}. Did you mean {close[0]!r}?"
+    return ""
 
 
 def format_names(names: Iterable[str]) -> str:

@@ -19,6 +19,7 @@ from backendmap.core.imports import (
     isinstance_by_name,
     qualified_name,
 )
+from backendmap.core.messages import point_out_misspelling
 from backendmap.model import traversal
 from backendmap.model.integration import get_integrations
 from backendmap.parallel.context import plan as context
@@ -112,6 +113,10 @@ def _from_table(table: Mapping[str, Any]) -> ParallelPlan:
         return ParallelPlan(cp_plan=dict(table))
     named = config_files.normalize_keys(table, _KEYS)
     if named.keys().isdisjoint(["format", "tp_plan", "cp_plan"]):
+        # A module may have such a name too, but its value is a style.
+        sections = (key for key, value in table.items() if not schema.may_be_style(value))
+        if hint := point_out_misspelling(["tp_plan", "cp_plan"], sections):
+            raise ValueError(f'"tp_plan" and "cp_plan" are missing.{hint}')
         return ParallelPlan(tp_plan=dict(table))
     number = str(named.get("format", 1)).strip().removesuffix(".0")
     if number not in map(str, FORMATS):
@@ -125,10 +130,19 @@ def _from_table(table: Mapping[str, Any]) -> ParallelPlan:
         raise ValueError('"tp_plan" is missing. Add it, or a "cp_plan".')
     cp_plan = named.get("cp_plan", {})
     if not (isinstance(cp_plan, Mapping) and context.is_cp_plan(cp_plan)):
-        cp_plan = cp_plan_from_json(cp_plan)
+        cp_plan = cp_plan_from_json(_with_integers(cp_plan))
     return ParallelPlan(
         dict(cp_plan), named.get("tp_plan", {}), replicated=named.get("replicated", {})
     )
+
+
+def _with_integers(value: Any) -> Any:
+    """Return a JSON value with 2 for each 2.0. All numbers in a ``cp_plan`` are integers."""
+    if isinstance(value, Mapping):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_integers, value))
+    return config_files.as_integer(value)
 
 
 def _format_table(table: Mapping[str, Any] | int) -> str:

@@ -12,6 +12,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    GetCoreSchemaHandler,
     SerializeAsAny,
     ValidationError,
     field_validator,
@@ -33,12 +34,29 @@ _UNION_MEMBER = re.compile(r"(list|tuple|dict|literal|function-\w+)\[.*\]|constr
 StrictModelT = TypeVar("StrictModelT", bound="StrictModel")
 
 
+def _set_fail_fast(schema: Any) -> None:
+    """Make each container in a schema stop at its first bad item. Each error takes a kilobyte."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "tuple", "set", "frozenset", "dict"):
+            schema["fail_fast"] = True
+        # A default value is the user's data, and no schema.
+        schema = [schema["schema"]] if schema.get("type") == "default" else list(schema.values())
+    for inner in schema if isinstance(schema, list | tuple) else ():
+        _set_fail_fast(inner)
+
+
 class StrictModel(BaseModel):
     """A pydantic model that refuses unknown keys, validates assignments and loads from a file."""
 
     model_config = ConfigDict(
         extra="forbid", validate_assignment=True, arbitrary_types_allowed=True, defer_build=True
     )
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> Any:
+        schema = handler(source)
+        _set_fail_fast(schema)
+        return schema
 
     @model_validator(mode="before")
     @classmethod

@@ -1,9 +1,11 @@
 import json
+import re
 
 import pytest
 from typer.testing import CliRunner
 
 from backendmap.cli import app
+from tests.support.processes import run
 
 CONFIG = {
     "model_type": "gpt2",
@@ -66,6 +68,14 @@ def test_a_bad_folder_gets_a_message_and_no_traceback(tmp_path, text, message):
     result = inspect(tmp_path)
     assert (result.exit_code, type(result.exception)) == (1, SystemExit)
     assert message in result.stderr
+
+
+def test_a_warning_of_transformers_shows_an_escape_code_as_text(tmp_path):
+    config = {"model_type": "llama", "rope_parameters": {"rope_type": "\x1b[2J"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    done = run("-m", "backendmap", "inspect", tmp_path, check=False, fork=True)
+    assert re.search(r"Missing validation function.*\\x1b\[2J", done.stderr)
+    assert "\x1b" not in done.stdout + done.stderr
 
 
 @pytest.fixture

@@ -91,6 +91,13 @@ def test_a_file_reads_as_people_type_it(tmp_path, pool_of, encoding):
     pool_of("hf", 2).run(run_plan, {"block": "flat", "plan": str(tmp_path / "plan.json")})
 
 
+@pytest.mark.parametrize("name", ["format1.json", "context/format2.json"])
+def test_a_count_may_be_written_as_a_whole_float(tmp_path, name):
+    clean = Path(__file__).parent / name
+    (tmp_path / "plan.json").write_text(json.dumps(json.loads(clean.read_text(), parse_int=float)))
+    assert TransformerMetadata.load(tmp_path / "plan.json") == TransformerMetadata.load(clean)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -103,6 +110,9 @@ def test_a_file_reads_as_people_type_it(tmp_path, pool_of, encoding):
             r"\]: columns.up.0.1: Input should be 'heads', [^\n]*found 'x'.$",
         ),
         ('{"format": 1, "tp_plans": {}}', "Did you mean 'tp_plan'"),
+        ('{"tp-plan": {"a": "row"}}', "Did you mean 'tp_plan'"),
+        ('{"a": {"stile": "row"}}', "Did you mean 'style'"),
+        ('{"a": {"style": "fused_column", "segments": [2.5]}}', "valid integer"),
         ('{"format": 1}', '"tp_plan" is missing'),
         ('{"tp_plan": []}', "map patterns to styles"),
         ('{"tp_plan": {}, "replicated": 3}', "patterns to reasons"),

@@ -66,6 +66,10 @@ def test_an_invalid_file_is_refused_with_the_cause(tmp_path, name, text, message
     assert name in str(caught.value)
 
 
+def test_dots_in_a_comment_are_no_nesting(tmp_path):
+    assert load(tmp_path, "a.toml", f"# {'.' * 1001}\n{TOML}") == EXPECTED
+
+
 @pytest.mark.parametrize("eps", ["-1", "true", "nan"])
 def test_an_impossible_number_is_refused(tmp_path, eps):
     text = f"normalized_shape = 4\neps = {eps}"

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from backendmap.checkpoint import serialization
-from backendmap.checkpoint.formats import nested_dict, torch_zip
+from backendmap.checkpoint.formats import nested_dict, pickle_limits, torch_zip
 from backendmap.checkpoint.io.lazy_tensor import (
     ChunkedTensor,
     ChunkIndex,
@@ -21,7 +21,6 @@ from backendmap.checkpoint.io.lazy_tensor import (
     is_shape,
 )
 from backendmap.checkpoint.io.reader import FileReader, safe_sibling
-from backendmap.checkpoint.metadata import MAX_MIB
 from backendmap.checkpoint.state import Checkpoint
 from backendmap.core.errors import CheckpointError
 from backendmap.layout import ShardMetadata, validate_shards
@@ -59,10 +58,10 @@ def is_checkpoint(path: Path) -> bool:
 def read(path: Path, key: str | None) -> Checkpoint[LazyTensor]:
     """Open a checkpoint without running its pickles. ``key`` selects the model's state dict."""
     reader = FileReader(path / _METADATA)
-    if reader.size > 8 * MAX_MIB << 20:
-        raise CheckpointError(f"{reader.path} is over {8 * MAX_MIB} MiB, which is the limit.")
     try:
-        metadata = _Unpickler(io.BytesIO(reader.read(0, reader.size))).load().state
+        data, size = pickle_limits.read_pickle(reader, 0, reader.size)
+        with pickle_limits.limit_memory(reader.path, size):
+            metadata = _Unpickler(io.BytesIO(data)).load().state
         leaves = _read_leaves(reader, metadata)
         paths = metadata.get("planner_data") or {}
         nested = nested_dict.unflatten({tuple(paths.get(k, (k,))): v for k, v in leaves.items()})

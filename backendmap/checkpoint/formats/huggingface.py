@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from backendmap.checkpoint.metadata import CONFIG_FILES, MAX_MIB
 from backendmap.checkpoint.state import Checkpoint
 from backendmap.core import config_files
 from backendmap.core.errors import CheckpointError
+from backendmap.core.messages import point_out_misspelling
 
 FORMAT = "huggingface"
 OTHER_NAMES = ("hf",)
@@ -54,15 +56,20 @@ def _read_json(path: Path, max_mib: int) -> dict[str, Any]:
         raise CheckpointError(f"{error} {RESTORE}") from None
 
 
-def read_shard_index(index: Path) -> dict[Path, list[str]]:
-    """Return the files that an index lists, each with its weights."""
-    weight_map = _read_json(index, MAX_MIB).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise CheckpointError(f'{index} has no "weight_map". {RESTORE}')
-    shards: dict[Path, list[str]] = {}
+def read_shard_index(index: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Yield the files that an index lists, each with its weights."""
+    table = _read_json(index, MAX_MIB)
+    weight_map = table.get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        hint = point_out_misspelling(["weight_map"], table.keys() - {"weight_map"})
+        raise CheckpointError(f'{index} has no "weight_map" with names in it.{hint} {RESTORE}')
+    shards: dict[str, list[str]] = {}
     for name, file in weight_map.items():
-        shards.setdefault(safe_sibling(index, file), []).append(name)
-    return shards
+        if not isinstance(file, str):
+            raise CheckpointError(f"{index} names no file for {name!r:.200}. {RESTORE}")
+        shards.setdefault(file, []).append(name)
+    for file, names in shards.items():
+        yield safe_sibling(index, file), names
 
 
 def read_configs(folder: Path) -> dict[str, Any]:
@@ -77,7 +84,7 @@ def read(path: Path) -> Checkpoint[LazyTensor]:
     assert main_file is not None
     weights: dict[str, LazyTensor] = {}
     if main_file.name.endswith(_INDEX):
-        for file, names in read_shard_index(main_file).items():
+        for file, names in read_shard_index(main_file):
             header = Header(FileReader(file))
             if missing := [name for name in names if name not in header]:
                 raise header.reader.corrupt(f"it lacks {missing[0]!r:.200}, which its index lists")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -34,10 +35,11 @@ def is_checkpoint(path: Path) -> bool:
 def read(path: Path, key: str | None) -> Checkpoint[LazyTensor]:
     """Open the weights, with their ties. ``key`` selects the model's state dict."""
     checkpoint: Checkpoint[LazyTensor] = Checkpoint(path, FORMAT, {})
-    files = [path]
+    files: Iterable[Path] = [path]
     if path.is_dir():
         single, index = (path / name for name in _FOLDER_FILES)
-        files = [single] if single.is_file() else list(huggingface.read_shard_index(index))
+        shards = [(single, [])] if single.is_file() else huggingface.read_shard_index(index)
+        files = (file for file, _ in shards)
         checkpoint.documents = huggingface.read_configs(path)
     first_names: dict[LazyTensor, str] = {}
     for reader in map(FileReader, files):

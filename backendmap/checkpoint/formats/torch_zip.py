@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import io
 import pickle
+import struct
+import zipfile
 from typing import Any
 
 import torch
 
 from backendmap._compat.dispatch import checkpoint_offset
 from backendmap.checkpoint import serialization
-from backendmap.checkpoint.io.lazy_tensor import ChunkedTensor, FileLocation, storage_extent
+from backendmap.checkpoint.formats import pickle_limits
+from backendmap.checkpoint.io.lazy_tensor import (
+    ChunkedTensor,
+    FileLocation,
+    is_shape,
+    storage_extent,
+)
 from backendmap.checkpoint.io.reader import FileReader
 from backendmap.core.errors import CheckpointError
+
+# A zip entry's header ends in the lengths of its name and of its padding, which the data follows.
+_LOCAL_HEADER = struct.Struct("<26xHH")
+_MAX_EXPANDED_BYTES = 256 << 20
 
 
 class _Window(io.RawIOBase):
@@ -49,7 +61,15 @@ def load(reader: FileReader, start: int, length: int) -> Any:
         )
     try:
         window: Any = _Window(reader, start, length)
-        value = torch.load(window, map_location="meta", weights_only=True)
+        with pickle_limits.limit_memory(reader.path):
+            records = _read_records(reader, window)
+        pickles = [place for name, place in records.items() if name.endswith("/data.pkl")]
+        size = sum(pickle_limits.read_pickle(reader, start + at, n)[1] for at, n in pickles)
+        window.seek(0)
+        with pickle_limits.limit_memory(reader.path, size):
+            value = torch.load(window, map_location="meta", weights_only=True)
+    except CheckpointError:
+        raise
     except pickle.UnpicklingError as error:
         cause = str(error).partition("WeightsUnpickler error:")[2].split(". ")[0].strip()
         raise CheckpointError(
@@ -60,6 +80,7 @@ def load(reader: FileReader, start: int, length: int) -> Any:
         raise reader.corrupt(
             f"torch cannot open it, so it may be truncated ({error!s:.120})"
         ) from None
+    record_sizes = dict(records.values())
     seen: dict[object, ChunkedTensor] = {}
 
     def to_lazy_tensor(tensor: torch.Tensor) -> ChunkedTensor:
@@ -72,16 +93,38 @@ def load(reader: FileReader, start: int, length: int) -> Any:
                 "Save it again with ordinary ones."
             )
         shape, strides, itemsize = tuple(tensor.shape), tensor.stride(), tensor.element_size()
-        offset += int(tensor.storage_offset()) * itemsize
-        if offset + storage_extent(shape, strides) * itemsize > length:
-            raise reader.corrupt("a tensor reaches past its end")
+        skipped = int(tensor.storage_offset()) * itemsize
+        end = skipped + storage_extent(shape, strides) * itemsize
+        # torch computes the offset, as if no other program had packed the archive again.
+        if all(shape) and end > min(record_sizes.get(offset, 0), length - offset):
+            raise reader.corrupt("a tensor's data is cut short, or not where torch.save puts it")
+        if not is_shape(shape) or tensor.nbytes > max(length, _MAX_EXPANDED_BYTES):
+            raise CheckpointError(
+                f"{reader.path} holds a tensor of shape {shape!s:.100}, which has too many "
+                "dimensions or is expanded far beyond its data. Save it again with .clone()."
+            )
+        offset += skipped
         lazy = ChunkedTensor.from_location(
             tensor.dtype, shape, FileLocation(reader, start + offset, strides)
         )
         # Tied weights are the same view of one storage.
         return seen.setdefault((offset, shape, strides, tensor.dtype), lazy) if all(shape) else lazy
 
-    try:
-        return serialization.map_leaves(value, torch.Tensor, to_lazy_tensor)
-    except RecursionError:
-        raise reader.corrupt("its values are nested too deeply") from None
+    return serialization.map_leaves(value, torch.Tensor, to_lazy_tensor)
+
+
+def _read_records(reader: FileReader, window: Any) -> dict[str, tuple[int, int]]:
+    """Return the offset and size of each file in the archive, by name."""
+    records = {}
+    with zipfile.ZipFile(window) as archive:
+        for info in archive.infolist():
+            if info.compress_type != zipfile.ZIP_STORED:
+                raise CheckpointError(
+                    f"{reader.path} is compressed, which torch.save does not do. Load it with "
+                    "torch, and save it again."
+                )
+            window.seek(info.header_offset)
+            lengths = _LOCAL_HEADER.unpack(window.read(_LOCAL_HEADER.size))
+            offset = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+            records[info.filename] = offset, info.file_size
+    return records

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from backendmap.checkpoint.io.lazy_tensor import (
     is_shape,
 )
 from backendmap.checkpoint.io.reader import FileReader, as_memoryview
-from backendmap.core import config_files
+from backendmap.core import config_files, parse_limit
 from backendmap.distributed.process_group import as_bytes
 
 # The format's own limit.
@@ -122,11 +123,13 @@ def read_header_bytes(reader: FileReader) -> bytearray:
         raise reader.corrupt("it is a pointer of Git LFS, and `git lfs pull` fetches the data")
     if length > _MAX_HEADER_BYTES:
         raise reader.corrupt("it does not start as a safetensors file does")
-    return reader.read(0, 8 + length)
+    text = reader.read(8, length)
+    parse_limit.check_json(reader.path, text)
+    return first + text
 
 
 class Header(Mapping[str, ChunkedTensor]):
-    """The tensors of a safetensors file, by key. Each entry is validated on access."""
+    """The tensors of a safetensors file, by key. A dtype and a shape are validated on access."""
 
     def __init__(self, reader: FileReader) -> None:
         self.reader, self.raw = reader, read_header_bytes(reader)
@@ -139,6 +142,28 @@ class Header(Mapping[str, ChunkedTensor]):
         metadata = table.pop("__metadata__", None)
         self.metadata = metadata if isinstance(metadata, dict) else {}
         self._table = table
+        self._check_offsets()
+
+    def _offsets(self, key: str) -> tuple[int, int]:
+        with suppress(KeyError, TypeError, ValueError):
+            start, stop = self._table[key]["data_offsets"]
+            if type(start) is type(stop) is int and 0 <= start <= stop:
+                return start, stop
+        raise self.reader.corrupt(f"its header does not say where {key!r:.200} is")
+
+    def _check_offsets(self) -> None:
+        """Raise unless each byte after the header is in exactly one tensor, as the format says."""
+        end, last = 0, None
+        for (start, stop), key in sorted((self._offsets(key), key) for key in self._table):
+            if start < end:
+                raise self.reader.corrupt(f"the bytes of {last!r:.200} and {key!r:.200} overlap")
+            if start > end:
+                raise self.reader.corrupt(f"the bytes before {key!r:.200} are in no tensor")
+            end, last = stop, key
+        if len(self.raw) + end > self.reader.size:
+            raise self.reader.truncated(len(self.raw) + end)
+        if len(self.raw) + end < self.reader.size:
+            raise self.reader.corrupt("its last bytes are in no tensor")
 
     def locate(self, key: str) -> tuple[torch.dtype, Shape, int]:
         """Return a tensor's dtype and shape, and the offset of its first byte."""
@@ -150,11 +175,8 @@ class Header(Mapping[str, ChunkedTensor]):
             raise self.reader.corrupt(f"its header does not describe {key!r:.200}") from None
         if dtype is None:
             raise self.reader.corrupt(f"{key!r:.200} has the unknown dtype {code!r:.40}")
-        is_valid = is_shape(shape) and type(start) is type(stop) is int and start >= 0
-        if not is_valid or stop - start != prod(shape) * dtype.itemsize:
+        if not is_shape(shape) or stop - start != prod(shape) * dtype.itemsize:
             raise self.reader.corrupt(f"the shape of {key!r:.200} does not fit its bytes")
-        if len(self.raw) + stop > self.reader.size:
-            raise self.reader.truncated(len(self.raw) + stop)
         return dtype, tuple(shape), len(self.raw) + start
 
     def __getitem__(self, key: str) -> ChunkedTensor:

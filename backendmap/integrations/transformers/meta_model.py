@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import json
+import math
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from backendmap.core import config_files
 from backendmap.core.discovery import import_required
-from backendmap.core.messages import suggest
+from backendmap.core.messages import point_out_misspelling, suggest
 
 if TYPE_CHECKING:
     from torch import nn
 
 MAX_CONFIG_MIB = 16
-MAX_LAYERS = 10_000
+# By how their keys end, the counts of which transformers makes an object each.
+_MAX_COUNTS = {
+    ("layer", "layers", "blocks", "depth", "depths", "experts"): 10_000,
+    ("num_labels",): 1_000_000,
+}
 
 _CONFIG = "config.json"
 
@@ -28,7 +33,8 @@ def build_meta_model(source: str) -> nn.Module:
     known = import_required("transformers.CONFIG_MAPPING")
     model_type = settings.get("model_type")
     if not isinstance(model_type, str):
-        raise ValueError(f'{path} has no "model_type". Name a model saved by transformers.')
+        hint = point_out_misspelling(["model_type"], settings.keys() - {"model_type"})
+        raise ValueError(f'{path} has no "model_type". Name a model saved by transformers.{hint}')
     settings["model_type"] = model_type = model_type.strip().lower()
     if model_type not in known:
         hint = suggest(model_type, list(known))
@@ -95,7 +101,8 @@ def _find_config_file(source: str) -> Path:
 
 def _read_config(path: Path) -> dict[str, Any]:
     settings = config_files.read_config(path, "JSON", json.loads, MAX_CONFIG_MIB)
-    for _, key, value in config_files.walk_table(settings):
-        if str(key).endswith(("layer", "layers")) and isinstance(value, int) and value > MAX_LAYERS:
-            raise ValueError(f"{path}: {key} is {value}, and the limit is {MAX_LAYERS}.")
+    for key, value in config_files.walk_table(settings):
+        limit = next((n for ends, n in _MAX_COUNTS.items() if key.endswith(ends)), math.inf)
+        if isinstance(value, int | float) and value > limit:
+            raise ValueError(f"{path}: {key:.80} is {value!s:.40}, and the limit is {limit}.")
     return settings

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from backendmap.core.messages import format_choices
+from backendmap.core.messages import format_choices, point_out_misspelling
 from backendmap.model.integration import get_integrations
 from backendmap.parallel.tensor.styles import REPLICATED, STYLES, ParallelStyle
 from backendmap.registry.config import StrictModel, validate_config
+from backendmap.registry.layer_configs import Integer
 
 
 def _normalize_word(value: object) -> object:
@@ -19,8 +20,8 @@ def _normalize_word(value: object) -> object:
 
 
 Word = BeforeValidator(_normalize_word)
-Count = Annotated[int, Field(gt=0)]
-Dim = Annotated[int, Field(ge=0)]
+Count = Annotated[Integer, Field(gt=0)]
+Dim = Annotated[Integer, Field(ge=0)]
 ShardBy = Annotated[Literal["heads", "kv_heads", "shared"], Word]
 Segments = list[tuple[Count, ShardBy]]
 # How a dimension is sharded: all of it one way, or as segments of these lengths.
@@ -95,19 +96,27 @@ def parse_tp_plan(tp_plan: object) -> dict[str, StyleSpec]:
     return found
 
 
+def may_be_style(value: object) -> bool:
+    """Whether a value has the form of a ``tp_plan``'s entry: a name, or a table with "style"."""
+    return not isinstance(value, Mapping) or "style" in map(_normalize_word, value)
+
+
 def _parse_style(value: object, where: str) -> StyleSpec:
     given = value if isinstance(value, Mapping) else {"style": value}
     fields = {str(_normalize_word(key)): entry for key, entry in given.items()}
     if len(fields) < len(given):
         raise ValueError(f"{where}: two keys differ only in case or spaces. Remove one.")
-    name = _normalize_word(fields.get("style"))
+    if "style" not in fields:
+        hint = point_out_misspelling(["style"], given) or " Add it."
+        raise ValueError(f'{where}: "style" is missing.{hint}')
+    name = _normalize_word(fields["style"])
     known = [*STYLES, REPLICATED]
     for integration in get_integrations():
         if isinstance(name, str) and name not in known:
             name = integration.style_aliases.get(name, name)
     if not isinstance(name, str) or name not in known:
         raise ValueError(
-            f"{where}: {fields.get('style')!r:.80} is no style. {format_choices(name, known)}"
+            f"{where}: {fields['style']!r:.80} is no style. {format_choices(name, known)}"
         )
     style = validate_config(_SPECS.get(name, StyleSpec), {**fields, "style": name}, where)
     if (
