@@ -46,7 +46,7 @@ def read_config(
         ) from error
     if not isinstance(table, dict):
         raise ValueError(f"{path} must hold a {language} object, found {type(table).__name__}.")
-    level = [table]
+    level: list[Any] = [table]
     for _ in range(MAX_NESTING):
         values = (each.values() if isinstance(each, dict) else each for each in level)
         level = [value for value in chain.from_iterable(values) if isinstance(value, dict | list)]

@@ -58,6 +58,7 @@ def test_a_model_far_too_large_for_memory_is_shown(tmp_path):
         (json.dumps({**CONFIG, "architectures": ["pipeline"]}), "no model class 'pipeline'"),
         (json.dumps({**CONFIG, "n_layer": 10**9}), "the limit is 10000"),
         (json.dumps({**CONFIG, "n_embd": "four"}), "n_embd"),
+        (json.dumps({**CONFIG, "activation_function": "GELU"}), "no activation_function 'GELU'"),
         pytest.param("[" * 100_000, "nested more than", id="deep"),
         pytest.param(" " * (17 << 20), "over 16 MiB", id="large"),
     ],

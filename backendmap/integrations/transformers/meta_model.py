@@ -27,7 +27,6 @@ _CONFIG = "config.json"
 
 def build_meta_model(source: str) -> nn.Module:
     """Build the model that a hub name or a folder describes. No weights and no code are fetched."""
-    meta = import_required("torch.device")("meta")
     path = _find_config_file(source)
     settings = _read_config(path)
     known = import_required("transformers.CONFIG_MAPPING")
@@ -42,7 +41,20 @@ def build_meta_model(source: str) -> nn.Module:
             f"{path}: transformers has no model type {model_type!r}, and code that comes with a "
             f"model is never run. Upgrade transformers if the type is new.{hint}"
         )
+    try:
+        return _build_from_settings(path, settings)
+    except KeyError as error:
+        # transformers looks a value such as hidden_act's up in a table, and names only the value.
+        for key, value in config_files.walk_table(settings):
+            if (value,) == error.args:
+                raise ValueError(
+                    f"{path}: transformers knows no {key:.80} {value!r:.80}. Check its spelling."
+                ) from None
+        raise
 
+
+def _build_from_settings(path: Path, settings: dict[str, Any]) -> nn.Module:
+    meta = import_required("torch.device")("meta")
     import transformers
 
     # transformers reads only UTF-8 without a byte order mark, so it gets a clean copy.
