@@ -6,6 +6,7 @@ import dis
 import inspect
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import groupby
 from types import CodeType, FunctionType
 
 
@@ -39,18 +40,40 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
             yield from _with_nested(constant)
 
 
+def _chains(code: CodeType) -> Iterator[list[dis.Instruction]]:
+    """Yield the instructions of each chain of attribute accesses."""
+    instructions = (i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG")
+    chains = groupby(instructions, lambda i: i.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    return (list(chain) for is_access, chain in chains if is_access)
+
+
 def _attribute_chains(cls: type) -> Iterator[str]:
     """Yield each chain of attribute accesses in the forward pass, as ".one.two."."""
     for _, code in forward_code_objects(cls, parents=True):
-        instructions = (
-            instruction
-            for instruction in dis.get_instructions(code)
-            if instruction.opname != "EXTENDED_ARG"
-        )
-        names = (
-            i.argval if i.opname in ("LOAD_ATTR", "LOAD_METHOD") else " " for i in instructions
-        )
-        yield from ".".join(names).split()
+        yield from (f".{'.'.join(i.argval for i in chain)}." for chain in _chains(code))
+
+
+def called_paths(code: CodeType) -> set[str]:
+    """Return each dotted ``path`` for which the code has ``something.path(...)``."""
+    return {
+        ".".join(i.argval for i in chain)
+        for chain in _chains(code)
+        # From Python 3.12, LOAD_ATTR has a flag for a call, which its description shows.
+        if chain[-1].opname == "LOAD_METHOD" or "NULL|self" in chain[-1].argrepr
+    }
+
+
+def condition_operands(code: CodeType) -> Iterator[set[object]]:
+    """Yield the names and the constants of each line that compares or branches."""
+    lines: list[list[dis.Instruction]] = [[]]
+    for instruction in dis.get_instructions(code):
+        lines += [[]] if instruction.starts_line else []
+        lines[-1].append(instruction)
+    for line in lines:
+        if any(i.opname in ("COMPARE_OP", "CONTAINS_OP") or "_IF_" in i.opname for i in line):
+            loaded = (i.argval for i in line if "LOAD_" in i.opname)
+            values = (v for x in loaded for v in (x if isinstance(x, tuple | frozenset) else [x]))
+            yield {value for value in values if isinstance(value, str | int | float)}
 
 
 @lru_cache(maxsize=1024)

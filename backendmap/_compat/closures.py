@@ -6,13 +6,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
 
 from backendmap._compat import bytecode
 
+MISSING = object()
 _NOT_FOLLOWED = {"torch", "numpy", "backendmap", *sys.stdlib_module_names}
 
 
@@ -36,9 +37,12 @@ def named_slots(function: FunctionType) -> Iterator[tuple[Any, str]]:
 
 
 def read_slot(holder: Any, name: str) -> Any:
-    with suppress(AttributeError, ValueError):  # The second is an empty cell's.
-        return getattr(holder, name)
-    return None
+    """Return an attribute or a cell's value, or ``MISSING``."""
+    if isinstance(holder, CellType):
+        with suppress(ValueError):  # It is empty.
+            return holder.cell_contents
+        return MISSING
+    return getattr(holder, "__dict__", {}).get(name, getattr(type(holder), name, MISSING))
 
 
 def _is_followed(value: Any) -> bool:
@@ -48,7 +52,7 @@ def _is_followed(value: Any) -> bool:
 
 def _functions_in(values: Iterable[Any]) -> Iterator[FunctionType]:
     for value in values:
-        if isinstance(value, MethodType):
+        if isinstance(value, MethodType | staticmethod | classmethod):
             yield from _functions_in([value.__func__])
         elif isinstance(value, partial):
             yield from _functions_in([value.func])
@@ -74,9 +78,7 @@ def methods_and_callees(cls: type) -> tuple[list[FunctionType], list[FunctionTyp
     return methods, _with_callees(methods)[len(methods) :]
 
 
-def free_functions(module: nn.Module) -> list[FunctionType]:
-    """Return the functions other than its methods that a call of this module itself may run."""
+def attached_functions(module: nn.Module) -> list[FunctionType]:
+    """Return the functions in a module's attributes and hooks, and those that they may call."""
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    own = _functions_in(filter(callable, (*vars(module).values(), *hooks)))
-    cls: type = type(module)
-    return [*methods_and_callees(cls)[1], *_with_callees(own)]
+    return _with_callees(_functions_in(filter(callable, (*vars(module).values(), *hooks))))

@@ -12,9 +12,11 @@ _SPEC = "diffusers.models._modeling_parallel.ContextParallel"
 
 
 class DiffusersIntegration(Integration):
+    """The ``cp_plan``s of Wan, Flux and CogVideoX, and the conversion of diffusers' own."""
+
     # The methods import ``parallel`` themselves: checkpoints and adapters do not need it.
 
-    """The ``cp_plan``s of Wan, Flux and CogVideoX, and the conversion of diffusers' own."""
+    package = "diffusers"
 
     def registered_cp_plans(self) -> Mapping[str, Any]:
         from backendmap.parallel import CPInput, CPOutput, ParamId

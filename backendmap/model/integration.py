@@ -30,10 +30,12 @@ class Integration:
     """The base class, for a library with no conventions. Each integration overrides what differs.
 
     Attributes:
+        package: the name of the library's top-level package.
         style_aliases: maps the library's names of tensor-parallel styles to backendmap's.
         task_heads: the modules of its models that start at random, and so train with an adapter.
     """
 
+    package: ClassVar[str] = ""
     style_aliases: ClassVar[Mapping[str, str]] = {}
     task_heads: ClassVar[tuple[str, ...]] = ()
 

@@ -51,17 +51,6 @@ def get_method(module: nn.Module, name: str) -> Callable[..., Any] | None:
     return found if inspect.isroutine(found) or isinstance(found, partial) else None
 
 
-def enabled_optional_args(module: nn.Module, arguments: dict[str, Any]) -> list[str]:
-    """Return the arguments that default to None or False, and are given another value."""
-    return [
-        p.name
-        for p in forward_parameters(module)
-        if (p.default is None or p.default is False)
-        and (value := arguments.get(p.name)) is not None
-        and value is not False
-    ]
-
-
 def tensors_in(value: object) -> list[torch.Tensor]:
     """Return the tensors in a value, which may be a pytree and may contain dataclasses."""
     if type(value) is torch.Tensor:

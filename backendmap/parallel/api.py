@@ -23,6 +23,7 @@ from backendmap.parallel.context.state import CPState, ranks_per_node
 from backendmap.parallel.ddp import guard_against_ddp
 from backendmap.parallel.plan import ParallelPlan, get_cp_plan
 from backendmap.parallel.resolve import resolve_plan
+from backendmap.parallel.revalidation import install_revalidation
 from backendmap.parallel.tensor import apply
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan
 from backendmap.plugin import Runtime
@@ -165,7 +166,7 @@ def parallelize(
         apply.apply_tp(model, resolved.bound_plan, resolved.model_info, dims)
         guard_against_ddp(model)
         check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)
-        diagnostics.warn_on_unvalidated_args(traversal.unwrap(model), resolved)
+        install_revalidation(traversal.unwrap(model), resolved, tp)
     if entries:
         cp_state = CPState(dims, attention, ranks_per_node(tp, cp))
         context.apply_cp(traversal.unwrap(model), entries, cp_state)

@@ -9,8 +9,7 @@ from torch import nn
 
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
-from backendmap.model import signature
-from backendmap.parallel.infer import dataflow, example_inputs, fake_weights, infer
+from backendmap.parallel.infer import dataflow, example_inputs, fake_weights, infer, user_code
 from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.side_effects import restoring_shared_state
 from backendmap.parallel.infer.tracer import Trace
@@ -32,17 +31,24 @@ class ResolvedPlan:
 
     Attributes:
         calls: how often each linear and embedding ran, if the model did.
-        inputs: the inputs of the trace that ran the most layers.
-        arguments: the names of the optional arguments that any trace set.
+        examples: each trace's inputs, and whether it ran in training mode.
         warnings: a sentence for each case that could not be validated.
     """
 
     bound_plan: BoundTPPlan
-    model_info: ModelInfo
+    proxy: ProxyModel
     calls: dict[str, int]
-    inputs: dict[str, Any] | None
-    arguments: set[str]
+    examples: list[tuple[dict[str, Any], bool]]
     warnings: list[str]
+
+    @property
+    def model_info(self) -> ModelInfo:
+        return self.proxy.model_info
+
+    @property
+    def inputs(self) -> dict[str, Any] | None:
+        """The inputs of the trace that ran the most layers."""
+        return self.examples[0][0] if self.examples else None
 
     def plan(self) -> ParallelPlan:
         """Return the bound plan as data, with layer names compressed to patterns."""
@@ -62,8 +68,9 @@ def resolve_plan(model: nn.Module, plan: object, inputs: object, ranks: int | No
 
     The model is not changed. A plan that would give wrong numbers raises a ``PlanError``.
     """
-    with restoring_shared_state(model):
-        return _resolve(ProxyModel(model), plan, inputs, ranks)
+    proxy = ProxyModel(model)
+    with restoring_shared_state(proxy):
+        return _resolve(proxy, plan, inputs, ranks)
 
 
 def _resolve(proxy: ProxyModel, plan: object, inputs: object, ranks: int | None) -> ResolvedPlan:
@@ -77,6 +84,7 @@ def _resolve(proxy: ProxyModel, plan: object, inputs: object, ranks: int | None)
         raise
     warnings: list[str] = []
     traces = example_inputs.trace_examples(proxy, inputs, warnings)
+    notes = [f"{warning} Pass example_inputs on which the model trains." for warning in warnings]
     if given is None or specs is None or ranks is None:
         if not traces:
             raise ValueError(
@@ -90,6 +98,7 @@ def _resolve(proxy: ProxyModel, plan: object, inputs: object, ranks: int | None)
             infer.check_given_plan(traces, bound_plan, ranks)
         except PlanError as error:
             raise PlanError(error.module, f"{error.cause}. {_HINT}") from None
+        notes += _warn_of_other_methods(model_info, bound_plan)
         planned = dict(bound_plan.styles())
         reasons = {
             n: r
@@ -103,15 +112,18 @@ def _resolve(proxy: ProxyModel, plan: object, inputs: object, ranks: int | None)
         bound_plan.replicated = {name: reasons.get(name, LEFT_OUT) for name in rest}
     ran: dict[str, list[Any]] = {**traces[0].linears, **traces[0].embedding_ids} if traces else {}
     counts = {name: len(seen) for name, seen in ran.items()}
-    passed = {
-        name
-        for trace in traces
-        for name in signature.enabled_optional_args(proxy.template, trace.inputs)
-    }
-    first = traces[0].inputs if traces else None
-    return ResolvedPlan(
-        bound_plan, model_info, counts, first, passed, warnings if bound_plan.blocks else []
-    )
+    examples = [(trace.inputs, trace.training) for trace in traces]
+    return ResolvedPlan(bound_plan, proxy, counts, examples, notes if bound_plan.blocks else [])
+
+
+def _warn_of_other_methods(model_info: ModelInfo, bound_plan: BoundTPPlan) -> list[str]:
+    """Return the first such warning. Whoever gives a plan may know that the method is not used."""
+    try:
+        for block in bound_plan.blocks:
+            user_code.check_other_methods(model_info.modules, block)
+    except PlanError as error:
+        return [f"{error}. If you call it, leave its block out of the plan."]
+    return []
 
 
 def _complete_plan(

@@ -182,12 +182,6 @@ def test_the_shards_of_one_rank_loaded_on_all_are_noticed():
         model(batch(0))
 
 
-class Optional(handwritten.Between):
-    def forward(self, x, normalise=False):
-        hidden = self.up(x)
-        return self.down(hidden.softmax(-1) if normalise else hidden)
-
-
 class EvalOnly(handwritten.Between):
     def forward(self, x):
         assert not self.training, "no labels"
@@ -196,12 +190,8 @@ class EvalOnly(handwritten.Between):
 
 @on_ranks("hf", 2)
 def test_what_validation_did_not_see_is_warned_of():
-    x = torch.ones(3, 24, device=bm.device())
     with warnings.catch_warnings(record=True, action="always") as said:
-        model = pair(Optional().to(bm.device()))[0]
-        for normalise in (False, True, True):
-            model(x, normalise)
         pair(EvalOnly().to(bm.device()))
-    expected = ["without the argument 'normalise'", "not validated for training"] * (bm.rank() == 0)
+    expected = ["not validated for training"] * (bm.rank() == 0)
     assert len(said) == len(expected)
     assert all(text in str(each.message) for text, each in zip(expected, said, strict=True))

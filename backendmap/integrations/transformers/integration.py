@@ -43,6 +43,7 @@ _REPLICATED_STYLES = (
 class TransformersIntegration(Integration):
     """The ``Integration`` for subclasses of transformers' ``PreTrainedModel``."""
 
+    package = "transformers"
     style_aliases = _STYLE_ALIASES | dict.fromkeys(_REPLICATED_STYLES, "replicated")
     task_heads = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
 

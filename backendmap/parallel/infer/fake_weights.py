@@ -24,6 +24,7 @@ from backendmap._compat.pytree import tree_map_only
 # Up to this many elements, operations on a fake weight are really computed.
 _MAX_COMPUTED_ELEMENTS = 1 << 22
 _BERNOULLI = torch.ops.aten.bernoulli_.float
+_SEQUENCES = {torch.ops.aten.arange, torch.ops.aten.linspace, torch.ops.aten.logspace}
 
 
 def noise(shape: Sequence[int], seed: str) -> torch.Tensor:
@@ -67,6 +68,20 @@ def tensor_arguments(values: Iterable[Any]) -> list[torch.Tensor]:
 def is_random(func: Any) -> bool:
     """Whether an operation draws random numbers. The CPU's attention kernel has no dropout."""
     return torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
+
+
+@cache
+def _takes_constants(func: Any) -> bool:
+    return torch.Tag.pointwise in func.tags or func.overloadpacket in _SEQUENCES
+
+
+def python_constants(func: Any, args: Sequence[Any], result: Any) -> tuple[Any, ...] | None:
+    """Return an operation with the Python numbers that it computes with, if it has any."""
+    if not _takes_constants(func):
+        return None
+    numbers = [repr(arg) for arg in args if isinstance(arg, int | float)]
+    is_index = func.overloadpacket not in _SEQUENCES and getattr(result, "dtype", 0) == torch.long
+    return (func.overloadpacket.__name__, *numbers) if numbers and not is_index else None
 
 
 class FakeWeightMode(TorchDispatchMode):

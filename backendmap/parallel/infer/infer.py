@@ -8,7 +8,7 @@ from math import prod
 
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError, wildcard_indices
-from backendmap.parallel.infer import search, validate, vocabulary
+from backendmap.parallel.infer import search, user_code, validate, vocabulary
 from backendmap.parallel.infer.dataflow import (
     READ_DIRECTLY,
     BlockDataflow,
@@ -85,6 +85,7 @@ def infer_tp_plan(traces: list[Trace], ranks: int | None) -> BoundTPPlan:
         if taken.isdisjoint(layers):
             try:
                 soundness.check(block := finder.block(dataflow))
+                user_code.check_other_methods(model_info.modules, block)
                 bound_plan.blocks.append(block)
                 taken.update(layers)
             except PlanError as error:

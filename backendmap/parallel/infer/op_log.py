@@ -27,7 +27,8 @@ from backendmap.parallel.context.op_rules import op_name
 from backendmap.parallel.infer import fake_weights
 
 # Bits for what a storage's values depend on. With none, they are constants of the code.
-INPUTS, WEIGHTS, GRADIENTS = 1, 2, 4
+# ``COUNTERS`` are integer buffers that a condition in the code names.
+INPUTS, WEIGHTS, GRADIENTS, COUNTERS = 1, 2, 4, 8
 # Stands for the next of an operation's ``inputs`` among its arguments.
 TENSOR = object()
 # The operations whose indices are logged.
@@ -108,12 +109,14 @@ class OpLog:
 
     Attributes:
         readers: for each storage, the positions in ``ops`` of those that read it.
+        schedule_reads: the positions of the branches on weights or buffers alone.
         kept: the storages that outlive the run, other than in autograd's graph or in the trace.
     """
 
     def __init__(self, weights: fake_weights.FakeWeights, *, saves: bool) -> None:
         self.ops: list[Op] = []
         self.readers: dict[int, list[int]] = defaultdict(list)
+        self.schedule_reads: list[int] = []
         self.kept: set[int] = set()
         self._norm: str | None = None
         self._weights, self._saves, self._in_backward = weights, saves, False
@@ -136,7 +139,7 @@ class OpLog:
         return [self.view(tensor) for tensor in tensors if is_dense(tensor)]
 
     def set_source(self, tensors: Iterable[torch.Tensor], source: int) -> None:
-        """Note that these tensors hold ``INPUTS``, ``WEIGHTS`` or ``GRADIENTS``."""
+        """Note that these tensors hold ``INPUTS``, ``WEIGHTS`` or another source."""
         self._sources.update((view.storage, source) for view in self.views(tensors))
 
     def ignore_kept(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -223,12 +226,13 @@ class OpLog:
     def _add_read(self, tensors: list[torch.Tensor], name: str) -> None:
         how = "item() or bool()" if name == "_local_scalar_dense" else f"{name}()"
         op = self.add_event(Event.ESCAPE, f"Python, through {how}", tensors)
-        # An integer is taken for a position, as in a cache.
-        op.is_branch = any(
-            (tensor.is_floating_point() or tensor.dtype == torch.bool)
-            and self._sources.get(self.view(tensor).storage, 0) & WEIGHTS
-            for tensor in filter(is_dense, tensors)
-        )
+        for tensor in filter(is_dense, tensors):
+            # Any other integer is taken for a position, as in a cache.
+            is_integer = not (tensor.is_floating_point() or tensor.dtype == torch.bool)
+            sources = self._sources.get(self.view(tensor).storage, 0)
+            if sources & (COUNTERS if is_integer else WEIGHTS):
+                op.is_branch = True
+                self.schedule_reads += [] if sources & INPUTS else [len(self.ops) - 1]
 
     def add_call(self, func: Any, args: Sequence[Any]) -> None:
         """Log what a call of a torch function shows, and its operations do not."""

@@ -23,7 +23,7 @@ from backendmap.model import adapter_state
 from backendmap.model.integration import get_integrations
 from backendmap.model.storage import ParamRef
 from backendmap.parallel import clone
-from backendmap.parallel.infer import fake_weights
+from backendmap.parallel.infer import fake_weights, user_code
 from backendmap.parallel.tensor.model_info import ModelInfo
 
 SelectFeatures = Callable[[torch.Tensor], torch.Tensor]
@@ -37,7 +37,12 @@ _STARTS = 1_000_003
 
 
 class ProxyModel:
-    """A clone of a model with fake weights, ``template``, that each run clones again."""
+    """A clone of a model with fake weights, ``template``, that each run clones again.
+
+    Attributes:
+        functions: the user's functions that a run may call.
+        conditions: see ``user_code.find_conditions``.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.fake_weights = fake_weights.FakeWeights()
@@ -49,6 +54,9 @@ class ProxyModel:
         for module in self.template.modules():
             adapter_state.strip_adapters(module)
         self.model_info = ModelInfo(self.template)
+        modules = self.model_info.modules.values()
+        self.functions = list({f: None for m in modules for f in user_code.user_functions(m)})
+        self.conditions = user_code.find_conditions(self.functions)
         self._noises: dict[torch.Size, tuple[torch.Tensor, torch.Tensor]] = {}
         self._counts: Counter[int] = Counter()
         self._starts: dict[str, int] = {}

@@ -12,22 +12,20 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
 
 from backendmap._compat import closures
 from backendmap._compat.pytree import tree_leaves
+from backendmap.parallel.infer.proxy_model import ProxyModel
+from backendmap.parallel.infer.user_code import is_user_code
 
 _DEPTH = 3
 
 
 @contextmanager
-def restoring_shared_state(model: nn.Module) -> Iterator[None]:
+def restoring_shared_state(proxy: ProxyModel) -> Iterator[None]:
     """Put back each variable, list and dict that the model's code names, if it gains a result."""
-    modules = list(model.modules())
-    classes = dict.fromkeys(map(type, modules))
-    functions = {f: None for cls in classes for f in closures.methods_and_callees(cls)[0]}
-    functions |= {f: None for module in modules for f in closures.free_functions(module)}
-    slots = [slot for function in functions for slot in closures.named_slots(function)]
+    classes = filter(is_user_code, dict.fromkeys(map(type, proxy.model_info.modules.values())))
+    slots = [slot for function in proxy.functions for slot in closures.named_slots(function)]
     slots += [(cls, name) for cls in classes for name in vars(cls) if not name.startswith("__")]
     undo: dict[object, Callable[[], None]] = {}
     for holder, name in slots:
@@ -62,7 +60,9 @@ def _is_result(value: object) -> bool:
 
 
 def _restore_slot(holder: Any, name: str, before: Any) -> None:
-    if (value := closures.read_slot(holder, name)) is not before and _is_result(value):
+    value = closures.read_slot(holder, name)
+    is_result = _is_result(value) or type(value) is int
+    if is_result and value is not before and before is not closures.MISSING:
         setattr(holder, name, before)
 
 

@@ -8,6 +8,7 @@ If that leaves none, no rank could compute it, and the operation mixes the heads
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -43,20 +44,28 @@ class SoundnessCheck:
 
 def _check_branches(trace: Trace, block: TPBlock) -> None:
     """Raise if other weights could take the block down a path that the trace did not."""
+    layers = set(block.layers)
+
+    def is_own(op: Op) -> bool:
+        return op.func is not Event.LAYER or op.args[0] in layers or op.args[0] in trace.norms
+
     for layer_call in trace.linears.get(block.row, ()):
-        start = layer_call.enclosing_call(block.owner).ops.start
-        for op in reversed(trace.log.ops[start : layer_call.position]):
-            if (
-                op.func is Event.LAYER
-                and op.args[0] in trace.linears
-                and op.args[0] not in block.layers
-            ):
-                break
+        owner_call = layer_call.enclosing_call(block.owner)
+        call, ops = owner_call.ops, trace.log.ops
+        flags = {name for name, shape in owner_call.arguments.items() if shape is None}
+        passed = trace.log.schedule_reads if flags & trace.proxy.conditions.keys() else ()
+        earlier = (ops[position] for position in passed if position < call.start)
+        before, after = ops[call.start : layer_call.position], ops[layer_call.position : call.stop]
+        # The block's features outlast its row. A float that is read there is taken for a metric.
+        tests = (
+            op for op in takewhile(is_own, after) if op.is_branch and op.inputs[0].itemsize == 1
+        )
+        for op in (*earlier, *takewhile(is_own, reversed(before)), *tests):
             if op.is_branch:
                 raise PlanError(
                     block.row,
-                    f"a value that depends on weights or buffers reaches {op.args[0]}, so its "
-                    "block may take a branch that no example shows",
+                    f"a value that depends on weights, buffers or features reaches {op.args[0]}, "
+                    "so its block may take a branch that no example shows",
                 )
 
 

@@ -89,6 +89,7 @@ class Trace:
         tensors: the place in the log of each parameter, buffer and tensor attribute.
         kept: where the model keeps values after the pass.
         draws: the shape of each tensor of random numbers.
+        constants: each result of ``fake_weights.python_constants``.
         elements: how many elements the operations read, as a measure of what a run costs.
     """
 
@@ -110,6 +111,7 @@ class Trace:
         self.read_directly: set[str] = set()
         self.log = OpLog(proxy.fake_weights, saves=saves)
         self.draws: list[torch.Size] = []
+        self.constants: set[object] = set()
         self.elements = 0
         self._stack: list[ModuleCall] = []
         self._layers_by_address: dict[int, set[str]] = defaultdict(set)
@@ -142,8 +144,17 @@ class Trace:
             for name, tensor in table.items()
             if tensor is not None and op_log.is_dense(tensor)
         }
-        self.log.set_source(signature.tensors_in(inputs), op_log.INPUTS)
+        given = signature.tensors_in(inputs)
+        self.log.set_source(given, op_log.INPUTS)
+        # Unlike masks and ids, features may have any value.
+        features = (tensor for tensor in given if tensor.requires_grad)
+        self.log.set_source(features, op_log.INPUTS | op_log.WEIGHTS)
         self.log.set_source(named.values(), op_log.WEIGHTS)
+        tested = (
+            t for name, t in named.items() if name.rpartition(".")[2] in self.proxy.conditions
+        )
+        counters = (tensor for tensor in tested if not tensor.is_floating_point())
+        self.log.set_source(counters, op_log.WEIGHTS | op_log.COUNTERS)
         return {
             name: self.log.view(tensor)
             for name, tensor in named.items()
@@ -221,6 +232,7 @@ class Trace:
                 self._on_use(tensor)
         if fake_weights.is_random(func):
             self.draws.append(signature.tensors_in(result)[0].shape)
+        self.constants.add(fake_weights.python_constants(func, args, result))
         self.log.add_op(func, args, kwargs, tensors, result)
 
     def _on_use(self, tensor: torch.Tensor) -> None:

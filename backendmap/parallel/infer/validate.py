@@ -84,6 +84,7 @@ class Replay:
         self._failed: TPBlock | None = None
         self._counts: Counter[str] = Counter()
         self._draws = iter(trace.draws)
+        self._local_constants: tuple[Any, ...] | None = None
 
     def run(self) -> None:
         """Raise a ``MismatchError`` unless this rank's values are its shards of the traced ones."""
@@ -206,6 +207,9 @@ class Replay:
                     name, "one rank feeds it other values than the unsharded model does"
                 )
         if block is not None and name == block.row:
+            if self._local_constants is not None:
+                cause = "gets a number that depends on how many features a rank holds"
+                raise self._mismatch(name, f"in its block, {self._local_constants[0]}() {cause}")
             self._regions[block].close()
         return output
 
@@ -217,12 +221,13 @@ class Replay:
             )
         return partition.select(layer_call.output, -1, self._rank).clone()
 
-    def _on_op(self, func: Any, *operands_and_result: Any) -> None:
+    def _on_op(self, func: Any, args: Any, kwargs: Any, tensors: Any, result: Any) -> None:
+        constants = fake_weights.python_constants(func, args, result)
+        if constants is not None and constants not in self._trace.constants:
+            self._local_constants = constants
         if not fake_weights.is_random(func):
             return
-        is_shared = signature.tensors_in(operands_and_result[-1])[0].shape == next(
-            self._draws, None
-        )
+        is_shared = signature.tensors_in(result)[0].shape == next(self._draws, None)
         forked = any(region.is_open for region in self._regions.values())
         if forked and is_shared and self._trace.training:
             raise self._mismatch("", "among its heads, a value that all ranks share is random")

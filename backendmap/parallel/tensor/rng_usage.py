@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from types import CodeType
+from functools import lru_cache
+from types import FunctionType
+from typing import NamedTuple
 
 from torch import nn
 
-from backendmap._compat import bytecode, closures
+from backendmap._compat import closures
 from backendmap._compat.nn import DropoutBase
 
 _RATE = re.compile("drop", re.IGNORECASE)
@@ -21,25 +23,38 @@ def dropout_attributes(owner: nn.Module) -> list[tuple[nn.Module, str]] | None:
         if isinstance(module, DropoutBase):
             rates.append((module, "p"))
             continue
-        codes = [code for _, code in bytecode.forward_code_objects(type(module), parents=True)]
-        names = {name for code in codes for name in code.co_names}
-        own = [n for n in names if _RATE.search(n) and isinstance(vars(module).get(n), int | float)]
-        if _draws(codes, module, has_rate=bool(own)):
-            return None
-        for function in closures.free_functions(module):
-            codes = closures.code_objects(function)
-            # It may be passed the module's rate.
-            takes_rate = any(map(_RATE.search, function.__code__.co_varnames))
-            if _draws(codes, module, has_rate=bool(own) and takes_rate):
+        cls: type = type(module)
+        methods, callees = closures.methods_and_callees(cls)
+        own = [
+            name
+            for name in sorted({n for method in methods for n in _read_code(method).rates})
+            if isinstance(vars(module).get(name), int | float)
+        ]
+        for function in (*methods, *callees, *closures.attached_functions(module)):
+            code = _read_code(function)
+            has_rate = own and (function in methods or code.takes_rate)
+            if code.draws or (code.rates - module._modules.keys() and not has_rate):
                 return None
         rates += [(module, name) for name in own]
     return rates
 
 
-def _draws(codes: list[CodeType], module: nn.Module, *, has_rate: bool) -> bool:
-    """Whether this code names a random function, or a dropout whose rate cannot be read."""
+class _Code(NamedTuple):
+    """Whether a function names a random function or has an argument for a rate, and its rates."""
+
+    draws: bool
+    takes_rate: bool
+    rates: set[str]
+
+
+@lru_cache(maxsize=1024)
+def _read_code(function: FunctionType) -> _Code:
+    codes = closures.code_objects(function)
     names = {name for code in codes for name in code.co_names}
     # Keywords, such as dropout_p, are among the constants.
     words = (w for c in codes for each in c.co_consts if type(each) is tuple for w in each)
-    drops = {w for w in (*names, *words) if isinstance(w, str) and _RATE.search(w)}
-    return any(map(_DRAW.search, names)) or bool(drops - module._modules.keys() and not has_rate)
+    return _Code(
+        any(map(_DRAW.search, names)),
+        any(map(_RATE.search, function.__code__.co_varnames)),
+        {w for w in (*names, *words) if isinstance(w, str) and _RATE.search(w)},
+    )

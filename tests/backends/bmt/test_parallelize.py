@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import backendmap as bm
+from tests.parallel.infer.test_soundness import assert_alike_once_it_is_active
 from tests.support import handwritten, models
 from tests.support.models import batch
 from tests.support.oracle import (
@@ -18,7 +19,7 @@ from tests.support.oracle import (
 )
 from tests.support.pairs import assert_replicas_generate_alike
 from tests.support.planning import parallelize
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_cpu_ranks, on_ranks
 from tests.support.sequences import assert_llama_trains_alike
 
 
@@ -114,3 +115,9 @@ def test_a_sequence_is_sharded_over_the_ranks_of_zero():
 @on_ranks("bmt", 4, tp_size=2)
 def test_tensor_and_context_parallelism_compose():
     assert_llama_trains_alike(tp=2)
+
+
+@on_cpu_ranks("bmt", 2)
+@pytest.mark.parametrize("name", ["norm clip", "zero coefficient", "loss in an attribute"])
+def test_a_block_that_mixes_its_features_only_later_trains_as_in_one_process(name):
+    assert_alike_once_it_is_active(name)

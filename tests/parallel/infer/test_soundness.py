@@ -3,6 +3,7 @@
 import copy
 import gc
 import operator
+import warnings
 from functools import partial
 
 import pytest
@@ -13,8 +14,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
+from backendmap.model.module_state import is_tp_sharded
+from backendmap.model.traversal import named_modules
 from backendmap.parallel import infer_plan, parallelize
-from tests.support.oracle import assert_same_gradients
+from tests.support.oracle import assert_same_state
 from tests.support.ranks import on_cpu_ranks
 
 BY_HAND = {"up": "column", "down": "row"}
@@ -109,6 +112,50 @@ def keeping(name, pick):
     return partial(Attention, lambda s, *qkv: (setattr(s, name, pick(*qkv)), attend(*qkv))[1])
 
 
+class Counting(MLP):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("steps", torch.zeros((), dtype=torch.long))
+
+    def forward(self, x):
+        h = self.up(x)
+        return self.down(h.flip(-1) if int(self.steps) > 100 else h)
+
+
+class Guarded(MLP):
+    def forward(self, x):
+        is_large = bool(x.abs().max() > 100)
+        h = self.up(x)
+        return self.down(clipped(h) if is_large else h)
+
+
+class Penalized(MLP):
+    def forward(self, x):
+        output = self.down(h := self.up(x))
+        return output + h.mean() if self.c > 0 else output
+
+
+class Encoding(MLP):
+    def encode(self, x):
+        return self.up(x)
+
+
+class Flagged(MLP):
+    def forward(self, x, center=False):
+        h = self.up(x)
+        return self.down(h - h.mean(-1, keepdim=True) if center else h)
+
+
+class Flagging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.mlp = nn.Linear(6, 6), Flagged()
+
+    def forward(self, x):
+        center = bool(self.mlp.c > 0)
+        return self.mlp(x + self.first(x), center)
+
+
 MIX, PYTHON, KEEP = "may mix features", "reach Python", "features are kept"
 UNSOUND = {
     "norm clip": (partial(MLP, lambda s, h: clipped(h)), "linalg_vector_norm() may mix"),
@@ -134,7 +181,7 @@ UNSOUND = {
     "empty selection": (idle(lambda h: h[h > 9].sum()), MIX),
     "roll by 0": (partial(MLP, lambda s, h: h.roll(0, -1)), MIX),
     "index by a buffer": (
-        partial(MLP, lambda s, h: h[..., torch.arange(h.shape[-1]) - s.c.long()]),
+        partial(MLP, lambda s, h: h[..., torch.ones(h.shape[-1]).nonzero()[:, 0] - s.c.long()]),
         MIX,
     ),
     "where": (partial(MLP, lambda s, h: torch.where(h > 9, h.mean(), h)), MIX),
@@ -147,6 +194,15 @@ UNSOUND = {
     "tolist": (after(lambda s, h: h.tolist()), PYTHON),
     "numpy": (after(lambda s, h: h.detach().numpy()), PYTHON),
     "branch on a buffer": (partial(MLP, lambda s, h: h.flip(-1) if s.c > 0 else h), "a branch"),
+    "branch on a counter": (Counting, "a branch"),
+    "branch on the input": (Guarded, "a branch"),
+    "branch after the row": (Penalized, "a branch"),
+    "local width": (idle(lambda h: h / h.shape[-1]), "how many features a rank holds"),
+    "local positions": (
+        idle(lambda h: torch.arange(h.shape[-1])),
+        "how many features a rank holds",
+    ),
+    "another method": (Encoding, "Encoding.encode() calls its columns"),
     "shared draw": (partial(MLP, lambda s, h: h + s.c * torch.rand(())), "all ranks share"),
     "Function.forward": (partial(MLP, lambda s, h: custom(clipped)(h)), MIX),
     "Function.backward": (
@@ -203,6 +259,10 @@ def test_a_block_that_mixes_or_leaks_its_features_stays_replicated(name):
     assert not plan.tp_plan
     assert reason in plan.replicated["up"]
     assert not KEPT
+
+
+def test_a_block_stays_replicated_if_a_buffer_may_set_its_flag():
+    assert "a branch" in infer_plan(Flagging(), example()).replicated["mlp.up"]
 
 
 def with_growing_cache(self, q, k, v):
@@ -299,26 +359,40 @@ LATER = {
 }
 
 
-@on_cpu_ranks("hf", 2)
-@pytest.mark.parametrize("name", LATER)
-def test_what_was_idle_in_planning_gives_the_outputs_and_gradients_of_one_process(name):
+def assert_alike_once_it_is_active(name):
     torch.manual_seed(0)
     plain = Stack(LATER[name]).double()
     x = example()["x"].double()
     model = parallelize(copy.deepcopy(plain), tp=2, example_inputs={"x": x})
-    assert [len(layer.up.weight) for layer in model.layers] == [4 - bm.rank(), 7, 4 - bm.rank()]
+    sharded = [is_tp_sharded(layer, "weight") for n, layer in named_modules(model) if "up" in n]
+    assert sharded == [True, False, True]
     losses = []
     for each in (model, plain):
         layer = each.layers[1]
         layer.c.fill_(0.5)
-        layer.gain.data.fill_(1e3)
+        bm.write(layer, "gain", torch.tensor(1e3))
         output = each(x)
         extra = sum(KEPT) + getattr(layer, "kept", x).square().mean()
         losses.append(1e3 * output.square().sum() + 1e3 * extra)
         losses[-1].backward()
         KEPT.clear()
     assert_close(*losses)
-    assert_same_gradients(model, plain)
+    bm.optimizer(model, torch.optim.SGD, lr=1.0).step()
+    torch.optim.SGD(plain.parameters(), lr=1.0).step()
+    assert_same_state(model, plain)
+
+
+@on_cpu_ranks("hf", 2)
+@pytest.mark.parametrize("name", LATER)
+def test_what_was_idle_in_planning_gives_the_outputs_and_gradients_of_one_process(name):
+    assert_alike_once_it_is_active(name)
+
+
+@on_cpu_ranks("hf", 2)
+def test_a_given_plan_warns_of_a_method_that_calls_its_columns():
+    with warnings.catch_warnings(record=True, action="always") as said:
+        parallelize(Encoding(), tp=2, plan=BY_HAND, example_inputs=example())
+    assert ["Encoding.encode()" in str(each.message) for each in said] == [True] * (bm.rank() == 0)
 
 
 @on_cpu_ranks("hf", 2)

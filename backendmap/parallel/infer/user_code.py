@@ -1,0 +1,88 @@
+"""What the bytecode of a model's own functions shows of the paths that no trace takes.
+
+The code of torch and of model libraries is left out: their integrations add the examples it needs.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from types import FunctionType
+
+from torch import nn
+
+from backendmap._compat import bytecode, closures
+from backendmap.core import fqn
+from backendmap.core.fqn import PlanError
+from backendmap.model.integration import get_integrations
+from backendmap.model.traversal import join_name
+from backendmap.parallel.tensor.bound_plan import TPBlock
+
+
+def is_user_code(function_or_class: object) -> bool:
+    package = str(function_or_class.__module__).partition(".")[0]
+    return package not in ("torch", "backendmap", *(each.package for each in get_integrations()))
+
+
+def user_functions(module: nn.Module) -> list[FunctionType]:
+    """Return the user's functions that a call of this module itself may run."""
+    cls: type = type(module)
+    methods, callees = closures.methods_and_callees(cls) if is_user_code(cls) else ([], [])
+    return list(filter(is_user_code, (*methods, *callees, *closures.attached_functions(module))))
+
+
+def find_conditions(functions: Iterable[FunctionType]) -> dict[object, set[object]]:
+    """Return for each name in a condition the names and constants that it may be compared with."""
+    found: dict[object, set[object]] = defaultdict(set)
+    for function in functions:
+        for code in closures.code_objects(function):
+            for operands in bytecode.condition_operands(code):
+                for name in operands:
+                    found[name] |= operands - {name}
+    return dict(found)
+
+
+def check_other_methods(modules: dict[str, nn.Module], block: TPBlock) -> None:
+    """Raise if a public method could run the block's columns other than as ``forward`` does."""
+    ancestors = (fqn.parent_name(block.owner, up) for up in range(block.owner.count(".") + 2))
+    classes: list[type] = [type(modules[name]) for name in ancestors]
+    for cls in filter(is_user_code, classes):
+        calls = _calls_by_method(cls)
+        traced = {method.__name__ for method in closures.methods_and_callees(cls)[0]}
+        for method in (m for m in calls if m != "forward" and not m.startswith("_")):
+            paths = _called_through(method, calls)
+            if any(_runs(paths, column, block.owner) for column in block.columns) and not (
+                method in traced and _runs(paths, block.row, block.owner)
+            ):
+                raise PlanError(
+                    block.row,
+                    f"{cls.__name__}.{method}() calls its columns, and would see one rank's "
+                    "features if it were called on its own",
+                )
+
+
+@lru_cache(maxsize=1024)
+def _calls_by_method(cls: type) -> dict[str, set[str]]:
+    return {
+        name: {path for code in closures.code_objects(f) for path in bytecode.called_paths(code)}
+        for base in filter(is_user_code, reversed(cls.__mro__))
+        for name, value in vars(base).items()
+        if isinstance(value, FunctionType) and isinstance(f := inspect.unwrap(value), FunctionType)
+    }
+
+
+def _called_through(method: str, calls: dict[str, set[str]]) -> set[str]:
+    """Return what a method calls, also through its class's methods other than ``forward``."""
+    paths = [method]
+    for path in paths:
+        paths += calls.get(path, set()) - {"forward", *paths}
+    return set(paths)
+
+
+def _runs(paths: set[str], layer: str, owner: str) -> bool:
+    """Whether one of these paths may be the layer, or a module between it and ``owner``."""
+    parts = fqn.relative_name(layer, owner).split(".")
+    names = (join_name(owner, ".".join(parts[: end + 1])) for end in range(len(parts)))
+    return any(f".{name}".endswith(f".{path}") for name in names for path in paths)
