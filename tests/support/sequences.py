@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.testing import assert_close
 
 import backendmap as bm
@@ -26,6 +27,13 @@ class Call(nn.Module):
         given = [value for value in (y, z) if value is not None]
         named = {} if mask is None else {"mask": mask}
         return self.function(x if self.weight is None else x * self.weight, *given, **named)
+
+
+def sdpa(x, **options):
+    """Self-attention with three heads of two features."""
+    heads = x.unflatten(-1, (3, 2)).transpose(1, 2)
+    out = functional.scaled_dot_product_attention(heads, heads, heads, **options)
+    return out.transpose(1, 2).flatten(2)
 
 
 def splitting(**dims):

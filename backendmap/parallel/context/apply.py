@@ -5,21 +5,18 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from backendmap._compat.autograd import in_backward
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
 from backendmap.core.messages import format_choices
-from backendmap.model import module_state, signature, traversal
+from backendmap.model import module_state, traversal
 from backendmap.model.integration import get_integrations, is_library_model
 from backendmap.parallel.context.attention.registry import AttentionConfig, AttentionRegistry
 from backendmap.parallel.context.hooks import GatherHook, SplitHook, TokenwiseHook, locate_argument
 from backendmap.parallel.context.plan import CPPlan, splits_output
 from backendmap.parallel.context.root_hook import RootHook
 from backendmap.parallel.context.state import CPState
-from backendmap.parallel.context.tensor import wrap_sharded
 from backendmap.registry.config import ConfigBundle
 
 
@@ -82,9 +79,6 @@ def apply_cp(model: nn.Module, entries: list[tuple[str, Any]], cp_state: CPState
 
     tokenwise = [name for name, entry in entries if isinstance(entry, str)]
     # In the order in which hooks must run, on a module that has several.
-    for name, module in traversal.named_modules(model):
-        if not any(name != outer and fqn.is_within(name, outer) for outer in tokenwise):
-            add_hooks(module, _rewrap_inputs)
     for name, module in roots:
         add_hooks(module, partial(root_hook.before, name))
     for name, entry in entries:
@@ -106,13 +100,3 @@ def apply_cp(model: nn.Module, entries: list[tuple[str, Any]], cp_state: CPState
         integration.install_cp_hooks(model, cp_state)
     for name, module in roots:
         add_hooks(module, after=partial(root_hook.after, name), always_call=True)
-
-
-def _rewrap_inputs(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    """Restore the class of an activation checkpoint's inputs, which saved-tensor hooks drop.
-
-    Offloading uses such hooks.
-    """
-    if not torch.compiler.is_compiling() and in_backward():
-        for tensor in signature.tensors_in((args, kwargs)):
-            wrap_sharded(tensor)

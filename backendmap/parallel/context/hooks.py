@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap._compat.autograd import in_backward
+from backendmap._compat.autograd import in_backward, next_sequence_nr
 from backendmap._compat.compile import dynamo_disable
+from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap.core.fqn import PlanError
 from backendmap.model import signature
 from backendmap.parallel import containers
-from backendmap.parallel.context import seq_collectives
+from backendmap.parallel.context import graph, seq_collectives
 from backendmap.parallel.context.plan import (
     CPInput,
     CPOutput,
@@ -27,7 +28,14 @@ from backendmap.parallel.context.plan import (
 from backendmap.parallel.context.seq_dim import SeqDim, set_seq_dim
 from backendmap.parallel.context.seq_layout import FEWEST_PER_RANK, Segment, SeqLayout
 from backendmap.parallel.context.state import CPState
-from backendmap.parallel.context.tensor import full_tensor, get_seq_dim, to_local, wrap_sharded
+from backendmap.parallel.context.tensor import (
+    full_tensor,
+    get_seq_dim,
+    replicate,
+    to_local,
+    wrap_result,
+    wrap_sharded,
+)
 
 
 def locate_argument(name: str, module: nn.Module, key: ParamId) -> tuple[str | None, int | None]:
@@ -176,11 +184,11 @@ class SplitHook(_EntryHook):
         if self.cp_state.call is not None:
             self.cp_state.call.layouts.add(layout)
             self.cp_state.has_split |= is_sharded
-        return (
-            wrap_sharded(seq_collectives.split_sequence(value, SeqDim(dim, layout)))
-            if is_sharded
-            else value
-        )
+        if not is_sharded:
+            return value
+        with no_torch_function_subclass():
+            full = replicate(value, self.cp_state)
+            return wrap_result(seq_collectives.split_sequence(full, SeqDim(dim, layout)))
 
 
 @dataclass(eq=False)
@@ -226,22 +234,37 @@ class TokenwiseHook(_EntryHook):
     """Runs a "tokenwise" module on local tensors, unchecked, and tags its outputs as its input."""
 
     _input: tuple[torch.Size, SeqDim] | None = None
+    _first_node = 0
 
     @dynamo_disable
     def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = signature.tensors_in((args, kwargs))
         found = next(((t, seq_dim) for t in tensors if (seq_dim := get_seq_dim(t))), None)
-        self._input = None if found is None else (found[0].shape, found[1])
+        self._input = None if found is None else (to_local(found[0]).shape, found[1])
         if found is None:
             return None
         if module.training:
             self.cp_state.rng_tracker.open(self, found[0].device)
-        return containers.map_tensors(to_local, (args, kwargs))
+        with no_torch_function_subclass():
+            inputs = containers.map_tensors(self._untag_input, (args, kwargs))
+        self._first_node = next_sequence_nr()
+        return inputs
+
+    def _untag_input(self, tensor: torch.Tensor) -> torch.Tensor:
+        local = replicate(to_local(tensor), self.cp_state)
+        graph.mark_node(local)
+        return local
 
     @dynamo_disable
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         self.cp_state.rng_tracker.close(self)
-        return None if self._input is None else containers.map_tensors(self._tag_output, output)
+        if self._input is None:
+            return None
+        with no_torch_function_subclass():
+            output = containers.map_tensors(self._tag_output, output)
+            tensors = signature.tensors_in(output)
+            graph.hook_tokenwise(self.name, tensors, self._first_node, self.cp_state.group)
+        return output
 
     def _tag_output(self, tensor: torch.Tensor) -> torch.Tensor:
         assert self._input is not None

@@ -172,11 +172,16 @@ def get_rule(operation: Any) -> Rule | None:
         return _RULES[name]
     if torch.Tag.reduction in operation.tags:
         return partial(_along_dim, keepdim=False)
-    # Not every overload of a pointwise operation has the tag.
-    packet = getattr(torch.ops.aten, name, operation.overloadpacket)
-    is_pointwise = any(torch.Tag.pointwise in getattr(packet, f).tags for f in packet.overloads())
+    names = name, operation.overloadpacket.__name__
     mixes = name in ("equal", "allclose") or (name in ("max", "min") and not _is_binary(operation))
-    return _pointwise if is_pointwise and not mixes else None
+    return _pointwise if any(map(is_pointwise, names)) and not mixes else None
+
+
+def is_pointwise(name: str) -> bool:
+    """Whether ATen has an operation of this name that is pointwise, in some of its overloads."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = (getattr(packet, each) for each in getattr(packet, "overloads", list)())
+    return name in _POINTWISE.split() or any(torch.Tag.pointwise in f.tags for f in overloads)
 
 
 def _is_binary(operation: Any) -> bool:

@@ -9,19 +9,39 @@ import torch
 
 from backendmap._compat.autograd import in_backward
 from backendmap._compat.dispatch import COMPOSITE_KEY, TorchDispatchMode, op_schema
-from backendmap.parallel.context import op_rules
+from backendmap._compat.pytree import tree_map_only
+from backendmap.parallel.context import graph, op_rules, seq_collectives
+from backendmap.parallel.context.lengths import global_shape
 from backendmap.parallel.context.seq_dim import SeqDim, get_tag, read_seq_dim, set_seq_dim
 from backendmap.parallel.context.seq_layout import Segment
 from backendmap.parallel.context.state import GATHER_HINT, TOKENWISE_HINT, ContextParallelError
 
 _MATMULS = ("mm", "bmm", "addmm", "baddbmm")
+_OTHER_SUMS = ("sum", "nansum", "mv")
 
 # The sequence dimension of each sharded operand, by the operand's id.
 SeqDims = dict[int, SeqDim]
 
 
+class _MixesError(ContextParallelError):
+    """An operation combines different positions."""
+
+
+class _UnknownError(ContextParallelError):
+    """An operation has no rule."""
+
+
 class SeqPropagationMode(TorchDispatchMode):
-    """Tags the results of operations on sharded tokens, and raises before one mixes positions."""
+    """Tags the results of operations on sharded tokens, and raises before one mixes positions.
+
+    In a gradient's hook and in a hand-written backward pass, such an operation runs on the gathered
+    sequence instead, unless it sums over the tokens for a weight's gradient.
+
+    Attributes:
+        has_summed: whether an operation has summed over this rank's tokens alone.
+    """
+
+    has_summed = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -46,11 +66,17 @@ class SeqPropagationMode(TorchDispatchMode):
         }
         try:
             seq_dim = _result_seq_dim(func, arguments)
-        except ContextParallelError:
-            # A recomputed forward was checked before, and a backward pass may sum over its tokens.
-            if not in_backward():
+        except (_MixesError, _UnknownError) as error:
+            if not in_backward() or torch.is_grad_enabled():
                 raise
             seq_dim = None
+            if graph.is_in_hook():
+                return _run_gathered(func, args, kwargs)
+            # The backward operations of ATen have no rules, and their forward ones were checked.
+            if isinstance(error, _MixesError):
+                if not (graph.sums_locally() and _is_additive(func)):
+                    return _run_gathered(func, args, kwargs)
+                self.has_summed = True
         if seq_dim is None:
             return func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -64,6 +90,31 @@ class SeqPropagationMode(TorchDispatchMode):
             if tensor is not None and tensor.dim() > seq_dim.dim and not get_tag(tensor):
                 set_seq_dim(tensor, seq_dim)
         return result
+
+
+def _is_additive(func: Any) -> bool:
+    return op_rules.op_name(func) in (*_MATMULS, *_OTHER_SUMS)
+
+
+def _run_gathered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Collective: run an operation on full tensors, and shard what has the first one's shape."""
+    shards: list[tuple[torch.Tensor, SeqDim]] = []
+
+    def gather(tensor: torch.Tensor) -> torch.Tensor:
+        if seq_dim := read_seq_dim(tensor):
+            shards.append((tensor, seq_dim))
+            return seq_collectives.gather_sequence(tensor, seq_dim)
+        return tensor
+
+    def split(tensor: torch.Tensor) -> torch.Tensor:
+        is_alike = list(tensor.shape) == global_shape(*shards[0])
+        return seq_collectives.split_sequence(tensor, shards[0][1]) if is_alike else tensor
+
+    full_args, full_kwargs = tree_map_only(torch.Tensor, gather, (args, kwargs))
+    result = func(*full_args, **full_kwargs)
+    if not op_schema(func).is_mutable:
+        return tree_map_only(torch.Tensor, split, result)
+    return args[0].copy_(split(result)) if shards[0][0] is args[0] else result
 
 
 @cache
@@ -99,7 +150,7 @@ def _result_seq_dim(func: Any, arguments: dict[str, Any]) -> SeqDim | None:
         return extended
     operands = list(rule(arguments)) if rule else []
     if not seq_dims.keys() <= {id(tensor) for tensor, _ in operands}:
-        raise ContextParallelError(
+        raise _UnknownError(
             f"{func.overloadpacket} is not known to treat each position of a sharded sequence "
             f"alone. {GATHER_HINT} {TOKENWISE_HINT}"
         )
@@ -107,7 +158,7 @@ def _result_seq_dim(func: Any, arguments: dict[str, Any]) -> SeqDim | None:
     dim, seq_dim = mapped[0]
     if dim is None or any(other != dim for other, _ in mapped):
         hint = "For attention, use scaled_dot_product_attention. " if name in _MATMULS else ""
-        raise ContextParallelError(
+        raise _MixesError(
             f"{func.overloadpacket} mixes the positions of a sharded sequence. {hint}{GATHER_HINT}"
         )
     if any(other[1:] != seq_dim[1:] for _, other in mapped):
@@ -135,13 +186,13 @@ def _check_replicated(
         )
         if is_blank and not remainder and not get_tag(tensor):
             return
-    elif tensor.shape[dim] == 1 or not tensor.stride(dim):
+    # What a backward pass has saved may come back from saved-tensor hooks without its tag.
+    elif tensor.shape[dim] == 1 or not tensor.stride(dim) or in_backward():
         return
     raise ContextParallelError(
         f"it combines this rank's {seq_dim.layout.local_length} of {seq_dim.layout.global_length} "
-        f"tokens with a tensor of shape {tuple(tensor.shape)} that is not sharded. If the model "
-        "made that tensor, such as position ids, from the length that it saw, have the cp_plan "
-        "split the sequence after that. Otherwise have it split that tensor too."
+        f"tokens with a tensor of shape {tuple(tensor.shape)} that is not sharded. Have the "
+        f"cp_plan split that tensor too. {TOKENWISE_HINT}"
     )
 
 

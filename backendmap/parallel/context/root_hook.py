@@ -8,10 +8,12 @@ import torch
 from torch import nn
 
 from backendmap._compat.compile import dynamo_disable
+from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap.core import fqn
 from backendmap.distributed import autograd, collectives
 from backendmap.model import signature
 from backendmap.parallel import containers
+from backendmap.parallel.context import graph
 from backendmap.parallel.context.grad_sync import CPGradReducer
 from backendmap.parallel.context.state import (
     TOKENWISE_HINT,
@@ -59,15 +61,27 @@ class RootHook:
                 "shows. It may have passed through TorchScript, vmap or torch.tensor(). "
                 f"{TOKENWISE_HINT}"
             )
+        if call.has_vmapped or (call.grad_enabled and _has_escaped(call, output)):
+            raise ContextParallelError(
+                f"{type(module).__name__} takes a value for replicated that comes from this rank's "
+                f"tokens alone, through TorchScript, vmap or torch.as_tensor(). {TOKENWISE_HINT}"
+            )
         return output
 
     def _average_grad_in_backward(self, tensor: torch.Tensor) -> torch.Tensor:
         return (
             autograd.linear_map(tensor, torch.clone, self._all_reduce_mean)
-            if tensor.requires_grad
+            if tensor.requires_grad and not isinstance(tensor, SeqShardedTensor)
             else tensor
         )
 
     def _all_reduce_mean(self, gradient: torch.Tensor) -> torch.Tensor:
         group = self._cp_state.group
         return collectives.all_reduce(to_local(gradient) / group.size, group)
+
+
+def _has_escaped(call: ForwardState, output: Any) -> bool:
+    with no_torch_function_subclass():
+        outputs = (t for t in signature.tensors_in(output) if not isinstance(t, SeqShardedTensor))
+        nodes = [*call.replicated_nodes, *(tensor.grad_fn for tensor in outputs)]
+        return graph.has_escaped(nodes, call.first_node)

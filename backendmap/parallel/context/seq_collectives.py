@@ -1,8 +1,7 @@
 """Splitting and gathering a sequence. No tensor here is a ``SeqShardedTensor``.
 
-Each operation has its true adjoint as its backward pass. So a rank's gradients are those of the
-sum of all ranks' losses, with respect to its own replica of the weights, and their mean over the
-ranks is the model's gradient.
+Each operation has its true adjoint as its backward pass, to which ``gradients`` adds what a
+replicated tensor needs.
 """
 
 from __future__ import annotations

@@ -6,6 +6,7 @@ sequence dimension of any view, however it was made, follows from its strides.
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,12 @@ from backendmap.parallel.context.seq_layout import SeqLayout
 from backendmap.parallel.context.state import GATHER_HINT, ContextParallelError
 
 _TAG = "_backendmap_tokens"
+
+REGROUPS_ERROR = f"it regroups the positions of a sharded sequence. {GATHER_HINT}"
+PICKS_ERROR = (
+    "it picks or shifts positions of a sharded sequence by number, and those that a rank holds are "
+    f"not contiguous. {GATHER_HINT}"
+)
 
 
 class SeqDim(NamedTuple):
@@ -59,14 +66,26 @@ def read_seq_dim(tensor: torch.Tensor) -> SeqDim | None:
     if tag is None or not tensor.numel():
         return None
     step, layout = tag
-    itemsize = tensor.element_size()
-    start, extent = divmod(
-        int(tensor.storage_offset()) * itemsize % (step * layout.local_length), step
+    strides, offset, itemsize = tensor.stride(), int(tensor.storage_offset()), tensor.element_size()
+    dim, inner, part = _locate_tokens(
+        step, layout.local_length, tensor.shape, strides, offset, itemsize
     )
+    view_layout = layout.slice_local(*part) if part else layout
+    if view_layout is None:
+        raise ContextParallelError(PICKS_ERROR)
+    return SeqDim(dim, view_layout, inner) if view_layout.is_sharded else None
+
+
+@lru_cache(maxsize=1024)
+def _locate_tokens(
+    step: int, length: int, shape: torch.Size, strides: tuple[int, ...], offset: int, itemsize: int
+) -> tuple[int, int, tuple[int, int] | None]:
+    """Return a view's ``SeqDim.dim`` and ``.inner``, and its tokens' bounds if it lacks some."""
+    start, extent = divmod(offset * itemsize % (step * length), step)
     token_dims = []
-    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+    for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)):
         stride *= itemsize
-        if size > 1 and stride % (step * layout.local_length):
+        if size > 1 and stride % (step * length):
             if stride * (size - 1) < step:
                 extent += stride * (size - 1)
             else:
@@ -74,14 +93,5 @@ def read_seq_dim(tensor: torch.Tensor) -> SeqDim | None:
     dim, size, stride = token_dims[0] if token_dims else (0, 1, step)
     count, rest = divmod(size * stride, step)
     if len(token_dims) > 1 or step % stride or rest or extent >= stride:
-        raise ContextParallelError(
-            f"it regroups the positions of a sharded sequence. {GATHER_HINT}"
-        )
-    has_all_tokens = not start and not count % layout.local_length
-    view_layout = layout if has_all_tokens else layout.slice_local(start, start + count)
-    if view_layout is None:
-        raise ContextParallelError(
-            "it picks or shifts positions of a sharded sequence, and those that a rank holds are "
-            f"not contiguous. {GATHER_HINT}"
-        )
-    return SeqDim(dim, view_layout, step // stride) if view_layout.is_sharded else None
+        raise ContextParallelError(REGROUPS_ERROR)
+    return dim, step // stride, (start, start + count) if start or count % length else None

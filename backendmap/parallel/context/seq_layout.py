@@ -78,30 +78,28 @@ class SeqLayout:
     def local_length(self) -> int:
         return sum(self.local_lengths)
 
-    @property
+    @cached_property
     def is_sharded(self) -> bool:
         return any(segment.is_sharded for segment in self.segments)
 
     @cached_property
     def held(self) -> list[Ranges]:
         """The positions that each rank holds."""
-        return self._ranges_by_rank(partition_all=False)
+        return self._ranges_by_rank(replicas=self.cp_state.group.size)
 
     @cached_property
     def owned(self) -> list[Ranges]:
-        """The positions that each rank owns. Unlike in ``held``, each has exactly one rank."""
-        return self._ranges_by_rank(partition_all=True)
+        """The positions that each rank owns: as ``held``, but replicated ones are the first's."""
+        return self._ranges_by_rank(replicas=1)
 
-    def _ranges_by_rank(self, *, partition_all: bool) -> list[Ranges]:
+    def _ranges_by_rank(self, *, replicas: int) -> list[Ranges]:
         ranks = self.cp_state.group.size
         found: list[list[range]] = [[] for _ in range(ranks)]
         start = 0
         for length, is_sharded in self.segments:
-            replicated = [(range(start, start + length),)] * ranks
-            by_rank = (
-                _zigzag_chunks(start, length, ranks) if is_sharded or partition_all else replicated
-            )
-            for ranges, own in zip(found, by_rank, strict=True):
+            whole: list[Ranges] = [(range(start, start + length),)] * replicas
+            by_rank = _zigzag_chunks(start, length, ranks) if is_sharded else whole
+            for ranges, own in zip(found, by_rank, strict=False):
                 ranges += own
             start += length
         return list(map(merge_ranges, found))
@@ -115,6 +113,15 @@ class SeqLayout:
             if length:
                 found.append(Segment(length, is_sharded))
         return replace(self, segments=tuple(found))
+
+    def local_offset(self, position: int) -> int | None:
+        """Return how many tokens this rank holds before a position; None inside a sharded part."""
+        offset = 0
+        for segment, length in zip(self.segments, self.local_lengths, strict=True):
+            if position < segment.length:
+                return None if position and segment.is_sharded else offset + position
+            position, offset = position - segment.length, offset + length
+        return offset
 
     def slice_local(self, start: int, stop: int) -> SeqLayout | None:
         """Return the layout of a local slice; None if it takes a sharded segment in part."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from math import gcd
+from typing import Any
 
 import torch
 
+from backendmap._compat.autograd import in_backward, next_sequence_nr
 from backendmap.distributed import state
 from backendmap.distributed.consensus import all_equal
 from backendmap.distributed.parallel_dims import ParallelDims
@@ -34,7 +36,10 @@ class ForwardState:
         shards_inputs: false while the plan is suspended, and each rank computes all tokens.
         layouts: the sequences that the plan has met, including those too short to shard.
         has_combined: whether any sequence has been gathered or reduced across the ranks.
+        has_vmapped: whether ``vmap``, which drops the tag, was given a sharded tensor.
         sharded_outputs: the outputs that are returned without being gathered.
+        first_node: the number of the first node that the call added to autograd's graph.
+        replicated_nodes: the nodes of the replicated tensors that have met a sharded one.
     """
 
     name: str
@@ -42,7 +47,10 @@ class ForwardState:
     shards_inputs: bool = True
     layouts: set[SeqLayout] = field(default_factory=set)
     has_combined: bool = False
+    has_vmapped: bool = False
     sharded_outputs: list[torch.Tensor] = field(default_factory=list)
+    first_node: int = field(default_factory=next_sequence_nr)
+    replicated_nodes: list[Any] = field(default_factory=list)
 
 
 class CPState:
@@ -53,6 +61,7 @@ class CPState:
         ranks_per_node: how many consecutive ranks of the group are on one node.
         call: the outermost forward call in progress, if any.
         has_split: whether any call has sharded a sequence.
+        num_operations: how many operations have run on sharded tensors.
         no_grad_mean_sites: the call sites in the model that have taken a mean with autograd off.
     """
 
@@ -60,9 +69,15 @@ class CPState:
         self.dims, self.attention, self.ranks_per_node = dims, attention, ranks_per_node
         self.call: ForwardState | None = None
         self.has_split = False
+        self.num_operations = 0
         self.no_grad_mean_sites: set[object] = set()
         self.group = dims.group("cp")
         self.rng_tracker = RNGTracker(self.group.rank)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether this is within a call of the model, or within a backward pass."""
+        return self.call is not None or in_backward()
 
     def mark_combined(self) -> None:
         """Record that the current call has gathered or reduced a sequence across the ranks."""

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from backendmap._compat.autograd import in_backward
+from backendmap._compat.autograd import in_backward, in_custom_function
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import no_torch_function_subclass, redispatch_function, view_base
 from backendmap.distributed import autograd
-from backendmap.parallel.context import losses, operands, seq_collectives
+from backendmap.parallel.context import gradients, graph, lengths, losses, operands, seq_collectives
 from backendmap.parallel.context.attention import sdpa
+from backendmap.parallel.context.local_sum import LOCAL_SUM_ERROR, LocalSum
 from backendmap.parallel.context.propagation import SeqPropagationMode
 from backendmap.parallel.context.seq_dim import SeqDim, get_tag, read_seq_dim, set_seq_dim
-from backendmap.parallel.context.state import TOKENWISE_HINT, ContextParallelError
+from backendmap.parallel.context.state import TOKENWISE_HINT, ContextParallelError, CPState
 
 
 def _tp_collective(value: torch.Tensor, *maps: Any) -> torch.Tensor:
@@ -42,17 +44,25 @@ def _deepcopy(tensor: torch.Tensor, memo: Any) -> torch.Tensor | None:
 # Each takes local tensors, tags its result, and returns None to leave the call to torch.
 _OVERRIDES: dict[Any, Callable[..., torch.Tensor | None]] = {
     functional.scaled_dot_product_attention: sdpa.context_parallel_sdpa,
-    functional.cross_entropy: losses.cross_entropy,
-    functional.mse_loss: losses.mse_loss,
-    torch.mean: losses.mean,
-    torch.Tensor.mean: losses.mean,
+    **losses.OVERRIDES,
     functional.one_hot: _one_hot,
     torch.Tensor.__deepcopy__: _deepcopy,
     autograd.linear_map: _tp_collective,
 }
-# An activation checkpoint's recomputation inside these must reach __torch_function__ again.
+# The calls inside these must reach __torch_function__ again.
+_COMPOSITES = {
+    functional.multi_head_attention_forward,
+    functional.triplet_margin_with_distance_loss,
+    functional.linear_cross_entropy,
+}
 _BACKWARDS = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_METADATA_QUERIES = frozenset(("__get__", "size", "dim", "stride", "numel", "is_contiguous"))
+_GET_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]
+_METADATA_QUERIES = frozenset(("__get__", "dim", "stride", "is_contiguous"))
+# No gradient flows between the operands of these.
+_UNMIXED = frozenset(
+    ("to", "type_as", "view_as", "reshape_as", "expand_as", "broadcast_tensors", "__set__")
+)
+_NESTED = frozenset((tuple, list, dict, slice, torch.Size))
 _RUN_ON_LOCAL = frozenset(("__repr__", "__format__", "__reduce_ex__"))
 _EXPORTS = frozenset(("tolist", "numpy", "__array__", "__dlpack__", "data_ptr"))
 
@@ -68,10 +78,10 @@ class SeqShardedTensor(torch.Tensor):
     @dynamo_disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if func is functional.multi_head_attention_forward:
+        if func in _COMPOSITES:
             return redispatch_function(func, types, args, kwargs)
         if func in _BACKWARDS and (in_backward() or not _is_in_call(*args)):
-            return redispatch_function(func, types, args, kwargs)
+            return _run_backward(func, types, args, kwargs)
         with no_torch_function_subclass():
             try:
                 if func in _BACKWARDS:
@@ -79,31 +89,48 @@ class SeqShardedTensor(torch.Tensor):
                         "a gradient inside the model's call is this rank's alone. Take it after "
                         "the call has returned."
                     )
-                is_query = name in _METADATA_QUERIES
-                result = (
-                    func(*args, **kwargs) if is_query else _run_sharded(func, name, args, kwargs)
-                )
-                # The first argument may have been written in place, and with it its base.
-                mutated = (
-                    (args[0], view_base(args[0])) if args and type(args[0]) is torch.Tensor else ()
-                )
-                for tensor in _iter_tensors((*mutated, result)):
-                    wrap_sharded(tensor)
+                if name in _METADATA_QUERIES or func in lengths.SIZE_QUERIES:
+                    return _query(func, args, kwargs, sys._getframe(1))
+                if name in _EXPORTS:
+                    return _export(func, args, kwargs)
+                if LocalSum in types:
+                    raise ContextParallelError(LOCAL_SUM_ERROR)
+                return _run(func, name, args, losses.add_dropped_arguments(func, kwargs))
             except ContextParallelError as error:
                 raise ContextParallelError(_error_message(name, error, args)) from None
-        return result
+
+    def as_subclass(self, cls: Any) -> Any:
+        """Return this rank's tokens. Losses from them train as their mean over the ranks does."""
+        local, seq_dim = to_local(self), get_seq_dim(self)
+        if seq_dim and gradients.needs_grad(local):
+            local = gradients.count_once(local, seq_dim.layout.cp_state.group)
+        return local.as_subclass(cls)
 
 
 def wrap_sharded(tensor: torch.Tensor) -> torch.Tensor:
     """Make a tensor a ``SeqShardedTensor``, in place, if it holds a sharded sequence."""
-    if type(tensor) is torch.Tensor and get_tag(tensor):
-        try:
-            if read_seq_dim(tensor):
-                tensor.__class__ = SeqShardedTensor
-        except ContextParallelError:
-            if not in_backward():
-                raise
+    if type(tensor) is torch.Tensor and read_seq_dim(tensor):
+        tensor.__class__ = SeqShardedTensor
     return tensor
+
+
+def wrap_result(tensor: torch.Tensor) -> torch.Tensor:
+    """As ``wrap_sharded``, for a result whose replicated operands went through ``replicate``.
+
+    Call it only with ``__torch_function__`` disabled.
+    """
+    if isinstance(wrap_sharded(tensor), SeqShardedTensor):
+        graph.mark_result(tensor)
+    return tensor
+
+
+def replicate(tensor: torch.Tensor, cp_state: CPState) -> torch.Tensor:
+    """Return an operand for use with this rank's tokens; a sharded one as it is."""
+    if not gradients.needs_grad(tensor) or read_seq_dim(tensor):
+        return tensor
+    if cp_state.call is not None and not tensor.is_leaf:
+        cp_state.call.replicated_nodes.append(tensor.grad_fn)
+    return gradients.copy_to_cp_region(tensor, cp_state.group)
 
 
 def to_local(value: Any) -> Any:
@@ -111,7 +138,8 @@ def to_local(value: Any) -> Any:
     if not isinstance(value, SeqShardedTensor):
         return value
     with no_torch_function_subclass():
-        return value.as_subclass(torch.Tensor)
+        graph.mark_operand(value, wrap_sharded)
+        return graph.as_plain(value)
 
 
 def get_seq_dim(tensor: torch.Tensor) -> SeqDim | None:
@@ -123,7 +151,10 @@ def get_seq_dim(tensor: torch.Tensor) -> SeqDim | None:
 def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Collective if the tensor is sharded: return it with the full sequence."""
     seq_dim = get_seq_dim(tensor)
-    return tensor if seq_dim is None else seq_collectives.gather_sequence(to_local(tensor), seq_dim)
+    if seq_dim is None:
+        return tensor
+    full = seq_collectives.gather_sequence(to_local(tensor), seq_dim)
+    return gradients.count_once(full, seq_dim.layout.cp_state.group) if full.requires_grad else full
 
 
 def _iter_tensors(values: Any) -> Iterator[torch.Tensor]:
@@ -134,22 +165,147 @@ def _iter_tensors(values: Any) -> Iterator[torch.Tensor]:
             yield from _iter_tensors(value)
 
 
-def _run_sharded(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if name in _EXPORTS and not in_backward():
+def _map_operands(function: Callable[[Any], Any], values: Any) -> Any:
+    """Apply ``function`` to the tensors among arguments, and put full lengths for local ones."""
+    kind = type(values)
+    if kind is dict:
+        return values and dict(
+            zip(values, _map_operands(function, [*values.values()]), strict=True)
+        )
+    if kind is slice:
+        return slice(*_map_operands(function, (values.start, values.stop, values.step)))
+    found = list(values)
+    for at, value in enumerate(found):
+        if type(value) in _NESTED:
+            found[at] = _map_operands(function, value)
+        elif type(value) is lengths.LocalLength:
+            found[at] = value.full
+        elif isinstance(value, torch.Tensor):
+            found[at] = function(value)
+    return kind(found)
+
+
+def _as_sharded_gradient(gradient: Any, tensor: Any) -> Any:
+    seq_dim = None if gradient is None else read_seq_dim(tensor)
+    return gradient if seq_dim is None else wrap_sharded(graph.tag_gradient(gradient, seq_dim))
+
+
+def _query(func: Any, args: Any, kwargs: dict[str, Any], caller: Any) -> Any:
+    if in_custom_function() and args:
+        # A Function's kernel may ask nothing else of what the last Function gave.
+        graph.mark_operand(args[0], wrap_sharded)
+    if func in lengths.SIZE_QUERIES:
+        return lengths.query_size(func, args, kwargs, caller)
+    result = func(*args, **kwargs)
+    if not isinstance(result, torch.Tensor):
+        return result
+    if func == _GET_GRAD:
+        return result if in_backward() else _as_sharded_gradient(result, args[0])
+    graph.mark_operand(args[0], wrap_sharded)
+    return wrap_result(result)
+
+
+def _export(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Collective: give a gradient's hook all values. Elsewhere, raise."""
+    if not graph.is_in_hook() or func is torch.Tensor.data_ptr:
         raise ContextParallelError(
             f"it takes the values of a sharded sequence out of torch. {TOKENWISE_HINT}"
         )
-    if name in (*_RUN_ON_LOCAL, *_EXPORTS):
+    return func(full_tensor(args[0]), *args[1:], **kwargs)
+
+
+def _run_backward(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run autograd so that an activation checkpoint's recomputation is checked too."""
+    with no_torch_function_subclass():
+        for tensor in _iter_tensors(args[:1]):
+            graph.mark_operand(tensor, wrap_sharded)
+        for key in kwargs.keys() & {"gradient", "grad_tensors", "grad_outputs"}:
+            (kwargs[key],) = _map_operands(graph.as_plain, [kwargs[key]])
+    graph.mark_nested_backward()
+    result = redispatch_function(func, types, args, kwargs)
+    if func is not torch.autograd.grad or in_backward():
+        return result
+    with no_torch_function_subclass():
+        pairs = zip(result, args[1], strict=True)
+        return tuple(_as_sharded_gradient(g, x) if torch.is_tensor(x) else g for g, x in pairs)
+
+
+def _call_hook(hook: Callable[[Any], Any], seq_dim: SeqDim, gradient: Any) -> Any:
+    """Call a tensor's hook with a gradient that is sharded as the tensor is."""
+    if gradient is None:
+        return hook(gradient)
+    with no_torch_function_subclass():
+        sharded = wrap_sharded(graph.tag_gradient(gradient, seq_dim))
+    with graph.running_hook():
+        result = hook(sharded)
+    with no_torch_function_subclass():
+        result = operands.split_if_full(sharded if result is None else result, sharded, seq_dim)
+        return graph.as_plain(result)
+
+
+def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a torch function, and give its results their class and their gradients their scale."""
+    if name in _RUN_ON_LOCAL:
         return func(to_local(args[0]), *args[1:], **kwargs)
+    states: list[CPState] = []
+    has_replicated_grad = False
+
+    def visit(tensor: torch.Tensor) -> torch.Tensor:
+        nonlocal has_replicated_grad
+        if isinstance(tensor, SeqShardedTensor) and (tag := get_tag(tensor)):
+            graph.mark_operand(tensor, wrap_sharded)
+            states.append(tag[1].cp_state)
+        else:
+            has_replicated_grad |= tensor.requires_grad
+        return tensor
+
+    args, kwargs = _map_operands(visit, args), _map_operands(visit, kwargs)
+    if not states:
+        return func(*args, **kwargs)
+    cp_state = states[0]
+    graph.guard_checkpoint(cp_state, wrap_sharded)
+    if func is torch.Tensor.register_hook and (seq_dim := read_seq_dim(args[0])):
+        return func(args[0], partial(_call_hook, args[1], seq_dim))
+    if operands.writes_to_full(name, args):
+        return func(*_map_operands(full_tensor, args), **_map_operands(full_tensor, kwargs))
+    func, args, kwargs = operands.localize_call(func, name, args, kwargs)
+    is_mixed = torch.is_grad_enabled() and name not in _UNMIXED
+    if is_mixed and has_replicated_grad:
+        written = args[:1] if operands.is_inplace(name) else ()
+        rest, kwargs = _map_operands(
+            partial(replicate, cp_state=cp_state), (args[len(written) :], kwargs)
+        )
+        args = *written, *rest
     args, kwargs = operands.shard_operands(name, args, kwargs)
     if func in _OVERRIDES:
         result = _OVERRIDES[func](
             *map(to_local, args), **{k: to_local(v) for k, v in kwargs.items()}
         )
         if result is not None:
-            return result
-    with SeqPropagationMode():
-        return func(*args, **kwargs)
+            return wrap_result(result)
+    with SeqPropagationMode() as mode:
+        result = func(*args, **kwargs)
+    if operands.is_inplace(name) and isinstance(args[0], torch.Tensor):
+        for written in _iter_tensors((args[0], view_base(args[0]))):
+            wrap_result(written)
+        return result
+
+    def finish(tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(wrap_result(tensor), SeqShardedTensor):
+            return tensor
+        if mode.has_summed:
+            return tensor.as_subclass(LocalSum)
+        if is_mixed and tensor.requires_grad:
+            return gradients.count_on_first_rank(tensor, cp_state.group)
+        return tensor
+
+    if isinstance(result, torch.Tensor):
+        return finish(result)
+    if type(result) in (tuple, list):
+        return _map_operands(finish, result)
+    for tensor in _iter_tensors([result]):
+        wrap_result(tensor)
+    return result
 
 
 def _is_in_call(*values: Any) -> bool:
@@ -159,7 +315,7 @@ def _is_in_call(*values: Any) -> bool:
 
 
 def _error_message(name: str, error: ContextParallelError, args: Any) -> str:
-    if not _is_in_call(*args):
+    if not (_is_in_call(*args) or in_backward()):
         return (
             f"{name}() was given a tensor that holds only this rank's tokens, and would treat it "
             "as the full sequence. A model gathers its logits if it gets no labels. To compute on "

@@ -169,8 +169,7 @@ def test_a_plan_may_split_the_models_own_inputs_and_a_wrapper_needs_none():
         assert_same_loss(model, plain, **inputs, position_ids=positions)
         assert_same_loss(model, plain, **inputs, position_ids=positions, use_cache=True)
         plain.zero_grad()
-    with pytest.raises(NotImplementedError, match="length that it saw"):
-        model(**inputs)
+    assert_close(model(**inputs).loss, plain(**inputs).loss)
 
     class Wrapper(nn.Module):
         def __init__(self):

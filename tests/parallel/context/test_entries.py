@@ -21,7 +21,7 @@ from tests.support.sequences import Call, assert_computes_alike, split, splittin
 
 
 def noting(shapes, function=torch.sin):
-    return lambda x, *_: shapes.append(tuple(x.shape)) or function(x)
+    return lambda x, *_: shapes.append(x.as_subclass(torch.Tensor).shape) or function(x)
 
 
 @on_ranks("hf", 2)

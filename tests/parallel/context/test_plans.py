@@ -128,8 +128,9 @@ def test_any_number_of_ranks_tokens_and_heads_is_exact(pool_of, size, extra, hea
     pool_of("hf", size).run(attend_alike, case)
 
 
-def test_verify_sees_a_number_that_the_model_takes_from_its_length():
-    report = verify(Call(lambda x: x / x.shape[1], 2), {"x": values(1, 9, 2)}, plan=splitting(x=1))
+def test_verify_sees_a_number_that_the_model_takes_from_its_local_shard():
+    model = Call(lambda x: x / len(x.as_subclass(torch.Tensor)[0]), 2)
+    report = verify(model, {"x": values(1, 9, 2)}, plan=splitting(x=1))
     assert str(report).startswith("Mismatch at tp=1, cp=2, first in the model")
 
 

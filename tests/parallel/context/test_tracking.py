@@ -1,6 +1,7 @@
 """What a model may do to a sharded sequence, and what is refused."""
 
 import copy
+import math
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,23 +9,19 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
 from backendmap.parallel import CPInput, CPOutput, ParamId, TransformerMetadata, verify
 from tests.support.pairs import assert_parallel_alike
 from tests.support.ranks import on_cpu_ranks
-from tests.support.sequences import Call, splitting, values
+from tests.support.sequences import Call, sdpa, split, splitting, values
 
 X = values(2, 13, 6)
 TABLE, SQUARE = values(13, 6, seed=1), values(6, 6, seed=2)
 IDS = torch.arange(26).view(2, 13) % 6
 IDS[0, :9] = -100
-
-
-def sdpa(x, **options):
-    heads = x.unflatten(-1, (3, 2)).transpose(1, 2)
-    return F.scaled_dot_product_attention(heads, heads, heads, **options).transpose(1, 2).flatten(2)
 
 
 def filled(x):
@@ -100,6 +97,19 @@ EXACT = {
     "full indices": lambda x: x.gather(-1, IDS.clamp(0)[..., None]) - x.mean(axis=1)[:, None],
     "a copy": lambda x: x * copy.deepcopy(x.detach()).mean(1, True) + x.new_ones(x.shape),
     "a bound past the end": lambda x: x[:, :13].view(-1, 13, 6)[..., :7],
+    "a view of the full length": lambda x: x.view(2, 13, -1, 1),
+    "numbers from the length": lambda x: [
+        x / x.shape[1] + 0.5 * x.size(1) + math.log(len(x[0])) * x * x.size()[1] ** -0.5,
+        x.mean() * x.numel() / torch.tensor(x.shape).prod() + SQUARE / x.flatten(0, 1).shape[0],
+        x * (x.shape[1] > 10) + sum(range(x.shape[1])),
+    ],
+    "positions": lambda x: x + TABLE[: x.shape[1]] * torch.arange(x.shape[1])[:, None],
+    "a buffer of the length": lambda x: sdpa(x.new_zeros(2, x.shape[1], 6).add_(x)),
+    "a mask by length": lambda x: sdpa(x, attn_mask=torch.arange(x.shape[1])[None] < 10),
+    "a window by length": lambda x: sdpa(
+        joined := torch.cat([X[:, :1], x], 1),
+        attn_mask=torch.ones(*[joined.shape[1]] * 2).triu(-2) > 0,
+    ),
     "a namespace": lambda x: SimpleNamespace(y=x),
     "a checkpoint": lambda x: checkpoint(lambda y: sdpa(y) * y.mean(), x, use_reentrant=False),
     "reentrant checkpoints": lambda x: checkpoint(
@@ -124,24 +134,14 @@ REFUSED = {
     "the last tokens": (lambda x: x[None, ..., -10:, :].mean(2), "by number"),
     "no tokens here": (lambda x: x.clone().__setitem__((0, slice(10, None)), 0) or x, "by number"),
     "chunks": (lambda x: x.split(10, dim=1)[0], "by number"),
-    "the global length": (lambda x: x.view(2, 13, -1, 1), "all 13 tokens"),
+    "groups of tokens": (lambda x: x.view(2, 6, 13), "regroups"),
     "a gradient": (lambda x: torch.autograd.grad(x.sin().mean(), x)[0], "this rank's alone"),
     "the last token": (lambda x: x[:, -1], "picks or shifts"),
     "every other token": (lambda x: x[:, ::2], "regroups"),
     "windows": (lambda x: x.unfold(1, 2, 1), "regroups"),
     "a recurrence": (lambda x: torch.stack(x.unbind(1), 1), "picks"),
     "chosen tokens": (lambda x: x[x[..., 0] > 0], "not known"),
-    "positions": (lambda x: x + TABLE[: x.shape[1]], "length that it saw"),
-    "a mask by length": (
-        lambda x: sdpa(x, attn_mask=torch.arange(x.shape[1])[None] < 10),
-        "its mask covers",
-    ),
-    "a window by length": (
-        lambda x: sdpa(
-            joined := torch.cat([X[:, :1], x], 1), attn_mask=torch.ones(*[joined.shape[1]] * 2) > 0
-        ),
-        "its mask covers",
-    ),
+    "half of the tokens": (lambda x: x[:, : x.shape[1] // 2], "by number"),
     "an offloaded reentrant checkpoint": (
         lambda x: offloaded(checkpoint, sdpa, x, use_reentrant=True),
         "use_reentrant=False",
@@ -172,6 +172,30 @@ def test_what_mixes_tokens_is_refused(name):
 def test_a_sequence_that_escapes_tracking_is_reported(escape):
     report = verify(Call(lambda x: escape(x).mean(1), 6), {"x": X}, plan=splitting(x=1))
     assert "no output comes from it" in report.cause
+
+
+@pytest.mark.parametrize(
+    "escape",
+    [
+        torch.vmap(torch.sin),
+        lambda x: torch.vmap(torch.sin)(x.detach()),
+        partial(torch.as_tensor, dtype=torch.half),
+    ],
+)
+def test_a_statistic_of_a_sequence_that_escaped_is_not_taken_for_replicated(escape):
+    report = verify(Call(lambda x: x * escape(x).mean(), 6), {"x": X}, plan=splitting(x=1))
+    assert "comes from this rank's tokens alone" in report.cause
+
+
+@on_cpu_ranks("hf", 2)
+def test_a_model_counts_all_tokens_and_a_hook_those_of_its_rank():
+    counts, shapes = [], []
+    inner = Call(lambda x: counts.extend([x.shape[1], x[..., 0].numel()]) or x)
+    model = split(nn.Sequential(inner), splitting(input=1))
+    model[0].register_forward_hook(lambda *call: shapes.append(call[2].shape))
+    model[0].register_forward_hook(lambda *call: call[2] / call[2].shape[1])
+    assert_close(model(X), X / 13)
+    assert (counts, shapes) == ([13, 26], [(2, 7 - bm.rank(), 6)])
 
 
 @on_cpu_ranks("hf", 2)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import product
-from operator import eq
 from typing import Any
 
 import torch
@@ -17,6 +15,8 @@ from backendmap.parallel.context.seq_layout import SeqLayout
 from backendmap.parallel.context.state import ContextParallelError
 
 Window = Callable[[range, range], torch.Tensor]
+
+_HIDDEN = -1000
 
 
 class LazyMask(torch.Tensor):
@@ -103,57 +103,29 @@ def full_mask(mask: torch.Tensor, queries: SeqLayout, keys: SeqLayout) -> torch.
                 "its mask is sharded along the batch or the heads. Have the cp_plan leave it "
                 "unsharded, or split its queries or keys."
             )
-        # An unsharded segment may have this rank's length, so it cannot come from another rank.
-        segments = mask.split(seq_dim.layout.local_lengths, seq_dim.dim)
-        full_segments = (
-            seq_collectives.gather_sequence(p, own) if (own := read_seq_dim(p)) else p
-            for p in segments
-        )
-        mask = torch.cat(list(full_segments), seq_dim.dim)
+        mask = seq_collectives.gather_sequence(mask, seq_dim)
     for dim, layout in ((2, queries), (3, keys)):
         if mask.shape[dim] not in (1, layout.global_length):
-            known = seq_dim.layout if seq_dim is not None and seq_dim.dim == dim else None
-            mask = _extend_mask(mask, dim, layout, known)
+            raise ContextParallelError(
+                f"its mask covers {mask.shape[dim]} {'queries' if dim == 2 else 'keys'}, and the "
+                f"sequence has {layout.global_length}, of which this rank holds "
+                f"{layout.local_length}. Pass the mask of the full sequence."
+            )
     return mask
 
 
-def _extend_mask(
-    mask: torch.Tensor, dim: int, layout: SeqLayout, known: SeqLayout | None
-) -> torch.Tensor:
-    """Extend a mask that concatenates the text's own with a constant one for the local image."""
-    global_lengths = [segment.length for segment in layout.segments]
-    candidates = list(
-        product(*map(dict.fromkeys, zip(global_lengths, layout.local_lengths, strict=True)))
-    )
-    if known is not None and (own := tuple(s.length for s in known.segments)) in candidates:
-        candidates = [own]
-    extended = []
-    for lengths in candidates:
-        # A mask made only from the local length may be constant here, and not on the full sequence.
-        has_full_segment = mask.shape[2] == 1 and any(map(eq, lengths, global_lengths))
-        if sum(lengths) == mask.shape[dim] and has_full_segment:
-            segments = zip(mask.split(lengths, dim), global_lengths, strict=True)
-            expanded = [
-                _expand_if_constant(segment, dim, global_length)
-                for segment, global_length in segments
-            ]
-            if all(segment is not None for segment in expanded):
-                extended.append(torch.cat(expanded, dim))  # type: ignore[arg-type]
-    if not extended or not all(torch.equal(extended[0], other) for other in extended[1:]):
-        raise ContextParallelError(
-            f"its mask covers {mask.shape[dim]} {'queries' if dim == 2 else 'keys'}, and the "
-            f"sequence has {layout.global_length}, of which this rank holds {layout.local_length}. "
-            "Make the mask before the cp_plan splits the sequence, or have the plan split it too."
-        )
-    return extended[0]
+def hidden_row_offsets(mask: torch.Tensor, queries: int, causal: bool) -> torch.Tensor | None:
+    """Return the finite number by which an additive mask hides each entire row, or else zero.
 
-
-def _expand_if_constant(segment: torch.Tensor, dim: int, length: int) -> torch.Tensor | None:
-    if segment.shape[dim] == length:
-        return segment
-    first = segment.narrow(dim, 0, 1)
-    return (
-        first.expand(seq_collectives.replace_sizes(segment.shape, {dim: length}))
-        if (segment == first).all()
-        else None
-    )
+    None if it hides no row so. Such a row still attends, and its log-sum-exp would drown.
+    """
+    if not mask.is_floating_point():
+        return None
+    if causal:
+        last = torch.arange(queries, device=mask.device).clamp_(max=mask.shape[3] - 1)
+        running = mask.detach().cummax(3).values.expand(-1, -1, queries, -1)
+        highest = running.take_along_dim(last.view(1, 1, -1, 1), 3)
+    else:
+        highest = mask.detach().amax(3, keepdim=True)
+    is_hidden = highest.isfinite() & (highest < _HIDDEN)
+    return highest.where(is_hidden, 0) if is_hidden.any() else None

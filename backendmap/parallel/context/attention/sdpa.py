@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from backendmap._compat.autograd import in_custom_function, saved_tensors_hooks
-from backendmap.parallel.context import seq_collectives
+from backendmap.parallel.context import gradients, seq_collectives
 from backendmap.parallel.context.attention import masks, ring
 from backendmap.parallel.context.attention.args import AttentionArgs
 from backendmap.parallel.context.attention.registry import AttentionConfig, AttentionRegistry
@@ -60,13 +60,18 @@ def context_parallel_sdpa(
         query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in qkv)
     outer, (q, k, v) = _to_four_dims(query, key, value, enable_gqa)
     mask = None if attn_mask is None else _prepare_mask(attn_mask, outer, queries, keys)
+    width, scale = v.shape[3], q.shape[3] ** -0.5 if scale is None else scale
+    if mask is not None:
+        offsets = masks.hidden_row_offsets(mask, queries.global_length, is_causal)
+        if offsets is not None:
+            mask, (q, k, v) = mask - offsets, _cancel_drowned_scores(q, k, v, offsets, queries)
     args = AttentionArgs(
         cp_state.group,
         queries.held,
         keys.owned if k_seq_dim else keys.held,
         bool(is_causal),
         mask,
-        q.shape[-1] ** -0.5 if scale is None else scale,
+        scale,
         dropout_p,
         _draw_seed(cp_state, q.device) if dropout_p else 0,
     )
@@ -89,11 +94,32 @@ def context_parallel_sdpa(
                 seq_collectives.owned_tokens(v, k_seq_dim, 2),
             )
             out = _get_implementation(cp_state.attention, *sizes)(q, k, v, args)
+    out = out[..., :width] if width < out.shape[3] else out
     out = out.reshape(*outer, *out.shape[2:])
     if q_seq_dim:
         return set_seq_dim(out, SeqDim(out.dim() - 2, queries))
     cp_state.mark_combined()
-    return out
+    return gradients.count_once(out, cp_state.group)
+
+
+def _cancel_drowned_scores(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, queries: SeqLayout
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Make a row's scores zero where adding its offset rounds them away, and keep their gradient.
+
+    In one process, such a row averages all values. Here, twice the features subtract the scores.
+    """
+    is_drowned = offsets < -64 / torch.finfo(torch.promote_types(q.dtype, torch.float32)).eps
+    if not is_drowned.any():
+        return q, k, v
+    if is_drowned.shape[2] > 1:
+        held = queries.held[queries.cp_state.group.rank]
+        is_drowned = is_drowned.index_select(2, seq_collectives.positions(held, q.device))
+    return (
+        torch.cat([q, q.detach().where(is_drowned, 0).neg()], 3),
+        torch.cat([k, k.detach()], 3),
+        functional.pad(v, (0, k.shape[3])),  # The fused kernels want one width.
+    )
 
 
 @lru_cache(maxsize=256)
@@ -152,15 +178,6 @@ def _to_four_dims(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[An
 def _prepare_mask(
     mask: Tensor, outer: tuple[int, ...], queries: SeqLayout, keys: SeqLayout
 ) -> Tensor:
-    seq_dim = read_seq_dim(mask)
-    has_rows = not keys.is_sharded or (seq_dim is not None and seq_dim.dim == 0)
-    if (
-        mask.dim() == len(outer) == 2
-        and len(mask) == outer[0] != queries.global_length
-        and not has_rows
-    ):
-        # diffusers knows a mask of (batch, keys) by its length, which it takes to be this rank's.
-        mask = mask[:, None, None]
     if len(outer) > 2:
         mask = mask[(None,) * (len(outer) + 2 - mask.dim())]
         mask = mask.expand(*outer[:-1], -1, -1, -1).flatten(0, -4)

@@ -1,0 +1,64 @@
+"""What only Python's stack tells about a call that reached ``__torch_function__``."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import nn
+
+from backendmap._compat.autograd import saved_tensors_hooks
+
+# Where ``vmap`` reads its inputs' sizes, which is all that it lets an override see.
+VMAP_MODULE = "torch._functorch.vmap"
+# What lies between a call and the ``__torch_function__`` that takes it.
+_DISPATCH = ("torch._tensor", "torch.overrides", "torch._compile", "torch._dynamo.eval_frame")
+
+
+def outer_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield a frame and its callers, without those that only dispatch a torch function."""
+    while frame is not None:
+        if frame.f_globals.get("__name__") not in _DISPATCH:
+            yield frame
+        frame = frame.f_back
+
+
+@cache
+def _call_sites() -> tuple[CodeType, int, CodeType]:
+    """Return where a module with hooks calls ``forward``, and the code that calls one without."""
+
+    class Probe(nn.Module):
+        def forward(self) -> tuple[CodeType, int]:
+            caller = sys._getframe(1)
+            return caller.f_code, caller.f_lineno
+
+    probe = Probe()
+    probe.register_forward_pre_hook(lambda *_: None)
+    return *probe(), nn.Module._call_impl.__code__
+
+
+def is_in_module_hook(frame: FrameType | None) -> bool:
+    """Whether the innermost module call around a frame is running a hook, and not ``forward``."""
+    hooked, line, unhooked = _call_sites()
+    while frame is not None and frame.f_code is not unhooked:
+        if frame.f_code is hooked:
+            return frame.f_lineno != line
+        frame = frame.f_back
+    return False
+
+
+def is_in_pack_hook(frame: FrameType | None) -> bool:
+    """Whether a frame runs within the saved-tensor hook that packs a tensor."""
+    pack, _ = saved_tensors_hooks() or (None, None)
+    function = getattr(pack, "func", pack)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return code is not None and any(outer.f_code is code for outer in outer_frames(frame))
+
+
+def l1_loss_weight() -> Any:
+    """Return the ``weight`` of the running ``l1_loss``, which torch does not pass to overrides."""
+    code = nn.functional.l1_loss.__code__
+    return next(f for f in outer_frames(sys._getframe()) if f.f_code is code).f_locals["weight"]

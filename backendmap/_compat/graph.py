@@ -1,0 +1,46 @@
+"""Private names of autograd's graph nodes, and of the non-reentrant activation checkpoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from backendmap._compat.autograd import saved_tensors_hooks
+
+CustomNode = torch.autograd.function.BackwardCFunction
+
+
+def current_node() -> Any:
+    """Return the node that the backward pass is running, or None."""
+    return torch._C._current_autograd_node()
+
+
+def num_outputs(node: Any) -> int:
+    """Return how many outputs the operation has that a node belongs to."""
+    return len(node._input_metadata)
+
+
+def output_shape(node: Any, index: int) -> list[int]:
+    """Return the shape of one output of the operation that a node belongs to."""
+    return list(node._input_metadata[index].shape)
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether the running backward pass writes to the ``.grad`` of this leaf's node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # ``torch.autograd.grad`` returns this leaf's gradient.
+        return False
+
+
+def checkpoint_frame() -> Any:
+    """Return the state of the non-reentrant checkpoint whose first forward pass is running.
+
+    Its ``recompute_fn`` gets the saved inputs, and ``weak_holders`` has an item for each tensor
+    that it must recompute.
+    """
+    pack, _ = saved_tensors_hooks() or (None, None)
+    if not getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
+        return None
+    return pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
