@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from backendmap.model import module_state, signature, traversal
 from backendmap.parallel import containers
 from backendmap.parallel.context import tensor
 from backendmap.parallel.context.plan import TOKENWISE, CPInput, CPOutput, CPPlan, ParamId
+from backendmap.parallel.context.seq_layout import FEWEST_PER_RANK
 from backendmap.parallel.context.state import CPState, ForwardState
 
 _LAYER = "transformers.modeling_layers.GradientCheckpointingLayer"
@@ -105,8 +107,23 @@ class _RestoreAttention:
         vars(self.config)[_IMPLEMENTATION] = self.original
 
 
+def _get_substitute(name: str | None) -> str | None:
+    """Return the attention that means the same and calls ``scaled_dot_product_attention``.
+
+    None for a user's own, which stays, and whose operations are checked as all others are.
+    """
+    if name in (None, "eager", "flex_attention"):
+        return "sdpa"
+    from backendmap.integrations.transformers import flash_attention  # It imports transformers.
+
+    if flash_attention.is_flash(str(name)):
+        flash_attention.register()
+        return flash_attention.NAME
+    return None
+
+
 def install_cp_hooks(model: nn.Module, cp_state: CPState) -> None:
-    """Hook masks, caches and outputs, and switch to "sdpa". Call it after the plan's own hooks."""
+    """Hook masks, caches and outputs, and switch the attention. Call it after the plan's hooks."""
     for _, owner in outermost_models(model):
         hook = _ModelHook(cp_state)
         for _, module in traversal.named_modules(owner):
@@ -116,12 +133,12 @@ def install_cp_hooks(model: nn.Module, cp_state: CPState) -> None:
                     module.register_forward_pre_hook(hook.before, with_kwargs=True),
                     module.register_forward_hook(hook.after, always_call=True),
                 )
-                settings = vars(module.config)
-                if module._supports_sdpa and settings.get(_IMPLEMENTATION) != "sdpa":
-                    module_state.track(
-                        module, _RestoreAttention(module.config, settings.get(_IMPLEMENTATION))
-                    )
-                    settings[_IMPLEMENTATION] = "sdpa"
+                original = vars(module.config).get(_IMPLEMENTATION)
+                if module._supports_sdpa and (name := _get_substitute(original)):
+                    module_state.track(module, _RestoreAttention(module.config, original))
+                    vars(module.config)[_IMPLEMENTATION] = name
+                    if original in (None, "eager"):
+                        hook.eager_configs.append(module.config)
             elif isinstance_by_name(module, _LAYER):
                 module_state.track(
                     module, module.register_forward_pre_hook(_drop_cache, with_kwargs=True)
@@ -147,6 +164,7 @@ class _ModelHook:
     """
 
     def __init__(self, cp_state: CPState) -> None:
+        self.eager_configs: list[Any] = []
         self._cp_state = cp_state
         self._call: ForwardState | None = None
         self._outer: nn.Module | None = None
@@ -165,14 +183,11 @@ class _ModelHook:
                 isinstance(v, _cache_class()) for v in arguments.values()
             ):
                 call.shards_inputs = False
-        if not call.shards_inputs:
-            masks.stop_lazy_masks()
-            return containers.map_tensors(tensor.full_tensor, (args, kwargs))
-        seq_dims = filter(None, map(tensor.get_seq_dim, signature.tensors_in((args, kwargs))))
-        masks.start_lazy_masks(
-            {seq_dim.layout.local_length: seq_dim.layout.global_length for seq_dim in seq_dims}
-        )
-        return None
+        shortest = FEWEST_PER_RANK * self._cp_state.group.size if call.shards_inputs else math.inf
+        masks.start_lazy_masks(masks.MaskOptions(self.eager_configs, shortest))
+        if call.shards_inputs:
+            return None
+        return containers.map_tensors(tensor.full_tensor, (args, kwargs))
 
     @dynamo_disable
     def after(self, model: nn.Module, args: Any, output: Any) -> Any:
