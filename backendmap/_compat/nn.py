@@ -53,6 +53,18 @@ def own_state_dict(module: nn.Module) -> dict[str, Any]:
     return found
 
 
+def has_state_dict_hooks(module: nn.Module) -> bool:
+    return bool(module._state_dict_hooks)
+
+
+def run_state_dict_hooks(module: nn.Module, entries: dict[str, Any]) -> dict[str, Any]:
+    """Return what the module's own state-dict hooks make of a copy of ``entries``."""
+    result = entries.copy()
+    for hook in module._state_dict_hooks.values():
+        result = hook(module, result, "", {}) or result
+    return result
+
+
 def uncompile(module: nn.Module) -> None:
     """Undo ``module.compile()``."""
     vars(module).pop("_compiled_call_impl", None)

@@ -9,7 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap._compat.nn import overrides_state_dict, own_state_dict
+from backendmap._compat.nn import (
+    has_state_dict_hooks,
+    overrides_state_dict,
+    own_state_dict,
+    run_state_dict_hooks,
+)
 from backendmap.checkpoint.state import COUNTERS
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
@@ -98,19 +103,31 @@ def lora_scales(model: nn.Module) -> dict[str, float]:
 def check_no_hidden_state(model: nn.Module) -> None:
     """Raise if a native module adds entries to ``state_dict()`` with code of its own."""
     for name, layer in traversal.named_modules(model):
-        if not overrides_state_dict(layer) or dispatch.backend_of(layer) != NATIVE_BACKEND:
+        has_hooks = has_state_dict_hooks(layer)
+        if not (has_hooks or overrides_state_dict(layer)):
             continue
-        own_state = own_state_dict(layer)
-        if hidden := own_state.keys() - {
-            *layer._parameters,
-            *layer._buffers,
-            state_dict.EXTRA_STATE,
-        }:
+        if dispatch.backend_of(layer) != NATIVE_BACKEND:
+            continue
+        known = {*layer._parameters, *layer._buffers, state_dict.EXTRA_STATE}
+        hidden = own_state_dict(layer).keys() - known if overrides_state_dict(layer) else set()
+        if hidden := hidden or (has_hooks and _keys_added_by_hooks(layer)):
             raise NotImplementedError(
                 f"{traversal.join_name(name, min(hidden))} is in the model's state_dict(), but is "
                 "no parameter, buffer or extra state, and would be lost. Make it one of those, or "
                 "save the model before it is quantised or packed."
             )
+
+
+def _keys_added_by_hooks(module: nn.Module) -> set[str]:
+    """Return the entries that a module's state-dict hooks add, unless they replace others."""
+    # state_dict() would gather on some backends.
+    refs = [ref for ref in traversal.tensor_refs(module, aliases=True) if ref.is_persistent]
+    before = {ref.path: ref.raw.detach() for ref in refs}
+    try:
+        after = run_state_dict_hooks(module, before)
+    except LookupError:  # A hook wants a wrapper's names, or what another hook has renamed.
+        return set()
+    return after.keys() - before.keys() if before.keys() <= after.keys() else set()
 
 
 def expose_local_params(model: nn.Module, optimizer: object) -> None:

@@ -52,8 +52,7 @@ def get_component(name: str, which: Literal["storage", "runtime"]) -> Any:
 def backend_of(obj: object) -> str | None:
     """Return the most specific backend that knows the class of ``obj``, or None."""
     is_parameter = get_mapping(NATIVE_BACKEND).check_type(obj, "parameter")
-    if is_parameter and any(name[0] != "_" for name in vars(obj)):
-        # A framework has set attributes on the parameter, and its class does not say which one.
+    if is_parameter and _may_be_managed(obj):
         _load_plugins_in_use(len(sys.modules))
     # An import or a new plugin may invalidate a cached answer.
     key = type(obj), is_parameter, len(sys.modules), len(discovery.loaded)
@@ -63,6 +62,11 @@ def backend_of(obj: object) -> str | None:
             _load_plugins_for(base.__module__)
         answer = trim_cache(_by_class)[key] = _depends_only_on_class(type(obj)), _best_backend(obj)
     return answer[1] if answer[0] else _best_backend(obj)
+
+
+def _may_be_managed(parameter: Any) -> bool:
+    """Whether a framework may have tagged a parameter, or may keep a float32 master copy of it."""
+    return any(name[0] != "_" for name in vars(parameter)) or parameter.dtype.itemsize < 4
 
 
 def _depends_only_on_class(cls: type) -> bool:

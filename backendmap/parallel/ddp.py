@@ -3,13 +3,15 @@
 DDP's constructor would broadcast rank 0's shards over the others'. It calls no method of the
 model that could refuse, and the model may lie anywhere inside the module that DDP is given. So
 this uses torch's hook on the registration of submodules, which DDP passes before it communicates.
+DeepSpeed's engine would do the same, but first calls a method of each module that has it.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -55,9 +57,19 @@ class DDPGuard:
 
 def guard_against_ddp(model: nn.Module) -> None:
     """Give each tensor-parallel layer of the model a `DDPGuard`."""
-    for _, layer in traversal.named_modules(model):
+    for name, layer in traversal.named_modules(model):
         if (state := module_state.get_state(layer)) and state.partitions:
             module_state.track(layer, DDPGuard(layer))
+            refuse = partial(_refuse_deepspeed, name or "the model")
+            module_state.patch_attr(layer, "set_deepspeed_parallelism", refuse)
+
+
+def _refuse_deepspeed(name: str, *_: object) -> NoReturn:
+    raise ValueError(
+        "deepspeed.initialize() cannot take a tensor-parallel model: its ranks hold different "
+        f"shards of {name}, which it would overwrite with one rank's. For data parallelism, pass "
+        "dp= to parallelize(), and use the model without DeepSpeed."
+    )
 
 
 def _check_ddp(ddp: nn.Module, name: str, model: nn.Module | None) -> None:

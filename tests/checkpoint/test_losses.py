@@ -145,3 +145,16 @@ def test_a_weight_from_the_meta_device_keeps_its_hooks(tmp_path):
     checkpoint.load(tmp_path, model)
     model(torch.ones(1)).backward()
     assert seen == [3]
+
+
+def test_a_state_dict_hook_may_rename_an_entry_but_not_add_one(tmp_path):
+    def rename(module, state, prefix, _):
+        state[prefix + "offset"] = state.pop(prefix + "bias")
+
+    model = nn.Sequential(nn.Linear(1, 1))
+    with model[0].register_state_dict_post_hook(rename):
+        checkpoint.save(tmp_path, model)
+    assert list(checkpoint.read(tmp_path)) == ["0.weight", "0.bias"]
+    model[0].register_state_dict_post_hook(lambda _, state, at, __: state.update({at + "seen": 7}))
+    with pytest.raises(NotImplementedError, match=r"0\.seen is in the model's state_dict"):
+        checkpoint.save(tmp_path, model)

@@ -49,7 +49,7 @@ class TorchStorage(Storage):
             )
         if not is_dtensor(tensor):
             missing_plugins.raise_if_plugin_missing(layer, name, tensor)
-            return None
+            return missing_plugins.lock_if_engine_has_master(tensor)
         from backendmap.backends.hf import dtensor
 
         return dtensor.local_shard(

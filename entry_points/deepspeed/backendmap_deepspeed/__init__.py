@@ -1,15 +1,20 @@
 """DeepSpeed. ZeRO has no layers of its own: it tags torch's parameters, and empties them."""
 
 import sys
+from typing import Any
 
 from backendmap import Backend
 
 
-def _parameter_kind(parameter: object) -> str | None:
+def _parameter_kind(parameter: Any) -> str | None:
     # Stage 3 sets the first attribute, stages 1 and 2 the second, and stage 0 none.
-    tags = vars(parameter).keys() & {"ds_tensor", "_hp_mapping"}
-    get_engine = getattr(sys.modules.get(f"{__name__}.masters"), "get_engine", None)
-    return "parameter" if tags or (get_engine and get_engine(parameter)) else None
+    if vars(parameter).keys() & {"ds_tensor", "_hp_mapping"}:
+        return "parameter"
+    if not hasattr(sys.modules.get("deepspeed"), "initialize"):
+        return None
+    from backendmap_deepspeed import masters
+
+    return "parameter" if masters.get_engine(parameter) else None
 
 
 BACKEND = Backend(

@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK, DeepSpeed
 from deepspeed.utils.timer import NoopTimer
 from torch import nn
 
-from backendmap_deepspeed import gradients, masters
+from backendmap_deepspeed import call_order, gradients, guards, masters
 
 GATHERER = "ds_gatherer"
 _ZERO_ATTRIBUTES = (
@@ -28,6 +28,7 @@ def partition(model: nn.Module) -> nn.Module:
     for module in model.modules():
         vars(module)["_call_impl"] = MethodType(partial(_call, model), module)
     vars(model)["ds_guard"] = model.register_state_dict_pre_hook(_refuse_sharded_state_dict)
+    guards.guard(model)
     return model
 
 
@@ -93,17 +94,21 @@ def _call(model: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         )
     if gatherer.tables[0]._in_forward:
         return call()
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
+        guards.check_not_cast(name, parameter)
+        guards.check_not_overwritten(name, parameter)
         if parameter.requires_grad and parameter not in gatherer.hooked_params:
             gatherer.hooked_params.add(parameter)
-            gatherer.backward_hooks += gradients.register_grad_hooks(parameter)
+            gatherer.backward_hooks += gradients.register_grad_hooks(name, parameter)
     # As under an engine, a weight that is used outside its own layer is gathered too.
     depth = len(FWD_MODULE_STACK)
     FWD_MODULE_STACK.append(model)
     for table in gatherer.tables:
         table._in_forward = True
     try:
-        return call()
+        output = call()
+        call_order.check_same_call("the end of a forward pass")
+        return output
     finally:
         del FWD_MODULE_STACK[depth:]
         for table in gatherer.tables:
@@ -116,6 +121,7 @@ def _attach(model: nn.Module) -> Any:
     FWD_MODULE_STACK.pop()  # The stack would keep the model alive forever.
     gatherer.tables = [module._parameters for module in model.modules()]
     gatherer.hooked_params = set()
+    call_order.check_before_gathers(gatherer, model)
     vars(model)[GATHERER] = gatherer
     return gatherer
 
@@ -127,5 +133,6 @@ def expose(model: Any) -> None:
             gatherer.release_backward_leftovers()
             gatherer.partition_all_parameters()
     for parameter in (p for p in model.parameters() if "ds_tensor" in vars(p)):
+        guards.allow_writes(parameter)
         start = parameter.ds_zero_partition_rank * len(parameter.ds_tensor)
         parameter.data = parameter.ds_tensor[: max(0, parameter.ds_numel - start)]

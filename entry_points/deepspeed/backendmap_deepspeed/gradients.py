@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesced
 
+from backendmap_deepspeed import call_order
 
-def register_grad_hooks(parameter: Any) -> list[Any]:
+
+def register_grad_hooks(name: str, parameter: Any) -> list[Any]:
     """Register the hooks that reduce-scatter a parameter's gradient, and return their handles."""
     return [
         parameter.register_hook(partial(_stash_grad, parameter)),
-        parameter.register_post_accumulate_grad_hook(_reduce_scatter_grad),
+        parameter.register_post_accumulate_grad_hook(partial(_reduce_scatter_grad, name)),
     ]
 
 
@@ -29,8 +31,9 @@ def _restore_grad(parameter: Any) -> None:
         parameter.grad.data = stashed
 
 
-def _reduce_scatter_grad(parameter: Any) -> None:
+def _reduce_scatter_grad(name: str, parameter: Any) -> None:
     """Collective: replace a full gradient by this rank's shard of the mean."""
+    call_order.check_in_backward(f"the gradient of {name}")
     full = parameter.grad.to_dense().contiguous()
     (shard,) = reduce_scatter_coalesced([full], parameter.ds_process_group)
     stashed = vars(parameter).pop("ds_earlier_grad", None)

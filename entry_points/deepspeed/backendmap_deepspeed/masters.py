@@ -12,33 +12,42 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.utils import debug
 from torch.utils.weak import WeakIdKeyDictionary
 
-# A parameter has no link to its engine. This table has one for each engine seen so far.
-ENGINES: Any = WeakIdKeyDictionary()
+# A parameter has no link to its engine. This table has one for each that may have a master copy.
+_ENGINES: Any = WeakIdKeyDictionary()
+_REGISTERED: weakref.WeakSet[Any] = weakref.WeakSet()
+# Each new engine empties DeepSpeed's table of module names. So while this is in it, none is new.
+_SEARCHED = torch.nn.Module()
 
 
 def register_engine(engine: Any) -> None:
-    """Record the engine as the owner of its parameters, if it keeps master weights."""
-    # Every read and write through an engine comes here, so go through its parameters only once.
-    if vars(engine).get("optimizer") is None:
-        return
-    if get_engine(next(engine.module.parameters())) is not engine and _find_masters(
-        engine.optimizer
-    ):
-        ENGINES.update(dict.fromkeys(engine.module.parameters(), weakref.ref(engine)))
+    """Record an engine as the owner of its parameters, once it is complete."""
+    if engine not in _REGISTERED and "engine_timers" in vars(engine):
+        _REGISTERED.add(engine)
+        for parameter in filter(_may_have_master, engine.module.parameters()):
+            _ENGINES[parameter] = weakref.ref(engine)
+
+
+def _may_have_master(parameter: torch.Tensor) -> bool:
+    return "_hp_mapping" in vars(parameter) or parameter.dtype.itemsize < 4
 
 
 def get_engine(parameter: torch.Tensor) -> Any:
-    return ENGINES[parameter]() if parameter in ENGINES else None
+    """Return the engine that may keep a master copy of a parameter, or None."""
+    if not _may_have_master(parameter):
+        return None
+    if _SEARCHED not in debug.module_names:
+        debug.module_names[_SEARCHED] = ""
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), deepspeed.DeepSpeedEngine):
+                register_engine(candidate)
+    return _ENGINES[parameter]() if parameter in _ENGINES else None
 
 
 def update_master(parameter: torch.Tensor) -> None:
     """Copy a parameter's values to this rank's master weights, if it has any."""
-    if get_engine(parameter) is None and "_hp_mapping" in vars(parameter):
-        for candidate in gc.get_objects():
-            if issubclass(type(candidate), deepspeed.DeepSpeedEngine):
-                register_engine(candidate)
     for weights, master in _find_masters(getattr(get_engine(parameter), "optimizer", None)):
         start = (parameter.data_ptr() - weights.data_ptr()) // weights.element_size()
         overlap = slice(max(start, 0), max(start + parameter.numel(), 0))

@@ -11,7 +11,7 @@ from torch import nn
 import backendmap as bm
 from backendmap.plugin import Runtime
 from backendmap.registry import EmbeddingBuilder, LinearBuilder, NormBuilder
-from backendmap_deepspeed import driver
+from backendmap_deepspeed import call_order, driver
 
 
 class ZeroRuntime(Runtime):
@@ -25,6 +25,7 @@ class ZeroRuntime(Runtime):
         # Only DeepSpeed's inference engine uses this all-reduce, which takes a minute to compile.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(timeout=timeout)
+        call_order.form_cpu_group(timeout)
 
     def check_adopt(self, model: nn.Module, **options: Any) -> None:
         if options:
@@ -50,6 +51,9 @@ class ZeroRuntime(Runtime):
     def expose(self, model: nn.Module) -> None:
         _refuse_engine(model, "Train with its backward() and step()")
         driver.expose(model)
+
+    def finish_backward(self, model: nn.Module) -> None:
+        call_order.check_same_call("a step or clipping")
 
     def check_edit(self, model: nn.Module) -> None:
         _refuse_engine(model, 'Do this before deepspeed.initialize(), or convert it to "hf" first')

@@ -8,7 +8,7 @@ from deepspeed import utils
 from torch import nn
 
 from backendmap.plugin import Piece, Storage
-from backendmap_deepspeed import masters
+from backendmap_deepspeed import guards, masters
 
 
 class ZeroStorage(Storage):
@@ -26,13 +26,21 @@ class ZeroStorage(Storage):
         return module.module
 
     def piece(self, layer: nn.Module, name: str, tensor: Any) -> Piece | None:
+        is_sharded = _is_model_parallel(layer, tensor)
         if "ds_tensor" not in vars(tensor):
-            has_master = "_hp_mapping" in vars(tensor) or masters.get_engine(tensor)
-            return Piece.whole(tensor) if has_master else None
+            # Without a piece, the storage that is asked next describes the shard, or refuses it.
+            return Piece.whole(tensor) if masters.get_engine(tensor) and not is_sharded else None
+        if is_sharded:
+            raise NotImplementedError(
+                f"{type(layer).__name__}.{name} is sharded by tensor or expert parallelism, and "
+                "again by ZeRO-3, which is not supported. Use ZeRO-3 alone."
+            )
+        guards.check_not_overwritten(f"{type(layer).__name__}.{name}", tensor)
         shard = tensor.ds_tensor
         if shard.final_location == "nvme" or shard.dtype != tensor.dtype:
             raise NotImplementedError(
-                f"{name} is offloaded to NVMe or quantised by ZeRO++. Turn that off in the config."
+                f"{name} is offloaded to NVMe or quantised by ZeRO++, or was cast after it was "
+                "partitioned. Turn that off in the config, or cast the model first."
             )
         busy = tensor.ds_status.name == "INFLIGHT"
         locked = (
@@ -53,3 +61,13 @@ class ZeroStorage(Storage):
                 utils.safe_set_local_fp32_param(parameter, parameter.ds_tensor)
         elif parameter is not None:
             masters.update_master(parameter)
+
+
+def _is_model_parallel(layer: nn.Module, tensor: torch.Tensor) -> bool:
+    """Whether Megatron's or DeepSpeed's layers give the ranks different parts of the weight."""
+    tags, tp_group = vars(tensor), vars(layer).get("tp_group")
+    return (
+        (tags.get("allreduce") is False and tags.get("group_name") != "ep_size_1")
+        or ("ds_optim_param" in tags and getattr(layer, "zero_shards", 1) > 1)
+        or (tags.get("tensor_model_parallel", False) if tp_group is None else tp_group.size() > 1)
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel as tp
 
-from backendmap.plugin import Group
+from backendmap_megatron.input_check import check_replicated
 
 
 class FullColumnLinear(tp.ColumnParallelLinear):
@@ -16,7 +16,7 @@ class FullColumnLinear(tp.ColumnParallelLinear):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         # With a frozen weight, Megatron gives no gradient to a bias that it adds itself.
-        local, bias = super().forward(_check_replicated(self, x).reshape(-1, x.shape[-1]))
+        local, bias = super().forward(check_replicated(self, x).reshape(-1, x.shape[-1]))
         local = local if bias is None else local + bias.to(local.dtype)
         placed = local.new_zeros(len(local), self.output_size).index_copy(
             1, _local_feature_indices(self, x), local
@@ -29,7 +29,7 @@ class FullRowLinear(tp.RowParallelLinear):
     """A row-parallel linear that takes the full input."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        rows = _check_replicated(self, x).reshape(x.shape[:-1].numel(), self.input_size)
+        rows = check_replicated(self, x).reshape(x.shape[:-1].numel(), self.input_size)
         shared = tp.copy_to_tensor_model_parallel_region(rows, group=self.tp_group)
         full, _ = super().forward(shared.index_select(1, _local_feature_indices(self, x)))
         return _finalize_output(full.view(*x.shape[:-1], self.output_size))
@@ -40,7 +40,7 @@ class FullEmbedding(tp.VocabParallelEmbedding):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         # Megatron would give zeros for these.
-        inside = ((_check_replicated(self, ids) >= 0) & (ids < self.num_embeddings)).all()
+        inside = ((check_replicated(self, ids) >= 0) & (ids < self.num_embeddings)).all()
         torch._assert_async(inside, f"An id is outside the {self.num_embeddings} embeddings.")
         full = _finalize_output(super().forward(ids))
         if self.padding_idx is None:
@@ -54,22 +54,6 @@ def _local_feature_indices(layer: Any, x: torch.Tensor) -> torch.Tensor:
     return torch.cat(
         [segment.chunk(layer.tp_group.size())[layer.tp_group.rank()] for segment in segments]
     )
-
-
-def _check_replicated(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    """Collective: return ``x``. Raise if it differs across the group by more than rounding."""
-    if layer.tp_group.size() > 1:
-        flat = x.detach().flatten().float()
-        checksum = (flat * torch.arange(len(flat), device=flat.device).cos()).sum()
-        count = checksum.new_tensor(len(flat))
-        extremes = torch.stack([checksum, -checksum, count, -count, flat.norm()])
-        Group.of(layer.tp_group).all_reduce(extremes, "max")
-        torch._assert_async(
-            ~(extremes[0] + extremes[1] > 1e-3 * extremes[4]) & (extremes[2] == -extremes[3]),
-            "The ranks of a tensor-parallel group have different inputs. Give them the same "
-            "batch, and for dropout the same seed.",
-        )
-    return x
 
 
 def _finalize_output(full: torch.Tensor) -> torch.Tensor:

@@ -10,8 +10,9 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import nn
 
+import backendmap as bm
 from backendmap.plugin import Group, Runtime
-from backendmap_megatron import layers
+from backendmap_megatron import input_check, layers
 
 
 class MegatronRuntime(Runtime):
@@ -39,7 +40,11 @@ class MegatronRuntime(Runtime):
         for name, module in model.named_modules():
             if reason := _unsupported_reason(module):
                 raise NotImplementedError(f"{name or 'The model'} {reason}")
+            input_check.record_inputs(module)
         return super().prepare(model)
+
+    def finish_backward(self, model: nn.Module) -> None:
+        input_check.check_recorded_inputs(model, bm.device())
 
     def tensor_parallel_size(self, model: nn.Module) -> int:
         if not parallel_state.is_initialized():

@@ -4,7 +4,7 @@ import deepspeed
 import torch
 
 
-def engine(model, stage=3, lr=0.1, zero=None, **config):
+def engine(model, stage=3, lr=0.1, zero=None, params=None, **config):
     settings = {
         "train_micro_batch_size_per_gpu": 1,
         "zero_allow_untested_optimizer": True,
@@ -17,6 +17,6 @@ def engine(model, stage=3, lr=0.1, zero=None, **config):
         },
         **config,
     }
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trained = params or [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = None if lr is None else torch.optim.SGD(trained, lr=lr)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]

@@ -1,8 +1,10 @@
 """Models that `convert` puts on ZeRO-3, in the usual training loop."""
 
+import copy
 import gc
 import weakref
 
+import deepspeed
 import pytest
 import torch
 from torch import nn
@@ -104,6 +106,49 @@ def test_buffers_come_from_rank_zero_and_what_cannot_work_is_refused():
         model.state_dict()
     with pytest.raises(ValueError, match="empty weight"):
         bm.convert(nn.ParameterList([torch.ones(2), torch.ones(0)]), to="deepspeed")
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(2))
+
+    def forward(self, called, read=()):
+        x = torch.ones(3, device=bm.device())
+        return [self.layers[i](x) for i in called] + [self.layers[i].bias * x for i in read]
+
+
+# A rank's output, and where each rank finds that the other is elsewhere.
+PATHS = {
+    "other": (lambda m, r: m([r])[0], ["forward pass of layers.0", "forward pass of layers.1"]),
+    "fewer": (lambda m, r: m(range(1 + r))[0], ["end of a forward", "forward pass of layers.1"]),
+    "read": (lambda m, r: m([], [r])[0], ["bias of layers.0", "bias of layers.1"]),
+    "backward": (lambda m, r: m([0, 1])[r], ["pass of layers.0", "backward pass of layers.1"]),
+}
+
+
+@on_ranks("deepspeed", 2)
+@pytest.mark.parametrize("path", PATHS)
+def test_ranks_on_different_paths_all_raise(path):
+    model, (output, places) = bm.convert(Branches(), to="deepspeed"), PATHS[path]
+    with pytest.raises(RuntimeError, match=f"{places[bm.rank()]}.*same modules in the same order"):
+        output(model, bm.rank()).sum().backward()
+
+
+@on_ranks("deepspeed", 2)
+def test_an_initializer_a_cast_and_a_copy_are_refused_as_they_would_be_lost():
+    layer, x = bm.convert(nn.Linear(3, 5), to="deepspeed"), torch.ones(3, device=bm.device())
+    for use in (lambda: layer(x), lambda: bm.read(layer, "bias")):
+        nn.init.ones_(layer.bias)
+        with pytest.raises(RuntimeError, match=r"bias was changed in place.*write\(\)"):
+            use()
+    with deepspeed.zero.GatheredParameters(layer.bias, modifier_rank=0):
+        nn.init.ones_(layer.bias)
+    assert layer(0 * x).tolist() == [1] * 5
+    with pytest.raises(TypeError, match="would have empty weights"):
+        copy.deepcopy(layer)
+    with pytest.raises(RuntimeError, match=r"weight was cast to torch\.float64"):
+        layer.double()(x)
 
 
 @on_ranks("deepspeed", 2)

@@ -3,11 +3,14 @@
 import deepspeed
 import pytest
 import torch
+from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from torch import nn
 from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap import adapters, checkpoint
+from backendmap.parallel import parallelize
 from tests.entry_points.deepspeed.native import engine
 from tests.support import adapted, models, saved
 from tests.support.oracle import assert_same_state
@@ -89,7 +92,8 @@ def test_a_write_outlasts_the_engines_next_step_and_the_model_comes_back(setting
 def test_a_write_to_one_layer_reaches_its_float32_copy(settings):
     model = net().bfloat16()
     running = engine(model, lr=0.0, bf16={"enabled": True}, **settings)
-    expected = bm.full_state_dict(running) if settings["stage"] == 0 else bm.full_state_dict(model)
+    engine(nn.Linear(1, 1))  # DeepSpeed itself remembers only the latest engine's parameters.
+    expected = bm.full_state_dict(model)
     expected["layers.1.up.weight"] = torch.arange(77.0).view(11, 7).bfloat16() / 128
     bm.write(model.layers[1].up, "weight", expected["layers.1.up.weight"])
     running.backward(models.net_loss(running, models.batch(0)))
@@ -120,8 +124,29 @@ def test_an_engine_takes_a_converted_model_only_before_it_has_run():
         engine(model)(models.batch(0))
 
 
+@on_ranks("deepspeed", 2)
+@pytest.mark.parametrize("stage", [None, 0, 2])
+def test_experts_are_refused_only_if_the_ranks_hold_different_ones(stage):
+    def mixture(ep_size):
+        model = MoE(3, nn.Linear(3, 3), num_experts=2, ep_size=ep_size)
+        groups = split_params_into_different_moe_groups_for_optimizer(
+            {"params": list(model.parameters()), "name": "all"}
+        )
+        return model if stage is None else engine(model, stage=stage, params=groups)
+
+    assert len(bm.full_state_dict(mixture(1))) == 5
+    with pytest.raises(NotImplementedError, match=r"Linear\.weight is sharded by expert parallel"):
+        bm.full_state_dict(mixture(2))
+
+
 def recognised():
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    half = nn.Linear(3, 5).bfloat16()
+    running = engine(half, stage=0, lr=0.0, bf16={"enabled": True})
+    bm.write(half, "bias", torch.ones(5))
+    running.backward(running(torch.ones(3).bfloat16()).sum())
+    running.step()
+    assert half.bias.tolist() == [1] * 5
     with deepspeed.zero.Init(dtype=torch.float32):
         layer = nn.Linear(3, 5)
     return bm.describe(layer).backend, tuple(bm.read(layer).shape)
@@ -131,7 +156,20 @@ def test_its_parameters_are_recognised_though_the_backend_was_never_named():
     assert bm.launch(recognised, 1, "hf", "cpu") == [("deepspeed", (5, 3))]
 
 
-def test_without_the_plugin_an_empty_weight_is_refused(tmp_path):
+def initialize_a_tensor_parallel_model():
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    for stage in (0, 2, 3):
+        model = parallelize(net(), tp=2, plan={"layers.*.up": "head"})
+        with pytest.raises(ValueError, match=r"different shards of layers\.0\.up.*pass dp="):
+            engine(model, stage=stage)
+        assert_same_state(model, net())
+
+
+def test_an_engine_refuses_a_tensor_parallel_model_and_leaves_its_shards():
+    bm.launch(initialize_a_tensor_parallel_model, 2, "hf", "cpu")
+
+
+def test_without_the_plugin_an_empty_weight_and_a_write_that_would_be_lost_are_refused(tmp_path):
     code = """
         import os, torch, deepspeed, backendmap as bm
         os.environ["LOCAL_RANK"] = "0"
@@ -143,10 +181,21 @@ def test_without_the_plugin_an_empty_weight_is_refused(tmp_path):
             bm.full_state_dict(layer)
         except NotImplementedError as error:
             print(error)
+        for stage, dtype in ((0, torch.bfloat16), (1, torch.float32)):
+            layer = torch.nn.Linear(3, 5, dtype=dtype)
+            config = {"train_batch_size": 1, "bf16": {"enabled": not stage}}
+            config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 100}
+            adam = torch.optim.Adam(layer.parameters())
+            deepspeed.initialize(model=layer, optimizer=adam, config=config)
+            try:
+                bm.write(layer, "bias", bm.read(layer, "bias"))
+            except RuntimeError as error:
+                print(error)
     """
     message = python_without(["backendmap_deepspeed"], tmp_path, code)
     assert "Linear.weight is partitioned by ZeRO-3" in message
     assert "Install the plugin backendmap-deepspeed" in message
+    assert message.count("bias: A DeepSpeed engine would overwrite it") == 2
 
 
 @on_ranks("deepspeed", 2)

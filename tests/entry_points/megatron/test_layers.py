@@ -1,21 +1,26 @@
 """Megatron's own layers, and entire models on them."""
 
+from unittest import mock
+
 import pytest
 import torch
 from megatron.core import parallel_state
 from megatron.core import tensor_parallel as tp
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe import grouped_gemm_util
+from megatron.core.transformer.moe.experts import GroupedMLP
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap import adapters
+from backendmap import adapters, checkpoint
 from tests.entry_points.megatron import native
 from tests.support import adapted, contract, models
 from tests.support.oracle import assert_descends_alike, assert_same_state
@@ -157,6 +162,46 @@ def test_ranks_of_one_group_with_different_inputs_all_raise():
     ]:
         with pytest.raises(RuntimeError, match="same batch, and for dropout the same seed"):
             layer(x)
+
+
+@two_ranks
+def test_different_inputs_to_megatrons_own_layers_raise_before_the_step():
+    model = gated_mlp()
+    optimizer, before = bm.optimizer(model, torch.optim.SGD, lr=0.1), bm.full_state_dict(model)
+    model(torch.full((2, 6), 1.0 + bm.rank(), device=bm.device()))[0].sum().backward()
+    with pytest.raises(RuntimeError, match=r"different inputs to linear_fc1\. Give them the same"):
+        optimizer.step()
+    assert_close(bm.full_state_dict(model), before, rtol=0, atol=0)
+
+
+@two_ranks
+@pytest.mark.parametrize("initialized", [True, False])
+@pytest.mark.parametrize(("axis", "cause"), [("ep", "expert parallelism"), ("expt_tp", "Megatron")])
+def test_sharded_experts_are_refused_and_keep_their_weights(tmp_path, axis, cause, initialized):
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=4,
+        num_attention_heads=2,
+        num_moe_experts=2,
+        expert_model_parallel_size=2 if axis == "ep" else 1,
+        add_bias_linear=False,
+        use_cpu_initialization=True,
+        perform_initialization=initialized,
+    )
+    alone = parallel_state.get_data_parallel_group()
+    groups = {"ep": alone, "expt_tp": alone, "expt_dp": alone, axis: torch.distributed.group.WORLD}
+    # Only the forward pass needs the CUDA kernel that the constructor asks for.
+    with mock.patch.object(grouped_gemm_util, "assert_grouped_gemm_is_available"):
+        experts = GroupedMLP(1, config, ProcessGroupCollection(**groups))
+    nn.init.constant_(experts.weight1, bm.rank())
+    for use in (
+        lambda: bm.optimizer(experts, torch.optim.SGD, lr=0.1),
+        lambda: bm.full_state_dict(experts),
+        lambda: checkpoint.save(tmp_path, experts),
+    ):
+        with pytest.raises(NotImplementedError, match=f"GroupedMLP.weight1 is sharded by {cause}"):
+            use()
+    assert experts.weight1.unique().tolist() == [bm.rank()]
 
 
 @two_ranks
