@@ -6,6 +6,7 @@ import math
 import random
 import sys
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -34,6 +35,7 @@ class RNGTracker:
         self._group_rank = group_rank
         self._regions: set[object] = set()
         self._seed: int | None = None
+        self._recent_seeds: deque[int] = deque(maxlen=4096)
         self._fork: tuple[torch.Generator, torch.Tensor, torch.Tensor] | None = None
 
     def _is_forked(self) -> bool:
@@ -48,6 +50,7 @@ class RNGTracker:
             shared_state = generator.get_state()
             self._seed = _mix_seed(hash(tensor_checksum(shared_state)[-1]), 1 + self._group_rank)
             generator.manual_seed(self._seed)
+            self._recent_seeds.append(self._seed)
             self._fork = generator, shared_state, generator.get_state()
         self._regions.add(region)
 
@@ -59,6 +62,27 @@ class RNGTracker:
             yield
         finally:
             self.close(region)
+
+    @contextmanager
+    def shared(self, device: torch.device, name: str) -> Iterator[None]:
+        """Draw from the state that the ranks share, for the code of the module ``name``."""
+        generator, fork = get_generator(device), self._fork if self._is_forked() else None
+        own_state = generator.get_state()
+        start = own_state if fork is None else fork[1]
+        generator.set_state(start)
+        try:
+            yield
+            has_drawn = not torch.equal(generator.get_state(), start)
+            if has_drawn and generator.initial_seed() in self._recent_seeds:
+                raise RuntimeError(
+                    f"An activation checkpoint begins inside the tensor-parallel block of {name}, "
+                    "and cannot repeat the random numbers that the ranks share there. Checkpoint "
+                    "the entire block, or turn the adapter's dropout off."
+                )
+        finally:
+            if fork is not None:
+                self._fork = generator, generator.get_state(), fork[2]
+                generator.set_state(own_state)
 
     def close(self, region: object) -> None:
         """Leave a region. The last one restores the shared RNG state."""

@@ -6,10 +6,11 @@ None imports its library before a model of that library is met.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache, wraps
 from pkgutil import resolve_name
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from torch import nn
 
@@ -18,12 +19,14 @@ from backendmap.distributed.parallel_dims import ParallelDims
 _INTEGRATIONS = (
     "backendmap.integrations.transformers.integration:TransformersIntegration",
     "backendmap.integrations.diffusers:DiffusersIntegration",
+    "backendmap.integrations.peft.integration:PeftIntegration",
 )
 
 # The batch size and the sequence length of inputs that are guessed.
 EXAMPLE_BATCH, EXAMPLE_LENGTH = 2, 7
 
 Inputs = dict[str, Any]
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
 class Integration:
@@ -82,6 +85,13 @@ class Integration:
 
     # Asked of every integration, since a user's model may wrap or imitate the library's.
 
+    def without_wrappers(self, model: nn.Module) -> AbstractContextManager[nn.Module]:
+        """Take the library's wrappers off a model for a while, and yield the model inside them.
+
+        If that has been parallelized meanwhile, the wrappers follow it, which is collective.
+        """
+        return nullcontext(model)
+
     def use_eager_kernels(self, clone: nn.Module) -> None:
         """Make a clone of a model use kernels that run anywhere, and run each layer once."""
 
@@ -134,3 +144,18 @@ def get_integration(model: nn.Module) -> Integration:
 def is_library_model(module: nn.Module) -> bool:
     """Whether an integration owns the module."""
     return get_integration(module) is not _NONE
+
+
+def without_wrappers(function: FunctionT) -> FunctionT:
+    """Decorate a function of a model, so that it sees none of the libraries' wrappers."""
+
+    @wraps(function)
+    def call(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        inner = model
+        with ExitStack() as stack:
+            for integration in get_integrations():
+                inner = stack.enter_context(integration.without_wrappers(inner))
+            result = function(inner, *args, **kwargs)
+        return model if result is inner else result
+
+    return cast(FunctionT, call)

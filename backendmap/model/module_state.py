@@ -6,11 +6,14 @@ are part of the model, and are pickled with it, so their state is in ``adapter_s
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import nn
 
+from backendmap.core.imports import ABSENT
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.partition import DimPartition
 
@@ -113,6 +116,35 @@ def get_original_attr(module: nn.Module, name: str) -> Any:
         if isinstance(entry, _AttrPatch) and entry.name == name:
             return next(iter(entry.original), None)
     return vars(module).get(name)
+
+
+def original_attrs(module: nn.Module) -> dict[str, Any]:
+    """Return a copy of ``vars(module)``, without this state and as before any ``patch_attr``."""
+    attributes = dict(vars(module))
+    state = attributes.pop(_STATE, ModuleState())
+    for entry in reversed([entry for log in state.undo_log.values() for entry in log]):
+        if isinstance(entry, _AttrPatch):
+            attributes.pop(entry.name, None)
+            attributes.update((entry.name, value) for value in entry.original)
+    return attributes
+
+
+@contextmanager
+def replaced_attrs(module: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
+    """Set attributes of the instance for a while. The value ``ABSENT`` hides one."""
+
+    def assign(new: Mapping[str, Any]) -> None:
+        for name, value in new.items():
+            vars(module)[name] = value
+            if value is ABSENT:
+                del vars(module)[name]
+
+    earlier = {name: vars(module).get(name, ABSENT) for name in values}
+    assign(values)
+    try:
+        yield
+    finally:
+        assign(earlier)
 
 
 def get_partition(layer: nn.Module, name: str) -> tuple[int, DimPartition] | None:

@@ -16,7 +16,7 @@ from backendmap.distributed.parallel_dims import ParallelDims, check_degree
 from backendmap.distributed.process_group import broadcast_
 from backendmap.model import module_state, signature, traversal
 from backendmap.model.convert import convert
-from backendmap.model.integration import get_integrations
+from backendmap.model.integration import get_integrations, without_wrappers
 from backendmap.parallel import consistency, diagnostics, guards
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.state import CPState, ranks_per_node
@@ -31,6 +31,7 @@ from backendmap.plugin import Runtime
 PlanLike = ParallelPlan | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
+@without_wrappers
 def infer_plan(model: nn.Module, example_inputs: Mapping[str, Any] | None = None) -> ParallelPlan:
     """Derive a tensor-parallel plan from the model's dataflow, for any number of ranks.
 
@@ -62,6 +63,7 @@ def infer_plan(model: nn.Module, example_inputs: Mapping[str, Any] | None = None
     return resolve_plan(model, None, example_inputs, None).plan()
 
 
+@without_wrappers
 def parallelize(
     model: nn.Module,
     tp: int = 1,

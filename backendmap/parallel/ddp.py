@@ -16,20 +16,13 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from backendmap._compat.c10d import ddp_delayed_parameters
 from backendmap.model import module_state, traversal
+from backendmap.model.registration import RegistrationHook
 
 _guards: weakref.WeakSet[DDPGuard] = weakref.WeakSet()
-
-
-class _RegistrationHook:
-    """Keeps torch's process-wide hook registered for as long as a guard holds this object."""
-
-    def __init__(self) -> None:
-        weakref.finalize(self, register_module_module_registration_hook(_check_ddp).remove)
 
 
 class DDPGuard:
@@ -37,7 +30,7 @@ class DDPGuard:
 
     def __init__(self, layer: nn.Module) -> None:
         self._layer = layer
-        self._hook: object = next((guard._hook for guard in _guards), None) or _RegistrationHook()
+        self._hook = RegistrationHook(_check_ddp)
         _guards.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,7 +39,7 @@ class DDPGuard:
 
     def remove(self) -> None:
         _guards.discard(self)
-        self._hook = None
+        self._hook.remove()
 
     def shards_that_differ(self, ranks: list[int]) -> Iterator[torch.Tensor]:
         """Yield the layer's shards, unless all of ``ranks`` hold the same ones."""
@@ -72,8 +65,8 @@ def _refuse_deepspeed(name: str, *_: object) -> NoReturn:
     )
 
 
-def _check_ddp(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
-    if not isinstance(ddp, DistributedDataParallel) or name != "module" or model is None:
+def _check_ddp(ddp: nn.Module, name: str, model: nn.Module) -> None:
+    if not isinstance(ddp, DistributedDataParallel) or name != "module":
         return
     ranks = dist.get_process_group_ranks(ddp.process_group)
     shards = {id(shard) for guard in _guards for shard in guard.shards_that_differ(ranks)}

@@ -28,4 +28,4 @@ def warn_about_plan(resolved: ResolvedPlan) -> None:
             f"{fqn.display_name(linears[0])}: {bound_plan.replicated[linears[0]]}."
         )
     for sentence in sentences if state.rank() == 0 else ():
-        warnings.warn(sentence, stacklevel=3)
+        warnings.warn(sentence, stacklevel=4)

@@ -14,7 +14,7 @@ from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
 from backendmap.distributed.parallel_dims import check_degree
 from backendmap.model import module_state, signature, traversal
-from backendmap.model.integration import get_integration
+from backendmap.model.integration import get_integration, without_wrappers
 from backendmap.parallel import cost_model
 from backendmap.parallel.api import PlanLike, check_not_parallelized
 from backendmap.parallel.context import apply as context
@@ -78,6 +78,7 @@ class Report:
         )
 
 
+@without_wrappers
 def verify(
     model: nn.Module,
     example_inputs: Mapping[str, Any] | None = None,

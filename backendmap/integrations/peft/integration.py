@@ -1,0 +1,38 @@
+"""The entry points for PEFT's wrappers. The larger modules are imported on first use."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+
+from torch import nn
+
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.model import module_state
+from backendmap.model.integration import Integration
+from backendmap.model.registration import RegistrationHook
+
+
+class PeftIntegration(Integration):
+    """Keeps PEFT's adapters whole on every rank, around a base model that is sharded."""
+
+    def without_wrappers(self, model: nn.Module) -> AbstractContextManager[nn.Module]:
+        if "peft" not in sys.modules:
+            return nullcontext(model)
+        from backendmap.integrations.peft import unwrap
+
+        return unwrap.without_wrappers(model)
+
+    def after_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
+        module_state.track(model, RegistrationHook(_on_registration))
+        if "peft" in sys.modules:
+            from backendmap.integrations.peft import unwrap
+
+            unwrap.patch_traced(model)
+
+
+def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
+    if name in ("model", "base_model", "base_layer", "original_module") and "peft" in sys.modules:
+        from backendmap.integrations.peft import injection
+
+        injection.on_registration(parent, child)
