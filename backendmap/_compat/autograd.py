@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -57,6 +58,11 @@ def get_grad_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
 def set_grad_hooks(tensor: torch.Tensor, hooks: tuple[Any, Any]) -> None:
     """Give a tensor the tables from ``get_grad_hooks``. Setting them also tells autograd."""
     tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks
+
+
+def clear_grad_hooks(tensor: torch.Tensor) -> None:
+    """Give a tensor empty tables. Autograd would keep a table that is set to None."""
+    set_grad_hooks(tensor, (OrderedDict(), OrderedDict()))
 
 
 @contextmanager

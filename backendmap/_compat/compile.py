@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 # ``torch.compiler.disable`` would import the compiler at once, which takes seconds.
 dynamo_disable = torch._disable_dynamo
+
+
+def dynamo_skip(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep the compiler out of the function itself, but not out of what it calls."""
+    return torch._disable_dynamo(function, recursive=False)
 
 
 def is_in_subgraph() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -80,3 +81,14 @@ def call_composite_kernel(operator: Any, args: Any, kwargs: dict[str, Any]) -> A
 def checkpoint_offset(tensor: torch.Tensor) -> int | None:
     """Return the file offset of a tensor that ``torch.load`` opened without reading it."""
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def shares_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether a write to one tensor can change the other."""
+    return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
+
+
+def register_foreach_type(cls: type) -> None:
+    """Let optimizers and clipping take their foreach paths for a subclass, as DTensor does."""
+    for name in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        sys.modules[name]._foreach_supported_types.append(cls)

@@ -8,6 +8,8 @@ from typing import Any
 from torch import nn
 
 _MANAGED = "_is_fsdp_managed_module"
+# The attribute that ``fully_shard`` sets on a parameter before it changes anything of it.
+FIRST_TAG = "_fsdp_orig_uid"
 
 
 def is_managed(module: nn.Module) -> bool:

@@ -8,6 +8,9 @@ from torch import nn
 
 DropoutBase = nn.modules.dropout._DropoutNd
 
+# The method that runs a module's hooks and its ``forward``, and the one that casts and moves it.
+CALL_METHOD, APPLY_METHOD = "_call_impl", "_apply"
+
 _HOOK_TABLES = tuple(
     name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)
 )

@@ -18,6 +18,7 @@ from backendmap.distributed import state
 from backendmap.layout.boxes import Box
 from backendmap.model import traversal
 from backendmap.model.integration import get_integration, is_library_model
+from backendmap.model.shard_info import lift_marks, restore_marks
 
 
 @dataclass(eq=False)
@@ -104,6 +105,7 @@ def materialize(entries: list[StateEntry]) -> None:
     """Swap each meta tensor in place for an uninitialized one on this rank's device."""
     for entry in (entry for entry in entries if entry.piece.tensor.is_meta):
         old = entry.piece.tensor
+        lifted = lift_marks([old])
         new = torch.empty_like(old, device=state.device())
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
@@ -114,4 +116,5 @@ def materialize(entries: list[StateEntry]) -> None:
         torch.utils.swap_tensors(old, new)
         # Autograd knew the hooks on the old tensor. Setting them registers them again.
         set_grad_hooks(old, hooks)
+        restore_marks(lifted)
         entry.piece = entry.refs[0].piece()

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 
@@ -41,45 +42,65 @@ def collective_check(groups: Iterable[Group], action: str, hint: str) -> Iterato
 
     The body may set ``must_match`` on the yielded call. ``hint`` ends the error if that differs.
     """
-    active = [group for group in dict.fromkeys(groups) if group.size > 1]
     call = CollectiveCall(action)
     local_error = None
     try:
         yield call
     except Exception as error:
         local_error = error
+    active = [group for group in dict.fromkeys(groups) if group.size > 1]
+    compare_calls(active, call, hint, local_error)
 
-    digest = hashlib.blake2b(repr(call).encode(), digest_size=7).digest()
-    local_hash = int.from_bytes(digest, "big")
-    highest, lowest, failed = _all_reduce_max(
-        active, [local_hash, -local_hash, local_error is not None]
-    )
+
+def compare_calls(
+    groups: list[Group],
+    call: CollectiveCall,
+    hint: str,
+    local_error: Exception | None = None,
+    *,
+    order_hint: str = "Every rank must make the same calls in the same order.",
+    detail: int = 0,
+) -> bool:
+    """Collective: raise any rank's error, or a ValueError if the ranks make different calls.
+
+    That ends in ``order_hint`` if the actions differ, and else in ``hint``. Returns whether the
+    ranks also have the same ``detail``.
+    """
+    local_hash = hash_repr(call)
+    message = [local_hash, -local_hash, local_error is not None, detail, -detail]
+    highest, lowest, failed, highest_detail, lowest_detail = all_reduce_max(groups, message)
     if failed:
-        text = (
-            str(local_error.args[0])
-            if isinstance(local_error, KeyError) and local_error.args
-            else local_error
+        _raise_on_all(groups, local_error)
+    if highest == -lowest:
+        return highest_detail == -lowest_detail
+    (one, one_action), (other, other_action) = sorted(
+        _broadcast_from_lowest(groups, local_hash == side, call.action)
+        for side in (highest, -lowest)
+    )
+    if one_action != other_action:
+        raise ValueError(
+            f"Rank {one} called {one_action} while rank {other} called {other_action}. {order_hint}"
         )
-        source, report = _broadcast_from_lowest(
-            active, local_error is not None, f"{type(local_error).__name__}: {text}"
-        )
-        if local_error is not None:
-            raise local_error
-        name, _, message = report.partition(": ")
-        relayed = next((cls for cls in _RELAYED_ERRORS if cls.__name__ == name), RuntimeError)
-        raise relayed(f"On rank {source}: {message}")
-    if highest != -lowest:
-        sides = sorted(
-            _broadcast_from_lowest(active, local_hash == side, action)
-            for side in (highest, -lowest)
-        )
-        (one, one_action), (other, other_action) = sides
-        if one_action != other_action:
-            raise ValueError(
-                f"Rank {one} called {one_action} while rank {other} called {other_action}. "
-                "Every rank must make the same calls in the same order."
-            )
-        raise ValueError(f"Ranks {one} and {other} differ in {action}. {hint}")
+    raise ValueError(f"Ranks {one} and {other} differ in {call.action}. {hint}")
+
+
+def hash_repr(value: object) -> int:
+    """Return a hash of a value's ``repr``, which is the same in every process and fits an int64."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "big")
+
+
+def _raise_on_all(groups: list[Group], local_error: Exception | None) -> NoReturn:
+    """Collective: raise this rank's error, or else that of the lowest rank which has one."""
+    has_key = isinstance(local_error, KeyError) and local_error.args
+    text = str(local_error.args[0]) if local_error is not None and has_key else local_error
+    source, report = _broadcast_from_lowest(
+        groups, local_error is not None, f"{type(local_error).__name__}: {text}"
+    )
+    if local_error is not None:
+        raise local_error
+    name, _, message = report.partition(": ")
+    relayed = next((cls for cls in _RELAYED_ERRORS if cls.__name__ == name), RuntimeError)
+    raise relayed(f"On rank {source}: {message}")
 
 
 def compare_and_max(group: Group, value: int, others: torch.Tensor) -> tuple[bool, torch.Tensor]:
@@ -102,7 +123,7 @@ def compare_and_max(group: Group, value: int, others: torch.Tensor) -> tuple[boo
 
 def all_equal(groups: Iterable[Group], value: int) -> bool:
     """Collective: return whether all ranks of the groups gave the same value."""
-    highest, lowest = _all_reduce_max(list(groups), [value, -value])
+    highest, lowest = all_reduce_max(list(groups), [value, -value])
     return highest == -lowest
 
 
@@ -114,8 +135,9 @@ def tensor_checksum(tensor: torch.Tensor) -> tuple[object, ...]:
     return tuple(tensor.shape), tensor.dtype, zlib.crc32(memory)
 
 
-def _all_reduce_max(groups: list[Group], values: list[int]) -> list[int]:
-    for group in groups:
+def all_reduce_max(groups: list[Group], values: list[int]) -> list[int]:
+    """Collective: return the largest value that any rank of the groups has at each position."""
+    for group in (group for group in groups if group.size > 1):
         tensor = torch.tensor(values, dtype=torch.int64, device=group.device)
         group.all_reduce(tensor, "max")
         values = tensor.tolist()
@@ -124,7 +146,7 @@ def _all_reduce_max(groups: list[Group], values: list[int]) -> list[int]:
 
 def _broadcast_from_lowest(groups: list[Group], is_candidate: bool, text: str) -> tuple[int, str]:
     """Collective: return the lowest rank on which ``is_candidate`` holds, and its ``text``."""
-    source = -_all_reduce_max(groups, [-rank() if is_candidate else -_NO_RANK])[0]
+    source = -all_reduce_max(groups, [-rank() if is_candidate else -_NO_RANK])[0]
     data = text.encode(errors="replace")[:_MESSAGE_BYTES] if rank() == source else b""
-    shared = _all_reduce_max(groups, list(data.ljust(_MESSAGE_BYTES, b"\0")))
+    shared = all_reduce_max(groups, list(data.ljust(_MESSAGE_BYTES, b"\0")))
     return source, bytes(shared).rstrip(b"\0").decode(errors="replace")

@@ -78,6 +78,30 @@ def async_cpu_group() -> TorchGroup:
     return _groups[key]
 
 
+def control_group(fallback: Group, ranks: tuple[int, ...]) -> Group:
+    """Collective over ``ranks``, the first time: return a CPU group for comparing their calls.
+
+    Each exchange on it starts with ``compare_calls``, whose message has one size. So ranks that
+    come to different calls never mismatch a collective, which may abort them, and wait for no GPU.
+
+    Args:
+        fallback: a group of those ranks, for a framework that backendmap did not start.
+    """
+    if len(ranks) == 1 or not state.has_shared_store():
+        return fallback
+    world, cpu = _require_world(ranks), torch.device("cpu")
+    key = world, ranks, "control"
+    if key not in _groups:
+        _groups[key] = TorchGroup(_new_process_group(ranks, world.rank, cpu), cpu)
+    return _groups[key]
+
+
+def world_control_group() -> Group:
+    """Collective the first time: return the `control_group` of all ranks."""
+    world = _require_world((0,))
+    return control_group(world, tuple(range(world.size)))
+
+
 def _new_process_group(ranks: tuple[int, ...], rank: int, device: torch.device) -> Any:
     if device.type not in ("cpu", "cuda"):
         raise LayoutError(f"Expected a tensor on the CPU or a CUDA GPU, found one on {device}.")

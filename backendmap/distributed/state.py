@@ -211,6 +211,10 @@ def rendezvous(timeout: timedelta) -> tuple[torch.distributed.Store, int, int]:
     return _store, global_rank, size
 
 
+def has_shared_store() -> bool:
+    return _store is not None or torch.distributed.is_initialized()
+
+
 def shared_store() -> Any:
     """Return a store that all ranks reach. Its timeout is that of their collectives."""
     if torch.distributed.is_initialized():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed.consensus import collective_check
-from backendmap.model import full_tensor, module_state, traversal
+from backendmap.model import full_tensor, module_state, param_state, traversal
 from backendmap.model.piece import Piece
 from backendmap.model.storage import ParamRef
 
@@ -23,8 +24,8 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
     """Collective if either side is sharded: convert a model to a backend, and return it.
 
     The model is changed in place, but use the result: a wrapper such as DDP is removed. Ties,
-    frozen weights, buffers and the modules' hooks are kept. Gradients are not, and an optimizer
-    must be made afterwards.
+    frozen weights, buffers, hooks and the parameters' attributes are kept. Gradients are not. An
+    optimizer of a native model follows it to "bmt"; any other raises at its next step.
 
     Args:
         model: a model on any backend that has a runtime.
@@ -80,6 +81,11 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
             (r.path, r.piece().shape, r.raw.dtype, r.raw.requires_grad) for r in refs
         ]
 
+    recorded = param_state.record_params(model)
+    for _, chain in list(traversal.named_wrapper_chains(model)):
+        for module in chain:
+            module_state.undo(module, module_state.SHARDING)
+            module_state.undo(module, module_state.GRAD_HOOKS)
     full_tensors = _gather_full_tensors(to_gather, refs)
     model = _remove_wrappers(model, sources)
     for _, layer in list(traversal.named_modules(model)):
@@ -89,7 +95,7 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
             module_state.undo(layer)
     for ref, piece in to_gather:
         ref.replace(full_tensors[id(piece.tensor)])
-    return target.adopt(model, **options)
+    return target._shard_model(model, partial(target.adopt, **options), recorded)
 
 
 def _require_runtime(backend: str, direction: str) -> Runtime:

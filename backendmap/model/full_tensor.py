@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from math import prod
 
 import torch
 
 from backendmap.core.errors import LossyWriteWarning
-from backendmap.model.piece import Piece
-from backendmap.model.storage import ParamRef
+from backendmap.model.piece import Piece, same_views
+from backendmap.model.storage import ParamRef, to_local
 
 
 def gather_full_tensor(piece: Piece) -> torch.Tensor:
@@ -33,6 +34,24 @@ def gather_full_tensor(piece: Piece) -> torch.Tensor:
     for group in axes if memory.numel() else ():
         group.all_reduce(memory)
     return full
+
+
+def piece_like(piece: Piece, values: torch.Tensor) -> Piece:
+    """Return the piece of a tensor that is stored as a weight is, such as its gradient."""
+    weight, local = (to_local(piece.tensor, tensor) for tensor in (piece.tensor, values))
+    pairs, owned = (*piece.parts, *piece._copies), len(piece.parts)
+    views = same_views((view for _, view in pairs), weight, local)
+    parts = [(box, view) for (box, _), view in zip(pairs, views, strict=True)]
+    return replace(piece, tensor=values, parts=parts[:owned], _copies=parts[owned:])
+
+
+def shard_like(piece: Piece, full: torch.Tensor) -> torch.Tensor:
+    """Return this rank's shard of a full tensor, in the form of the piece's own tensor."""
+    shard = torch.zeros_like(piece.tensor, dtype=full.dtype)
+    target = piece_like(piece, shard)
+    for box, view in (*target.parts, *target._copies):
+        view.copy_(full[box.index])
+    return shard
 
 
 def check_writable(ref: ParamRef, piece: Piece) -> None:

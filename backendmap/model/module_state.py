@@ -6,9 +6,10 @@ are part of the model, and are pickled with it, so their state is in ``adapter_s
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial, update_wrapper
 from typing import Any, Protocol
 
 from torch import nn
@@ -17,7 +18,7 @@ from backendmap.core.imports import ABSENT
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.partition import DimPartition
 
-PARALLELIZE = "parallelize"
+PARALLELIZE, SHARDING, GRAD_HOOKS = "parallelize", "sharding", "grad_hooks"
 _STATE = "_backendmap_state"
 
 
@@ -49,11 +50,15 @@ class ModuleState:
         dims: the mesh that ``parallelize`` put the module on, if it did.
         partitions: for each tensor-parallel tensor, its sharded dimension and the partition.
         undo_log: for each owner, the handles to remove, in the order that they were added.
+        find_unused_parameters: the option that ``parallelize`` was given for this model.
+        region: the tensor-parallel block that computes with the module's shards, if no style does.
     """
 
     dims: ParallelDims | None = None
     partitions: dict[str, tuple[int, DimPartition]] = field(default_factory=dict)
     undo_log: dict[str, list[Removable]] = field(default_factory=dict)
+    find_unused_parameters: bool = False
+    region: Any = None
 
 
 def get_state(module: nn.Module) -> ModuleState | None:
@@ -98,15 +103,25 @@ def undo(module: nn.Module, owner: str = PARALLELIZE) -> None:
         handle.remove()
     if owner == PARALLELIZE:
         state.dims, state.partitions = None, {}
+        state.find_unused_parameters, state.region = False, None
     if state.dims is None and not state.undo_log:
         del vars(module)[_STATE]
 
 
-def patch_attr(module: nn.Module, name: str, value: object) -> None:
-    """Set an attribute of the instance until ``parallelize`` is undone."""
+def patch_attr(module: nn.Module, name: str, value: object, owner: str = PARALLELIZE) -> None:
+    """Set an attribute of the instance until the owner's changes are undone."""
     attributes = vars(module)
-    track(module, _AttrPatch(module, name, (attributes[name],) if name in attributes else ()))
+    original = (attributes[name],) if name in attributes else ()
+    track(module, _AttrPatch(module, name, original), owner=owner)
     attributes[name] = value
+
+
+def wrap_method(
+    module: nn.Module, name: str, wrapper: Callable[..., Any], owner: str = PARALLELIZE
+) -> None:
+    """Patch a method so that it calls ``wrapper(method, *args, **kwargs)``."""
+    method = getattr(module, name)
+    patch_attr(module, name, update_wrapper(partial(wrapper, method), method), owner)
 
 
 def get_original_attr(module: nn.Module, name: str) -> Any:
@@ -155,3 +170,9 @@ def get_partition(layer: nn.Module, name: str) -> tuple[int, DimPartition] | Non
 
 def is_tp_sharded(layer: nn.Module, name: str) -> bool:
     return get_partition(layer, name) is not None
+
+
+def is_in_sharded_model(module: nn.Module) -> bool:
+    """Whether the module is in a model that averages all of its gradients in each backward pass."""
+    state = vars(module).get(_STATE)
+    return state is not None and SHARDING in state.undo_log

@@ -158,7 +158,7 @@ class GradReducer:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        dims = module_state.get_dims(module)
+        self._module, dims = module, module_state.get_dims(module)
         self._groups = (dims.group("dp", "cp"),) if dims else state.world_groups()
         self._hooked: list[tuple[torch.Tensor, RemovableHandle]] = []
         self._queued_in = -1
@@ -171,7 +171,8 @@ class GradReducer:
                 until they are unfrozen. A backward pass must reach one of them on all ranks or
                 on none.
         """
-        weights = list(parameters) if self._groups else []
+        is_needed = self._groups and not module_state.is_in_sharded_model(self._module)
+        weights = list(parameters) if is_needed else []
         if list(map(id, weights)) != [id(weight) for weight, _ in self._hooked]:
             self.remove()
             for weight in weights:

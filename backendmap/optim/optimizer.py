@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,6 +37,8 @@ _ELEMENTWISE = (
     optim.Rprop,
     optim.SGD,
 )
+_assumed_elementwise: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
+_runtimes: weakref.WeakKeyDictionary[optim.Optimizer, list[Runtime]] = weakref.WeakKeyDictionary()
 
 
 def optimizer(
@@ -105,9 +108,11 @@ def optimizer(
         trained = [(ref, piece) for ref, piece in pieces if id(piece.tensor) in optimized_ids]
         flat = [ref.path for ref, piece in trained if piece.flat]
         tp_sharded = [ref.path for ref, _ in trained if ref.is_tp_sharded]
-        if (flat or tp_sharded) and not elementwise:
+        if elementwise:
+            _assumed_elementwise.add(instance)
+        if (flat or tp_sharded) and not is_elementwise(instance, runtimes):
             shard = f"a flat shard of {flat[0]}" if flat else f"a shard of {tp_sharded[0]}"
-            _check_elementwise(instance, runtimes, shard)
+            raise ValueError(describe_shard_error(instance, shard))
         if flat and not all(group["params"] for group in instance.param_groups):
             raise ValueError(
                 "A parameter group is empty. Each stored parameter is 1-D on this backend, so "
@@ -172,14 +177,25 @@ def _check_has_runtime(ref: ParamRef) -> None:
         )
 
 
-def _check_elementwise(instance: optim.Optimizer, runtimes: list[Runtime], shard: str) -> None:
+def is_elementwise(instance: optim.Optimizer, runtimes: list[Runtime]) -> bool:
+    """Whether the optimizer is known to update each element independently."""
     declared = (cls for runtime in runtimes for cls in runtime.elementwise_optimizers)
-    if not isinstance(instance, (*_ELEMENTWISE, *declared)):
-        raise ValueError(
-            f"{type(instance).__name__} may depend on a weight's shape or norm, but each rank "
-            f"holds only {shard}. Use an optimizer such as AdamW, or pass "
-            "elementwise=True if this one updates each element independently."
-        )
+    return isinstance(instance, (*_ELEMENTWISE, *declared)) or instance in _assumed_elementwise
+
+
+def describe_shard_error(instance: optim.Optimizer, shard: str) -> str:
+    """Return the message for an optimizer that may need full tensors, and has shards."""
+    return (
+        f"{type(instance).__name__} may depend on a weight's shape or norm, but each rank holds "
+        f"only {shard}. Use an optimizer such as AdamW, or pass elementwise=True to optimizer() if "
+        "this one updates each element independently."
+    )
+
+
+def update_runtimes(instance: optim.Optimizer, model: nn.Module) -> None:
+    """Tell an optimizer from `optimizer` that its model is now on another backend."""
+    if instance in _runtimes:
+        _runtimes[instance][:] = dict.fromkeys(_runtimes[instance] + traversal.get_runtimes(model))
 
 
 def _warn_untracked_params(synced: list[grad_sync.SyncedParam], optimized_ids: set[int]) -> None:
@@ -226,5 +242,6 @@ def _register_step_hooks(
         for runtime in runtimes:
             runtime.finish_step(model)
 
+    _runtimes[instance] = runtimes
     instance.register_step_pre_hook(before)
     instance.register_step_post_hook(after)

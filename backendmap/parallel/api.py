@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -12,11 +13,13 @@ from backendmap.core import discovery, dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
+from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.parallel_dims import ParallelDims, check_degree
 from backendmap.distributed.process_group import broadcast_
-from backendmap.model import module_state, signature, traversal
+from backendmap.model import module_state, param_state, signature, traversal
 from backendmap.model.convert import convert
 from backendmap.model.integration import get_integrations, without_wrappers
+from backendmap.optim import conversion
 from backendmap.parallel import consistency, diagnostics, guards
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.state import CPState, ranks_per_node
@@ -74,12 +77,13 @@ def parallelize(
     *,
     attention: str = "auto",
     check_inputs: bool = True,
+    find_unused_parameters: bool = False,
 ) -> nn.Module:
     """Collective: shard a model over all ranks, in place, and return it.
 
     ``tp * cp * dp`` must be the world size. The first ``tp * cp`` ranks form the first of ``dp``
-    replicas, and compute one batch together. The weights are rank 0's. Make the optimizer
-    afterwards. If this raises, nothing has changed.
+    replicas, and compute one batch together. The weights are rank 0's. Hooks, attributes and an
+    elementwise optimizer follow the parameters. If this raises, nothing has changed.
 
     Args:
         model: the unsharded model. On "hf" and "bmt" it may be on the meta device.
@@ -92,6 +96,8 @@ def parallelize(
             `infer_plan`.
         attention: the context-parallel attention: "ring", "ulysses", "hybrid" or "auto".
         check_inputs: whether each call checks that the ranks of a replica have the same inputs.
+        find_unused_parameters: whether the replicas may take different paths through the model,
+            on "hf" and "bmt". Otherwise that raises.
 
     Returns:
         The sharded model.
@@ -129,13 +135,18 @@ def parallelize(
         for each in dict.fromkeys([runtime, state.get_runtime(NATIVE_BACKEND)]):
             each.check_parallelize(model, dims)
         is_data_parallel = _is_data_parallel(model)
+        if find_unused_parameters and dp > 1 and not runtime._has_units:
+            raise NotImplementedError(
+                f"Backend {runtime.backend!r} cannot let replicas take different paths. Leave out "
+                'find_unused_parameters, or use the backend "hf".'
+            )
         context.check_attention(attention, cp)
         entries = context.bind_cp_plan(model, get_cp_plan(plan, model)) if cp > 1 else []
         if entries:
             state.shared_store()  # Raises now if the groups could not be formed.
         resolved = resolve_plan(model, plan, example_inputs, tp) if tp > 1 else None
         check.must_match = (
-            (tp, cp, dp, attention, check_inputs, entries),
+            (tp, cp, dp, attention, check_inputs, find_unused_parameters, entries),
             [
                 (s.path, s.piece().shape, s.raw.dtype, s.raw.is_meta)
                 for s in traversal.tensor_refs(model)
@@ -155,18 +166,22 @@ def parallelize(
 
     if traversal.backends_in(model):
         model = convert(model, to=NATIVE_BACKEND)
+    recorded = param_state.record_params(model)
     dims._add_groups(runtime.new_groups(dims))
     # Now, while all ranks are here, and not in the middle of a forward pass.
     for axes in (["tp"], ["dp", "cp"], ["cp"], ["cp", "tp"]):
         dims.group(*axes)
+    world_control_group()
     for ref in traversal.unique_refs(traversal.tensor_refs(model)):
         for world in () if ref.raw.is_meta or ref.stored_piece() else state.world_groups():
             broadcast_(ref.raw, world)
     for _, module in traversal.named_modules(model):
         module_state.ensure_state(module).dims = dims
+        module_state.ensure_state(module).find_unused_parameters = find_unused_parameters
     if resolved is not None:
         apply.apply_tp(model, resolved.bound_plan, resolved.model_info, dims)
         guard_against_ddp(model)
+        conversion.keep_marks_in_casts(model)
         check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)
         install_revalidation(traversal.unwrap(model), resolved, tp)
     if entries:
@@ -175,14 +190,15 @@ def parallelize(
     if tp * cp > 1:
         consistency.install_replica_check(traversal.unwrap(model), dims, check_inputs=check_inputs)
     if tp * dp > 1 or dims.backend != NATIVE_BACKEND:
-        guards.guard_load_state_dict(traversal.unwrap(model))
+        guards.guard_load_state_dict(traversal.unwrap(model), dims)
     for integration in get_integrations():
         integration.after_parallelize(model, dims)
     for _, module in traversal.named_modules(model):
         # Also where it is unchanged: a backend may wrap it, and that too is to be undone.
         if generate := signature.get_method(module, "generate"):
             module_state.patch_attr(module, "generate", generate)
-    return model if is_data_parallel else runtime.apply_data_parallel(model, dims)
+    shard = partial(runtime.apply_data_parallel, dims=dims)
+    return model if is_data_parallel else runtime._shard_model(model, shard, recorded)
 
 
 def check_not_parallelized(model: nn.Module) -> None:

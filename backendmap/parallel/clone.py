@@ -13,7 +13,7 @@ from torch import nn
 from backendmap._compat.nn import uncompile
 from backendmap._compat.pytree import tree_map
 from backendmap.core import dispatch
-from backendmap.model import traversal
+from backendmap.model import module_state, traversal
 from backendmap.model.storage import ParamRef
 
 _ATOMS = {bool, int, float, str, type(None)}
@@ -40,6 +40,8 @@ def clone_model(
             if isinstance(value, torch.Tensor) and id(value) not in memo:
                 memo[id(value)] = for_attribute(value)
     clones = _clone_modules(chains, memo)
+    for cloned in clones:
+        module_state.undo(cloned, module_state.SHARDING)
     for backend in traversal.backends_in(model):
         for cloned in clones:
             dispatch.get_component(backend, "runtime").release(cloned)

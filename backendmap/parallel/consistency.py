@@ -13,15 +13,19 @@ from torch import nn
 from backendmap._compat.compile import dynamo_disable
 from backendmap.core import fqn
 from backendmap.distributed import collectives, rng
+from backendmap.distributed.consensus import CollectiveCall, compare_calls, hash_repr
+from backendmap.distributed.device_mesh import control_group
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.model import module_state, signature, traversal
+from backendmap.model import module_state, sharded_param, signature, traversal
 from backendmap.model.integration import get_integrations, is_library_model
+from backendmap.optim import user_optimizers
 from backendmap.parallel import digests
 
 _INIT_HINT = (
-    "Initializers and load_state_dict() see one rank's shard as if it were the full weight. Set "
-    "weights before parallelize(), or with load_full_state_dict() or write()."
+    "Set weights before parallelize(), or with load_full_state_dict() or write(), and change them "
+    "alike on all ranks."
 )
+_CALL = CollectiveCall("a parallelized model")
 
 
 def install_replica_check(model: nn.Module, dims: ParallelDims, *, check_inputs: bool) -> None:
@@ -43,7 +47,7 @@ def install_replica_check(model: nn.Module, dims: ParallelDims, *, check_inputs:
 
 
 class ReplicaCheck:
-    """Collective: compares a replica's ranks in one small all-gather before each outermost call."""
+    """Collective: compares a replica's ranks in one small message before each outermost call."""
 
     def __init__(self, model: nn.Module, dims: ParallelDims, check_inputs: bool) -> None:
         self._model, self._check_inputs = model, check_inputs
@@ -51,7 +55,8 @@ class ReplicaCheck:
         self._integrations = get_integrations()
         self._running: str | None = None
         self._generating = False
-        self._new_weights = True
+        self._control = control_group(self._group, dims.ranks("cp", "tp"))
+        self._new_weights, self._training_calls = True, 0
 
     def before(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         """Collective: the forward pre-hook. Checks the ranks unless an outer call has done so."""
@@ -66,6 +71,11 @@ class ReplicaCheck:
     @dynamo_disable
     def _begin(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self._running = name
+        user_optimizers.restore_marks()
+        if module.training:
+            # Now and then, as an optimizer or a hook may have made replicated weights drift apart.
+            self._training_calls += 1
+            self._new_weights |= self._training_calls.bit_count() == 1
         # Decoding is bound by latency, and its first call was checked.
         is_decoding = (each.has_kv_cache(kwargs) for each in self._integrations)
         if module.training or (self._check_inputs and not any(is_decoding)):
@@ -96,7 +106,9 @@ class ReplicaCheck:
         inputs = digests.input_digest(
             [*args, *sorted(kwargs.items())] if self._check_inputs else []
         )
-        rows = self._all_gather([rng.rng_checksum(group.device), self._new_weights, *inputs])
+        message = [rng.rng_checksum(group.device), self._new_weights, *inputs]
+        is_same = compare_calls([self._control], _CALL, "", detail=hash_repr(message))
+        rows = [message] if is_same else self._all_gather(message)
         if differing := self._find_differing_ranks([row[2:] for row in rows]):
             raise ValueError(
                 f"{differing} were given different inputs, but compute one batch together. "
@@ -109,6 +121,7 @@ class ReplicaCheck:
             rng.broadcast_rng_state(group)
 
     def _check_weights(self) -> None:
+        sharded_param.mark_tp_shards(traversal.parameter_refs(self._model))
         replicated, sharded = digests.weight_digest(self._model, sharded=self._dims.size("cp") == 1)
         rows = self._all_gather([sharded, *replicated])
         if differing := self._find_differing_ranks([row[1:] for row in rows]):

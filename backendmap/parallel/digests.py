@@ -23,13 +23,13 @@ _CACHE = re.compile(r"cache|(^|_)past(s|_?k\w*)?$")
 
 
 def input_digest(given: Sequence[tuple[str, Any]]) -> list[float]:
-    """Return a checksum of the shapes and integers, then rows for the floating-point tensors."""
+    """Return a checksum of the shapes and exact values, then rows for the other tensors."""
     exact: list[object] = []
     floats: list[list[float]] = []
     for name, value in given:
         if value is None or _CACHE.search(name):
             continue
-        exact += [leaf for leaf in tree_leaves(value) if type(leaf) in (int, float)]
+        exact += [leaf for leaf in tree_leaves(value) if type(leaf) in (bool, int, float, str)]
         for tensor in signature.tensors_in(value):
             if tensor.is_meta or tensor.layout != torch.strided or tensor.is_nested:
                 continue
@@ -84,9 +84,15 @@ def weight_digest(model: nn.Module, *, sharded: bool) -> tuple[list[float], floa
         sample = _sample(storage.to_local(ref.raw, ref.raw))
         if not ref.is_tp_sharded:
             replicated.append(sample.float() if sample.is_floating_point() else sample)
-        elif (sample != sample[:1]).any():
-            shard_checksums.append(tensor_checksum(sample))
+        elif checksum := shard_checksum(sample):
+            shard_checksums.append(checksum)
     return input_digest([("", replicated)]), _checksum(shard_checksums) if shard_checksums else 0
+
+
+def shard_checksum(shard: torch.Tensor) -> tuple[object, ...] | None:
+    """Return a checksum of samples of a shard; None if they are all the same, or on no device."""
+    sample = _sample(shard)
+    return tensor_checksum(sample) if not shard.is_meta and (sample != sample[:1]).any() else None
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

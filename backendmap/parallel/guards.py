@@ -1,19 +1,39 @@
-"""Refusing a full state dict in ``load_state_dict``, which takes this rank's shards."""
+"""``load_state_dict`` on a parallelized model: it takes full tensors, or this rank's own shards."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from backendmap.model import module_state, traversal
+from backendmap._compat.dtensor import is_dtensor, local_tensor
+from backendmap.core import fqn
+from backendmap.distributed.consensus import CollectiveCall, compare_calls, hash_repr
+from backendmap.distributed.device_mesh import world_control_group
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.model import module_state, sharded_param, traversal
+from backendmap.model.storage import ParamRef
+from backendmap.parallel import digests
+
+_TP_RANK = "tp_rank"
+_CURE = "Load each rank's own state dict on that rank, or the result of full_state_dict() on all."
+_ALL_RANKS = "Loading into a parallelized model is collective, so do it on all ranks."
 
 
-def guard_load_state_dict(model: nn.Module) -> None:
-    """Make the model's ``load_state_dict`` raise if it is given full tensors for sharded ones."""
-    module_state.track(model, model.register_load_state_dict_pre_hook(_before_loading))
+def guard_load_state_dict(model: nn.Module, dims: ParallelDims) -> None:
+    """Hook a `LoadGuard` into each module that has parameters."""
+    guard = LoadGuard(dims)
+    for name, module in traversal.named_modules(model):
+        if next(module.parameters(), None) is not None:
+            module_state.track(
+                module,
+                module.register_state_dict_post_hook(partial(guard.after_save)),
+                module.register_load_state_dict_pre_hook(partial(guard.before_load, name)),
+                module.register_load_state_dict_post_hook(partial(guard.after_load, name)),
+            )
 
 
 def iter_is_full(model: nn.Module, state: Mapping[str, Any], prefix: str = "") -> Iterator[bool]:
@@ -22,13 +42,104 @@ def iter_is_full(model: nn.Module, state: Mapping[str, Any], prefix: str = "") -
         value = state.get(prefix + ref.path)
         if isinstance(value, torch.Tensor) and ref.is_tp_sharded:
             global_shape = ref.piece().shape
-            if global_shape != (ref.backend_and_piece(tp_local=True)[1] or ref.raw).shape:
+            if global_shape != _local_shape(ref):
                 yield value.shape == global_shape
 
 
-def _before_loading(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
-    if any(iter_is_full(model, state, prefix)):
-        raise ValueError(
-            "The state dict has full tensors, and load_state_dict() takes this rank's shards. "
-            "Use load_full_state_dict(model, state)."
+def _local_shape(ref: ParamRef) -> tuple[int, ...]:
+    return tuple((ref.backend_and_piece(tp_local=True)[1] or ref.raw).shape)
+
+
+class LoadGuard:
+    """Shards the full tensors of a state dict, and refuses the shards of another rank."""
+
+    def __init__(self, dims: ParallelDims) -> None:
+        self._dims = dims
+        self._loading: str | None = None
+
+    def after_save(self, module: nn.Module, state: Any, prefix: str, metadata: Any) -> None:
+        """The ``state_dict`` hook, which records whose shards these are."""
+        metadata[_TP_RANK] = self._dims.rank("tp")
+
+    def before_load(
+        self,
+        name: str,
+        module: nn.Module,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: Any,
+        *_: Any,
+    ) -> None:
+        """Collective: the pre-hook. The outermost module's call covers those inside it."""
+        outer = self._loading
+        if outer is not None and name != outer and fqn.is_within(name, outer):
+            return
+        self._loading, error = None, None
+        found = (
+            (ref, prefix + ref.path, state.get(prefix + ref.path))
+            for ref in traversal.tensor_refs(module, aliases=True)
         )
+        given = [(ref, key, value) for ref, key, value in found if isinstance(value, torch.Tensor)]
+        shards = [each for each in given if is_dtensor(each[2]) or self._is_tp_shard(*each[::2])]
+        try:
+            for ref, key, value in (each for each in shards if each[0].is_tp_sharded):
+                self._check_tp_shard(ref, key, value, metadata.get(_TP_RANK))
+        except ValueError as raised:
+            error = raised
+        # A constant shard, such as a norm's, is rightly the same on all ranks.
+        checksums = {
+            key: checksum
+            for _, key, value in shards
+            if (
+                checksum := digests.shard_checksum(
+                    local_tensor(value) if is_dtensor(value) else value
+                )
+            )
+        }
+        call, group = CollectiveCall("load_state_dict()"), world_control_group()
+        detail = hash_repr(checksums)
+        is_same = compare_calls([group], call, "", error, order_hint=_ALL_RANKS, detail=detail)
+        if is_same and checksums:
+            raise ValueError(
+                f"All ranks were given the same shard of {next(iter(checksums))}, but each holds "
+                f"another part of it. {_CURE}"
+            )
+        state |= {key: self._shard(ref, value) for ref, key, value in given}
+        self._loading = name
+
+    def after_load(self, name: str, module: nn.Module, _: object) -> None:
+        """The post-hook. With ``assign=True``, the parameters are new."""
+        if name == self._loading:
+            self._loading = None
+            sharded_param.mark_tp_shards(traversal.parameter_refs(module))
+
+    def _is_tp_shard(self, ref: ParamRef, value: torch.Tensor) -> bool:
+        return ref.is_tp_sharded and value.shape != ref.piece().shape
+
+    def _check_tp_shard(self, ref: ParamRef, key: str, value: Any, saved_by: int | None) -> None:
+        if saved_by not in (None, self._dims.rank("tp")):
+            raise ValueError(
+                f"The state dict has the shard of {key} from tensor-parallel rank {saved_by}, and "
+                f"this is rank {self._dims.rank('tp')}. {_CURE}"
+            )
+        if value.shape != _local_shape(ref):
+            raise ValueError(
+                f"{key}: expected the full shape {ref.piece().shape} or this rank's "
+                f"{_local_shape(ref)}, found {tuple(value.shape)}. {_CURE}"
+            )
+
+    def _shard(self, ref: ParamRef, value: torch.Tensor) -> torch.Tensor:
+        """Return the value as the module's own ``state_dict`` would hold it."""
+        if is_dtensor(value):
+            return value
+        sharding = module_state.get_partition(ref.layer, ref.name)
+        if sharding is not None and value.shape == ref.piece().shape:
+            dim, partition = sharding
+            value = partition.select(value.detach(), dim, self._dims.rank("tp"))
+            value = value.clone(memory_format=torch.contiguous_format)
+        if is_dtensor(stored := ref.piece().tensor) and value.shape == stored.shape:
+            from torch.distributed.tensor import distribute_tensor
+
+            mesh, placements = stored.device_mesh, stored.placements
+            return distribute_tensor(value.detach(), mesh, placements, src_data_rank=None)
+        return value

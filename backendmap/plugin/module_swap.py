@@ -20,6 +20,7 @@ from backendmap.core.kinds import WEIGHT_DIMENSIONS
 from backendmap.core.messages import format_choices
 from backendmap.distributed.process_group import Group, broadcast_
 from backendmap.model import adapter_state, description, module_state, traversal
+from backendmap.model.shard_info import unmarked_class
 from backendmap.model.storage import ParamRef
 from backendmap.registry import ConfigBundle, layer_configs
 from backendmap.registry.layers import REGISTRIES, qualify_name
@@ -88,7 +89,8 @@ def _iter_candidates(model: nn.Module, options: ConvertOptions) -> Iterator[tupl
         if (
             parameters.keys() in ({"weight"}, {"weight", "bias"})
             and all(
-                type(p) is nn.Parameter and p.layout == torch.strided for p in parameters.values()
+                unmarked_class(p) is nn.Parameter and p.layout == torch.strided
+                for p in parameters.values()
             )
             and not (layer._buffers or layer._modules)
         ):

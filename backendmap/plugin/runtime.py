@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import importlib
 import sys
+from collections.abc import Sequence
 from datetime import timedelta
 from math import prod
 from typing import Any
@@ -20,11 +21,14 @@ from backendmap._compat import nn as nn_compat
 from backendmap.core.discovery import get_backend
 from backendmap.distributed import state
 from backendmap.distributed.device_mesh import torch_mesh
+from backendmap.distributed.exec_order import ShardedUnit
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.distributed.store import call_with_timeout
 from backendmap.layout.mesh import Mesh
 from backendmap.model import module_state, traversal
+from backendmap.model.param_state import ParamState
+from backendmap.optim import conversion
 
 
 class Runtime:
@@ -47,6 +51,8 @@ class Runtime:
     interchangeable: tuple[type, ...] = ()
     elementwise_optimizers: tuple[type, ...] = ()
     supports_parallelize: bool = False
+    # Whether it defines `_make_units`, and so trains under any optimizer that holds its shards.
+    _has_units: bool = False
 
     def choose_device(self, requested: str | None) -> str:
         """Choose the type of device that the ranks run on.
@@ -322,6 +328,16 @@ class Runtime:
             The model, or a wrapper around it.
         """
         return self.adopt(model)
+
+    def _make_units(self, model: nn.Module) -> Sequence[ShardedUnit]:
+        """Return what the backend has just sharded over the replicas, if it reports its gathers."""
+        return ()
+
+    def _shard_model(
+        self, model: nn.Module, shard: conversion.Shard, recorded: dict[str, ParamState]
+    ) -> nn.Module:
+        """Collective: call `adopt` or `apply_data_parallel`, and restore what the user had set."""
+        return conversion.shard_model(self, shard, recorded, model)
 
 
 def _destroy_process_group() -> None:

@@ -1,7 +1,6 @@
 """The ranks of a replica stay on the same inputs, weights and RNG state."""
 
 import random
-import warnings
 
 import numpy
 import pytest
@@ -36,6 +35,7 @@ def test_different_inputs_are_an_error():
         (model, batch(0)[: 1 + bm.rank()]),
         (timed, x[bm.rank()]),
         (timed, x[0], 1.0 + bm.rank()),
+        (timed, x[0], bm.rank() == 1),
     ]:
         with pytest.raises(ValueError, match=DIFFERENT):
             call(*inputs)
@@ -107,18 +107,15 @@ class Chat(nn.Module):
 
 
 @on_ranks("hf", 2)
-def test_what_the_idle_steps_of_a_replica_would_spoil_is_refused_or_left_out(tmp_path):
+def test_a_replica_that_has_finished_generating_takes_no_idle_steps(tmp_path):
     model, plain = pair(Chat(), tp=1)
-    found, expected = (e.generate(batch(0), return_dict_in_generate=True) for e in (model, plain))
-    assert torch.equal(found.sequences, expected.sequences)
-    assert found.keys() == {"sequences"} < expected.keys()
-    for name, value in [
-        ("assistant_model", plain.lm),
-        ("prefill_chunk_size", 2),
-        ("past_key_values", transformers.DynamicCache()),
-    ]:
-        with pytest.raises(ValueError, match=f"cannot take {name} with dp=2"):
-            model.generate(batch(0), **{name: value if bm.rank() else None})
+    for options in ({}, {"prefill_chunk_size": 2}):
+        found, expected = (
+            each.generate(batch(0), return_dict_in_generate=True, **options)
+            for each in (model, plain)
+        )
+        assert torch.equal(found.sequences, expected.sequences)
+        assert_close(*(e.past_key_values.layers[0].keys for e in (found, expected)))
     with pytest.raises(NotImplementedError, match="full_state_dict"):
         model.lm.save_pretrained(tmp_path)
     assert "generate" not in vars(bm.convert(model, to="hf"))
@@ -152,7 +149,7 @@ def initialized_as_shards(seed):
     model = parallelize(model, tp=2).to_empty(device=bm.device())
     torch.manual_seed(seed)
     for parameter in model.parameters():
-        nn.init.normal_(parameter)
+        parameter.data.copy_(torch.randn(parameter.shape))
     return model
 
 
@@ -169,29 +166,3 @@ def test_weights_that_were_initialized_as_shards_are_noticed():
     plain = handwritten.Between(hidden=12).to(bm.device())
     bm.load_full_state_dict(model, plain.state_dict())
     assert_close(model(x), plain(x))
-
-
-@on_ranks("hf", 2)
-def test_the_shards_of_one_rank_loaded_on_all_are_noticed():
-    model = pair(zoo.build(zoo.ZOO["llama"], vocab_size=204))[0]
-    with warnings.catch_warnings(action="error"):
-        model.load_state_dict(model.state_dict())
-        model(batch(0))
-    model.load_state_dict({name: of_all(part)[0] for name, part in model.state_dict().items()})
-    with pytest.warns(match="Every rank's shard of the weights is the same"):
-        model(batch(0))
-
-
-class EvalOnly(handwritten.Between):
-    def forward(self, x):
-        assert not self.training, "no labels"
-        return super().forward(x)
-
-
-@on_ranks("hf", 2)
-def test_what_validation_did_not_see_is_warned_of():
-    with warnings.catch_warnings(record=True, action="always") as said:
-        pair(EvalOnly().to(bm.device()))
-    expected = ["not validated for training"] * (bm.rank() == 0)
-    assert len(said) == len(expected)
-    assert all(text in str(each.message) for text, each in zip(expected, said, strict=True))

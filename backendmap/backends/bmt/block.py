@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -54,10 +54,12 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
         super().__init__(layer, use_checkpoint=False)
         for module in layer.modules():
             vars(module)[BLOCK] = self
-        for info in self._param_info:
+        for index, info in enumerate(self._param_info):
             with requiring_grad(info["parameter"]) as parameter:
-                parameter.register_hook(self._make_grad_hook(info["name"], info["shape"]))
+                parameter.register_hook(self._make_grad_hook(index, info["name"], info["shape"]))
         self._context: Any = None
+        self._unit: Any = None
+        self._used: list[bool] = []
         self._start_proxying()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,6 +81,8 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         state, prefix, *rest = args
+        for hook in self._module._load_state_dict_pre_hooks.values():
+            hook(*args)
         # BMTrain reads a tensor's storage from its start, and its own state is views of one buffer.
         views = {
             key: value.clone()
@@ -94,13 +98,19 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
             yield
             return
         self._context = ZeroContext(self)
-        with _outside_autograd():
+        with _outside_autograd(), self._opening():
             self._context.enter()
         try:
             yield
         finally:
-            with _outside_autograd():
+            with _outside_autograd(), self._closing():
                 self._context.exit()
+
+    def _opening(self) -> AbstractContextManager[None]:
+        return self._unit.opening() if self._unit else nullcontext()
+
+    def _closing(self, used: list[bool] | None = None) -> AbstractContextManager[None]:
+        return self._unit.closing(used) if self._unit else nullcontext()
 
     def _hook_outputs(self, result: Any, first_node: int) -> Any:
         """Hook each output that this call computed, so that its gradient opens the Block."""
@@ -128,7 +138,8 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
         # Autograd runs nodes in reverse order of creation, so the previous Block is done.
         self._end_backward()
         self._context = self._backward_block_ctx = ZeroContext(self)
-        with _outside_autograd():
+        self._used = [False] * len(self._param_info)
+        with _outside_autograd(), self._opening():
             self._context.enter(requires_grad=True)
         self._in_backward.append(self)
         queue_callback(self._finish_backward)
@@ -143,7 +154,8 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
     def _end_backward(cls) -> None:
         """Collective: reduce the gradients of the Block that is open, and free its weights."""
         while cls._in_backward:
-            with _outside_autograd():
+            block = cls._in_backward[-1]
+            with _outside_autograd(), block._closing(block._used):
                 cls._in_backward.pop().release(0)
 
     @classmethod
@@ -155,12 +167,12 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
             cleared = [parameter for parameter in parameters if parameter.grad is None]
             for parameter in parameters:
                 parameter.grad = None
-            with _outside_autograd():
+            with _outside_autograd(), block._closing():
                 block._context.exit()
             for parameter in cleared:
                 parameter.grad = None
 
-    def _make_grad_hook(self, name: str, shape: torch.Size) -> Callable[[torch.Tensor], None]:
+    def _make_grad_hook(self, index: int, name: str, shape: torch.Size) -> Callable[..., None]:
         def hook(gradient: torch.Tensor | None) -> None:
             if gradient is not None and gradient.shape != shape:
                 raise RuntimeError(
@@ -170,6 +182,7 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
                 )
             # The loss may depend on a value that the layer stored rather than returned.
             self._begin_backward()
+            self._used[index] |= gradient is not None
 
         return hook
 

@@ -13,12 +13,12 @@ import bmtrain as bmt
 import torch
 from torch import nn
 
-from backendmap._compat.autograd import get_grad_hooks
 from backendmap.backends.bmt import communicator, param_hooks, torch_layers
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
 from backendmap.backends.bmt.class_rebase import rebase_class
 from backendmap.backends.bmt.guards import GuardedModuleMixin
 from backendmap.backends.bmt.isinstance_scan import find_isinstance_target
+from backendmap.model.shard_info import unmarked_class
 from backendmap.plugin import (
     broadcast_,
     find_repeated_layers,
@@ -67,16 +67,11 @@ def check_convertible(model: nn.Module) -> None:
         ref.check_not_meta()
         if ref.backend_and_piece(tp_local=True)[1] is not None:
             continue
-        ordinary = type(ref.raw) is nn.Parameter and ref.raw.layout == torch.strided
+        ordinary = unmarked_class(ref.raw) is nn.Parameter and ref.raw.layout == torch.strided
         if ref.is_parameter and not ordinary:
             raise TypeError(
                 f"{ref.path} is a {type(ref.raw).__name__} with layout {ref.raw.layout}, and "
                 "BMTrain holds only ordinary parameters. Replace it with one."
-            )
-        if ordinary and any(get_grad_hooks(ref.raw)):
-            raise ValueError(
-                f"{ref.path} has a gradient hook, which cannot follow it onto BMTrain, where each "
-                "rank has a flat shard of it. Remove the hook."
             )
 
 

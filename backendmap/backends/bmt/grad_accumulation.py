@@ -21,9 +21,9 @@ class TrackedBlock(bmt.Block):
     def __setattr__(self, name: str, value: Any) -> None:
         # BMTrain sets this at the start of every gather, and it offers no hook there.
         if name == "_ready" and value:
-            for info in self._param_info[:1]:
+            for info in self._param_info[:1] if vars(self).get("_unit") is None else ():
                 param_hooks.record_gather(param_hooks.get_gather_hook(info["parameter"]).name)
-            _sync_grad_buffers(self)
+            sync_grad_buffers(self)
         # With zero_level=2, a Block that is marked as frozen fails in an adapter's backward.
         if name == "all_param_no_grad" and value and self._zero_level == 2:
             value = not any(parameter.requires_grad for parameter in self._module.parameters())
@@ -42,7 +42,7 @@ def _make_tracked_class(cls: type) -> type:
 
 
 @torch.no_grad()
-def _sync_grad_buffers(block: Any) -> None:
+def sync_grad_buffers(block: Any) -> None:
     """Update the Block's gradient buffers from each parameter's current ``.grad``."""
     for key, storage in block._storage_params.items():
         infos = [info for info in block._param_info if info["kw_name"] == key and "begin" in info]

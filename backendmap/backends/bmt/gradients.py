@@ -12,6 +12,7 @@ from torch import nn
 from backendmap._compat.autograd import requiring_grad
 from backendmap.backends.bmt import communicator, grad_accumulation, param_hooks
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
+from backendmap.model.shard_info import Marked
 from backendmap.plugin import (
     Group,
     ParamRef,
@@ -165,7 +166,8 @@ def after_params_change(model: nn.Module) -> None:
 
 def _block_parameters(model: nn.Module) -> list[torch.Tensor]:
     raws = {id(raw := ref.raw): raw for ref in parameter_refs(model)}.values()
-    return [raw for raw in raws if getattr(raw, "_in_block", False)]
+    # A unit keeps the gradients of its own parameters right, and marks those.
+    return [r for r in raws if getattr(r, "_in_block", False) and not isinstance(r, Marked)]
 
 
 def forbid_unsynced_backward(model: nn.Module) -> None:

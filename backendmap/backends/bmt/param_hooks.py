@@ -33,6 +33,7 @@ class GatherHook:
         name: the parameter's name in the model, for the checksum of the gather order.
         grad_divisor: how many losses BMTrain sums into the gradient; None until averaging is on.
         used: whether a gradient has arrived since ``.grad`` was last cleared.
+        unit: the `ParamUnit` that compares the ranks before each gather, if there is one.
     """
 
     def __init__(self, parameter: Any) -> None:
@@ -41,13 +42,19 @@ class GatherHook:
         self.name = ""
         self.grad_divisor: int | None = None
         self.used = False
+        self.unit: Any = None
 
     def __call__(self) -> torch.Tensor:
-        record_gather(self.name)
-        full = bmt.DistributedParameter.gather(self._parameter())
+        if self.unit is None:
+            record_gather(self.name)
+        full = (
+            self.unit.gather() if self.unit else bmt.DistributedParameter.gather(self._parameter())
+        )
         if full.requires_grad:
             self._has_gathered = True
             full.register_hook(self._scale_full_grad)
+        if self.unit is not None:
+            self.unit.mark_copy(full)
         return full
 
     def enable_averaging(self, grad_divisor: int) -> None:
@@ -73,7 +80,7 @@ class GatherHook:
         parameter: Any = self._parameter()
         # Outside a Block, what came through a gather is scaled already, and what did not, such as
         # a penalty on this rank's flat shard, is not summed over the ranks.
-        scaled = self._has_gathered and not parameter._in_block
+        scaled = (self._has_gathered or self.unit) and not parameter._in_block
         return gradient if scaled or self.grad_divisor == 1 else gradient / (self.grad_divisor or 1)
 
 

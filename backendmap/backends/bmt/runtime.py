@@ -6,7 +6,7 @@ import os
 import random
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -24,6 +24,7 @@ from backendmap.backends.bmt import (
     gradients,
     rendezvous,
     topology,
+    units,
 )
 from backendmap.plugin import Group, Runtime
 
@@ -32,7 +33,7 @@ class BMTrainRuntime(Runtime):
     """Starts BMTrain, on CUDA and NCCL or on request on CPUs, and converts and trains models."""
 
     elementwise_optimizers = (bmt.optim.AdamOptimizer, bmt.optim.AdamOffloadOptimizer)
-    supports_parallelize = True
+    supports_parallelize = _has_units = True
 
     def choose_device(self, requested: str | None) -> str:
         return requested or "cuda"
@@ -106,6 +107,9 @@ class BMTrainRuntime(Runtime):
     def apply_data_parallel(self, model: nn.Module, dims: ParallelDims) -> nn.Module:
         # BMTrain cannot hold meta tensors. convert() shards the model once it is materialised.
         return model if any(p.is_meta for p in model.parameters()) else self.adopt(model)
+
+    def _make_units(self, model: nn.Module) -> Sequence[Any]:
+        return units.make_units(model)
 
 
 @contextmanager

@@ -30,11 +30,10 @@ _OWNER = "hf"
 
 def apply_fsdp(model: nn.Module, mesh: Any) -> None:
     """Apply ``fully_shard`` to each repeated layer, and then to the root module."""
-    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+    from torch.distributed.fsdp import fully_shard
 
-    # FSDP2 refuses scalars. They stay replicated, and optimizer() averages their gradients.
+    # FSDP2 refuses scalars. They stay replicated, as adapters do, which can then be removed.
     ignored = {parameter for parameter in model.parameters() if not parameter.dim()}
-    # FSDP2 also needs one dtype for all trainable parameters, and an adapter's may differ.
     added: set[Any] = {ref.raw for ref in parameter_refs(model) if ref.is_adapter}
     for layer in [
         *(container._modules[key] for container, key in find_repeated_layers(model)),
@@ -43,9 +42,6 @@ def apply_fsdp(model: nn.Module, mesh: Any) -> None:
         fully_shard(layer, mesh=mesh, ignored_params=ignored | added)
     if added:
         after_params_change(model)
-    # generate() may call a submodule, such as an encoder, before the model itself.
-    if "generate" in vars(model):
-        register_fsdp_forward_method(model, "generate")
 
 
 def find_param(layer: nn.Module, name: str) -> tuple[Any, nn.Parameter] | None:
@@ -70,7 +66,7 @@ def _index_params() -> None:
 def reshard(layer: nn.Module, name: str) -> None:
     """Drop the gathered copy of a weight, if there is one. Does not communicate."""
     found = find_param(layer, name)
-    if found is not None and layer._parameters[name] is not found[1]:
+    if found is not None and found[0].is_unsharded:
         found[0].reshard()
 
 

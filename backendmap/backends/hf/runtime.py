@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from backendmap import ParallelDims, torch_mesh, world_size
+from backendmap import ParallelDims, parallel_dims, torch_mesh, world_size
 from backendmap._compat import nn as nn_compat
 from backendmap._compat.c10d import ddp_parameters, ddp_reduced_count
 from backendmap._compat.class_paths import COMPOSABLE_DDP
@@ -27,7 +28,7 @@ from backendmap.plugin import (
 class TorchRuntime(Runtime):
     """Runs native PyTorch on torch.distributed: replicated, or under DDP, FSDP2 or DTensor."""
 
-    supports_parallelize = True
+    supports_parallelize = _has_units = True
 
     def check_adopt(self, model: nn.Module, **options: Any) -> None:
         if options:
@@ -125,6 +126,13 @@ class TorchRuntime(Runtime):
             mesh = Mesh((dims.size("dp", "cp"), dims.size("tp")), range(dims.size()), ("dp", "tp"))
             fsdp.apply_fsdp(model, torch_mesh(mesh)["dp"])
         return model
+
+    def _make_units(self, model: nn.Module) -> Sequence[Any]:
+        if not is_managed(model):
+            return ()
+        from backendmap.backends.hf import fsdp_unit
+
+        return fsdp_unit.make_units(model, has_tp=parallel_dims(model).size("tp") > 1)
 
     def finish_backward(self, model: nn.Module) -> None:
         for parameter in (ref.raw for ref in parameter_refs(model)):

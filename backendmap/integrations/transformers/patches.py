@@ -12,6 +12,7 @@ from torch import nn
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.state import get_runtime
 from backendmap.integrations.transformers.models import is_transformers_model
 from backendmap.model import module_state, signature, traversal
 from backendmap.parallel.guards import iter_is_full
@@ -41,7 +42,8 @@ def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
             continue
         # The config counts all heads, so a static cache must take its shape from its keys.
         module_state.patch_attr(module, "_get_static_cache_init_shape", lambda: None)
-        if dims.size("dp") > 1:
+        # On the other backends, a replica that is done joins the gathers of the rest.
+        if dims.size("dp") > 1 and not get_runtime(dims.backend)._has_units:
             module_state.patch_attr(
                 module, "_has_unfinished_sequences", partial(_has_unfinished_sequences, dims)
             )

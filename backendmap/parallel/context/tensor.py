@@ -14,6 +14,7 @@ from backendmap._compat.autograd import in_backward, in_custom_function
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import no_torch_function_subclass, redispatch_function, view_base
 from backendmap.distributed import autograd
+from backendmap.model.shard_info import Marked
 from backendmap.parallel.context import gradients, graph, lengths, losses, operands, seq_collectives
 from backendmap.parallel.context.attention import sdpa
 from backendmap.parallel.context.local_sum import LOCAL_SUM_ERROR, LocalSum
@@ -78,6 +79,8 @@ class SeqShardedTensor(torch.Tensor):
     @dynamo_disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if len(types) > 1 and any(issubclass(each, Marked) for each in types):
+            return NotImplemented  # A sharded parameter goes first, and comes back as a plain one.
         if func in _COMPOSITES:
             return redispatch_function(func, types, args, kwargs)
         if func in _BACKWARDS and (in_backward() or not _is_in_call(*args)):

@@ -18,12 +18,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from backendmap._compat.compile import dynamo_disable
+from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap.distributed import autograd, custom_ops
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.process_group import Group
 from backendmap.model import adapter_state, module_state
 from backendmap.model.integration import get_integrations
+from backendmap.model.sharded_param import own_call
 
 if TYPE_CHECKING:
     from backendmap.parallel.tensor.tp_region import TPRegion
@@ -201,7 +203,8 @@ class ParallelStyle:
         # The one argument has another name in each class of layer.
         (x,) = (*args, *kwargs.values())
         if is_dynamo_compiling() and self._can_be_traced():
-            return self._run(x)
+            with no_torch_function_subclass():
+                return self._run(x)
         return self._run_untraced(x)
 
     def _can_be_traced(self) -> bool:
@@ -217,7 +220,10 @@ class ParallelStyle:
             return output
         return adapter_state.add_adapter_deltas(self.layer, x, output, None)
 
-    _run_untraced = dynamo_disable(_run)
+    @dynamo_disable
+    def _run_untraced(self, x: torch.Tensor) -> torch.Tensor:
+        with own_call(self.layer):
+            return self._run(x)
 
 
 def register_style(name: str) -> Callable[[StyleT], StyleT]:

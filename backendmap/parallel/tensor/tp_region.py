@@ -18,6 +18,7 @@ from backendmap.distributed import autograd
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.rng import RNGTracker
 from backendmap.model import adapter_state, module_state, signature
+from backendmap.model.shard_info import unmarked
 from backendmap.parallel.tensor import attr_patch, rng_usage
 from backendmap.parallel.tensor.bound_plan import TPBlock
 from backendmap.parallel.tensor.head_partition import get_segments
@@ -52,7 +53,14 @@ class TPRegion:
 
         for path, scaling in spec.sizes.items():
             attr_patch.scale_attr(owner, path, scaling, head_partition, group_rank)
-        located = (attr_patch.locate_attr(owner, path) for path in (*spec.shared, *spec.tensors))
+        located = [attr_patch.locate_attr(owner, path) for path in (*spec.shared, *spec.tensors)]
+        holders = [
+            m
+            for m, (name,) in located
+            if name in m._parameters and module_state.is_tp_sharded(m, name)
+        ]
+        for module in holders:
+            module_state.ensure_state(module).region = self
         self._replicated_params = [
             (module, name) for module, (name,) in located if _has_replicas(module, name)
         ]
@@ -69,7 +77,7 @@ class TPRegion:
             ]
             self._reshapes = ReshapeMode(spec.reshapes, ratios, fused, group_rank, learn)
 
-        self._needs_call = bool(self._replicated_params or self._arguments or self._reshapes)
+        self._needs_call = any((holders, self._replicated_params, self._arguments, self._reshapes))
         if self._needs_call:
             module_state.track(
                 owner, owner.register_forward_pre_hook(self._before, with_kwargs=True)
@@ -77,6 +85,10 @@ class TPRegion:
         # A hook also keeps torch's encoder layer off its fused kernel, which reads the weights.
         module_state.track(owner, owner.register_forward_hook(self._after, always_call=True))
         module_state.track(owner, self)
+
+    def is_running(self) -> bool:
+        """Whether the block's own code may be running, for which its tensors are local."""
+        return self._called or self.is_open or in_backward()
 
     def can_be_traced(self) -> bool:
         """Whether the block needs only its autograd collectives, so a compiler can skip `open`."""
@@ -207,12 +219,13 @@ class TPRegion:
         self._unwrap_replicated_params()
         for module, name in self._iter_replicated_params() if torch.is_grad_enabled() else ():
             weight, partition = getattr(module, name), module_state.get_partition(module, name)
-            if partition is None:
-                vars(module)[name] = autograd.copy_to_tp_region(weight, self._group)
-            else:
-                vars(module)[name] = autograd.sync_replica_grads(
-                    weight, partition[1], partition[0], self._group
-                )
+            with unmarked([weight]):
+                if partition is None:
+                    vars(module)[name] = autograd.copy_to_tp_region(weight, self._group)
+                else:
+                    vars(module)[name] = autograd.sync_replica_grads(
+                        weight, partition[1], partition[0], self._group
+                    )
             self._params_wrapped |= weight.requires_grad
 
     def _wrap_for_backward(self, _: torch.Tensor) -> None:

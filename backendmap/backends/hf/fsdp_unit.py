@@ -1,0 +1,137 @@
+"""One FSDP2 parameter group of a parallelized model, kept in step with the other replicas'."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from backendmap._compat import fsdp_group
+from backendmap._compat.autograd import requiring_grad
+from backendmap.distributed.exec_order import ShardedUnit
+from backendmap.distributed.process_group import explain_lost_contact
+from backendmap.model import param_state, shard_info, sharded_param
+from backendmap.plugin import ParamRef, named_wrapper_chains, parameter_refs
+
+
+def make_units(model: nn.Module, *, has_tp: bool) -> list[FSDPUnit]:
+    """Return a unit for each module that ``apply_fsdp`` has sharded."""
+    refs = {(id(ref.layer), ref.name): ref for ref in parameter_refs(model)}
+    units = [
+        (FSDPRootUnit if module is model else FSDPUnit)(name, module, refs)
+        for name, chain in named_wrapper_chains(model)
+        for module in chain
+        if isinstance(module, FSDPModule)
+    ]
+    for unit in units if has_tp else ():
+        # DTensor takes the tensor-parallel shard for the full tensor.
+        for ref, param in zip(unit.refs, unit.parameters(), strict=True):
+            sharded_param.mark_stored(ref, param, shard_info.Form.FLAT_SHARD)
+    return units
+
+
+class FSDPUnit(ShardedUnit):
+    """The parameters that ``fully_shard`` took from one module."""
+
+    communicating = staticmethod(explain_lost_contact)
+
+    def __init__(self, name: str, module: nn.Module, refs: dict[tuple[int, str], ParamRef]) -> None:
+        self._group = fsdp_group.ObservedGroup.install(module, self)
+        self._has_gathered = False
+        names = (next(self._group.iter_names(index)) for index in range(self._group.count()))
+        super().__init__(name, [refs[id(layer), leaf] for layer, leaf in names], module)
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [*self._group.sharded_params()]
+
+    def is_open(self) -> bool:
+        return self._group.is_unsharded
+
+    def run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._group.run(method, args, kwargs)
+
+    def skips_grad_hooks(self) -> bool:
+        return True
+
+    def join_all_gather(self) -> None:
+        with explain_lost_contact():
+            self._group.join_all_gather()
+
+    def join_reduce(self, used: list[bool]) -> None:
+        with explain_lost_contact():
+            self._group.join_reduce(used)
+
+    def after_unshard(self) -> None:
+        """Called after each gather. FSDP2 uses the same gathered parameters each time."""
+        if not self._has_gathered:
+            self._has_gathered = True
+            stored, gathered = self.parameters(), self._group.unsharded_params()
+            for ref, source, param in zip(self.refs, stored, gathered, strict=True):
+                vars(param).update(param_state.user_attributes(source))
+                self._prepare_gathered(ref, param)
+
+    def _prepare_gathered(self, ref: ParamRef, param: nn.Parameter) -> None:
+        sharded_param.mark_gathered(ref, param)
+
+    def before_reshard(self) -> None:
+        """Called before the gathered parameters are freed."""
+
+    def abandon_backward(self) -> None:
+        self._group.drop_grads()
+
+    def framework_state(self) -> tuple[object, ...]:
+        return (self._group.state,)
+
+
+class FSDPRootUnit(FSDPUnit):
+    """The parameters outside the repeated layers, which stay gathered after a forward pass.
+
+    A loss may then use ``model.lm_head.weight``, while ``parameters()`` gives the shards.
+    """
+
+    _is_exposed = False
+
+    def start_call(self) -> None:
+        self._group.init_root()
+        self.drop_copies()
+
+    def finish_call(self, *, failed: bool) -> None:
+        if failed:
+            self._group.reset_root()
+        elif self._group.is_unsharded:
+            self._is_exposed = True
+            for layer, name, ref, stored, gathered in self._iter_params():
+                layer._parameters[name], vars(layer)[name] = stored, gathered
+                sharded_param.mark_gathered(ref, gathered, is_copy=True)
+
+    def before_reshard(self) -> None:
+        if self._is_exposed:
+            self._is_exposed = False
+            for layer, name, ref, _, gathered in self._iter_params():
+                vars(layer).pop(name, None)
+                shard_info.unmark(gathered)
+                sharded_param.mark_gathered(ref, gathered)
+
+    def drop_copies(self) -> None:
+        if self._is_exposed:
+            self._group.reshard()
+
+    def abandon_backward(self) -> None:
+        super().abandon_backward()
+        self._group.reset_root()
+
+    def _prepare_gathered(self, ref: ParamRef, param: nn.Parameter) -> None:
+        if param.is_floating_point():
+            # A loss may reach the weight without any of the model's outputs.
+            with requiring_grad(param):
+                param.register_hook(lambda _: self._group.start_backward())
+        super()._prepare_gathered(ref, param)
+
+    def _iter_params(self) -> Iterator[tuple[nn.Module, str, ParamRef, Any, Any]]:
+        params = zip(self.refs, self.parameters(), self._group.unsharded_params(), strict=True)
+        for index, found in enumerate(params):
+            for layer, name in self._group.iter_names(index):
+                yield layer, name, *found

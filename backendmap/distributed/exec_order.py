@@ -1,0 +1,298 @@
+"""Matching the collectives of sharded data parallelism, between replicas on different paths.
+
+A replica gathers a unit's weights when it reaches that unit, and needs the other replicas to do
+the same. So before each all-gather and reduce-scatter, and at the end of each pass, the ranks
+compare what they are about to do. If that differs they raise, or else take the requests in turn,
+and each *joins* those of the others, as under torch's ``Join``: with its shard, or with zeros.
+"""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import nn
+
+from backendmap._compat.autograd import in_backward, queue_callback
+from backendmap.core.messages import format_names
+from backendmap.distributed.consensus import (
+    CollectiveCall,
+    all_reduce_max,
+    compare_calls,
+    hash_repr,
+)
+from backendmap.distributed.process_group import Group
+
+_CALL = CollectiveCall("a sharded model")
+_PATH_HINT = (
+    "The replicas took different paths through the sharded model. Run the same modules on all of "
+    "them, or pass find_unused_parameters=True to parallelize()."
+)
+_PASS_HINT = (
+    "Each replica must make the same forward and backward passes, and one that fails must be "
+    "repeated on all ranks."
+)
+_NO_REQUEST = -(1 << 62)
+
+
+class Participant(Protocol):
+    """A model that has work to do around each backward pass that reaches it."""
+
+    key: int
+    group: Group
+    units: Sequence[ShardedUnit]
+    find_unused_parameters: bool
+
+    def start_backward(self) -> None: ...
+
+    def finish_backward(self) -> None: ...
+
+    def abandon_backward(self) -> None: ...
+
+
+class ShardedUnit(ABC):
+    """Parameters that a backend gathers together, and whose gradients it reduces together.
+
+    The backend calls ``request_all_gather`` and ``request_reduce`` just before those collectives.
+
+    Attributes:
+        name: the name of the unit's module or parameter.
+        refs: a ``ParamRef`` for each of its parameters.
+        module: the module whose call gathers it, if its submodules need ``run`` to be called alone.
+        model: the model that it is registered with, if it is.
+        reduces_unused: whether a reduction always covers all parameters, so that the ranks need
+            not have used the same ones.
+    """
+
+    reduces_unused = False
+
+    def __init__(self, name: str, refs: Sequence[Any], module: nn.Module | None = None) -> None:
+        self.name, self.refs, self.module = name or "the model", refs, module
+        self.model: Any = None
+        self._id = 0
+
+    def register(self, model: Participant, index: int) -> None:
+        """Give the unit its place in the order in which a forward pass usually reaches it."""
+        self.model, self._id = model, (model.key << 20) + index
+        _units[self._id] = self
+
+    def request_all_gather(self) -> None:
+        """Collective: return once all ranks are about to gather this unit."""
+        self._request(None)
+
+    def request_reduce(self, used: Sequence[bool]) -> list[bool]:
+        """Collective: return once all ranks are about to reduce this unit's gradients.
+
+        Args:
+            used: whether each parameter has a gradient here.
+
+        Returns:
+            Whether each has one on any rank.
+        """
+        return self._request(list(used))
+
+    def _request(self, used: list[bool] | None) -> list[bool]:
+        if self.model is None:
+            return used or []
+        if in_backward():
+            join_backward(self.model)
+        may_differ = bool(_passes.may_differ) or self.model.find_unused_parameters
+        return _await_turn(self.model.group, self, used, may_differ)
+
+    @abstractmethod
+    def parameters(self) -> list[torch.Tensor]:
+        """Return the stored parameter of each of ``refs``."""
+
+    @abstractmethod
+    def join_all_gather(self) -> None:
+        """Collective: send this rank's shards, for a gather that only other ranks need."""
+
+    @abstractmethod
+    def join_reduce(self, used: list[bool]) -> None:
+        """Collective: reduce zeros with other ranks' gradients, and accumulate the local shards."""
+
+    def is_open(self) -> bool:
+        """Whether the submodules of ``module`` can be called as they are."""
+        return True
+
+    def run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Collective: call a method with the unit's weights gathered."""
+        return method(*args, **kwargs)
+
+    def skips_grad_hooks(self) -> bool:
+        """Whether gradients reach the stored parameters without autograd, and so without hooks."""
+        return False
+
+    def start_call(self) -> None:  # noqa: B027
+        """Called before the model's outermost call."""
+
+    def finish_call(self, *, failed: bool) -> None:  # noqa: B027
+        """Called after the model's outermost call."""
+
+    def abandon_backward(self) -> None:  # noqa: B027
+        """Forget a backward pass that has raised. Must not communicate."""
+
+    def drop_copies(self) -> None:  # noqa: B027
+        """Free the gathered weights that have outlasted a call, as before an optimizer's step."""
+
+    def framework_state(self) -> tuple[object, ...]:
+        """Return the framework's objects that a deep copy of the model must not copy."""
+        return ()
+
+    def remove(self) -> None:
+        """Stop comparing the ranks."""
+        self.drop_copies()
+        self.model = None
+
+
+@dataclass
+class _Passes:
+    """This process's passes through sharded models.
+
+    Attributes:
+        count: how many have begun, which tells a rank that is in another pass than the others.
+        may_differ: within a forward pass, whether the replicas' paths may differ; else None.
+        participants: the models that the running backward pass has reached.
+        callback: what ends that pass. Only autograd holds it, so it is freed if the pass raises.
+    """
+
+    count: int = 0
+    may_differ: bool | None = None
+    participants: dict[int, Participant] = field(default_factory=dict)
+    callback: Callable[[], object] = lambda: None
+
+
+_passes = _Passes()
+_units: weakref.WeakValueDictionary[int, ShardedUnit] = weakref.WeakValueDictionary()
+
+
+def in_pass() -> bool:
+    """Whether this runs inside a forward pass through a sharded model, or in a backward pass."""
+    return _passes.may_differ is not None or in_backward()
+
+
+@contextmanager
+def forward_pass(group: Group, *, may_differ: bool) -> Iterator[None]:
+    """Collective: enclose the outermost call of a sharded model, which all ranks leave together."""
+    outer = _passes.may_differ
+    if outer is None:
+        abandon_failed_backward()
+        _passes.count += 1
+    _passes.may_differ = may_differ or bool(outer)
+    try:
+        yield
+        # An outer call that allows different paths may not have made this one on all ranks.
+        if not outer:
+            _await_turn(group, None, None, may_differ)
+    finally:
+        _passes.may_differ = outer
+
+
+def join_backward(model: Participant) -> None:
+    """Note that the running backward pass has reached a model."""
+    if _passes.participants and _passes.callback() is None:
+        was_sharded = any(each.units for each in _passes.participants.values())
+        abandon_failed_backward()
+        if was_sharded:
+            model.abandon_backward()
+            raise RuntimeError(
+                "An earlier backward pass through this model has raised, and this one would "
+                "continue it. Call zero_grad(), and run the forward pass again."
+            )
+    if id(model) in _passes.participants:
+        return
+    if not _passes.participants:
+        callback = _EndOfBackward()
+        _passes.callback = weakref.ref(callback)
+        queue_callback(callback)
+    if model.units and not any(each.units for each in _passes.participants.values()):
+        _passes.count += 1
+    _passes.participants[id(model)] = model
+    model.start_backward()
+
+
+def abandon_failed_backward() -> None:
+    """Clean up after the last backward pass, if that has raised."""
+    if not in_backward() or _passes.callback() is None:
+        while _passes.participants:
+            _passes.participants.popitem()[1].abandon_backward()
+
+
+class _EndOfBackward:
+    """Autograd's final callback. It queues itself once more, to run after those of the backends."""
+
+    is_last = False
+
+    def __call__(self) -> None:
+        if not self.is_last:
+            self.is_last = True
+            queue_callback(self)
+            return
+        if sharded := [model for model in _passes.participants.values() if model.units]:
+            may_differ = any(model.find_unused_parameters for model in sharded)
+            _await_turn(sharded[0].group, None, None, may_differ)
+        for model in sorted(_passes.participants.values(), key=lambda model: model.key):
+            model.finish_backward()
+        _passes.participants.clear()
+
+
+def _await_turn(
+    group: Group, unit: ShardedUnit | None, used: list[bool] | None, may_differ: bool
+) -> list[bool]:
+    """Collective: join the other ranks' collectives until all are ready for this rank's.
+
+    That is a gather if ``used`` is None, and without a unit it is the end of the pass.
+    """
+    is_backward = in_backward()
+    position = 2 * _passes.count + is_backward
+    # The first unit goes first in a forward pass, and last in a backward pass.
+    direction = 1 if is_backward else -1
+    priority = _NO_REQUEST if unit is None else 2 * direction * unit._id + (used is None)
+    detail = hash_repr((position, priority, used))
+    while not compare_calls([group], _CALL, _PASS_HINT, detail=detail):
+        message = [priority, -priority, position, -position, not may_differ]
+        first, last, latest, earliest, is_strict = all_reduce_max([group], message)
+        if latest != -earliest:
+            _raise_mismatch(group, _describe(unit, used), _PASS_HINT)
+        chosen = _units[direction * (first // 2)]
+        if is_strict and not (first == -last and chosen.reduces_unused):
+            _raise_mismatch(group, _describe(unit, used), _PATH_HINT)
+        if is_backward:
+            join_backward(chosen.model)
+        mask = []
+        if first % 2 == 0:
+            own = used if first == priority and used else [False] * len(chosen.refs)
+            mask = list(map(bool, all_reduce_max([group], list(map(int, own)))))
+        if first == priority:
+            return mask
+        if first % 2:
+            chosen.join_all_gather()
+        else:
+            chosen.join_reduce(mask)
+    return used or []
+
+
+def _raise_mismatch(group: Group, action: str, hint: str) -> NoReturn:
+    """Collective: raise an error that says what two of the ranks were about to do."""
+    count, _passes.count = _passes.count, 0  # All ranks are here, so they count alike again.
+    try:
+        compare_calls([group], CollectiveCall(action, count), hint, order_hint=hint)
+    except ValueError as error:
+        raise RuntimeError(str(error)) from None
+    raise RuntimeError(f"The ranks called {action} in different models. {hint}")
+
+
+def _describe(unit: ShardedUnit | None, used: list[bool] | None) -> str:
+    where = "backward" if in_backward() else "forward"
+    if unit is None:
+        return f"nothing more in its {where} pass"
+    if used is None:
+        return f"the all-gather of {unit.name} in its {where} pass"
+    flagged = zip(unit.refs, unit.parameters(), used, strict=True)
+    unused = [ref.path for ref, param, is_used in flagged if param.requires_grad and not is_used]
+    return f"the reduction of {unit.name}" + (f" without {format_names(unused)}" if unused else "")

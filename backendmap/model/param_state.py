@@ -1,0 +1,84 @@
+"""Carrying what a user has put on parameters over to those that replace them in a conversion."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap._compat.autograd import get_grad_hooks
+from backendmap.core import dispatch
+from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.model import traversal
+from backendmap.model.storage import ParamRef
+
+# The names of the attributes that a parameter got from its backend.
+_BACKEND_ATTRIBUTES = "_backendmap_attributes"
+_HOOKS = "_backendmap_hooks"
+_INTERNAL = ("_backendmap_", "_fsdp_")
+
+
+class GradHooks:
+    """The tables of a parameter's gradient hooks, from which their handles still remove them."""
+
+    def __init__(self, before: Any = None, after: Any = None) -> None:
+        self.before, self.after = before, after
+
+    def __bool__(self) -> bool:
+        return bool(self.before or self.after)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # As in torch, a copy of a parameter has no hooks.
+
+
+@dataclass(frozen=True)
+class ParamState:
+    """One parameter before a conversion. It does not keep the parameter's memory alive."""
+
+    tensor: weakref.ref[torch.Tensor]
+    attributes: dict[str, Any]
+    hooks: GradHooks
+
+
+def record_params(model: nn.Module) -> dict[str, ParamState]:
+    """Return the user's attributes and hooks on each parameter, by its logical name."""
+    found = {}
+    for ref in traversal.parameter_refs(model):
+        is_native = dispatch.backend_of(ref.layer) == NATIVE_BACKEND and not ref.stored_piece()
+        # On a parameter that a framework has made, the user's cannot be told from its own.
+        own = user_attributes(ref.raw) if is_native or _BACKEND_ATTRIBUTES in vars(ref.raw) else {}
+        hooks = get_moved_hooks(ref) or GradHooks(*(get_grad_hooks(ref.raw) if is_native else ()))
+        found[ref.path] = ParamState(weakref.ref(ref.raw), own, hooks)
+    return found
+
+
+def user_attributes(param: torch.Tensor) -> dict[str, Any]:
+    """Return a parameter's attributes, without those of backendmap and of the backend."""
+    skipped = vars(param).get(_BACKEND_ATTRIBUTES, ())
+    return {
+        n: v for n, v in vars(param).items() if n not in skipped and not n.startswith(_INTERNAL)
+    }
+
+
+def restore_attributes(ref: ParamRef, recorded: ParamState) -> None:
+    """Put the user's attributes on the parameter that has replaced a recorded one."""
+    if recorded.tensor() is ref.raw:
+        return
+    attributes = vars(ref.raw)
+    if attributes or ref.stored_piece() or dispatch.backend_of(ref.layer) != NATIVE_BACKEND:
+        attributes.setdefault(_BACKEND_ATTRIBUTES, tuple(attributes))
+    attributes |= {name: v for name, v in recorded.attributes.items() if name not in attributes}
+
+
+def get_moved_hooks(ref: ParamRef) -> GradHooks | None:
+    """Return the user's hooks, if they were taken off a parameter to run on its full gradient."""
+    return vars(ref.raw).get(_HOOKS) or None
+
+
+def set_moved_hooks(ref: ParamRef, hooks: GradHooks | None) -> None:
+    vars(ref.raw).pop(_HOOKS, None)
+    if hooks:
+        vars(ref.raw)[_HOOKS] = hooks

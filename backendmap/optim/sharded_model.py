@@ -1,0 +1,183 @@
+"""What runs around each forward and backward pass of a sharded model, on any backend."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap._compat.autograd import get_grad_hooks, in_backward
+from backendmap._compat.compile import dynamo_skip
+from backendmap._compat.dispatch import no_torch_function_subclass
+from backendmap._compat.nn import CALL_METHOD
+from backendmap.distributed import exec_order, state
+from backendmap.distributed.device_mesh import world_control_group
+from backendmap.distributed.exec_order import ShardedUnit
+from backendmap.model import module_state, signature, traversal
+from backendmap.model.module_state import GRAD_HOOKS, SHARDING
+from backendmap.model.param_state import GradHooks
+from backendmap.optim import grad_sync
+from backendmap.optim.grad_hooks import HookedParam
+
+_keys = count(1)
+live_models: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
+
+
+class ShardedModel:
+    """Keeps the replicas of one model in step, and completes the gradients as each backward ends.
+
+    Args:
+        module: the model.
+        units: what its backend shards over the data-parallel ranks, in the model's order.
+        hooked: the parameters whose hooks run at that end.
+
+    Attributes:
+        key: a number for the model, which is the same on all ranks.
+    """
+
+    def __init__(
+        self, module: nn.Module, units: Sequence[ShardedUnit], hooked: Sequence[HookedParam]
+    ) -> None:
+        self.module, self.units, self.key = module, units, next(_keys)
+        self.group = world_control_group()
+        root = module_state.get_state(traversal.unwrap(module)) or module_state.ModuleState()
+        self._dims, self.find_unused_parameters = root.dims, root.find_unused_parameters
+        self._hooked, self._running_hooks = hooked, hooked
+        self._is_running = False
+        self._replicated: tuple[list[int], list[torch.Tensor]] = [], []
+        self._root_unit = next((unit for unit in units if unit.module is module), None)
+        module_state.track(traversal.unwrap(module), self, owner=SHARDING if units else GRAD_HOOKS)
+        if units:
+            self._wrap_calls()
+        else:
+            self._watch_hooked_params()
+            handle = module.register_forward_pre_hook(self._watch_hooked_params)
+            module_state.track(traversal.unwrap(module), handle, owner=GRAD_HOOKS)
+
+    def _wrap_calls(self) -> None:
+        live_models.add(self)
+        owners: dict[nn.Module, ShardedUnit] = {}
+        for index, unit in enumerate(self.units):
+            unit.register(self, index)
+            if unit.module is not None and unit is not self._root_unit:
+                owners |= {m: unit for m in unit.module.modules() if m is not unit.module}
+        # Any module may be the first that is called, as in model.model(ids).
+        for _, chain in traversal.named_wrapper_chains(self.module):
+            layer = chain[-1]
+            for module in chain if next(layer.parameters(), None) is not None else ():
+                call = partial(self._call, module is self.module, owners.get(module), False)
+                module_state.wrap_method(module, CALL_METHOD, call, SHARDING)
+            if signature.get_method(layer, "generate"):
+                # Its replicas rightly end at different steps.
+                call = partial(self._call, False, owners.get(layer), True)
+                module_state.wrap_method(layer, "generate", call, SHARDING)
+
+    def _watch_hooked_params(self, *_: object) -> None:
+        exec_order.abandon_failed_backward()
+        for hooked in self._hooked:
+            hooked.watch(self._join_backward)
+
+    def remove(self) -> None:
+        """Detach from the model, before it is converted."""
+        exec_order.abandon_failed_backward()
+        live_models.discard(self)
+        for each in (*self.units, *self._hooked):
+            each.remove()  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedModel:
+        # As in torch, a copy has no gradient hooks. ``copy_model`` gives it units of its own.
+        inert = object.__new__(ShardedModel)
+        inert.units = inert._hooked = ()
+        return inert
+
+    def _call(
+        self,
+        is_root: bool,
+        unit: ShardedUnit | None,
+        may_differ: bool,
+        method: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Collective: call a module's method, with the units around that module gathered."""
+        if unit is not None and not unit.is_open():
+            method = partial(unit.run, method)
+        if self._is_running and not may_differ:
+            return method(*args, **kwargs)
+        return self._call_outermost(is_root, may_differ, method, args, kwargs)
+
+    @dynamo_skip
+    def _call_outermost(
+        self, is_root: bool, may_differ: bool, method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        root, was_running = self._root_unit, self._is_running
+        if in_backward():  # An activation checkpoint is being recomputed.
+            if root is None or is_root or root.is_open():
+                return method(*args, **kwargs)
+            return root.run(method, *args, **kwargs)
+        if root is not None and not is_root and not was_running:
+            method = partial(root.run, method)
+        may_differ |= self.find_unused_parameters
+        units = () if was_running else self.units
+        with exec_order.forward_pass(self.group, may_differ=may_differ):
+            self._is_running, failed = True, True
+            try:
+                for unit in units:
+                    unit.start_call()
+                output, failed = method(*args, **kwargs), False
+            finally:
+                self._is_running = was_running
+                for unit in units:
+                    unit.finish_call(failed=failed)
+        # A rank that used none of the units still has to join the others' backward pass.
+        with no_torch_function_subclass():
+            for tensor in signature.tensors_in(output) if torch.is_grad_enabled() else ():
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(self._join_backward)
+        return output
+
+    def _join_backward(self, *_: object) -> None:
+        exec_order.join_backward(self)
+
+    def start_backward(self) -> None:
+        """Called before the first gradient of a backward pass reaches a parameter."""
+        on_shards = [
+            HookedParam(ref, GradHooks(hooks), is_local=True)
+            for unit in self.units
+            if unit.skips_grad_hooks()
+            for ref, param in zip(unit.refs, unit.parameters(), strict=True)
+            if (hooks := get_grad_hooks(param)[0])
+        ]
+        self._running_hooks = [*self._hooked, *on_shards]
+        for hooked in self._running_hooks:
+            hooked.start_backward()
+
+    def finish_backward(self) -> None:
+        """Collective: average the gradients that no unit has, and run the user's hooks."""
+        groups = (self._dims.group("dp", "cp"),) if self._dims else state.world_groups()
+        if self.units and groups and groups[0].size > 1 and (params := self._replicated_params()):
+            with torch.no_grad():
+                grad_sync.average_gradients(params, groups)
+        for hooked in reversed(self._running_hooks):
+            hooked.finish_backward()
+
+    def abandon_backward(self) -> None:
+        """Forget a backward pass that has raised."""
+        for each in (*reversed(self.units), *self._running_hooks):
+            each.abandon_backward()  # type: ignore[attr-defined]
+
+    def _replicated_params(self) -> list[torch.Tensor]:
+        """Return the trainable parameters that are whole on each replica, such as adapters."""
+        managed = {id(param) for unit in self.units for param in unit.parameters()}
+        others = [id(p) for p in self.module.parameters() if id(p) not in managed]
+        if others != self._replicated[0]:
+            refs = traversal.unique_refs(traversal.parameter_refs(self.module))
+            found = [ref.raw for ref in refs if ref.backend_and_piece(tp_local=True)[1] is None]
+            self._replicated = others, found
+        return [param for param in self._replicated[1] if param.requires_grad]

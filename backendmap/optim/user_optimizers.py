@@ -1,0 +1,154 @@
+"""The optimizers that a user has built, before or after the model was sharded."""
+
+from __future__ import annotations
+
+import gc
+import warnings
+import weakref
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn, optim
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from backendmap._compat.dispatch import no_torch_function_subclass
+from backendmap.core import dispatch
+from backendmap.distributed import exec_order
+from backendmap.model import full_tensor, shard_info, traversal
+from backendmap.model.param_state import ParamState
+from backendmap.model.shard_info import Form, Marked, ShardInfo
+from backendmap.model.storage import ParamRef
+from backendmap.optim import optimizer as own
+from backendmap.optim.sharded_model import live_models
+
+_NEED_FULL_TENSORS = ("Adafactor", "LBFGS", "Muon")
+_lifted: list[tuple[Any, type]] = []
+_checked: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
+
+
+class ReplacedParam(Marked):
+    """Mixed into a parameter that a conversion has replaced, and that the user still holds.
+
+    Its ``grad`` is the new parameter's, so a list of parameters still serves for clipping.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with no_torch_function_subclass():
+            is_grad = getattr(func, "__self__", None) is torch.Tensor.grad
+            if not is_grad or args[0].grad is not None:
+                return func(*args, **(kwargs or {}))
+        return func(shard_info.get_info(args[0]).ref.piece().tensor, *args[1:])
+
+
+def move_optimizers(model: nn.Module, recorded: dict[str, ParamState], *, can_move: bool) -> bool:
+    """Point the optimizers of a model's replaced parameters at the new ones, and shard their state.
+
+    One that cannot be moved raises at its next step. Returns whether any was moved.
+    """
+    replaced: dict[int, tuple[torch.Tensor, ParamRef]] = {}
+    for ref in traversal.unique_refs(traversal.parameter_refs(model)):
+        old = recorded[ref.path].tensor() if ref.path in recorded else None
+        if old is not None and old is not ref.raw:
+            replaced[id(old)] = old, ref
+    if not replaced:
+        return False
+    watch_steps()
+    # A parameter has no link to its optimizers.
+    optimizers = [each for each in gc.get_objects() if issubclass(type(each), optim.Optimizer)]
+    is_moved = False
+    for instance in optimizers if can_move else ():
+        held = [replaced[id(p)] for p in _iter_params(instance) if id(p) in replaced]
+        if held and all(_can_move(instance, old, ref) for old, ref in held):
+            _move(instance, replaced)
+            own.update_runtimes(instance, model)
+            is_moved = True
+    for old, ref in replaced.values():
+        old.grad = None
+        shard_info.mark(old, ReplacedParam, ShardInfo(ref, Form.FULL))
+    return is_moved
+
+
+def _iter_params(instance: optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (p for group in vars(instance).get("param_groups", ()) for p in group["params"])
+
+
+def _can_move(instance: optim.Optimizer, old: torch.Tensor, ref: ParamRef) -> bool:
+    piece = ref.piece()
+    is_full = type(old) is nn.Parameter and old.shape == piece.shape and not old.is_meta
+    return is_full and piece._codec is None and _is_elementwise(instance, ref.raw)
+
+
+def _move(instance: optim.Optimizer, replaced: dict[int, tuple[torch.Tensor, ParamRef]]) -> None:
+    for params in (group["params"] for group in instance.param_groups):
+        for index, old in enumerate(params):
+            if id(old) not in replaced:
+                continue
+            piece = replaced[id(old)][1].piece()
+            params[index] = piece.tensor
+            for key, value in instance.state.pop(old, {}).items():
+                is_like = key != "step" and getattr(value, "shape", None) == old.shape
+                shard = full_tensor.shard_like(piece, value) if is_like else value
+                instance.state[piece.tensor][key] = shard
+
+
+def _is_elementwise(instance: optim.Optimizer, param: torch.Tensor) -> bool:
+    backend = dispatch.backend_of(param)
+    runtime = backend and dispatch.get_component(backend, "runtime")
+    return own.is_elementwise(instance, [runtime] if runtime else [])
+
+
+@cache
+def watch_steps() -> None:
+    """Register the hooks that run around the step of every optimizer."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(restore_marks)
+
+
+def restore_marks(*_: object) -> None:
+    """Mark the parameters again after a step, which may have raised."""
+    shard_info.restore_marks(_lifted)
+    _lifted.clear()
+
+
+def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+    exec_order.abandon_failed_backward()
+    for unit in (unit for model in live_models for unit in model.units):
+        unit.drop_copies()
+    marked: list[Any] = [p for p in _iter_params(instance) if isinstance(p, Marked)]
+    for param in marked:
+        if isinstance(param, ReplacedParam):
+            _refuse_replaced(instance, shard_info.get_info(param).ref.path)
+    if marked and instance not in _checked:
+        _check_elementwise(instance, marked[0])
+        _checked.add(instance)
+    # A closure runs the model. Otherwise all of the step is local, and is faster on plain tensors.
+    if not any(callable(each) for each in (*args[1:], *kwargs.values())):
+        _lifted.extend(shard_info.lift_marks(marked))
+        _lifted.extend(shard_info.lift_marks(param.grad for param in marked))
+
+
+def _refuse_replaced(instance: optim.Optimizer, path: str) -> None:
+    raise ValueError(
+        f"This {type(instance).__name__} holds the tensor that {path} was before the model was "
+        "sharded or converted, so its step would not change the model. Make the optimizer "
+        "afterwards, with backendmap.optimizer()."
+    )
+
+
+def _check_elementwise(instance: optim.Optimizer, shard: torch.Tensor) -> None:
+    if _is_elementwise(instance, shard):
+        return
+    message = own.describe_shard_error(
+        instance, f"a shard of {shard_info.get_info(shard).ref.path}"
+    )
+    if any(name in cls.__name__ for cls in type(instance).__mro__ for name in _NEED_FULL_TENSORS):
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=4)

@@ -1,0 +1,263 @@
+"""Outside its own layer, a shard gives the full model's result or raises."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.optim.optimizer import _foreach_supported_types
+from torch.testing import assert_close
+
+import backendmap as bm
+from tests.support.habits import (
+    assert_steps_alike,
+    backward_alike,
+    llama,
+    lm_loss,
+    next_token_loss,
+    on_layouts,
+    sgd,
+    sharded,
+)
+from tests.support.models import batch
+from tests.support.oracle import assert_same_state
+from tests.support.pairs import of_all
+from tests.support.ranks import on_ranks
+
+HEADS = {
+    "linear": lambda hidden, weight: functional.linear(hidden, weight),
+    "matmul": lambda hidden, weight: hidden @ weight.T,
+    "cast": lambda hidden, weight: torch.matmul(hidden, weight.to(hidden.dtype).t()),
+    "einsum": lambda hidden, weight: torch.einsum("bsh,vh->bsv", hidden, weight),
+    "normalized": lambda hidden, weight: hidden @ functional.normalize(weight, dim=1).T,
+    "detached": lambda hidden, weight: functional.linear(hidden, weight.detach()),
+    "rows": lambda hidden, weight: hidden @ weight[torch.arange(53, device=weight.device)].T,
+}
+
+
+def own_head(head):
+    def loss(model, ids, _):
+        hidden = model.model(ids).last_hidden_state
+        return next_token_loss(head(hidden, model.lm_head.weight), ids)
+
+    return loss
+
+
+@on_layouts("tp", "dp")
+def test_a_loss_that_reads_the_head_gets_all_of_it(layout):
+    plain = llama()
+    model = sharded(plain, **layout)
+    for head in HEADS.values():
+        assert_steps_alike(model, plain, own_head(head), steps=1)
+    with torch.no_grad():
+        loss = own_head(HEADS["linear"])
+        assert_close(loss(model, batch(0), 0), loss(plain, batch(0), 0))
+
+
+def torch_clip(model, **options):
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1, **options)
+    norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+    assert norm > 0.1
+    return norm
+
+
+@on_layouts("tp", "dp")
+def test_torchs_clipping_takes_the_full_norm(layout):
+    plain = llama()
+    model = sharded(plain, **layout)
+    for options in ({}, {"foreach": False}, {"norm_type": 1, "foreach": True}):
+        assert_steps_alike(model, plain, before_step=lambda m, o=options: torch_clip(m, **o))
+
+
+def with_penalty(model, ids, _):
+    return lm_loss(model, ids) + 0.01 * sum(p.square().sum() for p in model.parameters())
+
+
+@on_layouts({"tp": 2, "dp": 2})
+def test_all_of_this_holds_when_the_shards_are_sharded_again(layout):
+    plain = llama()
+    model = sharded(plain, **layout)
+    assert_steps_alike(model, plain, own_head(HEADS["linear"]), before_step=torch_clip)
+    if bm.detect(model) == "hf":
+        assert_steps_alike(model, plain, with_penalty)
+
+
+@on_layouts("tp")
+def test_a_penalty_on_the_parameters_has_the_full_value_or_raises(layout):
+    plain = llama()
+    model = sharded(plain, **layout)
+    if bm.detect(model) == "hf":
+        return assert_steps_alike(model, plain, with_penalty)
+    with pytest.raises(NotImplementedError, match=r"layers\.0\..*weight is sharded.*weight_decay"):
+        with_penalty(model, batch(0), 0)
+
+
+class FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        return (hidden @ weight.T).logsumexp(-1).mean()
+
+
+@on_layouts("tp")
+def test_a_use_that_cannot_be_made_whole_raises(layout):
+    model = sharded(llama(), **layout)
+    hidden = model.model(batch(0)).last_hidden_state
+    for use in (
+        lambda weight: FusedLoss.apply(hidden, weight),
+        lambda weight: weight.view(-1).sum(),
+        lambda weight: hidden @ weight.chunk(2)[0].T,
+        lambda weight: weight.softmax(0).backward(torch.ones_like(weight)),
+    ):
+        with pytest.raises(NotImplementedError, match=r"embed_tokens\.weight is sharded"):
+            use(model.lm_head.weight)
+
+
+@on_ranks("hf", 2)
+def test_a_use_on_one_rank_alone_raises_on_all():
+    model = sharded(llama(), tp=2)
+    with pytest.raises(ValueError, match=r"norm\(\) on model\.embed_tokens\.weight"):
+        model(batch(0)) if bm.rank() else model.lm_head.weight.norm()
+
+
+@on_ranks("hf", 2)
+def test_reads_outside_autograd_are_local():
+    plain = llama()
+    model = sharded(plain, tp=2)
+    backward_alike(model, plain)
+    if bm.rank() == 1:  # A collective would hang.
+        weight, rows = model.lm_head.weight, plain.lm_head.weight[27:]
+        assert (isinstance(weight, nn.Parameter), weight.shape) == (True, rows.shape)
+        assert_close(weight.detach().norm(), rows.norm())
+        assert_close(weight.data.sum(), rows.sum())
+        assert_close(weight.grad.norm(), plain.lm_head.weight.grad[27:].norm())
+        with torch.no_grad():
+            assert_close(weight.square().mean(), rows.square().mean())
+        assert {type(value) for value in model.state_dict().values()} == {torch.Tensor}
+        assert type(pickle.loads(pickle.dumps(weight))) is nn.Parameter
+        assert repr(weight).startswith("Parameter containing")
+
+
+@on_ranks("hf", 2)
+def test_a_layer_computes_on_plain_tensors():
+    model, seen = sharded(llama(), tp=2), set()
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func in (functional.linear, functional.embedding):
+                seen.add(type(args[1]))
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
+        model(batch(0))
+    assert seen == {nn.Parameter, torch.Tensor}
+
+
+@on_layouts("tp")
+@pytest.mark.parametrize(("option", "kernel"), [("foreach", "_foreach_lerp_"), ("fused", "_fused")])
+def test_torchs_optimizers_keep_their_fast_paths(layout, option, kernel):
+    plain = llama()
+    model = sharded(plain, **layout)
+    # What torch asks before it takes the foreach path by default.
+    assert type(next(model.parameters())) in _foreach_supported_types
+    optimizers = [torch.optim.AdamW(m.parameters(), **{option: True}) for m in (model, plain)]
+    assert_steps_alike(model, plain, optimizers=optimizers)
+    lm_loss(model, batch(0)).backward()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizers[0].step()
+    assert any(kernel in event.name for event in profile.events())
+
+
+@on_layouts("tp")
+def test_a_scaler_skips_the_step_on_all_ranks_or_on_none(layout):
+    plain = llama().float()
+    model = sharded(plain, **layout)
+    scaler, (optimizer,) = torch.amp.GradScaler(bm.device().type), sgd(model)
+    scaler.scale(lm_loss(model, batch(0))).backward()
+    next(model.parameters()).grad.view(-1)[: bm.rank()] = float("inf")
+    scaler.step(optimizer)
+    assert_same_state(model, plain)
+
+
+@on_layouts("tp")
+def test_an_optimizer_that_needs_full_tensors_is_refused(layout):
+    model = sharded(llama(), **layout)
+    with pytest.raises(ValueError, match=r"Adafactor may depend.*embed_tokens\.weight"):
+        torch.optim.Adafactor(model.parameters()).step()
+
+
+@on_ranks("hf", 2)
+def test_an_initializer_draws_the_full_tensor_or_raises():
+    plain = llama()
+    model = sharded(plain, tp=2)
+    for each in (model, plain):
+        torch.manual_seed(1)
+        mlp = each.model.layers[0].mlp
+        nn.init.kaiming_uniform_(mlp.down_proj.weight)
+        mlp.up_proj.weight.data.normal_(std=0.1)
+        nn.init.constant_(mlp.gate_proj.weight, 0.5)
+    assert_same_state(model, plain)
+    for init in (nn.init.xavier_uniform_, nn.init.orthogonal_, nn.init.eye_):
+        with pytest.raises(RuntimeError, match=r"shard of model\.embed_tokens.*before it is"):
+            init(model.lm_head.weight)
+    assert_same_state(model, plain)
+
+
+@on_ranks("bmt", 2, tp_size=2)
+def test_an_initializer_raises_on_bmtrain():
+    plain = llama()
+    model = sharded(plain, tp=2)
+    for weight in (model.lm_head.weight, model.model.layers[0].mlp.up_proj.weight):
+        for init in (nn.init.normal_, nn.init.trunc_normal_, lambda w: w.data.uniform_()):
+            with pytest.raises(RuntimeError, match="Initialize the model before it is sharded"):
+                init(weight)
+    assert_same_state(model, plain)
+
+
+@on_layouts("tp", "dp")
+def test_load_state_dict_takes_full_tensors_and_this_ranks_shards(layout):
+    plain = llama()
+    model = sharded(plain, **layout)
+    own, changed = copy.deepcopy(model.state_dict()), copy.deepcopy(plain)
+    for parameter in changed.parameters():
+        parameter.data += torch.arange(parameter.numel()).view_as(parameter).to(parameter)
+    model.load_state_dict(changed.state_dict())
+    assert_same_state(model, changed)
+    model.model.layers[1].load_state_dict(plain.model.layers[1].state_dict())
+    changed.model.layers[1].load_state_dict(plain.model.layers[1].state_dict())
+    assert_same_state(model, changed)
+    model.load_state_dict(own)
+    assert_same_state(model, plain)
+
+
+@on_layouts("tp")
+def test_the_shards_of_another_rank_are_refused(layout, tmp_path):
+    plain = llama()
+    model = sharded(plain, **layout)
+    torch.save(model.state_dict(), tmp_path / f"{bm.rank()}.pt")
+    bm.average(0.0)
+    first, other = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1 - bm.rank()))
+    even = {key: value for key, value in first.items() if "down_proj" not in key}
+    for state in (first, other, even):
+        with pytest.raises(ValueError, match=r"\.weight.*each rank's own state dict"):
+            model.load_state_dict(state, strict=False)
+    assert_same_state(model, plain)
+
+
+@on_ranks("hf", 2)
+def test_the_same_shard_on_all_ranks_is_refused_without_any_metadata():
+    model = sharded(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4)), tp=2)
+    with pytest.raises(ValueError, match=r"same shard of 0\.weight"):
+        model.load_state_dict({name: of_all(part)[0] for name, part in model.state_dict().items()})
+
+
+@on_ranks("hf", 2)
+def test_the_mark_outlasts_casts_and_copies():
+    plain = llama()
+    model = copy.deepcopy(sharded(plain, tp=2).float()).double()
+    model.load_state_dict(model.state_dict(), assign=True)
+    plain.float().double()
+    hidden = torch.ones(1, 24, dtype=torch.float64, device=bm.device())
+    assert_close(*(hidden @ each.lm_head.weight.T for each in (model, plain)))
+    assert {type(p) for p in bm.convert(model, to="hf").parameters()} == {nn.Parameter}
