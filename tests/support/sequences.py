@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -87,3 +88,44 @@ def assert_llama_trains_alike(tp=1, dp=1):
         assert_descends_alike(model, plain, loss, share=share, clip=(0.1, 2))
         for each in (model, plain):
             each.train().gradient_checkpointing_enable()
+
+
+def hooked(x, change):
+    if x.requires_grad:
+        x.register_hook(change)
+    return x
+
+
+def assert_clamped_llama_trains_alike(tp=1, dp=1):
+    plain = models.transformer("llama")
+    model = split(plain, tp=tp, dp=dp)
+    # Each replica's loss is the mean over its own rows.
+    for each, bound in ((model, 1e-4 * dp), (plain, 1e-4)):
+        clamp = partial(torch.clamp, min=-bound, max=bound)
+        for name in ("embed_tokens", "layers.0.mlp", "layers.1", "norm"):
+            module = each.model.get_submodule(name)
+            module.register_forward_hook(lambda *call, clamp=clamp: hooked(call[2], clamp))
+    share = replica_share(bm.world_size() // dp)
+    assert_descends_alike(model, plain, partial(long_loss, padded=False), share=share)
+
+
+def assert_llama_recovers(when, error=torch.OutOfMemoryError, dp=1):
+    """A step raises in the "forward" pass, its "recomputation" or the "backward" pass."""
+    plain = models.transformer("llama").train()
+    model, calls = split(plain, dp=dp), []
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def fail(now, *_):
+        if now == when:
+            raise error
+
+    def hook(module, args, output):
+        calls.append(module)
+        fail("recomputation" if len(calls) > 1 else "forward")
+        hooked(output, partial(fail, "backward"))
+
+    loss = partial(long_loss, padded=True)
+    with model.model.layers[0].mlp.up_proj.register_forward_hook(hook), pytest.raises(error):
+        loss(model, models.batch(0)).backward()
+    model.zero_grad()
+    assert_descends_alike(model, plain, loss, share=replica_share(bm.world_size() // dp))

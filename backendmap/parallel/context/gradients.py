@@ -17,6 +17,7 @@ from backendmap._compat.autograd import get_grad_hooks
 from backendmap._compat.graph import CustomNode, current_node, output_shape, will_accumulate
 from backendmap.distributed import autograd, collectives
 from backendmap.distributed.process_group import Group
+from backendmap.parallel.context.seq_dim import SeqDim
 
 # The nodes of what a layer may do to a weight before it uses it: views and casts,
 _VIEW_NAMES = """
@@ -68,6 +69,39 @@ def sum_over_ranks(gradient: torch.Tensor, node: Any, group: Group) -> torch.Ten
     if is_averaged_later(node):
         return gradient * group.size
     return collectives.all_reduce(gradient, group)
+
+
+def sum_if_partial(gradient: torch.Tensor, group: Group) -> torch.Tensor:
+    """Collective: return a gradient that all ranks agree on as it is, and else their sum."""
+    bounds = torch.stack([gradient, -gradient])
+    group.all_reduce(bounds, "max")
+    return gradient.where((bounds[0] == -bounds[1]).all(), collectives.all_reduce(gradient, group))
+
+
+def _replicated_indices(gradient: torch.Tensor, seq_dim: SeqDim) -> torch.Tensor:
+    """Return where the replicated segments lie along the sequence dimension of a local tensor."""
+    layout = seq_dim.layout
+    flags = torch.tensor([not segment.is_sharded for segment in layout.segments])
+    flags = flags.repeat_interleave(torch.tensor(layout.local_lengths) * seq_dim.inner)
+    flags = flags.repeat(gradient.shape[seq_dim.dim] // len(flags))
+    return flags.nonzero().flatten().to(gradient.device)
+
+
+def move_to_owner(gradient: torch.Tensor, seq_dim: SeqDim) -> torch.Tensor:
+    """Collective: return a gradient in which the first rank has all of each replicated segment."""
+    if seq_dim.layout.owned == seq_dim.layout.held:
+        return gradient
+    index, group = _replicated_indices(gradient, seq_dim), seq_dim.layout.cp_state.group
+    total = autograd.all_reduce(gradient.index_select(seq_dim.dim, index), group)
+    return keep_owned(gradient.index_copy(seq_dim.dim, index, total), seq_dim)
+
+
+def keep_owned(gradient: torch.Tensor, seq_dim: SeqDim) -> torch.Tensor:
+    """Return a gradient that is zero in the replicated segments, except on the first rank."""
+    layout = seq_dim.layout
+    if layout.owned == layout.held or not layout.cp_state.group.rank:
+        return gradient
+    return gradient.index_fill(seq_dim.dim, _replicated_indices(gradient, seq_dim), 0)
 
 
 def copy_to_cp_region(tensor: torch.Tensor, group: Group) -> torch.Tensor:

@@ -7,10 +7,12 @@ tensor. Call this module only with the ``__torch_function__`` of ``SeqShardedTen
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ from backendmap._compat.graph import (
     output_shape,
 )
 from backendmap.distributed.process_group import Group
-from backendmap.parallel.context import gradients
+from backendmap.parallel.context import gradients, seq_collectives
 from backendmap.parallel.context.local_sum import LOCAL_SUM_ERROR, LocalSum
 from backendmap.parallel.context.seq_dim import SeqDim, get_tag, read_seq_dim, set_seq_dim
 from backendmap.parallel.context.state import GATHER_HINT, ContextParallelError, CPState
@@ -81,6 +83,12 @@ def mark_nested_backward() -> None:
     """Record that the running node gets its gradients from autograd, as a checkpoint does."""
     if function := _current_function():
         function.is_nested = True
+
+
+def mark_opaque() -> None:
+    """Record that the running node computes on this rank's tokens in a way that is not followed."""
+    if function := _current_function():
+        function.is_opaque = True
 
 
 def _current_function() -> _Function | None:
@@ -140,13 +148,18 @@ class _Function:
         outputs: the sequence dimension of each sharded output, by its index.
         sums_locally: whether the backward pass leaves partial gradients for the replicated inputs.
         is_nested: whether the backward pass has called autograd on sharded tensors.
+        is_opaque: whether it may have summed over its tokens without making a ``LocalSum``.
     """
 
     def __init__(self, node: Any, group: Group, wrap: Wrap) -> None:
         self.outputs: dict[int, SeqDim] = {}
         self.sums_locally = self.is_nested = False
+        self.is_opaque = not isinstance(node, CustomNode)
         self._group, self._wrap, self._name = group, wrap, node.name().removesuffix("Backward")
         self._replicated: dict[int, Any] = {}
+        self._partial: set[int] = set()
+        if isinstance(node, CustomNode):
+            node.apply = partial(self._apply, weakref.ref(node))  # type: ignore[method-assign]
         node.register_prehook(self._before)
         node.register_hook(self._after)
         if run := getattr(node, "run_function", None):
@@ -163,31 +176,64 @@ class _Function:
             given = {at for at, gradient in enumerate(grad_outputs) if gradient is not None}
             self.sums_locally = bool(self._replicated) and given <= self.outputs.keys()
             self.is_nested = False
-            return tuple(
-                self._wrap(tag_gradient(gradient, self.outputs[at]))
-                if at in given and at in self.outputs
-                else gradient
-                for at, gradient in enumerate(grad_outputs)
-            )
+            found = list(grad_outputs)
+            for at in sorted(given & self.outputs.keys()):
+                owned = gradients.move_to_owner(found[at], self.outputs[at])
+                found[at] = self._wrap(tag_gradient(owned, self.outputs[at]))
+            return tuple(found)
+
+    def _apply(self, reference: Callable[[], Any], *grad_outputs: Any) -> Any:
+        """Run ``backward``, and read its results before autograd checks and casts them."""
+        node = reference()
+        result = type(node).apply(node, *grad_outputs)
+        found = list(result) if isinstance(result, tuple) else [result]
+        needed = (at for at, is_needed in enumerate(node.needs_input_grad) if is_needed)
+        edges = ((at, edge) for at, edge in enumerate(node.next_functions) if edge[0] is not None)
+        self._partial = set()
+        with no_torch_function_subclass():
+            for position, (at, edge) in zip(needed, edges, strict=False):
+                gradient = found[position] if position < len(found) else None
+                if isinstance(gradient, LocalSum):
+                    self._partial.add(at)
+                elif at not in self._replicated and isinstance(gradient, torch.Tensor):
+                    found[position] = self._localize(gradient, output_shape(*edge))
+        return tuple(found)
+
+    def _localize(self, gradient: torch.Tensor, shape: list[int]) -> torch.Tensor:
+        """Return a sharded input's gradient for the tokens that this rank owns."""
+        if seq_dim := read_seq_dim(gradient):
+            return gradient if self.is_nested else gradients.keep_owned(gradient, seq_dim)
+        for output, dim in product(self.outputs.values(), range(len(shape))):
+            seq_dim, layout = output._replace(dim=dim), output.layout
+            size = shape[dim] // layout.local_length * layout.global_length
+            if shape != list(gradient.shape) == seq_collectives.replace_sizes(shape, {dim: size}):
+                local = seq_collectives.split_sequence(gradient, seq_dim)
+                return gradients.keep_owned(local, seq_dim)
+        return gradient
 
     def _after(self, grad_inputs: Gradients, _: Gradients) -> Gradients:
         if "Checkpoint" in self._name and not self.is_nested:
             self._refuse(_OFFLOAD_ERROR)
         with no_torch_function_subclass():
             return tuple(
-                None if gradient is None else self._complete(gradient, self._replicated.get(at))
+                None if gradient is None else self._complete(gradient, at)
                 for at, gradient in enumerate(grad_inputs)
             )
 
-    def _complete(self, gradient: torch.Tensor, replicated: Any) -> torch.Tensor:
-        if replicated is None and isinstance(gradient, LocalSum):
+    def _complete(self, gradient: torch.Tensor, at: int) -> torch.Tensor:
+        replicated = self._replicated.get(at)
+        if replicated is None and at in self._partial:
             self._refuse(LOCAL_SUM_ERROR)
         if replicated is None or self.is_nested:
             return as_plain(gradient)
         if self.sums_locally:
             if torch.is_grad_enabled():
                 self._refuse("it has no second derivative. Write it with torch's own operations.")
-            return gradients.sum_over_ranks(as_plain(gradient), replicated, self._group)
+            gradient = as_plain(gradient)
+            if at in self._partial or self.is_opaque or gradient.is_sparse or gradient.is_complex():
+                return gradients.sum_over_ranks(gradient, replicated, self._group)
+            # A constant, as for an auxiliary loss, or else the sum of a kernel outside Python.
+            return gradients.sum_if_partial(gradient, self._group)
         node = current_node()
         passed = (at for at in range(num_outputs(node)) if at not in self.outputs)
         if not any(output_shape(node, at) == list(gradient.shape) for at in passed):

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from backendmap._compat.dispatch import no_torch_function_subclass, view_base
 from backendmap.model import signature
+from backendmap.parallel.context import operands
 from backendmap.parallel.context.state import ContextParallelError
 
 LOCAL_SUM_ERROR = (
@@ -36,7 +38,18 @@ class LocalSum(torch.Tensor):
             raise ContextParallelError(
                 f"Context parallelism cannot run {name}(): {LOCAL_SUM_ERROR}"
             )
-        return super().__torch_function__(func, types, args, kwargs)
+        result = super().__torch_function__(func, types, args, kwargs)
+        if operands.is_inplace(name):
+            mark_local_sum(args[0])
+        return result
+
+
+def mark_local_sum(tensor: torch.Tensor) -> None:
+    """Make a buffer that a local sum was written to a ``LocalSum``, in place, and its base too."""
+    with no_torch_function_subclass():
+        for written in (tensor, view_base(tensor)):
+            if type(written) is torch.Tensor:
+                written.__class__ = LocalSum
 
 
 def _is_linear(name: str, args: Any, are_sums: list[bool]) -> bool:

@@ -9,33 +9,26 @@ import torch
 
 from backendmap._compat.autograd import in_backward
 from backendmap._compat.dispatch import COMPOSITE_KEY, TorchDispatchMode, op_schema
-from backendmap._compat.pytree import tree_map_only
-from backendmap.parallel.context import graph, op_rules, seq_collectives
-from backendmap.parallel.context.lengths import global_shape
+from backendmap.parallel.context import graph, op_rules
 from backendmap.parallel.context.seq_dim import SeqDim, get_tag, read_seq_dim, set_seq_dim
 from backendmap.parallel.context.seq_layout import Segment
 from backendmap.parallel.context.state import GATHER_HINT, TOKENWISE_HINT, ContextParallelError
 
 _MATMULS = ("mm", "bmm", "addmm", "baddbmm")
-_OTHER_SUMS = ("sum", "nansum", "mv")
+_SUMS = (*_MATMULS, "mv", "dot", "sum", "nansum", "index_add", "index_put", "scatter_add")
 
 # The sequence dimension of each sharded operand, by the operand's id.
 SeqDims = dict[int, SeqDim]
 
 
-class _MixesError(ContextParallelError):
-    """An operation combines different positions."""
-
-
-class _UnknownError(ContextParallelError):
-    """An operation has no rule."""
+class MixesError(ContextParallelError):
+    """An operation combines different positions, or is not known not to."""
 
 
 class SeqPropagationMode(TorchDispatchMode):
     """Tags the results of operations on sharded tokens, and raises before one mixes positions.
 
-    In a gradient's hook and in a hand-written backward pass, such an operation runs on the gathered
-    sequence instead, unless it sums over the tokens for a weight's gradient.
+    A hand-written backward pass may sum over its tokens, for a weight's gradient.
 
     Attributes:
         has_summed: whether an operation has summed over this rank's tokens alone.
@@ -66,17 +59,17 @@ class SeqPropagationMode(TorchDispatchMode):
         }
         try:
             seq_dim = _result_seq_dim(func, arguments)
-        except (_MixesError, _UnknownError) as error:
-            if not in_backward() or torch.is_grad_enabled():
+        except MixesError:
+            if not (in_backward() and not torch.is_grad_enabled()) or graph.is_in_hook():
                 raise
-            seq_dim = None
-            if graph.is_in_hook():
-                return _run_gathered(func, args, kwargs)
-            # The backward operations of ATen have no rules, and their forward ones were checked.
-            if isinstance(error, _MixesError):
-                if not (graph.sums_locally() and _is_additive(func)):
-                    return _run_gathered(func, args, kwargs)
+            seq_dim, name = None, op_rules.op_name(func)
+            if func.namespace != "aten" or "backward" in name:
+                # These have no rules, and their forward operations were checked.
+                graph.mark_opaque()
+            elif _is_sum(name, arguments) and graph.sums_locally():
                 self.has_summed = True
+            else:
+                raise
         if seq_dim is None:
             return func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -92,29 +85,12 @@ class SeqPropagationMode(TorchDispatchMode):
         return result
 
 
-def _is_additive(func: Any) -> bool:
-    return op_rules.op_name(func) in (*_MATMULS, *_OTHER_SUMS)
-
-
-def _run_gathered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Collective: run an operation on full tensors, and shard what has the first one's shape."""
-    shards: list[tuple[torch.Tensor, SeqDim]] = []
-
-    def gather(tensor: torch.Tensor) -> torch.Tensor:
-        if seq_dim := read_seq_dim(tensor):
-            shards.append((tensor, seq_dim))
-            return seq_collectives.gather_sequence(tensor, seq_dim)
-        return tensor
-
-    def split(tensor: torch.Tensor) -> torch.Tensor:
-        is_alike = list(tensor.shape) == global_shape(*shards[0])
-        return seq_collectives.split_sequence(tensor, shards[0][1]) if is_alike else tensor
-
-    full_args, full_kwargs = tree_map_only(torch.Tensor, gather, (args, kwargs))
-    result = func(*full_args, **full_kwargs)
-    if not op_schema(func).is_mutable:
-        return tree_map_only(torch.Tensor, split, result)
-    return args[0].copy_(split(result)) if shards[0][0] is args[0] else result
+def _is_sum(name: str, arguments: dict[str, Any]) -> bool:
+    """Whether an operation that mixes the tokens adds them up, into a tensor that has none."""
+    is_scatter = name.startswith(("index_", "scatter_"))
+    if name not in _SUMS or (is_scatter and get_tag(arguments["self"])):
+        return False
+    return arguments.get("accumulate", True)
 
 
 @cache
@@ -150,7 +126,7 @@ def _result_seq_dim(func: Any, arguments: dict[str, Any]) -> SeqDim | None:
         return extended
     operands = list(rule(arguments)) if rule else []
     if not seq_dims.keys() <= {id(tensor) for tensor, _ in operands}:
-        raise _UnknownError(
+        raise MixesError(
             f"{func.overloadpacket} is not known to treat each position of a sharded sequence "
             f"alone. {GATHER_HINT} {TOKENWISE_HINT}"
         )
@@ -158,7 +134,7 @@ def _result_seq_dim(func: Any, arguments: dict[str, Any]) -> SeqDim | None:
     dim, seq_dim = mapped[0]
     if dim is None or any(other != dim for other, _ in mapped):
         hint = "For attention, use scaled_dot_product_attention. " if name in _MATMULS else ""
-        raise _MixesError(
+        raise MixesError(
             f"{func.overloadpacket} mixes the positions of a sharded sequence. {hint}{GATHER_HINT}"
         )
     if any(other[1:] != seq_dim[1:] for _, other in mapped):

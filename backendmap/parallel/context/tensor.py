@@ -13,12 +13,13 @@ from torch.nn import functional
 from backendmap._compat.autograd import in_backward, in_custom_function
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import no_torch_function_subclass, redispatch_function, view_base
+from backendmap._compat.pytree import tree_map_only
 from backendmap.distributed import autograd
 from backendmap.model.shard_info import Marked
 from backendmap.parallel.context import gradients, graph, lengths, losses, operands, seq_collectives
 from backendmap.parallel.context.attention import sdpa
-from backendmap.parallel.context.local_sum import LOCAL_SUM_ERROR, LocalSum
-from backendmap.parallel.context.propagation import SeqPropagationMode
+from backendmap.parallel.context.local_sum import LOCAL_SUM_ERROR, LocalSum, mark_local_sum
+from backendmap.parallel.context.propagation import MixesError, SeqPropagationMode
 from backendmap.parallel.context.seq_dim import SeqDim, get_tag, read_seq_dim, set_seq_dim
 from backendmap.parallel.context.state import TOKENWISE_HINT, ContextParallelError, CPState
 
@@ -105,6 +106,7 @@ class SeqShardedTensor(torch.Tensor):
     def as_subclass(self, cls: Any) -> Any:
         """Return this rank's tokens. Losses from them train as their mean over the ranks does."""
         local, seq_dim = to_local(self), get_seq_dim(self)
+        graph.mark_opaque()
         if seq_dim and gradients.needs_grad(local):
             local = gradients.count_once(local, seq_dim.layout.cp_state.group)
         return local.as_subclass(cls)
@@ -238,12 +240,13 @@ def _call_hook(hook: Callable[[Any], Any], seq_dim: SeqDim, gradient: Any) -> An
     if gradient is None:
         return hook(gradient)
     with no_torch_function_subclass():
+        gradient = gradients.move_to_owner(gradient, seq_dim)
         sharded = wrap_sharded(graph.tag_gradient(gradient, seq_dim))
     with graph.running_hook():
         result = hook(sharded)
     with no_torch_function_subclass():
         result = operands.split_if_full(sharded if result is None else result, sharded, seq_dim)
-        return graph.as_plain(result)
+        return gradients.keep_owned(graph.as_plain(result), seq_dim)
 
 
 def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -286,11 +289,19 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         )
         if result is not None:
             return wrap_result(result)
-    with SeqPropagationMode() as mode:
-        result = func(*args, **kwargs)
-    if operands.is_inplace(name) and isinstance(args[0], torch.Tensor):
-        for written in _iter_tensors((args[0], view_base(args[0]))):
+    try:
+        with SeqPropagationMode() as mode:
+            result = func(*args, **kwargs)
+    except MixesError:
+        if not in_backward() or torch.is_grad_enabled() or "out" in kwargs:
+            raise
+        return _run_gathered(func, name, args, kwargs)
+    target = args[0] if operands.is_inplace(name) else kwargs.get("out")
+    if isinstance(target, torch.Tensor):
+        for written in _iter_tensors((target, view_base(target))):
             wrap_result(written)
+        if mode.has_summed:
+            mark_local_sum(target)
         return result
 
     def finish(tensor: torch.Tensor) -> torch.Tensor:
@@ -309,6 +320,22 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     for tensor in _iter_tensors([result]):
         wrap_result(tensor)
     return result
+
+
+def _run_gathered(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Collective: run a function on full gradients, and shard what has the first one's shape."""
+    shard, seq_dim = operands.first_shard([*_iter_tensors((*args, *kwargs.values()))])
+    assert seq_dim is not None
+
+    def split(tensor: torch.Tensor) -> torch.Tensor:
+        is_alike = list(tensor.shape) == lengths.global_shape(shard, seq_dim)
+        return wrap_sharded(seq_collectives.split_sequence(tensor, seq_dim)) if is_alike else tensor
+
+    full_args = _map_operands(full_tensor, args)
+    result = func(*full_args, **_map_operands(full_tensor, kwargs))
+    if not operands.is_inplace(name):
+        return tree_map_only(torch.Tensor, split, result)
+    return shard.copy_(split(full_args[0])) if args[0] is shard else result
 
 
 def _is_in_call(*values: Any) -> bool:

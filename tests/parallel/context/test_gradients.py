@@ -1,22 +1,19 @@
 """The gradients that hooks and autograd.Functions see, and a step that fails and is repeated."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-import backendmap as bm
 from backendmap.parallel import CPInput, CPOutput, ParamId
-from tests.support import models
-from tests.support.oracle import assert_descends_alike, assert_same_gradients, replica_share
 from tests.support.ranks import on_cpu_ranks, on_ranks
 from tests.support.sequences import (
     Call,
+    assert_clamped_llama_trains_alike,
     assert_computes_alike,
-    long_loss,
+    assert_llama_recovers,
+    hooked,
     sdpa,
     split,
     splitting,
@@ -28,6 +25,16 @@ CHANGES = {
     "clamped": lambda gradient: gradient.clamp(-0.3, 0.3),
     "clipped by its norm": lambda gradient: gradient / gradient.norm().clamp(min=0.01),
     "centred": lambda gradient: gradient - gradient.mean() * gradient.abs().max().item(),
+    "cut at a quantile": lambda gradient: gradient.clamp(max=gradient.quantile(0.7)),
+    "made anew": lambda gradient: torch.empty(gradient.shape).double().copy_(gradient.flip(1)),
+}
+OF_GAIN = {
+    "a constant, as for an auxiliary loss": lambda g: torch.full([6], 0.7),
+    "a maximum": lambda g: g.amax((0, 1)),
+    "equal sums, cast": lambda g: torch.ones_like(g).sum((0, 1)).float(),
+    "equal sums, in a buffer": lambda g: [t := torch.zeros(6), t.add_((0 * g + 1).sum((0, 1)))][0],
+    "scattered": lambda g: g.new_zeros(6).index_add_(0, g.argmax(2).flatten(), g.sum(2).flatten()),
+    "unchecked": lambda g: g.as_subclass(torch.Tensor).sum((0, 1)),
 }
 
 
@@ -40,12 +47,6 @@ class Changed(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return ctx.change(gradient), None
-
-
-def hooked(x, change):
-    if x.requires_grad:
-        x.register_hook(change)
-    return x
 
 
 def everywhere(mark):
@@ -69,7 +70,7 @@ def test_a_change_to_an_activations_gradient_is_that_of_one_process(way, change)
 
 
 @on_cpu_ranks("hf", 2, 3)
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("change", [name for name in CHANGES if name != "made anew"])
 def test_so_is_a_change_by_a_modules_backward_hooks(change):
     plain = nn.Sequential(Call(torch.sin, 6), Call(sdpa, 6), Call(torch.cos, 6))
     model = split(plain, splitting(input=1))
@@ -96,6 +97,32 @@ def test_a_gradient_that_is_retained_or_asked_for_has_its_true_scale():
     for gradient in (retained, asked):
         assert_close(gradient.as_subclass(torch.Tensor), expected[:, own])
     assert_close(of_weight, expected_of_weight)
+
+
+@on_cpu_ranks("hf", 2, 3)
+@pytest.mark.parametrize("way", [hooked, Changed.apply], ids=["hook", "Function"])
+def test_a_change_counts_once_for_a_segment_that_all_ranks_hold(way):
+    def attend(x):
+        return sdpa(way(torch.cat([x.mean(1, True), x], 1), lambda g: g.clamp(-0.3, 0.3) + 0.1))
+
+    plain = Call(attend, 6)
+    assert_computes_alike(split(plain, splitting(x=1)), plain, X)
+
+
+@on_cpu_ranks("hf", 2)
+@pytest.mark.parametrize("name", OF_GAIN)
+def test_only_a_partial_gradient_for_a_replicated_input_is_summed(name):
+    class Attached(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, unused, x, gain):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return None, gradient, OF_GAIN[name](gradient)
+
+    plain = Call(lambda x: Attached.apply(None, x, x.square().mean((0, 1))), 6)
+    assert_computes_alike(split(plain, splitting(x=1)), plain, X[:, :12])
 
 
 @on_cpu_ranks("hf", 2)
@@ -128,19 +155,6 @@ def test_a_function_with_a_weight_may_clamp_but_not_use_its_own_sum():
             split(Model(changes, 6), splitting(x=1))(X).sum().backward()
 
 
-def assert_clamped_llama_trains_alike(tp=1, dp=1):
-    plain = models.transformer("llama")
-    model = split(plain, tp=tp, dp=dp)
-    # Each replica's loss is the mean over its own rows.
-    for each, bound in ((model, 1e-4 * dp), (plain, 1e-4)):
-        clamp = partial(torch.clamp, min=-bound, max=bound)
-        for name in ("embed_tokens", "layers.0.mlp", "layers.1", "norm"):
-            module = each.model.get_submodule(name)
-            module.register_forward_hook(lambda *call, clamp=clamp: hooked(call[2], clamp))
-    share = replica_share(bm.world_size() // dp)
-    assert_descends_alike(model, plain, partial(long_loss, padded=False), share=share)
-
-
 @on_ranks("hf", 4)
 @pytest.mark.parametrize(("tp", "dp"), [(2, 1), (1, 2)])
 def test_a_llama_with_clamped_gradients_trains_as_in_one_process(tp, dp):
@@ -151,24 +165,4 @@ def test_a_llama_with_clamped_gradients_trains_as_in_one_process(tp, dp):
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("when", ["forward", "recomputation", "backward"])
 def test_a_step_that_fails_on_all_ranks_leaves_nothing_behind(when, error):
-    plain = models.transformer("llama").train()
-    model, calls = split(plain), []
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-
-    def fail(now, *_):
-        if now == when:
-            raise error
-
-    def hook(module, args, output):
-        calls.append(module)
-        fail("recomputation" if calls.count(module) > 1 else "forward")
-        output.register_hook(partial(fail, "backward"))
-
-    loss = partial(long_loss, rows=models.batch(0), padded=True)
-    with model.model.layers[0].mlp.up_proj.register_forward_hook(hook), pytest.raises(error):
-        loss(model).backward()
-    model.zero_grad()
-    for each in (model, plain):
-        loss(each).backward()
-    assert_same_gradients(model, plain, rtol=1e-4, atol=1e-5)
-    assert_close(loss(plain), loss(model))
+    assert_llama_recovers(when, error)
