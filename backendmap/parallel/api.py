@@ -184,6 +184,7 @@ def parallelize(
         conversion.keep_marks_in_casts(model)
         check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)
         install_revalidation(traversal.unwrap(model), resolved, tp)
+        diagnostics.warn_of_later_hooks(model, resolved)
     if entries:
         cp_state = CPState(dims, attention, ranks_per_node(tp, cp))
         context.apply_cp(traversal.unwrap(model), entries, cp_state)

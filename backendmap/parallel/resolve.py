@@ -32,6 +32,7 @@ class ResolvedPlan:
     Attributes:
         calls: how often each linear and embedding ran, if the model did.
         examples: each trace's inputs, and whether it ran in training mode.
+        spans: each call of a module in the first trace, as its name and its operations' positions.
         warnings: a sentence for each case that could not be validated.
     """
 
@@ -39,6 +40,7 @@ class ResolvedPlan:
     proxy: ProxyModel
     calls: dict[str, int]
     examples: list[tuple[dict[str, Any], bool]]
+    spans: list[tuple[str, range]]
     warnings: list[str]
 
     @property
@@ -113,7 +115,9 @@ def _resolve(proxy: ProxyModel, plan: object, inputs: object, ranks: int | None)
     ran: dict[str, list[Any]] = {**traces[0].linears, **traces[0].embedding_ids} if traces else {}
     counts = {name: len(seen) for name, seen in ran.items()}
     examples = [(trace.inputs, trace.training) for trace in traces]
-    return ResolvedPlan(bound_plan, proxy, counts, examples, notes if bound_plan.blocks else [])
+    spans = [(call.name, call.ops) for trace in traces[:1] for call in trace.calls]
+    notes = notes if bound_plan.blocks else []
+    return ResolvedPlan(bound_plan, proxy, counts, examples, spans, notes)
 
 
 def _warn_of_other_methods(model_info: ModelInfo, bound_plan: BoundTPPlan) -> list[str]:

@@ -24,7 +24,7 @@ from backendmap.model.integration import get_integrations
 from backendmap.model.storage import ParamRef
 from backendmap.parallel import clone
 from backendmap.parallel.infer import fake_weights, user_code
-from backendmap.parallel.tensor.model_info import ModelInfo
+from backendmap.parallel.tensor.model_info import ModelInfo, tensor_attributes
 
 SelectFeatures = Callable[[torch.Tensor], torch.Tensor]
 
@@ -57,6 +57,11 @@ class ProxyModel:
         modules = self.model_info.modules.values()
         self.functions = list({f: None for m in modules for f in user_code.user_functions(m)})
         self.conditions = user_code.find_conditions(self.functions)
+        for module in modules:
+            for name, tensor in (*module._buffers.items(), *tensor_attributes(module)):
+                # A condition is to take the branch that it takes in the model.
+                if tensor is not None and name not in self.conditions:
+                    _perturb_if_neutral(tensor)
         self._noises: dict[torch.Size, tuple[torch.Tensor, torch.Tensor]] = {}
         self._counts: Counter[int] = Counter()
         self._starts: dict[str, int] = {}
@@ -138,6 +143,13 @@ def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
     if floats:
         return 1 + fake_weights.noise(tensor.shape, "") / 2
     return torch.full(tensor.shape, tensor.dtype == torch.bool, dtype=tensor.dtype)
+
+
+def _perturb_if_neutral(buffer: torch.Tensor) -> None:
+    """Add noise to a buffer that is all 0 or all 1, since those values would hide its use."""
+    is_small = buffer.layout == torch.strided and buffer.numel() <= _SMALL
+    if is_small and buffer.is_floating_point() and any((buffer == x).all() for x in (0, 1)):
+        buffer.data = buffer + 0.1 + fake_weights.noise(buffer.shape, "").abs() / 8
 
 
 def prepare_inputs(inputs: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from backendmap.parallel.infer.kept_values import label_all_but_keys_and_values
 from backendmap.parallel.infer.op_log import Event, Op, View
 from backendmap.parallel.infer.propagation import Labels
 from backendmap.parallel.infer.tracer import Trace
+from backendmap.parallel.infer.user_code import check_node_hooks
 from backendmap.parallel.tensor.bound_plan import TPBlock
 from backendmap.parallel.tensor.head_partition import get_segments
 
@@ -34,6 +35,8 @@ class SoundnessCheck:
 
     def check(self, block: TPBlock) -> None:
         """Raise a ``PlanError`` if the block mixes its heads, or lets their values leave it."""
+        if self._traces and self._traces[0].proxy.functions:
+            check_node_hooks(self._traces[0].model_info.modules, block)
         for trace in self._traces:
             run = _BlockRun(trace, block, self._ranks)
             if (key := run.key()) not in self._sound:

@@ -82,6 +82,7 @@ class Trace:
     Attributes:
         linears: the calls of each linear that ran.
         norms: the calls of each norm that ran. To autograd, a norm is elementwise.
+        calls: each call of a module.
         within: for each call of a module, the calls of linears inside it.
         embedding_ids: the ids that each embedding was given.
         read_directly: the layers whose parameters were used outside their own forward pass.
@@ -106,6 +107,7 @@ class Trace:
         self.model_info = proxy.model_info
         self.linears: dict[str, list[LayerCall]] = {}
         self.norms: dict[str, list[LayerCall]] = {}
+        self.calls: list[ModuleCall] = []
         self.within: dict[ModuleCall, list[LayerCall]] = defaultdict(list)
         self.embedding_ids: dict[str, list[torch.Tensor]] = {}
         self.read_directly: set[str] = set()
@@ -223,6 +225,7 @@ class Trace:
         call = self._stack.pop()
         call.results = [tensor.grad_fn for tensor in signature.tensors_in(result)]
         call.ops = range(call.ops.start, len(self.log.ops))
+        self.calls += [call] * self._running
 
     def _on_op(
         self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor], result: Any

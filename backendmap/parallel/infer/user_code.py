@@ -22,7 +22,7 @@ from backendmap.parallel.tensor.bound_plan import TPBlock
 
 
 def is_user_code(function_or_class: object) -> bool:
-    package = str(function_or_class.__module__).partition(".")[0]
+    package = str(getattr(function_or_class, "__module__", "")).partition(".")[0]
     return package not in ("torch", "backendmap", *(each.package for each in get_integrations()))
 
 
@@ -42,6 +42,16 @@ def find_conditions(functions: Iterable[FunctionType]) -> dict[object, set[objec
                 for name in operands:
                     found[name] |= operands - {name}
     return dict(found)
+
+
+def check_node_hooks(modules: dict[str, nn.Module], block: TPBlock) -> None:
+    """Raise if the block's code hooks a node of autograd's graph, which no trace shows."""
+    for function in (f for m in modules[block.owner].modules() for f in user_functions(m)):
+        names = {name for code in closures.code_objects(function) for name in code.co_names}
+        if "grad_fn" in names and names & {"register_hook", "register_prehook"}:
+            raise PlanError(
+                block.row, f"a hook on a grad_fn in {function.__name__}() may mix features"
+            )
 
 
 def check_other_methods(modules: dict[str, nn.Module], block: TPBlock) -> None:

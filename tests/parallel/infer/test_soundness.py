@@ -63,11 +63,11 @@ def attend(q, k, v):
 
 
 def idle(mix):
-    return partial(MLP, lambda s, h: h + s.c * mix(h))
+    return partial(MLP, lambda s, h: h + 0 * mix(h))
 
 
 def idle_on_heads(mix):
-    return partial(Attention, lambda s, *qkv: (y := attend(*qkv)) + s.c * mix(y))
+    return partial(Attention, lambda s, *qkv: (y := attend(*qkv)) + 0 * mix(y))
 
 
 def after(action):
@@ -157,6 +157,7 @@ class Flagging(nn.Module):
 
 
 MIX, PYTHON, KEEP = "may mix features", "reach Python", "features are kept"
+OTHER = "other values than the unsharded model"
 UNSOUND = {
     "norm clip": (partial(MLP, lambda s, h: clipped(h)), "linalg_vector_norm() may mix"),
     "mean": (idle(lambda h: h.mean(-1, keepdim=True)), "mean() may mix"),
@@ -185,10 +186,10 @@ UNSOUND = {
         MIX,
     ),
     "where": (partial(MLP, lambda s, h: torch.where(h > 9, h.mean(), h)), MIX),
-    "in place": (after(lambda s, h: h.data[..., 1:].add_(h.data[..., :-1] * s.c)), MIX),
+    "in place": (after(lambda s, h: h.data[..., 1:].add_(h.data[..., :-1] * 0)), MIX),
     "training": (partial(MLP, lambda s, h: clipped(h) if s.training else h), MIX),
     "with autograd": (partial(MLP, lambda s, h: clipped(h) if h.requires_grad else h), MIX),
-    "a sharded buffer": (partial(MLP, lambda s, h: h * s.mask / s.mask.mean()), MIX),
+    "a sharded buffer": (partial(MLP, lambda s, h: h * s.mask + 0 * s.mask.mean()), MIX),
     "item": (after(lambda s, h: h[0, 0, 0].item()), "Python, through item()"),
     "bool": (partial(MLP, lambda s, h: h / 2 if h[0, 0, 0] > 9 else h), "Python, through item()"),
     "tolist": (after(lambda s, h: h.tolist()), PYTHON),
@@ -201,6 +202,12 @@ UNSOUND = {
     "local positions": (
         idle(lambda h: torch.arange(h.shape[-1])),
         "how many features a rank holds",
+    ),
+    "width as a tensor": (partial(MLP, lambda s, h: h + s.c * torch.tensor(h.shape[-1])), OTHER),
+    "scaled by position": (after(lambda s, h: h.data[..., :2].mul_(1 + s.c)), OTHER),
+    "a node's hook": (
+        after(lambda s, h: h.grad_fn and h.grad_fn.register_prehook(lambda g: (clipped(*g),))),
+        "a hook on a grad_fn",
     ),
     "another method": (Encoding, "Encoding.encode() calls its columns"),
     "shared draw": (partial(MLP, lambda s, h: h + s.c * torch.rand(())), "all ranks share"),
@@ -403,6 +410,23 @@ def test_a_given_plan_is_refused_with_the_cause(name):
         with pytest.raises(ValueError, match=r"down: .*Leave its block out") as refused:
             parallelize(make(), tp=2, plan=plan, example_inputs=example())
         assert reason in str(refused.value)
+
+
+@on_cpu_ranks("hf", 2)
+def test_a_later_hook_is_warned_of_if_it_would_see_a_ranks_own_features():
+    plain = nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 6), nn.Tanh())
+    model, x = parallelize(plain, tp=2), example()["x"]
+    warned, widths = [], []
+    for root in copy.deepcopy(model), model:
+        for each in root:
+            for register in (each.register_forward_pre_hook, each.register_forward_hook):
+                with warnings.catch_warnings(record=True, action="always") as said:
+                    register(lambda _, args, y=None: widths.append((y, *args)[y is None].shape[-1]))
+                warned.append(any("before parallelize()" in str(w.message) for w in said))
+        root(x)
+    assert warned == [width == 4 - bm.rank() for width in widths]
+    assert sum(warned) == 8
+    assert "register_forward_hook" not in vars(bm.convert(model, to="hf")[0])
 
 
 def test_planning_leaves_nothing_in_the_closures_of_the_models_code():
