@@ -24,6 +24,7 @@ from backendmap.parallel import consistency, diagnostics, guards
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.state import CPState, ranks_per_node
 from backendmap.parallel.ddp import guard_against_ddp
+from backendmap.parallel.escapes import guard_escapes
 from backendmap.parallel.plan import ParallelPlan, get_cp_plan
 from backendmap.parallel.resolve import resolve_plan
 from backendmap.parallel.revalidation import install_revalidation
@@ -184,7 +185,7 @@ def parallelize(
         conversion.keep_marks_in_casts(model)
         check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)
         install_revalidation(traversal.unwrap(model), resolved, tp)
-        diagnostics.warn_of_later_hooks(model, resolved)
+        guard_escapes(model, resolved)
     if entries:
         cp_state = CPState(dims, attention, ranks_per_node(tp, cp))
         context.apply_cp(traversal.unwrap(model), entries, cp_state)

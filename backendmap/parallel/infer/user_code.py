@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import FunctionType
+from typing import NamedTuple
 
 from torch import nn
 
@@ -54,23 +55,40 @@ def check_node_hooks(modules: dict[str, nn.Module], block: TPBlock) -> None:
             )
 
 
-def check_other_methods(modules: dict[str, nn.Module], block: TPBlock) -> None:
-    """Raise if a public method could run the block's columns other than as ``forward`` does."""
-    ancestors = (fqn.parent_name(block.owner, up) for up in range(block.owner.count(".") + 2))
-    classes: list[type] = [type(modules[name]) for name in ancestors]
-    for cls in filter(is_user_code, classes):
+class ColumnMethod(NamedTuple):
+    """A public method other than ``forward`` that calls a block's columns.
+
+    Attributes:
+        module: the name of its module, which is the block's or one above it.
+        is_traced: whether ``forward`` names it.
+    """
+
+    module: str
+    name: str
+    is_traced: bool
+    runs_row: bool
+
+
+def find_column_methods(modules: dict[str, nn.Module], block: TPBlock) -> Iterator[ColumnMethod]:
+    for path in {fqn.parent_name(block.owner, up): 0 for up in range(block.owner.count(".") + 2)}:
+        cls: type = type(modules[path])
         calls = _calls_by_method(cls)
-        traced = {method.__name__ for method in closures.methods_and_callees(cls)[0]}
-        for method in (m for m in calls if m != "forward" and not m.startswith("_")):
-            paths = _called_through(method, calls)
-            if any(_runs(paths, column, block.owner) for column in block.columns) and not (
-                method in traced and _runs(paths, block.row, block.owner)
-            ):
-                raise PlanError(
-                    block.row,
-                    f"{cls.__name__}.{method}() calls its columns, and would see one rank's "
-                    "features if it were called on its own",
-                )
+        for name in (m for m in calls if m != "forward" and not m.startswith("_")):
+            paths = _called_through(name, calls)
+            if any(_runs(paths, column, block.owner) for column in block.columns):
+                is_traced = any(m.__name__ == name for m in closures.methods_and_callees(cls)[0])
+                yield ColumnMethod(path, name, is_traced, _runs(paths, block.row, block.owner))
+
+
+def check_other_methods(modules: dict[str, nn.Module], block: TPBlock) -> None:
+    """Raise if a public method that no trace runs calls the block's columns."""
+    for method in find_column_methods(modules, block):
+        if not method.is_traced:
+            raise PlanError(
+                block.row,
+                f"{type(modules[method.module]).__name__}.{method.name}() calls its columns, and "
+                "would see one rank's features",
+            )
 
 
 @lru_cache(maxsize=1024)

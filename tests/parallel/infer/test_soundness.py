@@ -17,7 +17,7 @@ import backendmap as bm
 from backendmap.model.module_state import is_tp_sharded
 from backendmap.model.traversal import named_modules
 from backendmap.parallel import infer_plan, parallelize
-from tests.support.oracle import assert_same_state
+from tests.support.oracle import assert_same_gradients, assert_same_state
 from tests.support.ranks import on_cpu_ranks
 
 BY_HAND = {"up": "column", "down": "row"}
@@ -427,6 +427,26 @@ def test_a_later_hook_is_warned_of_if_it_would_see_a_ranks_own_features():
     assert warned == [width == 4 - bm.rank() for width in widths]
     assert sum(warned) == 8
     assert "register_forward_hook" not in vars(bm.convert(model, to="hf")[0])
+
+
+class Autoencoder(Encoding):
+    def forward(self, x):
+        return self.down(checkpoint(self.encode, x, use_reentrant=False).tanh())
+
+
+@on_cpu_ranks("hf", 2)
+def test_a_method_that_stops_before_the_row_runs_only_in_the_forward_pass():
+    torch.manual_seed(0)
+    plain, x = Autoencoder(), example()["x"]
+    model = parallelize(copy.deepcopy(plain), tp=2)
+    with pytest.raises(RuntimeError, match=r"encode\(\) runs the column layers"):
+        model.encode(x)
+    torch.compiler.reset()
+    for run in (model, torch.compile(model, backend="eager")):
+        for each in (run, plain):
+            each(x).square().sum().backward()
+        assert_same_gradients(model, plain)
+    assert_close(bm.convert(model, to="hf").encode(x), plain.encode(x))
 
 
 def test_planning_leaves_nothing_in_the_closures_of_the_models_code():
