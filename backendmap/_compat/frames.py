@@ -37,7 +37,8 @@ def _call_sites() -> tuple[CodeType, int, CodeType]:
 
     probe = Probe()
     probe.register_forward_pre_hook(lambda *_: None)
-    return *probe(), nn.Module._call_impl.__code__
+    code, line = probe()
+    return code, line, nn.Module._call_impl.__code__
 
 
 def is_in_module_hook(frame: FrameType | None) -> bool:

@@ -41,6 +41,6 @@ def checkpoint_frame() -> Any:
     that it must recompute.
     """
     pack, _ = saved_tensors_hooks() or (None, None)
-    if not getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
+    if pack is None or not getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
         return None
     return pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents

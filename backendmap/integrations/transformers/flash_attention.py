@@ -69,7 +69,7 @@ def _attend(
         if kwargs.get(name) is not None:
             _refuse(module, f"it lacks {what}. Use tp or dp for this model.")
     causal = module.is_causal if is_causal is None else is_causal
-    options = {"dropout": dropout, "scaling": scaling, "is_causal": causal}
+    options: dict[str, Any] = {"dropout": dropout, "scaling": scaling, "is_causal": causal}
     if attention_mask is not None and attention_mask.dim() != 2:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     shape = len(query), int(query.shape[2]), int(key.shape[2])
@@ -79,7 +79,9 @@ def _attend(
         sizes = [each.diff().tolist() for each in (bounds[0], bounds[1], bounds[1])]
         documents = zip(*map(torch.split, (query, key, value), sizes, [2] * 3), strict=True)
         options["sliding_window"] = sliding_window
-        outputs = [_attend(module, *qkv, None, **options)[0] for qkv in documents if qkv[0].numel()]
+        outputs = [
+            _attend(module, q, k, v, None, **options)[0] for q, k, v in documents if q.numel()
+        ]
         return torch.cat(outputs, 1), None
     window = sliding_window
     if isinstance(window, int):

@@ -103,7 +103,7 @@ def _nodes(tensor: torch.Tensor) -> Iterator[tuple[torch.Tensor, Any]]:
             node = None if each is None else each.grad_fn
         except RuntimeError:  # A view that was made and changed with autograd off.
             continue
-        if node is not None:
+        if each is not None and node is not None:
             yield each, node
 
 

@@ -166,3 +166,9 @@ def test_a_llama_with_clamped_gradients_trains_as_in_one_process(tp, dp):
 @pytest.mark.parametrize("when", ["forward", "recomputation", "backward"])
 def test_a_step_that_fails_on_all_ranks_leaves_nothing_behind(when, error):
     assert_llama_recovers(when, error)
+
+
+@on_ranks("hf", 4)
+@pytest.mark.parametrize("when", ["forward", "recomputation", "backward"])
+def test_nor_does_one_with_two_replicas(when):
+    assert_llama_recovers(when, dp=2)

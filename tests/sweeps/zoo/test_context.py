@@ -24,7 +24,7 @@ CAUSES = {
     """,
     "is a convolution": "falcon_h1 inkling_text lara_mini lfm3 nemotron_h olmo_hybrid",
     "has no cp_plan": "ctrl gpt_neox_japanese openai-gpt xlnet",
-    "cannot run": "axk2 deepseek_v32 doge dots3_note_text glm_moe_dsa jetmoe minimax",
+    "cannot run": "axk2 deepseek_v32 dots3_note_text glm_moe_dsa jetmoe minimax",
 }
 REFUSED = {name: cause for cause, names in CAUSES.items() for name in names.split()}
 
