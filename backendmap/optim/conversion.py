@@ -11,6 +11,7 @@ from torch import nn
 from backendmap._compat.nn import APPLY_METHOD
 from backendmap.model import module_state, param_state, shard_info, sharded_param, traversal
 from backendmap.model.param_state import ParamState
+from backendmap.model.storage import ParamRef
 from backendmap.optim import grad_hooks, grad_sync, user_optimizers
 from backendmap.optim.sharded_copy import ModelCopier
 from backendmap.optim.sharded_model import ShardedModel
@@ -49,6 +50,18 @@ def shard_model(
     if is_moved or (units and is_parallelized):
         grad_sync.configure_grad_sync(model, [runtime])
     return model
+
+
+def defer_added_hooks(model: nn.Module, refs: list[ParamRef]) -> None:
+    """Collective: run the hooks of replicated parameters, added since, on their mean gradients."""
+    logs = module_state.ensure_state(traversal.unwrap(model)).undo_log.values()
+    sharded = next((each for log in logs for each in log if isinstance(each, ShardedModel)), None)
+    has_units = sharded is not None and bool(sharded.units)
+    hooked = grad_hooks.restore_hooks(refs, param_state.record_params(model), has_units=has_units)
+    if sharded is not None:
+        sharded._hooked = [*sharded._hooked, *hooked]
+    elif hooked:
+        ShardedModel(model, (), hooked)
 
 
 def keep_marks_in_casts(model: nn.Module) -> None:

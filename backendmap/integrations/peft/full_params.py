@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from backendmap._compat.nn import remove_hooks
+from backendmap.core.imports import ABSENT
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.process_group import Group, broadcast_
 from backendmap.model import full_tensor, module_state, traversal
@@ -45,15 +46,23 @@ def summon_full_params(module: nn.Module, groups: Sequence[Group], action: str) 
                 ref.replace(parameter)
         with collective_check(groups, action, HINT), ExitStack() as stack:
             for _, layer in list(traversal.named_modules(module)):
-                stack.enter_context(module_state.replaced_attrs(layer, unsharded_attrs(layer)))
+                attributes = unsharded_attrs(layer) | _gathered_copies(layer)
+                stack.enter_context(module_state.replaced_attrs(layer, attributes))
             yield
         after = [refs[0].raw for refs, _, _ in stored]
+        for (_, raw, _), value in zip(stored, after, strict=True):
+            raw.requires_grad_(value.requires_grad)
     finally:
         _is_summoned.reset(token)
         for refs, raw, piece in stored:
             for ref in refs if piece else ():
                 ref.replace(raw)
     _write_back([refs[0] for refs, _, _ in stored], before, after, groups)
+
+
+def _gathered_copies(layer: nn.Module) -> dict[str, Any]:
+    """Return what hides the copies that a forward pass has left in front of the parameters."""
+    return dict.fromkeys(layer._parameters.keys() & vars(layer).keys(), ABSENT)
 
 
 def _full_copy(ref: ParamRef) -> torch.Tensor:
@@ -98,7 +107,8 @@ def copy_unsharded(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     runtimes = traversal.get_runtimes(module)
     for *_, source in chains:
         shell, attributes = shells[id(source)], module_state.original_attrs(source)
-        attributes.pop("__deepcopy__", None)
+        for name in ("__deepcopy__", *source._parameters):
+            attributes.pop(name, None)
         vars(shell).update(
             {k: v.copy() if isinstance(v, dict) else v for k, v in attributes.items()}
         )

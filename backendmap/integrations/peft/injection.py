@@ -19,6 +19,7 @@ from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.integrations.peft import classes, layers, save_and_load
 from backendmap.integrations.peft.full_params import HINT, copy_unsharded, summon_full_params
 from backendmap.model import module_state, traversal
+from backendmap.model.description import is_transposed
 from backendmap.parallel.tensor.wrappers import Roles
 
 # Marks a wrapper that was in the model when the plan was made, and may itself be sharded.
@@ -38,19 +39,27 @@ def on_registration(parent: nn.Module, child: nn.Module) -> None:
     is_container = classes.is_tuner(parent) or classes.is_peft_model(parent)
     if not (is_container or classes.is_wrapper(parent)) or (dims := _find_dims(child)) is None:
         return
-    if classes.is_tuner(parent) and not classes.is_known(parent):
+    if classes.is_tuner(parent) and not _can_start(parent, child):
         raise NotImplementedError(
             f"PEFT's {type(parent).__name__} cannot be added to {type(child).__name__}, which is "
             f"parallelized. {_BEFORE}"
         )
     if is_container:
         patch_container(parent)
-    elif dims.size("tp") > 1 and not _is_injecting.get():
+    elif dims.size("tp") > 1 and not (_is_injecting.get() or module_state.get_dims(parent)):
         raise NotImplementedError(
             f"PEFT's {type(parent).__name__} cannot be put around this {type(child).__name__} by "
             "hand, since the model is tensor-parallel. Use get_peft_model() or "
             "inject_adapter_in_model()."
         )
+
+
+def _can_start(tuner: Any, model: nn.Module) -> bool:
+    # A tuner that sizes shared matrices beforehand takes a Conv1D's features from its weight.
+    default = get_if_imported("peft.tuners.tuners_utils.BaseTuner._pre_injection_hook")
+    reads_shapes = getattr(type(tuner), "_pre_injection_hook", default) is not default
+    refs = traversal.parameter_refs(model) if reads_shapes else []
+    return classes.is_known(tuner) and not any(is_transposed(r) and r.stored_piece() for r in refs)
 
 
 def patch_container(module: nn.Module) -> None:
@@ -160,9 +169,6 @@ def _injecting(model: nn.Module, base: nn.Module, config: Any, *, is_known: bool
                 copying = {"__deepcopy__": partial(copy_unsharded, module)}
                 stack.enter_context(module_state.replaced_attrs(module, copying))
         yield
-        # FSDP2 may have shown PEFT a gathered copy of a parameter to freeze.
-        for ref in traversal.parameter_refs(base):
-            trainable.set_trainable(ref, ref.raw.requires_grad)
 
 
 def _is_data(value: object) -> bool:

@@ -94,19 +94,14 @@ def _is_full(value: Any, ref: ParamRef) -> bool:
 def load_state_dict(
     model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
 ) -> Any:
-    """Load full tensors, as PEFT's files have them, or else this rank's shards as torch does."""
-    refs = _persistent_refs(model)
+    """Collective: load full tensors, as PEFT's files have them, on any backend."""
+    if not traversal.backends_in(model):
+        return type(model).load_state_dict(model, state_dict, strict=strict, assign=assign)
     # BMTrain's own loading passes over what was added to a Block.
-    is_native = not traversal.backends_in(model)
-    full = {
-        name: value
-        for name, value in state_dict.items()
-        if name in refs
-        and (not is_native or refs[name].stored_piece())
-        and _is_full(value, refs[name])
-    }
+    refs = _persistent_refs(model)
+    full = {n: value for n, value in state_dict.items() if n in refs and _is_full(value, refs[n])}
     rest = {name: value for name, value in state_dict.items() if name not in full}
-    for name in () if is_native else sorted(rest.keys() & refs.keys()):
+    for name in sorted(rest.keys() & refs.keys()):
         raise ValueError(
             f"{name}: expected the full shape {refs[name].piece().shape}, found "
             f"{tuple(rest[name].shape)}. Save with full_state_dict(model)."

@@ -14,6 +14,7 @@ from backendmap.distributed import state
 from backendmap.integrations.peft import classes, injection, layers
 from backendmap.model import module_state, traversal
 from backendmap.model.convert import convert
+from backendmap.optim import conversion
 
 
 @contextmanager
@@ -82,6 +83,8 @@ def _follow(model: nn.Module, inner: nn.Module, base: set[nn.Module]) -> None:
         if not any(ref.raw.is_meta for ref in traversal.tensor_refs(model)):
             convert(model, to=NATIVE_BACKEND)
         raise
+    params = traversal.unique_refs(traversal.parameter_refs(inner))
+    conversion.defer_added_hooks(inner, [ref for ref in params if ref.layer not in base])
     for _, module in traversal.named_modules(model):
         if module not in base:
             injection.patch_container(module)

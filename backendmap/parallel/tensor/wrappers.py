@@ -22,6 +22,7 @@ from backendmap.distributed import autograd, partition
 from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
+from backendmap.model.sharded_param import own_call
 from backendmap.parallel.tensor.styles import ParallelStyle, ReplicatedNorm
 from backendmap.parallel.tensor.tp_region import TPRegion
 
@@ -182,12 +183,12 @@ class FullForward:
         found, group = {}, self.role.group
         for name in (name for name in names if module._parameters[name] is not None):
             # The block's own alias would sum a gradient that is complete already.
-            with module_state.replaced_attrs(module, {name: ABSENT}):
+            with module_state.replaced_attrs(module, {name: ABSENT}), own_call(module):
                 value = getattr(module, name)
-            if sharding := module_state.get_partition(module, name):
-                maps = (partition.all_gather, partition.split)
-                fwd, bwd = (partial(each, sharding[1], sharding[0], group) for each in maps)
-                value = autograd.linear_map(value, fwd, bwd)
+                if sharding := module_state.get_partition(module, name):
+                    maps = (partition.all_gather, partition.split)
+                    fwd, bwd = (partial(each, sharding[1], sharding[0], group) for each in maps)
+                    value = autograd.linear_map(value, fwd, bwd)
             found[name] = (
                 autograd.copy_to_tp_region(value, group) if self.role.is_partial else value
             )
