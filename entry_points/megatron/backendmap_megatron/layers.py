@@ -9,6 +9,7 @@ import torch
 from megatron.core import tensor_parallel as tp
 
 from backendmap_megatron.input_check import check_replicated
+from backendmap_megatron.outside_use import own_use
 
 
 class FullColumnLinear(tp.ColumnParallelLinear):
@@ -16,7 +17,8 @@ class FullColumnLinear(tp.ColumnParallelLinear):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         # With a frozen weight, Megatron gives no gradient to a bias that it adds itself.
-        local, bias = super().forward(check_replicated(self, x).reshape(-1, x.shape[-1]))
+        with own_use(self):
+            local, bias = super().forward(check_replicated(self, x).reshape(-1, x.shape[-1]))
         local = local if bias is None else local + bias.to(local.dtype)
         placed = local.new_zeros(len(local), self.output_size).index_copy(
             1, _local_feature_indices(self, x), local
@@ -31,7 +33,8 @@ class FullRowLinear(tp.RowParallelLinear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = check_replicated(self, x).reshape(x.shape[:-1].numel(), self.input_size)
         shared = tp.copy_to_tensor_model_parallel_region(rows, group=self.tp_group)
-        full, _ = super().forward(shared.index_select(1, _local_feature_indices(self, x)))
+        with own_use(self):
+            full, _ = super().forward(shared.index_select(1, _local_feature_indices(self, x)))
         return _finalize_output(full.view(*x.shape[:-1], self.output_size))
 
 
@@ -42,7 +45,8 @@ class FullEmbedding(tp.VocabParallelEmbedding):
         # Megatron would give zeros for these.
         inside = ((check_replicated(self, ids) >= 0) & (ids < self.num_embeddings)).all()
         torch._assert_async(inside, f"An id is outside the {self.num_embeddings} embeddings.")
-        full = _finalize_output(super().forward(ids))
+        with own_use(self):
+            full = _finalize_output(super().forward(ids))
         if self.padding_idx is None:
             return full
         return full.where((ids != self.padding_idx)[..., None], full.detach())

@@ -12,7 +12,7 @@ from torch import nn
 
 import backendmap as bm
 from backendmap.plugin import Group, Runtime
-from backendmap_megatron import input_check, layers
+from backendmap_megatron import input_check, layers, outside_use
 
 
 class MegatronRuntime(Runtime):
@@ -35,6 +35,13 @@ class MegatronRuntime(Runtime):
         if not parallel_state.is_initialized():
             raise RuntimeError('Megatron is not started. Call backendmap.init("megatron") first.')
         super().check_adopt(model, **options)
+
+    def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
+        model = super().adopt(model, **options)
+        for name, layer in model.named_modules():
+            if isinstance(layer, self.interchangeable) and name and layer.tp_group.size() > 1:
+                outside_use.watch(name, layer.weight)
+        return model
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
         for name, module in model.named_modules():
