@@ -13,6 +13,7 @@ from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed.consensus import collective_check
 from backendmap.model import full_tensor, module_state, param_state, traversal
+from backendmap.model.ddp_guard import guard_against_ddp
 from backendmap.model.piece import Piece
 from backendmap.model.storage import ParamRef
 
@@ -95,7 +96,9 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
             module_state.undo(layer)
     for ref, piece in to_gather:
         ref.replace(full_tensors[id(piece.tensor)])
-    return target._shard_model(model, partial(target.adopt, **options), recorded)
+    model = target._shard_model(model, partial(target.adopt, **options), recorded)
+    guard_against_ddp(model)
+    return model
 
 
 def _require_runtime(backend: str, direction: str) -> Runtime:

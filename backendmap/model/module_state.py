@@ -19,6 +19,7 @@ from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.partition import DimPartition
 
 PARALLELIZE, SHARDING, GRAD_HOOKS = "parallelize", "sharding", "grad_hooks"
+DDP_GUARD = "ddp_guard"
 _STATE = "_backendmap_state"
 
 

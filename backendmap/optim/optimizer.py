@@ -15,7 +15,7 @@ from backendmap.core.messages import format_names
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check, tensor_checksum
 from backendmap.distributed.process_group import broadcast_
-from backendmap.model import full_tensor, traversal
+from backendmap.model import adapter_state, full_tensor, traversal
 from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim import grad_sync
 
@@ -213,11 +213,36 @@ def _warn_untracked_params(synced: list[grad_sync.SyncedParam], optimized_ids: s
         )
 
 
+def _warn_bypassed_adapters(synced: list[grad_sync.SyncedParam]) -> None:
+    # Code that computes with a layer's weight looks like any other read of it, until this shows.
+    idle = [
+        param.ref.path
+        for param in synced
+        if param.ref.name in adapter_state.adapter_parameter_names(param.ref.layer)
+        and param.parameter.requires_grad
+        and param.parameter.numel()
+        and param.parameter.grad is None
+    ]
+    if idle and any(param.parameter.grad is not None for param in synced):
+        warnings.warn(
+            f"The first step has no gradient for {format_names(idle)}. An adapter acts only when "
+            "its layer is called. If a fused kernel or loss reads that layer's weight instead, "
+            "turn it off, or leave the layer out of the targets.",
+            stacklevel=2,
+        )
+
+
 def _register_step_hooks(
     instance: optim.Optimizer, model: nn.Module, runtimes: list[Runtime], *, covers_all_params: bool
 ) -> None:
+    is_first_step = True
+
     def finish_backward() -> None:
+        nonlocal is_first_step
         synced = grad_sync.sync_gradients(model, runtimes)
+        if is_first_step:
+            is_first_step = False
+            _warn_bypassed_adapters(synced)
         optimized_ids = _get_optimized_ids(instance, (param.parameter for param in synced))
         if covers_all_params and len(optimized_ids) < len(synced):
             _warn_untracked_params(synced, optimized_ids)

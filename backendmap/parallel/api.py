@@ -18,12 +18,12 @@ from backendmap.distributed.parallel_dims import ParallelDims, check_degree
 from backendmap.distributed.process_group import broadcast_
 from backendmap.model import module_state, param_state, signature, traversal
 from backendmap.model.convert import convert
+from backendmap.model.ddp_guard import guard_against_ddp
 from backendmap.model.integration import get_integrations, without_wrappers
 from backendmap.optim import conversion
 from backendmap.parallel import consistency, diagnostics, guards
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.state import CPState, ranks_per_node
-from backendmap.parallel.ddp import guard_against_ddp
 from backendmap.parallel.escapes import guard_escapes
 from backendmap.parallel.plan import ParallelPlan, get_cp_plan
 from backendmap.parallel.resolve import resolve_plan
@@ -181,7 +181,6 @@ def parallelize(
         module_state.ensure_state(module).find_unused_parameters = find_unused_parameters
     if resolved is not None:
         apply.apply_tp(model, resolved.bound_plan, resolved.model_info, dims)
-        guard_against_ddp(model)
         conversion.keep_marks_in_casts(model)
         check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)
         install_revalidation(traversal.unwrap(model), resolved, tp)
@@ -200,7 +199,10 @@ def parallelize(
         if generate := signature.get_method(module, "generate"):
             module_state.patch_attr(module, "generate", generate)
     shard = partial(runtime.apply_data_parallel, dims=dims)
-    return model if is_data_parallel else runtime._shard_model(model, shard, recorded)
+    if not is_data_parallel:
+        model = runtime._shard_model(model, shard, recorded)
+    guard_against_ddp(model)
+    return model
 
 
 def check_not_parallelized(model: nn.Module) -> None:

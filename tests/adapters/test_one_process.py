@@ -241,3 +241,11 @@ def test_an_embedding_that_was_resized_in_training_cannot_be_put_back():
     with pytest.raises(ValueError, match=r"was resized.*merge\(\)"):
         adapters.remove(model)
     adapters.merge(model)
+
+
+def test_the_first_step_warns_of_an_adapter_that_a_fused_loss_bypasses():
+    model = adapters.add_lora(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 5)), "linear")
+    optimizer = bm.optimizer(model, torch.optim.SGD, lr=0.1)
+    (model[0](torch.ones(3)) @ model[1].weight.T).sum().backward()
+    with pytest.warns(UserWarning, match=r"no gradient for '1\.lora_A', '1\.lora_B'\. An adapter"):
+        optimizer.step()

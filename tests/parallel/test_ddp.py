@@ -33,7 +33,7 @@ WRAPS = {
     "compiled": lambda model: DDP(torch.compile(model, backend="eager")),
     "deep_copy": lambda model: DDP(copy.deepcopy(model.head)),
 }
-REFUSAL = r"cannot wrap a tensor-parallel model.*shards of \S+.*pass dp="
+REFUSAL = r"cannot wrap a sharded model.*shards of \S+.*pass dp="
 
 
 @on_ranks("hf", 2)
@@ -54,16 +54,20 @@ def test_replicate_is_refused_at_its_first_call():
     assert_same_state(model, plain)
 
 
-def prepare_with_accelerate():
-    model, plain = pair(handwritten.model("flat"))
-    with pytest.raises(ValueError, match=REFUSAL):
-        Accelerator(cpu=True).prepare(model)
-    assert_same_state(model, plain)
+def prepare_with_accelerate(backend, tp):
+    model, plain = pair(handwritten.model("flat"), tp)
+    converted = [] if tp > 1 else [bm.convert(copy.deepcopy(plain), to=backend)]
+    for each in (model, *converted):
+        # A model on BMTrain would refuse the move to Accelerate's "cpu:0" first.
+        with pytest.raises(ValueError, match=REFUSAL):
+            Accelerator(cpu=True, device_placement=backend == "hf").prepare(each)
+        assert_same_state(each, plain)
 
 
-def test_accelerate_is_refused():
+@pytest.mark.parametrize(("backend", "tp"), [("hf", 2), ("bmt", 2), ("bmt", 1)])
+def test_accelerate_is_refused(backend, tp):
     # On ranks of its own, because Accelerate keeps process-wide state.
-    bm.launch(prepare_with_accelerate, 2, device="cpu")
+    bm.launch(prepare_with_accelerate, 2, backend, "cpu", args=(backend, tp))
 
 
 @on_ranks("hf", 4)

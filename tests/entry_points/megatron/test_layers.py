@@ -204,6 +204,41 @@ def test_sharded_experts_are_refused_and_keep_their_weights(tmp_path, axis, caus
     assert experts.weight1.unique().tolist() == [bm.rank()]
 
 
+def tied_pair():
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"embed": nn.Embedding(6, 3), "head": nn.Linear(3, 6, bias=False)})
+    model.head.weight = model.embed.weight
+    return model.to(bm.device())
+
+
+@two_ranks
+def test_a_weight_that_is_used_outside_its_layer_raises_and_skip_is_the_cure():
+    def loss(model, head):
+        ids = torch.tensor([0, 2], device=bm.device())
+        return functional.cross_entropy(head(model.embed(ids) * model.embed(ids + 3)), ids)
+
+    def fused(model):
+        return loss(model, lambda hidden: functional.linear(hidden, model.head.weight))
+
+    model = bm.convert(tied_pair(), to="megatron")
+    with pytest.raises(RuntimeError, match=r"embed\.weight is sharded.*skip=\['embed'\]"):
+        fused(model).backward()
+    assert_descends_alike(model, tied_pair(), lambda each, _: loss(each, each.head))
+    with pytest.warns(UserWarning, match="took no layer"):
+        model = bm.convert(tied_pair(), to="megatron", skip=["embed"])
+    assert_close(fused(model), fused(tied_pair()))
+
+
+@two_ranks
+def test_ddp_may_span_only_ranks_that_hold_the_same_shards():
+    model = bm.convert(tied_pair(), to="megatron")
+    with pytest.raises(ValueError, match=r"different shards of embed\.weight"):
+        nn.parallel.DistributedDataParallel(model)
+    replicas = parallel_state.get_data_parallel_group()
+    wrapped = nn.parallel.DistributedDataParallel(model, process_group=replicas)
+    assert_same_state(wrapped, tied_pair())
+
+
 @two_ranks
 def test_a_layer_takes_inputs_of_any_shape():
     for layer in (build("linear", 3, 4), build("linear", 4, 3)):

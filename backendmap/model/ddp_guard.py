@@ -19,14 +19,17 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from backendmap._compat.c10d import ddp_delayed_parameters
+from backendmap._compat.dtensor import is_dtensor
 from backendmap.model import module_state, traversal
 from backendmap.model.registration import RegistrationHook
+from backendmap.model.storage import ParamRef
 
+_DEEPSPEED_METHOD = "set_deepspeed_parallelism"
 _guards: weakref.WeakSet[DDPGuard] = weakref.WeakSet()
 
 
 class DDPGuard:
-    """Protects one tensor-parallel layer's shards, until it is removed or the layer is freed."""
+    """Protects one layer's shards, until it is removed or the layer is freed."""
 
     def __init__(self, layer: nn.Module) -> None:
         self._layer = layer
@@ -44,24 +47,40 @@ class DDPGuard:
     def shards_that_differ(self, ranks: list[int]) -> Iterator[torch.Tensor]:
         """Yield the layer's shards, unless all of ``ranks`` hold the same ones."""
         dims = module_state.get_dims(self._layer)
-        if dims is not None and len({dims.rank("tp", of=rank) for rank in ranks}) > 1:
-            yield from (s.raw for s in traversal.own_tensors("", self._layer) if s.is_tp_sharded)
+        spans_tp = dims is not None and len({dims.rank("tp", of=rank) for rank in ranks}) > 1
+        for ref in traversal.own_tensors("", self._layer):
+            if spans_tp and ref.is_tp_sharded:
+                yield ref.raw
+            elif _is_backends_shard(ref) and (get_boxes := ref.piece().boxes):
+                boxes = get_boxes()
+                if any(boxes.get(rank) != boxes.get(ranks[0]) for rank in ranks):
+                    yield ref.raw
+
+
+def _is_backends_shard(ref: ParamRef) -> bool:
+    """Whether a backend has sharded the tensor, and torch cannot see that as in a DTensor."""
+    piece = None if is_dtensor(ref.raw) else ref.stored_piece()
+    return piece is not None and any(group.size > 1 for group in piece.axes)
 
 
 def guard_against_ddp(model: nn.Module) -> None:
-    """Give each tensor-parallel layer of the model a `DDPGuard`."""
+    """Give each layer of the model that holds a shard a `DDPGuard`."""
     for name, layer in traversal.named_modules(model):
-        if (state := module_state.get_state(layer)) and state.partitions:
-            module_state.track(layer, DDPGuard(layer))
-            refuse = partial(_refuse_deepspeed, name or "the model")
-            module_state.patch_attr(layer, "set_deepspeed_parallelism", refuse)
+        module_state.undo(layer, module_state.DDP_GUARD)
+        refs = traversal.own_tensors(name, layer)
+        if any(ref.is_tp_sharded or _is_backends_shard(ref) for ref in refs):
+            module_state.track(layer, DDPGuard(layer), owner=module_state.DDP_GUARD)
+            # A backend's own model may be meant for an engine, as DeepSpeed's and Megatron's are.
+            if module_state.get_dims(layer) is not None:
+                refuse = partial(_refuse_deepspeed, name or "the model")
+                module_state.patch_attr(layer, _DEEPSPEED_METHOD, refuse, module_state.DDP_GUARD)
 
 
 def _refuse_deepspeed(name: str, *_: object) -> NoReturn:
     raise ValueError(
-        "deepspeed.initialize() cannot take a tensor-parallel model: its ranks hold different "
-        f"shards of {name}, which it would overwrite with one rank's. For data parallelism, pass "
-        "dp= to parallelize(), and use the model without DeepSpeed."
+        "deepspeed.initialize() cannot take a model that parallelize() has sharded: its ranks hold "
+        f"different shards of {name}, which it would overwrite with one rank's. For data "
+        "parallelism, pass dp= to parallelize(), and use the model without DeepSpeed."
     )
 
 
@@ -75,8 +94,8 @@ def _check_ddp(ddp: nn.Module, name: str, model: nn.Module) -> None:
     for key, tensor in (*model.named_parameters(), *model.named_buffers()):
         if id(tensor) in shards and (key not in ddp.parameters_to_ignore or id(tensor) in delayed):
             raise ValueError(
-                f"DistributedDataParallel cannot wrap a tensor-parallel model: its ranks hold "
-                f"different shards of {key}, which it would overwrite with those of rank "
-                f"{ranks[0]}. For data parallelism, pass dp= to parallelize(), and use the model "
-                "without DDP or Accelerator.prepare()."
+                f"DistributedDataParallel cannot wrap a sharded model: its ranks hold different "
+                f"shards of {key}, which it would overwrite with those of rank {ranks[0]}. Use the "
+                "model without DDP or Accelerator.prepare(). For data parallelism, pass dp= to "
+                "parallelize(), or after convert() train with backendmap.optimizer()."
             )
