@@ -105,6 +105,9 @@ class Integration:
     def after_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
         """Patch the methods, such as ``generate``, that must know of the other ranks."""
 
+    def after_convert(self, model: nn.Module) -> None:
+        """Called after ``convert`` has sharded a model that is not parallelized."""
+
     def after_params_change(self, model: nn.Module) -> None:
         """Called after an adapter is added, merged or removed."""
 

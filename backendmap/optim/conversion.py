@@ -10,6 +10,7 @@ from torch import nn
 
 from backendmap._compat.nn import APPLY_METHOD
 from backendmap.model import module_state, param_state, shard_info, sharded_param, traversal
+from backendmap.model.integration import get_integrations
 from backendmap.model.param_state import ParamState
 from backendmap.model.storage import ParamRef
 from backendmap.optim import grad_hooks, grad_sync, user_optimizers
@@ -44,6 +45,8 @@ def shard_model(
         ModelCopier(model, units, partial(shard_model, runtime, shard, {}))
     sharded_param.mark_tp_shards(refs)
     is_parallelized = module_state.get_dims(traversal.unwrap(model)) is not None
+    for integration in get_integrations() if units and not is_parallelized else ():
+        integration.after_convert(traversal.unwrap(model))
     if units or is_parallelized:
         user_optimizers.watch_steps()
     is_moved = user_optimizers.move_optimizers(model, recorded, can_move=runtime._has_units)

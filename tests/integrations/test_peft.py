@@ -195,6 +195,22 @@ def test_adapters_follow_bmtrain(case, order, tmp_path):
     assert_case(case, order, tmp_path, dp=2)
 
 
+@on_ranks("bmt", 2)
+@pytest.mark.parametrize("order", [pytest.param("before", marks=THOROUGH), "after"])
+def test_adapters_follow_a_model_that_is_only_converted(order, tmp_path):
+    base, config = handwritten.model("flat"), lora(bias="all", use_dora=True)
+    plain = add(copy.deepcopy(base), config)
+    if order == "before":
+        model = bm.convert(add(base, config, bm.rank()), to="bmt")
+    else:
+        model = add(bm.convert(base, to="bmt"), config, bm.rank())
+    assert_trains_alike(model, plain)
+    assert_saves_alike(model, plain, tmp_path)
+    plain = add(handwritten.model("flat"), config, seed=5)
+    peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(plain))
+    assert_merges_alike(copy.deepcopy(model), plain)
+
+
 @THOROUGH
 @on_ranks("hf", 4)
 @cases()
@@ -307,7 +323,7 @@ def assert_loads_and_switches(folder, **sizes):
     for seed, each in zip((bm.rank(), 0), both, strict=True):
         each.load_adapter(own / "dora", "dora", is_trainable=True)
         torch.manual_seed(seed)
-        each.add_adapter("third", lora(fan_in_fan_out=True, target_modules=["c_fc", "lm_head"]))
+        each.add_adapter("third", lora(target_modules=["c_fc", "wte"], modules_to_save=["lm_head"]))
         each.set_adapter("dora")
         each.eval()
     assert_trains_alike(*both)

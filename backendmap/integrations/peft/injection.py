@@ -20,18 +20,22 @@ from backendmap.integrations.peft import classes, layers, save_and_load
 from backendmap.integrations.peft.full_params import HINT, copy_unsharded, summon_full_params
 from backendmap.model import module_state, traversal
 from backendmap.model.description import is_transposed
+from backendmap.model.topology import parallel_dims
 from backendmap.parallel.tensor.wrappers import Roles
 
 # Marks a wrapper that was in the model when the plan was made, and may itself be sharded.
 IS_TRACED = "_backendmap_is_traced"
 
-_BEFORE = "Add it before parallelize(), or use backendmap.adapters."
+_BEFORE = "Add it before parallelize() or convert(), or use backendmap.adapters."
 _is_injecting = ContextVar("is_injecting", default=False)
 
 
 def _find_dims(model: nn.Module) -> ParallelDims | None:
-    meshes = (module_state.get_dims(module) for _, module in traversal.named_modules(model))
-    return next(filter(None, meshes), None)
+    """Return the mesh of a model that is parallelized, or that ``convert`` has sharded."""
+    modules = [module for _, module in traversal.named_modules(model)]
+    dims = next(filter(None, map(module_state.get_dims, modules)), None)
+    is_sharded = any(map(module_state.is_in_sharded_model, modules))
+    return parallel_dims(model) if dims is None and is_sharded else dims
 
 
 def on_registration(parent: nn.Module, child: nn.Module) -> None:
@@ -42,7 +46,7 @@ def on_registration(parent: nn.Module, child: nn.Module) -> None:
     if classes.is_tuner(parent) and not _can_start(parent, child):
         raise NotImplementedError(
             f"PEFT's {type(parent).__name__} cannot be added to {type(child).__name__}, which is "
-            f"parallelized. {_BEFORE}"
+            f"sharded. {_BEFORE}"
         )
     if is_container:
         patch_container(parent)
@@ -75,6 +79,9 @@ def patch_container(module: nn.Module) -> None:
         methods = {"inject_adapter": _inject_adapter, "add_weighted_adapter": _add_weighted_adapter}
         if type(module).forward is get_if_imported("peft.tuners.tuners_utils.BaseTuner.forward"):
             methods["forward"] = _call_model
+    if methods:
+        # Otherwise its __getattr__ finds the base model's, and a copy would be that model alone.
+        module_state.patch_attr(module, "__deepcopy__", vars(module).get("__deepcopy__"))
     for name, method in methods.items():
         if hasattr(type(module), name):
             module_state.patch_attr(module, name, partial(method, module))
@@ -181,12 +188,12 @@ def _check_config(model: nn.Module, config: Any, is_known: bool) -> None:
     if options or not is_known:
         raise NotImplementedError(
             f"{what}{''.join(f' with {option}' for option in options[:1])} cannot be added to "
-            f"{type(model).__name__} as it is parallelized. {_BEFORE}"
+            f"{type(model).__name__} as it is sharded. {_BEFORE}"
         )
     for name, module in traversal.named_modules(model):
         if IS_TRACED in vars(module):
             raise NotImplementedError(
-                f"{name} was parallelized together with its adapter, and takes no other. {_BEFORE}"
+                f"{name} was sharded together with its adapter, and takes no other. {_BEFORE}"
             )
     for name in trainable.adapted_layers(model):
         raise ValueError(

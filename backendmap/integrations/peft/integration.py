@@ -24,6 +24,9 @@ class PeftIntegration(Integration):
         return unwrap.without_wrappers(model)
 
     def after_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
+        self.after_convert(model)
+
+    def after_convert(self, model: nn.Module) -> None:
         module_state.track(model, RegistrationHook(_on_registration))
         if "peft" in sys.modules:
             from backendmap.integrations.peft import unwrap

@@ -71,7 +71,7 @@ def follow_base_model(model: nn.Module) -> None:
     for name, parent, key in iter_wrappers(model):
         wrapper = traversal.unwrap(parent._modules[key])  # type: ignore[arg-type]
         layer = traversal.unwrap(classes.wrapped(wrapper))
-        if module_state.get_dims(layer) is not None:
+        if module_state.get_dims(layer) or module_state.is_in_sharded_model(layer):
             is_copied = classes.is_copy_wrapper(wrapper)
             is_parameter = isinstance_by_name(wrapper, _PARAM_WRAPPER)
             role = get_role(roles, name, layer, is_copied=is_copied, is_parameter=is_parameter)

@@ -91,7 +91,7 @@ def _follow(model: nn.Module, inner: nn.Module, base: set[nn.Module]) -> None:
 
 
 def patch_traced(model: nn.Module) -> None:
-    """Patch what PEFT has in a model at the end of ``parallelize``, as a part of its plan."""
+    """Patch what PEFT has in a model that was sharded with its wrappers on."""
     for name, module in traversal.named_modules(model):
         injection.patch_container(module)
         if classes.is_wrapper(module):
