@@ -72,6 +72,9 @@ def _upcast(tensor: torch.Tensor) -> torch.Tensor:
 def _make_trainable(ref: ParamRef) -> torch.Tensor:
     values = _upcast(ref.raw)
     values = values.clone() if values.is_inference() else values
+    if ref.is_parameter and values.is_floating_point() and not values.any():
+        # Zeros, as in a fresh bias, would hide an error in their use.
+        values = values + fake_weights.noise(values.shape, ref.path) / 100
     return nn.Parameter(values, values.is_floating_point()) if ref.is_parameter else values
 
 

@@ -77,6 +77,13 @@ def test_verify_finds_a_style_that_computes_wrongly():
     assert (report.ok, report.module) == (False, "1")
 
 
+def test_weights_that_are_still_zero_do_not_hide_an_error_from_verify():
+    model = nn.Sequential(nn.Linear(7, 5))
+    nn.init.zeros_(model[0].weight)
+    assert not verify(model, tp=2, plan={"0": "forgetful_row"}).ok
+    assert not model[0].weight.any()
+
+
 def test_a_style_is_refused_on_another_kind_of_layer_and_on_a_tie_that_it_would_break():
     model = nn.Sequential(nn.Embedding(13, 7), nn.Linear(7, 13))
     inputs = {"input": models.batch(0)}
