@@ -110,7 +110,9 @@ def check_no_hidden_state(model: nn.Module) -> None:
             continue
         known = {*layer._parameters, *layer._buffers, state_dict.EXTRA_STATE}
         hidden = own_state_dict(layer).keys() - known if overrides_state_dict(layer) else set()
-        if hidden := hidden or (has_hooks and _keys_added_by_hooks(layer)):
+        if has_hooks:
+            hidden |= _keys_added_by_hooks(layer)
+        if hidden:
             raise NotImplementedError(
                 f"{traversal.join_name(name, min(hidden))} is in the model's state_dict(), but is "
                 "no parameter, buffer or extra state, and would be lost. Make it one of those, or "
