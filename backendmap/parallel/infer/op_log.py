@@ -25,6 +25,7 @@ from backendmap._compat.dispatch import has_storage, no_dispatch, no_torch_funct
 from backendmap.model import signature
 from backendmap.parallel.context.op_rules import op_name
 from backendmap.parallel.infer import fake_weights
+from backendmap.parallel.infer.proxy_model import ProxyModel
 
 # Bits for what a storage's values depend on. With none, they are constants of the code.
 # ``COUNTERS`` are integer buffers that a condition in the code names.
@@ -113,13 +114,14 @@ class OpLog:
         kept: the storages that outlive the run, other than in autograd's graph or in the trace.
     """
 
-    def __init__(self, weights: fake_weights.FakeWeights, *, saves: bool) -> None:
+    def __init__(self, proxy: ProxyModel, *, saves: bool) -> None:
         self.ops: list[Op] = []
         self.readers: dict[int, list[int]] = defaultdict(list)
         self.schedule_reads: list[int] = []
         self.kept: set[int] = set()
         self._norm: str | None = None
-        self._weights, self._saves, self._in_backward = weights, saves, False
+        self._weights, self._saves, self._in_backward = proxy.fake_weights, saves, False
+        self._interner = proxy.interner
         # While a weak reference lasts, no other storage gets its number.
         self._storages: dict[int, StorageWeakRef] = {}
         self._sources: dict[int, int] = {}
@@ -300,7 +302,11 @@ class OpLog:
                 return tensor.detach()
             if fake_weights.storage_address(tensor) in self._weights:
                 return tensor.detach()
-            return view, tensor.dtype, tensor.detach().clone() if self._saves else None
+            if not self._saves:
+                return view, tensor.dtype, None
+            copy = tensor.detach().clone()
+            self._interner.intern(copy)
+            return view, tensor.dtype, copy
 
     def _unpack(self, saved: Any) -> Any:
         if isinstance(saved, torch.Tensor):

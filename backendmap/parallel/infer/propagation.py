@@ -65,6 +65,9 @@ class Labels:
         stored = view._replace(shape=torch.Size(sizes))
         self._window(stored).copy_(_fit(labels, stored.shape).unsqueeze(-1))
 
+    def free(self, storage: int) -> None:
+        self._labels.pop(storage, None)
+
     def has_any(self, storage: int) -> bool:
         return storage in self._labels and bool(self._labels[storage].any())
 
@@ -94,14 +97,14 @@ def _fit(labels: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     return _largest(labels, (dim for dim in dims if labels.shape[dim] not in (1, shape[dim])))
 
 
+def _fill(operands: Iterator[torch.Tensor], value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_fill(operands, each) for each in value]
+    return next(operands) if value is TENSOR else value
+
+
 def _bind(op: Op, operands: list[torch.Tensor]) -> Arguments:
-    remaining = iter(operands)
-
-    def fill(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return list(map(fill, value))
-        return next(remaining) if value is TENSOR else value
-
+    fill = partial(_fill, iter(operands))
     parameters = op_schema(op.func).arguments
     arguments = {p.name: p.default_value for p in parameters if p.has_default_value()}
     arguments |= {p.name: fill(value) for p, value in zip(parameters, op.args, strict=False)}

@@ -8,7 +8,7 @@ If that leaves none, no rank could compute it, and the operation mixes the heads
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from itertools import product, takewhile
 from typing import Any
 
 import torch
@@ -160,6 +160,7 @@ class _BlockRun:
         bounds = Labels(views), Labels(views)
         for view, (dim, by) in self._tensors.items():
             self._label(bounds, view, dim, by)
+        last_use = {view.storage: op for op in self._ops for view in (*op.inputs, *op.outputs)}
         for op in self._ops:
             if op.func is Event.LAYER:
                 self._check_layer(bounds, op)
@@ -171,6 +172,9 @@ class _BlockRun:
             elif (bounds[0].propagate(op) + bounds[1].propagate(op) >= self._block.heads).any():
                 name = op.func.overloadpacket.__name__
                 raise self._error(f"{name}() may mix features that different ranks would hold")
+            for labels, view in product(bounds, (*op.inputs, *op.outputs)):
+                if last_use[view.storage] is op and view.storage not in self._kept:
+                    labels.free(view.storage)
         self._check_kept(bounds, views)
 
     def _error(self, cause: str) -> PlanError:

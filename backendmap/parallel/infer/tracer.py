@@ -111,7 +111,7 @@ class Trace:
         self.within: dict[ModuleCall, list[LayerCall]] = defaultdict(list)
         self.embedding_ids: dict[str, list[torch.Tensor]] = {}
         self.read_directly: set[str] = set()
-        self.log = OpLog(proxy.fake_weights, saves=saves)
+        self.log = OpLog(proxy, saves=saves)
         self.draws: list[torch.Size] = []
         self.constants: set[object] = set()
         self.elements = 0
