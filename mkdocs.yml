@@ -31,6 +31,7 @@ nav:
       - adapters.md
       - parallel.md
       - context.md
+      - sharded-models.md
       - scaling.md
       - plans.md
       - layouts.md

@@ -64,6 +64,7 @@ jobs:
           - plugins
           - example
           - pairs
+          - differential
           - install
           - operations
           - zoo

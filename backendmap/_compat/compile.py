@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -36,3 +37,20 @@ def mark_ordered(operator: Any) -> None:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
+
+
+def is_in_compiled_graph(frame: FrameType | None) -> bool:
+    """Whether a call from this frame is a step of a compiled graph, with no user's code between."""
+    is_in_graph = False
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("torch._inductor", "torch._functorch._aot_autograd")):
+            return True
+        if is_in_graph and module.startswith("torch._dynamo"):
+            return True
+        if frame.f_code.co_filename.startswith("<eval_with_key>"):
+            is_in_graph = True
+        elif not module.startswith("torch."):
+            break
+        frame = frame.f_back
+    return False

@@ -74,6 +74,13 @@ class ObservedGroup(FSDPParamGroup):
         """Return the gathered parameters, which exist from the first gather on."""
         return [p._unsharded_param for p in self.fsdp_params if hasattr(p, "_unsharded_param")]
 
+    def iter_own_rows(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield this rank's rows of each gathered parameter, and the shard that they came from."""
+        for param in self.fsdp_params:
+            shard = param._sharded_local_tensor
+            start = param.padded_sharded_param_size[0] * self.mesh_info.shard_mesh_rank  # type: ignore[attr-defined]
+            yield param._unsharded_param.detach()[start : start + len(shard)], shard
+
     def run(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Collective: call any method as FSDP2 calls the ``forward`` of the group's module."""
         args, kwargs = self.state._pre_forward(self.modules[0], args, kwargs)
@@ -114,6 +121,13 @@ class ObservedGroup(FSDPParamGroup):
             for params in list(by_dtype.values())[:-1]:
                 self._reduce(params)
             return super().post_backward()
+
+    def finalize_backward(self) -> None:
+        # Under reentrant checkpoints, FSDP2 misses the gradients of a layer's second recomputation.
+        if self.is_unsharded and self.reshard_after_backward:
+            self.post_backward()
+            self._training_state = TrainingState.IDLE
+        super().finalize_backward()
 
     def join_all_gather(self) -> None:
         """Collective: take part in the group's all-gather, and drop the result."""

@@ -26,7 +26,7 @@ from backendmap.distributed.consensus import (
     compare_calls,
     hash_repr,
 )
-from backendmap.distributed.process_group import Group
+from backendmap.distributed.process_group import Group, as_bytes
 
 _CALL = CollectiveCall("a sharded model")
 _PATH_HINT = (
@@ -65,11 +65,12 @@ class ShardedUnit(ABC):
         refs: a ``ParamRef`` for each of its parameters.
         module: the module whose call gathers it, if its submodules need ``run`` to be called alone.
         model: the model that it is registered with, if it is.
+        checks_edits: whether the unit compares its gathered weights with the shards in this pass.
         reduces_unused: whether a reduction always covers all parameters, so that the ranks need
             not have used the same ones.
     """
 
-    reduces_unused = False
+    checks_edits = reduces_unused = False
 
     def __init__(self, name: str, refs: Sequence[Any], module: nn.Module | None = None) -> None:
         self.name, self.refs, self.module = name or "the model", refs, module
@@ -103,6 +104,15 @@ class ShardedUnit(ABC):
             join_backward(self.model)
         may_differ = bool(_passes.may_differ) or self.model.find_unused_parameters
         return _await_turn(self.model.group, self, used, may_differ)
+
+    def check_not_edited(self, index: int, gathered: torch.Tensor, shard: torch.Tensor) -> None:
+        """Have all ranks raise if this rank's part of a gathered parameter is not its shard."""
+        if not torch.equal(as_bytes(gathered), as_bytes(shard)):
+            _passes.error = RuntimeError(
+                f"The forward pass has changed {self.refs[index].path} in place, but that is a "
+                "gathered copy, so the change is lost. Change it after the optimizer's step, or "
+                "compute with a changed copy."
+            )
 
     @abstractmethod
     def parameters(self) -> list[torch.Tensor]:
@@ -159,12 +169,14 @@ class _Passes:
         may_differ: within a forward pass, whether the replicas' paths may differ; else None.
         participants: the models that the running backward pass has reached.
         callback: what ends that pass. Only autograd holds it, so it is freed if the pass raises.
+        error: what this rank has found, for all ranks to raise at their next comparison.
     """
 
     count: int = 0
     may_differ: bool | None = None
     participants: dict[int, Participant] = field(default_factory=dict)
     callback: Callable[[], object] = lambda: None
+    error: Exception | None = None
 
 
 _passes = _Passes()
@@ -254,7 +266,8 @@ def _await_turn(
     direction = 1 if is_backward else -1
     priority = _NO_REQUEST if unit is None else 2 * direction * unit._id + (used is None)
     detail = hash_repr((position, priority, used))
-    while not compare_calls([group], _CALL, _PASS_HINT, detail=detail):
+    error, _passes.error = _passes.error, None
+    while not compare_calls([group], _CALL, _PASS_HINT, error, detail=detail):
         message = [priority, -priority, position, -position, not may_differ]
         first, last, latest, earliest, is_strict = all_reduce_max([group], message)
         if latest != -earliest:

@@ -85,8 +85,7 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
     recorded = param_state.record_params(model)
     for _, chain in list(traversal.named_wrapper_chains(model)):
         for module in chain:
-            module_state.undo(module, module_state.SHARDING)
-            module_state.undo(module, module_state.GRAD_HOOKS)
+            module_state.undo_conversion(module)
     full_tensors = _gather_full_tensors(to_gather, refs)
     model = _remove_wrappers(model, sources)
     for _, layer in list(traversal.named_modules(model)):

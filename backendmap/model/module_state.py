@@ -18,7 +18,9 @@ from backendmap.core.imports import ABSENT
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.partition import DimPartition
 
-PARALLELIZE, SHARDING, GRAD_HOOKS = "parallelize", "sharding", "grad_hooks"
+# The owners of changes: tensor and context parallelism, a backend's units, and all else that the
+# next conversion undoes.
+PARALLELIZE, SHARDING, CONVERSION = "parallelize", "sharding", "conversion"
 DDP_GUARD = "ddp_guard"
 _STATE = "_backendmap_state"
 
@@ -107,6 +109,12 @@ def undo(module: nn.Module, owner: str = PARALLELIZE) -> None:
         state.find_unused_parameters, state.region = False, None
     if state.dims is None and not state.undo_log:
         del vars(module)[_STATE]
+
+
+def undo_conversion(module: nn.Module) -> None:
+    """Remove what the last step of ``convert`` or ``parallelize`` has attached to a module."""
+    undo(module, CONVERSION)
+    undo(module, SHARDING)
 
 
 def patch_attr(module: nn.Module, name: str, value: object, owner: str = PARALLELIZE) -> None:

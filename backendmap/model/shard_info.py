@@ -30,6 +30,7 @@ class Form(Enum):
     FLAT_SHARD = auto()  # Element for element like the flat shard that the backend stores.
     UNKNOWN = auto()  # Not the full tensor, and there is no way to it.
     FULL = auto()
+    DTENSOR = auto()  # A DTensor of the full tensor, which needs help only beside plain tensors.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class ShardInfo:
         ref: the parameter that it is, or is computed from.
         is_copy: whether it is, or is a view of, a gathered copy, in which a write would be lost.
         is_detached: whether it comes from ``.data``, and so is being read.
+        sync: for a gradient that is not averaged over the replicas yet, the function that does it.
+        regather: for a copy that a backward pass frees, what gathers it for the next one.
     """
 
     ref: ParamRef
@@ -47,6 +50,8 @@ class ShardInfo:
     dim: int = 0
     is_copy: bool = False
     is_detached: bool = False
+    sync: Callable[[], object] | None = None
+    regather: Callable[..., None] | None = None
 
 
 class Marked:

@@ -19,7 +19,10 @@ from backendmap.model.storage import to_local
 
 CLIPPING_MODULE = torch.nn.utils.clip_grad.__name__
 _NORMS = ("linalg_vector_norm", "_foreach_norm")
-_HINT = "Clip and unscale the same parameters on every rank."
+_HINT = (
+    "Clip and unscale on every rank. If a parameter has a gradient on only some of them, use "
+    "backendmap.clip_grad_norm_."
+)
 
 
 class ShardedGrad(Marked):
@@ -29,12 +32,23 @@ class ShardedGrad(Marked):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_clipping = sys._getframe(1).f_globals.get("__name__") == CLIPPING_MODULE
+        is_unscaling = func.__name__ == "_amp_foreach_non_finite_check_and_unscale_"
         with no_torch_function_subclass():
-            if sys._getframe(1).f_globals.get("__name__") == CLIPPING_MODULE:
-                return run_clipping_op(func, args, kwargs or {})
-            if func.__name__ == "_amp_foreach_non_finite_check_and_unscale_":
-                return _unscale(func, *args)
-            return func(*args, **(kwargs or {}))
+            if not (is_clipping or is_unscaling):
+                return func(*args, **(kwargs or {}))
+            _sync(args[0] if isinstance(args[0], list | tuple) else args[:1])
+            return (
+                run_clipping_op(func, args, kwargs or {}) if is_clipping else _unscale(func, *args)
+            )
+
+
+def _sync(grads: Sequence[torch.Tensor]) -> None:
+    """Collective: average the gradients that would otherwise be averaged only at the step."""
+    for grad in grads:
+        if isinstance(grad, Marked) and (sync := (info := get_info(grad)).sync) is not None:
+            check_same_call(info, "torch's clipping or unscaling", _HINT)
+            sync()
 
 
 def run_clipping_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

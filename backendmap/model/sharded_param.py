@@ -7,9 +7,10 @@ result where that is known, mostly by gathering it, and otherwise raises.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -17,7 +18,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from backendmap._compat.autograd import in_custom_function
-from backendmap._compat.compile import dynamo_disable
+from backendmap._compat.compile import dynamo_disable, is_in_compiled_graph
 from backendmap._compat.dispatch import no_torch_function_subclass, shares_storage
 from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.fsdp import FIRST_TAG
@@ -88,14 +89,13 @@ class ShardedTensor(Marked):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
-            return _dispatch_untraced(func, types, args, kwargs or {}, "")
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        return _dispatch(func, types, args, kwargs or {}, caller)
+            return _dispatch_untraced(func, args, kwargs or {}, None)
+        return _dispatch(func, args, kwargs or {}, sys._getframe(1))
 
 
 def _refuse_fsdp(tensor: torch.Tensor, _: object) -> NoReturn:
     raise ValueError(
-        f"fully_shard cannot wrap a tensor-parallel model: its ranks hold different shards of "
+        f"fully_shard cannot wrap a parallelized model: its ranks hold different shards of "
         f"{get_info(tensor).ref.path}. For data parallelism, pass dp= to parallelize()."
     )
 
@@ -124,12 +124,18 @@ class own_call:
         restore_marks(self._lifted)
 
 
-def mark_gathered(ref: ParamRef, tensor: torch.Tensor, *, is_copy: bool = False) -> None:
+def mark_gathered(
+    ref: ParamRef,
+    tensor: torch.Tensor,
+    *,
+    is_copy: bool = False,
+    regather: Callable[..., None] | None = None,
+) -> None:
     """Mark the tensor that a layer computes with, if it is a tensor-parallel shard or a copy."""
-    if sharding := module_state.get_partition(ref.layer, ref.name):
-        mark(tensor, ShardedTensor, ShardInfo(ref, Form.TP_SHARD, sharding[0], is_copy))
-    elif is_copy:
-        mark(tensor, ShardedTensor, ShardInfo(ref, Form.FULL, is_copy=True))
+    sharding = module_state.get_partition(ref.layer, ref.name)
+    if sharding or is_copy:
+        form, dim = (Form.TP_SHARD, sharding[0]) if sharding else (Form.FULL, 0)
+        mark(tensor, ShardedTensor, ShardInfo(ref, form, dim, is_copy, regather=regather))
 
 
 def in_own_call() -> bool:
@@ -145,11 +151,13 @@ def mark_stored(ref: ParamRef, tensor: torch.Tensor, form: Form) -> None:
 def mark_tp_shards(refs: Iterable[ParamRef]) -> None:
     """Mark the tensor-parallel parameters that are plain ones, as they are after ``to_empty``."""
     for ref in refs:
-        if type(raw := ref.raw) is nn.Parameter:
-            mark_gathered(ref, raw)
+        is_plain = ref.is_tp_sharded and type(ref.raw) is nn.Parameter
+        if is_plain and ref.backend_and_piece(tp_local=True)[1] is None:
+            mark_gathered(ref, ref.raw)
 
 
-def _dispatch(func: Any, types: Any, args: Any, kwargs: dict[str, Any], caller: str) -> Any:
+def _dispatch(func: Any, args: Any, kwargs: dict[str, Any], frame: FrameType | None) -> Any:
+    caller = "" if frame is None else frame.f_globals.get("__name__", "")
     name = getattr(func, "__name__", "")
     if name == "__get__" or (name == "__set__" and func.__self__.__name__ != "data"):
         name = func.__self__.__name__
@@ -164,13 +172,16 @@ def _dispatch(func: Any, types: Any, args: Any, kwargs: dict[str, Any], caller: 
 
     tensors = list(_iter_tensors((*args, *kwargs.values())))
     shards = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
-    if not shards:  # It is in a container that torch looks into, and this does not.
+    # Only a layer's own use of its shard gets into a graph: any other has left the compiler above.
+    if not shards or is_in_compiled_graph(frame):
         with no_torch_function_subclass():
             return func(*args, **kwargs)
     is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
     writes_shard = is_in_place and tensors[0] is shards[0]
     is_init = caller == nn.init.__name__
     with unmarked(tensors):
+        if all(get_info(shard).form is Form.DTENSOR for shard in shards):
+            return _run_on_dtensors(func, name, args, kwargs, tensors, get_info(shards[0]))
         if writes_shard or is_init:
             info = get_info(shards[0])
             if name in _RANDOM_FILLS and info.form is Form.TP_SHARD and not is_init:
@@ -179,7 +190,34 @@ def _dispatch(func: Any, types: Any, args: Any, kwargs: dict[str, Any], caller: 
             _check_write(name, info, is_init=is_init)
         if writes_shard and not torch.is_grad_enabled() and not in_custom_function():
             return func(*args, **kwargs)
-        return _Operation(func, name, args, kwargs, tensors, shards).run()
+        result = _Operation(func, name, args, kwargs, tensors, shards).run()
+    regather = next(filter(None, (get_info(shard).regather for shard in shards)), None)
+    for output in _iter_tensors([result]) if regather else ():
+        if output.grad_fn is not None:
+            output.grad_fn.register_prehook(regather)  # type: ignore[arg-type]
+    return result
+
+
+def _run_on_dtensors(
+    func: Any, name: str, args: Any, kwargs: Any, tensors: list[Any], info: ShardInfo
+) -> Any:
+    """Collective where a number meets a plain tensor, as a penalty meets the loss."""
+    if any(not is_dtensor(t) and (t.dim() or t.requires_grad) for t in tensors):
+        if name in _CASTS:
+            return func(*args, **kwargs)
+        if any(is_dtensor(tensor) and tensor.dim() for tensor in tensors):
+            _refuse(info, f"{name}()")
+        check_same_call(info, f"{name}() on {info.ref.path}", _ALL_RANKS_HINT)
+        args, kwargs = tree_map_only(torch.Tensor, _to_full_number, (args, kwargs))
+    result = func(*args, **kwargs)
+    for output in _iter_tensors([result]) if torch.is_grad_enabled() else ():
+        if is_dtensor(output) and name not in ("data", "detach"):
+            mark(output, ShardedTensor, info)
+    return result
+
+
+def _to_full_number(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if is_dtensor(tensor) and not tensor.dim() else tensor
 
 
 def _query(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -188,8 +226,9 @@ def _query(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(info.ref.raw, *args[1:], **kwargs)
     with no_torch_function_subclass():
         result = func(*args, **kwargs)
-    if name == "grad" and result is not None and not isinstance(result, Marked):
-        mark(result, sharded_grad.ShardedGrad, get_info(args[0]))
+    is_unmarked_grad = name == "grad" and result is not None and not isinstance(result, Marked)
+    if is_unmarked_grad and (info := get_info(args[0])).form is not Form.DTENSOR:
+        mark(result, sharded_grad.ShardedGrad, info)
     return result
 
 

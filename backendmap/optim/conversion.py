@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from backendmap._compat.nn import APPLY_METHOD
-from backendmap.model import module_state, param_state, shard_info, sharded_param, traversal
+from backendmap.model import module_state, param_state, sharded_param, traversal
 from backendmap.model.integration import get_integrations
+from backendmap.model.module_state import CONVERSION
 from backendmap.model.param_state import ParamState
+from backendmap.model.shard_info import Marked, keep_marks
 from backendmap.model.storage import ParamRef
 from backendmap.optim import grad_hooks, grad_sync, user_optimizers
 from backendmap.optim.sharded_copy import ModelCopier
@@ -35,7 +37,10 @@ def shard_model(
     model = shard(model)
     refs = traversal.unique_refs(traversal.parameter_refs(model))
     known = [ref for ref in refs if ref.path in recorded]
+    is_parallelized = module_state.get_dims(traversal.unwrap(model)) is not None
     for ref in known:
+        if is_parallelized or recorded[ref.path].tensor() is not ref.raw:
+            grad_sync.remove_marking_hooks(recorded[ref.path].hooks.after or {})
         param_state.restore_attributes(ref, recorded[ref.path])
     units = runtime._make_units(model)
     hooked = grad_hooks.restore_hooks(known, recorded, has_units=bool(units))
@@ -44,11 +49,11 @@ def shard_model(
     if units:
         ModelCopier(model, units, partial(shard_model, runtime, shard, {}))
     sharded_param.mark_tp_shards(refs)
-    is_parallelized = module_state.get_dims(traversal.unwrap(model)) is not None
     for integration in get_integrations() if units and not is_parallelized else ():
         integration.after_convert(traversal.unwrap(model))
     if units or is_parallelized:
         user_optimizers.watch_steps()
+        _keep_marks_in_casts(traversal.parameter_refs(model))
     is_moved = user_optimizers.move_optimizers(model, recorded, can_move=runtime._has_units)
     if is_moved or (units and is_parallelized):
         grad_sync.configure_grad_sync(model, [runtime])
@@ -67,8 +72,7 @@ def defer_added_hooks(model: nn.Module, refs: list[ParamRef]) -> None:
         ShardedModel(model, (), hooked)
 
 
-def keep_marks_in_casts(model: nn.Module) -> None:
-    """Make each layer of a tensor-parallel model mark the parameters that ``to`` gives it."""
-    for _, layer in traversal.named_modules(model):
-        if layer._parameters:
-            module_state.wrap_method(layer, APPLY_METHOD, partial(shard_info.keep_marks, layer))
+def _keep_marks_in_casts(refs: list[ParamRef]) -> None:
+    """Make each layer with shards mark the parameters that ``to`` or ``to_empty`` gives it."""
+    for layer in dict.fromkeys(ref.layer for ref in refs if isinstance(ref.raw, Marked)):
+        module_state.wrap_method(layer, APPLY_METHOD, partial(keep_marks, layer), CONVERSION)

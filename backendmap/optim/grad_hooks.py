@@ -6,13 +6,19 @@ backward pass. That exists only once the pass has ended, so the hook runs then.
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
-from backendmap._compat.autograd import clear_grad_hooks, requiring_grad, set_grad_hooks
+from backendmap._compat.autograd import (
+    clear_grad_hooks,
+    get_grad_hooks,
+    requiring_grad,
+    set_grad_hooks,
+)
 from backendmap.distributed import state
 from backendmap.distributed.consensus import all_reduce_max
 from backendmap.model import full_tensor, module_state, param_state
@@ -34,10 +40,10 @@ class HookedParam:
 
     def watch(self, on_grad: Callable[[], None]) -> None:
         """Have autograd call ``on_grad`` before it accumulates a gradient in the parameter."""
-        raw = self.ref.raw
+        raw = self.ref.piece().tensor
         if self._watched is None or self._watched[0] is not raw:  # to_empty() replaces it.
             with requiring_grad(raw):
-                self._watched = raw, raw.register_hook(lambda _: on_grad())
+                self._watched = raw, raw.register_hook(partial(_notify, on_grad))
 
     def remove(self) -> None:
         if self._watched is not None:
@@ -48,12 +54,15 @@ class HookedParam:
         stored = self.ref.piece().tensor
         self._earlier = None if stored.grad is None else stored.grad.detach().clone()
         stored.grad = None
+        if self._is_local:  # Autograd would run them too, on the gradient of a penalty.
+            set_grad_hooks(stored, (OrderedDict(), get_grad_hooks(stored)[1]))
 
     @torch.no_grad()
     def finish_backward(self) -> None:
         """Collective: run the hooks on this pass's gradient, and add the earlier ones to it."""
         piece = self.ref.piece()
-        stored, earlier, self._earlier = piece.tensor, self._earlier, None
+        stored, earlier = piece.tensor, self._earlier
+        self.abandon_backward()
         is_used = stored.grad is not None
         if not self._is_local:
             is_used = bool(all_reduce_max(list(piece.axes), [is_used])[0])
@@ -72,7 +81,23 @@ class HookedParam:
             hook(stored)
 
     def abandon_backward(self) -> None:
+        """Undo what ``start_backward`` has done."""
         self._earlier = None
+        if self._is_local:
+            stored = self.ref.piece().tensor
+            set_grad_hooks(stored, (self._hooks.before, get_grad_hooks(stored)[1]))
+
+
+def _notify(on_grad: Callable[[], None], _: object) -> None:
+    on_grad()
+
+
+def find_hooks_on_shard(ref: ParamRef, param: torch.Tensor) -> HookedParam | None:
+    """Return the hooks that the user has registered on a sharded parameter, if there are any."""
+    table = get_grad_hooks(param)[0]
+    if table and any(getattr(hook, "func", None) is not _notify for hook in table.values()):
+        return HookedParam(ref, GradHooks(table), is_local=True)
+    return None
 
 
 def restore_hooks(

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from backendmap._compat.autograd import graph_task_id, queue_callback, requiring_grad, version
+from backendmap._compat.dtensor import is_dtensor
 from backendmap.distributed import state
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
+from backendmap.model.shard_info import Form, Marked, ShardInfo, get_info, mark
+from backendmap.model.sharded_grad import ShardedGrad
 from backendmap.model.storage import ParamRef, to_local
 
 if TYPE_CHECKING:
@@ -62,6 +66,9 @@ def sync_gradients(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedPara
         for runtime in runtimes:
             runtime.finish_backward(model)
             runtime.expose(model)
+    for grad in (param.parameter.grad for param in params):
+        if isinstance(grad, Marked) and (info := get_info(grad)).sync is not None:
+            mark(grad, ShardedGrad, replace(info, sync=None))
     by_groups: dict[tuple[Group, ...], list[torch.Tensor]] = {}
     for param in params:
         if param.replica_groups:
@@ -70,6 +77,36 @@ def sync_gradients(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedPara
         for groups, parameters in by_groups.items():
             average_gradients(parameters, groups)
     return params
+
+
+def mark_local_grads(
+    params: list[SyncedParam], sync: Callable[[], object]
+) -> list[RemovableHandle]:
+    """Have autograd mark each gradient that torch's clipping would take for the model's.
+
+    Those are the gradients that wait for ``sync``, and those of a plugin's shards.
+    """
+    handles = []
+    for param in params:
+        raw, piece = param.parameter, param.ref.piece()
+        is_local = param.replica_groups or any(group.size > 1 for group in piece.axes)
+        is_known = module_state.is_in_sharded_model(param.ref.layer)
+        if is_local and not (is_known or piece.flat or is_dtensor(raw)) and raw.is_floating_point():
+            info = ShardInfo(param.ref, Form.UNKNOWN, sync=sync)
+            with requiring_grad(raw):
+                handles.append(raw.register_post_accumulate_grad_hook(partial(_mark_grad, info)))
+    return handles
+
+
+def remove_marking_hooks(table: dict[int, Any]) -> None:
+    """Take the hooks of `mark_local_grads` out of a parameter's table of hooks."""
+    for key in [key for key, hook in table.items() if getattr(hook, "func", None) is _mark_grad]:
+        del table[key]
+
+
+def _mark_grad(info: ShardInfo, parameter: torch.Tensor) -> None:
+    if parameter.grad is not None:
+        mark(parameter.grad, ShardedGrad, info)
 
 
 def scale_gradient(parameter: torch.Tensor, factor: torch.Tensor) -> None:

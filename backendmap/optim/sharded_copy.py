@@ -89,7 +89,7 @@ class ModelCopier:
             vars(clone).update(copy.deepcopy(vars(chain[-1]), memo))
         runtimes = traversal.get_runtimes(self._model)
         for clone in clones:
-            module_state.undo(clone, SHARDING)
+            module_state.undo_conversion(clone)
             uncompile(clone)
             for runtime in reversed(runtimes):
                 runtime.release(clone)

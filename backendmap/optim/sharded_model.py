@@ -11,18 +11,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap._compat.autograd import get_grad_hooks, in_backward
+from backendmap._compat.autograd import in_backward
 from backendmap._compat.compile import dynamo_skip
 from backendmap._compat.dispatch import no_torch_function_subclass
+from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.nn import CALL_METHOD
 from backendmap.distributed import exec_order, state
 from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.exec_order import ShardedUnit
 from backendmap.model import module_state, signature, traversal
-from backendmap.model.module_state import GRAD_HOOKS, SHARDING
-from backendmap.model.param_state import GradHooks
+from backendmap.model.module_state import CONVERSION, SHARDING
+from backendmap.model.shard_info import Form, Marked, ShardInfo, mark
+from backendmap.model.sharded_grad import ShardedGrad
 from backendmap.optim import grad_sync
-from backendmap.optim.grad_hooks import HookedParam
+from backendmap.optim.grad_hooks import HookedParam, find_hooks_on_shard
 
 _keys = count(1)
 live_models: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
@@ -48,16 +50,16 @@ class ShardedModel:
         root = module_state.get_state(traversal.unwrap(module)) or module_state.ModuleState()
         self._dims, self.find_unused_parameters = root.dims, root.find_unused_parameters
         self._hooked, self._running_hooks = hooked, hooked
-        self._is_running = False
+        self._is_running, self._calls = False, 0
         self._replicated: tuple[list[int], list[torch.Tensor]] = [], []
         self._root_unit = next((unit for unit in units if unit.module is module), None)
-        module_state.track(traversal.unwrap(module), self, owner=SHARDING if units else GRAD_HOOKS)
+        module_state.track(traversal.unwrap(module), self, owner=SHARDING if units else CONVERSION)
         if units:
             self._wrap_calls()
         else:
             self._watch_hooked_params()
             handle = module.register_forward_pre_hook(self._watch_hooked_params)
-            module_state.track(traversal.unwrap(module), handle, owner=GRAD_HOOKS)
+            module_state.track(traversal.unwrap(module), handle, owner=CONVERSION)
 
     def _wrap_calls(self) -> None:
         live_models.add(self)
@@ -78,7 +80,8 @@ class ShardedModel:
                 module_state.wrap_method(layer, "generate", call, SHARDING)
 
     def _watch_hooked_params(self, *_: object) -> None:
-        exec_order.abandon_failed_backward()
+        if not self.units:
+            exec_order.abandon_failed_backward()
         for hooked in self._hooked:
             hooked.watch(self._join_backward)
 
@@ -128,13 +131,17 @@ class ShardedModel:
         with exec_order.forward_pass(self.group, may_differ=may_differ):
             self._is_running, failed = True, True
             try:
+                self._watch_hooked_params()
                 for unit in units:
+                    unit.checks_edits = self._calls & (self._calls + 1) == 0  # Ever more rarely.
                     unit.start_call()
                 output, failed = method(*args, **kwargs), False
             finally:
                 self._is_running = was_running
                 for unit in units:
                     unit.finish_call(failed=failed)
+                    unit.checks_edits = False
+        self._calls += 1
         # A rank that used none of the units still has to join the others' backward pass.
         with no_torch_function_subclass():
             for tensor in signature.tensors_in(output) if torch.is_grad_enabled() else ():
@@ -148,24 +155,31 @@ class ShardedModel:
     def start_backward(self) -> None:
         """Called before the first gradient of a backward pass reaches a parameter."""
         on_shards = [
-            HookedParam(ref, GradHooks(hooks), is_local=True)
+            hooked
             for unit in self.units
             if unit.skips_grad_hooks()
             for ref, param in zip(unit.refs, unit.parameters(), strict=True)
-            if (hooks := get_grad_hooks(param)[0])
+            if (hooked := find_hooks_on_shard(ref, param))
         ]
-        self._running_hooks = [*self._hooked, *on_shards]
+        # They finish in reverse order, so the later hooks run last.
+        self._running_hooks = [*on_shards, *self._hooked]
         for hooked in self._running_hooks:
             hooked.start_backward()
 
     def finish_backward(self) -> None:
         """Collective: average the gradients that no unit has, and run the user's hooks."""
         groups = (self._dims.group("dp", "cp"),) if self._dims else state.world_groups()
-        if self.units and groups and groups[0].size > 1 and (params := self._replicated_params()):
+        params = self._replicated_params() if self.units and groups else []
+        if params and groups[0].size > 1:
             with torch.no_grad():
                 grad_sync.average_gradients(params, groups)
         for hooked in reversed(self._running_hooks):
             hooked.finish_backward()
+        for unit in self.units if params else ():
+            # torch cannot clip DTensors together with plain tensors.
+            for ref, param in zip(unit.refs, unit.parameters(), strict=True):
+                if is_dtensor(grad := param.grad) and not isinstance(grad, Marked):
+                    mark(grad, ShardedGrad, ShardInfo(ref, Form.DTENSOR))
 
     def abandon_backward(self) -> None:
         """Forget a backward pass that has raised."""

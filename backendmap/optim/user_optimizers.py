@@ -61,10 +61,11 @@ def move_optimizers(model: nn.Module, recorded: dict[str, ParamState], *, can_mo
     if not replaced:
         return False
     watch_steps()
-    # A parameter has no link to its optimizers.
-    optimizers = [each for each in gc.get_objects() if issubclass(type(each), optim.Optimizer)]
+    can_move &= any(type(old) is nn.Parameter for old, _ in replaced.values())
     is_moved = False
-    for instance in optimizers if can_move else ():
+    # A parameter has no link to its optimizers.
+    objects = gc.get_objects() if can_move else ()
+    for instance in [each for each in objects if issubclass(type(each), optim.Optimizer)]:
         held = [replaced[id(p)] for p in _iter_params(instance) if id(p) in replaced]
         if held and all(_can_move(instance, old, ref) for old, ref in held):
             _move(instance, replaced)
@@ -83,7 +84,8 @@ def _iter_params(instance: optim.Optimizer) -> Iterator[torch.Tensor]:
 def _can_move(instance: optim.Optimizer, old: torch.Tensor, ref: ParamRef) -> bool:
     piece = ref.piece()
     is_full = type(old) is nn.Parameter and old.shape == piece.shape and not old.is_meta
-    return is_full and piece._codec is None and _is_elementwise(instance, ref.raw)
+    is_shard = piece.flat or ref.is_tp_sharded
+    return is_full and piece._codec is None and (not is_shard or _is_elementwise(instance, ref.raw))
 
 
 def _move(instance: optim.Optimizer, replaced: dict[int, tuple[torch.Tensor, ParamRef]]) -> None:
@@ -124,8 +126,9 @@ def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -
         unit.drop_copies()
     marked: list[Any] = [p for p in _iter_params(instance) if isinstance(p, Marked)]
     for param in marked:
-        if isinstance(param, ReplacedParam):
+        if isinstance(param, ReplacedParam) and _is_trained(shard_info.get_info(param).ref):
             _refuse_replaced(instance, shard_info.get_info(param).ref.path)
+    marked = [param for param in marked if not isinstance(param, ReplacedParam)]
     if marked and instance not in _checked:
         _check_elementwise(instance, marked[0])
         _checked.add(instance)
@@ -133,6 +136,10 @@ def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -
     if not any(callable(each) for each in (*args[1:], *kwargs.values())):
         _lifted.extend(shard_info.lift_marks(marked))
         _lifted.extend(shard_info.lift_marks(param.grad for param in marked))
+
+
+def _is_trained(ref: ParamRef) -> bool:
+    return ref.is_parameter and ref.raw.requires_grad
 
 
 def _refuse_replaced(instance: optim.Optimizer, path: str) -> None:
@@ -144,7 +151,7 @@ def _refuse_replaced(instance: optim.Optimizer, path: str) -> None:
 
 
 def _check_elementwise(instance: optim.Optimizer, shard: torch.Tensor) -> None:
-    if _is_elementwise(instance, shard):
+    if _is_elementwise(instance, shard) or shard_info.get_info(shard).form is Form.DTENSOR:
         return
     message = own.describe_shard_error(
         instance, f"a shard of {shard_info.get_info(shard).ref.path}"

@@ -20,7 +20,6 @@ from backendmap.model import module_state, param_state, signature, traversal
 from backendmap.model.convert import convert
 from backendmap.model.ddp_guard import guard_against_ddp
 from backendmap.model.integration import get_integrations, without_wrappers
-from backendmap.optim import conversion
 from backendmap.parallel import consistency, diagnostics, guards
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.state import CPState, ranks_per_node
@@ -181,7 +180,6 @@ def parallelize(
         module_state.ensure_state(module).find_unused_parameters = find_unused_parameters
     if resolved is not None:
         apply.apply_tp(model, resolved.bound_plan, resolved.model_info, dims)
-        conversion.keep_marks_in_casts(model)
         check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)
         install_revalidation(traversal.unwrap(model), resolved, tp)
         guard_escapes(model, resolved)

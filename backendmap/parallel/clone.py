@@ -41,7 +41,7 @@ def clone_model(
                 memo[id(value)] = for_attribute(value)
     clones = _clone_modules(chains, memo)
     for cloned in clones:
-        module_state.undo(cloned, module_state.SHARDING)
+        module_state.undo_conversion(cloned)
     for backend in traversal.backends_in(model):
         for cloned in clones:
             dispatch.get_component(backend, "runtime").release(cloned)

@@ -21,6 +21,7 @@ from torch import nn
 import backendmap as bm
 from backendmap import adapters, checkpoint
 from backendmap.checkpoint import checksums
+from backendmap.distributed.exec_order import ShardedUnit
 from backendmap.layout import device_mesh
 from backendmap.parallel import parallelize
 
@@ -96,6 +97,24 @@ def save_adapter(start, lose):
     model = adapters.add_lora(parallelize(mlp(), dp=2), r=1)
     lose()
     adapters.save(model, "adapter")
+
+
+@call
+def dp_backward(start, lose):
+    start()
+    loss = parallelize(mlp(), dp=2)(torch.ones(3)).sum()
+    lose()
+    loss.backward()
+
+
+@call
+def dp_reduce(start, lose):
+    """The ranks have agreed on a reduction, and the framework is about to run it."""
+    start()
+    loss = parallelize(mlp(), dp=2)(torch.ones(3)).sum()
+    request = ShardedUnit.request_reduce
+    ShardedUnit.request_reduce = lambda *args: (request(*args), lose())[0]
+    loss.backward()
 
 
 @call

@@ -1,5 +1,7 @@
 """`optimizer` and `clip_grad_norm_` on a model that every rank holds in full."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -61,3 +63,22 @@ def test_a_line_search_sees_the_mean_loss():
     search(model, bm.optimizer(model, torch.optim.LBFGS, **options), models.mine(models.batch(0)))
     search(reference, torch.optim.LBFGS(reference.parameters(), **options), models.batch(0))
     assert_same_state(model, reference)
+
+
+@on_ranks("hf", 2)
+def test_torchs_clipping_and_scaler_average_the_gradients_first():
+    model, plain = models.net(), models.net()
+    optimizers = bm.optimizer(model, torch.optim.SGD, lr=1), torch.optim.SGD(plain.parameters(), 1)
+    for step in range(2):
+        models.net_loss(model, models.mine(models.batch(step))).backward()
+        models.net_loss(plain, models.batch(step)).backward()
+        norms = [nn.utils.clip_grad_norm_(each.parameters(), 0.1) for each in (model, plain)]
+        torch.testing.assert_close(*norms)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+    scaler = torch.amp.GradScaler(bm.device().type)
+    scaler.scale(models.net_loss(model, models.batch(0)) / bm.rank()).backward()
+    scaler.step(optimizers[0])
+    assert_same_state(model, plain)
+    assert b"backendmap" not in pickle.dumps(model)

@@ -1,6 +1,9 @@
 """The ranks of a replica stay on the same inputs, weights and RNG state."""
 
+import itertools
 import random
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy
 import pytest
@@ -166,3 +169,28 @@ def test_weights_that_were_initialized_as_shards_are_noticed():
     plain = handwritten.Between(hidden=12).to(bm.device())
     bm.load_full_state_dict(model, plain.state_dict())
     assert_close(model(x), plain(x))
+
+
+@on_ranks("hf", 2)
+def test_the_ranks_of_a_replica_run_out_of_time_together():
+    model = pair(zoo.build(zoo.ZOO["llama"]))[0]
+    # Only rank 1's clock runs, and by an hour at each reading.
+    clock = SimpleNamespace(time=itertools.count(0, 3600 * bm.rank()).__next__)
+    with mock.patch("transformers.generation.stopping_criteria.time", clock):
+        tokens = model.generate(batch(0), max_time=1.0, max_new_tokens=5, pad_token_id=0)
+    assert tokens.shape[1] == batch(0).shape[1] + 1
+
+
+@on_ranks("template", 2)
+def test_a_plugins_replica_takes_idle_steps_and_refuses_what_they_would_spoil():
+    model, plain = pair(Chat(), tp=1)
+    found, expected = (e.generate(batch(0), return_dict_in_generate=True) for e in (model, plain))
+    assert torch.equal(found.sequences, expected.sequences)
+    assert found.keys() == {"sequences"} < expected.keys()
+    for name, value in [
+        ("assistant_model", plain.lm),
+        ("prefill_chunk_size", 2),
+        ("past_key_values", transformers.DynamicCache()),
+    ]:
+        with pytest.raises(ValueError, match=f"cannot take {name} with dp=2"):
+            model.generate(batch(0), **{name: value if bm.rank() else None})

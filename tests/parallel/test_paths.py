@@ -1,5 +1,7 @@
 """Replicas that take different paths through a sharded model, and passes that fail."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -8,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
+from backendmap.distributed import exec_order
 from tests.support import models
 from tests.support.habits import (
     assert_steps_alike,
@@ -194,3 +197,23 @@ def test_a_retry_after_a_failure_on_all_ranks_gives_the_right_weights(layout):
                 lm_loss(model, batch(6)).backward()
             zeroed.zero_grad()
             assert_steps_alike(model, plain, optimizers=optimizers, steps=1)
+
+
+@on_layouts("dp")
+def test_a_layer_that_is_recomputed_twice_keeps_both_gradients(layout):
+    def twice(model, ids, _):
+        x = model.embed(ids)
+        for _ in range(2):
+            x = checkpoint(model.layers[0], x, use_reentrant=True)
+        return next_token_loss(model.heads["a"](x), ids)
+
+    plain = routed()
+    assert_steps_alike(sharded(plain, **layout), plain, twice)
+
+
+@on_layouts("dp")
+def test_a_step_compares_the_ranks_once_for_each_gather_and_reduction(layout):
+    model = sharded(nn.Sequential(nn.Linear(3, 3, bias=False)), **layout)
+    with mock.patch.object(exec_order, "compare_calls", wraps=exec_order.compare_calls) as compare:
+        model(torch.ones(3, device=bm.device())).sum().backward()
+    assert compare.call_count == 1 + 1 + 2  # And once at the end of each pass.

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.optim.optimizer import _foreach_supported_types
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
 from tests.support.habits import (
@@ -112,6 +114,19 @@ def test_a_use_that_cannot_be_made_whole_raises(layout):
     ):
         with pytest.raises(NotImplementedError, match=r"embed_tokens\.weight is sharded"):
             use(model.lm_head.weight)
+
+
+@on_ranks("hf", 2)
+def test_a_use_in_compiled_or_checkpointed_code_gets_all_of_it_too():
+    plain = llama()
+    model, hidden = sharded(plain, tp=2), torch.ones(2, 24, dtype=torch.float64, device=bm.device())
+    expected = hidden @ plain.lm_head.weight.T
+    for head in (
+        torch.compile(HEADS["linear"], backend="eager"),
+        torch.compile(HEADS["matmul"], backend="aot_eager"),
+        partial(checkpoint, functional.linear, use_reentrant=False),
+    ):
+        assert_close(head(hidden, model.lm_head.weight), expected)
 
 
 @on_ranks("hf", 2)
@@ -261,3 +276,28 @@ def test_the_mark_outlasts_casts_and_copies():
     hidden = torch.ones(1, 24, dtype=torch.float64, device=bm.device())
     assert_close(*(hidden @ each.lm_head.weight.T for each in (model, plain)))
     assert {type(p) for p in bm.convert(model, to="hf").parameters()} == {nn.Parameter}
+
+
+@on_layouts("dp")
+@pytest.mark.parametrize("name", ["model.norm", "model.layers.1.mlp.up_proj"])
+def test_a_forward_pass_that_edits_a_gathered_weight_raises(layout, name):
+    model = sharded(llama(), **layout)
+    model.get_submodule(name).register_forward_pre_hook(lambda layer, _: clip_in_place(layer))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=rf"{name}\.weight.*lost"):
+            model(batch(0))
+
+
+def clip_in_place(layer):
+    layer.weight.data.clamp_(max=0.01)
+
+
+@on_ranks("hf", 2)
+def test_a_data_parallel_weight_is_a_dtensor_that_names_itself():
+    plain = llama()
+    model = sharded(plain, dp=2)
+    assert_steps_alike(model, plain, with_penalty)
+    weight = model.model.layers[0].mlp.up_proj.weight
+    assert_close(weight.full_tensor(), plain.model.layers[0].mlp.up_proj.weight)
+    with pytest.raises(NotImplementedError, match=r"layers\.0\.mlp\.up_proj\.weight is sharded"):
+        torch.ones(24, dtype=torch.float64, device=bm.device()) @ weight.T

@@ -91,3 +91,16 @@ def test_context_parallelism_runs_on_it_too():
 def test_a_converted_model_is_data_parallel_over_all_ranks():
     dims = bm.parallel_dims(bm.convert(nn.Linear(3, 5), to="template"))
     assert (dims.rank("dp"), dims.size("dp"), dims.size("tp")) == (bm.rank(), 4, 1)
+
+
+@on_ranks("template", 4)
+def test_torchs_clipping_sees_all_shards_and_different_paths_are_refused():
+    with pytest.raises(NotImplementedError, match="Leave out find_unused_parameters"):
+        parallelize(mlp(), tp=2, dp=2, find_unused_parameters=True)
+    model, plain = parallelize(mlp(), tp=2, dp=2), mlp()
+    optimizer, x = bm.optimizer(model, torch.optim.SGD), torch.randn(4, 8).to(bm.device())
+    model(replica_share(2)(x)).square().mean().backward()
+    plain(x).square().mean().backward()
+    norms = [nn.utils.clip_grad_norm_(each.parameters(), 0.1) for each in (model, plain)]
+    torch.testing.assert_close(*norms)
+    optimizer.step()

@@ -12,7 +12,6 @@ from torch import nn
 from backendmap._compat.autograd import requiring_grad
 from backendmap.backends.bmt import communicator, grad_accumulation, param_hooks
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
-from backendmap.model.shard_info import Marked
 from backendmap.plugin import (
     Group,
     ParamRef,
@@ -165,9 +164,12 @@ def after_params_change(model: nn.Module) -> None:
 
 
 def _block_parameters(model: nn.Module) -> list[torch.Tensor]:
-    raws = {id(raw := ref.raw): raw for ref in parameter_refs(model)}.values()
-    # A unit keeps the gradients of its own parameters right, and marks those.
-    return [r for r in raws if getattr(r, "_in_block", False) and not isinstance(r, Marked)]
+    """Return the parameters in Blocks, except those whose gradients a unit keeps right."""
+    refs = (
+        r for r in parameter_refs(model) if not getattr(vars(r.layer).get(BLOCK), "_unit", None)
+    )
+    raws = {id(raw := ref.raw): raw for ref in refs}.values()
+    return [raw for raw in raws if getattr(raw, "_in_block", False)]
 
 
 def forbid_unsynced_backward(model: nn.Module) -> None:

@@ -18,7 +18,7 @@ class GuardedModuleMixin(nn.Module):
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
-            "A model on BMTrain cannot be pickled or copied: this rank holds only a shard of it. "
+            "A model on BMTrain cannot be pickled: this rank holds only a shard of it. "
             'Use full_state_dict(model), or convert(model, to="hf") first.'
         )
 

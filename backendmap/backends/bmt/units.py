@@ -145,9 +145,18 @@ class BlockUnit(ShardedUnit):
         if used is not None:
             self._note_grads(self.request_reduce(used))
         shard_info.lift_marks(self._params)
+        if self.checks_edits:
+            self._check_edits()
         yield
         self._fix_grads()
         self._mark()
+
+    def _check_edits(self) -> None:
+        for index, info in enumerate(self._block._param_info):
+            if "begin" in info:
+                param, stored = info["parameter"], self._block._storage_params[info["kw_name"]]
+                own = param.detach().flatten()[param._start_partition : param._end_partition]
+                self.check_not_edited(index, own, stored.narrow(0, info["begin"], *info["end"]))
 
     def _note_grads(self, used: list[bool]) -> None:
         self._has_grad = [had or got for had, got in zip(self._has_grad, used, strict=True)]

@@ -10,7 +10,6 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from backendmap._compat import fsdp_group
-from backendmap._compat.autograd import requiring_grad
 from backendmap.distributed.exec_order import ShardedUnit
 from backendmap.distributed.process_group import explain_lost_contact
 from backendmap.model import param_state, shard_info, sharded_param
@@ -26,10 +25,11 @@ def make_units(model: nn.Module, *, has_tp: bool) -> list[FSDPUnit]:
         for module in chain
         if isinstance(module, FSDPModule)
     ]
-    for unit in units if has_tp else ():
-        # DTensor takes the tensor-parallel shard for the full tensor.
+    # A DTensor takes the tensor-parallel shard for the full tensor.
+    form = shard_info.Form.FLAT_SHARD if has_tp else shard_info.Form.DTENSOR
+    for unit in units:
         for ref, param in zip(unit.refs, unit.parameters(), strict=True):
-            sharded_param.mark_stored(ref, param, shard_info.Form.FLAT_SHARD)
+            sharded_param.mark_stored(ref, param, form)
     return units
 
 
@@ -71,13 +71,16 @@ class FSDPUnit(ShardedUnit):
             stored, gathered = self.parameters(), self._group.unsharded_params()
             for ref, source, param in zip(self.refs, stored, gathered, strict=True):
                 vars(param).update(param_state.user_attributes(source))
-                self._prepare_gathered(ref, param)
-
-    def _prepare_gathered(self, ref: ParamRef, param: nn.Parameter) -> None:
-        sharded_param.mark_gathered(ref, param)
+                sharded_param.mark_gathered(ref, param)
 
     def before_reshard(self) -> None:
         """Called before the gathered parameters are freed."""
+        self._check_edits()
+
+    def _check_edits(self) -> None:
+        if self.checks_edits and self.is_open():
+            for index, rows in enumerate(self._group.iter_own_rows()):
+                self.check_not_edited(index, *rows)
 
     def abandon_backward(self) -> None:
         self._group.drop_grads()
@@ -102,10 +105,11 @@ class FSDPRootUnit(FSDPUnit):
         if failed:
             self._group.reset_root()
         elif self._group.is_unsharded:
+            self._check_edits()
             self._is_exposed = True
             for layer, name, ref, stored, gathered in self._iter_params():
                 layer._parameters[name], vars(layer)[name] = stored, gathered
-                sharded_param.mark_gathered(ref, gathered, is_copy=True)
+                sharded_param.mark_gathered(ref, gathered, is_copy=True, regather=self._regather)
 
     def before_reshard(self) -> None:
         if self._is_exposed:
@@ -123,12 +127,9 @@ class FSDPRootUnit(FSDPUnit):
         super().abandon_backward()
         self._group.reset_root()
 
-    def _prepare_gathered(self, ref: ParamRef, param: nn.Parameter) -> None:
-        if param.is_floating_point():
-            # A loss may reach the weight without any of the model's outputs.
-            with requiring_grad(param):
-                param.register_hook(lambda _: self._group.start_backward())
-        super()._prepare_gathered(ref, param)
+    def _regather(self, _: object) -> None:
+        """A backward pass may reach a use of the weight before any of the model's outputs."""
+        self._group.start_backward()
 
     def _iter_params(self) -> Iterator[tuple[nn.Module, str, ParamRef, Any, Any]]:
         params = zip(self.refs, self.parameters(), self._group.unsharded_params(), strict=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any, NoReturn
 
@@ -10,8 +11,9 @@ import torch
 from torch import nn
 
 from backendmap.core.discovery import NATIVE_BACKEND
-from backendmap.distributed.consensus import collective_check
+from backendmap.distributed.consensus import all_reduce_max, collective_check
 from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.process_group import Group
 from backendmap.distributed.state import get_runtime
 from backendmap.integrations.transformers.models import is_transformers_model
 from backendmap.model import module_state, signature, traversal
@@ -42,13 +44,40 @@ def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
             continue
         # The config counts all heads, so a static cache must take its shape from its keys.
         module_state.patch_attr(module, "_get_static_cache_init_shape", lambda: None)
-        # On the other backends, a replica that is done joins the gathers of the rest.
-        if dims.size("dp") > 1 and not get_runtime(dims.backend)._has_units:
+        if dims.size("cp", "tp") > 1 and hasattr(module, "_get_stopping_criteria"):
+            module_state.wrap_method(module, "_get_stopping_criteria", partial(_share_clock, dims))
+        if dims.size("dp") > 1 and get_runtime(dims.backend)._has_units:
+            module_state.wrap_method(module, "generate", _unsynced_generate)
+        elif dims.size("dp") > 1:
             module_state.patch_attr(
                 module, "_has_unfinished_sequences", partial(_has_unfinished_sequences, dims)
             )
             synced = update_wrapper(partial(_synced_generate, module, generate, dims), generate)
             module_state.patch_attr(module, "generate", synced)
+
+
+def _share_clock(dims: ParallelDims, method: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    """Return the stopping criteria, with one verdict on ``max_time`` for a replica's ranks."""
+    criteria = method(*args, **kw)
+    return type(criteria)(
+        _SharedTimeLimit(each, dims.group("cp", "tp")) if hasattr(each, "max_time") else each
+        for each in criteria
+    )
+
+
+@dataclass(frozen=True)
+class _SharedTimeLimit:
+    criterion: Callable[..., torch.Tensor]
+    group: Group
+
+    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        is_done = self.criterion(*args, **kwargs)
+        return is_done | bool(all_reduce_max([self.group], [bool(is_done.any())])[0])
+
+
+def _unsynced_generate(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A replica that is done joins the others' gathers, and needs no idle steps."""
+    return generate(*args, **{**kwargs, "synced_gpus": False})
 
 
 def _synced_generate(

@@ -1,0 +1,30 @@
+"""2,000 random programs give one process's numbers, or an error that the docs state."""
+
+import pytest
+from hypothesis import given, seed, settings
+
+from tests.support.differential import check_program, programs
+
+# Each layout with its number of programs on each backend.
+LAYOUTS = [
+    ({"tp": 2}, 300),
+    ({"dp": 2}, 300),
+    ({"cp": 2}, 160),
+    ({"dp": 3}, 60),
+    ({"tp": 3}, 40),
+    ({"tp": 2, "dp": 2}, 60),
+    ({"cp": 2, "dp": 2}, 40),
+    ({"tp": 2, "cp": 2}, 40),
+]
+
+
+@pytest.mark.parametrize("backend", ["hf", "bmt"])
+@pytest.mark.parametrize(("layout", "count"), LAYOUTS, ids=str)
+def test_a_program_runs_as_in_one_process(pool_of, backend, layout, count):
+    @seed(repr((backend, layout)))
+    @settings(max_examples=count)
+    @given(programs())
+    def check(program):
+        check_program(pool_of, backend, layout, program)
+
+    check()
