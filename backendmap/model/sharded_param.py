@@ -404,7 +404,7 @@ class _Operation:
 
     def _mark_output(self, output: torch.Tensor, info: ShardInfo) -> None:
         is_plain = type(output) is torch.Tensor
-        if not (is_plain or (self.is_differentiable and is_dtensor(output))):
+        if not (is_plain or (self.is_tracked and is_dtensor(output))):
             return
         is_view = is_plain and shares_storage(output, self.first)
         if info.form is Form.UNKNOWN and output.requires_grad and output.grad_fn is not None:

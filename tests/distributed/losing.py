@@ -100,14 +100,6 @@ def save_adapter(start, lose):
 
 
 @call
-def dp_backward(start, lose):
-    start()
-    loss = parallelize(mlp(), dp=2)(torch.ones(3)).sum()
-    lose()
-    loss.backward()
-
-
-@call
 def dp_reduce(start, lose):
     """The ranks have agreed on a reduction, and the framework is about to run it."""
     start()

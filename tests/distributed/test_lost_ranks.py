@@ -19,7 +19,7 @@ ALL = [
 QUICK = [
     *("init-0-SIGSTOP", "connect-0-SIGSTOP", "form_group-0-SIGSTOP", "save-0-SIGSTOP"),
     *("form_backend_groups-0-SIGSTOP", "save_again-0-SIGSTOP", "save-1-SIGKILL"),
-    *("save_in_background-0-SIGKILL", "tp_forward-1-SIGKILL", "dp_backward-1-SIGKILL"),
+    *("save_in_background-0-SIGKILL", "tp_forward-1-SIGKILL", "dp_reduce-1-SIGKILL"),
 ]
 
 

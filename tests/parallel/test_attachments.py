@@ -171,3 +171,10 @@ def test_a_model_with_several_dtypes_trains(layout, tmp_path):
         models.transformer_loss(each, batch(0)).backward()
         optimizer.step()
     assert_same_state(model, plain)
+
+
+@on_layouts("tp", "dp")
+def test_a_weight_that_is_thawed_later_gets_the_mean_gradient(layout):
+    plain = llama().requires_grad_(False)
+    model = sharded(plain, **layout)
+    assert_steps_alike(model.requires_grad_(), plain.requires_grad_())

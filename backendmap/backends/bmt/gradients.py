@@ -71,7 +71,7 @@ def configure_grad_sync(model: nn.Module) -> dict[int, tuple[Group, ...]]:
             divisor *= tp_divisor
         hook = param_hooks.get_gather_hook(raw)
         hook.name = ref.path
-        if raw.requires_grad and hook.grad_divisor is None:
+        if hook.grad_divisor is None:  # Also for a frozen one, which may be thawed.
             communicator.compute_wait_load_stream()
             hook.enable_averaging(divisor)
     return replica_groups

@@ -9,6 +9,8 @@ from typing import Any
 import bmtrain as bmt
 import torch
 
+from backendmap._compat.autograd import requiring_grad
+
 _GATHER_ATTR = "gather"
 _gather_checksum = 0
 
@@ -64,7 +66,8 @@ class GatherHook:
         """
         parameter: Any = self._parameter()
         self.grad_divisor, self.used = grad_divisor, parameter.grad is not None
-        parameter.register_hook(self._scale_local_grad)
+        with requiring_grad(parameter):
+            parameter.register_hook(self._scale_local_grad)
         if parameter.grad is not None:
             parameter.grad.div_(grad_divisor)
 
