@@ -102,7 +102,7 @@ class Revalidation:
 
     def _outcomes(self, values: list[tuple[str, Any]]) -> Iterator[tuple[Any, ...]]:
         """Yield how each value compares with 0, and with the other operands of its conditions."""
-        by_name = defaultdict(set)
+        by_name: dict[object, set[Any]] = defaultdict(set)
         for name, value in values:
             by_name[name].add(value)
         for index, (name, value) in enumerate(values):
