@@ -242,6 +242,7 @@ TUNER_OPTIONS = {
 
 def assert_handwritten_alike(block, config, order, folder, train=False, **sizes):
     base, inputs = handwritten.model(block), {"ids": models.batch(0)}
+    base = base.float() if config.peft_type == "PSOFT" else base
     model, plain = pair(config, order, base, example_inputs=inputs, **sizes)
     assert held_share(model, plain) < 1 or "dp" in sizes
     assert_trains_alike(model.train(train), plain.train(train))
@@ -259,7 +260,7 @@ def test_each_known_tuner_follows(axis, tuner, order, tmp_path):
     rank = {"r": 2} if "r" in cls.__dataclass_fields__ and tuner != "adalora" else {}
     config = cls(**{"target_modules": ["qkv", "out"], **rank, **TUNER_OPTIONS.get(tuner, {})})
     model, plain = assert_handwritten_alike("grouped", config, order, tmp_path, **{axis: 2})
-    if tuner != "lily":  # It cannot merge.
+    if tuner != "osf":  # It cannot unmerge.
         assert_merges_alike(model, plain)
 
 
@@ -455,11 +456,15 @@ def test_what_cannot_follow_is_refused_on_all_ranks_before_any_change():
 
 
 @on_ranks("hf", 2)
-def test_a_state_dict_of_shards_is_not_saved(tmp_path):
+def test_shards_of_the_base_model_are_not_taken_for_full_tensors(tmp_path):
     model, _ = pair(lora(target_modules=["lm_head"]), "after", tp=2, plan=plan_of("llama"))
     with pytest.raises(ValueError, match=r"one rank's shard of .*lm_head.*full_state_dict"):
         model.save_pretrained(tmp_path, state_dict=model.state_dict())
     assert not list(tmp_path.iterdir())
+    torch.distributed.barrier()
+    model.save_pretrained(tmp_path)
+    with pytest.raises(NotImplementedError, match=r"PeftModel\.from_pretrained"):
+        parallelize(transformer(), tp=2, plan=plan_of("llama")).load_adapter(tmp_path)
 
 
 @on_ranks("hf", 2)
@@ -498,6 +503,68 @@ def test_an_adapter_keeps_its_hooks_and_its_optimizer(axis):
 @on_ranks("bmt", 2)
 def test_an_adapter_keeps_its_hooks_and_its_optimizer_on_bmtrain():
     assert_keeps_hooks_and_optimizer(dp=2)
+
+
+@THOROUGH
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("axis", ["tp", "dp", "cp"])
+def test_a_tuner_that_skips_the_hooks_of_the_model_trains(axis):
+    config = peft.AdaLoraConfig(task_type="CAUSAL_LM", total_step=10, target_modules="all-linear")
+    model, plain = pair(config, "after", plan=plan_of("llama"), **{axis: 2})
+    assert_trains_alike(model, plain, models.transformer_loss)
+
+
+@THOROUGH
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("axis", ["tp", "dp"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_layers_take_adapters(axis, reentrant):
+    base = transformer()
+    base.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    config = lora(task_type="CAUSAL_LM", lora_dropout=0.3 * (axis == "tp"))
+    model, plain = pair(config, "after", base, plan=plan_of("llama"), **{axis: 2})
+    assert_trains_alike(model.train(), plain.train())
+
+
+class Outer(torch.nn.Module):
+    def __init__(self, model, config):
+        super().__init__()
+        self.inner = peft.get_peft_model(model, config, mixed=True)
+        self.inner.add_adapter("loha", peft.LoHaConfig(target_modules=["qkv"], init_weights=False))
+        self.inner.set_adapter(["default", "loha"])
+
+    def forward(self, ids):
+        return self.inner(ids)
+
+
+@on_ranks("hf", 2)
+@ORDERS
+def test_mixed_adapters_inside_a_module_of_the_user_train(order):
+    base, inputs = handwritten.model("flat"), {"ids": models.batch(0)}
+    model, plain = pair(lora(), order, base, Outer, tp=2, example_inputs=inputs)
+    assert held_share(model, plain) < 0.8
+    assert_trains_alike(model, plain)
+
+
+@THOROUGH
+@on_ranks("hf", 2)
+def test_a_model_with_lora_compiles():
+    base, inputs = handwritten.model("flat"), {"ids": models.batch(0)}
+    model, plain = pair(lora(), "after", base, tp=2, example_inputs=inputs)
+    assert_trains_alike(torch.compile(model, backend="aot_eager"), plain)
+
+
+@THOROUGH
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("axis", ["tp", "dp"])
+def test_a_model_on_the_meta_device_is_filled_with_its_adapter(axis):
+    plain = add(handwritten.model("flat"), lora())
+    with torch.device("meta"):
+        model = add(handwritten.Model(handwritten.Flat), lora()).double()
+    model.get_base_model().head.base_layer.weight = torch.nn.Parameter(model.embed.weight, False)
+    parallelize(model, example_inputs={"ids": models.batch(0)}, **{axis: 2})
+    bm.load_full_state_dict(model.to_empty(device=bm.device()), plain.state_dict())
+    assert_trains_alike(model, plain)
 
 
 def test_plans_are_those_of_the_base_model():

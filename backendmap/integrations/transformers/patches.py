@@ -38,6 +38,8 @@ def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
             continue
         if is_sharded:
             module_state.patch_attr(module, "save_pretrained", partial(_save_pretrained, module))
+            if hasattr(module, "load_adapter"):
+                module_state.wrap_method(module, "load_adapter", _load_adapter)
             module_state.patch_attr(module, "resize_token_embeddings", _refuse_resize)
         generate = signature.get_method(module, "generate")
         if generate is None:
@@ -117,6 +119,19 @@ def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             "and pass the result as state_dict=."
         )
     return type(model).save_pretrained(model, *args, **kwargs)
+
+
+def _load_adapter(load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return load(*args, **kwargs)
+    except RuntimeError as error:
+        if "ignore_mismatched_sizes" not in str(error):
+            raise
+        raise NotImplementedError(
+            "The adapter's file has tensors of other shapes than this rank's, which the report "
+            "above lists. If they are the base model's, such as embeddings or biases, load it with "
+            "PeftModel.from_pretrained(), or before parallelize()."
+        ) from error
 
 
 def _refuse_resize(*_: object, **__: object) -> NoReturn:

@@ -146,7 +146,7 @@ class FullForward:
     @dynamo_disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         role, region = self.role, self.role.region
-        x = args[0] if args else next(iter(kwargs.values()), None)
+        x: Any = args[0] if args else next(iter(kwargs.values()), None)
         if region is not None and role.inputs is not None:
             region.leave(x)
         elif region is not None:
