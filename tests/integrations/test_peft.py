@@ -242,7 +242,6 @@ TUNER_OPTIONS = {
 
 def assert_handwritten_alike(block, config, order, folder, train=False, **sizes):
     base, inputs = handwritten.model(block), {"ids": models.batch(0)}
-    base = base.float() if config.peft_type == "PSOFT" else base
     model, plain = pair(config, order, base, example_inputs=inputs, **sizes)
     assert held_share(model, plain) < 1 or "dp" in sizes
     assert_trains_alike(model.train(train), plain.train(train))

@@ -11,7 +11,7 @@ from backendmap.core.imports import isinstance_by_name
 # The folders of ``peft.tuners`` whose layers compute from their own parameters and their base layer
 # alone, and keep all that is random in their state dict. The tests run each.
 _NAMES = """adalora beft boft c3a deft delora fourierft glora gralora hira hra ia3 loha
-lokr lora miss mixed oft osf peanut psoft pvera randlora road shira supertuning tinylora unilora
+lokr lora miss mixed oft osf peanut pvera randlora road shira supertuning tinylora unilora
 vblora vera waveft"""
 TUNERS = frozenset(_NAMES.split())
 
