@@ -17,7 +17,7 @@ class PeftIntegration(Integration):
     """Keeps PEFT's adapters whole on every rank, around a base model that is sharded."""
 
     def without_wrappers(self, model: nn.Module) -> AbstractContextManager[nn.Module]:
-        if "peft" not in sys.modules:
+        if "peft" not in sys.modules or not isinstance(model, nn.Module):
             return nullcontext(model)
         from backendmap.integrations.peft import unwrap
 
