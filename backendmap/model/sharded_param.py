@@ -209,11 +209,19 @@ def _run_on_dtensors(
             _refuse(info, f"{name}()")
         check_same_call(info, f"{name}() on {info.ref.path}", _ALL_RANKS_HINT)
         args, kwargs = tree_map_only(torch.Tensor, _to_full_number, (args, kwargs))
+    is_arithmetic = name in _REDUCTIONS or (_is_pointwise(name) and not name.endswith("_"))
+    if is_arithmetic and torch.is_grad_enabled():
+        args, kwargs = tree_map_only(nn.Parameter, _keep_grad_placements, (args, kwargs))
     result = func(*args, **kwargs)
     for output in _iter_tensors([result]) if torch.is_grad_enabled() else ():
         if is_dtensor(output) and name not in ("data", "detach"):
             mark(output, ShardedTensor, info)
     return result
+
+
+def _keep_grad_placements(param: torch.Tensor) -> torch.Tensor:
+    # FSDP2 adds its shard to the gradient's local tensor, whatever the placements are.
+    return param.redistribute(placements=param.placements) if is_dtensor(param) else param
 
 
 def _to_full_number(tensor: torch.Tensor) -> torch.Tensor:

@@ -208,8 +208,7 @@ class GradReducer:
                 until they are unfrozen. A backward pass must reach one of them on all ranks or
                 on none.
         """
-        is_needed = self._groups and not module_state.is_in_sharded_model(self._module)
-        weights = list(parameters) if is_needed else []
+        weights = list(parameters) if self._groups else []
         if list(map(id, weights)) != [id(weight) for weight, _ in self._hooked]:
             self.remove()
             for weight in weights:
@@ -223,7 +222,8 @@ class GradReducer:
             self._hooked.pop()[1].remove()
 
     def _queue(self, _: torch.Tensor) -> None:
-        if self._queued_in != (task := graph_task_id()):
+        is_needed = not module_state.is_in_sharded_model(self._module)
+        if is_needed and self._queued_in != (task := graph_task_id()):
             self._queued_in = task
             queue_callback(self._average)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
@@ -23,11 +22,10 @@ from backendmap.model import module_state, signature, traversal
 from backendmap.model.module_state import CONVERSION, SHARDING
 from backendmap.model.shard_info import Form, Marked, ShardInfo, mark
 from backendmap.model.sharded_grad import ShardedGrad
-from backendmap.optim import grad_sync
+from backendmap.optim import grad_sync, user_optimizers
 from backendmap.optim.grad_hooks import HookedParam, find_hooks_on_shard
 
 _keys = count(1)
-live_models: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
 
 
 class ShardedModel:
@@ -62,7 +60,7 @@ class ShardedModel:
             module_state.track(traversal.unwrap(module), handle, owner=CONVERSION)
 
     def _wrap_calls(self) -> None:
-        live_models.add(self)
+        user_optimizers.live_units.update(self.units)
         owners: dict[nn.Module, ShardedUnit] = {}
         for index, unit in enumerate(self.units):
             unit.register(self, index)
@@ -88,7 +86,6 @@ class ShardedModel:
     def remove(self) -> None:
         """Detach from the model, before it is converted."""
         exec_order.abandon_failed_backward()
-        live_models.discard(self)
         for each in (*self.units, *self._hooked):
             each.remove()  # type: ignore[attr-defined]
 
@@ -126,6 +123,7 @@ class ShardedModel:
             return root.run(method, *args, **kwargs)
         if root is not None and not is_root and not was_running:
             method = partial(root.run, method)
+        user_optimizers.finish_step()
         may_differ |= self.find_unused_parameters
         units = () if was_running else self.units
         with exec_order.forward_pass(self.group, may_differ=may_differ):

@@ -6,6 +6,7 @@ import gc
 import warnings
 import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -17,17 +18,20 @@ from torch.optim.optimizer import (
 )
 
 from backendmap._compat.dispatch import no_torch_function_subclass
+from backendmap._compat.dtensor import is_dtensor
 from backendmap.core import dispatch
 from backendmap.distributed import exec_order
+from backendmap.distributed.exec_order import ShardedUnit
 from backendmap.model import full_tensor, shard_info, traversal
 from backendmap.model.param_state import ParamState
 from backendmap.model.shard_info import Form, Marked, ShardInfo
 from backendmap.model.storage import ParamRef
 from backendmap.optim import optimizer as own
-from backendmap.optim.sharded_model import live_models
 
 _NEED_FULL_TENSORS = ("Adafactor", "LBFGS", "Muon")
-_lifted: list[tuple[Any, type]] = []
+# The units of the sharded models, whose gathered copies a step makes stale.
+live_units: weakref.WeakSet[ShardedUnit] = weakref.WeakSet()
+_step = ExitStack()
 _checked: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
 
 
@@ -111,20 +115,20 @@ def _is_elementwise(instance: optim.Optimizer, param: torch.Tensor) -> bool:
 def watch_steps() -> None:
     """Register the hooks that run around the step of every optimizer."""
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(restore_marks)
+    register_optimizer_step_post_hook(finish_step)
 
 
-def restore_marks(*_: object) -> None:
-    """Mark the parameters again after a step, which may have raised."""
-    shard_info.restore_marks(_lifted)
-    _lifted.clear()
+def finish_step(*_: object) -> None:
+    """Undo what was done for a step. A model's call does this too, in case the step has raised."""
+    _step.close()
 
 
 def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
     exec_order.abandon_failed_backward()
-    for unit in (unit for model in live_models for unit in model.units):
+    for unit in live_units:
         unit.drop_copies()
-    marked: list[Any] = [p for p in _iter_params(instance) if isinstance(p, Marked)]
+    params = list(_iter_params(instance))
+    marked: list[Any] = [param for param in params if isinstance(param, Marked)]
     for param in marked:
         if isinstance(param, ReplacedParam) and _is_trained(shard_info.get_info(param).ref):
             _refuse_replaced(instance, shard_info.get_info(param).ref.path)
@@ -134,8 +138,13 @@ def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -
         _checked.add(instance)
     # A closure runs the model. Otherwise all of the step is local, and is faster on plain tensors.
     if not any(callable(each) for each in (*args[1:], *kwargs.values())):
-        _lifted.extend(shard_info.lift_marks(marked))
-        _lifted.extend(shard_info.lift_marks(param.grad for param in marked))
+        _step.enter_context(shard_info.unmarked(marked))
+        _step.enter_context(shard_info.unmarked(param.grad for param in marked))
+        if any(map(is_dtensor, marked)) and not all(map(is_dtensor, params)):
+            from torch.distributed.tensor.experimental import implicit_replication
+
+            # A foreach kernel gets the DTensors in one list with the replicated parameters.
+            _step.enter_context(implicit_replication())
 
 
 def _is_trained(ref: ParamRef) -> bool:

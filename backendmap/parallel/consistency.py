@@ -71,7 +71,7 @@ class ReplicaCheck:
     @dynamo_disable
     def _begin(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self._running = name
-        user_optimizers.restore_marks()
+        user_optimizers.finish_step()
         if module.training:
             # Now and then, as an optimizer or a hook may have made replicated weights drift apart.
             self._training_calls += 1

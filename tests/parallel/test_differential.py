@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import Phase, given, seed, settings
 
-from tests.support.differential import check_program, programs
+from tests.support.differential import Program, check_program, programs
 
 
 @pytest.mark.parametrize("backend", ["hf", "bmt"])
@@ -16,3 +16,23 @@ def test_a_program_runs_as_in_one_process(pool_of, backend, layout):
         check_program(pool_of, backend, layout, program)
 
     check()
+
+
+HARD = [
+    ("hf", {"dp": 2}, "Scaled", "foreach", {"late lora"}),
+    ("hf", {"dp": 2}, "Attention", "adamw", {"paths", "two calls", "lora"}),
+    ("hf", {"dp": 2}, "MLP", "sgd", {"own head", "two backwards"}),
+    ("hf", {"dp": 2}, "MLP", "sgd", {"penalty", "mask hook", "late hook"}),
+    ("hf", {"dp": 2}, "MLP", "by hand", {"lora", "torch clip"}),
+    ("hf", {"dp": 3}, "Attention", "sgd", {"penalty", "accumulate"}),
+    ("hf", {"tp": 2, "dp": 2}, "MLP", "sgd", {"penalty", "freeze"}),
+]
+
+
+@pytest.mark.parametrize(("backend", "layout", "kind", "optimizer", "habits"), HARD)
+def test_a_combination_that_random_programs_rarely_reach(
+    pool_of, backend, layout, kind, optimizer, habits
+):
+    check_program(
+        pool_of, backend, layout, Program((kind,), True, optimizer, frozenset(habits), True, 1)
+    )

@@ -293,7 +293,7 @@ class Run:
             else:
                 logits = model(ids)
             loss = loss + F.cross_entropy(logits.flatten(0, 1), ids.roll(1, 1).flatten())
-        if self.has("penalty"):
+        if self.has("penalty") and torch.is_grad_enabled():  # Otherwise it is a local read.
             loss = loss + 0.01 * sum(p.square().sum() for p in model.parameters())
         return loss
 
