@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import backendmap as bm
+from backendmap.parallel import parallelize
 
 # Layers, width, sequences and tokens of a rank's batch, and runs.
 SIZES = {
@@ -83,7 +84,7 @@ def step(model: nn.Module, optimizer: torch.optim.Optimizer, ids: Tensor) -> Ten
     return loss.detach()
 
 
-def on_fsdp(size: tuple[int, int], ids: Tensor) -> list[Step]:
+def on_fsdp(size: tuple[int, int], ids: Tensor, *, parallelized: bool = False) -> list[Step]:
     from torch.distributed.fsdp import fully_shard
 
     def sharded(model: Any) -> nn.Module:
@@ -91,7 +92,8 @@ def on_fsdp(size: tuple[int, int], ids: Tensor) -> list[Step]:
             fully_shard(module)
         return model
 
-    ours = sharded(bm.convert(decoder(nn.Module, nn.Parameter, *size), to="hf"))
+    ours = bm.convert(decoder(nn.Module, nn.Parameter, *size), to="hf")
+    ours = parallelize(ours, dp=bm.world_size()) if parallelized else sharded(ours)
     theirs = sharded(decoder(nn.Module, nn.Parameter, *size))
     return [
         partial(step, ours, bm.optimizer(ours, torch.optim.AdamW, lr=1e-4), ids),
@@ -119,12 +121,17 @@ def on_bmtrain(size: tuple[int, int], ids: Tensor) -> list[Step]:
     return [partial(step, ours, bm.optimizer(ours, torch.optim.AdamW, lr=1e-4), ids), their_step]
 
 
-PEERS = {"hf": ("FSDP2", on_fsdp), "bmt": ("BMTrain", on_bmtrain)}
+# By the end of a row's label: the backend, and what builds the two steps.
+PEERS = {
+    " / FSDP2": ("hf", on_fsdp),
+    ", `parallelize` / FSDP2": ("hf", partial(on_fsdp, parallelized=True)),
+    " / BMTrain": ("bmt", on_bmtrain),
+}
 
 
-def on_each_rank(backend: str) -> list[Row]:
+def on_each_rank(peer: str) -> list[Row]:
     torch.set_num_threads(1)
-    (peer, build), rows = PEERS[backend], []
+    build, rows = PEERS[peer][1], []
     for layers, width, sequences, tokens, runs in SIZES[bm.device().type]:
         generator = torch.Generator().manual_seed(bm.rank())
         ids = torch.randint(WORDS, (sequences, tokens + 1), generator=generator).to(bm.device())
@@ -137,15 +144,15 @@ def on_each_rank(backend: str) -> list[Row]:
         # The machine's speed drifts by more than the target, so compare neighbouring steps.
         ours = theirs * statistics.median(own / other for own, other in zip(*times, strict=True))
         label = f"{layers} layers of width {width}, {sequences * tokens} tokens a rank"
-        rows.append((f"{label} / {peer}", ours, theirs, "ms", 1.02))
+        rows.append((label + peer, ours, theirs, "ms", 1.02))
     return rows
 
 
 def training_step() -> Iterator[Row]:
     ranks = min(2, torch.cuda.device_count()) or 2
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    for backend in PEERS:
-        yield from bm.launch(on_each_rank, ranks, backend, device, args=(backend,))[0]
+    for peer, (backend, _) in PEERS.items():
+        yield from bm.launch(on_each_rank, ranks, backend, device, args=(peer,))[0]
 
 
 if __name__ == "__main__":
