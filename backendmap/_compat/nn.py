@@ -71,3 +71,8 @@ def run_state_dict_hooks(module: nn.Module, entries: dict[str, Any]) -> dict[str
 def uncompile(module: nn.Module) -> None:
     """Undo ``module.compile()``."""
     vars(module).pop("_compiled_call_impl", None)
+
+
+def step_pre_hooks(optimizer: Any) -> list[Any]:
+    """Return the hooks from an optimizer's ``register_step_pre_hook``."""
+    return list(optimizer._optimizer_step_pre_hooks.values())

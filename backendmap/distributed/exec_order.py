@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from backendmap._compat.autograd import in_backward, queue_callback
+from backendmap._compat.compile import dynamo_disable
 from backendmap.core.messages import format_names
 from backendmap.distributed.consensus import (
     CollectiveCall,
@@ -134,8 +135,8 @@ class ShardedUnit(ABC):
         """Collective: call a method with the unit's weights gathered."""
         return method(*args, **kwargs)
 
-    def skips_grad_hooks(self) -> bool:
-        """Whether gradients reach the stored parameters without autograd, and so without hooks."""
+    def is_fresh(self) -> bool:
+        """Whether the weights are still gathered from the last call, and are up to date."""
         return False
 
     def start_call(self) -> None:  # noqa: B027
@@ -253,6 +254,7 @@ class _EndOfBackward:
         _passes.participants.clear()
 
 
+@dynamo_disable
 def _await_turn(
     group: Group, unit: ShardedUnit | None, used: list[bool] | None, may_differ: bool
 ) -> list[bool]:

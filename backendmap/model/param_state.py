@@ -18,6 +18,7 @@ from backendmap.model.storage import ParamRef
 # The names of the attributes that a parameter got from its backend.
 _BACKEND_ATTRIBUTES = "_backendmap_attributes"
 _HOOKS = "_backendmap_hooks"
+_COPY_OF = "_backendmap_copy_of"
 _INTERNAL = ("_backendmap_", "_fsdp_")
 
 
@@ -82,3 +83,13 @@ def set_moved_hooks(ref: ParamRef, hooks: GradHooks | None) -> None:
     vars(ref.raw).pop(_HOOKS, None)
     if hooks:
         vars(ref.raw)[_HOOKS] = hooks
+
+
+def tag_as_copy(gathered: torch.Tensor, ref: ParamRef) -> None:
+    """Record that a parameter is the gathered copy of another, which an optimizer must not hold."""
+    vars(gathered)[_COPY_OF] = ref.path
+
+
+def get_copied_path(param: torch.Tensor) -> str | None:
+    """Return the name of the parameter that this one is a gathered copy of, if it is one."""
+    return vars(param).get(_COPY_OF)

@@ -41,6 +41,7 @@ class ShardInfo:
         ref: the parameter that it is, or is computed from.
         is_copy: whether it is, or is a view of, a gathered copy, in which a write would be lost.
         is_detached: whether it comes from ``.data``, and so is being read.
+        is_indexed: whether it is a view at a position that the user may have meant as a global one.
         sync: for a gradient that is not averaged over the replicas yet, the function that does it.
         regather: for a copy that a backward pass frees, what gathers it for the next one.
     """
@@ -50,6 +51,7 @@ class ShardInfo:
     dim: int = 0
     is_copy: bool = False
     is_detached: bool = False
+    is_indexed: bool = False
     sync: Callable[[], object] | None = None
     regather: Callable[..., None] | None = None
 
@@ -162,4 +164,7 @@ def check_same_call(info: ShardInfo, action: str, hint: str, must_match: object 
         group = control_group(dims.group("cp", "tp"), dims.ranks("cp", "tp"))
     else:
         group = world_control_group()
-    compare_calls([group], CollectiveCall(action, must_match), hint, order_hint=hint)
+    try:
+        compare_calls([group], CollectiveCall(action, must_match), hint, order_hint=hint)
+    except RuntimeError as error:  # The others may be waiting in a collective of another group.
+        raise type(error)(f"This rank was waiting for {action}. {hint} {error}") from None

@@ -19,10 +19,7 @@ from backendmap.model.storage import to_local
 
 CLIPPING_MODULE = torch.nn.utils.clip_grad.__name__
 _NORMS = ("linalg_vector_norm", "_foreach_norm")
-_HINT = (
-    "Clip and unscale on every rank. If a parameter has a gradient on only some of them, use "
-    "backendmap.clip_grad_norm_."
-)
+_HINT = "Clip and unscale the same parameters on every rank."
 
 
 class ShardedGrad(Marked):
@@ -46,16 +43,16 @@ class ShardedGrad(Marked):
 def _sync(grads: Sequence[torch.Tensor]) -> None:
     """Collective: average the gradients that would otherwise be averaged only at the step."""
     for grad in grads:
-        if isinstance(grad, Marked) and (sync := (info := get_info(grad)).sync) is not None:
-            check_same_call(info, "torch's clipping or unscaling", _HINT)
+        if isinstance(grad, Marked) and (sync := get_info(grad).sync) is not None:
             sync()
 
 
 def run_clipping_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Collective for a norm: run an operation of ``torch.nn.utils.clip_grad`` on full tensors."""
     is_list = isinstance(args[0], list | tuple)
-    if func.__name__ in _NORMS:
-        norms = _full_norms(args[0] if is_list else args[:1], float(args[1]))
+    tensors = args[0] if is_list else args[:1]
+    if func.__name__ in _NORMS and any(isinstance(tensor, Marked) for tensor in tensors):
+        norms = _full_norms(tensors, float(args[1]))
         return norms if is_list else norms[0]
     # DTensor refuses a list that also has plain tensors.
     return func(_local_tensors(args[0]) if is_list else args[0], *args[1:], **kwargs)
@@ -85,7 +82,8 @@ def _full_norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Ten
 def _unscale(func: Any, grads: Sequence[torch.Tensor], found_inf: Any, inv_scale: Any) -> None:
     """Collective: ``GradScaler``'s check, after which all ranks take or skip the step alike."""
     infos = [get_info(grad) for grad in grads if isinstance(grad, Marked)]
-    check_same_call(infos[0], "GradScaler's unscale_()", _HINT)
+    for info in infos[:1]:
+        check_same_call(info, "GradScaler's unscale_()", _HINT)
     func(_local_tensors(grads), found_inf, inv_scale)
     for group in dict.fromkeys(axis for info in infos for axis in info.ref.piece().axes):
         group.all_reduce(found_inf, "max")

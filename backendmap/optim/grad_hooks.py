@@ -6,7 +6,6 @@ backward pass. That exists only once the pass has ended, so the hook runs then.
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -19,22 +18,20 @@ from backendmap._compat.autograd import (
     requiring_grad,
     set_grad_hooks,
 )
+from backendmap._compat.nn import hook_module
 from backendmap.distributed import state
 from backendmap.distributed.consensus import all_reduce_max
 from backendmap.model import full_tensor, module_state, param_state
 from backendmap.model.param_state import GradHooks, ParamState
+from backendmap.model.piece import Piece
 from backendmap.model.storage import ParamRef, to_local
 
 
 class HookedParam:
-    """One parameter whose hooks run at the end of each backward pass.
+    """One parameter whose hooks, written for the full tensor, run as each backward pass ends."""
 
-    Args:
-        is_local: whether the hooks were put on the shard, and so take the gradient as it is stored.
-    """
-
-    def __init__(self, ref: ParamRef, hooks: GradHooks, *, is_local: bool = False) -> None:
-        self.ref, self._hooks, self._is_local = ref, hooks, is_local
+    def __init__(self, ref: ParamRef, hooks: GradHooks) -> None:
+        self.ref, self._hooks = ref, hooks
         self._earlier: torch.Tensor | None = None
         self._watched: tuple[torch.Tensor, Any] | None = None
 
@@ -54,25 +51,13 @@ class HookedParam:
         stored = self.ref.piece().tensor
         self._earlier = None if stored.grad is None else stored.grad.detach().clone()
         stored.grad = None
-        if self._is_local:  # Autograd would run them too, on the gradient of a penalty.
-            set_grad_hooks(stored, (OrderedDict(), get_grad_hooks(stored)[1]))
 
     @torch.no_grad()
     def finish_backward(self) -> None:
         """Collective: run the hooks on this pass's gradient, and add the earlier ones to it."""
         piece = self.ref.piece()
-        stored, earlier = piece.tensor, self._earlier
-        self.abandon_backward()
-        is_used = stored.grad is not None
-        if not self._is_local:
-            is_used = bool(all_reduce_max(list(piece.axes), [is_used])[0])
-        if is_used:
-            gradient = torch.zeros_like(stored) if stored.grad is None else stored.grad.to_dense()
-            if not self._is_local:
-                gradient = full_tensor.gather_full_tensor(full_tensor.piece_like(piece, gradient))
-            for hook in list((self._hooks.before or {}).values()):
-                gradient = gradient if (result := hook(gradient)) is None else result
-            stored.grad = gradient if self._is_local else full_tensor.shard_like(piece, gradient)
+        stored, earlier, self._earlier = piece.tensor, self._earlier, None
+        is_used = self._transform_grad(piece)
         if earlier is not None and stored.grad is not None:
             to_local(stored, stored.grad).add_(to_local(stored, earlier))
         elif earlier is not None:
@@ -81,23 +66,74 @@ class HookedParam:
             hook(stored)
 
     def abandon_backward(self) -> None:
-        """Undo what ``start_backward`` has done."""
+        """Forget a backward pass that has raised."""
         self._earlier = None
-        if self._is_local:
-            stored = self.ref.piece().tensor
-            set_grad_hooks(stored, (self._hooks.before, get_grad_hooks(stored)[1]))
+
+    def _transform_grad(self, piece: Piece) -> bool:
+        """Collective: run the hooks of ``register_hook``. Returns whether there is a gradient."""
+        stored = piece.tensor
+        if not all_reduce_max(list(piece.axes), [stored.grad is not None])[0]:
+            return False
+        local = torch.zeros_like(stored) if stored.grad is None else stored.grad.to_dense()
+        full = full_tensor.gather_full_tensor(full_tensor.piece_like(piece, local))
+        stored.grad = full_tensor.shard_like(piece, self._run_hooks(full))
+        return True
+
+    def _run_hooks(self, gradient: torch.Tensor) -> torch.Tensor:
+        for hook in list((self._hooks.before or {}).values()):
+            gradient = gradient if (result := hook(gradient)) is None else result
+        return gradient
+
+
+class HookedShard(HookedParam):
+    """Hooks that were registered after the sharding. They get this rank's part of the mean.
+
+    They are out of autograd's tables during a pass, where they would get a replica's own gradient.
+    """
+
+    @classmethod
+    def find(cls, ref: ParamRef, param: torch.Tensor) -> HookedShard | None:
+        """Return the user's hooks on a parameter, if there are any."""
+        tables = [table or {} for table in get_grad_hooks(param)]
+        own = [{k: h for k, h in table.items() if not _is_ours(h)} for table in tables]
+        return cls(ref, tables, own) if any(own) else None
+
+    def __init__(self, ref: ParamRef, tables: list[Any], own: list[dict[int, Any]]) -> None:
+        super().__init__(ref, GradHooks(*own))
+        self._tables = list(zip(tables, own, strict=True))
+
+    def start_backward(self) -> None:
+        super().start_backward()
+        for table, own in self._tables:
+            for key in own:
+                del table[key]
+
+    def finish_backward(self) -> None:
+        self._put_hooks_back()
+        super().finish_backward()
+
+    def abandon_backward(self) -> None:
+        self._put_hooks_back()
+        super().abandon_backward()
+
+    def _put_hooks_back(self) -> None:
+        while self._tables:
+            table, own = self._tables.pop()
+            table.update(own)
+
+    def _transform_grad(self, piece: Piece) -> bool:
+        if (gradient := piece.tensor.grad) is not None and self._hooks.before:
+            local = to_local(piece.tensor, gradient)
+            local.copy_(self._run_hooks(local))
+        return gradient is not None
+
+
+def _is_ours(hook: object) -> bool:
+    return hook_module(hook).startswith("backendmap.")
 
 
 def _notify(on_grad: Callable[[], None], _: object) -> None:
     on_grad()
-
-
-def find_hooks_on_shard(ref: ParamRef, param: torch.Tensor) -> HookedParam | None:
-    """Return the hooks that the user has registered on a sharded parameter, if there are any."""
-    table = get_grad_hooks(param)[0]
-    if table and any(getattr(hook, "func", None) is not _notify for hook in table.values()):
-        return HookedParam(ref, GradHooks(table), is_local=True)
-    return None
 
 
 def restore_hooks(

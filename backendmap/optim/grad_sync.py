@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,9 +14,11 @@ from torch.utils.hooks import RemovableHandle
 from backendmap._compat.autograd import graph_task_id, queue_callback, requiring_grad, version
 from backendmap._compat.dtensor import is_dtensor
 from backendmap.distributed import state
+from backendmap.distributed.consensus import CollectiveCall, compare_calls
+from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
-from backendmap.model.shard_info import Form, Marked, ShardInfo, get_info, mark
+from backendmap.model.shard_info import Form, Marked, ShardInfo, get_info, mark, unmark
 from backendmap.model.sharded_grad import ShardedGrad
 from backendmap.model.storage import ParamRef, to_local
 
@@ -24,6 +26,10 @@ if TYPE_CHECKING:
     from backendmap.plugin import Runtime
 
 _BUCKET_BYTES = 32 << 20
+_CLIP_HINT = (
+    "Clip on every rank. If a parameter has a gradient on only some of them, use "
+    "backendmap.clip_grad_norm_."
+)
 _AVERAGED_AT = "_backendmap_averaged_at"
 
 
@@ -66,9 +72,11 @@ def sync_gradients(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedPara
         for runtime in runtimes:
             runtime.finish_backward(model)
             runtime.expose(model)
-    for grad in (param.parameter.grad for param in params):
-        if isinstance(grad, Marked) and (info := get_info(grad)).sync is not None:
-            mark(grad, ShardedGrad, replace(info, sync=None))
+    for param in params:
+        if isinstance(grad := param.parameter.grad, Marked) and (info := get_info(grad)).sync:
+            unmark(grad)
+            if param.ref.stored_piece() is not None:
+                mark(grad, ShardedGrad, replace(info, sync=None))
     by_groups: dict[tuple[Group, ...], list[torch.Tensor]] = {}
     for param in params:
         if param.replica_groups:
@@ -79,13 +87,19 @@ def sync_gradients(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedPara
     return params
 
 
-def mark_local_grads(
-    params: list[SyncedParam], sync: Callable[[], object]
-) -> list[RemovableHandle]:
+def mark_local_grads(model: nn.Module, runtimes: list[Runtime]) -> list[RemovableHandle]:
     """Have autograd mark each gradient that torch's clipping would take for the model's.
 
-    Those are the gradients that wait for ``sync``, and those of a plugin's shards.
+    Those are the gradients that are averaged only at the step, and those of a plugin's shards.
     """
+    params = configure_grad_sync(model, runtimes)
+
+    def sync() -> None:
+        # torch has listed the gradients already, and would miss one that the averaging adds.
+        call = CollectiveCall("torch's clipping", [p.parameter.grad is None for p in params])
+        compare_calls([world_control_group()], call, _CLIP_HINT, order_hint=_CLIP_HINT)
+        sync_gradients(model, runtimes)
+
     handles = []
     for param in params:
         raw, piece = param.parameter, param.ref.piece()

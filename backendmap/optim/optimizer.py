@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -17,7 +16,6 @@ from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check, tensor_checksum
 from backendmap.distributed.process_group import broadcast_
 from backendmap.model import adapter_state, full_tensor, module_state, traversal
-from backendmap.model.shard_info import lift_marks
 from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim import grad_sync
 
@@ -144,8 +142,7 @@ def optimizer(
     _register_step_hooks(instance, model, runtimes, covers_all_params=params is None)
     dims = module_state.get_dims(traversal.unwrap(model))
     if dims is None or not state.get_runtime(dims.backend)._has_units:
-        sync = partial(grad_sync.sync_gradients, model, runtimes)
-        for handle in grad_sync.mark_local_grads(synced, sync):
+        for handle in grad_sync.mark_local_grads(model, runtimes):
             weakref.finalize(instance, handle.remove)
     return instance
 
@@ -250,8 +247,6 @@ def _register_step_hooks(
         if is_first_step:
             is_first_step = False
             _warn_bypassed_adapters(synced)
-        # The step is local, and is faster on plain tensors.
-        lift_marks(param.parameter.grad for param in synced if param.replica_groups)
         optimized_ids = _get_optimized_ids(instance, (param.parameter for param in synced))
         if covers_all_params and len(optimized_ids) < len(synced):
             _warn_untracked_params(synced, optimized_ids)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from backendmap._compat.autograd import in_backward
-from backendmap._compat.compile import dynamo_skip
+from backendmap._compat.compile import dynamo_disable, dynamo_skip
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.nn import CALL_METHOD
@@ -22,8 +22,9 @@ from backendmap.model import module_state, signature, traversal
 from backendmap.model.module_state import CONVERSION, SHARDING
 from backendmap.model.shard_info import Form, Marked, ShardInfo, mark
 from backendmap.model.sharded_grad import ShardedGrad
+from backendmap.model.storage import ParamRef
 from backendmap.optim import grad_sync, user_optimizers
-from backendmap.optim.grad_hooks import HookedParam, find_hooks_on_shard
+from backendmap.optim.grad_hooks import HookedParam, HookedShard
 
 _keys = count(1)
 
@@ -49,7 +50,9 @@ class ShardedModel:
         self._dims, self.find_unused_parameters = root.dims, root.find_unused_parameters
         self._hooked, self._running_hooks = hooked, hooked
         self._is_running, self._calls = False, 0
-        self._replicated: tuple[list[int], list[torch.Tensor]] = [], []
+        self._replicated: list[ParamRef] = []
+        self._unmanaged_ids: list[int] = []
+        self._owners: dict[nn.Module, ShardedUnit] = {}
         self._root_unit = next((unit for unit in units if unit.module is module), None)
         module_state.track(traversal.unwrap(module), self, owner=SHARDING if units else CONVERSION)
         if units:
@@ -61,7 +64,7 @@ class ShardedModel:
 
     def _wrap_calls(self) -> None:
         user_optimizers.live_units.update(self.units)
-        owners: dict[nn.Module, ShardedUnit] = {}
+        owners = self._owners
         for index, unit in enumerate(self.units):
             unit.register(self, index)
             if unit.module is not None and unit is not self._root_unit:
@@ -70,11 +73,11 @@ class ShardedModel:
         for _, chain in traversal.named_wrapper_chains(self.module):
             layer = chain[-1]
             for module in chain if next(layer.parameters(), None) is not None else ():
-                call = partial(self._call, module is self.module, owners.get(module), False)
+                call = partial(self._call, module, owners.get(module), False)
                 module_state.wrap_method(module, CALL_METHOD, call, SHARDING)
             if signature.get_method(layer, "generate"):
                 # Its replicas rightly end at different steps.
-                call = partial(self._call, False, owners.get(layer), True)
+                call = partial(self._call, layer, owners.get(layer), True)
                 module_state.wrap_method(layer, "generate", call, SHARDING)
 
     def _watch_hooked_params(self, *_: object) -> None:
@@ -90,14 +93,14 @@ class ShardedModel:
             each.remove()  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedModel:
-        # As in torch, a copy has no gradient hooks. ``copy_model`` gives it units of its own.
+        # As in torch, a copy has no gradient hooks. A `ModelCopier` gives it units of its own.
         inert = object.__new__(ShardedModel)
         inert.units = inert._hooked = ()
         return inert
 
     def _call(
         self,
-        is_root: bool,
+        module: nn.Module,
         unit: ShardedUnit | None,
         may_differ: bool,
         method: Callable[..., Any],
@@ -110,55 +113,88 @@ class ShardedModel:
             method = partial(unit.run, method)
         if self._is_running and not may_differ:
             return method(*args, **kwargs)
-        return self._call_outermost(is_root, may_differ, method, args, kwargs)
+        return self._call_outermost(module, may_differ, method, args, kwargs)
 
     @dynamo_skip
     def _call_outermost(
-        self, is_root: bool, may_differ: bool, method: Callable[..., Any], args: Any, kwargs: Any
+        self,
+        module: nn.Module,
+        may_differ: bool,
+        method: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         root, was_running = self._root_unit, self._is_running
+        is_inside_root = root is not None and module is not self.module
         if in_backward():  # An activation checkpoint is being recomputed.
-            if root is None or is_root or root.is_open():
-                return method(*args, **kwargs)
-            return root.run(method, *args, **kwargs)
-        if root is not None and not is_root and not was_running:
+            if root is not None and is_inside_root and not root.is_open():
+                return root.run(method, *args, **kwargs)
+            return method(*args, **kwargs)
+        if root is not None and not was_running and (is_inside_root or may_differ):
             method = partial(root.run, method)
-        user_optimizers.finish_step()
-        may_differ |= self.find_unused_parameters
+            if not may_differ and self._can_reuse(root, module):
+                return self._call_alone(method, args, kwargs)
         units = () if was_running else self.units
-        with exec_order.forward_pass(self.group, may_differ=may_differ):
+        with exec_order.forward_pass(
+            self.group, may_differ=may_differ or self.find_unused_parameters
+        ):
             self._is_running, failed = True, True
             try:
-                self._watch_hooked_params()
-                for unit in units:
-                    unit.checks_edits = self._calls & (self._calls + 1) == 0  # Ever more rarely.
-                    unit.start_call()
+                self._start_call(units)
                 output, failed = method(*args, **kwargs), False
             finally:
                 self._is_running = was_running
-                for unit in units:
-                    unit.finish_call(failed=failed)
-                    unit.checks_edits = False
+                self._finish_call(units, failed=failed)
+        self._hook_outputs(output)
+        return output
+
+    @dynamo_disable
+    def _can_reuse(self, root: ShardedUnit, module: nn.Module) -> bool:
+        """Whether the module needs no gather, as a head that is called on chunks after the body."""
+        return not any(each in self._owners for each in module.modules()) and root.is_fresh()
+
+    def _call_alone(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._is_running = True
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._is_running = False
+
+    @dynamo_disable
+    def _start_call(self, units: Sequence[ShardedUnit]) -> None:
+        user_optimizers.finish_step()
+        self._watch_hooked_params()
+        for unit in units:
+            unit.checks_edits = self._calls & (self._calls + 1) == 0  # Ever more rarely.
+            unit.start_call()
+
+    @dynamo_disable
+    def _finish_call(self, units: Sequence[ShardedUnit], *, failed: bool) -> None:
+        for unit in units:
+            unit.finish_call(failed=failed)
+            unit.checks_edits = False
+
+    @dynamo_disable
+    def _hook_outputs(self, output: Any) -> None:
+        """A rank that used none of the units still has to join the others' backward pass."""
         self._calls += 1
-        # A rank that used none of the units still has to join the others' backward pass.
         with no_torch_function_subclass():
             for tensor in signature.tensors_in(output) if torch.is_grad_enabled() else ():
                 if tensor.grad_fn is not None:
                     tensor.register_hook(self._join_backward)
-        return output
 
     def _join_backward(self, *_: object) -> None:
         exec_order.join_backward(self)
 
     def start_backward(self) -> None:
         """Called before the first gradient of a backward pass reaches a parameter."""
-        on_shards = [
-            hooked
-            for unit in self.units
-            if unit.skips_grad_hooks()
-            for ref, param in zip(unit.refs, unit.parameters(), strict=True)
-            if (hooked := find_hooks_on_shard(ref, param))
-        ]
+        self._find_replicated_params()
+        managed = (
+            pair for unit in self.units for pair in zip(unit.refs, unit.parameters(), strict=True)
+        )
+        with no_torch_function_subclass():
+            pairs = (*managed, *((ref, ref.raw) for ref in self._replicated))
+            on_shards = list(filter(None, (HookedShard.find(*pair) for pair in pairs)))
         # They finish in reverse order, so the later hooks run last.
         self._running_hooks = [*on_shards, *self._hooked]
         for hooked in self._running_hooks:
@@ -167,7 +203,7 @@ class ShardedModel:
     def finish_backward(self) -> None:
         """Collective: average the gradients that no unit has, and run the user's hooks."""
         groups = (self._dims.group("dp", "cp"),) if self._dims else state.world_groups()
-        params = self._replicated_params() if self.units and groups else []
+        params = [ref.raw for ref in self._replicated if groups and ref.raw.requires_grad]
         if params and groups[0].size > 1:
             with torch.no_grad():
                 grad_sync.average_gradients(params, groups)
@@ -184,12 +220,13 @@ class ShardedModel:
         for each in (*reversed(self.units), *self._running_hooks):
             each.abandon_backward()  # type: ignore[attr-defined]
 
-    def _replicated_params(self) -> list[torch.Tensor]:
-        """Return the trainable parameters that are whole on each replica, such as adapters."""
+    def _find_replicated_params(self) -> None:
+        """List the parameters that are whole on each replica, such as adapters."""
         managed = {id(param) for unit in self.units for param in unit.parameters()}
-        others = [id(p) for p in self.module.parameters() if id(p) not in managed]
-        if others != self._replicated[0]:
+        others = (
+            [id(p) for p in self.module.parameters() if id(p) not in managed] if managed else []
+        )
+        if others != self._unmanaged_ids:
             refs = traversal.unique_refs(traversal.parameter_refs(self.module))
-            found = [ref.raw for ref in refs if ref.backend_and_piece(tp_local=True)[1] is None]
-            self._replicated = others, found
-        return [param for param in self._replicated[1] if param.requires_grad]
+            self._replicated = [r for r in refs if r.backend_and_piece(tp_local=True)[1] is None]
+            self._unmanaged_ids = others

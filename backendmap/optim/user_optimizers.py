@@ -7,8 +7,8 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NoReturn
 
 import torch
 from torch import nn, optim
@@ -17,14 +17,17 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from backendmap._compat.autograd import clear_grad_hooks, in_backward
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap._compat.dtensor import is_dtensor
+from backendmap._compat.nn import hook_module, step_pre_hooks
 from backendmap.core import dispatch
 from backendmap.distributed import exec_order
 from backendmap.distributed.exec_order import ShardedUnit
 from backendmap.model import full_tensor, shard_info, traversal
-from backendmap.model.param_state import ParamState
+from backendmap.model.param_state import ParamState, get_copied_path
 from backendmap.model.shard_info import Form, Marked, ShardInfo
+from backendmap.model.sharded_param import ShardedTensor
 from backendmap.model.storage import ParamRef
 from backendmap.optim import optimizer as own
 
@@ -77,8 +80,19 @@ def move_optimizers(model: nn.Module, recorded: dict[str, ParamState], *, can_mo
             is_moved = True
     for old, ref in replaced.values():
         old.grad = None
+        if old.requires_grad and type(old) is nn.Parameter:
+            # In a table of its own: the user's has gone to the new parameter.
+            clear_grad_hooks(old)
+            old.register_hook(partial(_refuse_gradient, ref.path))
         shard_info.mark(old, ReplacedParam, ShardInfo(ref, Form.FULL))
     return is_moved
+
+
+def _refuse_gradient(path: str, _: object) -> NoReturn:
+    raise RuntimeError(
+        f"The loss uses the tensor that {path} was before the model was sharded or converted, "
+        "which no longer trains. Take the parameter from the model again, or detach() the old one."
+    )
 
 
 def _iter_params(instance: optim.Optimizer) -> Iterator[torch.Tensor]:
@@ -124,27 +138,43 @@ def finish_step(*_: object) -> None:
 
 
 def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
-    exec_order.abandon_failed_backward()
-    for unit in live_units:
-        unit.drop_copies()
+    if not in_backward():
+        exec_order.abandon_failed_backward()
+        for unit in live_units:
+            unit.drop_copies()
     params = list(_iter_params(instance))
-    marked: list[Any] = [param for param in params if isinstance(param, Marked)]
-    for param in marked:
+    for param in params:
         if isinstance(param, ReplacedParam) and _is_trained(shard_info.get_info(param).ref):
             _refuse_replaced(instance, shard_info.get_info(param).ref.path)
-    marked = [param for param in marked if not isinstance(param, ReplacedParam)]
-    if marked and instance not in _checked:
-        _check_elementwise(instance, marked[0])
+    marked: list[Any] = [param for param in params if isinstance(param, ShardedTensor)]
+    if instance not in _checked:
+        _check_no_copies(instance, params)
+        for shard in marked[:1]:
+            _check_elementwise(instance, shard)
         _checked.add(instance)
-    # A closure runs the model. Otherwise all of the step is local, and is faster on plain tensors.
-    if not any(callable(each) for each in (*args[1:], *kwargs.values())):
+    if any(callable(each) for each in (*args[1:], *kwargs.values())):
+        return  # A closure runs the model.
+    # torch's own step is local, and is faster on plain tensors. Another may clip the gradients.
+    hooks = (hook_module(hook) for hook in step_pre_hooks(instance))
+    if all(
+        m.startswith(("torch.optim.", "backendmap."))
+        for m in (*hooks, hook_module(type(instance).step))
+    ):
         _step.enter_context(shard_info.unmarked(marked))
         _step.enter_context(shard_info.unmarked(param.grad for param in marked))
-        if any(map(is_dtensor, marked)) and not all(map(is_dtensor, params)):
-            from torch.distributed.tensor.experimental import implicit_replication
+    if any(map(is_dtensor, marked)) and not all(map(is_dtensor, params)):
+        from torch.distributed.tensor.experimental import implicit_replication
 
-            # A foreach kernel gets the DTensors in one list with the replicated parameters.
-            _step.enter_context(implicit_replication())
+        # A foreach kernel gets the DTensors in one list with the replicated parameters.
+        _step.enter_context(implicit_replication())
+
+
+def _check_no_copies(instance: optim.Optimizer, params: list[torch.Tensor]) -> None:
+    for path in filter(None, map(get_copied_path, params)):
+        raise ValueError(
+            f"This {type(instance).__name__} holds a gathered copy of {path}, which the attribute "
+            "gives after a call of the model. Take it from named_parameters() instead."
+        )
 
 
 def _is_trained(ref: ParamRef) -> bool:

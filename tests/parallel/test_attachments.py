@@ -69,7 +69,7 @@ def test_a_hook_that_is_added_later_runs(layout):
     for each in (model, plain):
         each(batch(0))
         for weight in (each.lm_head.weight, each.model.layers[0].mlp.up_proj.weight):
-            weight.register_hook(lambda grad: 3 * grad)
+            weight.register_hook(lambda grad: grad.clamp(-1e-3, 1e-3))
     assert_steps_alike(model, plain)
 
 
@@ -178,3 +178,29 @@ def test_a_weight_that_is_thawed_later_gets_the_mean_gradient(layout):
     plain = llama().requires_grad_(False)
     model = sharded(plain, **layout)
     assert_steps_alike(model.requires_grad_(), plain.requires_grad_())
+
+
+@on_layouts("tp", "dp")
+def test_an_optimizer_may_step_in_the_backward_pass(layout):
+    plain = llama()
+    model = sharded(plain, **layout)
+    for parameter in (*model.parameters(), *plain.parameters()):
+        optimizer = torch.optim.SGD([parameter], lr=0.1)
+        parameter.register_post_accumulate_grad_hook(
+            lambda _, o=optimizer: (o.step(), o.zero_grad())[0]
+        )
+    for step in range(2):
+        backward_alike(model, plain, step)
+    assert_same_state(model, plain)
+
+
+@on_ranks("hf", 2)
+def test_tensors_that_no_longer_train_raise():
+    model = llama()
+    old = model.lm_head.weight
+    model = parallelize(model, dp=2)
+    with pytest.raises(RuntimeError, match=r"tensor that model\.embed_tokens\.weight was before"):
+        old.square().sum().backward()
+    model(batch(0))
+    with pytest.raises(ValueError, match=r"gathered copy of model\.embed_tokens\.weight"):
+        torch.optim.SGD([model.lm_head.weight]).step()

@@ -195,7 +195,7 @@ def test_a_retry_after_a_failure_on_all_ranks_gives_the_right_weights(layout):
             handle = model.get_submodule(name).register_forward_hook(hook)
             with handle, pytest.raises(torch.OutOfMemoryError):
                 lm_loss(model, batch(6)).backward()
-            zeroed.zero_grad()
+            zeroed.zero_grad(set_to_none=zeroed is model)
             assert_steps_alike(model, plain, optimizers=optimizers, steps=1)
 
 
@@ -217,3 +217,20 @@ def test_a_step_compares_the_ranks_once_for_each_gather_and_reduction(layout):
     with mock.patch.object(exec_order, "compare_calls", wraps=exec_order.compare_calls) as compare:
         model(torch.ones(3, device=bm.device())).sum().backward()
     assert compare.call_count == 1 + 1 + 2  # And once at the end of each pass.
+
+
+@on_layouts("dp", backends=["hf"])
+def test_each_replica_calls_the_head_on_its_own_number_of_chunks(layout):
+    def chunked(model, ids, replica):
+        chunks = model.model(ids).last_hidden_state.chunk(2 + replica)
+        return next_token_loss(torch.cat([model.lm_head(chunk) for chunk in chunks]), ids)
+
+    plain = llama()
+    model = sharded(plain, **layout)
+    assert_steps_alike(model, plain, chunked)
+    with torch.no_grad():
+        assert_close(*(chunked(each, batch(0), bm.rank()) for each in (model, plain)))
+        for parameter in (*model.parameters(), *plain.parameters()):
+            parameter.data.mul_(2)
+        hidden = torch.ones(24, dtype=torch.float64, device=bm.device())
+        assert_close(model.lm_head(hidden), plain.lm_head(hidden))

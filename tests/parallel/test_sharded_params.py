@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
+from tests.support import models
 from tests.support.habits import (
     assert_steps_alike,
     backward_alike,
@@ -34,6 +35,8 @@ HEADS = {
     "cast": lambda hidden, weight: torch.matmul(hidden, weight.to(hidden.dtype).t()),
     "einsum": lambda hidden, weight: torch.einsum("bsh,vh->bsv", hidden, weight),
     "normalized": lambda hidden, weight: hidden @ functional.normalize(weight, dim=1).T,
+    "contiguous": lambda hidden, weight: hidden @ (2 * weight).T.contiguous(),
+    "first": lambda hidden, weight: (weight @ hidden.mT).mT,
     "detached": lambda hidden, weight: functional.linear(hidden, weight.detach()),
     "rows": lambda hidden, weight: hidden @ weight[torch.arange(53, device=weight.device)].T,
 }
@@ -54,8 +57,8 @@ def test_a_loss_that_reads_the_head_gets_all_of_it(layout):
     for head in HEADS.values():
         assert_steps_alike(model, plain, own_head(head), steps=1)
     with torch.no_grad():
-        loss = own_head(HEADS["linear"])
-        assert_close(loss(model, batch(0), 0), loss(plain, batch(0), 0))
+        for loss in map(own_head, HEADS.values()):
+            assert_close(loss(model, batch(0), 0), loss(plain, batch(0), 0))
 
 
 def torch_clip(model, **options):
@@ -73,8 +76,10 @@ def test_torchs_clipping_takes_the_full_norm(layout):
         assert_steps_alike(model, plain, before_step=lambda m, o=options: torch_clip(m, **o))
 
 
-def with_penalty(model, ids, _):
-    return lm_loss(model, ids) + 0.01 * sum(p.square().sum() for p in model.parameters())
+def with_penalty(model, ids, replica):
+    return lm_loss(model, ids) + 0.01 * (1 + replica) * sum(
+        p.square().sum() for p in model.parameters()
+    )
 
 
 @on_layouts({"tp": 2, "dp": 2})
@@ -108,7 +113,7 @@ def test_a_use_that_cannot_be_made_whole_raises(layout):
     hidden = model.model(batch(0)).last_hidden_state
     for use in (
         lambda weight: FusedLoss.apply(hidden, weight),
-        lambda weight: weight.view(-1).sum(),
+        lambda weight: weight.view(-1).sum().backward(),
         lambda weight: hidden @ weight.chunk(2)[0].T,
         lambda weight: weight.softmax(0).backward(torch.ones_like(weight)),
     ):
@@ -151,6 +156,8 @@ def test_reads_outside_autograd_are_local():
             assert_close(weight.square().mean(), rows.square().mean())
         assert {type(value) for value in model.state_dict().values()} == {torch.Tensor}
         assert type(pickle.loads(pickle.dumps(weight))) is nn.Parameter
+        assert weight[0, 0].item() == nn.Parameter(weight).view(-1)[0].item() == rows[0, 0].item()
+        assert len(nn.utils.parameters_to_vector(model.parameters()).detach()) > weight.numel()
         assert repr(weight).startswith("Parameter containing")
 
 
@@ -216,6 +223,9 @@ def test_an_initializer_draws_the_full_tensor_or_raises():
     for init in (nn.init.xavier_uniform_, nn.init.orthogonal_, nn.init.eye_):
         with pytest.raises(RuntimeError, match=r"shard of model\.embed_tokens.*before it is"):
             init(model.lm_head.weight)
+    for write in (lambda w: w.data.__setitem__(slice(-2, None), 0), lambda w: w.data[2].zero_()):
+        with pytest.raises(RuntimeError, match=r"index into model\.embed_tokens\.weight"):
+            write(model.lm_head.weight)
     assert_same_state(model, plain)
 
 
@@ -299,5 +309,46 @@ def test_a_data_parallel_weight_is_a_dtensor_that_names_itself():
     assert_steps_alike(model, plain, with_penalty)
     weight = model.model.layers[0].mlp.up_proj.weight
     assert_close(weight.full_tensor(), plain.model.layers[0].mlp.up_proj.weight)
+    for each in (model, plain):
+        torch.manual_seed(1)
+        nn.init.xavier_normal_(each.model.layers[0].mlp.up_proj.weight)
+        each.model.norm.weight.data.uniform_()
+    assert_same_state(model, plain)
     with pytest.raises(NotImplementedError, match=r"layers\.0\.mlp\.up_proj\.weight is sharded"):
         torch.ones(24, dtype=torch.float64, device=bm.device()) @ weight.T
+
+
+@on_layouts("tp", "dp")
+def test_an_optimizer_may_clip_inside_its_step(layout):
+    class Clipping(torch.optim.SGD):
+        def step(self):
+            nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.1)
+            super().step()
+
+    plain = llama()
+    model = sharded(plain, **layout)
+    optimizers = [Clipping(each.parameters(), lr=1) for each in (model, plain)]
+    assert_steps_alike(model, plain, optimizers=optimizers, steps=1)
+    for each, optimizer in zip((model, plain), optimizers := sgd(model, plain), strict=True):
+        optimizer.register_step_pre_hook(lambda *_, each=each: [torch_clip(each), None][1])
+    assert_steps_alike(model, plain, optimizers=optimizers, steps=1)
+
+
+@on_ranks("hf", 2)
+def test_a_penalty_on_the_gradients_has_the_full_value():
+    def loss(model, ids, _):
+        output = model(ids.double()).square().mean()
+        grads = torch.autograd.grad(output, list(model.parameters()), create_graph=True)
+        return output + sum(grad.square().sum() for grad in grads)
+
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 5)).to(bm.device()).double()
+    assert_steps_alike(sharded(plain, tp=2), plain, loss, steps=1)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_data_parallel_model_compiles(backend):
+    plain = models.net()
+    model = torch.compile(sharded(plain, dp=2), backend=backend)
+    assert_steps_alike(model, plain, lambda each, ids, _: models.net_loss(each, ids))

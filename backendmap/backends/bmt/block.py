@@ -164,12 +164,12 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
         while cls._in_backward:
             block = cls._in_backward.pop()
             parameters = [info["parameter"] for info in block._param_info]
-            cleared = [parameter for parameter in parameters if parameter.grad is None]
             for parameter in parameters:
                 parameter.grad = None
             with _outside_autograd(), block._closing():
                 block._context.exit()
-            for parameter in cleared:
+            # What earlier passes had accumulated was out of the reach of zero_grad().
+            for parameter in parameters:
                 parameter.grad = None
 
     def _make_grad_hook(self, index: int, name: str, shape: torch.Size) -> Callable[..., None]:

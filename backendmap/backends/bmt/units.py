@@ -17,7 +17,7 @@ from backendmap.backends.bmt import communicator, param_hooks
 from backendmap.backends.bmt.block import LayerBlock
 from backendmap.backends.bmt.grad_accumulation import sync_grad_buffers, sync_requires_grad
 from backendmap.distributed.exec_order import ShardedUnit
-from backendmap.model import shard_info, sharded_param
+from backendmap.model import param_state, shard_info, sharded_param
 from backendmap.model.shard_info import Form
 from backendmap.plugin import ParamRef, named_wrapper_chains, parameter_refs
 
@@ -73,7 +73,8 @@ class ParamUnit(ShardedUnit):
 
     def mark_copy(self, full: torch.Tensor) -> None:
         """Mark the result of ``gather``, so that a write to it is not lost in silence."""
-        if not sharded_param.in_own_call():
+        if not sharded_param.own_call.depth:
+            vars(full).update(param_state.user_attributes(self._param))
             sharded_param.mark_gathered(self.refs[0], full, is_copy=True)
 
     def _before_reduce(self, _: object) -> None:

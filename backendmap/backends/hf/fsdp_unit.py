@@ -53,9 +53,6 @@ class FSDPUnit(ShardedUnit):
     def run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._group.run(method, args, kwargs)
 
-    def skips_grad_hooks(self) -> bool:
-        return True
-
     def join_all_gather(self) -> None:
         with explain_lost_contact():
             self._group.join_all_gather()
@@ -71,6 +68,7 @@ class FSDPUnit(ShardedUnit):
             stored, gathered = self.parameters(), self._group.unsharded_params()
             for ref, source, param in zip(self.refs, stored, gathered, strict=True):
                 vars(param).update(param_state.user_attributes(source))
+                param_state.tag_as_copy(param, ref)
                 sharded_param.mark_gathered(ref, param)
 
     def before_reshard(self) -> None:
@@ -95,7 +93,7 @@ class FSDPRootUnit(FSDPUnit):
     A loss may then use ``model.lm_head.weight``, while ``parameters()`` gives the shards.
     """
 
-    _is_exposed = False
+    _is_exposed = _awaits_backward = False
 
     def start_call(self) -> None:
         self._group.init_root()
@@ -106,7 +104,7 @@ class FSDPRootUnit(FSDPUnit):
             self._group.reset_root()
         elif self._group.is_unsharded:
             self._check_edits()
-            self._is_exposed = True
+            self._is_exposed, self._awaits_backward = True, torch.is_grad_enabled()
             for layer, name, ref, stored, gathered in self._iter_params():
                 layer._parameters[name], vars(layer)[name] = stored, gathered
                 sharded_param.mark_gathered(ref, gathered, is_copy=True, regather=self._regather)
@@ -118,6 +116,12 @@ class FSDPRootUnit(FSDPUnit):
                 vars(layer).pop(name, None)
                 shard_info.unmark(gathered)
                 sharded_param.mark_gathered(ref, gathered)
+
+    def is_fresh(self) -> bool:
+        if not self._is_exposed or (self._awaits_backward and torch.is_grad_enabled()):
+            return self._is_exposed
+        # An EMA is updated between its calls, by no optimizer.
+        return all(torch.equal(*rows) for rows in self._group.iter_own_rows())
 
     def drop_copies(self) -> None:
         if self._is_exposed:
