@@ -4,15 +4,21 @@ A replica gathers a unit's weights when it reaches that unit, and needs the othe
 the same. So before each all-gather and reduce-scatter, and at the end of each pass, the ranks
 compare what they are about to do. If that differs they raise, or else take the requests in turn,
 and each *joins* those of the others, as under torch's ``Join``: with its shard, or with zeros.
+
+A pass that starts as the last one did is expected to go on alike, and is compared only at its end.
+A rank that leaves that order first joins the rest of it, so no collective is ever mismatched.
 """
 
 from __future__ import annotations
 
+import threading
 import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -38,7 +44,11 @@ _PASS_HINT = (
     "Each replica must make the same forward and backward passes, and one that fails must be "
     "repeated on all ranks."
 )
+_INDEX_BITS = 20
 _NO_REQUEST = -(1 << 62)
+
+# A unit's id, and for a reduction whether each of its parameters has a gradient.
+Request = tuple[int, list[bool] | None]
 
 
 class Participant(Protocol):
@@ -77,10 +87,12 @@ class ShardedUnit(ABC):
         self.name, self.refs, self.module = name or "the model", refs, module
         self.model: Any = None
         self._id = 0
+        # The requests that followed each of this unit's that began a pass; None if they vary.
+        self._orders: dict[str, list[Request] | None] = {}
 
     def register(self, model: Participant, index: int) -> None:
         """Give the unit its place in the order in which a forward pass usually reaches it."""
-        self.model, self._id = model, (model.key << 20) + index
+        self.model, self._id = model, (model.key << _INDEX_BITS) + index
         _units[self._id] = self
 
     def request_all_gather(self) -> None:
@@ -126,6 +138,16 @@ class ShardedUnit(ABC):
     @abstractmethod
     def join_reduce(self, used: list[bool]) -> None:
         """Collective: reduce zeros with other ranks' gradients, and accumulate the local shards."""
+
+    def has_grads(self) -> list[bool]:
+        """Return whether each parameter has a reduced gradient."""
+        return [param.grad is not None for param in self.parameters()]
+
+    def keep_grads(self, kept: list[bool]) -> None:
+        """Drop the reduced gradients of the other parameters."""
+        for param, is_kept in zip(self.parameters(), kept, strict=True):
+            if not is_kept:
+                param.grad = None
 
     def is_open(self) -> bool:
         """Whether the submodules of ``module`` can be called as they are."""
@@ -180,7 +202,59 @@ class _Passes:
     error: Exception | None = None
 
 
-_passes = _Passes()
+@dataclass
+class _Order:
+    """The requests of the running pass.
+
+    Attributes:
+        position: which pass that is; None between passes.
+        made: those made so far.
+        expected: those that all ranks will make or join next, without comparing.
+        is_shared: whether all ranks have made the same ones.
+        may_differ: whether they have left the expected order in a way that is allowed.
+    """
+
+    position: int | None = None
+    made: list[Request] = field(default_factory=list)
+    expected: deque[Request] = field(default_factory=deque)
+    is_shared: bool = True
+    may_differ: bool = False
+
+    def add(self, request: Request) -> None:
+        """Note a request that was compared. The first tells what to expect."""
+        if not self.made and self.is_shared and self.position is not None:
+            self.expected.extend(self._recorded(request).get(self._key(request)) or ())
+        self.made.append(request)
+
+    def record(self) -> None:
+        """At the end of the pass, remember its requests to the model that it began with."""
+        if self.made and self.made[0][0] in _units:
+            first, orders = self.made[0], self._recorded(self.made[0])
+            rest = takewhile(lambda each: _is_same_model(each[0], first[0]), self.made[1:])
+            is_regular = self.is_shared and orders.get(self._key(first), ()) is not None
+            orders[self._key(first)] = list(rest) if is_regular else None
+
+    def join_expected(self) -> list[tuple[ShardedUnit, list[bool]]]:
+        """Collective: join the rest. Returns each unit with the gradients that it had before."""
+        joined = []
+        while self.expected:
+            unit_id, used = self.expected.popleft()
+            unit = _units[unit_id]
+            joined.append((unit, unit.has_grads()))
+            if used is None:
+                unit.join_all_gather()
+            else:
+                unit.join_reduce(used)
+        return joined
+
+    def _recorded(self, request: Request) -> dict[str, list[Request] | None]:
+        return _units[request[0]]._orders
+
+    def _key(self, request: Request) -> str:
+        return repr(((self.position or 0) % 2, request[1]))
+
+
+_passes, _order = _Passes(), _Order()
 _units: weakref.WeakValueDictionary[int, ShardedUnit] = weakref.WeakValueDictionary()
 
 
@@ -221,7 +295,7 @@ def join_backward(model: Participant) -> None:
         return
     if not _passes.participants:
         callback = _EndOfBackward()
-        _passes.callback = weakref.ref(callback)
+        _passes.callback = weakref.ref(callback, _abandon_at_once)
         queue_callback(callback)
     if model.units and not any(each.units for each in _passes.participants.values()):
         _passes.count += 1
@@ -234,6 +308,12 @@ def abandon_failed_backward() -> None:
     if not in_backward() or _passes.callback() is None:
         while _passes.participants:
             _passes.participants.popitem()[1].abandon_backward()
+
+
+def _abandon_at_once(_: object) -> None:
+    # A device's thread may drop the callback while the user's code is running again.
+    if threading.current_thread() is threading.main_thread() and not in_backward():
+        abandon_failed_backward()
 
 
 class _EndOfBackward:
@@ -262,18 +342,71 @@ def _await_turn(
 
     That is a gather if ``used`` is None, and without a unit it is the end of the pass.
     """
-    is_backward = in_backward()
-    position = 2 * _passes.count + is_backward
+    global _order
+    position = 2 * _passes.count + in_backward()
+    if _order.position != position or not in_pass():
+        _finish_failed_order(unit)
+        _order = _Order(position if in_pass() else None)
+    if unit is not None and _order.expected and _order.expected[0] == (unit._id, used):
+        _order.made.append(_order.expected.popleft())
+        return used or []
+    mask = _take_turns(group, position, unit, used, may_differ)
+    if unit is not None:
+        _order.is_shared &= not may_differ
+        _order.add((unit._id, used))
+    else:
+        if not may_differ:
+            _order.record()
+        _order = _Order()
+    return mask
+
+
+def _finish_failed_order(unit: ShardedUnit | None) -> None:
+    """Collective: release the ranks that went further in a pass that has raised here."""
+    if unit is not None and _order.expected and _is_same_model(unit._id, _order.expected[0][0]):
+        has_reductions = any(used is not None for _, used in _order.expected)
+        for joined, had in _order.join_expected():
+            joined.keep_grads([flag and not has_reductions for flag in had])
+
+
+def _is_same_model(one: int, other: int) -> bool:
+    return one >> _INDEX_BITS == other >> _INDEX_BITS
+
+
+def _take_turns(
+    group: Group, position: int, unit: ShardedUnit | None, used: list[bool] | None, may_differ: bool
+) -> list[bool]:
+    """Collective: compare the requests, and join those of other ranks that come before this one."""
+    is_backward, order = in_backward(), _order
     # The first unit goes first in a forward pass, and last in a backward pass.
     direction = 1 if is_backward else -1
     priority = _NO_REQUEST if unit is None else 2 * direction * unit._id + (used is None)
-    detail = hash_repr((position, priority, used))
+    is_allowed = bool(order.expected) and (may_differ or _differs_in_mask(unit, used))
+    joined = order.join_expected()
     error, _passes.error = _passes.error, None
-    while not compare_calls([group], _CALL, _PASS_HINT, error, detail=detail):
-        message = [priority, -priority, position, -position, not may_differ]
-        first, last, latest, earliest, is_strict = all_reduce_max([group], message)
+    while True:
+        detail = hash_repr((position, priority, used, len(joined)))
+        if compare_calls([group], _CALL, _PASS_HINT, error, detail=detail):
+            _undo_joins(joined)
+            return used or []
+        order.is_shared = False
+        ranged = (priority, position, len(joined))
+        message = [*ranged, *(-value for value in ranged), is_allowed, not may_differ]
+        first, latest, most, last, earliest, fewest, allowed, is_strict = all_reduce_max(
+            [group], message
+        )
         if latest != -earliest:
             _raise_mismatch(group, _describe(unit, used), _PASS_HINT)
+        order.may_differ |= bool(allowed)
+        is_strict = is_strict and not order.may_differ
+        if most:
+            _undo_joins(joined[len(joined) + fewest :])
+            if is_strict:
+                # Each rank says what it did where the first one left the order.
+                unit_id, used = order.made[len(joined) - most] if len(joined) < most else (0, used)
+                _raise_mismatch(group, _describe(_units.get(unit_id, unit), used), _PATH_HINT)
+            joined = []
+            continue
         chosen = _units[direction * (first // 2)]
         if is_strict and not (first == -last and chosen.reduces_unused):
             _raise_mismatch(group, _describe(unit, used), _PATH_HINT)
@@ -289,12 +422,26 @@ def _await_turn(
             chosen.join_all_gather()
         else:
             chosen.join_reduce(mask)
-    return used or []
+
+
+def _differs_in_mask(unit: ShardedUnit | None, used: list[bool] | None) -> bool:
+    """Whether a request is the expected reduction, apart from which parameters it has used."""
+    unit_id, expected = _order.expected[0]
+    is_same_unit = unit is not None and unit.reduces_unused and unit._id == unit_id
+    return is_same_unit and used is not None and expected is not None
+
+
+def _undo_joins(joined: list[tuple[ShardedUnit, list[bool]]]) -> None:
+    """Drop the zeros from the expected reductions that no rank has made after all."""
+    for unit, had in reversed(joined):
+        _order.is_shared = False
+        unit.keep_grads(had)
 
 
 def _raise_mismatch(group: Group, action: str, hint: str) -> NoReturn:
     """Collective: raise an error that says what two of the ranks were about to do."""
     count, _passes.count = _passes.count, 0  # All ranks are here, so they count alike again.
+    _order.position = None
     try:
         compare_calls([group], CollectiveCall(action, count), hint, order_hint=hint)
     except ValueError as error:

@@ -59,7 +59,7 @@ def swap_layers(model: nn.Module, options: ConvertOptions, world: Group | None) 
         warnings.warn(
             f"Backend {options.backend!r} took no layer of this model, which stays native. It "
             "takes only torch.nn's own classes, and the registry's explain() tells which sizes.",
-            stacklevel=4,
+            stacklevel=6,
         )
 
 

@@ -212,11 +212,50 @@ def test_a_layer_that_is_recomputed_twice_keeps_both_gradients(layout):
 
 
 @on_layouts("dp")
-def test_a_step_compares_the_ranks_once_for_each_gather_and_reduction(layout):
-    model = sharded(nn.Sequential(nn.Linear(3, 3, bias=False)), **layout)
+def test_a_pass_like_the_last_is_compared_only_at_its_start_and_its_end(layout):
+    model = sharded(routed(), **layout)
+    model(batch(0)).sum().backward()
     with mock.patch.object(exec_order, "compare_calls", wraps=exec_order.compare_calls) as compare:
-        model(torch.ones(3, device=bm.device())).sum().backward()
-    assert compare.call_count == 1 + 1 + 2  # And once at the end of each pass.
+        model(batch(1)).sum().backward()
+    assert compare.call_count == 2 * 2
+
+
+@on_layouts("dp")
+@pytest.mark.parametrize("paths", PATHS[:5], ids=["layers", "none", "order", "experts", "heads"])
+def test_replicas_leave_the_order_of_their_earlier_steps(layout, paths):
+    def after_usual_steps():
+        plain = routed()
+        model = sharded(plain, **layout)
+        assert_steps_alike(model, plain, on_paths({}, {}))
+        return model, plain
+
+    for path in paths[:2]:
+        assert_steps_alike(*after_usual_steps(), on_paths(path, path))
+    model, plain = after_usual_steps()
+    if "expert" in paths[0] and bm.detect(model) == "bmt":  # They are inside one Block.
+        assert_steps_alike(model, plain, on_paths(*paths))
+        return assert_steps_alike(*after_usual_steps(), on_paths({"expert": 1}, {"expert": 2}))
+    with pytest.raises(RuntimeError, match=rf"(layers\.\d|heads\.).*{HINT}"):
+        on_paths(*paths)(model, batch(0), bm.rank()).backward()
+    model.zero_grad()
+    assert_steps_alike(model, plain, on_paths({}, {}))
+
+
+@on_layouts("dp")
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_the_ranks_may_run_out_of_memory_in_different_layers(layout, in_backward):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    plain = routed()
+    model = sharded(plain, **layout)
+    assert_steps_alike(model, plain, on_paths({}, {}))
+    hook = (lambda _, __, output: output.register_hook(fail) and None) if in_backward else fail
+    handle = model.layers[2 * bm.rank()].up.register_forward_hook(hook)
+    with handle, pytest.raises(torch.OutOfMemoryError):
+        model(batch(0)).sum().backward()
+    model.zero_grad()
+    assert_steps_alike(model, plain, on_paths({}, {}))
 
 
 @on_layouts("dp", backends=["hf"])

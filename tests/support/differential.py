@@ -107,7 +107,10 @@ CP_PLAN = {"body.enter": {"input": CPInput(1)}, "body.leave": CPOutput(1)}
 # What is done to the model before it is sharded, or after.
 SETUP = ["mask hook", "norm hook", "freeze", "lora", "early optimizer", "late hook", "late lora"]
 # How the loss is made.
-LOSSES = ["own head", "penalty", "two calls", "checkpoint", "reentrant", "paths", "reorder"]
+LOSSES = [
+    *("own head", "penalty", "two calls", "checkpoint", "reentrant", "paths", "reorder"),
+    "late reorder",
+]
 # What happens between the passes, and around the step.
 ROUTINE = [
     *("accumulate", "two backwards", "torch clip", "our clip", "clip value", "keep zeros"),
@@ -282,6 +285,8 @@ class Run:
     def replica_loss(self, replica):
         model, seed, count = self.model, self.batches + replica, len(self.program.kinds)
         order = [*range(count)] if not self.has("reorder") else [count - 1, 0, 0]
+        if self.has("late reorder") and self.batches > 100 * self.program.seed + self.replicas:
+            order = order[1:] or [0, 0]
         if self.has("paths"):
             order = order[seed % 2 :][: 1 + seed % 3]
         model.body.order = order

@@ -152,6 +152,15 @@ class BlockUnit(ShardedUnit):
         self._fix_grads()
         self._mark()
 
+    def has_grads(self) -> list[bool]:
+        return self._has_grad if self._block._ready else super().has_grads()
+
+    def keep_grads(self, kept: list[bool]) -> None:
+        if self._block._ready:
+            self._has_grad = kept
+        else:
+            super().keep_grads(kept)
+
     def _check_edits(self) -> None:
         for index, info in enumerate(self._block._param_info):
             if "begin" in info:
