@@ -74,7 +74,7 @@ def site(tmp_path_factory):
     entries = {
         name.lower(): f"wrong_plugins:{name}" for name in (*NAMES, "Second", "Lone", "Misfiled")
     }
-    entries |= {"eager": "eager:CLASSES", "rounded": "wrong_plugins:Picky"}
+    entries |= {"eager": "eager:CLASSES"}
     modules = {"wrong_plugins": DECLARATIONS, "eager": EAGER}
     return distribution(tmp_path_factory.mktemp("site"), "wrong-plugins", entries, modules)
 

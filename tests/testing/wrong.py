@@ -71,12 +71,17 @@ class Picky(Replicated):
         self.register_buffer("scratch", torch.zeros(1))
 
 
+class Rounded(Picky):
+    """The same, for a suite that sets `size_multiple`."""
+
+
 def builder(layer):
     def from_plain(cls, plain, options):
         return layer(plain.weight, plain.bias)
 
     def objection(cls, config):
-        return "needs multiples of 16" if layer is Picky and config.in_features % 16 else None
+        is_refused = issubclass(layer, Picky) and config.in_features % 16
+        return "needs multiples of 16" if is_refused else None
 
     return type(
         f"{layer.__name__}Builder",
@@ -85,7 +90,8 @@ def builder(layer):
     )
 
 
-LAYERS = [Transposed, Cached, Copied, Trainable, Gapped, Summed, Sticky, Chatty, Widening, Picky]
+LAYERS = [Transposed, Cached, Copied, Trainable, Gapped, Summed, Sticky, Chatty, Widening]
+LAYERS += [Picky, Rounded]
 globals().update({f"{layer.__name__}Builder": builder(layer) for layer in LAYERS})
 
 
