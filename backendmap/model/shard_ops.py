@@ -181,7 +181,13 @@ class Operation:
             group.all_reduce(total)
         own = self.first.to_local() if is_dtensor(self.first) else self.first
         backward = torch.clone if info.form is Form.TP_SHARD else self._average_over_replicas
-        return autograd.linear_map(own.sum(), lambda _: total, backward)
+        # The graph must not keep its own output, or it is never freed.
+        pending = [total]
+
+        def forward(_: torch.Tensor) -> torch.Tensor:
+            return pending.pop() if pending else _refuse(info, "a second derivative of sum()")
+
+        return autograd.linear_map(own.sum(), forward, backward)
 
     def _needs_full_tensors(self) -> bool:
         are_tp_shards = all(get_info(shard).form is Form.TP_SHARD for shard in self.shards)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 from functools import partial
 
 import pytest
@@ -99,6 +100,17 @@ def test_a_penalty_on_the_parameters_has_the_full_value_or_raises(layout):
         return assert_steps_alike(model, plain, with_penalty)
     with pytest.raises(NotImplementedError, match=r"layers\.0\..*weight is sharded.*weight_decay"):
         with_penalty(model, batch(0), 0)
+
+
+@on_ranks("hf", 2)
+def test_a_penalty_frees_its_graph_and_refuses_a_second_derivative():
+    weight = sharded(llama(), tp=2).lm_head.weight
+    squares = weight.square().sum()
+    (slope,) = torch.autograd.grad(squares.sqrt(), weight, create_graph=True)
+    with pytest.raises(NotImplementedError, match=r"weight is sharded.*second derivative"):
+        slope.sum().backward()
+    dropped = weakref.ref(weight.square().sum())
+    assert dropped() is None
 
 
 class FusedLoss(torch.autograd.Function):

@@ -148,7 +148,11 @@ def check_program(pool_of, backend, layout, program):
     """Run a program on a layout's ranks."""
     options = {"tp_size": layout["tp"]} if backend == "bmt" and "tp" in layout else {}
     pool = pool_of(backend, prod(layout.values()), **options)
-    pool.run(run, {"program": program, "backend": backend, "layout": layout})
+    try:
+        pool.run(run, {"program": program, "backend": backend, "layout": layout})
+    except BaseException:
+        print(program)  # A rank's failure is shown without hypothesis's notes.
+        raise
 
 
 def run(program, backend, layout):
@@ -177,7 +181,7 @@ def _refusals(program, backend, layout):
     if "cast" in program.habits and backend == "bmt":
         yield "cannot change its dtype"
     if LORAS & program.habits and backend == "bmt":
-        yield r"Make the optimizer with backendmap\.optimizer|Use load_full_state_dict"
+        yield "Use load_full_state_dict"
 
 
 _plans = {}

@@ -176,7 +176,7 @@ def forbid_unsynced_backward(model: nn.Module) -> None:
     """Make a backward pass into unsharded adapter parameters raise, until ``optimizer()`` runs."""
     for _, (*_, layer) in named_wrapper_chains(model):
         remove_backward_guards(layer)
-        if bmt.world_size() > 1 and _is_distributed(layer._parameters.get("weight")):
+        if bmt.world_size() > 1 and _is_distributed_without_unit(layer):
             for parameter in (own for own in layer._parameters.values() if own is not None):
                 if parameter.is_floating_point() and not _is_distributed(parameter):
                     with requiring_grad(parameter):
@@ -190,6 +190,14 @@ def remove_backward_guards(layer: nn.Module) -> None:
 
 def _is_distributed(parameter: object) -> bool:
     return isinstance(parameter, bmt.DistributedParameter)
+
+
+def _is_distributed_without_unit(layer: nn.Module) -> bool:
+    """A model that has units averages its replicated gradients as each backward pass ends."""
+    weight = layer._parameters.get("weight")
+    if not _is_distributed(weight) or getattr(vars(layer).get(BLOCK), "_unit", None):
+        return False
+    return param_hooks.get_gather_hook(weight).unit is None
 
 
 def _raise_unsynced(_: object) -> NoReturn:

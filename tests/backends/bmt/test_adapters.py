@@ -64,8 +64,8 @@ def test_they_train_in_bmtrains_own_blocks(wrap):
 
 
 @on_ranks("bmt", 2)
-def test_a_late_adapter_refuses_to_train_without_our_optimizer():
-    model = adapted.add_lora(bm.convert(torch.nn.Linear(2, 2), "bmt"))
+def test_a_late_adapter_on_bmtrains_own_layer_refuses_to_train_without_our_optimizer():
+    model = adapted.add_lora(bmt.nn.Linear(2, 2))
     x = torch.ones(2, device=bm.device())
     with pytest.raises(RuntimeError, match=r"backendmap\.optimizer\(\)"):
         model(x).sum().backward()
