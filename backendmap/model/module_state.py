@@ -53,6 +53,8 @@ class ModuleState:
         dims: the mesh that ``parallelize`` put the module on, if it did.
         partitions: for each tensor-parallel tensor, its sharded dimension and the partition.
         undo_log: for each owner, the handles to remove, in the order that they were added.
+        originals: the values of the attributes that ``parallelize`` has patched. They are in the
+            undo log too, but torch.compile cannot trace its handles.
         find_unused_parameters: the option that ``parallelize`` was given for this model.
         region: the tensor-parallel block that computes with the module's shards, if no style does.
     """
@@ -60,6 +62,7 @@ class ModuleState:
     dims: ParallelDims | None = None
     partitions: dict[str, tuple[int, DimPartition]] = field(default_factory=dict)
     undo_log: dict[str, list[Removable]] = field(default_factory=dict)
+    originals: dict[str, Any] = field(default_factory=dict)
     find_unused_parameters: bool = False
     region: Any = None
 
@@ -105,7 +108,7 @@ def undo(module: nn.Module, owner: str = PARALLELIZE) -> None:
     for handle in reversed(state.undo_log.pop(owner, [])):
         handle.remove()
     if owner == PARALLELIZE:
-        state.dims, state.partitions = None, {}
+        state.dims, state.partitions, state.originals = None, {}, {}
         state.find_unused_parameters, state.region = False, None
     if state.dims is None and not state.undo_log:
         del vars(module)[_STATE]
@@ -122,6 +125,8 @@ def patch_attr(module: nn.Module, name: str, value: object, owner: str = PARALLE
     attributes = vars(module)
     original = (attributes[name],) if name in attributes else ()
     track(module, _AttrPatch(module, name, original), owner=owner)
+    if owner == PARALLELIZE:
+        ensure_state(module).originals.setdefault(name, attributes.get(name))
     attributes[name] = value
 
 
@@ -136,9 +141,8 @@ def wrap_method(
 def get_original_attr(module: nn.Module, name: str) -> Any:
     """Return the value that an instance attribute had before ``patch_attr``; None if none."""
     state = get_state(module)
-    for entry in state.undo_log.get(PARALLELIZE, ()) if state else ():
-        if isinstance(entry, _AttrPatch) and entry.name == name:
-            return next(iter(entry.original), None)
+    if state is not None and name in state.originals:
+        return state.originals[name]
     return vars(module).get(name)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_module_registration_hook
 
 Callback = Callable[[nn.Module, str, nn.Module], None]
@@ -43,5 +44,7 @@ class RegistrationHook:
 
 
 def _run_callbacks(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    for callback in list(_subscriptions) if child is not None else ():
-        callback(parent, name, child)  # type: ignore[arg-type]
+    # A forward pass that slices a ModuleList registers its layers again, and must stay one graph.
+    if child is not None and not is_dynamo_compiling():
+        for callback in list(_subscriptions):
+            callback(parent, name, child)

@@ -24,8 +24,7 @@ BACKENDS = pytest.mark.parametrize(
 
 
 @on_ranks("hf", 3)
-@pytest.mark.thorough
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@BACKENDS
 def test_a_llama_with_adapters_is_one_graph_behind_the_check_of_its_inputs(backend):
     """Its heads, features and vocabulary are uneven, and its KV head is replicated."""
     plain = adapted.add_lora(models.transformer("llama").train(), ["linear", "embedding"])
