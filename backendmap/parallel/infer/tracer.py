@@ -27,6 +27,8 @@ from backendmap.parallel.tensor.model_info import tensor_attributes
 
 # With more elements in its weights, a model's runs save too much for a backward pass to keep it.
 _LARGE = 1e9
+# The heap is trimmed each time that a run's linears have returned this many more elements.
+_TRIM_ELEMENTS = 1 << 24
 
 
 class StopTrace(BaseException):
@@ -114,7 +116,7 @@ class Trace:
         self.log = OpLog(proxy, saves=saves)
         self.draws: list[torch.Size] = []
         self.constants: set[object] = set()
-        self.elements = 0
+        self.elements = self._untrimmed = 0
         self._stack: list[ModuleCall] = []
         self._layers_by_address: dict[int, set[str]] = defaultdict(set)
         self._running, self._saves, self._until = True, saves, until
@@ -259,6 +261,10 @@ class Trace:
             self._record(self.linears, name, x.clone(), output)
             self.log.add_event(Event.LAYER, name, [x], [result])
         self.elements += output.numel()
+        self._untrimmed += output.numel()
+        if self._untrimmed > _TRIM_ELEMENTS:
+            self._untrimmed = 0
+            _return_free_memory()
         if self._running and self._until == (name, len(self.linears[name])):
             raise StopTrace
         return result
