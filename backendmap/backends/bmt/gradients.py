@@ -165,11 +165,13 @@ def after_params_change(model: nn.Module) -> None:
 
 def _block_parameters(model: nn.Module) -> list[torch.Tensor]:
     """Return the parameters in Blocks, except those whose gradients a unit keeps right."""
-    refs = (
-        r for r in parameter_refs(model) if not getattr(vars(r.layer).get(BLOCK), "_unit", None)
-    )
+    refs = (ref for ref in parameter_refs(model) if not _is_in_block_unit(ref.layer))
     raws = {id(raw := ref.raw): raw for ref in refs}.values()
     return [raw for raw in raws if getattr(raw, "_in_block", False)]
+
+
+def _is_in_block_unit(layer: nn.Module) -> bool:
+    return getattr(vars(layer).get(BLOCK), "_unit", None) is not None
 
 
 def forbid_unsynced_backward(model: nn.Module) -> None:
@@ -195,7 +197,7 @@ def _is_distributed(parameter: object) -> bool:
 def _is_distributed_without_unit(layer: nn.Module) -> bool:
     """A model that has units averages its replicated gradients as each backward pass ends."""
     weight = layer._parameters.get("weight")
-    if not _is_distributed(weight) or getattr(vars(layer).get(BLOCK), "_unit", None):
+    if not _is_distributed(weight) or _is_in_block_unit(layer):
         return False
     return param_hooks.get_gather_hook(weight).unit is None
 
