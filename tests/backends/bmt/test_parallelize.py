@@ -19,7 +19,7 @@ from tests.support.oracle import (
 )
 from tests.support.pairs import assert_replicas_generate_alike
 from tests.support.planning import parallelize
-from tests.support.ranks import on_cpu_ranks, on_ranks
+from tests.support.ranks import on_ranks
 from tests.support.sequences import assert_llama_trains_alike
 
 
@@ -117,7 +117,7 @@ def test_tensor_and_context_parallelism_compose():
     assert_llama_trains_alike(tp=2)
 
 
-@on_cpu_ranks("bmt", 2)
+@on_ranks("bmt", 2, devices=("cpu",), tp_size=2)
 @pytest.mark.parametrize("name", ["norm clip", "zero coefficient", "loss in an attribute"])
 def test_a_block_that_mixes_its_features_only_later_trains_as_in_one_process(name):
     assert_alike_once_it_is_active(name)
