@@ -1,0 +1,20 @@
+"""The versions of torch and transformers that the tests run against. Nothing here imports them."""
+
+from __future__ import annotations
+
+import re
+
+# For each package, the oldest and the newest (major, minor).
+TESTED = {"torch": ((2, 11), (2, 16)), "transformers": ((5, 16), (5, 27))}
+
+
+def is_tested(package: str, version: str) -> bool:
+    """Whether a version is in the tested range. ``2.13.0a0+abc`` and ``2.13.1`` count as 2.13."""
+    oldest, newest = TESTED[package]
+    found = re.match(r"(\d+)\.(\d+)", version)
+    return found is not None and oldest <= (int(found[1]), int(found[2])) <= newest
+
+
+def tested_range(package: str) -> str:
+    """Return the tested range as text, such as "2.11 to 2.16"."""
+    return " to ".join(f"{major}.{minor}" for major, minor in TESTED[package])
