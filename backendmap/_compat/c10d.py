@@ -20,12 +20,26 @@ def start_reduce_scatter(group: Any, shard: torch.Tensor, full: torch.Tensor) ->
     return group._reduce_scatter_base(shard, full)
 
 
-def nccl_options(ranks: tuple[int, ...], timeout: timedelta) -> Any:
-    """Return the options for a ``ProcessGroupNCCL`` of these global ranks."""
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    options.global_ranks_in_group = list(ranks)
-    return options
+def new_backend(
+    backend: str, name: str, store: Any, rank: int, ranks: tuple[int, ...], timeout: timedelta
+) -> Any:
+    """Collective over ``ranks``: return an accelerator's group, as ``new_group`` would make it.
+
+    Unlike that, it needs no default group, and torch.distributed does not know of the result.
+    """
+    plugin = dist.Backend._plugins.get(backend.upper())
+    if plugin is None:
+        cls = getattr(dist, f"ProcessGroup{backend.upper()}")
+        options = cls.Options()
+        options._timeout, options.group_name = timeout, name
+        options.global_ranks_in_group = list(ranks)
+        return cls(store, rank, len(ranks), options)
+    if not plugin.extended_api:
+        return plugin.creator_fn(store, rank, len(ranks), timeout)
+    options = torch._C._distributed_c10d._DistributedBackendOptions()
+    options.store, options.group_rank, options.group_size = store, rank, len(ranks)
+    options.timeout, options.group_id, options.global_ranks_in_group = timeout, name, list(ranks)
+    return plugin.creator_fn(options, None)
 
 
 def drop_mesh_groups(mesh: Any) -> None:

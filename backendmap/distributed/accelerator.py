@@ -1,25 +1,77 @@
-"""Choosing each rank's GPU."""
+"""This machine's accelerator, of any type that torch knows, and each rank's device of it."""
 
 from __future__ import annotations
 
 import os
 
 import torch
+import torch.distributed as dist
 
 SHARING = "BACKENDMAP_SHARE_GPUS"
 
 
-def has_enough_devices(ranks: int) -> bool:
-    """Whether this machine has enough GPUs for ``ranks`` processes."""
-    return torch.cuda.device_count() >= (1 if os.environ.get(SHARING) == "1" else ranks)
+def accelerator_type() -> str | None:
+    """Return the type of torch's accelerator, such as "cuda", "xpu" or "npu", if ranks can use it.
+
+    They cannot if there is no such device here, or if it has no collectives, as Apple's has none.
+    """
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return device.type if device is not None and collectives_backend(device.type) else None
 
 
-def select_device(local_rank: int, local_ranks: int) -> torch.device:
-    """Return this rank's GPU. Call this before NCCL starts, and only if there are enough GPUs."""
-    count = torch.cuda.device_count()
+def collectives_backend(device_type: str) -> str | None:
+    """Return the torch.distributed backend that is made for an accelerator, such as "nccl"."""
+    backend = dist.Backend.default_device_backend_map.get(device_type)
+    return None if backend in ("gloo", "fake") else backend
+
+
+def device_count(device_type: str) -> int:
+    """Return how many devices of an accelerator this process sees."""
+    return torch.accelerator.device_count() if device_type == accelerator_type() else 0
+
+
+def has_enough_devices(device_type: str, ranks: int) -> bool:
+    """Whether this machine has enough devices of an accelerator for ``ranks`` processes."""
+    count = device_count(device_type)
+    # torch's backends refuse two ranks on one device. A plugin's may allow them.
+    is_for_plugin = count == 1 and collectives_backend(device_type) not in ("nccl", "xccl")
+    return count >= (1 if os.environ.get(SHARING) == "1" or is_for_plugin else ranks)
+
+
+def select_device(device_type: str, local_rank: int, local_ranks: int) -> torch.device:
+    """Return this rank's device. Call this before any group starts, if there are enough."""
+    if device_type == "cpu":
+        return torch.device("cpu")
+    count = device_count(device_type)
     if local_ranks > count:
         # NCCL refuses two ranks of one host on a GPU. As separate hosts, they use sockets.
         os.environ["NCCL_HOSTID"] = f"backendmap-{os.environ.get('RANK', local_rank)}"
-        # The frameworks choose their GPU from these variables.
+        # The frameworks choose their device from these variables.
         os.environ.update(LOCAL_RANK=str(local_rank % count), LOCAL_WORLD_SIZE=str(count))
-    return torch.device("cuda", local_rank % count)
+    return torch.device(device_type, local_rank % count)
+
+
+def served_device_type(process_group: dist.ProcessGroup) -> str:
+    """Return the type of device that a process group is for."""
+    # Its backend's name says less: it is "undefined" if the user let torch choose.
+    served = dict(pair.split(":") for pair in dist.get_backend_config(process_group).split(","))
+    # gloo and MPI take CUDA tensors too, through the host.
+    own = (device for device, backend in served.items() if backend != served.get("cpu"))
+    return next(own, "cpu")
+
+
+def with_index(device: torch.device | str) -> torch.device:
+    """Return a device with the index that torch would take: this thread's current one."""
+    device = torch.device(device)
+    if device.index is None and collectives_backend(device.type):
+        return torch.device(device.type, torch.get_device_module(device).current_device())
+    return device
+
+
+def started_device_index() -> int | None:
+    """Return the index of this thread's device; None if that would start the accelerator."""
+    device = torch.accelerator.current_accelerator()
+    if device is None or not collectives_backend(device.type):
+        return None
+    module = torch.get_device_module(device)
+    return module.current_device() if module.is_initialized() else None

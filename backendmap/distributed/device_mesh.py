@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from backendmap._compat.c10d import drop_mesh_groups, nccl_options
+from backendmap._compat.c10d import drop_mesh_groups, new_backend
 from backendmap.distributed import state
+from backendmap.distributed.accelerator import collectives_backend
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.process_group import Group, TorchGroup
 from backendmap.distributed.store import call_with_timeout, new_gloo_group
@@ -103,17 +104,23 @@ def world_control_group() -> Group:
 
 
 def _new_process_group(ranks: tuple[int, ...], rank: int, device: torch.device) -> Any:
-    if device.type not in ("cpu", "cuda"):
-        raise LayoutError(f"Expected a tensor on the CPU or a CUDA GPU, found one on {device}.")
+    backend = collectives_backend(device.type)
+    if device.type != "cpu" and backend is None:
+        raise LayoutError(
+            "Expected a tensor on the CPU or on an accelerator that torch.distributed has a "
+            f"backend for, found one on {device}. Move it to backendmap.device()."
+        )
     shared = state.shared_store()
     name = f"backendmap/{device.type}/{len(ranks)}/{hash(ranks)}"
     # The store may outlive a world, and with it the addresses of an earlier such group.
     generation = call_with_timeout(shared.timeout, shared.add, f"{name}/{rank}", 1)
-    store = dist.PrefixStore(f"{name}/group{generation}", shared)
-    if device.type == "cpu":
-        return new_gloo_group(store, ranks.index(rank), len(ranks), shared.timeout)
-    options = nccl_options(ranks, shared.timeout)
-    return dist.ProcessGroupNCCL(store, ranks.index(rank), len(ranks), options)
+    name = f"{name}/group{generation}"
+    store, group_rank = dist.PrefixStore(name, shared), ranks.index(rank)
+    if backend is None:
+        return new_gloo_group(store, group_rank, len(ranks), shared.timeout)
+    return call_with_timeout(
+        shared.timeout, new_backend, backend, name, store, group_rank, ranks, shared.timeout
+    )
 
 
 def torch_mesh(mesh: Any) -> DeviceMesh:

@@ -58,7 +58,7 @@ def launch(
         fn: a function at the top level of a module or script.
         world_size: the number of processes to start on this machine.
         backend: the name of the backend that each process starts.
-        device: "cpu", "cuda" or None, as for `init`.
+        device: "cpu", an accelerator's type such as "cuda", or None, as for `init`.
         args: the positional arguments of ``fn``. Each rank gets its own copy.
         timeout: seconds that a collective waits for the other ranks.
         **options: the backend's options, as for `init`.
@@ -70,7 +70,7 @@ def launch(
         LaunchError: a rank raised or died. All ranks, and what they started, have been ended.
         TypeError: ``fn`` or ``args`` cannot be sent to the ranks.
         ValueError: ``world_size``, ``backend``, ``device`` or ``timeout`` is invalid.
-        RuntimeError: there are too few GPUs, or the call is not under a ``__main__`` guard.
+        RuntimeError: there are too few devices, or the call is not under a ``__main__`` guard.
 
     Examples:
         ```python

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from backendmap._compat.c10d import start_all_gather, start_reduce_scatter
+from backendmap.distributed.accelerator import served_device_type, with_index
 
 Reduction = Literal["sum", "prod", "max", "min"]
 
@@ -58,17 +59,15 @@ class Group(ABC):
 
         Args:
             process_group: a ``torch.distributed.ProcessGroup``.
-            device: the device of its tensors. By default the current GPU for NCCL, else the CPU.
+            device: the device of its tensors. By default the current device of the accelerator
+                that the group serves, as NCCL serves CUDA; else the CPU.
 
         Returns:
             A `Group` whose collectives run on ``process_group``.
         """
         if device is None:
-            device = "cuda" if "nccl" in str(dist.get_backend(process_group)) else "cpu"
-        device = torch.device(device)
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
-        return TorchGroup(process_group, device)
+            device = served_device_type(process_group)
+        return TorchGroup(process_group, with_index(device))
 
     @property
     @abstractmethod
@@ -197,7 +196,7 @@ class TorchGroup(Group):
             [sent.element_size() * count for count in each] for each in (recv_counts, send_counts)
         )
         work = self.handle.alltoall_base(as_bytes(received), as_bytes(sent), *counts)
-        return partial(_wait, work, spin=not received.is_cuda and _has_own_core())
+        return partial(_wait, work, spin=received.is_cpu and _has_own_core())
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
         with explain_lost_contact():

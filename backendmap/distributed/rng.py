@@ -17,11 +17,41 @@ from backendmap.distributed.consensus import tensor_checksum
 from backendmap.distributed.process_group import Group, broadcast_
 
 
-def get_generator(device: torch.device) -> torch.Generator:
+class _DeviceGenerator:
+    """An accelerator's default generator, through the functions that every device module has."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._module = device, torch.get_device_module(device)
+
+    def get_state(self) -> torch.Tensor:
+        return self._module.get_rng_state(self.device)
+
+    def set_state(self, state: torch.Tensor) -> None:
+        self._module.set_rng_state(state, self.device)
+
+    def initial_seed(self) -> int:
+        # Where torch's own generators keep it.
+        return int.from_bytes(self.get_state()[:8].tolist(), sys.byteorder)
+
+    def manual_seed(self, seed: int) -> None:
+        with torch.accelerator.device_index(self.device.index):
+            self._module.manual_seed(seed)
+        if self.initial_seed() != seed:
+            raise NotImplementedError(
+                f"The random generator of {self.device} does not tell its seed, so ranks cannot "
+                f"draw different numbers. torch.{self.device.type} needs default_generators."
+            )
+
+
+Generator = torch.Generator | _DeviceGenerator
+
+
+def get_generator(device: torch.device) -> Generator:
     """Return torch's default generator for a device."""
-    if device.type == "cuda":
-        return torch.cuda.default_generators[device.index]
-    return torch.default_generator
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    generators = getattr(torch.get_device_module(device), "default_generators", None)
+    return generators[device.index] if generators else _DeviceGenerator(device)
 
 
 class RNGTracker:
@@ -36,7 +66,7 @@ class RNGTracker:
         self._regions: set[object] = set()
         self._seed: int | None = None
         self._recent_seeds: deque[int] = deque(maxlen=4096)
-        self._fork: tuple[torch.Generator, torch.Tensor, torch.Tensor] | None = None
+        self._fork: tuple[Generator, torch.Tensor, torch.Tensor] | None = None
 
     def _is_forked(self) -> bool:
         # An activation checkpoint that ends inside a block silently restores the shared state.
@@ -93,7 +123,7 @@ class RNGTracker:
             generator.set_state(shared_state)
             if used:
                 # Otherwise the next block, and the next step, would draw the same numbers again.
-                torch.rand(1, device=generator.device, generator=generator)
+                torch.rand(1, device=generator.device)
 
 
 def _mix_seed(seed: int, number: int) -> int:
@@ -129,7 +159,7 @@ def broadcast_rng_state(group: Group) -> None:
         sys.modules["numpy"].random.set_state(twister)
 
 
-def _generators(device: torch.device) -> list[torch.Generator]:
+def _generators(device: torch.device) -> list[Generator]:
     return list(dict.fromkeys([torch.default_generator, get_generator(device)]))
 
 

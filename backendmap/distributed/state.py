@@ -34,22 +34,23 @@ def get_runtime(backend: str) -> Runtime:
 def resolve_device_type(
     backend: str, requested: str | torch.device | None, local_ranks: int
 ) -> str:
-    """Return "cpu" or "cuda" for ``local_ranks`` processes on this machine, or raise."""
+    """Return the device type for ``local_ranks`` processes on this machine, or raise."""
     name = None if requested is None else str(requested).strip().lower()
-    if name not in (None, "cpu", "cuda"):
+    if name is not None and name != "cpu" and not accelerator.collectives_backend(name):
         raise ValueError(
-            f'Expected the device "cpu", "cuda" or None, found {requested!r}. '
-            "Each rank takes the GPU of its local rank; choose them with CUDA_VISIBLE_DEVICES."
+            f'Expected the device "cpu", "{accelerator.accelerator_type() or "cuda"}" or None, '
+            f"found {requested!r}. Each rank takes the device of its local rank; choose them with "
+            "CUDA_VISIBLE_DEVICES or its like. For an accelerator that is not part of torch, "
+            "first import the package that adds it and its collectives."
         )
     chosen = get_runtime(backend).choose_device(name)
-    if chosen == "cuda" and not accelerator.has_enough_devices(local_ranks):
-        sharing = (
-            f", or set {accelerator.SHARING}=1 to share GPUs" if torch.cuda.device_count() else ""
-        )
+    if chosen != "cpu" and not accelerator.has_enough_devices(chosen, local_ranks):
+        count = accelerator.device_count(chosen)
+        sharing = f", or set {accelerator.SHARING}=1 to share GPUs" if count else ""
+        kind = "a CUDA GPU" if chosen == "cuda" else f"one {chosen!r} device"
         raise RuntimeError(
-            f"Backend {backend!r} needs a CUDA GPU for each of {local_ranks} ranks on this "
-            f'machine, but torch sees {torch.cuda.device_count()}. Pass device="cpu" to run on '
-            f"CPU processes{sharing}."
+            f"Backend {backend!r} needs {kind} for each of {local_ranks} ranks on this machine, "
+            f'but torch sees {count}. Pass device="cpu" to run on CPU processes{sharing}.'
         )
     return chosen
 
@@ -76,8 +77,9 @@ def init(
 
     Args:
         backend: the backend's name.
-        device: "cpu" or "cuda". None takes the GPU. Without a GPU it takes the CPU, but only on
-            a backend that supports CPUs natively.
+        device: "cpu", or the type of torch's accelerator, such as "cuda", "xpu" or "npu". None
+            takes the accelerator. Without one it takes the CPU, but only on a backend that
+            supports CPUs natively.
         timeout: seconds that a collective waits for the other ranks.
         **options: the backend's own. ``bmt`` takes ``tp_size`` and ``seed``, and ``megatron``
             takes ``tp_size``.
@@ -85,8 +87,8 @@ def init(
     Raises:
         ValueError: ``backend``, ``device`` or ``timeout`` is invalid.
         TypeError: the backend does not take one of the options.
-        RuntimeError: there are too few GPUs, the process was started with other settings, or a
-            rank did not join within the timeout.
+        RuntimeError: there are too few devices, the process was started with other settings, or
+            a rank did not join within the timeout.
         BackendNotInstalledError: the backend's framework is not installed.
     """
     global _started
@@ -98,11 +100,7 @@ def init(
     device_type = resolve_device_type(backend, device, local_ranks)
     request = (backend, device_type, options)
     if _started is None:
-        local_device = (
-            accelerator.select_device(local_rank, local_ranks)
-            if device_type == "cuda"
-            else torch.device("cpu")
-        )
+        local_device = accelerator.select_device(device_type, local_rank, local_ranks)
         with explain_lost_contact():
             get_runtime(backend).start(local_device, limit, **options)
         _started, discovery.active_backend = request, backend
@@ -156,7 +154,7 @@ def device() -> torch.device:
     """Return the device that this rank computes on.
 
     Returns:
-        This rank's GPU or the CPU; the CPU if no backend is started.
+        This rank's accelerator or the CPU; the CPU if no backend is started.
     """
     group = world()
     return torch.device("cpu") if group is None else group.device

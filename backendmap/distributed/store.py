@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from backendmap.distributed.accelerator import started_device_index
 from backendmap.distributed.process_group import LOST_CONTACT, explain_lost_contact
 
 T = TypeVar("T")
@@ -34,12 +35,12 @@ def call_with_timeout(
     Nothing interrupts a call to the store, so it runs in a thread that Python's exit ignores.
     """
     outcome: Future[T] = Future()
-    # Each thread has its own current GPU.
-    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+    # Each thread has its own current device.
+    index = started_device_index()
 
     def run() -> None:
         try:
-            with torch.cuda.device(gpu), explain_lost_contact():
+            with torch.accelerator.device_index(index), explain_lost_contact():
                 result = function(*args, **kwargs)
         except BaseException as error:
             outcome.set_exception(error)

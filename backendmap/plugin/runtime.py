@@ -19,7 +19,7 @@ from torch import nn
 
 from backendmap._compat import nn as nn_compat
 from backendmap.core.discovery import get_backend
-from backendmap.distributed import state
+from backendmap.distributed import accelerator, state
 from backendmap.distributed.device_mesh import torch_mesh
 from backendmap.distributed.exec_order import ShardedUnit
 from backendmap.distributed.parallel_dims import ParallelDims
@@ -58,12 +58,13 @@ class Runtime:
         """Choose the type of device that the ranks run on.
 
         Args:
-            requested: "cpu", "cuda", or None for the backend's default.
+            requested: "cpu", an accelerator's type such as "cuda", or None for the default.
 
         Returns:
-            "cpu" or "cuda". An override raises if the request cannot be met on this machine.
+            The device type. The default is torch's accelerator, or without one "cpu". An override
+            raises if the request cannot be met on this machine.
         """
-        return requested or ("cuda" if torch.cuda.is_available() else "cpu")
+        return requested or accelerator.accelerator_type() or "cpu"
 
     def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
         """Collective: join the ranks that the environment variables of torchrun describe.
@@ -78,15 +79,15 @@ class Runtime:
         """
         if options:
             raise TypeError(f"This backend takes no options, found {', '.join(options)}.")
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(device)
         if dist.is_initialized():
             return
         # This module's default arguments capture the world group. Imported later, as DTensor
         # would do, they keep gloo's threads alive while Python exits, which can abort the process.
         importlib.import_module("torch.distributed.nn.functional")
         store, rank, size = state.rendezvous(timeout)
-        dist_backend = "nccl" if device.type == "cuda" else "gloo"
+        dist_backend = dist.get_default_backend_for_device(device)
         world = {"store": store, "rank": rank, "world_size": size, "timeout": timeout}
         call_with_timeout(timeout, dist.init_process_group, dist_backend, **world)
         atexit.register(_destroy_process_group)
@@ -342,5 +343,5 @@ class Runtime:
 
 def _destroy_process_group() -> None:
     # NCCL would wait for the other ranks, which do not know that this one has raised.
-    if dist.is_initialized() and not (hasattr(sys, "last_value") and dist.get_backend() == "nccl"):
+    if dist.is_initialized() and (dist.get_backend() == "gloo" or not hasattr(sys, "last_value")):
         dist.destroy_process_group()

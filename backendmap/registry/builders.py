@@ -58,8 +58,9 @@ class Builder(ModuleBase):
     @classmethod
     def _made_from(cls, native: Any, options: ModuleConfig) -> Any:
         # A framework's constructor may advance the RNG state, and so change all later layers.
-        devices = {p.device for p in native.parameters() if p.device.type == "cuda"}
-        with import_required("torch.random.fork_rng")(devices=list(devices)):
+        devices = {p.device for p in native.parameters() if not (p.is_cpu or p.is_meta)}
+        device_type = next((device.type for device in devices), "cpu")
+        with import_required("torch.random.fork_rng")(list(devices), device_type=device_type):
             return cls.from_plain(native, options)
 
 

@@ -17,7 +17,6 @@ from multiprocessing import connection
 from typing import Any
 
 import pytest
-import torch
 
 import backendmap as bm
 from backendmap.distributed import accelerator
@@ -67,9 +66,10 @@ class RankPool:
         return failures[0] if failures else None
 
     def _start(self) -> None:
-        if self.device == "cuda":
-            assert torch.cuda.is_available(), "These tests need a GPU, and torch sees none."
-            if not accelerator.has_enough_devices(self.size):
+        if self.device != "cpu":
+            count = accelerator.device_count(self.device)
+            assert count, f"These tests need a GPU, and torch sees no {self.device!r} device."
+            if not accelerator.has_enough_devices(self.device, self.size):
                 pytest.skip(f"needs {self.size} GPUs, or {accelerator.SHARING}=1")
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
             server.bind(address := f"{folder}/ranks")

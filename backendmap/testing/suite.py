@@ -30,7 +30,7 @@ class Conformance:
     Attributes:
         backend: the backend's name. Most plugins set nothing else.
         world_sizes: the numbers of ranks to test on.
-        device: "cpu" or "cuda".
+        device: "cpu", or an accelerator's type such as "cuda".
         lacks: abilities to leave out, each with the reason.
         size_multiple: multiplies the sizes of all layers, for a backend that needs round ones.
         tolerance: the largest error of float32 outputs and gradients, relative to the largest
