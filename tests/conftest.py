@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import forkserver
+from tests.support.accelerator import ACCELERATOR, CUDA_ONLY
 from tests.support.ranks import Pools, Spec, marks_of
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -21,6 +22,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: a `gpu` test that no other accelerator can run")
     # The workers of pytest-xdist share the servers of the process that started them.
     if not (config.getoption("--no-fork") or hasattr(config, "workerinput")):
         stack = contextlib.ExitStack()
@@ -30,11 +32,16 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The conformance kit's numbers of ranks are `thorough` by the same rule as ours."""
     for item in items:
+        # The conformance kit's numbers of ranks are `thorough` by the same rule as ours.
         if item.originalname == "test_ability" and (size := item.callspec.params["world_size"]):
             for mark in marks_of(size, item.cls.world_sizes):
                 item.add_marker(mark)
+        is_in_framework = set(item.path.parent.parts[-1:]) & set(CUDA_ONLY)
+        if is_in_framework and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.cuda)
+        if ACCELERATOR != "cuda" and item.get_closest_marker("cuda"):
+            item.add_marker(pytest.mark.skip(reason=f"needs CUDA, not {ACCELERATOR}"))
 
 
 @pytest.fixture(scope="module", autouse=True)

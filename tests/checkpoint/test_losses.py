@@ -12,6 +12,7 @@ from backendmap import adapters, checkpoint
 from backendmap.checkpoint import checksums, reading
 from backendmap.distributed import launcher
 from tests.support import models, saved
+from tests.support.accelerator import ACCELERATOR
 from tests.support.ranks import on_ranks
 
 
@@ -112,7 +113,7 @@ def test_a_cast_is_refused_where_the_optimizer_has_its_own_rules(tmp_path):
 
 @pytest.mark.gpu
 def test_state_that_was_on_the_cpu_comes_back_there(tmp_path):
-    model = nn.Linear(2, 2, device="cuda")
+    model = nn.Linear(2, 2, device=ACCELERATOR)
     source, target = (torch.optim.SGD(model.parameters()) for _ in range(2))
     source.state[model.weight] = {"far": torch.ones(2, 2), "near": torch.ones_like(model.weight)}
     checkpoint.save(tmp_path, model, source)

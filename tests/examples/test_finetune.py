@@ -13,6 +13,7 @@ import transformers
 from backendmap import adapters
 from tests.support import zoo
 from tests.support.processes import ROOT, python_without, run
+from tests.support.ranks import marks_on
 
 STEPS, BATCH, LENGTH = 3, 4, 32
 TEXT = topics["specialnames"]
@@ -47,7 +48,7 @@ def oracle(name, lora):
     return losses, last.tolist(), trained
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=marks_on("bmt", "gpu"))])
 @pytest.mark.parametrize(
     ("name", "backend", "lora"),
     [

@@ -19,6 +19,8 @@ from multiprocessing.connection import Client, Connection, wait
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 
+from tests.support.accelerator import add_simulated_device
+
 FOLDER = "BACKENDMAP_TEST_FORKSERVERS"
 # Each gives a set of placements another order. Rank r has the one at r % 4.
 HASH_SEEDS = (1, 7, 13, 6)
@@ -160,6 +162,7 @@ def _execute(arguments, env, cwd):
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)
+    add_simulated_device()
     # Equal random states on all ranks would hide faults.
     sys.modules["torch"].seed()
     if "numpy.random" in sys.modules:

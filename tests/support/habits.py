@@ -12,21 +12,19 @@ import backendmap as bm
 from tests.support import models
 from tests.support.oracle import assert_same_state
 from tests.support.planning import parallelize
-from tests.support.ranks import Spec
+from tests.support.ranks import Spec, marks_on
 
 
-def on_layouts(*layouts, backends=("hf", "bmt")):
+def on_layouts(*layouts, backends=("hf", "bmt"), devices=("cpu", "gpu")):
     """Run a test on both backends, with each `layout`: an axis of size 2, or the sizes by axis."""
     cases = []
-    for backend, device, given in product(backends, ("cpu", "cuda"), layouts):
+    for backend, device, given in product(backends, devices, layouts):
         layout = {given: 2} if isinstance(given, str) else given
         # BMTrain has one tensor-parallel size for the life of its process.
         options = (("tp_size", layout["tp"]),) if backend == "bmt" and "tp" in layout else ()
         spec = Spec(backend, prod(layout.values()), device, options)
         name = "-".join([backend, *(f"{axis}{size}" for axis, size in layout.items()), device])
-        cases.append(
-            pytest.param(spec, layout, id=name, marks=[pytest.mark.gpu] * (device != "cpu"))
-        )
+        cases.append(pytest.param(spec, layout, id=name, marks=marks_on(backend, device)))
     parametrize = pytest.mark.parametrize(("ranks", "layout"), cases, indirect=["ranks"])
     return lambda test: pytest.mark.usefixtures("ranks")(parametrize(test))
 

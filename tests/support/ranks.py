@@ -2,12 +2,14 @@
 
 import os
 import signal
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 
 from tests.support import forkserver
+from tests.support.accelerator import ACCELERATOR, CUDA_ONLY, VARIABLE
 
 
 class Spec(NamedTuple):
@@ -21,16 +23,23 @@ def marks_of(size, sizes):
     return [pytest.mark.thorough] if size < min(3, max(sizes)) else []
 
 
-def on_ranks(backend, *sizes, devices=("cpu", "cuda"), **options):
+def marks_on(backend, device):
+    """A `gpu` test runs on the accelerator that the environment names; "sim" needs none."""
+    if device != "gpu":
+        return []
+    return [pytest.mark.gpu] + [pytest.mark.cuda] * (backend in CUDA_ONLY)
+
+
+def on_ranks(backend, *sizes, devices=("cpu", "gpu"), **options):
     """Run a test on each of these numbers of ranks: on CPUs, and as a `gpu` test on GPUs.
 
-    Beside a larger number, the cases on 1 and 2 CPU ranks are `thorough`.
+    Beside a larger number, the cases on 1 and 2 CPU or "sim" ranks are `thorough`.
     """
     cases = [
         pytest.param(
             Spec(backend, size, device, tuple(options.items())),
             id=f"{backend}-{size}-{device}",
-            marks=[pytest.mark.gpu] if device == "cuda" else marks_of(size, sizes),
+            marks=marks_on(backend, device) or marks_of(size, sizes),
         )
         for device in devices
         for size in sizes
@@ -44,19 +53,32 @@ def on_cpu_ranks(backend, *sizes):
     return on_ranks(backend, *sizes, devices=("cpu",))
 
 
+@contextmanager
+def _launching_on_sim():
+    """Give new ranks the simulated device. This process must not load it: that is for good."""
+    from backendmap.distributed import accelerator
+    from tests.support import simdevice
+
+    simdevice.build()
+    present = {"collectives_backend": lambda _: "simccl", "device_count": lambda _: 8}
+    with patch.dict(os.environ, {VARIABLE: "sim"}), patch.multiple(accelerator, **present):
+        yield
+
+
 class Pool:
     """Ranks that are paused between tests: each idle gloo group wakes 100 times a second."""
 
     def __init__(self, spec):
         from backendmap.testing.process_pool import RankPool
 
-        self.ranks = RankPool(
-            spec.backend, spec.size, spec.device, {"timeout": 60, **dict(spec.options)}
-        )
+        device = ACCELERATOR if spec.device == "gpu" else spec.device
+        options = {"timeout": 60, **dict(spec.options)}
+        self.ranks = RankPool(spec.backend, spec.size, device, options)
 
     def run(self, test, arguments):
         self._signal(signal.SIGCONT)
-        fault = self.ranks.run(test, **arguments)
+        with _launching_on_sim() if self.ranks.device == "sim" else nullcontext():
+            fault = self.ranks.run(test, **arguments)
         self._signal(signal.SIGSTOP)
         if fault:
             pytest.fail(fault, pytrace=False)

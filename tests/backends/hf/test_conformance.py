@@ -8,6 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import backendmap as bm
 from tests.support.abilities import Published
+from tests.support.accelerator import ACCELERATOR
 
 
 class TestHf(Published):
@@ -25,4 +26,4 @@ class TestHf(Published):
 
 @pytest.mark.gpu
 class TestHfOnGpus(TestHf):
-    device = "cuda"
+    device = ACCELERATOR

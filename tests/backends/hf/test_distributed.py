@@ -151,10 +151,8 @@ def test_a_sharded_tensor_is_not_taken_for_a_full_one():
     from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 
     layer = nn.Linear(3, 8, device=bm.device())
-    homes = [
-        f"rank:{r}/{torch.device(bm.device().type, r if layer.weight.is_cuda else None)}"
-        for r in (0, 1)
-    ]
+    indices = [None] * 2 if layer.weight.is_cpu else [0, 1 % torch.accelerator.device_count()]
+    homes = [f"rank:{r}/{torch.device(bm.device().type, indices[r])}" for r in (0, 1)]
     shard_parameter(layer, "weight", ChunkShardingSpec(0, homes))
     with pytest.raises(NotImplementedError, match="ShardedTensor"):
         bm.layout_of(layer)
