@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ no_torch_function = torch._C.DisableTorchFunction
 no_torch_function_subclass = torch._C.DisableTorchFunctionSubclass
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
+_OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
 def no_dispatch() -> AbstractContextManager[Any]:
@@ -23,7 +25,13 @@ def no_dispatch() -> AbstractContextManager[Any]:
 
 def redispatch_function(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """Call ``func`` past one ``__torch_function__``, which still sees the calls inside it."""
-    return torch.overrides.redispatch_function(func, types, args, kwargs)
+    if redispatch := getattr(torch.overrides, "redispatch_function", None):
+        return redispatch(func, types, args, kwargs)
+    # Before torch 2.13: run the code of this Python function as if no argument had an override.
+    scope = func.__globals__ | dict.fromkeys(_OVERRIDE_CHECKS, lambda *_: False)
+    unchecked = FunctionType(func.__code__, scope, None, func.__defaults__, func.__closure__)
+    unchecked.__kwdefaults__ = func.__kwdefaults__
+    return unchecked(*args, **kwargs)
 
 
 def is_mode_active(mode: TorchFunctionMode) -> bool:

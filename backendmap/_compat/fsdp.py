@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from torch import nn
 
 _MANAGED = "_is_fsdp_managed_module"
-# The attribute that ``fully_shard`` sets on a parameter before it changes anything of it.
-FIRST_TAG = "_fsdp_orig_uid"
+# What ``fully_shard`` asks of a parameter before it changes anything of it.
+FIRST_QUERY = "is_contiguous"
+
+
+def is_sharding_param(frame: FrameType | None) -> bool:
+    """Whether this is the frame in which ``fully_shard`` shards a parameter."""
+    return frame is not None and frame.f_code.co_name == "_init_sharded_param"
+
+
+def param_groups(state: Any) -> list[Any]:
+    """Return the parameter groups of a module's state; none if that is not FSDP2's."""
+    only = getattr(state, "__dict__", {}).get("_fsdp_param_group")  # Before torch 2.12.
+    return getattr(state, "_fsdp_param_groups", [only] if only else [])
 
 
 def is_managed(module: nn.Module) -> bool:
@@ -22,7 +34,7 @@ def iter_params() -> Iterator[tuple[nn.Module, str, Any, int]]:
     from torch.distributed._composable_state import _module_state_mapping
 
     for state in list(_module_state_mapping.values()):
-        for group in getattr(state(), "_fsdp_param_groups", ()):
+        for group in param_groups(state()):
             for index, parameter in enumerate(group.fsdp_params):
                 info = parameter._module_info
                 modules = [info.module, *info.shared_modules]

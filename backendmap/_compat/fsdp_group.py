@@ -13,6 +13,8 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
+from backendmap._compat.fsdp import param_groups
+
 
 class Observer(Protocol):
     """What an `ObservedGroup` calls."""
@@ -39,8 +41,8 @@ class ObservedGroup(FSDPParamGroup):
     def install(cls, module: Any, observer: Observer) -> ObservedGroup:
         """Return the observed group of a module that ``fully_shard`` was given."""
         state = module._get_fsdp_state()
-        if state._fsdp_param_groups:
-            (group,) = state._fsdp_param_groups
+        if groups := param_groups(state):
+            (group,) = groups
             group.__class__ = cls
         else:  # A root whose parameters are all in its layers. FSDP2 does not see this group.
             group = object.__new__(cls)
@@ -59,7 +61,7 @@ class ObservedGroup(FSDPParamGroup):
     def reset_root(self) -> None:
         """Reshard the entire model, and forget the pass that was running."""
         if self.state._is_root:
-            self.state._reset_iter_state()
+            getattr(type(self.state), "_reset_iter_state", _reset_iter_state)(self.state)
 
     def iter_names(self, index: int) -> Iterator[tuple[nn.Module, str]]:
         """Yield each module that holds a parameter, with the parameter's name on it."""
@@ -165,7 +167,7 @@ class ObservedGroup(FSDPParamGroup):
         return gathered is not None and (
             gathered.grad is not None
             or param.unsharded_accumulated_grad is not None
-            or (self.reduce_scatter_unused_params and gathered.requires_grad)
+            or (getattr(self, "reduce_scatter_unused_params", False) and gathered.requires_grad)
         )
 
     def _zeros(self, param: Any) -> torch.Tensor:
@@ -199,3 +201,17 @@ class ObservedGroup(FSDPParamGroup):
         if self.state._is_root:
             return args, kwargs
         return super()._register_post_backward_hook(args, kwargs)
+
+
+def _reset_iter_state(root: Any) -> None:
+    """Stands in for the method that torch has from 2.13."""
+    for state in root._state_ctx.all_states:
+        state._modules_to_run_forward.clear()
+        state._training_state = TrainingState.IDLE
+        for group in param_groups(state):
+            FSDPParamGroup.finalize_backward(group)  # Waits for the collectives in flight.
+            group._training_state, group._partial_reduce_output = TrainingState.IDLE, None
+            group._to_sharded()
+    root._comm_ctx.post_forward_order.clear()
+    root._state_ctx.iter_forward_root = None
+    root._state_ctx.post_backward_final_callback_queued = False

@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from backendmap._compat.autograd import in_custom_function
 from backendmap._compat.compile import dynamo_disable, is_in_compiled_graph
 from backendmap._compat.dispatch import no_torch_function_subclass
-from backendmap._compat.fsdp import FIRST_TAG
+from backendmap._compat.fsdp import FIRST_QUERY, is_sharding_param
 from backendmap.distributed import exec_order
 from backendmap.model import module_state, param_state, shard_ops, shard_writes, sharded_grad
 from backendmap.model.shard_info import (
@@ -65,15 +65,11 @@ class ShardedTensor(Marked):
         return _dispatch(func, args, kwargs or {}, sys._getframe(1))
 
 
-def _refuse_fsdp(tensor: torch.Tensor, _: object) -> NoReturn:
+def _refuse_fsdp(tensor: torch.Tensor) -> NoReturn:
     raise ValueError(
         f"fully_shard cannot wrap a parallelized model: its ranks hold different shards of "
         f"{get_info(tensor).ref.path}. For data parallelism, pass dp= to parallelize()."
     )
-
-
-# fully_shard calls no method of the model that could refuse, but tags a weight before sharding it.
-setattr(ShardedTensor, FIRST_TAG, property(fset=_refuse_fsdp))
 
 
 class own_call:
@@ -133,6 +129,9 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any], frame: FrameType | N
         name = func.__self__.__name__
     if func in _BACKWARDS:
         return _run_backward(func, args, kwargs)
+    # fully_shard calls no method of the model that could refuse.
+    if name == FIRST_QUERY and is_sharding_param(frame):
+        _refuse_fsdp(args[0])
     if name in _METADATA or (name in ("data", "detach") and caller.startswith(_READERS)):
         return _query(func, name, args, kwargs)
     if name == "detach" and caller == nn.parameter.__name__:

@@ -55,7 +55,7 @@ _OVERRIDES: dict[Any, Callable[..., torch.Tensor | None]] = {
 _COMPOSITES = {
     functional.multi_head_attention_forward,
     functional.triplet_margin_with_distance_loss,
-    functional.linear_cross_entropy,
+    getattr(functional, "linear_cross_entropy", None),  # From torch 2.13.
 }
 _BACKWARDS = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _GET_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]

@@ -39,6 +39,8 @@ CALLS = {
     "triplet_margin_loss": lambda x: (x, Y, Z),
     "triplet_margin_with_distance_loss": lambda x: (x, Y, Z),
 }
+if not hasattr(F, "linear_cross_entropy"):  # From torch 2.13.
+    del CALLS["linear_cross_entropy"]
 
 
 def check(function):
