@@ -14,7 +14,7 @@ PRIVATE_TORCH = re.compile(r"torch(\.\w+)*\._(?!_)")
 LIBRARIES = re.compile("transformers|diffusers", re.IGNORECASE)
 DOTTED_PATH = re.compile(r"[\w*]+([.:][\w*]+)*")
 ACCESS_BY_NAME = re.compile(r"(get|has|set|del)attr|vars\(.*\)\.(get|pop|setdefault)")
-MAY_NAME_LIBRARIES = ("integrations/", "backends/hf/")
+MAY_NAME_LIBRARIES = ("integrations/", "backends/hf/", "_compat/versions.py")
 # These reach into the private attributes of their own framework, which cannot be told from torch's.
 HAVE_A_FRAMEWORK = ("integrations/", "backends/bmt/")
 ALLOWED_ATTRIBUTES = {
