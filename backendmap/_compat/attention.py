@@ -17,9 +17,25 @@ def flash_cpu_backward(*args: Any, **kwargs: Any) -> Any:
     return _aten._scaled_dot_product_flash_attention_for_cpu_backward(*args, **kwargs)
 
 
-def flash_cuda(*args: Any, **kwargs: Any) -> Any:
+def flash(*args: Any, **kwargs: Any) -> Any:
     return _aten._scaled_dot_product_flash_attention(*args, **kwargs)
 
 
-def flash_cuda_backward(*args: Any, **kwargs: Any) -> Any:
+def flash_backward(*args: Any, **kwargs: Any) -> Any:
     return _aten._scaled_dot_product_flash_attention_backward(*args, **kwargs)
+
+
+def efficient(*args: Any, **kwargs: Any) -> Any:
+    return _aten._scaled_dot_product_efficient_attention(*args, **kwargs)
+
+
+def efficient_backward(*args: Any, **kwargs: Any) -> Any:
+    return _aten._scaled_dot_product_efficient_attention_backward(*args, **kwargs)
+
+
+def overrideable(*args: Any, **kwargs: Any) -> Any:
+    return _aten._scaled_dot_product_fused_attention_overrideable(*args, **kwargs)
+
+
+def overrideable_backward(*args: Any, **kwargs: Any) -> Any:
+    return _aten._scaled_dot_product_fused_attention_overrideable_backward(*args, **kwargs)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+import threading
 
 import torch
 import torch.distributed as dist
 
 SHARING = "BACKENDMAP_SHARE_GPUS"
+
+# This rank's device, and the thread that selected it.
+_selected: tuple[torch.device, threading.Thread] | None = None
 
 
 def accelerator_type() -> str | None:
@@ -40,6 +44,7 @@ def has_enough_devices(device_type: str, ranks: int) -> bool:
 
 def select_device(device_type: str, local_rank: int, local_ranks: int) -> torch.device:
     """Return this rank's device. Call this before any group starts, if there are enough."""
+    global _selected
     if device_type == "cpu":
         return torch.device("cpu")
     count = device_count(device_type)
@@ -48,7 +53,8 @@ def select_device(device_type: str, local_rank: int, local_ranks: int) -> torch.
         os.environ["NCCL_HOSTID"] = f"backendmap-{os.environ.get('RANK', local_rank)}"
         # The frameworks choose their device from these variables.
         os.environ.update(LOCAL_RANK=str(local_rank % count), LOCAL_WORLD_SIZE=str(count))
-    return torch.device(device_type, local_rank % count)
+    _selected = torch.device(device_type, local_rank % count), threading.current_thread()
+    return _selected[0]
 
 
 def served_device_type(process_group: dist.ProcessGroup) -> str:
@@ -61,11 +67,14 @@ def served_device_type(process_group: dist.ProcessGroup) -> str:
 
 
 def with_index(device: torch.device | str) -> torch.device:
-    """Return a device with the index that torch would take: this thread's current one."""
+    """Return a device with an index: that of this rank's current one, if it has none."""
     device = torch.device(device)
-    if device.index is None and collectives_backend(device.type):
-        return torch.device(device.type, torch.get_device_module(device).current_device())
-    return device
+    if device.index is not None or not collectives_backend(device.type):
+        return device
+    if _selected is not None and _selected[1] is not threading.current_thread():
+        # A new thread starts on device 0, which is another rank's.
+        return _selected[0]
+    return torch.device(device.type, torch.get_device_module(device).current_device())
 
 
 def started_device_index() -> int | None:

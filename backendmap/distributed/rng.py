@@ -54,6 +54,25 @@ def get_generator(device: torch.device) -> Generator:
     return generators[device.index] if generators else _DeviceGenerator(device)
 
 
+def draw_seed(device: torch.device) -> int:
+    """Return a seed from a device's generator, and advance that, with no wait for the device."""
+    seed = hash(tensor_checksum(get_generator(device).get_state())[-1])
+    torch.rand(1, device=device)
+    return seed
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed a device's generator for the body of a ``with`` statement, and then restore it."""
+    generator = get_generator(device)
+    original = generator.get_state()
+    try:
+        generator.manual_seed(seed)
+        yield
+    finally:
+        generator.set_state(original)
+
+
 class RNGTracker:
     """Forks the RNG state for this rank while any parallel region is open.
 

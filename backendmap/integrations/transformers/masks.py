@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from backendmap.parallel.context import tensor
-from backendmap.parallel.context.attention.masks import LazyMask
+from backendmap.parallel.context.attention.masks import LazyMask, Uniformity
 
 _ROWS_AT_ONCE = 1024
 
@@ -74,21 +75,30 @@ def _lazy_sdpa_mask(dense: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return dense(**kwargs)
     for length in ("q_length", "kv_length"):
         kwargs[length] = int(kwargs[length])
-    if kwargs.get("attention_mask") is not None:
+    on_host = kwargs | {"device": "cpu", "use_vmap": False, "attention_mask": None}
+    for offset in ("q_offset", "kv_offset"):
+        on_host[offset] = int(kwargs.get(offset, 0))
+    needs_mask = dense(**on_host | {"mask_function": _all_visible}) is not None
+    if (padding := kwargs.get("attention_mask")) is not None:
         # A copy, because the backward pass reads it again.
-        kwargs["attention_mask"] = tensor.full_tensor(kwargs["attention_mask"]).clone()
-    if dense(**kwargs | {"mask_function": _all_visible, "use_vmap": False}) is None:
+        padding = kwargs["attention_mask"] = tensor.full_tensor(padding).clone()
+        # Wait for the device only where transformers would, to see whether there is padding.
+        if padding.is_cpu or not needs_mask:
+            on_host["attention_mask"], padding = padding.cpu(), None
+            needs_mask = dense(**on_host | {"mask_function": _all_visible}) is not None
+    if not needs_mask:
         return None
     kwargs |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
     def window(rows: range, columns: range) -> torch.Tensor:
         bounds = {"q_length": len(rows), "kv_length": len(columns)}
         for offset, positions in (("q_offset", rows), ("kv_offset", columns)):
-            bounds[offset] = kwargs.get(offset, 0) + positions.start
+            bounds[offset] = on_host[offset] + positions.start
         return dense(**kwargs | bounds)
 
     shape = kwargs["batch_size"], 1, kwargs["q_length"], kwargs["kv_length"]
-    mask = LazyMask.create(shape, torch.device(kwargs.get("device", "cpu")), window)
+    uniformity = _band_uniformity(dense, on_host, may_be_padded=padding is not None)
+    mask = LazyMask.create(shape, torch.device(kwargs.get("device", "cpu")), window, uniformity)
     if not (is_eager and kwargs.get("attention_mask") is not None and _has_hidden_row(mask)):
         return mask
     # Under eager attention's own mask, such a row averages all values, and left padding has one.
@@ -97,10 +107,54 @@ def _lazy_sdpa_mask(dense: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return additive.requires_grad_(torch.is_grad_enabled() and not is_sharded)
 
 
+def _band_uniformity(
+    dense: Callable[..., Any], on_host: dict[str, Any], *, may_be_padded: bool = False
+) -> Uniformity | None:
+    """Return what classifies the windows of a padded band, such as a causal or a sliding mask.
+
+    Args:
+        may_be_padded: whether there is a padding mask that ``on_host`` lacks.
+    """
+    if not _is_band(on_host.get("mask_function")):
+        return None
+    queries, keys = on_host["q_length"], on_host["kv_length"]
+    one_row = on_host | {"q_length": 1, "allow_is_causal_skip": False}
+    one_row["allow_is_bidirectional_skip"] = False
+    is_real = dense(**one_row | {"mask_function": _all_visible})[:, 0, 0]
+    # The last query's row, continued to the right, crosses every diagonal.
+    last_row = {"q_offset": on_host["q_offset"] + queries - 1, "kv_length": keys + queries - 1}
+    diagonals = dense(**one_row | last_row | {"attention_mask": None})[0, 0, 0]
+
+    def uniformity(rows: range, columns: range) -> bool | None:
+        crossed = diagonals[
+            queries - rows.stop + columns.start : queries - rows.start + columns[-1]
+        ]
+        real = is_real[:, columns.start : columns.stop]
+        if crossed.all() and real.all() and not may_be_padded:
+            return True
+        return None if crossed.any() and real.any() else False
+
+    return uniformity
+
+
+def _is_band(function: Any) -> bool:
+    """Whether a mask function is one of transformers' that depend on the distance alone."""
+    utils, code = sys.modules["transformers.masking_utils"], getattr(function, "__code__", None)
+    if code is utils.and_masks().__code__:
+        return all(map(_is_band, inspect.getclosurevars(function).nonlocals["mask_functions"]))
+    bands = (
+        utils.causal_mask_function,
+        utils.bidirectional_mask_function,
+        utils.sliding_window_overlay(1),
+        utils.sliding_window_bidirectional_overlay(1),
+    )
+    return any(code is band.__code__ for band in bands)
+
+
 def _has_hidden_row(mask: LazyMask) -> bool:
     rows, columns = map(range, mask.shape[2:])
     chunks = (rows[start : start + _ROWS_AT_ONCE] for start in rows[::_ROWS_AT_ONCE])
-    return not all(mask.window(chunk, columns).any(-1).all() for chunk in chunks)
+    return not torch.stack([mask.window(chunk, columns).any(-1).all() for chunk in chunks]).all()
 
 
 def _all_visible(batch: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:

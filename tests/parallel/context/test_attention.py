@@ -173,7 +173,9 @@ def test_half_precision_is_as_close_to_the_truth_as_torchs():
 @on_ranks("hf", 2, 3)
 def test_the_fused_kernel_gives_gradients_as_close_to_the_truth_as_torchs():
     halves = [values(2, heads, 101, 16, seed=i).half() for i, heads in enumerate((6, 2, 2))]
-    kernel = kernels._FusedOnCpu if bm.device().type == "cpu" else kernels._FusedOnCuda
+    kernel = {"cpu": kernels.FlashOnCpu, "cuda": kernels.Flash}.get(
+        bm.device().type, kernels.Kernel
+    )
 
     def results(call, dtype, mask):
         leaves = [x.to(dtype, copy=True).requires_grad_() for x in halves]
@@ -209,7 +211,7 @@ def test_dropout_drops_its_fraction_and_the_backward_pass_drops_the_same():
 @on_ranks("hf", 2, 3, 4)
 def test_a_ring_balances_causal_work_and_holds_few_keys_while_the_next_are_on_their_way():
     events, pairs = [], []
-    kernel = kernels._FusedOnCpu if bm.device().type == "cpu" else kernels.Kernel
+    kernel = kernels.FlashOnCpu if bm.device().type == "cpu" else kernels.Kernel
     forward, start, wait = (
         kernel.forward,
         collectives.AsyncAllToAll.__init__,

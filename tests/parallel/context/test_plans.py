@@ -20,8 +20,6 @@ from backendmap.parallel import (
     TransformerMetadata,
     verify,
 )
-from backendmap.parallel.context.attention import kernels
-from backendmap.parallel.context.attention.args import AttentionArgs, Tile
 from backendmap.registry import ConfigBundle
 from tests.support import models
 from tests.support.pairs import assert_parallel_alike
@@ -152,14 +150,3 @@ def test_the_command_that_completes_a_plan_keeps_its_cp_plan(tmp_path):
     CliRunner().invoke(app, ["plan", str(tmp_path), "--plan", str(file), "--save", str(file)])
     saved = TransformerMetadata.load(file)
     assert (saved.cp_plan, saved.tp_plan["lm_head"]) == (stated.cp_plan, "head")
-
-
-def test_the_calls_of_cudas_kernel_fit_its_signatures():
-    q, k = (torch.empty(2, heads, 9, 16, dtype=torch.half, device="meta") for heads in (4, 2))
-    args, tile = AttentionArgs(None, [], [], True, None, 0.25, 0.0, 0), Tile((), (), (0, 0), True)
-    kernel = kernels._FusedOnCuda(args, q.device)
-    out, lse = kernel.forward(q, k, k, tile)
-    gradients = kernel.backward(out, q, k, k, out, lse, tile)
-    assert [each.shape for each in (out, lse, *gradients)] == [
-        *(q.shape, q.shape[:3], q.shape, k.shape, k.shape)
-    ]

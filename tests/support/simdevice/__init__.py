@@ -95,6 +95,7 @@ def register():
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
+        _initialized=True,
         _is_in_bad_fork=lambda: False,
         device_count=lambda: native.device_count,
         current_device=torch.accelerator.current_device_index,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from backendmap.parallel.context.seq_layout import SeqLayout
 from backendmap.parallel.context.state import ContextParallelError
 
 Window = Callable[[range, range], torch.Tensor]
+# Whether a window is all true or all false; None if it may be neither.
+Uniformity = Callable[[range, range], bool | None]
 
 _HIDDEN = -1000
 
@@ -24,21 +26,39 @@ class LazyMask(torch.Tensor):
 
     Attributes:
         window: computes the mask for a range of queries and a range of keys.
+        uniformity: tells that of a window on the host, if the mask's structure is known.
         dense: holds the materialized mask, if any. It is a list so that aliases share it.
-        uniform: the windows that are known to be all true or all false.
+        uniform: the uniformity of each window that has been classified.
     """
 
     window: Window
+    uniformity: Uniformity | None
     dense: list[torch.Tensor]
-    uniform: dict[tuple[range, range], bool]
+    uniform: dict[tuple[range, range], bool | None]
 
     __torch_function__ = disabled_torch_function
 
     @staticmethod
-    def create(shape: tuple[int, ...], device: torch.device, window: Window) -> LazyMask:
+    def create(
+        shape: tuple[int, ...],
+        device: torch.device,
+        window: Window,
+        uniformity: Uniformity | None = None,
+    ) -> LazyMask:
         mask = make_wrapper_subclass(LazyMask, shape, dtype=torch.bool, device=device)
-        mask.window, mask.dense, mask.uniform = window, [], {}
+        mask.window, mask.uniformity, mask.dense, mask.uniform = window, uniformity, [], {}
         return mask
+
+    def classify(self, windows: Iterable[tuple[range, range]]) -> None:
+        """Record the uniformity of these windows, with at most one wait for the device."""
+        new = [window for window in windows if window not in self.uniform]
+        if self.uniformity is not None:
+            self.uniform.update((window, self.uniformity(*window)) for window in new)
+        elif new:
+            values = (self.window(*window) for window in new)
+            flags = torch.stack([flag for each in values for flag in (each.any(), each.all())])
+            for window, (some, every) in zip(new, flags.view(-1, 2).tolist(), strict=True):
+                self.uniform[window] = some if some == every else None
 
     def materialize(self) -> torch.Tensor:
         """Return the mask as a ``torch.Tensor``, which is computed once."""
@@ -54,7 +74,7 @@ class LazyMask(torch.Tensor):
         first = args[0]
         is_view = func is torch.ops.aten.view.default and tuple(args[1]) == first.shape
         if is_view or func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            alias = LazyMask.create(first.shape, first.device, first.window)
+            alias = LazyMask.create(first.shape, first.device, first.window, first.uniformity)
             alias.dense, alias.uniform = first.dense, first.uniform
             return alias
         args, kwargs = tree_map_only(LazyMask, LazyMask.materialize, (args, kwargs or {}))
@@ -67,24 +87,21 @@ def narrow_mask(mask: torch.Tensor, dim: int, chunk: range) -> torch.Tensor:
 
 
 def mask_window(mask: torch.Tensor, rows: range, columns: range) -> torch.Tensor | bool:
-    """Return a window of the mask; True if it hides nothing there, and False if it hides all."""
+    """Return a window of the mask, or if known True where it hides nothing and False where all."""
     if isinstance(mask, LazyMask):
-        if (rows, columns) in mask.uniform:
-            return mask.uniform[rows, columns]
-        window = mask.window(rows, columns)
-    else:
-        window = narrow_mask(narrow_mask(mask, 2, rows), 3, columns)
+        uniform = mask.uniform.get((rows, columns))
+        return mask.window(rows, columns) if uniform is None else uniform
+    window = narrow_mask(narrow_mask(mask, 2, rows), 3, columns)
+    if not window.is_cpu:
+        # Asking would wait for the device at each tile. torch's own attention skips none either.
+        return window
     if window.dtype != torch.bool:
         low, high = torch.stack(window.aminmax()).tolist()
         if high <= torch.finfo(window.dtype).min:
             return False
         return True if low == high == 0 and not mask.requires_grad else window
     num_visible = int(window.count_nonzero())
-    if 0 < num_visible < window.numel():
-        return window
-    if isinstance(mask, LazyMask):
-        mask.uniform[rows, columns] = bool(num_visible)
-    return bool(num_visible)
+    return window if 0 < num_visible < window.numel() else bool(num_visible)
 
 
 def full_mask(mask: torch.Tensor, queries: SeqLayout, keys: SeqLayout) -> torch.Tensor:

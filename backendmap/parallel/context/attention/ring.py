@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from contextlib import AbstractContextManager, nullcontext
+from itertools import chain, pairwise
 from math import prod
 from typing import Any
 
@@ -12,11 +13,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from backendmap.distributed import collectives
+from backendmap.distributed import collectives, rng
 from backendmap.parallel.balanced_split import balanced_split
 from backendmap.parallel.context import seq_collectives
-from backendmap.parallel.context.attention import kernels, masks, tiles
+from backendmap.parallel.context.attention import masks, tiles
 from backendmap.parallel.context.attention.args import AttentionArgs, Tile
+from backendmap.parallel.context.attention.kernel_choice import choose_kernels
 from backendmap.parallel.context.seq_layout import (
     Ranges,
     local_ranges,
@@ -119,31 +121,20 @@ class _Ring:
             block = wait()
         yield self.unpack(block, steps[-1])
 
-    def iter_tiles(self, q: Tensor, keys: Ranges, kernel: kernels.Kernel) -> Iterator[Tile]:
+    def iter_tiles(self, q: Tensor, keys: Ranges, max_size: int | None) -> Iterator[Tile]:
         if q.numel():
-            yield from tiles.iter_tiles(
-                self.args, self.queries, keys, kernel.max_tile_size, q.dtype
-            )
+            yield from tiles.iter_tiles(self.args, self.queries, keys, max_size, q.dtype)
+
+    def seed_dropout(self, device: torch.device) -> AbstractContextManager[None]:
+        """Have both passes draw the same numbers. They take the tiles in one order."""
+        return rng.seeded(device, self.args.seed) if self.args.dropout else nullcontext()
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, ring: _Ring) -> Tensor:
-        kernel = kernels.select_kernel(ring.args, q, k, v)
-        out = _zeros(q, v.shape[-1])
-        lse = out.new_full(q.shape[:3], -torch.inf)
-        for steps in ring.iter_rounds():
-            for keys, (ks, vs) in zip(steps, ring.iter_blocks(k, v, steps), strict=True):
-                for tile in ring.iter_tiles(q, keys, kernel):
-                    rows, columns = tile.rows, tile.columns
-                    tile_out, tile_lse = kernel.forward(q[rows], ks[columns], vs[columns], tile)
-                    running_lse = lse[rows]
-                    weight = (
-                        (tile_lse - running_lse).sigmoid_().masked_fill_(tile_lse.isneginf(), 0)
-                    )
-                    out[rows].lerp_(tile_out.to(out.dtype), weight.unsqueeze(-1))
-                    running_lse.copy_(torch.logaddexp(running_lse, tile_lse))
-        out = out.to(q.dtype)
+        with ring.seed_dropout(q.device):
+            out, lse = _ring_forward(ring, q, k, v)
         ctx.ring = ring
         # The mask too, so that autograd raises if it is changed before the backward pass.
         dense = None if isinstance(mask, masks.LazyMask) else mask
@@ -154,8 +145,33 @@ class _RingAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> Any:
         *saved, _ = ctx.saved_tensors
-        with torch.autocast(grad_out.device.type, enabled=False):
+        device = grad_out.device
+        with torch.autocast(device.type, enabled=False), ctx.ring.seed_dropout(device):
             return *_ring_backward(ctx.ring, grad_out, saved, ctx.needs_input_grad[3]), None
+
+
+def _ring_forward(ring: _Ring, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Collective: return the output and the log-sum-exp of each row."""
+    kernels, mask = choose_kernels(ring.args, q, k, v), ring.args.mask
+    max_size = kernels.max_tile_size
+    if isinstance(mask, masks.LazyMask) and q.numel():
+        mask.classify(
+            (rows, columns)
+            for keys in chain.from_iterable(ring.iter_rounds())
+            for rows, columns, *_ in tiles.iter_regions(ring.args, ring.queries, keys, max_size)
+        )
+    out = _zeros(q, v.shape[-1])
+    lse = out.new_full(q.shape[:3], -torch.inf)
+    for steps in ring.iter_rounds():
+        for keys, (ks, vs) in zip(steps, ring.iter_blocks(k, v, steps), strict=True):
+            for tile in ring.iter_tiles(q, keys, max_size):
+                rows, columns, kernel = tile.rows, tile.columns, kernels.of(tile)
+                tile_out, tile_lse = kernel.forward(q[rows], ks[columns], vs[columns], tile)
+                running_lse = lse[rows]
+                weight = (tile_lse - running_lse).sigmoid_().masked_fill_(tile_lse.isneginf(), 0)
+                out[rows].lerp_(tile_out.to(out.dtype), weight.unsqueeze(-1))
+                running_lse.copy_(torch.logaddexp(running_lse, tile_lse))
+    return out.to(q.dtype), lse
 
 
 def _ring_backward(
@@ -163,7 +179,7 @@ def _ring_backward(
 ) -> Any:
     """Collective: each block's gradient follows it a step behind, and ends summed at its owner."""
     q, k, v, out, lse = saved
-    kernel, mask = kernels.select_kernel(ring.args, q, k, v), ring.args.mask
+    kernels, mask = choose_kernels(ring.args, q, k, v), ring.args.mask
     grad_out = grad_out if grad_out.stride(-1) == 1 else grad_out.contiguous()
     grad_q, *grad_kv = (_zeros(each, each.shape[-1]) for each in (q, k, v))
     grad_mask = grad_q.new_zeros(mask.shape) if mask is not None and mask_needs_grad else None
@@ -171,10 +187,10 @@ def _ring_backward(
     def block_backward(keys: Ranges, ks: Tensor, vs: Tensor) -> Tensor:
         block = grad_q.new_zeros(ring.numel(keys))
         grad_k, grad_v = ring.unpack(block, keys)
-        for tile in ring.iter_tiles(q, keys, kernel):
+        for tile in ring.iter_tiles(q, keys, kernels.max_tile_size):
             rows, columns = tile.rows, tile.columns
             inputs = grad_out[rows], q[rows], ks[columns], vs[columns], out[rows], lse[rows]
-            tile_grads = kernel.backward(*inputs, tile)
+            tile_grads = kernels.of(tile).backward(inputs, tile)
             for total, grad in zip(
                 (grad_q[rows], grad_k[columns], grad_v[columns]), tile_grads, strict=False
             ):

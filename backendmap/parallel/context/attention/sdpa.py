@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from backendmap._compat.autograd import in_custom_function, saved_tensors_hooks
+from backendmap.distributed import rng
 from backendmap.parallel.context import gradients, seq_collectives
 from backendmap.parallel.context.attention import masks, ring
 from backendmap.parallel.context.attention.args import AttentionArgs
@@ -130,7 +131,7 @@ def _get_implementation(name: str, *values: Any) -> Any:
 
 def _draw_seed(cp_state: CPState, device: torch.device) -> int:
     with cp_state.rng_tracker.opened(device):
-        return int(torch.randint(1 << 31, (), device=device))
+        return rng.draw_seed(device)
 
 
 def _get_layout(tensor: Tensor, seq_dim: SeqDim | None, cp_state: CPState) -> SeqLayout:

@@ -15,10 +15,10 @@ from backendmap.parallel.context.seq_layout import Ranges, num_tokens, with_loca
 _EVERY_HEAD = slice(None), slice(None)
 
 
-def iter_tiles(
-    args: AttentionArgs, queries: Ranges, keys: Ranges, max_size: int | None, dtype: torch.dtype
-) -> Iterator[Tile]:
-    """Yield tiles of at most ``max_size`` queries and keys, with biases of ``dtype``."""
+def iter_regions(
+    args: AttentionArgs, queries: Ranges, keys: Ranges, max_size: int | None
+) -> Iterator[tuple[range, range, bool, tuple[int, int]]]:
+    """Yield each tile's queries and keys, whether it is causal, and its local offsets."""
     if not args.causal and args.mask is None:
         queries, keys = (range(num_tokens(queries)),), (range(num_tokens(keys)),)
     for (row, rows), (column, columns) in product(
@@ -26,22 +26,30 @@ def iter_tiles(
     ):
         regions = _below_diagonal(rows, columns) if args.causal else [(rows, columns, False)]
         for q_range, k_range, causal in regions:
-            bias = True if args.mask is None else masks.mask_window(args.mask, q_range, k_range)
-            if bias is False:
-                continue
-            if causal and bias is not True:
-                visible = torch.ones(
-                    len(q_range), len(q_range), dtype=torch.bool, device=bias.device
-                ).tril_()
-                bias, causal = _to_additive(bias, dtype).where(visible, -torch.inf), False
             top, left = row + q_range.start - rows.start, column + k_range.start - columns.start
-            yield Tile(
-                (*_EVERY_HEAD, slice(top, top + len(q_range))),
-                (*_EVERY_HEAD, slice(left, left + len(k_range))),
-                (q_range.start, k_range.start),
-                causal,
-                None if bias is True else _to_additive(bias, dtype),
-            )
+            yield q_range, k_range, causal, (top, left)
+
+
+def iter_tiles(
+    args: AttentionArgs, queries: Ranges, keys: Ranges, max_size: int | None, dtype: torch.dtype
+) -> Iterator[Tile]:
+    """Yield tiles of at most ``max_size`` queries and keys, with biases of ``dtype``."""
+    for q_range, k_range, causal, (top, left) in iter_regions(args, queries, keys, max_size):
+        bias = True if args.mask is None else masks.mask_window(args.mask, q_range, k_range)
+        if bias is False:
+            continue
+        if causal and bias is not True:
+            visible = torch.ones(
+                len(q_range), len(q_range), dtype=torch.bool, device=bias.device
+            ).tril_()
+            bias, causal = _to_additive(bias, dtype).where(visible, -torch.inf), False
+        yield Tile(
+            (*_EVERY_HEAD, slice(top, top + len(q_range))),
+            (*_EVERY_HEAD, slice(left, left + len(k_range))),
+            (q_range.start, k_range.start),
+            causal,
+            None if bias is True else _to_additive(bias, dtype),
+        )
 
 
 def _split_ranges(ranges: Ranges, max_size: int | None) -> list[tuple[int, range]]:
