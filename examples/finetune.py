@@ -88,7 +88,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--text", type=Path, help="a text file to train on")
     parser.add_argument("--output", type=Path, default=Path("finetuned"))
     parser.add_argument("--world-size", type=int, default=2)
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if GPUs suffice")
+    parser.add_argument("--device", help="cpu, cuda, xpu...; default: the accelerator, if enough")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=4, help="sequences a step, on all ranks")
     parser.add_argument("--length", type=int, default=64, help="tokens a sequence")
@@ -101,7 +101,8 @@ def parse() -> argparse.Namespace:
     if options.batch_size % options.world_size:
         parser.error("--batch-size must be a multiple of --world-size")
     if options.device is None:
-        options.device = "cuda" if torch.cuda.device_count() >= options.world_size else "cpu"
+        is_enough = torch.accelerator.device_count() >= options.world_size
+        options.device = torch.accelerator.current_accelerator().type if is_enough else "cpu"
     return options
 
 

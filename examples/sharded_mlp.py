@@ -80,7 +80,7 @@ def train_unsharded() -> tuple[list[float], list[torch.Tensor]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--device", default="cpu", help="or an accelerator, such as cuda")
     expected = train_unsharded()
     results = bm.launch(train_sharded, 4, device=parser.parse_args().device)
     for losses, weights, _ in results:

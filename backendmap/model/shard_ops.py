@@ -26,7 +26,7 @@ def op_names(text: str) -> frozenset[str]:
 
 
 _CASTS = op_names("bfloat16 double float half to type type_as")
-_COPIES = op_names("clone contiguous cpu cuda data detach dropout")
+_COPIES = op_names("clone contiguous cpu cuda data detach dropout mtia xpu")
 _CONCATENATIONS = op_names("cat concat stack")
 _TRANSPOSES = op_names("T mT t")
 _MATMULS = op_names("linear matmul __matmul__ mm addmm")

@@ -38,8 +38,8 @@ from backendmap.model.storage import ParamRef
 _METADATA = op_names("""
     __hash__ __len__ _backward_hooks _base _post_accumulate_grad_hooks _version data_ptr device dim
     dtype element_size get_device grad grad_dtype grad_fn is_complex is_contiguous is_cpu is_cuda
-    is_floating_point is_inference is_leaf is_meta is_nested is_quantized is_sparse itemsize layout
-    nbytes ndim ndimension nelement numel record_stream register_hook
+    is_floating_point is_inference is_leaf is_meta is_mtia is_nested is_quantized is_sparse is_xpu
+    itemsize layout nbytes ndim ndimension nelement numel record_stream register_hook
     register_post_accumulate_grad_hook requires_grad requires_grad_ shape size storage
     storage_offset storage_type stride untyped_storage empty_like full_like ones_like rand_like
     randn_like zeros_like new_empty new_full new_ones new_tensor new_zeros
