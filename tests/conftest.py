@@ -16,9 +16,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--no-fork", action="store_true", help="start each process anew, as CUDA needs"
-    )
+    parser.addoption("--no-fork", action="store_true", help="start each process anew")
 
 
 def pytest_configure(config):
@@ -37,8 +35,9 @@ def pytest_collection_modifyitems(items):
         if item.originalname == "test_ability" and (size := item.callspec.params["world_size"]):
             for mark in marks_of(size, item.cls.world_sizes):
                 item.add_marker(mark)
-        is_in_framework = set(item.path.parent.parts[-1:]) & set(CUDA_ONLY)
-        if is_in_framework and item.get_closest_marker("gpu"):
+        if not item.get_closest_marker("gpu"):
+            continue
+        if item.path.parent.name in CUDA_ONLY or "inductor" in item.name:
             item.add_marker(pytest.mark.cuda)
         if ACCELERATOR != "cuda" and item.get_closest_marker("cuda"):
             item.add_marker(pytest.mark.skip(reason=f"needs CUDA, not {ACCELERATOR}"))

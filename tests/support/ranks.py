@@ -89,7 +89,9 @@ class Pool:
 
     def _signal(self, number):
         # Only the fork server ends a paused rank if the tests are killed.
-        for pid in self.ranks.pids if forkserver.FOLDER in os.environ else ():
+        # A paused rank could leave a collective spinning on a real device.
+        is_pausable = forkserver.FOLDER in os.environ and self.ranks.device in ("cpu", "sim")
+        for pid in self.ranks.pids if is_pausable else ():
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
