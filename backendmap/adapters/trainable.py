@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from backendmap._compat.foreach import allow_mixed_lists
 from backendmap.adapters import hooks
 from backendmap.adapters.layers import Bias
 from backendmap.core.imports import isinstance_by_name
@@ -44,6 +45,7 @@ def after_params_change(model: nn.Module) -> None:
         integration.after_params_change(model)
     for runtime in traversal.get_runtimes(model):
         runtime.finish_edit(model)
+    allow_mixed_lists(ref.piece().tensor for ref in traversal.parameter_refs(model))
 
 
 def adapted_layers(model: nn.Module) -> dict[str, nn.Module]:

@@ -14,10 +14,10 @@ from backendmap.checkpoint.local_state import StateEntry
 from backendmap.checkpoint.save_planner import is_scalar
 from backendmap.checkpoint.state import OptimizerState
 from backendmap.model import storage
+from backendmap.optim.optimizer import get_state_device
 
 # Options that choose how a step is computed on this machine, not what it computes.
 _LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-_ON_THE_CPU = ("step", "mu_product")
 
 
 class OptimizerLoadPlan:
@@ -160,15 +160,14 @@ def _allocate_state(
         local = storage.to_local(parameter, existing)
         if (local.dtype, local.shape, local.stride()) == (dtype, weight.shape, weight.stride()):
             return existing
-    if is_offloaded and parameter.is_cuda and weight is parameter:
+    if is_offloaded and not parameter.is_cpu and weight is parameter:
         return torch.zeros_like(parameter, dtype=dtype, device="cpu", pin_memory=True)
     return torch.zeros_like(parameter, dtype=dtype)
 
 
 def _to_state_device(value: Any, key: str, entry: StateEntry, group: dict[str, Any]) -> Any:
     """Return a copy of a value, on the device where torch's optimizers expect it."""
-    stays_on_cpu = key in _ON_THE_CPU and not (group.get("fused") or group.get("capturable"))
-    device = "cpu" if stays_on_cpu else entry.piece.tensor.device
+    device = get_state_device(key, entry.piece.tensor, group)
     return serialization.map_leaves(
         value, torch.Tensor, lambda tensor: tensor.to(device, copy=True)
     )

@@ -42,6 +42,7 @@ class ParamState:
     tensor: weakref.ref[torch.Tensor]
     attributes: dict[str, Any]
     hooks: GradHooks
+    device: torch.device
 
 
 def record_params(model: nn.Module) -> dict[str, ParamState]:
@@ -52,7 +53,7 @@ def record_params(model: nn.Module) -> dict[str, ParamState]:
         # On a parameter that a framework has made, the user's cannot be told from its own.
         own = user_attributes(ref.raw) if is_native or _BACKEND_ATTRIBUTES in vars(ref.raw) else {}
         hooks = get_moved_hooks(ref) or GradHooks(*(get_grad_hooks(ref.raw) if is_native else ()))
-        found[ref.path] = ParamState(weakref.ref(ref.raw), own, hooks)
+        found[ref.path] = ParamState(weakref.ref(ref.raw), own, hooks, ref.raw.device)
     return found
 
 

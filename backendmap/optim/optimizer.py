@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import nn, optim
 
+from backendmap._compat.foreach import allow_mixed_lists
 from backendmap.core import dispatch
 from backendmap.core.messages import format_names
 from backendmap.distributed import state
@@ -139,6 +140,7 @@ def optimizer(
             broadcast_(to_local(piece.tensor, piece.tensor), group)
     for runtime in runtimes:
         runtime.finish_step(model)
+    allow_mixed_lists(all_params)
     _register_step_hooks(instance, model, runtimes, covers_all_params=params is None)
     dims = module_state.get_dims(traversal.unwrap(model))
     if dims is None or not state.get_runtime(dims.backend)._has_units:
@@ -185,6 +187,14 @@ def is_elementwise(instance: optim.Optimizer, runtimes: list[Runtime]) -> bool:
     """Whether the optimizer is known to update each element independently."""
     declared = (cls for runtime in runtimes for cls in runtime.elementwise_optimizers)
     return isinstance(instance, (*_ELEMENTWISE, *declared)) or instance in _assumed_elementwise
+
+
+def get_state_device(key: str, param: torch.Tensor, group: dict[str, Any]) -> torch.device:
+    """Return the device on which torch's optimizers expect an entry of a parameter's state."""
+    is_counter = key in ("step", "mu_product") and not (
+        group.get("fused") or group.get("capturable")
+    )
+    return torch.device("cpu") if is_counter else param.device
 
 
 def describe_shard_error(instance: optim.Optimizer, shard: str) -> str:

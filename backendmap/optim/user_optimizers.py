@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
 
 from backendmap._compat.autograd import clear_grad_hooks, in_backward
 from backendmap._compat.dispatch import no_torch_function_subclass
-from backendmap._compat.dtensor import is_dtensor
+from backendmap._compat.foreach import allow_masked_fill, allow_mixed_lists
 from backendmap._compat.nn import hook_module, step_pre_hooks
 from backendmap.core import dispatch
 from backendmap.distributed import exec_order
@@ -58,26 +58,30 @@ class ReplacedParam(Marked):
 def move_optimizers(model: nn.Module, recorded: dict[str, ParamState], *, can_move: bool) -> bool:
     """Point the optimizers of a model's replaced parameters at the new ones, and shard their state.
 
-    One that cannot be moved raises at its next step. Returns whether any was moved.
+    One that cannot be moved raises at its next step. Returns whether any was moved. State also
+    follows a parameter to another device.
     """
     replaced: dict[int, tuple[torch.Tensor, ParamRef]] = {}
+    old_devices: dict[int, torch.device] = {}
     for ref in traversal.unique_refs(traversal.parameter_refs(model)):
         old = recorded[ref.path].tensor() if ref.path in recorded else None
         if old is not None and old is not ref.raw:
             replaced[id(old)] = old, ref
-    if not replaced:
-        return False
-    watch_steps()
+        if old is not None and recorded[ref.path].device != ref.raw.device:
+            old_devices[id(ref.raw)] = recorded[ref.path].device
+    if replaced:
+        watch_steps()
     can_move &= any(type(old) is nn.Parameter for old, _ in replaced.values())
     is_moved = False
     # A parameter has no link to its optimizers.
-    objects = gc.get_objects() if can_move else ()
+    objects = gc.get_objects() if can_move or old_devices else ()
     for instance in [each for each in objects if issubclass(type(each), optim.Optimizer)]:
         held = [replaced[id(p)] for p in _iter_params(instance) if id(p) in replaced]
-        if held and all(_can_move(instance, old, ref) for old, ref in held):
+        if can_move and held and all(_can_move(instance, old, ref) for old, ref in held):
             _move(instance, replaced)
             own.update_runtimes(instance, model)
             is_moved = True
+        _follow_devices(instance, old_devices)
     for old, ref in replaced.values():
         old.grad = None
         if old.requires_grad and type(old) is nn.Parameter:
@@ -119,6 +123,16 @@ def _move(instance: optim.Optimizer, replaced: dict[int, tuple[torch.Tensor, Par
                 instance.state[piece.tensor][key] = shard
 
 
+def _follow_devices(instance: optim.Optimizer, old_devices: dict[int, torch.device]) -> None:
+    """Move the state that was on a parameter's old device, by the id of the parameter."""
+    for group in vars(instance).get("param_groups", ()):
+        for param in (p for p in group["params"] if id(p) in old_devices):
+            state = instance.state.get(param, {})
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor) and value.device == old_devices[id(param)]:
+                    state[key] = value.to(own.get_state_device(key, param, group))
+
+
 def _is_elementwise(instance: optim.Optimizer, param: torch.Tensor) -> bool:
     backend = dispatch.backend_of(param)
     runtime = backend and dispatch.get_component(backend, "runtime")
@@ -151,6 +165,8 @@ def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -
         _check_no_copies(instance, params)
         for shard in marked[:1]:
             _check_elementwise(instance, shard)
+        allow_mixed_lists(params)
+        allow_masked_fill(params if isinstance(instance, optim.Rprop) else ())
         _checked.add(instance)
     if any(callable(each) for each in (*args[1:], *kwargs.values())):
         return  # A closure runs the model.
@@ -162,11 +178,6 @@ def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -
     ):
         _step.enter_context(shard_info.unmarked(marked))
         _step.enter_context(shard_info.unmarked(param.grad for param in marked))
-    if any(map(is_dtensor, marked)) and not all(map(is_dtensor, params)):
-        from torch.distributed.tensor.experimental import implicit_replication
-
-        # A foreach kernel gets the DTensors in one list with the replicated parameters.
-        _step.enter_context(implicit_replication())
 
 
 def _check_no_copies(instance: optim.Optimizer, params: list[torch.Tensor]) -> None:
