@@ -157,6 +157,19 @@ if not TYPE_CHECKING:
     __import__(f"{__name__}.backends")
     globals().pop("backends", None)
 
+    def _import(module: str) -> object:
+        try:
+            return __import__(f"{__name__}.{module}", fromlist=["__all__"])
+        except ImportError as error:
+            from backendmap.core.errors import BackendImportError
+            from backendmap.core.nccl import explain_import_error
+
+            if isinstance(error, BackendImportError) or not (hint := explain_import_error(error)):
+                raise
+            raise BackendImportError(
+                f"torch is installed but failed to import: {error}{hint}", name="torch"
+            ) from error
+
     def __getattr__(name: str) -> object:
         if name in (
             "adapters",
@@ -167,11 +180,10 @@ if not TYPE_CHECKING:
             "registry",
             "testing",
         ):
-            return __import__(f"{__name__}.{name}", fromlist=["__all__"])
+            return _import(name)
         for home, names in _HOMES.items():
             if name in names:
-                module = __import__(f"{__name__}.{home}", fromlist=[name])
-                return globals().setdefault(name, getattr(module, name))
+                return globals().setdefault(name, getattr(_import(home), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -1,8 +1,9 @@
-"""`backendmap doctor`: list the backends, and explain why one does not load."""
+"""`backendmap doctor`: show the device, the versions and the backends, and what is wrong."""
 
 from __future__ import annotations
 
 import contextlib
+import platform
 import sys
 from functools import partial
 from typing import Annotated, Any
@@ -11,8 +12,9 @@ import importlib_metadata as metadata
 import typer
 
 from backendmap import __version__
+from backendmap._compat import versions
 from backendmap.cli import output
-from backendmap.core import discovery, dispatch, plugins
+from backendmap.core import discovery, dispatch, nccl, plugins
 from backendmap.core.errors import BackendNotInstalledError
 from backendmap.core.imports import import_object
 from backendmap.core.mapping import BackendMapping
@@ -31,14 +33,81 @@ def doctor(
     entry_points = plugins.scan_entry_points()
     # A framework may print when it is imported.
     with contextlib.redirect_stdout(sys.stderr):
+        setup = _build_setup_report()
         reports = [_build_report(n, entry_points.get(n, [])) for n in names if backend in (None, n)]
     if json:
-        output.print_json({"version": __version__, "backends": reports})
+        output.print_json({"version": __version__, **setup, "backends": reports})
     else:
+        _print_setup_report(setup)
         for report in reports:
             _print_report(report)
     if backend is not None and reports[0]["status"] != "ok":
         raise typer.Exit(1)
+
+
+def _build_setup_report() -> dict[str, Any]:
+    packages = {}
+    for name in versions.TESTED:
+        found = _get_version(name)
+        packages[name] = {
+            "version": found,
+            "tested": found is not None and versions.is_tested(name, found),
+            "tested_range": versions.tested_range(name),
+        }
+    try:
+        device, problem = _describe_device(), nccl.describe_loaded()
+    except Exception as error:  # Such as an ImportError, or a driver's.
+        device = None
+        problem = f"torch failed: {type(error).__name__}: {error}{nccl.explain_import_error(error)}"
+    return {"device": device, "packages": packages, "errors": [problem] if problem else []}
+
+
+def _describe_device() -> dict[str, Any]:
+    import torch
+
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    module = torch.get_device_module(device)
+    count = module.device_count()
+    if device.type == "cpu":
+        names = [platform.machine()]
+    else:
+        names = (
+            list(map(module.get_device_name, range(count)))
+            if hasattr(module, "get_device_name")
+            else []
+        )
+    backends = (
+        torch.distributed.Backend.default_device_backend_map
+        if torch.distributed.is_available()
+        else {}
+    )
+    return {
+        "type": device.type,
+        "name": ", ".join(dict.fromkeys(names)) or None,
+        "count": count,
+        "collectives": backends.get(device.type),
+    }
+
+
+def _print_setup_report(report: dict[str, Any]) -> None:
+    if device := report["device"]:
+        name = f" ({device['name']})" if device["name"] else ""
+        collectives = device["collectives"] or "none"
+        output.print_line(
+            f"device: {device['count']} x {device['type']}{name}, collectives: {collectives}",
+            "bold",
+        )
+    for package, found in report["packages"].items():
+        if found["version"] is None:
+            output.print_line(f"{package}: not installed", "yellow")
+        elif found["tested"]:
+            output.print_line(f"{package} {found['version']}: tested")
+        else:
+            note = f"not tested; {found['tested_range']} are"
+            output.print_line(f"{package} {found['version']}: {note}", "yellow")
+    for error in report["errors"]:
+        output.print_line(error, "red")
+    output.print_line("")
 
 
 def _build_report(name: str, entry_points: list[metadata.EntryPoint]) -> dict[str, Any]:

@@ -12,11 +12,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 _ModuleType = type(sys)
-_OLD_NCCL = (
-    ". A package has installed an older NCCL over torch's. Find torch's, the nvidia-nccl "
-    "of the highest version in `pip freeze`, and run: pip install --force-reinstall --no-deps "
-    "NAME==VERSION"
-)
 
 ABSENT = object()
 """The path's module is not imported. That holds until ``sys.modules`` changes."""
@@ -123,11 +118,12 @@ def import_object(path: str, backend: str, packages: Mapping[str, str]) -> Any:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing is not None and (missing == top or missing in packages):
             raise _not_installed_error(missing, backend, packages) from error
+        from backendmap.core.nccl import explain_import_error
+
         culprit = _innermost_package(error, packages) or top
-        hint = _OLD_NCCL if "undefined symbol: nccl" in str(error) else ""
         raise BackendImportError(
             f"Backend {backend!r}: {culprit} is installed but failed to import {path}. "
-            f"{type(error).__name__}: {error}{hint}",
+            f"{type(error).__name__}: {error}{explain_import_error(error)}",
             name=culprit,
         ) from error
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from backendmap.core import discovery, dispatch
+from backendmap.core import discovery, dispatch, nccl
 from backendmap.core.discovery import NATIVE_BACKEND, get_backend
 from backendmap.distributed import accelerator
 from backendmap.distributed.process_group import Group, explain_lost_contact
@@ -44,6 +44,7 @@ def resolve_device_type(
             "first import the package that adds it and its collectives."
         )
     chosen = get_runtime(backend).choose_device(name)
+    nccl.check_loaded(chosen)
     if chosen != "cpu" and not accelerator.has_enough_devices(chosen, local_ranks):
         count = accelerator.device_count(chosen)
         sharing = f", or set {accelerator.SHARING}=1 to share GPUs" if count else ""
