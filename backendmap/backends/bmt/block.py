@@ -69,6 +69,8 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
         """Collective: call the layer, or one of its submodules, with the weights gathered."""
         if not in_backward():
             self.abandon_backward()
+        if self._unit is None:  # A unit does this once for the model's call.
+            communicator.load_stream_wait_compute()
         if torch.is_grad_enabled():
             sync_requires_grad(self)
         first_node = next_sequence_nr()
@@ -78,6 +80,10 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
             with torch.autograd.graph.saved_tensors_hooks(self._make_pack_hook(), _unpack):
                 result = call(*args, **kwargs)
         return self._hook_outputs(result, first_node)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        communicator.load_stream_wait_compute()
+        return super().state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         state, prefix, *rest = args

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,13 +69,29 @@ def require_started() -> None:
         )
 
 
+def _current_stream() -> Any:
+    return cpu_emulation.cuda().current_stream()
+
+
 def compute_wait_load_stream() -> None:
     """Make the current stream wait for the gathers and reductions on BMTrain's load stream."""
-    if not cpu_emulation.is_enabled():
-        torch.cuda.current_stream().wait_stream(bmt.config["load_stream"])
+    _current_stream().wait_stream(bmt.config["load_stream"])
 
 
 def load_stream_wait_compute() -> None:
     """Make BMTrain's load stream wait for the current one, so that gathers see earlier writes."""
-    if not cpu_emulation.is_enabled():
-        bmt.config["load_stream"].wait_stream(torch.cuda.current_stream())
+    bmt.config["load_stream"].wait_stream(_current_stream())
+
+
+@contextmanager
+def between_streams() -> Iterator[None]:
+    """Order a block after the earlier work of BMTrain's two streams, and before their later work.
+
+    In a backward pass, either may be the current one: autograd takes that of the forward pass.
+    """
+    current, streams = _current_stream(), (bmt.config["load_stream"], bmt.config["calc_stream"])
+    for stream in streams:
+        current.wait_stream(stream)
+    yield
+    for stream in streams:
+        stream.wait_stream(current)

@@ -31,6 +31,11 @@ def is_enabled() -> bool:
     return _enabled
 
 
+def cuda() -> Any:
+    """Return the ``torch.cuda`` that BMTrain sees."""
+    return _TorchProxy.cuda if _enabled else torch.cuda
+
+
 def enable(timeout: timedelta) -> None:
     """Collective: make BMTrain compute on the CPU, for the rest of this process's life."""
     global _enabled

@@ -10,6 +10,7 @@ import bmtrain as bmt
 import torch
 
 from backendmap._compat.autograd import requiring_grad
+from backendmap.backends.bmt import communicator
 
 _GATHER_ATTR = "gather"
 _gather_checksum = 0
@@ -49,6 +50,7 @@ class GatherHook:
     def __call__(self) -> torch.Tensor:
         if self.unit is None:
             record_gather(self.name)
+            communicator.load_stream_wait_compute()
         full = (
             self.unit.gather() if self.unit else bmt.DistributedParameter.gather(self._parameter())
         )

@@ -22,6 +22,7 @@ from backendmap.backends.bmt import (
     convert,
     cpu_emulation,
     gradients,
+    optimizers,
     rendezvous,
     topology,
     units,
@@ -32,10 +33,16 @@ from backendmap.plugin import Group, Runtime
 class BMTrainRuntime(Runtime):
     """Starts BMTrain, on CUDA and NCCL or on request on CPUs, and converts and trains models."""
 
-    elementwise_optimizers = (bmt.optim.AdamOptimizer, bmt.optim.AdamOffloadOptimizer)
+    elementwise_optimizers = optimizers.CLASSES
     supports_parallelize = _has_units = True
 
     def choose_device(self, requested: str | None) -> str:
+        if requested not in (None, "cpu", "cuda") or (requested != "cpu" and torch.version.hip):
+            found = "AMD's" if requested in (None, "cuda") else f"{requested!r} devices"
+            raise RuntimeError(
+                f'BMTrain is built for NVIDIA\'s GPUs, not for {found}. Use the backend "hf" with '
+                'parallelize(dp=...), or pass device="cpu".'
+            )
         return requested or "cuda"
 
     def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
@@ -63,6 +70,7 @@ class BMTrainRuntime(Runtime):
             patches["dist"], _ = rendezvous.make_rendezvous(timeout)
         with _patch_init(patches), _preserve_rng_state(device) if seed is None else nullcontext():
             bmt.init_distributed(tp_size=tp_size or 1, seed=seed or 0)
+        optimizers.install()
 
     def world(self) -> Group | None:
         return communicator.get_communicator("comm") if "comm" in bmt.config else None
@@ -73,6 +81,7 @@ class BMTrainRuntime(Runtime):
         convert.check_convertible(model)
 
     def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
+        optimizers.install()
         return convert.from_native(model, blocks=options.get("blocks", True))
 
     def check_release(self, name: str, module: nn.Module) -> None:
@@ -83,6 +92,7 @@ class BMTrainRuntime(Runtime):
         convert.to_native(module)
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
+        optimizers.install()
         return gradients.configure_grad_sync(model)
 
     def finish_backward(self, model: nn.Module) -> None:
@@ -130,7 +140,8 @@ def _patch_init(patches: dict[str, Any]) -> Iterator[None]:
     names.update(patches)
     try:
         with warnings.catch_warnings():
-            # torch says this once, about BMTrain's code, and the user can do nothing about it.
+            # torch says these once, about BMTrain's code, and the user can do nothing about them.
+            warnings.filterwarnings("ignore", r"The torch\.cuda\.\*DtypeTensor constructors")
             warnings.filterwarnings("ignore", "TypedStorage is deprecated")
             yield
     finally:

@@ -9,7 +9,7 @@ from typing import Any
 import bmtrain as bmt
 from torch import nn
 
-from backendmap.backends.bmt import communicator, flat_shards
+from backendmap.backends.bmt import communicator, flat_shards, optimizers
 from backendmap.plugin import Piece, Storage, isinstance_by_name
 
 
@@ -67,3 +67,5 @@ class BMTrainStorage(Storage):
     def written(self, layer: nn.Module, name: str, whole: Any) -> None:
         if bmt.config["initialized"]:
             communicator.load_stream_wait_compute()
+            if (parameter := layer._parameters.get(name)) is not None:
+                optimizers.note_write(parameter)

@@ -48,6 +48,7 @@ class ParamUnit(ShardedUnit):
     def __init__(self, ref: ParamRef) -> None:
         super().__init__(ref.path, [ref])
         self._param: Any = ref.raw
+        self._is_in_call = False
 
     def register(self, model: Any, index: int) -> None:
         super().register(model, index)
@@ -65,6 +66,8 @@ class ParamUnit(ShardedUnit):
     def gather(self) -> torch.Tensor:
         """Collective: return the tensor that the layer computes with."""
         self.request_all_gather()
+        if not self._is_in_call:
+            communicator.load_stream_wait_compute()
         with shard_info.unmarked([self._param]):
             full = bmt.DistributedParameter.gather(self._param)
         if full.grad_fn is not None:
@@ -81,13 +84,20 @@ class ParamUnit(ShardedUnit):
         self.request_reduce([True])
 
     def start_call(self) -> None:
-        communicator.load_stream_wait_compute()  # Any optimizer may have stepped.
+        # Any optimizer may have stepped. Within the call, a gather overlaps with the layer before.
+        communicator.load_stream_wait_compute()
+        self._is_in_call = True
+
+    def finish_call(self, *, failed: bool) -> None:
+        self._is_in_call = False
 
     def join_all_gather(self) -> None:
+        communicator.load_stream_wait_compute()
         with torch.no_grad(), shard_info.unmarked([self._param]):
             bmt.DistributedParameter.gather(self._param)
 
     @torch.no_grad()
+    @communicator.between_streams()
     def join_reduce(self, used: list[bool]) -> None:
         param = self._param
         ranks = nccl.commCount(param._zero_comm)
@@ -187,17 +197,17 @@ class BlockUnit(ShardedUnit):
                 sharded_param.mark_stored(ref, param, Form.UNKNOWN)
 
     @torch.no_grad()
+    @communicator.between_streams()
     def join_all_gather(self) -> None:
-        communicator.compute_wait_load_stream()
         for key, info in self._block._storage_info.items():
             local = self._block._storage_params[key]
             full = local.new_empty(info["partition_size"] * info["world_size"])
             nccl.allGather(local.storage(), full.storage(), info["zero_comm"])
 
     @torch.no_grad()
+    @communicator.between_streams()
     def join_reduce(self, used: list[bool]) -> None:
         block = self._block
-        communicator.compute_wait_load_stream()
         if not block._ready:
             sync_requires_grad(block)
             sync_grad_buffers(block)
