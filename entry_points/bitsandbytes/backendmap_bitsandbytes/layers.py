@@ -1,19 +1,29 @@
-"""Builders that quantise torch's linears. The weights are frozen, and stay on their device."""
+"""Builders that quantise torch's linears. The weights are frozen."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import bitsandbytes as bnb
 import torch
 from torch import nn
 
+import backendmap as bm
 from backendmap.plugin import Runtime
 from backendmap.registry import LinearBuilder, LinearConfig, ModuleConfig
-from backendmap_bitsandbytes.storage import quantize_rows
+from backendmap_bitsandbytes.storage import move_int8_state, quantize_rows, undo_cpu_packing
 
 
 def _writable(layer: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
     # Autograd forbids an in-place operation, such as a ReLU, on the view that these layers return.
     return output.clone() if output.requires_grad else output
+
+
+class Linear8bitLt(bnb.nn.Linear8bitLt):
+    """The layer of bitsandbytes, whose scales also follow a move of the model around it."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        move_int8_state(self)
+        return self
 
 
 class QuantizedBuilder(LinearBuilder):
@@ -57,7 +67,7 @@ class EightBit(QuantizedBuilder):
     def from_plain(cls, plain: nn.Linear, options: Options) -> nn.Module:
         fixed = {"has_fp16_weights": False}
         sizes = plain.weight.shape[::-1]
-        layer = bnb.nn.Linear8bitLt(*sizes, threshold=options.threshold, device="meta", **fixed)
+        layer = Linear8bitLt(*sizes, threshold=options.threshold, device="meta", **fixed)
         rows, scales = quantize_rows(plain.weight.data.contiguous())
         layer.weight = bnb.nn.Int8Params(rows, requires_grad=False, CB=rows, SCB=scales, **fixed)
         layer.bias, layer.dtype = plain.bias, plain.weight.dtype
@@ -68,4 +78,16 @@ class EightBit(QuantizedBuilder):
 class QuantizedRuntime(Runtime):
     """Converts models between torch's linears and those of bitsandbytes."""
 
-    interchangeable = (bnb.nn.Linear4bit, bnb.nn.LinearFP4, bnb.nn.LinearNF4, bnb.nn.Linear8bitLt)
+    interchangeable = (
+        *(bnb.nn.Linear4bit, bnb.nn.LinearFP4, bnb.nn.LinearNF4),
+        *(bnb.nn.Linear8bitLt, Linear8bitLt),
+    )
+
+    def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
+        # Layers that were quantised elsewhere move to the rank's device too.
+        for layer in model.modules() if bm.device().type != "cpu" else ():
+            undo_cpu_packing(layer)
+        model = super().adopt(model, **options)
+        for layer in model.modules():
+            move_int8_state(layer)
+        return model

@@ -1,6 +1,7 @@
 """Dequantises the weights of bitsandbytes for reading, and quantises them for writing."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import bitsandbytes as bnb
@@ -25,7 +26,7 @@ class QuantizedStorage(Storage):
                 "quantised, which is not supported. Use the model from before that."
             )
         if getattr(tensor, "quant_state", None) is not None:
-            return _describe_4bit(layer, tensor)
+            return _describe_4bit(tensor)
         if is_bnb_param and tensor.dtype == torch.int8:
             return _describe_8bit(layer, tensor)
         return Piece.whole(tensor, tensor.data) if is_bnb_param else None
@@ -35,36 +36,53 @@ class QuantizedStorage(Storage):
             layer.state.reset_grads()  # The layer caches a quantised copy of a float weight.
 
 
-def _describe_4bit(layer: Any, weight: Any) -> Piece:
+def _describe_4bit(weight: Any) -> Piece:
     state = weight.quant_state
-    # In eval mode, some CPUs have the layer rearrange its bytes and scales for a faster kernel.
-    repacked = getattr(state, "packing_format_for_cpu", False)
+    dtype = state.original_dtype if _is_repacked(weight) else state.dtype
+    codec = partial(_decode_4bit, weight), partial(_encode_4bit, weight)
+    return Piece.quantized(weight, state.shape, dtype, state.quant_type, *codec)
 
-    def decode() -> torch.Tensor:
-        data, unpacked_state = weight.data, copy.copy(state)
-        if repacked:
-            unpacked_state.original_nested, unpacked_state.absmax = (
-                False,
-                state.absmax.T.flatten().float(),
-            )
-            data, unpacked_state = functional._convert_weight_packed_for_cpu_inverse(
-                data, unpacked_state
-            )
-        # Given the bytes as a single row, dequantize_4bit would return the transpose.
-        return functional.dequantize_4bit(data.view(torch.uint8).view(-1, 1), unpacked_state)
 
-    def encode(values: torch.Tensor) -> None:
-        settings = {"quant_type": state.quant_type, "quant_storage": weight.quant_storage}
-        weight.data, fresh = functional.quantize_4bit(
-            values,
-            blocksize=state.blocksize,
-            compress_statistics=weight.compress_statistics,
-            **settings,
-        )
-        state.__dict__ = vars(fresh)  # The layer refers to this object too.
+def _is_repacked(weight: Any) -> bool:
+    """In eval mode, some CPUs have the layer rearrange its bytes and scales for a faster kernel."""
+    return getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False)
 
-    dtype = state.original_dtype if repacked else state.dtype
-    return Piece.quantized(weight, state.shape, dtype, state.quant_type, decode, encode)
+
+def _decode_4bit(weight: Any) -> torch.Tensor:
+    data, state = weight.data, copy.copy(weight.quant_state)
+    if _is_repacked(weight):
+        state.original_nested, state.absmax = False, state.absmax.T.flatten().float()
+        data, state = functional._convert_weight_packed_for_cpu_inverse(data, state)
+    # Given the bytes as a single row, dequantize_4bit would return the transpose.
+    return functional.dequantize_4bit(data.view(torch.uint8).view(-1, 1), state)
+
+
+def _encode_4bit(weight: Any, values: torch.Tensor) -> None:
+    state = weight.quant_state
+    weight.data, fresh = functional.quantize_4bit(
+        values,
+        blocksize=state.blocksize,
+        compress_statistics=weight.compress_statistics,
+        quant_type=state.quant_type,
+        quant_storage=weight.quant_storage,
+    )
+    state.__dict__ = vars(fresh)  # The layer refers to this object too.
+
+
+def undo_cpu_packing(layer: nn.Module) -> None:
+    """Give a 4-bit weight the usual layout back. No other device reads the CPU kernel's."""
+    if _is_repacked(weight := layer._parameters.get("weight")):
+        _encode_4bit(weight, _decode_4bit(weight))
+
+
+def move_int8_state(layer: Any) -> None:
+    """Put an 8-bit layer's rows and scales where its weight is. A move takes only the weight."""
+    weight, state = layer._parameters.get("weight"), vars(layer).get("state")
+    for holder in (weight, state) if isinstance(weight, bnb.nn.Int8Params) else ():
+        if getattr(holder, "SCB", None) is not None:
+            # A float weight's rows are a quantised copy. Any other's are the weight itself.
+            holder.CB = holder.CB.to(weight.device) if weight.is_floating_point() else weight.data
+            holder.SCB = holder.SCB.to(weight.device)
 
 
 def _describe_8bit(layer: Any, weight: Any) -> Piece:
@@ -76,7 +94,7 @@ def _describe_8bit(layer: Any, weight: Any) -> Piece:
         weight.data = holder.CB
 
     def decode() -> torch.Tensor:
-        return functional.int8_vectorwise_dequant(weight.data, holder.SCB)
+        return functional.int8_vectorwise_dequant(weight.data, holder.SCB.to(weight.device))
 
     # bitsandbytes forgets the dtype that it quantised from.
     dtype = getattr(layer, "dtype", getattr(layer._parameters.get("bias"), "dtype", None))

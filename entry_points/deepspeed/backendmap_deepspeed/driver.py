@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK, DeepSpeed
 from deepspeed.utils.timer import NoopTimer
 from torch import nn
 
-from backendmap_deepspeed import call_order, gradients, guards, masters
+from backendmap_deepspeed import call_order, gradients, guards, masters, streams
 
 GATHERER = "ds_gatherer"
 _ZERO_ATTRIBUTES = (
@@ -21,9 +21,12 @@ _ZERO_ATTRIBUTES = (
 
 def partition(model: nn.Module) -> nn.Module:
     """Collective: shard rank 0's parameters over the ranks."""
+    for parameter in (p for p in model.parameters() if not p.is_contiguous()):
+        parameter.data = parameter.data.contiguous()  # NCCL broadcasts no other.
+    deepspeed.zero.Init(module=model, dtype=torch.float32, mem_efficient_linear=False)
+    # Only now: ZeRO cannot release a model that has run, and has gained a plain parameter since.
     for module in model.modules():
         detach(module)
-    deepspeed.zero.Init(module=model, dtype=torch.float32, mem_efficient_linear=False)
     # The first call installs the hooks. Until then, deepspeed.initialize() may set its own.
     for module in model.modules():
         vars(module)["_call_impl"] = MethodType(partial(_call, model), module)
@@ -100,6 +103,7 @@ def _call(model: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if parameter.requires_grad and parameter not in gatherer.hooked_params:
             gatherer.hooked_params.add(parameter)
             gatherer.backward_hooks += gradients.register_grad_hooks(name, parameter)
+    streams.order_gathers(gatherer)  # Any optimizer may have stepped.
     # As under an engine, a weight that is used outside its own layer is gathered too.
     depth = len(FWD_MODULE_STACK)
     FWD_MODULE_STACK.append(model)

@@ -6,6 +6,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.accelerator.real_accelerator import SUPPORTED_ACCELERATOR_LIST
 from torch import nn
 
 import backendmap as bm
@@ -19,7 +20,12 @@ class ZeroRuntime(Runtime):
 
     def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
         if (found := deepspeed.get_accelerator().device_name()) != device.type:
-            raise RuntimeError(f"DeepSpeed has chosen {found}. Set DS_ACCELERATOR={device.type}.")
+            cure = (
+                f"Set DS_ACCELERATOR={device.type}"
+                if device.type in SUPPORTED_ACCELERATOR_LIST
+                else f'It has no accelerator for {device.type!r}: pass device="{found}"'
+            )
+            raise RuntimeError(f"DeepSpeed has chosen {found}. {cure}.")
         super().start(device, timeout, **options)
         os.environ.setdefault("LOCAL_RANK", "0")
         # Only DeepSpeed's inference engine uses this all-reduce, which takes a minute to compile.

@@ -8,7 +8,7 @@ from deepspeed import utils
 from torch import nn
 
 from backendmap.plugin import Piece, Storage
-from backendmap_deepspeed import guards, masters
+from backendmap_deepspeed import guards, masters, streams
 
 
 class ZeroStorage(Storage):
@@ -59,6 +59,7 @@ class ZeroStorage(Storage):
             zero = getattr(parameter, "_z3_optimizer", None)
             if zero is not None and zero.get_param_id(parameter) in zero.grad_position:
                 utils.safe_set_local_fp32_param(parameter, parameter.ds_tensor)
+            streams.finish_writes()
         elif parameter is not None:
             masters.update_master(parameter)
 

@@ -15,7 +15,7 @@ _CURE = "Give them the same batch, and for dropout the same seed."
 def _fingerprint(x: torch.Tensor) -> torch.Tensor:
     flat = x.detach().flatten().float()
     checksum = (flat * torch.arange(len(flat), device=flat.device).cos()).sum()
-    count = checksum.new_tensor(len(flat))
+    count = checksum.new_full((), len(flat))  # A copy from the host would wait for the GPU.
     return torch.stack([checksum, -checksum, count, -count, flat.norm()])
 
 

@@ -20,6 +20,14 @@ class MegatronRuntime(Runtime):
 
     interchangeable = (layers.FullColumnLinear, layers.FullRowLinear, layers.FullEmbedding)
 
+    def choose_device(self, requested: str | None) -> str:
+        if (chosen := super().choose_device(requested)) not in ("cpu", "cuda"):
+            raise RuntimeError(
+                f'Megatron has no support for {chosen!r} devices. Use the backend "hf" with '
+                'parallelize(tp=...), or pass device="cpu".'
+            )
+        return chosen
+
     def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
         size, ranks = options.pop("tp_size", None), int(os.environ.get("WORLD_SIZE", 1))
         if size is not None and (not isinstance(size, int) or size < 1 or ranks % size):

@@ -332,3 +332,8 @@ def test_its_tensor_parallel_ranks_are_one_replica():
     dims = bm.parallel_dims(build("linear", 4, 6))
     assert (dims.size("tp"), dims.size("dp"), dims.rank("dp")) == (2, 1, 0)
     assert bm.parallel_dims(nn.Linear(4, 6)).size("dp") == 2
+
+
+def test_another_accelerator_than_cuda_is_refused():
+    with pytest.raises(RuntimeError, match=r"no support for 'xpu' devices.*\"hf\""):
+        bm.init("megatron", device="xpu")
