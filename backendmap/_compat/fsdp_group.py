@@ -59,9 +59,21 @@ class ObservedGroup(FSDPParamGroup):
         self.state._lazy_init()
 
     def reset_root(self) -> None:
-        """Reshard the entire model, and forget the pass that was running."""
-        if self.state._is_root:
-            getattr(type(self.state), "_reset_iter_state", _reset_iter_state)(self.state)
+        """Reshard the entire model, and forget the pass that was running.
+
+        Older torch has no ``reset_iter_state``, and that of newer drops the accumulated gradients.
+        """
+        if not self.state._is_root:
+            return
+        shared = self.state._state_ctx
+        for state in shared.all_states:
+            state._training_state = TrainingState.IDLE
+            for group in param_groups(state):
+                _wait_for_collectives(group)
+                group._training_state = TrainingState.IDLE
+                group._to_sharded()
+        self.state._comm_ctx.post_forward_order.clear()
+        shared.iter_forward_root, shared.post_backward_final_callback_queued = None, False
 
     def iter_names(self, index: int) -> Iterator[tuple[nn.Module, str]]:
         """Yield each module that holds a parameter, with the parameter's name on it."""
@@ -138,22 +150,22 @@ class ObservedGroup(FSDPParamGroup):
             param.sharded_state = ShardedState.SHARDED
         group = self._with_params(params)
         group.unshard()
-        group.finalize_backward()
+        _wait_for_collectives(group)
 
     def join_reduce(self, used: Sequence[bool]) -> None:
         """Collective: take part in the group's reduce-scatter, with gradients of zero."""
         by_dtype: dict[torch.dtype, list[Any]] = {}
         for param in (copy.copy(p) for p, flag in zip(self.fsdp_params, used, strict=True) if flag):
             param._unsharded_param = SimpleNamespace(grad=self._zeros(param))
-            param.unsharded_accumulated_grad = None
+            _drop_accumulated_grad(param)
             by_dtype.setdefault(param.orig_dtype, []).append(param)
         for params in by_dtype.values():
-            self._reduce(params).finalize_backward()
+            _wait_for_collectives(self._reduce(params))
 
     def drop_grads(self) -> None:
         """Drop what a backward pass that raised has left out of the reach of ``zero_grad``."""
         for param in self.fsdp_params:
-            param.unsharded_accumulated_grad = None
+            _drop_accumulated_grad(param)
         # A module's zero_grad() sees only the parameters that the module holds at the time.
         is_hidden = self.is_unsharded and not self.state._is_root
         for param in (*self.unsharded_params(), *(self.sharded_params() if is_hidden else ())):
@@ -177,6 +189,7 @@ class ObservedGroup(FSDPParamGroup):
         """Return an idle group of other parameters, which shares this one's streams."""
         group = object.__new__(FSDPParamGroup)
         vars(group).update(vars(self), fsdp_params=params, _post_forward_indices=[])
+        vars(group).update(_reduce_scatter_param_indices=range(len(params)))  # From torch 2.15.
         group._all_gather_result, group._sharded_state = None, ShardedState.SHARDED
         group._training_state = TrainingState.IDLE
         group.reduce_grads, group.reshard_after_backward = True, False
@@ -193,7 +206,7 @@ class ObservedGroup(FSDPParamGroup):
 
     def _init_mp_dtypes(self) -> None:
         for param in self.fsdp_params:
-            param.init_dtype_attrs(self.mp_policy)
+            param.init_dtype_attrs(param.mp_policy)
         self._orig_dtype = self._reduce_dtype = None
 
     def _register_post_backward_hook(self, args: Any, kwargs: Any) -> Any:
@@ -203,15 +216,11 @@ class ObservedGroup(FSDPParamGroup):
         return super()._register_post_backward_hook(args, kwargs)
 
 
-def _reset_iter_state(root: Any) -> None:
-    """Stands in for the method that torch has from 2.13."""
-    for state in root._state_ctx.all_states:
-        state._modules_to_run_forward.clear()
-        state._training_state = TrainingState.IDLE
-        for group in param_groups(state):
-            FSDPParamGroup.finalize_backward(group)  # Waits for the collectives in flight.
-            group._training_state, group._partial_reduce_output = TrainingState.IDLE, None
-            group._to_sharded()
-    root._comm_ctx.post_forward_order.clear()
-    root._state_ctx.iter_forward_root = None
-    root._state_ctx.post_backward_final_callback_queued = False
+def _wait_for_collectives(group: Any) -> None:
+    """Have the current stream wait for the group's reduction, and drop an unused all-gather."""
+    group._wait_for_post_backward()
+    FSDPParamGroup.finalize_backward(group)
+
+
+def _drop_accumulated_grad(param: Any) -> None:
+    vars(param)["unsharded_accumulated_grad"] = None  # From torch 2.16 it is a view of ``grad``.
