@@ -32,6 +32,7 @@ _REPLICATED_STYLES = (
     "grouped_gemm",
     "local_params",
     "mla_kv_a_proj",
+    "moe_identity_expert",
     "moe_tp_experts",
     "packed_rowwise",
     "replicate",

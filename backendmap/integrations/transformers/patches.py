@@ -27,7 +27,7 @@ _UNSYNCABLE_OPTIONS = (
     "use_mtp",
     "prefill_chunk_size",
 )
-_CACHES = ("cache", "past_key_values", "state", "mems", "past_buckets_states")
+_CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
 
 def patch_methods(model: nn.Module, dims: ParallelDims) -> None:

@@ -86,7 +86,7 @@ def test_with_labels_the_logits_stay_sharded_and_refuse_to_pass_for_full():
     with patch.object(seq_collectives, "gather_sequence", side_effect=AssertionError):
         out = model(ids, labels=ids)
     assert out.logits.shape == (2, 9 - bm.rank(), 53)
-    assert out.cache is None
+    assert out.past_key_values is None
     assert model(ids, labels=ids, return_dict=False)[1].shape == out.logits.shape
     for use in (
         lambda x: x[:, -1],
@@ -121,8 +121,8 @@ def test_a_call_with_a_cache_and_so_generate_run_unsharded():
     for options in ({}, {"use_cache": False}):
         found = (each.generate(ids, max_new_tokens=3, **options) for each in (model, plain))
         assert torch.equal(*found)
-    cache = model(ids[:, :-1], use_cache=True).cache
-    assert_close(model(ids[:, -1:], cache=cache).logits, plain(ids).logits[:, -1:])
+    cache = model(ids[:, :-1], use_cache=True).past_key_values
+    assert_close(model(ids[:, -1:], past_key_values=cache).logits, plain(ids).logits[:, -1:])
 
 
 @on_ranks("hf", 2)
@@ -180,8 +180,8 @@ def test_a_plan_may_split_the_models_own_inputs_and_a_wrapper_needs_none():
             # The second length is the local length of the first, and the third call is not sharded.
             runs = (self.inner(x, attention_mask=x > 9).logits for x in (ids, ids[:, :9]))
             made = [logits[:, :-1].sum(1) for logits in runs]
-            cache = self.inner(ids, use_cache=True).cache
-            return [*made, self.inner(ids[:, :1], cache=cache).logits]
+            cache = self.inner(ids, use_cache=True).past_key_values
+            return [*made, self.inner(ids[:, :1], past_key_values=cache).logits]
 
     assert_close(split(Wrapper())(inputs["input_ids"]), Wrapper()(inputs["input_ids"]))
 
