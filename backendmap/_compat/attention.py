@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from backendmap._compat.features import disable_missing
+
 _aten = torch.ops.aten
 
 
@@ -39,3 +41,6 @@ def overrideable(*args: Any, **kwargs: Any) -> Any:
 
 def overrideable_backward(*args: Any, **kwargs: Any) -> Any:
     return _aten._scaled_dot_product_fused_attention_overrideable_backward(*args, **kwargs)
+
+
+disable_missing(globals())

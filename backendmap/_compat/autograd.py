@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from backendmap._compat.features import disable_missing
+
 
 def graph_task_id() -> int:
     """Return a number for the backward pass that is running, or -1 outside one."""
@@ -18,6 +20,11 @@ def graph_task_id() -> int:
 def in_backward() -> bool:
     """Whether this runs in a backward pass, as an activation checkpoint's recomputation does."""
     return torch._C._current_graph_task_id() != -1
+
+
+def is_partial_backward() -> bool:
+    """Whether the running pass is for some tensors only: ``autograd.grad``, or with ``inputs``."""
+    return not torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
 
 
 def in_custom_function() -> bool:
@@ -73,3 +80,6 @@ def requiring_grad(parameter: torch.Tensor) -> Iterator[torch.Tensor]:
         yield parameter.requires_grad_()
     finally:
         parameter.requires_grad_(original)
+
+
+disable_missing(globals())

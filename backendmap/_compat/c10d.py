@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from backendmap._compat.features import disable_missing
+
 
 def start_all_gather(group: Any, output: torch.Tensor, shard: torch.Tensor) -> Any:
     """Collective: start an all-gather on a group that need not be registered; return the work."""
@@ -75,3 +77,6 @@ def ddp_reduced_count(ddp: DistributedDataParallel) -> int | None:
 def ddp_delayed_parameters(ddp: DistributedDataParallel) -> list[torch.Tensor]:
     """Return the parameters whose all-reduce DDP was told to delay."""
     return list(ddp._delay_all_reduce_params)
+
+
+disable_missing(globals())

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from backendmap._compat import bytecode
+from backendmap._compat.nn import forward_hooks
 
 MISSING = object()
 _NOT_FOLLOWED = {"torch", "numpy", "backendmap", *sys.stdlib_module_names}
@@ -80,5 +81,5 @@ def methods_and_callees(cls: type) -> tuple[list[FunctionType], list[FunctionTyp
 
 def attached_functions(module: nn.Module) -> list[FunctionType]:
     """Return the functions in a module's attributes and hooks, and those that they may call."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return _with_callees(_functions_in(filter(callable, (*vars(module).values(), *hooks))))
+    values = (*vars(module).values(), *forward_hooks(module))
+    return _with_callees(_functions_in(filter(callable, values)))

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 import torch
 
-# ``torch.compiler.disable`` would import the compiler at once, which takes seconds.
-dynamo_disable = torch._disable_dynamo
+from backendmap._compat.features import COMPILE, require
+
+# The public one imports the compiler at once, which takes seconds.
+dynamo_disable: Any = getattr(torch, "_disable_dynamo", torch.compiler.disable)
 
 
 def dynamo_skip(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep the compiler out of the function itself, but not out of what it calls."""
-    return torch._disable_dynamo(function, recursive=False)
+    return dynamo_disable(function, recursive=False)
 
 
 def is_in_subgraph() -> bool:
     """Whether dynamo is tracing an activation checkpoint, where an ordered operator fails."""
+    require(COMPILE)
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return not InstructionTranslator.current_tx().output.is_root_tracer()
@@ -30,9 +34,11 @@ is_in_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def mark_ordered(operator: Any) -> None:
     """Make the compiler keep the calls of a custom operator in program order."""
-    from torch._library.effects import EffectType
+    # A model that is never compiled must work. Each traced collective calls ``is_in_subgraph``.
+    with suppress(ImportError, AttributeError):
+        from torch._library.effects import EffectType
 
-    operator.register_effect(EffectType.ORDERED)
+        operator.register_effect(EffectType.ORDERED)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils.checkpoint import CheckpointFunction
+
+from backendmap._compat.features import TENSOR_PARALLEL, disable_missing, find
+
+_HOOK_FUNCTION = find("torch.nn.modules._functions:BackwardHookFunction", TENSOR_PARALLEL)
 
 
 def has_custom_backward(node: object) -> bool:
@@ -21,9 +24,12 @@ def function_of(node: Any) -> type:
 
 def runs_module_hooks(node: Any) -> bool:
     """Whether the node is where torch calls a module's backward hooks."""
-    return function_of(node) is BackwardHookFunction
+    return function_of(node) is _HOOK_FUNCTION
 
 
 def make_grad_outputs(node: Any) -> list[torch.Tensor]:
     """Return ones in the shape of each output of the node's forward pass."""
     return [torch.ones(each.shape, dtype=each.dtype) for each in node._input_metadata]
+
+
+disable_missing(globals())

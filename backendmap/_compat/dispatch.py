@@ -5,16 +5,22 @@ from __future__ import annotations
 import sys
 from contextlib import AbstractContextManager
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-no_torch_function = torch._C.DisableTorchFunction
-no_torch_function_subclass = torch._C.DisableTorchFunctionSubclass
-disabled_torch_function: Any = torch._C._disabled_torch_function_impl
-COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
+from backendmap._compat.features import CONTEXT_PARALLEL, SHARDING, disable_missing, find
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+    TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode", SHARDING)
+
+no_torch_function = find("torch:_C.DisableTorchFunction", SHARDING)
+no_torch_function_subclass = find("torch:_C.DisableTorchFunctionSubclass", SHARDING)
+disabled_torch_function = find("torch:_C._disabled_torch_function_impl", CONTEXT_PARALLEL)
+COMPOSITE_KEY = torch.DispatchKey.CompositeImplicitAutograd
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -88,7 +94,7 @@ def call_composite_kernel(operator: Any, args: Any, kwargs: dict[str, Any]) -> A
 
 def checkpoint_offset(tensor: torch.Tensor) -> int | None:
     """Return the file offset of a tensor that ``torch.load`` opened without reading it."""
-    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+    return tensor.untyped_storage()._checkpoint_offset
 
 
 def shares_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -100,3 +106,6 @@ def register_foreach_type(cls: type) -> None:
     """Let optimizers and clipping take their foreach paths for a subclass, as DTensor does."""
     for name in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
         sys.modules[name]._foreach_supported_types.append(cls)
+
+
+disable_missing(globals())

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
+from backendmap._compat.features import DTENSOR, GLOBAL_VIEW, require
+
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
@@ -21,8 +23,10 @@ def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
 
 @cache
 def _is_dtensor_class(cls: type) -> bool:
-    module = sys.modules.get("torch.distributed.tensor._api")
-    return getattr(module, "DTensor", None) in cls.__mro__
+    is_subclass = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", 0) in cls.__mro__
+    if is_subclass:
+        require(DTENSOR)
+    return is_subclass
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
@@ -38,6 +42,7 @@ def dtensor_spec(tensor: Any) -> Any:
 def make_dtensor_spec(
     mesh: Any, placements: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 ) -> Any:
+    require(DTENSOR)
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     return DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), strides, dtype))
@@ -59,6 +64,7 @@ def sort_decomposition_strategies(key: Callable[[Any], Any]) -> Callable[[], Non
     Returns:
         A function that removes the patch.
     """
+    require(GLOBAL_VIEW)
     from torch.distributed.tensor._decompositions import DecompShardingStrategy
 
     strategy: Any = DecompShardingStrategy

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from backendmap._compat.features import FSDP, require
+
 _MANAGED = "_is_fsdp_managed_module"
 # What ``fully_shard`` asks of a parameter before it changes anything of it.
 FIRST_QUERY = "is_contiguous"
@@ -31,6 +33,7 @@ def is_managed(module: nn.Module) -> bool:
 
 def iter_params() -> Iterator[tuple[nn.Module, str, Any, int]]:
     """Yield the module, name, parameter group and index of each sharded weight in the process."""
+    require(FSDP)
     from torch.distributed._composable_state import _module_state_mapping
 
     for state in list(_module_state_mapping.values()):
@@ -55,11 +58,15 @@ def data_parallel_ndim(group: Any) -> int:
 
 def detach_param(group: Any, index: int) -> None:
     """Keep FSDP2 from putting a weight back on its module. It still gathers the weight."""
-    group.fsdp_params[index]._module_info.module = nn.Module()
+    info, holder = group.fsdp_params[index]._module_info, nn.Module()
+    # FSDP2 reads it there before its first gather.
+    holder.register_parameter(info.param_name, sharded_param(group, index))
+    info.module = holder
 
 
 def remove_state(module: nn.Module) -> None:
     """Give a module its class back, and drop FSDP2's state. Its hooks and weights stay."""
+    require(FSDP)
     from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
     from torch.distributed._composable_state import _module_state_mapping
     from torch.distributed.fsdp import FSDPModule

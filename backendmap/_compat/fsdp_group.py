@@ -5,15 +5,21 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import nn
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
-from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
+from backendmap._compat.features import DATA_PARALLEL, find, require
 from backendmap._compat.fsdp import param_groups
+
+_PACKAGE = "torch.distributed.fsdp._fully_shard"
+TrainingState = find(f"{_PACKAGE}._fsdp_common:TrainingState", DATA_PARALLEL)
+ShardedState = find(f"{_PACKAGE}._fsdp_param:ShardedState", DATA_PARALLEL)
+if TYPE_CHECKING:
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+else:
+    FSDPParamGroup = find(f"{_PACKAGE}._fsdp_param_group:FSDPParamGroup", DATA_PARALLEL)
 
 
 class Observer(Protocol):
@@ -40,6 +46,7 @@ class ObservedGroup(FSDPParamGroup):
     @classmethod
     def install(cls, module: Any, observer: Observer) -> ObservedGroup:
         """Return the observed group of a module that ``fully_shard`` was given."""
+        require(DATA_PARALLEL)
         state = module._get_fsdp_state()
         if groups := param_groups(state):
             (group,) = groups
@@ -171,7 +178,7 @@ class ObservedGroup(FSDPParamGroup):
         for param in (*self.unsharded_params(), *(self.sharded_params() if is_hidden else ())):
             param.grad = None
 
-    def _is_in(self, training_state: TrainingState) -> bool:
+    def _is_in(self, training_state: Any) -> bool:
         return self._training_state == training_state
 
     def _has_grad(self, param: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from backendmap._compat.autograd import saved_tensors_hooks
+from backendmap._compat.features import disable_missing
 
 CustomNode = torch.autograd.function.BackwardCFunction
 
@@ -44,3 +45,6 @@ def checkpoint_frame() -> Any:
     if pack is None or not getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
         return None
     return pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+
+
+disable_missing(globals())

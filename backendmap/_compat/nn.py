@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import nn
 
-DropoutBase = nn.modules.dropout._DropoutNd
+from backendmap._compat.features import disable_missing
+
+DropoutBase: Any = nn.Dropout.__base__
 
 # The method that runs a module's hooks and its ``forward``, and the one that casts and moves it.
 CALL_METHOD, APPLY_METHOD = "_call_impl", "_apply"
@@ -37,6 +39,11 @@ def copy_hooks(source: nn.Module, target: nn.Module) -> None:
     """Add all hooks of ``source`` to ``target``."""
     for name in _HOOK_TABLES:
         vars(target)[name].update(vars(source)[name])
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """Return the hooks that run before and after the module's ``forward``."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def clear_forward_hooks(module: nn.Module) -> None:
@@ -76,3 +83,6 @@ def uncompile(module: nn.Module) -> None:
 def step_pre_hooks(optimizer: Any) -> list[Any]:
     """Return the hooks from an optimizer's ``register_step_pre_hook``."""
     return list(optimizer._optimizer_step_pre_hooks.values())
+
+
+disable_missing(globals())

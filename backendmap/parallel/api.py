@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from backendmap._compat.features import CONTEXT_PARALLEL, SHARDING, TENSOR_PARALLEL, require
 from backendmap.core import discovery, dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import state
@@ -129,6 +130,7 @@ def parallelize(
     with collective_check(state.world_groups(), "parallelize()", hint) as check:
         check_not_parallelized(model)
         _check_sizes(tp, cp, dp)
+        _check_torch(tp, cp, dp)
         runtime = _select_runtime(model)
         sizes = {"dp": dp, "cp": cp, "tp": tp}
         dims = ParallelDims(runtime.backend, sizes, state.rank(), state.device())
@@ -211,6 +213,12 @@ def check_not_parallelized(model: nn.Module) -> None:
                 f"{name or 'The model'} is already parallelized. Use it as it is, or undo that "
                 'with convert(model, to="hf") first.'
             )
+
+
+def _check_torch(tp: int, cp: int, dp: int) -> None:
+    needs = {SHARDING: tp * cp * dp, TENSOR_PARALLEL: tp, CONTEXT_PARALLEL: cp}
+    for feature in (feature for feature, size in needs.items() if size > 1):
+        require(feature)
 
 
 def _check_sizes(tp: int, cp: int, dp: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from backendmap import ParallelDims, parallel_dims, torch_mesh, world_size
+from backendmap._compat import features
 from backendmap._compat import nn as nn_compat
 from backendmap._compat.c10d import ddp_parameters, ddp_reduced_count
 from backendmap._compat.class_paths import COMPOSABLE_DDP
@@ -104,6 +105,9 @@ class TorchRuntime(Runtime):
         return max(sizes, default=1)
 
     def check_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
+        if dims.size("dp") > 1 and dims.backend == self.backend:
+            for feature in (features.DTENSOR, features.FSDP, features.DATA_PARALLEL):
+                features.require(feature)
         # The mean that DDP and FSDP2 take over all ranks is just what context parallelism needs.
         is_allowed = dims.size("tp") == 1 < dims.size("cp")
         stored = ((ref.layer, *ref.backend_and_piece()) for ref in tensor_refs(model))
