@@ -112,9 +112,14 @@ class TransformersIntegration(Integration):
     def has_kv_cache(self, kwargs: dict[str, Any]) -> bool:
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         try:
-            return cache is not None and bool(cache.get_seq_length())
+            length = 0 if cache is None else cache.get_seq_length()
         except (AttributeError, ValueError):  # Not transformers' cache, or one without attention.
             return False
+        if getattr(length, "is_cpu", True):
+            return bool(length)
+        # To read a static cache's length would wait for the device.
+        tokens = (kwargs.get(name) for name in ("input_ids", "inputs_embeds", "decoder_input_ids"))
+        return any(each is not None and each.shape[1:2] == (1,) for each in tokens)
 
     def after_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
         from backendmap.integrations.transformers import patches

@@ -12,6 +12,7 @@ from torch import nn
 
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed.consensus import all_reduce_max, collective_check
+from backendmap.distributed.device_mesh import control_group
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.distributed.state import get_runtime
@@ -61,9 +62,9 @@ def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
 def _share_clock(dims: ParallelDims, method: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
     """Return the stopping criteria, with one verdict on ``max_time`` for a replica's ranks."""
     criteria = method(*args, **kw)
+    group = control_group(dims.group("cp", "tp"), dims.ranks("cp", "tp"))
     return type(criteria)(
-        _SharedTimeLimit(each, dims.group("cp", "tp")) if hasattr(each, "max_time") else each
-        for each in criteria
+        _SharedTimeLimit(each, group) if hasattr(each, "max_time") else each for each in criteria
     )
 
 
@@ -72,9 +73,12 @@ class _SharedTimeLimit:
     criterion: Callable[..., torch.Tensor]
     group: Group
 
-    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        is_done = self.criterion(*args, **kwargs)
-        return is_done | bool(all_reduce_max([self.group], [bool(is_done.any())])[0])
+    def __call__(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # transformers' own criterion reads only the clock, and answers on the device of the ids.
+        is_clock = type(self.criterion).__name__ == "MaxTimeCriteria"
+        is_done = self.criterion(torch.empty(1, 0) if is_clock else input_ids, *args, **kwargs)
+        is_late = all_reduce_max([self.group], [bool(is_done.any())])[0]
+        return input_ids.new_full(input_ids.shape[:1], is_late, dtype=torch.bool)
 
 
 def _unsynced_generate(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +110,7 @@ def _has_unfinished_sequences(dims: ParallelDims, is_done: bool, *_: object, **_
     """Collective: whether any replica has tokens left to generate."""
     # transformers would ask torch.distributed, which BMTrain does not start.
     group = dims.group("dp", "cp")
-    busy = torch.tensor([int(not is_done)], device=group.device)
+    busy = torch.full((1,), int(not is_done), device=group.device)
     group.all_reduce(busy, "max")
     return bool(busy)
 
