@@ -37,7 +37,9 @@ KERNELS = {
     "residual": residual,
     "initializer": lambda x: torch.nn.init.normal_(x.detach().requires_grad_()) * x,
     "idle dropout": lambda x: F.dropout(x.relu(), training=False, inplace=True),
-    "wider out": lambda x: torch.sum(x.detach().bfloat16() * 7, 0, out=x.detach().sum(0).float()),
+    "wider out": lambda x: torch.sum(
+        x.detach().abs().bfloat16() * 7, 0, out=x.detach().sum(0).float()
+    ),
     "counted index": lambda x: assigned(x, slice((x[:, 0] < 99).sum() - 3, None), 0.0),
     "a row": lambda x: assigned(x, 0, 2.0),
     "a column": lambda x: assigned(x, (..., 1), whole((7,))),

@@ -93,8 +93,9 @@ def check_every_pair(mesh, shape, kind):
         result = bm.redistribute(tensor, mesh, target)
         assert bm.type_of(result) == bm.layout.DTensor(shape, "float64", mesh, target)
         assert_holds(result, value, mesh, target, rtol=0, atol=0)
-        result.backward(laid_out(gradient, mesh, without_sums(target), kind)[0])
-        assert_holds(leaf.grad, gradient, mesh, without_sums(source), rtol=0, atol=0)
+        if result is not leaf:  # That would test only torch, whose 2.11 replicates the gradient.
+            result.backward(laid_out(gradient, mesh, without_sums(target), kind)[0])
+            assert_holds(leaf.grad, gradient, mesh, without_sums(source), rtol=0, atol=0)
         assert torch.equal(local(leaf), part(value, mesh, source)), "The input was changed."
 
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.pytree import tree_leaves, tree_map, tree_map_only
+from backendmap._compat.versions import release
 from backendmap.layout.chunking import chunk_range
 from backendmap.layout.placement import REPLICATED, Placement, from_torch_placement
 from backendmap.layout.scope import as_mesh
@@ -40,6 +41,7 @@ _NEED_FULL_TENSORS = re.compile(
     r"|(feature_)?alpha_dropout|rrelu|bernoulli|multinomial|normal|poisson|gumbel_softmax"
     r"|rand(n|int)?_like|cauchy|exponential|geometric|log_normal|random|uniform|\w+_lowrank"
 )
+_NEED_FULL_BEFORE_2_13 = {"index_add"}
 # These fail, or give NaN, on a rank whose shard is empty.
 _NEED_ELEMENTS = re.compile(
     r"(a|arg)?(max|min)|aminmax|(linalg_(vector_|matrix_)?)?norm(alize)?|dist"
@@ -82,6 +84,8 @@ def call_op(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if not lacks_sharding_rule(error):
             raise
     else:
+        if partial.has_rounded_terms(result, args):
+            return call_op(func, (partial.reduce_partial(args[0]), *args[1:]), kwargs)
         # A partial mean or maximum is no placement of ours, and later operations mishandle some.
         return spec.normalize_placements(result) if partial.is_partial(result) else result
     return run_replicated(func, args, kwargs)
@@ -94,6 +98,8 @@ def lacks_sharding_rule(error: Exception) -> bool:
 
 def needs_replicated(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if name in _READS or _NEED_FULL_TENSORS.fullmatch(name) or kwargs.get("dropout_p"):
+        return True
+    if name in _NEED_FULL_BEFORE_2_13 and release(torch.__version__) < (2, 13):
         return True
     if name in _RESHAPES:
         return bool(args) and not args[0].numel()

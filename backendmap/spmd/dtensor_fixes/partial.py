@@ -48,7 +48,7 @@ def needs_reduction(func: Callable[..., Any], args: Any, kwargs: dict[str, Any])
         return False
     if name in _NORMS or (getattr(functional, name, None) is func and name != "linear"):
         return True
-    if len(tensors) > 1 and not all(t.is_floating_point() or t.is_complex() for t in partials):
+    if len(tensors) > 1 and not all(map(_is_inexact, partials)):
         # DTensor would make the other operand partial by dividing it, and so make it a float.
         return True
     # DTensor caches one plan for a number and for a scalar replica. If that plan moves an
@@ -56,6 +56,18 @@ def needs_reduction(func: Callable[..., Any], args: Any, kwargs: dict[str, Any])
     if _ADDS.fullmatch(name) or (_DIVIDES.fullmatch(name) and not _scales(name, args, kwargs)):
         return any(map(_is_scalar, operands))
     return False
+
+
+def has_rounded_terms(result: Any, args: Any) -> bool:
+    """Whether each term of a partial sum was cast to an integer by itself, as torch 2.11 does."""
+    source: Any = args[0] if args else None
+    if not (is_partial(result) and is_partial(source)) or result.dtype == source.dtype:
+        return False
+    return result.dtype == torch.bool or (_is_inexact(source) and not _is_inexact(result))
+
+
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def is_linear_inplace(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
