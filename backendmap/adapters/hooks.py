@@ -48,7 +48,9 @@ def before(layer: nn.Module, _: object) -> None:
 def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
     """Forward hook: restore a hidden bias, and add the adapters' deltas to the output."""
     state, lora = adapter_state.ensure_adapter_state(layer), get_lora(layer)
-    was_hidden = BIAS in state.additions and vars(layer).pop("bias", ...) is None
+    was_hidden = BIAS in state.additions and vars(layer).get("bias", ...) is None
+    if was_hidden:  # torch 2.11 cannot compile pop.
+        del vars(layer)["bias"]
     # After an exception, torch passes no keywords.
     if len(rest) < 2 or rest[1] is None:
         return None

@@ -67,12 +67,13 @@ class DimPartition:
 
     def length(self, group_rank: int) -> int:
         """Return the local size of the dimension on a group rank."""
-        return sum(map(len, self.ranges[group_rank]))
+        # torch 2.11 cannot compile len() of a range whose bounds have become dynamic.
+        return sum(indices.stop - indices.start for indices in self.ranges[group_rank])
 
     def select(self, full: torch.Tensor, dim: int, position: int) -> torch.Tensor:
         """Return the shard of the group rank ``position``: a view, if that is one range."""
         slices = [
-            full.narrow(dim, indices.start, len(indices)) for indices in self.ranges[position]
+            full.narrow(dim, each.start, each.stop - each.start) for each in self.ranges[position]
         ]
         return slices[0] if len(slices) == 1 else torch.cat(slices, dim)
 

@@ -92,7 +92,9 @@ def get_adapter_state(layer: nn.Module) -> AdapterState | None:
 
 def ensure_adapter_state(layer: nn.Module) -> AdapterState:
     """Return the layer's adapter state, creating it if there is none."""
-    return vars(layer).setdefault(_STATE, AdapterState())
+    if _STATE not in vars(layer):  # torch 2.11 cannot compile setdefault.
+        vars(layer)[_STATE] = AdapterState()
+    return vars(layer)[_STATE]
 
 
 def adapter_parameter_names(layer: nn.Module) -> list[str]:
