@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,9 +28,11 @@ def runs_module_hooks(node: Any) -> bool:
     return function_of(node) is _HOOK_FUNCTION
 
 
-def make_grad_outputs(node: Any) -> list[torch.Tensor]:
-    """Return ones in the shape of each output of the node's forward pass."""
-    return [torch.ones(each.shape, dtype=each.dtype) for each in node._input_metadata]
+def grad_outputs_factory(node: Any) -> Callable[[], list[torch.Tensor]]:
+    """Return what makes ones in the shape of each output of the node's forward pass."""
+    # Now, because in torch 2.11 a node forgets them when its outputs are freed.
+    outputs = [(each.shape, each.dtype) for each in node._input_metadata]
+    return lambda: [torch.ones(shape, dtype=dtype) for shape, dtype in outputs]
 
 
 disable_missing(globals())

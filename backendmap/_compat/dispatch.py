@@ -21,6 +21,9 @@ no_torch_function = find("torch:_C.DisableTorchFunction", SHARDING)
 no_torch_function_subclass = find("torch:_C.DisableTorchFunctionSubclass", SHARDING)
 disabled_torch_function = find("torch:_C._disabled_torch_function_impl", CONTEXT_PARALLEL)
 COMPOSITE_KEY = torch.DispatchKey.CompositeImplicitAutograd
+_TAGGED_POINTWISE_LATER = {
+    f"aten::{name}" for name in ("celu", "elu", "hardsigmoid", "hardtanh", "leaky_relu", "selu")
+}
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -81,6 +84,12 @@ def make_wrapper_subclass(cls: Any, shape: tuple[int, ...], **options: Any) -> A
 
 def op_schema(operator: Any) -> Any:
     return operator._schema
+
+
+def is_pointwise(operator: Any) -> bool:
+    """Whether an overload has torch's tag, or gets it in a later version."""
+    name = operator.name().removesuffix("_")
+    return torch.Tag.pointwise in operator.tags or name in _TAGGED_POINTWISE_LATER
 
 
 def has_composite_kernel(operator: Any) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from backendmap._compat.autograd import in_custom_function
-from backendmap._compat.dispatch import no_torch_function_subclass, shares_storage
+from backendmap._compat.dispatch import is_pointwise, no_torch_function_subclass, shares_storage
 from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.pytree import tree_map_only
 from backendmap.distributed import autograd, partition, state
@@ -320,7 +320,7 @@ def _is_pointwise(name: str) -> bool:
     name = {"rsub": "sub", "rdiv": "div", "rpow": "pow"}.get(name, name)
     packet: Any = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()
-    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
+    return any(is_pointwise(getattr(packet, each)) for each in overloads)
 
 
 def _to_full_number(tensor: torch.Tensor) -> torch.Tensor:

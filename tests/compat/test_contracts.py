@@ -111,10 +111,10 @@ def test_each_backward_pass_has_a_number_and_ends_with_its_callbacks():
 
 def test_a_pass_for_some_tensors_is_told_from_a_full_one():
     x, seen = leaf(), []
-    x.register_hook(lambda _: seen.append(autograd.is_partial_backward()))
-    x.sum().backward()
-    x.sum().backward(inputs=[x])
-    torch.autograd.grad(x.sum(), x)
+    (y := x.sum()).grad_fn.register_prehook(lambda _: seen.append(autograd.is_partial_backward()))
+    y.backward(retain_graph=True)
+    y.backward(inputs=[x], retain_graph=True)
+    torch.autograd.grad(y, x)
     assert seen == [False, True, True]
 
 
@@ -129,8 +129,8 @@ def test_the_inside_of_a_function_is_told_from_no_grad_and_inference():
 
 def test_nodes_are_numbered_in_order():
     x, first = leaf(), autograd.next_sequence_nr()
-    nodes = x.sin().grad_fn, Double.apply(x)[0].grad_fn
-    assert [*map(autograd.sequence_nr, nodes)] == [first, first + 1]
+    outputs = x.sin(), Double.apply(x)[0]
+    assert [autograd.sequence_nr(output.grad_fn) for output in outputs] == [first, first + 1]
 
 
 def test_a_write_through_a_view_raises_the_version():
@@ -169,13 +169,14 @@ def test_the_innermost_saved_tensor_hooks_are_found_and_the_pack_hook_is_recogni
 
 
 def test_a_node_tells_its_outputs_and_its_function():
-    node = Double.apply(leaf(2, 3))[0].grad_fn
+    outputs = Double.apply(leaf(2, 3))
+    node = outputs[0].grad_fn
     assert isinstance(node, graph.CustomNode)
     assert custom_function.function_of(node) is Double
     assert (graph.num_outputs(node), graph.output_shape(node, 0)) == (2, [2, 3])
-    assert_close(
-        custom_function.make_grad_outputs(node), [torch.ones(2, 3), torch.ones(()).double()]
-    )
+    make_ones = custom_function.grad_outputs_factory(node)
+    del outputs
+    assert_close(make_ones(), [torch.ones(2, 3), torch.ones(()).double()])
     assert graph.num_outputs(leaf(3).unbind()[0].grad_fn) == 3
 
 
@@ -295,6 +296,13 @@ def test_an_operator_has_a_schema_and_may_decompose():
     with torch.inference_mode(), Operators() as mode:
         dispatch.call_composite_kernel(aten.matmul.default, (x, x), {})
     assert mode.seen == [aten.mm.default]
+
+
+def test_an_activation_is_pointwise_also_in_place():
+    for name in ("celu", "elu", "gelu", "hardsigmoid", "hardtanh", "leaky_relu", "relu", "selu"):
+        assert dispatch.is_pointwise(getattr(torch.ops.aten, name).default), name
+    assert dispatch.is_pointwise(torch.ops.aten.leaky_relu_.default)
+    assert not dispatch.is_pointwise(torch.ops.aten.cumsum_.default)
 
 
 def test_a_registered_subclass_takes_the_foreach_paths():
@@ -611,7 +619,7 @@ def test_the_strategies_of_a_decomposed_operator_pass_through_our_order():
         torch.ops.aten.mish_backward(first, first)
     finally:
         restore()
-    assert (Shard(0), Shard(0)) in seen
+    assert {each[0] for each in seen} >= {Shard(0), Replicate()}
     seen.clear()
     torch.ops.aten.mish_backward(second, second)
     assert not seen

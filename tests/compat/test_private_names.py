@@ -78,7 +78,7 @@ def test_each_private_name_is_listed_under_a_feature():
 
     own_methods = {name for name in vars(ObservedGroup) if not hasattr(FSDPParamGroup, name)}
     used = set(vars(ObservedGroup)).union(*map(words, SOURCES.values())) - own_methods
-    private = {word for word in used if re.match("_(?!_|compat$)", word)} - PYTHONS_OWN
+    private = {word for word in used if re.match("_(?!compat$)[a-zA-Z]", word)} - PYTHONS_OWN
     assert private - set(re.findall(r"\w+", str(features.NEEDS))) == OPTIONAL
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from backendmap._compat.dispatch import op_schema
+from backendmap._compat import dispatch
 
 # For each dimension of an operand: its index in the result, or None if the operation mixes it.
 DimMap = Sequence[int | None]
@@ -181,8 +181,8 @@ def is_pointwise(name: str) -> bool:
     """Whether ATen has an operation of this name that is pointwise, in some of its overloads."""
     packet = getattr(torch.ops.aten, name, None)
     overloads = (getattr(packet, each) for each in getattr(packet, "overloads", list)())
-    return name in _POINTWISE.split() or any(torch.Tag.pointwise in f.tags for f in overloads)
+    return name in _POINTWISE.split() or any(map(dispatch.is_pointwise, overloads))
 
 
 def _is_binary(operation: Any) -> bool:
-    return any(argument.name == "other" for argument in op_schema(operation).arguments)
+    return any(argument.name == "other" for argument in dispatch.op_schema(operation).arguments)

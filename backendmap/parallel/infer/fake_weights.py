@@ -18,6 +18,7 @@ from backendmap._compat.dispatch import (
     call_composite_kernel,
     has_composite_kernel,
     has_storage,
+    is_pointwise,
 )
 from backendmap._compat.pytree import tree_map_only
 
@@ -72,7 +73,7 @@ def is_random(func: Any) -> bool:
 
 @cache
 def _takes_constants(func: Any) -> bool:
-    return torch.Tag.pointwise in func.tags or func.overloadpacket in _SEQUENCES
+    return is_pointwise(func) or func.overloadpacket in _SEQUENCES
 
 
 def python_constants(func: Any, args: Sequence[Any], result: Any) -> tuple[Any, ...] | None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -261,7 +261,7 @@ class OpLog:
             return
         if node not in self._nodes:
             self._nodes[node] = len(self.ops)
-            make_gradients = partial(custom_function.make_grad_outputs, node)
+            make_gradients = custom_function.grad_outputs_factory(node)
             self._backwards[len(self.ops)] = _Backward(node.apply, make_gradients)
             name = custom_function.function_of(node).__name__
             self.add_event(Event.BACKWARD, f"{name}.backward", [])
