@@ -4,6 +4,7 @@ Its tensors are ordinary tensors that ``torch.accelerator`` reports, and its col
 backend "simccl". The CPU's kernels compute. As on a GPU: mixing devices raises, each thread has a
 current device, there is a separate random generator, the backward pass runs on another thread,
 collectives refuse host and non-contiguous tensors, and their results are not there until awaited.
+Nor is a non-blocking copy to the host, until the host waits or has launched 1,024 more kernels.
 It has one stream, so it shows no race, and says nothing of speed or of CUDA's own kernels.
 """
 
@@ -76,7 +77,8 @@ def counts():
     ``host_syncs`` are waits for a result, and ``uploads`` are blocking copies from the host, for
     which CUDA waits too. ``collectives`` and ``bytes_sent`` count each call and its input; so do
     ``all_reduce`` and ``all_reduce_bytes``, and likewise each other kind. The rest are
-    ``kernels``, ``peak_bytes``, and ``bytes_held`` now.
+    ``kernels``, ``peak_bytes``, ``bytes_held`` now, and ``syncs_with_work_queued``: those of the
+    ``host_syncs`` that wait for an earlier event, and so do not leave the device idle.
     """
     return collections.Counter(_native().counts())
 
