@@ -1,6 +1,7 @@
 """Checkpoints beside torch.distributed.checkpoint, on the same DTensors and real processes.
 
 The files go to the folder that TMPDIR names. Both sides sync their files and their folder.
+The two ranks may share a device, which they use only to copy.
 """
 
 import ctypes
@@ -17,8 +18,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from ranks import IS_SIMULATED, launch, synchronize
 from report import Row, report
-from timing import can_time
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import parallel
@@ -32,7 +33,9 @@ from backendmap.layout import device_mesh
 
 # Width and number of pairs of linears, each pair four times as wide inside.
 SIZES = {"100 MB": (512, 12), "1 GB": (1024, 30)}
-RUNS = 11
+COUNTS, RUNS = (400, 4_000), 11
+if IS_SIMULATED:
+    SIZES, COUNTS, RUNS = {"1 MB": (128, 2), "4 MB": (256, 2)}, (8, 16), 1
 
 
 def stack(width: int, pairs: int) -> nn.Module:
@@ -86,7 +89,7 @@ def time_calls(
     fresh: bool,
 ) -> list[float]:
     """Return each call's median in ms. They take turns, and the slowest rank counts."""
-    times = torch.zeros(RUNS + 1, len(calls), dtype=torch.float64)
+    times = torch.zeros(RUNS + 1, len(calls))
     for run in range(len(times)):
         for which in ((run + shift) % len(calls) for shift in range(len(calls))):
             if fresh and bm.rank() == 0:
@@ -95,6 +98,7 @@ def time_calls(
             dist.barrier()
             start = time.perf_counter()
             calls[which](folders[which], model)
+            synchronize()
             times[run, which] = 1e3 * (time.perf_counter() - start)
             dist.barrier()
     times = times.to(bm.device())
@@ -166,7 +170,7 @@ def measure_convert(root: Path) -> float:
 
 def measure_many_tensors(root: Path) -> list[list[float]]:
     found = []
-    for count in (400, 4_000):
+    for count in COUNTS:
         model, folders = shard_by_rows(4, count // 4), [root / "many"]
         saved = time_calls([checkpoint.save], model, folders, fresh=True)
         loaded = time_calls([checkpoint.load], model, folders, fresh=False)
@@ -175,16 +179,15 @@ def measure_many_tensors(root: Path) -> list[list[float]]:
 
 
 def checkpoints() -> Iterator[Row]:
-    if not can_time(2):
-        return
+    os.environ["BACKENDMAP_SHARE_GPUS"] = "1"
     rates = []
     for size, (width, pairs) in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:
             root = Path(folder)
             saves, loads = (
-                bm.launch(job, 2, args=(root, size)) for job in (measure_save, measure_load)
+                launch(job, 2, args=(root, size)) for job in (measure_save, measure_load)
             )
-            (converted,) = bm.launch(measure_convert, 1, device="cpu", args=(root,))
+            (converted,) = launch(measure_convert, 1, device="cpu", args=(root,))
         (save, torch_save, plain), (load, torch_load, unchecked, floor) = saves[0][0], loads[0][0]
         yield f"resharding load, {size} / torch", load, torch_load, "ms", 0.333
         yield f"the same with `checksums=False`, {size} / torch", unchecked, torch_load, "ms", 0.333
@@ -197,10 +200,11 @@ def checkpoints() -> Iterator[Row]:
             yield f"extra memory of {name}, {size} / largest tensor", memory, largest, "MB", 2
         rates.append([1e3 * ms / (2 * pairs * largest) for ms in (save, load)])
     with tempfile.TemporaryDirectory() as folder:
-        few, many = bm.launch(measure_many_tensors, 2, args=(Path(folder),))[0]
+        few, many = launch(measure_many_tensors, 2, args=(Path(folder),))[0]
+    (small, large), (low, high) = SIZES, COUNTS
     for at, name in enumerate(("save", "load")):
-        yield f"{name}, a MB of 1 GB / of 100 MB", rates[1][at], rates[0][at], "µs", 1.5
-        yield f"{name}, a tensor of 4,000 / of 400", many[at], few[at], "µs", 1.5
+        yield f"{name}, a MB of {large} / of {small}", rates[1][at], rates[0][at], "µs", 1.5
+        yield f"{name}, a tensor of {high:,} / of {low}", many[at], few[at], "µs", 1.5
 
 
 if __name__ == "__main__":

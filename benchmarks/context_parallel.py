@@ -4,7 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -12,8 +12,9 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 import transformers
+from ranks import DEVICE, DTYPE, IS_SIMULATED, can_time, launch
 from report import Row, report
-from timing import can_time, median_seconds
+from timing import median_seconds
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -23,6 +24,8 @@ from backendmap.parallel.context import tensor
 from backendmap.parallel.context.attention import kernels
 
 TOKENS, HEADS, WIDTH, RUNS = 8192, 4, 64, 21
+if IS_SIMULATED:
+    TOKENS, WIDTH, RUNS = 256, 16, 1
 
 
 def llama() -> nn.Module:
@@ -38,33 +41,35 @@ def llama() -> nn.Module:
     return transformers.LlamaForCausalLM(config).to(bm.device())
 
 
-def resident(field: str) -> int:
+def peak_bytes(*, reset: bool = False) -> int:
+    """Return the most memory in use on the device. A reset lowers that to what is in use now."""
+    if DEVICE != "cpu" and not IS_SIMULATED:
+        if reset:
+            torch.accelerator.reset_peak_memory_stats()
+        return torch.accelerator.max_memory_allocated()
+    if reset:
+        Path("/proc/self/clear_refs").write_text("5")
     lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
 
 
 def peak_megabytes(attention: str) -> float:
     """What a forward and backward pass add to a process that has weights and gradients."""
     model = parallelize(llama(), cp=bm.world_size(), attention=attention)
     ids = torch.randint(2048, (1, TOKENS), device=bm.device())
-    for tokens in (ids[:, :1024], ids):
-        if ids.is_cuda:
-            torch.cuda.reset_peak_memory_stats()
-        Path("/proc/self/clear_refs").write_text("5")
-        before = torch.cuda.memory_allocated() if ids.is_cuda else resident("VmRSS")
+    for tokens in (ids[:, : TOKENS // 8], ids):
+        before = peak_bytes(reset=True)
         model(tokens, labels=tokens, use_cache=False).loss.backward()
-    return (
-        (torch.cuda.max_memory_allocated() if ids.is_cuda else resident("VmHWM")) - before
-    ) / 1e6
+    return (peak_bytes() - before) / 1e6
 
 
 def memory() -> Iterator[Row]:
     # Has the allocator give a freed tensor back at once.
     with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536", BACKENDMAP_SHARE_GPUS="1"):
-        (alone,) = bm.launch(peak_megabytes, 1, args=("auto",))
+        (alone,) = launch(peak_megabytes, 1, args=("auto",))
         for ranks in (2, 4):
             for attention in ("ring", "auto"):
-                ours = max(bm.launch(peak_megabytes, ranks, args=(attention,)))
+                ours = max(launch(peak_megabytes, ranks, args=(attention,)))
                 label = f"activations, {attention}, {ranks} ranks / one process"
                 yield label, ours, alone, "MB", 1.25 / ranks
 
@@ -78,9 +83,8 @@ class LocalShards(nn.Module):
 
 def operands() -> list[Tensor]:
     torch.manual_seed(0)
-    dtype = torch.bfloat16 if bm.device().type == "cuda" else torch.float32
     shape = 1, TOKENS, HEADS, WIDTH
-    return [torch.randn(shape, dtype=dtype, device=bm.device()) for _ in range(3)]
+    return [torch.randn(shape, dtype=DTYPE, device=bm.device()) for _ in range(3)]
 
 
 def both_passes(attend: Callable[..., Tensor], given: list[Tensor]) -> Callable[[], Any]:
@@ -106,15 +110,20 @@ def chunks() -> list[Tensor]:
 
 def all_gather_attention(causal: bool) -> Callable[[], Any]:
     """Each rank has contiguous tokens, all-gathers K and V, and calls torch's attention once."""
-    from torch.distributed._functional_collectives import all_gather_single_autograd
+    from torch.distributed import _functional_collectives as collectives
     from torch.nn.attention.bias import causal_lower_right
 
+    # torch 2.13 renamed it.
+    gather = getattr(collectives, "all_gather_single_autograd", None)
+    gather = gather or collectives.all_gather_tensor_autograd
     own = TOKENS // bm.world_size()
     seen = own * (bm.rank() + 1) if causal else TOKENS
     mask = causal_lower_right(own, seen) if causal else None
 
     def attend(q: Tensor, *rest: Tensor) -> Tensor:
-        k, v = (all_gather_single_autograd(x, 1, dist.group.WORLD)[:, :seen] for x in rest)
+        # In four dimensions, torch 2.11 makes a gradient that its reduce-scatter refuses.
+        gathered = (gather(x.flatten(2), 1, dist.group.WORLD) for x in rest)
+        k, v = (x.unflatten(2, (HEADS, WIDTH))[:, :seen] for x in gathered)
         return native(q, k, v, attn_mask=mask)
 
     return both_passes(attend, chunks())
@@ -154,7 +163,7 @@ def attention_times(causal: bool) -> dict[str, float]:
 
 def speed() -> Iterator[Row]:
     for causal in (False, True) if can_time(2) else ():
-        times = bm.launch(attention_times, 2, args=(causal,))[0]
+        times = launch(attention_times, 2, args=(causal,))[0]
         for way in ("ring", "ulysses"):
             for peer in list(times)[2:]:
                 label = f"{'causal' if causal else 'full'} attention, {way} / {peer}"
@@ -162,9 +171,10 @@ def speed() -> Iterator[Row]:
 
 
 def clock() -> float:
-    if bm.device().type == "cpu":
+    if DEVICE == "cpu":
         return time.thread_time()
-    torch.cuda.current_stream().synchronize()
+    # Not the whole device, whose other streams are busy with the ring's exchange.
+    torch.accelerator.current_stream().synchronize()
     return time.perf_counter()
 
 
@@ -172,26 +182,27 @@ def ring_work() -> tuple[float, float]:
     """Return the pairs of a query and a key that this rank's kernels get, and their time."""
     torch.set_num_threads(1)
     call, counted = ours("ring", True), []
-    kernel = kernels._FusedOnCuda if bm.device().type == "cuda" else kernels._FusedOnCpu
-    forward = kernel.forward
+    call()  # The first call may try out kernels.
 
-    def counting(self: Any, q: Tensor, k: Tensor, v: Tensor, tile: Any) -> Any:
+    def counting(self: Any, forward: Any, q: Tensor, k: Tensor, v: Tensor, tile: Any) -> Any:
         start, result = clock(), forward(self, q, k, v, tile)
         pairs = q.shape[2] * ((q.shape[2] + 1) / 2 if tile.causal else k.shape[2])
         counted[-1].append((pairs, clock() - start))
         return result
 
-    with patch.object(kernel, "forward", counting):
-        for _ in range(RUNS):
-            counted.append([])
-            call()
+    for kernel in vars(kernels).values():
+        if isinstance(kernel, type) and "forward" in vars(kernel):
+            kernel.forward = partialmethod(counting, kernel.forward)
+    for _ in range(RUNS):
+        counted.append([])
+        call()
     pairs = sum(count for count, _ in counted[0])
     return pairs / 1e6, 1e3 * statistics.median(sum(spent for _, spent in run) for run in counted)
 
 
 def balance() -> Iterator[Row]:
     for ranks in filter(can_time, (2, 4)):
-        pairs, times = zip(*bm.launch(ring_work, ranks), strict=True)
+        pairs, times = zip(*launch(ring_work, ranks), strict=True)
         for what, unit, values in (("scores", "million", pairs), ("kernel time", "ms", times)):
             label = f"causal ring's {what}, {ranks} ranks: most / least"
             yield label, max(values), min(values), unit, 1.1
@@ -210,9 +221,9 @@ def step_times(tokens: int) -> list[float]:
 
 
 def full_model() -> Iterator[Row]:
-    for tokens in (512, 4096) if can_time(2) else ():
+    for tokens in (TOKENS // 16, TOKENS // 2) if can_time(2) else ():
         label = f"a Llama's step on {tokens} tokens, 2 ranks / one process"
-        yield label, *bm.launch(step_times, 2, args=(tokens,))[0], "ms", 1
+        yield label, *launch(step_times, 2, args=(tokens,))[0], "ms", 1
 
 
 if __name__ == "__main__":

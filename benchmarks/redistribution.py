@@ -5,8 +5,9 @@ from functools import partial
 from itertools import product
 
 import torch
+from ranks import IS_SIMULATED, can_time, launch
 from report import Row, report
-from timing import can_time, median_seconds
+from timing import median_seconds
 from torch.distributed.tensor import DTensor
 
 import backendmap as bm
@@ -14,6 +15,8 @@ from backendmap.layout import DTensor as Type
 from backendmap.layout import Placement, device_mesh
 
 SIZES = {"4 KB": ((32, 32), 300), "16 MB": ((2048, 2048), 21), "16 MB uneven": ((2047, 2049), 21)}
+if IS_SIMULATED:
+    SIZES = {"4 KB uneven": ((31, 33), 1)}
 MOVES = {
     (2,): [
         ("S[0]", "R"),
@@ -46,7 +49,7 @@ def redistribution() -> Iterator[Row]:
     for axes in MOVES:
         ranks = device_mesh(axes).size
         if can_time(ranks):
-            yield from bm.launch(on_each_rank, ranks, args=(axes,))[0]
+            yield from launch(on_each_rank, ranks, args=(axes,))[0]
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def line(row: Row) -> str:
 
 
 def report(*measures: Callable[[], Iterable[Row]]) -> None:
-    print(HEAD)
+    print(HEAD, flush=True)
     rows = []
     for measure in measures:
         for row in measure():

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from ranks import IS_SIMULATED, can_time, launch
 from report import Row, report
-from timing import can_time, median_seconds
+from timing import median_seconds
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -29,6 +30,8 @@ COLUMNS = [
 ROWS = ["self_attn.o_proj", "mlp.down_proj"]
 # For each width: the runs, and how many times as fast as DTensor each job should be.
 WIDTHS = {256: (41, {"train": 1.7, "decode": 2.5}), 1024: (15, {"train": 1.2, "decode": 1.5})}
+if IS_SIMULATED:
+    WIDTHS = {64: WIDTHS[256]}
 
 
 def llama(width: int) -> nn.Module:
@@ -123,9 +126,10 @@ def train(model: Any, ids: torch.Tensor) -> torch.Tensor:
 @torch.no_grad()
 def decode(model: Any, ids: torch.Tensor) -> torch.Tensor:
     result = model(input_ids=ids[:1, :8])
+    name = "cache" if "cache" in result else "past_key_values"  # Its name in older transformers.
     for position in range(8, 16):
         step = ids[:1, position : position + 1]
-        result = model(input_ids=step, cache=result.cache)
+        result = model(input_ids=step, **{name: result[name]})
     return result.logits
 
 
@@ -175,7 +179,7 @@ def on_each_rank(width: int) -> list[Row]:
 
 def tensor_parallel() -> Iterator[Row]:
     for width in WIDTHS if can_time(RANKS) else ():
-        yield from bm.launch(on_each_rank, RANKS, args=(width,))[0]
+        yield from launch(on_each_rank, RANKS, args=(width,))[0]
 
 
 if __name__ == "__main__":

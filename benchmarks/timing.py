@@ -5,14 +5,10 @@ import time
 from collections.abc import Callable
 
 import torch
+from ranks import IS_SIMULATED, synchronize
 
 import backendmap as bm
 from backendmap.distributed import state
-
-
-def can_time(ranks: int) -> bool:
-    """Not on too few GPUs: ranks that share one would time their turns on it."""
-    return not 0 < torch.cuda.device_count() < ranks
 
 
 def median_seconds(calls: list[Callable[[], object]], runs: int) -> list[float]:
@@ -21,7 +17,8 @@ def median_seconds(calls: list[Callable[[], object]], runs: int) -> list[float]:
 
 def seconds(calls: list[Callable[[], object]], runs: int) -> list[list[float]]:
     """Time the calls in turns. A run lasts as long as its slowest rank."""
-    world, times = state.world(), torch.zeros(runs + 3, len(calls), dtype=torch.float64)
+    warm_ups, runs = (0, 1) if IS_SIMULATED else (3, runs)
+    world, times = state.world(), torch.zeros(warm_ups + runs, len(calls))
     assert world is not None
     for run in range(len(times)):
         for which in sorted(range(len(calls)), reverse=run % 2 == 1):
@@ -29,8 +26,7 @@ def seconds(calls: list[Callable[[], object]], runs: int) -> list[list[float]]:
             barrier.item()
             start = time.perf_counter()
             calls[which]()
-            if bm.device().type == "cuda":
-                torch.cuda.synchronize()
+            synchronize()
             times[run, which] = time.perf_counter() - start
     world.all_reduce(times := times.to(bm.device()), "max")
-    return times[3:].T.tolist()
+    return times[warm_ups:].T.tolist()

@@ -1,11 +1,16 @@
-"""A step through `convert` and `optimizer`, beside one written for BMTrain or FSDP2 directly."""
+"""A step through `convert` and `optimizer`, beside one written for BMTrain or FSDP2 directly.
+
+The arguments name the backends. The default is each that runs on the device.
+"""
 
 import statistics
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from ranks import DEVICE, DTYPE, can_time, launch, most_ranks
 from report import Row, report
 from timing import seconds
 from torch import Tensor, nn
@@ -17,8 +22,8 @@ from backendmap.parallel import parallelize
 # Layers, width, sequences and tokens of a rank's batch, and runs.
 SIZES = {
     "cpu": [(4, 128, 2, 64, 201), (4, 512, 2, 128, 41)],
-    "cuda": [(12, 768, 8, 1024, 101), (16, 2048, 8, 1024, 41)],
-}
+    "sim": [(2, 64, 2, 16, 1)],
+}.get(DEVICE, [(12, 768, 8, 1024, 101), (16, 2048, 8, 1024, 41)])
 WORDS = 2048
 Step = Callable[[], Tensor]
 
@@ -27,13 +32,12 @@ def decoder(
     base: type[nn.Module], parameter: Callable[[Tensor], Any], layers: int, width: int
 ) -> Any:
     """One model, with the same values, on the classes of torch or of BMTrain."""
-    generator = torch.Generator(bm.device()).manual_seed(0)
-    dtype = torch.bfloat16 if bm.device().type == "cuda" else torch.float32
+    torch.manual_seed(0)
 
     class Weighted(base):
         def __init__(self, function: Callable[..., Tensor], *shape: int) -> None:
             super().__init__()
-            values = torch.randn(shape, generator=generator, device=bm.device(), dtype=dtype)
+            values = torch.randn(shape, device=bm.device(), dtype=DTYPE)
             self.function, self.weight = function, parameter(values / 50 + (len(shape) == 1))
 
         def forward(self, x: Tensor) -> Tensor:
@@ -132,13 +136,13 @@ PEERS = {
 def on_each_rank(peer: str) -> list[Row]:
     torch.set_num_threads(1)
     build, rows = PEERS[peer][1], []
-    for layers, width, sequences, tokens, runs in SIZES[bm.device().type]:
+    for layers, width, sequences, tokens, runs in SIZES:
         generator = torch.Generator().manual_seed(bm.rank())
         ids = torch.randint(WORDS, (sequences, tokens + 1), generator=generator).to(bm.device())
         steps = build((layers, width), ids)
         for _ in range(3):
             losses = [each() for each in steps]
-            torch.testing.assert_close(*losses, rtol=1e-2 if ids.is_cuda else 1e-5, atol=0)
+            torch.testing.assert_close(*losses, rtol=1e-5 if ids.is_cpu else 1e-2, atol=0)
         times = seconds(steps, runs)
         theirs = 1e3 * statistics.median(times[1])
         # The machine's speed drifts by more than the target, so compare neighbouring steps.
@@ -149,10 +153,11 @@ def on_each_rank(peer: str) -> list[Row]:
 
 
 def training_step() -> Iterator[Row]:
-    ranks = min(2, torch.cuda.device_count()) or 2
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    chosen = sys.argv[1:] or (["hf", "bmt"] if DEVICE in ("cpu", "cuda") else ["hf"])
     for peer, (backend, _) in PEERS.items():
-        yield from bm.launch(on_each_rank, ranks, backend, device, args=(peer,))[0]
+        # On one rank, `parallelize` does not use FSDP2.
+        if backend in chosen and ("parallelize" not in peer or can_time(2)):
+            yield from launch(on_each_rank, most_ranks(2), backend, args=(peer,))[0]
 
 
 if __name__ == "__main__":
