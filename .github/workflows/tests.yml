@@ -28,6 +28,7 @@ jobs:
       matrix:
         env:
           - tests
+          - oldest-short
           - lint
           - core
           - core-py310
@@ -56,6 +57,9 @@ jobs:
           - core-py311
           - core-py312
           - thorough
+          - oldest
+          - newest
+          - sim
           - hf
           - bmt
           - megatron

@@ -30,6 +30,7 @@ from backendmap._compat import (
     custom_function,
     dispatch,
     dtensor,
+    foreach,
     frames,
     fsdp,
     fsdp_group,
@@ -623,6 +624,18 @@ def test_the_strategies_of_a_decomposed_operator_pass_through_our_order():
     seen.clear()
     torch.ops.aten.mish_backward(second, second)
     assert not seen
+
+
+@on_cpu_ranks("hf", 3)
+def test_dtensor_hands_an_operator_to_our_handler():
+    mesh, full = init_device_mesh("cpu", (3,)), torch.arange(4.0)
+    tensors = [distribute_tensor(full.clone(), mesh, [Shard(0)]), full.clone()]
+    foreach.allow_mixed_lists(tensors)
+    foreach.allow_masked_fill(tensors)
+    torch._foreach_add_(tensors, torch._foreach_mul(tensors, 2))
+    for tensor in tensors:
+        tensor[tensor > 7] = -1
+    assert [tensors[0].full_tensor().tolist(), tensors[1].tolist()] == [[0, 3, 6, -1]] * 2
 
 
 def tied_layers():

@@ -30,6 +30,8 @@ PYTHONS_OWN = {"_getframe"}
 OPTIONAL = {
     # It has a public twin.
     "_disable_dynamo",
+    # Without them, an optimizer's `foreach` and `fused` forms are left to DTensor's own rules.
+    *("_custom_op_handlers", "_foreach_", "_fused_", "_op_dispatcher"),
     # FSDP2 reads each in some versions only.
     *("_orig_dtype", "_reduce_scatter_param_indices"),
     # These only tell a class or a frame that is there.

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
+from transformers.distributed import DistributedConfig
 
 import backendmap as bm
 from tests.support import contract, models
@@ -137,7 +138,7 @@ def test_transformers_own_tensor_parallelism_gives_its_full_state(tmp_path):
     )
     plain.save_pretrained(tmp_path)
     bm.average(0).item()  # Rank 0 has saved.
-    config = transformers.DistributedConfig(tp_size=2)
+    config = DistributedConfig(tp_size=2)
     model = transformers.LlamaModel.from_pretrained(tmp_path, distributed_config=config)
     assert isinstance(model.layers[0].mlp.up_proj.weight, DTensor)
     assert_same_state(model, plain)
