@@ -14,11 +14,11 @@ from __future__ import annotations
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -33,6 +33,7 @@ from backendmap.distributed.consensus import (
     compare_calls,
     hash_repr,
 )
+from backendmap.distributed.late_checks import LateChecks
 from backendmap.distributed.process_group import Group, as_bytes
 
 _CALL = CollectiveCall("a sharded model")
@@ -61,6 +62,8 @@ class Participant(Protocol):
 
     def start_backward(self) -> None: ...
 
+    def take_turn(self, turn: int) -> None: ...
+
     def finish_backward(self) -> None: ...
 
     def abandon_backward(self) -> None: ...
@@ -77,6 +80,7 @@ class ShardedUnit(ABC):
         module: the module whose call gathers it, if its submodules need ``run`` to be called alone.
         model: the model that it is registered with, if it is.
         checks_edits: whether the unit compares its gathered weights with the shards in this pass.
+        edits: on an accelerator, the result so far: a flag for each parameter, by its name.
         reduces_unused: whether a reduction always covers all parameters, so that the ranks need
             not have used the same ones.
     """
@@ -86,6 +90,7 @@ class ShardedUnit(ABC):
     def __init__(self, name: str, refs: Sequence[Any], module: nn.Module | None = None) -> None:
         self.name, self.refs, self.module = name or "the model", refs, module
         self.model: Any = None
+        self.edits: dict[str, torch.Tensor] = {}
         self._id = 0
         # The requests that followed each of this unit's that began a pass; None if they vary.
         self._orders: dict[str, list[Request] | None] = {}
@@ -120,12 +125,11 @@ class ShardedUnit(ABC):
 
     def check_not_edited(self, index: int, gathered: torch.Tensor, shard: torch.Tensor) -> None:
         """Have all ranks raise if this rank's part of a gathered parameter is not its shard."""
-        if not torch.equal(as_bytes(gathered), as_bytes(shard)):
-            _passes.error = RuntimeError(
-                f"The forward pass has changed {self.refs[index].path} in place, but that is a "
-                "gathered copy, so the change is lost. Change it after the optimizer's step, or "
-                "compute with a changed copy."
-            )
+        path, pair = self.refs[index].path, (as_bytes(gathered), as_bytes(shard))
+        if not shard.is_cpu:
+            self.edits[path] = torch.ne(*pair).any() | self.edits.get(path, False)
+        elif not torch.equal(*pair):
+            _passes.error = _lost_edit(path)
 
     @abstractmethod
     def parameters(self) -> list[torch.Tensor]:
@@ -212,6 +216,7 @@ class _Order:
         expected: those that all ranks will make or join next, without comparing.
         is_shared: whether all ranks have made the same ones.
         may_differ: whether they have left the expected order in a way that is allowed.
+        turns: in a backward pass, how many collectives each model has had, by its key.
     """
 
     position: int | None = None
@@ -219,6 +224,13 @@ class _Order:
     expected: deque[Request] = field(default_factory=deque)
     is_shared: bool = True
     may_differ: bool = False
+    turns: Counter[int] = field(default_factory=Counter)
+
+    def take_turn(self, unit: ShardedUnit) -> None:
+        """Collective: tell the model that all ranks are about to make a collective of this unit."""
+        if (self.position or 0) % 2 and unit.model is not None:
+            self.turns[unit.model.key] += 1
+            unit.model.take_turn(self.turns[unit.model.key])
 
     def add(self, request: Request) -> None:
         """Note a request that was compared. The first tells what to expect."""
@@ -241,6 +253,7 @@ class _Order:
             unit_id, used = self.expected.popleft()
             unit = _units[unit_id]
             joined.append((unit, unit.has_grads()))
+            self.take_turn(unit)
             if used is None:
                 unit.join_all_gather()
             else:
@@ -278,6 +291,32 @@ def forward_pass(group: Group, *, may_differ: bool) -> Iterator[None]:
             _await_turn(group, None, None, may_differ)
     finally:
         _passes.may_differ = outer
+
+
+def fail_pass(error: Exception) -> None:
+    """Raise an error: in a sharded model's forward pass, on all ranks when they next compare."""
+    if _passes.may_differ is None:
+        raise error
+    _passes.error = error
+
+
+def check_edits(units: Sequence[ShardedUnit], late: LateChecks, *, wait: bool) -> None:
+    """Send the units' ``edits`` to the host, and fail the pass for those that have arrived."""
+    flags = {path: unit.edits.pop(path) for unit in units for path in list(unit.edits)}
+    if paths := list(flags):
+        late.add(
+            torch.stack(list(flags.values())),
+            lambda found: next(map(_lost_edit, compress(paths, found)), None),
+        )
+    if (error := late.find_error(wait=wait)) is not None:
+        fail_pass(error)
+
+
+def _lost_edit(path: str) -> RuntimeError:
+    return RuntimeError(
+        f"The forward pass has changed {path} in place, but that is a gathered copy, so the change "
+        "is lost. Change it after the optimizer's step, or compute with a changed copy."
+    )
 
 
 def join_backward(model: Participant) -> None:
@@ -349,11 +388,13 @@ def _await_turn(
         _order = _Order(position if in_pass() else None)
     if unit is not None and _order.expected and _order.expected[0] == (unit._id, used):
         _order.made.append(_order.expected.popleft())
+        _order.take_turn(unit)
         return used or []
     mask = _take_turns(group, position, unit, used, may_differ)
     if unit is not None:
         _order.is_shared &= not may_differ
         _order.add((unit._id, used))
+        _order.take_turn(unit)
     else:
         if not may_differ:
             _order.record()
@@ -418,6 +459,7 @@ def _take_turns(
             mask = list(map(bool, all_reduce_max([group], list(map(int, own)))))
         if first == priority:
             return mask
+        order.take_turn(chosen)
         if first % 2:
             chosen.join_all_gather()
         else:

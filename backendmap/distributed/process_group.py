@@ -97,6 +97,11 @@ class Group(ABC):
             root: the group rank that sends.
         """
 
+    def _start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], None]:
+        """Collective: start a sum, and return a function that waits for it."""
+        self.all_reduce(tensor)
+        return lambda: None
+
     def _start_all_to_all(
         self,
         received: torch.Tensor,
@@ -166,6 +171,9 @@ class TorchGroup(Group):
             torch.amax(gathered, 0, out=tensor)
             return
         _wait(self.handle.allreduce([tensor], _REDUCTIONS[op]))
+
+    def _start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], None]:
+        return partial(_wait, self.handle.allreduce([tensor], dist.ReduceOp.SUM))
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
         _wait(self.handle.broadcast(tensor, root))

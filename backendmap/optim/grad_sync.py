@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from backendmap._compat.autograd import graph_task_id, queue_callback, requiring_grad, version
+from backendmap._compat.autograd import graph_task_id, queue_callback, requiring_grad
 from backendmap._compat.dtensor import is_dtensor
 from backendmap.distributed import state
 from backendmap.distributed.consensus import CollectiveCall, compare_calls
@@ -21,16 +21,15 @@ from backendmap.model import module_state, traversal
 from backendmap.model.shard_info import Form, Marked, ShardInfo, get_info, mark, unmark
 from backendmap.model.sharded_grad import ShardedGrad
 from backendmap.model.storage import ParamRef, to_local
+from backendmap.optim.grad_buckets import Replicas, average_gradients, mark_averaged
 
 if TYPE_CHECKING:
     from backendmap.plugin import Runtime
 
-_BUCKET_BYTES = 32 << 20
 _CLIP_HINT = (
     "Clip on every rank. If a parameter has a gradient on only some of them, use "
     "backendmap.clip_grad_norm_."
 )
-_AVERAGED_AT = "_backendmap_averaged_at"
 
 
 @dataclass(frozen=True)
@@ -77,13 +76,14 @@ def sync_gradients(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedPara
             unmark(grad)
             if param.ref.stored_piece() is not None:
                 mark(grad, ShardedGrad, replace(info, sync=None))
-    by_groups: dict[tuple[Group, ...], list[torch.Tensor]] = {}
+    by_groups: dict[tuple[Group, ...], list[SyncedParam]] = {}
     for param in params:
         if param.replica_groups:
-            by_groups.setdefault(param.replica_groups, []).append(param.parameter)
+            by_groups.setdefault(param.replica_groups, []).append(param)
     with torch.no_grad():
-        for groups, parameters in by_groups.items():
-            average_gradients(parameters, groups)
+        for groups, alike in by_groups.items():
+            replicas = Replicas.of(alike[0].ref.layer, groups)
+            average_gradients([param.parameter for param in alike], replicas)
     return params
 
 
@@ -128,72 +128,7 @@ def scale_gradient(parameter: torch.Tensor, factor: torch.Tensor) -> None:
     assert parameter.grad is not None
     gradient = to_local(parameter, parameter.grad)
     gradient.mul_(factor.to(gradient.device))
-    _mark_averaged(parameter)
-
-
-def _mark_averaged(parameter: torch.Tensor) -> None:
-    # Any later change raises the version, so clipping and then stepping reduce only once.
-    gradient = parameter.grad
-    assert gradient is not None
-    setattr(gradient, _AVERAGED_AT, version(gradient))
-
-
-def _needs_average(gradient: torch.Tensor | None) -> bool:
-    return gradient is not None and getattr(gradient, _AVERAGED_AT, None) != version(gradient)
-
-
-def average_gradients(parameters: list[torch.Tensor], groups: tuple[Group, ...]) -> None:
-    """Collective: average the gradients that have changed since they were last averaged."""
-    # A weight that only some ranks used has a gradient; one that none used has none.
-    flags = torch.tensor(
-        [[_needs_average(p.grad), p.grad is not None and p.grad.is_sparse] for p in parameters],
-        dtype=torch.int32,
-        device=groups[0].device,
-    )
-    for group in groups:
-        group.all_reduce(flags, "max")
-    pending = [
-        (p, sparse)
-        for p, (is_needed, sparse) in zip(parameters, flags.tolist(), strict=True)
-        if is_needed
-    ]
-    gradients = []
-    for parameter, _ in pending:
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        elif parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.to_dense()
-        gradients.append(to_local(parameter, parameter.grad))
-
-    for bucket in _iter_buckets(gradients):
-        flat = torch.cat([gradient.reshape(-1) for gradient in bucket]).to(groups[0].device)
-        for group in groups:
-            # Divide first: a sum of half-precision gradients may overflow.
-            group.all_reduce(flat.div_(group.size))
-        for gradient, mean in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
-            gradient.copy_(mean.view(gradient.shape))
-
-    for parameter, sparse in pending:
-        if sparse and parameter.grad is not None:
-            parameter.grad = parameter.grad.to_sparse(1)
-        _mark_averaged(parameter)
-
-
-def _iter_buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    bucket: list[torch.Tensor] = []
-    size = 0
-    for tensor in tensors:
-        if bucket and (
-            size + tensor.nbytes > _BUCKET_BYTES
-            or (tensor.dtype, tensor.device) != (bucket[0].dtype, bucket[0].device)
-        ):
-            yield bucket
-            bucket, size = [], 0
-        if tensor.numel():
-            bucket.append(tensor)
-            size += tensor.nbytes
-    if bucket:
-        yield bucket
+    mark_averaged(parameter)
 
 
 class GradReducer:
@@ -242,5 +177,6 @@ class GradReducer:
             queue_callback(self._average)
 
     def _average(self) -> None:
+        trained = [weight for weight, _ in self._hooked if weight.requires_grad]
         with torch.no_grad():
-            average_gradients([w for w, _ in self._hooked if w.requires_grad], self._groups)
+            average_gradients(trained, Replicas.of(self._module, self._groups))

@@ -18,12 +18,14 @@ from backendmap._compat.nn import CALL_METHOD
 from backendmap.distributed import exec_order, state
 from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.exec_order import ShardedUnit
+from backendmap.distributed.late_checks import LateChecks
 from backendmap.model import module_state, signature, traversal
 from backendmap.model.module_state import CONVERSION, SHARDING
 from backendmap.model.shard_info import Form, Marked, ShardInfo, mark
 from backendmap.model.sharded_grad import ShardedGrad
 from backendmap.model.storage import ParamRef
-from backendmap.optim import grad_sync, user_optimizers
+from backendmap.optim import user_optimizers
+from backendmap.optim.grad_buckets import GradBuckets, Replicas
 from backendmap.optim.grad_hooks import HookedParam, HookedShard
 
 _keys = count(1)
@@ -47,9 +49,12 @@ class ShardedModel:
         self.module, self.units, self.key = module, units, next(_keys)
         self.group = world_control_group()
         root = module_state.get_state(traversal.unwrap(module)) or module_state.ModuleState()
-        self._dims, self.find_unused_parameters = root.dims, root.find_unused_parameters
+        self.find_unused_parameters = root.find_unused_parameters
+        groups = (root.dims.group("dp", "cp"),) if root.dims else state.world_groups()
+        self._replicas = Replicas.of(traversal.unwrap(module), groups)
         self._hooked, self._running_hooks = hooked, hooked
         self._is_running, self._calls = False, 0
+        self._edits, self._buckets = LateChecks(), GradBuckets()
         self._replicated: list[ParamRef] = []
         self._unmanaged_ids: list[int] = []
         self._owners: dict[nn.Module, ShardedUnit] = {}
@@ -89,13 +94,14 @@ class ShardedModel:
     def remove(self) -> None:
         """Detach from the model, before it is converted."""
         exec_order.abandon_failed_backward()
-        for each in (*self.units, *self._hooked):
+        for each in (*self.units, *self._hooked, self._buckets):
             each.remove()  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedModel:
         # As in torch, a copy has no gradient hooks. A `ModelCopier` gives it units of its own.
         inert = object.__new__(ShardedModel)
         inert.units = inert._hooked = ()
+        inert._buckets = GradBuckets()
         return inert
 
     def _call(
@@ -173,6 +179,8 @@ class ShardedModel:
         for unit in units:
             unit.finish_call(failed=failed)
             unit.checks_edits = False
+        if units:
+            exec_order.check_edits(units, self._edits, wait=not self._calls)
 
     @dynamo_disable
     def _hook_outputs(self, output: Any) -> None:
@@ -189,6 +197,10 @@ class ShardedModel:
     def start_backward(self) -> None:
         """Called before the first gradient of a backward pass reaches a parameter."""
         self._find_replicated_params()
+        self._buckets.reset()
+        if any(group.size > 1 for group in self._replicas.groups):
+            trained = [ref.raw for ref in self._replicated if ref.raw.requires_grad]
+            self._buckets.watch(trained, self._replicas)
         managed = (
             pair for unit in self.units for pair in zip(unit.refs, unit.parameters(), strict=True)
         )
@@ -200,16 +212,16 @@ class ShardedModel:
         for hooked in self._running_hooks:
             hooked.start_backward()
 
+    def take_turn(self, turn: int) -> None:
+        """Collective: called before each collective of the units in a backward pass."""
+        self._buckets.take_turn(turn)
+
     def finish_backward(self) -> None:
         """Collective: average the gradients that no unit has, and run the user's hooks."""
-        groups = (self._dims.group("dp", "cp"),) if self._dims else state.world_groups()
-        params = [ref.raw for ref in self._replicated if groups and ref.raw.requires_grad]
-        if params and groups[0].size > 1:
-            with torch.no_grad():
-                grad_sync.average_gradients(params, groups)
+        self._buckets.finish()
         for hooked in reversed(self._running_hooks):
             hooked.finish_backward()
-        for unit in self.units if params else ():
+        for unit in self.units if any(ref.raw.requires_grad for ref in self._replicated) else ():
             # torch cannot clip DTensors together with plain tensors.
             for ref, param in zip(unit.refs, unit.parameters(), strict=True):
                 if is_dtensor(grad := param.grad) and not isinstance(grad, Marked):
@@ -217,6 +229,7 @@ class ShardedModel:
 
     def abandon_backward(self) -> None:
         """Forget a backward pass that has raised."""
+        self._buckets.reset()
         for each in (*reversed(self.units), *self._running_hooks):
             each.abandon_backward()  # type: ignore[attr-defined]
 

@@ -12,10 +12,12 @@ from torch import nn
 
 from backendmap._compat.compile import dynamo_disable
 from backendmap.core import fqn
-from backendmap.distributed import collectives, rng
+from backendmap.distributed import collectives, exec_order, rng
 from backendmap.distributed.consensus import CollectiveCall, compare_calls, hash_repr
 from backendmap.distributed.device_mesh import control_group
+from backendmap.distributed.late_checks import Judge, LateChecks
 from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.process_group import Group, broadcast_
 from backendmap.model import module_state, sharded_param, signature, traversal
 from backendmap.model.integration import get_integrations, is_library_model
 from backendmap.optim import user_optimizers
@@ -47,7 +49,11 @@ def install_replica_check(model: nn.Module, dims: ParallelDims, *, check_inputs:
 
 
 class ReplicaCheck:
-    """Collective: compares a replica's ranks in one small message before each outermost call."""
+    """Collective: compares a replica's ranks in one small message before each outermost call.
+
+    That message passes between the hosts. Values on an accelerator are compared there, and the
+    verdict is read as the call ends, while the device has the whole forward pass to work on.
+    """
 
     def __init__(self, model: nn.Module, dims: ParallelDims, check_inputs: bool) -> None:
         self._model, self._check_inputs = model, check_inputs
@@ -57,6 +63,7 @@ class ReplicaCheck:
         self._generating = False
         self._control = control_group(self._group, dims.ranks("cp", "tp"))
         self._new_weights, self._training_calls = True, 0
+        self._late, self._waits_at_end = LateChecks(), False
 
     def before(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         """Collective: the forward pre-hook. Checks the ranks unless an outer call has done so."""
@@ -70,21 +77,35 @@ class ReplicaCheck:
 
     @dynamo_disable
     def _begin(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        self._running = name
+        self._running, self._waits_at_end = name, False
         user_optimizers.finish_step()
+        if not (module.training or self._check_inputs):
+            return
+        given = [*signature.name_positional_args(module, args), *sorted(kwargs.items())]
+        is_decoding = any(each.has_kv_cache(dict(given)) for each in self._integrations)
         if module.training:
-            # Now and then, as an optimizer or a hook may have made replicated weights drift apart.
             self._training_calls += 1
-            self._new_weights |= self._training_calls.bit_count() == 1
-        # Decoding is bound by latency, and its first call was checked.
-        is_decoding = (each.has_kv_cache(kwargs) for each in self._integrations)
-        if module.training or (self._check_inputs and not any(is_decoding)):
-            self._check_ranks(signature.name_positional_args(module, args), kwargs)
+        elif is_decoding:
+            return  # Decoding is bound by latency, and its first call was checked.
+        # Now and then, as an optimizer or a hook may have made replicated weights drift apart.
+        self._check_ranks(given, weights=module.training and self._training_calls.bit_count() == 1)
+        if self._late and self._check_inputs:
+            # The verdict on a decoded token is left to a later call.
+            is_decoding |= not is_library_model(module) and digests.continues_cache(given)
+            self._waits_at_end = not is_decoding or (module.training and torch.is_grad_enabled())
 
     def after(self, name: str, *_: object) -> None:
         """The forward hook, which ends the outermost call."""
         if name == self._running:
             self._running = None
+            if self._waits_at_end:
+                self._end()
+
+    @dynamo_disable
+    def _end(self) -> None:
+        self._waits_at_end = False
+        if (error := self._late.find_error(wait=True)) is not None:
+            exec_order.fail_pass(error)
 
     def after_load(self, *_: object) -> None:
         """The ``load_state_dict`` hook, which makes the next check compare the weights too."""
@@ -94,51 +115,88 @@ class ReplicaCheck:
         """Collective: check the ranks once, then run ``generate`` without a check at each step."""
         if self._generating:
             return original(*args, **kwargs)
-        self._check_ranks([("", value) for value in args], kwargs)
+        # At once, because ranks with different prompts would stop at different steps.
+        self._check_ranks([*(("", value) for value in args), *sorted(kwargs.items())], wait=True)
         self._generating = True
         try:
             return original(*args, **kwargs)
         finally:
             self._generating = False
 
-    def _check_ranks(self, args: list[tuple[str, Any]], kwargs: dict[str, Any]) -> None:
+    def _check_ranks(
+        self, given: list[tuple[str, Any]], *, weights: bool = False, wait: bool = False
+    ) -> None:
         group = self._group
-        inputs = digests.input_digest(
-            [*args, *sorted(kwargs.items())] if self._check_inputs else []
-        )
-        message = [rng.rng_checksum(group.device), self._new_weights, *inputs]
-        is_same = compare_calls([self._control], _CALL, "", detail=hash_repr(message))
+        self._new_weights |= weights and group.device.type == "cpu"
+        inputs, on_device = digests.split_digest(given if self._check_inputs else [], group.device)
+        message = [rng.rng_checksum(group.device), self._new_weights, weights, *inputs]
+        earlier = self._late.find_error(wait=False)
+        try:
+            is_same = compare_calls([self._control], _CALL, "", earlier, detail=hash_repr(message))
+        except ValueError:
+            self._late.clear()  # Here the same verdict may not have arrived yet.
+            raise
         rows = [message] if is_same else self._all_gather(message)
-        if differing := self._find_differing_ranks([row[2:] for row in rows]):
-            raise ValueError(
-                f"{differing} were given different inputs, but compute one batch together. "
-                'Choose the batch by parallel_dims(model).rank("dp"). If an input holds a '
-                "rank's own heads, pass check_inputs=False."
-            )
-        if any(row[1] for row in rows):
+        seeds, is_new, is_due = ({row[column] for row in rows} for column in range(3))
+        _raise_if(self._judge_inputs([row[3:] for row in rows]))
+        self._compare_on_device(on_device, self._judge_inputs)
+        if any(is_new) or wait:
+            # The first call is where most mistakes show, and they may mismatch a collective.
+            _raise_if(self._late.find_error(wait=True))
+        if any(is_new):
             self._check_weights()
-        if len({row[0] for row in rows}) > 1:
-            rng.broadcast_rng_state(group)
+        elif any(is_due):
+            _, digest = digests.split_digest([("", self._sample_weights()[0])], group.device)
+            self._compare_on_device(digest, self._judge_weights)
+        if len(seeds) > 1:
+            self._share_rng_state()
+
+    def _share_rng_state(self) -> None:
+        # Between the hosts, which hold the state of an accelerator's generator too.
+        rng.broadcast_rng_state(self._control)
+        if self._group.device != self._control.device:
+            generator = rng.get_generator(self._group.device)
+            broadcast_(state := generator.get_state(), self._control)
+            generator.set_state(state)
+
+    def _sample_weights(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        sharded_param.mark_tp_shards(traversal.parameter_refs(self._model))
+        return digests.sample_weights(self._model, sharded=self._dims.size("cp") == 1)
 
     def _check_weights(self) -> None:
-        sharded_param.mark_tp_shards(traversal.parameter_refs(self._model))
-        replicated, sharded = digests.weight_digest(self._model, sharded=self._dims.size("cp") == 1)
-        rows = self._all_gather([sharded, *replicated])
-        if differing := self._find_differing_ranks([row[1:] for row in rows]):
-            raise ValueError(f"{differing} differ in replicated weights. {_INIT_HINT}")
+        replicated, shards = self._sample_weights()
+        checksum = digests.shards_checksum(shards)
+        rows = self._all_gather([checksum, *digests.input_digest([("", replicated)])])
+        _raise_if(self._judge_weights([row[1:] for row in rows]))
         self._new_weights = False
-        if sharded and all(row[0] == sharded for row in rows):
+        if checksum and all(row[0] == checksum for row in rows):
             warnings.warn(
                 f"Every rank's shard of the weights is the same. {_INIT_HINT}", stacklevel=1
             )
 
+    def _judge_inputs(self, rows: list[list[float]]) -> ValueError | None:
+        if differing := self._find_differing_ranks(rows):
+            return ValueError(
+                f"{differing} were given different inputs, but compute one batch together. "
+                'Choose the batch by parallel_dims(model).rank("dp"). If an input holds a '
+                "rank's own heads, pass check_inputs=False."
+            )
+        return None
+
+    def _judge_weights(self, rows: list[list[float]]) -> ValueError | None:
+        if differing := self._find_differing_ranks(rows):
+            self._new_weights = True  # Each call raises until they are mended.
+            return ValueError(f"{differing} differ in replicated weights. {_INIT_HINT}")
+        return None
+
+    def _compare_on_device(self, digest: torch.Tensor | None, judge: Judge) -> None:
+        """Collective: give each rank all digests, so that each comes to the verdict alone."""
+        if digest is not None:
+            self._late.add(_stack_ranks(digest, self._group), judge)
+
     def _all_gather(self, values: list[float]) -> list[list[float]]:
-        group = self._group
-        sent = torch.tensor(values, dtype=torch.float64, device=group.device)
-        return [
-            row.tolist()
-            for row in collectives.all_gather_uneven(sent, [len(values)] * group.size, group)
-        ]
+        sent = torch.tensor(values, dtype=torch.float64, device=self._control.device)
+        return _stack_ranks(sent, self._control).tolist()
 
     def _find_differing_ranks(self, rows: list[list[float]]) -> str | None:
         ranks = self._dims.ranks("cp", "tp")
@@ -148,3 +206,12 @@ class ReplicaCheck:
             if index and not digests.digests_match(rows[0], row)
         )
         return next((f"Ranks {ranks[0]} and {ranks[index]}" for index in others), None)
+
+
+def _stack_ranks(row: torch.Tensor, group: Group) -> torch.Tensor:
+    return torch.stack(list(collectives.all_gather_uneven(row, [len(row)] * group.size, group)))
+
+
+def _raise_if(error: Exception | None) -> None:
+    if error is not None:
+        raise error

@@ -15,17 +15,32 @@ from torch.nn import functional
 from backendmap._compat.pytree import tree_leaves
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed.consensus import tensor_checksum
+from backendmap.distributed.process_group import as_bytes
 from backendmap.model import signature, storage, traversal
 
 _SAMPLES, _ROWS, _SUMS = 4096, 4, 16
+_NO_FLOATS = [0.0] * _ROWS * (1 + _SUMS)
+_MULTIPLIERS = [m - (1 << 64) for m in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
 # A cache holds this rank's own heads.
 _CACHE = re.compile(r"cache|(^|_)past(s|_?k\w*)?$")
 
 
 def input_digest(given: Sequence[tuple[str, Any]]) -> list[float]:
     """Return a checksum of the shapes and exact values, then rows for the other tensors."""
+    return split_digest(given, None)[0]
+
+
+def split_digest(
+    given: Sequence[tuple[str, Any]], device: torch.device | None
+) -> tuple[list[float], torch.Tensor | None]:
+    """Return `input_digest` in two parts, without waiting for an accelerator.
+
+    The second is on ``device``, and covers the values of the tensors there; None if there are none.
+    The first covers all else, their shapes included.
+    """
     exact: list[object] = []
-    floats: list[list[float]] = []
+    on_host: list[torch.Tensor] = []
+    on_device: list[torch.Tensor] = []
     for name, value in given:
         if value is None or _CACHE.search(name):
             continue
@@ -33,14 +48,37 @@ def input_digest(given: Sequence[tuple[str, Any]]) -> list[float]:
         for tensor in signature.tensors_in(value):
             if tensor.is_meta or tensor.layout != torch.strided or tensor.is_nested:
                 continue
-            if tensor.is_floating_point():
+            if tensor.device == device and not tensor.is_cpu:
+                exact.append((tuple(tensor.shape), tensor.is_floating_point() or tensor.dtype))
+                on_device.append(tensor)
+            elif tensor.is_floating_point():
                 exact.append(tuple(tensor.shape))
-                floats.append(_float_digest(tensor))
+                on_host.append(tensor)
             else:
                 exact.append(tensor_checksum(tensor))
-    empty = [0.0] * (1 + _SUMS)
-    rows = (zip(empty, *floats[start::_ROWS], strict=True) for start in range(_ROWS))
-    return [_checksum(exact), *(sum(terms) for row in rows for terms in row)]
+    rows = _float_rows(on_host, torch.device("cpu")).tolist() if on_host else _NO_FLOATS
+    return [_checksum(exact), *rows], _device_digest(on_device) if on_device else None
+
+
+def _device_digest(tensors: list[torch.Tensor]) -> torch.Tensor:
+    device = tensors[0].device
+    exact = [as_bytes(tensor) for tensor in tensors if not tensor.is_floating_point()]
+    padding = torch.zeros(8 - sum(map(len, exact)) % 8, dtype=torch.uint8, device=device)
+    words = torch.cat([*exact, padding]).view(torch.int64)
+    # Each word is hashed with its position, as in SplitMix64. The products wrap around.
+    words += torch.arange(len(words), device=device).mul_(_MULTIPLIERS[0])
+    for multiplier in _MULTIPLIERS[1:]:
+        words.bitwise_xor_((words >> 32) & 0xFFFFFFFF).mul_(multiplier)
+    checksum = words.sum(0, keepdim=True) >> 12  # What a float64 holds exactly.
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    return torch.cat([checksum.double(), _float_rows(floats, device)])
+
+
+def continues_cache(given: Sequence[tuple[str, Any]]) -> bool:
+    """Whether the arguments are those of one decoded token: a cache, and a sequence of one."""
+    has_cache = any(_CACHE.search(name) and type(v) not in (bool, type(None)) for name, v in given)
+    tensors = (v for name, v in given if isinstance(v, torch.Tensor) and not _CACHE.search(name))
+    return has_cache and any(tensor.shape[1:2] == (1,) for tensor in tensors)
 
 
 def digests_match(one: list[float], other: list[float]) -> bool:
@@ -52,28 +90,35 @@ def digests_match(one: list[float], other: list[float]) -> bool:
     )
 
 
-def _float_digest(tensor: torch.Tensor) -> list[float]:
+def _float_rows(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    rows = torch.zeros(_ROWS, 1 + _SUMS, dtype=torch.float64, device=device)
+    for index, tensor in enumerate(tensors):
+        rows[index % _ROWS].add_(_float_digest(tensor, device))
+    return rows.flatten()
+
+
+def _float_digest(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return the tolerance between two ranks, followed by weighted sums of sampled elements."""
-    sample = _sample(tensor).to("cpu", torch.float64)
+    sample = _sample(tensor).to(device, torch.float64)
     # The large values of a mask would drown all else.
     sample = sample.nan_to_num(0, 0, 0).masked_fill_(sample.abs() > 1e8, 0)
     # The last bits may differ, if each rank computed the values on a GPU of its own.
     rounding = max(1e-5, torch.finfo(tensor.dtype).eps)
     tolerance = 1e-2 * (sample - sample.mean()).norm() + rounding * sample.norm()
-    weights = torch.arange(1, len(sample) + 1, dtype=torch.float64, device="cpu").square_().sin_()
+    weights = torch.arange(1, len(sample) + 1, dtype=torch.float64, device=device).square_().sin_()
     terms = functional.pad(sample * weights, (0, -len(sample) % _SUMS))
-    return [float(tolerance), *terms.view(len(terms) // _SUMS, _SUMS).sum(0).tolist()]
+    return torch.cat([tolerance[None], terms.view(len(terms) // _SUMS, _SUMS).sum(0)])
 
 
-def weight_digest(model: nn.Module, *, sharded: bool) -> tuple[list[float], float]:
-    """Return the digest of the replicated parameters, and a checksum of the sharded ones or 0.
-
-    A constant shard is left out of the checksum, because it is rightly the same on all ranks.
+def sample_weights(
+    model: nn.Module, *, sharded: bool
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Return samples of the replicated parameters, and of the tensor-parallel shards.
 
     Args:
         sharded: whether the ranks that are compared hold the same shards under FSDP2.
     """
-    replicated, shard_checksums = [], []
+    replicated, shards = [], []
     for ref in traversal.unique_refs(traversal.parameter_refs(model)):
         if ref.raw.is_meta or ref.raw.layout != torch.strided:
             continue
@@ -82,11 +127,17 @@ def weight_digest(model: nn.Module, *, sharded: bool) -> tuple[list[float], floa
         if backend != NATIVE_BACKEND or (piece and not sharded):
             continue
         sample = _sample(storage.to_local(ref.raw, ref.raw))
-        if not ref.is_tp_sharded:
+        if ref.is_tp_sharded:
+            shards.append(sample)
+        else:
             replicated.append(sample.float() if sample.is_floating_point() else sample)
-        elif checksum := shard_checksum(sample):
-            shard_checksums.append(checksum)
-    return input_digest([("", replicated)]), _checksum(shard_checksums) if shard_checksums else 0
+    return replicated, shards
+
+
+def shards_checksum(shards: list[torch.Tensor]) -> float:
+    """Return a checksum of the shards, or 0. A constant one is rightly the same on all ranks."""
+    checksums = list(filter(None, map(shard_checksum, shards)))
+    return _checksum(checksums) if checksums else 0
 
 
 def shard_checksum(shard: torch.Tensor) -> tuple[object, ...] | None:

@@ -7,6 +7,8 @@ name, for which a model takes the same paths, and which makes a lazy mask from t
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ _FLATTEN_HINT = (
     "and max_length_k and no padding mask."
 )
 _BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k"
+_DOCUMENT_ARGUMENTS = *_BOUNDS, "max_length_q", "max_length_k", "position_ids"
 
 
 def is_flash(name: str) -> bool:
@@ -73,7 +76,10 @@ def _attend(
     if attention_mask is not None and attention_mask.dim() != 2:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     shape = len(query), int(query.shape[2]), int(key.shape[2])
-    bounds = _find_documents(module, shape, attention_mask, kwargs)
+    arguments = [attention_mask, *map(kwargs.get, _DOCUMENT_ARGUMENTS)]
+    bounds = _once(
+        query, arguments, shape, partial(_find_documents, module, shape, attention_mask, kwargs)
+    )
     if bounds is not None and shape[0] == 1 and not isinstance(query, tensor.SeqShardedTensor):
         # Unsharded, the mask would be materialized.
         sizes = [each.diff().tolist() for each in (bounds[0], bounds[1], bounds[1])]
@@ -91,8 +97,20 @@ def _attend(
     if attention_mask is not None or bounds is not None or window or is_shifted:
         before, after = window or (-1, -1)
         reach = before, 0 if causal else after
-        mask = _lazy_mask(shape, query.device, attention_mask, bounds, reach)
+        make = partial(_lazy_mask, shape, query.device, attention_mask, bounds, reach)
+        mask = _once(query, arguments, (shape, reach), make)
     return sdpa_attention_forward(module, query, key, value, mask, **options)
+
+
+def _once(query: Tensor, arguments: list[Any], settings: object, compute: Callable[[], Any]) -> Any:
+    """Compute something once for the layers of a sharded call, since it waits for the device."""
+    if (seq_dim := tensor.get_seq_dim(query)) is None:
+        return compute()
+    memo = seq_dim.layout.cp_state.memo
+    key = settings, *(id(each) if isinstance(each, Tensor) else each for each in arguments)
+    if key not in memo:
+        memo[key] = compute(), arguments  # Held, so that no other tensor gets their ids.
+    return memo[key][0]
 
 
 def _refuse(module: nn.Module, cause: str) -> None:
@@ -110,7 +128,7 @@ def _find_documents(
         ContextParallelError: there are documents that flash attention would not keep apart.
     """
     batch, queries, keys = shape
-    given = [kwargs.get(name) for name in (*_BOUNDS, "max_length_q", "max_length_k")]
+    given = [kwargs.get(name) for name in _DOCUMENT_ARGUMENTS[:4]]
     if padding is None and all(each is not None for each in given):
         of_queries, of_keys = (kwargs[name].long() for name in _BOUNDS)
         for name, bounds, length in zip(_BOUNDS, (of_queries, of_keys), shape[1:], strict=True):

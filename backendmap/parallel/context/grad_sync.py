@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from backendmap._compat.autograd import in_backward, is_partial_backward, queue_callback
 from backendmap._compat.c10d import active_ddp
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.model import traversal
-from backendmap.optim.grad_sync import GradReducer
+from backendmap.model import module_state, traversal
+from backendmap.optim.grad_buckets import GradBuckets, Replicas
 
 
-class CPGradReducer(GradReducer):
-    """Averages the gradients of replicated parameters over the dp and cp ranks together."""
+class CPGradReducer:
+    """Averages the gradients of replicated parameters over the dp and cp ranks together.
+
+    The turns at which its buckets start are the backward passes of attention.
+    """
 
     def __init__(self, model: nn.Module, dims: ParallelDims) -> None:
-        super().__init__(model)
-        # In a deep copy, the model has no state yet for the base class to read these from.
-        self._groups = (dims.group("dp", "cp"),)
         self._model, self._dims = model, dims
+        self._buckets, self._turns = GradBuckets(self._join_backward), 0
+        # What ends the running pass. Only autograd holds it, so it is freed if the pass raises.
+        self._callback: Callable[[], object] = lambda: None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a weight has no hooks, and the copy of the model is not filled yet.
@@ -28,7 +35,45 @@ class CPGradReducer(GradReducer):
 
     def refresh_hooks(self) -> None:
         """Call before each forward pass: weights may have been replaced, unfrozen or sharded."""
-        self.watch(self._unreduced_params())
+        if not in_backward():
+            self._reset()
+        params, group = self._unreduced_params(), self._dims.group("dp", "cp")
+        is_needed = not module_state.is_in_sharded_model(self._model)
+        self._buckets.watch(params if is_needed else [], Replicas.of(self._model, (group,)))
+
+    def remove(self) -> None:
+        self._buckets.remove()
+
+    def hook_output(self, output: torch.Tensor, *, is_attention: bool) -> None:
+        """Watch for the gradient of attention's result, or of one of the model's.
+
+        The model's begins the pass, which else might end with one reentrant activation checkpoint.
+        """
+        if self._buckets.parameters and output.grad_fn is not None:
+            output.grad_fn.register_prehook(partial(self._reach_output, is_attention))
+
+    def _reach_output(self, is_attention: bool, _: object) -> None:
+        if not is_partial_backward():
+            self._join_backward()
+            # Another replica may have a sequence that is too short to shard, or skip a layer.
+            if is_attention and self._dims.size("dp") == 1:
+                self._turns += 1
+                self._buckets.take_turn(self._turns)
+
+    def _join_backward(self) -> None:
+        if self._callback() is None:
+            self._reset()
+            callback = partial(self._finish_backward)
+            self._callback = weakref.ref(callback)
+            queue_callback(callback)
+
+    def _finish_backward(self) -> None:
+        self._callback = lambda: None
+        self._buckets.finish()
+
+    def _reset(self) -> None:
+        self._callback, self._turns = lambda: None, 0
+        self._buckets.reset()
 
     def _unreduced_params(self) -> list[torch.Tensor]:
         ddp = active_ddp()

@@ -8,6 +8,7 @@ and zero on the others. A weight's gradient is such that its mean over the ranks
 from __future__ import annotations
 
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from backendmap._compat.autograd import get_grad_hooks
 from backendmap._compat.graph import CustomNode, current_node, output_shape, will_accumulate
 from backendmap.distributed import autograd, collectives
 from backendmap.distributed.process_group import Group
+from backendmap.parallel.context.seq_collectives import positions
 from backendmap.parallel.context.seq_dim import SeqDim
 
 # The nodes of what a layer may do to a weight before it uses it: views and casts,
@@ -80,11 +82,16 @@ def sum_if_partial(gradient: torch.Tensor, group: Group) -> torch.Tensor:
 
 def _replicated_indices(gradient: torch.Tensor, seq_dim: SeqDim) -> torch.Tensor:
     """Return where the replicated segments lie along the sequence dimension of a local tensor."""
-    layout = seq_dim.layout
-    flags = torch.tensor([not segment.is_sharded for segment in layout.segments])
-    flags = flags.repeat_interleave(torch.tensor(layout.local_lengths) * seq_dim.inner)
-    flags = flags.repeat(gradient.shape[seq_dim.dim] // len(flags))
-    return flags.nonzero().flatten().to(gradient.device)
+    layout, inner = seq_dim.layout, seq_dim.inner
+    starts = accumulate(layout.local_lengths, initial=0)
+    replicated = tuple(
+        range(start * inner, (start + segment.length) * inner)
+        for start, segment in zip(starts, layout.segments, strict=False)
+        if not segment.is_sharded
+    )
+    size, period = gradient.shape[seq_dim.dim], layout.local_length * inner
+    repeats = torch.arange(0, size, period, device=gradient.device)
+    return (repeats[:, None] + positions(replicated, gradient.device)).flatten()
 
 
 def move_to_owner(gradient: torch.Tensor, seq_dim: SeqDim) -> torch.Tensor:

@@ -29,7 +29,7 @@ class RootHook:
 
     def __init__(self, model: nn.Module, cp_state: CPState) -> None:
         self._cp_state = cp_state
-        self.grad_reducer = CPGradReducer(model, cp_state.dims)
+        self.grad_reducer = cp_state.grad_reducer = CPGradReducer(model, cp_state.dims)
 
     @dynamo_disable
     def before(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -38,6 +38,7 @@ class RootHook:
             return None
         if torch.is_grad_enabled():
             self.grad_reducer.refresh_hooks()
+        self._cp_state.memo.clear()
         self._cp_state.call = ForwardState(name, torch.is_grad_enabled())
         return containers.map_tensors(self._average_grad_in_backward, (args, kwargs))
 
@@ -66,6 +67,9 @@ class RootHook:
                 f"{type(module).__name__} takes a value for replicated that comes from this rank's "
                 f"tokens alone, through TorchScript, vmap or torch.as_tensor(). {TOKENWISE_HINT}"
             )
+        with no_torch_function_subclass():
+            for tensor in signature.tensors_in(output) if call.grad_enabled else ():
+                self.grad_reducer.hook_output(tensor, is_attention=False)
         return output
 
     def _average_grad_in_backward(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -53,6 +53,11 @@ class ForwardState:
     replicated_nodes: list[Any] = field(default_factory=list)
 
 
+class _Memo(dict[object, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Memo, ()  # Its keys have the ids of tensors, which a copy does not keep.
+
+
 class CPState:
     """The context-parallel group of one model, and what its hooks share.
 
@@ -63,6 +68,8 @@ class CPState:
         has_split: whether any call has sharded a sequence.
         num_operations: how many operations have run on sharded tensors.
         no_grad_mean_sites: the call sites in the model that have taken a mean with autograd off.
+        memo: what the layers of the latest call share, such as a mask; also for a recomputation.
+        grad_reducer: the model's ``CPGradReducer``.
     """
 
     def __init__(self, dims: ParallelDims, attention: str, ranks_per_node: int) -> None:
@@ -71,6 +78,8 @@ class CPState:
         self.has_split = False
         self.num_operations = 0
         self.no_grad_mean_sites: set[object] = set()
+        self.memo = _Memo()
+        self.grad_reducer: Any = None
         self.group = dims.group("cp")
         self.rng_tracker = RNGTracker(self.group.rank)
 

@@ -288,6 +288,8 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             *map(to_local, args), **{k: to_local(v) for k, v in kwargs.items()}
         )
         if result is not None:
+            if func is functional.scaled_dot_product_attention and cp_state.grad_reducer:
+                cp_state.grad_reducer.hook_output(result, is_attention=True)
             return wrap_result(result)
     try:
         with SeqPropagationMode() as mode:
