@@ -59,6 +59,11 @@ def is_in_pack_hook(frame: FrameType | None) -> bool:
     return code is not None and any(outer.f_code is code for outer in outer_frames(frame))
 
 
+def has_context_decorator(function: object) -> bool:
+    """Whether a function is the wrapper that a decorator such as ``@torch.no_grad()`` makes."""
+    return getattr(function, "__globals__", {}).get("__name__") == "torch.utils._contextlib"
+
+
 def l1_loss_weight() -> Any:
     """Return the ``weight`` of the running ``l1_loss``, which torch does not pass to overrides."""
     code = nn.functional.l1_loss.__code__

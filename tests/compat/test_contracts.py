@@ -353,6 +353,13 @@ def test_the_stack_shows_who_called_a_function():
     assert seen_by_override(loss, lambda *_: frames.l1_loss_weight() is weight) == [True]
 
 
+def test_a_decorator_of_the_grad_mode_is_told_from_others():
+    for decorator in torch.no_grad(), torch.inference_mode():
+        assert frames.has_context_decorator(decorated := decorator(leaf))
+        assert decorated.__wrapped__ is leaf
+    assert not any(map(frames.has_context_decorator, (leaf, compiler.dynamo_disable(leaf), abs)))
+
+
 def test_a_modules_hooks_are_told_from_its_forward():
     module = nn.Tanh()
     module.register_forward_pre_hook(lambda _, args: args[0].add_(0))

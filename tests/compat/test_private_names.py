@@ -36,7 +36,7 @@ OPTIONAL = {
     *("_orig_dtype", "_reduce_scatter_param_indices"),
     # These only tell a class or a frame that is there.
     *("_aot_autograd", "_checkpoint", "_checkpoint_wrapped_module", "_inductor", "_orig_mod"),
-    "_shard",
+    *("_contextlib", "_shard"),
 }
 NAMES = [
     (feature, owner, name)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from backendmap._compat.dispatch import no_dispatch, no_torch_function
+from backendmap._compat.frames import has_context_decorator
 from backendmap.model import signature
 from backendmap.model.traversal import join_name
 from backendmap.parallel.infer import fake_weights, op_log
@@ -317,5 +318,5 @@ def _return_free_memory() -> None:
 def _remove_no_grad_decorator(model: nn.Module) -> None:
     """Take ``@torch.no_grad()`` or ``@torch.inference_mode()`` off the model's forward pass."""
     forward: Any = type(model).forward
-    if getattr(getattr(forward, "__code__", None), "co_name", "") == "decorate_context":
+    if has_context_decorator(forward):
         vars(model).setdefault("forward", partial(forward.__wrapped__, model))
