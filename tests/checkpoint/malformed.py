@@ -15,7 +15,7 @@ from backendmap.checkpoint import reading
 from backendmap.parallel import ParallelPlan
 from backendmap.registry import ConfigBundle, LinearConfig, ModuleConfig
 
-CAP, CPU_SECONDS = 1 << 30, 60
+SPARE_BYTES, CPU_SECONDS = 420 << 20, 60
 INDEX = json.loads(Path(__file__).with_name("format1").joinpath("index.json").read_text())
 TOO_LARGE = "too much memory to parse.*BACKENDMAP_PARSE_MIB"
 
@@ -171,7 +171,9 @@ CASES = {
 
 def main(root):
     """Print the error of each case. Running out of memory or CPU time ends the process."""
-    resource.setrlimit(resource.RLIMIT_AS, (CAP, CAP))
+    # A CUDA build of torch has mapped gigabytes already.
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + SPARE_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     report = {}
     for case, (name, make, _) in CASES.items():

@@ -1,4 +1,4 @@
-"""A malformed file is refused quickly, in a process that has 1 GiB of address space."""
+"""A malformed file is refused quickly, in a process with little address space to spare."""
 
 import json
 import re
