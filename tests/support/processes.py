@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import textwrap
 from pathlib import Path
@@ -54,8 +53,10 @@ def python_without(packages, folder, code):
     """Run a snippet on a copy of this environment from which `packages` are really absent."""
     site = folder / "site"
     site.mkdir()
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not entry.name.startswith(tuple(packages)):
+    # The GPU kit installs to a second folder.
+    installed = [path for path in map(Path, sys.path) if any(path.glob("*.dist-info"))]
+    for entry in (entry for path in installed for entry in path.iterdir()):
+        if not entry.name.startswith(tuple(packages)) and not (site / entry.name).is_symlink():
             (site / entry.name).symlink_to(entry)
     if "backendmap" not in packages and not (site / "backendmap").exists():
         (site / "backendmap").symlink_to(ROOT / "backendmap")
