@@ -66,7 +66,7 @@ def render(results: dict[str, Result]) -> str:
             if text := result.output or _list_tests(result):
                 details += ["", f"### `{part.name}`", "", text]
     if others := [f"`{part.name}`" for part in PARTS if part.name not in results]:
-        lines += ["", f"Not chosen, so not run: {', '.join(others)}."]
+        lines += ["", f"Not chosen or not reached, so not run: {', '.join(others)}."]
     return "\n".join(lines + details) + "\n"
 
 

@@ -70,7 +70,7 @@ def test_the_tests_after_a_hung_one_still_run(tmp_path):
     assert "- Failed: `test_a.py::test_fails`: ValueError: a \\| b\n" in text
     assert "No module named 'absent'" in text
     assert "- Not run: 1 of `test_a.py`: needs CUDA\n" in text
-    assert "Not chosen, so not run: `training`, " in text
+    assert "Not chosen or not reached, so not run: `training`, " in text
 
 
 def test_a_part_is_stopped_with_its_processes_and_keeps_its_results(tmp_path):
