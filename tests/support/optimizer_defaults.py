@@ -27,14 +27,19 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    def is_wanted(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        is_on_cpu = getattr(params.get("ranks"), "device", "cpu") == "cpu"
-        return not params.get("optimizer_default") or (
-            is_on_cpu and not item.get_closest_marker("gpu")
-        )
+    items[:] = filter(_is_wanted, items)
 
-    items[:] = filter(is_wanted, items)
+
+def _is_wanted(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if not params.get("optimizer_default"):
+        return True
+    marks = [mark.name for mark in item.iter_markers()]
+    is_on_cpu = "gpu" not in marks and getattr(params.get("ranks"), "device", "cpu") == "cpu"
+    check = params.get("check")
+    may_step = not inspect.isfunction(check) or _USES_OPTIMIZER.search(inspect.getsource(check))
+    # A case that is `thorough` anyway has a quicker one of its kind, which is repeated.
+    return is_on_cpu and may_step and marks.count("thorough") == 1
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +67,17 @@ def set_default(name):
         _patches.enter_context(patch.object(module, devices, lambda: ["cpu"]))
     for cls in (torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad) if name == "fused" else ():
         _patches.enter_context(patch.object(cls, "__init__", _fusing(cls.__init__)))
+    if name == "fused":
+        _patches.enter_context(module.register_optimizer_step_pre_hook(_unfuse_where_torch_fails))
+
+
+def _unfuse_where_torch_fails(optimizer, *_):
+    """No fused kernel takes sparse gradients, and the CPU's SGD skips most 16-bit elements."""
+    for group in (group for group in optimizer.param_groups if group.get("fused")):
+        grads = [param.grad for param in group["params"] if param.grad is not None]
+        is_sgd = "momentum" in group
+        if any(grad.is_sparse or (is_sgd and grad.element_size() == 2) for grad in grads):
+            group["fused"] = None
 
 
 def _fusing(init):
