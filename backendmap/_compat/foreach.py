@@ -108,4 +108,4 @@ def _wrap(local: torch.Tensor, like: Any) -> torch.Tensor:
     spec = dtensor_spec(like)
     if local.dtype != spec.tensor_meta.dtype:
         spec = make_dtensor_spec(spec.mesh, spec.placements, spec.shape, spec.stride, local.dtype)
-    return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg]
+    return DTensor(local, spec, requires_grad=False)

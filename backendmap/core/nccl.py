@@ -12,7 +12,7 @@ import re
 import sys
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from importlib_metadata import Distribution
@@ -69,7 +69,8 @@ def _describe_cure(own: Distribution) -> str:
 def _find(name: str) -> Distribution | None:
     from importlib_metadata import distributions  # Slow, and of no use to a build without NCCL.
 
-    return next(iter(distributions(name=name)), None)
+    found: Any = next(iter(distributions(name=name)), None)
+    return found
 
 
 def _get_loaded_version() -> tuple[int, ...] | None:
