@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from backendmap._compat.dtensor import is_dtensor
 from backendmap.checkpoint import local_state, serialization
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.load_planner import LoadPlan, check_names
@@ -160,7 +161,7 @@ def _allocate_state(
         local = storage.to_local(parameter, existing)
         if (local.dtype, local.shape, local.stride()) == (dtype, weight.shape, weight.stride()):
             return existing
-    if is_offloaded and not parameter.is_cpu and weight is parameter:
+    if is_offloaded and not parameter.is_cpu and not is_dtensor(parameter):
         return torch.zeros_like(parameter, dtype=dtype, device="cpu", pin_memory=True)
     return torch.zeros_like(parameter, dtype=dtype)
 
