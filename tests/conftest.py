@@ -20,6 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.pluginmanager.import_plugin("tests.support.optimizer_defaults")
     config.addinivalue_line("markers", "cuda: a `gpu` test that no other accelerator can run")
     # The workers of pytest-xdist share the servers of the process that started them.
     if not (config.getoption("--no-fork") or hasattr(config, "workerinput")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import sys
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,10 @@ _torch_meshes: dict[tuple[Group, Mesh], DeviceMesh] = {}
 
 @atexit.register
 def _drop_groups() -> None:
+    # After an error, NCCL would wait for the other ranks.
+    for group in () if hasattr(sys, "last_value") else _groups.values():
+        if group.device.type != "cpu":
+            group.handle.shutdown()
     # Joins gloo's threads. One that frees a tensor while Python shuts down aborts the process.
     _groups.clear()
     for mesh in _torch_meshes.values():
