@@ -230,4 +230,4 @@ def _wait_for_collectives(group: Any) -> None:
 
 
 def _drop_accumulated_grad(param: Any) -> None:
-    vars(param)["unsharded_accumulated_grad"] = None  # From torch 2.16 it is a view of ``grad``.
+    vars(param)["unsharded_accumulated_grad"] = None  # From torch 2.15 it is a view of ``grad``.

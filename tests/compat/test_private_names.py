@@ -196,8 +196,8 @@ def _parallelize_without(feature, owner, name, refused, kept):
     [
         ("_will_engine_execute_node", {"cp": 2}, {"tp": 2}),
         ("_init_mp_dtypes", {"dp": 2}, {"tp": 2}),
-        ("_pop_torch_function_stack", {"tp": 2}, {"dp": 2}),
-        ("register_effect", None, {"tp": 2}),
+        pytest.param("_pop_torch_function_stack", {"tp": 2}, {"dp": 2}, marks=pytest.mark.thorough),
+        pytest.param("register_effect", None, {"tp": 2}, marks=pytest.mark.thorough),
     ],
 )
 def test_without_one_its_feature_is_refused_at_once_and_another_trains(name, refused, kept):
