@@ -3,6 +3,7 @@
 import inspect
 import pickle
 from importlib import import_module
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap import adapters
+from backendmap._compat import versions
 from backendmap._compat.pickles import MOVED
 from backendmap.plugin import Piece
 from tests.compat.release import PICKLES, VALUES, install_plugins
@@ -107,6 +109,10 @@ def test_its_adapters_merge_save_and_come_off(tmp_path):
     assert_close(merged(IDS), expected)
 
 
+@pytest.mark.skipif(
+    versions.release(version("transformers")) < (5, 27),
+    reason="an older one cannot open 5.27's pickles",
+)
 def test_a_model_of_transformers_keeps_its_lora_and_refuses_to_resize_under_it():
     model, x = load("adapted_llama"), torch.arange(4.0)
     head = model.lm_head

@@ -36,6 +36,7 @@ KERNELS = {
     "item": lambda x: x * x.detach().sum().item() * float(x.detach().max()),
     "branch": lambda x: x * (2 if (x.detach() > 0.9).any() else 3),
     "shifts": lambda x: ((x * 9).long() << 2, (x * 9).long() >> 1, 1 << (x > 0).long()),
+    "squeeze beside a shard of one row": lambda x: x[:, None].squeeze(),
     "any": lambda x: (x > 0).any(0),
     "uneven flatten": lambda x: x.flatten(),
     "vector times matrix": lambda x: F.linear(x[0], x) + x[1] @ x.T,

@@ -41,7 +41,8 @@ _NEED_FULL_TENSORS = re.compile(
     r"|(feature_)?alpha_dropout|rrelu|bernoulli|multinomial|normal|poisson|gumbel_softmax"
     r"|rand(n|int)?_like|cauchy|exponential|geometric|log_normal|random|uniform|\w+_lowrank"
 )
-_NEED_FULL_BEFORE_2_13 = {"index_add"}
+# Before torch 2.13, these also fail on some ranks, if a shard's length is at most this.
+_LONGEST_FAILING_SHARD = {"index_add": inf, "squeeze": 1, "layer_norm": 0, "native_layer_norm": 0}
 # These fail, or give NaN, on a rank whose shard is empty.
 _NEED_ELEMENTS = re.compile(
     r"(a|arg)?(max|min)|aminmax|(linalg_(vector_|matrix_)?)?norm(alize)?|dist"
@@ -99,8 +100,9 @@ def lacks_sharding_rule(error: Exception) -> bool:
 def needs_replicated(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if name in _READS or _NEED_FULL_TENSORS.fullmatch(name) or kwargs.get("dropout_p"):
         return True
-    if name in _NEED_FULL_BEFORE_2_13 and release(torch.__version__) < (2, 13):
-        return True
+    if name in _LONGEST_FAILING_SHARD and release(torch.__version__) < (2, 13):
+        leaves = tree_leaves((args, kwargs))
+        return any(_has_short_shard(leaf, _LONGEST_FAILING_SHARD[name]) for leaf in leaves)
     if name in _RESHAPES:
         return bool(args) and not args[0].numel()
     if not _NEED_ELEMENTS.fullmatch(name):
@@ -110,10 +112,11 @@ def needs_replicated(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         return True
     options = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) in (int, float)]
     over_all = not options if name in ("amax", "amin") else inf in map(abs, options)
-    return over_all or any(map(_has_empty_shard, tree_leaves(args)))
+    return over_all or any(map(_has_short_shard, tree_leaves(args)))
 
 
-def _has_empty_shard(value: Any) -> bool:
+def _has_short_shard(value: Any, longest: float = 0) -> bool:
+    """Whether a rank's shard is empty, or at most this long in a sharded dimension."""
     if not is_dtensor(value):
         return False
     chunks: list[list[tuple[int, int]]] = [[] for _ in value.shape]
@@ -121,8 +124,9 @@ def _has_empty_shard(value: Any) -> bool:
         if isinstance(dim := from_torch_placement(placement), int):
             chunks[dim].append((count, count - 1))
     # The last rank's shard is the smallest.
-    return not all(
-        chunk_range(size, last)[1] for size, last in zip(value.shape, chunks, strict=True)
+    return any(
+        chunk_range(size, last)[1] <= (longest if last else 0)
+        for size, last in zip(value.shape, chunks, strict=True)
     )
 
 
