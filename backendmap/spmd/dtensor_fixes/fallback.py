@@ -42,7 +42,10 @@ _NEED_FULL_TENSORS = re.compile(
     r"|rand(n|int)?_like|cauchy|exponential|geometric|log_normal|random|uniform|\w+_lowrank"
 )
 # Before torch 2.13, these also fail on some ranks, if a shard's length is at most this.
-_LONGEST_FAILING_SHARD = {"index_add": inf, "squeeze": 1, "layer_norm": 0, "native_layer_norm": 0}
+_LONGEST_FAILING_SHARD = {
+    **dict.fromkeys(("index_add", "tensordot", "logsumexp"), inf),
+    **{"squeeze": 1, "layer_norm": 0, "native_layer_norm": 0},
+}
 # These fail, or give NaN, on a rank whose shard is empty.
 _NEED_ELEMENTS = re.compile(
     r"(a|arg)?(max|min)|aminmax|(linalg_(vector_|matrix_)?)?norm(alize)?|dist"

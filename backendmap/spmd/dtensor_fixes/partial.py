@@ -17,7 +17,10 @@ from backendmap.spmd import spec
 from backendmap.spmd.autograd import redistribute_from_spec
 
 # Their backward pass fails on a partial tensor, as does that of some of torch.nn.functional.
-_NORMS = {"norm", "dist", "linalg_norm", "linalg_matrix_norm", "linalg_vector_norm"}
+_NORMS = {
+    *("norm", "dist", "linalg_norm", "linalg_matrix_norm", "linalg_vector_norm"),
+    *("layer_norm", "native_layer_norm"),
+}
 _ADDS = re.compile(r"(__[ri]?)?(add|sub(tract)?)_*")
 _MULTIPLIES = re.compile(r"(__[ri]?)?mul(tiply)?_*")
 _DIVIDES = re.compile(r"(__[ri]?)?(true_?|floor_?)?div(ide)?_*")
