@@ -28,7 +28,8 @@ from backendmap.distributed.consensus import (
     hash_repr,
 )
 from backendmap.distributed.device_mesh import control_group, world_control_group
-from backendmap.distributed.process_group import Group
+from backendmap.distributed.late_checks import LateChecks
+from backendmap.distributed.process_group import Group, as_bytes
 from backendmap.model import module_state
 from backendmap.model.storage import to_local
 
@@ -38,6 +39,10 @@ _FEWEST_BUCKETS = 4
 _AVERAGED_AT = "_backendmap_averaged_at"
 _ACTION = "the averaging of gradients"
 _HINT = "Train the same parameters on all ranks, and make the same backward passes and steps."
+_EDITED = (
+    "In an earlier backward pass, a gradient was changed through .data while it was being "
+    "averaged, and the change was lost. Change .grad itself, under torch.no_grad()."
+)
 
 
 class Replicas(NamedTuple):
@@ -86,6 +91,8 @@ class GradBuckets:
         self._turn = 0
         self._arrived: dict[int, int] = {}
         self._started: dict[int, _Started] = {}
+        self._digests: list[tuple[list[torch.Tensor], torch.Tensor]] = []
+        self._late = LateChecks()
 
     def watch(self, parameters: list[torch.Tensor], replicas: Replicas) -> None:
         """Average these parameters' gradients from now on. They must be the same on all ranks."""
@@ -107,7 +114,7 @@ class GradBuckets:
 
     def reset(self) -> None:
         """Forget the running pass. Does not communicate."""
-        self._turn, self._arrived, self._started = 0, {}, {}
+        self._turn, self._arrived, self._started, self._digests = 0, {}, {}, []
 
     def _note_grad(self, key: int, _: torch.Tensor) -> None:
         self._on_grad()
@@ -123,11 +130,10 @@ class GradBuckets:
     def _start(self, bucket: list[torch.Tensor]) -> None:
         (group,) = self._replicas.groups
         dense = [None if p.grad is None or p.grad.is_sparse else p.grad for p in bucket]
-        pairs = zip(bucket, dense, strict=True)
-        local = [to_local(p, torch.zeros_like(p) if grad is None else grad) for p, grad in pairs]
+        flat = _flatten(local := _local_grads(bucket), group)
+        self._digests.append((bucket, _digest(flat)))
         # Divide first: a sum of half-precision gradients may overflow.
-        flat = _flatten(local, group).div_(group.size)
-        wait = group._start_all_reduce(flat)
+        wait = group._start_all_reduce(flat.div_(group.size))
         for parameter, grad, mean in zip(bucket, dense, _unflatten(flat, local), strict=True):
             at = 0 if grad is None else version(grad)
             self._started[id(parameter)] = _Started(grad, at, mean, wait)
@@ -136,14 +142,14 @@ class GradBuckets:
     def finish(self) -> None:
         """Collective: leave the mean in each gradient, and plan the next pass like this one."""
         started, arrived, turns = self._started, self._arrived, self._turn
+        earlier, current = self._late.find_error(wait=False), self._find_current()
         self.reset()
         if not self.parameters:
             return
-        rows = []
-        for parameter in self.parameters:
-            is_current = id(parameter) in started and started[id(parameter)].is_current(parameter)
-            rows.append((*_get_flags(parameter), not is_current, arrived.get(id(parameter), 0)))
-        needed, sparse, stale, arrivals = _agree(rows, self._replicas)
+        rows = [
+            (*_get_flags(p), id(p) not in current, arrived.get(id(p), 0)) for p in self.parameters
+        ]
+        needed, sparse, stale, arrivals = _agree(rows, self._replicas, earlier)
         if turns and any(needed):
             flagged = zip(self.parameters, needed, sparse, arrivals, strict=True)
             self._plan(
@@ -161,6 +167,22 @@ class GradBuckets:
                 mark_averaged(parameter)
         started.clear()
         _average_now(late, self._replicas.groups)
+
+    def _find_current(self) -> set[int]:
+        """Return the ids of the parameters whose gradient is as it was when its bucket started."""
+        current: set[int] = set()
+        for bucket, digest in self._digests:
+            if not all(self._started[id(p)].is_current(p) for p in bucket):
+                continue
+            # A change through ``.data`` leaves the version as it is.
+            with no_torch_function_subclass():
+                now = _digest(_flatten(_local_grads(bucket), self._replicas.groups[0]))
+            is_edited = now.ne(digest).any()
+            if not is_edited.is_cpu:
+                self._late.add(is_edited, lambda found: RuntimeError(_EDITED) if found else None)
+            if not (is_edited.is_cpu and is_edited):
+                current.update(map(id, bucket))
+        return current
 
     def _plan(self, arrivals: list[tuple[int, torch.Tensor]]) -> None:
         """Give each turn the gradients that have come before it, once they fill a bucket."""
@@ -200,7 +222,9 @@ def _get_flags(parameter: torch.Tensor) -> tuple[bool, bool]:
     return getattr(gradient, _AVERAGED_AT, None) != version(gradient), gradient.is_sparse
 
 
-def _agree(rows: Iterable[tuple[int, ...]], replicas: Replicas) -> list[Sequence[int]]:
+def _agree(
+    rows: Iterable[tuple[int, ...]], replicas: Replicas, error: Exception | None = None
+) -> list[Sequence[int]]:
     """Collective: return the columns of a table, with the largest value of any rank in each cell.
 
     So a weight that only some ranks used gets a gradient, and one that none used does not.
@@ -208,7 +232,7 @@ def _agree(rows: Iterable[tuple[int, ...]], replicas: Replicas) -> list[Sequence
     columns: list[Sequence[int]] = list(zip(*rows, strict=True))
     values, height = [int(value) for column in columns for value in column], len(columns[0])
     call, control = CollectiveCall(_ACTION, (len(columns), height)), list(replicas.control)
-    if compare_calls(control, call, _HINT, order_hint=_HINT, detail=hash_repr(values)):
+    if compare_calls(control, call, _HINT, error, order_hint=_HINT, detail=hash_repr(values)):
         return columns
     values = all_reduce_max(control, values)
     return [values[start : start + height] for start in range(0, len(values), height)]
@@ -235,6 +259,20 @@ def _dense_grad(parameter: torch.Tensor) -> torch.Tensor:
     elif parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()
     return to_local(parameter, parameter.grad)
+
+
+def _local_grads(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return each gradient's local tensor, or zeros for one that is missing or sparse."""
+    return [
+        to_local(p, torch.zeros_like(p) if p.grad is None or p.grad.is_sparse else p.grad)
+        for p in parameters
+    ]
+
+
+def _digest(flat: torch.Tensor) -> torch.Tensor:
+    dtype = torch.promote_types(flat.dtype, torch.float32)
+    norm = torch.linalg.vector_norm(flat, dtype=dtype)
+    return as_bytes(torch.stack([norm.to(dtype), flat.sum(dtype=dtype)]))
 
 
 def _flatten(tensors: list[torch.Tensor], group: Group) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Buckets start as the last backward pass suggests. A pass that differs from it is still right."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -126,3 +127,34 @@ def test_a_gradient_that_is_only_asked_for_starts_no_bucket(layout):
         assert not start.called
         backward_alike(model, plain)
         assert start.called
+
+
+@on_layouts("cp", backends=["hf"], devices=["cpu", "sim"])
+def test_a_change_through_data_is_kept_or_raises(layout):
+    model, plain = pair(layout)
+
+    def halve(each, _):
+        trained(each)[-1].grad.data.mul_(0.5)
+
+    def backward(each):
+        each.zero_grad()
+        x = torch.arange(63, dtype=torch.float64, device=bm.device()).view(1, 9, 7).sin()
+        x.requires_grad_().register_hook(partial(halve, each))
+        each(x).square().mean().backward()
+        return trained(each)[-1].grad.tolist()
+
+    for _ in range(3 if bm.device().type == "cpu" else 1):
+        assert_close(backward(model), backward(plain))
+    if bm.device().type != "cpu":
+        backward(model)
+        with pytest.raises(RuntimeError, match=r"changed through \.data"):
+            backward(model)
+
+
+@on_layouts("cp", backends=["hf"])
+def test_a_copy_of_one_layer_does_not_copy_the_model(layout):
+    model, plain = pair(layout)
+    backward_alike(model, plain)
+    copy.deepcopy(model.layers[0], copies := {})
+    count = sum(isinstance(each, nn.Parameter) for each in copies.values())
+    assert count == len(list(plain.layers[0].parameters()))

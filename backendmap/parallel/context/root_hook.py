@@ -29,7 +29,7 @@ class RootHook:
 
     def __init__(self, model: nn.Module, cp_state: CPState) -> None:
         self._cp_state = cp_state
-        self.grad_reducer = cp_state.grad_reducer = CPGradReducer(model, cp_state.dims)
+        self.grad_reducer = CPGradReducer(model, cp_state.dims)
 
     @dynamo_disable
     def before(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -39,6 +39,7 @@ class RootHook:
         if torch.is_grad_enabled():
             self.grad_reducer.refresh_hooks()
         self._cp_state.memo.clear()
+        self._cp_state.grad_reducer = self.grad_reducer
         self._cp_state.call = ForwardState(name, torch.is_grad_enabled())
         return containers.map_tensors(self._average_grad_in_backward, (args, kwargs))
 

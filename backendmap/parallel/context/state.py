@@ -53,11 +53,6 @@ class ForwardState:
     replicated_nodes: list[Any] = field(default_factory=list)
 
 
-class _Memo(dict[object, Any]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Memo, ()  # Its keys have the ids of tensors, which a copy does not keep.
-
-
 class CPState:
     """The context-parallel group of one model, and what its hooks share.
 
@@ -78,10 +73,14 @@ class CPState:
         self.has_split = False
         self.num_operations = 0
         self.no_grad_mean_sites: set[object] = set()
-        self.memo = _Memo()
+        self.memo: dict[object, Any] = {}
         self.grad_reducer: Any = None
         self.group = dims.group("cp")
         self.rng_tracker = RNGTracker(self.group.rank)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Each call sets these. Through the reducer, a copy of one layer would copy the model.
+        return vars(self) | {"memo": {}, "grad_reducer": None}
 
     @property
     def is_running(self) -> bool:
