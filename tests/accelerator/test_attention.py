@@ -62,7 +62,7 @@ def kernel_of_the_device(base):
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
             q, k, v, dropout, causal, attn_mask=bias, scale=scale
         )
-        return out, lse / math.log(base), None, None, 0, 0, None, None, None
+        return out, base and lse / math.log(base), None, None, 0, 0, None, None, None
 
     def backward(grad, q, k, v, bias, _, out, lse, *rest, scale=None):
         options = {"attn_mask": bias, "scale": scale}
@@ -107,6 +107,13 @@ def test_a_kernel_whose_logarithm_has_another_base_is_passed_over():
         lengths.clear()
         check_with_and_without_masks()
         assert not lengths
+
+
+@on_sim
+def test_a_kernel_that_returns_no_logarithm_is_passed_over():
+    with kernel_of_the_device(None) as lengths:
+        check_with_and_without_masks()
+        assert len(lengths) == 2  # The samples, without a bias and with one.
 
 
 @on_sim

@@ -75,7 +75,7 @@ def _lazy_sdpa_mask(dense: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return dense(**kwargs)
     for length in ("q_length", "kv_length"):
         kwargs[length] = int(kwargs[length])
-    on_host = kwargs | {"device": "cpu", "use_vmap": False, "attention_mask": None}
+    on_host: dict[str, Any] = kwargs | {"device": "cpu", "use_vmap": False, "attention_mask": None}
     for offset in ("q_offset", "kv_offset"):
         on_host[offset] = int(kwargs.get(offset, 0))
     needs_mask = dense(**on_host | {"mask_function": _all_visible}) is not None

@@ -77,7 +77,7 @@ def _is_correct(
         expected = _run_sample(Kernel, device, dtype, width, has_bias)
         is_correct = all(
             ours.shape == theirs.shape and (ours - theirs).norm() <= _TOLERANCE * theirs.norm()
-            for ours, theirs in zip(found, expected, strict=False)
+            for ours, theirs in zip(found, expected, strict=True)
         )
     if not is_correct:
         warnings.warn(
@@ -108,10 +108,9 @@ def _run_sample(
         tiles = [Tile((), (), (0, 0), causal) for causal in (False, True)]
     kernel, results = cls(0.7 * width**-0.5), []
     for tile in tiles:
-        keys = [each if tile.causal else each[:, :, :19] for each in (k, v)]
-        out, lse = kernel.forward(q, *keys, tile)
+        keys, values = (each if tile.causal else each[:, :, :19] for each in (k, v))
+        out, lse = kernel.forward(q, keys, values, tile)
         row_lse = lse.logaddexp(torch.ones_like(lse))
-        results += [out, lse.exp()]
-        if lse.shape == q.shape[:3]:
-            results += kernel.backward((grad_out, q, *keys, other, row_lse), tile)[:3]
+        grads = kernel.backward((grad_out, q, keys, values, other, row_lse), tile)
+        results += [out, lse.exp(), *grads[:3]]
     return [result.float() for result in results]

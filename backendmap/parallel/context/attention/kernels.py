@@ -174,6 +174,8 @@ class Overrideable(FusedKernel):
         out, lse, *_ = aten.overrideable(
             q, *_repeat_kv(q, k, v), bias, 0.0, tile.causal, scale=self._scale
         )
+        if lse is None or lse.shape != q.shape[:3]:
+            raise NotImplementedError(f"The kernel of {q.device} returns no log-sum-exp.")
         return _clear_hidden_rows(out, lse, tile)
 
     def backward(self, inputs: Sequence[Tensor], tile: Tile) -> Sequence[Tensor]:
