@@ -19,6 +19,7 @@ from torch.optim.optimizer import (
 
 from backendmap._compat.autograd import clear_grad_hooks, in_backward
 from backendmap._compat.dispatch import no_torch_function_subclass
+from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.foreach import allow_masked_fill, allow_mixed_lists
 from backendmap._compat.nn import hook_module, step_pre_hooks
 from backendmap.core import dispatch
@@ -178,6 +179,11 @@ def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -
     ):
         _step.enter_context(shard_info.unmarked(marked))
         _step.enter_context(shard_info.unmarked(param.grad for param in marked))
+    if any(map(is_dtensor, marked)) and not all(map(is_dtensor, params)):
+        from torch.distributed.tensor.experimental import implicit_replication
+
+        # For the operators of a user's own optimizer that `allow_mixed_lists` leaves to torch.
+        _step.enter_context(implicit_replication())
 
 
 def _check_no_copies(instance: optim.Optimizer, params: list[torch.Tensor]) -> None:

@@ -154,3 +154,18 @@ def test_the_state_of_an_earlier_optimizer_follows_the_model_to_its_device(layou
     assert model.device == bm.device()
     # Llama normalizes in float32 whatever its dtype, and a GPU rounds that differently.
     assert_same_state(model, plain, rtol=1e-5, atol=1e-6)
+
+
+class Clamping(optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        params = [param for param in self.param_groups[0]["params"] if param.grad is not None]
+        grads = torch._foreach_clamp_max([param.grad for param in params], 0.01)
+        torch._foreach_add_(params, grads, alpha=-0.1)
+
+
+@on_layouts("dp", backends=["hf"])
+def test_a_users_optimizer_may_use_any_foreach_operator(layout):
+    plain = llama()
+    each = with_lora(sharded(plain, **layout), plain)
+    assert_steps_alike(*each, optimizers=[Clamping(model.parameters(), {}) for model in each])
