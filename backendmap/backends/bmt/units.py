@@ -80,6 +80,8 @@ class ParamUnit(ShardedUnit):
             vars(full).update(param_state.user_attributes(self._param))
             sharded_param.mark_gathered(self.refs[0], full, is_copy=True)
 
+    # A bucket of other gradients may start here, on the stream that loads.
+    @communicator.between_streams()
     def _before_reduce(self, _: object) -> None:
         self.request_reduce([True])
 
