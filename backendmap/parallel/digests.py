@@ -78,7 +78,8 @@ def continues_cache(given: Sequence[tuple[str, Any]]) -> bool:
     """Whether the arguments are those of one decoded token: a cache, and a sequence of one."""
     has_cache = any(_CACHE.search(name) and type(v) not in (bool, type(None)) for name, v in given)
     tensors = (v for name, v in given if isinstance(v, torch.Tensor) and not _CACHE.search(name))
-    return has_cache and any(tensor.shape[1:2] == (1,) for tensor in tensors)
+    # The first holds the tokens. A later one may be a mask, with 1 for its heads.
+    return has_cache and next((t.shape[1] == 1 for t in tensors if t.dim() > 1), False)
 
 
 def digests_match(one: list[float], other: list[float]) -> bool:

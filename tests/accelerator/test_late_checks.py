@@ -113,6 +113,13 @@ def test_a_token_with_a_cache_of_ones_own_is_judged_by_a_later_call(layout):
 
 
 @on_devices("tp")
+def test_a_prompt_with_a_cache_is_not_taken_for_a_token(layout):
+    model = warmed_up(layout)[0].eval()
+    with pytest.raises(ValueError, match=DIFFERENT):
+        model(models.batch(bm.rank()), shift().expand(models.BATCH, 1, 7), cache=[])
+
+
+@on_devices("tp")
 @pytest.mark.parametrize("check_inputs", [True, False])
 def test_weights_that_drift_apart_raise_until_they_are_mended(layout, check_inputs):
     model, plain = warmed_up(layout, check_inputs=check_inputs)
