@@ -24,7 +24,7 @@ def in_backward() -> bool:
 
 def is_partial_backward() -> bool:
     """Whether the running pass is for some tensors only: ``autograd.grad``, or with ``inputs``."""
-    return not torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+    return not torch.autograd._is_checkpoint_valid()
 
 
 def in_custom_function() -> bool:

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from backendmap._compat.features import COMPILE, require
 
 # The public one imports the compiler at once, which takes seconds.
-dynamo_disable: Any = getattr(torch, "_disable_dynamo", torch.compiler.disable)
+if TYPE_CHECKING or hasattr(torch, "_disable_dynamo"):
+    dynamo_disable = torch._disable_dynamo
+else:
+    dynamo_disable = torch.compiler.disable
 
 
 def dynamo_skip(function: Callable[..., Any]) -> Callable[..., Any]:
