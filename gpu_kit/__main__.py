@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from gpu_kit import ROOT, report, wheels
-from gpu_kit.commands import Failed
+from gpu_kit.commands import INTERRUPTED, Failed
 from gpu_kit.parts import PARTS, find_part
 from gpu_kit.runner import Runner
 
@@ -32,25 +32,22 @@ def run(options: argparse.Namespace) -> None:
     if wheelhouse and not any(wheelhouse.glob("bmtrain-*.tar.gz")):
         sys.exit(f"{wheelhouse} has no wheels. Run `gather` and copy them, or pass --installed.")
     (folder := options.report.resolve()).mkdir(parents=True, exist_ok=True)
-    # An exception ends the part's processes, which the signal alone would leave behind.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    end, outcomes = time.monotonic() + options.total, set()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: INTERRUPTED.set())
+    end, outcomes = time.monotonic() + options.total, []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         runner = Runner(Path(scratch), wheelhouse, options.device, options.workers, options.hang)
         for part in parts:
-            if time.monotonic() >= end:
-                print(f"{part.name}: not started, because the total time is over")
-                outcomes.add("not run")
-                continue
             deadline = min(end, time.monotonic() + options.limit)
-            result = runner.run(part, folder / f"{part.name}.log", deadline)
+            result = runner.run(part, folder / "log.txt", deadline)
             report.add(folder, part.name, result)
-            outcomes.add(result.outcome)
+            outcomes.append(result.outcome)
             print(f"{part.name}: {report.summary(result)[0]}, {result.seconds:.0f} s", flush=True)
-            if not runner.machine:
+            if not runner.machine or INTERRUPTED.is_set() or time.monotonic() >= end:
                 break
-    print(f"\n{(folder / 'report.md').read_text()}\nThe report and the logs are in {folder}.")
-    sys.exit(outcomes != {"passed"})
+    print(report.details_first((folder / "report.md").read_text()))
+    print(f"The report and the log are in {folder}.")
+    sys.exit(outcomes != ["passed"] * len(parts))
 
 
 def seconds(text: str) -> float:

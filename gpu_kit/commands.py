@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,13 +13,16 @@ from pathlib import Path
 
 from gpu_kit import ROOT
 
+# Set by a signal, to end the run as its time limit would.
+INTERRUPTED = threading.Event()
+
 
 class Failed(Exception):
     """A step could not be done. The message says why."""
 
 
 class Stopped(Failed):
-    """A command was still running at the deadline."""
+    """A command was still running at the deadline, or when the run was interrupted."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,12 @@ class Shell:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             process = subprocess.Popen(words, env=self.environment, cwd=ROOT, **streams)
         try:
-            process.wait(self.deadline - time.monotonic())
-        except subprocess.TimeoutExpired:
-            raise Stopped("the time limit was reached") from None
+            while not INTERRUPTED.is_set() and process.poll() is None:
+                if time.monotonic() >= self.deadline:
+                    raise Stopped("the time limit was reached")
+                time.sleep(0.1)
+            if INTERRUPTED.is_set():
+                raise Stopped("the run was interrupted")
         finally:
             if process.poll() is None:
                 _kill_with_descendants(process.pid)

@@ -55,6 +55,12 @@ def summary(result: Result) -> list[str]:
     return [result.outcome + reason, *cells, f"{result.seconds:.0f}"]
 
 
+def details_first(text: str) -> str:
+    """Return a report with its table last, where a terminal leaves it in view."""
+    table, heading, details = text.partition("\n### ")
+    return f"{heading}{details}\n{table}"
+
+
 def render(results: dict[str, Result]) -> str:
     machines = dict.fromkeys(result.machine for result in results.values() if result.machine)
     lines = [f"On {machine}.\n" for machine in machines]

@@ -42,7 +42,8 @@ class Runner:
 
     def run(self, part: Part, log: Path, deadline: float) -> Result:
         start, shell = time.monotonic(), Shell(self._environment(), log, deadline)
-        log.write_text("")
+        with log.open("a") as file:
+            print(f"\n# {part.name}, {time.asctime()}", file=file)
         try:
             self._prepare_machine(shell)
             self._prepare_part(shell, part)

@@ -1,6 +1,8 @@
 """A part ends in time, and its report says what happened to each test."""
 
 import os
+import subprocess
+import sys
 import time
 
 import psutil
@@ -71,6 +73,8 @@ def test_the_tests_after_a_hung_one_still_run(tmp_path):
     assert "No module named 'absent'" in text
     assert "- Not run: 1 of `test_a.py`: needs CUDA\n" in text
     assert "Not chosen or not reached, so not run: `training`, " in text
+    shown = report.details_first(text)
+    assert shown.index("- Not run: 1 of") < shown.index("| 1 | `layouts`")
 
 
 def test_a_part_is_stopped_with_its_processes_and_keeps_its_results(tmp_path):
@@ -89,6 +93,19 @@ def test_a_part_is_stopped_with_its_processes_and_keeps_its_results(tmp_path):
             if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
                 raise psutil.NoSuchProcess(pid)
             time.sleep(0.1)
+
+
+def test_a_signal_ends_the_run_with_a_report(tmp_path):
+    command = sys.executable, "-m", "gpu_kit", "run", "1", "2", "--installed", "--report", tmp_path
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as kit:
+        while kit.poll() is None and not (tmp_path / "log.txt").exists():
+            time.sleep(0.01)
+        kit.terminate()
+        output = kit.communicate()[0]
+    assert kit.returncode == 1
+    assert "| 1 | `layouts` | not run: the run was interrupted |" in output
+    assert "so not run: `attention`, " in output
+    assert sorted(os.listdir(tmp_path)) == ["log.txt", "report.md", "results.json"]
 
 
 def test_a_part_that_only_skips_has_not_passed(tmp_path):
