@@ -74,7 +74,8 @@ def find_part(name_or_number: str) -> Part:
 
 def framework_of(test: str) -> str | None:
     """Return the framework that a test's folder or parameters name."""
-    words = re.findall(r"\w+", test)
+    # The sweeps' parameters name architectures, such as "megatron-bert".
+    words = [] if test.startswith("tests/sweeps/") else re.findall(r"\w+", test)
     return next((word for word in words if word in FRAMEWORKS), None)
 
 

@@ -47,6 +47,7 @@ def test_each_sweep_with_gpu_tests_has_a_part_and_each_path_exists():
         ("tests/parallel/test_paths.py::test_a[bmt-2-gpu]", "bmt-habits"),
         ("tests/backends/bmt/test_names.py::test_a[hf-2-gpu]", "bmt"),
         ("tests/entry_points/megatron/test_layers.py::test_a[bmt-2-gpu]", "megatron"),
+        ("tests/sweeps/zoo/test_zoo.py::test_a[megatron-bert-hf-2-gpu]", "zoo"),
         ("tests/new/test_a.py::test_as_megatron_does[hf-2-gpu]", "others"),
     ],
 )
