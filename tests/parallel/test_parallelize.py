@@ -277,7 +277,8 @@ def test_each_block_has_one_reduction_in_each_direction():
         loss.backward()
     blocks = 2 * model.config.num_hidden_layers
     # Besides the blocks: the check of the inputs, the embedding and the head; then the head.
-    assert (forward, len(count) - forward) == (blocks + 3, blocks + 1)
+    checks = 1 if ids.is_cpu else 2  # The hosts compare shapes, and the devices values.
+    assert (forward, len(count) - forward) == (blocks + 2 + checks, blocks + 1)
     held, whole = (sum(p.numel() for p in each.parameters()) for each in (model, plain))
     assert held < 1.1 * whole / 2
 

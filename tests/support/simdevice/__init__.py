@@ -98,6 +98,8 @@ def register():
         is_available=lambda: True,
         is_initialized=lambda: True,
         _initialized=True,
+        # Without it, torch 2.11 never takes the device for started, and skips `synchronize`.
+        _lazy_init=lambda: None,
         _is_in_bad_fork=lambda: False,
         device_count=lambda: native.device_count,
         current_device=torch.accelerator.current_device_index,
