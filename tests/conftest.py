@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import forkserver
-from tests.support.accelerator import ACCELERATOR, CUDA_ONLY
+from tests.support.accelerator import ACCELERATOR, CUDA_ONLY, CUDA_ONLY_TESTS
 from tests.support.ranks import Pools, Spec, marks_of
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -38,7 +38,7 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(mark)
         if not item.get_closest_marker("gpu"):
             continue
-        if item.path.parent.name in CUDA_ONLY or "inductor" in item.name:
+        if item.path.parent.name in CUDA_ONLY or any(part in item.name for part in CUDA_ONLY_TESTS):
             item.add_marker(pytest.mark.cuda)
         if ACCELERATOR != "cuda" and item.get_closest_marker("cuda"):
             item.add_marker(pytest.mark.skip(reason=f"needs CUDA, not {ACCELERATOR}"))

@@ -6,6 +6,16 @@ VARIABLE = "BACKENDMAP_TEST_ACCELERATOR"
 ACCELERATOR = os.environ.get(VARIABLE) or "cuda"
 # These frameworks run on no other accelerator than CUDA.
 CUDA_ONLY = ("bmt", "megatron", "deepspeed", "bitsandbytes")
+# Parts of the names of tests that need more than an out-of-tree device has.
+CUDA_ONLY_TESTS = (
+    "inductor",
+    # Sparse tensors.
+    "-shira-",
+    "test_a_weight_that_one_rank_used_moves_on_all[True",
+    # transformers and safetensors have lists of the devices that they know.
+    "test_transformers_own_tensor_parallelism",
+    "test_several_adapters_are_loaded_added_and_mixed",
+)
 
 
 def add_simulated_device():
