@@ -159,9 +159,9 @@ def rng_checksum(device: torch.device) -> int:
     return zlib.crc32(repr(states).encode())
 
 
-def broadcast_rng_state(group: Group) -> None:
-    """Collective: take the RNG states of torch, Python and numpy from the group's first rank."""
-    for generator in _generators(group.device):
+def broadcast_rng_state(group: Group, device: torch.device) -> None:
+    """Collective: take the first rank's RNG states: torch's, a device's, Python's and numpy's."""
+    for generator in _generators(device):
         broadcast_(state := generator.get_state(), group)
         generator.set_state(state)
 

@@ -17,7 +17,7 @@ from backendmap.distributed.consensus import CollectiveCall, compare_calls, hash
 from backendmap.distributed.device_mesh import control_group
 from backendmap.distributed.late_checks import Judge, LateChecks
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.distributed.process_group import Group, broadcast_
+from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, sharded_param, signature, traversal
 from backendmap.model.integration import get_integrations, is_library_model
 from backendmap.optim import user_optimizers
@@ -149,15 +149,8 @@ class ReplicaCheck:
             _, digest = digests.split_digest([("", self._sample_weights()[0])], group.device)
             self._compare_on_device(digest, self._judge_weights)
         if len(seeds) > 1:
-            self._share_rng_state()
-
-    def _share_rng_state(self) -> None:
-        # Between the hosts, which hold the state of an accelerator's generator too.
-        rng.broadcast_rng_state(self._control)
-        if self._group.device != self._control.device:
-            generator = rng.get_generator(self._group.device)
-            broadcast_(state := generator.get_state(), self._control)
-            generator.set_state(state)
+            # Between the hosts, which hold the state of an accelerator's generator too.
+            rng.broadcast_rng_state(self._control, group.device)
 
     def _sample_weights(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         sharded_param.mark_tp_shards(traversal.parameter_refs(self._model))
