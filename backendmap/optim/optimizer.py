@@ -17,6 +17,7 @@ from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check, tensor_checksum
 from backendmap.distributed.process_group import broadcast_
 from backendmap.model import adapter_state, full_tensor, module_state, traversal
+from backendmap.model.piece import Piece
 from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim import grad_sync
 
@@ -88,10 +89,41 @@ def optimizer(
         assert model.weight.item() == 0.5
         ```
     """
+
+    def build(pieces: list[Piece]) -> OptimizerT:
+        _check_is_class(optimizer_class)
+        given = [piece.tensor for piece in pieces] if params is None else params
+        instance = optimizer_class(given, **options)
+        if not isinstance(instance, optim.Optimizer):
+            raise TypeError(f"Expected a torch.optim.Optimizer class, found {optimizer_class!r}.")
+        if elementwise:
+            _assumed_elementwise.add(instance)
+        return instance
+
+    return _set_up(model, build, covers_all_params=params is None)
+
+
+def adopt_optimizer(model: nn.Module, instance: OptimizerT) -> OptimizerT:
+    """Collective: do for an optimizer that is already built what `optimizer` does, and return it.
+
+    One that is set up already is returned as it is, without communication.
+    """
+
+    def check(_: list[Piece]) -> OptimizerT:
+        if not isinstance(instance, optim.Optimizer):
+            raise TypeError(f"Expected a torch.optim.Optimizer, found {type(instance).__name__}.")
+        return instance
+
+    return instance if instance in _runtimes else _set_up(model, check, covers_all_params=False)
+
+
+def _set_up(
+    model: nn.Module, build: Callable[[list[Piece]], OptimizerT], *, covers_all_params: bool
+) -> OptimizerT:
+    """Collective: build an optimizer, given the model's pieces, and ready both for its steps."""
     runtimes = traversal.get_runtimes(model)
     hint = "Build the same model on every rank, and quantise the same values."
     with collective_check(state.world_groups(), "optimizer()", hint) as check:
-        _check_is_class(optimizer_class)
         pieces = [
             (ref, ref.piece()) for ref in traversal.unique_refs(traversal.parameter_refs(model))
         ]
@@ -102,15 +134,11 @@ def optimizer(
         all_params = [piece.tensor for _, piece in pieces]
         for runtime in runtimes:
             runtime.expose(model)
-        instance = optimizer_class(all_params if params is None else params, **options)
-        if not isinstance(instance, optim.Optimizer):
-            raise TypeError(f"Expected a torch.optim.Optimizer class, found {optimizer_class!r}.")
+        instance = build([piece for _, piece in pieces])
         optimized_ids = _get_optimized_ids(instance, all_params)
         trained = [(ref, piece) for ref, piece in pieces if id(piece.tensor) in optimized_ids]
         flat = [ref.path for ref, piece in trained if piece.flat]
         tp_sharded = [ref.path for ref, _ in trained if ref.is_tp_sharded]
-        if elementwise:
-            _assumed_elementwise.add(instance)
         if (flat or tp_sharded) and not is_elementwise(instance, runtimes):
             shard = f"a flat shard of {flat[0]}" if flat else f"a shard of {tp_sharded[0]}"
             raise ValueError(describe_shard_error(instance, shard))
@@ -141,7 +169,7 @@ def optimizer(
     for runtime in runtimes:
         runtime.finish_step(model)
     allow_mixed_lists(all_params)
-    _register_step_hooks(instance, model, runtimes, covers_all_params=params is None)
+    _register_step_hooks(instance, model, runtimes, covers_all_params=covers_all_params)
     dims = module_state.get_dims(traversal.unwrap(model))
     if dims is None or not state.get_runtime(dims.backend)._has_units:
         for handle in grad_sync.mark_local_grads(model, runtimes):
