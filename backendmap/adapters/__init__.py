@@ -2,6 +2,6 @@
 
 from backendmap.adapters.inject import add_bitfit, add_lora
 from backendmap.adapters.save_and_load import load, save
-from backendmap.adapters.unload import merge, remove
+from backendmap.adapters.unload import disable_adapter, merge, remove
 
-__all__ = ["add_bitfit", "add_lora", "load", "merge", "remove", "save"]
+__all__ = ["add_bitfit", "add_lora", "disable_adapter", "load", "merge", "remove", "save"]

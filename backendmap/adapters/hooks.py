@@ -38,10 +38,12 @@ def adds_its_bias(layer: nn.Module) -> bool:
 
 
 def before(layer: nn.Module, _: object) -> None:
-    """Forward pre-hook: hide a BitFit bias from a layer whose own code may mishandle it."""
+    """Forward pre-hook: hide a BitFit bias that is disabled, or that the layer may mishandle."""
     # Another class may ignore a bias that it was not made with, or take it for a local shard.
-    has_bias = BIAS in adapter_state.ensure_adapter_state(layer).additions
-    if has_bias and not adds_its_bias(layer) and not module_state.is_tp_sharded(layer, "weight"):
+    state = adapter_state.ensure_adapter_state(layer)
+    if BIAS not in state.additions or module_state.is_tp_sharded(layer, "weight"):
+        return
+    if not (adds_its_bias(layer) and state.is_active(BIAS)):
         vars(layer)["bias"] = None
 
 
@@ -59,7 +61,11 @@ def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
     if module_state.is_tp_sharded(layer, "weight") and not is_embedding:
         return None
     # A bias that was not hidden is in the output already.
-    adapters = [adapter for kind, adapter in state.additions.items() if kind != BIAS or was_hidden]
+    adapters = [
+        adapter
+        for kind, adapter in state.additions.items()
+        if state.is_active(kind) and (kind != BIAS or was_hidden)
+    ]
     if not adapters:
         return None
     x = args[0] if args else next(iter(kwargs.values()))

@@ -1,8 +1,10 @@
-"""Taking adapters off a model: ``merge`` and ``remove``."""
+"""Taking adapters off a model: ``merge`` and ``remove``, and for a while ``disable_adapter``."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -112,6 +114,55 @@ def remove(model: nn.Module) -> nn.Module:
         full_tensor.write_local_shard(ref, ref.piece(), value)
     _unload(model, keep_biases=False)
     return model
+
+
+@contextmanager
+def disable_adapter(model: nn.Module) -> Iterator[None]:
+    """Compute with the base model alone, for the body of a ``with`` statement. Never communicates.
+
+    No weight changes, so it may come between a forward pass and its backward pass. On a sharded
+    model, enter it on every rank. A call inside it whose activations are checkpointed needs its
+    backward pass inside it too.
+
+    Args:
+        model: a model with a LoRA, or with biases that BitFit has added.
+
+    Yields:
+        Nothing.
+
+    Raises:
+        ValueError: the model has no adapter.
+        NotImplementedError: the adapter includes weights of the base model: those of
+            ``also_train``, or biases that were there before BitFit.
+
+    Examples:
+        ```python
+        import torch
+        from backendmap import adapters
+
+        layer, x = torch.nn.Linear(4, 3), torch.ones(4)
+        base = layer(x)
+        torch.nn.init.ones_(adapters.add_lora(layer, "linear").lora_B)
+        with adapters.disable_adapter(layer):
+            assert layer(x).equal(base)
+        ```
+    """
+    layers = trainable.require_adapted(model)
+    states = [adapter_state.ensure_adapter_state(layer) for layer in layers.values()]
+    for name, state in zip(layers, states, strict=True):
+        for own in state.originals:
+            raise NotImplementedError(
+                f"The adapter cannot be disabled, since it trains {traversal.join_name(name, own)} "
+                "of the base model in place. Keep a copy of the model from before the adapter."
+            )
+    earlier = [state.is_disabled for state in states]
+    try:
+        for state in states:
+            state.is_disabled = True
+        yield
+    finally:
+        for state, was_disabled in zip(states, earlier, strict=True):
+            state.is_disabled = was_disabled
 
 
 def _check_adapted(model: nn.Module) -> dict[str, nn.Module]:

@@ -44,9 +44,11 @@ class Adapter(ABC):
 
     Attributes:
         names: its parameters on the layer. Tensor parallelism leaves them replicated.
+        is_merged: whether it has become a part of the layer, which cannot be disabled.
     """
 
     names: tuple[str, ...]
+    is_merged: bool = False
 
     @property
     def scale(self) -> float | None:
@@ -72,6 +74,7 @@ class AdapterState:
         flags: each parameter's original ``requires_grad``.
         originals: the earlier values of the layer's own tensors that now belong to an adapter.
         hooks: the handles of the adapters' hooks on the layer.
+        is_disabled: whether the layer computes without its adapters for now.
     """
 
     additions: dict[str, Adapter] = field(default_factory=dict)
@@ -81,9 +84,14 @@ class AdapterState:
     hooks: list[Any] = field(default_factory=list)
     # For a layer that its own framework shards, once a call has shown that.
     share: FeatureShard | None = None
+    is_disabled: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "share": None}
+        return {**vars(self), "share": None, "is_disabled": False}
+
+    def is_active(self, kind: str) -> bool:
+        """Whether the layer's adapter of this kind adds to its output."""
+        return not self.is_disabled or self.additions[kind].is_merged
 
 
 def get_adapter_state(layer: nn.Module) -> AdapterState | None:
@@ -114,8 +122,10 @@ def add_adapter_deltas(
     layer: nn.Module, x: torch.Tensor, output: torch.Tensor, shard: FeatureShard | None
 ) -> torch.Tensor:
     """Return ``output`` plus the delta of each of the layer's adapters for the input ``x``."""
-    for adapter in ensure_adapter_state(layer).additions.values():
-        output = (output + adapter.delta(layer, x, shard)).to(output.dtype)
+    state = ensure_adapter_state(layer)
+    for kind, adapter in state.additions.items():
+        if state.is_active(kind):
+            output = (output + adapter.delta(layer, x, shard)).to(output.dtype)
     return output
 
 
