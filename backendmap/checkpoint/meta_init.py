@@ -101,12 +101,18 @@ def _clone_module(module: nn.Module, fill_value: int) -> nn.Module:
     return clone
 
 
-def materialize(entries: list[StateEntry]) -> None:
-    """Swap each meta tensor in place for an uninitialized one on this rank's device."""
+def materialize(entries: list[StateEntry], *, expanded: bool = False) -> None:
+    """Swap each meta tensor in place for an uninitialized one on this rank's device.
+
+    With ``expanded``, that is a single zero, which takes no memory until a backend shards it.
+    """
     for entry in (entry for entry in entries if entry.piece.tensor.is_meta):
         old = entry.piece.tensor
         lifted = lift_marks([old])
-        new = torch.empty_like(old, device=state.device())
+        if expanded:
+            new = torch.zeros((), dtype=old.dtype, device=state.device()).expand(old.shape)
+        else:
+            new = torch.empty_like(old, device=state.device())
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
         vars(new).update({key: value for key, value in vars(old).items() if key not in vars(new)})

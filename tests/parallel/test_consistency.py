@@ -119,8 +119,9 @@ def test_a_replica_that_has_finished_generating_takes_no_idle_steps(tmp_path):
         )
         assert torch.equal(found.sequences, expected.sequences)
         assert_close(*(e.past_key_values.layers[0].keys for e in (found, expected)))
-    with pytest.raises(NotImplementedError, match="full_state_dict"):
-        model.lm.save_pretrained(tmp_path)
+    model.lm.save_pretrained(tmp_path)
+    saved = type(plain.lm).from_pretrained(tmp_path).state_dict()
+    assert_close(saved, plain.lm.state_dict(), check_device=False, check_dtype=False)
     assert "generate" not in vars(bm.convert(model, to="hf"))
 
 

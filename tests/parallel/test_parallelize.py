@@ -344,8 +344,6 @@ def test_what_would_be_partial_in_silence_is_refused(tmp_path):
     with pytest.raises(ValueError, match="Adafactor may depend on a weight's shape"):
         bm.optimizer(model, torch.optim.Adafactor)
     with pytest.raises(NotImplementedError, match="full_state_dict"):
-        model.save_pretrained(tmp_path)
-    with pytest.raises(NotImplementedError, match="full_state_dict"):
         model.save_pretrained(tmp_path, state_dict=model.state_dict())
     with pytest.raises(NotImplementedError, match="Resize its embeddings before"):
         model.resize_token_embeddings(40)

@@ -20,6 +20,7 @@ from backendmap.backends.bmt.guards import GuardedModuleMixin
 from backendmap.backends.bmt.isinstance_scan import find_isinstance_target
 from backendmap.model.shard_info import unmarked_class
 from backendmap.plugin import (
+    ParamRef,
     broadcast_,
     find_repeated_layers,
     get_if_imported,
@@ -81,34 +82,47 @@ def distribute_parameter(parameter: torch.Tensor, *, tp_sharded: bool = False) -
     With ``tp_sharded``, the parameter is a tensor-parallel shard from ``parallelize``. It is then
     the same, and is sharded further, only across the data-parallel replicas.
     """
-    values = parameter.detach().contiguous()
+    values = parameter.detach() if _is_constant(parameter) else parameter.detach().contiguous()
     sharded = bmt.DistributedParameter(values, parameter.requires_grad, tp_mode=tp_sharded)
     param_hooks.get_gather_hook(sharded)
     return sharded
 
 
+def _is_constant(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is one element, expanded."""
+    sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() > 1 and all(size == 1 or not step for size, step in sizes_and_strides)
+
+
+def _convert_tensor(ref: ParamRef) -> torch.Tensor:
+    """Collective: return rank 0's values of a tensor, sharded if BMTrain can shard it."""
+    raw, tp_sharded = ref.raw, ref.is_tp_sharded
+    group = communicator.get_communicator("tp_zero_comm" if tp_sharded else "comm")
+    is_sharded = ref.is_parameter and is_distributable(raw)
+    source = raw.detach()
+    if is_sharded and _is_constant(source):
+        source = source.as_strided((), ())
+    value = source.to(group.device, copy=True)
+    broadcast_(value, group)
+    if is_sharded:
+        value = value.expand(raw.shape).requires_grad_(raw.requires_grad)
+        return distribute_parameter(value, tp_sharded=tp_sharded)
+    if ref.is_parameter:
+        return nn.Parameter(value, raw.requires_grad)
+    return value.requires_grad_(raw.requires_grad)
+
+
 def from_native(model: nn.Module, *, blocks: bool) -> nn.Module:
     """Collective: convert the native modules of ``model`` in place, from rank 0's values."""
-    world = communicator.get_communicator("comm")
-    # The originals are kept as keys, so that no id is reused while this runs.
-    replacements: dict[torch.Tensor, Any] = {}
+    ties: dict[int, list[ParamRef]] = {}
     for ref in tensor_refs(model):
-        raw = ref.raw
-        if isinstance(raw, bmt.DistributedParameter):
-            continue
-        if raw not in replacements:
-            value = raw.detach().to(world.device, copy=True).requires_grad_(raw.requires_grad)
-            tp_sharded = ref.is_tp_sharded
-            broadcast_(
-                value, communicator.get_communicator("tp_zero_comm") if tp_sharded else world
-            )
-            if ref.is_parameter and is_distributable(raw):
-                value = distribute_parameter(value, tp_sharded=tp_sharded)
-            elif ref.is_parameter:
-                value = nn.Parameter(value, raw.requires_grad)
-            replacements[raw] = value
-        ref.replace(replacements[raw])
-    del replacements
+        if not isinstance(ref.raw, bmt.DistributedParameter):
+            ties.setdefault(id(ref.raw), []).append(ref)
+    # Each original is freed before the next is copied.
+    for refs in ties.values():
+        converted = _convert_tensor(refs[0])
+        for ref in refs:
+            ref.replace(converted)
     communicator.load_stream_wait_compute()
 
     unconverted = [

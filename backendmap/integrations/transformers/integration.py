@@ -11,6 +11,7 @@ from backendmap.core.imports import isinstance_by_name
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.integrations.transformers import example_inputs, models
 from backendmap.model.integration import EXAMPLE_LENGTH, Inputs, Integration
+from backendmap.model.module_state import CONVERSION
 
 _STYLE_ALIASES = {
     "colwise": "column",
@@ -125,6 +126,11 @@ class TransformersIntegration(Integration):
         from backendmap.integrations.transformers import patches
 
         patches.patch_methods(model, dims)
+
+    def after_convert(self, model: nn.Module) -> None:
+        from backendmap.integrations.transformers import patches
+
+        patches.patch_saving(model, CONVERSION)
 
     def after_params_change(self, model: nn.Module) -> None:
         from backendmap.integrations.transformers import resizing

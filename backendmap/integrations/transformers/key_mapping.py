@@ -1,13 +1,13 @@
-"""Mapping checkpoint keys to a model's names: transformers renames and fuses on loading."""
+"""Mapping a file's keys to a model's names and back: transformers renames and fuses weights."""
 
 from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,16 +36,66 @@ class _ConvertedTensor(LazyTensor):
         target.copy_(box.select(self.compute()))
 
 
+@dataclass(eq=False)
+class _JoinedTensor(LazyTensor):
+    """The ``torch.cat`` or ``torch.stack`` of stored tensors, such as experts, read box by box."""
+
+    parts: Sequence[LazyTensor]
+    dim: int
+    is_stacked: bool
+
+    def __post_init__(self) -> None:
+        metas = [torch.empty(part.shape, dtype=part.dtype, device="meta") for part in self.parts]
+        joined = (torch.stack if self.is_stacked else torch.cat)(metas, self.dim)
+        self.dtype, self.shape, self.dim = joined.dtype, tuple(joined.shape), self.dim % joined.ndim
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if func not in (torch.cat, torch.stack):
+            return NotImplemented
+        return cls(args[0], kwargs["dim"], func is torch.stack)
+
+    def _overlaps(self, box: Box) -> Iterator[tuple[LazyTensor, Box, Box]]:
+        """Yield each part that the box meets, with their overlap in the part and in the box."""
+        dim, start = self.dim, 0
+        for part in self.parts:
+            offsets, sizes = [0] * len(self.shape), list(self.shape)
+            offsets[dim], sizes[dim] = start, 1 if self.is_stacked else part.shape[dim]
+            start += sizes[dim]
+            place = Box(tuple(offsets), tuple(sizes))
+            if all((overlap := place.intersect(box)).sizes):
+                own = overlap.relative_to(place)
+                if self.is_stacked:
+                    own = Box(*(each[:dim] + each[dim + 1 :] for each in own))
+                yield part, own, overlap.relative_to(box)
+
+    def spans(self, box: Box) -> Iterator[tuple[FileReader, int, int]]:
+        for part, own, _ in self._overlaps(box):
+            yield from part.spans(own)
+
+    def fill(self, box: Box, target: torch.Tensor) -> None:
+        for part, own, place in self._overlaps(box):
+            view = place.select(target)
+            part.fill(own, view.squeeze(self.dim) if self.is_stacked else view)
+
+
 def map_checkpoint_keys(
     model: Any, names: set[str], stored: dict[str, LazyTensor]
 ) -> dict[str, LazyTensor]:
     """Return the stored tensors under the model's ``names``, as ``from_pretrained`` finds them."""
     if stored.keys() <= names:
         return stored
-    from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    rules = get_model_conversion_mapping(model)
+    return apply_rules(model, names, stored, get_model_conversion_mapping(model))
+
+
+def apply_rules(
+    model: Any, names: set[str], stored: dict[str, LazyTensor], rules: list[Any]
+) -> dict[str, LazyTensor]:
+    """Return the stored tensors as transformers' renamings and converters leave them."""
+    from transformers import core_model_loading as loading
+
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
@@ -62,14 +112,20 @@ def map_checkpoint_keys(
         elif name in names and name not in mapped:
             mapped[name] = stored[key]
         elif not any(re.search(outdated, key) for outdated in ignored):
-            mapped[key] = stored[key]
+            mapped.setdefault(key, stored[key])
     for name, own_sources in sources.items():
-        convert = partial(_run_converter, model, by_pattern[own_sources[0][1]], name, own_sources)
+        rule = by_pattern[own_sources[0][1]]
+        convert = partial(_run_converter, model, rule, name, own_sources)
         inputs = [tensor for _, _, tensor in own_sources]
         try:
             converted = convert(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
         except (RuntimeError, ValueError) as error:
             raise ValueError(f"The stored tensors of {name} do not fit together: {error}") from None
+        if all(
+            type(op) in (loading.MergeModulelist, loading.Concatenate) for op in rule.operations
+        ):
+            mapped |= convert(lambda tensor: _JoinedTensor([tensor], 0, is_stacked=False))
+            continue
         for result, meta in converted.items():
             compute = partial(_read_converted, convert, result)
             mapped[result] = _ConvertedTensor(meta.dtype, tuple(meta.shape), inputs, compute)
@@ -85,10 +141,56 @@ def _run_converter(
     rule: Any,
     name: str,
     sources: list[tuple[str, str, LazyTensor]],
-    get: Callable[[LazyTensor], torch.Tensor],
-) -> dict[str, torch.Tensor]:
+    get: Callable[[LazyTensor], Any],
+) -> dict[str, Any]:
     rule = copy.deepcopy(rule)
     for key, pattern, tensor in sources:
         rule.add_tensor(name, key, pattern, partial(get, tensor))
     converted = rule.convert(name, model=model, config=model.config)
     return {key: value[0] if isinstance(value, list) else value for key, value in converted.items()}
+
+
+class Source(NamedTuple):
+    """The weights that a saved tensor is made of. Unless it is converted, it is the only one."""
+
+    names: tuple[str, ...]
+    is_converted: bool
+
+
+def revert(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return weights as the tensors that transformers saves, under their keys."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, weights)
+
+
+def find_sources(
+    model: Any, weights: dict[str, torch.Tensor], saved: dict[str, torch.Tensor]
+) -> dict[str, Source]:
+    """Return the source of each tensor that `revert` has made of all weights."""
+    names = {id(tensor): name for name, tensor in weights.items()}
+    sources = {key: Source((names[id(t)],), False) for key, t in saved.items() if id(t) in names}
+    for group in _converted_together(model, weights) if len(sources) < len(saved) else ():
+        for key, tensor in revert(model, {name: weights[name] for name in group}).items():
+            if key in saved and saved[key].shape == tensor.shape:
+                sources.setdefault(key, Source(tuple(group), True))
+    if lacking := saved.keys() - sources.keys():
+        raise NotImplementedError(
+            f"transformers can make {min(lacking)} only from all weights at once. Pass "
+            "save_original_format=False, or state_dict=full_state_dict(model)."
+        )
+    return sources
+
+
+def _converted_together(model: Any, weights: dict[str, torch.Tensor]) -> list[list[str]]:
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(model)
+    reverse = [r.reverse_transform() for r in rules[::-1] if isinstance(r, loading.WeightConverter)]
+    groups: dict[str, list[str]] = {}
+    for name in weights:
+        key, pattern = loading.rename_source_key(name, [], reverse)
+        if pattern is not None:
+            groups.setdefault(key, []).append(name)
+    return list(groups.values())

@@ -17,8 +17,8 @@ from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.distributed.state import get_runtime
 from backendmap.integrations.transformers.models import is_transformers_model
+from backendmap.integrations.transformers.pretrained_saving import save_pretrained
 from backendmap.model import module_state, signature, traversal
-from backendmap.parallel.guards import iter_is_full
 
 # With these, replicas make different numbers of calls, or use what their idle steps give.
 _UNSYNCABLE_OPTIONS = (
@@ -33,12 +33,12 @@ _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_bu
 
 def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
     """Patch each model of transformers in ``model``, until ``parallelize`` is undone."""
+    patch_saving(model, module_state.PARALLELIZE)
     is_sharded = dims.size("tp", "dp") > 1 or dims.backend != NATIVE_BACKEND
     for _, module in traversal.named_modules(model):
         if not is_transformers_model(module):
             continue
         if is_sharded:
-            module_state.patch_attr(module, "save_pretrained", partial(_save_pretrained, module))
             if hasattr(module, "load_adapter"):
                 module_state.wrap_method(module, "load_adapter", _load_adapter)
             module_state.patch_attr(module, "resize_token_embeddings", _refuse_resize)
@@ -57,6 +57,15 @@ def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
             )
             synced = update_wrapper(partial(_synced_generate, module, generate, dims), generate)
             module_state.patch_attr(module, "generate", synced)
+
+
+def patch_saving(model: nn.Module, owner: str) -> None:
+    """Make ``save_pretrained`` collective, until the owner's changes are undone."""
+    for _, module in traversal.named_modules(model):
+        if is_transformers_model(module):
+            module_state.patch_attr(
+                module, "save_pretrained", partial(save_pretrained, module), owner
+            )
 
 
 def _share_clock(dims: ParallelDims, method: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
@@ -113,16 +122,6 @@ def _has_unfinished_sequences(dims: ParallelDims, is_done: bool, *_: object, **_
     busy = torch.full((1,), int(not is_done), device=group.device)
     group.all_reduce(busy, "max")
     return bool(busy)
-
-
-def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    state = kwargs.get("state_dict")
-    if state is None or not all(iter_is_full(model, state)):
-        raise NotImplementedError(
-            "Each rank holds only a shard of this model. Call full_state_dict(model) on all ranks, "
-            "and pass the result as state_dict=."
-        )
-    return type(model).save_pretrained(model, *args, **kwargs)
 
 
 def _load_adapter(load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

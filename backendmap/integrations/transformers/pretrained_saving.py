@@ -1,0 +1,231 @@
+"""``save_pretrained`` for a sharded model: rank 0 writes each tensor as it is gathered."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import groupby
+from math import prod
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from backendmap import adapters
+from backendmap._compat.nn import own_state_dict
+from backendmap.adapters import trainable
+from backendmap.checkpoint.io import atomic, safetensors
+from backendmap.checkpoint.io.safetensors import TensorEntry
+from backendmap.core.discovery import import_required
+from backendmap.distributed import background, state
+from backendmap.distributed.barrier import monitored_barrier
+from backendmap.distributed.consensus import collective_check
+from backendmap.integrations.transformers import key_mapping
+from backendmap.model import full_tensor, module_state, state_dict, traversal
+from backendmap.model.piece import Piece
+from backendmap.parallel.guards import iter_is_full
+
+_ACTION = "save_pretrained()"
+_HINT = "Pass the same model and options on every rank."
+_REFUSED = {
+    "push_to_hub": "Have rank 0 call huggingface_hub.upload_folder() afterwards.",
+    "distributed_checkpoint": "Use backendmap.checkpoint.save().",
+}
+
+
+def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Collective, unless it is given a ``state_dict``: write what transformers would write."""
+    method = import_required("transformers.PreTrainedModel").save_pretrained
+    call = inspect.signature(method).bind(model, *args, **kwargs)
+    call.apply_defaults()
+    options = call.arguments
+    if options["state_dict"] is not None:
+        _check_is_full(model, options["state_dict"])
+        return type(model).save_pretrained(model, *args, **kwargs)
+
+    background.wait()
+    monitored_barrier(f"{_ACTION} without state_dict=")
+    with collective_check(state.world_groups(), _ACTION, _HINT) as check:
+        for name, cure in _REFUSED.items():
+            if options.get(name):
+                raise NotImplementedError(f"{_ACTION} of a sharded model takes no {name}. {cure}")
+        folder = atomic.as_path(options["save_directory"])
+        _check_quantizer(model)
+        has_adapter = bool(trainable.adapted_layers(model))
+        has_peft = getattr(model, "_hf_peft_config_loaded", False)
+        pieces = {} if has_adapter else _get_pieces(model)
+        plan = None if has_adapter or has_peft else _SavePlan(model, pieces, options)
+        check.must_match = plan and plan.sources, [(n, p.shape) for n, p in pieces.items()]
+    if has_adapter:
+        return adapters.save(model, folder)
+    is_writer = state.rank() == 0 and options["is_main_process"]
+    if plan is None:
+        options["state_dict"] = _gather_peft_adapter(model, pieces)
+    gathered = (_gather(pieces, source.names) for source in (plan.sources if plan else ()))
+    # With its quantizer, transformers would take the model's own state dict.
+    hiding = module_state.replaced_attrs(model, {"hf_quantizer": None})
+    with collective_check(state.world_groups(), _ACTION, _HINT), hiding:
+        try:
+            if is_writer and plan is not None:
+                plan.write(folder, gathered)
+            elif is_writer:
+                type(model).save_pretrained(*call.args, **call.kwargs)
+        finally:
+            # Also after an error of the writer's, since the others wait in the next gather.
+            while next(gathered, None) is not None:
+                pass
+    return None
+
+
+def _check_is_full(model: Any, given: Any) -> None:
+    if not all(iter_is_full(model, given)):
+        raise NotImplementedError(
+            "Each rank holds only a shard of this model. Call save_pretrained() on all ranks "
+            "without state_dict=, or pass the result of full_state_dict(model)."
+        )
+    if getattr(model, "hf_quantizer", None) and any(
+        ref.piece().axes for ref in traversal.parameter_refs(model)
+    ):
+        raise NotImplementedError(
+            "transformers ignores the state_dict of a quantised model, and would write one rank's "
+            "shards. Call save_pretrained() on all ranks without state_dict=."
+        )
+
+
+def _check_quantizer(model: Any) -> None:
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer and (method := quantizer.quantization_config.quant_method) != "bitsandbytes":
+        raise NotImplementedError(
+            f"{_ACTION} cannot gather a model that is quantised with "
+            f'{getattr(method, "value", method)}. Use convert(model, to="hf") first.'
+        )
+
+
+def _get_pieces(model: Any) -> dict[str, Piece]:
+    """Return the local shard of each entry of the logical model's ``state_dict()``."""
+    is_packed = hasattr(model.config, "quantization_config")
+    pieces = {}
+    for ref in traversal.tensor_refs(model, aliases=True):
+        if ref.is_persistent:
+            pieces[ref.path] = piece = ref.piece()
+            ref.check_not_meta(piece)
+            if is_packed and piece._codec is not None:
+                prefix = ref.path.removesuffix(ref.name)
+                packed = own_state_dict(ref.layer).items()
+                pieces |= {prefix + name: Piece.whole(tensor.data) for name, tensor in packed}
+    extra = state_dict.modules_with_extra_state(model).items()
+    return pieces | {key: Piece.whole(layer.get_extra_state()) for key, layer in extra}
+
+
+def _gather(pieces: dict[str, Piece], names: Iterable[str]) -> dict[str, torch.Tensor]:
+    """Collective: return some full tensors."""
+    return {name: full_tensor.gather_full_tensor(pieces[name]) for name in names}
+
+
+def _on_meta(pieces: dict[str, Piece]) -> dict[str, torch.Tensor]:
+    return {name: torch.empty(p.shape, dtype=p.dtype, device="meta") for name, p in pieces.items()}
+
+
+def _gather_peft_adapter(model: Any, pieces: dict[str, Piece]) -> dict[str, torch.Tensor]:
+    """Collective: return a state dict with values for what transformers saves of its adapter."""
+    tensors = _on_meta(pieces)
+    taken = set(map(id, model.get_adapter_state_dict(state_dict=dict(tensors)).values()))
+    return tensors | _gather(pieces, [name for name in pieces if id(tensors[name]) in taken])
+
+
+def _saved_names(model: Any, pieces: dict[str, Piece]) -> list[str]:
+    """Return the names that transformers keeps: one of each tied weight's, and no ignored one."""
+    remove_ties = import_required("transformers.modeling_utils.remove_tied_weights_from_state_dict")
+    ignored = model._keys_to_ignore_on_save or ()
+    placeholders = {id(piece.tensor): torch.empty(1, device="cpu") for piece in pieces.values()}
+    named = {n: placeholders[id(piece.tensor)] for n, piece in pieces.items() if n not in ignored}
+    return list(remove_ties(named, model))
+
+
+class _SavePlan:
+    """Which tensors go to which file, and which weights they come from. Never communicates.
+
+    Attributes:
+        sources: the weights that are gathered together, in the order of writing.
+    """
+
+    def __init__(self, model: Any, pieces: dict[str, Piece], options: dict[str, Any]) -> None:
+        self._model = model
+        self._variant = f".{options['variant']}" if options["variant"] else ""
+        weights = _on_meta({name: pieces[name] for name in _saved_names(model, pieces)})
+        is_reverted = options["save_original_format"]
+        self._tensors = key_mapping.revert(model, weights) if is_reverted else weights
+        self._sources = key_mapping.find_sources(model, weights, self._tensors)
+        # As for real tensors, the views of one stay in one file.
+        self._split = import_required("huggingface_hub.split_state_dict_into_shards_factory")(
+            self._tensors,
+            get_storage_size=lambda tensor: tensor.untyped_storage().nbytes(),
+            get_storage_id=torch.Tensor.untyped_storage,
+            filename_pattern=f"model{self._variant}{{suffix}}.safetensors",
+            max_shard_size=options["max_shard_size"],
+        )
+        self._files = {
+            file: safetensors.sort_by_alignment(map(self._entry, keys))
+            for file, keys in self._split.filename_to_tensors.items()
+        }
+        in_order = (self._sources[entry.key] for file in self._files.values() for entry in file)
+        self.sources = [source for source, _ in groupby(in_order)]
+        self._gathered: Iterator[dict[str, torch.Tensor]] = iter(())
+        self._current: dict[key_mapping.Source, dict[str, torch.Tensor]] = {}
+
+    def _entry(self, key: str) -> TensorEntry:
+        meta = self._tensors[key]
+        if meta.dtype not in safetensors.CODES:
+            raise ValueError(f"{key} is {meta.dtype}, which a Hugging Face folder cannot hold.")
+        return TensorEntry(key, meta.dtype, tuple(meta.shape), partial(self._values, key))
+
+    def _values(self, key: str) -> torch.Tensor:
+        source = self._sources[key]
+        if source not in self._current:
+            self._current.clear()
+            self._current[source] = next(self._gathered)
+            if source.is_converted:
+                self._current[source] = key_mapping.revert(self._model, self._current[source])
+        return self._current[source][key if source.is_converted else source.names[0]]
+
+    def write(self, folder: Path, gathered: Iterator[dict[str, torch.Tensor]]) -> None:
+        """Write the folder, given the full tensors of each of ``sources`` in turn."""
+        self._gathered = gathered
+        atomic.make_folder(folder)
+        # An earlier model in the folder stays until the new one is complete.
+        with TemporaryDirectory(prefix=".saving-", dir=folder) as name:
+            staged = Path(name)
+            type(self._model).save_pretrained(self._model, name, state_dict={})
+            try:
+                for file, entries in self._files.items():
+                    atomic.write_file(staged / file, safetensors.iter_file_bytes(entries))
+            finally:
+                self._current.clear()
+            if self._split.is_sharded:
+                index = f"model.safetensors.index{self._variant}.json"
+                atomic.write_file(staged / index, [self._index_text().encode()])
+            self._move_files(staged, folder)
+
+    def _index_text(self) -> str:
+        refs = traversal.unique_refs(traversal.parameter_refs(self._model))
+        total = sum(prod(ref.piece().shape) for ref in refs)
+        metadata = {"total_parameters": total, **self._split.metadata}
+        index = {"metadata": metadata, "weight_map": self._split.tensor_to_filename}
+        return f"{json.dumps(index, indent=2, sort_keys=True)}\n"
+
+    def _move_files(self, staged: Path, folder: Path) -> None:
+        variant = re.escape(self._variant)
+        weights = rf"model({variant}(-\d+-of-\d+)?.safetensors|.safetensors.index{variant}.json)"
+        # transformers would prefer an earlier single file to the new index.
+        stale = {path for path in folder.iterdir() if re.fullmatch(weights, path.name)}
+        for path in sorted(path for path in staged.rglob("*") if path.is_file()):
+            target = folder / path.relative_to(staged)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            stale.discard(path.replace(target))
+        for path in stale:
+            path.unlink()
+        atomic.fsync(folder)
