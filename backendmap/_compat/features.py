@@ -21,6 +21,7 @@ SHARDING = "sharded models and tensors"
 TENSOR_PARALLEL = "tensor parallelism"
 CONTEXT_PARALLEL = "context parallelism"
 DATA_PARALLEL = "sharded data parallelism"
+LOSS_SCALING = "loss scaling"
 FSDP = "models under fully_shard"
 DTENSOR = "DTensors"
 GLOBAL_VIEW = "the global view"
@@ -75,6 +76,9 @@ NEEDS = {
             _scaled_dot_product_fused_attention_overrideable
             _scaled_dot_product_fused_attention_overrideable_backward""",
     },
+    LOSS_SCALING: {
+        "torch:": "_amp_foreach_non_finite_check_and_unscale_ _amp_update_scale_",
+    },
     FSDP: {
         "torch.distributed._composable.contract:": "REGISTRY_KEY STATE_KEY",
         "torch.distributed._composable_state:": "_module_state_mapping",
@@ -94,7 +98,7 @@ NEEDS = {
         f"{_FSDP}._fsdp_param:ShardedState": "SHARDED",
         f"{_FSDP}._fsdp_param:FSDPParam": "_sharded_local_tensor init_dtype_attrs",
         f"{_FSDP}._fsdp_param:FSDPParam()": """_orig_size _unsharded_param mp_policy orig_dtype
-            padded_sharded_param_size sharded_state unsharded_accumulated_grad""",
+            padded_sharded_param_size param_dtype sharded_state unsharded_accumulated_grad""",
         f"{_FSDP}._fsdp_param_group:FSDPCommContext()": "post_forward_order",
         f"{_FSDP}._fsdp_param_group:FSDPParamGroup": """_init_mp_dtypes _register_post_backward_hook
             _to_sharded _wait_for_post_backward finalize_backward is_unsharded post_backward reshard

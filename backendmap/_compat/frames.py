@@ -1,4 +1,4 @@
-"""What only Python's stack tells about a call that reached ``__torch_function__``."""
+"""What only Python's stack tells about a call that reached ``__torch_function__`` or a hook."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from typing import Any
 from torch import nn
 
 from backendmap._compat.autograd import saved_tensors_hooks
+from backendmap._compat.dispatch import no_torch_function_subclass
 
 # Where ``vmap`` reads its inputs' sizes, which is all that it lets an override see.
 VMAP_MODULE = "torch._functorch.vmap"
 # What lies between a call and the ``__torch_function__`` that takes it.
 _DISPATCH = ("torch._tensor", "torch.overrides", "torch._compile", "torch._dynamo.eval_frame")
+_ROOT_ARGUMENTS = {"backward": "tensors", "grad": "outputs"}
 
 
 def outer_frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -24,6 +26,20 @@ def outer_frames(frame: FrameType | None) -> Iterator[FrameType]:
         if frame.f_globals.get("__name__") not in _DISPATCH:
             yield frame
         frame = frame.f_back
+
+
+def backward_roots() -> list[Any]:
+    """Return the nodes at which the running backward passes have started."""
+    roots: list[Any] = []
+    # On an accelerator, a hook runs in another thread than the one that waits for the pass.
+    for top in sys._current_frames().values():
+        for frame in outer_frames(top):
+            name = _ROOT_ARGUMENTS.get(frame.f_code.co_name)
+            if name and frame.f_globals.get("__name__") == "torch.autograd":
+                given = frame.f_locals[name]
+                roots += given if isinstance(given, tuple | list) else [given]
+    with no_torch_function_subclass():
+        return [root.grad_fn if hasattr(root, "grad_fn") else root.node for root in roots]
 
 
 @cache

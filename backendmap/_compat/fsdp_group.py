@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from backendmap._compat.features import DATA_PARALLEL, find, require
 from backendmap._compat.fsdp import param_groups
@@ -60,6 +61,16 @@ class ObservedGroup(FSDPParamGroup):
 
     def count(self) -> int:
         return len(self.fsdp_params)
+
+    def gather_in(self, dtypes: Sequence[torch.dtype]) -> None:
+        """Give each gathered parameter a dtype of its own. Its gradient keeps the stored one."""
+        for param, dtype in zip(self.fsdp_params, dtypes, strict=True):
+            if dtype != param.sharded_param.dtype:
+                param.mp_policy = MixedPrecisionPolicy(dtype, param.sharded_param.dtype)
+
+    def shard_lengths(self) -> list[int]:
+        """Return how many elements of each parameter, in turn, a rank hands to the all-gather."""
+        return [param.padded_sharded_param_size.numel() for param in self.fsdp_params]
 
     def init_root(self) -> None:
         """Tell FSDP2 that this is the root, before it takes the first module called for that."""
@@ -124,6 +135,9 @@ class ObservedGroup(FSDPParamGroup):
             is_enabled = torch.is_grad_enabled()
             with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
                 super().wait_for_unshard()
+            for param in self.fsdp_params:
+                if param.param_dtype is not None:
+                    param._unsharded_param.grad_dtype = param.orig_dtype
             self.observer.after_unshard()
 
     def post_backward(self, *unused: Any) -> None:

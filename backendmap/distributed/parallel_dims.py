@@ -70,6 +70,8 @@ class ParallelDims:
             if axis in ("dp", "tp") or sizes.get(axis, 1) > 1
         }
         self._rank = rank
+        # How many full copies of the weights the dp and cp ranks hold. Each is on neighbours.
+        self._dp_replicate = 1
         self._groups: dict[tuple[str, ...], Group] = {}
         self._backend_groups: dict[tuple[str, ...], Group] = {}
 
@@ -189,7 +191,8 @@ class ParallelDims:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{axis}={size}" for axis, size in self._sizes.items())
-        return f"ParallelDims({sizes})"
+        copies = f", dp_replicate={self._dp_replicate}" * (self._dp_replicate > 1)
+        return f"ParallelDims({sizes}{copies})"
 
     def __deepcopy__(self, memo: Any) -> ParallelDims:
         return self

@@ -56,6 +56,7 @@ class ModuleState:
         originals: the values of the attributes that ``parallelize`` has patched. They are in the
             undo log too, but torch.compile cannot trace its handles.
         find_unused_parameters: the option that ``parallelize`` was given for this model.
+        precision: the model's `MixedPrecision`, if ``parallelize`` was given one.
         region: the tensor-parallel block that computes with the module's shards, if no style does.
     """
 
@@ -64,6 +65,7 @@ class ModuleState:
     undo_log: dict[str, list[Removable]] = field(default_factory=dict)
     originals: dict[str, Any] = field(default_factory=dict)
     find_unused_parameters: bool = False
+    precision: Any = None
     region: Any = None
 
 
@@ -109,7 +111,7 @@ def undo(module: nn.Module, owner: str = PARALLELIZE) -> None:
         handle.remove()
     if owner == PARALLELIZE:
         state.dims, state.partitions, state.originals = None, {}, {}
-        state.find_unused_parameters, state.region = False, None
+        state.find_unused_parameters, state.precision, state.region = False, None, None
     if state.dims is None and not state.undo_log:
         del vars(module)[_STATE]
 

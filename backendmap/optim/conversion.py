@@ -57,6 +57,9 @@ def shard_model(
     is_moved = user_optimizers.move_optimizers(model, recorded, can_move=runtime._has_units)
     if is_moved or (units and is_parallelized):
         grad_sync.configure_grad_sync(model, [runtime])
+    root = module_state.get_state(traversal.unwrap(model))
+    if root is not None and root.precision is not None:
+        root.precision.wrap_calls()
     return model
 
 

@@ -9,7 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from backendmap._compat.features import CONTEXT_PARALLEL, SHARDING, TENSOR_PARALLEL, require
+from backendmap._compat.features import (
+    CONTEXT_PARALLEL,
+    LOSS_SCALING,
+    SHARDING,
+    TENSOR_PARALLEL,
+    require,
+)
 from backendmap.core import discovery, dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import state
@@ -17,10 +23,11 @@ from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.parallel_dims import ParallelDims, check_degree
 from backendmap.distributed.process_group import broadcast_
-from backendmap.model import module_state, param_state, signature, traversal
+from backendmap.model import module_state, param_dtypes, param_state, signature, traversal
 from backendmap.model.convert import convert
 from backendmap.model.ddp_guard import guard_against_ddp
 from backendmap.model.integration import get_integrations, without_wrappers
+from backendmap.optim.precision import MixedPrecision, check_precision
 from backendmap.parallel import consistency, diagnostics, guards
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.state import CPState, ranks_per_node
@@ -79,6 +86,8 @@ def parallelize(
     attention: str = "auto",
     check_inputs: bool = True,
     find_unused_parameters: bool = False,
+    dp_replicate: int = 1,
+    precision: str | None = None,
 ) -> nn.Module:
     """Collective: shard a model over all ranks, in place, and return it.
 
@@ -99,14 +108,19 @@ def parallelize(
         check_inputs: whether each call checks that the ranks of a replica have the same inputs.
         find_unused_parameters: whether the replicas may take different paths through the model,
             on "hf" and "bmt". Otherwise that raises.
+        dp_replicate: how many full copies of the weights the replicas hold, on "hf" and "bmt". It
+            divides `dp`. Each copy is sharded over ``dp * cp / dp_replicate`` neighbours.
+        precision: "bf16-mixed" or "fp16-mixed" computes in that dtype with float32 master weights,
+            on "hf" and "bmt"; the latter scales the loss by itself. None and "32-true" leave the
+            dtypes as they are. See docs/precision.md.
 
     Returns:
         The sharded model.
 
     Raises:
-        ValueError: the sizes do not match the world size, the plan is malformed or would give wrong
-            numbers, the model is already parallelized or does not run on `example_inputs`, or the
-            ranks passed different arguments.
+        ValueError: the sizes do not match the world size, `precision` is unknown, the plan is
+            malformed or would give wrong numbers, the model is already parallelized or does not run
+            on `example_inputs`, or the ranks passed different arguments.
         TypeError: `plan` or `example_inputs` has the wrong type.
         NotImplementedError: the model's backend does not support this, or DDP, FSDP2 or DTensor
             already distributes the model. `cp` without `tp` accepts DDP and FSDP2.
@@ -129,18 +143,21 @@ def parallelize(
     hint = "Pass the same model, sizes and plan on every rank."
     with collective_check(state.world_groups(), "parallelize()", hint) as check:
         check_not_parallelized(model)
-        _check_sizes(tp, cp, dp)
-        _check_torch(tp, cp, dp)
+        _check_sizes(tp, cp, dp, dp_replicate)
+        precision = check_precision(precision, model, state.device())
+        _check_torch(tp, cp, dp, precision)
         runtime = _select_runtime(model)
         sizes = {"dp": dp, "cp": cp, "tp": tp}
         dims = ParallelDims(runtime.backend, sizes, state.rank(), state.device())
+        dims._dp_replicate = dp_replicate
         for each in dict.fromkeys([runtime, state.get_runtime(NATIVE_BACKEND)]):
             each.check_parallelize(model, dims)
         is_data_parallel = _is_data_parallel(model)
-        if find_unused_parameters and dp > 1 and not runtime._has_units:
+        _check_options(runtime, find_unused_parameters and dp > 1, dp_replicate > 1, precision)
+        if precision and is_data_parallel:
             raise NotImplementedError(
-                f"Backend {runtime.backend!r} cannot let replicas take different paths. Leave out "
-                'find_unused_parameters, or use the backend "hf".'
+                "precision cannot apply to a model that DDP or FSDP2 already distributes. Call "
+                "parallelize() on the unsharded model, with dp= for data parallelism."
             )
         context.check_attention(attention, cp)
         entries = context.bind_cp_plan(model, get_cp_plan(plan, model)) if cp > 1 else []
@@ -149,6 +166,7 @@ def parallelize(
         resolved = resolve_plan(model, plan, example_inputs, tp) if tp > 1 else None
         check.must_match = (
             (tp, cp, dp, attention, check_inputs, find_unused_parameters, entries),
+            (dp_replicate, precision),
             [
                 (s.path, s.piece().shape, s.raw.dtype, s.raw.is_meta)
                 for s in traversal.tensor_refs(model)
@@ -158,7 +176,7 @@ def parallelize(
         )
         if resolved is not None:
             diagnostics.warn_about_plan(resolved)
-    if tp * cp * dp == 1:
+    if tp * cp * dp == 1 and precision is None:
         # So that a script has its model on the GPU with one rank too.
         return (
             model
@@ -169,22 +187,27 @@ def parallelize(
     if traversal.backends_in(model):
         model = convert(model, to=NATIVE_BACKEND)
     recorded = param_state.record_params(model)
-    dims._add_groups(runtime.new_groups(dims))
-    # Now, while all ranks are here, and not in the middle of a forward pass.
-    for axes in (["tp"], ["dp", "cp"], ["cp"], ["cp", "tp"]):
-        dims.group(*axes)
-    world_control_group()
+    if state.world() is not None:
+        dims._add_groups(runtime.new_groups(dims))
+        # Now, while all ranks are here, and not in the middle of a forward pass.
+        for axes in (["tp"], ["dp", "cp"], ["cp"], ["cp", "tp"]):
+            dims.group(*axes)
+        world_control_group()
     for ref in traversal.unique_refs(traversal.tensor_refs(model)):
         for world in () if ref.raw.is_meta or ref.stored_piece() else state.world_groups():
             broadcast_(ref.raw, world)
+    mixed = MixedPrecision(precision, traversal.unwrap(model), dims.device) if precision else None
     for _, module in traversal.named_modules(model):
-        module_state.ensure_state(module).dims = dims
-        module_state.ensure_state(module).find_unused_parameters = find_unused_parameters
+        attached = module_state.ensure_state(module)
+        attached.dims, attached.precision = dims, mixed
+        attached.find_unused_parameters = find_unused_parameters
     if resolved is not None:
         apply.apply_tp(model, resolved.bound_plan, resolved.model_info, dims)
         check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)
         install_revalidation(traversal.unwrap(model), resolved, tp)
         guard_escapes(model, resolved)
+    if precision:
+        param_dtypes.make_master_weights(model)
     if entries:
         cp_state = CPState(dims, attention, ranks_per_node(tp, cp))
         context.apply_cp(traversal.unwrap(model), entries, cp_state)
@@ -192,7 +215,9 @@ def parallelize(
         consistency.install_replica_check(traversal.unwrap(model), dims, check_inputs=check_inputs)
     if tp * dp > 1 or dims.backend != NATIVE_BACKEND:
         guards.guard_load_state_dict(traversal.unwrap(model), dims)
-    for integration in get_integrations():
+    for integration in (
+        get_integrations() if dims.size() > 1 or dims.backend != NATIVE_BACKEND else ()
+    ):
         integration.after_parallelize(model, dims)
     for _, module in traversal.named_modules(model):
         # Also where it is unchanged: a backend may wrap it, and that too is to be undone.
@@ -215,15 +240,37 @@ def check_not_parallelized(model: nn.Module) -> None:
             )
 
 
-def _check_torch(tp: int, cp: int, dp: int) -> None:
+def _check_torch(tp: int, cp: int, dp: int, precision: str | None) -> None:
     needs = {SHARDING: tp * cp * dp, TENSOR_PARALLEL: tp, CONTEXT_PARALLEL: cp}
     for feature in (feature for feature, size in needs.items() if size > 1):
         require(feature)
+    if precision == "fp16-mixed":
+        require(LOSS_SCALING)
 
 
-def _check_sizes(tp: int, cp: int, dp: int) -> None:
-    for name, value in (("tp", tp), ("cp", cp), ("dp", dp)):
+def _check_options(runtime: Runtime, may_differ: bool, has_copies: bool, precision: object) -> None:
+    """Raise for an option that needs a hand in the backend's gathers, which a plugin hides."""
+    options = {
+        "find_unused_parameters": ("let replicas take different paths", may_differ),
+        "dp_replicate": ("keep several copies of the weights", has_copies),
+        "precision": ("train in mixed precision", precision),
+    }
+    for name, (ability, is_given) in options.items():
+        if is_given and not runtime._has_units:
+            raise NotImplementedError(
+                f"Backend {runtime.backend!r} cannot {ability}. Leave out {name}, or use the "
+                'backend "hf".'
+            )
+
+
+def _check_sizes(tp: int, cp: int, dp: int, dp_replicate: int) -> None:
+    for name, value in (("tp", tp), ("cp", cp), ("dp", dp), ("dp_replicate", dp_replicate)):
         check_degree(name, value)
+    if dp % dp_replicate:
+        raise ValueError(
+            f"Expected a dp_replicate that divides dp={dp}, found {dp_replicate}. dp counts all "
+            "replicas, and dp_replicate the full copies of the weights that they hold."
+        )
     ranks, needed = state.world_size(), tp * cp * dp
     if needed != ranks:
         hint = "Start that many." if ranks % (tp * cp) else f"Pass dp={ranks // (tp * cp)}."

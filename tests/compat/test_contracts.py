@@ -23,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
 from backendmap._compat import (
+    amp,
     attention,
     autograd,
     c10d,
@@ -793,3 +794,35 @@ def test_a_failed_pass_is_forgotten_and_earlier_gradients_stay():
     root.reset_root()
     model(leaf(4)).sum().backward()
     assert_gradients_are(1, group)
+
+
+@on_cpu_ranks("hf", 3)
+def test_an_observed_group_gathers_in_other_dtypes_and_reduces_in_the_stored_one():
+    model, group, _, _ = observed_layers()
+    group.gather_in([torch.bfloat16, torch.float32])
+    assert group.shard_lengths() == [2 * 4, 2]
+    with torch.autocast("cpu", torch.bfloat16):
+        model(leaf(4)).sum().backward()
+    assert [param.dtype for param in group.unsharded_params()] == [torch.bfloat16, torch.float32]
+    assert [param.grad.to_local().dtype for param in group.sharded_params()] == [torch.float32] * 2
+
+
+def test_the_stack_shows_where_a_backward_pass_started():
+    x, seen = leaf(), []
+    x.register_hook(lambda _: seen.append(frames.backward_roots()))
+    first, second = x.sum(), x.mean()
+    first.backward()
+    torch.autograd.grad([first, torch.autograd.graph.get_gradient_edge(second)], x, [first] * 2)
+    assert seen == [[first.grad_fn], [first.grad_fn, second.grad_fn]]
+
+
+def test_an_overflow_is_found_without_a_change_and_moves_the_scale():
+    values, found = torch.tensor([1.0, 2.0]), torch.zeros(())
+    scale, tracker = torch.tensor(8.0), torch.zeros((), dtype=torch.int32)
+    amp.check_finite([values], found)
+    assert (found, autograd.version(values), values.tolist()) == (0, 0, [1, 2])
+    amp.update_scale(scale, tracker, found, 2.0, 0.25, 1)
+    assert scale == 16
+    amp.check_finite([values, values / 0], found)
+    amp.update_scale(scale, tracker, found, 2.0, 0.25, 1)
+    assert (found, scale) == (1, 4)

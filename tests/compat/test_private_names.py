@@ -25,7 +25,7 @@ SOURCES = {
     for file in sorted((ROOT / "backendmap/_compat").glob("*.py"))
     if file.stem not in ("bytecode", "closures", "features", "pickles", "versions")
 }
-PYTHONS_OWN = {"_getframe"}
+PYTHONS_OWN = {"_current_frames", "_getframe"}
 # No feature stops without these.
 OPTIONAL = {
     # It has a public twin.

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
-from bmtrain.zero_context import ZeroContext
 from torch import nn
 
 from backendmap._compat.autograd import (
@@ -25,6 +24,9 @@ from backendmap.backends.bmt import communicator
 from backendmap.backends.bmt.grad_accumulation import TrackedBlock, sync_requires_grad
 from backendmap.backends.bmt.guards import GuardedModuleMixin
 from backendmap.backends.bmt.proxy import LayerProxy
+from backendmap.backends.bmt.zero import BlockContext
+from backendmap.model.param_dtypes import gather_dtype
+from backendmap.plugin import parameter_refs
 
 BLOCK = "_backendmap_block"
 
@@ -51,7 +53,9 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
     release: Callable[[int], None]
 
     def __init__(self, layer: nn.Module) -> None:
+        dtypes = {id(ref.raw): _assign_buffer(ref) for ref in parameter_refs(layer)}
         super().__init__(layer, use_checkpoint=False)
+        self._dtypes = {info["kw_name"]: dtypes[id(info["parameter"])] for info in self._param_info}
         for module in layer.modules():
             vars(module)[BLOCK] = self
         for index, info in enumerate(self._param_info):
@@ -103,7 +107,7 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
         if self._ready and self._context is not None:  # Activation checkpointing reruns it.
             yield
             return
-        self._context = ZeroContext(self)
+        self._context = BlockContext(self, self._dtypes)
         with _outside_autograd(), self._opening():
             self._context.enter()
         try:
@@ -143,7 +147,7 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
             return
         # Autograd runs nodes in reverse order of creation, so the previous Block is done.
         self._end_backward()
-        self._context = self._backward_block_ctx = ZeroContext(self)
+        self._context = self._backward_block_ctx = BlockContext(self, self._dtypes)
         self._used = [False] * len(self._param_info)
         with _outside_autograd(), self._opening():
             self._context.enter(requires_grad=True)
@@ -213,6 +217,14 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
         self._begin_backward()
         key, view = location
         return self._context._param_tensor[key].as_strided(*view)
+
+
+def _assign_buffer(ref: Any) -> torch.dtype:
+    """Return the dtype that a parameter is gathered in, and keep it with others of that dtype."""
+    param, dtype = ref.raw, gather_dtype(ref)
+    if dtype != param.dtype:
+        param._group, param.grad_dtype = f"{param.group}_{dtype}", param.dtype
+    return dtype
 
 
 def _unpack(saved: PackedTensor) -> torch.Tensor:

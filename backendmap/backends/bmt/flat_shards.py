@@ -54,9 +54,10 @@ def boxes_by_rank(layer: nn.Module, name: str, tensor: Any) -> dict[int, list[Sh
         offset, total = (
             _locate_in_block(layer, tensor, tp_rank) if tensor._in_block else (0, elements)
         )
-        shard_size = -(-total // bmt.nccl.commCount(tensor._zero_comm))
+        shards = bmt.nccl.commCount(tensor._zero_comm)
+        shard_size = -(-total // shards)
         for group_rank, rank in enumerate(range(tp_rank, bmt.config["world_size"], tp_size)):
-            start = group_rank * shard_size - offset
+            start = group_rank % shards * shard_size - offset
             found[rank] = boxes_of_flat_shard(
                 tensor, shape, rank, max(start, 0), min(start + shard_size, elements)
             )

@@ -27,6 +27,7 @@ from backendmap.backends.bmt import (
     topology,
     units,
 )
+from backendmap.model.module_state import get_dims
 from backendmap.plugin import Group, Runtime
 
 
@@ -82,7 +83,9 @@ class BMTrainRuntime(Runtime):
 
     def adopt(self, model: nn.Module, **options: Any) -> nn.Module:
         optimizers.install()
-        return convert.from_native(model, blocks=options.get("blocks", True))
+        dims = get_dims(model)
+        with topology.hybrid_sharding(dims._dp_replicate if dims else 1):
+            return convert.from_native(model, blocks=options.get("blocks", True))
 
     def check_release(self, name: str, module: nn.Module) -> None:
         convert.check_restorable(name, module)

@@ -1,14 +1,21 @@
-"""BMTrain's tensor-parallel groups, which are created late if it was started without them."""
+"""The groups of tensor parallelism and of hybrid sharding, which are created when needed."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import bmtrain as bmt
 import torch
 from bmtrain import nccl
 
 from backendmap.backends.bmt import communicator
+
+# By the id of the ZeRO communicator of one full copy, that of the ranks with the same shards.
+_replicate_comms: dict[int, Any] = {}
 
 
 def check_tp_size(tp: int) -> None:
@@ -34,6 +41,37 @@ def get_tp_and_dp_groups(tp: int) -> tuple[communicator.Communicator, communicat
         config["topology"] = sys.modules["bmtrain.init"].topology(config)
         config["tp_zero_rank"], config["tp_rank"] = divmod(rank, tp)
     return communicator.get_communicator("tp_comm"), communicator.get_communicator("tp_zero_comm")
+
+
+@contextmanager
+def hybrid_sharding(copies: int) -> Iterator[None]:
+    """Collective: have BMTrain shard new parameters and Blocks within each of some full copies."""
+    comms = _get_copy_comms(copies, bmt.config["tp_size"]) if copies > 1 else {}
+    originals = {key: bmt.config[key] for key in comms}
+    bmt.config.update(comms)
+    try:
+        yield
+    finally:
+        bmt.config.update(originals)
+
+
+@cache
+def _get_copy_comms(copies: int, tp: int) -> dict[str, Any]:
+    """Collective the first time: return the ZeRO communicators of this rank's copy."""
+    ranks, rank = bmt.config["world_size"], bmt.config["rank"]
+    size = ranks // copies
+    members = range(rank - rank % size, rank - rank % size + size)
+    comms = {"zero_comm": _new_communicator(members)}
+    if tp > 1:
+        comms["tp_zero_comm"] = _new_communicator(members[rank % tp :: tp])
+    across = _new_communicator(range(rank % size, ranks, size))
+    _replicate_comms.update(dict.fromkeys(map(id, comms.values()), across))
+    return comms
+
+
+def find_replicate_comm(zero_comm: Any) -> Any:
+    """Return the communicator of the ranks that hold the same shard; None if no other does."""
+    return _replicate_comms.get(id(zero_comm))
 
 
 def _new_communicator(members: range) -> object:

@@ -10,14 +10,13 @@ from typing import Any
 import bmtrain as bmt
 import torch
 from bmtrain import nccl
-from bmtrain.parameter import OpAllGather
 from torch import nn
 
-from backendmap.backends.bmt import communicator, param_hooks
+from backendmap.backends.bmt import communicator, param_hooks, zero
 from backendmap.backends.bmt.block import LayerBlock
 from backendmap.backends.bmt.grad_accumulation import sync_grad_buffers, sync_requires_grad
-from backendmap.distributed.exec_order import ShardedUnit
-from backendmap.model import param_state, shard_info, sharded_param
+from backendmap.distributed.exec_order import ShardedUnit, in_pass
+from backendmap.model import param_dtypes, param_state, shard_info, sharded_param
 from backendmap.model.shard_info import Form
 from backendmap.plugin import ParamRef, named_wrapper_chains, parameter_refs
 
@@ -48,7 +47,7 @@ class ParamUnit(ShardedUnit):
     def __init__(self, ref: ParamRef) -> None:
         super().__init__(ref.path, [ref])
         self._param: Any = ref.raw
-        self._is_in_call = False
+        self._dtype, self._is_in_call = param_dtypes.gather_dtype(ref), False
 
     def register(self, model: Any, index: int) -> None:
         super().register(model, index)
@@ -68,11 +67,15 @@ class ParamUnit(ShardedUnit):
         self.request_all_gather()
         if not self._is_in_call:
             communicator.load_stream_wait_compute()
-        with shard_info.unmarked([self._param]):
-            full = bmt.DistributedParameter.gather(self._param)
+        full = self._all_gather()
         if full.grad_fn is not None:
             full.grad_fn.register_prehook(self._before_reduce)
         return full
+
+    def _all_gather(self) -> torch.Tensor:
+        with shard_info.unmarked([self._param]):
+            # Between the passes, as for state_dict(), the master weight is not rounded.
+            return zero.gather_param(self._param, self._dtype if in_pass() else self._param.dtype)
 
     def mark_copy(self, full: torch.Tensor) -> None:
         """Mark the result of ``gather``, so that a write to it is not lost in silence."""
@@ -95,8 +98,8 @@ class ParamUnit(ShardedUnit):
 
     def join_all_gather(self) -> None:
         communicator.load_stream_wait_compute()
-        with torch.no_grad(), shard_info.unmarked([self._param]):
-            bmt.DistributedParameter.gather(self._param)
+        with torch.no_grad():
+            self._all_gather()
 
     @torch.no_grad()
     @communicator.between_streams()
@@ -106,7 +109,7 @@ class ParamUnit(ShardedUnit):
         size = -(-param._original_shape.numel() // ranks)
         sizes = {"world_size": ranks, "partition_size": size, "tensor_size": param.numel()}
         context = SimpleNamespace(comm=param._zero_comm, **sizes)
-        shard = OpAllGather.backward(context, param.new_zeros(size * ranks))
+        shard, _ = zero.ParamAllGather.backward(context, param.new_zeros(size * ranks))
         param.grad = shard if param.grad is None else param.grad.add_(shard)
 
 
@@ -178,7 +181,8 @@ class BlockUnit(ShardedUnit):
             if "begin" in info:
                 param, stored = info["parameter"], self._block._storage_params[info["kw_name"]]
                 own = param.detach().flatten()[param._start_partition : param._end_partition]
-                self.check_not_edited(index, own, stored.narrow(0, info["begin"], *info["end"]))
+                shard = stored.narrow(0, info["begin"], *info["end"])
+                self.check_not_edited(index, own, shard.to(own.dtype))
 
     def _note_grads(self, used: list[bool]) -> None:
         self._has_grad = [had or got for had, got in zip(self._has_grad, used, strict=True)]
@@ -203,8 +207,7 @@ class BlockUnit(ShardedUnit):
     def join_all_gather(self) -> None:
         for key, info in self._block._storage_info.items():
             local = self._block._storage_params[key]
-            full = local.new_empty(info["partition_size"] * info["world_size"])
-            nccl.allGather(local.storage(), full.storage(), info["zero_comm"])
+            zero.all_gather(local, info["zero_comm"], self._block._dtypes[key])
 
     @torch.no_grad()
     @communicator.between_streams()
@@ -222,6 +225,7 @@ class BlockUnit(ShardedUnit):
                     local.grad = torch.zeros_like(local)
                 full[info["begin"] : info["end"]] = local.grad
                 nccl.reduceScatter(full.storage(), local.grad.storage(), "sum", info["zero_comm"])
+                zero.average_copies(local.grad, info["zero_comm"])
         if not block._ready:
             for info in (info for info in block._param_info if "begin" in info):
                 if (buffer := block._storage_params[info["kw_name"]].grad) is not None:

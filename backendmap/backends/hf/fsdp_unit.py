@@ -10,9 +10,10 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from backendmap._compat import fsdp_group
+from backendmap.backends.hf.fsdp_precision import RoundedAllGather
 from backendmap.distributed.exec_order import ShardedUnit
 from backendmap.distributed.process_group import explain_lost_contact
-from backendmap.model import param_state, shard_info, sharded_param
+from backendmap.model import param_dtypes, param_state, shard_info, sharded_param
 from backendmap.plugin import ParamRef, named_wrapper_chains, parameter_refs
 
 
@@ -43,6 +44,13 @@ class FSDPUnit(ShardedUnit):
         self._has_gathered = False
         names = (next(self._group.iter_names(index)) for index in range(self._group.count()))
         super().__init__(name, [refs[id(layer), leaf] for layer, leaf in names], module)
+        self._dtypes = list(map(param_dtypes.gather_dtype, self.refs))
+        if self._dtypes != [param.dtype for param in self.parameters()]:
+            self._round_gathers(module)
+
+    def _round_gathers(self, module: Any) -> None:
+        """Gather in half precision. With float32 weights, autograd would keep autocast's copies."""
+        self._group.gather_in(self._dtypes)
 
     def parameters(self) -> list[torch.Tensor]:
         return [*self._group.sharded_params()]
@@ -77,8 +85,12 @@ class FSDPUnit(ShardedUnit):
 
     def _check_edits(self) -> None:
         if self.checks_edits and self.is_open():
-            for index, rows in enumerate(self._group.iter_own_rows()):
+            for index, rows in enumerate(self._iter_own_rows()):
                 self.check_not_edited(index, *rows)
+
+    def _iter_own_rows(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        for (gathered, shard), dtype in zip(self._group.iter_own_rows(), self._dtypes, strict=True):
+            yield gathered, shard.to(dtype).to(gathered.dtype)
 
     def abandon_backward(self) -> None:
         self._group.drop_grads()
@@ -94,6 +106,15 @@ class FSDPRootUnit(FSDPUnit):
     """
 
     _is_exposed = _awaits_backward = False
+
+    def _round_gathers(self, module: Any) -> None:
+        params = self.parameters()
+        if params[0].device_mesh.size(-1) == 1:  # type: ignore[attr-defined]
+            self._dtypes = [param.dtype for param in params]  # Nothing is sent.
+            return
+        stored = (param.dtype for param in params)
+        shards = zip(self._group.shard_lengths(), stored, self._dtypes, strict=True)
+        module.set_custom_all_gather(RoundedAllGather(list(shards)))
 
     def start_call(self) -> None:
         self._group.init_root()
@@ -121,7 +142,7 @@ class FSDPRootUnit(FSDPUnit):
         if not self._is_exposed or (self._awaits_backward and torch.is_grad_enabled()):
             return self._is_exposed
         # An EMA is updated between its calls, by no optimizer.
-        return all(torch.equal(*rows) for rows in self._group.iter_own_rows())
+        return all(torch.equal(*rows) for rows in self._iter_own_rows())
 
     def drop_copies(self) -> None:
         if self._is_exposed:

@@ -126,9 +126,7 @@ class TorchRuntime(Runtime):
     def apply_data_parallel(self, model: nn.Module, dims: ParallelDims) -> nn.Module:
         model = self.adopt(model)
         if dims.size("dp") > 1:
-            # The mesh of new_groups(), which is cached.
-            mesh = Mesh((dims.size("dp", "cp"), dims.size("tp")), range(dims.size()), ("dp", "tp"))
-            fsdp.apply_fsdp(model, torch_mesh(mesh)["dp"])
+            fsdp.apply_fsdp(model, _data_parallel_mesh(dims))
         return model
 
     def _make_units(self, model: nn.Module) -> Sequence[Any]:
@@ -148,6 +146,15 @@ class TorchRuntime(Runtime):
                 and gradient.placements != parameter.placements
             ):
                 parameter.grad = gradient.redistribute(placements=parameter.placements)
+
+
+def _data_parallel_mesh(dims: ParallelDims) -> Any:
+    """Collective the first time: return FSDP2's mesh, which has two axes for hybrid sharding."""
+    copies, size, ranks = dims._dp_replicate, dims.size("dp", "cp"), range(dims.size())
+    if copies == 1:  # The mesh of new_groups(), which is cached.
+        return torch_mesh(Mesh((size, dims.size("tp")), ranks, ("dp", "tp")))["dp"]
+    shape, names = (copies, size // copies, dims.size("tp")), ("dp_replicate", "dp_shard", "tp")
+    return torch_mesh(Mesh(shape, ranks, names))[names[:2]]
 
 
 def _ids_averaged_by_ddp(wrapper: nn.parallel.DistributedDataParallel, ranks: int) -> list[int]:

@@ -18,8 +18,7 @@ from backendmap.core.fqn import PlanError
 from backendmap.core.imports import isinstance_by_name
 from backendmap.integrations.transformers import masks
 from backendmap.integrations.transformers.models import is_transformers_model
-from backendmap.model import module_state, signature, traversal
-from backendmap.parallel import containers
+from backendmap.model import containers, module_state, signature, traversal
 from backendmap.parallel.context import tensor
 from backendmap.parallel.context.plan import TOKENWISE, CPInput, CPOutput, CPPlan, ParamId
 from backendmap.parallel.context.seq_layout import FEWEST_PER_RANK

@@ -14,8 +14,7 @@ from backendmap._compat.autograd import in_backward, next_sequence_nr
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap.core.fqn import PlanError
-from backendmap.model import signature
-from backendmap.parallel import containers
+from backendmap.model import containers, signature
 from backendmap.parallel.context import graph, seq_collectives
 from backendmap.parallel.context.plan import (
     CPInput,

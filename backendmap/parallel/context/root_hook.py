@@ -11,8 +11,7 @@ from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap.core import fqn
 from backendmap.distributed import autograd, collectives
-from backendmap.model import signature
-from backendmap.parallel import containers
+from backendmap.model import containers, signature
 from backendmap.parallel.context import graph
 from backendmap.parallel.context.grad_sync import CPGradReducer
 from backendmap.parallel.context.state import (
