@@ -101,7 +101,7 @@ def from_pretrained(
         options["dtype"] = _choose_dtype(dtype or options.pop("torch_dtype", None), layout)
         options["use_kernels"] = False
         if quantization := options.get("quantization_config") or config.get("quantization_config"):
-            _check_quantization(quantization, backend, tp)
+            _check_quantization(quantization, backend, tp, cp)
             options["device_map"] = {"": state.device()}
         cls = model_class or _find_class(config, options)
         with weights.deferring():
@@ -159,7 +159,7 @@ def _choose_dtype(dtype: Any, layout: dict[str, Any]) -> Any:
     return torch.float32
 
 
-def _check_quantization(quantization: Any, backend: str, tp: int) -> None:
+def _check_quantization(quantization: Any, backend: str, tp: int, cp: int) -> None:
     fields = quantization if isinstance(quantization, dict) else vars(quantization)
     is_bitsandbytes = fields.get("load_in_4bit") or fields.get("load_in_8bit")
     method = "bitsandbytes" if is_bitsandbytes else fields.get("quant_method")
@@ -168,11 +168,13 @@ def _check_quantization(quantization: Any, backend: str, tp: int) -> None:
             f"{_ACTION} cannot load a model that is quantised with "
             f"{getattr(method, 'value', method)}. Use bitsandbytes, or the unquantised model."
         )
-    if backend != NATIVE_BACKEND or tp > 1:
-        raise NotImplementedError(
-            f"A model that bitsandbytes has quantised cannot take "
-            f'{f"tp={tp}" if tp > 1 else f"backend={backend!r}"}. Use dp= or cp=, on "hf".'
-        )
+    # parallelize() refuses these too, but only after the weights have been read.
+    for name, value, usable in (("tp", tp, 1), ("cp", cp, 1), ("backend", backend, NATIVE_BACKEND)):
+        if value != usable:
+            raise NotImplementedError(
+                f"A model that bitsandbytes has quantised cannot take {name}={value!r}. Use dp on "
+                'the backend "hf".'
+            )
 
 
 def _find_class(config: dict[str, Any], options: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import backendmap as bm
-from backendmap.plugin import Runtime
+from backendmap.plugin import Group, Runtime
 from backendmap.registry import LinearBuilder, LinearConfig, ModuleConfig
 from backendmap_bitsandbytes.storage import move_int8_state, quantize_rows, undo_cpu_packing
 
@@ -91,3 +91,11 @@ class QuantizedRuntime(Runtime):
         for layer in model.modules():
             move_int8_state(layer)
         return model
+
+    def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
+        # After one call in eval mode, the AVX512-BF16 kernel would pass no gradient back.
+        for layer in model.modules():
+            if getattr(layer, "support_avx512bf16_for_cpu", False):
+                layer.support_avx512bf16_for_cpu = False
+                undo_cpu_packing(layer)
+        return super().prepare(model)

@@ -187,5 +187,5 @@ def test_without_the_plugin_a_packed_weight_is_refused(tmp_path):
 
 
 @on_ranks("bitsandbytes", 2)
-def test_parallelize_is_refused():
+def test_tensor_parallelism_is_refused():
     contract.parallelize_refuses_the_backend_but_not_a_plain_model("bitsandbytes")
