@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from backendmap._compat.nn import uncompile
@@ -21,7 +22,7 @@ _HINT = "Copying a sharded model is collective, so do it on all ranks."
 
 
 class ModelCopier:
-    """Copies a model by gathering its weights on the host, and sharding a native clone alike.
+    """Copies a model by sharding an empty native clone alike, and filling it a weight at a time.
 
     Args:
         shard: puts a native model on the backend, as this one was put there.
@@ -57,8 +58,9 @@ class ModelCopier:
             if id(ref.raw) in was_trainable:
                 piece = ref.backend_and_piece(tp_local=True)[1]
                 assert piece is not None
-                values = full_tensor.gather_full_tensor(piece).cpu()
-                memo[id(ref.raw)] = nn.Parameter(values, was_trainable[id(ref.raw)])
+                # The host gives no memory to a tensor that is never written.
+                empty = torch.empty(piece.shape, dtype=piece.dtype, device="cpu")
+                memo[id(ref.raw)] = nn.Parameter(empty, was_trainable[id(ref.raw)])
         clone = self._clone_modules(memo)
 
         pairs = [(ref, ParamRef(ref.path, memo[id(ref.layer)], ref.name)) for ref in refs]
@@ -74,6 +76,12 @@ class ModelCopier:
             param_state.restore_attributes(new, recorded[ref.path])
         for runtime in traversal.get_runtimes(clone):
             runtime.finish_edit(clone)
+        for ref, new in {id(ref.raw): (ref, new) for ref, new in pairs}.values():
+            if id(ref.raw) in was_trainable:
+                source, target = (each.backend_and_piece(tp_local=True)[1] for each in (ref, new))
+                assert source is not None
+                assert target is not None
+                full_tensor.write_local_shard(new, target, full_tensor.gather_full_tensor(source))
         chains = (traversal.named_wrapper_chains(each) for each in (self._model, clone))
         for (_, chain), (_, cloned) in zip(*chains, strict=True):
             memo |= dict(zip(map(id, reversed(chain)), reversed(cloned), strict=False))
