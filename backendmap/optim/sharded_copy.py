@@ -95,7 +95,8 @@ class ModelCopier:
             memo |= dict.fromkeys(map(id, chain), clone)
         for chain, clone in zip(chains, clones, strict=True):
             vars(clone).update(copy.deepcopy(vars(chain[-1]), memo))
-        runtimes = traversal.get_runtimes(self._model)
+        # Quantised layers stay as they are.
+        runtimes = [each for each in traversal.get_runtimes(self._model) if each._has_units]
         for clone in clones:
             module_state.undo_conversion(clone)
             uncompile(clone)

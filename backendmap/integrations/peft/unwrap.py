@@ -15,6 +15,7 @@ from backendmap.integrations.peft import classes, injection, layers
 from backendmap.model import module_state, traversal
 from backendmap.model.convert import convert
 from backendmap.optim import conversion
+from backendmap.parallel.quantized import sharding_backends
 
 
 @contextmanager
@@ -54,7 +55,7 @@ def _can_unwrap(model: nn.Module) -> bool:
     has_prompt = any("prompt_encoder" in m._modules for m in filter(classes.is_peft_model, modules))
     is_parallel = any(map(module_state.get_dims, modules))
     is_sharded = any(piece.axes for ref in traversal.tensor_refs(model) if (piece := ref.piece()))
-    is_mixed = traversal.backends_in(model) or trainable.adapted_layers(model)
+    is_mixed = sharding_backends(model) or trainable.adapted_layers(model)
     return not (has_prompt or is_parallel or is_sharded or is_mixed)
 
 
