@@ -13,9 +13,12 @@ from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.load_planner import LoadPlan, check_names
 from backendmap.checkpoint.local_state import StateEntry
 from backendmap.checkpoint.save_planner import is_scalar
-from backendmap.checkpoint.state import OptimizerState
+from backendmap.checkpoint.state import COUNTERS, OptimizerState
+from backendmap.distributed.state import rank
 from backendmap.model import storage
 from backendmap.optim.optimizer import get_state_device
+from backendmap.optim.owners import assign_owners
+from backendmap.optim.per_parameter import is_per_parameter
 
 # Options that choose how a step is computed on this machine, not what it computes.
 _LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -42,6 +45,7 @@ class OptimizerLoadPlan:
             )
         self._optimizer, self._checkpoint = optimizer, checkpoint
         self._saved: OptimizerState[LazyTensor] = checkpoint.optimizer
+        self._owners = assign_owners(optimizer)
         group_of = {name: group for group in self._saved.groups for name in group["params"]}
         # Each weight, with its group in the optimizer and its name in the checkpoint.
         self._members: list[tuple[StateEntry, dict[str, Any], str]] = []
@@ -68,14 +72,28 @@ class OptimizerLoadPlan:
             hint = "Give it the weights that it was saved with, or pass strict=False."
             check_names(checkpoint, "optimizer", missing, unexpected, hint)
 
+    def _get_holder(self, entry: StateEntry) -> int | None:
+        """Return the rank that gets a weight's state in full; None if each gets its shard of it."""
+        owner = self._owners.rank_of(entry.piece.tensor) if self._owners else None
+        is_full = not (entry.is_sharded or entry.piece.flat or is_dtensor(entry.piece.tensor))
+        return rank() if owner is None and is_full and is_per_parameter(self._optimizer) else owner
+
+    def _get_state(self, entry: StateEntry, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the saved state that this rank reads in full, and that which it reads in part."""
+        others, elements = self._saved.others.get(name, {}), self._saved.elements.get(name, {})
+        if (holder := self._get_holder(entry)) is None:
+            return others, elements
+        return others | elements if holder == rank() else {}, {}
+
     def _check_state(self, entry: StateEntry, name: str) -> None:
         others = self._saved.others.get(name, {})
         non_scalar = [key for key, value in others.items() if not is_scalar(value)]
-        if non_scalar and (entry.is_sharded or entry.piece.flat):
+        takes_shards = self._get_holder(entry) is None
+        if non_scalar and takes_shards and (entry.is_sharded or entry.piece.flat):
             raise NotImplementedError(
                 f"The saved {non_scalar[0]!r:.60} of {entry.name} belongs to the full weight, "
-                "and this rank holds a shard. Resume on the unsharded model, or leave out the "
-                "optimizer."
+                "and this rank holds a shard. Make the optimizer with backendmap.optimizer(..., "
+                "per_parameter=True), resume on the unsharded model, or leave out the optimizer."
             )
         if name in self._saved.elements and entry.piece._codec is not None:
             raise ValueError(
@@ -89,6 +107,7 @@ class OptimizerLoadPlan:
                     f"{entry.name} was trained as {saved_dtype}, and {cls.__name__} may need other "
                     f"state for {entry.piece.dtype}. Cast the model, or leave out the optimizer."
                 )
+        if name in self._saved.elements and takes_shards:
             # Raises if the state cannot be mapped to shards.
             entry.optimizer_state_views(entry.piece.tensor, replicas=True)
 
@@ -115,12 +134,16 @@ class OptimizerLoadPlan:
     def pairs(self) -> Iterator[tuple[StateEntry, LazyTensor]]:
         """Yield each stored tensor of per-element state, with its weight."""
         for entry, _, name in self._members:
-            yield from ((entry, t) for t in self._saved.elements.get(name, {}).values())
+            yield from ((entry, t) for t in self._get_state(entry, name)[1].values())
 
     def nested_values(self) -> Any:
-        """Return the options and the remaining state, whose tensors every rank reads in full."""
-        others = [self._saved.others.get(name) for _, _, name in self._members]
+        """Return the options and the remaining state, whose tensors this rank reads in full."""
+        others = [self._get_state(entry, name)[0] for entry, _, name in self._members]
         return [options for _, options in self._options], others
+
+    def _get_dtype(self, entry: StateEntry, name: str, saved: torch.dtype) -> torch.dtype:
+        # As in torch, state follows a cast of the weight. A float32 master copy does not.
+        return entry.piece.dtype if saved == self._checkpoint.weights[name].dtype else saved
 
     def apply(self) -> None:
         """Overwrite the optimizer's options and state."""
@@ -133,16 +156,16 @@ class OptimizerLoadPlan:
                     group[key] = value
         for entry, group, name in self._members:
             existing = self._optimizer.state.pop(entry.piece.tensor, {})
+            full, elements = self._get_state(entry, name)
             state = {
                 key: _to_state_device(value, key, entry, group)
-                for key, value in serialization.read_lazy_tensors(
-                    self._saved.others.get(name, {})
-                ).items()
+                for key, value in serialization.read_lazy_tensors(full).items()
             }
-            for key, stored in self._saved.elements.get(name, {}).items():
-                # As in torch, state follows a cast of the weight. A float32 master copy does not.
-                follows_weight = stored.dtype == self._checkpoint.weights[name].dtype
-                dtype = entry.piece.dtype if follows_weight else stored.dtype
+            for key, value in state.items() if self._get_holder(entry) is not None else ():
+                if isinstance(value, torch.Tensor) and key not in COUNTERS:
+                    state[key] = value.to(self._get_dtype(entry, name, value.dtype))
+            for key, stored in elements.items():
+                dtype = self._get_dtype(entry, name, stored.dtype)
                 is_offloaded = key in self._saved.offloaded
                 state[key] = _allocate_state(entry, dtype, existing.pop(key, None), is_offloaded)
                 for box, view in entry.optimizer_state_views(state[key], replicas=True).items():

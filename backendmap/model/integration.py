@@ -36,11 +36,14 @@ class Integration:
         package: the name of the library's top-level package.
         style_aliases: maps the library's names of tensor-parallel styles to backendmap's.
         task_heads: the modules of its models that start at random, and so train with an adapter.
+        per_parameter_optimizers: the dotted paths of its optimizers that need full matrices, and
+            update each on its own.
     """
 
     package: ClassVar[str] = ""
     style_aliases: ClassVar[Mapping[str, str]] = {}
     task_heads: ClassVar[tuple[str, ...]] = ()
+    per_parameter_optimizers: ClassVar[tuple[str, ...]] = ()
 
     def owns(self, module: nn.Module) -> bool:
         """Whether the module is one of the library's models, which users may call on its own."""
@@ -110,6 +113,10 @@ class Integration:
 
     def after_params_change(self, model: nn.Module) -> None:
         """Called after an adapter is added, merged or removed."""
+
+    def params_read_by_scheduler(self, optimizer: Any) -> list[Any]:
+        """Return the parameters whose state a scheduler of the library reads, on every rank."""
+        return []
 
     def registered_cp_plans(self) -> Mapping[str, Any]:
         """Return a ``cp_plan`` for each of some classes, by dotted path."""

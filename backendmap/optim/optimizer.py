@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -19,7 +20,13 @@ from backendmap.distributed.process_group import broadcast_
 from backendmap.model import adapter_state, full_tensor, module_state, traversal
 from backendmap.model.piece import Piece
 from backendmap.model.storage import ParamRef, to_local
-from backendmap.optim import grad_sync
+from backendmap.optim import grad_sync, owners
+from backendmap.optim.per_parameter import (
+    build_with_full_shapes,
+    declared,
+    is_per_parameter,
+    is_per_parameter_class,
+)
 
 if TYPE_CHECKING:
     from backendmap.plugin import Runtime
@@ -49,6 +56,7 @@ def optimizer(
     *,
     params: Iterable[Any] | None = None,
     elementwise: bool = False,
+    per_parameter: bool = False,
     **options: Any,
 ) -> OptimizerT:
     """Collective: return ``optimizer_class(params, **options)``, set up for the model's backend.
@@ -62,8 +70,11 @@ def optimizer(
         optimizer_class: a ``torch.optim.Optimizer`` class, or a function that builds an optimizer.
         params: parameters or groups of this model, as torch takes them. The default is all.
         elementwise: assume that an optimizer from outside torch updates each element
-            independently. It must do so on a backend with flat shards, and under tensor
-            parallelism.
+            independently, and give it shards.
+        per_parameter: assume that it updates each parameter independently, without communication,
+            and give each parameter in full to one rank. That is the default for Muon, Adafactor and
+            bitsandbytes' optimizers. On a backend with flat shards, and under tensor parallelism,
+            an optimizer must be of one of these two kinds.
         **options: passed to ``optimizer_class``, such as ``lr``.
 
     Returns:
@@ -71,10 +82,11 @@ def optimizer(
 
     Raises:
         TypeError: ``optimizer_class`` is an instance, or does not build an optimizer.
-        ValueError: a parameter is on the meta device or not in the model; the optimizer needs
-            full tensors but would get shards; a parameter group is empty on a backend with flat
+        ValueError: a parameter is on the meta device or not in the model; the optimizer is of
+            neither kind but would get shards; a parameter group is empty on a backend with flat
             shards; or the ranks passed different models.
-        NotImplementedError: a backend shards a weight, and does not say how it trains.
+        NotImplementedError: a backend shards a weight, and does not say how it trains; or an
+            optimizer that needs full tensors makes its state in its constructor.
 
     Examples:
         ```python
@@ -93,11 +105,20 @@ def optimizer(
     def build(pieces: list[Piece]) -> OptimizerT:
         _check_is_class(optimizer_class)
         given = [piece.tensor for piece in pieces] if params is None else params
-        instance = optimizer_class(given, **options)
+        if elementwise and per_parameter:
+            raise ValueError("Pass elementwise=True or per_parameter=True, not both.")
+        if per_parameter or (is_per_parameter_class(optimizer_class) and not elementwise):
+            instance = build_with_full_shapes(partial(optimizer_class, **options), given, pieces)
+        else:
+            instance = optimizer_class(given, **options)
         if not isinstance(instance, optim.Optimizer):
             raise TypeError(f"Expected a torch.optim.Optimizer class, found {optimizer_class!r}.")
+        if per_parameter and isinstance(instance, optim.LBFGS):
+            raise ValueError("LBFGS updates all parameters together. Leave out per_parameter=True.")
         if elementwise:
             _assumed_elementwise.add(instance)
+        if elementwise or per_parameter:
+            declared[instance] = per_parameter
         return instance
 
     return _set_up(model, build, covers_all_params=params is None)
@@ -139,7 +160,8 @@ def _set_up(
         trained = [(ref, piece) for ref, piece in pieces if id(piece.tensor) in optimized_ids]
         flat = [ref.path for ref, piece in trained if piece.flat]
         tp_sharded = [ref.path for ref, _ in trained if ref.is_tp_sharded]
-        if (flat or tp_sharded) and not is_elementwise(instance, runtimes):
+        takes_shards = is_elementwise(instance, runtimes) or is_per_parameter(instance)
+        if (flat or tp_sharded) and not takes_shards:
             shard = f"a flat shard of {flat[0]}" if flat else f"a shard of {tp_sharded[0]}"
             raise ValueError(describe_shard_error(instance, shard))
         if flat and not all(group["params"] for group in instance.param_groups):
@@ -171,6 +193,10 @@ def _set_up(
     allow_mixed_lists(all_params)
     _register_step_hooks(instance, model, runtimes, covers_all_params=covers_all_params)
     dims = module_state.get_dims(traversal.unwrap(model))
+    # Under DDP and its like, each rank's ``state_dict()`` stays complete.
+    is_sharded = any(group.size > 1 for _, piece in pieces for group in piece.axes)
+    if flat or is_sharded or (dims is not None and dims.size() > 1):
+        owners.assign_owners(instance, model)
     if dims is None or not state.get_runtime(dims.backend)._has_units:
         for handle in grad_sync.mark_local_grads(model, runtimes):
             weakref.finalize(instance, handle.remove)
@@ -213,8 +239,8 @@ def _check_has_runtime(ref: ParamRef) -> None:
 
 def is_elementwise(instance: optim.Optimizer, runtimes: list[Runtime]) -> bool:
     """Whether the optimizer is known to update each element independently."""
-    declared = (cls for runtime in runtimes for cls in runtime.elementwise_optimizers)
-    return isinstance(instance, (*_ELEMENTWISE, *declared)) or instance in _assumed_elementwise
+    classes = (cls for runtime in runtimes for cls in runtime.elementwise_optimizers)
+    return isinstance(instance, (*_ELEMENTWISE, *classes)) or instance in _assumed_elementwise
 
 
 def get_state_device(key: str, param: torch.Tensor, group: dict[str, Any]) -> torch.device:
@@ -230,7 +256,7 @@ def describe_shard_error(instance: optim.Optimizer, shard: str) -> str:
     return (
         f"{type(instance).__name__} may depend on a weight's shape or norm, but each rank holds "
         f"only {shard}. Use an optimizer such as AdamW, or pass elementwise=True to optimizer() if "
-        "this one updates each element independently."
+        "this one updates each element independently, or per_parameter=True if each parameter."
     )
 
 

@@ -31,6 +31,8 @@ from backendmap.model.shard_info import Form, Marked, ShardInfo
 from backendmap.model.sharded_param import ShardedTensor
 from backendmap.model.storage import ParamRef
 from backendmap.optim import optimizer as own
+from backendmap.optim.owners import assign_owners, has_owners, keep_hooks_last
+from backendmap.optim.per_parameter import is_per_parameter
 
 _NEED_FULL_TENSORS = ("Adafactor", "LBFGS", "Muon")
 # The units of the sharded models, whose gathered copies a step makes stale.
@@ -108,10 +110,14 @@ def _can_move(instance: optim.Optimizer, old: torch.Tensor, ref: ParamRef) -> bo
     piece = ref.piece()
     is_full = type(old) is nn.Parameter and old.shape == piece.shape and not old.is_meta
     is_shard = piece.flat or ref.is_tp_sharded
+    if is_per_parameter(instance):
+        # The state must still be complete here, since the owners would change.
+        return is_full and piece._codec is None and not has_owners(instance)
     return is_full and piece._codec is None and (not is_shard or _is_elementwise(instance, ref.raw))
 
 
 def _move(instance: optim.Optimizer, replaced: dict[int, tuple[torch.Tensor, ParamRef]]) -> None:
+    keeps_full_state = is_per_parameter(instance)
     for params in (group["params"] for group in instance.param_groups):
         for index, old in enumerate(params):
             if id(old) not in replaced:
@@ -120,8 +126,11 @@ def _move(instance: optim.Optimizer, replaced: dict[int, tuple[torch.Tensor, Par
             params[index] = piece.tensor
             for key, value in instance.state.pop(old, {}).items():
                 is_like = key != "step" and getattr(value, "shape", None) == old.shape
+                is_like &= not keeps_full_state
                 shard = full_tensor.shard_like(piece, value) if is_like else value
                 instance.state[piece.tensor][key] = shard
+    if (owners := assign_owners(instance)) is not None:
+        owners.drop_foreign_state(instance)
 
 
 def _follow_devices(instance: optim.Optimizer, old_devices: dict[int, torch.device]) -> None:
@@ -145,6 +154,7 @@ def watch_steps() -> None:
     """Register the hooks that run around the step of every optimizer."""
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(finish_step)
+    keep_hooks_last()  # torch takes no new global hook while it runs them.
 
 
 def finish_step(*_: object) -> None:
@@ -153,6 +163,7 @@ def finish_step(*_: object) -> None:
 
 
 def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+    finish_step()
     if not in_backward():
         exec_order.abandon_failed_backward()
         for unit in live_units:
@@ -162,9 +173,10 @@ def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -
         if isinstance(param, ReplacedParam) and _is_trained(shard_info.get_info(param).ref):
             _refuse_replaced(instance, shard_info.get_info(param).ref.path)
     marked: list[Any] = [param for param in params if isinstance(param, ShardedTensor)]
+    owners = assign_owners(instance) if marked else None
     if instance not in _checked:
         _check_no_copies(instance, params)
-        for shard in marked[:1]:
+        for shard in [p for p in marked if owners is None or owners.rank_of(p) is None][:1]:
             _check_elementwise(instance, shard)
         allow_mixed_lists(params)
         allow_masked_fill(params if isinstance(instance, optim.Rprop) else ())

@@ -111,11 +111,11 @@ def test_an_earlier_optimizer_trains_the_sharded_model(layout, ours):
 @on_ranks("bmt", 2)
 def test_an_earlier_optimizer_follows_a_conversion_or_raises():
     model, plain = llama(), llama()
-    optimizers, factored = sgd(model, plain), torch.optim.Adafactor(model.parameters())
+    optimizers, unmoved = sgd(model, plain), torch.optim.LBFGS(model.parameters())
     model = bm.convert(model, to="bmt")
     assert_steps_alike(model, plain, optimizers=optimizers)
     bm.convert(model, to="hf")
-    for optimizer in (optimizers[0], factored):
+    for optimizer in (optimizers[0], unmoved):
         with pytest.raises(ValueError, match=r"embed_tokens\.weight was before.*afterwards"):
             optimizer.step()
 

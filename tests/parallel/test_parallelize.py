@@ -341,8 +341,8 @@ def test_what_would_be_partial_in_silence_is_refused(tmp_path):
     model = pair(models.transformer("llama"))[0]
     with pytest.raises(NotImplementedError, match="own heads alone"):
         model(batch(0), output_attentions=True)
-    with pytest.raises(ValueError, match="Adafactor may depend on a weight's shape"):
-        bm.optimizer(model, torch.optim.Adafactor)
+    with pytest.raises(ValueError, match="LBFGS may depend on a weight's shape"):
+        bm.optimizer(model, torch.optim.LBFGS)
     with pytest.raises(NotImplementedError, match="full_state_dict"):
         model.save_pretrained(tmp_path, state_dict=model.state_dict())
     with pytest.raises(NotImplementedError, match="Resize its embeddings before"):

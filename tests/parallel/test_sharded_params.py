@@ -215,10 +215,10 @@ def test_a_scaler_skips_the_step_on_all_ranks_or_on_none(layout):
 
 
 @on_layouts("tp")
-def test_an_optimizer_that_needs_full_tensors_is_refused(layout):
+def test_an_optimizer_that_needs_all_weights_at_once_is_refused(layout):
     model = sharded(llama(), **layout)
-    with pytest.raises(ValueError, match=r"Adafactor may depend.*embed_tokens\.weight"):
-        torch.optim.Adafactor(model.parameters()).step()
+    with pytest.raises(ValueError, match=r"LBFGS may depend.*embed_tokens\.weight"):
+        torch.optim.LBFGS(model.parameters()).step(lambda: 0.0)
 
 
 @on_ranks("hf", 2)

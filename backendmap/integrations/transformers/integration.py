@@ -40,6 +40,7 @@ _REPLICATED_STYLES = (
     "replicated_with_grad_allreduce",
     "sequence_parallel",
 )
+_ADAFACTOR = "transformers.optimization.Adafactor"
 
 
 class TransformersIntegration(Integration):
@@ -48,6 +49,7 @@ class TransformersIntegration(Integration):
     package = "transformers"
     style_aliases = _STYLE_ALIASES | dict.fromkeys(_REPLICATED_STYLES, "replicated")
     task_heads = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
+    per_parameter_optimizers = (_ADAFACTOR,)
 
     def owns(self, module: nn.Module) -> bool:
         return models.is_transformers_model(module)
@@ -136,6 +138,11 @@ class TransformersIntegration(Integration):
         from backendmap.integrations.transformers import resizing
 
         resizing.update_resize_guards(model)
+
+    def params_read_by_scheduler(self, optimizer: Any) -> list[Any]:
+        # AdafactorSchedule reports the rate that Adafactor chose for each group's first parameter.
+        groups = optimizer.param_groups if isinstance_by_name(optimizer, _ADAFACTOR) else ()
+        return [param for g in groups if g["relative_step"] for param in g["params"][:1]]
 
     def default_cp_plan(self, model: nn.Module) -> dict[str, Any]:
         from backendmap.integrations.transformers import context_parallel

@@ -220,8 +220,8 @@ def test_what_cannot_be_converted_is_refused_before_any_change():
 @on_ranks("bmt", 2)
 def test_uses_that_would_be_wrong_in_silence_are_refused():
     model = bm.convert(models.net(), to="bmt")
-    with pytest.raises(ValueError, match="Adafactor may depend on a weight's shape"):
-        bm.optimizer(model, torch.optim.Adafactor)
+    with pytest.raises(ValueError, match="LBFGS may depend on a weight's shape"):
+        bm.optimizer(model, torch.optim.LBFGS)
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(model)
     up = model.layers[0].up

@@ -64,7 +64,12 @@ def test_between_steps_each_rank_holds_a_shard_of_weights_and_gradients():
 def test_an_optimizer_that_makes_its_state_at_once_trains_alike():
     assert_trains_alike(*both(models.net), cls=torch.optim.Adagrad, lr=0.01)
     with pytest.raises(ValueError, match="flat shard"):
-        bm.optimizer(both(models.net)[0], torch.optim.Adafactor)
+        bm.optimizer(both(models.net)[0], torch.optim.LBFGS)
+
+
+@on_ranks("deepspeed", 2)
+def test_an_optimizer_that_needs_full_matrices_trains_alike():
+    assert_trains_alike(*both(models.net), cls=torch.optim.Adafactor)
 
 
 @on_ranks("deepspeed", 2)
