@@ -3,6 +3,7 @@
     python examples/finetune.py --backend hf
     python examples/finetune.py --backend bmt
     python examples/finetune.py --backend bmt --lora 8
+    python examples/finetune.py --tp 2 --precision bf16-mixed
 
 Nothing below depends on which backend it is. The default text is the Python language reference,
 which comes with Python.
@@ -20,6 +21,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 import backendmap as bm
 from backendmap import adapters
+from backendmap.parallel import parallelize
 
 
 def train(options: argparse.Namespace, batches: torch.Tensor) -> list[float]:
@@ -27,7 +29,12 @@ def train(options: argparse.Namespace, batches: torch.Tensor) -> list[float]:
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     model.train(options.dropout)
-    model = bm.convert(model, to=options.backend)
+    if options.tp * options.cp > 1 or options.precision:
+        sizes = {"tp": options.tp, "cp": options.cp, "dp": options.dp}
+        model = parallelize(model, **sizes, precision=options.precision)
+    else:
+        model = bm.convert(model, to=options.backend)
+    dims = bm.parallel_dims(model)
     if options.lora:
         adapters.add_lora(model, r=options.lora, alpha=2 * options.lora, seed=0)
     optimizer = bm.optimizer(model, torch.optim.AdamW, lr=options.lr)
@@ -36,7 +43,7 @@ def train(options: argparse.Namespace, batches: torch.Tensor) -> list[float]:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, disable=bm.rank() != 0) as progress:
         for batch in progress.track(batches, description="Training"):
-            ids = batch[bm.rank() :: bm.world_size()].to(bm.device())
+            ids = batch[dims.rank("dp") :: dims.size("dp")].to(bm.device())
             loss = model(input_ids=ids, labels=ids, use_cache=False).loss
             loss.backward()
             bm.clip_grad_norm_(model, 1.0)
@@ -87,7 +94,12 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="hub name or folder")
     parser.add_argument("--text", type=Path, help="a text file to train on")
     parser.add_argument("--output", type=Path, default=Path("finetuned"))
-    parser.add_argument("--world-size", type=int, default=2)
+    parser.add_argument("--world-size", type=int, help="default: tp * cp, and at least 2")
+    parser.add_argument("--tp", type=int, default=1, help="ranks that shard each weight")
+    parser.add_argument("--cp", type=int, default=1, help="ranks that shard each sequence")
+    parser.add_argument(
+        "--precision", choices=["bf16-mixed", "fp16-mixed"], help="default: float32"
+    )
     parser.add_argument("--device", help="cpu, cuda, xpu...; default: the accelerator, if enough")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=4, help="sequences a step, on all ranks")
@@ -96,10 +108,17 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--lora", type=int, metavar="RANK", help="train only a LoRA, for PEFT")
     parser.add_argument("--dropout", action="store_true", help="losses then vary with the ranks")
     options = parser.parse_args()
+    if min(options.tp, options.cp) < 1:
+        parser.error("--tp and --cp must be at least 1")
+    if options.world_size is None:
+        options.world_size = max(2, options.tp * options.cp)
     if min(options.world_size, options.steps, options.batch_size, options.length - 1) < 1:
         parser.error("--world-size, --steps and --batch-size must be at least 1, --length 2")
-    if options.batch_size % options.world_size:
-        parser.error("--batch-size must be a multiple of --world-size")
+    options.dp, left_over = divmod(options.world_size, options.tp * options.cp)
+    if left_over:
+        parser.error("--world-size must be a multiple of --tp times --cp")
+    if options.batch_size % options.dp:
+        parser.error("--batch-size must be a multiple of --world-size, divided by --tp and --cp")
     if options.device is None:
         is_enough = torch.accelerator.device_count() >= options.world_size
         options.device = torch.accelerator.current_accelerator().type if is_enough else "cpu"

@@ -67,6 +67,7 @@ class ObservedGroup(FSDPParamGroup):
         for param, dtype in zip(self.fsdp_params, dtypes, strict=True):
             if dtype != param.sharded_param.dtype:
                 param.mp_policy = MixedPrecisionPolicy(dtype, param.sharded_param.dtype)
+                param.init_dtype_attrs(param.mp_policy)
 
     def shard_lengths(self) -> list[int]:
         """Return how many elements of each parameter, in turn, a rank hands to the all-gather."""

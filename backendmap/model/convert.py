@@ -12,7 +12,7 @@ from torch import nn
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed.consensus import collective_check
-from backendmap.model import full_tensor, module_state, param_state, traversal
+from backendmap.model import full_tensor, module_state, param_dtypes, param_state, traversal
 from backendmap.model.ddp_guard import guard_against_ddp
 from backendmap.model.piece import Piece
 from backendmap.model.storage import ParamRef
@@ -83,6 +83,8 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
         ]
 
     recorded = param_state.record_params(model)
+    # Without autocast, frozen weights could not compute with the master weights.
+    to_widen = [] if keeps_tp else [ref for ref in refs if _is_beside_masters(ref)]
     for _, chain in list(traversal.named_wrapper_chains(model)):
         for module in chain:
             module_state.undo_conversion(module)
@@ -95,9 +97,15 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
             module_state.undo(layer)
     for ref, piece in to_gather:
         ref.replace(full_tensors[id(piece.tensor)])
+    param_dtypes.widen(to_widen)
     model = target._shard_model(model, partial(target.adopt, **options), recorded)
     guard_against_ddp(model)
     return model
+
+
+def _is_beside_masters(ref: ParamRef) -> bool:
+    state = module_state.get_state(ref.layer)
+    return state is not None and state.precision is not None and state.precision.has_widened
 
 
 def _require_runtime(backend: str, direction: str) -> Runtime:

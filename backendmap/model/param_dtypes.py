@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import nn
 
@@ -19,16 +21,22 @@ def to_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
 
 
-def make_master_weights(model: nn.Module) -> None:
-    """Cast the trainable half-precision parameters to float32, in place."""
+def make_master_weights(model: nn.Module) -> bool:
+    """Cast the trainable half-precision parameters to float32. Returns whether there were any."""
     with no_torch_function_subclass(), torch.inference_mode(False):
         halves = [ref for ref in traversal.tensor_refs(model) if ref.raw.dtype in HALF_DTYPES]
         if not any(ref.raw.requires_grad for ref in halves):
-            return
+            return False
         # A norm would refuse float32 inputs if its frozen weight or its statistics stayed behind.
-        for ref in (ref for ref in halves if ref.raw.requires_grad or not _is_matrix(ref)):
-            if ref.piece()._codec is None:
-                ref.raw.grad, ref.raw.data = None, ref.raw.data.float()
+        widen([ref for ref in halves if ref.raw.requires_grad or not _is_matrix(ref)])
+        return True
+
+
+def widen(refs: Iterable[ParamRef]) -> None:
+    """Cast the half-precision tensors among these to float32, in place."""
+    for ref in refs:
+        if ref.raw.dtype in HALF_DTYPES and ref.piece()._codec is None:
+            ref.raw.grad, ref.raw.data = None, ref.raw.data.float()
 
 
 def gather_dtype(ref: ParamRef) -> torch.dtype:

@@ -74,18 +74,20 @@ class MixedPrecision:
         name: "bf16-mixed" or "fp16-mixed".
         dtype: the dtype that the model computes in.
         scaler: the loss scale, for float16.
+        has_widened: whether the model came in half precision, and has got float32 weights.
     """
 
     def __init__(self, name: str, model: nn.Module, device: torch.device) -> None:
         self.name, self.dtype = name, _DTYPES[name]
         self.scaler = LossScaler(device) if self.dtype == torch.float16 else None
         self._model, self._device_type = model, device.type
-        self._is_running = False
+        self.has_widened = self._is_running = False
         # The names of the modules whose last call was from outside the model.
         self._outermost: set[str] = set()
 
     def wrap_calls(self) -> None:
         """Run any module that is called first in this precision, as in ``model.model(ids)``."""
+        _watch_steps()
         for name, chain in traversal.named_wrapper_chains(self._model):
             call = partial(self._call_module, name)
             for module in chain if next(chain[-1].parameters(), None) is not None else ():
@@ -133,7 +135,6 @@ class MixedPrecision:
     def _run(
         self, function: Callable[..., Any], args: Any, kwargs: Any, cache: bool = False
     ) -> Any:
-        _watch_steps()
         _called.add(self)
         autocast = torch.autocast(self._device_type, self.dtype, cache_enabled=cache)
         self._is_running = True

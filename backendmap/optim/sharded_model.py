@@ -16,19 +16,28 @@ from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.nn import CALL_METHOD
 from backendmap.distributed import exec_order, state
-from backendmap.distributed.device_mesh import world_control_group
+from backendmap.distributed.consensus import (
+    CollectiveCall,
+    compare_calls,
+    hash_repr,
+    tensor_checksum,
+)
+from backendmap.distributed.device_mesh import get_group, world_control_group
 from backendmap.distributed.exec_order import ShardedUnit
 from backendmap.distributed.late_checks import LateChecks
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.process_group import Group, as_bytes
 from backendmap.model import module_state, signature, traversal
 from backendmap.model.module_state import CONVERSION, SHARDING
 from backendmap.model.shard_info import Form, Marked, ShardInfo, mark
 from backendmap.model.sharded_grad import ShardedGrad
-from backendmap.model.storage import ParamRef
+from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim import user_optimizers
 from backendmap.optim.grad_buckets import GradBuckets, Replicas
 from backendmap.optim.grad_hooks import HookedParam, HookedShard
 
 _keys = count(1)
+_SAMPLES = 64
 
 
 class ShardedModel:
@@ -52,6 +61,7 @@ class ShardedModel:
         self.find_unused_parameters = root.find_unused_parameters
         groups = (root.dims.group("dp", "cp"),) if root.dims else state.world_groups()
         self._replicas = Replicas.of(traversal.unwrap(module), groups)
+        self._copies = _get_copies_group(root.dims) if root.dims and units else None
         self._hooked, self._running_hooks = hooked, hooked
         self._is_running, self._calls = False, 0
         self._edits, self._buckets = LateChecks(), GradBuckets()
@@ -170,6 +180,8 @@ class ShardedModel:
     def _start_call(self, units: Sequence[ShardedUnit]) -> None:
         user_optimizers.finish_step()
         self._watch_hooked_params()
+        if self._copies is not None and not self._calls:
+            _check_copies(units, self._copies)
         for unit in units:
             unit.checks_edits = self._calls & (self._calls + 1) == 0  # Ever more rarely.
             unit.start_call()
@@ -243,3 +255,27 @@ class ShardedModel:
             refs = traversal.unique_refs(traversal.parameter_refs(self.module))
             self._replicated = [r for r in refs if r.backend_and_piece(tp_local=True)[1] is None]
             self._unmanaged_ids = others
+
+
+def _get_copies_group(dims: ParallelDims) -> Group | None:
+    """Collective: return a CPU group of the ranks that ``dp_replicate`` gives the same shards."""
+    if dims._dp_replicate == 1:
+        return None
+    step = dims.size() // dims._dp_replicate
+    ranks = tuple(range(dims.rank() % step, dims.size(), step))
+    return get_group(ranks, torch.device("cpu"))
+
+
+def _check_copies(units: Sequence[ShardedUnit], group: Group) -> None:
+    """Collective: fail the pass if the full copies differ, as after each rank's own init."""
+    with no_torch_function_subclass():
+        shards = [to_local(p, p).flatten() for unit in units for p in unit.parameters()]
+        samples = [as_bytes(s[:: len(s) // _SAMPLES + 1]) for s in shards if not s.is_meta]
+    detail = hash_repr(samples and tensor_checksum(torch.cat(samples)))
+    if not compare_calls([group], CollectiveCall("a sharded model"), "", detail=detail):
+        exec_order.fail_pass(
+            ValueError(
+                "With dp_replicate, the copies of the weights differ. Set weights before "
+                "parallelize(), or alike on all ranks, as with load_full_state_dict()."
+            )
+        )

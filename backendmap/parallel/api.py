@@ -24,11 +24,10 @@ from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.parallel_dims import ParallelDims, check_degree
 from backendmap.distributed.process_group import broadcast_
 from backendmap.model import module_state, param_dtypes, param_state, signature, traversal
-from backendmap.model.convert import convert
 from backendmap.model.ddp_guard import guard_against_ddp
 from backendmap.model.integration import get_integrations, without_wrappers
 from backendmap.optim.precision import MixedPrecision, check_precision
-from backendmap.parallel import consistency, diagnostics, guards
+from backendmap.parallel import consistency, diagnostics, guards, quantized
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.state import CPState, ranks_per_node
 from backendmap.parallel.escapes import guard_escapes
@@ -152,8 +151,11 @@ def parallelize(
         dims._dp_replicate = dp_replicate
         for each in dict.fromkeys([runtime, state.get_runtime(NATIVE_BACKEND)]):
             each.check_parallelize(model, dims)
+        quantized_digest = quantized.check_quantized(model, dims)
         is_data_parallel = _is_data_parallel(model)
         _check_options(runtime, find_unused_parameters and dp > 1, dp_replicate > 1, precision)
+        if dp_replicate > 1:
+            state.shared_store()  # Raises now if the groups could not be formed.
         if precision and is_data_parallel:
             raise NotImplementedError(
                 "precision cannot apply to a model that DDP or FSDP2 already distributes. Call "
@@ -173,6 +175,7 @@ def parallelize(
             ],
             [ref.raw.requires_grad for ref in traversal.parameter_refs(model)],
             resolved and resolved.plan().tp_plan,
+            quantized_digest,
         )
         if resolved is not None:
             diagnostics.warn_about_plan(resolved)
@@ -180,12 +183,11 @@ def parallelize(
         # So that a script has its model on the GPU with one rank too.
         return (
             model
-            if traversal.backends_in(model)
+            if quantized.sharding_backends(model)
             else state.get_runtime(NATIVE_BACKEND).adopt(model)
         )
 
-    if traversal.backends_in(model):
-        model = convert(model, to=NATIVE_BACKEND)
+    model = quantized.to_native(model)
     recorded = param_state.record_params(model)
     if state.world() is not None:
         dims._add_groups(runtime.new_groups(dims))
@@ -206,8 +208,8 @@ def parallelize(
         check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)
         install_revalidation(traversal.unwrap(model), resolved, tp)
         guard_escapes(model, resolved)
-    if precision:
-        param_dtypes.make_master_weights(model)
+    if mixed is not None:
+        mixed.has_widened = param_dtypes.make_master_weights(model)
     if entries:
         cp_state = CPState(dims, attention, ranks_per_node(tp, cp))
         context.apply_cp(traversal.unwrap(model), entries, cp_state)
@@ -284,7 +286,8 @@ def _check_sizes(tp: int, cp: int, dp: int, dp_replicate: int) -> None:
 
 def _select_runtime(model: nn.Module) -> Runtime:
     """Return the runtime whose groups the model will run on, or raise if there is none."""
-    backends, active = traversal.backends_in(model), state.get_runtime(discovery.active_backend)
+    backends = quantized.sharding_backends(model)
+    active = state.get_runtime(discovery.active_backend)
     # A backend that does not support it runs on torch.distributed, where a native model can too.
     default = active.backend if active.supports_parallelize else NATIVE_BACKEND
     for name in backends or [default]:

@@ -230,6 +230,38 @@ def test_loss_scaling_and_unused_parameters_add_no_wait_and_a_hook_adds_two(layo
     assert counts == [counts[0], counts[0], counts[0] + 2]
 
 
+@on_sim("dp")
+def test_mixed_precision_halves_the_gathered_matrices_and_reduces_in_float32(layout):
+    model = sharded(even_llama(), **layout, precision="bf16-mixed")
+    arguments = model, bm.optimizer(model, torch.optim.SGD), tokens(), bm.clip_grad_norm_
+    step(*arguments)
+    expected = step_traffic(**layout)
+    norms = (4 * LAYERS + 1) * WIDTH * FLOAT // 2
+    expected["all_gather_bytes"] = (expected["all_gather_bytes"] - norms) // 2 + norms
+    assert traffic(step, *arguments) == expected
+    assert not waits(step, *arguments)
+
+
+@on_sim("tp", "cp", "dp")
+def test_float16_waits_once_in_a_step_and_not_at_all_with_fused_adam(layout):
+    model = sharded(even_llama(), **layout, precision="fp16-mixed", check_inputs=False)
+    for fused in (False, True):
+        optimizer = bm.optimizer(model, torch.optim.AdamW, fused=fused)
+        for _ in range(2):
+            found = waits(step, model, optimizer, tokens(), bm.clip_grad_norm_)
+        assert found == (not fused)
+    model(tokens(), labels=tokens()).loss.backward()
+    assert traffic(optimizer.step) == calls("all_reduce", 1, FLOAT)
+
+
+@on_sim("dp")
+def test_full_copies_gather_nothing(layout):
+    model, (layer, rest) = sharded(even_llama(), **layout, dp_replicate=2), weights(1)
+    step(model, torch.optim.SGD(model.parameters()), tokens())
+    found = traffic(lambda: model(tokens(), labels=tokens()).loss.backward())
+    assert found == calls("all_reduce", LAYERS + 1, LAYERS * layer + rest)
+
+
 @on_sim("cp")
 def test_packed_documents_wait_in_the_first_layer_only(layout):
     plain, ids = even_llama(), tokens(1)

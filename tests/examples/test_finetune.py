@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.nn.utils import parameters_to_vector
 
 from backendmap import adapters
 from tests.support import zoo
@@ -103,15 +104,20 @@ def test_the_example_matches_one_process_and_its_result_loads_without_us(
     next(tmp_path.glob("finetuned/*.safetensors")).unlink()
 
 
-def test_its_defaults_train_all_weights_in_processes_that_start_from_nothing(tmp_path):
+def save_tiny_model(folder):
+    """Return a saved model, and the first batch of the example's default text."""
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M")
     plain = zoo.build(zoo.ZOO["llama"], vocab_size=len(tokenizer), max_position_embeddings=64)
     for each in (tokenizer, plain):
-        each.save_pretrained(tmp_path / "tiny")
+        each.save_pretrained(folder / "tiny")
+    text = "\n".join(topics[name] for name in sorted(topics))
+    return plain, torch.tensor(tokenizer(text, verbose=False).input_ids[: 4 * 64]).view(4, 64)
+
+
+def test_its_defaults_train_all_weights_in_processes_that_start_from_nothing(tmp_path):
+    plain, ids = save_tiny_model(tmp_path)
     flags = ["--backend=bmt", "--model=tiny", "--steps=1", "--device=cpu"]
     run(ROOT / "examples/finetune.py", *flags, cwd=tmp_path)
-    text = "\n".join(topics[name] for name in sorted(topics))
-    ids = torch.tensor(tokenizer(text, verbose=False).input_ids[: 4 * 64]).view(4, 64)
     (loss := plain(ids, labels=ids).loss).backward()
     assert json.loads((tmp_path / "finetuned/losses.json").read_text()) == pytest.approx(
         [loss.item()]
@@ -120,3 +126,36 @@ def test_its_defaults_train_all_weights_in_processes_that_start_from_nothing(tmp
     torch.optim.AdamW(plain.parameters(), lr=1e-4).step()
     trained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "finetuned")
     torch.testing.assert_close(trained.state_dict(), plain.state_dict())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tp=2 --cp=2",
+        "--cp=2 --world-size=4 --backend=bmt",
+        "--tp=2 --precision=bf16-mixed --backend=bmt",
+        "--precision=fp16-mixed",
+    ],
+)
+def test_it_trains_with_tensor_and_context_parallelism_and_in_mixed_precision(tmp_path, flags):
+    plain, ids = save_tiny_model(tmp_path)
+    common = ["--model=tiny", "--steps=1", "--device=cpu"]
+    run(ROOT / "examples/finetune.py", *common, *flags.split(), cwd=tmp_path, fork=True)
+    start = parameters_to_vector(plain.parameters()).detach()
+    (loss := plain(ids, labels=ids).loss).backward()
+    torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+    torch.optim.AdamW(plain.parameters(), lr=1e-4).step()
+    trained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "finetuned")
+    found, expected = (parameters_to_vector(each.parameters()) for each in (trained, plain))
+    error = (found - expected).norm() / (expected - start).norm()
+    # Adam's first step is the gradient's sign, which rounding turns where that is near 0.
+    assert 1e-3 < error < 0.1 if "precision" in flags else error < 1e-3
+    losses = json.loads((tmp_path / "finetuned/losses.json").read_text())
+    assert losses == pytest.approx([loss.item()], rel=1e-3 if "precision" in flags else 1e-6)
+
+
+@pytest.mark.thorough
+def test_sizes_that_do_not_fit_are_refused_before_a_model_is_loaded(tmp_path):
+    result = run(ROOT / "examples/finetune.py", "--tp=2", "--world-size=3", check=False, fork=True)
+    assert "--world-size must be a multiple of --tp times --cp" in result.stderr

@@ -61,8 +61,10 @@ def test_one_process_needs_no_backend_and_computes_what_autocast_does(precision)
 @on_dp
 def test_a_bf16_model_gets_masters_that_keep_small_steps_and_converts_back(layout):
     plain = llama().bfloat16()
+    plain.model.layers[0].requires_grad_(False)
     model, plain = sharded(plain, **layout, precision=BF16), plain.float()
-    assert_same_state(model, plain, rtol=0, atol=0)
+    assert_same_state(model, plain, rtol=0, atol=0, check_dtype=False)
+    assert bm.read(model, "model.layers.0.mlp.up_proj.weight").dtype == torch.bfloat16
     optimizer = bm.optimizer(model, torch.optim.SGD, lr=1e-5)
     float_loss(model, models.batch(0)).backward()
     optimizer.step()
