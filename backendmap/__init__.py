@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from backendmap.distributed.state import average, device, init, rank, world_size
     from backendmap.model.convert import convert
     from backendmap.model.description import Description, describe
+    from backendmap.model.sampler import DistributedSampler
     from backendmap.model.state_dict import (
         full_state_dict,
         layout_of,
@@ -80,6 +81,7 @@ __all__ = [
     "BackendMapping",
     "BackendNotInstalledError",
     "Description",
+    "DistributedSampler",
     "LaunchError",
     "LossyWriteWarning",
     "ParallelDims",
@@ -132,6 +134,7 @@ _HOMES = {
     "model.description": ("Description", "describe"),
     "model.state_dict": ("full_state_dict", "layout_of", "load_full_state_dict", "read", "write"),
     "distributed.parallel_dims": ("ParallelDims",),
+    "model.sampler": ("DistributedSampler",),
     "model.topology": ("parallel_dims",),
     "model.traversal": ("detect", "find"),
     "distributed.launcher": ("launch",),

@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 from backendmap._compat.dispatch import make_subclass
-from backendmap.checkpoint import local_state, meta_init, reading, serialization
+from backendmap.checkpoint import loader_state, local_state, meta_init, reading, serialization
 from backendmap.checkpoint.checksums import DataFiles
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.load_planner import LoadPlan
 from backendmap.checkpoint.local_state import StateEntry
 from backendmap.checkpoint.optimizer import OptimizerLoadPlan
+from backendmap.checkpoint.rank_state import RankLoadPlan
 from backendmap.distributed import background, state
 from backendmap.distributed.barrier import monitored_barrier
 from backendmap.distributed.consensus import collective_check, compare_and_max
@@ -37,6 +38,8 @@ def load(
     *,
     strict: bool = True,
     checksums: bool = True,
+    loader: Any = None,
+    rng: bool = False,
 ) -> Any:
     """Collective: load a model and its optimizer from a checkpoint or a Hugging Face folder.
 
@@ -51,6 +54,9 @@ def load(
             state and options, and need not have taken a step.
         strict: whether missing and unexpected names raise. If False, they are skipped.
         checksums: whether to verify the data first, which reads it once more.
+        loader: the data loader, or dict of them, that continues where the saved one was. With
+            another ``dp`` it needs a `DistributedSampler`.
+        rng: whether to restore the random generators of torch, the device, numpy and Python.
 
     Returns:
         The ``extra`` that was passed to `save`, or None.
@@ -62,9 +68,10 @@ def load(
         KeyError: names are missing or unexpected. Without ``strict``, only if no weight matches
             or one would stay on the meta device.
         ValueError: a shape, a tie, a LoRA's scale, or the optimizer's class or groups do not
-            match the checkpoint; it has no optimizer state; or the ranks' arguments differ.
+            match the checkpoint; it has no state of an optimizer, loader or generator that is
+            asked for; or the ranks' arguments differ.
         TypeError: an argument has the wrong type, or a stored dtype cannot be cast.
-        NotImplementedError: the optimizer's state cannot be resharded.
+        NotImplementedError: the optimizer's or a loader's state cannot be resharded.
         RuntimeError: not all ranks called `load`, or the backend has a weight locked.
 
     Examples:
@@ -94,6 +101,10 @@ def load(
         plan = LoadPlan(model, weights, checkpoint, strict=strict)
         pairs = [*plan.pairs, *meta_init.nonpersistent_buffer_values(model, buffers, checkpoint)]
         optimizer_plan = optimizer and OptimizerLoadPlan(optimizer, weights, plan, strict=strict)
+        loaders = loader_state.named_loaders(loader)
+        rank_plan = (
+            RankLoadPlan(checkpoint, model, loaders, with_rng=rng) if rng or loaders else None
+        )
         nested = [
             checkpoint.extra,
             checkpoint.modules,
@@ -111,6 +122,8 @@ def load(
             shapes,
             optimizer is None,
             not files,
+            bool(rng),
+            sorted(loaders),
             checkpoint.files and checkpoint.files.checksum,
         )
 
@@ -121,6 +134,9 @@ def load(
             files.check_flagged(blocks)
     with collective_check(groups if plan.has_values_to_check else (), _ACTION, _HINT):
         plan.check_values()
+    # Before the weights, because a loader checks its state only as it takes it.
+    if rank_plan:
+        rank_plan.apply_loaders()
     # This fails only if memory runs out or a file disappears, but then no rank may keep training.
     with collective_check(groups, _ACTION, _HINT), torch.no_grad():
         extra, modules = (
@@ -135,6 +151,8 @@ def load(
                 layer.set_extra_state(modules[key])
         if optimizer_plan:
             optimizer_plan.apply()
+    if rank_plan and rng:
+        rank_plan.apply_rng()
     return extra
 
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,7 +28,7 @@ from backendmap.checkpoint.io.lazy_tensor import (
 )
 from backendmap.checkpoint.io.reader import RESTORE, safe_sibling
 from backendmap.checkpoint.io.safetensors import TensorEntry
-from backendmap.checkpoint.state import Checkpoint, OptimizerState, state_key
+from backendmap.checkpoint.state import Checkpoint, OptimizerState, rank_key, state_key
 from backendmap.core import config_files
 from backendmap.core.errors import CheckpointError
 from backendmap.layout import ShardMetadata, validate_shards
@@ -36,7 +37,7 @@ from backendmap.registry.config import StrictModel
 
 NAME = "index.json"
 FORMAT = "backendmap"
-VERSION = 1
+VERSION = 2
 MAX_MIB = 256
 CONFIG_FILES = ("config.json", "generation_config.json")
 
@@ -75,6 +76,20 @@ class _Optimizer(_StrictModel):
     offloaded: list[str]
 
 
+_Size = Annotated[int, Field(ge=1, lt=1 << 32)]
+
+
+class _Sizes(_StrictModel):
+    dp: _Size
+    cp: _Size
+    tp: _Size
+
+
+class _Ranks(_StrictModel):
+    sizes: _Sizes
+    loaders: list[str]
+
+
 class _Index(_StrictModel):
     format: str
     version: int
@@ -88,6 +103,7 @@ class _Index(_StrictModel):
     optimizer: _Optimizer | None
     extra: Any
     documents: dict[str, dict[str, Any]]
+    ranks: _Ranks | None = None
 
 
 def index_checksum(table: Mapping[str, Any]) -> str:
@@ -122,7 +138,7 @@ def read_metadata(path: Path) -> Checkpoint[LazyTensor]:
         )
     try:
         index = _Index.model_validate(table)
-        if version != VERSION or index.checksum != index_checksum(table):
+        if index.version < 1 or index.checksum != index_checksum(table):
             raise ValueError("it has changed since it was saved")
         return _build_checkpoint(path, index)
     except CheckpointError:
@@ -151,7 +167,7 @@ def _build_checkpoint(path: Path, index: _Index) -> Checkpoint[LazyTensor]:
             raise ValueError(f"the tie of {alias!r:.200} to {name!r:.200} is not possible")
     if unknown := index.documents.keys() - set(CONFIG_FILES):
         raise ValueError(f"{min(unknown)!r:.200} is not a document of this format")
-    return Checkpoint(
+    checkpoint = Checkpoint(
         path.parent,
         FORMAT,
         weights,
@@ -164,6 +180,15 @@ def _build_checkpoint(path: Path, index: _Index) -> Checkpoint[LazyTensor]:
         files,
         index.scales,
     )
+    if index.ranks is not None:
+        checkpoint.parallel_sizes = index.ranks.sizes.model_dump()
+        checkpoint.loaders = index.ranks.loaders
+        for rank in range(prod(checkpoint.parallel_sizes.values())):
+            tensor = tensors.get(rank_key(rank))
+            if tensor is None or tensor.dtype != torch.uint8 or len(tensor.shape) != 1:
+                raise ValueError(f"it lacks the state of rank {rank}")
+            checkpoint.rank_states.append(tensor)
+    return checkpoint
 
 
 def _build_tensors(index: _Index, files: DataFiles) -> dict[str, LazyTensor]:
@@ -292,6 +317,9 @@ class MetadataBuilder:
             },
             "extra": self._encode(checkpoint.extra, "extra"),
             "documents": checkpoint.documents,
+            "ranks": {"sizes": checkpoint.parallel_sizes, "loaders": checkpoint.loaders}
+            if checkpoint.rank_states
+            else None,
         }
 
     def _encode(self, value: Any, where: str) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from backendmap.checkpoint import local_state, metadata, serialization
+from backendmap.checkpoint import loader_state, local_state, metadata, rank_state, serialization
 from backendmap.checkpoint.io.lazy_tensor import Shape
 from backendmap.checkpoint.local_state import StateEntry, Views
 from backendmap.checkpoint.metadata import PlannedTensor, WriterMap
@@ -37,7 +37,9 @@ class LocalSavePlan:
         message: a description of those shards, to be all-gathered for ``build_checkpoint``.
     """
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer | None, loader: Any
+    ) -> None:
         self._model, self._optimizer = model, optimizer
         if optimizer is not None:
             local_state.expose_local_params(model, optimizer)
@@ -61,7 +63,10 @@ class LocalSavePlan:
         self._others: dict[str, dict[str, Any]] = {}
         self._offloaded: set[str] = set()
         shards = [self._plan_entry(entry) for entry in self._planned_entries()]
-        self.message = pack_shards(
+        self._loaders = loader_state.named_loaders(loader)
+        self._sizes = rank_state.parallel_sizes(model)
+        self._rank_state = rank_state.pack_rank_state(model, self._loaders)
+        self.message = len(self._rank_state).to_bytes(8, "big") + pack_shards(
             shards, _sample_checksum(self._weights) if state.world_groups() else 0
         )
 
@@ -69,11 +74,15 @@ class LocalSavePlan:
         return [*self._weights, *self._sharded_buffers]
 
     def summary(self) -> object:
-        """Return the names, shapes, dtypes and groups that must be the same on every rank."""
+        """Return the names, shapes, dtypes, groups and loaders that must be the same on every rank."""
         tensors = [
             (e.name, len(e.refs), e.piece.shape, e.piece.dtype) for e in self._planned_entries()
         ]
-        return tensors, [[entry.name for entry in group] for group in self._groups]
+        return (
+            tensors,
+            [[entry.name for entry in group] for group in self._groups],
+            sorted(self._loaders),
+        )
 
     def _plan_entry(self, entry: StateEntry) -> TensorShards:
         piece = entry.piece
@@ -118,7 +127,7 @@ class LocalSavePlan:
             type(self._optimizer).__name__, []
         )
         optimizer_state.offloaded = sorted(self._offloaded)
-        all_shards, replicas_agree = merge_shards(messages)
+        all_shards, replicas_agree = merge_shards([message[8:] for message in messages])
         if not replicas_agree and rank == 0:
             warnings.warn(
                 "The ranks' replicas of the weights differ, and rank 0's are saved. To train one "
@@ -152,6 +161,12 @@ class LocalSavePlan:
             local_boxes = {box: getters[box] for writer, box in layout if writer == rank}
             destination[key] = PlannedTensor(dtype, item.shape, layout, local_boxes)
         checkpoint.optimizer = None if self._optimizer is None else optimizer_state
+        checkpoint.parallel_sizes, checkpoint.loaders = self._sizes, list(self._loaders)
+        for writer, message in enumerate(messages):
+            box = Box.full((int.from_bytes(message[:8], "big"),))
+            own: Getters = {box: self._rank_state.detach} if writer == rank else {}
+            planned = PlannedTensor(torch.uint8, box.sizes, ((writer, box),), own)
+            checkpoint.rank_states.append(planned)
         if rank == 0:
             self._add_first_rank_state(checkpoint, extra)
         return checkpoint

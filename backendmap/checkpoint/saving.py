@@ -36,12 +36,13 @@ def save(
     optimizer: torch.optim.Optimizer | None = None,
     *,
     extra: Any = None,
+    loader: Any = None,
     asynchronous: bool = False,
 ) -> Future[None] | None:
     """Collective: save the logical model and its optimizer to a folder that all ranks share.
 
-    Each rank writes its own shards, and a replicated tensor is written once. A checkpoint already
-    in the folder stays intact until the new one is on the disk.
+    Each rank writes its own shards and RNG states, and a replicated tensor is written once. A
+    checkpoint already in the folder stays intact until the new one is on the disk.
 
     Args:
         path: the folder, which is created if needed. Other files in it are left alone.
@@ -49,6 +50,8 @@ def save(
         optimizer: an optimizer over the model's parameters, whose state and options are saved too.
         extra: a value that `load` returns, such as the step: None, numbers, strings, bytes,
             tensors, and lists, tuples, sets and dicts of them. Rank 0's is saved.
+        loader: a ``StatefulDataLoader`` of torchdata, or a dict of them by name. Each rank's
+            state is saved, and must consist of the same types as ``extra``.
         asynchronous: whether to return once the state is copied to CPU memory, and write it in
             the background.
 
@@ -61,7 +64,8 @@ def save(
         ValueError: a weight is on the meta device, the optimizer has parameters that are not in
             the model, ``extra`` is too deep or too large, ``path`` is a URL, or the ranks'
             arguments differ.
-        NotImplementedError: the model or the optimizer has state that a checkpoint cannot hold.
+        NotImplementedError: the model, the optimizer or a loader has state that a checkpoint
+            cannot hold.
         RuntimeError: not all ranks called `save`, or another process is saving to the folder.
         OSError: the folder cannot be written, is not shared by all ranks, or has an
             ``index.json`` that is not a checkpoint's.
@@ -86,7 +90,7 @@ def save(
         with collective_check(groups, _ACTION, _HINT) as check:
             if isinstance(path, nn.Module):
                 raise TypeError("The path comes first: save(path, model, optimizer).")
-            folder, plan = atomic.as_path(path), LocalSavePlan(model, optimizer)
+            folder, plan = atomic.as_path(path), LocalSavePlan(model, optimizer, loader)
             check.must_match = plan.summary(), bool(asynchronous), is_retry
             if asynchronous and groups:
                 state.shared_store()  # Raises now if the writers could not form their group.

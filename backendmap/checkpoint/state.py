@@ -48,6 +48,9 @@ class Checkpoint(Generic[TensorT]):
         files: the data files that verify checksums, if the format has any.
         scales: ``alpha / r`` of each layer with a LoRA, which no tensor holds.
         remarks: notes for the user on how another format was read.
+        rank_states: each rank's RNG states and data loaders, as the bytes of their JSON.
+        parallel_sizes: the sizes of the axes that those ranks formed.
+        loaders: the names of those data loaders.
     """
 
     path: Path
@@ -62,6 +65,9 @@ class Checkpoint(Generic[TensorT]):
     files: DataFiles | None = None
     scales: dict[str, float] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    rank_states: list[TensorT] = field(default_factory=list)
+    parallel_sizes: dict[str, int] = field(default_factory=dict)
+    loaders: list[str] = field(default_factory=list)
 
     def weights_with_aliases(self) -> dict[str, TensorT]:
         """Return the weights under all their names."""
@@ -69,11 +75,12 @@ class Checkpoint(Generic[TensorT]):
 
     def values(self) -> dict[str, Any]:
         """Return the fields that may contain tensors, as one nested container."""
-        fields = {name: vars(self)[name] for name in ("weights", "buffers", "modules", "extra")}
+        names = "weights", "buffers", "modules", "extra", "rank_states"
+        fields = {name: vars(self)[name] for name in names}
         return {**fields, "optimizer": self.optimizer and vars(self.optimizer)}
 
     def tensors(self) -> Iterator[tuple[str, TensorT]]:
-        """Yield the weights, buffers and per-element optimizer state, each with its storage key."""
+        """Yield each tensor that is not nested in a value, with its storage key."""
         for name, tensor in self.weights.items():
             yield weight_key(name), tensor
         for name, tensor in self.buffers.items():
@@ -81,6 +88,8 @@ class Checkpoint(Generic[TensorT]):
         for name, state in self.optimizer.elements.items() if self.optimizer else ():
             for key, tensor in state.items():
                 yield state_key(name, key), tensor
+        for rank, tensor in enumerate(self.rank_states):
+            yield rank_key(rank), tensor
 
 
 def weight_key(name: str) -> str:
@@ -89,6 +98,10 @@ def weight_key(name: str) -> str:
 
 def buffer_key(name: str) -> str:
     return f"buffers/{name}"
+
+
+def rank_key(rank: int) -> str:
+    return f"ranks/{rank}"
 
 
 def state_key(name: str, key: str) -> str:

@@ -61,6 +61,9 @@ def show(name: str, *, check: bool, as_json: bool) -> None:
             f"optimizer: {state['class'] or 'of an unknown class'}, with "
             f"{', '.join(state['state']) or 'no state'} for {state['weights']} weights"
         )
+    if ranks := report["ranks"]:
+        sizes = ", ".join(f"{axis}={size}" for axis, size in ranks["sizes"].items())
+        output.print_line(f"each rank of {sizes}: {', '.join(['RNG states', *ranks['loaders']])}")
     if report["extra"]:
         output.print_line(f"extra: {', '.join(report['extra'])}")
     if check:
@@ -101,6 +104,9 @@ def _build_report(name: str, checkpoint: Checkpoint[LazyTensor]) -> dict[str, An
             "weights": len(state.elements.keys() | state.others.keys()),
             "state": sorted({str(key) for table in tables for key in table}),
         },
+        "ranks": {"sizes": checkpoint.parallel_sizes, "loaders": checkpoint.loaders}
+        if checkpoint.rank_states
+        else None,
         "extra": list(map(str, extra if isinstance(extra, dict) else [type(extra).__name__]))
         if extra is not None
         else [],

@@ -7,7 +7,7 @@ import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -176,6 +176,37 @@ def broadcast_rng_state(group: Group, device: torch.device) -> None:
         )
         twister = "MT19937", list(map(int, key)), int(index), int(has_gauss), gauss
         sys.modules["numpy"].random.set_state(twister)
+
+
+def get_rng_states(device: torch.device) -> dict[str, Any]:
+    """Return the RNG states as plain values: torch's by device type, "python" and "numpy"."""
+    states: dict[str, Any] = {each.device.type: each.get_state() for each in _generators(device)}
+    states["python"] = random.getstate()
+    if numpy_state := _get_numpy_state():
+        twister = numpy_state["state"]
+        gauss = numpy_state["has_gauss"], numpy_state["gauss"]
+        states["numpy"] = ("MT19937", twister["key"].tolist(), twister["pos"], *gauss)
+    return states
+
+
+def set_rng_states(states: Mapping[str, Any], device: torch.device) -> None:
+    """Restore those states of `get_rng_states` whose generators this process has."""
+    for generator in _generators(device):
+        if generator.device.type in states:
+            generator.set_state(states[generator.device.type])
+    random.setstate(states["python"])
+    if "numpy" in states and _get_numpy_state():
+        sys.modules["numpy"].random.set_state(states["numpy"])
+
+
+def seed_generator(name: str, seed: int, device: torch.device) -> None:
+    """Seed one generator, by its name in `get_rng_states`."""
+    if name == "python":
+        random.seed(seed)
+    elif name == "numpy":
+        sys.modules["numpy"].random.seed(seed % (1 << 32))
+    else:
+        get_generator(device if name == device.type else torch.device(name)).manual_seed(seed)
 
 
 def _generators(device: torch.device) -> list[Generator]:

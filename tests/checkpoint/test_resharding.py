@@ -111,7 +111,7 @@ def test_replicas_are_written_once_and_balanced_over_the_ranks(tmp_path):
     checkpoint.save(tmp_path, model)
     files = [load_file(path) for path in saved.data_files(tmp_path)]
     assert [sum(value.shape == (8, 8) for value in file.values()) for file in files] == [2, 2, 2]
-    keys = sorted(key for file in files for key in file if key != "checksums")
+    keys = sorted(key for file in files for key in file if key.startswith("model/"))
     assert keys == sorted(f"model/{name}" for name in model.state_dict())
     assert not checkpoint.read(tmp_path)["6.running_mean"].any()
 
@@ -168,7 +168,7 @@ DAMAGE = {
     r"rank1-.* is corrupt: the block": lambda folder: saved.flip(saved.data_files(folder)[1], -20),
     r"rank0-.* is corrupt: its header": lambda folder: saved.flip(saved.data_files(folder)[0], 30),
     r"index\.json is missing": lambda folder: (folder / "index.json").unlink(),
-    "newer format version 2.*Upgrade": lambda folder: with_version(folder, 2),
+    "newer format version 99.*Upgrade": lambda folder: with_version(folder, 99),
 }
 
 

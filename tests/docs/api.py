@@ -39,6 +39,7 @@ EXPLAINED = {
         "backends.md#names": "Backend",
         "training.md#processes": "LaunchError average device init launch rank world_size",
         "training.md#the-optimizer": "clip_grad_norm_ optimizer",
+        "checkpoints.md#exact-resume": "DistributedSampler",
         "sharding.md": "annotate_sharding const redistribute redistribute_replica_to_shard type_of",
         "sharding.md#checking": "check_across_ranks checked",
         "sharding.md#the-global-and-the-local-view": "call_global_view call_local_view",

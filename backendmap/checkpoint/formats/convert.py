@@ -63,7 +63,7 @@ def drop_unsupported(
     """Return the part of a checkpoint that a format can hold, and the names of what it cannot."""
     if target_format == metadata.FORMAT:
         return checkpoint, []
-    dropped: dict[str, Any] = {"buffers": {}}
+    dropped: dict[str, Any] = {"buffers": {}, "rank_states": [], "loaders": []}
     if target_format != dcp.FORMAT:
         dropped |= {"optimizer": None, "extra": None, "modules": {}}
     if target_format != huggingface.FORMAT:
@@ -79,6 +79,8 @@ def drop_unsupported(
         for field, title in titles.items()
         if field in dropped and _is_set(getattr(checkpoint, field))
     ]
+    if checkpoint.loaders:
+        lost.append("the state of the data loaders and random generators")
     if checkpoint.scales:
         lost.append("the LoRA's alpha (merge it, or use adapters.save)")
     if (
@@ -165,6 +167,7 @@ def _write_backendmap(path: Path, checkpoint: Checkpoint[LazyTensor]) -> None:
         plan_tensors(checkpoint.weights),
         plan_tensors(checkpoint.buffers),
     )
+    planned.rank_states = list(map(PlannedTensor.on_first_rank, checkpoint.rank_states))
     if state := checkpoint.optimizer:
         elements: Any = {name: plan_tensors(tensors) for name, tensors in state.elements.items()}
         planned.optimizer = replace(state, elements=elements)
