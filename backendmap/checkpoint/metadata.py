@@ -310,7 +310,7 @@ class MetadataBuilder:
                 "groups": self._encode(state.groups, "optimizer.param_groups"),
                 "elements": {name: list(keys) for name, keys in state.elements.items()},
                 "others": {
-                    name: {k: self._encode(v, f"the {k} of {name}") for k, v in others.items()}
+                    name: {k: self._encode_state(name, k, v) for k, v in others.items()}
                     for name, others in state.others.items()
                 },
                 "offloaded": state.offloaded,
@@ -324,6 +324,13 @@ class MetadataBuilder:
 
     def _encode(self, value: Any, where: str) -> Any:
         return serialization.encode(value, where, self._store_tensor)
+
+    def _encode_state(self, name: str, key: str, value: Any) -> Any:
+        if not isinstance(value, PlannedTensor):
+            return self._encode(value, f"the {key} of {name}")
+        # Another rank may write it, and that rank does not know the numbers of rank 0's values.
+        self.tensors[state_key(name, key)] = value
+        return {"$stored": state_key(name, key)}
 
     def _store_tensor(self, tensor: torch.Tensor | LazyTensor) -> str:
         key = f"values/{len(self.tensors)}"

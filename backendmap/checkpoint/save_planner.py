@@ -19,6 +19,7 @@ from backendmap.checkpoint import loader_state, local_state, metadata, rank_stat
 from backendmap.checkpoint.io.lazy_tensor import Shape
 from backendmap.checkpoint.local_state import StateEntry, Views
 from backendmap.checkpoint.metadata import PlannedTensor, WriterMap
+from backendmap.checkpoint.owned_state import OwnedState
 from backendmap.checkpoint.state import Checkpoint, OptimizerState
 from backendmap.distributed import state
 from backendmap.distributed.consensus import tensor_checksum
@@ -62,6 +63,7 @@ class LocalSavePlan:
         self._elements: dict[str, dict[str, Views]] = {}
         self._others: dict[str, dict[str, Any]] = {}
         self._offloaded: set[str] = set()
+        self._owned = OwnedState(optimizer)
         shards = [self._plan_entry(entry) for entry in self._planned_entries()]
         self._loaders = loader_state.named_loaders(loader)
         self._sizes = rank_state.parallel_sizes(model)
@@ -74,7 +76,7 @@ class LocalSavePlan:
         return [*self._weights, *self._sharded_buffers]
 
     def summary(self) -> object:
-        """Return the names, shapes, dtypes, groups and loaders that must be the same on every rank."""
+        """Return the names, shapes, dtypes, groups and loaders that all ranks must share."""
         tensors = [
             (e.name, len(e.refs), e.piece.shape, e.piece.dtype) for e in self._planned_entries()
         ]
@@ -87,6 +89,8 @@ class LocalSavePlan:
     def _plan_entry(self, entry: StateEntry) -> TensorShards:
         piece = entry.piece
         boxes = tuple(_box_getters(entry))
+        if (owned := self._owned.describe(entry)) is not None:
+            return TensorShards(boxes, owned=owned)
         param_state = {} if self._optimizer is None else self._optimizer.state.get(piece.tensor, {})
         # A rank whose shard of a weight is empty may never have stepped it.
         if not param_state or not (boxes or 0 in piece.shape):
@@ -151,6 +155,7 @@ class LocalSavePlan:
                 destinations.append(
                     (optimizer_state.elements.setdefault(name, {}), key, dtype, getters)
                 )
+            self._owned.plan(entry, [each.owned for each in shards.by_rank], optimizer_state)
             if rank == 0 and (shards.scalars or name in self._others):
                 received = serialization.decode(json.loads(shards.scalars or "{}"), {})
                 optimizer_state.others[name] = self._others.get(name, received)
@@ -221,11 +226,13 @@ class TensorShards(NamedTuple):
     Attributes:
         elements: the key and dtype of each per-element optimizer state, which has the same boxes.
         scalars: the remaining optimizer state as JSON, if the tensor is sharded.
+        owned: a description of the optimizer state, if this rank alone holds it.
     """
 
     boxes: tuple[Box, ...]
     elements: tuple[tuple[str, str], ...] = ()
     scalars: str = ""
+    owned: str = ""
 
 
 def pack_shards(shards: Sequence[TensorShards], sample: int) -> bytes:
@@ -296,9 +303,9 @@ def merge_shards(messages: Sequence[bytes]) -> tuple[list[GlobalShards], bool]:
 
 
 def _parse_shards(message: Any) -> TensorShards:
-    boxes, elements, scalars = message
+    boxes, elements, *texts = message
     parsed = tuple(Box(tuple(offsets), tuple(sizes)) for offsets, sizes in boxes)
-    return TensorShards(parsed, tuple(map(tuple, elements)), scalars)
+    return TensorShards(parsed, tuple(map(tuple, elements)), *texts)
 
 
 class WriteItem(NamedTuple):

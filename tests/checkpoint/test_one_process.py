@@ -262,7 +262,7 @@ def test_two_writers_do_not_share_a_folder(tmp_path):
 def test_read_is_lazy_checks_what_it_reads_and_outlives_a_save(tmp_path):
     model = nn.Sequential(*(nn.Linear(512, 256, bias=False) for _ in range(2)))
     checkpoint.save(tmp_path, model)
-    saved.flip(*saved.data_files(tmp_path), -100)
+    saved.flip(*saved.data_files(tmp_path), -100_000)
     weights = checkpoint.read(tmp_path)
     checkpoint.save(tmp_path, models.net())
     assert list(weights) == ["0.weight", "1.weight"]

@@ -275,7 +275,7 @@ def test_ranks_that_differ_are_told(tmp_path):
 def test_state_that_cannot_be_resharded_is_refused(tmp_path):
     checkpoint.save(tmp_path, *saved.trained(models.net, 1, cls=torch.optim.Adafactor))
     model = by_fsdp(models.net())
-    optimizer = torch.optim.Adafactor(model.parameters())
+    optimizer = bm.optimizer(model, torch.optim.Adafactor, elementwise=True)
     with pytest.raises(NotImplementedError, match=r"row_var.*belongs to the full weight"):
         checkpoint.load(tmp_path, model, optimizer)
     optimizer.state[model.embed.weight]["norms"] = torch.ones(3)
