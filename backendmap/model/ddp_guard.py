@@ -25,6 +25,11 @@ from backendmap.model.registration import RegistrationHook
 from backendmap.model.storage import ParamRef
 
 _DEEPSPEED_METHOD = "set_deepspeed_parallelism"
+TRAINERS_HINT = (
+    "Import Trainer from backendmap.integrations.transformers, TRL's trainers from "
+    "backendmap.integrations.trl, Accelerator from backendmap.integrations.accelerate, or "
+    "BackendMapStrategy from backendmap.integrations.lightning."
+)
 _guards: weakref.WeakSet[DDPGuard] = weakref.WeakSet()
 
 
@@ -96,6 +101,6 @@ def _check_ddp(ddp: nn.Module, name: str, model: nn.Module) -> None:
             raise ValueError(
                 f"DistributedDataParallel cannot wrap a sharded model: its ranks hold different "
                 f"shards of {key}, which it would overwrite with those of rank {ranks[0]}. Use the "
-                "model without DDP or Accelerator.prepare(). For data parallelism, pass dp= to "
-                "parallelize(), or after convert() train with backendmap.optimizer()."
+                "model without DDP. For data parallelism, pass dp= to parallelize(), or after "
+                f"convert() train with backendmap.optimizer(). In a trainer: {TRAINERS_HINT}"
             )

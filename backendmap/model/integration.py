@@ -20,6 +20,7 @@ _INTEGRATIONS = (
     "backendmap.integrations.transformers.integration:TransformersIntegration",
     "backendmap.integrations.diffusers:DiffusersIntegration",
     "backendmap.integrations.peft.integration:PeftIntegration",
+    "backendmap.integrations.accelerate.integration:AccelerateIntegration",
 )
 
 # The batch size and the sequence length of inputs that are guessed.

@@ -19,6 +19,7 @@ from backendmap.distributed.late_checks import Judge, LateChecks
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, sharded_param, signature, traversal
+from backendmap.model.ddp_guard import TRAINERS_HINT
 from backendmap.model.integration import get_integrations, is_library_model
 from backendmap.optim import user_optimizers
 from backendmap.parallel import digests
@@ -172,7 +173,7 @@ class ReplicaCheck:
             return ValueError(
                 f"{differing} were given different inputs, but compute one batch together. "
                 'Choose the batch by parallel_dims(model).rank("dp"). If an input holds a '
-                "rank's own heads, pass check_inputs=False."
+                f"rank's own heads, pass check_inputs=False. In a trainer: {TRAINERS_HINT}"
             )
         return None
 

@@ -1,0 +1,337 @@
+"""Accelerate's ``Accelerator``, for a model that backendmap has sharded."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, NoReturn
+
+import accelerate
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils import gather_object, parse_flag_from_env, recursively_apply
+from torch import nn
+
+from backendmap.distributed import collectives, state
+from backendmap.distributed.consensus import (
+    CollectiveCall,
+    all_reduce_max,
+    compare_calls,
+    hash_repr,
+)
+from backendmap.distributed.device_mesh import control_group
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.process_group import as_bytes
+from backendmap.integrations.accelerate import checkpointing, integration
+from backendmap.integrations.accelerate.data_loader import (
+    BatchSizes,
+    get_batch_sizes,
+    prepare_data_loader,
+)
+from backendmap.model import module_state, traversal
+from backendmap.model.state_dict import full_state_dict
+from backendmap.model.topology import parallel_dims
+from backendmap.optim import grad_sync
+from backendmap.optim.clip_grad import clip_grad_norm_
+from backendmap.optim.optimizer import adopt_optimizer
+from backendmap.optim.precision import get_precision, step_was_skipped
+
+# Each would shard the model a second time. The launcher turns them on by these variables.
+_OTHER_PARALLELISM = {
+    "deepspeed_plugin": "ACCELERATE_USE_DEEPSPEED",
+    "deepspeed_plugins": "ACCELERATE_USE_DEEPSPEED",
+    "fsdp_plugin": "ACCELERATE_USE_FSDP",
+    "megatron_lm_plugin": "ACCELERATE_USE_MEGATRON_LM",
+    "parallelism_config": "ACCELERATE_USE_PARALLELISM_CONFIG",
+    "torch_tp_plugin": "ACCELERATE_USE_TP",
+}
+_GATHER_HINT = "Gather on every rank, tensors that differ at most in their first dimension."
+
+
+def is_placed(model: nn.Module) -> bool:
+    """Whether `parallelize` or a backend has put the model where it must stay."""
+    return any(map(module_state.get_dims, model.modules())) or bool(traversal.backends_in(model))
+
+
+class Accelerator(accelerate.Accelerator):
+    """Accelerate's class, for a model from `parallelize` or `convert`, or a plain one.
+
+    The ranks of one data-parallel replica count as one process in ``num_processes``,
+    ``process_index``, data loaders, gathers, reductions and schedulers. ``is_main_process`` holds
+    on rank 0 alone. A model's ``precision`` takes the place of ``mixed_precision``.
+
+    Args:
+        *args: as for ``accelerate.Accelerator``.
+        **kwargs: the same.
+
+    Raises:
+        NotImplementedError: another kind of parallelism is turned on, or fp8.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
+        for name, variable in _OTHER_PARALLELISM.items():
+            if given.get(name) is not None or parse_flag_from_env(variable):
+                raise NotImplementedError(
+                    f"{name} cannot be used, since parallelize() shards the model. Leave it out, "
+                    f"also from the launcher's config, which sets {variable}."
+                )
+        if (given.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION")) == "fp8":
+            raise NotImplementedError(
+                'mixed_precision="fp8" would replace the sharded layers. Use "bf16".'
+            )
+        self._chosen_dims: ParallelDims | None = None
+        self._fixed_batch: tuple[BatchSizes, torch.Tensor | float] | None = None
+        self._is_saving_state = False
+        super().__init__(*args, **kwargs)
+
+    @property
+    def _dims(self) -> ParallelDims:
+        if self._chosen_dims is None:
+            guess = None if self._models else integration.last_dims
+            self._use_dims(guess or parallel_dims(next(iter(self._models), nn.Module())))
+        assert self._chosen_dims is not None
+        return self._chosen_dims
+
+    def _use_dims(self, dims: ParallelDims) -> None:
+        """Count the replicas as ``dims`` does, or raise if they were counted otherwise."""
+        found = self.state.num_processes, self.device.type
+        if state.world() is not None and found != (dims.size(), dims.device.type):
+            raise ValueError(
+                f"The model is on {dims.size()} {dims.device.type} ranks, but Accelerate sees "
+                f"{found[0]} {found[1]} processes. On CPUs, pass cpu=True to Accelerator, or "
+                "use_cpu=True to TrainingArguments."
+            )
+        if self._chosen_dims is None:
+            self._chosen_dims = dims
+        elif self._chosen_dims.size("dp") != dims.size("dp"):
+            raise ValueError(
+                f"The model has dp={dims.size('dp')}, but this accelerator has counted "
+                f"{self._chosen_dims.size('dp')} replicas already. Parallelize the model before "
+                "you prepare a data loader or read num_processes, and give all models one dp."
+            )
+
+    @property
+    def num_processes(self) -> int:
+        return self._dims.size("dp")
+
+    @property
+    def process_index(self) -> int:
+        return self._dims.rank("dp")
+
+    @property
+    def is_last_process(self) -> bool:
+        return self.state.is_last_process
+
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
+        return accelerate.PartialState.split_between_processes(self, inputs, apply_padding)
+
+    def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            "join_uneven_inputs() is for DDP. Leave it out: a prepared loader gives all replicas "
+            "the same number of batches, also with even_batches=False."
+        )
+
+    def prepare(self, *args: Any, device_placement: list[bool | None] | None = None) -> Any:
+        # Loaders and optimizers depend on the models, wherever those are listed.
+        placements = device_placement or [None] * len(args)
+        objects = [
+            self.prepare_model(each, placement) if isinstance(each, nn.Module) else each
+            for each, placement in zip(args, placements, strict=True)
+        ]
+        return super().prepare(*objects, device_placement=device_placement)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        if is_placed(model):
+            self._use_dims(parallel_dims(model))
+            device_placement = False
+        if get_precision(model) is not None:
+            self.native_amp, self.scaler = False, None
+        # Which leaves out DDP. The optimizer's hooks average what no backend does.
+        return super().prepare_model(model, device_placement, evaluation_mode=True)
+
+    def prepare_data_loader(
+        self,
+        data_loader: Any,
+        device_placement: bool | None = None,
+        slice_fn_for_dispatch: Any = None,
+    ) -> Any:
+        if not getattr(data_loader, "_is_accelerate_prepared", False):
+            moves = self.device_placement if device_placement is None else device_placement
+            device = self.device if moves else None
+            data_loader = prepare_data_loader(
+                data_loader, self._dims, device, self.dataloader_config
+            )
+            data_loader._is_accelerate_prepared = True
+        return super().prepare_data_loader(data_loader)
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        if not isinstance(optimizer, AcceleratedOptimizer):
+            adopt_optimizer(self._model_of(optimizer), optimizer)
+            optimizer = _Optimizer(optimizer, device_placement=False, scaler=self.scaler)
+            optimizer._is_accelerate_prepared = True
+        return super().prepare_optimizer(optimizer)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        if not isinstance(scheduler, AcceleratedScheduler):
+            own = [each for each in self._optimizers if each.optimizer is scheduler.optimizer]
+            with_optimizer = self.step_scheduler_with_optimizer
+            scheduler = _Scheduler(scheduler, own or self._optimizers, with_optimizer, True)
+            scheduler.steps = 1 if self.split_batches or not with_optimizer else self.num_processes
+            scheduler._is_accelerate_prepared = True
+        return super().prepare_scheduler(scheduler)
+
+    def _model_of(self, optimizer: torch.optim.Optimizer) -> nn.Module:
+        """Return the prepared model that an optimizer trains, or a list of those that it does."""
+        trained = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        models = [
+            model
+            for model in self._models
+            if any(id(ref.raw) in trained for ref in traversal.parameter_refs(model))
+        ]
+        if not models:
+            raise ValueError(
+                "The optimizer trains no prepared model. Prepare the model with it, or first."
+            )
+        return models[0] if len(models) == 1 else nn.ModuleList(models)
+
+    @property
+    def _batch_sizes(self) -> BatchSizes:
+        if self._fixed_batch is not None:
+            return self._fixed_batch[0]
+        return get_batch_sizes(self.gradient_state.active_dataloader)
+
+    @contextmanager
+    def _use_batch(self, sizes: BatchSizes, weight: torch.Tensor | float = 1.0) -> Iterator[None]:
+        """Say which batch is in use, and the weight of its loss, for a loop that reads ahead."""
+        earlier, self._fixed_batch = self._fixed_batch, (sizes, weight)
+        try:
+            yield
+        finally:
+            self._fixed_batch = earlier
+
+    def _loss_weight(self, sizes: BatchSizes) -> float:
+        """Return what turns the mean of the replicas' losses into the mean over the samples."""
+        return 1.0 if sizes is None else sizes[self.process_index] * len(sizes) / sum(sizes)
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        if self._fixed_batch is not None:
+            loss = loss * self._fixed_batch[1]
+        elif not self.even_batches:
+            loss = loss * self._loss_weight(self._batch_sizes)
+        super().backward(loss, **kwargs)
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
+    ) -> torch.Tensor:
+        self.unscale_gradients()
+        given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        trained = {id(param) for param in given if param.requires_grad}
+        for model in self._models:
+            if trained == {id(param) for param in model.parameters() if param.requires_grad}:
+                return clip_grad_norm_(model, max_norm, norm_type)
+        self._sync_gradients()
+        return nn.utils.clip_grad_norm_(given, max_norm, norm_type)
+
+    def clip_grad_value_(self, parameters: Iterable[torch.Tensor], clip_value: float) -> None:
+        self._sync_gradients()
+        super().clip_grad_value_(parameters, clip_value)
+
+    def _sync_gradients(self) -> None:
+        for model in self._models:
+            grad_sync.sync_gradients(model, traversal.get_runtimes(model))
+
+    def gather(self, tensor: Any) -> Any:
+        return recursively_apply(self._gather_tensor, tensor, error_on_other_type=True)
+
+    def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Collective: concatenate the replicas' tensors, which may have different lengths."""
+        group = self._dims.group("dp")
+        if group.size == 1:
+            return tensor
+        tensor = torch.atleast_1d(tensor.detach())
+        control = control_group(group, self._dims.ranks("dp"))
+        call = CollectiveCall("gather()", (tensor.shape[1:], tensor.dtype))
+        lengths = [len(tensor)] * group.size
+        if not compare_calls([control], call, _GATHER_HINT, detail=hash_repr(len(tensor))):
+            own = [len(tensor) * (rank == group.rank) for rank in range(group.size)]
+            lengths = all_reduce_max([control], own)
+        row_bytes = tensor.shape[1:].numel() * tensor.element_size()
+        sent, counts = as_bytes(tensor).to(group.device), [n * row_bytes for n in lengths]
+        parts = self._without_fillers(collectives.all_gather_uneven(sent, counts, group))
+        rows = sum(self._without_fillers(lengths))
+        return torch.cat(parts).view(tensor.dtype).view(rows, *tensor.shape[1:]).to(tensor.device)
+
+    def _without_fillers(self, values: Iterable[Any]) -> list[Any]:
+        """Leave out the values of replicas that had no sample left, and ran only to take part."""
+        if self.even_batches or (sizes := self._batch_sizes) is None:
+            return list(values)
+        return [value for value, size in zip(values, sizes, strict=True) if size]
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        try:
+            recursively_apply(torch.is_tensor, input_data, error_on_other_type=True)
+        except TypeError:
+            use_gather_object = True
+        rows = sum(self._batch_sizes or ()) or None
+        if use_gather_object:
+            by_rank = gather_object([input_data])
+            by_replica = by_rank[:: len(by_rank) // self.num_processes]
+            return list(chain.from_iterable(self._without_fillers(by_replica)))[:rows]
+
+        def gather(tensor: torch.Tensor) -> torch.Tensor:
+            gathered = self._gather_tensor(tensor)
+            return gathered[:rows] if tensor.dim() else gathered
+
+        return recursively_apply(gather, input_data)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        def reduce(tensor: torch.Tensor) -> torch.Tensor:
+            stacked = self._gather_tensor(tensor[None])
+            if reduction == "max":
+                return stacked.amax(0)
+            total = stacked.sum(0, dtype=tensor.dtype)
+            return total / len(stacked) if reduction == "mean" else total
+
+        return recursively_apply(reduce, tensor, error_on_other_type=True)
+
+    def check_trigger(self) -> bool:
+        is_set, self.flag_tensor = self.flag_tensor is not None, None
+        return bool(all_reduce_max(list(state.world_groups()), [is_set])[0])
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        if self._is_saving_state:
+            return {}  # Each rank writes its own shards.
+        return full_state_dict(model) if is_placed(model) else super().get_state_dict(model, unwrap)
+
+    def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        with checkpointing.saving(self):
+            return super().save_state(output_dir, *args, **kwargs)
+
+    def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        with checkpointing.loading(self):
+            super().load_state(input_dir, *args, **kwargs)
+
+
+class _Optimizer(AcceleratedOptimizer):
+    @property
+    def step_was_skipped(self) -> bool:
+        return super().step_was_skipped or step_was_skipped(self.optimizer)
+
+
+class _Scheduler(AcceleratedScheduler):
+    """Steps once for each replica, where Accelerate's steps once for each process."""
+
+    steps = 1
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        for _ in range(self.steps if self.gradient_state.sync_gradients else 1):
+            # OneCycleLR raises past its end, which the last global batch may overshoot.
+            if self.scheduler.last_epoch < getattr(self.scheduler, "total_steps", float("inf")):
+                super().step(*args, **kwargs)

@@ -1,0 +1,43 @@
+"""What ``parallelize`` leaves for Accelerate, without importing it."""
+
+from __future__ import annotations
+
+import sys
+
+from torch import nn
+
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.model import module_state
+from backendmap.model.ddp_guard import TRAINERS_HINT
+from backendmap.model.integration import Integration
+
+# A script may ask its accelerator for the number of replicas before it shows it the model.
+last_dims: ParallelDims | None = None
+
+
+class AccelerateIntegration(Integration):
+    """Keeps Accelerate's own ``Accelerator``, and so the stock trainers, off a sharded model."""
+
+    package = "accelerate"
+
+    def after_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
+        global last_dims
+        last_dims = dims
+        if dims.size("tp", "dp") > 1:
+            module_state.patch_attr(model, "_is_accelerate_prepared", _NotPrepared())
+
+
+class _NotPrepared:
+    """False, but raises if ``prepare_model`` asks on its way to DDP.
+
+    That is the only question that it asks a model before it raises its own error about DTensors.
+    """
+
+    def __bool__(self) -> bool:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "prepare_model" and not caller.f_locals.get("evaluation_mode"):
+            raise ValueError(
+                "Accelerate would wrap this sharded model in DistributedDataParallel, which "
+                f"overwrites each rank's shards with rank 0's. {TRAINERS_HINT}"
+            )
+        return False

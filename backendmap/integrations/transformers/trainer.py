@@ -1,0 +1,152 @@
+"""transformers' ``Trainer``, for a model that backendmap has sharded."""
+
+from __future__ import annotations
+
+from functools import cached_property, partial
+from math import prod
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from backendmap.distributed import state
+from backendmap.distributed.consensus import all_reduce_max
+from backendmap.distributed.device_mesh import world_control_group
+from backendmap.integrations.accelerate.accelerator import Accelerator, is_placed
+from backendmap.integrations.transformers.trainer_checkpoints import CheckpointMixin
+from backendmap.integrations.transformers.trainer_loss import LossMixin, replaced
+from backendmap.model import traversal
+from backendmap.model.topology import parallel_dims
+
+_SHARDS_AGAIN = "parallelize() shards the model"
+_CASTS = "it would cast the shards for good. Pass precision= or dtype= to from_pretrained()"
+# The arguments that cannot be honoured, and why.
+_REFUSED = {
+    "fsdp": _SHARDS_AGAIN,
+    "deepspeed": _SHARDS_AGAIN,
+    "parallelism_config": _SHARDS_AGAIN,
+    "auto_find_batch_size": "the ranks would not run out of memory together",
+    "fp16_full_eval": _CASTS,
+    "bf16_full_eval": _CASTS,
+    "save_on_each_node": "each rank writes its shards, to a folder that all must share",
+    "use_liger_kernel": "its kernels would replace the sharded layers",
+    "enable_jit_checkpoint": "a signal does not reach all ranks in the same step",
+}
+_CONTROL_FLAGS = (
+    "should_log",
+    "should_evaluate",
+    "should_save",
+    "should_epoch_stop",
+    "should_training_stop",
+)
+
+
+class TrainerMixin(LossMixin, CheckpointMixin):
+    """Makes a subclass of transformers' ``Trainer`` train a sharded model.
+
+    ``per_device_train_batch_size`` is one data-parallel replica's batch, and ``self.accelerator``
+    counts replicas as processes. All ranks must call ``train``, ``evaluate``, ``predict`` and
+    ``save_model``.
+
+    Raises:
+        NotImplementedError: one of the ``TrainingArguments`` cannot be honoured.
+    """
+
+    # Whether the last batch of an epoch is filled with repeated samples, which then count.
+    _even_batches = False
+
+    def create_accelerator_and_postprocess(self) -> None:
+        for name, reason in _REFUSED.items():
+            if getattr(self.args, name, None):
+                raise NotImplementedError(f"{name} cannot be used: {reason}. Leave it out.")
+        super().create_accelerator_and_postprocess()
+        self.accelerator = Accelerator(**self._accelerator_args)
+        self.accelerator.even_batches = self._even_batches
+        self.gather_function = partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+        self._wrap_steps()
+        if self.model is not None:
+            self.accelerator._use_dims(parallel_dims(self.model))
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        self._accelerator_args: dict[str, Any] = super()._build_accelerator_args(**kwargs)
+        return self._accelerator_args
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
+        model = super().call_model_init(*args, **kwargs)
+        self.accelerator._use_dims(parallel_dims(model))
+        return model
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not is_placed(model):
+            super()._move_model_to_device(model, device)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        replicas = self.accelerator.num_processes
+        return self._train_batch_size * args.gradient_accumulation_steps * replicas
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        # The sampler of "batch_rebalance" deals the samples out by these.
+        replicas = SimpleNamespace(
+            num_processes=self.accelerator.num_processes,
+            process_index=self.accelerator.process_index,
+        )
+        with replaced(self.args, "distributed_state", replicas):
+            return self._for_global_batch(super()._get_train_sampler(*args, **kwargs))
+
+    def _get_eval_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        return self._for_global_batch(super()._get_eval_sampler(*args, **kwargs))
+
+    def _for_global_batch(self, sampler: Any) -> Any:
+        """Make an order that depends on the batch size the same for any number of replicas."""
+        if isinstance(sampler, transformers.trainer_pt_utils.LengthGroupedSampler):
+            sampler.batch_size *= self.accelerator.num_processes
+        return sampler
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new:
+            _merge_param_groups(optimizer)
+        return optimizer
+
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        return False  # The accelerator clips any mixture.
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if state.world_groups():
+            # A callback may go by the clock, or by what only rank 0 knows.
+            flags = [getattr(self.control, name) for name in _CONTROL_FLAGS]
+            agreed = all_reduce_max([world_control_group()], list(map(int, flags)))
+            vars(self.control).update(zip(_CONTROL_FLAGS, map(bool, agreed), strict=True))
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    @cached_property
+    def _flops_per_token(self) -> float:
+        """This rank's part of them, as transformers sums them over the ranks."""
+        embeddings = {id(layer) for _, layer in traversal.find(self.model, "embedding")}
+        refs = traversal.unique_refs(traversal.parameter_refs(self.model))
+        count = sum(prod(ref.piece().shape) for ref in refs if id(ref.layer) not in embeddings)
+        return 6 * count * self.accelerator.num_processes / state.world_size()
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> float:
+        name = getattr(self.model, "main_input_name", "input_ids")
+        is_counted = name in inputs and hasattr(self.model, "num_parameters")
+        return inputs[name].numel() * self._flops_per_token if is_counted else 0
+
+
+def _merge_param_groups(optimizer: torch.optim.Optimizer) -> None:
+    """Undo transformers' split of the groups by mesh, so that a checkpoint fits any layout."""
+    merged: dict[str, dict[str, Any]] = {}
+    for group in optimizer.param_groups:
+        options = repr({key: value for key, value in group.items() if key != "params"})
+        if group["params"] and (first := merged.setdefault(options, group)) is not group:
+            first["params"] += group["params"]
+    optimizer.param_groups[:] = merged.values()
+
+
+class Trainer(TrainerMixin):
+    """transformers' ``Trainer`` with `TrainerMixin`. It takes the same arguments."""

@@ -1,0 +1,176 @@
+"""Weighting the replicas' losses, so that their mean is one process's loss on the global batch.
+
+A loss is either a mean over the replica's batch, or a sum that is divided by
+``num_items_in_batch``, and nothing tells which. The first kind needs a weight: the replica's part
+of the global batch. The second is right with any weight, if its divisor has that weight too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from backendmap.integrations.accelerate.data_loader import BatchSizes, get_batch_sizes
+from backendmap.integrations.transformers.models import architecture_of, is_transformers_model
+
+# The architectures whose own loss is a mean over the labels that are not ignored.
+_MEAN_OVER_LABELS = (
+    "ForCausalLM",
+    "ForConditionalGeneration",
+    "ForMaskedLM",
+    "ForTokenClassification",
+    "LMHeadModel",
+)
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute for the body of a ``with`` statement."""
+    earlier = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, earlier)
+
+
+class _Share(NamedTuple):
+    """This replica's part of a global batch, and the ``num_items_in_batch`` that goes with it."""
+
+    sizes: BatchSizes
+    weight: torch.Tensor | float
+    num_items: torch.Tensor | None
+
+    def weigh(self, loss: torch.Tensor) -> torch.Tensor:
+        # A mean over no labels is NaN.
+        return torch.where(loss.new_zeros(()) < self.weight, loss * self.weight, 0)
+
+
+class LossMixin(transformers.Trainer):
+    """The part of `TrainerMixin` that computes and logs the loss of the global batch."""
+
+    def _wrap_steps(self) -> None:
+        self._shares: list[_Share] = []  # Those of the batches that have been read ahead.
+        self._share: _Share | None = None
+        self._last_sizes: BatchSizes = None
+        # On the instance, so as to be outside a subclass's methods too.
+        self.training_step = partial(self._training_step, type(self).training_step)
+        self.prediction_step = partial(self._prediction_step, type(self).prediction_step)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        if self.accelerator.num_processes == 1:
+            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+        sizes: list[BatchSizes] = []
+
+        def read() -> Any:
+            batch = next(epoch_iterator, None)
+            loader = self.accelerator.gradient_state.active_dataloader
+            sizes.extend([] if batch is None else [get_batch_sizes(loader, forget=True)])
+            return batch
+
+        with replaced(self.args, "average_tokens_across_devices", False):
+            batches, own_items = super().get_batch_samples(iter(read, None), *args, **kwargs)
+        self._shares = self._get_shares(batches, sizes, own_items)
+        return batches, own_items
+
+    def _get_shares(
+        self, batches: list[Any], sizes: list[BatchSizes], own_items: Any
+    ) -> list[_Share]:
+        """Collective: return this replica's share of each batch of one step."""
+        accelerator = self.accelerator
+        weights: Any = [accelerator._loss_weight(each) for each in sizes]
+        counts = [self._count_labels(batch) for batch in batches]
+        if not (self.args.average_tokens_across_devices and counts) or any(
+            n is None for n in counts
+        ):
+            return [_Share(*each, own_items) for each in zip(sizes, weights, strict=True)]
+        own = torch.stack([count * bool(w) for count, w in zip(counts, weights, strict=True)])
+        with accelerator._use_batch(None):
+            means = accelerator.reduce(own, "mean")
+        if self._is_mean_over_labels:
+            weights = torch.where(means > 0, own / means, 1)
+        total = means.sum()
+        return [
+            _Share(size, weight, None if own_items is None else total * (weight + (weight == 0)))
+            for size, weight in zip(sizes, weights, strict=True)
+        ]
+
+    def _count_labels(self, batch: Any) -> torch.Tensor | None:
+        with (
+            replaced(self, "model_accepts_loss_kwargs", True),
+            replaced(self.args, "average_tokens_across_devices", False),
+        ):
+            return super()._get_num_items_in_batch([batch], self.args.device)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        if self._share is not None:
+            return self._share.num_items
+        return super()._get_num_items_in_batch(batch_samples, device)
+
+    @cached_property
+    def _architecture(self) -> str:
+        model = next(filter(is_transformers_model, self.model.modules()), self.model)
+        return architecture_of(model).__name__
+
+    @cached_property
+    def _is_mean_over_labels(self) -> bool:
+        """Whether that is known of the loss. Any other is taken for a mean over the samples."""
+        library = type(self).compute_loss.__module__.partition(".")[0]
+        is_own = self.compute_loss_func is None and library in ("transformers", "trl")
+        return is_own and self._architecture.endswith(_MEAN_OVER_LABELS)
+
+    @contextmanager
+    def _using(self, share: _Share) -> Iterator[None]:
+        smoother = self.label_smoother
+        if smoother and self._architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+            # transformers goes by the name of the model's class, which FSDP2 has changed.
+            smoother = partial(smoother, shift_labels=True)
+        with (
+            replaced(self, "_share", share),
+            replaced(self, "label_smoother", smoother),
+            # Or else the loss is multiplied by the number of replicas, whatever its kind.
+            replaced(self.args, "average_tokens_across_devices", False),
+            self.accelerator._use_batch(share.sizes, share.weight),
+        ):
+            yield
+
+    def _training_step(
+        self,
+        step: Callable[..., Any],
+        model: nn.Module,
+        inputs: Any,
+        num_items_in_batch: Any = None,
+    ) -> torch.Tensor:
+        if not self._shares:
+            return step(self, model, inputs, num_items_in_batch)
+        share = self._shares.pop(0)
+        self._last_sizes = share.sizes
+        with self._using(share):
+            return share.weigh(step(self, model, inputs, share.num_items))
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        with self.accelerator._use_batch(self._last_sizes):
+            super()._track_num_input_tokens(inputs)
+
+    def _prediction_step(
+        self, step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        accelerator = self.accelerator
+        if accelerator.num_processes == 1:
+            return step(self, model, inputs, *args, **kwargs)
+        with replaced(self.args, "average_tokens_across_devices", False):
+            own_items = self._get_num_items_in_batch([inputs], self.args.device)
+        (share,) = self._get_shares([inputs], [accelerator._batch_sizes], own_items)
+        with self._using(share):
+            loss, *outputs = step(self, model, inputs, *args, **kwargs)
+        if loss is not None:
+            with accelerator._use_batch(None):
+                loss = accelerator.reduce(share.weigh(loss), "mean")
+        return loss, *outputs
