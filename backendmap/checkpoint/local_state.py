@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +23,10 @@ from backendmap.layout.boxes import Box
 from backendmap.model import adapter_state, state_dict, storage, traversal
 from backendmap.model.piece import Piece, same_views
 from backendmap.model.storage import ParamRef
+from backendmap.optim.owners import assign_owners
 
 Views = dict[Box, torch.Tensor]
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
 
 @dataclass
@@ -132,8 +134,54 @@ def _keys_added_by_hooks(module: nn.Module) -> set[str]:
     return after.keys() - before.keys() if before.keys() <= after.keys() else set()
 
 
-def expose_local_params(model: nn.Module, optimizer: object) -> None:
-    """Check the optimizer, and make the model expose the parameters that its state mirrors."""
+class MergedOptimizer:
+    """One optimizer, or several over different parameters, as a checkpoint holds them.
+
+    Attributes:
+        kind: the names of their classes, joined by "+".
+        state: a copy of their tables of state.
+    """
+
+    def __init__(self, optimizers: Optimizers) -> None:
+        self.members = _as_list(optimizers)
+        self.kind = "+".join(sorted({type(each).__name__ for each in self.members}))
+        self.param_groups = [group for each in self.members for group in each.param_groups]
+        self.state = {
+            param: values for each in self.members for param, values in each.state.items()
+        }
+        self._by_param: dict[int, torch.optim.Optimizer] = {}
+        for each in self.members:
+            for param in (param for group in each.param_groups for param in group["params"]):
+                if self._by_param.setdefault(id(param), each) is not each:
+                    raise ValueError(
+                        "Two of the optimizers have the same parameter, and a checkpoint holds one "
+                        "state for each. Save them to different folders."
+                    )
+        self._owners = [owners for each in self.members if (owners := assign_owners(each))]
+
+    def member_of(self, entry: StateEntry) -> torch.optim.Optimizer:
+        """Return the optimizer that has a weight."""
+        return self._by_param[id(entry.piece.tensor)]
+
+    def owner_of(self, entry: StateEntry) -> int | None:
+        """Return the rank that alone holds a weight's state, if one does."""
+        ranks = (owners.rank_of(entry.piece.tensor) for owners in self._owners)
+        return next((rank for rank in ranks if rank is not None), None)
+
+
+def _as_list(optimizers: Any) -> list[torch.optim.Optimizer]:
+    return [*optimizers] if isinstance(optimizers, list | tuple) and optimizers else [optimizers]
+
+
+def expose_local_params(model: nn.Module, optimizers: object) -> None:
+    """Check the optimizers, and make the model expose the parameters that their state mirrors."""
+    for optimizer in _as_list(optimizers):
+        _check_optimizer(optimizer)
+    for runtime in traversal.get_runtimes(model):
+        runtime.expose(model)
+
+
+def _check_optimizer(optimizer: object) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
             f"Expected a torch.optim.Optimizer, found {type(optimizer).__name__}. For a "
@@ -150,12 +198,10 @@ def expose_local_params(model: nn.Module, optimizer: object) -> None:
             f"The optimizer's state {foreign_keys[0]!r:.60} belongs to no weight, and would be "
             "lost. Leave out the optimizer, and save its state yourself."
         )
-    for runtime in traversal.get_runtimes(model):
-        runtime.expose(model)
 
 
 def named_param_groups(
-    optimizer: torch.optim.Optimizer, weights: list[StateEntry]
+    optimizer: torch.optim.Optimizer | MergedOptimizer, weights: list[StateEntry]
 ) -> list[list[StateEntry]]:
     """Return the entries of each parameter group. Raise if a parameter is not in the model."""
     by_id = {id(entry.piece.tensor): entry for entry in weights}

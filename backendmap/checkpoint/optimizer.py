@@ -11,13 +11,12 @@ from backendmap._compat.dtensor import is_dtensor
 from backendmap.checkpoint import local_state, serialization
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.load_planner import LoadPlan, check_names
-from backendmap.checkpoint.local_state import StateEntry
+from backendmap.checkpoint.local_state import MergedOptimizer, Optimizers, StateEntry
 from backendmap.checkpoint.save_planner import is_scalar
 from backendmap.checkpoint.state import COUNTERS, OptimizerState
 from backendmap.distributed.state import rank
 from backendmap.model import storage
 from backendmap.optim.optimizer import get_state_device
-from backendmap.optim.owners import assign_owners
 from backendmap.optim.per_parameter import is_per_parameter
 
 # Options that choose how a step is computed on this machine, not what it computes.
@@ -29,23 +28,23 @@ class OptimizerLoadPlan:
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizers: Optimizers,
         weights: list[StateEntry],
         plan: LoadPlan,
         *,
         strict: bool,
     ) -> None:
-        checkpoint, kind = plan.checkpoint, type(optimizer).__name__
+        checkpoint, optimizer = plan.checkpoint, MergedOptimizer(optimizers)
         if checkpoint.optimizer is None:
             raise ValueError(f"{checkpoint.path} has no optimizer state. Leave out the optimizer.")
-        if checkpoint.optimizer.kind not in (None, kind):
+        saved_kinds = (checkpoint.optimizer.kind or optimizer.kind).split("+")
+        if not set(optimizer.kind.split("+")) <= set(saved_kinds):
             raise ValueError(
                 f"{checkpoint.path} has the state of {checkpoint.optimizer.kind!r:.60}, not of "
-                f"{kind!r}. Use that class, or leave out the optimizer."
+                f"{optimizer.kind!r}. Use that class, or leave out the optimizer."
             )
         self._optimizer, self._checkpoint = optimizer, checkpoint
         self._saved: OptimizerState[LazyTensor] = checkpoint.optimizer
-        self._owners = assign_owners(optimizer)
         group_of = {name: group for group in self._saved.groups for name in group["params"]}
         # Each weight, with its group in the optimizer and its name in the checkpoint.
         self._members: list[tuple[StateEntry, dict[str, Any], str]] = []
@@ -64,7 +63,8 @@ class OptimizerLoadPlan:
                     sources.setdefault(id(group_of[name]), (entry.name, group_of[name]))
                 elif entry.piece.tensor.requires_grad:
                     missing.append(entry.name)
-            self._match_options(group, list(sources.values()))
+            if sources:
+                self._match_options(optimizer.member_of(entries[0]), group, [*sources.values()])
         if strict:
             matched = {name for _, _, name in self._members}
             stateful = dict.fromkeys([*self._saved.elements, *self._saved.others])
@@ -74,9 +74,10 @@ class OptimizerLoadPlan:
 
     def _get_holder(self, entry: StateEntry) -> int | None:
         """Return the rank that gets a weight's state in full; None if each gets its shard of it."""
-        owner = self._owners.rank_of(entry.piece.tensor) if self._owners else None
+        if (owner := self._optimizer.owner_of(entry)) is not None:
+            return owner
         is_full = not (entry.is_sharded or entry.piece.flat or is_dtensor(entry.piece.tensor))
-        return rank() if owner is None and is_full and is_per_parameter(self._optimizer) else owner
+        return rank() if is_full and is_per_parameter(self._optimizer.member_of(entry)) else None
 
     def _get_state(self, entry: StateEntry, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the saved state that this rank reads in full, and that which it reads in part."""
@@ -100,7 +101,8 @@ class OptimizerLoadPlan:
                 f"{entry.name} was trained, and is quantised here. Leave out the optimizer."
             )
         if name in self._saved.elements:
-            saved_dtype, cls = self._checkpoint.weights[name].dtype, type(self._optimizer)
+            saved_dtype = self._checkpoint.weights[name].dtype
+            cls = type(self._optimizer.member_of(entry))
             has_custom_load = cls.load_state_dict is not torch.optim.Optimizer.load_state_dict
             if has_custom_load and saved_dtype != entry.piece.dtype:
                 raise TypeError(
@@ -111,7 +113,9 @@ class OptimizerLoadPlan:
             # Raises if the state cannot be mapped to shards.
             entry.optimizer_state_views(entry.piece.tensor, replicas=True)
 
-    def _match_options(self, group: dict[str, Any], sources: list[tuple[str, Any]]) -> None:
+    def _match_options(
+        self, member: torch.optim.Optimizer, group: dict[str, Any], sources: list[tuple[str, Any]]
+    ) -> None:
         options = [
             {k: v for k, v in saved.items() if k not in _LOCAL_OPTIONS} for _, saved in sources
         ]
@@ -121,15 +125,16 @@ class OptimizerLoadPlan:
                     f"{sources[0][0]} and {name} are in one group of the optimizer, but were saved "
                     "in groups with different options. Make the groups as they were."
                 )
-        # Another format may not name the class. A flag may be newer than the checkpoint.
-        for key, default in self._optimizer.defaults.items() if options else ():
-            is_flag = default is None or isinstance(default, bool)
-            if self._saved.kind is None and not is_flag and key not in options[0]:
+        # Another format may not name the class, and ours does not say which of several a group had.
+        is_known = self._saved.kind == type(member).__name__
+        for key, default in () if is_known else member.defaults.items():
+            # A flag may be newer than the checkpoint.
+            if not (default is None or isinstance(default, bool) or key in options[0]):
                 raise ValueError(
                     f"The optimizer in {self._checkpoint.path} had no {key!r}, so it was no "
-                    f"{type(self._optimizer).__name__}. Use its class, or leave out the optimizer."
+                    f"{type(member).__name__}. Use its class, or leave out the optimizer."
                 )
-        self._options += [(group, first) for first in options[:1]]
+        self._options.append((group, options[0]))
 
     def pairs(self) -> Iterator[tuple[StateEntry, LazyTensor]]:
         """Yield each stored tensor of per-element state, with its weight."""
@@ -155,7 +160,8 @@ class OptimizerLoadPlan:
                 else:
                     group[key] = value
         for entry, group, name in self._members:
-            existing = self._optimizer.state.pop(entry.piece.tensor, {})
+            table = self._optimizer.member_of(entry).state
+            existing = table.pop(entry.piece.tensor, {})
             full, elements = self._get_state(entry, name)
             state = {
                 key: _to_state_device(value, key, entry, group)
@@ -171,7 +177,7 @@ class OptimizerLoadPlan:
                 for box, view in entry.optimizer_state_views(state[key], replicas=True).items():
                     stored.fill(box, view)
             if state:
-                self._optimizer.state[entry.piece.tensor] = state
+                table[entry.piece.tensor] = state
 
 
 def _allocate_state(

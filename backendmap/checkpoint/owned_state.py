@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from backendmap.checkpoint import serialization
-from backendmap.checkpoint.local_state import StateEntry
+from backendmap.checkpoint.local_state import MergedOptimizer, Optimizers, StateEntry
 from backendmap.checkpoint.metadata import PlannedTensor
 from backendmap.checkpoint.state import OptimizerState
 from backendmap.distributed import state
 from backendmap.layout.boxes import Box
-from backendmap.optim.owners import assign_owners
 
 
 class OwnedState:
     """Plans for each owner to write its own parameters' state. Never communicates."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer | None) -> None:
-        self._owners = optimizer and assign_owners(optimizer)
-        self._state: Any = optimizer and optimizer.state
+    def __init__(self, optimizer: Optimizers | None) -> None:
+        self._optimizer = None if optimizer is None else MergedOptimizer(optimizer)
+        self._state = self._optimizer.state if self._optimizer else {}
 
     def describe(self, entry: StateEntry) -> str | None:
         """Return what this rank tells the others of a weight's state; None if it has no owner."""
-        owner = self._owners.rank_of(entry.piece.tensor) if self._owners else None
+        owner = self._optimizer.owner_of(entry) if self._optimizer else None
         if owner is None:
             return None
         values = self._state.get(entry.piece.tensor, {}) if owner == state.rank() else {}

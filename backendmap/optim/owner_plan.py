@@ -63,21 +63,26 @@ class Exchange:
         for each in self._local:
             target(each).copy_(source(each))
         for sends, receives in self._messages:
-            group = get_group(tuple(range(state.world_size())), state.device())
-            send_counts, recv_counts = [0] * group.size, [0] * group.size
-            for each in sends:
-                send_counts[each.target] += each.numel
-            for each in receives:
-                recv_counts[each.source] += each.numel
-            sent, received = (
-                torch.empty(sum(counts), dtype=self._dtype, device=group.device)
-                for counts in (send_counts, recv_counts)
-            )
-            for each, chunk in zip(sends, _split(sent, sends), strict=True):
-                chunk.copy_(source(each))
-            group._start_all_to_all(received, sent, recv_counts, send_counts)()
-            for each, chunk in zip(receives, _split(received, receives), strict=True):
-                target(each).copy_(chunk)
+            self._all_to_all(sends, receives, source, target)
+
+    def _all_to_all(
+        self, sends: list[Transfer], receives: list[Transfer], source: GetView, target: GetView
+    ) -> None:
+        group = get_group(tuple(range(state.world_size())), state.device())
+        send_counts, recv_counts = [0] * group.size, [0] * group.size
+        for each in sends:
+            send_counts[each.target] += each.numel
+        for each in receives:
+            recv_counts[each.source] += each.numel
+        sent, received = (
+            torch.empty(sum(counts), dtype=self._dtype, device=group.device)
+            for counts in (send_counts, recv_counts)
+        )
+        for each, chunk in zip(sends, _split(sent, sends), strict=True):
+            chunk.copy_(source(each))
+        group._start_all_to_all(received, sent, recv_counts, send_counts)()
+        for each, chunk in zip(receives, _split(received, receives), strict=True):
+            target(each).copy_(chunk)
 
 
 def _split(buffer: torch.Tensor, transfers: Sequence[Transfer]) -> list[torch.Tensor]:

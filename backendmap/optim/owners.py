@@ -175,7 +175,8 @@ class Owners:
             check.must_match = [(self._refs[key].path, self._ranks[key]) for key in owned]
             # An empty shard does not tell whether its parameter was used.
             has_grad = [
-                params[key].grad is not None and bool(self._refs[key].piece().parts)
+                params[key].grad is not None
+                and bool(owner_plan.local_views(self._refs[key].piece()))
                 for key in owned
             ]
         self.drop_foreign_state(instance)

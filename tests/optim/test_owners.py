@@ -15,8 +15,11 @@ from torch.testing import assert_close
 import backendmap as bm
 from backendmap import adapters, checkpoint
 from backendmap.layout import device_mesh
+from backendmap.model import traversal
+from backendmap.model.full_tensor import gather_full_tensor, piece_like
 from backendmap.optim import owner_plan
 from backendmap.optim.optimizer import adopt_optimizer
+from backendmap.optim.precision import step_was_skipped
 from backendmap.parallel import parallelize
 from tests.support import models, saved
 from tests.support.habits import backward_alike, llama, lm_loss, on_layouts, sharded
@@ -110,6 +113,13 @@ def test_each_class_equals_one_process_and_one_rank_has_each_matrix(layout):
 @on_layouts("tp", "cp", "dp", {"tp": 3}, {"dp": 3}, *PAIRS)
 def test_so_it_is_in_the_other_layouts(layout):
     assert_each_class_equals_one_process(layout)
+
+
+@thorough
+@on_layouts({"dp": 4})
+@pytest.mark.parametrize("copies", [2, 4])
+def test_so_it_is_with_several_copies_of_the_weights(layout, copies):
+    assert_each_class_equals_one_process(layout | {"dp_replicate": copies}, CLASSES[:2])
 
 
 @on_layouts("tp", "dp", backends=["hf"])
@@ -325,6 +335,28 @@ def test_a_step_that_the_scaler_skips_changes_nothing(layout):
     scaler.step(optimizer)
     assert not optimizer.state
     assert_same_state(model, plain)
+
+
+@on_layouts("dp")
+def test_in_float16_an_overflow_on_one_rank_skips_the_step_on_all(layout):
+    model = sharded(llama().float(), **layout, precision="fp16-mixed")
+    optimizer, before = build(model, Muon)[0], bm.full_state_dict(model)
+    lm_loss(model, models.batch(0)).mul(float("inf") if bm.rank() else 1e-2).backward()
+    optimizer.step()
+    assert step_was_skipped(optimizer) and not optimizer.state
+    assert_close(bm.full_state_dict(model), before, rtol=0, atol=0)
+
+    # The next step is the one that one process takes with the same gradients.
+    model.zero_grad()
+    lm_loss(model, models.mine(models.batch(0))).mul(1e-2).backward()
+    plain = llama().float()
+    for ref in traversal.parameter_refs(model):
+        grad = gather_full_tensor(piece_like(ref.piece(), ref.raw.grad))
+        plain.get_parameter(ref.path).grad = grad
+    for each in (optimizer, build(plain, Muon, directly)[0]):
+        each.step()
+    assert not step_was_skipped(optimizer)
+    assert_same_state(model, plain, rtol=0, atol=0)
 
 
 def train(model, optimizer, steps):
