@@ -27,6 +27,7 @@ nav:
       - names.md
       - model.md
       - training.md
+      - optimizers.md
       - checkpoints.md
       - adapters.md
       - parallel.md

@@ -126,7 +126,8 @@ class OptimizerLoadPlan:
                     "in groups with different options. Make the groups as they were."
                 )
         # Another format may not name the class, and ours does not say which of several a group had.
-        is_known = self._saved.kind == type(member).__name__
+        # Two libraries have an Adafactor.
+        is_known = self._saved.kind == type(member).__name__ and not is_per_parameter(member)
         for key, default in () if is_known else member.defaults.items():
             # A flag may be newer than the checkpoint.
             if not (default is None or isinstance(default, bool) or key in options[0]):

@@ -343,7 +343,8 @@ def test_in_float16_an_overflow_on_one_rank_skips_the_step_on_all(layout):
     optimizer, before = build(model, Muon)[0], bm.full_state_dict(model)
     lm_loss(model, models.batch(0)).mul(float("inf") if bm.rank() else 1e-2).backward()
     optimizer.step()
-    assert step_was_skipped(optimizer) and not optimizer.state
+    assert step_was_skipped(optimizer)
+    assert not optimizer.state
     assert_close(bm.full_state_dict(model), before, rtol=0, atol=0)
 
     # The next step is the one that one process takes with the same gradients.
@@ -415,6 +416,8 @@ def test_the_state_of_an_optimizer_made_directly_loads_and_follows_a_cast(layout
     plain, theirs = saved.trained(llama, 1, lm_loss, Adafactor)
     checkpoint.save(tmp_path, plain, theirs)
     model = sharded(llama().float(), **layout)
+    with pytest.raises(ValueError, match="had no 'clip_threshold', so it was no Adafactor"):
+        checkpoint.load(tmp_path, model, transformers.Adafactor(model.parameters()))
     ours = Adafactor(model.parameters())
     checkpoint.load(tmp_path, model, ours)
     plain.float()

@@ -23,7 +23,7 @@ import backendmap as bm
 from backendmap import adapters, checkpoint
 from tests.entry_points.megatron import native
 from tests.support import adapted, contract, models
-from tests.support.oracle import assert_descends_alike, assert_same_state
+from tests.support.oracle import assert_descends_alike, assert_same_state, assert_trains_alike
 from tests.support.processes import python_without
 from tests.support.ranks import on_ranks
 
@@ -283,6 +283,17 @@ def test_transformers_train_on_two_groups_of_two_and_come_back(name):
     share = native.data_parallel_share
     assert_descends_alike(model, plain, models.transformer_loss, clip=(0.5, 2), share=share)
     assert_close(bm.convert(model, to="hf").state_dict(), plain.state_dict())
+
+
+@two_ranks
+def test_an_optimizer_that_needs_full_matrices_trains_alike():
+    def mlp():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(14, 6), nn.Linear(6, 14)).to(bm.device(), torch.float64)
+
+    model = bm.convert(mlp(), to="megatron")
+    assert model[1].weight.numel() == 6 * 14 // 2
+    assert_trains_alike(model, mlp(), cls=torch.optim.Adafactor, share=lambda batch: batch)
 
 
 def test_before_init_the_error_says_to_call_it():
