@@ -57,6 +57,13 @@ class TrainerMixin(LossMixin, CheckpointMixin):
     # Whether the last batch of an epoch is filled with repeated samples, which then count.
     _even_batches = False
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if any(base.__module__.startswith("trl.") for base in cls.__mro__):
+            from backendmap.integrations.trl.mixins import insert_mixin
+
+            insert_mixin(cls)
+
     def create_accelerator_and_postprocess(self) -> None:
         for name, reason in _REFUSED.items():
             if getattr(self.args, name, None):

@@ -1,0 +1,37 @@
+"""TRL's ``SFTTrainer``, for a model that backendmap has sharded."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import trl
+from torch import nn
+
+from backendmap.integrations.accelerate.accelerator import is_placed
+from backendmap.integrations.transformers.trainer import TrainerMixin
+from backendmap.integrations.trl.mixins import TRLMixin
+
+
+class SFTMixin(TRLMixin, trl.SFTTrainer):
+    """What supervised fine-tuning needs beside `TrainerMixin`."""
+
+    _trl_class = trl.SFTTrainer
+
+    def _check_config(self, model: Any, config: Any) -> None:
+        super()._check_config(model, config)
+        source = getattr(config, "chat_template_path", None)
+        if (
+            source
+            and not os.path.isfile(source)
+            and isinstance(model, nn.Module)
+            and is_placed(model)
+        ):
+            raise NotImplementedError(
+                "chat_template_path cannot name a tokenizer: its tokens would resize the sharded "
+                "embeddings. Call trl.clone_chat_template() before parallelize(), or name a file."
+            )
+
+
+class SFTTrainer(TrainerMixin, SFTMixin):
+    """TRL's ``SFTTrainer`` for a plain or a parallelized model. It takes the same arguments."""
