@@ -130,8 +130,9 @@ def step_params(
     before = dict(vars(stepped))
     step(stepped)
     for group, after in zip(instance.param_groups, stepped.param_groups, strict=True):
-        for param in (p for p in group["params"] if stepped.state.get(params.get(id(p)))):
-            instance.state[param] = stepped.state[params[id(param)]]
+        for param in group["params"]:
+            if id(param) in params and (values := stepped.state.get(params[id(param)])):
+                instance.state[param] = values
         if is_last:
             group.update((k, v) for k, v in after.items() if k not in ("params", "param_names"))
     if is_last:

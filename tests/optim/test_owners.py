@@ -237,6 +237,7 @@ def test_adafactors_own_schedule_reports_its_rate_on_every_rank(layout):
     assert_same_state(model, plain)
 
 
+@thorough
 @on_layouts("dp")
 @pytest.mark.filterwarnings("ignore:Paged optimizers are not supported on CPU")
 def test_bitsandbytes_options_for_single_weights_hold_in_a_paged_optimizer(layout):
@@ -291,6 +292,19 @@ def test_an_unknown_class_is_refused_unless_it_is_declared(layout):
     ours = bm.optimizer(model, Lars, params=model.named_parameters(), per_parameter=True, lr=0.1)
     with patch.object(owner_plan, "BUCKET_BYTES", 10_000):
         assert_updates_alike(model, plain, [ours, Lars(plain.parameters(), 0.1)])
+
+
+@on_layouts("dp", backends=["hf"])
+def test_a_subclass_may_call_the_step_of_its_base(layout):
+    class Damped(Adafactor):
+        def step(self, closure=None):
+            for group in self.param_groups:
+                for param in (p for p in group["params"] if p.grad is not None):
+                    param.grad += 0.1 * param.detach() / param.detach().norm()
+            return super().step(closure)
+
+    Adafactor(nn.Linear(1, 1).parameters())  # Now the base's step runs the hooks too.
+    assert_equals_one_process(layout, Damped)
 
 
 @on_layouts("tp", backends=["hf"])
@@ -399,9 +413,13 @@ def assert_resumes(folder, layout, cls):
 
 
 @on_layouts("dp")
-@pytest.mark.parametrize("cls", [1, 3], ids=["Adafactor", "AdamW8bit"])
-def test_a_checkpoint_resumes_and_reshards(layout, cls, tmp_path):
-    assert_resumes(tmp_path, layout, CLASSES[cls])
+def test_a_checkpoint_resumes_and_reshards(layout, tmp_path):
+    assert_resumes(tmp_path, layout, Adafactor)
+
+
+@on_layouts("dp", backends=["hf"])
+def test_so_does_one_of_8_bit_state(layout, tmp_path):
+    assert_resumes(tmp_path, layout, adamw_8bit)
 
 
 @thorough
