@@ -25,6 +25,7 @@ from backendmap.distributed.consensus import collective_check, compare_and_max
 from backendmap.distributed.process_group import Group
 from backendmap.layout.boxes import Box
 from backendmap.model import full_tensor, state_dict
+from backendmap.optim.precision import find_scaler
 
 _ACTION = "checkpoint.load()"
 _HINT = "Pass the same checkpoint, model and optimizer on every rank."
@@ -151,6 +152,8 @@ def load(
                 layer.set_extra_state(modules[key])
         if optimizer_plan:
             optimizer_plan.apply()
+        if checkpoint.loss_scale and (scaler := find_scaler(model)) is not None:
+            scaler.load_state_dict(checkpoint.loss_scale)
     if rank_plan and rng:
         rank_plan.apply_rng()
     return extra

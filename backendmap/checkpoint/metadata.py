@@ -90,6 +90,11 @@ class _Ranks(_StrictModel):
     loaders: list[str]
 
 
+class _LossScale(_StrictModel):
+    scale: Annotated[float, Field(ge=2.0**-126, le=2.0**127)]
+    growth_tracker: Annotated[int, Field(ge=0, lt=1 << 31)]
+
+
 class _Index(_StrictModel):
     format: str
     version: int
@@ -104,6 +109,7 @@ class _Index(_StrictModel):
     extra: Any
     documents: dict[str, dict[str, Any]]
     ranks: _Ranks | None = None
+    loss_scale: _LossScale | None = None
 
 
 def index_checksum(table: Mapping[str, Any]) -> str:
@@ -179,6 +185,7 @@ def _build_checkpoint(path: Path, index: _Index) -> Checkpoint[LazyTensor]:
         index.documents,
         files,
         index.scales,
+        loss_scale=index.loss_scale.model_dump() if index.loss_scale else None,
     )
     if index.ranks is not None:
         checkpoint.parallel_sizes = index.ranks.sizes.model_dump()
@@ -303,6 +310,7 @@ class MetadataBuilder:
         self._fields = {
             "ties": checkpoint.ties,
             "scales": checkpoint.scales,
+            **({"loss_scale": checkpoint.loss_scale} if checkpoint.loss_scale else {}),
             "modules": {key: self._encode(v, key) for key, v in checkpoint.modules.items()},
             "optimizer": state
             and {

@@ -27,6 +27,7 @@ from backendmap.layout import ShardMetadata, validate_shards
 from backendmap.layout.boxes import Box
 from backendmap.model import full_tensor, state_dict, traversal
 from backendmap.model.integration import get_integration
+from backendmap.optim.precision import find_scaler
 
 Getters = dict[Box, Callable[[], torch.Tensor]]
 
@@ -180,6 +181,8 @@ class LocalSavePlan:
         checkpoint.extra = extra
         checkpoint.ties = {ref.path: e.name for e in self._weights for ref in e.refs[1:]}
         checkpoint.scales = local_state.lora_scales(self._model)
+        if (scaler := find_scaler(self._model)) is not None:
+            checkpoint.loss_scale = scaler.state_dict()
         checkpoint.buffers |= {
             buffer.name: PlannedTensor.on_first_rank(full_tensor.gather_full_tensor(buffer.piece))
             for buffer in self._unsharded_buffers

@@ -51,6 +51,7 @@ class Checkpoint(Generic[TensorT]):
         rank_states: each rank's RNG states and data loaders, as the bytes of their JSON.
         parallel_sizes: the sizes of the axes that those ranks formed.
         loaders: the names of those data loaders.
+        loss_scale: the state of the model's loss scaler, if it trains in float16.
     """
 
     path: Path
@@ -68,6 +69,7 @@ class Checkpoint(Generic[TensorT]):
     rank_states: list[TensorT] = field(default_factory=list)
     parallel_sizes: dict[str, int] = field(default_factory=dict)
     loaders: list[str] = field(default_factory=list)
+    loss_scale: dict[str, Any] | None = None
 
     def weights_with_aliases(self) -> dict[str, TensorT]:
         """Return the weights under all their names."""

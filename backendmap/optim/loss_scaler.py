@@ -18,6 +18,7 @@ from backendmap._compat.dtensor import is_dtensor, local_tensor
 from backendmap.distributed import state
 
 _INITIAL_SCALE, _GROWTH, _BACKOFF, _GROWTH_INTERVAL = 2.0**16, 2.0, 0.5, 2000
+_SMALLEST_SCALE = 2.0**-24
 
 _verdicts: weakref.WeakKeyDictionary[optim.Optimizer, torch.Tensor] = weakref.WeakKeyDictionary()
 # The scalers whose last passes gave gradients to the model's inputs, such as a soft prompt, and so
@@ -57,6 +58,8 @@ class LossScaler:
             amp.update_scale(
                 self.scale, self._growth_tracker, found_inf, _GROWTH, _BACKOFF, _GROWTH_INTERVAL
             )
+            # A long run of NaN losses would take it to 0, from which it could not grow.
+            self.scale.clamp_(min=_SMALLEST_SCALE)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the scale, and the number of steps since it last changed."""

@@ -61,6 +61,12 @@ def find_precision(model: nn.Module) -> MixedPrecision | None:
     return next((state.precision for state in states if state and state.precision), None)
 
 
+def find_scaler(model: nn.Module) -> LossScaler | None:
+    """Return the loss scaler of a model that trains in float16."""
+    found = find_precision(model)
+    return found.scaler if found else None
+
+
 def get_precision(model: nn.Module) -> str | None:
     """Return the ``precision`` that `parallelize` was given; None for full precision."""
     found = find_precision(model)

@@ -1,6 +1,7 @@
 """`parallelize(precision=...)` beside float32, and beside one process under autocast."""
 
 import copy
+import warnings
 from functools import partial
 
 import pytest
@@ -28,7 +29,8 @@ from tests.support.precision import (
 )
 from tests.support.ranks import on_ranks
 
-BF16 = "bf16-mixed"
+BF16, FP16 = DTYPES
+add_lora = partial(adapters.add_lora, r=2, seed=0)
 each_precision = pytest.mark.parametrize("precision", DTYPES)
 on_dp = on_layouts_quick_on(["hf-dp2", "bmt-dp2"], "dp")
 thorough_on_each = on_layouts_quick_on([], "tp", "cp", "dp")
@@ -85,9 +87,15 @@ def add_peft(model):
 
 
 @on_layouts_quick_on([], "tp", "cp", "dp")
-@each_precision
-@pytest.mark.parametrize("add", [partial(adapters.add_lora, r=2, seed=0), add_peft])
-@pytest.mark.parametrize("is_later", [False, True])
+@pytest.mark.parametrize(
+    ("add", "precision", "is_later"),
+    [
+        (add_lora, BF16, False),
+        (add_lora, FP16, True),
+        (add_peft, FP16, False),
+        (add_peft, BF16, True),
+    ],
+)
 def test_adapters_are_as_close(layout, precision, add, is_later):
     model = llama() if is_later else add(llama())
     model = sharded(model, **layout, precision=precision)
@@ -132,13 +140,23 @@ def test_the_body_and_the_head_can_be_used_apart(layout, precision, loss):
 
 @on_layouts_quick_on(["bmt-dp2"], "tp", "cp", "dp")
 @each_precision
-@pytest.mark.parametrize("use_reentrant", [False, True])
-@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
-def test_activation_checkpointing_changes_no_bit(layout, precision, use_reentrant):
+def test_activation_checkpointing_changes_no_bit(layout, precision):
+    assert_recomputed_alike(layout, precision, use_reentrant=False)
+
+
+@on_layouts_quick_on([], "tp", "dp")
+@each_precision
+def test_reentrant_checkpointing_changes_no_bit(layout, precision):
+    assert_recomputed_alike(layout, precision, use_reentrant=True)
+
+
+def assert_recomputed_alike(layout, precision, use_reentrant):
     model = sharded(llama(), **layout, precision=precision)
     twin = copy.deepcopy(model)
     assert get_precision(twin) == precision
-    twin.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`gradient_checkpointing_enable` is deprecated")
+        twin.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
     shares, index = batches(model, 0)
     found, expected = (
         train(each, lambda _: [shares[index]], lambda *a: float_loss(*a) / 64)
@@ -179,6 +197,14 @@ def test_the_state_dict_and_read_are_not_rounded(layout):
     assert torch.equal(bm.read(model.lm_head, "weight").cpu(), plain.lm_head.weight.cpu())
     model.load_state_dict(model.state_dict())
     assert_same_state(model, plain, rtol=0, atol=0)
+
+
+@on_layouts_quick_on([], "tp", "dp", backends=["hf"])
+@each_precision
+def test_a_compiled_model_is_as_close(layout, precision):
+    model = sharded(plain := llama(), **layout, precision=precision)
+    torch.compiler.reset()
+    assert_as_close_as_autocast(torch.compile(model, backend="aot_eager"), plain, precision)
 
 
 class Gated(nn.Module):

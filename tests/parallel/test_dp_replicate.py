@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap import adapters, checkpoint
+from backendmap.integrations.transformers import from_pretrained
 from backendmap.model.storage import to_local
 from backendmap.parallel import parallelize
 from tests.parallel.test_paths import PATHS, on_paths, routed
@@ -91,6 +92,18 @@ def test_replicas_on_different_paths_train_as_one_process(layout):
 def test_mixed_precision_is_as_close_to_float32(layout, name):
     model = sharded(plain := precision.llama(), **layout, dp_replicate=2, precision=name)
     precision.assert_as_close_as_autocast(model, plain, name)
+
+
+@on_layouts_quick_on([], HYBRID, WITH_TP)
+def test_from_pretrained_fills_each_copy_of_the_master_weights(layout, tmp_path):
+    plain, backend = precision.llama(), bm.parallel_dims(nn.Identity()).backend
+    if bm.rank() == 0:
+        plain.save_pretrained(tmp_path)
+    bm.average(0)
+    options = {"dp_replicate": 2, "precision": "bf16-mixed"}
+    model = from_pretrained(tmp_path, backend, **layout, **options).train()
+    assert_layouts_are_true(model, plain)
+    precision.assert_as_close_as_autocast(model, plain, "bf16-mixed")
 
 
 @on_layouts_quick_on(["hf-dp2", "bmt-dp2"], "dp")

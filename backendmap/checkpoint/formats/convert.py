@@ -81,6 +81,8 @@ def drop_unsupported(
     ]
     if checkpoint.loaders:
         lost.append("the state of the data loaders and random generators")
+    if checkpoint.loss_scale:
+        lost.append("the loss scale")
     if checkpoint.scales:
         lost.append("the LoRA's alpha (merge it, or use adapters.save)")
     if (
