@@ -28,6 +28,7 @@ nav:
       - model.md
       - training.md
       - optimizers.md
+      - precision.md
       - checkpoints.md
       - adapters.md
       - parallel.md

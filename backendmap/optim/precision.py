@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
@@ -88,14 +89,23 @@ class MixedPrecision:
         self.scaler = LossScaler(device) if self.dtype == torch.float16 else None
         self._model, self._device_type = model, device.type
         self.has_widened = self._is_running = False
-        # The names of the modules whose last call was from outside the model.
-        self._outermost: set[str] = set()
+        # The modules whose last call was from outside the model.
+        self._outermost: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> MixedPrecision:
+        # A copy of one layer, as PEFT makes of a head, must not bring a copy of the model along.
+        if id(self._model) not in memo:
+            return self
+        clone = copy.copy(self)
+        clone._model, clone._outermost = memo[id(self._model)], weakref.WeakSet()
+        clone.scaler, clone._is_running = copy.deepcopy(self.scaler), False
+        return clone
 
     def wrap_calls(self) -> None:
         """Run any module that is called first in this precision, as in ``model.model(ids)``."""
         _watch_steps()
-        for name, chain in traversal.named_wrapper_chains(self._model):
-            call = partial(self._call_module, name)
+        for _, chain in traversal.named_wrapper_chains(self._model):
+            call = partial(self._call_module, chain[-1])
             for module in chain if next(chain[-1].parameters(), None) is not None else ():
                 module_state.wrap_method(module, CALL_METHOD, call, CONVERSION)
             if signature.get_method(chain[-1], "generate"):
@@ -108,20 +118,22 @@ class MixedPrecision:
         return self._run(function, args, kwargs)
 
     def _call_module(
-        self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         if not self._is_running:
-            return self._call_outermost(name, method, args, kwargs)
+            return self._call_outermost(module, method, args, kwargs)
         # The model's code may have turned autocast off.
         if not torch.compiler.is_compiling():
-            self._outermost.discard(name)
+            self._outermost.discard(module)
         return method(*args, **kwargs)
 
     @dynamo_skip
-    def _call_outermost(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _call_outermost(
+        self, module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
         if not in_backward():
-            self._outermost.add(name)
-        if name in self._outermost:
+            self._outermost.add(module)
+        if module in self._outermost:
             return self._run(method, args, kwargs)
         # An activation checkpoint inside the model, which restores autocast itself.
         self._is_running = True
@@ -155,7 +167,8 @@ class MixedPrecision:
     def check_master_weights(self, optimized: set[int]) -> bool:
         """Return whether an optimizer has any of the model's parameters, which must be float32."""
         with no_torch_function_subclass():
-            own = [param for param in self._model.parameters() if id(param) in optimized]
+            modules = {self._model, *self._outermost}  # One may be a copy of a layer.
+            own = [p for module in modules for p in module.parameters() if id(p) in optimized]
             halves = {id(p) for p in own if p.dtype in HALF_DTYPES and p.requires_grad}
         for ref in traversal.parameter_refs(self._model) if halves else ():
             if id(ref.raw) in halves:

@@ -262,6 +262,16 @@ def test_a_loss_that_enters_the_model_elsewhere_is_not_scaled_and_says_so(loss):
     assert_near(*({k: g for k, g in gradients(e).items() if g is not None} for e in (model, plain)))
 
 
+def test_a_copy_of_the_model_has_its_own_scale_and_a_copy_of_a_layer_shares_it():
+    model, _ = pair()
+    for copied, scale in ((copy.deepcopy(model), 2**16), (copy.deepcopy(model.head), 2**15)):
+        optimizer = torch.optim.SGD(copied.parameters())
+        (1e3 * loss_of(copied, features(0))).backward()
+        optimizer.step()
+        assert step_was_skipped(optimizer)
+        assert (scale_of(copied), scale_of(model)) == (2**15, scale)
+
+
 def test_an_optimizer_of_a_frozen_models_input_skips_too():
     model, _ = pair()
     model.requires_grad_(False)
