@@ -147,7 +147,14 @@ def _rng_hashes(states: Mapping[str, Any]) -> dict[str, int]:
 
 def load_rng_state(path: str | os.PathLike[str], model: nn.Module) -> None:
     """Collective: restore only the RNG states of a checkpoint, on any layout."""
+    load_rank_state(path, model, {})
+
+
+def load_rank_state(path: str | os.PathLike[str], model: nn.Module, loader: Any) -> None:
+    """Collective: restore the RNG states and the data loaders, but no weights."""
     background.wait()
     with collective_check(state.world_groups(), _ACTION, _HINT):
-        plan = RankLoadPlan(reading.open_checkpoint(path), model, {}, with_rng=True)
+        loaders = loader_state.named_loaders(loader)
+        plan = RankLoadPlan(reading.open_checkpoint(path), model, loaders, with_rng=True)
+    plan.apply_loaders()
     plan.apply_rng()

@@ -20,6 +20,7 @@ _INTEGRATIONS = (
     "backendmap.integrations.transformers.integration:TransformersIntegration",
     "backendmap.integrations.diffusers:DiffusersIntegration",
     "backendmap.integrations.peft.integration:PeftIntegration",
+    "backendmap.integrations.lightning.integration:LightningIntegration",
     "backendmap.integrations.accelerate.integration:AccelerateIntegration",
 )
 
