@@ -60,7 +60,8 @@ class LoadPlan:
             self.stored_names[entry.name] = [first_names.get(id(tensor), "") for tensor in sources]
 
         stateful_modules = state_dict.modules_with_extra_state(model)
-        missing_names = [entry.name for entry in missing] + [
+        excluded = set(checkpoint.excluded)
+        missing_names = [entry.name for entry in missing if entry.name not in excluded] + [
             key for key in stateful_modules if key not in checkpoint.modules
         ]
         unexpected = [name for name in stored if name not in names]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ _BLOCKS_PER_BATCH = 16
 def load(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     *,
     strict: bool = True,
     checksums: bool = True,
@@ -52,7 +52,7 @@ def load(
         path: a folder from `save` or from transformers' ``save_pretrained``.
         model: the model to fill in place, sharded or not.
         optimizer: an optimizer of the saved class, over the model's parameters. It gets the saved
-            state and options, and need not have taken a step.
+            state and options, and need not have taken a step. Or a list of them, as for `save`.
         strict: whether missing and unexpected names raise. If False, they are skipped.
         checksums: whether to verify the data first, which reads it once more.
         loader: the data loader, or dict of them, that continues where the saved one was. With
@@ -101,7 +101,11 @@ def load(
         weights, buffers = local_state.state_entries(model)
         plan = LoadPlan(model, weights, checkpoint, strict=strict)
         pairs = [*plan.pairs, *meta_init.nonpersistent_buffer_values(model, buffers, checkpoint)]
-        optimizer_plan = optimizer and OptimizerLoadPlan(optimizer, weights, plan, strict=strict)
+        optimizer_plan = (
+            None
+            if optimizer is None
+            else OptimizerLoadPlan(optimizer, weights, plan, strict=strict)
+        )
         loaders = loader_state.named_loaders(loader)
         rank_plan = (
             RankLoadPlan(checkpoint, model, loaders, with_rng=rng) if rng or loaders else None

@@ -110,6 +110,7 @@ class _Index(_StrictModel):
     documents: dict[str, dict[str, Any]]
     ranks: _Ranks | None = None
     loss_scale: _LossScale | None = None
+    excluded: list[str] = Field(default_factory=list)
 
 
 def index_checksum(table: Mapping[str, Any]) -> str:
@@ -186,6 +187,7 @@ def _build_checkpoint(path: Path, index: _Index) -> Checkpoint[LazyTensor]:
         files,
         index.scales,
         loss_scale=index.loss_scale.model_dump() if index.loss_scale else None,
+        excluded=index.excluded,
     )
     if index.ranks is not None:
         checkpoint.parallel_sizes = index.ranks.sizes.model_dump()
@@ -325,6 +327,7 @@ class MetadataBuilder:
             },
             "extra": self._encode(checkpoint.extra, "extra"),
             "documents": checkpoint.documents,
+            "excluded": checkpoint.excluded,
             "ranks": {"sizes": checkpoint.parallel_sizes, "loaders": checkpoint.loaders}
             if checkpoint.rank_states
             else None,

@@ -40,13 +40,26 @@ class LocalSavePlan:
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer | None, loader: Any
+        self,
+        model: nn.Module,
+        optimizer: local_state.Optimizers | None,
+        loader: Any,
+        *,
+        exclude_frozen: bool,
     ) -> None:
-        self._model, self._optimizer = model, optimizer
         if optimizer is not None:
             local_state.expose_local_params(model, optimizer)
+        self._model = model
+        self._optimizer = merged = (
+            None if optimizer is None else local_state.MergedOptimizer(optimizer)
+        )
         local_state.check_no_hidden_state(model)
         self._weights, buffers = local_state.state_entries(model)
+        self._groups = (
+            [] if merged is None else local_state.named_param_groups(merged, self._weights)
+        )
+        self._excluded = _frozen_names(self._weights, self._groups) if exclude_frozen else set()
+        self._weights = [entry for entry in self._weights if entry.name not in self._excluded]
         for entry in self._weights:
             entry.refs[0].check_not_meta(entry.piece)
             if not _can_be_written(entry):
@@ -58,9 +71,6 @@ class LocalSavePlan:
         # Unsharded buffers may be caches, which differ between ranks.
         self._sharded_buffers = [buffer for buffer in buffers if buffer.is_sharded]
         self._unsharded_buffers = [buffer for buffer in buffers if not buffer.is_sharded]
-        self._groups = (
-            [] if optimizer is None else local_state.named_param_groups(optimizer, self._weights)
-        )
         self._elements: dict[str, dict[str, Views]] = {}
         self._others: dict[str, dict[str, Any]] = {}
         self._offloaded: set[str] = set()
@@ -129,7 +139,7 @@ class LocalSavePlan:
         """
         checkpoint: Checkpoint[PlannedTensor] = Checkpoint(path, metadata.FORMAT, {})
         optimizer_state: OptimizerState[PlannedTensor] = OptimizerState(
-            type(self._optimizer).__name__, []
+            self._optimizer.kind if self._optimizer else None, []
         )
         optimizer_state.offloaded = sorted(self._offloaded)
         all_shards, replicas_agree = merge_shards([message[8:] for message in messages])
@@ -178,7 +188,7 @@ class LocalSavePlan:
         return checkpoint
 
     def _add_first_rank_state(self, checkpoint: Checkpoint[PlannedTensor], extra: Any) -> None:
-        checkpoint.extra = extra
+        checkpoint.extra, checkpoint.excluded = extra, sorted(self._excluded)
         checkpoint.ties = {ref.path: e.name for e in self._weights for ref in e.refs[1:]}
         checkpoint.scales = local_state.lora_scales(self._model)
         if (scaler := find_scaler(self._model)) is not None:
@@ -195,6 +205,18 @@ class LocalSavePlan:
             for group, entries in zip(self._optimizer.param_groups, self._groups, strict=True):
                 options = {key: value for key, value in group.items() if key != "param_names"}
                 checkpoint.optimizer.groups.append(options | {"params": [e.name for e in entries]})
+
+
+def _frozen_names(weights: list[StateEntry], groups: list[list[StateEntry]]) -> set[str]:
+    """Return all names of the parameters that neither need a gradient nor are in a group."""
+    optimized = {entry.name for group in groups for entry in group}
+    return {
+        ref.path
+        for entry in weights
+        if entry.refs[0].is_parameter
+        and not (entry.refs[0].raw.requires_grad or entry.name in optimized)
+        for ref in entry.refs
+    }
 
 
 def is_scalar(value: Any) -> bool:

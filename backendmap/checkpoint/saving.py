@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
@@ -33,11 +33,12 @@ _HINT = "Pass the same model, optimizer and options on every rank."
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     *,
     extra: Any = None,
     loader: Any = None,
     asynchronous: bool = False,
+    exclude_frozen_parameters: bool = False,
 ) -> Future[None] | None:
     """Collective: save the logical model and its optimizer to a folder that all ranks share.
 
@@ -47,13 +48,16 @@ def save(
     Args:
         path: the folder, which is created if needed. Other files in it are left alone.
         model: the model, on any backend, sharded or not.
-        optimizer: an optimizer over the model's parameters, whose state and options are saved too.
+        optimizer: an optimizer over the model's parameters, whose state and options are saved too;
+            or a list of optimizers over different parameters.
         extra: a value that `load` returns, such as the step: None, numbers, strings, bytes,
             tensors, and lists, tuples, sets and dicts of them. Rank 0's is saved.
         loader: a ``StatefulDataLoader`` of torchdata, or a dict of them by name. Each rank's
             state is saved, and must consist of the same types as ``extra``.
         asynchronous: whether to return once the state is copied to CPU memory, and write it in
             the background.
+        exclude_frozen_parameters: whether to leave out the parameters that need no gradient and
+            that the optimizer lacks, such as a LoRA's base. `load` leaves those as they are.
 
     Returns:
         With ``asynchronous``, a future that completes once the checkpoint is on the disk.
@@ -90,7 +94,8 @@ def save(
         with collective_check(groups, _ACTION, _HINT) as check:
             if isinstance(path, nn.Module):
                 raise TypeError("The path comes first: save(path, model, optimizer).")
-            folder, plan = atomic.as_path(path), LocalSavePlan(model, optimizer, loader)
+            folder = atomic.as_path(path)
+            plan = LocalSavePlan(model, optimizer, loader, exclude_frozen=exclude_frozen_parameters)
             check.must_match = plan.summary(), bool(asynchronous), is_retry
             if asynchronous and groups:
                 state.shared_store()  # Raises now if the writers could not form their group.

@@ -48,6 +48,7 @@ class Checkpoint(Generic[TensorT]):
         files: the data files that verify checksums, if the format has any.
         scales: ``alpha / r`` of each layer with a LoRA, which no tensor holds.
         remarks: notes for the user on how another format was read.
+        excluded: the names of the frozen parameters that were left out.
         rank_states: each rank's RNG states and data loaders, as the bytes of their JSON.
         parallel_sizes: the sizes of the axes that those ranks formed.
         loaders: the names of those data loaders.
@@ -66,6 +67,7 @@ class Checkpoint(Generic[TensorT]):
     files: DataFiles | None = None
     scales: dict[str, float] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
     rank_states: list[TensorT] = field(default_factory=list)
     parallel_sizes: dict[str, int] = field(default_factory=dict)
     loaders: list[str] = field(default_factory=list)

@@ -61,6 +61,8 @@ def show(name: str, *, check: bool, as_json: bool) -> None:
             f"optimizer: {state['class'] or 'of an unknown class'}, with "
             f"{', '.join(state['state']) or 'no state'} for {state['weights']} weights"
         )
+    if report["excluded"]:
+        output.print_line(f"left out: {len(report['excluded'])} frozen parameters")
     if ranks := report["ranks"]:
         sizes = ", ".join(f"{axis}={size}" for axis, size in ranks["sizes"].items())
         output.print_line(f"each rank of {sizes}: {', '.join(['RNG states', *ranks['loaders']])}")
@@ -104,6 +106,7 @@ def _build_report(name: str, checkpoint: Checkpoint[LazyTensor]) -> dict[str, An
             "weights": len(state.elements.keys() | state.others.keys()),
             "state": sorted({str(key) for table in tables for key in table}),
         },
+        "excluded": checkpoint.excluded,
         "ranks": {"sizes": checkpoint.parallel_sizes, "loaders": checkpoint.loaders}
         if checkpoint.rank_states
         else None,

@@ -301,3 +301,21 @@ def test_any_box_is_read_through_any_strides_and_windows(tmp_path_factory, data,
         box = lazy_tensor.Box(tuple(offsets), tuple(sizes))
         found = lazy_tensor.ChunkedTensor.from_location(full.dtype, full.shape, location).read(box)
     assert torch.equal(found, full[tuple(slice(a, a + n) for a, n in zip(*box, strict=True))])
+
+
+def test_frozen_parameters_can_be_left_out_and_nothing_else_may_be_missing(tmp_path):
+    source, model = models.net(), saved.scrambled(models.net())
+    for frozen in (source.embed.weight, source.temperature):
+        frozen.requires_grad_(False)
+    optimizer = torch.optim.SGD([source.temperature])
+    checkpoint.save(tmp_path, source, optimizer, exclude_frozen_parameters=True)
+    left_out = {"embed.weight", "head.weight", "layers.0.down.weight"}
+    assert source.state_dict().keys() - checkpoint.read(tmp_path).keys() == left_out
+    expected = source.state_dict() | {name: model.state_dict()[name].clone() for name in left_out}
+    checkpoint.load(tmp_path, model)
+    assert_close(model.state_dict(), expected, rtol=0, atol=0)
+    with pytest.raises(KeyError, match="would stay on the meta device"):
+        checkpoint.load(tmp_path, models.net().to("meta"))
+    model.gain = nn.Parameter(torch.ones(1), requires_grad=False)
+    with pytest.raises(KeyError, match=r"lacks the model's.*gain"):
+        checkpoint.load(tmp_path, model)

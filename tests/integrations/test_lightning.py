@@ -293,7 +293,6 @@ def test_any_shape_of_module_trains_and_resumes_as_in_one_process(tmp_path, layo
         trainer.fit(module := build(), DataLoader(ROWS, 4 // layout.get("dp", 1)), ckpt_path=path)
         trainer.save_checkpoint(tmp_path)
     assert_near(bm.full_state_dict(module), expected.state_dict())
-    assert len(list(tmp_path.glob("part*"))) == (build is Adversaries)
 
 
 @thorough
@@ -394,6 +393,26 @@ def test_fabric_resumes_bit_for_bit(tmp_path, layout, stop):
         return bm.full_state_dict(model.module)
 
     assert_close(train(12), train(12, tmp_path), rtol=0, atol=0)
+
+
+@thorough
+@on_cpu_ranks("hf", 2)
+def test_fabric_saves_several_models_and_loads_some(tmp_path):
+    def set_up(**layout):
+        fabric = L.Fabric(accelerator="cpu", strategy=BackendMapStrategy(**layout))
+        fabric.launch()
+        return fabric, fabric.setup(mlp()), fabric.setup(mlp())
+
+    fabric, first, second = set_up(tp=2)
+    bm.write(second.module, "0.bias", torch.arange(7.0))
+    for _ in range(2):
+        fabric.save(tmp_path, {"first": first, "second": second, "step": 3})
+    assert len(list(tmp_path.glob("part*"))) == 1
+    fabric, model, _ = set_up(dp=2)
+    assert fabric.load(tmp_path, {"second": model}) == {"step": 3}
+    assert_close(bm.read(model.module, "0.bias"), torch.arange(7.0))
+    with pytest.raises(KeyError, match="has no 'third'"):
+        fabric.load(tmp_path, {"third": model})
 
 
 SCRIPT = """

@@ -443,3 +443,23 @@ def test_the_state_of_an_optimizer_made_directly_loads_and_follows_a_cast(layout
     for optimizer, each in ((ours, model), (theirs, plain)):
         saved.take_steps(each, optimizer, [1], lm_loss)
     assert_same_state(model, plain)
+
+
+@on_layouts("dp", backends=["hf"])
+def test_one_checkpoint_holds_muon_and_adamw(layout, tmp_path):
+    plain = llama()
+    model = sharded(plain, **layout)
+    ours, theirs = build(model, Muon), build(plain, Muon, directly)
+    assert_updates_alike(model, plain, ours + theirs, [0])
+    checkpoint.save(tmp_path, model, ours)
+    with pytest.raises(ValueError, match="Two of the optimizers have the same parameter"):
+        checkpoint.save(tmp_path, model, [*ours, AdamW(model.parameters())])
+
+    model = sharded(saved.scrambled(llama()), tp=2)
+    ours = build(model, Muon)
+    with pytest.raises(KeyError, match="which the optimizer lacks"):
+        checkpoint.load(tmp_path, model, ours[0])
+    with pytest.raises(ValueError, match="had no 'betas', so it was no AdamW"):
+        checkpoint.load(tmp_path, model, build(model, AdamW))
+    checkpoint.load(tmp_path, model, ours)
+    assert_updates_alike(model, plain, ours + theirs, [1])

@@ -79,6 +79,8 @@ def drop_unsupported(
         for field, title in titles.items()
         if field in dropped and _is_set(getattr(checkpoint, field))
     ]
+    if checkpoint.excluded:
+        lost.append("the list of frozen parameters that were left out, so it is not a whole model")
     if checkpoint.loaders:
         lost.append("the state of the data loaders and random generators")
     if checkpoint.loss_scale:

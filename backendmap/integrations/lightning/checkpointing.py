@@ -1,6 +1,6 @@
-"""Lightning's state as checkpoints of backendmap, which hold one model and one optimizer each.
+"""Lightning's state as checkpoints of backendmap, which hold one model each.
 
-The first model and its optimizer are in the folder itself, with all other values in ``extra``.
+The first model and its optimizers are in the folder itself, with all other values in ``extra``.
 Any others are in folders inside it. Those get new names with each save, and count only once the
 outer index lists them, so that a kill leaves the earlier checkpoint intact.
 """
@@ -32,12 +32,16 @@ _KEY = "lightning_parts"
 class _Part(NamedTuple):
     keys: list[str]
     model: nn.Module
-    optimizer: Optimizer | None
+    optimizers: list[Optimizer]
+
+
+def _param_ids(*optimizers: Optimizer) -> set[int]:
+    return {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
 
 
 def find_owner(optimizer: Optimizer, modules: Iterable[nn.Module]) -> nn.Module:
     """Return the module that has an optimizer's parameters; a list of them if it takes several."""
-    ids = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    ids = _param_ids(optimizer)
     owners = [each for each in modules if not ids.isdisjoint(map(id, each.parameters()))]
     if not owners:
         raise ValueError(
@@ -49,16 +53,17 @@ def find_owner(optimizer: Optimizer, modules: Iterable[nn.Module]) -> nn.Module:
 
 def _split(objects: Mapping[str, Any]) -> list[_Part]:
     modules = {key: each for key, each in objects.items() if isinstance(each, nn.Module)}
-    parts = [_Part([key], module, None) for key, module in modules.items()]
+    parts = [_Part([key], module, []) for key, module in modules.items()]
     for key, optimizer in objects.items():
         if isinstance(optimizer, Optimizer):
             model = find_owner(optimizer, modules.values())
-            alone = [part for part in parts if part.model is model and part.optimizer is None]
-            if alone:
-                parts[parts.index(alone[0])] = _Part([*alone[0].keys, key], model, optimizer)
-            else:
-                parts.append(_Part([key], model, optimizer))
-    return parts or [_Part([], nn.Module(), None)]
+            part = next((part for part in parts if part.model is model), None)
+            # A checkpoint holds one state for each parameter.
+            if part is None or _param_ids(optimizer) & _param_ids(*part.optimizers):
+                parts.append(part := _Part([], model, []))
+            part.keys.append(key)
+            part.optimizers.append(optimizer)
+    return parts or [_Part([], nn.Module(), [])]
 
 
 def save(
@@ -73,9 +78,9 @@ def save(
     names = dict.fromkeys(first.keys, "")
     for index, part in enumerate(others, 1):
         names |= dict.fromkeys(part.keys, f"part{index}-{token}")
-        checkpoint.save(folder / f"part{index}-{token}", part.model, part.optimizer)
+        checkpoint.save(folder / f"part{index}-{token}", part.model, part.optimizers or None)
     extra = values | {_KEY: names}
-    checkpoint.save(folder, first.model, first.optimizer, extra=extra, loader=loaders)
+    checkpoint.save(folder, first.model, first.optimizers or None, extra=extra, loader=loaders)
     for each in folder.iterdir() if state.rank() == 0 else ():
         if _PART.fullmatch(each.name) and each.name not in names.values():
             shutil.rmtree(each, ignore_errors=True)
@@ -112,7 +117,7 @@ def load(
         # An optimizer's folder has the weights that it trains too.
         name = names[part.keys[-1]]
         folder = safe_sibling(index, name) if name else index.parent
-        checkpoint.load(folder, part.model, part.optimizer, strict=strict)
+        checkpoint.load(folder, part.model, part.optimizers or None, strict=strict)
 
 
 def load_weights(path: str | os.PathLike[str], model: nn.Module, *, strict: bool) -> None:

@@ -33,12 +33,11 @@ def get_sampler(loader: Any) -> Any:
 def follow_replicas(loader: Any, dims: ParallelDims) -> None:
     """Seed a loader's workers by replica, where Lightning would by rank, and check its sampler."""
     sampler = get_sampler(loader)
-    if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-        if sampler.num_replicas != dims.size("dp"):
-            raise ValueError(
-                f"The loader's DistributedSampler has {sampler.num_replicas} replicas, and the "
-                f"model has {dims.size('dp')}. Leave the sampler out, or use backendmap's."
-            )
+    if isinstance(sampler, DistributedSampler) and sampler.num_replicas not in (1, dims.size("dp")):
+        raise ValueError(
+            f"The loader's DistributedSampler has {sampler.num_replicas} replicas, and the "
+            f"model has {dims.size('dp')}. Leave the sampler out, or use backendmap's."
+        )
     init = getattr(loader, "worker_init_fn", False)
     is_wanted = init is None and int(os.environ.get("PL_SEED_WORKERS", 0))
     if is_wanted or getattr(init, "func", init) is pl_worker_init_function:
