@@ -27,6 +27,7 @@ nav:
       - names.md
       - model.md
       - training.md
+      - trainers.md
       - optimizers.md
       - precision.md
       - checkpoints.md
@@ -52,6 +53,7 @@ nav:
       - reference/parallel.md
       - reference/checkpoint.md
       - reference/adapters.md
+      - reference/integrations.md
       - reference/plugin.md
       - reference/testing.md
       - checkpoint-format.md

@@ -1,8 +1,8 @@
 """Write sharding, adapter and checkpoint code once, for every PyTorch training backend.
 
 The names in ``__all__``, here and in ``adapters``, ``checkpoint``, ``layout``, ``registry``,
-``parallel``, ``plugin`` and ``testing``, are the public interface. Each is imported on first use,
-so importing this package imports no framework.
+``parallel``, ``plugin``, ``testing`` and the packages of ``integrations``, are the public
+interface. Each is imported on first use, so importing this package imports no framework.
 """
 
 import sys as _sys

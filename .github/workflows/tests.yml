@@ -67,6 +67,7 @@ jobs:
           - bitsandbytes
           - plugins
           - example
+          - sft
           - pairs
           - differential
           - install

@@ -61,6 +61,13 @@ EXPLAINED = {
     },
     "backendmap.checkpoint": {"checkpoints.md": None},
     "backendmap.adapters": {"adapters.md": None},
+    "backendmap.integrations.transformers": {
+        "pretrained.md": "from_pretrained",
+        "trainers.md": None,
+    },
+    "backendmap.integrations.trl": {"trl.md": None},
+    "backendmap.integrations.accelerate": {"trainers.md": None},
+    "backendmap.integrations.lightning": {"lightning.md": None},
     "backendmap.plugin": {
         "backends.md#runtime": "Group Runtime",
         "backends.md#storage": "Piece Storage",
@@ -77,6 +84,8 @@ HOOKS = {
     "teardown_class",
     "test_ability",
 }
+# What a class overrides of theirs is their interface.
+LIBRARIES = ("accelerate", "lightning", "transformers", "trl")
 EMPTY = inspect.Parameter.empty
 
 
@@ -87,6 +96,10 @@ def public():
         for name in sorted(module.__all__):
             page = next(p for p, names in pages.items() if names is None or name in names.split())
             yield path, name, getattr(module, name), page
+
+
+def library_bases(cls):
+    return [base for base in cls.__mro__ if base.__module__.partition(".")[0] in LIBRARIES]
 
 
 def is_literal(value):
@@ -140,6 +153,8 @@ def constructor(cls):
         return arguments(found) if found else ""
     if not inspect.isfunction(cls.__init__):
         return ""
+    if library_bases(cls) and "__init__" not in vars(cls):
+        return ""
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     made = {f.name: f.default_factory() for f in fields if callable(f.default_factory)}
     found = parameters_of(cls.__init__, skip=1)
@@ -161,6 +176,8 @@ def described_attributes(cls):
 def members(cls):
     """Return the summary of each public method and attribute, also if inherited, by signature."""
     names, described = set(), {}
+    if library_bases(cls):
+        return {}
     for base in reversed(cls.__mro__):
         if base.__module__.startswith("backendmap."):
             names |= {*vars(base), *inspect.get_annotations(base)}
@@ -190,9 +207,16 @@ def bases(cls, classes):
     named = [
         base
         for base in cls.__mro__[1:-1]
-        if base in (*classes, Mapping, pydantic.BaseModel) or base.__module__ == "builtins"
+        if base in (*classes, Mapping, pydantic.BaseModel)
+        or base.__module__ == "builtins"
+        or (base in library_bases(cls)[:1] and base.__name__ == cls.__name__)
     ]
     return [base for base in named if not any(base in other.__mro__[1:] for other in named)]
+
+
+def base_name(base):
+    package = base.__module__.partition(".")[0]
+    return f"{package}.{base.__name__}" if package in LIBRARIES else base.__name__
 
 
 def row(first, second):
@@ -202,7 +226,7 @@ def row(first, second):
 
 def class_rows(name, cls, page, classes):
     parents = bases(cls, classes)
-    derived = "".join(f", from `{base.__name__}`" for base in parents)
+    derived = "".join(f", from `{base_name(base)}`" for base in parents)
     yield row(f"class [`{name}{constructor(cls)}`]({page}){derived}", summary(cls))
     inherited = {signature for base in parents for signature in members(base)}
     own = {key: text for key, text in members(cls).items() if key not in inherited}

@@ -18,6 +18,7 @@ NEED_AN_EXAMPLE = [
     "convert",
     "describe",
     "find",
+    "from_pretrained",
     "full_state_dict",
     "infer_plan",
     "launch",
@@ -39,7 +40,7 @@ def documented():
     for module, name, obj, _ in api.public():
         if name == obj.__name__:
             yield f"{module}.{name}", obj
-            for key in vars(obj) if inspect.isclass(obj) else ():
+            for key in vars(obj) if inspect.isclass(obj) and not api.library_bases(obj) else ():
                 is_method = inspect.isroutine(getattr(obj, key))
                 if is_method and not key.startswith("_") and key not in api.HOOKS:
                     yield f"{module}.{name}.{key}", getattr(obj, key)

@@ -101,6 +101,22 @@ def test_metrics_see_each_row_once_and_in_order(layout, count, options):
     assert tensors == list(range(count)) == list(map(int, objects))
 
 
+class Buckets(torch.utils.data.BatchSampler):
+    def __iter__(self):
+        return iter([[0, 1], [2], [3], [4, 5], [6, 7]])
+
+    def __len__(self):
+        return 5
+
+
+@on_layouts(["tp2-dp2"])
+def test_short_batches_in_the_middle_of_an_epoch_are_not_padded(layout):
+    accelerator = new_accelerator()
+    loader = DataLoader(range(8), batch_sampler=Buckets(range(8), 2, drop_last=False))
+    _, loader = accelerator.prepare(parallelize(mlp(), **layout), loader)
+    assert torch.cat(list(map(accelerator.gather_for_metrics, loader))).tolist() == list(range(8))
+
+
 @on_layouts(["tp2-dp2"])
 def test_the_ranks_of_a_replica_count_as_one_process(layout):
     accelerator = new_accelerator()

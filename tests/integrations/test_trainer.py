@@ -119,6 +119,10 @@ class Penalized(transformers.Trainer):
         self.accelerator.backward(loss)
         return loss.detach()
 
+    def save_model(self, output_dir=None, _internal_call=False):
+        super().save_model(output_dir, _internal_call)
+        self.has_saved = True
+
 
 class MixinFirst(TrainerMixin, Penalized):
     pass
@@ -132,7 +136,13 @@ class MixinLast(Penalized, TrainerMixin):
 @pytest.mark.parametrize("cls", [MixinFirst, MixinLast])
 def test_the_mixin_serves_a_subclass_with_a_loss_and_a_step_of_its_own(layout, cls, tmp_path):
     options = {"num_train_epochs": 1}
-    assert_trains_alike(tmp_path, layout, tiny(), options, (Penalized, cls), train_dataset=rows(10))
+    classes = Penalized, cls
+    ours, _ = assert_trains_alike(
+        tmp_path, layout, tiny(), options, classes, train_dataset=rows(10)
+    )
+    ours.save_model()
+    assert ours.has_saved
+    assert (tmp_path / "ours/model.safetensors").exists()
 
 
 class Stream(IterableDataset):

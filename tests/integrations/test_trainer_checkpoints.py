@@ -97,7 +97,7 @@ def test_a_run_resumes_on_another_layout_with_the_same_samples(layout, adapter, 
     resumed = train("resumed", other, saved, batch=2, gradient_accumulation_steps=2)
     assert_close(outcome(resumed).weights, outcome(unbroken).weights, rtol=1e-5, atol=1e-5)
     stored = bm.checkpoint.read(saved / "backendmap")
-    assert all("lora" in name for name in stored) == bool(adapter)
+    assert all("lora" in name for name in stored) == bool(adapter), list(stored)
 
 
 @on_layouts(["dp2"], devices=["cpu"])

@@ -7,13 +7,17 @@ import pytest
 from tests.support.processes import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+THOROUGH = pytest.mark.thorough
 PLUGINS = ("megatron", "deepspeed", "bitsandbytes")
 
 
 def blocks(language, plugin=None):
     """Return the examples that name one plugin, which its environment runs, or that name none."""
     found = [
-        pytest.param(code, id=f"{page.stem}-{number}")
+        # The examples with a model from the hub are slow.
+        pytest.param(
+            code, id=f"{page.stem}-{number}", marks=[THOROUGH] * ('("HuggingFaceTB/' in code)
+        )
         for page in PAGES
         for number, code in enumerate(
             re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)

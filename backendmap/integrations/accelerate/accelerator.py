@@ -92,7 +92,8 @@ class Accelerator(accelerate.Accelerator):
     @property
     def _dims(self) -> ParallelDims:
         if self._chosen_dims is None:
-            guess = None if self._models else integration.last_dims
+            # A script may count the replicas before it prepares the model, which checks the guess.
+            guess = None if self._models else integration.get_last_dims()
             self._use_dims(guess or parallel_dims(next(iter(self._models), nn.Module())))
         assert self._chosen_dims is not None
         return self._chosen_dims

@@ -12,7 +12,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import count, cycle, islice
+from itertools import chain, count, cycle, islice, pairwise
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -160,13 +160,24 @@ class _BatchSampler(data_loader.BatchSamplerShard):
 
     def _global_batches(self) -> Iterator[tuple[list[Any], BatchSizes]]:
         replicas, batches = self.num_processes, iter(self.batch_sampler)
+        size = self.batch_size // replicas if self.split_batches else self.batch_size
+        splitter = _Splitter(replicas, size, self._pads)
+        groups: Iterator[list[Any]] = iter(lambda: list(islice(batches, replicas)), [])
         if self.split_batches:
-            splitter = _Splitter(replicas, self.batch_size // replicas, self._pads)
-            yield from (splitter.fill(splitter.split(batch)) for batch in batches)
-            return
-        while group := list(islice(batches, replicas)):
-            if len(group) == replicas or not self.drop_last:
-                yield _Splitter(replicas, self.batch_size, self._pads).fill(group)
+            groups = map(splitter.split, batches)
+        for group, following in pairwise(chain(groups, [None])):
+            assert group is not None
+            if following is None:
+                if len(group) == replicas or not self.drop_last:
+                    yield splitter.fill(group)
+            elif self.split_batches and not all(group):
+                raise ValueError(
+                    f"A batch in the middle of the epoch is too short for {replicas} replicas. "
+                    "Leave out split_batches."
+                )
+            else:
+                # Some samplers have short batches anywhere. Only the last one's sizes are known.
+                yield group, None
 
 
 class _MapDataset(Dataset[Any]):

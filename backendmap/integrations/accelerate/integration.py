@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 
 from torch import nn
 
@@ -11,8 +12,12 @@ from backendmap.model import module_state
 from backendmap.model.ddp_guard import TRAINERS_HINT
 from backendmap.model.integration import Integration
 
-# A script may ask its accelerator for the number of replicas before it shows it the model.
-last_dims: ParallelDims | None = None
+_last_dims: list[weakref.ref[ParallelDims]] = []
+
+
+def get_last_dims() -> ParallelDims | None:
+    """Return those of the model that was parallelized last, if it still exists."""
+    return _last_dims[0]() if _last_dims else None
 
 
 class AccelerateIntegration(Integration):
@@ -21,8 +26,7 @@ class AccelerateIntegration(Integration):
     package = "accelerate"
 
     def after_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
-        global last_dims
-        last_dims = dims
+        _last_dims[:] = [weakref.ref(dims)]
         if dims.size("tp", "dp") > 1:
             module_state.patch_attr(model, "_is_accelerate_prepared", _NotPrepared())
 

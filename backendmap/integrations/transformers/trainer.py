@@ -46,6 +46,7 @@ _CONTROL_FLAGS = (
 class TrainerMixin(LossMixin, CheckpointMixin):
     """Makes a subclass of transformers' ``Trainer`` train a sharded model.
 
+    Wherever it is listed, a user's own overrides come first, and reach it through ``super()``.
     ``per_device_train_batch_size`` is one data-parallel replica's batch, and ``self.accelerator``
     counts replicas as processes. All ranks must call ``train``, ``evaluate``, ``predict`` and
     ``save_model``.
@@ -54,15 +55,18 @@ class TrainerMixin(LossMixin, CheckpointMixin):
         NotImplementedError: one of the ``TrainingArguments`` cannot be honoured.
     """
 
-    # Whether the last batch of an epoch is filled with repeated samples, which then count.
-    _even_batches = False
-
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if any(base.__module__.startswith("trl.") for base in cls.__mro__):
             from backendmap.integrations.trl.mixins import insert_mixin
 
             insert_mixin(cls)
+        if TrainerMixin in cls.__bases__:
+            # Some of its methods replace the library's, and would skip a user's below them.
+            others = [base for base in cls.__bases__ if base is not TrainerMixin]
+            after = max((i + 1 for i, base in enumerate(others) if _is_users(base)), default=0)
+            if after:
+                cls.__bases__ = (*others[:after], TrainerMixin, *others[after:])
 
     def create_accelerator_and_postprocess(self) -> None:
         for name, reason in _REFUSED.items():
@@ -70,7 +74,7 @@ class TrainerMixin(LossMixin, CheckpointMixin):
                 raise NotImplementedError(f"{name} cannot be used: {reason}. Leave it out.")
         super().create_accelerator_and_postprocess()
         self.accelerator = Accelerator(**self._accelerator_args)
-        self.accelerator.even_batches = self._even_batches
+        self.accelerator.even_batches = False  # Or else repeated rows would count.
         self.gather_function = partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
@@ -143,6 +147,11 @@ class TrainerMixin(LossMixin, CheckpointMixin):
         name = getattr(self.model, "main_input_name", "input_ids")
         is_counted = name in inputs and hasattr(self.model, "num_parameters")
         return inputs[name].numel() * self._flops_per_token if is_counted else 0
+
+
+def _is_users(base: type) -> bool:
+    is_library = base.__module__.partition(".")[0] in ("backendmap", "transformers", "trl")
+    return issubclass(base, transformers.Trainer) and not is_library
 
 
 def _merge_param_groups(optimizer: torch.optim.Optimizer) -> None:

@@ -82,8 +82,14 @@ class CheckpointMixin(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"batch_size": self.get_total_train_batch_size(self.args)}
-        shards = Path(output_dir, _SHARDS)
-        checkpoint.save(shards, self.model, self.optimizer.optimizer, extra=extra)
+        checkpoint.save(
+            Path(output_dir, _SHARDS),
+            self.model,
+            self.optimizer.optimizer,
+            extra=extra,
+            exclude_frozen_parameters=_is_peft_model(self.model)
+            or bool(adapted_layers(self.model)),
+        )
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
