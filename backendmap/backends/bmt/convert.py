@@ -13,6 +13,7 @@ import bmtrain as bmt
 import torch
 from torch import nn
 
+from backendmap._compat.malloc import trim_heap
 from backendmap.backends.bmt import communicator, param_hooks, torch_layers
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
 from backendmap.backends.bmt.class_rebase import rebase_class
@@ -118,22 +119,29 @@ def from_native(model: nn.Module, *, blocks: bool) -> nn.Module:
     for ref in tensor_refs(model):
         if not isinstance(ref.raw, bmt.DistributedParameter):
             ties.setdefault(id(ref.raw), []).append(ref)
-    # Each original is freed before the next is copied.
-    for refs in ties.values():
-        converted = _convert_tensor(refs[0])
-        for ref in refs:
-            ref.replace(converted)
-    communicator.load_stream_wait_compute()
+    # By place and not by id, because each original is freed before the next is copied.
+    pending = {(ref.layer, ref.name): refs for refs in ties.values() for ref in refs}
+
+    def convert_tensors(module: nn.Module) -> None:
+        for ref in tensor_refs(module):
+            if (ref.layer, ref.name) in pending:
+                converted = _convert_tensor(ref)
+                for tied in pending[ref.layer, ref.name]:
+                    tied.replace(converted)
+                    del pending[tied.layer, tied.name]
+        communicator.load_stream_wait_compute()
 
     unconverted = [
         chain[-1] for _, chain in named_wrapper_chains(model) if not _is_bmt_module(chain[-1])
     ]
     for layer in unconverted:
         layer.__class__ = _make_bmt_class(type(layer))  # type: ignore[arg-type]
-    if blocks:
-        for container, key in list(find_repeated_layers(model, _can_wrap_in_block)):
-            container._modules[key] = LayerBlock(container._modules[key])
-        communicator.load_stream_wait_compute()
+    # One layer at a time, because a Block copies its layer's shards.
+    for container, key in list(find_repeated_layers(model, _can_wrap_in_block)) if blocks else ():
+        convert_tensors(container._modules[key])
+        container._modules[key] = LayerBlock(container._modules[key])
+        trim_heap()
+    convert_tensors(model)
     return model
 
 
@@ -154,7 +162,10 @@ def _can_wrap_in_block(layer: nn.Module) -> bool:
     return all(
         isinstance(module, BMTModuleMixin) and not isinstance(module, bmt.Block)
         for module in layer.modules()
-    ) and all(isinstance(raw, bmt.DistributedParameter) and not raw._in_block for raw in raws)
+    ) and all(
+        not raw._in_block if isinstance(raw, bmt.DistributedParameter) else is_distributable(raw)
+        for raw in raws
+    )
 
 
 _GELU = "model_center.layer.feedforward.gelu_new"

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap._compat.malloc import trim_heap
 from backendmap.checkpoint import loading, local_state, meta_init
 from backendmap.checkpoint.formats import pt
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
@@ -136,6 +137,7 @@ class DeferredWeights:
 
     def allocate(self, model: nn.Module, backend: str) -> nn.Module:
         """Collective: give a parallelized model the memory for this rank's shards."""
+        trim_heap()  # What inferring the plan has used.
         if backend == NATIVE_BACKEND:
             meta_init.materialize(_entries(model))
             return model
