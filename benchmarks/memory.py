@@ -4,10 +4,12 @@ It is the resident memory above that after the imports, with the pages of mapped
 accelerator, what torch has allocated there is added. The files go to the folder that TMPDIR names.
 """
 
+import gc
 import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from ranks import DEVICE, IS_SIMULATED, launch
 from report import Row, report
 
 import backendmap as bm
+from backendmap import checkpoint
 from backendmap._compat.malloc import trim_heap
 from backendmap.integrations.transformers import from_pretrained
 from backendmap.parallel import parallelize
@@ -72,28 +75,27 @@ def save_whole(model: Any, folder: Path) -> None:
         model.save_pretrained(folder, state_dict=state)
 
 
-def measure(root: Path, backend: str, axis: str, is_ours: bool) -> tuple[float, float]:
-    """Return the peaks of loading and of exporting. Both include the rank's shards."""
-    load, save = (load_shards, save_streaming) if is_ours else (load_whole, save_whole)
-    # Much is imported on first use.
-    save(load(root / "small", backend, axis), root / "exported")
-    trim_heap()
-    before = resident("VmRSS")
-    model, loading = peak_of(lambda: load(root / "large", backend, axis))
-    _, exporting = peak_of(lambda: save(model, root / "exported"))
-    return loading - before, exporting - before
+def measure(root: Path, backend: str, axis: str) -> list[float]:
+    """Return our peaks of loading and of exporting, then the peer's. All include the shards."""
+    peaks = []
+    for load, save in ((load_shards, save_streaming), (load_whole, save_whole)):
+        target = root / save.__name__
+        # Much is imported on first use.
+        save(load(root / "small", backend, axis), target)
+        gc.collect()
+        trim_heap()
+        before = resident("VmRSS")
+        model, loading = peak_of(partial(load, root / "large", backend, axis))
+        peaks += [loading - before, peak_of(partial(save, model, target))[1] - before]
+        del model
+        bm.average(0)  # Rank 0 may still be writing.
+    return peaks
 
 
 def check_export(root: Path) -> None:
-    source, exported = (bm.checkpoint.read(root / name) for name in ("large", "exported"))
+    source, exported = (checkpoint.read(root / name) for name in ("large", "save_streaming"))
     assert source.keys() == exported.keys()
     assert all(torch.equal(source[name], exported[name]) for name in source)
-
-
-def peaks(root: Path, backend: str, axis: str, *, is_ours: bool) -> list[float]:
-    options = {"tp_size": RANKS} if (backend, axis) == ("bmt", "tp") else {}
-    found = launch(measure, RANKS, backend, args=(root, backend, axis, is_ours), **options)
-    return [max(column) for column in zip(*found, strict=True)]
 
 
 def memory() -> Iterator[Row]:
@@ -103,12 +105,13 @@ def memory() -> Iterator[Row]:
         store(root / "small", SMALL)
         size, largest = store(root / "large", LARGE)
         limit = 1.2 * size / RANKS + largest
-        # BMTrain runs only on CUDA and CPUs, and NCCL refuses ranks that share a GPU.
+        # BMTrain's ranks cannot share a GPU.
         for backend, axis in CASES if DEVICE == "cpu" else CASES[:2]:
-            ours = peaks(root, backend, axis, is_ours=True)
+            options = {"tp_size": RANKS} if (backend, axis) == ("bmt", "tp") else {}
+            found = launch(measure, RANKS, backend, args=(root, backend, axis), **options)
             check_export(root)
-            theirs = peaks(root, backend, axis, is_ours=False)
-            for step, own, other in zip(("load", "export"), ours, theirs, strict=True):
+            peaks = [max(column) for column in zip(*found, strict=True)]
+            for step, own, other in zip(("load", "export"), peaks[:2], peaks[2:], strict=True):
                 label = f"{step}, `{backend}`, `{axis}={RANKS}`"
                 yield f"{label} / the limit", own, limit, "MiB", 1
                 yield f"{label} / the whole model on each rank", own, other, "MiB", 1

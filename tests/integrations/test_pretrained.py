@@ -1,6 +1,7 @@
 """`from_pretrained` and `save_pretrained` beside transformers' own, in one process."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from backendmap.parallel import parallelize
 from tests.support import models, processes
 from tests.support.habits import on_layouts
 from tests.support.oracle import assert_descends_alike, assert_same_state
+from tests.support.placements import local
 from tests.support.ranks import on_cpu_ranks, on_ranks
 from tests.support.saved import on_first_rank
 
@@ -67,7 +69,9 @@ def contents(folder):
 
 
 def assert_saves_alike(folder, model, plain, **options):
-    model.save_pretrained(folder / "ours", **options)
+    # So that these weights too are gathered a few rows at a time.
+    with patch("backendmap.integrations.transformers.pretrained_saving._GATHER_BYTES", 2000):
+        model.save_pretrained(folder / "ours", **options)
     on_first_rank(lambda: plain.save_pretrained(folder / "theirs", **options))
     ours, theirs = contents(folder / "ours"), contents(folder / "theirs")
     assert ours.keys() == theirs.keys()
@@ -119,11 +123,11 @@ def test_each_rank_reads_its_share_of_the_bytes_even_of_fused_experts(tmp_path, 
     on_first_rank(lambda: source.save_pretrained(tmp_path / "source"))
     counts = []
     read_into, map_window = FileReader.read_into, FileReader.map_window
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(
             FileReader, "read_into", lambda r, b, at: counts.append(len(b)) or read_into(r, b, at)
         )
-        patch.setattr(
+        monkeypatch.setattr(
             FileReader, "map_window", lambda r, at, n: counts.append(n) or map_window(r, at, n)
         )
         model = load(tmp_path / "source")
@@ -134,6 +138,21 @@ def test_each_rank_reads_its_share_of_the_bytes_even_of_fused_experts(tmp_path, 
     plain = Auto.from_pretrained(tmp_path / "source")
     assert_saves_alike(tmp_path, model, plain, max_shard_size="100KB")
     assert_saves_alike(tmp_path, model, plain, save_original_format=False, variant="fused")
+
+
+@on_layouts({"dp": 4})
+def test_with_a_precision_and_copies_the_weights_are_float32(tmp_path, layout):
+    store(tmp_path / "source", change=lambda model: model.bfloat16())
+    options = {"precision": "bf16-mixed", "dp_replicate": 2}
+    with pytest.raises(ValueError, match="keeps float32 weights"):
+        load(tmp_path / "source", dtype=torch.bfloat16, **options)
+    model = load(tmp_path / "source", **options)
+    plain = Auto.from_pretrained(tmp_path / "source", dtype=torch.float32).to(bm.device())
+    assert sum(local(p).numel() for p in model.parameters()) > plain.num_parameters() / 3
+    with torch.autocast(bm.device().type, torch.bfloat16):
+        expected = plain(models.batch(0)).logits
+    assert_close(model(models.batch(0)).logits, expected.float(), rtol=0, atol=0.02)
+    assert_saves_alike(tmp_path, model, plain)
 
 
 @on_layouts("tp", "dp")
@@ -222,6 +241,8 @@ def test_what_cannot_be_loaded_is_refused_by_name_on_every_rank(tmp_path):
         load(base, quantization_config={"quant_method": "gptq"})
     with pytest.raises(NotImplementedError, match="not 'megatron'"):
         from_pretrained(base, "megatron")
+    with pytest.raises(ValueError, match="Leave out device='xla'"):
+        load(base, device="xla")
     with pytest.raises(TypeError, match="tpp"):
         load(base, tpp=2)
     with pytest.raises(ValueError, match="need 3 ranks"):
@@ -302,6 +323,30 @@ def save_on_the_first_rank(folder):
 def test_a_save_on_one_rank_alone_is_an_error(tmp_path):
     bm.launch(save_on_the_first_rank, 2, args=(tmp_path,), device="cpu")
     assert not any(tmp_path.iterdir())
+
+
+def load_without_a_backend(folder, backend):
+    model = from_pretrained(folder, backend, tp=2, device="cpu")
+    assert (bm.detect(model), bm.parallel_dims(model).size("tp")) == (backend, 2)
+    assert_same_state(model, models.transformer("llama"), **EXACT)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("backend", ["hf", "bmt"])
+def test_under_torchrun_the_backend_is_started(tmp_path, backend):
+    models.transformer("llama").save_pretrained(tmp_path)
+    script = tmp_path / "script.py"
+    call = f"load_without_a_backend({str(tmp_path)!r}, {backend!r})"
+    script.write_text(f"from {__name__} import load_without_a_backend\n{call}\n")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    processes.run(*torchrun, script, path=[processes.ROOT])
+
+
+def test_a_lone_process_gets_the_plain_model(tmp_path):
+    (plain := models.transformer("bert")).save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path)
+    assert type(model) is type(plain)
+    assert_close(model(models.batch(0)).logits, plain(models.batch(0)).logits, **EXACT)
 
 
 def test_importing_the_package_imports_no_framework():

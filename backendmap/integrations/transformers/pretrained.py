@@ -11,7 +11,8 @@ from torch import nn
 
 from backendmap.core import discovery
 from backendmap.core.discovery import NATIVE_BACKEND, import_required
-from backendmap.distributed import accelerator, state
+from backendmap.distributed import state
+from backendmap.distributed.accelerator import accelerator_type
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.parallel_dims import check_degree
 from backendmap.integrations.transformers.pretrained_loading import DeferredWeights
@@ -41,6 +42,7 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     *,
     model_class: Any = None,
+    device: str | None = None,
     **options: Any,
 ) -> Any:
     """Collective: load a model of transformers, parallelized. Each rank reads only its shards.
@@ -55,6 +57,7 @@ def from_pretrained(
         dtype: the dtype of the weights. By default it is the stored one, or float32 if there is a
             ``precision``.
         model_class: a model class or an auto class. By default the one that the config names.
+        device: the type of device, as `init` takes it. BMTrain runs on CPUs only with "cpu".
         **options: the keywords of `parallelize`, where ``dp`` defaults to the remaining ranks.
             All others go to transformers, as ``revision``, ``attn_implementation``, a config's
             field, or a ``quantization_config`` of bitsandbytes do.
@@ -65,8 +68,8 @@ def from_pretrained(
     Raises:
         NotImplementedError: the backend, the quantizer or an option of transformers, such as
             ``device_map``, is not supported; or the folder holds an adapter.
-        ValueError: `parallelize` would raise it, the process runs another backend, or the ranks
-            have different files.
+        ValueError: `parallelize` would raise it, the process runs another backend or device, or
+            the ranks have different files.
         OSError: the model is not found.
         CheckpointError: a file is truncated or corrupt.
 
@@ -90,7 +93,7 @@ def from_pretrained(
     tp, cp = layout.get("tp", 1), layout.get("cp", 1)
     check_degree("tp", tp)
     check_degree("cp", cp)
-    _start(backend, tp)
+    _start(backend, device, tp)
     layout.setdefault("dp", max(state.world_size() // (tp * cp), 1))
 
     weights = DeferredWeights()
@@ -115,7 +118,7 @@ def from_pretrained(
     return loaded
 
 
-def _start(backend: str, tp: int) -> None:
+def _start(backend: str, device: str | None, tp: int) -> None:
     if backend not in _BACKENDS:
         raise NotImplementedError(
             f'from_pretrained() loads onto "hf" and "bmt", not {backend!r}. Load the model with '
@@ -126,9 +129,11 @@ def _start(backend: str, tp: int) -> None:
         cure = f'Pass backend="{active}"' if active in _BACKENDS else "Use parallelize()"
         raise ValueError(f"This process runs the backend {active!r}, not {backend!r}. {cure}.")
     if backend != active:
-        state.init(backend, tp_size=tp)
-    elif state.world() is None and ("RANK" in os.environ or accelerator.accelerator_type()):
-        state.init(backend)
+        state.init(backend, device, tp_size=tp)
+    elif state.world() is None and ("RANK" in os.environ or device or accelerator_type()):
+        state.init(backend, device)
+    elif device not in (None, state.device().type):
+        raise ValueError(f"This process runs on {state.device()}. Leave out device={device!r}.")
 
 
 def _check_options(options: dict[str, Any]) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,12 +26,15 @@ from backendmap.distributed import background, state
 from backendmap.distributed.barrier import monitored_barrier
 from backendmap.distributed.consensus import collective_check
 from backendmap.integrations.transformers import key_mapping
+from backendmap.integrations.transformers.key_mapping import Source
+from backendmap.layout.boxes import Box, ShardMetadata
 from backendmap.model import full_tensor, module_state, state_dict, traversal
 from backendmap.model.piece import Piece
 from backendmap.parallel.guards import iter_is_full
 
 _ACTION = "save_pretrained()"
 _HINT = "Pass the same model and options on every rank."
+_GATHER_BYTES = 32 << 20
 _REFUSED = {
     "push_to_hub": "Have rank 0 call huggingface_hub.upload_folder() afterwards.",
     "distributed_checkpoint": "Use backendmap.checkpoint.save().",
@@ -59,13 +63,13 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         has_peft = getattr(model, "_hf_peft_config_loaded", False)
         pieces = {} if has_adapter else _get_pieces(model)
         plan = None if has_adapter or has_peft else _SavePlan(model, pieces, options)
-        check.must_match = plan and plan.sources, [(n, p.shape) for n, p in pieces.items()]
+        check.must_match = plan and plan.gathers, [(n, p.shape) for n, p in pieces.items()]
     if has_adapter:
         return adapters.save(model, folder)
     is_writer = state.rank() == 0 and options["is_main_process"]
     if plan is None:
         options["state_dict"] = _gather_peft_adapter(model, pieces)
-    gathered = (_gather(pieces, source.names) for source in (plan.sources if plan else ()))
+    gathered = (gather.run(pieces) for gather in (plan.gathers if plan else ()))
     # With its quantizer, transformers would take the model's own state dict.
     hiding = module_state.replaced_attrs(model, {"hf_quantizer": None})
     with collective_check(state.world_groups(), _ACTION, _HINT), hiding:
@@ -121,9 +125,38 @@ def _get_pieces(model: Any) -> dict[str, Piece]:
     return pieces | {key: Piece.whole(layer.get_extra_state()) for key, layer in extra}
 
 
-def _gather(pieces: dict[str, Piece], names: Iterable[str]) -> dict[str, torch.Tensor]:
-    """Collective: return some full tensors."""
-    return {name: full_tensor.gather_full_tensor(pieces[name]) for name in names}
+class _Gather(NamedTuple):
+    """One step of a save: some weights in full, or a range of one weight's rows."""
+
+    source: Source
+    rows: range | None = None
+
+    def run(self, pieces: dict[str, Piece]) -> dict[str, torch.Tensor]:
+        """Collective: return the values, by the weights' names."""
+        own = {name: _select_rows(pieces[name], self.rows) for name in self.source.names}
+        return {name: full_tensor.gather_full_tensor(piece) for name, piece in own.items()}
+
+
+def _select_rows(piece: Piece, rows: range | None) -> Piece:
+    if rows is None:
+        return piece
+    wanted = Box((rows.start, *[0] * (len(piece.shape) - 1)), (len(rows), *piece.shape[1:]))
+    parts = []
+    for shard, view in piece.parts:
+        held = Box(shard.shard_offsets, shard.shard_sizes)
+        if all((overlap := held.intersect(wanted)).sizes):
+            place = ShardMetadata(*overlap.relative_to(wanted))
+            parts.append((place, overlap.relative_to(held).select(view)))
+    return replace(piece, shape=wanted.sizes, parts=parts)
+
+
+def _split_rows(source: Source, piece: Piece) -> list[_Gather]:
+    size = prod(piece.shape) * piece.dtype.itemsize
+    if source.is_converted or piece._codec is not None or size <= _GATHER_BYTES:
+        return [_Gather(source)]
+    rows = range(piece.shape[0])
+    step = max(1, len(rows) * _GATHER_BYTES // size)
+    return [_Gather(source, rows[start : start + step]) for start in rows[::step]]
 
 
 def _on_meta(pieces: dict[str, Piece]) -> dict[str, torch.Tensor]:
@@ -134,7 +167,8 @@ def _gather_peft_adapter(model: Any, pieces: dict[str, Piece]) -> dict[str, torc
     """Collective: return a state dict with values for what transformers saves of its adapter."""
     tensors = _on_meta(pieces)
     taken = set(map(id, model.get_adapter_state_dict(state_dict=dict(tensors)).values()))
-    return tensors | _gather(pieces, [name for name in pieces if id(tensors[name]) in taken])
+    names = (name for name in pieces if id(tensors[name]) in taken)
+    return tensors | {name: full_tensor.gather_full_tensor(pieces[name]) for name in names}
 
 
 def _saved_names(model: Any, pieces: dict[str, Piece]) -> list[str]:
@@ -150,7 +184,7 @@ class _SavePlan:
     """Which tensors go to which file, and which weights they come from. Never communicates.
 
     Attributes:
-        sources: the weights that are gathered together, in the order of writing.
+        gathers: what is gathered, in the order of writing.
     """
 
     def __init__(self, model: Any, pieces: dict[str, Piece], options: dict[str, Any]) -> None:
@@ -159,7 +193,8 @@ class _SavePlan:
         weights = _on_meta({name: pieces[name] for name in _saved_names(model, pieces)})
         is_reverted = options["save_original_format"]
         self._tensors = key_mapping.revert(model, weights) if is_reverted else weights
-        self._sources = key_mapping.find_sources(model, weights, self._tensors)
+        sources = key_mapping.find_sources(model, weights, self._tensors)
+        self._steps = {k: _split_rows(each, pieces[each.names[0]]) for k, each in sources.items()}
         # As for real tensors, the views of one stay in one file.
         self._split = import_required("huggingface_hub.split_state_dict_into_shards_factory")(
             self._tensors,
@@ -172,28 +207,36 @@ class _SavePlan:
             file: safetensors.sort_by_alignment(map(self._entry, keys))
             for file, keys in self._split.filename_to_tensors.items()
         }
-        in_order = (self._sources[entry.key] for file in self._files.values() for entry in file)
-        self.sources = [source for source, _ in groupby(in_order)]
+        keys = (entry.key for entries in self._files.values() for entry in entries)
+        # Experts that are stored apart come from one gather.
+        self.gathers = [each for each, _ in groupby(g for key in keys for g in self._steps[key])]
         self._gathered: Iterator[dict[str, torch.Tensor]] = iter(())
-        self._current: dict[key_mapping.Source, dict[str, torch.Tensor]] = {}
+        self._current: dict[_Gather, dict[str, torch.Tensor]] = {}
 
     def _entry(self, key: str) -> TensorEntry:
         meta = self._tensors[key]
         if meta.dtype not in safetensors.CODES:
             raise ValueError(f"{key} is {meta.dtype}, which a Hugging Face folder cannot hold.")
-        return TensorEntry(key, meta.dtype, tuple(meta.shape), partial(self._values, key))
+        return TensorEntry(key, meta.dtype, tuple(meta.shape), meta.detach)
 
-    def _values(self, key: str) -> torch.Tensor:
-        source = self._sources[key]
-        if source not in self._current:
+    def _iter_bytes(self, entries: list[TensorEntry]) -> Iterator[bytes | memoryview]:
+        yield safetensors.build_header(entries)
+        for key, dtype, shape, _ in entries:
+            for step in self._steps[key]:
+                own = shape if step.rows is None else (len(step.rows), *shape[1:])
+                part = TensorEntry(key, dtype, own, partial(self._values, key, step))
+                yield from safetensors.iter_tensor_bytes([part])
+
+    def _values(self, key: str, step: _Gather) -> torch.Tensor:
+        names, is_converted = step.source
+        if step not in self._current:
             self._current.clear()
-            self._current[source] = next(self._gathered)
-            if source.is_converted:
-                self._current[source] = key_mapping.revert(self._model, self._current[source])
-        return self._current[source][key if source.is_converted else source.names[0]]
+            found = next(self._gathered)
+            self._current[step] = key_mapping.revert(self._model, found) if is_converted else found
+        return self._current[step][key if is_converted else names[0]]
 
     def write(self, folder: Path, gathered: Iterator[dict[str, torch.Tensor]]) -> None:
-        """Write the folder, given the full tensors of each of ``sources`` in turn."""
+        """Write the folder, given the result of each of ``gathers`` in turn."""
         self._gathered = gathered
         atomic.make_folder(folder)
         # An earlier model in the folder stays until the new one is complete.
@@ -202,7 +245,7 @@ class _SavePlan:
             type(self._model).save_pretrained(self._model, name, state_dict={})
             try:
                 for file, entries in self._files.items():
-                    atomic.write_file(staged / file, safetensors.iter_file_bytes(entries))
+                    atomic.write_file(staged / file, self._iter_bytes(entries))
             finally:
                 self._current.clear()
             if self._split.is_sharded:
