@@ -27,6 +27,7 @@ nav:
       - names.md
       - model.md
       - training.md
+      - pretrained.md
       - trainers.md
       - optimizers.md
       - precision.md

@@ -61,6 +61,7 @@ PARTS = (
     Part("example", ("tests/examples/test_finetune.py",), models=_EXAMPLE_MODELS),
     Part("bmt-example", ("tests/examples/test_finetune.py",), "bmt", _EXAMPLE_MODELS),
     Part("pretrained", ("tests/sweeps/pretrained",), models=_EXAMPLE_MODELS + _OTHER_MODELS),
+    Part("bench-memory", benchmark="memory.py"),
 )
 
 

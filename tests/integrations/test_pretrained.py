@@ -140,10 +140,10 @@ def test_each_rank_reads_its_share_of_the_bytes_even_of_fused_experts(tmp_path, 
     assert_saves_alike(tmp_path, model, plain, save_original_format=False, variant="fused")
 
 
-@on_layouts({"dp": 4})
+@on_layouts({"tp": 2, "dp": 2})
 def test_with_a_precision_and_copies_the_weights_are_float32(tmp_path, layout):
     store(tmp_path / "source", change=lambda model: model.bfloat16())
-    options = {"precision": "bf16-mixed", "dp_replicate": 2}
+    options = {"precision": "bf16-mixed", "dp_replicate": 2, **layout}
     with pytest.raises(ValueError, match="keeps float32 weights"):
         load(tmp_path / "source", dtype=torch.bfloat16, **options)
     model = load(tmp_path / "source", **options)
@@ -155,7 +155,7 @@ def test_with_a_precision_and_copies_the_weights_are_float32(tmp_path, layout):
     assert_saves_alike(tmp_path, model, plain)
 
 
-@on_layouts("tp", "dp")
+@on_layouts({"tp": 2, "dp": 2})
 def test_a_new_head_is_that_of_one_process_with_the_first_seed(tmp_path, layout):
     store(tmp_path)
     cls = transformers.AutoModelForSequenceClassification
@@ -233,7 +233,7 @@ def test_a_name_and_a_revision_are_found_in_the_cache_of_the_hub(tmp_path):
 def test_what_cannot_be_loaded_is_refused_by_name_on_every_rank(tmp_path):
     base, other = tmp_path / "base", tmp_path / "other"
     store(base)
-    refused = {"device_map": "auto", "tp_plan": "auto", "gguf_file": "a", "weights_only": False}
+    refused = {"device_map": 0, "tp_plan": "auto", "gguf_file": "a", "weights_only": False}
     for name, value in refused.items():
         with pytest.raises(NotImplementedError, match=name):
             load(base, **{name: value} if bm.rank() else {})

@@ -103,7 +103,8 @@ def from_pretrained(
         config = _read_config(source, options)
         options["dtype"] = _choose_dtype(dtype or options.pop("torch_dtype", None), layout)
         options["use_kernels"] = False
-        if quantization := options.get("quantization_config") or config.get("quantization_config"):
+        holders = (config, config.get("text_config") or {}, options)
+        for quantization in filter(None, (each.get("quantization_config") for each in holders)):
             _check_quantization(quantization, backend, tp, cp)
             options["device_map"] = {"": state.device()}
         cls = model_class or _find_class(config, options)
@@ -138,7 +139,7 @@ def _start(backend: str, device: str | None, tp: int) -> None:
 
 def _check_options(options: dict[str, Any]) -> None:
     for name, cure in _REFUSED.items():
-        if options.get(name) not in (None, False):
+        if options.get(name) is not None and options[name] is not False:
             raise NotImplementedError(f"{_ACTION} cannot take {name}. {cure}")
     if not options.get("weights_only", True):
         raise NotImplementedError(f"{_ACTION} runs no pickle. Leave out weights_only=False.")

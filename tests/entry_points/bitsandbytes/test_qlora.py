@@ -89,6 +89,30 @@ def test_it_trains_alike_on_other_formats(tmp_path, layout, whose, bits):
     assert_trains_alike(tmp_path, layout, whose, "after", bits)
 
 
+@pytest.mark.thorough
+@on_layouts("dp", backends=("hf",))
+@pytest.mark.parametrize("whose", ["ours", "peft"])
+def test_in_mixed_precision_the_loss_is_that_under_autocast_and_falls(tmp_path, layout, whose):
+    store(tmp_path)
+    bits = FOUR_BITS | {"bnb_4bit_compute_dtype": torch.bfloat16}
+    model = add_lora(quantized(tmp_path, from_pretrained, bits, precision="bf16-mixed"), whose)
+    plain, ids = add_lora(quantized(tmp_path, bits=bits), whose), models.batch(0)
+    model.gradient_checkpointing_enable()
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, plain)]
+    losses = []
+    for _ in range(3):
+        found = model(models.mine(ids), labels=models.mine(ids)).loss
+        with torch.autocast(bm.device().type, torch.bfloat16):
+            expected = plain(ids, labels=ids).loss
+        assert_close(bm.average(found), expected.detach(), rtol=1e-3, atol=0)
+        losses.append(expected.item())
+        for loss, optimizer in zip((found, expected), optimizers, strict=True):
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert losses[-1] < 0.99 * losses[0]
+
+
 @on_ranks("hf", 2)
 @pytest.mark.parametrize("bits", [FOUR_BITS, {"load_in_8bit": True}], ids=["4bit", "8bit"])
 def test_a_quantised_model_is_saved_packed_and_loads_again(tmp_path, bits):
