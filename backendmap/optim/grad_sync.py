@@ -109,6 +109,12 @@ def mark_local_grads(model: nn.Module, runtimes: list[Runtime]) -> list[Removabl
             info = ShardInfo(param.ref, Form.UNKNOWN, sync=sync)
             with requiring_grad(raw):
                 handles.append(raw.register_post_accumulate_grad_hook(partial(_mark_grad, info)))
+    # Beside plain gradients, torch would take the norm of a DTensor's shard for that of the whole.
+    for param in params if handles else ():
+        if is_dtensor(raw := param.parameter) and module_state.is_in_sharded_model(param.ref.layer):
+            hook = partial(_mark_grad, ShardInfo(param.ref, Form.DTENSOR))
+            with requiring_grad(raw):
+                handles.append(raw.register_post_accumulate_grad_hook(hook))
     return handles
 
 

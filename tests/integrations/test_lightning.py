@@ -151,7 +151,8 @@ def fit(layout, steps, path=None, dropout=0.1, data=None, **options):
     module = Regression(mlp(dropout), unused=object())
     trainer = trainer_for(BackendMapStrategy(**layout), max_steps=steps, **options)
     torch.manual_seed(bm.rank() + 10 * bool(path))
-    data = data or DataLoader(ROWS, 4 // layout.get("dp", 1), shuffle=True)
+    if data is None:
+        data = DataLoader(ROWS, 4 // layout.get("dp", 1), shuffle=True)
     trainer.fit(module, data, DataLoader(ROWS, 8), ckpt_path=path)
     return trainer, module
 

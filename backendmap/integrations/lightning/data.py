@@ -80,6 +80,15 @@ class _SeededSampler(DistributedSamplerWrapper):
             return iter(list(super().__iter__()))
 
 
+def with_seeded_order(loader: Any, dims: ParallelDims) -> Any:
+    """Replace Fabric's wrapper of a sampler, in which each rank and run draws its own order."""
+    wrapper = get_sampler(loader)
+    if type(wrapper) is not DistributedSamplerWrapper or wrapper.shuffle:
+        return loader
+    seed = wrapper.seed if loader.generator is None else loader.generator.initial_seed()
+    return _update_dataloader(loader, _SeededSampler(wrapper.dataset._sampler, dims, lambda: seed))
+
+
 class _LastRowApart(BatchSampler):
     """Batches whose last one has a single row, which on some replicas is padding."""
 

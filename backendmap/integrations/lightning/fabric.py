@@ -55,8 +55,8 @@ class FabricStrategy(ReplicaStrategy, ParallelStrategy):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         data.follow_replicas(dataloader, self.parallel_dims)
-        self._loaders.append(dataloader)
-        return dataloader
+        self._loaders.append(data.with_seeded_order(dataloader, self.parallel_dims))
+        return self._loaders[-1]
 
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None

@@ -77,7 +77,8 @@ class TrainerStrategy(ReplicaStrategy, ParallelStrategy):
         self._resolve_group(None)
         metrics.gather_over(self._resolve_group, module.modules())
         epochs, self._resume = trainer.fit_loop.epoch_progress, None
-        self._epochs = EpochState(self._gather_seeds(), lambda: epochs.current.processed)
+        if not hasattr(self, "_epochs"):
+            self._epochs = EpochState(self._gather_seeds(), lambda: epochs.current.processed)
         connector = trainer._accelerator_connector
         if self._adds_sampler is None:
             self._adds_sampler = connector.use_distributed_sampler
