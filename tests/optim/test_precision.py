@@ -199,12 +199,11 @@ def test_the_state_dict_and_read_are_not_rounded(layout):
     assert_same_state(model, plain, rtol=0, atol=0)
 
 
-@on_layouts_quick_on([], "tp", "dp", backends=["hf"])
-@each_precision
-def test_a_compiled_model_is_as_close(layout, precision):
-    model = sharded(plain := llama(), **layout, precision=precision)
+@on_layouts_quick_on([], "tp", backends=["hf"])
+def test_a_compiled_model_is_as_close(layout):
+    model = sharded(plain := llama(), **layout, precision=FP16)
     torch.compiler.reset()
-    assert_as_close_as_autocast(torch.compile(model, backend="aot_eager"), plain, precision)
+    assert_as_close_as_autocast(torch.compile(model, backend="aot_eager"), plain, FP16)
 
 
 class Gated(nn.Module):

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
@@ -31,7 +32,7 @@ def torchs_clipping(model):
     return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
 
 
-@on_layouts_quick_on(["hf-dp4", "bmt-dp4"], *ALL)
+@on_layouts_quick_on(["hf-dp4", "hf-tp2-dp2", "bmt-dp4"], *ALL)
 def test_two_copies_train_as_one_process(layout):
     model = sharded(plain := llama(), **layout, dp_replicate=2)
     if "tp" not in layout:
@@ -61,8 +62,9 @@ def test_a_checkpoint_moves_between_any_numbers_of_copies(layout, tmp_path):
             checkpoint.load(tmp_path, model, ours)
         assert_steps_alike(model, plain, optimizers=[ours, theirs], steps=1)
         checkpoint.save(tmp_path, model, ours)
-        size = sum(file.stat().st_size for file in tmp_path.glob("*.safetensors"))
-        assert 3 < size / (8 * stored_elements(plain)) < 4  # Weights and two moments, once.
+        files = map(load_file, tmp_path.glob("*.safetensors"))
+        weights = (t for file in files for key, t in file.items() if key.startswith("model/"))
+        assert sum(map(torch.numel, weights)) == stored_elements(plain)
         bm.average(0)
 
 

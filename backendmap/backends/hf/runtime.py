@@ -123,10 +123,17 @@ class TorchRuntime(Runtime):
                     "parallelism."
                 )
 
+    def new_groups(self, dims: ParallelDims) -> dict[tuple[str, ...], Group]:
+        groups = super().new_groups(dims)
+        # The weights' own mesh must have this group, or its ranks would pass for replicas.
+        groups["tp",] = Group.of(_device_mesh(dims).get_group("tp"), dims.device)
+        return groups
+
     def apply_data_parallel(self, model: nn.Module, dims: ParallelDims) -> nn.Module:
         model = self.adopt(model)
         if dims.size("dp") > 1:
-            fsdp.apply_fsdp(model, _data_parallel_mesh(dims))
+            mesh = _device_mesh(dims)
+            fsdp.apply_fsdp(model, mesh[mesh.mesh_dim_names[:-1]])
         return model
 
     def _make_units(self, model: nn.Module) -> Sequence[Any]:
@@ -148,13 +155,12 @@ class TorchRuntime(Runtime):
                 parameter.grad = gradient.redistribute(placements=parameter.placements)
 
 
-def _data_parallel_mesh(dims: ParallelDims) -> Any:
-    """Collective the first time: return FSDP2's mesh, which has two axes for hybrid sharding."""
-    copies, size, ranks = dims._dp_replicate, dims.size("dp", "cp"), range(dims.size())
-    if copies == 1:  # The mesh of new_groups(), which is cached.
-        return torch_mesh(Mesh((size, dims.size("tp")), ranks, ("dp", "tp")))["dp"]
-    shape, names = (copies, size // copies, dims.size("tp")), ("dp_replicate", "dp_shard", "tp")
-    return torch_mesh(Mesh(shape, ranks, names))[names[:2]]
+def _device_mesh(dims: ParallelDims) -> Any:
+    """Collective the first time: return the mesh of FSDP2's one or two axes, and then "tp"."""
+    copies, size = dims._dp_replicate, dims.size("dp", "cp")
+    sizes = {"dp_replicate": copies, "dp_shard": size // copies} if copies > 1 else {"dp": size}
+    sizes["tp"] = dims.size("tp")
+    return torch_mesh(Mesh(tuple(sizes.values()), range(dims.size()), tuple(sizes)))
 
 
 def _ids_averaged_by_ddp(wrapper: nn.parallel.DistributedDataParallel, ranks: int) -> list[int]:
