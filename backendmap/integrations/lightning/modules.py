@@ -99,7 +99,7 @@ class Parallelization:
     def apply(self, module: nn.Module) -> nn.Module:
         """Collective: parallelize a module, or the models inside it, unless that has been done."""
         if not self.adopt(module):
-            sizes = {axis: self.get_dims().size(axis) for axis in _AXES}
+            sizes: dict[str, Any] = {axis: self.get_dims().size(axis) for axis in _AXES}
             names = _find_models(module)
             if len(names) > 1 and self._options.keys() & {"plan", "example_inputs"}:
                 raise ValueError(

@@ -57,9 +57,10 @@ class ReplicaStrategy:
     @property
     def root_device(self) -> torch.device:
         device_type = self.parallel_devices[0].type
-        if device_type == "cpu" or state.world() is None:
-            index = None if device_type == "cpu" else self.cluster_environment.local_rank()
-            return torch.device(device_type, index)
+        if device_type == "cpu":
+            return torch.device("cpu")
+        if state.world() is None:
+            return torch.device(device_type, self.cluster_environment.local_rank())
         return state.device()
 
     def _start_backend(self) -> None:

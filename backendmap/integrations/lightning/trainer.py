@@ -181,7 +181,11 @@ class TrainerStrategy(ReplicaStrategy, ParallelStrategy):
             )
         accumulation = self.lightning_module.trainer.accumulate_grad_batches
         position = progress.normalize_progress(checkpoint["loops"]["fit_loop"], accumulation)
-        values = checkpoint | {"position": position, "data_seeds": self._epochs.seeds}
+        values: dict[str, Any] = {
+            **checkpoint,
+            "position": position,
+            "data_seeds": self._epochs.seeds,
+        }
         for key in {"hyper_parameters", "datamodule_hyper_parameters"} & values.keys():
             values[key] = {name: _as_plain(value) for name, value in values[key].items()}
         values.pop("hparams_type", None)
