@@ -29,6 +29,7 @@ nav:
       - training.md
       - pretrained.md
       - trainers.md
+      - trl.md
       - lightning.md
       - optimizers.md
       - precision.md

@@ -281,6 +281,9 @@ class Accelerator(accelerate.Accelerator):
         except TypeError:
             use_gather_object = True
         rows = sum(self._batch_sizes or ()) or None
+        if self.num_processes == 1 and self.gradient_state.end_of_dataloader:
+            # Trainer repeats the loss for a full batch, and relies on this to weigh a short one.
+            rows = max(self.gradient_state.remainder, 0) or None
         if use_gather_object:
             by_rank = gather_object([input_data])
             by_replica = by_rank[:: len(by_rank) // self.num_processes]

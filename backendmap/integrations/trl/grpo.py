@@ -94,6 +94,13 @@ class GRPOMixin(ReferenceMixin, trl.GRPOTrainer):
     def _set_seed(self, seed: int, device_specific: bool = False) -> None:
         set_seed(seed + (self.accelerator.process_index if device_specific else 0))
 
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super()._get_dataloader(*args, **kwargs)
+        # Each pass then draws once from torch's generator, as TRL's does. So one replica samples
+        # and shuffles what one process would.
+        loader.base_dataloader.generator = None
+        return loader
+
     def _generate_and_score_completions(self, inputs: list[Any]) -> dict[str, Any]:
         logged, everyones = self._logs["advantages"], list[float]()
         self._logs["advantages"] = everyones

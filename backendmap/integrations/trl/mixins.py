@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import inspect
 import sys
+from contextlib import ExitStack
 from typing import Any, ClassVar
 
 import transformers
+from torch import nn
 
 from backendmap.integrations import trl as trainers
 from backendmap.integrations.trl.fused_head import add_fused_lm_head
 from backendmap.integrations.trl.patches import replaced_globals
+from backendmap.model.module_state import replaced_attrs
+from backendmap.optim.precision import get_precision
 
 
 class TRLMixin(transformers.Trainer):
@@ -28,9 +32,14 @@ class TRLMixin(transformers.Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(self._trl_class).bind(*args, **kwargs).arguments
-        self._check_config(given["model"], given.get("args"))
+        model, config = given["model"], given.get("args")
+        self._check_config(model, config)
         module = sys.modules[self._trl_class.__module__]
-        with replaced_globals(module, **self._get_init_globals(given["model"])):
+        with ExitStack() as stack:
+            stack.enter_context(replaced_globals(module, **self._get_init_globals(model)))
+            if config is not None and isinstance(model, nn.Module) and get_precision(model):
+                # Or TRL would cast the master weights of a quantised model's adapter.
+                stack.enter_context(replaced_attrs(config, {"bf16": False}))
             super().__init__(*args, **kwargs)
 
     def _check_config(self, model: Any, config: Any) -> None:

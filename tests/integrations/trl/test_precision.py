@@ -2,9 +2,13 @@
 
 import pytest
 import torch
+import transformers
 
 import backendmap as bm
-from tests.support.trainers import on_layouts
+from backendmap.integrations.transformers import from_pretrained
+from tests.support import trl_runs
+from tests.support.saved import on_first_rank
+from tests.support.trainers import on_layouts, tiny
 from tests.support.trl_runs import Run
 
 
@@ -41,3 +45,21 @@ def test_the_models_precision_wins(layout, precision, dtype, tmp_path):
     trainer.train()
     assert dtypes == {dtype}
     assert trainer.model.is_gradient_checkpointing
+
+
+@on_layouts([], ["dp2"])
+@pytest.mark.parametrize(("method", "whose"), [("SFT", "peft"), ("DPO", "ours")])
+def test_a_lora_on_four_bits_keeps_its_master_weights(layout, method, whose, tmp_path):
+    on_first_rank(
+        lambda: tiny(hidden_size=48, intermediate_size=32).save_pretrained(tmp_path / "base")
+    )
+    bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = from_pretrained(
+        tmp_path / "base", quantization_config=bits, precision="bf16-mixed", **layout
+    )
+    run = Run(method, {"bf16": None}, edit=lambda _: trl_runs.add_lora(model))
+    if whose == "peft":
+        run.edit, run.options = lambda _: model, lambda _: {"peft_config": trl_runs.peft_config()}
+    weights = run.outcome(tmp_path, layout).weights
+    factors = [weight for name, weight in weights.items() if "lora_B" in name]
+    assert {(weight.dtype, bool(weight.any())) for weight in factors} == {(torch.float32, True)}

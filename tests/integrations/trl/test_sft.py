@@ -27,7 +27,9 @@ def test_accumulation_with_uneven_label_counts_matches_one_process(layout, tmp_p
 
 @on_layouts(["tp2-cp2"], ["cp2-dp2"])
 def test_packed_documents_stay_apart_under_a_sliding_window(layout, tmp_path):
-    Run("SFT", PACKED, WINDOW).assert_matches_stock(tmp_path, layout)
+    # TRL counts a packed batch's padding, and each replica pads its own.
+    ignored = ("num_tokens", "eval_num_tokens") if "dp" in layout else ()
+    Run("SFT", PACKED, WINDOW).assert_matches_stock(tmp_path, layout, ignored)
 
 
 @on_layouts([], ["cp2-dp2"])
