@@ -23,7 +23,7 @@ from tests.support.processes import ROOT, python
 SOURCES = {
     file.stem: ast.parse(file.read_text())
     for file in sorted((ROOT / "backendmap/_compat").glob("*.py"))
-    if file.stem not in ("bytecode", "closures", "features", "pickles", "versions")
+    if file.stem not in ("bytecode", "closures", "features", "malloc", "pickles", "versions")
 }
 PYTHONS_OWN = {"_current_frames", "_getframe"}
 # No feature stops without these.

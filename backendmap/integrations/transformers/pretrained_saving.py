@@ -19,6 +19,7 @@ import torch
 from backendmap import adapters
 from backendmap._compat.nn import own_state_dict
 from backendmap.adapters import trainable
+from backendmap.checkpoint import local_state
 from backendmap.checkpoint.io import atomic, safetensors
 from backendmap.checkpoint.io.safetensors import TensorEntry
 from backendmap.core.discovery import import_required
@@ -111,6 +112,7 @@ def _check_quantizer(model: Any) -> None:
 
 def _get_pieces(model: Any) -> dict[str, Piece]:
     """Return the local shard of each entry of the logical model's ``state_dict()``."""
+    local_state.check_no_hidden_state(model)
     is_packed = hasattr(model.config, "quantization_config")
     pieces = {}
     for ref in traversal.tensor_refs(model, aliases=True):

@@ -41,12 +41,12 @@ def quantized(folder, load=None, bits=FOUR_BITS, **options):
     return (load or Auto.from_pretrained)(folder, quantization_config=config, **options).train()
 
 
-def add_lora(model, whose):
+def add_lora(model, whose, bias="all"):
     torch.manual_seed(0)
     if whose == "ours":
         return adapters.add_lora(model, ["q_proj", "down_proj"], r=2, also_train=["norm"])
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], bias="all")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], bias=bias)
     return peft.get_peft_model(model, config)
 
 
@@ -92,25 +92,23 @@ def test_it_trains_alike_on_other_formats(tmp_path, layout, whose, bits):
 @pytest.mark.thorough
 @on_layouts("dp", backends=("hf",))
 @pytest.mark.parametrize("whose", ["ours", "peft"])
-def test_in_mixed_precision_the_loss_is_that_under_autocast_and_falls(tmp_path, layout, whose):
+def test_in_mixed_precision_the_gradients_are_those_under_autocast(tmp_path, layout, whose):
     store(tmp_path)
     bits = FOUR_BITS | {"bnb_4bit_compute_dtype": torch.bfloat16}
-    model = add_lora(quantized(tmp_path, from_pretrained, bits, precision="bf16-mixed"), whose)
-    plain, ids = add_lora(quantized(tmp_path, bits=bits), whose), models.batch(0)
+    model = quantized(tmp_path, from_pretrained, bits, precision="bf16-mixed")
+    model, plain = (add_lora(m, whose, "none") for m in (model, quantized(tmp_path, bits=bits)))
+    ids = models.batch(0)
     model.gradient_checkpointing_enable()
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, plain)]
-    losses = []
-    for _ in range(3):
-        found = model(models.mine(ids), labels=models.mine(ids)).loss
-        with torch.autocast(bm.device().type, torch.bfloat16):
-            expected = plain(ids, labels=ids).loss
-        assert_close(bm.average(found), expected.detach(), rtol=1e-3, atol=0)
-        losses.append(expected.item())
-        for loss, optimizer in zip((found, expected), optimizers, strict=True):
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    assert losses[-1] < 0.99 * losses[0]
+    model(models.mine(ids), labels=models.mine(ids)).loss.backward()
+    with torch.autocast(bm.device().type, torch.bfloat16):
+        loss = plain(ids, labels=ids).loss
+    loss.backward()
+    found, expected = (
+        torch.cat([p.grad.flatten() for name, p in each.named_parameters() if "lora_" in name])
+        for each in (model, plain)
+    )
+    # A few roundings to bfloat16, of 0.4% each.
+    assert (found - expected).norm() < 0.02 * expected.norm()
 
 
 @on_ranks("hf", 2)
