@@ -14,7 +14,7 @@ import backendmap as bm
 from backendmap.integrations.accelerate import Accelerator
 from tests.support.oracle import assert_same_state
 from tests.support.planning import parallelize
-from tests.support.trainers import on_layouts
+from tests.support.trainers import collate, on_layouts, rows, tiny
 
 
 def new_accelerator(accumulation=1, **loader_options):
@@ -99,6 +99,15 @@ def test_metrics_see_each_row_once_and_in_order(layout, count, options):
         tensors += accelerator.gather_for_metrics({"rows": batch})["rows"].tolist()
         objects += accelerator.gather_for_metrics([str(row) for row in batch.tolist()])
     assert tensors == list(range(count)) == list(map(int, objects))
+
+
+@on_layouts([], ["cp2", "cp2-dp2"])
+def test_logits_that_are_sharded_along_the_sequence_are_gathered(layout):
+    accelerator, plain = new_accelerator(), tiny()
+    loader = DataLoader(rows(3), 2, collate_fn=collate)
+    model, loader = accelerator.prepare(parallelize(copy.deepcopy(plain), **layout), loader)
+    found = [accelerator.gather_for_metrics(model(**batch).logits.detach()) for batch in loader]
+    assert_close(torch.cat(found).cpu(), plain(**collate(rows(3))).logits)
 
 
 class Buckets(torch.utils.data.BatchSampler):

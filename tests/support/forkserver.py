@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from multiprocessing.connection import Client, Connection, wait
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
@@ -95,6 +96,13 @@ def kill(pid):
             send(pid, signal.SIGKILL)
 
 
+@cache
+def _wait_until_loaded(seed):
+    process = Forked(["-c", ""], dict(os.environ), seed=seed)
+    process.stdin.close()
+    process.wait()
+
+
 def spawn_rank(folder, environment):
     """Takes the place of the launcher's ``_spawn``."""
     from backendmap.distributed.launcher import _BOOT
@@ -103,6 +111,9 @@ def spawn_rank(folder, environment):
     arguments = ["-c", _BOOT, json.dumps(list(map(str, sys.path))), folder]
     environment = {**environment, "PYTHONHASHSEED": str(seed)}
     if FOLDER in os.environ:
+        # Or the first rank's timeout would run while the servers of the others load.
+        for each in HASH_SEEDS[: int(environment["WORLD_SIZE"])]:
+            _wait_until_loaded(each)
         return Forked(arguments, environment, seed=seed)
     options = {"env": environment, "stdin": subprocess.PIPE, "start_new_session": True}
     return subprocess.Popen([sys.executable, "-u", *arguments], **options)

@@ -28,8 +28,10 @@ class GuardedModuleMixin(nn.Module):
             probe = torch.empty(0, dtype=dtype, device=device)
             if fn(probe) is not probe:
                 raise RuntimeError(
-                    "A model on BMTrain cannot change its dtype or device. "
-                    'Do that before convert(model, to="bmt").'
+                    "A model on BMTrain cannot change its dtype or device. Do that before "
+                    'convert(model, to="bmt"). If a trainer is moving it, import Trainer from '
+                    "backendmap.integrations.transformers, or SFTTrainer from "
+                    "backendmap.integrations.trl."
                 )
         return super()._apply(fn, *args, **kwargs)
 

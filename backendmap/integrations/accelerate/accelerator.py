@@ -33,12 +33,14 @@ from backendmap.integrations.accelerate.data_loader import (
     prepare_data_loader,
 )
 from backendmap.model import module_state, traversal
+from backendmap.model.containers import map_tensors
 from backendmap.model.state_dict import full_state_dict
 from backendmap.model.topology import parallel_dims
 from backendmap.optim import grad_sync
 from backendmap.optim.clip_grad import clip_grad_norm_
 from backendmap.optim.optimizer import adopt_optimizer
 from backendmap.optim.precision import get_precision, step_was_skipped
+from backendmap.parallel.context.tensor import full_tensor
 
 # Each would shard the model a second time. The launcher turns them on by these variables.
 _OTHER_PARALLELISM = {
@@ -206,7 +208,7 @@ class Accelerator(accelerate.Accelerator):
     def _batch_sizes(self) -> BatchSizes:
         if self._fixed_batch is not None:
             return self._fixed_batch[0]
-        return get_batch_sizes(self.gradient_state.active_dataloader)
+        return get_batch_sizes(self.gradient_state.active_dataloader, self.num_processes)
 
     @contextmanager
     def _use_batch(self, sizes: BatchSizes, weight: torch.Tensor | float = 1.0) -> Iterator[None]:
@@ -253,7 +255,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         """Collective: concatenate the replicas' tensors, which may have different lengths."""
-        group = self._dims.group("dp")
+        group, tensor = self._dims.group("dp"), full_tensor(tensor)
         if group.size == 1:
             return tensor
         tensor = torch.atleast_1d(tensor.detach())
@@ -281,9 +283,6 @@ class Accelerator(accelerate.Accelerator):
         except TypeError:
             use_gather_object = True
         rows = sum(self._batch_sizes or ()) or None
-        if self.num_processes == 1 and self.gradient_state.end_of_dataloader:
-            # Trainer repeats the loss for a full batch, and relies on this to weigh a short one.
-            rows = max(self.gradient_state.remainder, 0) or None
         if use_gather_object:
             by_rank = gather_object([input_data])
             by_replica = by_rank[:: len(by_rank) // self.num_processes]
@@ -295,9 +294,12 @@ class Accelerator(accelerate.Accelerator):
 
         return recursively_apply(gather, input_data)
 
+    def pad_across_processes(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().pad_across_processes(map_tensors(full_tensor, tensor), *args, **kwargs)
+
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduce(tensor: torch.Tensor) -> torch.Tensor:
-            stacked = self._gather_tensor(tensor[None])
+            stacked = self._gather_tensor(full_tensor(tensor)[None])
             if reduction == "max":
                 return stacked.amax(0)
             total = stacked.sum(0, dtype=tensor.dtype)

@@ -122,8 +122,10 @@ class _Splitter(NamedTuple):
         """Give each replica a batch, since all must call the model. Return the true sizes too."""
         sizes = [len(batch) if self.batch_size else 1 for batch in batches]
         sizes += [0] * (self.replicas - len(batches))
-        if self.replicas == 1 or min(sizes) == (self.batch_size or 1):
+        if min(sizes) == (self.batch_size or 1):
             return batches, None
+        if self.replicas == 1:
+            return batches, sizes
         if not self.batch_size:
             return list(islice(cycle(batches), self.replicas)), sizes
         spare = cycle([sample for batch in batches for sample in batch])
@@ -329,11 +331,12 @@ def get_epochs(loader: Any) -> Epochs | None:
     return dataset.epochs if isinstance(dataset, _MapDataset | _IterableDataset) else None
 
 
-def get_batch_sizes(loader: Any, *, forget: bool = False) -> BatchSizes:
+def get_batch_sizes(loader: Any, replicas: int, *, forget: bool = False) -> BatchSizes:
     """Return the sizes of the global batch that a loader has yielded last."""
     if (epochs := get_epochs(loader)) is None:
         return None
     sizes = epochs.sizes[loader.end_of_dataloader]
     if forget:
         epochs.sizes[loader.end_of_dataloader] = None
-    return sizes
+    # A sampler that deals the samples out by itself knows only of this replica's.
+    return sizes if sizes and len(sizes) == replicas else None

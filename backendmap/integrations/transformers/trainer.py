@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import cached_property
 from math import prod
 from types import SimpleNamespace
 from typing import Any
@@ -75,9 +75,8 @@ class TrainerMixin(LossMixin, CheckpointMixin):
         super().create_accelerator_and_postprocess()
         self.accelerator = Accelerator(**self._accelerator_args)
         self.accelerator.even_batches = False  # Or else repeated rows would count.
-        self.gather_function = partial(
-            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
-        )
+        # Which takes tensors of any length, and objects, without eval_use_gather_object.
+        self.gather_function = self.accelerator.gather_for_metrics
         self._wrap_steps()
         if self.model is not None:
             self.accelerator._use_dims(parallel_dims(self.model))

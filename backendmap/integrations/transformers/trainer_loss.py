@@ -19,6 +19,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from backendmap.integrations.accelerate.data_loader import BatchSizes, get_batch_sizes
 from backendmap.integrations.transformers.models import architecture_of, is_transformers_model
+from backendmap.model.containers import map_tensors
+from backendmap.parallel.context.tensor import full_tensor
 
 # The architectures whose own loss is a mean over the labels that are not ignored.
 _MEAN_OVER_LABELS = (
@@ -72,7 +74,8 @@ class LossMixin(transformers.Trainer):
         def read() -> Any:
             batch = next(epoch_iterator, None)
             loader = self.accelerator.gradient_state.active_dataloader
-            sizes.extend([] if batch is None else [get_batch_sizes(loader, forget=True)])
+            if batch is not None:
+                sizes.append(get_batch_sizes(loader, self.accelerator.num_processes, forget=True))
             return batch
 
         with replaced(self.args, "average_tokens_across_devices", False):
@@ -162,14 +165,15 @@ class LossMixin(transformers.Trainer):
     def _prediction_step(
         self, step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        """Collective: return the global batch's loss, and the logits of entire sequences."""
         accelerator = self.accelerator
         if accelerator.num_processes == 1:
-            return step(self, model, inputs, *args, **kwargs)
+            return map_tensors(full_tensor, step(self, model, inputs, *args, **kwargs))
         with replaced(self.args, "average_tokens_across_devices", False):
             own_items = self._get_num_items_in_batch([inputs], self.args.device)
         (share,) = self._get_shares([inputs], [accelerator._batch_sizes], own_items)
         with self._using(share):
-            loss, *outputs = step(self, model, inputs, *args, **kwargs)
+            loss, *outputs = map_tensors(full_tensor, step(self, model, inputs, *args, **kwargs))
         if loss is not None:
             with accelerator._use_batch(None):
                 loss = accelerator.reduce(share.weigh(loss), "mean")
