@@ -96,6 +96,6 @@ class QuantizedRuntime(Runtime):
         # After one call in eval mode, the AVX512-BF16 kernel would pass no gradient back.
         for layer in model.modules():
             if getattr(layer, "support_avx512bf16_for_cpu", False):
-                layer.support_avx512bf16_for_cpu = False
+                vars(layer)["support_avx512bf16_for_cpu"] = False
                 undo_cpu_packing(layer)
         return super().prepare(model)
