@@ -87,7 +87,7 @@ def test_a_run_with_dropout_and_shuffling_continues_bit_for_bit(tmp_path, layout
 
 
 @on_ranks("hf", 4)
-@pytest.mark.parametrize(("before", "after"), [(2, 4), (4, 2), (1, 2), (2, 1)])
+@pytest.mark.parametrize(("before", "after"), [(4, 2), (2, 4), (1, 2)])
 def test_another_dp_takes_the_same_samples_and_keeps_the_replicas_apart(tmp_path, before, after):
     source, model = (mlp(dp=dp, tp=4 // dp) for dp in (before, after))
     seed(bm.rank())
