@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import nn
 
+from backendmap.adapters.trainable import adapted_layers
 from backendmap.distributed import state
 from backendmap.distributed.consensus import all_reduce_max
 from backendmap.distributed.device_mesh import world_control_group
@@ -67,6 +68,13 @@ class TrainerMixin(LossMixin, CheckpointMixin):
             after = max((i + 1 for i, base in enumerate(others) if _is_users(base)), default=0)
             if after:
                 cls.__bases__ = (*others[:after], TrainerMixin, *others[after:])
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        name = "validate_quantization_for_training"
+        validate = getattr(transformers.trainer, name)
+        # It knows only PEFT's adapters, and would take a model with ours for one that cannot train.
+        with replaced(transformers.trainer, name, lambda m: adapted_layers(m) or validate(m)):
+            super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         for name, reason in _REFUSED.items():

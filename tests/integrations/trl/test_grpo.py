@@ -102,3 +102,9 @@ def test_a_run_that_samples_resumes(layout, tmp_path):
 def test_a_batch_that_only_the_number_of_processes_makes_whole_is_refused(layout, tmp_path):
     with pytest.raises(ValueError, match="With dp=1, generation_batch_size is 3"):
         Run("GRPO", {"batch": 3}).trainer(tmp_path, layout)
+
+
+@on_layouts([], ["tp2-dp2"])
+def test_a_stream_of_prompts_matches(layout, tmp_path):
+    stream = trl_runs.dataset(["prompt"], 24).to_iterable_dataset()
+    Run("GRPO", options=lambda _: {"train_dataset": stream}).assert_matches_stock(tmp_path, layout)

@@ -132,3 +132,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(layout, tmp_path):
                 Run(method, {name: value, "batch": 4}).trainer(tmp_path, layout)
     with pytest.raises(NotImplementedError, match="head has an adapter"):
         Run("SFT", edit=lambda m: adapters.add_lora(m, "lm_head")).trainer(tmp_path, layout)
+
+
+@on_layouts([], ["cp2-dp2"])
+def test_a_stream_of_texts_matches(layout, tmp_path):
+    stream = trl_runs.dataset(["text"], 24).to_iterable_dataset()
+    Run("SFT", options=lambda _: {"train_dataset": stream}).assert_matches_stock(tmp_path, layout)
