@@ -110,9 +110,32 @@ def test_each_class_equals_one_process_and_one_rank_has_each_matrix(layout):
 
 
 @thorough
-@on_layouts("tp", "cp", "dp", {"tp": 3}, {"dp": 3}, *PAIRS)
+@on_layouts("tp", "cp", "dp", {"tp": 3}, *PAIRS)
 def test_so_it_is_in_the_other_layouts(layout):
     assert_each_class_equals_one_process(layout)
+
+
+def copy_gradients(model, plain):
+    for ref in traversal.parameter_refs(model):
+        grad = gather_full_tensor(piece_like(ref.piece(), ref.raw.grad))
+        plain.get_parameter(ref.path).grad = grad
+
+
+@thorough
+@on_layouts({"dp": 3})
+def test_with_the_same_gradients_a_step_has_the_bits_of_one_process(layout):
+    """Three replicas round their gradients otherwise than one process, which 8 bits magnify."""
+    for cls in CLASSES:
+        plain = llama().float()
+        model = sharded(plain, **layout)
+        optimizers = build(model, cls)[0], build(plain, cls, directly)[0]
+        for step in range(3):
+            model.zero_grad()
+            lm_loss(model, models.mine(models.batch(step))).backward()
+            copy_gradients(model, plain)
+            for optimizer in optimizers:
+                optimizer.step()
+        assert_same_state(model, plain, rtol=0, atol=0)
 
 
 @thorough
@@ -365,9 +388,7 @@ def test_in_float16_an_overflow_on_one_rank_skips_the_step_on_all(layout):
     model.zero_grad()
     lm_loss(model, models.mine(models.batch(0))).mul(1e-2).backward()
     plain = llama().float()
-    for ref in traversal.parameter_refs(model):
-        grad = gather_full_tensor(piece_like(ref.piece(), ref.raw.grad))
-        plain.get_parameter(ref.path).grad = grad
+    copy_gradients(model, plain)
     for each in (optimizer, build(plain, Muon, directly)[0]):
         each.step()
     assert not step_was_skipped(optimizer)
