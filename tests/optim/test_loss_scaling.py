@@ -262,6 +262,13 @@ def test_a_loss_that_enters_the_model_elsewhere_is_not_scaled_and_says_so(loss):
     assert_near(*({k: g for k, g in gradients(e).items() if g is not None} for e in (model, plain)))
 
 
+@on_layouts_quick_on([], "dp", backends=["hf"], devices=["sim"])
+def test_a_kept_activation_is_found_from_the_thread_of_a_device_too(layout):
+    model, _ = pair(**layout)
+    with pytest.warns(UserWarning, match="without loss scaling"):
+        with_a_kept_activation(model, 1).backward()
+
+
 def test_a_copy_of_the_model_has_its_own_scale_and_a_copy_of_a_layer_shares_it():
     model, _ = pair()
     for copied, scale in ((copy.deepcopy(model), 2**16), (copy.deepcopy(model.head), 2**15)):

@@ -44,7 +44,7 @@ class ParamAllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, param: Any, dtype: torch.dtype) -> torch.Tensor:
         ctx.comm, ctx.world_size = param._zero_comm, nccl.commCount(param._zero_comm)
-        padded = all_gather(param, ctx.comm, dtype).to(param.dtype)
+        padded: Any = all_gather(param, ctx.comm, dtype).to(param.dtype)
         ctx.partition_size, ctx.tensor_size = len(padded) // ctx.world_size, len(param)
         ctx.gathers_weight = True  # The loss scale ends before this node.
         return padded.new_empty(0).set_(padded.untyped_storage(), 0, param._original_shape)
