@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from trl.trainer import utils
 
-from backendmap._compat.compile import dynamo_disable
+from backendmap._compat.compile import dynamo_disable, dynamo_skip
 from backendmap.integrations.accelerate.accelerator import is_placed
 from backendmap.integrations.peft.classes import is_copy_wrapper
 from backendmap.integrations.trl.patches import replaced_globals
@@ -45,7 +45,7 @@ def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
     return _fused_forward(model, forward, args, kwargs)
 
 
-@dynamo_disable
+@dynamo_skip
 def _fused_forward(model: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     kernel, dims = _Kernel(model.get_output_embeddings()), module_state.get_dims(model)
     # TRL reads the head's weight three times, and BMTrain would gather it for each.
@@ -75,10 +75,12 @@ class _Kernel:
     head: Any = None
     targets: Any = None
 
+    @dynamo_disable
     def get_head(self) -> VocabShard:
         self.head = VocabShard.of(_active_layer(self.layer))
         return self.head
 
+    @dynamo_disable
     def apply(
         self,
         hidden: Tensor,

@@ -18,6 +18,8 @@ from backendmap.model.storage import ParamRef
 class BaseModel(nn.Module):
     """Calls a model with its adapter disabled."""
 
+    policy: nn.Module
+
     def __init__(self, policy: nn.Module) -> None:
         super().__init__()
         # No submodule: what TRL does to its reference model must not reach the policy.

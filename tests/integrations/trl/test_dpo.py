@@ -31,7 +31,11 @@ def test_our_lora_is_disabled_for_the_reference(layout, tmp_path):
 @on_layouts([], ["tp2-dp2"])
 def test_a_lora_that_has_been_trained_is_part_of_the_reference(layout, tmp_path):
     run = Run("DPO", edit=lambda model: adapted.stirred(trl_runs.add_lora(model)))
-    first, *_, last = (log for log in run.outcome(tmp_path, layout).logs if "loss" in log)
+    assert_leaves_its_reference(run.outcome(tmp_path, layout))
+
+
+def assert_leaves_its_reference(outcome):
+    first, *_, last = (log for log in outcome.logs if "loss" in log)
     assert first["rewards/chosen"] == pytest.approx(0, abs=1e-6)
     assert last["rewards/chosen"] != pytest.approx(0, abs=1e-3)
 
@@ -77,3 +81,12 @@ def test_precomputed_log_probabilities_match(layout, tmp_path):
 @on_layouts([], ["tp2-dp2"])
 def test_a_reference_that_follows_the_policy_resumes(layout, tmp_path):
     Run("DPO", SYNCED).assert_resumes(tmp_path, layout)
+
+
+@on_layouts([], ["tp2-dp2"])
+def test_a_model_from_the_sft_trainer_is_its_own_reference(layout, tmp_path):
+    def fine_tune(model):
+        Run("SFT", edit=lambda _: model).trainer(tmp_path / "sft", layout).train()
+        return model
+
+    assert_leaves_its_reference(Run("DPO", edit=fine_tune).outcome(tmp_path, layout))
