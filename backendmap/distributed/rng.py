@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from backendmap.distributed.consensus import tensor_checksum
+from backendmap.distributed.consensus import hash_repr, tensor_checksum
 from backendmap.distributed.process_group import Group, broadcast_
 
 
@@ -207,6 +207,28 @@ def seed_generator(name: str, seed: int, device: torch.device) -> None:
         sys.modules["numpy"].random.seed(seed % (1 << 32))
     else:
         get_generator(device if name == device.type else torch.device(name)).manual_seed(seed)
+
+
+class HostRNG:
+    """States of the host's generators, seeded by a key, which replace the program's for a while."""
+
+    def __init__(self, *key: object) -> None:
+        self._seed = hash_repr(key)
+        self._states: dict[str, Any] = {}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        cpu = torch.device("cpu")
+        outer = get_rng_states(cpu)
+        if self._states:
+            set_rng_states(self._states, cpu)
+        for name in outer.keys() - self._states.keys():
+            seed_generator(name, self._seed, cpu)
+        try:
+            yield
+        finally:
+            self._states = get_rng_states(cpu)
+            set_rng_states(outer, cpu)
 
 
 def _generators(device: torch.device) -> list[Generator]:

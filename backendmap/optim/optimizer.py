@@ -133,9 +133,27 @@ def adopt_optimizer(model: nn.Module, instance: OptimizerT) -> OptimizerT:
     def check(_: list[Piece]) -> OptimizerT:
         if not isinstance(instance, optim.Optimizer):
             raise TypeError(f"Expected a torch.optim.Optimizer, found {type(instance).__name__}.")
+        if is_per_parameter(instance):
+            declared[instance] = True  # A trainer saves it with a checkpoint.
         return instance
 
     return instance if instance in _runtimes else _set_up(model, check, covers_all_params=False)
+
+
+def find_model(instance: optim.Optimizer, models: Iterable[nn.Module]) -> nn.Module:
+    """Return the model that an optimizer trains, or a ``ModuleList`` if it trains several."""
+    trained = {id(param) for group in instance.param_groups for param in group["params"]}
+    found = [
+        model
+        for model in models
+        if any(id(ref.raw) in trained for ref in traversal.parameter_refs(model))
+    ]
+    if not found:
+        raise ValueError(
+            f"The parameters of this {type(instance).__name__} are in none of the models. Pass "
+            "its model with it, or before it."
+        )
+    return found[0] if len(found) == 1 else nn.ModuleList(found)
 
 
 def _set_up(
@@ -193,9 +211,9 @@ def _set_up(
     allow_mixed_lists(all_params)
     _register_step_hooks(instance, model, runtimes, covers_all_params=covers_all_params)
     dims = module_state.get_dims(traversal.unwrap(model))
-    # Under DDP and its like, each rank's ``state_dict()`` stays complete.
-    is_sharded = any(group.size > 1 for _, piece in pieces for group in piece.axes)
-    if flat or is_sharded or (dims is not None and dims.size() > 1):
+    # If every rank holds all that it trains, a program may save rank 0's ``state_dict()`` alone.
+    is_sharded = any(group.size > 1 for _, piece in trained for group in piece.axes)
+    if flat or is_sharded or (declared.get(instance) and dims is not None and dims.size() > 1):
         owners.assign_owners(instance, model)
     if dims is None or not state.get_runtime(dims.backend)._has_units:
         for handle in grad_sync.mark_local_grads(model, runtimes):

@@ -191,5 +191,5 @@ def test_what_would_go_wrong_is_refused(layout):
     model = parallelize(mlp(), **layout)
     with pytest.raises(ValueError, match="dp=1, but this accelerator has counted 2"):
         accelerator.prepare(model)
-    with pytest.raises(ValueError, match="Prepare the model with it"):
+    with pytest.raises(ValueError, match="Pass its model with it"):
         accelerator.prepare(torch.optim.SGD(model.parameters()))

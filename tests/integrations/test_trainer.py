@@ -294,6 +294,8 @@ def test_the_stock_trainer_says_which_import_to_use(layout, tmp_path):
     plain = tiny()
     model = parallelize(copy.deepcopy(plain), **layout)
     args = arguments(transformers.TrainingArguments, tmp_path)
-    with pytest.raises(ValueError, match=r"Trainer from backendmap\.integrations\.transformers"):
+    with pytest.raises(
+        (RuntimeError, ValueError), match=r"Trainer from backendmap\.integrations\.transformers"
+    ):
         transformers.Trainer(model, args, collate, rows(16)).train()
     assert_close(bm.full_state_dict(model), dict(plain.state_dict()), check_device=False)

@@ -158,7 +158,9 @@ def test_save_model_writes_what_one_process_loads(layout, adapter, tmp_path):
     options = {"eval_strategy": "no", "max_steps": 2}
     trainer = run(tmp_path / "run", model, rows(8), **options)
     trainer.save_model(tmp_path / "saved")
-    batch = {key: value.to(bm.device()) for key, value in collate(rows(2)).items()}
+    batch = {
+        key: value.to(bm.device()) for key, value in collate(rows(2)).items() if key != "labels"
+    }
     logits = model.eval()(**batch).logits.detach().cpu()
     with alone():
         if adapter:

@@ -98,7 +98,12 @@ def state_elements(optimizer):
 
 def assert_each_class_equals_one_process(layout, classes=CLASSES):
     for cls in classes:
-        ours, theirs = assert_equals_one_process(layout, cls)
+        is_replicated = "tp" not in layout and layout.get("dp_replicate", 1) == layout.get("dp", 1)
+        # Muon's constructor refuses BMTrain's flat shards.
+        is_adopted = is_replicated and bm.parallel_dims(nn.Module()).backend == "hf"
+        ours, theirs = assert_equals_one_process(
+            layout, cls, adopted if is_adopted else bm.optimizer
+        )
         own, expected = state_elements(ours), state_elements(theirs)
         assert total(own) == expected
         assert all(found in (0, full) for found, full in zip(own, expected, strict=True))
@@ -113,6 +118,12 @@ def test_each_class_equals_one_process_and_one_rank_has_each_matrix(layout):
 @on_layouts("tp", "cp", "dp", {"tp": 3}, *PAIRS)
 def test_so_it_is_in_the_other_layouts(layout):
     assert_each_class_equals_one_process(layout)
+
+
+@on_layouts("cp", backends=["hf"])
+def test_an_optimizer_of_replicated_weights_keeps_all_its_state_on_each_rank(layout):
+    ours, theirs = assert_equals_one_process(layout, Muon)
+    assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
 
 
 def copy_gradients(model, plain):

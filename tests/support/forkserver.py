@@ -38,6 +38,7 @@ PRELOADED = (
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
+    "transformers.trainer",
 )
 _SERVE = f"import sys, {__name__} as server; server.serve(int(sys.argv[1]))"
 

@@ -38,7 +38,7 @@ from backendmap.model.state_dict import full_state_dict
 from backendmap.model.topology import parallel_dims
 from backendmap.optim import grad_sync
 from backendmap.optim.clip_grad import clip_grad_norm_
-from backendmap.optim.optimizer import adopt_optimizer
+from backendmap.optim.optimizer import adopt_optimizer, find_model
 from backendmap.optim.precision import get_precision, step_was_skipped
 from backendmap.parallel.context.tensor import full_tensor
 
@@ -73,6 +73,8 @@ class Accelerator(accelerate.Accelerator):
     Raises:
         NotImplementedError: another kind of parallelism is turned on, or fp8.
     """
+
+    flag_tensor: torch.Tensor | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
@@ -176,7 +178,7 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         if not isinstance(optimizer, AcceleratedOptimizer):
-            adopt_optimizer(self._model_of(optimizer), optimizer)
+            adopt_optimizer(find_model(optimizer, self._models), optimizer)
             optimizer = _Optimizer(optimizer, device_placement=False, scaler=self.scaler)
             optimizer._is_accelerate_prepared = True
         return super().prepare_optimizer(optimizer)
@@ -189,20 +191,6 @@ class Accelerator(accelerate.Accelerator):
             scheduler.steps = 1 if self.split_batches or not with_optimizer else self.num_processes
             scheduler._is_accelerate_prepared = True
         return super().prepare_scheduler(scheduler)
-
-    def _model_of(self, optimizer: torch.optim.Optimizer) -> nn.Module:
-        """Return the prepared model that an optimizer trains, or a list of those that it does."""
-        trained = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        models = [
-            model
-            for model in self._models
-            if any(id(ref.raw) in trained for ref in traversal.parameter_refs(model))
-        ]
-        if not models:
-            raise ValueError(
-                "The optimizer trains no prepared model. Prepare the model with it, or first."
-            )
-        return models[0] if len(models) == 1 else nn.ModuleList(models)
 
     @property
     def _batch_sizes(self) -> BatchSizes:
@@ -308,7 +296,8 @@ class Accelerator(accelerate.Accelerator):
         return recursively_apply(reduce, tensor, error_on_other_type=True)
 
     def check_trigger(self) -> bool:
-        is_set, self.flag_tensor = self.flag_tensor is not None, None
+        is_set = self.flag_tensor is not None
+        self.flag_tensor = None
         return bool(all_reduce_max(list(state.world_groups()), [is_set])[0])
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:

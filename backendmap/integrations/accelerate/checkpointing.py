@@ -16,6 +16,7 @@ from torch import nn
 from backendmap import checkpoint
 from backendmap.checkpoint.rank_state import load_rng_state
 from backendmap.integrations.accelerate.data_loader import get_epochs
+from backendmap.optim.optimizer import find_model
 
 if TYPE_CHECKING:
     from backendmap.integrations.accelerate.accelerator import Accelerator
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 def _hidden(accelerator: Accelerator) -> Iterator[list[tuple[str, nn.Module, Any]]]:
     """Hide the optimizers and the loaders. Yield each checkpoint's name, model and optimizer."""
     optimizers, loaders = accelerator._optimizers, accelerator._dataloaders
-    pairs = [(accelerator._model_of(each), each.optimizer) for each in optimizers]
+    pairs = [(find_model(each, accelerator._models), each.optimizer) for each in optimizers]
     trained = {module for model, _ in pairs for module in model.modules()}
     pairs += [(model, None) for model in accelerator._models if model not in trained]
     accelerator._optimizers, accelerator._dataloaders = [], []
@@ -70,7 +71,8 @@ def saving(accelerator: Accelerator) -> Iterator[None]:
 @contextmanager
 def loading(accelerator: Accelerator) -> Iterator[None]:
     """Collective: have Accelerate's ``load_state``, in the body, read the checkpoints."""
-    loaders, loaded = accelerator._dataloaders, []
+    loaders = accelerator._dataloaders
+    loaded: list[tuple[Path, nn.Module, Any]] = []
 
     def load(models: list[nn.Module], folder: str) -> None:
         if missing := [name for name, *_ in pairs if not Path(folder, name).is_dir()]:

@@ -8,24 +8,20 @@ is why this is done in those two, and not in a subclass of the loader.
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import chain, count, cycle, islice, pairwise
 from math import ceil
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 import torch.distributed as dist
 from accelerate import data_loader
 from accelerate.utils import DataLoaderConfiguration, broadcast_object_list
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from backendmap.distributed import rng
-from backendmap.distributed.consensus import hash_repr
 from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.rng import HostRNG
 
 # How many samples each replica has of a global batch, if they do not all have a full batch.
 BatchSizes = list[int] | None
@@ -38,20 +34,6 @@ _WORKER_OPTIONS = (
     "prefetch_factor",
     "persistent_workers",
 )
-
-
-@contextmanager
-def _seeded(*key: object) -> Iterator[None]:
-    """Seed the CPU's generators for the body of a ``with`` statement, and then restore them."""
-    seed, states = hash_repr(key) % 2**32, (random.getstate(), numpy.random.get_state())
-    random.seed(seed)
-    numpy.random.seed(seed)
-    try:
-        with rng.seeded(torch.device("cpu"), seed):
-            yield
-    finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
 
 
 class Epochs:
@@ -97,10 +79,11 @@ class Epochs:
         if self._generator is not None and self._generator is self._loader_generator:
             # torch's own loader draws its workers' seed before it shuffles.
             torch.empty((), dtype=torch.int64).random_(generator=self._generator)
-        with _seeded(key):
+        states = HostRNG(key)
+        with states.in_use():
             items = iter(source)
         for index in count():
-            with _seeded(key, index):
+            with states.in_use():
                 item = next(items, None)
             if item is None:
                 return
@@ -147,7 +130,7 @@ class _BatchSampler(data_loader.BatchSamplerShard):
     ) -> None:
         super().__init__(batches, replicas, rank, config.split_batches)
         self._epochs, self._pads = epochs, config.even_batches
-        self._sources = batches, getattr(batches, "sampler", None), dataset
+        self._sources: tuple[Any, ...] = batches, getattr(batches, "sampler", None), dataset
 
     def set_epoch(self, epoch: int) -> None:
         self._epochs.epoch = epoch
@@ -191,7 +174,7 @@ class _MapDataset(Dataset[Any]):
         vars(self).update(_is_batched=is_batched, set_epoch=sampler.set_epoch)
 
     def __getitems__(self, batch: _Indices) -> Any:
-        with _seeded(batch.key):
+        with HostRNG(batch.key).in_use():
             if not self._is_batched:
                 return self._collate(self._dataset[batch.indices])
             if getitems := getattr(self._dataset, "__getitems__", None):

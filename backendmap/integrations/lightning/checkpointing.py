@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from backendmap.checkpoint.io.reader import safe_sibling
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
 from backendmap.model.state_dict import load_full_state_dict
+from backendmap.optim.optimizer import find_model
 
 _PART = re.compile(r"part\d+-[0-9a-f]{16}")
 _KEY = "lightning_parts"
@@ -39,24 +40,12 @@ def _param_ids(*optimizers: Optimizer) -> set[int]:
     return {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
 
 
-def find_owner(optimizer: Optimizer, modules: Iterable[nn.Module]) -> nn.Module:
-    """Return the module that has an optimizer's parameters; a list of them if it takes several."""
-    ids = _param_ids(optimizer)
-    owners = [each for each in modules if not ids.isdisjoint(map(id, each.parameters()))]
-    if not owners:
-        raise ValueError(
-            f"The parameters of this {type(optimizer).__name__} are in none of the models. Pass "
-            "its model with it, and build it after the model is set up."
-        )
-    return owners[0] if len(owners) == 1 else nn.ModuleList(owners)
-
-
 def _split(objects: Mapping[str, Any]) -> list[_Part]:
     modules = {key: each for key, each in objects.items() if isinstance(each, nn.Module)}
     parts = [_Part([key], module, []) for key, module in modules.items()]
     for key, optimizer in objects.items():
         if isinstance(optimizer, Optimizer):
-            model = find_owner(optimizer, modules.values())
+            model = find_model(optimizer, modules.values())
             part = next((part for part in parts if part.model is model), None)
             # A checkpoint holds one state for each parameter.
             if part is None or _param_ids(optimizer) & _param_ids(*part.optimizers):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,11 +15,9 @@ from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch.utilities.data import _update_dataloader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from backendmap.distributed import rng
-from backendmap.distributed.consensus import hash_repr
 from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.rng import HostRNG
 
-_CPU = torch.device("cpu")
 _END = object()
 
 
@@ -44,27 +41,6 @@ def follow_replicas(loader: Any, dims: ParallelDims) -> None:
         loader.worker_init_fn = partial(pl_worker_init_function, rank=dims.rank("dp"))
 
 
-class _PrivateRNG:
-    """States of the host's generators, which take the place of the program's for a while."""
-
-    def __init__(self, *key: int) -> None:
-        self._seed = hash_repr(key)
-        self._states: dict[str, Any] = {}
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        outer = rng.get_rng_states(_CPU)
-        if self._states:
-            rng.set_rng_states(self._states, _CPU)
-        for name in outer.keys() - self._states.keys():
-            rng.seed_generator(name, self._seed, _CPU)
-        try:
-            yield
-        finally:
-            self._states = rng.get_rng_states(_CPU)
-            rng.set_rng_states(outer, _CPU)
-
-
 class _SeededSampler(DistributedSamplerWrapper):
     """This replica's share of a sampler's order, which all replicas draw from one seed."""
 
@@ -76,7 +52,7 @@ class _SeededSampler(DistributedSamplerWrapper):
         self._get_seed = get_seed
 
     def __iter__(self) -> Iterator[Any]:
-        with _PrivateRNG(self._get_seed(), self.epoch, 0).in_use():
+        with HostRNG(self._get_seed(), self.epoch, 0).in_use():
             return iter(list(super().__iter__()))
 
 
@@ -181,7 +157,7 @@ class ReplicaLoader:
     def __iter__(self) -> Iterator[Any]:
         epoch = self._shared.get_epoch()
         _set_sampler_epoch(self._loader, epoch)
-        private = _PrivateRNG(self._get_seed(self._dims.rank("dp")), epoch, 1)
+        private = HostRNG(self._get_seed(self._dims.rank("dp")), epoch, 1)
         with private.in_use():
             batches, count = iter(self._loader), 0
         while True:

@@ -15,7 +15,7 @@ from backendmap.checkpoint.io import atomic
 from backendmap.checkpoint.rank_state import load_rank_state
 from backendmap.integrations.lightning import checkpointing, data, metrics, modules
 from backendmap.integrations.lightning.ranks import ReplicaStrategy
-from backendmap.optim.optimizer import adopt_optimizer
+from backendmap.optim.optimizer import adopt_optimizer, find_model
 
 
 class FabricStrategy(ReplicaStrategy, ParallelStrategy):
@@ -51,7 +51,7 @@ class FabricStrategy(ReplicaStrategy, ParallelStrategy):
         return self._modules[-1]
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        return adopt_optimizer(checkpointing.find_owner(optimizer, self._modules), optimizer)
+        return adopt_optimizer(find_model(optimizer, self._modules), optimizer)
 
     def process_dataloader(self, dataloader: Any) -> Any:
         data.follow_replicas(dataloader, self.parallel_dims)

@@ -139,7 +139,8 @@ class TrainerMixin(LossMixin, CheckpointMixin):
             # A callback may go by the clock, or by what only rank 0 knows.
             flags = [getattr(self.control, name) for name in _CONTROL_FLAGS]
             agreed = all_reduce_max([world_control_group()], list(map(int, flags)))
-            vars(self.control).update(zip(_CONTROL_FLAGS, map(bool, agreed), strict=True))
+            for name, is_set in zip(_CONTROL_FLAGS, agreed, strict=True):
+                setattr(self.control, name, bool(is_set))
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     @cached_property

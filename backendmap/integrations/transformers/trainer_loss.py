@@ -63,8 +63,9 @@ class LossMixin(transformers.Trainer):
         self._share: _Share | None = None
         self._last_sizes: BatchSizes = None
         # On the instance, so as to be outside a subclass's methods too.
-        self.training_step = partial(self._training_step, type(self).training_step)
-        self.prediction_step = partial(self._prediction_step, type(self).prediction_step)
+        cls: Any = type(self)
+        self.training_step = partial(self._training_step, cls.training_step)
+        self.prediction_step = partial(self._prediction_step, cls.prediction_step)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if self.accelerator.num_processes == 1:
@@ -105,7 +106,7 @@ class LossMixin(transformers.Trainer):
             for size, weight in zip(sizes, weights, strict=True)
         ]
 
-    def _count_labels(self, batch: Any) -> torch.Tensor | None:
+    def _count_labels(self, batch: Any) -> Any:
         with (
             replaced(self, "model_accepts_loss_kwargs", True),
             replaced(self.args, "average_tokens_across_devices", False),
