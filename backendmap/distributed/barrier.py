@@ -6,7 +6,8 @@ A collective that is matched with a different one on the other ranks may abort t
 from __future__ import annotations
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from backendmap.distributed import background, state
@@ -46,6 +47,25 @@ def monitored_barrier(action: str) -> None:
             )
         time.sleep(pause if arrived < size else 0)
         pause = min(1.2 * pause, 0.1)
+
+
+@contextmanager
+def after_first_rank(action: str) -> Iterator[None]:
+    """Have the other ranks leave the body only once rank 0 has. That never waits for them."""
+    if not (state.world_groups() and state.has_shared_store()):
+        yield
+        return
+    store, rank = state.shared_store(), state.rank()
+    ask = partial(call_with_timeout, store.timeout)
+    key, outcome = f"{action}/done{ask(store.add, f'{action}/rank{rank}', 1)}", "failed"
+    try:
+        yield
+        outcome = "done"
+    finally:
+        if rank == 0:
+            ask(store.set, key, outcome)
+    if ask(store.get, key) != b"done":
+        raise RuntimeError(f"{action} has failed on rank 0. Look at that rank's output.")
 
 
 def mark_exited() -> None:

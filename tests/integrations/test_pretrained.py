@@ -112,6 +112,21 @@ def test_with_context_parallelism_alone_the_folder_is_complete_on_return(tmp_pat
     assert_round_trip(tmp_path, "llama", layout)
 
 
+def save_on_both_ranks_and_then_on_the_first(folder):
+    plain = models.transformer("llama")
+    model = bm.parallel.parallelize(models.transformer("llama"), cp=2)
+    (folder / "file").touch()
+    with pytest.raises((OSError, RuntimeError)):
+        model.save_pretrained(folder / "file/inside")
+    if bm.rank() == 0:
+        model.save_pretrained(folder)
+        assert_same_state(Auto.from_pretrained(folder), plain, **EXACT)
+
+
+def test_with_context_parallelism_alone_the_first_rank_may_save_by_itself(tmp_path):
+    bm.launch(save_on_both_ranks_and_then_on_the_first, 2, args=(tmp_path,), device="cpu")
+
+
 @on_layouts({"dp": 3})
 def test_each_rank_reads_its_share_of_the_bytes_even_of_fused_experts(tmp_path, layout):
     settings = {"hidden_size": 48, "intermediate_size": 96, "num_local_experts": 6}

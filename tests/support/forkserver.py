@@ -38,7 +38,6 @@ PRELOADED = (
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
-    "transformers.trainer",
 )
 _SERVE = f"import sys, {__name__} as server; server.serve(int(sys.argv[1]))"
 
@@ -141,6 +140,8 @@ def _preload():
     for name in PRELOADED:
         if importlib.util.find_spec(name.partition(".")[0]):
             importlib.import_module(name)
+    if importlib.util.find_spec("trl"):  # Then all that the trainer needs is there too.
+        importlib.import_module("transformers.trainer")
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 

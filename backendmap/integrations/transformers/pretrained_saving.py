@@ -22,9 +22,9 @@ from backendmap.adapters import trainable
 from backendmap.checkpoint import local_state
 from backendmap.checkpoint.io import atomic, safetensors
 from backendmap.checkpoint.io.safetensors import TensorEntry
-from backendmap.core.discovery import import_required
+from backendmap.core.discovery import NATIVE_BACKEND, import_required
 from backendmap.distributed import background, state
-from backendmap.distributed.barrier import monitored_barrier
+from backendmap.distributed.barrier import after_first_rank, monitored_barrier
 from backendmap.distributed.consensus import collective_check
 from backendmap.integrations.transformers import key_mapping
 from backendmap.integrations.transformers.key_mapping import Source
@@ -51,6 +51,10 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if options["state_dict"] is not None:
         _check_is_full(model, options["state_dict"])
         return type(model).save_pretrained(model, *args, **kwargs)
+
+    if _is_replicated(model):
+        with after_first_rank(_ACTION):
+            return type(model).save_pretrained(model, *args, **kwargs)
 
     background.wait()
     monitored_barrier(f"{_ACTION} without state_dict=")
@@ -84,6 +88,14 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             while next(gathered, None) is not None:
                 pass
     return None
+
+
+def _is_replicated(model: Any) -> bool:
+    """Whether every rank has all that is to be saved, so that rank 0 may also call alone."""
+    dims = module_state.get_dims(model)
+    if dims is None or dims.backend != NATIVE_BACKEND:
+        return False
+    return dims.size("tp", "dp") == 1 and not trainable.adapted_layers(model)
 
 
 def _check_is_full(model: Any, given: Any) -> None:
