@@ -9,6 +9,8 @@ FRAMEWORKS = {
     "deepspeed": "deepspeed",
     "megatron": "megatron.core",
     "bitsandbytes": "bitsandbytes",
+    "lightning": "lightning",
+    "trl": "trl.trainer.sft_trainer",
 }
 
 
@@ -62,6 +64,9 @@ PARTS = (
     Part("bmt-example", ("tests/examples/test_finetune.py",), "bmt", _EXAMPLE_MODELS),
     Part("pretrained", ("tests/sweeps/pretrained",), models=_EXAMPLE_MODELS + _OTHER_MODELS),
     Part("bench-memory", benchmark="memory.py"),
+    Part("bench-trainer", benchmark="trainer.py"),
+    Part("lightning", ("tests/integrations/lightning",), "lightning"),
+    Part("trl", ("tests/integrations/trl",), "trl"),
 )
 
 

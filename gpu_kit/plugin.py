@@ -26,6 +26,8 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
     """Leave out the folders of other frameworks, which may not be installed."""
     if not (config.option.part and collection_path.is_dir()):
         return None
+    if collection_path.name == "docs":  # It imports every integration, and has no `gpu` test.
+        return True
     return framework_of(collection_path.name) not in (None, config.option.part.framework) or None
 
 

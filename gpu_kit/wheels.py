@@ -22,9 +22,14 @@ WITH_DEPENDENCIES = (
     *("setuptools>=77,<82", "ninja"),
     # What the next two lists require, beyond torch and transformers.
     *("einops", "hjson", "msgpack", "py-cpuinfo", "pillow", "psutil", "requests"),
+    "lightning-utilities",
 )
 # These require torch.
-WITHOUT_DEPENDENCIES = ("accelerate", "peft", "diffusers", "megatron-core", "bitsandbytes")
+WITHOUT_DEPENDENCIES = (
+    *("accelerate", "peft", "diffusers", "megatron-core", "bitsandbytes", "torchdata"),
+    # TRL also needs datasets, which is too large to bring.
+    *("lightning", "torchmetrics", "trl"),
+)
 # Pure Python, but published only as source.
 BUILT_HERE = ("deepspeed", "model-center")
 # BMTrain's NCCL would replace torch's. Only ModelCenter's tokenizers use jieba, which has 19 MB.

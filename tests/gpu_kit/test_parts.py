@@ -72,10 +72,13 @@ def test_the_docs_list_the_parts_by_their_numbers():
     assert listed == [(str(number), part.name) for number, part in enumerate(PARTS, 1)]
 
 
-# A peer of bench-tensor, transformers' own tensor parallelism, refuses the simulated device.
+# Their peers, transformers' own tensor parallelism and FSDP2, refuse the simulated device.
+NEED_CUDA = ("bench-tensor", "bench-trainer")
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    "name", [p.name for p in PARTS if p.benchmark and not p.framework and p.name != "bench-tensor"]
+    "name", [p.name for p in PARTS if p.benchmark and not p.framework and p.name not in NEED_CUDA]
 )
 def test_a_benchmark_runs_on_the_simulated_device(name, tmp_path):
     runner = Runner(tmp_path, None, "sim", workers=1, test_seconds=120, machine="described")

@@ -419,7 +419,7 @@ def test_fabric_saves_several_models_and_loads_some(tmp_path):
 SCRIPT = """
 import torch
 import backendmap as bm
-from tests.integrations import test_lightning as own
+from tests.integrations.lightning import test_strategy as own
 
 module = own.Regression(own.mlp())
 trainer = own.trainer_for(own.BackendMapStrategy(tp=2), devices=2, max_epochs=1)
