@@ -33,7 +33,8 @@ WITHOUT_DEPENDENCIES = (
 # Pure Python, but published only as source.
 BUILT_HERE = ("deepspeed", "model-center")
 # BMTrain's NCCL would replace torch's. Only ModelCenter's tokenizers use jieba, which has 19 MB.
-LEFT_OUT = ("nvidia-nccl-cu11", "jieba")
+# Lightning does not import pytorch-lightning. The rest is for TRL's datasets.
+LEFT_OUT = ("nvidia-nccl-cu11", "jieba", "pytorch-lightning", "datasets", "pandas", "pyarrow")
 
 
 def gather(folder: Path, python: str, cuda: str) -> None:

@@ -37,7 +37,7 @@ def test_tox_runs_each_end_of_the_range_and_pip_refuses_what_is_older(package):
     assert tuple(map(versions.release, ends)) == versions.TESTED[package]
     assert versions.is_tested(package, pins("")[package])
     assert pins("oldest-short") == pins("oldest")
-    (specifier,) = requirements(package, ROOT)
+    (specifier,) = set(requirements(package, ROOT))
     major, minor = versions.release(ends[0])
     assert list(specifier.filter([f"{major}.{minor - 1}.9", *ends])) == ends
     assert versions.tested_range(package) in (ROOT / "docs/testing.md").read_text()

@@ -359,14 +359,12 @@ def test_transformers_adds_saves_and_loads_an_adapter(axis, order, tmp_path):
     sizes = {axis: 2, "plan": plan_of("llama")}
     model, plain = pair(lora(), order, wrap=by_transformers, **sizes)
     assert_trains_alike(model, plain)
-    own = tmp_path / str(bm.rank())
-    with pytest.raises(NotImplementedError, match="full_state_dict"):
-        model.save_pretrained(own)
-    model.save_pretrained(tmp_path / "ours", state_dict=bm.full_state_dict(model))
-    torch.distributed.barrier()
-    loaded = parallelize(transformer(), **sizes)
-    loaded.load_adapter(tmp_path / "ours")
-    assert_same_loss(loaded, plain)
+    model.save_pretrained(tmp_path / "given", state_dict=bm.full_state_dict(model))
+    model.save_pretrained(tmp_path / "gathered")
+    for name in ("given", "gathered"):
+        loaded = parallelize(transformer(), **sizes)
+        loaded.load_adapter(tmp_path / name)
+        assert_same_loss(loaded, plain)
 
 
 @on_ranks("hf", 2)

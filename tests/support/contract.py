@@ -184,9 +184,11 @@ def converts_back_to_a_plain_model(model, plain):
     for other in (back, copy.deepcopy(back), pickle.loads(pickle.dumps(back))):
         assert (type(other), type(other.layers[0])) == (Net, Layer)
         assert other.head.weight is other.embed.weight
+        # By torch.compile, and by the wrapper that importing Lightning puts around it.
+        added = {"_is_torch_compile", "_compile_kwargs"}
         for module, expected in zip(other.modules(), plain.modules(), strict=True):
             assert type(module) is type(expected)
-            assert vars(module).keys() - {"_is_torch_compile"} == vars(expected).keys()
+            assert vars(module).keys() - added == vars(expected).keys()
         flags = [(type(p), p.requires_grad) for p in other.parameters()]
         assert flags == [(nn.Parameter, p.requires_grad) for p in plain.parameters()]
         assert_close(other.state_dict(), plain.state_dict())

@@ -16,15 +16,21 @@ from tests.support.ranks import Spec, marks_on
 
 
 def on_layouts(*layouts, backends=("hf", "bmt"), devices=("cpu", "gpu")):
-    """Run a test on both backends, with each `layout`: an axis of size 2, or the sizes by axis."""
-    cases = []
-    for backend, device, given in product(backends, devices, layouts):
-        layout = {given: 2} if isinstance(given, str) else given
+    """Run a test on both backends, with each `layout`: an axis of size 2, or the sizes by axis.
+
+    Beside a single axis, those with several are `thorough`, but for the first on the first backend.
+    """
+    cases, layouts = [], [{each: 2} if isinstance(each, str) else each for each in layouts]
+    combined = [layout for layout in layouts if len(layout) > 1]
+    for backend, device, layout in product(backends, devices, layouts):
+        is_covered = layout in combined and len(combined) < len(layouts)
+        is_slow = is_covered and (backend, layout) != (backends[0], combined[0])
         # BMTrain has one tensor-parallel size for the life of its process.
         options = (("tp_size", layout["tp"]),) if backend == "bmt" and "tp" in layout else ()
         spec = Spec(backend, prod(layout.values()), device, options)
         name = "-".join([backend, *(f"{axis}{size}" for axis, size in layout.items()), device])
-        cases.append(pytest.param(spec, layout, id=name, marks=marks_on(backend, device)))
+        marks = marks_on(backend, device) or [pytest.mark.thorough] * is_slow
+        cases.append(pytest.param(spec, layout, id=name, marks=marks))
     parametrize = pytest.mark.parametrize(("ranks", "layout"), cases, indirect=["ranks"])
     return lambda test: pytest.mark.usefixtures("ranks")(parametrize(test))
 

@@ -8,16 +8,15 @@ from tests.support.processes import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 THOROUGH = pytest.mark.thorough
+# Each rank of these examples takes seconds to import its library.
+SLOW = re.compile(r"integrations\.(lightning|trl)")
 PLUGINS = ("megatron", "deepspeed", "bitsandbytes")
 
 
 def blocks(language, plugin=None):
     """Return the examples that name one plugin, which its environment runs, or that name none."""
     found = [
-        # The examples with a model from the hub are slow.
-        pytest.param(
-            code, id=f"{page.stem}-{number}", marks=[THOROUGH] * ('("HuggingFaceTB/' in code)
-        )
+        pytest.param(code, id=f"{page.stem}-{number}", marks=[THOROUGH] * bool(SLOW.search(code)))
         for page in PAGES
         for number, code in enumerate(
             re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)

@@ -85,7 +85,8 @@ class Pool:
 
     def close(self):
         self._signal(signal.SIGCONT)
-        assert self.ranks.close() is None
+        error = self.ranks.close()
+        assert error is None, f"Ranks of {self.ranks.backend!r} did not end cleanly: {error}"
 
     def _signal(self, number):
         # Only the fork server ends a paused rank if the tests are killed.

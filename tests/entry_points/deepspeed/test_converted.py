@@ -32,7 +32,14 @@ def test_a_converted_model(check):
 
 
 @on_ranks("deepspeed", 2)
-@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": True}, {"use_reentrant": False}])
+@pytest.mark.parametrize(
+    "checkpointing",
+    [
+        pytest.param(None, marks=pytest.mark.thorough),
+        pytest.param({"use_reentrant": True}, marks=pytest.mark.thorough),
+        {"use_reentrant": False},
+    ],
+)
 @pytest.mark.parametrize(
     "name",
     ["gpt2", "t5", *(pytest.param(n, marks=pytest.mark.thorough) for n in ("llama", "bert"))],
