@@ -5,7 +5,7 @@ import os
 VARIABLE = "BACKENDMAP_TEST_ACCELERATOR"
 ACCELERATOR = os.environ.get(VARIABLE) or "cuda"
 # These frameworks run on no other accelerator than CUDA.
-CUDA_ONLY = ("bmt", "megatron", "deepspeed", "bitsandbytes")
+CUDA_ONLY = ("bmt", "megatron", "deepspeed", "bitsandbytes", "lightning")
 # Parts of the names of tests that need more than an out-of-tree device has.
 CUDA_ONLY_TESTS = (
     "inductor",
@@ -15,6 +15,11 @@ CUDA_ONLY_TESTS = (
     # transformers and safetensors have lists of the devices that they know.
     "test_transformers_own_tensor_parallelism",
     "test_several_adapters_are_loaded_added_and_mixed",
+    "test_save_model_writes_what_one_process_loads[ours",
+    "test_save_model_writes_what_one_process_loads[peft",
+    "test_the_models_precision_wins_over_the_arguments",
+    # The stock Trainer, alone, takes the CPU and its generator.
+    "test_one_replica_samples_what_one_process_does",
 )
 
 

@@ -19,6 +19,24 @@ _TIMINGS = ("runtime", "per_second", "preparation_time", "total_flos", "step_tim
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
+def _show_accelerate_the_simulated_device():
+    """Accelerate has a list of the devices that it runs several processes on."""
+    from accelerate import DistributedType, PartialState
+
+    def prepare_backend(state, *_):
+        if "LOCAL_RANK" not in os.environ:
+            return None, DistributedType.NO
+        state.device = bm.device()
+        return "gloo", DistributedType.MULTI_CPU
+
+    PartialState._prepare_backend = prepare_backend
+    torch.accelerator.empty_cache = lambda: None  # Its allocator has no cache.
+
+
+if bm.device().type == "sim":
+    _show_accelerate_the_simulated_device()
+
+
 def on_layouts(quick=(), thorough=(), devices=("cpu", "gpu")):
     """Run a test with each `layout`, such as "tp2-dp2" or "bmt-dp2"; `thorough` ones on request."""
     cases = []

@@ -38,8 +38,12 @@ def on_cpu_layouts(*layouts):
 def trainer_for(strategy, **options):
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
     saves = any(isinstance(c, CALLBACKS.ModelCheckpoint) for c in options.get("callbacks", ()))
+    options = ({"devices": 1} if strategy == "auto" else {}) | options
     return L.Trainer(
-        accelerator="cpu", strategy=strategy, enable_checkpointing=saves, **quiet | options
+        accelerator=bm.device().type,
+        strategy=strategy,
+        enable_checkpointing=saves,
+        **quiet | options,
     )
 
 
@@ -107,7 +111,7 @@ def check_trainer(layout, algorithm):
     assert_near(predicted, predictions[strategy.parallel_dims.rank("dp") :: dp])
 
 
-@on_cpu_layouts("tp", "dp")
+@on_layouts("tp", "dp", backends=("hf",))
 def test_the_trainer_equals_one_process(layout):
     check_trainer(layout, "norm")
 
