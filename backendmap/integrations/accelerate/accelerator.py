@@ -13,10 +13,12 @@ import accelerate
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
-from accelerate.utils import gather_object, parse_flag_from_env, recursively_apply
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DynamoBackend, gather_object, parse_flag_from_env, recursively_apply
 from torch import nn
 
 from backendmap.distributed import collectives, state
+from backendmap.distributed.accelerator import accelerator_type
 from backendmap.distributed.consensus import (
     CollectiveCall,
     all_reduce_max,
@@ -59,6 +61,14 @@ def is_placed(model: nn.Module) -> bool:
     return any(map(module_state.get_dims, model.modules())) or bool(traversal.backends_in(model))
 
 
+def _overlooks_cpu_ranks() -> bool:
+    """Whether this is one of several ranks on CPUs, each of which Accelerate takes to be alone."""
+    is_cpu = accelerator_type() is None if state.world() is None else state.device().type == "cpu"
+    seen = {"num_processes": 1, "device": "cpu"} | PartialState._shared_state
+    is_alone = (seen["num_processes"], str(seen["device"])) == (1, "cpu")
+    return is_cpu and is_alone and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
 class Accelerator(accelerate.Accelerator):
     """Accelerate's class, for a model from `parallelize` or `convert`, or a plain one.
 
@@ -91,7 +101,11 @@ class Accelerator(accelerate.Accelerator):
         self._chosen_dims: ParallelDims | None = None
         self._fixed_batch: tuple[BatchSizes, torch.Tensor | float] | None = None
         self._is_saving_state = False
-        super().__init__(*args, **kwargs)
+        if _overlooks_cpu_ranks():
+            # In place, so that TrainingArguments which have been made see the ranks too.
+            AcceleratorState._reset_state(reset_partial_state=True)
+            given["cpu"] = True
+        super().__init__(**given)
 
     @property
     def _dims(self) -> ParallelDims:
@@ -110,6 +124,11 @@ class Accelerator(accelerate.Accelerator):
                 f"The model is on {dims.size()} {dims.device.type} ranks, but Accelerate sees "
                 f"{found[0]} {found[1]} processes. On CPUs, pass cpu=True to Accelerator, or "
                 "use_cpu=True to TrainingArguments."
+            )
+        if dims.backend == "bmt" and self.state.dynamo_plugin.backend != DynamoBackend.NO:
+            raise NotImplementedError(
+                "torch_compile and dynamo_backend cannot be used: torch cannot trace BMTrain's "
+                'gathers. Leave them out, or use the backend "hf".'
             )
         if self._chosen_dims is None:
             self._chosen_dims = dims
@@ -133,7 +152,7 @@ class Accelerator(accelerate.Accelerator):
         return self.state.is_last_process
 
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
-        return accelerate.PartialState.split_between_processes(self, inputs, apply_padding)
+        return PartialState.split_between_processes(self, inputs, apply_padding)
 
     def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
@@ -259,6 +278,11 @@ class Accelerator(accelerate.Accelerator):
         rows = sum(self._without_fillers(lengths))
         return torch.cat(parts).view(tensor.dtype).view(rows, *tensor.shape[1:]).to(tensor.device)
 
+    def _gather_objects(self, objects: Iterable[Any]) -> list[Any]:
+        by_rank = gather_object([objects])
+        by_replica = by_rank[:: len(by_rank) // self.num_processes]
+        return list(chain.from_iterable(self._without_fillers(by_replica)))
+
     def _without_fillers(self, values: Iterable[Any]) -> list[Any]:
         """Leave out the values of replicas that had no sample left, and ran only to take part."""
         if self.even_batches or (sizes := self._batch_sizes) is None:
@@ -272,9 +296,7 @@ class Accelerator(accelerate.Accelerator):
             use_gather_object = True
         rows = sum(self._batch_sizes or ()) or None
         if use_gather_object:
-            by_rank = gather_object([input_data])
-            by_replica = by_rank[:: len(by_rank) // self.num_processes]
-            return list(chain.from_iterable(self._without_fillers(by_replica)))[:rows]
+            return self._gather_objects(input_data)[:rows]
 
         def gather(tensor: torch.Tensor) -> torch.Tensor:
             gathered = self._gather_tensor(tensor)

@@ -39,7 +39,7 @@ def _hidden(accelerator: Accelerator) -> Iterator[list[tuple[str, nn.Module, Any
 def _loader_state(loader: Any) -> dict[str, Any] | None:
     if (epochs := get_epochs(loader)) is None:
         return None
-    epochs.epoch = loader.iteration
+    epochs.epoch = loader.count_epochs()
     state = {"epochs": epochs.state_dict(), "batch_size": epochs.global_batch_size}
     if loader.use_stateful_dataloader:
         state["position"] = loader.state_dict()

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from accelerate import data_loader
+from accelerate.state import GradientState
 from accelerate.utils import DataLoaderConfiguration, broadcast_object_list
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
@@ -43,6 +44,7 @@ class Epochs:
         global_batch_size: the samples in a step, or the batches if their size is not known.
         sizes: the `BatchSizes` of the batch in use, indexed by the loader's ``end_of_dataloader``.
             The loader is one batch ahead until then.
+        is_over: whether a loader has read this epoch's last batch.
     """
 
     def __init__(self, loader: DataLoader[Any], seed: int | None, batches: int) -> None:
@@ -51,10 +53,13 @@ class Epochs:
         self._loader_generator = loader.generator
         self._generator = getattr(data_loader.get_sampler(loader), "generator", None)
         self.seed = torch.initial_seed() if seed is None else seed
-        self.epoch = 0
+        self.epoch, self.is_over = 0, False
         self._started: dict[str, Any] = {"epoch": None}
         self._repeats = 0
         self.load_state_dict(broadcast_object_list([self.state_dict()])[0])
+
+    def is_being_read(self) -> bool:
+        return get_epochs(GradientState().active_dataloader) is self
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state at the start of the current epoch."""
@@ -133,7 +138,7 @@ class _BatchSampler(data_loader.BatchSamplerShard):
         self._sources: tuple[Any, ...] = batches, getattr(batches, "sampler", None), dataset
 
     def set_epoch(self, epoch: int) -> None:
-        self._epochs.epoch = epoch
+        self._epochs.epoch, self._epochs.is_over = epoch, False
         for source in self._sources:
             if hasattr(source, "set_epoch"):
                 source.set_epoch(epoch)
@@ -142,6 +147,7 @@ class _BatchSampler(data_loader.BatchSamplerShard):
         for key, (batches, sizes) in self._epochs.run(self._global_batches()):
             self._epochs.sizes[:] = None, sizes
             yield _Indices((key, self.process_index), batches[self.process_index])
+        self._epochs.is_over = self._epochs.is_being_read()
 
     def _global_batches(self) -> Iterator[tuple[list[Any], BatchSizes]]:
         replicas, batches = self.num_processes, iter(self.batch_sampler)
@@ -230,11 +236,14 @@ class _IterableDataset(IterableDataset[Any]):
         )
 
     def set_epoch(self, epoch: int) -> None:
-        self.epochs.epoch = epoch
+        self.epochs.epoch, self.epochs.is_over = epoch, False
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
 
     def __len__(self) -> int:
+        return len(self.dataset)
+
+    def count_batches(self) -> int:
         return ceil(len(self._loader) / (1 if self._splitter.batch_size else self._dims.size("dp")))
 
     def __iter__(self) -> Iterator[Any]:
@@ -243,6 +252,7 @@ class _IterableDataset(IterableDataset[Any]):
             batch, sizes = item
             self.epochs.sizes[:] = self.epochs.sizes[1], sizes
             yield batch
+        self.epochs.is_over = self.epochs.is_being_read()
 
     def _global_batches(self) -> Iterator[tuple[list[Any], BatchSizes]]:
         batches = iter(self._loader)
@@ -262,6 +272,32 @@ class _IterableDataset(IterableDataset[Any]):
         received: list[Any] = [None]
         dist.scatter_object_list(received, shares, src=0)
         return received[0]
+
+
+class _Loader(data_loader.DataLoaderShard):
+    iteration: int
+
+    def count_epochs(self) -> int:
+        """Return the epoch, counting one that a copy from ``skip_first_batches`` has finished."""
+        epochs = self.dataset.epochs
+        if epochs.is_over and not epochs.is_being_read():
+            self.iteration, epochs.is_over = epochs.epoch + 1, False
+        return self.iteration
+
+    def __iter__(self) -> Any:
+        self.count_epochs()
+        return super().__iter__()
+
+
+class _IterableLoader(_Loader):
+    """Its dataset yields batches, but counts samples as the user's does."""
+
+    def __len__(self) -> int:
+        return self.dataset.count_batches()
+
+    @property
+    def total_batch_size(self) -> int:
+        return self.dataset.epochs.global_batch_size
 
 
 def _identity(batch: Any) -> Any:
@@ -293,7 +329,7 @@ def prepare_data_loader(
     }
     if isinstance(loader.dataset, IterableDataset):
         stream = _IterableDataset(loader, epochs, dims, config)
-        return data_loader.DataLoaderShard(stream, batch_size=None, **options)
+        return _IterableLoader(stream, batch_size=None, **options)
 
     batches: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     if config.use_seedable_sampler and loader.batch_sampler is not None:
@@ -305,7 +341,7 @@ def prepare_data_loader(
     sampler = _BatchSampler(batches, epochs, replicas, rank, config, loader.dataset)
     options |= {name: getattr(loader, name) for name in _WORKER_OPTIONS}
     dataset = _MapDataset(loader, sampler, epochs)
-    return data_loader.DataLoaderShard(dataset, batch_sampler=sampler, **options)
+    return _Loader(dataset, batch_sampler=sampler, **options)
 
 
 def get_epochs(loader: Any) -> Epochs | None:

@@ -17,8 +17,9 @@ from backendmap.distributed.consensus import all_reduce_max
 from backendmap.distributed.device_mesh import world_control_group
 from backendmap.integrations.accelerate.accelerator import Accelerator, is_placed
 from backendmap.integrations.transformers.trainer_checkpoints import CheckpointMixin
-from backendmap.integrations.transformers.trainer_loss import LossMixin, replaced
+from backendmap.integrations.transformers.trainer_loss import LossMixin, is_library
 from backendmap.model import traversal
+from backendmap.model.module_state import replaced_attrs
 from backendmap.model.topology import parallel_dims
 
 _SHARDS_AGAIN = "parallelize() shards the model"
@@ -73,8 +74,11 @@ class TrainerMixin(LossMixin, CheckpointMixin):
         name = "validate_quantization_for_training"
         validate = getattr(transformers.trainer, name)
         # It knows only PEFT's adapters, and would take a model with ours for one that cannot train.
-        with replaced(transformers.trainer, name, lambda m: adapted_layers(m) or validate(m)):
+        with replaced_attrs(
+            transformers.trainer, {name: lambda m: adapted_layers(m) or validate(m)}
+        ):
             super().__init__(*args, **kwargs)
+        self._check_loss()
 
     def create_accelerator_and_postprocess(self) -> None:
         for name, reason in _REFUSED.items():
@@ -103,8 +107,11 @@ class TrainerMixin(LossMixin, CheckpointMixin):
             super()._move_model_to_device(model, device)
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        replicas = self.accelerator.num_processes
-        return self._train_batch_size * args.gradient_accumulation_steps * replicas
+        return self._train_batch_size * args.gradient_accumulation_steps * self._batches_at_once
+
+    @property
+    def _batches_at_once(self) -> int:
+        return 1 if self.accelerator.split_batches else self.accelerator.num_processes
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         # The sampler of "batch_rebalance" deals the samples out by these.
@@ -112,7 +119,7 @@ class TrainerMixin(LossMixin, CheckpointMixin):
             num_processes=self.accelerator.num_processes,
             process_index=self.accelerator.process_index,
         )
-        with replaced(self.args, "distributed_state", replicas):
+        with replaced_attrs(self.args, {"distributed_state": replicas}):
             return self._for_global_batch(super()._get_train_sampler(*args, **kwargs))
 
     def _get_eval_sampler(self, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +128,7 @@ class TrainerMixin(LossMixin, CheckpointMixin):
     def _for_global_batch(self, sampler: Any) -> Any:
         """Make an order that depends on the batch size the same for any number of replicas."""
         if isinstance(sampler, transformers.trainer_pt_utils.LengthGroupedSampler):
-            sampler.batch_size *= self.accelerator.num_processes
+            sampler.batch_size *= self._batches_at_once
         return sampler
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -135,13 +142,25 @@ class TrainerMixin(LossMixin, CheckpointMixin):
         return False  # The accelerator clips any mixture.
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        if state.world_groups():
-            # A callback may go by the clock, or by what only rank 0 knows.
-            flags = [getattr(self.control, name) for name in _CONTROL_FLAGS]
-            agreed = all_reduce_max([world_control_group()], list(map(int, flags)))
-            for name, is_set in zip(_CONTROL_FLAGS, agreed, strict=True):
-                setattr(self.control, name, bool(is_set))
+        has_events = self._agree_on_control()
         super()._maybe_log_save_evaluate(*args, **kwargs)
+        if has_events:
+            self._agree_on_control()
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        metrics = super()._evaluate(*args, **kwargs)
+        self._agree_on_control()
+        return metrics
+
+    def _agree_on_control(self) -> bool:
+        """Collective: set each flag that is set on any rank. Return whether there is one."""
+        # A callback may go by the clock, or by what only rank 0 knows.
+        flags = [int(getattr(self.control, name)) for name in _CONTROL_FLAGS]
+        if state.world_groups():
+            flags = all_reduce_max([world_control_group()], flags)
+        for name, is_set in zip(_CONTROL_FLAGS, flags, strict=True):
+            setattr(self.control, name, bool(is_set))
+        return any(flags)
 
     @cached_property
     def _flops_per_token(self) -> float:
@@ -158,8 +177,7 @@ class TrainerMixin(LossMixin, CheckpointMixin):
 
 
 def _is_users(base: type) -> bool:
-    is_library = base.__module__.partition(".")[0] in ("backendmap", "transformers", "trl")
-    return issubclass(base, transformers.Trainer) and not is_library
+    return issubclass(base, transformers.Trainer) and not is_library(base)
 
 
 def _merge_param_groups(optimizer: torch.optim.Optimizer) -> None:

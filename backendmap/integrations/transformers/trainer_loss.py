@@ -7,6 +7,9 @@ of the global batch. The second is right with any weight, if its divisor has tha
 
 from __future__ import annotations
 
+import dis
+import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -20,6 +23,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from backendmap.integrations.accelerate.data_loader import BatchSizes, get_batch_sizes
 from backendmap.integrations.transformers.models import architecture_of, is_transformers_model
 from backendmap.model.containers import map_tensors
+from backendmap.model.module_state import replaced_attrs
 from backendmap.parallel.context.tensor import full_tensor
 
 # The architectures whose own loss is a mean over the labels that are not ignored.
@@ -32,15 +36,27 @@ _MEAN_OVER_LABELS = (
 )
 
 
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute for the body of a ``with`` statement."""
-    earlier = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, earlier)
+def is_library(definition: Any) -> bool:
+    """Whether a class or function is one of the libraries', and not a user's."""
+    return definition.__module__.partition(".")[0] in ("backendmap", "transformers", "trl")
+
+
+def warn_per_replica(trainer: Any, setting: str, cure: str = "Use tp or cp") -> None:
+    """Warn of a part of the loss that each replica takes over its own batch, if there are two."""
+    if (replicas := trainer.accelerator.num_processes) > 1:
+        warnings.warn(
+            f"{setting} is taken over each replica's own batch. So with dp={replicas} it is as "
+            f"under DDP, and not as in one process. {cure} to get the numbers of one process.",
+            stacklevel=1,
+        )
+
+
+def _ignores_num_items(function: Any) -> bool:
+    """Whether a user's function neither uses ``num_items_in_batch`` nor passes it on."""
+    if not inspect.isfunction(function) or is_library(function):
+        return False
+    names = " ".join(str(each.argval) for each in dis.get_instructions(function))
+    return "num_items" not in names and "kwargs" not in names
 
 
 class _Share(NamedTuple):
@@ -67,6 +83,16 @@ class LossMixin(transformers.Trainer):
         self.training_step = partial(self._training_step, cls.training_step)
         self.prediction_step = partial(self._prediction_step, cls.prediction_step)
 
+    def _check_loss(self) -> None:
+        """Warn of what no weight can turn into the loss of the global batch."""
+        has_router = getattr(getattr(self.model, "config", None), "output_router_logits", False)
+        if getattr(self, "aux_loss_enabled", has_router):  # TRL's trainers turn it on themselves.
+            warn_per_replica(self, "The router's loss (router_aux_loss_coef)")
+        own = inspect.unwrap(self.compute_loss_func or type(self).compute_loss)
+        if self._architecture.endswith(_MEAN_OVER_LABELS) and _ignores_num_items(own):
+            setting = f"A mean over the labels in {own.__qualname__}"
+            warn_per_replica(self, setting, "Divide a sum by num_items_in_batch")
+
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if self.accelerator.num_processes == 1:
             return super().get_batch_samples(epoch_iterator, *args, **kwargs)
@@ -79,7 +105,7 @@ class LossMixin(transformers.Trainer):
                 sizes.append(get_batch_sizes(loader, self.accelerator.num_processes, forget=True))
             return batch
 
-        with replaced(self.args, "average_tokens_across_devices", False):
+        with replaced_attrs(self.args, {"average_tokens_across_devices": False}):
             batches, own_items = super().get_batch_samples(iter(read, None), *args, **kwargs)
         self._shares = self._get_shares(batches, sizes, own_items)
         return batches, own_items
@@ -108,8 +134,8 @@ class LossMixin(transformers.Trainer):
 
     def _count_labels(self, batch: Any) -> Any:
         with (
-            replaced(self, "model_accepts_loss_kwargs", True),
-            replaced(self.args, "average_tokens_across_devices", False),
+            replaced_attrs(self, {"model_accepts_loss_kwargs": True}),
+            replaced_attrs(self.args, {"average_tokens_across_devices": False}),
         ):
             return super()._get_num_items_in_batch([batch], self.args.device)
 
@@ -126,8 +152,7 @@ class LossMixin(transformers.Trainer):
     @cached_property
     def _is_mean_over_labels(self) -> bool:
         """Whether that is known of the loss. Any other is taken for a mean over the samples."""
-        library = type(self).compute_loss.__module__.partition(".")[0]
-        is_own = self.compute_loss_func is None and library in ("transformers", "trl")
+        is_own = self.compute_loss_func is None and is_library(type(self).compute_loss)
         return is_own and self._architecture.endswith(_MEAN_OVER_LABELS)
 
     @contextmanager
@@ -137,10 +162,9 @@ class LossMixin(transformers.Trainer):
             # transformers goes by the name of the model's class, which FSDP2 has changed.
             smoother = partial(smoother, shift_labels=True)
         with (
-            replaced(self, "_share", share),
-            replaced(self, "label_smoother", smoother),
+            replaced_attrs(self, {"_share": share, "label_smoother": smoother}),
             # Or else the loss is multiplied by the number of replicas, whatever its kind.
-            replaced(self.args, "average_tokens_across_devices", False),
+            replaced_attrs(self.args, {"average_tokens_across_devices": False}),
             self.accelerator._use_batch(share.sizes, share.weight),
         ):
             yield
@@ -163,6 +187,18 @@ class LossMixin(transformers.Trainer):
         with self.accelerator._use_batch(self._last_sizes):
             super()._track_num_input_tokens(inputs)
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if self.gather_function == self.accelerator.gather:
+            self.gather_function = self._gather_for_seq2seq
+        return super().evaluation_loop(*args, **kwargs)
+
+    def _gather_for_seq2seq(self, values: Any) -> Any:
+        """``Seq2SeqTrainer`` gives the loss of a short last batch the weight of a full one."""
+        if torch.is_tensor(values) and values.dim() == 1 and values.is_floating_point():
+            with self.accelerator._use_batch(None):
+                return self.accelerator.gather(values)
+        return self.accelerator.gather(values)
+
     def _prediction_step(
         self, step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
@@ -170,7 +206,7 @@ class LossMixin(transformers.Trainer):
         accelerator = self.accelerator
         if accelerator.num_processes == 1:
             return map_tensors(full_tensor, step(self, model, inputs, *args, **kwargs))
-        with replaced(self.args, "average_tokens_across_devices", False):
+        with replaced_attrs(self.args, {"average_tokens_across_devices": False}):
             own_items = self._get_num_items_in_batch([inputs], self.args.device)
         (share,) = self._get_shares([inputs], [accelerator._batch_sizes], own_items)
         with self._using(share):

@@ -10,13 +10,30 @@ from datasets import Dataset
 from torch.utils.data import DataLoader
 
 from backendmap.integrations.transformers.trainer import TrainerMixin
+from backendmap.integrations.transformers.trainer_loss import warn_per_replica
 from backendmap.integrations.trl.reference_mixin import ReferenceMixin
+from backendmap.model.module_state import replaced_attrs
 
 
 class DPOMixin(ReferenceMixin, trl.DPOTrainer):
     """What direct preference optimization needs beside `TrainerMixin`."""
 
     _trl_class = trl.DPOTrainer
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for name in {"aot", "aot_unpaired"}.intersection(self.loss_types):
+            warn_per_replica(self, f'loss_type="{name}"')
+        if "sft" in self.loss_types and self.use_weighting:
+            warn_per_replica(self, 'loss_type="sft" with use_weighting')
+
+    def _compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        weights = list(self.loss_weights)
+        if "sft" in self.loss_types and self.accelerator.num_processes > 1:
+            chosen, _ = inputs["completion_mask"][:, 1:].chunk(2)
+            weights[self.loss_types.index("sft")] *= self._token_weight(chosen)
+        with replaced_attrs(self, {"loss_weights": weights}):
+            return super()._compute_loss(model, inputs, *args, **kwargs)
 
     def _get_init_globals(self, model: Any) -> dict[str, Any]:
         # The hash, which shards do not have, is for a cache that is not used.

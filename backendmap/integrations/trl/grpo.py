@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 import trl
-from accelerate.utils import gather_object, set_seed
+from accelerate.utils import set_seed
 from torch import nn
 from trl.trainer import grpo_trainer
 
 from backendmap.distributed.process_group import broadcast_
 from backendmap.integrations.transformers.trainer import TrainerMixin
+from backendmap.integrations.transformers.trainer_loss import warn_per_replica
 from backendmap.integrations.trl.patches import replaced_globals
 from backendmap.integrations.trl.reference_mixin import ReferenceMixin
 from backendmap.model.topology import parallel_dims
@@ -82,6 +83,22 @@ class GRPOMixin(ReferenceMixin, trl.GRPOTrainer):
                 "tools and environment_factory cannot be used with dp > 1: the replicas would call "
                 "generate() different numbers of times. Use tp or cp."
             )
+        if self._entropy_bonus_enabled:
+            warn_per_replica(self, "The entropy bonus (entropy_coef)")
+        # Each replica shuffles its own rows of a generation batch into micro-batches.
+        steps = self.args.steps_per_generation
+        if self.args.gradient_accumulation_steps % steps:
+            warn_per_replica(self, f"The shuffle for steps_per_generation={steps}")
+        elif steps > 1 and self.loss_type == "bnpo":
+            warn_per_replica(self, 'loss_type="bnpo" with accumulation')
+        elif steps > 1 and self.top_entropy_quantile < 1:
+            warn_per_replica(self, "The shuffle for top_entropy_quantile with accumulation")
+
+    def _compute_loss(self, model: nn.Module, inputs: Any) -> torch.Tensor:
+        loss = super()._compute_loss(model, inputs)
+        if self.loss_type == "bnpo" and self.accelerator.num_processes > 1:
+            return loss * self._token_weight(inputs["completion_mask"] * inputs.get("tool_mask", 1))
+        return loss
 
     def _check_config(self, model: Any, config: Any) -> None:
         super()._check_config(model, config)
@@ -106,7 +123,9 @@ class GRPOMixin(ReferenceMixin, trl.GRPOTrainer):
         self._logs["advantages"] = everyones
         try:
             with replaced_globals(
-                grpo_trainer, gather=self._gather_rewards, gather_object=self._gather_objects
+                grpo_trainer,
+                gather=self._gather_rewards,
+                gather_object=self.accelerator._gather_objects,
             ):
                 output: dict[str, Any] = super()._generate_and_score_completions(inputs)
         finally:
@@ -137,11 +156,6 @@ class GRPOMixin(ReferenceMixin, trl.GRPOTrainer):
         if (group := parallel_dims(self.model).group("cp", "tp")).size > 1:
             broadcast_(rewards, group)
         return self.accelerator.gather(rewards)
-
-    def _gather_objects(self, objects: list[Any]) -> list[Any]:
-        by_rank = gather_object([objects])
-        by_replica = by_rank[:: len(by_rank) // self.accelerator.num_processes]
-        return [each for own in self.accelerator._without_fillers(by_replica) for each in own]
 
 
 class GRPOTrainer(TrainerMixin, GRPOMixin):

@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
+import torch
 import transformers
 from torch import nn
 
@@ -51,6 +52,12 @@ class TRLMixin(transformers.Trainer):
     def _get_init_globals(self, model: Any) -> dict[str, Any]:
         """Return what the constructor of TRL's class is to call in place of its own functions."""
         return {"add_fused_lm_head": add_fused_lm_head}
+
+    def _token_weight(self, mask: torch.Tensor) -> torch.Tensor:
+        """Collective: return the factor for a mean over tokens, in a loss weighted by its rows."""
+        accelerator, own = self.accelerator, mask.sum()
+        mean = accelerator.reduce(own).clamp(min=1) / accelerator.num_processes
+        return own / mean / (accelerator._loss_weight(accelerator._batch_sizes) or 1)
 
 
 def insert_mixin(cls: type) -> None:
