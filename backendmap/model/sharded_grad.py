@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -51,7 +51,7 @@ def run_clipping_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Collective for a norm: run an operation of ``torch.nn.utils.clip_grad`` on full tensors."""
     is_list = isinstance(args[0], list | tuple)
     tensors = args[0] if is_list else args[:1]
-    if func.__name__ in _NORMS and any(isinstance(tensor, Marked) for tensor in tensors):
+    if func.__name__ in _NORMS and any(isinstance(t, Marked) or is_dtensor(t) for t in tensors):
         norms = _full_norms(tensors, float(args[1]))
         return norms if is_list else norms[0]
     # DTensor refuses a list that also has plain tensors.
@@ -66,8 +66,11 @@ def _full_norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Ten
     """Collective: return the norm of each full tensor. One that is not marked is full already."""
     infos = {i: get_info(tensor) for i, tensor in enumerate(tensors) if isinstance(tensor, Marked)}
     paths = [info.ref.path for info in infos.values()]
-    check_same_call(next(iter(infos.values())), f"torch's clipping of {paths[0]}", _HINT, paths)
+    for info in list(infos.values())[:1]:
+        check_same_call(info, f"torch's clipping of {paths[0]}", _HINT, paths)
     norms = {i: torch.linalg.vector_norm(t, order) for i, t in enumerate(tensors) if i not in infos}
+    # The norm of an unmarked DTensor is its shard's until it is asked for in full.
+    norms |= {i: cast(Any, norm).full_tensor() for i, norm in norms.items() if is_dtensor(norm)}
     by_axes: dict[tuple[Group, ...], dict[int, torch.Tensor]] = {}
     for index, info in infos.items():
         piece = info.ref.piece()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import nn, optim
 
+from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.foreach import allow_mixed_lists
 from backendmap.core import dispatch
 from backendmap.core.messages import format_names
@@ -212,8 +213,11 @@ def _set_up(
     _register_step_hooks(instance, model, runtimes, covers_all_params=covers_all_params)
     dims = module_state.get_dims(traversal.unwrap(model))
     # If every rank holds all that it trains, a program may save rank 0's ``state_dict()`` alone.
-    is_sharded = any(group.size > 1 for _, piece in trained for group in piece.axes)
-    if flat or is_sharded or (declared.get(instance) and dims is not None and dims.size() > 1):
+    shards = [piece.tensor for _, piece in trained if any(group.size > 1 for group in piece.axes)]
+    if isinstance(instance, optim.Muon) and dims is None and not declared.get(instance):
+        # It runs on the user's own DTensors, whose state ``torch.distributed.checkpoint`` saves.
+        shards = [shard for shard in shards if not is_dtensor(shard)]
+    if flat or shards or (declared.get(instance) and dims is not None and dims.size() > 1):
         owners.assign_owners(instance, model)
     if dims is None or not state.get_runtime(dims.backend)._has_units:
         for handle in grad_sync.mark_local_grads(model, runtimes):
