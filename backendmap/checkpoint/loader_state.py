@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch.utils.data import (
+    DataLoader,
     IterableDataset,
     RandomSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
 
+from backendmap.checkpoint import serialization
+from backendmap.distributed import rng
 from backendmap.model.sampler import DistributedSampler
+
+# In torchdata's state: whether the loop over the batches has ended.
+FINISHED = "_iterator_finished"
 
 
 def named_loaders(loader: Any) -> dict[str, Any]:
@@ -110,10 +119,63 @@ def set_state(loader: Any, saved: Mapping[str, Any]) -> None:
     """Restore a loader. This may draw from torch's generator, and iterating afterwards does not."""
     parts = _parts(loader)
     for key, epoch in saved["epochs"].items():
+        getattr(parts[key], "__dict__", {}).pop("set_epoch", None)  # That of an earlier load.
         parts[key].set_epoch(epoch)
     loader.load_state_dict(saved["state"])
     # torchdata restores itself when it is next asked, and then draws a seed, which the unbroken
     # run did not draw at this step.
-    loader.state_dict()
+    is_iterable = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
+    is_read_again = is_iterable and not (
+        _is_stateful(parts["dataset"]) or saved["settings"]["num_workers"]
+    )
+    with _warning_of_draws(loader) if is_read_again else nullcontext():
+        loader.state_dict()
     if saved["generator"] is not None and getattr(loader, "generator", None) is not None:
         loader.generator.set_state(saved["generator"])
+    if "sampler" in saved["epochs"] and FINISHED in saved["state"]:
+        _watch_next_epoch(loader, parts["sampler"], saved["state"])
+
+
+@contextmanager
+def _warning_of_draws(loader: Any) -> Iterator[None]:
+    """Warn if the dataset draws from a global generator, whose state at the start is not saved."""
+
+    def get_states() -> object:
+        return serialization.encode(rng.get_rng_states(torch.device("cpu")), "")
+
+    before, generator = get_states(), loader.generator
+    loader.generator = generator or torch.Generator()  # For the loader's own seed.
+    try:
+        yield
+    finally:
+        loader.generator = generator
+    if get_states() != before:
+        warnings.warn(
+            f"{type(loader.dataset).__name__} has no state_dict(), and drew other random numbers "
+            "as it was read again up to its position. If they decide its order, samples are "
+            "repeated and skipped. Seed it by the epoch, or give it a state_dict().",
+            stacklevel=1,
+        )
+
+
+def _watch_next_epoch(loader: Any, sampler: Any, saved: Mapping[str, Any]) -> None:
+    """At an epoch's end, torchdata would give the next one no batches, or the same one again."""
+    epoch, snapshot = sampler.epoch, saved.get("_snapshot")  # Only a loader with workers has one.
+    batches = (
+        snapshot["_snapshot_step"] + saved["_steps_since_snapshot"]
+        if snapshot
+        else saved["_num_yielded"]
+    )
+
+    def set_epoch(number: int) -> None:
+        if number == epoch and saved[FINISHED]:
+            raise ValueError(
+                f"The loader was saved after epoch {epoch} had ended, and would give all of it "
+                f"again. Start the loop over epochs at {epoch + 1}."
+            )
+        if number != epoch and not loader.state_dict()[FINISHED] and batches >= len(loader):
+            next(iter(loader), None)
+        del sampler.set_epoch
+        sampler.set_epoch(number)
+
+    sampler.set_epoch = set_epoch

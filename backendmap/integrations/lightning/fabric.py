@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from backendmap.checkpoint.io import atomic
+from backendmap.checkpoint.loader_state import FINISHED
 from backendmap.checkpoint.rank_state import load_rank_state
 from backendmap.integrations.lightning import checkpointing, data, metrics, modules
 from backendmap.integrations.lightning.ranks import ReplicaStrategy
@@ -115,7 +116,7 @@ def _continue_epochs(loader: Any) -> None:
     sampler = data.get_sampler(loader)
     if not hasattr(sampler, "epoch"):
         return
-    first = sampler.epoch + loader.state_dict().get("_iterator_finished", False)
+    first = sampler.epoch + loader.state_dict().get(FINISHED, False)
     offset = None
 
     def set_epoch(passes: int) -> None:
