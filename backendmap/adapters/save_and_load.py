@@ -56,7 +56,11 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         assert sorted(os.listdir("adapter")) == ["adapter_config.json", "adapter_model.safetensors"]
         ```
     """
-    groups = _wait_for_ranks(model, path, "adapters.save")
+    write_adapter(model, path, _wait_for_ranks(model, path, "adapters.save"))
+
+
+def write_adapter(model: nn.Module, path: str | os.PathLike[str], groups: list[Group]) -> None:
+    """Collective over ``groups``: do the work of `save`. Their first rank writes."""
     with collective_check(groups, "adapters.save()", _HINT) as check:
         folder, layers = atomic.as_path(path), trainable.require_adapted(model)
         loras = {name: lora for name, layer in layers.items() if (lora := get_lora(layer))}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ import torch
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor, Shape
 from backendmap.checkpoint.io.reader import FileReader
 from backendmap.layout.boxes import Box
+from backendmap.model import traversal
+from backendmap.model.piece import Piece
 
 # Buffers that older releases stored.
 _OUTDATED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(masked_bias)$")
@@ -79,11 +81,36 @@ class _JoinedTensor(LazyTensor):
             part.fill(own, view.squeeze(self.dim) if self.is_stacked else view)
 
 
+class _FullShapes:
+    """Stands in for a model in a converter, which would take a shard's shape for its weight's."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        pieces = {ref.path: ref.piece() for ref in traversal.tensor_refs(model, aliases=True)}
+        self.tensors = on_meta(pieces)
+
+    def get_parameter(self, name: str) -> torch.Tensor:
+        return self.tensors[name]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+def on_meta(sources: Mapping[str, Piece | LazyTensor]) -> dict[str, torch.Tensor]:
+    """Return a meta tensor with the full shape and the dtype of each."""
+    return {k: torch.empty(v.shape, dtype=v.dtype, device="meta") for k, v in sources.items()}
+
+
 def map_checkpoint_keys(
     model: Any, names: set[str], stored: dict[str, LazyTensor]
 ) -> dict[str, LazyTensor]:
     """Return the stored tensors under the model's ``names``, as ``from_pretrained`` finds them."""
-    if stored.keys() <= names:
+    # Some converters keep a weight's name, and change its shape.
+    if stored.keys() <= names and all(
+        stored[name].shape == tensor.shape
+        for name, tensor in _FullShapes(model).tensors.items()
+        if name in stored
+    ):
         return stored
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -113,9 +140,10 @@ def apply_rules(
             mapped[name] = stored[key]
         elif not any(re.search(outdated, key) for outdated in ignored):
             mapped.setdefault(key, stored[key])
+    unsharded = _FullShapes(model)
     for name, own_sources in sources.items():
         rule = by_pattern[own_sources[0][1]]
-        convert = partial(_run_converter, model, rule, name, own_sources)
+        convert = partial(_run_converter, unsharded, rule, name, own_sources)
         inputs = [tensor for _, _, tensor in own_sources]
         try:
             converted = convert(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))

@@ -15,7 +15,9 @@ from backendmap.distributed import state
 from backendmap.distributed.accelerator import accelerator_type
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.parallel_dims import check_degree
+from backendmap.integrations.transformers.patches import patch_saving
 from backendmap.integrations.transformers.pretrained_loading import DeferredWeights
+from backendmap.model import module_state
 from backendmap.parallel import parallelize
 
 _ACTION = "from_pretrained()"
@@ -116,6 +118,9 @@ def from_pretrained(
     model = weights.allocate(parallelize(_to_device(model), **layout), backend)
     with collective_check(state.world_groups(), _ACTION, _HINT):
         weights.fill(model)
+    if state.world_size() == 1 and backend == NATIVE_BACKEND:
+        # transformers' own would write our adapters among the weights, and not load them again.
+        patch_saving(model, module_state.PARALLELIZE)
     return loaded
 
 

@@ -84,7 +84,7 @@ class DeferredWeights:
         self.digest = [(key, _sample(tensor)) for key, tensor in stored.items()]
         # A rule remembers what it has matched.
         rules = copy.deepcopy(load_config.weight_mapping)
-        shapes = {k: torch.empty(t.shape, dtype=t.dtype, device="meta") for k, t in stored.items()}
+        shapes = key_mapping.on_meta(stored)
         on_meta = replace(load_config, device_map={"": "meta"})
         info, offloaded = load(model, shapes, checkpoint_files, on_meta, **kwargs)
         names = set(model.state_dict())

@@ -19,6 +19,7 @@ import torch
 from backendmap import adapters
 from backendmap._compat.nn import own_state_dict
 from backendmap.adapters import trainable
+from backendmap.adapters.save_and_load import write_adapter
 from backendmap.checkpoint import local_state
 from backendmap.checkpoint.io import atomic, safetensors
 from backendmap.checkpoint.io.safetensors import TensorEntry
@@ -32,6 +33,7 @@ from backendmap.layout.boxes import Box, ShardMetadata
 from backendmap.model import full_tensor, module_state, state_dict, traversal
 from backendmap.model.piece import Piece
 from backendmap.parallel.guards import iter_is_full
+from backendmap.parallel.quantized import sharding_backends
 
 _ACTION = "save_pretrained()"
 _HINT = "Pass the same model and options on every rank."
@@ -52,16 +54,18 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         _check_is_full(model, options["state_dict"])
         return type(model).save_pretrained(model, *args, **kwargs)
 
+    is_writer = state.rank() == 0 and options["is_main_process"]
     if _is_replicated(model):
         with after_first_rank(_ACTION):
-            return type(model).save_pretrained(model, *args, **kwargs)
+            if not trainable.adapted_layers(model):
+                return type(model).save_pretrained(model, *args, **kwargs)
+            _check_options(options)
+            return write_adapter(model, options["save_directory"], []) if is_writer else None
 
     background.wait()
     monitored_barrier(f"{_ACTION} without state_dict=")
     with collective_check(state.world_groups(), _ACTION, _HINT) as check:
-        for name, cure in _REFUSED.items():
-            if options.get(name):
-                raise NotImplementedError(f"{_ACTION} of a sharded model takes no {name}. {cure}")
+        _check_options(options)
         folder = atomic.as_path(options["save_directory"])
         _check_quantizer(model)
         has_adapter = bool(trainable.adapted_layers(model))
@@ -71,7 +75,6 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         check.must_match = plan and plan.gathers, [(n, p.shape) for n, p in pieces.items()]
     if has_adapter:
         return adapters.save(model, folder)
-    is_writer = state.rank() == 0 and options["is_main_process"]
     if plan is None:
         options["state_dict"] = _gather_peft_adapter(model, pieces)
     gathered = (gather.run(pieces) for gather in (plan.gathers if plan else ()))
@@ -90,12 +93,18 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     return None
 
 
+def _check_options(options: dict[str, Any]) -> None:
+    for name, cure in _REFUSED.items():
+        if options.get(name):
+            raise NotImplementedError(f"{_ACTION} of this model takes no {name}. {cure}")
+
+
 def _is_replicated(model: Any) -> bool:
     """Whether every rank has all that is to be saved, so that rank 0 may also call alone."""
     dims = module_state.get_dims(model)
-    if dims is None or dims.backend != NATIVE_BACKEND:
-        return False
-    return dims.size("tp", "dp") == 1 and not trainable.adapted_layers(model)
+    if dims is None:
+        return not sharding_backends(model)
+    return dims.backend == NATIVE_BACKEND and dims.size("tp", "dp") == 1
 
 
 def _check_is_full(model: Any, given: Any) -> None:
@@ -173,13 +182,9 @@ def _split_rows(source: Source, piece: Piece) -> list[_Gather]:
     return [_Gather(source, rows[start : start + step]) for start in rows[::step]]
 
 
-def _on_meta(pieces: dict[str, Piece]) -> dict[str, torch.Tensor]:
-    return {name: torch.empty(p.shape, dtype=p.dtype, device="meta") for name, p in pieces.items()}
-
-
 def _gather_peft_adapter(model: Any, pieces: dict[str, Piece]) -> dict[str, torch.Tensor]:
     """Collective: return a state dict with values for what transformers saves of its adapter."""
-    tensors = _on_meta(pieces)
+    tensors = key_mapping.on_meta(pieces)
     taken = set(map(id, model.get_adapter_state_dict(state_dict=dict(tensors)).values()))
     names = (name for name in pieces if id(tensors[name]) in taken)
     return tensors | {name: full_tensor.gather_full_tensor(pieces[name]) for name in names}
@@ -204,7 +209,7 @@ class _SavePlan:
     def __init__(self, model: Any, pieces: dict[str, Piece], options: dict[str, Any]) -> None:
         self._model = model
         self._variant = f".{options['variant']}" if options["variant"] else ""
-        weights = _on_meta({name: pieces[name] for name in _saved_names(model, pieces)})
+        weights = key_mapping.on_meta({name: pieces[name] for name in _saved_names(model, pieces)})
         is_reverted = options["save_original_format"]
         self._tensors = key_mapping.revert(model, weights) if is_reverted else weights
         sources = key_mapping.find_sources(model, weights, self._tensors)
