@@ -217,7 +217,8 @@ class _IterableDataset(IterableDataset[Any]):
     def __init__(
         self, loader: DataLoader[Any], epochs: Epochs, dims: ParallelDims, config: Any
     ) -> None:
-        self.dataset, self.epochs, self._dims = loader.dataset, epochs, dims
+        self.dataset: Any = loader.dataset
+        self.epochs, self._dims = epochs, dims
         self._dispatches = config.dispatch_batches is not False and dims.size() > 1
         replicas, size = dims.size("dp"), loader.batch_size
         if size and config.split_batches:

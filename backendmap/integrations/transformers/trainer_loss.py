@@ -74,6 +74,8 @@ class _Share(NamedTuple):
 class LossMixin(transformers.Trainer):
     """The part of `TrainerMixin` that computes and logs the loss of the global batch."""
 
+    gather_function: Callable[..., Any]
+
     def _wrap_steps(self) -> None:
         self._shares: list[_Share] = []  # Those of the batches that have been read ahead.
         self._share: _Share | None = None
