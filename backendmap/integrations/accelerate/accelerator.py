@@ -17,6 +17,8 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DynamoBackend, gather_object, parse_flag_from_env, recursively_apply
 from torch import nn
 
+from backendmap._compat.dispatch import no_torch_function_subclass
+from backendmap._compat.dtensor import is_dtensor
 from backendmap.distributed import collectives, state
 from backendmap.distributed.accelerator import accelerator_type
 from backendmap.distributed.consensus import (
@@ -59,6 +61,11 @@ _GATHER_HINT = "Gather on every rank, tensors that differ at most in their first
 def is_placed(model: nn.Module) -> bool:
     """Whether `parallelize` or a backend has put the model where it must stay."""
     return any(map(module_state.get_dims, model.modules())) or bool(traversal.backends_in(model))
+
+
+def _are_fsdp_shards(params: list[torch.Tensor], dims: ParallelDims | None) -> bool:
+    """Whether FSDP2 alone shards them. It then leaves nothing to average, and torch can clip."""
+    return dims is not None and dims.size("tp") == 1 and all(map(is_dtensor, params))
 
 
 def _overlooks_cpu_ranks() -> bool:
@@ -197,7 +204,10 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         if not isinstance(optimizer, AcceleratedOptimizer):
-            adopt_optimizer(find_model(optimizer, self._models), optimizer)
+            model = find_model(optimizer, self._models)
+            params = [param for group in optimizer.param_groups for param in group["params"]]
+            if not _are_fsdp_shards(params, module_state.get_dims(model)):
+                adopt_optimizer(model, optimizer)
             optimizer = _Optimizer(optimizer, device_placement=False, scaler=self.scaler)
             optimizer._is_accelerate_prepared = True
         return super().prepare_optimizer(optimizer)
@@ -242,6 +252,10 @@ class Accelerator(accelerate.Accelerator):
     ) -> torch.Tensor:
         self.unscale_gradients()
         given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        if len(self._models) == 1 and _are_fsdp_shards(given, module_state.get_dims(*self._models)):
+            with no_torch_function_subclass():
+                norm: Any = nn.utils.clip_grad_norm_(given, max_norm, norm_type)
+            return norm.full_tensor() if is_dtensor(norm) else norm
         trained = {id(param) for param in given if param.requires_grad}
         for model in self._models:
             if trained == {id(param) for param in model.parameters() if param.requires_grad}:

@@ -7,6 +7,7 @@ import weakref
 
 from torch import nn
 
+from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.model import module_state
 from backendmap.model.ddp_guard import TRAINERS_HINT
@@ -27,14 +28,14 @@ class AccelerateIntegration(Integration):
 
     def after_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
         _last_dims[:] = [weakref.ref(dims)]
-        if dims.size("tp", "dp") > 1:
+        if dims.size("dp") > 1 and dims.backend == NATIVE_BACKEND:
             module_state.patch_attr(model, "_is_accelerate_prepared", _NotPrepared())
 
 
 class _NotPrepared:
     """False, but raises if ``prepare_model`` asks on its way to DDP.
 
-    That is the only question that it asks a model before it raises its own error about DTensors.
+    It asks a model nothing else before its own error about DTensors, which DDP's guard never sees.
     """
 
     def __bool__(self) -> bool:

@@ -53,6 +53,10 @@ class TrainerMixin(LossMixin, CheckpointMixin):
     counts replicas as processes. All ranks must call ``train``, ``evaluate``, ``predict`` and
     ``save_model``.
 
+    Args:
+        *args: as for the trainer.
+        **kwargs: the same.
+
     Raises:
         NotImplementedError: one of the ``TrainingArguments`` cannot be honoured.
     """

@@ -20,6 +20,7 @@ import transformers
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from backendmap.distributed.collectives import all_reduce
 from backendmap.integrations.accelerate.data_loader import BatchSizes, get_batch_sizes
 from backendmap.integrations.transformers.models import architecture_of, is_transformers_model
 from backendmap.model.containers import map_tensors
@@ -124,8 +125,7 @@ class LossMixin(transformers.Trainer):
         ):
             return [_Share(*each, own_items) for each in zip(sizes, weights, strict=True)]
         own = torch.stack([count * bool(w) for count, w in zip(counts, weights, strict=True)])
-        with accelerator._use_batch(None):
-            means = accelerator.reduce(own, "mean")
+        means = all_reduce(own, accelerator._dims.group("dp")) / accelerator.num_processes
         if self._is_mean_over_labels:
             weights = torch.where(means > 0, own / means, 1)
         total = means.sum()
