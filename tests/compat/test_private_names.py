@@ -119,8 +119,10 @@ def import_anew():
     """Import each module of the package that needs no other framework, as if for the first time."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "backendmap"]:
         del sys.modules[name]
+    absent = (name for name in ("lightning", "trl") if not importlib.util.find_spec(name))
+    skipped = {"bmt", "testing", "__main__.py", *absent}
     for file in sorted((ROOT / "backendmap").rglob("*.py")):
-        if not {"bmt", "testing", "__main__.py"} & set(file.parts):
+        if not skipped & set(file.parts):
             path = ".".join(file.relative_to(ROOT).with_suffix("").parts)
             importlib.import_module(path.removesuffix(".__init__"))
 
