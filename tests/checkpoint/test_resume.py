@@ -78,8 +78,10 @@ def test_a_run_with_dropout_and_shuffling_continues_bit_for_bit(tmp_path, layout
             (model(ROWS[batch].to(bm.device())).square().mean() * sum(draws())).backward()
             optimizer.step()
             optimizer.zero_grad()
-        checkpoint.save(tmp_path, model, optimizer, loader=loader, asynchronous=True)
-        return bm.full_state_dict(model), draws()
+        saving = checkpoint.save(tmp_path, model, optimizer, loader=loader, asynchronous=True)
+        found = bm.full_state_dict(model), draws()
+        saving.result()  # The ranks are paused once the test ends.
+        return found
 
     unbroken = run(0, 6)
     run(0, 3)
