@@ -42,17 +42,22 @@ def _is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def _parts(loader: Any) -> dict[str, Any]:
+def get_sampler(loader: Any) -> Any:
+    """Return the sampler that a loader draws from; None if its batch sampler hides that."""
     batch_sampler = getattr(loader, "batch_sampler", None)
+    return getattr(loader if batch_sampler is None else batch_sampler, "sampler", None)
+
+
+def _parts(loader: Any) -> dict[str, Any]:
     return {
         "dataset": getattr(loader, "dataset", None),
-        "batch_sampler": batch_sampler,
-        "sampler": getattr(loader if batch_sampler is None else batch_sampler, "sampler", None),
+        "batch_sampler": getattr(loader, "batch_sampler", None),
+        "sampler": get_sampler(loader),
     }
 
 
 def _describe(loader: Any) -> dict[str, Any]:
-    sampler = _parts(loader)["sampler"]
+    sampler = get_sampler(loader)
     return {
         "num_workers": getattr(loader, "num_workers", None),
         "sampler": type(sampler).__name__,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from backendmap.checkpoint import serialization
-from backendmap.checkpoint.local_state import MergedOptimizer, Optimizers, StateEntry
+from backendmap.checkpoint.local_state import MergedOptimizer, StateEntry
 from backendmap.checkpoint.metadata import PlannedTensor
 from backendmap.checkpoint.state import OptimizerState
 from backendmap.distributed import state
@@ -18,8 +18,8 @@ from backendmap.layout.boxes import Box
 class OwnedState:
     """Plans for each owner to write its own parameters' state. Never communicates."""
 
-    def __init__(self, optimizer: Optimizers | None) -> None:
-        self._optimizer = None if optimizer is None else MergedOptimizer(optimizer)
+    def __init__(self, optimizer: MergedOptimizer | None) -> None:
+        self._optimizer = optimizer
         self._state = self._optimizer.state if self._optimizer else {}
 
     def describe(self, entry: StateEntry) -> str | None:

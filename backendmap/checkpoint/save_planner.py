@@ -74,7 +74,7 @@ class LocalSavePlan:
         self._elements: dict[str, dict[str, Views]] = {}
         self._others: dict[str, dict[str, Any]] = {}
         self._offloaded: set[str] = set()
-        self._owned = OwnedState(optimizer)
+        self._owned = OwnedState(merged)
         shards = [self._plan_entry(entry) for entry in self._planned_entries()]
         self._loaders = loader_state.named_loaders(loader)
         self._sizes = rank_state.parallel_sizes(model)

@@ -47,7 +47,6 @@ _ELEMENTWISE = (
     optim.Rprop,
     optim.SGD,
 )
-_assumed_elementwise: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
 _runtimes: weakref.WeakKeyDictionary[optim.Optimizer, list[Runtime]] = weakref.WeakKeyDictionary()
 
 
@@ -116,8 +115,6 @@ def optimizer(
             raise TypeError(f"Expected a torch.optim.Optimizer class, found {optimizer_class!r}.")
         if per_parameter and isinstance(instance, optim.LBFGS):
             raise ValueError("LBFGS updates all parameters together. Leave out per_parameter=True.")
-        if elementwise:
-            _assumed_elementwise.add(instance)
         if elementwise or per_parameter:
             declared[instance] = per_parameter
         return instance
@@ -262,7 +259,7 @@ def _check_has_runtime(ref: ParamRef) -> None:
 def is_elementwise(instance: optim.Optimizer, runtimes: list[Runtime]) -> bool:
     """Whether the optimizer is known to update each element independently."""
     classes = (cls for runtime in runtimes for cls in runtime.elementwise_optimizers)
-    return isinstance(instance, (*_ELEMENTWISE, *classes)) or instance in _assumed_elementwise
+    return isinstance(instance, (*_ELEMENTWISE, *classes)) or declared.get(instance) is False
 
 
 def get_state_device(key: str, param: torch.Tensor, group: dict[str, Any]) -> torch.device:

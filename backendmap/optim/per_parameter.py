@@ -27,7 +27,7 @@ ResultT = TypeVar("ResultT")
 
 _BITSANDBYTES = "bitsandbytes.optim.optimizer.Optimizer8bit"
 _CLASSES = ("torch.optim.Adafactor", "torch.optim.Muon", _BITSANDBYTES)
-# What the user has said of an optimizer, whatever its class is.
+# What the user has said of an optimizer: True for per_parameter, and False for elementwise.
 declared: weakref.WeakKeyDictionary[optim.Optimizer, bool] = weakref.WeakKeyDictionary()
 
 

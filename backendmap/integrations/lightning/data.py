@@ -15,16 +15,11 @@ from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch.utilities.data import _update_dataloader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from backendmap.checkpoint.loader_state import get_sampler
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.rng import HostRNG
 
 _END = object()
-
-
-def get_sampler(loader: Any) -> Any:
-    """Return the sampler that a loader draws from; None if its batch sampler hides that."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    return getattr(loader if batch_sampler is None else batch_sampler, "sampler", None)
 
 
 def follow_replicas(loader: Any, dims: ParallelDims) -> None:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from backendmap.checkpoint.io import atomic
-from backendmap.checkpoint.loader_state import FINISHED
+from backendmap.checkpoint.loader_state import FINISHED, get_sampler
 from backendmap.checkpoint.rank_state import load_rank_state
 from backendmap.integrations.lightning import checkpointing, data, metrics, modules
 from backendmap.integrations.lightning.ranks import ReplicaStrategy
@@ -34,11 +34,7 @@ class FabricStrategy(ReplicaStrategy, ParallelStrategy):
             )
         self._modules, self._loaders, self.num_nodes = [], [], self._num_nodes
         self.precision: Any = self._parallel.take_precision(self.precision, Precision)
-        if self._place_rank():
-            count = len(self.parallel_devices)
-            self._launcher = _SubprocessScriptLauncher(
-                self.cluster_environment, count, self.num_nodes
-            )
+        self._place_rank(_SubprocessScriptLauncher)
 
     def setup_environment(self) -> None:
         self._start_backend()
@@ -113,7 +109,7 @@ def _sort_state(state: dict[str, Any]) -> tuple[dict[str, Any], ...]:
 
 def _continue_epochs(loader: Any) -> None:
     """Fabric gives a sampler the number of its own passes as the epoch. Add the earlier ones."""
-    sampler = data.get_sampler(loader)
+    sampler = get_sampler(loader)
     if not hasattr(sampler, "epoch"):
         return
     first = sampler.epoch + loader.state_dict().get(FINISHED, False)

@@ -33,8 +33,8 @@ class ReplicaStrategy:
     accelerator: Any
     num_nodes = 1
 
-    def _place_rank(self) -> bool:
-        """Tell Lightning this process's rank. Returns whether it has to start the others."""
+    def _place_rank(self, launcher_class: type) -> None:
+        """Tell Lightning this process's rank, and give it a launcher if no other rank runs yet."""
         cluster, count = self.cluster_environment, len(self.parallel_devices)
         is_started = state.world() is not None or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
         if state.world() is not None:
@@ -52,7 +52,8 @@ class ReplicaStrategy:
         cluster.set_global_rank(rank)
         cluster.set_world_size(size)
         rank_zero_only.rank = shared_rank_zero_only.rank = cluster.global_rank()
-        return not (is_started or cluster.creates_processes_externally)
+        if not (is_started or cluster.creates_processes_externally):
+            self._launcher = launcher_class(cluster, count, self.num_nodes)
 
     @property
     def root_device(self) -> torch.device:

@@ -39,11 +39,7 @@ class TrainerStrategy(ReplicaStrategy, ParallelStrategy):
 
     def _configure_launcher(self) -> None:
         self.precision_plugin: Any = self._parallel.take_precision(self.precision_plugin, Precision)
-        if self._place_rank():
-            count = len(self.parallel_devices)
-            self._launcher = _SubprocessScriptLauncher(
-                self.cluster_environment, count, self.num_nodes
-            )
+        self._place_rank(_SubprocessScriptLauncher)
 
     def setup_environment(self) -> None:
         self._start_backend()
