@@ -87,6 +87,9 @@ def parallelize(
     find_unused_parameters: bool = False,
     dp_replicate: int = 1,
     precision: str | None = None,
+    ep: int = 1,
+    sequence_parallel: bool = False,
+    loss_parallel: bool = False,
 ) -> nn.Module:
     """Collective: shard a model over all ranks, in place, and return it.
 
@@ -112,6 +115,12 @@ def parallelize(
         precision: "bf16-mixed" or "fp16-mixed" computes in that dtype with float32 master weights,
             on "hf" and "bmt"; the latter scales the loss by itself. None and "32-true" leave the
             dtypes as they are. See docs/precision.md.
+        ep: the expert-parallel size: how many neighbouring ranks share out each layer's experts.
+            It divides ``tp * cp * dp``. See docs/experts.md.
+        sequence_parallel: whether the activations between tensor-parallel blocks are sharded along
+            the sequence, over the `tp` ranks. See docs/sequence.md.
+        loss_parallel: whether the loss is computed from the `tp` ranks' shards of the vocabulary,
+            without the full logits.
 
     Returns:
         The sharded model.
@@ -142,11 +151,11 @@ def parallelize(
     hint = "Pass the same model, sizes and plan on every rank."
     with collective_check(state.world_groups(), "parallelize()", hint) as check:
         check_not_parallelized(model)
-        _check_sizes(tp, cp, dp, dp_replicate)
+        _check_sizes(tp, cp, dp, dp_replicate, ep)
         precision = check_precision(precision, model, state.device())
         _check_torch(tp, cp, dp, precision)
         runtime = _select_runtime(model)
-        sizes = {"dp": dp, "cp": cp, "tp": tp}
+        sizes = {"dp": dp, "cp": cp, "tp": tp, "ep": ep}
         dims = ParallelDims(runtime.backend, sizes, state.rank(), state.device())
         dims._dp_replicate = dp_replicate
         for each in dict.fromkeys([runtime, state.get_runtime(NATIVE_BACKEND)]):
@@ -168,7 +177,7 @@ def parallelize(
         resolved = resolve_plan(model, plan, example_inputs, tp) if tp > 1 else None
         check.must_match = (
             (tp, cp, dp, attention, check_inputs, find_unused_parameters, entries),
-            (dp_replicate, precision),
+            (dp_replicate, precision, ep, sequence_parallel, loss_parallel),
             [
                 (s.path, s.piece().shape, s.raw.dtype, s.raw.is_meta)
                 for s in traversal.tensor_refs(model)
@@ -265,8 +274,14 @@ def _check_options(runtime: Runtime, may_differ: bool, has_copies: bool, precisi
             )
 
 
-def _check_sizes(tp: int, cp: int, dp: int, dp_replicate: int) -> None:
-    for name, value in (("tp", tp), ("cp", cp), ("dp", dp), ("dp_replicate", dp_replicate)):
+def _check_sizes(tp: int, cp: int, dp: int, dp_replicate: int, ep: int) -> None:
+    for name, value in {
+        "tp": tp,
+        "cp": cp,
+        "dp": dp,
+        "dp_replicate": dp_replicate,
+        "ep": ep,
+    }.items():
         check_degree(name, value)
     if dp % dp_replicate:
         raise ValueError(
@@ -282,6 +297,11 @@ def _check_sizes(tp: int, cp: int, dp: int, dp_replicate: int) -> None:
             hint = "Start them with launch(), or torchrun and init(); verify() needs only one."
         sizes = f"tp={tp}{f', cp={cp}' if cp > 1 else ''} and dp={dp}"
         raise ValueError(f"{sizes} need {needed} ranks, and there are {ranks}. {hint}")
+    if ranks % ep:
+        raise ValueError(
+            f"Expected an ep that divides tp * cp * dp = {ranks}, found {ep}. Expert parallelism "
+            f"uses the ranks of those axes, and adds none: pass, for example, dp={ep}, ep={ep}."
+        )
 
 
 def _select_runtime(model: nn.Module) -> Runtime:
