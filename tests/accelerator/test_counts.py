@@ -54,7 +54,7 @@ def add_checkpoints_and_dropout(model):
 
 @on_sim("tp", "cp", "dp", *PAIRS)
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
-@pytest.mark.parametrize("check_inputs", [False, True])
+@pytest.mark.parametrize("check_inputs", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_a_step_waits_as_often_as_the_plain_model_and_once_for_the_check(layout, check_inputs):
     """The checks of weights recur in steps 4 and 8."""
     plain, ids = llama().train(), tokens()

@@ -85,7 +85,9 @@ def with_adapter(kind, model):
 
 
 @on_layouts(["dp2"], ["bmt-dp2"])
-@pytest.mark.parametrize("adapter", [None, "ours", "peft"])
+@pytest.mark.parametrize(
+    "adapter", [None, pytest.param("ours", marks=pytest.mark.thorough), "peft"]
+)
 def test_a_run_resumes_on_another_layout_with_the_same_samples(layout, adapter, tmp_path):
     def train(folder, layout, resume=None, **options):
         model = with_adapter(adapter, parallelize(tiny(), **layout))

@@ -25,7 +25,9 @@ KINDS = pytest.mark.parametrize("kind", ["local", "torch"])
 
 @on_ranks("hf", 3, 4)
 @KINDS
-@pytest.mark.parametrize("shape", [(7, 5), (1, 2)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(7, 5), pytest.param((1, 2), marks=pytest.mark.thorough)], ids=str
+)
 def test_every_pair_of_placements_gives_the_right_values_and_gradients(shape, kind):
     check_every_pair(world_mesh(), shape, kind)
 

@@ -100,7 +100,7 @@ class Pool:
 class Pools:
     """The pools that were used last. Older ones are closed, to bound the memory."""
 
-    KEPT = 7
+    KEPT = 12
 
     def __init__(self):
         self._started = {}

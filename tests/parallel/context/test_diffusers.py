@@ -86,7 +86,7 @@ def assert_same_sample(model, plain, inputs):
 
 
 @on_ranks("hf", 2)
-@pytest.mark.parametrize("variant", [False, True])
+@pytest.mark.parametrize("variant", [pytest.param(False, marks=pytest.mark.thorough), True])
 @pytest.mark.parametrize("make", [wan, flux, cogvideox])
 def test_a_shipped_plan_trains_as_in_one_process(make, variant):
     plain, inputs = built(make, variant)
@@ -129,6 +129,7 @@ def test_a_model_with_no_shipped_plan_takes_its_own():
     assert_same_sample(split(plain), plain, inputs)
 
 
+@pytest.mark.thorough
 @on_cpu_ranks("hf", 4)
 @pytest.mark.parametrize("make", [wan, flux, cogvideox])
 def test_a_shipped_plan_is_registered_saves_and_composes_with_tensor_parallelism(make, tmp_path):
