@@ -1,0 +1,1 @@
+"""Sequence parallelism: activations between tensor-parallel blocks, sharded by token."""
