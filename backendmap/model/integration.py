@@ -6,7 +6,7 @@ None imports its library before a model of that library is met.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, wraps
 from pkgutil import resolve_name
@@ -99,6 +99,12 @@ class Integration:
 
     def use_eager_kernels(self, clone: nn.Module) -> None:
         """Make a clone of a model use kernels that run anywhere, and run each layer once."""
+
+    def run_sorted_experts(self, module: nn.Module, rows: Any, counts: Sequence[int]) -> Any:
+        """Return what its fused experts give for rows sorted by expert; None for other modules."""
+
+    def fit_expert_kernels(self, module: nn.Module, features: int) -> None:
+        """Make its fused experts use kernels that take a shard of this many features."""
 
     def check_call(self, module: nn.Module, kwargs: Inputs) -> None:
         """Raise if a parallelized model cannot serve a call with these arguments."""

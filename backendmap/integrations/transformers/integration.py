@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
@@ -101,6 +101,16 @@ class TransformersIntegration(Integration):
                     settings["_attn_implementation_internal"] = "eager"
                 if settings.get("_experts_implementation_internal"):
                     settings["_experts_implementation_internal"] = "eager"
+
+    def run_sorted_experts(self, module: nn.Module, rows: Any, counts: Sequence[int]) -> Any:
+        from backendmap.integrations.transformers import experts
+
+        return experts.run_sorted_experts(module, rows, counts)
+
+    def fit_expert_kernels(self, module: nn.Module, features: int) -> None:
+        from backendmap.integrations.transformers import experts
+
+        experts.fit_expert_kernels(module, features)
 
     def check_call(self, module: nn.Module, kwargs: dict[str, Any]) -> None:
         asked = kwargs.get("output_attentions")
