@@ -89,6 +89,13 @@ def weights_read_directly(cls: type) -> frozenset[str]:
 
 
 @lru_cache(maxsize=1024)
+def reads_directly(cls: type, path: str) -> bool:
+    """Whether the forward pass has ``self.path``, for more than that tensor's metadata."""
+    uses = (chain.partition(f".{path}.") for chain in _attribute_chains(cls))
+    return any(used and rest not in ("device.", "dtype.", "shape.") for _, used, rest in uses)
+
+
+@lru_cache(maxsize=1024)
 def layers_never_called(cls: type) -> frozenset[str]:
     """Return the paths of ``weights_read_directly`` whose layer and parents are never used."""
     bare = {chain.strip(".") for chain in _attribute_chains(cls)}

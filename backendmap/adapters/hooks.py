@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap.adapters import parameter_lora
 from backendmap.adapters.layers import BIAS, get_lora
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
@@ -38,7 +39,8 @@ def adds_its_bias(layer: nn.Module) -> bool:
 
 
 def before(layer: nn.Module, _: object) -> None:
-    """Forward pre-hook: hide a BitFit bias that is disabled, or that the layer may mishandle."""
+    """Forward pre-hook: adapt parameters, and hide a BitFit bias that the layer is not to add."""
+    parameter_lora.apply_deltas(layer)
     # Another class may ignore a bias that it was not made with, or take it for a local shard.
     state = adapter_state.ensure_adapter_state(layer)
     if BIAS not in state.additions or module_state.is_tp_sharded(layer, "weight"):
@@ -48,23 +50,27 @@ def before(layer: nn.Module, _: object) -> None:
 
 
 def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
-    """Forward hook: restore a hidden bias, and add the adapters' deltas to the output."""
+    """Forward hook: restore what `before` has hidden, and add the deltas to the output."""
     state, lora = adapter_state.ensure_adapter_state(layer), get_lora(layer)
     was_hidden = BIAS in state.additions and vars(layer).get("bias", ...) is None
     if was_hidden:  # torch 2.11 cannot compile pop.
         del vars(layer)["bias"]
+    replaced = parameter_lora.restore_parameters(layer)
     # After an exception, torch passes no keywords.
     if len(rest) < 2 or rest[1] is None:
         return None
+    if replaced:
+        raise NotImplementedError(
+            f"A hook of this {type(layer).__name__} has replaced {replaced[0]}, and with it the "
+            "LoRA's delta. Add the LoRA after that hook, and after parallelize()."
+        )
     kwargs, result = rest
     is_embedding = lora is not None and lora.is_lookup
     if module_state.is_tp_sharded(layer, "weight") and not is_embedding:
         return None
     # A bias that was not hidden is in the output already.
     adapters = [
-        adapter
-        for kind, adapter in state.additions.items()
-        if state.is_active(kind) and (kind != BIAS or was_hidden)
+        adapter for kind, adapter in state.active_on_output().items() if kind != BIAS or was_hidden
     ]
     if not adapters:
         return None

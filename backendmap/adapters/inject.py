@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -11,12 +12,15 @@ import torch
 from torch import nn
 
 from backendmap.adapters import trainable
-from backendmap.adapters.layers import BIAS, LORA, Bias, Lora, get_lora
-from backendmap.adapters.targets import ALL_LINEAR, ModuleIndex, Targets
-from backendmap.core import dispatch
+from backendmap.adapters.layers import BIAS, AnyLora, Bias, Lora, get_loras
+from backendmap.adapters.parameter_lora import ParameterLora, is_stored_transposed
+from backendmap.adapters.targets import ALL_LINEAR, ModuleIndex, Targets, is_bias, list_targets
+from backendmap.core import dispatch, fqn
+from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.process_group import broadcast_
 from backendmap.model import adapter_state, traversal
+from backendmap.model.description import logical_shape
 from backendmap.model.storage import ParamRef
 
 _HINT = "Pass the same model and arguments on every rank."
@@ -32,6 +36,7 @@ def add_lora(
     also_train: Targets | None = None,
     seed: int | None = None,
     dtype: torch.dtype | None = None,
+    target_parameters: Targets | None = None,
 ) -> nn.Module:
     """Collective if the model is sharded: add a LoRA to the target layers, in place.
 
@@ -42,7 +47,7 @@ def add_lora(
         model: a model on any backend, before or after `convert` and `parallelize`.
         targets: one or more of: module names or their dotted suffixes, patterns with ``*``,
             compiled regular expressions, the kinds "linear" and "embedding", and "all-linear",
-            which excludes the head.
+            which excludes the head. Beside ``target_parameters`` it may be ``[]``.
         r: the rank of the LoRA.
         alpha: the delta is scaled by ``alpha / r``.
         dropout: the dropout probability on a linear's input to the LoRA. A model has only one.
@@ -52,15 +57,19 @@ def add_lora(
         seed: the seed of the initial values. By default it is drawn from torch's generator; for a
             sharded model, on rank 0.
         dtype: the adapter's dtype. The default is the layer's, but at least float32, as in PEFT.
+        target_parameters: names or patterns of matrices that are no layer of their own, as in
+            PEFT: fused experts, each of which gets its own factors, or a router's weight. The
+            module gains ``lora_A_<name>`` and ``lora_B_<name>``. They allow no dropout. Without
+            them, "all-linear" warns of the fused experts that it leaves out; ``[]`` accepts that.
 
     Returns:
         The same model.
 
     Raises:
-        ValueError: ``r``, ``alpha`` or ``dropout`` is invalid; a target matches no layer, or one
-            that cannot take a LoRA or has one; the model has PEFT's layers; or the ranks'
+        ValueError: ``r``, ``alpha`` or ``dropout`` is invalid; a target matches nothing, or
+            what cannot take a LoRA or has one; the model has PEFT's layers; or the ranks'
             arguments differ.
-        TypeError: ``targets``, ``also_train``, ``seed`` or ``dtype`` has the wrong type.
+        TypeError: a target, ``seed`` or ``dtype`` has the wrong type.
         NotImplementedError: the model is wrapped in DDP or in a DeepSpeed engine.
 
     Examples:
@@ -82,12 +91,12 @@ def add_lora(
             raise TypeError(f"Expected a floating-point torch.dtype, found {dtype!r:.40}.")
         trainable.before_params_change(model)
         layers = ModuleIndex(model)
-        chosen = layers.match(targets, layers.unsupported_reason)
+        chosen = _choose_loras(layers, targets, target_parameters, r, alpha, float(dropout))
         for name, layer in layers.unique.items():
-            _check_existing_lora(name, layer, name in chosen, dropout)
+            _check_existing_loras(name, layer, chosen.get(name, []), dropout)
         also_trained = _also_train_refs(model, layers, also_train)
         check.must_match = (
-            list(chosen),
+            [(name, lora.kind) for name, loras in chosen.items() for lora in loras],
             [ref.path for ref in also_trained],
             r,
             alpha,
@@ -102,12 +111,57 @@ def add_lora(
         seed = int(random_seed)
     trainable.freeze_base(model)
     _unfreeze(also_trained)
-    for name, layer in chosen.items():
-        lora = Lora(r, alpha, float(dropout), dispatch.kind_of(layer) == "embedding")
-        values = _init_lora_weights(layer, lora, zlib.crc32(f"{seed} {name}".encode()))
-        attach_lora(layer, lora, values, dtype)
+    for name, layer in layers.unique.items():
+        for lora in chosen.get(name, ()):
+            own_seed = zlib.crc32(f"{seed} {lora.adapted_name(name)}".encode())
+            attach_lora(layer, lora, _init_lora_weights(layer, lora, own_seed), dtype)
     trainable.after_params_change(model)
     return model
+
+
+def _choose_loras(
+    layers: ModuleIndex,
+    targets: Targets,
+    target_parameters: Targets | None,
+    r: int,
+    alpha: float,
+    dropout: float,
+) -> dict[str, list[AnyLora]]:
+    """Return the LoRAs to add, by the name of their module."""
+    is_none = target_parameters is None or target_parameters in ([], ())
+    refs = (
+        [] if target_parameters is None or is_none else layers.match_parameters(target_parameters)
+    )
+    targets = [] if refs and targets in ([], ()) else list_targets(targets)
+    named = layers.match(targets, layers.unsupported_reason) if targets else {}
+    named |= {fqn.parent_name(ref.path): ref.layer for ref in refs if layers.is_linear_weight(ref)}
+    chosen: dict[str, list[AnyLora]] = {
+        name: [Lora(r, alpha, dropout, dispatch.kind_of(layer) == "embedding")]
+        for name, layer in named.items()
+    }
+    # A linear among the targets has its weight adapted already.
+    for ref in (ref for ref in refs if ref.layer not in named.values() or ref.name != "weight"):
+        if dropout:
+            raise ValueError(
+                f"A LoRA on {ref.path} is added to the weight, and so can have no dropout, as in "
+                "PEFT. Pass dropout=0."
+            )
+        is_transposed = is_stored_transposed(ref.layer, ref.piece().shape)
+        loras = chosen.setdefault(fqn.parent_name(ref.path), [])
+        loras.append(ParameterLora(r, alpha, is_transposed, ref.name))
+    if target_parameters is None:
+        _warn_of_experts(layers, targets)
+    return chosen
+
+
+def _warn_of_experts(layers: ModuleIndex, targets: Targets) -> None:
+    if (names := layers.experts_left_out(targets)) and state.rank() == 0:
+        warnings.warn(
+            f"The targets leave out the fused experts, which are no linears here, although PEFT "
+            f"may count them. To adapt them too, pass target_parameters={names}; to leave them "
+            "out without this warning, target_parameters=[].",
+            stacklevel=4,
+        )
 
 
 def _also_train_refs(
@@ -151,48 +205,55 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e30
 
 
-def _check_existing_lora(name: str, layer: nn.Module, is_chosen: bool, dropout: float) -> None:
-    existing = get_lora(layer)
-    if is_chosen and any(own in layer._parameters or own in layer._modules for own in Lora.names):
+def _check_existing_loras(name: str, layer: nn.Module, new: list[AnyLora], dropout: float) -> None:
+    existing = get_loras(layer)
+    for lora in new:
+        is_taken = any(own in layer._parameters or own in layer._modules for own in lora.names)
+        # PEFT's format cannot have both kinds on one module.
+        if is_taken or any(type(other) is not type(lora) for other in (*existing, *new)):
+            raise ValueError(
+                f"{lora.adapted_name(name) or 'The model'} has a LoRA already. Name other layers, "
+                "or merge() or remove() it first."
+            )
+    if existing and existing[0].dropout != dropout:
         raise ValueError(
-            f"{name or 'The model'} has a LoRA already. Name other layers, or merge() or remove() "
-            "it first."
-        )
-    if existing is not None and existing.dropout != dropout:
-        raise ValueError(
-            f"The LoRA of {name} has the dropout {existing.dropout}, and PEFT's format has one for "
-            "the whole model. Pass the same."
+            f"The LoRA of {name} has the dropout {existing[0].dropout}, and PEFT's format has one "
+            "for the whole model. Pass the same."
         )
 
 
-def lora_shapes(layer: nn.Module, lora: Lora) -> list[tuple[int, int]]:
-    """Return the shapes of ``lora_A`` and ``lora_B``."""
-    outputs, inputs = trainable.weight_shape(layer)[:: -1 if lora.is_lookup else 1]
-    return [(lora.rank, inputs), (outputs, lora.rank)]
+def lora_shapes(layer: nn.Module, lora: AnyLora) -> list[tuple[int, ...]]:
+    """Return the shapes of the factors A and B."""
+    ref = trainable.weight_ref(layer, lora.target)
+    return lora.factor_shapes(logical_shape(ref, ref.piece()))
 
 
-def _init_lora_weights(layer: nn.Module, lora: Lora, seed: int) -> list[torch.Tensor]:
+def _init_lora_weights(layer: nn.Module, lora: AnyLora, seed: int) -> list[torch.Tensor]:
     """Draw the factors from PEFT's distributions, with a generator that only ``seed`` sets."""
     generator = torch.Generator("cpu").manual_seed(seed)
     a, b = (torch.zeros(ref, dtype=torch.float32, device="cpu") for ref in lora_shapes(layer, lora))
-    if lora.is_lookup:
+    if isinstance(lora, Lora) and lora.is_lookup:
         b.normal_(generator=generator)
     else:
-        bound = 1 / math.sqrt(a.shape[1])
+        bound = 1 / math.sqrt(a.shape[-1])
         a.uniform_(-bound, bound, generator=generator)
     return [a, b]
 
 
 def attach_lora(
-    layer: nn.Module, lora: Lora, values: Iterable[torch.Tensor], dtype: torch.dtype | None = None
+    layer: nn.Module,
+    lora: AnyLora,
+    values: Iterable[torch.Tensor],
+    dtype: torch.dtype | None = None,
 ) -> None:
     """Attach a LoRA whose factors are ``values``."""
-    dtype = dtype or (torch.float64 if _weight_dtype(layer) == torch.float64 else torch.float32)
-    trainable.attach_adapter(layer, LORA, lora, (value.to(dtype) for value in values))
+    is_double = _weight_dtype(layer, lora.target) == torch.float64
+    dtype = dtype or (torch.float64 if is_double else torch.float32)
+    trainable.attach_adapter(layer, lora.kind, lora, (value.to(dtype) for value in values))
 
 
-def _weight_dtype(layer: nn.Module) -> torch.dtype:
-    return trainable.weight_ref(layer).piece().dtype
+def _weight_dtype(layer: nn.Module, name: str = "weight") -> torch.dtype:
+    return trainable.weight_ref(layer, name).piece().dtype
 
 
 def add_bitfit(
@@ -247,11 +308,6 @@ def add_bitfit(
             attach_bias(layer)
     trainable.after_params_change(model)
     return model
-
-
-def is_bias(name: str) -> bool:
-    """Whether a parameter's name is that of a bias."""
-    return name == "bias" or name.endswith((".bias", "_bias"))
 
 
 def _bias_refs(layer: nn.Module) -> list[ParamRef]:

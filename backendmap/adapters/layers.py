@@ -9,15 +9,16 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from backendmap.adapters.parameter_lora import ParameterLora, get_parameter_loras
 from backendmap.distributed import autograd
 from backendmap.model import adapter_state, module_state
-from backendmap.model.adapter_state import Adapter, FeatureShard
+from backendmap.model.adapter_state import FeatureShard, OutputAdapter
 
 LORA, BIAS = "lora", "bias"
 
 
 @dataclass
-class Lora(Adapter):
+class Lora(OutputAdapter):
     """Adds ``alpha / rank * B @ A`` to the weight; to an embedding (``is_lookup``), transposed."""
 
     rank: int
@@ -25,10 +26,16 @@ class Lora(Adapter):
     dropout: float
     is_lookup: bool
     names = ("lora_A", "lora_B")
+    kind = LORA
 
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
+
+    def factor_shapes(self, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """Return the shapes of A and B, given the logical weight's."""
+        outputs, inputs = shape[:: -1 if self.is_lookup else 1]
+        return [(self.rank, inputs), (outputs, self.rank)]
 
     def delta(self, layer: Any, x: torch.Tensor, shard: FeatureShard | None) -> torch.Tensor:
         a, b = layer.lora_A, layer.lora_B
@@ -59,7 +66,7 @@ class Lora(Adapter):
 
 
 @dataclass
-class Bias(Adapter):
+class Bias(OutputAdapter):
     """A bias for a linear that had none. Once merged, it no longer counts as an adapter."""
 
     is_merged: bool = False
@@ -76,3 +83,12 @@ def get_lora(layer: nn.Module) -> Lora | None:
     state = adapter_state.get_adapter_state(layer)
     adapter = state and state.additions.get(LORA)
     return adapter if isinstance(adapter, Lora) else None
+
+
+AnyLora = Lora | ParameterLora
+
+
+def get_loras(layer: nn.Module) -> list[AnyLora]:
+    """Return the LoRA on a layer's output, or those on its parameters."""
+    lora = get_lora(layer)
+    return [lora] if lora else [*get_parameter_loras(layer)]

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from backendmap.adapters.inject import check_lora
-from backendmap.adapters.layers import Lora
+from backendmap.adapters.layers import Lora, get_loras
 from backendmap.core import config_files
 from backendmap.core.messages import point_out_misspelling
 from backendmap.model import traversal
@@ -25,6 +27,7 @@ PREFIX = "base_model.model."
 # PEFT has no BitFit, and would silently drop a new bias. It rejects this type instead.
 BITFIT_TYPE, BITFIT_VERSION = "BITFIT", 1
 
+_INNER = "base_layer"
 _FACTORS = {
     "lora_A.weight": ("lora_A", False),
     "lora_B.weight": ("lora_B", False),
@@ -34,6 +37,7 @@ _FACTORS = {
 _USED_KEYS = {
     *("peft_type", "r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern"),
     *("use_rslora", "bias", "modules_to_save", "init_lora_weights", "bitfit_version"),
+    "target_parameters",
 }
 # The tensors show which layers were chosen. The rest does not bear on a trained adapter's output.
 _IGNORED_KEYS = {
@@ -54,9 +58,45 @@ def lora_key(path: str, name: str, is_embedding: bool) -> str:
     return PREFIX + traversal.join_name(path, suffix)
 
 
-def base_key(path: str, name: str, has_lora: bool) -> str:
-    """Return PEFT's key for a layer's own tensor, which a LoRA moves under ``base_layer``."""
-    return PREFIX + traversal.join_name(path, f"base_layer.{name}" if has_lora else name)
+def nest(path: str, depth: int) -> str:
+    """Return the name of what lies inside ``depth`` of PEFT's wrappers at ``path``."""
+    return ".".join(filter(None, (path, *[_INNER] * depth)))
+
+
+def unnest(path: str, known: Container[str]) -> tuple[str, int]:
+    """Return a module's name without PEFT's wrappers, and the ``depth`` that `nest` takes."""
+    if path in known:
+        return path, 0
+    steps = path.split(".")
+    depth = next(
+        (index for index, step in enumerate(reversed(steps)) if step != _INNER), len(steps)
+    )
+    return ".".join(step for step in steps if step != _INNER), depth
+
+
+def wrapper_path(path: str, named: Mapping[str, nn.Module]) -> str:
+    """Return where PEFT has a module's outermost wrapper. Each LoRA above it adds a level."""
+    logical = stored = ""
+    for step in filter(None, path.split(".")):
+        stored = traversal.join_name(nest(stored, len(get_loras(named[logical]))), step)
+        logical = traversal.join_name(logical, step)
+    return stored
+
+
+def flatten_factor(name: str, factor: torch.Tensor) -> torch.Tensor:
+    """Return the factors of all experts as PEFT's one matrix: A by expert, and B by rank."""
+    if factor.dim() == 2:
+        return factor
+    return factor.flatten(0, 1) if name == "lora_A" else factor.permute(1, 2, 0).flatten(1)
+
+
+def unflatten_factor(name: str, matrix: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Undo `flatten_factor`, given the shape of the parameter that is adapted."""
+    if len(shape) == 2:
+        return matrix
+    if name == "lora_A":
+        return matrix.unflatten(0, (shape[0], -1))
+    return matrix.unflatten(1, (-1, shape[0])).permute(2, 0, 1)
 
 
 def parse_key(key: str) -> tuple[str, str, bool | None]:
@@ -69,7 +109,7 @@ def parse_key(key: str) -> tuple[str, str, bool | None]:
         if dotted.endswith(f".{suffix}"):
             return dotted[1 : -len(suffix) - 1], name, is_embedding
     path, _, name = dotted.rpartition(".")
-    return path.removesuffix(".base_layer")[1:], name, None
+    return path.removesuffix(f".{_INNER}")[1:], name, None
 
 
 @dataclass(frozen=True)
@@ -131,8 +171,9 @@ class PeftConfig:
             raise ValueError("it has a newer format. Upgrade backendmap.")
         if not isinstance(table.get("use_rslora", False), bool):
             raise ValueError('Expected "use_rslora" as true or false.')
-        if not _is_list_of_str(table.get("modules_to_save", [])):
-            raise ValueError('Expected "modules_to_save" as a list of names.')
+        for key in ("modules_to_save", "target_parameters"):
+            if not _is_list_of_str(table.get(key, [])):
+                raise ValueError(f'Expected "{key}" as a list of names.')
         rank, alpha = table.get("r", 8), table.get("lora_alpha", 8)
         check_lora(rank, alpha, table.get("lora_dropout", 0.0))
         for value in self._patterns("rank_pattern").values():
@@ -158,17 +199,40 @@ class PeftConfig:
                 raise ValueError(f"{pattern!r:.80} in {key} is no pattern: {error}.") from None
         return patterns
 
-    def _layer_option(self, name: str, key: str, patterns: str) -> Any:
+    def _layer_option(self, name: str, key: str, patterns: str, count: int) -> Any:
         table = self.table.get(patterns, {})
         matches = (v for p, v in table.items() if re.match(rf"(.*\.)?({p})$", name))
-        return next(matches, table.get(name, self.table.get(key, 8)))
+        return next(matches, table.get(name, count * self.table.get(key, 8)))
 
-    def lora_for(self, name: str, is_embedding: bool) -> Lora:
-        """Return a layer's LoRA, with the rank and alpha patterns and rsLoRA's scale applied."""
-        rank = self._layer_option(name, "r", "rank_pattern")
-        alpha = self._layer_option(name, "lora_alpha", "alpha_pattern")
-        alpha *= math.sqrt(rank) if self.table.get("use_rslora") else 1
-        return Lora(rank, alpha, float(self.table.get("lora_dropout", 0.0)), is_embedding)
+    def rank_and_alpha(self, name: str, count: int = 1) -> tuple[int, float]:
+        """Return those of a layer or a parameter, with the patterns and rsLoRA's scale applied.
+
+        Args:
+            count: how many of the targets have been fused into it, which multiplies the defaults.
+        """
+        rank = self._layer_option(name, "r", "rank_pattern", count)
+        alpha = self._layer_option(name, "lora_alpha", "alpha_pattern", count)
+        return rank, alpha * math.sqrt(rank) if self.table.get("use_rslora") else alpha
+
+    @property
+    def dropout(self) -> float:
+        return float(self.table.get("lora_dropout", 0.0))
+
+    def targets_parameter(self, name: str) -> bool:
+        """Whether ``target_parameters`` has this parameter."""
+        return any(f".{name}".endswith(f".{e}") for e in self.table.get("target_parameters", ()))
+
+    def may_convert(self, parameter: str, layers: list[str]) -> bool:
+        """Whether PEFT may turn some of ``target_modules`` into this parameter.
+
+        It does so with "all-linear", a pattern, and names that were linears under transformers 4.
+        """
+        targets = self.table.get("target_modules", [])
+        return not _is_list_of_str(targets) or any(
+            f".{parameter}".endswith(f".{end}")
+            or not any(f".{n}".endswith(f".{end}") for n in layers)
+            for end in targets
+        )
 
     @property
     def trains_biases(self) -> bool:
@@ -200,14 +264,17 @@ def _is_list_of_str(value: object) -> bool:
 
 def build_config(
     named: dict[str, nn.Module],
-    loras: dict[str, Lora],
     modules_to_save: list[str],
     *,
+    has_experts: bool,
     biases: bool,
     new_biases: bool,
 ) -> dict[str, Any]:
     """Return the contents of adapter_config.json for a model's adapters."""
     model: Any = named[""]
+    loras = {lora.adapted_name(n): lora for n, layer in named.items() for lora in get_loras(layer)}
+    layers = {name for name, lora in loras.items() if isinstance(lora, Lora)}
+    parameters = sorted(loras.keys() - layers)
     table: dict[str, Any] = {"peft_type": "LORA", "task_type": None, "inference_mode": True}
     if new_biases or not loras:
         table |= {"peft_type": BITFIT_TYPE, "bitfit_version": BITFIT_VERSION}
@@ -221,18 +288,22 @@ def build_config(
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": max(lora.dropout for lora in loras.values()),
-        "target_modules": _target_modules(list(named), set(loras)),
+        "target_modules": _target_modules(list(named), layers, has_experts),
+        **({"target_parameters": parameters} if parameters else {}),
         "rank_pattern": {name: lora.rank for name, lora in exact.items() if lora.rank != rank},
         "alpha_pattern": {name: lora.alpha for name, lora in exact.items() if lora.alpha != alpha},
-        "fan_in_fan_out": all(is_transposed(ParamRef("", named[name], "weight")) for name in loras),
+        "fan_in_fan_out": not parameters
+        and all(is_transposed(ParamRef("", named[name], "weight")) for name in layers),
         "bias": "all" if biases else "none",
         "modules_to_save": modules_to_save or None,
     }
 
 
-def _target_modules(names: list[str], chosen: set[str]) -> list[str] | str:
+def _target_modules(names: list[str], chosen: set[str], has_experts: bool) -> list[str] | str:
     """Return the shortest form by which PEFT finds just these layers."""
-    for suffixes in ({name.rpartition(".")[2] for name in chosen}, chosen):
+    # PEFT would take a shared expert's "up_proj" for the fused experts as well.
+    shortest = chosen if has_experts else {name.rpartition(".")[2] for name in chosen}
+    for suffixes in (shortest, chosen):
         dotted = tuple(f".{end}" for end in suffixes)
         if {name for name in names if name in suffixes or name.endswith(dotted)} == chosen:
             return sorted(suffixes)

@@ -9,10 +9,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from backendmap.adapters import inject, peft_format, trainable
-from backendmap.adapters.layers import Bias, Lora, get_lora
+from backendmap.adapters import peft_format, trainable
+from backendmap.adapters.layers import Bias, Lora, get_loras
 from backendmap.adapters.load_planner import AdapterLoadPlan
+from backendmap.adapters.renaming import convert_layers
+from backendmap.adapters.targets import ModuleIndex, is_bias
 from backendmap.checkpoint.io import atomic, safetensors
+from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.io.reader import FileReader
 from backendmap.checkpoint.io.safetensors import Header, TensorEntry
 from backendmap.core import config_files
@@ -62,8 +65,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def write_adapter(model: nn.Module, path: str | os.PathLike[str], groups: list[Group]) -> None:
     """Collective over ``groups``: do the work of `save`. Their first rank writes."""
     with collective_check(groups, "adapters.save()", _HINT) as check:
-        folder, layers = atomic.as_path(path), trainable.require_adapted(model)
-        loras = {name: lora for name, layer in layers.items() if (lora := get_lora(layer))}
+        folder = atomic.as_path(path)
+        trainable.require_adapted(model)
         refs = _refs_to_save(model)
         for ref in refs.values():
             ref.check_not_meta()
@@ -71,12 +74,12 @@ def write_adapter(model: nn.Module, path: str | os.PathLike[str], groups: list[G
         biases = [
             ref
             for ref in refs.values()
-            if inject.is_bias(ref.name) and _layer_name(ref) not in modules_to_save
+            if is_bias(ref.name) and _layer_name(ref) not in modules_to_save
         ]
         config = peft_format.build_config(
             dict(traversal.named_modules(model)),
-            loras,
             modules_to_save,
+            has_experts=bool(ModuleIndex(model).fused_experts()),
             biases=bool(biases),
             new_biases=any(
                 ref.name in adapter_state.adapter_parameter_names(ref.layer) for ref in biases
@@ -86,11 +89,9 @@ def write_adapter(model: nn.Module, path: str | os.PathLike[str], groups: list[G
         trained = [
             ref.path
             for ref in refs.values()
-            if ref.piece().tensor.requires_grad and ref.name not in Lora.names
+            if ref.piece().tensor.requires_grad and not _is_factor(ref)
         ]
-    full_tensors = {
-        key: full_tensor.gather_full_tensor(ref.piece()).cpu() for key, ref in refs.items()
-    }
+    full_tensors = {key: _gather(key, ref) for key, ref in refs.items()}
     with collective_check(groups, "adapters.save()", _HINT):
         if all(group.rank == 0 for group in groups):
             entries = [
@@ -105,6 +106,17 @@ def write_adapter(model: nn.Module, path: str | os.PathLike[str], groups: list[G
             atomic.replace_files(
                 folder, {peft_format.WEIGHTS: chunks, peft_format.CONFIG: [text]}, stale
             )
+
+
+def _is_factor(ref: ParamRef) -> bool:
+    return any(ref.name in lora.names for lora in get_loras(ref.layer))
+
+
+def _gather(key: str, ref: ParamRef) -> torch.Tensor:
+    """Collective if the tensor is sharded: return it as the file has it."""
+    full = full_tensor.gather_full_tensor(ref.piece()).cpu()
+    name = peft_format.parse_key(key)[1]
+    return peft_format.flatten_factor(name, full).contiguous() if _is_factor(ref) else full
 
 
 def _layer_name(ref: ParamRef) -> str:
@@ -131,18 +143,23 @@ def _modules_to_save(model: nn.Module, saved: list[ParamRef]) -> list[str]:
 
 def _refs_to_save(model: nn.Module) -> dict[str, ParamRef]:
     """Return the tensors of the adapter, by their keys in PEFT's format."""
-    refs = {}
+    refs, named = {}, dict(traversal.named_modules(model))
     for ref in traversal.unique_refs(traversal.tensor_refs(model)):
-        path, state = _layer_name(ref), adapter_state.get_adapter_state(ref.layer)
-        lora = get_lora(ref.layer)
-        if lora and ref.name in Lora.names:
-            refs[peft_format.lora_key(path, ref.name, lora.is_lookup)] = ref
-        elif (
+        path = peft_format.wrapper_path(_layer_name(ref), named)
+        state, loras = adapter_state.get_adapter_state(ref.layer), get_loras(ref.layer)
+        # Only the depth tells which parameter a LoRA is for: PEFT wraps the first innermost.
+        for depth, lora in enumerate(reversed(loras)):
+            if ref.name in lora.names:
+                name = Lora.names[lora.names.index(ref.name)]
+                is_embedding = isinstance(lora, Lora) and lora.is_lookup
+                refs[peft_format.lora_key(peft_format.nest(path, depth), name, is_embedding)] = ref
+        if not _is_factor(ref) and (
             (ref.is_parameter and ref.piece().tensor.requires_grad)
             or (state and ref.name in state.originals)
             or (ref.name == "bias" and state and Bias() in state.additions.values())
         ):
-            refs[peft_format.base_key(path, ref.name, lora is not None)] = ref
+            inner = peft_format.nest(path, len(loras))
+            refs[peft_format.PREFIX + traversal.join_name(inner, ref.name)] = ref
     return refs
 
 
@@ -185,8 +202,9 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     """
     groups = _wait_for_ranks(model, path, "adapters.load")
     with collective_check(groups, "adapters.load()", _HINT) as check:
-        config, tensors, trained = _read(atomic.as_path(path))
-        plan = AdapterLoadPlan(model, config, tensors, trained)
+        config, stored, trained = _read(atomic.as_path(path))
+        tensors = {key: tensor.read() for key, tensor in stored.items()}
+        plan = AdapterLoadPlan(model, config, tensors, trained, convert_layers(model, stored))
         check.must_match = config.table, [(key, tensor_checksum(v)) for key, v in tensors.items()]
     plan.apply()
     return model
@@ -201,7 +219,7 @@ def _wait_for_ranks(model: nn.Module, path: object, function: str) -> list[Group
     return groups
 
 
-def _read(folder: Path) -> tuple[peft_format.PeftConfig, dict[str, torch.Tensor], set[str]]:
+def _read(folder: Path) -> tuple[peft_format.PeftConfig, dict[str, LazyTensor], set[str]]:
     if not (folder / peft_format.CONFIG).is_file():
         raise FileNotFoundError(
             f"There is no {folder / peft_format.CONFIG}. Name a folder from adapters.save() or "
@@ -220,6 +238,6 @@ def _read(folder: Path) -> tuple[peft_format.PeftConfig, dict[str, torch.Tensor]
         raise header.reader.corrupt(f"its {_TRAINED} is no list of names") from None
     return (
         config,
-        {key: t.read() for key, t in header.items() if not config.is_redundant(key)},
+        {key: t for key, t in header.items() if not config.is_redundant(key)},
         trained,
     )

@@ -14,7 +14,7 @@ from backendmap.core.imports import isinstance_by_name
 from backendmap.distributed import state
 from backendmap.distributed.process_group import Group
 from backendmap.model import adapter_state, full_tensor, module_state, traversal
-from backendmap.model.adapter_state import Adapter
+from backendmap.model.adapter_state import Adapter, OutputAdapter
 from backendmap.model.description import logical_shape
 from backendmap.model.integration import get_integrations
 from backendmap.model.storage import ParamRef
@@ -68,8 +68,8 @@ def require_adapted(model: nn.Module) -> dict[str, nn.Module]:
     raise ValueError("The model has no adapter. Add one with add_lora(), add_bitfit() or load().")
 
 
-def weight_ref(layer: nn.Module) -> ParamRef:
-    return ParamRef("weight", layer, "weight")
+def weight_ref(layer: nn.Module, name: str = "weight") -> ParamRef:
+    return ParamRef(name, layer, name)
 
 
 def weight_shape(layer: nn.Module) -> tuple[int, int]:
@@ -83,15 +83,21 @@ def attach_adapter(
     layer: nn.Module, kind: str, adapter: Adapter, values: Iterable[torch.Tensor]
 ) -> None:
     """Register an adapter on a layer, with ``values`` as its replicated parameters."""
-    piece = weight_ref(layer).piece()
+    piece = weight_ref(layer, adapter.target).piece()
     # A sharded weight may be stored on another device than the one that computes with it.
     is_local = not piece.axes and not piece.tensor.is_meta
     device = piece.tensor.device if is_local else state.device()
     layer_state = adapter_state.ensure_adapter_state(layer)
-    layer_state.additions[kind], layer_state.shape = adapter, weight_shape(layer)
+    layer_state.additions[kind] = adapter
+    if isinstance(adapter, OutputAdapter):
+        layer_state.shape = weight_shape(layer)
     with torch.inference_mode(False):
         for name, value in zip(adapter.names, values, strict=True):
-            adapter_state.add_parameter(layer, name, nn.Parameter(value.to(device, copy=True)))
+            adapter_state.add_parameter(
+                layer,
+                name,
+                nn.Parameter(value.to(device, copy=True, memory_format=torch.contiguous_format)),
+            )
     hooks.register_hooks(layer)
 
 

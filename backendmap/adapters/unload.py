@@ -9,10 +9,10 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from backendmap.adapters import hooks, linearity, trainable
-from backendmap.adapters.layers import Bias, Lora, get_lora
+from backendmap.adapters import hooks, linearity, parameter_lora, trainable
+from backendmap.adapters.layers import AnyLora, Bias, Lora, get_loras
 from backendmap.adapters.targets import ModuleIndex
-from backendmap.core import dispatch
+from backendmap.core import fqn
 from backendmap.distributed.consensus import collective_check
 from backendmap.model import adapter_state, full_tensor, traversal
 from backendmap.model.description import describe, is_transposed
@@ -44,33 +44,34 @@ def merge(model: nn.Module) -> nn.Module:
     groups = trainable.model_groups(model)
     with collective_check(groups, "merge()", _HINT) as check:
         check.must_match = list(layers := _check_adapted(model))
-        loras = {name: lora for name, layer in layers.items() if (lora := get_lora(layer))}
-        weights = {
-            name: ParamRef(traversal.join_name(name, "weight"), layers[name], "weight")
-            for name in loras
+        loras = {
+            ParamRef(traversal.join_name(name, lora.target), layer, lora.target): lora
+            for name, layer in layers.items()
+            for lora in get_loras(layer)
         }
-        _check_mergeable(model, list(weights.values()))
+        _check_mergeable(model, loras)
     factors = {
-        name: [
-            full_tensor.gather_full_tensor(ParamRef(own, layers[name], own).piece())
-            for own in Lora.names
+        ref: [
+            full_tensor.gather_full_tensor(ParamRef(own, ref.layer, own).piece())
+            for own in lora.names
         ]
-        for name in loras
+        for ref, lora in loras.items()
     }
     with collective_check(groups, "merge()", _HINT):
-        for name, pair in factors.items():
+        for ref, pair in factors.items():
             if not all(factor.isfinite().all() for factor in pair):
+                name = loras[ref].adapted_name(fqn.parent_name(ref.path))
                 raise ValueError(
                     f"The LoRA of {name or 'the model'} is not finite, and would spoil the weight. "
                     "Load an earlier one, or remove() it."
                 )
-        full_tensor.warn_if_lossy([(ref, ref.piece()) for ref in weights.values()])
+        full_tensor.warn_if_lossy([(ref, ref.piece()) for ref in loras])
         _warn_of_new_biases(model, layers)
-    for name, ref in weights.items():
-        _merge_layer(ref, loras[name], *factors[name])
+    for ref, lora in loras.items():
+        _merge_weight(ref, lora, *factors[ref])
         # If memory runs out at a later layer, this layer's delta must not be added twice.
-        lora_b = ParamRef("lora_B", ref.layer, "lora_B")
-        full_tensor.write_local_shard(lora_b, lora_b.piece(), torch.zeros_like(factors[name][1]))
+        lora_b = ParamRef(lora.names[1], ref.layer, lora.names[1])
+        full_tensor.write_local_shard(lora_b, lora_b.piece(), torch.zeros_like(factors[ref][1]))
     _unload(model, keep_biases=True)
     return model
 
@@ -170,26 +171,31 @@ def _check_adapted(model: nn.Module) -> dict[str, nn.Module]:
     return trainable.require_adapted(model)
 
 
-def _check_mergeable(model: nn.Module, weights: list[ParamRef]) -> None:
+def _check_mergeable(model: nn.Module, loras: dict[ParamRef, AnyLora]) -> None:
     refs_by_tensor, layers = (
         traversal.refs_by_tensor(traversal.parameter_refs(model)),
         ModuleIndex(model),
     )
-    for ref in weights:
+    for ref, lora in loras.items():
         piece = ref.piece()
         ref.check_not_meta(piece)
         full_tensor.check_writable(ref, piece)
         others = [
-            other.path for other in refs_by_tensor[id(ref.raw)] if other.layer is not ref.layer
+            other.path
+            for other in refs_by_tensor[id(ref.raw)]
+            if (other.layer, other.name) != (ref.layer, ref.name)
         ]
-        reader = dispatch.kind_of(ref.layer) == "embedding" and layers.reader_of(ref.layer)
+        if isinstance(lora, Lora):
+            reader = layers.reader_of(ref.layer) if lora.is_lookup else None
+        else:
+            reader = layers.parameter_reader(ref)
         if others or reader:
             cause = f"is tied to {others[0]}" if others else f"is also used by {reader} itself"
             raise ValueError(
                 f"{ref.path} {cause}, which a merge would change too. Keep the adapter unmerged, "
                 "or untie the weights first."
             )
-        if not linearity.is_linear_in_its_weight(ref.layer):
+        if isinstance(lora, Lora) and not linearity.is_linear_in_its_weight(ref.layer):
             raise ValueError(
                 f"The class of {ref.path} computes more than a linear map, so a merge would "
                 "change its output. Keep the adapter unmerged."
@@ -210,14 +216,19 @@ def _warn_of_new_biases(model: nn.Module, layers: dict[str, nn.Module]) -> None:
         )
 
 
-def _merge_layer(ref: ParamRef, lora: Lora, a: torch.Tensor, b: torch.Tensor) -> None:
+def _merge_weight(ref: ParamRef, lora: AnyLora, a: torch.Tensor, b: torch.Tensor) -> None:
     """Collective if the weight is sharded: add the scaled product of the factors to it."""
     piece = ref.piece()
     dtype = torch.float64 if piece.dtype == torch.float64 else torch.float32
     full = full_tensor.gather_full_tensor(piece).to(dtype)
-    target = full.T if lora.is_lookup != is_transposed(ref) else full
+    if isinstance(lora, Lora):
+        is_flipped = lora.is_lookup != is_transposed(ref)
+        scale = lora.scale / describe(ref.layer).scale
+    else:
+        is_flipped, scale = lora.is_transposed, lora.scale
+    target = full.mT if is_flipped else full
     with torch.autocast(full.device.type, enabled=False):
-        target.addmm_(b.to(full), a.to(full), alpha=lora.scale / describe(ref.layer).scale)
+        (target.baddbmm_ if full.dim() == 3 else target.addmm_)(b.to(full), a.to(full), alpha=scale)
     full_tensor.write_local_shard(ref, piece, full.to(piece.dtype))
 
 
@@ -226,6 +237,7 @@ def _unload(model: nn.Module, *, keep_biases: bool) -> None:
     for _, layer in traversal.named_modules(model):
         if (state := adapter_state.get_adapter_state(layer)) is None:
             continue
+        parameter_lora.restore_parameters(layer)
         for name, flag in state.flags.items():
             if layer._parameters.get(name) is not None:
                 trainable.set_trainable(ParamRef(name, layer, name), flag)

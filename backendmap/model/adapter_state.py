@@ -39,21 +39,34 @@ class FeatureShard:
     size: int
 
 
-class Adapter(ABC):
+class Adapter:
     """One adapter on one layer.
 
     Attributes:
         names: its parameters on the layer. Tensor parallelism leaves them replicated.
+        target: the layer's own parameter that it adapts.
         is_merged: whether it has become a part of the layer, which cannot be disabled.
     """
 
     names: tuple[str, ...]
+    target: str = "weight"
     is_merged: bool = False
 
     @property
     def scale(self) -> float | None:
         """The factor of the delta, if there is one that the parameters do not include."""
         return None
+
+    def adapted_name(self, layer_name: str) -> str:
+        """Return the full name of what it adapts, given its layer's."""
+        return f"{layer_name}.{self.target}" if layer_name else self.target
+
+
+class OutputAdapter(Adapter, ABC):
+    """An adapter that adds to the output of a linear or an embedding."""
+
+    def adapted_name(self, layer_name: str) -> str:
+        return layer_name
 
     @abstractmethod
     def delta(self, layer: Any, x: torch.Tensor, shard: FeatureShard | None) -> torch.Tensor:
@@ -70,11 +83,13 @@ class AdapterState:
 
     Attributes:
         additions: the layer's adapters.
-        shape: the logical weight's shape, if there are adapters.
+        shape: the logical weight's shape, if adapters add to the output.
         flags: each parameter's original ``requires_grad``.
         originals: the earlier values of the layer's own tensors that now belong to an adapter.
         hooks: the handles of the adapters' hooks on the layer.
         is_disabled: whether the layer computes without its adapters for now.
+        shadows: during a call, each adapted parameter's name, the attribute that hid it before, if
+            any, and the one that hides it now.
     """
 
     additions: dict[str, Adapter] = field(default_factory=dict)
@@ -85,6 +100,7 @@ class AdapterState:
     # For a layer that its own framework shards, once a call has shown that.
     share: FeatureShard | None = None
     is_disabled: bool = False
+    shadows: tuple[tuple[str, torch.Tensor | None, torch.Tensor], ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "share": None, "is_disabled": False}
@@ -92,6 +108,14 @@ class AdapterState:
     def is_active(self, kind: str) -> bool:
         """Whether the layer's adapter of this kind adds to its output."""
         return not self.is_disabled or self.additions[kind].is_merged
+
+    def active_on_output(self) -> dict[str, OutputAdapter]:
+        """Return the adapters that add to the layer's output now, by their kind."""
+        return {
+            kind: adapter
+            for kind, adapter in self.additions.items()
+            if isinstance(adapter, OutputAdapter) and self.is_active(kind)
+        }
 
 
 def get_adapter_state(layer: nn.Module) -> AdapterState | None:
@@ -105,12 +129,12 @@ def ensure_adapter_state(layer: nn.Module) -> AdapterState:
     return vars(layer)[_STATE]
 
 
-def adapter_parameter_names(layer: nn.Module) -> list[str]:
-    """Return the names of the parameters that adapters have added to the layer."""
+def adapter_parameter_names(layer: nn.Module, of: str | None = None) -> list[str]:
+    """Return the names of the parameters that adapters have added to the layer, or to ``of``."""
     state = vars(layer).get(_STATE)
-    return (
-        [] if state is None else [n for adapter in state.additions.values() for n in adapter.names]
-    )
+    if state is None:
+        return []
+    return [n for each in state.additions.values() if of in (None, each.target) for n in each.names]
 
 
 def base_bias(layer: nn.Module) -> torch.Tensor | None:
@@ -122,10 +146,8 @@ def add_adapter_deltas(
     layer: nn.Module, x: torch.Tensor, output: torch.Tensor, shard: FeatureShard | None
 ) -> torch.Tensor:
     """Return ``output`` plus the delta of each of the layer's adapters for the input ``x``."""
-    state = ensure_adapter_state(layer)
-    for kind, adapter in state.additions.items():
-        if state.is_active(kind):
-            output = (output + adapter.delta(layer, x, shard)).to(output.dtype)
+    for adapter in ensure_adapter_state(layer).active_on_output().values():
+        output = (output + adapter.delta(layer, x, shard)).to(output.dtype)
     return output
 
 

@@ -134,7 +134,7 @@ def edit(folder, encoding="utf-8", **changes):
     path.write_bytes(json.dumps(table, indent=1).replace("\n", "\r\n").encode(encoding))
 
 
-UNKNOWN = ["use_dora", "lora_bias", "use_qalora", "layer_replication", "target_parameters", "next"]
+UNKNOWN = ["use_dora", "lora_bias", "use_qalora", "layer_replication", "next"]
 
 
 @pytest.mark.parametrize(
@@ -143,6 +143,7 @@ UNKNOWN = ["use_dora", "lora_bias", "use_qalora", "layer_replication", "target_p
         *(({key: True}, NotImplementedError, f"implement '{key}'") for key in UNKNOWN),
         ({"init_lora_weights": "pissa"}, NotImplementedError, "'init_lora_weights' = 'pissa'"),
         ({"peft_type": "IA3"}, NotImplementedError, "'peft_type' = 'IA3'"),
+        ({"target_parameters": "up"}, ValueError, 'Expected "target_parameters" as a list'),
         ({"r": 3}, ValueError, r"layers\.0\.up\.lora_A the shape \(3, 7\)"),
         ({"lora_alpha": None}, ValueError, "Expected alpha"),
         ({"target_modules": ["0.up"]}, ValueError, r"layers\.1\.up, but its config"),
