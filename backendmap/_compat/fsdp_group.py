@@ -26,6 +26,8 @@ else:
 class Observer(Protocol):
     """What an `ObservedGroup` calls."""
 
+    reduces_unused: bool
+
     def request_all_gather(self) -> None: ...
 
     def request_reduce(self, used: Sequence[bool]) -> list[bool]: ...
@@ -111,8 +113,10 @@ class ObservedGroup(FSDPParamGroup):
         """Yield this rank's rows of each gathered parameter, and the shard that they came from."""
         for param in self.fsdp_params:
             shard = param._sharded_local_tensor
-            start = param.padded_sharded_param_size[0] * self.mesh_info.shard_mesh_rank  # type: ignore[attr-defined]
-            yield param._unsharded_param.detach()[start : start + len(shard)], shard
+            dim = next(each.dim for each in param.sharded_param.placements if each.is_shard())
+            start = param.padded_sharded_param_size[dim] * self.mesh_info.shard_mesh_rank  # type: ignore[attr-defined]
+            rows = slice(start, start + shard.shape[dim])
+            yield param._unsharded_param.detach()[(*[slice(None)] * dim, rows)], shard
 
     def run(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Collective: call any method as FSDP2 calls the ``forward`` of the group's module."""
@@ -198,10 +202,12 @@ class ObservedGroup(FSDPParamGroup):
 
     def _has_grad(self, param: Any) -> bool:
         gathered = getattr(param, "_unsharded_param", None)
+        is_due = self.observer.reduces_unused and self._is_in(TrainingState.PRE_BACKWARD)
+        counts_unused = is_due or getattr(self, "reduce_scatter_unused_params", False)
         return gathered is not None and (
             gathered.grad is not None
             or param.unsharded_accumulated_grad is not None
-            or (getattr(self, "reduce_scatter_unused_params", False) and gathered.requires_grad)
+            or (counts_unused and gathered.requires_grad)
         )
 
     def _zeros(self, param: Any) -> torch.Tensor:

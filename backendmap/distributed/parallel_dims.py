@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from math import prod
+from math import gcd, prod
 from typing import Any, NoReturn
 
 import torch
@@ -13,9 +13,13 @@ from backendmap.distributed.device_mesh import get_group, torch_mesh
 from backendmap.distributed.process_group import Group, SingleRankGroup, TorchGroup
 from backendmap.layout.mesh import Mesh
 
-# The axes of a mesh, from the outermost. Experts will share the ranks of the others.
+# The axes of a mesh, from the outermost.
 _AXES = ("pp", "dp", "cp", "tp")
 _NAMES = [*_AXES, "ep"]
+# Megatron's expert data parallelism: the ranks that hold the same experts. It is not public.
+EXPERT_DP = "expert_dp"
+# For experts, the ranks of dp, cp and tp form these two axes instead.
+_EXPERT_AXES = (EXPERT_DP, "ep")
 
 
 def check_degree(name: str, value: object) -> int:
@@ -27,7 +31,7 @@ def check_degree(name: str, value: object) -> int:
 
 def _check_axes(axes: Iterable[str]) -> None:
     for axis in axes:
-        if axis not in _NAMES:
+        if axis not in _NAMES and axis != EXPERT_DP:
             raise ValueError(f"Unknown axis {axis!r:.40}. {format_choices(axis, _NAMES)}")
 
 
@@ -35,9 +39,10 @@ class ParallelDims:
     """The size of each kind of parallelism for one model, and this rank's index along each.
 
     Get one from `parallel_dims`. The axes are "pp", "dp", "cp" and "tp", from the outermost, so
-    the ranks of a tensor-parallel group are neighbours. "ep" is accepted too. An axis that the
-    model does not use has size 1. Each method takes one axis, or several as one flattened axis,
-    or none for all ranks.
+    the ranks of a tensor-parallel group are neighbours. An axis that the model does not use has
+    size 1. Each method takes one axis, or several as one flattened axis, or none for all ranks.
+    The groups of "ep" are neighbours too. It reuses the ranks of the other axes, so it cannot be
+    flattened with them.
 
     Args:
         backend: the name of the backend whose groups these are.
@@ -50,8 +55,8 @@ class ParallelDims:
         device: the device that this rank computes on.
 
     Raises:
-        ValueError: an axis has an unknown name, or a size that is not a positive integer.
-        NotImplementedError: "ep" is more than 1.
+        ValueError: an axis has an unknown name, a size is not a positive integer, or "ep" does
+            not divide the product of "dp", "cp" and "tp".
     """
 
     def __init__(
@@ -60,15 +65,13 @@ class ParallelDims:
         _check_axes(sizes)
         for axis, size in sizes.items():
             check_degree(axis, size)
-        if sizes.get("ep", 1) > 1:
-            raise NotImplementedError('Expert parallelism is not supported. Leave out "ep".')
+        ranks, ep = prod(sizes.get(axis, 1) for axis in ("dp", "cp", "tp")), sizes.get("ep", 1)
+        if ranks % ep:
+            raise ValueError(f"Expected an ep that divides dp * cp * tp = {ranks}, found {ep}.")
         self.backend, self.device = backend, device
         # As in torchtitan, unused axes are not in the mesh. Every backend has dp and tp.
-        self._sizes = {
-            axis: sizes.get(axis, 1)
-            for axis in _AXES
-            if axis in ("dp", "tp") or sizes.get(axis, 1) > 1
-        }
+        self._axes = [axis for axis in _AXES if axis in ("dp", "tp") or sizes.get(axis, 1) > 1]
+        self._sizes = {axis: sizes.get(axis, 1) for axis in _NAMES} | {EXPERT_DP: ranks // ep}
         self._rank = rank
         # How many full copies of the weights the dp and cp ranks hold. Each is on neighbours.
         self._dp_replicate = 1
@@ -169,8 +172,10 @@ class ParallelDims:
         if isinstance(group := self._backend_groups.get(key), TorchGroup):
             return group.handle
         # Not the handle of group(), which torch's functions may not know.
-        others = [axis for axis in self._sizes if axis not in key]
-        ids = sorted(range(self.size()), key=lambda r: [self._coordinate(a, r) for a in others])
+        ids = sorted(
+            range(self.size()),
+            key=lambda r: r - sum(self._coordinate(a, r) * self._stride(a) for a in key),
+        )
         size = self.size(*axes)
         return torch_mesh(Mesh((len(ids) // size, size), ids)).get_group(1)
 
@@ -181,16 +186,30 @@ class ParallelDims:
 
     def _select_axes(self, axes: tuple[str, ...]) -> tuple[str, ...]:
         _check_axes(axes)
-        return tuple(axis for axis in self._sizes if axis in axes or not axes)
+        dense = tuple(axis for axis in self._axes if axis in axes or not axes)
+        expert = tuple(axis for axis in _EXPERT_AXES if axis in axes and self._sizes[axis] > 1)
+        if expert and any(self._sizes[axis] > 1 for axis in dense):
+            raise ValueError(
+                f'The axes {axes} overlap, since "ep" reuses the ranks of the others. Ask about '
+                '"ep" on its own.'
+            )
+        return expert or dense
 
     def _stride(self, axis: str) -> int:
-        return prod(self._sizes.get(inner, 1) for inner in _AXES[_AXES.index(axis) + 1 :])
+        order = _EXPERT_AXES if axis in _EXPERT_AXES else _AXES
+        return prod(self._sizes[inner] for inner in order[order.index(axis) + 1 :])
+
+    def _count_expert_shards(self) -> int:
+        """Return over how many of an expert's replicas one full copy of it is sharded."""
+        replicas = self._sizes[EXPERT_DP]
+        return replicas // gcd(replicas, self._dp_replicate)
 
     def _coordinate(self, axis: str, rank: int | None = None) -> int:
         return (self._rank if rank is None else rank) // self._stride(axis) % self._sizes[axis]
 
     def __repr__(self) -> str:
-        sizes = ", ".join(f"{axis}={size}" for axis, size in self._sizes.items())
+        axes = [*self._axes, *self._select_axes(("ep",))]
+        sizes = ", ".join(f"{axis}={self._sizes[axis]}" for axis in axes)
         copies = f", dp_replicate={self._dp_replicate}" * (self._dp_replicate > 1)
         return f"ParallelDims({sizes}{copies})"
 

@@ -29,10 +29,14 @@ class LocalRange(NamedTuple):
 
 @dataclass(frozen=True)
 class DimPartition:
-    """The ranges of one dimension that each group rank holds. Any two are equal or disjoint."""
+    """The ranges of one dimension that each group rank holds. Any two are equal or disjoint.
+
+    The group is along ``axis``: "tp", or "ep" for experts, where a rank may hold no range.
+    """
 
     size: int
     ranges: tuple[tuple[range, ...], ...]
+    axis: str = "tp"
 
     @cached_property
     def local_ranges(self) -> list[list[LocalRange]]:
@@ -75,6 +79,8 @@ class DimPartition:
         slices = [
             full.narrow(dim, each.start, each.stop - each.start) for each in self.ranges[position]
         ]
+        if not slices:
+            return full.narrow(dim, 0, 0)
         return slices[0] if len(slices) == 1 else torch.cat(slices, dim)
 
 

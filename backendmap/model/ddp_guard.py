@@ -52,9 +52,9 @@ class DDPGuard:
     def shards_that_differ(self, ranks: list[int]) -> Iterator[torch.Tensor]:
         """Yield the layer's shards, unless all of ``ranks`` hold the same ones."""
         dims = module_state.get_dims(self._layer)
-        spans_tp = dims is not None and len({dims.rank("tp", of=rank) for rank in ranks}) > 1
         for ref in traversal.own_tensors("", self._layer):
-            if spans_tp and ref.is_tp_sharded:
+            sharding = module_state.get_partition(ref.layer, ref.name)
+            if dims and sharding and len({dims.rank(sharding[1].axis, of=r) for r in ranks}) > 1:
                 yield ref.raw
             elif _is_backends_shard(ref) and (get_boxes := ref.piece().boxes):
                 boxes = get_boxes()

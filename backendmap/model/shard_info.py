@@ -26,7 +26,7 @@ _INFO = "_backendmap_shard"
 class Form(Enum):
     """How a marked tensor relates to the full one."""
 
-    TP_SHARD = auto()  # Sharded along ``dim`` by the parameter's tensor-parallel partition.
+    TP_SHARD = auto()  # Sharded along ``dim`` by the parameter's partition, over tp or ep.
     FLAT_SHARD = auto()  # Element for element like the flat shard that the backend stores.
     UNKNOWN = auto()  # Not the full tensor, and there is no way to it.
     FULL = auto()
@@ -160,7 +160,7 @@ def keep_marks(layer: nn.Module, method: Callable[..., Any], /, *args: Any, **kw
 def check_same_call(info: ShardInfo, action: str, hint: str, must_match: object = None) -> None:
     """Collective: raise unless all ranks that share the tensor have come to the same operation."""
     dims = module_state.get_dims(info.ref.layer)
-    if dims is not None and info.form is Form.TP_SHARD:
+    if dims is not None and info.form is Form.TP_SHARD and not info.ref._is_ep_sharded:
         group = control_group(dims.group("cp", "tp"), dims.ranks("cp", "tp"))
     else:
         group = world_control_group()

@@ -16,9 +16,9 @@ from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.pytree import tree_map_only
 from backendmap.distributed import autograd, partition, state
 from backendmap.distributed.process_group import Group
-from backendmap.model import module_state, sharded_grad
+from backendmap.model import expert_shards, module_state, sharded_grad
 from backendmap.model.shard_info import Form, ShardInfo, check_same_call, get_info, mark
-from backendmap.model.storage import to_local
+from backendmap.model.storage import ParamRef, to_local
 
 
 def op_names(text: str) -> frozenset[str]:
@@ -127,6 +127,13 @@ class Operation:
             group.all_reduce(mean.div_(group.size))
         return mean
 
+    def _share_among_replicas(self, ref: ParamRef, gradient: torch.Tensor) -> torch.Tensor:
+        """Collective for experts: return the part of a full gradient that each replica adds."""
+        dims = module_state.get_dims(ref.layer)
+        if dims is None or not ref._is_ep_sharded:
+            return gradient.clone()
+        return self._average_over_replicas(gradient).div_(expert_shards.gradient_scale(dims))
+
     def _run_on_shards(self) -> Any:
         layer_state = module_state.get_state(self.info.ref.layer)
         if layer_state and layer_state.region is not None and layer_state.region.is_running():
@@ -180,7 +187,8 @@ class Operation:
         for group in axes:
             group.all_reduce(total)
         own = self.first.to_local() if is_dtensor(self.first) else self.first
-        backward = torch.clone if info.form is Form.TP_SHARD else self._average_over_replicas
+        share = partial(self._share_among_replicas, info.ref)
+        backward = share if info.form is Form.TP_SHARD else self._average_over_replicas
         # The graph must not keep its own output, or it is never freed.
         pending = [total]
 
@@ -225,9 +233,14 @@ class Operation:
         info = get_info(tensor)
         dim_partition, group = get_tp_sharding(info)
         maps = (partition.all_gather, partition.split)
-        return autograd.linear_map(
+        full = autograd.linear_map(
             tensor, *(partial(f, dim_partition, info.dim, group) for f in maps)
         )
+        if info.ref._is_ep_sharded:
+            return autograd.linear_map(
+                full, torch.clone, partial(self._share_among_replicas, info.ref)
+            )
+        return full
 
     def _are_operands_local(self) -> bool:
         """Whether a pointwise operation pairs each element of the shard with the right others."""
@@ -294,10 +307,11 @@ def iter_tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
 
 
 def get_tp_sharding(info: ShardInfo) -> tuple[partition.DimPartition, Group]:
-    """Return the partition of a tensor-parallel shard, and its group."""
+    """Return the partition of a tensor-parallel shard or of experts, and its group."""
     layer_state = module_state.ensure_state(info.ref.layer)
     assert layer_state.dims is not None
-    return layer_state.partitions[info.ref.name][1], layer_state.dims.group("tp")
+    dim_partition = layer_state.partitions[info.ref.name][1]
+    return dim_partition, layer_state.dims.group(dim_partition.axis)
 
 
 def indexes_sharded_dim(index: Any, shard: torch.Tensor, info: ShardInfo) -> bool:

@@ -225,8 +225,14 @@ class ParamRef:
 
     @property
     def is_tp_sharded(self) -> bool:
-        """Whether `parallelize` has sharded the tensor over the tensor-parallel ranks."""
+        """Whether `parallelize` has sharded the tensor over the ranks of "tp", or of "ep"."""
         return module_state.is_tp_sharded(self.layer, self.name)
+
+    @property
+    def _is_ep_sharded(self) -> bool:
+        """Whether the tensor belongs to experts, of which this rank keeps only its own."""
+        sharding = module_state.get_partition(self.layer, self.name)
+        return sharding is not None and sharding[1].axis == "ep"
 
     @property
     def is_adapter(self) -> bool:

@@ -1,6 +1,6 @@
-"""Composing a tensor-parallel partition with a backend's own sharding of the local tensor.
+"""Composing a partition over "tp" or "ep" with a backend's own sharding of the local tensor.
 
-The backend sees only this rank's tensor-parallel shard, and may shard that further.
+The backend sees only this rank's tensor-parallel shard, or its experts, and may shard that further.
 """
 
 from __future__ import annotations
@@ -30,13 +30,13 @@ def shape_on_rank(layer: nn.Module, name: str, shape: Sequence[int], rank: int) 
     if not module_state.is_tp_sharded(layer, name):
         return tuple(shape)
     dim, partition, dims = _get_sharding(layer, name)
-    return _replace_at(shape, dim, partition.length(dims.rank("tp", of=rank)))
+    return _replace_at(shape, dim, partition.length(dims.rank(partition.axis, of=rank)))
 
 
 def compose_shards(layer: nn.Module, name: str, stored: Piece) -> Piece:
     """Return the logical tensor's piece, given the backend's piece of the tensor-parallel shard."""
     dim, partition, dims = _get_sharding(layer, name)
-    group = dims.group("tp")
+    group = dims.group(partition.axis)
     length = partition.length(group.rank)
     if len(stored.shape) <= dim or stored.shape[dim] != length:
         raise ValueError(
@@ -82,8 +82,9 @@ def _to_global(
 def _boxes_by_rank(
     stored: Piece, dim: int, partition: DimPartition, dims: ParallelDims
 ) -> dict[int, Boxes]:
-    tp_ranks = [dims.rank("tp", of=rank) for rank in range(dims.size())]
-    shapes = [_replace_at(stored.shape, dim, partition.length(i)) for i in range(dims.size("tp"))]
+    tp_ranks = [dims.rank(partition.axis, of=rank) for rank in range(dims.size())]
+    lengths = map(partition.length, range(len(partition.ranges)))
+    shapes = [_replace_at(stored.shape, dim, length) for length in lengths]
     if stored.boxes is None:
         full = [[ShardMetadata([0] * len(shape), shape)] for shape in shapes]
         local: dict[int, Boxes] = {rank: full[index] for rank, index in enumerate(tp_ranks)}

@@ -55,7 +55,9 @@ def _is_wrappable(layer: nn.Module, uses: Counter[int]) -> bool:
     # A bare layer in a list is often used through its weight, and gains nothing from wrapping.
     if not layer._modules or type(layer).forward is nn.Module.forward:
         return False
-    parameters = [ref.raw for ref in traversal.parameter_refs(layer)]
+    refs = traversal.parameter_refs(layer)
+    # An expert runs on only some of the ranks.
+    parameters = [ref.raw for ref in refs if not ref._is_ep_sharded]
     inner_uses = _count_uses(layer)
     objects = (traversal.unwrap(layer), *parameters)
     return bool(parameters) and all(inner_uses[id(obj)] == uses[id(obj)] for obj in objects)

@@ -15,7 +15,7 @@ from backendmap.model.module_state import CONVERSION
 from backendmap.model.param_state import ParamState
 from backendmap.model.shard_info import Marked, keep_marks
 from backendmap.model.storage import ParamRef
-from backendmap.optim import grad_hooks, grad_sync, user_optimizers
+from backendmap.optim import expert_grads, grad_hooks, grad_sync, user_optimizers
 from backendmap.optim.sharded_copy import ModelCopier
 from backendmap.optim.sharded_model import ShardedModel
 
@@ -44,8 +44,9 @@ def shard_model(
         param_state.restore_attributes(ref, recorded[ref.path])
     units = runtime._make_units(model)
     hooked = grad_hooks.restore_hooks(known, recorded, has_units=bool(units))
+    experts = expert_grads.install_reducer(model)
     if units or hooked:
-        ShardedModel(model, units, hooked)
+        ShardedModel(model, units, hooked, experts)
     if units:
         ModelCopier(model, units, partial(shard_model, runtime, shard, {}))
     sharded_param.mark_tp_shards(refs)

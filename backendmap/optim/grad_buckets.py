@@ -29,6 +29,7 @@ from backendmap.distributed.consensus import (
 )
 from backendmap.distributed.device_mesh import control_group, world_control_group
 from backendmap.distributed.late_checks import LateChecks
+from backendmap.distributed.parallel_dims import EXPERT_DP
 from backendmap.distributed.process_group import Group, as_bytes
 from backendmap.model import module_state
 from backendmap.model.storage import to_local
@@ -46,7 +47,10 @@ _EDITED = (
 
 
 class Replicas(NamedTuple):
-    """The groups over which gradients are averaged, and those in which their hosts agree on it."""
+    """The groups over which gradients are averaged, and those in which their hosts agree on it.
+
+    Without ``groups``, the ranks only agree on which parameters have a gradient.
+    """
 
     groups: tuple[Group, ...]
     control: tuple[Group, ...]
@@ -57,8 +61,9 @@ class Replicas(NamedTuple):
         dims = module_state.get_dims(module)
         if all(group.device.type == "cpu" for group in groups):
             return cls(groups, groups)
-        if dims is not None and groups == (dims.group("dp", "cp"),):
-            return cls(groups, (control_group(groups[0], dims.ranks("dp", "cp")),))
+        for axes in (("dp", "cp"), (EXPERT_DP,)):
+            if dims is not None and groups == (dims.group(*axes),):
+                return cls(groups, (control_group(groups[0], dims.ranks(*axes)),))
         return cls(groups, (world_control_group(),) if groups == state.world_groups() else groups)
 
 
@@ -150,7 +155,7 @@ class GradBuckets:
             (*_get_flags(p), id(p) not in current, arrived.get(id(p), 0)) for p in self.parameters
         ]
         needed, sparse, stale, arrivals = _agree(rows, self._replicas, earlier)
-        if turns and any(needed):
+        if turns and any(needed) and self._replicas.groups:
             flagged = zip(self.parameters, needed, sparse, arrivals, strict=True)
             self._plan(
                 [(turn, p) for p, need, is_sparse, turn in flagged if need and not is_sparse]
@@ -240,7 +245,8 @@ def _agree(
 
 def _average_now(pending: list[tuple[torch.Tensor, int]], groups: tuple[Group, ...]) -> None:
     """Collective: average these parameters' gradients. Each comes with whether it is sparse."""
-    for bucket in _iter_buckets([_dense_grad(parameter) for parameter, _ in pending]):
+    gradients = [_dense_grad(parameter) for parameter, _ in pending]
+    for bucket in _iter_buckets(gradients) if groups else ():
         flat = _flatten(bucket, groups[0])
         for group in groups:
             group.all_reduce(flat.div_(group.size))

@@ -16,6 +16,7 @@ from backendmap._compat.dtensor import is_dtensor
 from backendmap.distributed import state
 from backendmap.distributed.consensus import CollectiveCall, compare_calls
 from backendmap.distributed.device_mesh import world_control_group
+from backendmap.distributed.parallel_dims import EXPERT_DP
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
 from backendmap.model.shard_info import Form, Marked, ShardInfo, get_info, mark, unmark
@@ -59,6 +60,9 @@ def _get_replica_groups(
     dims = module_state.get_dims(ref.layer)
     if dims is None:
         return world if declared is None else declared
+    if ref._is_ep_sharded:
+        is_whole = declared is None and dims.size(EXPERT_DP) > 1
+        return (dims.group(EXPERT_DP),) if is_whole else ()
     # Along the tensor-parallel axis, the backward pass has left each gradient complete.
     groups = (dims.group("dp", "cp"),) if declared is None else declared
     return tuple(group for group in groups if group != dims.group("tp") and group.size > 1)

@@ -33,6 +33,7 @@ from backendmap.model.shard_info import Form, Marked, ShardInfo, mark
 from backendmap.model.sharded_grad import ShardedGrad
 from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim import user_optimizers
+from backendmap.optim.expert_grads import ExpertGradReducer
 from backendmap.optim.grad_buckets import GradBuckets, Replicas
 from backendmap.optim.grad_hooks import HookedParam, HookedShard
 
@@ -47,13 +48,18 @@ class ShardedModel:
         module: the model.
         units: what its backend shards over the data-parallel ranks, in the model's order.
         hooked: the parameters whose hooks run at that end.
+        experts: what completes the gradients of the experts that no unit has.
 
     Attributes:
         key: a number for the model, which is the same on all ranks.
     """
 
     def __init__(
-        self, module: nn.Module, units: Sequence[ShardedUnit], hooked: Sequence[HookedParam]
+        self,
+        module: nn.Module,
+        units: Sequence[ShardedUnit],
+        hooked: Sequence[HookedParam],
+        experts: ExpertGradReducer | None = None,
     ) -> None:
         self.module, self.units, self.key = module, units, next(_keys)
         self.group = world_control_group()
@@ -63,7 +69,7 @@ class ShardedModel:
         self._replicas = Replicas.of(traversal.unwrap(module), groups)
         self._copies = _get_copies_group(root.dims) if root.dims and units else None
         self._hooked, self._running_hooks = hooked, hooked
-        self._is_running, self._calls = False, 0
+        self._is_running, self._calls, self._experts = False, 0, experts
         self._edits, self._buckets = LateChecks(), GradBuckets()
         self._replicated: list[ParamRef] = []
         self._unmanaged_ids: list[int] = []
@@ -223,18 +229,23 @@ class ShardedModel:
         self._running_hooks = [*on_shards, *self._hooked]
         for hooked in self._running_hooks:
             hooked.start_backward()
+        if self._experts is not None and self.units:
+            exec_order.join_backward(self._experts)
 
     def take_turn(self, turn: int) -> None:
         """Collective: called before each collective of the units in a backward pass."""
         self._buckets.take_turn(turn)
+        if self._experts is not None:
+            self._experts.take_turn(turn)
 
     def finish_backward(self) -> None:
         """Collective: average the gradients that no unit has, and run the user's hooks."""
         self._buckets.finish()
         for hooked in reversed(self._running_hooks):
             hooked.finish_backward()
-        for unit in self.units if any(ref.raw.requires_grad for ref in self._replicated) else ():
-            # torch cannot clip DTensors together with plain tensors.
+        has_others = self._experts or any(ref.raw.requires_grad for ref in self._replicated)
+        for unit in self.units if has_others else ():
+            # torch cannot clip DTensors together with plain tensors, or with those of another mesh.
             for ref, param in zip(unit.refs, unit.parameters(), strict=True):
                 if is_dtensor(grad := param.grad) and not isinstance(grad, Marked):
                     mark(grad, ShardedGrad, ShardInfo(ref, Form.DTENSOR))
@@ -253,7 +264,11 @@ class ShardedModel:
         )
         if others != self._unmanaged_ids:
             refs = traversal.unique_refs(traversal.parameter_refs(self.module))
-            self._replicated = [r for r in refs if r.backend_and_piece(tp_local=True)[1] is None]
+            self._replicated = [
+                ref
+                for ref in refs
+                if not ref._is_ep_sharded and ref.backend_and_piece(tp_local=True)[1] is None
+            ]
             self._unmanaged_ids = others
 
 

@@ -18,7 +18,7 @@ from backendmap.model import module_state, sharded_param, traversal
 from backendmap.model.storage import ParamRef
 from backendmap.parallel import digests
 
-_TP_RANK = "tp_rank"
+_KINDS = {"tp": "tensor-parallel", "ep": "expert-parallel"}
 _CURE = "Load each rank's own state dict on that rank, or the result of full_state_dict() on all."
 _ALL_RANKS = "Loading into a parallelized model is collective, so do it on all ranks."
 
@@ -59,7 +59,7 @@ class LoadGuard:
 
     def after_save(self, module: nn.Module, state: Any, prefix: str, metadata: Any) -> None:
         """The ``state_dict`` hook, which records whose shards these are."""
-        metadata[_TP_RANK] = self._dims.rank("tp")
+        metadata |= {f"{axis}_rank": self._dims.rank(axis) for axis in _KINDS}
 
     def before_load(
         self,
@@ -83,7 +83,7 @@ class LoadGuard:
         shards = [each for each in given if is_dtensor(each[2]) or self._is_tp_shard(*each[::2])]
         try:
             for ref, key, value in (each for each in shards if each[0].is_tp_sharded):
-                self._check_tp_shard(ref, key, value, metadata.get(_TP_RANK))
+                self._check_tp_shard(ref, key, value, metadata)
         except ValueError as raised:
             error = raised
         # A constant shard, such as a norm's, is rightly the same on all ranks.
@@ -116,11 +116,12 @@ class LoadGuard:
     def _is_tp_shard(self, ref: ParamRef, value: torch.Tensor) -> bool:
         return ref.is_tp_sharded and value.shape != ref.piece().shape
 
-    def _check_tp_shard(self, ref: ParamRef, key: str, value: Any, saved_by: int | None) -> None:
-        if saved_by not in (None, self._dims.rank("tp")):
+    def _check_tp_shard(self, ref: ParamRef, key: str, value: Any, metadata: Any) -> None:
+        axis = "ep" if ref._is_ep_sharded else "tp"
+        if (saved_by := metadata.get(f"{axis}_rank")) not in (None, self._dims.rank(axis)):
             raise ValueError(
-                f"The state dict has the shard of {key} from tensor-parallel rank {saved_by}, and "
-                f"this is rank {self._dims.rank('tp')}. {_CURE}"
+                f"The state dict has the shard of {key} from {_KINDS[axis]} rank {saved_by}, and "
+                f"this is rank {self._dims.rank(axis)}. {_CURE}"
             )
         if value.shape != _local_shape(ref):
             raise ValueError(
@@ -135,7 +136,7 @@ class LoadGuard:
         sharding = module_state.get_partition(ref.layer, ref.name)
         if sharding is not None and value.shape == ref.piece().shape:
             dim, partition = sharding
-            value = partition.select(value.detach(), dim, self._dims.rank("tp"))
+            value = partition.select(value.detach(), dim, self._dims.rank(partition.axis))
             value = value.clone(memory_format=torch.contiguous_format)
         if is_dtensor(stored := ref.piece().tensor) and value.shape == stored.shape:
             from torch.distributed.tensor import distribute_tensor

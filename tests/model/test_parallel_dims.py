@@ -44,7 +44,7 @@ def test_a_process_that_is_alone_has_one_rank_along_each_axis():
     [
         ({"TP": 2}, ValueError, "Unknown axis 'TP'"),
         ({"tp": 0}, ValueError, "1 or more"),
-        ({"ep": 4}, NotImplementedError, "Expert parallelism"),
+        ({"dp": 2, "ep": 4}, ValueError, "ep that divides"),
     ],
 )
 def test_no_size_is_dropped_in_silence(sizes, error, cause):

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
+from bmtrain import block_layer
 from torch import nn
 
 from backendmap._compat.autograd import (
@@ -54,7 +55,13 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
 
     def __init__(self, layer: nn.Module) -> None:
         dtypes = {id(ref.raw): _assign_buffer(ref) for ref in parameter_refs(layer)}
-        super().__init__(layer, use_checkpoint=False)
+        super().__init__(layer, use_checkpoint=False, initialized=True)
+        # BMTrain would shard each new buffer over all ranks.
+        experts = [ref.raw for ref in parameter_refs(layer) if ref._is_ep_sharded]
+        self._storage_info.update(
+            {block_layer._get_param_kw(p): _describe_buffer(p) for p in experts}
+        )
+        self.init_param_storage()
         self._dtypes = {info["kw_name"]: dtypes[id(info["parameter"])] for info in self._param_info}
         for module in layer.modules():
             vars(module)[BLOCK] = self
@@ -225,6 +232,17 @@ def _assign_buffer(ref: Any) -> torch.dtype:
     if dtype != param.dtype:
         param._group, param.grad_dtype = f"{param.group}_{dtype}", param.dtype
     return dtype
+
+
+def _describe_buffer(param: Any) -> dict[str, Any]:
+    """Return BMTrain's record of an empty buffer, which is sharded over the parameter's ranks."""
+    return {
+        "total": 0,
+        "storage_type": block_layer.storage_type_cuda(param.storage_type()),
+        "requires_grad": param.requires_grad,
+        "group": param.group,
+        "zero_comm": param._zero_comm,
+    }
 
 
 def _unpack(saved: PackedTensor) -> torch.Tensor:

@@ -13,12 +13,15 @@ import bmtrain as bmt
 import torch
 from torch import nn
 
+from backendmap import parallel_dims
 from backendmap._compat.malloc import trim_heap
-from backendmap.backends.bmt import communicator, param_hooks, torch_layers
+from backendmap.backends.bmt import communicator, param_hooks, topology, torch_layers
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
 from backendmap.backends.bmt.class_rebase import rebase_class
 from backendmap.backends.bmt.guards import GuardedModuleMixin
 from backendmap.backends.bmt.isinstance_scan import find_isinstance_target
+from backendmap.distributed.parallel_dims import EXPERT_DP
+from backendmap.model import expert_shards
 from backendmap.model.shard_info import unmarked_class
 from backendmap.plugin import (
     ParamRef,
@@ -95,8 +98,27 @@ def _is_constant(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 1 and all(size == 1 or not step for size, step in sizes_and_strides)
 
 
-def _convert_tensor(ref: ParamRef) -> torch.Tensor:
+def _convert_experts(ref: ParamRef, *, in_block: bool) -> torch.Tensor:
+    """Collective: return the first replica's values of this rank's experts, sharded in a Block.
+
+    Elsewhere each access would gather, and the ranks need not access their experts equally often.
+    """
+    dims = parallel_dims(ref.layer)
+    value = ref.raw.detach().to(dims.device, copy=True)
+    broadcast_(value, dims.group(EXPERT_DP))
+    value.requires_grad_(ref.raw.requires_grad)
+    if not (in_block and expert_shards.can_shard_further(ref) and is_distributable(value)):
+        return nn.Parameter(value, value.requires_grad) if ref.is_parameter else value
+    with topology.expert_sharding(dims.size("ep"), dims._count_expert_shards()):
+        sharded: Any = distribute_parameter(value)
+    sharded._group = "experts"
+    return sharded
+
+
+def _convert_tensor(ref: ParamRef, *, in_block: bool) -> torch.Tensor:
     """Collective: return rank 0's values of a tensor, sharded if BMTrain can shard it."""
+    if ref._is_ep_sharded:
+        return _convert_experts(ref, in_block=in_block)
     raw, tp_sharded = ref.raw, ref.is_tp_sharded
     group = communicator.get_communicator("tp_zero_comm" if tp_sharded else "comm")
     is_sharded = ref.is_parameter and is_distributable(raw)
@@ -122,10 +144,10 @@ def from_native(model: nn.Module, *, blocks: bool) -> nn.Module:
     # By place and not by id, because each original is freed before the next is copied.
     pending = {(ref.layer, ref.name): refs for refs in ties.values() for ref in refs}
 
-    def convert_tensors(module: nn.Module) -> None:
+    def convert_tensors(module: nn.Module, *, in_block: bool) -> None:
         for ref in tensor_refs(module):
             if (ref.layer, ref.name) in pending:
-                converted = _convert_tensor(ref)
+                converted = _convert_tensor(ref, in_block=in_block)
                 for tied in pending[ref.layer, ref.name]:
                     tied.replace(converted)
                     del pending[tied.layer, tied.name]
@@ -138,11 +160,23 @@ def from_native(model: nn.Module, *, blocks: bool) -> nn.Module:
         layer.__class__ = _make_bmt_class(type(layer))  # type: ignore[arg-type]
     # One layer at a time, because a Block copies its layer's shards.
     for container, key in list(find_repeated_layers(model, _can_wrap_in_block)) if blocks else ():
-        convert_tensors(container._modules[key])
-        container._modules[key] = LayerBlock(container._modules[key])
+        convert_tensors(container._modules[key], in_block=True)
+        container._modules[key] = _wrap_in_block(container._modules[key])
         trim_heap()
-    convert_tensors(model)
+    convert_tensors(model, in_block=False)
     return model
+
+
+def _wrap_in_block(layer: nn.Module) -> LayerBlock:
+    """Collective: return a Block of the layer, without the experts that stay whole."""
+    refs = parameter_refs(layer)
+    whole = [(r, r.raw) for r in refs if not isinstance(r.raw, bmt.DistributedParameter)]
+    for ref, _ in whole:
+        ref.replace(None)
+    block = LayerBlock(layer)
+    for ref, parameter in whole:
+        ref.replace(parameter)
+    return block
 
 
 def _is_bmt_module(layer: nn.Module) -> bool:
@@ -158,7 +192,7 @@ def _make_bmt_class(cls: type) -> type:
 
 
 def _can_wrap_in_block(layer: nn.Module) -> bool:
-    raws = (ref.raw for ref in parameter_refs(layer))
+    raws = (ref.raw for ref in parameter_refs(layer) if not ref._is_ep_sharded)
     return all(
         isinstance(module, BMTModuleMixin) and not isinstance(module, bmt.Block)
         for module in layer.modules()

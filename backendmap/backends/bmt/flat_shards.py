@@ -12,6 +12,7 @@ import bmtrain as bmt
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from backendmap import parallel_dims
 from backendmap.backends.bmt.block import BLOCK
 from backendmap.layout import ShardMetadata
 from backendmap.plugin import ParamRef, flat_range_boxes, parameter_refs
@@ -46,10 +47,12 @@ def boxes_of_flat_shard(
 
 def boxes_by_rank(layer: nn.Module, name: str, tensor: Any) -> dict[int, list[ShardMetadata]]:
     """Return the boxes of the full tensor that each rank holds. Does not communicate."""
+    ref, found = ParamRef(name, layer, name), {}
     tp_size = bmt.config["tp_size"] if tensor._tp_mode else 1
-    found = {}
+    if ref._is_ep_sharded:  # Its groups are neighbours too.
+        tp_size = parallel_dims(layer).size("ep")
     for tp_rank in range(tp_size):
-        shape = ParamRef(name, layer, name).shape_on_rank(tensor._original_shape, tp_rank)
+        shape = ref.shape_on_rank(tensor._original_shape, tp_rank)
         elements = prod(shape)
         offset, total = (
             _locate_in_block(layer, tensor, tp_rank) if tensor._in_block else (0, elements)

@@ -9,9 +9,11 @@ import bmtrain as bmt
 import torch
 from torch import nn
 
+from backendmap import parallel_dims
 from backendmap._compat.autograd import requiring_grad
 from backendmap.backends.bmt import communicator, grad_accumulation, param_hooks
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
+from backendmap.model import expert_shards
 from backendmap.plugin import (
     Group,
     ParamRef,
@@ -69,6 +71,8 @@ def configure_grad_sync(model: nn.Module) -> dict[int, tuple[Group, ...]]:
             replica_groups[id(raw)] = (communicator.get_communicator("tp_comm"),)
         elif raw._tp_mode:
             divisor *= tp_divisor
+        elif ref._is_ep_sharded:
+            divisor = round(divisor / expert_shards.gradient_scale(parallel_dims(ref.layer)))
         hook = param_hooks.get_gather_hook(raw)
         hook.name = ref.path
         if hook.grad_divisor is None:  # Also for a frozen one, which may be thawed.

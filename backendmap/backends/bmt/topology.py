@@ -1,4 +1,4 @@
-"""The groups of tensor parallelism and of hybrid sharding, which are created when needed."""
+"""The groups of tensor parallelism, experts and hybrid sharding, which are created when needed."""
 
 from __future__ import annotations
 
@@ -67,6 +67,27 @@ def _get_copy_comms(copies: int, tp: int) -> dict[str, Any]:
     across = _new_communicator(range(rank % size, ranks, size))
     _replicate_comms.update(dict.fromkeys(map(id, comms.values()), across))
     return comms
+
+
+@contextmanager
+def expert_sharding(ep: int, shards: int) -> Iterator[None]:
+    """Collective: have BMTrain shard new parameters over the replicas of this rank's experts."""
+    original, bmt.config["zero_comm"] = bmt.config["zero_comm"], _get_expert_comm(ep, shards)
+    try:
+        yield
+    finally:
+        bmt.config["zero_comm"] = original
+
+
+@cache
+def _get_expert_comm(ep: int, shards: int) -> Any:
+    """Collective the first time: return the ZeRO communicator of this rank's experts."""
+    index, ep_rank = divmod(bmt.config["rank"], ep)
+    replicas = range(ep_rank, bmt.config["world_size"], ep)
+    comm = _new_communicator(replicas[index - index % shards :][:shards])
+    if len(replicas) > shards:
+        _replicate_comms[id(comm)] = _new_communicator(replicas[index % shards :: shards])
+    return comm
 
 
 def find_replicate_comm(zero_comm: Any) -> Any:

@@ -10,10 +10,13 @@ from typing import Any
 
 from torch import nn
 
+from backendmap import world_size
 from backendmap._compat import fsdp as fsdp_state
 from backendmap._compat.fsdp import is_managed
+from backendmap.model import expert_shards
 from backendmap.plugin import (
     GradReducer,
+    ParamRef,
     find_repeated_layers,
     named_wrapper_chains,
     parameter_refs,
@@ -28,6 +31,36 @@ _groups = weakref.WeakKeyDictionary()
 _OWNER = "hf"
 
 
+def shard_experts(model: nn.Module, mesh: Any, divisor: int) -> None:
+    """Apply ``fully_shard`` to each module of fused experts, over the replicas of this rank's.
+
+    The sum of their gradients is divided by ``divisor``.
+    """
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Shard
+
+    for module in expert_shards.find_expert_layers(model):
+        refs = [ref for ref in parameter_refs(module) if not ref.is_adapter]
+        if module is model or not refs or not all(map(expert_shards.can_shard_further, refs)):
+            continue
+        placements = {id(ref.raw): Shard(_find_even_dim(ref, mesh.size(-1))) for ref in refs}
+        unit = fully_shard(
+            module,
+            mesh=mesh,
+            shard_placement_fn=lambda param, found=placements: found[id(param)],  # type: ignore[misc]
+            ignored_params={p for p in module.parameters() if id(p) not in placements},
+        )
+        unit.set_gradient_divide_factor(divisor)
+        unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum.
+
+
+def _find_even_dim(ref: ParamRef, ranks: int) -> int:
+    """Return the first dimension that is sharded without padding on all ranks, or else 0."""
+    shapes = {ref.shape_on_rank(ref.raw.shape, rank) for rank in range(world_size())}
+    by_dim = enumerate(zip(*shapes, strict=True))
+    return next((dim for dim, sizes in by_dim if not any(size % ranks for size in sizes)), 0)
+
+
 def apply_fsdp(model: nn.Module, mesh: Any) -> None:
     """Apply ``fully_shard`` to each repeated layer, and then to the root module."""
     from torch.distributed.fsdp import fully_shard
@@ -37,6 +70,8 @@ def apply_fsdp(model: nn.Module, mesh: Any) -> None:
     # So do quantised layers, whose code casts the bias in place.
     quantized = {ref.layer for ref in parameter_refs(model) if ref.piece()._codec is not None}
     ignored |= {parameter for layer in quantized for parameter in layer.parameters()}
+    # The experts that `shard_experts` has left are whole on each of their replicas.
+    ignored |= {ref.raw for ref in parameter_refs(model) if ref._is_ep_sharded}  # type: ignore[misc]
     added: set[Any] = {ref.raw for ref in parameter_refs(model) if ref.is_adapter}
     for layer in [
         *(container._modules[key] for container, key in find_repeated_layers(model)),

@@ -26,10 +26,11 @@ def make_units(model: nn.Module, *, has_tp: bool) -> list[FSDPUnit]:
         for module in chain
         if isinstance(module, FSDPModule)
     ]
-    # A DTensor takes the tensor-parallel shard for the full tensor.
-    form = shard_info.Form.FLAT_SHARD if has_tp else shard_info.Form.DTENSOR
     for unit in units:
         for ref, param in zip(unit.refs, unit.parameters(), strict=True):
+            # A DTensor takes this rank's tensor-parallel shard, or experts, for the full tensor.
+            is_partial = has_tp or ref._is_ep_sharded
+            form = shard_info.Form.FLAT_SHARD if is_partial else shard_info.Form.DTENSOR
             sharded_param.mark_stored(ref, param, form)
     return units
 
@@ -44,6 +45,8 @@ class FSDPUnit(ShardedUnit):
         self._has_gathered = False
         names = (next(self._group.iter_names(index)) for index in range(self._group.count()))
         super().__init__(name, [refs[id(layer), leaf] for layer, leaf in names], module)
+        # A rank whose experts got no token may have no gradient of them.
+        self.reduces_unused = any(ref._is_ep_sharded for ref in self.refs)
         self._dtypes = list(map(param_dtypes.gather_dtype, self.refs))
         if self._dtypes != [param.dtype for param in self.parameters()]:
             self._round_gathers(module)

@@ -109,7 +109,7 @@ class TorchRuntime(Runtime):
             for feature in (features.DTENSOR, features.FSDP, features.DATA_PARALLEL):
                 features.require(feature)
         # The mean that DDP and FSDP2 take over all ranks is just what context parallelism needs.
-        is_allowed = dims.size("tp") == 1 < dims.size("cp")
+        is_allowed = dims.size("tp") == dims.size("ep") == 1 < dims.size("cp")
         stored = ((ref.layer, *ref.backend_and_piece()) for ref in tensor_refs(model))
         sharded = {layer for layer, backend, piece in stored if piece and backend == self.backend}
         for name, chain in named_wrapper_chains(model):
@@ -133,6 +133,8 @@ class TorchRuntime(Runtime):
         model = self.adopt(model)
         if dims.size("dp") > 1:
             mesh = _device_mesh(dims)
+            if dims.size("ep") > 1 and dims._count_expert_shards() > 1:
+                fsdp.shard_experts(model, _expert_mesh(dims), dims.size("dp", "cp"))
             fsdp.apply_fsdp(model, mesh[mesh.mesh_dim_names[:-1]])
         return model
 
@@ -161,6 +163,16 @@ def _device_mesh(dims: ParallelDims) -> Any:
     sizes = {"dp_replicate": copies, "dp_shard": size // copies} if copies > 1 else {"dp": size}
     sizes["tp"] = dims.size("tp")
     return torch_mesh(Mesh(tuple(sizes.values()), range(dims.size()), tuple(sizes)))
+
+
+def _expert_mesh(dims: ParallelDims) -> Any:
+    """Collective the first time: return FSDP2's mesh of the ranks that have this rank's experts."""
+    shards, ep = dims._count_expert_shards(), dims.size("ep")
+    copies = dims.size() // (shards * ep)
+    sizes = {"expert_replicate": copies} if copies > 1 else {}
+    sizes |= {"expert_shard": shards, "ep": ep}
+    mesh = torch_mesh(Mesh(tuple(sizes.values()), range(dims.size()), tuple(sizes)))
+    return mesh[tuple(sizes)[:-1]]
 
 
 def _ids_averaged_by_ddp(wrapper: nn.parallel.DistributedDataParallel, ranks: int) -> list[int]:

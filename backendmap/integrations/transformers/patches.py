@@ -34,7 +34,7 @@ _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_bu
 def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
     """Patch each model of transformers in ``model``, until ``parallelize`` is undone."""
     patch_saving(model, module_state.PARALLELIZE)
-    is_sharded = dims.size("tp", "dp") > 1 or dims.backend != NATIVE_BACKEND
+    is_sharded = dims.size("tp", "dp") * dims.size("ep") > 1 or dims.backend != NATIVE_BACKEND
     for _, module in traversal.named_modules(model):
         if not is_transformers_model(module):
             continue

@@ -104,7 +104,7 @@ def _is_replicated(model: Any) -> bool:
     dims = module_state.get_dims(model)
     if dims is None:
         return not sharding_backends(model)
-    return dims.backend == NATIVE_BACKEND and dims.size("tp", "dp") == 1
+    return dims.backend == NATIVE_BACKEND and dims.size("tp", "dp") == dims.size("ep") == 1
 
 
 def _check_is_full(model: Any, given: Any) -> None:

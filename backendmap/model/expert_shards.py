@@ -1,0 +1,67 @@
+"""The tensors of experts, whose partition is over the axis "ep". Nothing here communicates."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from backendmap.distributed.parallel_dims import EXPERT_DP, ParallelDims
+from backendmap.distributed.partition import DimPartition
+from backendmap.model import module_state, traversal
+from backendmap.model.storage import ParamRef
+
+_RUNS_EXPERTS = "_backendmap_runs_experts"
+
+
+def keep_local(ref: ParamRef, like: DimPartition, dims: ParallelDims) -> None:
+    """Replace a full tensor with this rank's rows of it, by a partition that is scaled to fit."""
+    full, size = ref.raw, ref.raw.shape[0]
+    ranges = tuple(
+        tuple(range(each.start * size // like.size, each.stop * size // like.size) for each in own)
+        for own in like.ranges
+    )
+    partition = DimPartition(size, ranges, "ep")
+    local = partition.select(full.detach(), 0, dims.rank("ep"))
+    local = local.clone(memory_format=torch.contiguous_format)
+    ref.replace(nn.Parameter(local, full.requires_grad) if ref.is_parameter else local)
+    state = module_state.ensure_state(ref.layer)
+    state.dims, state.partitions[ref.name] = dims, (0, partition)
+
+
+def place_like(ref: ParamRef, like: ParamRef) -> None:
+    """Keep only this rank's experts of a new, full tensor, if ``ep`` has placed ``like``."""
+    if like._is_ep_sharded:
+        state = module_state.ensure_state(like.layer)
+        assert state.dims is not None
+        keep_local(ref, state.partitions[like.name][1], state.dims)
+
+
+def mark_expert_layer(module: nn.Module) -> None:
+    """Record that all ranks call the module, and that their experts compute within that call."""
+    module_state.patch_attr(module, _RUNS_EXPERTS, True)
+
+
+def find_expert_layers(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that `mark_expert_layer` was given."""
+    return [module for _, module in traversal.named_modules(model) if _RUNS_EXPERTS in vars(module)]
+
+
+def can_shard_further(ref: ParamRef) -> bool:
+    """Whether a backend may shard this rank's experts of a parameter over their replicas.
+
+    All ranks gather the same units, so each must hold a part of it. The answer is the same on all.
+    """
+    dims = module_state.get_dims(ref.layer)
+    if dims is None or not (ref._is_ep_sharded and ref.is_parameter) or ref.is_adapter:
+        return False
+    _, partition = module_state.ensure_state(ref.layer).partitions[ref.name]
+    return dims._count_expert_shards() > 1 and all(partition.ranges)
+
+
+def gradient_scale(dims: ParallelDims) -> float:
+    """Return the factor that makes the mean of an expert's gradients over its replicas true.
+
+    Each replica sums over the tokens that it serves. Together they serve those of all dp and cp
+    ranks, over which any other weight's gradient is averaged.
+    """
+    return dims.size(EXPERT_DP) / dims.size("dp", "cp")
