@@ -21,7 +21,7 @@ from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.device_mesh import world_control_group
-from backendmap.distributed.parallel_dims import ParallelDims, check_degree
+from backendmap.distributed.parallel_dims import EXPERT_DP, ParallelDims, check_degree
 from backendmap.distributed.process_group import broadcast_
 from backendmap.model import module_state, param_dtypes, param_state, signature, traversal
 from backendmap.model.ddp_guard import guard_against_ddp
@@ -162,8 +162,8 @@ def parallelize(
             each.check_parallelize(model, dims)
         quantized_digest = quantized.check_quantized(model, dims)
         is_data_parallel = _is_data_parallel(model)
-        _check_options(runtime, find_unused_parameters and dp > 1, dp_replicate > 1, precision)
-        if dp_replicate > 1:
+        _check_options(runtime, find_unused_parameters and dp > 1, dp_replicate > 1, precision, ep)
+        if dp_replicate * ep > 1:
             state.shared_store()  # Raises now if the groups could not be formed.
         if precision and is_data_parallel:
             raise NotImplementedError(
@@ -203,6 +203,8 @@ def parallelize(
         # Now, while all ranks are here, and not in the middle of a forward pass.
         for axes in (["tp"], ["dp", "cp"], ["cp"], ["cp", "tp"]):
             dims.group(*axes)
+        for axis in ("ep", EXPERT_DP) if ep > 1 else ():
+            dims.group(axis)
         world_control_group()
     for ref in traversal.unique_refs(traversal.tensor_refs(model)):
         for world in () if ref.raw.is_meta or ref.stored_piece() else state.world_groups():
@@ -224,7 +226,7 @@ def parallelize(
         context.apply_cp(traversal.unwrap(model), entries, cp_state)
     if tp * cp > 1:
         consistency.install_replica_check(traversal.unwrap(model), dims, check_inputs=check_inputs)
-    if tp * dp > 1 or dims.backend != NATIVE_BACKEND:
+    if tp * dp * ep > 1 or dims.backend != NATIVE_BACKEND:
         guards.guard_load_state_dict(traversal.unwrap(model), dims)
     for integration in (
         get_integrations() if dims.size() > 1 or dims.backend != NATIVE_BACKEND else ()
@@ -259,12 +261,15 @@ def _check_torch(tp: int, cp: int, dp: int, precision: str | None) -> None:
         require(LOSS_SCALING)
 
 
-def _check_options(runtime: Runtime, may_differ: bool, has_copies: bool, precision: object) -> None:
+def _check_options(
+    runtime: Runtime, may_differ: bool, has_copies: bool, precision: object, ep: int
+) -> None:
     """Raise for an option that needs a hand in the backend's gathers, which a plugin hides."""
     options = {
         "find_unused_parameters": ("let replicas take different paths", may_differ),
         "dp_replicate": ("keep several copies of the weights", has_copies),
         "precision": ("train in mixed precision", precision),
+        "ep": ("give each rank experts of its own", ep > 1),
     }
     for name, (ability, is_given) in options.items():
         if is_given and not runtime._has_units:
