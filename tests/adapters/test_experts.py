@@ -137,7 +137,7 @@ def save_as_under_transformers_4(folder, block, names, experts=5, **options):
         for expert in range(experts):
             own = (*fused.gate_up_proj[expert].chunk(2), fused.down_proj[expert])
             weights |= {f"experts.{expert}.{n}": w for n, w in zip(names, own, strict=True)}
-        weights |= {n: m.weight for n, m in layer.mlp.named_modules() if "shared_expert." in n}
+        weights |= {n: m.weight for n, m in layer.mlp.named_modules() if n.endswith("_proj")}
         for name, weight in weights.items():
             a, b = torch.randn(2, weight.shape[1]) / 4, torch.randn(len(weight), 2) / 4
             key = f"base_model.model.model.layers.{index}.{block}.{name}"
