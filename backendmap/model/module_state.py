@@ -58,6 +58,7 @@ class ModuleState:
         find_unused_parameters: the option that ``parallelize`` was given for this model.
         precision: the model's `MixedPrecision`, if ``parallelize`` was given one.
         region: the tensor-parallel block that computes with the module's shards, if no style does.
+        handshake: on the root of a model with expert parallelism, the `Handshake` of its ranks.
     """
 
     dims: ParallelDims | None = None
@@ -67,6 +68,7 @@ class ModuleState:
     find_unused_parameters: bool = False
     precision: Any = None
     region: Any = None
+    handshake: Any = None
 
 
 def get_state(module: nn.Module) -> ModuleState | None:
@@ -112,6 +114,7 @@ def undo(module: nn.Module, owner: str = PARALLELIZE) -> None:
     if owner == PARALLELIZE:
         state.dims, state.partitions, state.originals = None, {}, {}
         state.find_unused_parameters, state.precision, state.region = False, None, None
+        state.handshake = None
     if state.dims is None and not state.undo_log:
         del vars(module)[_STATE]
 
