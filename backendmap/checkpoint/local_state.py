@@ -89,13 +89,13 @@ def state_entries(model: nn.Module) -> tuple[list[StateEntry], list[StateEntry]]
 
 
 def lora_scales(model: nn.Module) -> dict[str, float]:
-    """Return ``alpha / r`` of each layer that has a LoRA."""
+    """Return ``alpha / r`` of each layer or parameter that has a LoRA."""
     states = (
         (name, adapter_state.get_adapter_state(layer))
         for name, layer in traversal.named_modules(model)
     )
     return {
-        name: adapter.scale
+        adapter.adapted_name(name): adapter.scale
         for name, state in states
         for adapter in (state.additions.values() if state else ())
         if adapter.scale is not None

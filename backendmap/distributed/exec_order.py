@@ -83,9 +83,11 @@ class ShardedUnit(ABC):
         edits: on an accelerator, the result so far: a flag for each parameter, by its name.
         reduces_unused: whether a reduction always covers all parameters, so that the ranks need
             not have used the same ones.
+        collective: what an error calls the collective of ``request_all_gather``.
     """
 
     checks_edits = reduces_unused = False
+    collective = "all-gather"
 
     def __init__(self, name: str, refs: Sequence[Any], module: nn.Module | None = None) -> None:
         self.name, self.refs, self.module = name or "the model", refs, module
@@ -118,6 +120,8 @@ class ShardedUnit(ABC):
     def _request(self, used: list[bool] | None) -> list[bool]:
         if self.model is None:
             return used or []
+        if _passes.unfinished is not None:
+            _passes.unfinished()
         if in_backward():
             join_backward(self.model)
         may_differ = bool(_passes.may_differ) or self.model.find_unused_parameters
@@ -197,6 +201,7 @@ class _Passes:
         participants: the models that the running backward pass has reached.
         callback: what ends that pass. Only autograd holds it, so it is freed if the pass raises.
         error: what this rank has found, for all ranks to raise at their next comparison.
+        unfinished: what `finishing_first` was given.
     """
 
     count: int = 0
@@ -204,6 +209,7 @@ class _Passes:
     participants: dict[int, Participant] = field(default_factory=dict)
     callback: Callable[[], object] = lambda: None
     error: Exception | None = None
+    unfinished: Callable[[], None] | None = None
 
 
 @dataclass
@@ -298,6 +304,22 @@ def fail_pass(error: Exception) -> None:
     if _passes.may_differ is None:
         raise error
     _passes.error = error
+
+
+def join_others(group: Group, error: Exception | None = None) -> None:
+    """Collective: join the other ranks' collectives until none has any left, or raise on all."""
+    _passes.error = error or _passes.error
+    _await_turn(group, None, None, may_differ=True)
+
+
+@contextmanager
+def finishing_first(finish: Callable[[], None] | None) -> Iterator[None]:
+    """Call ``finish`` before each request, to end collectives whose number varies by rank."""
+    outer, _passes.unfinished = _passes.unfinished, finish
+    try:
+        yield
+    finally:
+        _passes.unfinished = outer
 
 
 def check_edits(units: Sequence[ShardedUnit], late: LateChecks, *, wait: bool) -> None:
@@ -496,7 +518,7 @@ def _describe(unit: ShardedUnit | None, used: list[bool] | None) -> str:
     if unit is None:
         return f"nothing more in its {where} pass"
     if used is None:
-        return f"the all-gather of {unit.name} in its {where} pass"
+        return f"the {unit.collective} of {unit.name} in its {where} pass"
     flagged = zip(unit.refs, unit.parameters(), used, strict=True)
     unused = [ref.path for ref, param, is_used in flagged if param.requires_grad and not is_used]
     return f"the reduction of {unit.name}" + (f" without {format_names(unused)}" if unused else "")

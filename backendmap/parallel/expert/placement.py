@@ -14,6 +14,7 @@ from torch import nn
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.partition import DimPartition
 from backendmap.model import expert_shards, traversal
+from backendmap.model.adapter_state import adapter_parameter_names
 from backendmap.model.storage import ParamRef
 from backendmap.parallel.balanced_split import balanced_split
 from backendmap.parallel.expert.layer import ExpertLayer
@@ -60,8 +61,9 @@ def place_experts(module: nn.Module, layer: ExpertLayer, dims: ParallelDims) -> 
 
 def _fused_tensors(module: nn.Module, layer: ExpertLayer) -> list[ParamRef]:
     refs = traversal.tensor_refs(module) if layer.tensors else []
-    holders = {ref.layer for ref in refs if ref.path in layer.tensors}
-    return [r for r in refs if r.path in layer.tensors or (r.is_adapter and r.layer in holders)]
+    fused = [ref for ref in refs if ref.path in layer.tensors]
+    adapters = {(r.layer, n) for r in fused for n in adapter_parameter_names(r.layer, of=r.name)}
+    return fused + [ref for ref in refs if (ref.layer, ref.name) in adapters]
 
 
 def _member_tensors(module: nn.Module, name: str) -> list[ParamRef]:
