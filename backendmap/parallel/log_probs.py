@@ -1,9 +1,4 @@
-"""Per-token log-probabilities from a head's vocabulary shards and a sequence's shards.
-
-Each rank makes the logits of its own tokens and vocabulary, a chunk of tokens at a time, and keeps
-a few numbers for each token. Only those pass between the ranks. The backward pass makes each chunk
-again.
-"""
+"""Per-token log-probabilities from a head's vocabulary shards and a sequence's shards."""
 
 from __future__ import annotations
 
@@ -13,8 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
-from torch.nn import functional
 
 from backendmap._compat.compile import dynamo_disable
 from backendmap.distributed import autograd
@@ -23,10 +16,15 @@ from backendmap.model import adapter_state, module_state
 from backendmap.model.sharded_param import own_call
 from backendmap.parallel.context import gradients, seq_collectives
 from backendmap.parallel.context.tensor import get_seq_dim, replicate, to_local
-from backendmap.parallel.tensor.head_partition import even_partition
+from backendmap.parallel.loss.head import LazyHead
 from backendmap.parallel.tensor.styles import GatheredColwiseParallel
-
-IGNORE_INDEX = -100
+from backendmap.parallel.vocab_statistics import IGNORE_INDEX as IGNORE_INDEX
+from backendmap.parallel.vocab_statistics import (
+    Options,
+    VocabRange,
+    product_dtype,
+    vocab_statistics,
+)
 
 
 class TokenLogProbs(NamedTuple):
@@ -86,7 +84,7 @@ def check_head(head: nn.Module) -> None:
             "The model's head has an adapter, but log-probabilities are computed from its weight "
             "alone. Leave the head out of the adapter's targets, or name it in also_train."
         )
-    is_by_vocabulary = type(vars(head).get("forward")) is GatheredColwiseParallel
+    is_by_vocabulary = type(vars(head).get("forward")) in (GatheredColwiseParallel, LazyHead)
     if module_state.is_tp_sharded(head, "weight") and not is_by_vocabulary:
         raise NotImplementedError(
             "Log-probabilities need a head that is sharded along the vocabulary, or not at all. "
@@ -138,177 +136,28 @@ def token_log_probs(
         rows, ids = rows[kept], ids[kept]
     if head.group is not None:
         rows = autograd.copy_to_tp_region(rows, head.group)
-    device = hidden.device.type
-    dtype = hidden.dtype
-    if torch.is_autocast_enabled(device) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device)
-    options = _Options(frozenset(outputs), scale, softcap, temperature, dtype, chunk_size)
-    with torch.autocast(device, enabled=False):
-        local = _ShardStatistics.apply(rows, weight, bias, *_localize_ids(ids, head), options)
-        values = _combine_shards(local, head)
+    dtype = product_dtype(hidden)
+    wanted = {"sum" if name.startswith("mean_") else name for name in outputs}
+    options = Options(frozenset(wanted), scale, softcap, temperature, dtype, chunk_size)
+    vocab = VocabRange(head.start, head.vocab_size, head.group)
+    found = vocab_statistics([rows], [weight], bias, ids, vocab, options)
+    mean_logits = found.sum / head.vocab_size
+    columns = (
+        found.target - found.logsumexp,
+        found.entropy,
+        found.log_sum_sq_probs,
+        mean_logits,
+        mean_logits - found.logsumexp,
+        (found.argmax == ids).to(mean_logits.dtype),
+    )
+    values = torch.stack(columns, 1)
     if skip_ignored:
         values = values.new_zeros(targets.numel(), values.shape[1]).index_copy(0, kept, values)
     values = values.unflatten(0, targets.shape)
     if seq_dim:
         values = seq_collectives.gather_sequence(values, seq_dim)
         values = gradients.count_once(values, cp_state.group)
-    found = TokenLogProbs(*values.masked_fill(~is_counted[..., None], 0).unbind(-1))._asdict()
-    found["is_top1"], found["log_sum_sq_probs"] = (
-        found["is_top1"].bool(),
-        found["log_sum_sq_probs"].detach(),
-    )
-    return TokenLogProbs(**{name: found[name] for name in {"log_probs", *outputs}})
-
-
-def _localize_ids(ids: Tensor, head: VocabShard) -> tuple[Tensor, Tensor]:
-    """Return each id's row in this rank's shard, and whether it has one; if not, the row is 0."""
-    rows = ids - head.start
-    is_own = (rows >= 0) & (rows < len(head.weight))
-    is_valid = ((ids >= 0) & (ids < head.vocab_size)) | (ids == IGNORE_INDEX)
-    # An id outside the vocabulary stays out of range, so that every rank raises.
-    return rows.masked_fill(is_valid & ~is_own, 0)[:, None], is_own
-
-
-@dataclass(frozen=True)
-class _Options:
-    outputs: frozenset[str]
-    scale: float
-    softcap: float | None
-    temperature: float
-    dtype: torch.dtype
-    chunk_size: int
-
-    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        logits = functional.linear(hidden, weight, bias).to(_wide(self.dtype))
-        if self.softcap:
-            return (
-                logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / self.temperature)
-            )
-        return (
-            logits if self.scale == self.temperature else logits.mul_(self.scale / self.temperature)
-        )
-
-    def cast(self, *tensors: Tensor | None) -> list[Any]:
-        return [None if tensor is None else tensor.to(self.dtype) for tensor in tensors]
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-# The columns of a shard's statistics. Only the first four have gradients.
-_LOG_SUM, _TARGET, _ENTROPY, _SUM, _LOG_SUM_SQ, _MAX, _IS_ARGMAX = _COLUMNS = range(7)
-
-
-class _ShardStatistics(torch.autograd.Function):
-    """Describes each token's softmax over one shard of the vocabulary alone."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        rows: Tensor,
-        is_own: Tensor,
-        options: _Options,
-    ) -> Tensor:
-        statistics = hidden.new_zeros(len(hidden), len(_COLUMNS), dtype=_wide(options.dtype))
-        head = options.cast(weight, bias)
-        for start in range(0, len(hidden), options.chunk_size):
-            chunk = slice(start, start + options.chunk_size)
-            found, logits = statistics[chunk], options.logits(*options.cast(hidden[chunk]), *head)
-            largest, argmax = logits.max(1)
-            found[:, _MAX], found[:, _IS_ARGMAX] = (
-                largest,
-                (argmax == rows[chunk, 0]) & is_own[chunk],
-            )
-            found[:, _TARGET] = logits.gather(1, rows[chunk])[:, 0] * is_own[chunk]
-            if options.outputs & {"mean_logits", "mean_log_probs"}:
-                found[:, _SUM] = logits.sum(1)
-            odds = logits.sub_(largest[:, None]).exp()
-            total = odds.sum(1)
-            found[:, _LOG_SUM] = largest + total.log()
-            if "entropy" in options.outputs:
-                found[:, _ENTROPY] = total.log() - logits.mul_(odds).sum(1) / total
-            if "log_sum_sq_probs" in options.outputs:
-                found[:, _LOG_SUM_SQ] = (odds.square_().sum(1) / total.square()).log()
-            del logits, odds  # Or the next chunk's would exist beside them.
-        ctx.options = options
-        ctx.save_for_backward(hidden, weight, bias, rows, is_own, statistics)
-        return statistics
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        hidden, weight, bias, rows, is_own, statistics = ctx.saved_tensors
-        options, wide = ctx.options, statistics.dtype
-        head = options.cast(weight, bias)
-        for_hidden, for_weight, for_bias = (
-            tensor.new_zeros(tensor.shape, dtype=dtype) if is_needed else None
-            for tensor, dtype, is_needed in zip(
-                (hidden, weight, bias),
-                (hidden.dtype, wide, wide),
-                ctx.needs_input_grad,
-                strict=False,
-            )
-        )
-        with torch.autocast(hidden.device.type, enabled=False):
-            for start in range(0, len(hidden), options.chunk_size):
-                chunk = slice(start, start + options.chunk_size)
-                (x,) = options.cast(hidden[chunk])
-                per_token = (each[chunk] for each in (gradient, statistics, rows, is_own))
-                delta = _product_gradient(options, options.logits(x, *head), *per_token)
-                if for_bias is not None:
-                    for_bias += delta.sum(0)
-                delta = delta.to(options.dtype)
-                if for_hidden is not None:
-                    for_hidden[chunk] = delta @ head[0]
-                if for_weight is not None and delta.dtype == wide:
-                    for_weight.addmm_(delta.T, x)
-                elif for_weight is not None:
-                    for_weight += delta.T @ x
-                del delta
-        return for_hidden, for_weight, for_bias, None, None, None
-
-
-def _product_gradient(options: _Options, logits: Tensor, *per_token: Tensor) -> Tensor:
-    """Return the gradient of a chunk of the head's output, given that of its statistics."""
-    gradient, statistics, rows, is_own = per_token
-    slope: Any = options.scale / options.temperature
-    if options.softcap:
-        slope = (
-            (logits * (options.temperature / options.softcap)).square_().neg_().add_(1).mul_(slope)
-        )
-    log_probs = logits.sub_(statistics[:, _LOG_SUM, None])
-    if "entropy" in options.outputs:
-        delta = log_probs.exp()
-        log_probs.add_(statistics[:, _ENTROPY, None]).mul_(-gradient[:, _ENTROPY, None])
-        delta *= log_probs.add_(gradient[:, _LOG_SUM, None])
-    else:
-        delta = log_probs.exp_().mul_(gradient[:, _LOG_SUM, None])
-    delta.scatter_add_(1, rows, (gradient[:, _TARGET] * is_own)[:, None])
-    if options.outputs & {"mean_logits", "mean_log_probs"}:
-        delta += gradient[:, _SUM, None]
-    return delta.mul_(slope)
-
-
-def _combine_shards(local: Tensor, head: VocabShard) -> Tensor:
-    """Collective: return the fields of `TokenLogProbs` as columns, from each shard's statistics."""
-    shards = local[..., None]
-    if (group := head.group) is not None:
-        shards = autograd.gather_from_tp_region(
-            shards, even_partition(group.size, group.size), group
-        )
-    log_sum = shards[:, _LOG_SUM].logsumexp(1)
-    log_shares = shards[:, _LOG_SUM].log_softmax(1)
-    mean_logits = shards[:, _SUM].sum(1) / head.vocab_size
-    columns = TokenLogProbs(
-        log_probs=shards[:, _TARGET].sum(1) - log_sum,
-        entropy=(log_shares.exp() * (shards[:, _ENTROPY] - log_shares)).sum(1),
-        log_sum_sq_probs=(shards[:, _LOG_SUM_SQ] + 2 * log_shares).logsumexp(1).detach(),
-        mean_logits=mean_logits,
-        mean_log_probs=mean_logits - log_sum,
-        is_top1=shards[:, _IS_ARGMAX].gather(1, shards[:, _MAX].argmax(1, True))[:, 0].detach(),
-    )
-    return torch.stack(tuple(columns), 1)  # type: ignore[arg-type]
+    fields = TokenLogProbs(*values.masked_fill(~is_counted[..., None], 0).unbind(-1))._asdict()
+    fields["is_top1"] = fields["is_top1"].bool()
+    fields["log_sum_sq_probs"] = fields["log_sum_sq_probs"].detach()
+    return TokenLogProbs(**{name: fields[name] for name in {"log_probs", *outputs}})

@@ -1,0 +1,193 @@
+"""A language model's head that returns `LazyLogits`, and finding it. Nothing here communicates."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backendmap._compat.autograd import in_custom_function
+from backendmap._compat.compile import dynamo_disable, dynamo_skip
+from backendmap.distributed import autograd
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.model import adapter_state, containers, module_state, traversal
+from backendmap.model.shard_info import unmarked
+from backendmap.model.storage import ParamRef
+from backendmap.model.wrap_policy import find_repeated_layers
+from backendmap.parallel.context.lengths import global_shape
+from backendmap.parallel.context.tensor import get_seq_dim, replicate, to_local
+from backendmap.parallel.loss import rules as rules  # It fills in the logits' table of rules.
+from backendmap.parallel.loss.logits import LazyLogits, ModelCalls
+from backendmap.parallel.loss.operands import LogitOperands
+from backendmap.parallel.tensor.styles import GatheredColwiseParallel, ShardedLayer
+from backendmap.parallel.vocab_statistics import VocabRange, product_dtype
+
+
+class LazyHead(GatheredColwiseParallel):
+    """The style "head" under ``loss_parallel``."""
+
+    calls: ModelCalls
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not _is_deferred(x, self.group.size):
+            return super().forward(x)
+        x = self.copy_to_region(x)
+        factors, bias = [(x, self.weight)], self.bias
+        state = adapter_state.get_adapter_state(self.layer)
+        select, rows = partial(self._partition.select, position=self._rank), self.local_range
+        shard = adapter_state.FeatureShard(
+            self.group, False, select, rows.start, self._partition.size
+        )
+        for kind, adapter in state.additions.items() if state else ():
+            if not (state and state.is_active(kind)):
+                continue
+            if pair := adapter.factors(self.layer, x, shard):
+                factors.append(pair)
+            else:  # BitFit's, on a layer that has no bias of its own.
+                bias = adapter.delta(self.layer, x, shard)
+        return self._defer(factors, bias)
+
+    @dynamo_disable
+    def defer_linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        """Run a replicated linear whose output is added to the head's, such as LoRA's second."""
+        if not _is_deferred(x, self.group.size):
+            return type(layer).forward(layer, x)
+        shard = partial(
+            autograd.scatter_to_tp_region, partition=self._partition, dim=0, group=self.group
+        )
+        bias = None if layer.bias is None else shard(layer.bias)
+        return self._defer([(self.copy_to_region(x), shard(layer.weight))], bias)
+
+    def _defer(self, factors: list[tuple[Tensor, Tensor]], bias: Tensor | None) -> Tensor:
+        vocab = VocabRange(self.local_range.start, self._partition.size, self.group)
+        return _make_logits(factors, bias, vocab, self._partition, self.calls)
+
+    def _can_be_traced(self) -> bool:
+        return False
+
+
+@dynamo_disable
+def _unsharded_forward(layer: nn.Linear, calls: ModelCalls, input: Tensor) -> Tensor:
+    if not _is_deferred(input, 1):
+        return nn.Linear.forward(layer, input)
+    weight, bias = layer.weight, layer.bias
+    vocab = VocabRange(0, len(weight), None)
+    return _make_logits([(input, weight)], bias, vocab, None, calls)
+
+
+def _is_deferred(x: Tensor, ranks: int) -> bool:
+    """Whether to return lazy logits. The answer is the same on all ranks of a replica."""
+    seq_dim = get_seq_dim(x)
+    *tokens, features = global_shape(to_local(x), seq_dim)
+    if in_custom_function() or not prod(tokens) or (seq_dim and seq_dim.dim == len(tokens)):
+        return False
+    # In decoding, the full logits are smaller than the shard of the weight that lazy ones keep.
+    return torch.is_grad_enabled() or prod(tokens) * ranks > features
+
+
+def _make_logits(
+    factors: list[tuple[Tensor, Tensor]],
+    bias: Tensor | None,
+    vocab: VocabRange,
+    partition: Any,
+    calls: ModelCalls,
+) -> LazyLogits:
+    x = factors[0][0]
+    seq_dim, dtype = get_seq_dim(x), product_dtype(x)
+    shape = global_shape(to_local(x), seq_dim)[:-1]
+    tokens = torch.arange(prod(shape), device=x.device).view(shape)
+
+    def localize(weight: Tensor) -> Tensor:
+        # A view, which stays plain when the parameter is marked as a shard again.
+        with unmarked([weight]):
+            view = weight[:]
+        return replicate(view, seq_dim.layout.cp_state) if seq_dim else view
+
+    if seq_dim:
+        seq_dim.layout.cp_state.mark_combined()
+    inputs = tuple(to_local(each) for each, _ in factors)
+    weights = tuple(localize(each) for _, each in factors)
+    bias = bias if bias is None else localize(bias)
+    operands = LogitOperands(inputs, weights, bias, vocab, partition, tokens, seq_dim, dtype)
+    logits = LazyLogits.of(operands, calls, tokens, len(shape), dtype)
+    if calls.made is None:
+        logits.copy_operands()
+    return logits
+
+
+@dynamo_skip
+def _run_call(calls: ModelCalls, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run the model's ``forward``, in which the logits compute with the head's own weight."""
+    if calls.made is not None:
+        return forward(*args, **kwargs)
+    made: list[Any] = []
+    calls.made = made
+    try:
+        return _finish_call(forward(*args, **kwargs), made)
+    finally:
+        calls.made = None
+
+
+@dynamo_disable
+def _finish_call(output: Any, made: list[Any]) -> Any:
+    for logits in [reference() for reference in made]:
+        if logits is not None:
+            logits.copy_operands()
+
+    def own_node(logits: LazyLogits) -> Tensor:
+        # Backends hook a model's outputs, and no gradient passes the node of a view.
+        if logits.is_gathered:
+            return logits.full_tensor("forward")
+        return logits.clone() if logits.viewed else logits
+
+    return containers.map_tensors(own_node, output, LazyLogits)
+
+
+def _find_heads(model: nn.Module) -> list[tuple[str, Any]]:
+    """Return the largest layers of the style "head"; or else a linear as large as the vocabulary.
+
+    A wrong guess costs no correctness, since lazy logits can stand for any linear's output.
+    """
+    # A backend frees the weights of these as soon as they have run.
+    repeated = {
+        m for parent, key in find_repeated_layers(model) for m in parent._modules[key].modules()
+    }
+    modules = [(name, m) for name, m in traversal.named_modules(model) if m not in repeated]
+    styles = {name: vars(module).get("forward") for name, module in modules}
+    sizes = {n: s._partition.size for n, s in styles.items() if type(s) is GatheredColwiseParallel}
+    if sizes:
+        return [(name, m) for name, m in modules if sizes.get(name) == max(sizes.values())]
+    tables = (ParamRef(n, m, "weight") for n, m in modules if isinstance(m, nn.Embedding))
+    size = max((table.piece().shape[0] for table in tables), default=None)
+    return [
+        (name, module)
+        for name, module in modules
+        if type(module).forward is nn.Linear.forward
+        and styles[name] is None
+        and module.out_features == size
+    ][-1:]
+
+
+def apply_loss_parallel(model: nn.Module, dims: ParallelDims, *, warn: bool = True) -> None:
+    """Make the model's head return lazy logits. Call it after tensor parallelism is applied."""
+    calls, heads = ModelCalls(dims), _find_heads(model)
+    for name, layer in heads:
+        if (style := vars(layer).get("forward")) is None:
+            module_state.patch_attr(layer, "forward", partial(_unsharded_forward, layer, calls))
+        else:
+            LazyHead._apply(ShardedLayer(name, layer, style._partition, dims, style._transposed))
+            layer.forward.calls = calls
+    if heads:
+        module_state.wrap_method(model, "forward", partial(_run_call, calls))
+    elif warn:
+        warnings.warn(
+            f"loss_parallel=True has no effect on {type(model).__name__}: none of its linears has "
+            'an output for each row of its largest embedding. Give its head the style "head" in '
+            "the plan.",
+            stacklevel=4,
+        )
