@@ -31,6 +31,7 @@ from backendmap.parallel import consistency, diagnostics, guards, quantized
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.state import CPState, ranks_per_node
 from backendmap.parallel.escapes import guard_escapes
+from backendmap.parallel.loss.head import apply_loss_parallel
 from backendmap.parallel.plan import ParallelPlan, get_cp_plan
 from backendmap.parallel.resolve import resolve_plan
 from backendmap.parallel.revalidation import install_revalidation
@@ -219,6 +220,8 @@ def parallelize(
         check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)
         install_revalidation(traversal.unwrap(model), resolved, tp)
         guard_escapes(model, resolved)
+    if loss_parallel:
+        apply_loss_parallel(traversal.unwrap(model), dims)
     if mixed is not None:
         mixed.has_widened = param_dtypes.make_master_weights(model)
     if entries:
