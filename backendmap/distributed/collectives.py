@@ -75,6 +75,20 @@ def all_gather_uneven(
     return gathered.split(counts)
 
 
+def all_to_all_rows(
+    rows: torch.Tensor, recv_counts: Sequence[int], send_counts: Sequence[int], group: Group
+) -> torch.Tensor:
+    """Collective: send each rank its next rows of a matrix, and return the rows received.
+
+    The counts are numbers of rows, by group rank.
+    """
+    width = rows.shape[1]
+    received = rows.new_empty(sum(recv_counts), width)
+    counts = ([width * count for count in each] for each in (recv_counts, send_counts))
+    group._start_all_to_all(received.view(-1), flatten(rows), *counts)()
+    return received
+
+
 def all_gather_bytes(data: bytes, group: Group) -> list[bytes]:
     """Collective: return each rank's bytes."""
     # torch makes no tensor of an empty buffer.

@@ -113,7 +113,10 @@ class Group(ABC):
 
         The counts are numbers of elements, by group rank.
         """
-        raise NotImplementedError
+        raise NotImplementedError(
+            f"{type(self).__name__} has no all-to-all, which context and expert parallelism need. "
+            "Use a Group.of() a process group of torch.distributed."
+        )
 
     def __deepcopy__(self, memo: Any) -> Group:
         return self

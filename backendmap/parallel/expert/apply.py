@@ -1,0 +1,90 @@
+"""Applying expert parallelism to the layers of experts that were found in a model."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from math import lcm
+from typing import Any
+
+from torch import nn
+
+from backendmap._compat.nn import CALL_METHOD
+from backendmap.core import fqn
+from backendmap.core.messages import format_names
+from backendmap.distributed.device_mesh import control_group
+from backendmap.distributed.handshake import Handshake
+from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.process_group import Group
+from backendmap.model import module_state, traversal
+from backendmap.parallel.context.plan import TOKENWISE
+from backendmap.parallel.expert import placement
+from backendmap.parallel.expert.dispatch import FusedDispatcher
+from backendmap.parallel.expert.layer import ExpertLayer
+from backendmap.parallel.expert.lists import ListDispatcher
+
+
+def select_layers(model: nn.Module, found: Sequence[ExpertLayer]) -> list[ExpertLayer]:
+    """Return the layers that tokens can be sent to. Warn of the others, and raise if none exist."""
+    if not found:
+        raise ValueError(
+            f"ep needs experts, and none were found in {type(model).__name__}. Leave out ep, or "
+            "pass example_inputs that reach them."
+        )
+    if others := [fqn.display_name(layer.name) for layer in found if layer.call is None]:
+        warnings.warn(
+            f"ep cannot send tokens to the experts of {format_names(others)}, so only tp and dp "
+            "shard them. Give the experts a module of their own, which takes the tokens, their "
+            "experts' indices and their routing weights; or a module each, which takes its tokens.",
+            stacklevel=4,
+        )
+    layers = [layer for layer in found if layer.call is not None]
+    placement.check_placement(model, layers)
+    return layers
+
+
+def tokenwise_entries(
+    layers: Sequence[ExpertLayer], entries: Sequence[tuple[str, Any]]
+) -> list[tuple[str, Any]]:
+    """Return the entries that a ``cp_plan`` lacks, for fused experts to get this rank's tokens."""
+    tokenwise = [name for name, entry in entries if entry == TOKENWISE]
+    return [
+        (layer.name, TOKENWISE)
+        for layer in (layers if entries else ())
+        if not (layer.members or any(fqn.is_within(layer.name, name) for name in tokenwise))
+    ]
+
+
+def get_control_group(dims: ParallelDims) -> Group:
+    """Collective: return the fewest hosts that make whole replicas and whole groups of "ep"."""
+    size = lcm(dims.size("ep"), dims.size("cp", "tp"))
+    first = dims.rank() - dims.rank() % size
+    return control_group(dims.group("ep"), tuple(range(first, first + size)))
+
+
+def apply_ep(
+    model: nn.Module, layers: Sequence[ExpertLayer], dims: ParallelDims, control: Group
+) -> None:
+    """Keep only this rank's experts, and send the tokens to the others. Does not communicate.
+
+    Args:
+        control: the ranks of `get_control_group`.
+    """
+    most = max(-(-layer.count // dims.size("ep")) for layer in layers)
+    length = max(ListDispatcher.MESSAGE_LENGTH, FusedDispatcher.MESSAGE_LENGTH + most)
+    handshake = module_state.ensure_state(model).handshake = Handshake(control, length)
+    modules = dict(traversal.named_modules(model, aliases=True))
+    for layer in layers:
+        module = modules[layer.name]
+        placement.place_experts(module, layer, dims)
+        if not layer.members:
+            forward = FusedDispatcher(module, layer, handshake).forward
+            module_state.patch_attr(module, "forward", forward)
+    for name in dict.fromkeys(layer.name for layer in layers if layer.members):
+        lists = [layer for layer in layers if layer.members and layer.name == name]
+        dispatcher = ListDispatcher(modules[name], lists, handshake)
+        module_state.wrap_method(modules[name], "forward", dispatcher.run_loop)
+        for index, expert in enumerate(dispatcher.experts):
+            # Outside the hooks, which may use the weights, as an adapter's do.
+            module_state.patch_attr(expert, CALL_METHOD, partial(dispatcher.run_expert, index))

@@ -1,0 +1,76 @@
+"""The ways of one call's tokens to the ranks of their experts, and of the results back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from backendmap.distributed import collectives, partition
+from backendmap.distributed.autograd import linear_map
+from backendmap.distributed.process_group import Group
+
+
+def sum_rows(rows: torch.Tensor, index: torch.Tensor, count: int) -> torch.Tensor:
+    """Return ``count`` rows, each the sum of the rows that have its index, in float32 or more."""
+    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    return wide.new_zeros(count, wide.shape[1]).index_add_(0, index, wide).to(rows.dtype)
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Which of this rank's tokens go to each rank. `dispatch` and `combine` are adjoints.
+
+    Attributes:
+        group: the expert-parallel group.
+        count: the number of this rank's tokens.
+        tokens: the token of each row that is sent, in the order of the ranks.
+        sent: the number of rows for each rank.
+        received: the number of rows from each rank.
+    """
+
+    group: Group
+    count: int
+    tokens: torch.Tensor
+    sent: list[int]
+    received: list[int]
+
+    def dispatch(self, rows: torch.Tensor) -> torch.Tensor:
+        """Collective: given a row for each token, return the rows that this rank's experts need."""
+        return linear_map(rows, self._send, self._send_back)
+
+    def combine(self, rows: torch.Tensor) -> torch.Tensor:
+        """Collective: given a result for each row received, return each token's sum of them."""
+        return linear_map(rows, self._send_back, self._send)
+
+    def _send(self, rows: torch.Tensor) -> torch.Tensor:
+        rows = rows.index_select(0, self.tokens)
+        return collectives.all_to_all_rows(rows, self.received, self.sent, self.group)
+
+    def _send_back(self, rows: torch.Tensor) -> torch.Tensor:
+        rows = collectives.all_to_all_rows(rows, self.sent, self.received, self.group)
+        return sum_rows(rows, self.tokens, self.count)
+
+
+@dataclass(frozen=True)
+class SharedRoutes(Routes):
+    """Routes within a tensor-parallel group, where each rank has all tokens and needs all results.
+
+    Neither a token nor a result's gradient is sent. The results are summed on the rank whose share
+    a token is in, and then gathered, which sends no more than an all-reduce, and mostly less.
+
+    Attributes:
+        needed: for each row that would be received, its index among all tokens.
+        shares: each tensor-parallel rank's share of the tokens.
+        tp: the tensor-parallel group.
+    """
+
+    needed: torch.Tensor
+    shares: partition.DimPartition
+    tp: Group
+
+    def _send(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.index_select(0, self.needed)
+
+    def _send_back(self, rows: torch.Tensor) -> torch.Tensor:
+        return partition.all_gather(self.shares, 0, self.tp, super()._send_back(rows))
