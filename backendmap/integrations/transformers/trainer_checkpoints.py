@@ -25,11 +25,11 @@ from backendmap import adapters, checkpoint
 from backendmap.adapters.trainable import adapted_layers
 from backendmap.checkpoint import reading
 from backendmap.checkpoint.rank_state import load_rng_state
-from backendmap.core.imports import isinstance_by_name
 from backendmap.distributed import state
 from backendmap.distributed.barrier import monitored_barrier
 from backendmap.distributed.consensus import collective_check
 from backendmap.integrations.accelerate.accelerator import is_placed
+from backendmap.integrations.peft.classes import is_peft_model
 from backendmap.integrations.transformers.models import is_transformers_model
 from backendmap.model.state_dict import full_state_dict
 
@@ -46,7 +46,7 @@ class CheckpointMixin(transformers.Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         model, folder = self.model, output_dir or self.args.output_dir
-        is_peft = _is_peft_model(model)
+        is_peft = is_peft_model(model)
         if adapted_layers(model) and not is_peft:
             if is_placed(model) or self.args.should_save:
                 adapters.save(model, folder)
@@ -87,8 +87,7 @@ class CheckpointMixin(transformers.Trainer):
             self.model,
             self.optimizer.optimizer,
             extra=extra,
-            exclude_frozen_parameters=_is_peft_model(self.model)
-            or bool(adapted_layers(self.model)),
+            exclude_frozen_parameters=is_peft_model(self.model) or bool(adapted_layers(self.model)),
         )
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
@@ -135,16 +134,12 @@ class CheckpointMixin(transformers.Trainer):
 
     def _load_weights(self, folder: Path) -> None:
         """Collective: load what ``save_model`` has written."""
-        if _is_peft_model(self.model):
+        if is_peft_model(self.model):
             self.model.load_adapter(folder, self.model.active_adapters[0], is_trainable=True)
         elif (folder / ADAPTER_CONFIG_NAME).exists():
             adapters.load(self.model, folder)
         else:
             checkpoint.load(folder, self.model)
-
-
-def _is_peft_model(model: object) -> bool:
-    return isinstance_by_name(model, "peft.peft_model.PeftModel")
 
 
 def _find_last_checkpoint(output_dir: str) -> str:

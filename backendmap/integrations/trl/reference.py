@@ -50,7 +50,7 @@ def _equals_its_base(model: nn.Module) -> bool:
 
 def _starts_at_zero(ref: ParamRef) -> bool:
     lora = get_lora(ref.layer)
-    return lora is None or ref.name != ("lora_B" if lora.is_lookup else "lora_A")
+    return not ref.name.startswith("lora_B" if lora and lora.is_lookup else "lora_A")
 
 
 def _read(ref: ParamRef) -> torch.Tensor:
