@@ -8,6 +8,7 @@ when it joins the others, so to ``exec_order`` the exchanges are units that have
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -49,6 +50,10 @@ class Handshake:
         """Collective over all ranks: return once they are about to exchange, or to join in."""
         if self._units:
             self._units[in_backward()].request_all_gather()
+
+    def finishing_first(self, finish: Callable[[], None] | None) -> AbstractContextManager[None]:
+        """Return a context in which ``finish`` is called before any unit communicates."""
+        return exec_order.finishing_first(finish) if self._units else nullcontext()
 
     def exchange(
         self, name: str, must_match: object, messages: Sequence[Sequence[int]]

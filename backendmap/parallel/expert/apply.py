@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from math import lcm
 from typing import Any
@@ -18,6 +19,7 @@ from backendmap.distributed.handshake import Handshake
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
+from backendmap.model.sharded_param import own_call
 from backendmap.parallel.context.plan import TOKENWISE
 from backendmap.parallel.expert import placement
 from backendmap.parallel.expert.dispatch import FusedDispatcher
@@ -83,8 +85,20 @@ def apply_ep(
             module_state.patch_attr(module, "forward", forward)
     for name in dict.fromkeys(layer.name for layer in layers if layer.members):
         lists = [layer for layer in layers if layer.members and layer.name == name]
+        experts = [modules[layer.path(member)] for layer in lists for member in layer.members]
+        for inner in dict.fromkeys(inner for expert in experts for inner in expert.modules()):
+            module_state.wrap_method(inner, CALL_METHOD, partial(_call_with_local_weights, inner))
         dispatcher = ListDispatcher(modules[name], lists, handshake)
         module_state.wrap_method(modules[name], "forward", dispatcher.run_loop)
-        for index, expert in enumerate(dispatcher.experts):
+        for index, expert in enumerate(experts):
             # Outside the hooks, which may use the weights, as an adapter's do.
             module_state.patch_attr(expert, CALL_METHOD, partial(dispatcher.run_expert, index))
+
+
+def _call_with_local_weights(
+    module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with ExitStack() as stack:
+        for holder in (each for each in module.modules() if each._parameters):
+            stack.enter_context(own_call(holder))
+        return call(*args, **kwargs)

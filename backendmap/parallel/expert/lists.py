@@ -19,7 +19,6 @@ from torch import nn
 from backendmap._compat.autograd import in_custom_function, saved_tensors_hooks
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.nn import CALL_METHOD
-from backendmap.distributed import exec_order
 from backendmap.distributed.handshake import Handshake, depend_on, with_grad
 from backendmap.model import containers, signature
 from backendmap.parallel.context.state import TOKENWISE_HINT, ContextParallelError
@@ -95,7 +94,7 @@ class ListDispatcher(Dispatcher):
             return method(*args, **kwargs)
         self._loop = loop = _Loop()
         try:
-            with exec_order.finishing_first(partial(self._pause, loop)):
+            with self.handshake.finishing_first(partial(self._pause, loop)):
                 output = method(*args, **kwargs)
             self._finish_rounds(loop)
         finally:
@@ -186,7 +185,7 @@ class ListDispatcher(Dispatcher):
         self, loop: _Loop, expert: int, routes: Routes, rows: torch.Tensor, needs_grad: bool
     ) -> torch.Tensor:
         """Collective: run an expert on its rank, and return its output for ``rows``."""
-        with torch.set_grad_enabled(loop.grad_enabled), exec_order.finishing_first(None):
+        with torch.set_grad_enabled(loop.grad_enabled), self.handshake.finishing_first(None):
             received = routes.dispatch(with_grad(rows) if needs_grad else rows)
             output, message, error = None, self._none, None
             with self.own_rng():
@@ -207,7 +206,7 @@ class ListDispatcher(Dispatcher):
     ) -> list[_Message]:
         """Collective: return each rank's message, or raise on all ranks if any has an error."""
         if not loop.has_rounds:
-            with exec_order.finishing_first(None):
+            with self.handshake.finishing_first(None):
                 self.handshake.request()
             loop.has_rounds = True
         sent = [message._replace(has_failed=error is not None)] * self.handshake.group.size
