@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import nn
 
+from backendmap._compat.autograd import get_grad_hooks, requiring_grad
 from backendmap.distributed.parallel_dims import EXPERT_DP, ParallelDims
 from backendmap.distributed.partition import DimPartition
 from backendmap.model import module_state, traversal
@@ -65,3 +68,21 @@ def gradient_scale(dims: ParallelDims) -> float:
     ranks, over which any other weight's gradient is averaged.
     """
     return dims.size(EXPERT_DP) / dims.size("dp", "cp")
+
+
+def is_whole_on_replicas(ref: ParamRef) -> bool:
+    """Whether the tensor belongs to experts, and no backend has sharded this rank's further."""
+    return ref._is_ep_sharded and ref.backend_and_piece(tp_local=True)[1] is None
+
+
+def scale_gradients(param: torch.Tensor, dims: ParallelDims) -> None:
+    """Have autograd multiply each new gradient of whole experts by `gradient_scale`. Idempotent."""
+    hooks = (get_grad_hooks(param)[0] or {}).values()
+    is_scaled = any(getattr(hook, "func", None) is _multiply for hook in hooks)
+    if not is_scaled and (scale := gradient_scale(dims)) != 1:
+        with requiring_grad(param):
+            param.register_hook(partial(_multiply, scale))
+
+
+def _multiply(scale: float, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None else gradient * scale

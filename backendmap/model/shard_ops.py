@@ -132,6 +132,8 @@ class Operation:
         dims = module_state.get_dims(ref.layer)
         if dims is None or not ref._is_ep_sharded:
             return gradient.clone()
+        if expert_shards.is_whole_on_replicas(ref):  # This pass may reach none of their layers.
+            expert_shards.scale_gradients(ref.raw, dims)
         return self._average_over_replicas(gradient).div_(expert_shards.gradient_scale(dims))
 
     def _run_on_shards(self) -> Any:

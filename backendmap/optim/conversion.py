@@ -43,6 +43,9 @@ def shard_model(
             grad_sync.remove_marking_hooks(recorded[ref.path].hooks.after or {})
         param_state.restore_attributes(ref, recorded[ref.path])
     units = runtime._make_units(model)
+    root = module_state.get_state(traversal.unwrap(model))
+    if units and root is not None and root.handshake is not None:
+        units = root.handshake.add_units(units)
     hooked = grad_hooks.restore_hooks(known, recorded, has_units=bool(units))
     experts = expert_grads.install_reducer(model)
     if units or hooked:
@@ -58,7 +61,6 @@ def shard_model(
     is_moved = user_optimizers.move_optimizers(model, recorded, can_move=runtime._has_units)
     if is_moved or (units and is_parallelized):
         grad_sync.configure_grad_sync(model, [runtime])
-    root = module_state.get_state(traversal.unwrap(model))
     if root is not None and root.precision is not None:
         root.precision.wrap_calls()
     return model

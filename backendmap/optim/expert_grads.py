@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 from torch import nn
 
-from backendmap._compat.autograd import requiring_grad
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap.distributed import exec_order
@@ -31,11 +29,10 @@ def install_reducer(model: nn.Module) -> ExpertGradReducer | None:
     dims = module_state.get_dims(layers[0]) if layers else None
     if dims is None:
         return None
-    reducer = ExpertGradReducer(traversal.unwrap(model), dims)
-    module_state.track(traversal.unwrap(model), reducer, owner=CONVERSION)
+    reducer = ExpertGradReducer(dims)
     for layer in layers:
         hook = layer.register_forward_hook(reducer.after_call)
-        module_state.track(layer, hook, owner=CONVERSION)
+        module_state.track(layer, reducer, hook, owner=CONVERSION)
     return reducer
 
 
@@ -49,29 +46,25 @@ class ExpertGradReducer:
     units = ()
     find_unused_parameters = False
 
-    def __init__(self, model: nn.Module, dims: ParallelDims) -> None:
-        self.key, self.group = next(_keys), world_control_group()
-        self._model, self._dims = model, dims
+    def __init__(self, dims: ParallelDims) -> None:
+        self.key, self.group, self._dims = next(_keys), world_control_group(), dims
         groups = (dims.group(EXPERT_DP),) if dims.size(EXPERT_DP) > 1 else ()
         self._replicas, self._buckets = Replicas(groups, (self.group,)), GradBuckets()
-        self._known: list[torch.Tensor] = []
-        self._refs: list[ParamRef] = []
-        self._scaling: list[module_state.Removable] = []
+        # For each layer that was called, all of its parameters, and those that are reduced here.
+        self._layers: dict[nn.Module, tuple[list[nn.Parameter], list[ParamRef]]] = {}
         self._hooked: list[HookedShard] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of a weight has no hooks, and the copy of the model is not filled yet.
-        return ExpertGradReducer, (self._model, self._dims)
+        return ExpertGradReducer, (self._dims,)  # A copy finds its layers as they are called.
 
     def remove(self) -> None:
-        self._known, self._refs = [], []
+        self._layers = {}
         self._buckets.remove()
-        while self._scaling:
-            self._scaling.pop().remove()
 
     @dynamo_disable
     def after_call(self, layer: nn.Module, args: Any, output: Any) -> None:
         """The forward hook. A rank whose experts get no token has to join the others too."""
+        self._layers.setdefault(layer, ([], []))
         with no_torch_function_subclass():
             for tensor in signature.tensors_in(output) if torch.is_grad_enabled() else ():
                 if tensor.grad_fn is not None:
@@ -83,8 +76,8 @@ class ExpertGradReducer:
     def start_backward(self) -> None:
         """Called before the first gradient of a backward pass reaches an expert."""
         with no_torch_function_subclass():
-            self._find_params()
-            trained = [ref for ref in self._refs if ref.raw.requires_grad]
+            refs = (ref for layer in self._layers for ref in self._find_params(layer))
+            trained = [ref for ref in refs if ref.raw.requires_grad]
             self._hooked = list(filter(None, (HookedShard.find(r, r.raw) for r in trained)))
         self._buckets.reset()
         self._buckets.watch([ref.raw for ref in trained], self._replicas)
@@ -107,20 +100,12 @@ class ExpertGradReducer:
         for hooked in self._hooked:
             hooked.abandon_backward()
 
-    def _find_params(self) -> None:
-        """Follow the parameters that were added, as adapters are, or replaced."""
-        refs = [ref for ref in traversal.parameter_refs(self._model) if ref._is_ep_sharded]
-        whole = [ref for ref in refs if ref.backend_and_piece(tp_local=True)[1] is None]
-        if [id(ref.raw) for ref in whole] == list(map(id, self._known)):
-            return
-        self.remove()
-        self._refs, self._known = whole, [ref.raw for ref in whole]
-        scale = expert_shards.gradient_scale(self._dims)
-        for param in self._known if scale != 1 else ():
-            # On arrival, because what earlier passes have accumulated is scaled already.
-            with requiring_grad(param):
-                self._scaling.append(param.register_hook(partial(_scale_gradient, scale)))
-
-
-def _scale_gradient(scale: float, gradient: torch.Tensor | None) -> torch.Tensor | None:
-    return None if gradient is None else gradient * scale
+    def _find_params(self, layer: nn.Module) -> list[ParamRef]:
+        """Return a layer's whole experts. Adapters may have been added, or parameters replaced."""
+        params, (known, refs) = list(layer.parameters()), self._layers[layer]
+        if list(map(id, params)) != list(map(id, known)):
+            refs = list(filter(expert_shards.is_whole_on_replicas, traversal.parameter_refs(layer)))
+            self._layers[layer] = params, refs
+            for ref in refs:
+                expert_shards.scale_gradients(ref.raw, self._dims)
+        return refs

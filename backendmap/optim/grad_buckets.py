@@ -61,9 +61,10 @@ class Replicas(NamedTuple):
         dims = module_state.get_dims(module)
         if all(group.device.type == "cpu" for group in groups):
             return cls(groups, groups)
-        for axes in (("dp", "cp"), (EXPERT_DP,)):
-            if dims is not None and groups == (dims.group(*axes),):
-                return cls(groups, (control_group(groups[0], dims.ranks(*axes)),))
+        if dims is not None and groups == (dims.group("dp", "cp"),):
+            return cls(groups, (control_group(groups[0], dims.ranks("dp", "cp")),))
+        if dims is not None and dims.size("ep") > 1 and groups == (dims.group(EXPERT_DP),):
+            return cls(groups, (control_group(groups[0], dims.ranks(EXPERT_DP)),))
         return cls(groups, (world_control_group(),) if groups == state.world_groups() else groups)
 
 

@@ -24,16 +24,16 @@ from backendmap.optim.loss_scaler import LossScaler
 from backendmap.optim.loss_scaler import step_was_skipped as step_was_skipped
 
 _DTYPES = {"bf16-mixed": torch.bfloat16, "fp16-mixed": torch.float16}
-_FULL = "32-true"
+FULL_PRECISION = "32-true"
 _called: weakref.WeakSet[MixedPrecision] = weakref.WeakSet()
 
 
 def check_precision(precision: object, model: nn.Module, device: torch.device) -> str | None:
     """Return the name of a mixed precision or None, or raise if the model cannot run in it."""
-    if precision is None or precision == _FULL:
+    if precision is None or precision == FULL_PRECISION:
         return None
     if not isinstance(precision, str) or precision not in _DTYPES:
-        choices = ", ".join(f'"{name}"' for name in (*_DTYPES, _FULL))
+        choices = ", ".join(f'"{name}"' for name in (*_DTYPES, FULL_PRECISION))
         raise ValueError(f"Expected precision as {choices} or None, found {precision!r:.40}.")
     for ref in traversal.parameter_refs(model):
         if ref.raw.dtype == torch.float64:
@@ -110,12 +110,6 @@ class MixedPrecision:
                 module_state.wrap_method(module, CALL_METHOD, call, CONVERSION)
             if signature.get_method(chain[-1], "generate"):
                 module_state.wrap_method(chain[-1], "generate", self._generate, CONVERSION)
-
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run a function as a call of the model: under autocast, and with the loss scale."""
-        if self._is_running:
-            return function(*args, **kwargs)
-        return self._run(function, args, kwargs)
 
     def _call_module(
         self, module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any

@@ -143,8 +143,9 @@ class _ScaledCall:
     def _enter(self, gradients: Gradients) -> Gradients | None:
         if self._task != graph_task_id():
             self._start_pass()
-        (gradient,) = gradients
-        return None if gradient is None or self._scale is None else (gradient * self._scale,)
+        if (scale := self._scale) is None:
+            return None
+        return tuple(None if gradient is None else gradient * scale for gradient in gradients)
 
     def _leave(
         self, exits: list[int], is_recomputed: bool, gradients: Gradients, _: Gradients

@@ -170,6 +170,12 @@ def test_with_a_precision_and_copies_the_weights_are_float32(tmp_path, layout):
     assert_saves_alike(tmp_path, model, plain)
 
 
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_full_precision_leaves_the_dtype_to_the_files_or_the_caller(tmp_path, dtype):
+    store(tmp_path, change=lambda model: model.bfloat16())
+    assert load(tmp_path, dtype=dtype, precision="32-true").dtype == (dtype or torch.bfloat16)
+
+
 @on_layouts({"tp": 2, "dp": 2})
 def test_a_new_head_is_that_of_one_process_with_the_first_seed(tmp_path, layout):
     store(tmp_path)

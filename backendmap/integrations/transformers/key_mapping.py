@@ -53,6 +53,8 @@ class _JoinedTensor(LazyTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if func is torch.transpose:
+            return _TransposedTensor(args[0], (kwargs["dim0"], kwargs["dim1"]))
         if func not in (torch.cat, torch.stack):
             return NotImplemented
         return cls(args[0], kwargs["dim"], func is torch.stack)
@@ -79,6 +81,31 @@ class _JoinedTensor(LazyTensor):
         for part, own, place in self._overlaps(box):
             view = place.select(target)
             part.fill(own, view.squeeze(self.dim) if self.is_stacked else view)
+
+
+@dataclass(eq=False)
+class _TransposedTensor(LazyTensor):
+    """The ``torch.transpose`` of a stored tensor, such as fused experts, read box by box."""
+
+    source: LazyTensor
+    dims: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        self.dtype, self.shape = self.source.dtype, self._swap(self.source.shape)
+
+    def contiguous(self) -> _TransposedTensor:
+        return self
+
+    def _swap(self, values: Shape) -> Shape:
+        swapped, (one, other) = list(values), self.dims
+        swapped[one], swapped[other] = values[other], values[one]
+        return tuple(swapped)
+
+    def spans(self, box: Box) -> Iterator[tuple[FileReader, int, int]]:
+        return self.source.spans(Box(*map(self._swap, box)))
+
+    def fill(self, box: Box, target: torch.Tensor) -> None:
+        self.source.fill(Box(*map(self._swap, box)), target.transpose(*self.dims))
 
 
 class _FullShapes:
@@ -149,9 +176,9 @@ def apply_rules(
             converted = convert(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
         except (RuntimeError, ValueError) as error:
             raise ValueError(f"The stored tensors of {name} do not fit together: {error}") from None
-        if all(
-            type(op) in (loading.MergeModulelist, loading.Concatenate) for op in rule.operations
-        ):
+        kinds = [type(op) for op in rule.operations]
+        is_join = set(kinds) <= {loading.MergeModulelist, loading.Concatenate}
+        if is_join or kinds == [loading.Transpose]:
             mapped |= convert(lambda tensor: _JoinedTensor([tensor], 0, is_stacked=False))
             continue
         for result, meta in converted.items():

@@ -18,6 +18,7 @@ from backendmap.distributed.parallel_dims import check_degree
 from backendmap.integrations.transformers.patches import patch_saving
 from backendmap.integrations.transformers.pretrained_loading import DeferredWeights
 from backendmap.model import module_state
+from backendmap.optim.precision import FULL_PRECISION
 from backendmap.parallel import parallelize
 
 _ACTION = "from_pretrained()"
@@ -25,7 +26,7 @@ _HINT = "Give every rank the same files and options."
 _BACKENDS = (NATIVE_BACKEND, "bmt")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 
-_PLACEMENT = "Each rank's shards go to its own device; tp=, cp= and dp= choose them."
+_PLACEMENT = "Each rank's shards go to its own device; tp=, cp=, dp= and ep= choose them."
 _KERNELS = "Call model.set_use_kernels() on the result."
 # The options of transformers that cannot be honoured, each with what to do instead.
 _REFUSED = {
@@ -56,7 +57,7 @@ def from_pretrained(
     Args:
         name_or_folder: the model's name on the hub, or a folder from ``save_pretrained``.
         backend: "hf" or "bmt".
-        dtype: the dtype of the weights. By default it is the stored one, or float32 if there is a
+        dtype: the dtype of the weights. By default it is the stored one, or float32 for a mixed
             ``precision``.
         model_class: a model class or an auto class. By default the one that the config names.
         device: the type of device, as `init` takes it. BMTrain runs on CPUs only with "cpu".
@@ -160,7 +161,7 @@ def _read_config(source: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _choose_dtype(dtype: Any, layout: dict[str, Any]) -> Any:
-    if (precision := layout.get("precision")) is None:
+    if (precision := layout.get("precision")) in (None, FULL_PRECISION):
         return dtype
     if dtype not in (None, "auto", "float32", torch.float32):
         raise ValueError(
