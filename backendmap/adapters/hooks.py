@@ -38,12 +38,18 @@ def adds_its_bias(layer: nn.Module) -> bool:
     return type(layer).forward is nn.Linear.forward and "forward" not in vars(layer)
 
 
+def _has_style(layer: nn.Module) -> bool:
+    """Whether ``tp`` shards the layer. One in an expert that ``ep`` has placed runs whole."""
+    sharding = module_state.get_partition(layer, "weight")
+    return sharding is not None and sharding[1].axis == "tp"
+
+
 def before(layer: nn.Module, _: object) -> None:
     """Forward pre-hook: adapt parameters, and hide a BitFit bias that the layer is not to add."""
     parameter_lora.apply_deltas(layer)
     # Another class may ignore a bias that it was not made with, or take it for a local shard.
     state = adapter_state.ensure_adapter_state(layer)
-    if BIAS not in state.additions or module_state.is_tp_sharded(layer, "weight"):
+    if BIAS not in state.additions or _has_style(layer):
         return
     if not (adds_its_bias(layer) and state.is_active(BIAS)):
         vars(layer)["bias"] = None
@@ -66,7 +72,7 @@ def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
         )
     kwargs, result = rest
     is_embedding = lora is not None and lora.is_lookup
-    if module_state.is_tp_sharded(layer, "weight") and not is_embedding:
+    if _has_style(layer) and not is_embedding:
         return None
     # A bias that was not hidden is in the output already.
     adapters = [
@@ -101,11 +107,7 @@ def _feature_shard(
     if _is_local(x) and _is_local(output):
         if is_embedding and output.shape == (*x.shape, columns):
             return None
-        if (
-            is_embedding
-            and module_state.is_tp_sharded(layer, "weight")
-            and output.shape[:-1] == x.shape
-        ):
+        if is_embedding and _has_style(layer) and output.shape[:-1] == x.shape:
             # Such as T5's bias of each head.
             state.share = state.share or _build_feature_shard(layer, False, 1)
             return state.share

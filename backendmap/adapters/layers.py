@@ -37,7 +37,7 @@ class Lora(OutputAdapter):
         outputs, inputs = shape[:: -1 if self.is_lookup else 1]
         return [(self.rank, inputs), (outputs, self.rank)]
 
-    def delta(self, layer: Any, x: torch.Tensor, shard: FeatureShard | None) -> torch.Tensor:
+    def _local_weights(self, layer: Any, shard: FeatureShard | None) -> tuple[Any, Any]:
         a, b = layer.lora_A, layer.lora_B
         if shard is not None:
             a, b = (
@@ -45,16 +45,26 @@ class Lora(OutputAdapter):
                 autograd.copy_to_tp_region(b, shard.group),
             )
             a, b = (shard.select(a, 1), b) if shard.is_row else (a, shard.select(b, 0))
+        return a, b
+
+    def delta(self, layer: Any, x: torch.Tensor, shard: FeatureShard | None) -> torch.Tensor:
         if self.is_lookup:
+            a, b = self._local_weights(layer, shard)
             # Under tensor parallelism the layer's own padding_idx counts this rank's rows.
             embedded = functional.embedding(
                 x, a.T, module_state.get_original_attr(layer, "padding_idx")
             )
             return functional.linear(embedded, b) * (self.scale * getattr(layer, "embed_scale", 1))
+        return functional.linear(*self.factors(layer, x, shard))
+
+    def factors(
+        self, layer: Any, x: torch.Tensor, shard: FeatureShard | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        a, b = self._local_weights(layer, shard)
         x = x.to(a.dtype)
         if self.dropout and layer.training:
             x = self._apply_dropout(x, shard)
-        return functional.linear(functional.linear(x, a) * self.scale, b)
+        return functional.linear(x, a) * self.scale, b
 
     def _apply_dropout(self, x: torch.Tensor, shard: FeatureShard | None) -> torch.Tensor:
         if shard is None or not shard.is_row:

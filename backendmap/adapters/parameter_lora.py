@@ -64,18 +64,18 @@ class ParameterLora(Adapter):
         self, layer: nn.Module, a: torch.Tensor, b: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         left, right = (a.mT, b.mT) if self.is_transposed else (b, a)
-        sharding, dims = (
-            module_state.get_partition(layer, self.target),
-            module_state.get_dims(layer),
-        )
-        if sharding is None or dims is None:
+        sharding = module_state.get_partition(layer, self.target)
+        # Our own factors are placed with their experts, and PEFT's are whole.
+        if sharding is None or module_state.is_tp_sharded(layer, self.names[0]):
             return left, right
-        (dim, partition), group = sharding, dims.group("tp")
-        left, right = (autograd.copy_to_tp_region(each, group) for each in (left, right))
+        (dim, partition), dims = sharding, module_state.get_dims(layer)
+        assert dims is not None
+        if (tp := dims.group("tp")).size > 1:
+            left, right = (autograd.copy_to_tp_region(each, tp) for each in (left, right))
         if dim != left.dim() - 1:
-            left = partition.select(left, dim, group.rank)
+            left = partition.select(left, dim, dims.rank(partition.axis))
         if dim != right.dim() - 2:
-            right = partition.select(right, dim, group.rank)
+            right = partition.select(right, dim, dims.rank(partition.axis))
         return left, right
 
 

@@ -13,7 +13,14 @@ from backendmap.adapters.layers import Bias
 from backendmap.core.imports import isinstance_by_name
 from backendmap.distributed import state
 from backendmap.distributed.process_group import Group
-from backendmap.model import adapter_state, full_tensor, module_state, traversal
+from backendmap.model import (
+    adapter_state,
+    expert_shards,
+    full_tensor,
+    module_state,
+    sharded_param,
+    traversal,
+)
 from backendmap.model.adapter_state import Adapter, OutputAdapter
 from backendmap.model.description import logical_shape
 from backendmap.model.integration import get_integrations
@@ -82,8 +89,9 @@ def weight_shape(layer: nn.Module) -> tuple[int, int]:
 def attach_adapter(
     layer: nn.Module, kind: str, adapter: Adapter, values: Iterable[torch.Tensor]
 ) -> None:
-    """Register an adapter on a layer, with ``values`` as its replicated parameters."""
-    piece = weight_ref(layer, adapter.target).piece()
+    """Register an adapter on a layer, with ``values`` as its parameters."""
+    target = weight_ref(layer, adapter.target)
+    piece = target.piece()
     # A sharded weight may be stored on another device than the one that computes with it.
     is_local = not piece.axes and not piece.tensor.is_meta
     device = piece.tensor.device if is_local else state.device()
@@ -98,7 +106,14 @@ def attach_adapter(
                 name,
                 nn.Parameter(value.to(device, copy=True, memory_format=torch.contiguous_format)),
             )
+            place_with(ParamRef(name, layer, name), target)
     hooks.register_hooks(layer)
+
+
+def place_with(ref: ParamRef, target: ParamRef) -> None:
+    """Keep an adapter's new parameter only where ``ep`` has put the experts that it adapts."""
+    expert_shards.place_like(ref, target)
+    sharded_param.mark_tp_shards([ref])
 
 
 def can_train(ref: ParamRef) -> bool:

@@ -14,7 +14,7 @@ from backendmap.adapters.layers import AnyLora, Bias, Lora, get_loras
 from backendmap.adapters.targets import ModuleIndex
 from backendmap.core import fqn
 from backendmap.distributed.consensus import collective_check
-from backendmap.model import adapter_state, full_tensor, traversal
+from backendmap.model import adapter_state, full_tensor, module_state, traversal
 from backendmap.model.description import describe, is_transposed
 from backendmap.model.integration import is_library_model
 from backendmap.model.storage import ParamRef
@@ -250,6 +250,8 @@ def _unload(model: nn.Module, *, keep_biases: bool) -> None:
             for name in adapter.names:
                 trainable.set_trainable(ParamRef(name, layer, name), False)
                 adapter_state.remove_parameter(layer, name)
+                if module_state.is_tp_sharded(layer, name):
+                    del module_state.ensure_state(layer).partitions[name]
             del state.additions[kind]
         # A kept bias still needs the hooks, unless the layer's class adds it.
         if not state.additions or hooks.adds_its_bias(layer):

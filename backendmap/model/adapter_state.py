@@ -76,6 +76,12 @@ class OutputAdapter(Adapter, ABC):
         local output shard for a column-parallel layer, and a partial sum for a row-parallel one.
         """
 
+    def factors(
+        self, layer: Any, x: torch.Tensor, shard: FeatureShard | None
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Return an input and a weight whose ``linear`` is a linear's `delta`; None for a bias."""
+        return None
+
 
 @dataclass
 class AdapterState:

@@ -33,6 +33,11 @@ def is_tuner_layer(module: nn.Module) -> bool:
     return isinstance_by_name(module, "peft.tuners.tuners_utils.BaseTunerLayer")
 
 
+def is_param_wrapper(module: nn.Module) -> bool:
+    """Whether the module adapts one parameter of its ``base_layer``, for ``target_parameters``."""
+    return isinstance_by_name(module, "peft.tuners.lora.layer.ParamWrapper")
+
+
 def is_copy_wrapper(module: nn.Module) -> bool:
     """Whether the module runs a trainable copy of its ``original_module``."""
     return isinstance_by_name(module, "peft.utils.other.ModulesToSaveWrapper")

@@ -119,7 +119,8 @@ def _create_and_replace(
     for name in tuner.targeted_module_names:
         if name not in checked:
             checked.add(name)
-            layers.get_role(roles, name, _base_layer(model, name), is_copied=False)
+            layer, is_lora = _base_layer(model, name), config.peft_type == "LORA"
+            layers.get_role(roles, name, layer, is_copied=False, is_lora=is_lora)
     action = f"adding PEFT's adapter to {kwargs.get('current_key')}"
     with summon_full_params(target, trainable.model_groups(target), action):
         type(tuner)._create_and_replace(tuner, config, adapter_name, target, *args, **kwargs)
@@ -145,6 +146,12 @@ def _add_adapter(model: Any, adapter_name: str, peft_config: Any, *args: Any, **
 
 def _add_weighted_adapter(tuner: Any, /, *args: Any, **kwargs: Any) -> None:
     """Collective: some ways to combine adapters draw random numbers."""
+    for ref in traversal.parameter_refs(tuner.model):
+        if ref._is_ep_sharded and ".lora_" in ref.path:
+            raise NotImplementedError(
+                f"add_weighted_adapter() needs all of {ref.path}, which ep has given to some of "
+                'the ranks. Use convert(model, to="hf") first.'
+            )
     with _broadcasting_added(tuner.model):
         type(tuner).add_weighted_adapter(tuner, *args, **kwargs)
 
@@ -167,10 +174,11 @@ def _injecting(model: nn.Module, base: nn.Module, config: Any, *, is_known: bool
         check.must_match = [
             (k, sorted(v) if isinstance(v, set) else v) for k, v in fields if _is_data(v)
         ]
-    with _broadcasting_added(model), ExitStack() as stack:
+    with ExitStack() as stack:
         stack.callback(_is_injecting.reset, _is_injecting.set(True))
         # Also if PEFT raises halfway, and leaves some wrappers.
         stack.callback(layers.follow_base_model, base)
+        stack.enter_context(_broadcasting_added(model))
         for _, chain in traversal.named_wrapper_chains(base):
             for module in chain:
                 copying = {"__deepcopy__": partial(copy_unsharded, module)}
@@ -214,5 +222,6 @@ def _check_targets(model: nn.Module, config: Any) -> None:
         name = name.replace(".base_layer", "")
         if is_listed(name, "modules_to_save"):
             layers.get_role(roles, name, classes.wrapped(module), is_copied=True)
-        if any(is_listed(f"{name}.{own}", "target_parameters") for own in module._parameters):
-            layers.get_role(roles, name, module, is_copied=False, is_parameter=True)
+        for own in module._parameters:
+            if is_listed(f"{name}.{own}", "target_parameters"):
+                layers.get_parameter_role(roles, name, module, own)

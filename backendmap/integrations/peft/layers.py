@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap._compat.nn import CALL_METHOD
 from backendmap.adapters import trainable
-from backendmap.core.imports import isinstance_by_name
+from backendmap.core import dispatch
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.process_group import Group, broadcast_
-from backendmap.integrations.peft import classes
+from backendmap.integrations.peft import classes, parameters
 from backendmap.integrations.peft.full_params import HINT, summon_full_params
 from backendmap.model import module_state, traversal
 from backendmap.model.storage import ParamRef
+from backendmap.parallel.loss.head import LazyHead
 from backendmap.parallel.tensor.wrappers import FullForward, Role, Roles, shard_lora
-
-_PARAM_WRAPPER = "peft.tuners.lora.layer.ParamWrapper"
 
 
 def iter_wrappers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, str]]:
@@ -34,23 +34,44 @@ def iter_wrappers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
 
 
 def get_role(
-    roles: Roles, name: str, layer: nn.Module, *, is_copied: bool, is_parameter: bool = False
+    roles: Roles, name: str, layer: nn.Module, *, is_copied: bool, is_lora: bool = False
 ) -> Role | None:
     """Return the role of a module that PEFT adapts, or raise if no wrapper could follow it."""
+    if any(ref._is_ep_sharded for ref in traversal.parameter_refs(layer)):
+        # The wrapper must run on the expert's rank, and so be inside the expert's call.
+        is_expert = CALL_METHOD in module_state.ensure_state(layer).originals
+        if is_expert or not is_lora or dispatch.kind_of(layer) != "linear":
+            raise NotImplementedError(
+                f"ep has given {name} to some of the ranks, where only a LoRA on a linear inside "
+                "an expert, or on fused experts, can follow it. Leave it out of PEFT's targets, "
+                "or use backendmap.adapters."
+            )
+        return None
     try:
-        role = roles.get(name, layer, is_copied=is_copied)
+        return roles.get(name, layer, is_copied=is_copied)
     except NotImplementedError as error:
         raise NotImplementedError(
             f"{error}, which PEFT's wrapper cannot follow. Name the linears in it instead, train "
             "it with backendmap.adapters.add_lora(also_train=...), or leave its block out of the "
             "plan."
         ) from None
-    if is_parameter and any(ref.is_tp_sharded for ref in traversal.parameter_refs(layer)):
-        raise NotImplementedError(
-            f"{name} is sharded, and PEFT's target_parameters would adapt one rank's shard. Name "
-            "the layer in target_modules instead."
-        )
-    return role
+
+
+def get_parameter_role(roles: Roles, name: str, layer: nn.Module, parameter: str) -> Role | None:
+    """As `get_role`, for one of ``target_parameters``. A shard of experts needs no role."""
+    parameters.check_target(name, layer, parameter)
+    if module_state.is_tp_sharded(layer, parameter):
+        return None
+    return get_role(roles, name, layer, is_copied=False)
+
+
+def _find_role(roles: Roles, name: str, wrapper: nn.Module, layer: nn.Module) -> Role | None:
+    nested = filter(classes.is_param_wrapper, wrapper.modules())
+    if adapted := [each.parameter_name for each in nested if each.get_base_layer() is layer]:
+        found = [get_parameter_role(roles, name, layer, parameter) for parameter in adapted]
+        return next(filter(None, found), None)
+    is_lora = type(wrapper).__module__ == "peft.tuners.lora.layer"
+    return get_role(roles, name, layer, is_copied=classes.is_copy_wrapper(wrapper), is_lora=is_lora)
 
 
 def broadcast_tensors(refs: Iterable[ParamRef], groups: list[Group]) -> None:
@@ -72,21 +93,32 @@ def follow_base_model(model: nn.Module) -> None:
         wrapper = traversal.unwrap(parent._modules[key])  # type: ignore[arg-type]
         layer = traversal.unwrap(classes.wrapped(wrapper))
         if module_state.get_dims(layer) or module_state.is_in_sharded_model(layer):
-            is_copied = classes.is_copy_wrapper(wrapper)
-            is_parameter = isinstance_by_name(wrapper, _PARAM_WRAPPER)
-            role = get_role(roles, name, layer, is_copied=is_copied, is_parameter=is_parameter)
-            found.append((name, wrapper, layer, role))
+            found.append((name, wrapper, layer, _find_role(roles, name, wrapper, layer)))
     for name, wrapper, layer, role in found:
         base = {module for _, module in traversal.named_modules(layer)}
         own = [module for _, module in traversal.named_modules(wrapper) if module not in base]
         for module in own:
+            partitions = module_state.ensure_state(module).partitions
             module_state.undo(module)
-            module_state.ensure_state(module).dims = module_state.get_dims(layer)
+            state = module_state.ensure_state(module)
+            state.dims, state.partitions = module_state.get_dims(layer), partitions
         for module in filter(classes.is_tuner_layer, own):
             patch_merging(name, module)
+        for module in filter(classes.is_param_wrapper, own):
+            parameters.patch_wrapper(module, layer)
         if role is not None:
             _patch_forward(wrapper, layer, role)
+        elif not classes.is_param_wrapper(wrapper):
+            _place_with_expert(own, layer)
     trainable.after_params_change(model)
+
+
+def _place_with_expert(modules: list[nn.Module], layer: nn.Module) -> None:
+    """Keep the new parameters of a linear's wrapper only where ``ep`` has put that linear."""
+    if (weight := trainable.weight_ref(layer))._is_ep_sharded:
+        for ref in (ref for module in modules for ref in traversal.own_parameters("", module)):
+            if not ref.is_tp_sharded:
+                trainable.place_with(ref, weight)
 
 
 def _patch_forward(wrapper: Any, layer: nn.Module, role: Role) -> None:
@@ -100,6 +132,9 @@ def _patch_forward(wrapper: Any, layer: nn.Module, role: Role) -> None:
     elif is_direct and not is_shared and classes.is_lora(wrapper, "Linear"):
         for key, lora_a in wrapper.lora_A.items():
             shard_lora(role, wrapper.lora_dropout[key], lora_a, wrapper.lora_B[key])
+            if isinstance(head := vars(layer).get("forward"), LazyHead):
+                deferred = partial(head.defer_linear, wrapper.lora_B[key])
+                module_state.patch_attr(wrapper.lora_B[key], "forward", deferred)
     elif is_direct and not is_shared and classes.is_lora(wrapper, "Embedding"):
         module_state.patch_attr(wrapper, "_embed", partial(_embed, wrapper))
     else:

@@ -11,7 +11,7 @@ from torch import nn
 from backendmap.adapters import trainable
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import state
-from backendmap.integrations.peft import classes, injection, layers
+from backendmap.integrations.peft import classes, injection, layers, parameters
 from backendmap.model import module_state, traversal
 from backendmap.model.convert import convert
 from backendmap.optim import conversion
@@ -99,3 +99,5 @@ def patch_traced(model: nn.Module) -> None:
             module_state.patch_attr(module, injection.IS_TRACED, True)
         if classes.is_tuner_layer(module):
             layers.patch_merging(name, module)
+        if classes.is_param_wrapper(module):
+            parameters.patch_wrapper(module, traversal.unwrap(classes.wrapped(module)))
