@@ -52,6 +52,15 @@ def test_no_size_is_dropped_in_silence(sizes, error, cause):
         bm.ParallelDims("hf", sizes, 0, torch.device("cpu"))
 
 
+def test_expert_parallel_groups_are_neighbours_across_the_other_axes():
+    dims = bm.ParallelDims("hf", {"dp": 3, "tp": 2, "ep": 3}, 4, torch.device("cpu"))
+    assert (dims.size(), dims.rank(), dims.ranks("tp")) == (6, 4, (4, 5))
+    assert (dims.size("ep"), dims.rank("ep"), dims.ranks("ep")) == (3, 1, (3, 4, 5))
+    assert repr(dims) == "ParallelDims(dp=3, tp=2, ep=3)"
+    with pytest.raises(ValueError, match='"ep" on its own'):
+        dims.size("dp", "ep")
+
+
 @on_ranks("hf", 4)
 @pytest.mark.parametrize(("outer", "inner"), [("dp", "tp"), ("dp", "cp"), ("cp", "tp")])
 def test_the_inner_axis_joins_neighbouring_ranks(outer, inner):

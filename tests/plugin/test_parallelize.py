@@ -76,9 +76,9 @@ def test_what_the_plugin_cannot_adopt_is_refused_before_anything_changes():
 
 
 @on_ranks("template", 4)
-def test_mixed_precision_and_several_copies_are_refused_before_anything_changes():
+def test_mixed_precision_several_copies_and_ep_are_refused_before_anything_changes():
     model = mlp().bfloat16()
-    for name, value in (("precision", "bf16-mixed"), ("dp_replicate", 2)):
+    for name, value in (("precision", "bf16-mixed"), ("dp_replicate", 2), ("ep", 2)):
         with pytest.raises(NotImplementedError, match=f"'template' cannot.*Leave out {name}"):
             parallelize(model, tp=2, dp=2, **{name: value})
     assert (model[0].weight.shape, model[0].weight.dtype) == ((15, 8), torch.bfloat16)

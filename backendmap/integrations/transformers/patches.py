@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.distributed import exec_order
 from backendmap.distributed.consensus import all_reduce_max, collective_check
-from backendmap.distributed.device_mesh import control_group
+from backendmap.distributed.device_mesh import control_group, world_control_group
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.distributed.state import get_runtime
@@ -49,7 +50,9 @@ def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
         module_state.patch_attr(module, "_get_static_cache_init_shape", lambda: None)
         if dims.size("cp", "tp") > 1 and hasattr(module, "_get_stopping_criteria"):
             module_state.wrap_method(module, "_get_stopping_criteria", partial(_share_clock, dims))
-        if dims.size("dp") > 1 and get_runtime(dims.backend)._has_units:
+        # A replica that is done must run on if its experts serve the others.
+        serves_others = dims.size("cp", "tp") % dims.size("ep") > 0
+        if dims.size("dp") > 1 and get_runtime(dims.backend)._has_units and not serves_others:
             module_state.wrap_method(module, "generate", _unsynced_generate)
         elif dims.size("dp") > 1:
             module_state.patch_attr(
@@ -99,14 +102,16 @@ def _synced_generate(
     model: nn.Module, generate: Callable[..., Any], dims: ParallelDims, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Collective: replicas gather weights together, so one that has finished must run on."""
+    axis = "ep" if dims.size("ep") > 1 else "dp"
     with collective_check([dims.group("dp", "cp")], "generate()", ""):
         configs = getattr(model, "generation_config", None), kwargs.get("generation_config"), *args
         for name in (*_UNSYNCABLE_OPTIONS, *_CACHES):
             values = [kwargs[name]] if name in kwargs else [getattr(c, name, None) for c in configs]
             if any(value is not None and value is not False for value in values):
                 raise ValueError(
-                    f"generate() cannot take {name} with dp={dims.size('dp')}, where a replica "
-                    "that is done runs on with the others. Leave it out, or parallelize with dp=1."
+                    f"generate() cannot take {name} with {axis}={dims.size(axis)}, where a replica "
+                    "that is done runs on with the others. Leave it out, or parallelize with "
+                    f"{axis}=1."
                 )
     result = generate(*args, **{**kwargs, "synced_gpus": True})
     if isinstance(result, dict):
@@ -117,6 +122,8 @@ def _synced_generate(
 
 def _has_unfinished_sequences(dims: ParallelDims, is_done: bool, *_: object, **__: object) -> bool:
     """Collective: whether any replica has tokens left to generate."""
+    if dims.size("ep") > 1:  # Another replica may need this one's shards to finish its step.
+        exec_order.join_others(world_control_group())
     # transformers would ask torch.distributed, which BMTrain does not start.
     group = dims.group("dp", "cp")
     busy = torch.full((1,), int(not is_done), device=group.device)
