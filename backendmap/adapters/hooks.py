@@ -68,7 +68,7 @@ def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
     if replaced:
         raise NotImplementedError(
             f"A hook of this {type(layer).__name__} has replaced {replaced[0]}, and with it the "
-            "LoRA's delta. Add the LoRA after that hook, and after parallelize()."
+            "LoRA's delta. Register that hook before you add the LoRA."
         )
     kwargs, result = rest
     is_embedding = lora is not None and lora.is_lookup

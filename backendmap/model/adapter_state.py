@@ -180,6 +180,14 @@ def drop_adapter_state(layer: nn.Module) -> None:
         hook.remove()
 
 
+def adapt_parameters_last(layer: nn.Module) -> None:
+    """Move the pre-hook that adds deltas to parameters after the others, as a part of the call."""
+    state = get_adapter_state(layer)
+    if state and not all(isinstance(each, OutputAdapter) for each in state.additions.values()):
+        pre_hook = state.hooks[0]
+        pre_hook.hooks_dict_ref().move_to_end(pre_hook.id)
+
+
 def strip_adapters(layer: nn.Module) -> None:
     """Remove the adapters' parameters, state and hooks from a clone of a layer."""
     for name in adapter_parameter_names(layer):
