@@ -65,7 +65,11 @@ def is_placed(model: nn.Module) -> bool:
 
 def _are_fsdp_shards(params: list[torch.Tensor], dims: ParallelDims | None) -> bool:
     """Whether FSDP2 alone shards them. It then leaves nothing to average, and torch can clip."""
-    return dims is not None and dims.size("tp") == 1 and all(map(is_dtensor, params))
+    return (
+        dims is not None
+        and dims.size("tp") == dims.size("ep") == 1
+        and all(map(is_dtensor, params))
+    )
 
 
 def _overlooks_cpu_ranks() -> bool:

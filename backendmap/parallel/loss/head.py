@@ -149,7 +149,7 @@ def _finish_call(output: Any, made: list[Any]) -> Any:
 
 
 def _find_heads(model: nn.Module) -> list[tuple[str, Any]]:
-    """Return the largest layers of the style "head"; or else a linear as large as the vocabulary.
+    """Return the largest layers of the style "head"; or else a linear as large as an embedding.
 
     A wrong guess costs no correctness, since lazy logits can stand for any linear's output.
     """
@@ -163,14 +163,15 @@ def _find_heads(model: nn.Module) -> list[tuple[str, Any]]:
     if sizes:
         return [(name, m) for name, m in modules if sizes.get(name) == max(sizes.values())]
     tables = (ParamRef(n, m, "weight") for n, m in modules if isinstance(m, nn.Embedding))
-    size = max((table.piece().shape[0] for table in tables), default=None)
-    return [
+    rows = {table.piece().shape[0] for table in tables}
+    linears = [
         (name, module)
         for name, module in modules
         if type(module).forward is nn.Linear.forward
         and styles[name] is None
-        and module.out_features == size
-    ][-1:]
+        and module.out_features in rows - {module.in_features}
+    ]
+    return sorted(linears, key=lambda pair: pair[1].out_features)[-1:]
 
 
 def apply_loss_parallel(model: nn.Module, dims: ParallelDims, *, warn: bool = True) -> None:
@@ -187,7 +188,7 @@ def apply_loss_parallel(model: nn.Module, dims: ParallelDims, *, warn: bool = Tr
     elif warn:
         warnings.warn(
             f"loss_parallel=True has no effect on {type(model).__name__}: none of its linears has "
-            'an output for each row of its largest embedding. Give its head the style "head" in '
+            'an output for each row of an embedding. Give its head the style "head" in '
             "the plan.",
             stacklevel=4,
         )

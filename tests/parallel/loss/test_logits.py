@@ -2,7 +2,6 @@
 
 import copy
 from contextlib import contextmanager, nullcontext
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 import backendmap as bm
 from backendmap import adapters
 from backendmap.parallel import CPInput, ParallelPlan, ParamId, parallelize
-from backendmap.parallel.loss.operands import LogitOperands
 from tests.support import models
 from tests.support.habits import assert_steps_alike, on_layouts
+from tests.support.logits import never_gathered
 from tests.support.ranks import on_cpu_ranks
 
 V = 101
@@ -48,12 +47,6 @@ def sharded(plain, **layout):
     return parallelize(
         copy.deepcopy(plain), plan=plan, example_inputs=example, loss_parallel=True, **layout
     )
-
-
-@contextmanager
-def never_gathered():
-    with patch.object(LogitOperands, "gather", side_effect=AssertionError("built the logits")):
-        yield
 
 
 def labels_of(ids):
