@@ -23,7 +23,14 @@ from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.parallel_dims import EXPERT_DP, ParallelDims, check_degree
 from backendmap.distributed.process_group import broadcast_
-from backendmap.model import module_state, param_dtypes, param_state, signature, traversal
+from backendmap.model import (
+    adapter_state,
+    module_state,
+    param_dtypes,
+    param_state,
+    signature,
+    traversal,
+)
 from backendmap.model.ddp_guard import guard_against_ddp
 from backendmap.model.integration import get_integrations, without_wrappers
 from backendmap.optim.precision import MixedPrecision, check_precision
@@ -236,6 +243,7 @@ def parallelize(
     ):
         integration.after_parallelize(model, dims)
     for _, module in traversal.named_modules(model):
+        adapter_state.adapt_parameters_last(module)
         # Also where it is unchanged: a backend may wrap it, and that too is to be undone.
         if generate := signature.get_method(module, "generate"):
             module_state.patch_attr(module, "generate", generate)
