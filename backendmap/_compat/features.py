@@ -20,6 +20,7 @@ from backendmap._compat.versions import tested_range
 SHARDING = "sharded models and tensors"
 TENSOR_PARALLEL = "tensor parallelism"
 CONTEXT_PARALLEL = "context parallelism"
+SEQUENCE_PARALLEL = "sequence parallelism"
 DATA_PARALLEL = "sharded data parallelism"
 LOSS_SCALING = "loss scaling"
 FSDP = "models under fully_shard"
@@ -66,6 +67,16 @@ NEEDS = {
         "torch._tensor:": "",
         "torch.utils.checkpoint:": "_checkpoint_hook",
         "torch.utils.checkpoint:_CheckpointFrame()": "recompute_fn weak_holders",
+    },
+    SEQUENCE_PARALLEL: {
+        "torch:": "_functionalize_unsafe_set",
+        "torch:_C": """_current_autograd_node _disabled_torch_function_impl
+            _dispatch_has_kernel_for_dispatch_key _will_engine_execute_node""",
+        "torch:Tensor": "_make_wrapper_subclass",
+        "torch:nn.Module()": "_backward_hooks _backward_pre_hooks",
+        "torch.autograd.graph:": "_engine_run_backward",
+        "torch.nn.modules.module:": """_global_backward_hooks _global_backward_pre_hooks
+            _global_forward_hooks _global_forward_pre_hooks""",
     },
     "fused attention under context parallelism": {
         "torch:ops.aten": """

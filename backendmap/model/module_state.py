@@ -58,6 +58,7 @@ class ModuleState:
         find_unused_parameters: the option that ``parallelize`` was given for this model.
         precision: the model's `MixedPrecision`, if ``parallelize`` was given one.
         region: the tensor-parallel block that computes with the module's shards, if no style does.
+        sequence: the model's `SPState`, if it has sequence parallelism.
         handshake: on the root of a model with expert parallelism, the `Handshake` of its ranks.
     """
 
@@ -68,6 +69,7 @@ class ModuleState:
     find_unused_parameters: bool = False
     precision: Any = None
     region: Any = None
+    sequence: Any = None
     handshake: Any = None
 
 
@@ -114,6 +116,7 @@ def undo(module: nn.Module, owner: str = PARALLELIZE) -> None:
     if owner == PARALLELIZE:
         state.dims, state.partitions, state.originals = None, {}, {}
         state.find_unused_parameters, state.precision, state.region = False, None, None
+        state.sequence = None
         state.handshake = None
     if state.dims is None and not state.undo_log:
         del vars(module)[_STATE]
