@@ -66,13 +66,25 @@ def all_gather_uneven(
     tensor: torch.Tensor, counts: list[int], group: Group
 ) -> Sequence[torch.Tensor]:
     """Collective: return each rank's tensor, flattened. ``counts`` has each rank's ``numel()``."""
+    return all_gather_flat(tensor, counts, group).split(counts)
+
+
+def all_gather_flat(tensor: torch.Tensor, counts: list[int], group: Group) -> torch.Tensor:
+    """Collective: as `all_gather_uneven`, but return the ranks' elements in one tensor."""
     if isinstance(group, TorchGroup):
-        return _all_gather(flatten(tensor), counts, group).split(counts)
+        return _all_gather(flatten(tensor), counts, group)
     gathered = tensor.new_zeros(sum(counts))
     gathered.split(counts)[group.rank].copy_(flatten(tensor))
     if gathered.numel():
         group.all_reduce(gathered)
-    return gathered.split(counts)
+    return gathered
+
+
+def reduce_scatter_flat(tensor: torch.Tensor, counts: list[int], group: Group) -> torch.Tensor:
+    """Collective: return this rank's part of the flattened sum. ``counts`` has each one's size."""
+    if isinstance(group, TorchGroup):
+        return _reduce_scatter(flatten(tensor), counts, group)
+    return all_reduce(tensor, group).view(-1).split(counts)[group.rank].clone()
 
 
 def all_to_all_rows(
