@@ -126,7 +126,7 @@ class ListDispatcher(Dispatcher):
         elif loop.grad_enabled and loop.checkpoint != _get_checkpoint():
             error = NotImplementedError(
                 f"With ep > 1, an activation checkpoint cannot begin inside the loop over "
-                f"{self.name}. Checkpoint the entire loop, or within each expert's forward()."
+                f"{self.name}. Checkpoint the entire loop."
             )
         if error is not None:
             self._tell_all(loop, self._none, error)
