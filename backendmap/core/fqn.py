@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import TypeVar
 
 ValueT = TypeVar("ValueT")
@@ -61,6 +61,12 @@ def parent_name(name: str, levels: int = 1) -> str:
 def is_within(name: str, outer: str) -> bool:
     """Whether ``name`` is the module ``outer`` or one of its descendants."""
     return not outer or name == outer or name.startswith(outer + ".")
+
+
+def find_parent(name: str, among: Container[str]) -> str | None:
+    """Return the module or its nearest ancestor that is among these, other than the root."""
+    parents = (parent_name(name, up) for up in range(name.count(".") + 1))
+    return next((parent for parent in parents if parent in among), None)
 
 
 def relative_name(name: str, outer: str) -> str:

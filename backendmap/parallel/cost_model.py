@@ -79,7 +79,17 @@ def _traffic(model: nn.Module, resolved: ResolvedPlan) -> tuple[int, int]:
             forward + sent_forward * bytes_per_element(name),
             backward + sent_backward * bytes_per_element(name),
         )
-    for block in resolved.bound_plan.blocks:
+    members = set()
+    for experts in resolved.bound_plan.expert_blocks:
+        rows = [] if experts.layout else [f"{row}.weight" for row in experts.rows]
+        name = experts.path(next(iter(experts.layout.tensors if experts.layout else rows)))
+        calls = resolved.calls.get(experts.owner, int(not resolved.calls))
+        size = experts.width * traversal.get_ref(model, name).raw.element_size() * calls
+        # The routing weights' gradient is small beside the tokens', and is left out.
+        forward += size if experts.combine == "gather" else 2 * size
+        backward += 2 * size
+        members.update(map(experts.path, experts.rows))
+    for block in (each for each in resolved.bound_plan.blocks if each.row not in members):
         gathered = sum(size for found in block.spec.gathered.values() for size, _ in found)
         forward += (2 * layers[block.row].shape[0] + gathered) * bytes_per_element(block.row)
         backward += (2 * layers[block.columns[0]].shape[1] + gathered) * bytes_per_element(

@@ -26,8 +26,8 @@ from backendmap.parallel.context import plan as context
 from backendmap.parallel.context.plan import cp_plan_from_json, cp_plan_to_json
 from backendmap.parallel.tensor import schema
 
-# A plan without a cp_plan is written in the first, which every release reads.
-FORMATS = (1, 2)
+# The second added the cp_plan, and the third experts. A plan is written in the first that fits it.
+FORMATS = (1, 2, 3)
 MAX_FILE_MIB = 4
 
 # The last is what `backendmap plan --json` adds.
@@ -105,7 +105,8 @@ def plan_to_json(plan: ParallelPlan) -> dict[str, Any]:
     """Return the JSON object that a plan's file holds."""
     cp_fields = {"cp_plan": cp_plan_to_json(plan.cp_plan)} if plan.cp_plan else {}
     tp_fields = {"tp_plan": plan.tp_plan, "replicated": plan.replicated}
-    return {"format": FORMATS[bool(plan.cp_plan)], **cp_fields, **tp_fields}
+    number = FORMATS[2 if schema.has_experts(plan.tp_plan) else bool(plan.cp_plan)]
+    return {"format": number, **cp_fields, **tp_fields}
 
 
 def _from_table(table: Mapping[str, Any]) -> ParallelPlan:

@@ -9,7 +9,9 @@ from torch import nn
 
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
+from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.infer import dataflow, example_inputs, fake_weights, infer, user_code
+from backendmap.parallel.infer.experts import ExpertFinder
 from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.side_effects import restoring_shared_state
 from backendmap.parallel.infer.tracer import Trace
@@ -30,7 +32,7 @@ class ResolvedPlan:
     """A bound plan, with what tracing showed about the model.
 
     Attributes:
-        calls: how often each linear and embedding ran, if the model did.
+        calls: how often each linear, embedding and block of experts ran, if the model did.
         examples: each trace's inputs, and whether it ran in training mode.
         spans: each call of a module in the first trace, as its name and its operations' positions.
         warnings: a sentence for each case that could not be validated.
@@ -65,17 +67,30 @@ class ResolvedPlan:
 
 
 @fake_weights.deterministic_cpu()
-def resolve_plan(model: nn.Module, plan: object, inputs: object, ranks: int | None) -> ResolvedPlan:
+def resolve_plan(
+    model: nn.Module, plan: object, inputs: object, ranks: int | None, ep: int = 1
+) -> ResolvedPlan:
     """Bind and validate the given or registered plan, or infer one. Never communicates.
 
-    The model is not changed. A plan that would give wrong numbers raises a ``PlanError``.
+    The model is not changed. A plan that would give wrong numbers raises a ``PlanError``. With
+    ``ep`` above 1, the experts that it can place stay whole, and all are in the plan's ``experts``.
     """
     proxy = ProxyModel(model)
     with restoring_shared_state(proxy):
-        return _resolve(proxy, plan, inputs, ranks)
+        return _resolve(proxy, plan, inputs, ranks, ep > 1)
 
 
-def _resolve(proxy: ProxyModel, plan: object, inputs: object, ranks: int | None) -> ResolvedPlan:
+@fake_weights.deterministic_cpu()
+def find_experts(model: nn.Module, inputs: object) -> list[ExpertLayer]:
+    """Return the model's layers of experts. It is not changed. Never communicates."""
+    proxy = ProxyModel(model)
+    with restoring_shared_state(proxy):
+        return ExpertFinder(proxy, example_inputs.trace_examples(proxy, inputs, [])).layers()
+
+
+def _resolve(
+    proxy: ProxyModel, plan: object, inputs: object, ranks: int | None, has_ep: bool
+) -> ResolvedPlan:
     model_info = proxy.model_info
     given = None if ranks is None else get_tp_plan(plan, type(proxy.template))
     try:
@@ -93,31 +108,69 @@ def _resolve(proxy: ProxyModel, plan: object, inputs: object, ranks: int | None)
                 f"A plan for {type(proxy.template).__name__} is derived from a run. {warnings[0]} "
                 "Pass example_inputs, a dict of keyword inputs."
             )
-        bound_plan = infer.infer_tp_plan(traces, ranks)
+        bound_plan = infer.infer_tp_plan(traces, ranks, has_ep)
     else:
-        bound_plan = _complete_plan(specs, model_info, traces[0] if traces else None, ranks)
-        try:
-            infer.check_given_plan(traces, bound_plan, ranks)
-        except PlanError as error:
-            raise PlanError(error.module, f"{error.cause}. {_HINT}") from None
+        bound_plan = _bind_given_plan(given, specs, proxy, traces, ranks, has_ep)
         notes += _warn_of_other_methods(model_info, bound_plan)
-        planned = dict(bound_plan.styles())
-        reasons = {
-            n: r
-            for p, r in given.replicated.items()
-            for n in fqn.match_pattern(p, model_info.modules)
-        }
-        reasons |= model_info.unsupported | bound_plan.replicated
-        rest = (
-            name for name in (*model_info.layers, *model_info.unsupported) if name not in planned
-        )
-        bound_plan.replicated = {name: reasons.get(name, LEFT_OUT) for name in rest}
-    ran: dict[str, list[Any]] = {**traces[0].linears, **traces[0].embedding_ids} if traces else {}
+    ran: dict[str, list[Any]] = {}
+    for trace in traces[:1]:
+        ran = {**trace.linears, **trace.embedding_ids}
+        ran |= {e.owner: trace.calls_of.get(e.owner, []) for e in bound_plan.expert_blocks}
     counts = {name: len(seen) for name, seen in ran.items()}
     examples = [(trace.inputs, trace.training) for trace in traces]
     spans = [(call.name, call.ops) for trace in traces[:1] for call in trace.calls]
-    notes = notes if bound_plan.blocks else []
+    notes = notes if bound_plan.blocks or bound_plan.expert_blocks else []
     return ResolvedPlan(bound_plan, proxy, counts, examples, spans, notes)
+
+
+def _bind_given_plan(
+    given: ParallelPlan,
+    specs: dict[str, StyleSpec],
+    proxy: ProxyModel,
+    traces: list[Trace],
+    ranks: int,
+    has_ep: bool,
+) -> BoundTPPlan:
+    model_info, experts = proxy.model_info, ExpertFinder(proxy, traces)
+    layers = experts.layers() if has_ep else []
+    placed = infer.placed_members(layers)
+    owners = {name for name, style in specs.items() if style.is_experts}
+    specs = {n: s for n, s in specs.items() if n not in owners and not fqn.find_parent(n, placed)}
+    owners -= {layer.name for layer in layers if layer.call}
+    bound_plan = _complete_plan(specs, model_info, traces[0] if traces else None, ranks)
+    if owners and (lists := [layer for layer in experts.lists if layer.name in owners]):
+        members = {layer.path(name) for layer in lists for name in layer.members}
+        rows = [n for n in traces[0].linears if n not in specs and fqn.find_parent(n, members)]
+        infer.add_blocks(traces, bound_plan, rows, lists, ranks)
+        bound_plan.replicate_too_small(model_info, ranks)
+    try:
+        infer.check_given_plan(traces, bound_plan, ranks)
+    except PlanError as error:
+        raise PlanError(error.module, f"{error.cause}. {_HINT}") from None
+    bound_plan.experts = layers
+    failed = experts.add_blocks(bound_plan, ranks, owners) if owners else {}
+    planned = dict(bound_plan.styles())
+    # transformers' name for the style has always been accepted, with the experts left whole.
+    if schema.has_experts(given.tp_plan):
+        for name in sorted(owners - planned.keys()):
+            inside = (why for n, why in bound_plan.replicated.items() if fqn.is_within(n, name))
+            cause = failed.get(name) or next(inside, "it runs no experts on the example inputs")
+            if "too few" not in cause:
+                raise PlanError(name, f"{cause}. {_HINT}")
+    reasons = {
+        n: r for p, r in given.replicated.items() for n in fqn.match_pattern(p, model_info.modules)
+    }
+    reasons |= model_info.unsupported | bound_plan.replicated | failed
+    split = {b.owner for b in bound_plan.expert_blocks if b.layout}
+    split |= {layer.name for layer in layers if layer.call and layer.tensors}
+    stacks = (n for n in experts.stacked_modules() if not fqn.find_parent(n, split))
+    rest = (*model_info.layers, *model_info.unsupported, *stacks)
+    bound_plan.replicated = {
+        name: reasons.get(name, LEFT_OUT)
+        for name in rest
+        if name not in planned and not fqn.find_parent(name, placed)
+    }
+    return bound_plan
 
 
 def _warn_of_other_methods(model_info: ModelInfo, bound_plan: BoundTPPlan) -> list[str]:

@@ -51,7 +51,8 @@ class Variable(NamedTuple):
 
 def install_revalidation(model: nn.Module, resolved: ResolvedPlan, ranks: int) -> None:
     """Hook a `Revalidation` into a model that has sharded blocks, and code of the user's."""
-    if resolved.bound_plan.blocks and resolved.examples and resolved.proxy.functions:
+    has_blocks = resolved.bound_plan.blocks or resolved.bound_plan.expert_blocks
+    if has_blocks and resolved.examples and resolved.proxy.functions:
         hook = Revalidation(model, resolved, ranks)
         module_state.track(model, model.register_forward_pre_hook(hook, with_kwargs=True))
 
@@ -115,7 +116,8 @@ class Revalidation:
                     yield name, place, values[-1], operand, _compare(value, other)
 
     def _validate(self, inputs: dict[str, Any], training: bool, names: list[str]) -> None:
-        proxy, blocks = self._resolved.proxy, BoundTPPlan(self._resolved.bound_plan.blocks)
+        proxy, bound_plan = self._resolved.proxy, self._resolved.bound_plan
+        blocks = BoundTPPlan(bound_plan.blocks, expert_blocks=bound_plan.expert_blocks)
         cause = f"The plan was made for other values of {', '.join(map(repr, names[:5]))}"
         cure = "Call parallelize() with the attributes and the example_inputs of this call"
         try:

@@ -103,7 +103,7 @@ def test_a_count_may_be_written_as_a_whole_float(tmp_path, name):
     [
         ("", "not valid JSON"),
         ("[]", "must hold a JSON object"),
-        ('{"format": 3, "tp_plan": {}}', "format 3.*Upgrade"),
+        ('{"format": 4, "tp_plan": {}}', "format 4.*Upgrade"),
         ('{"format": null, "tp_plan": {}}', "format None.*Give a number"),
         (
             '{"a": {"style": "row", "columns": {"up": [[4, "x"]]}}}',

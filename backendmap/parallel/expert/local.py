@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -48,15 +48,44 @@ def run_sorted(
         return _FORMS[call.form](module, call, rows, list(counts))
 
 
+def run_routed(
+    module: nn.Module,
+    layer: ExpertLayer,
+    experts: range,
+    tokens: torch.Tensor,
+    indices: torch.Tensor,
+    weights: torch.Tensor,
+) -> torch.Tensor:
+    """Return what this rank's ``experts`` add to a "routed" call. It waits for the device once."""
+    rows, chosen = tokens.flatten(0, -2), indices.flatten() - experts.start
+    chosen = chosen.masked_fill((chosen < 0) | (chosen >= len(experts)), len(experts))
+    counts = chosen.new_zeros(len(experts) + 1).index_add(0, chosen, torch.ones_like(chosen))
+    sizes = counts.tolist()[:-1]
+    order = chosen.argsort(stable=True)[: sum(sizes)]
+    sources = order // indices.shape[-1]
+    output = run_sorted(module, layer, rows[sources], sizes) * weights.flatten()[order, None]
+    total = output.new_zeros(len(rows), output.shape[1]).index_add(0, sources, output)
+    return total.to(tokens.dtype).unflatten(0, tokens.shape[:-1])
+
+
 @contextmanager
-def local_weights(module: nn.Module, names: Sequence[str]) -> Iterator[list[torch.Tensor]]:
-    """Read these tensors once, and make them plain local ones for the module's own code."""
+def local_weights(
+    module: nn.Module,
+    names: Sequence[str],
+    convert: Callable[[str, torch.Tensor], torch.Tensor] | None = None,
+) -> Iterator[list[torch.Tensor]]:
+    """Read these tensors once, and make them plain local ones for the module's own code.
+
+    Args:
+        convert: returns what the code is to see in place of a named tensor.
+    """
     located = [locate_attr(module, name) for name in names]
     with ExitStack() as stack:
         for holder in dict.fromkeys(holder for holder, _ in located):
             stack.enter_context(own_call(holder))
         # BMTrain gathers on each access, and a loop over experts would not do so equally often.
         weights = [getattr(holder, leaf) for holder, (leaf,) in located]
+        weights = list(map(convert, names, weights)) if convert else weights
         stack.enter_context(_replaced(module, dict(zip(names, weights, strict=True))))
         yield weights
 

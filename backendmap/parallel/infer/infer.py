@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError, wildcard_indices
+from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.infer import search, user_code, validate, vocabulary
 from backendmap.parallel.infer.dataflow import (
     READ_DIRECTLY,
@@ -16,6 +19,8 @@ from backendmap.parallel.infer.dataflow import (
     check_gradient_sums,
     trace_dataflow,
 )
+from backendmap.parallel.infer.expert_lists import blocks_of_idle_members
+from backendmap.parallel.infer.experts import ExpertFinder
 from backendmap.parallel.infer.soundness import SoundnessCheck
 from backendmap.parallel.infer.tracer import Trace
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
@@ -58,53 +63,89 @@ class BlockFinder:
         return type(owner), repr((relative, shapes, numbers, given, dataflow.arguments))
 
 
-def infer_tp_plan(traces: list[Trace], ranks: int | None) -> BoundTPPlan:
-    """Return all sharding that is valid for ``ranks``; with None, for a few numbers of ranks."""
+def infer_tp_plan(traces: list[Trace], ranks: int | None, has_ep: bool = False) -> BoundTPPlan:
+    """Return all sharding that is valid for ``ranks``; with None, for a few numbers of ranks.
+
+    Args:
+        has_ep: whether to leave the experts whole that expert parallelism can place.
+    """
     trace, bound_plan = traces[0], BoundTPPlan()
-    model_info = trace.model_info
+    model_info, experts = trace.model_info, ExpertFinder(trace.proxy, traces)
+    layers = experts.layers() if has_ep else []
+    placed = placed_members(layers)
     vocabulary.add_vocab_layers(trace, bound_plan)
-    dataflows = []
-    for row in trace.linears:
+    vocabulary.add_expert_tables(trace, bound_plan)
+    rows = [row for row in trace.linears if not fqn.find_parent(row, placed)]
+    add_blocks(traces, bound_plan, rows, experts.lists, ranks)
+
+    bound_plan.replicate_too_small(model_info, ranks or 2)
+    while (found := first_error(traces, bound_plan, ranks or 2)) is not None:
+        bound_plan = _drop_failing_blocks(traces, bound_plan, found, ranks or 2)
+    bound_plan.experts = layers
+    reasons = experts.add_blocks(bound_plan, ranks or 2)
+    sharded = {name for name, _ in bound_plan.styles()}
+    sharded |= {fqn.parent_name(b.path(name)) for b in bound_plan.blocks for name in b.spec.tensors}
+    known = bound_plan.replicated | model_info.unsupported | reasons
+    bound_plan.replicated = {
+        name: known.get(name) or _replicated_reason(trace, name)
+        for name in model_info.modules
+        if name not in sharded and (name in model_info.layers or name in known)
+        if not fqn.find_parent(name, placed)
+    }
+    return bound_plan
+
+
+def placed_members(layers: list[ExpertLayer]) -> set[str]:
+    """Return the members of the lists whose experts expert parallelism places."""
+    return {layer.path(name) for layer in layers if layer.call for name in layer.members}
+
+
+def add_blocks(
+    traces: list[Trace],
+    bound_plan: BoundTPPlan,
+    rows: list[str],
+    lists: list[ExpertLayer],
+    ranks: int | None,
+) -> None:
+    """Add the sound blocks that end in these linears, also for those experts that got no token."""
+    trace, model_info, dataflows = traces[0], traces[0].model_info, []
+    for row in rows:
         try:
             dataflows.append(trace_dataflow(trace, row))
         except NotABlockError:
             continue
         except PlanError as error:
             _record_reason(bound_plan, [*trace.sources[row], row], error)
+    members = {layer.path(name) for layer in lists for name in layer.members}
 
-    def priority(dataflow: BlockDataflow) -> tuple[int, int]:
+    def priority(dataflow: BlockDataflow) -> tuple[int, int, int]:
         weights = sum(
             prod(model_info.layers[name].shape) for name in (*dataflow.columns, dataflow.row)
         )
-        return -len(dataflow.owner.split(".")) * bool(dataflow.owner), -weights
+        # The search is made once for all experts, and sees most in the one with most tokens.
+        is_member = fqn.find_parent(dataflow.row, members) is not None
+        tokens = trace.linears[dataflow.row][0].input.numel() * is_member
+        return -len(dataflow.owner.split(".")) * bool(dataflow.owner), -weights, -tokens
 
-    finder, taken = BlockFinder(trace, ranks), set(bound_plan.standalone)
+    finder, taken = BlockFinder(trace, ranks), {name for name, _ in bound_plan.styles()}
     soundness = SoundnessCheck(traces, ranks or 2)
-    for dataflow in sorted(dataflows, key=priority):
-        layers = [*dataflow.columns, dataflow.row]
+
+    def add(layers: list[str], find_block: Callable[[], TPBlock]) -> None:
         if taken.isdisjoint(layers):
             try:
-                soundness.check(block := finder.block(dataflow))
+                soundness.check(block := find_block())
                 user_code.check_other_methods(model_info.modules, block)
                 bound_plan.blocks.append(block)
                 taken.update(layers)
             except PlanError as error:
                 _record_reason(bound_plan, layers, error)
+
+    for dataflow in sorted(dataflows, key=priority):
+        add([*dataflow.columns, dataflow.row], partial(finder.block, dataflow))
+    for block in blocks_of_idle_members(trace, members, bound_plan.blocks):
+        add(block.layers, partial(replace, block))
     order = {name: index for index, name in enumerate(model_info.modules)}
     bound_plan.blocks.sort(key=lambda block: order[block.row])
-
-    bound_plan.replicate_too_small(model_info, ranks or 2)
-    while (found := first_error(traces, bound_plan, ranks or 2)) is not None:
-        bound_plan = _drop_failing_blocks(traces, bound_plan, found, ranks or 2)
-    sharded = {name for name, _ in bound_plan.styles()}
-    sharded |= {fqn.parent_name(b.path(name)) for b in bound_plan.blocks for name in b.spec.tensors}
-    known = bound_plan.replicated | model_info.unsupported
-    bound_plan.replicated = {
-        name: known.get(name) or _replicated_reason(trace, name)
-        for name in model_info.modules
-        if name not in sharded and (name in model_info.layers or name in model_info.unsupported)
-    }
-    return bound_plan
 
 
 def check_given_plan(traces: list[Trace], bound_plan: BoundTPPlan, ranks: int) -> None:
@@ -114,6 +155,8 @@ def check_given_plan(traces: list[Trace], bound_plan: BoundTPPlan, ranks: int) -
     soundness = SoundnessCheck(traces, ranks)
     for block in bound_plan.blocks:
         soundness.check(block)
+    if traces and bound_plan.expert_blocks:
+        ExpertFinder(traces[0].proxy, traces).check_again(bound_plan, ranks)
 
 
 def first_error(traces: list[Trace], bound_plan: BoundTPPlan, ranks: int) -> PlanError | None:

@@ -144,6 +144,9 @@ class OpLog:
         """Note that these tensors hold ``INPUTS``, ``WEIGHTS`` or another source."""
         self._sources.update((view.storage, source) for view in self.views(tensors))
 
+    def depends_on_weights(self, tensor: torch.Tensor) -> bool:
+        return any(self._sources.get(view.storage, 0) & WEIGHTS for view in self.views([tensor]))
+
     def ignore_kept(self, tensors: Iterable[torch.Tensor]) -> None:
         """Leave these tensors out of ``kept``."""
         self._ignored.update(view.storage for view in self.views(tensors))

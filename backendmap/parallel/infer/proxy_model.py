@@ -23,7 +23,7 @@ from backendmap.model import adapter_state
 from backendmap.model.integration import get_integrations
 from backendmap.model.storage import ParamRef
 from backendmap.parallel import clone
-from backendmap.parallel.infer import fake_weights, user_code
+from backendmap.parallel.infer import expert_shapes, fake_weights, user_code
 from backendmap.parallel.tensor.model_info import ModelInfo, tensor_attributes
 
 SelectFeatures = Callable[[torch.Tensor], torch.Tensor]
@@ -42,6 +42,7 @@ class ProxyModel:
     Attributes:
         functions: the user's functions that a run may call.
         conditions: see ``user_code.find_conditions``.
+        expert_owners: the modules whose call may enclose a layer of experts.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -54,6 +55,7 @@ class ProxyModel:
         for module in self.template.modules():
             adapter_state.strip_adapters(module)
         self.model_info = ModelInfo(self.template)
+        self.expert_owners = expert_shapes.find_possible_owners(self.model_info)
         modules = self.model_info.modules.values()
         self.functions = list({f: None for m in modules for f in user_code.user_functions(m)})
         self.conditions = user_code.find_conditions(self.functions)

@@ -17,6 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from backendmap._compat.dispatch import no_dispatch, no_torch_function
 from backendmap._compat.frames import has_context_decorator
+from backendmap._compat.pytree import tree_leaves, tree_map_only
 from backendmap.model import signature
 from backendmap.model.traversal import join_name
 from backendmap.parallel.infer import fake_weights, op_log
@@ -45,6 +46,9 @@ class ModuleCall:
         nodes: the autograd node of each tensor argument at the call, with the argument's name.
         ops: the positions of its operations in the trace's log.
         results: the autograd nodes of the outputs.
+        inputs: where the tensor arguments are, for one of the proxy's ``expert_owners``. Likewise
+            ``outputs``.
+        values: a copy of its arguments, if those and its result are just tensors and numbers.
     """
 
     name: str
@@ -52,6 +56,9 @@ class ModuleCall:
     nodes: dict[Any, str]
     ops: range
     results: list[Any] = field(default_factory=list)
+    inputs: list[View] = field(default_factory=list)
+    outputs: list[View] = field(default_factory=list)
+    values: dict[str, Any] | None = None
 
 
 @dataclass(eq=False)
@@ -86,11 +93,13 @@ class Trace:
         linears: the calls of each linear that ran.
         norms: the calls of each norm that ran. To autograd, a norm is elementwise.
         calls: each call of a module.
+        calls_of: the same, by the module's name.
         within: for each call of a module, the calls of linears inside it.
         embedding_ids: the ids that each embedding was given.
         read_directly: the layers whose parameters were used outside their own forward pass.
         log: all operations.
         tensors: the place in the log of each parameter, buffer and tensor attribute.
+        storages: the storage of each of those, also of the large ones that ``tensors`` lacks.
         kept: where the model keeps values after the pass.
         draws: the shape of each tensor of random numbers.
         constants: each result of ``fake_weights.python_constants``.
@@ -111,6 +120,8 @@ class Trace:
         self.linears: dict[str, list[LayerCall]] = {}
         self.norms: dict[str, list[LayerCall]] = {}
         self.calls: list[ModuleCall] = []
+        self.calls_of: dict[str, list[ModuleCall]] = {}
+        self.storages: dict[str, int] = {}
         self.within: dict[ModuleCall, list[LayerCall]] = defaultdict(list)
         self.embedding_ids: dict[str, list[torch.Tensor]] = {}
         self.read_directly: set[str] = set()
@@ -149,6 +160,7 @@ class Trace:
             for name, tensor in table.items()
             if tensor is not None and op_log.is_dense(tensor)
         }
+        self.storages = {name: self.log.view(tensor).storage for name, tensor in named.items()}
         given = signature.tensors_in(inputs)
         self.log.set_source(given, op_log.INPUTS)
         # Unlike masks and ids, features may have any value.
@@ -220,7 +232,12 @@ class Trace:
             for key, value in named.items()
             if value is not None
         }
-        self._stack.append(ModuleCall(name, shapes, nodes, range(len(self.log.ops), 0)))
+        self._stack.append(call := ModuleCall(name, shapes, nodes, range(len(self.log.ops), 0)))
+        if name in self.proxy.expert_owners:
+            with no_torch_function(), no_dispatch():
+                call.inputs = self.log.views(signature.tensors_in((args, kwargs)))
+                if _is_plain(named) and len(named) == len(args) + len(kwargs):
+                    call.values = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), named)
         if self.model_info.is_a(name, "embedding"):
             self.embedding_ids.setdefault(name, []).extend(signature.tensors_in((args, kwargs)))
 
@@ -228,7 +245,13 @@ class Trace:
         call = self._stack.pop()
         call.results = [tensor.grad_fn for tensor in signature.tensors_in(result)]
         call.ops = range(call.ops.start, len(self.log.ops))
-        self.calls += [call] * self._running
+        if call.name in self.proxy.expert_owners:
+            with no_torch_function(), no_dispatch():
+                call.outputs = self.log.views(signature.tensors_in(result))
+            call.values = call.values if _is_plain(result) else None
+        if self._running:
+            self.calls.append(call)
+            self.calls_of.setdefault(call.name, []).append(call)
 
     def _on_op(
         self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor], result: Any
@@ -297,6 +320,11 @@ class Trace:
             table.setdefault(name, []).append(layer_call)
             for call in layer_call.stack if table is self.linears else ():
                 self.within[call].append(layer_call)
+
+
+def _is_plain(value: object) -> bool:
+    plain = torch.Tensor | int | float | str | torch.dtype | torch.device | None
+    return all(isinstance(leaf, plain) for leaf in tree_leaves(value))
 
 
 def run_trace(proxy: ProxyModel, inputs: dict[str, Any], *, training: bool = False) -> Trace:

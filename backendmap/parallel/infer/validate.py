@@ -9,7 +9,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -76,7 +76,9 @@ class Replay:
         until: TPBlock | None = None,
         learn: Callable[[list[int]], int] | None = None,
     ) -> None:
-        self._trace, self._bound_plan, self._until, self._learn = trace, bound_plan, until, learn
+        self._trace, self._until, self._learn = trace, until, learn
+        # Fused experts are validated by themselves, and give the full output.
+        self._bound_plan = replace(bound_plan, expert_blocks=[])
         self._dims = ParallelDims("", {"tp": ranks}, group_rank, torch.device("cpu"))
         self._dims._add_groups({("tp",): FakeGroup(group_rank, ranks)})
         self._rank = group_rank

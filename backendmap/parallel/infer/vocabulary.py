@@ -1,6 +1,8 @@
-"""Finding the embeddings and the head that are as large as the vocabulary."""
+"""Finding the embeddings and the head as large as the vocabulary, and tables of experts."""
 
 from __future__ import annotations
+
+from collections import defaultdict
 
 import torch
 
@@ -45,6 +47,18 @@ def add_vocab_layers(trace: Trace, bound_plan: BoundTPPlan) -> None:
             bound_plan.replicated[name] = "it is tied to a layer that stores its weight transposed"
         else:
             bound_plan.standalone[name] = style
+
+
+def add_expert_tables(trace: Trace, bound_plan: BoundTPPlan) -> None:
+    """Add the embeddings that hold experts of one neuron: several, whose rows one router picks."""
+    tables: dict[int, list[str]] = defaultdict(list)
+    for name, (ids, *_) in trace.embedding_ids.items():
+        is_own = name not in trace.read_directly and not trace.model_info.tied_layers(name)
+        if is_own and trace.log.depends_on_weights(ids):
+            tables[id(ids)].append(name)
+    for names in tables.values():
+        if len(names) > 1:
+            bound_plan.standalone |= dict.fromkeys(names, get_default_style("embedding"))
 
 
 def _contains_ids(ids: torch.Tensor, given: torch.Tensor) -> bool:

@@ -13,6 +13,11 @@ from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.rng import RNGTracker
 from backendmap.model import module_state, traversal
 from backendmap.model.storage import ParamRef
+from backendmap.parallel.expert.tensor_parallel import (
+    ExpertRegion,
+    MemberColwiseParallel,
+    MemberRowwiseParallel,
+)
 from backendmap.parallel.tensor import styles
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan
 from backendmap.parallel.tensor.head_partition import even_partition, get_segments
@@ -20,6 +25,9 @@ from backendmap.parallel.tensor.model_info import ModelInfo
 from backendmap.parallel.tensor.tp_region import TPRegion
 
 Select = Callable[[torch.Tensor, int, DimPartition, int], torch.Tensor]
+
+_BLOCK_STYLES = styles.ColwiseParallel, styles.RowwiseParallel
+_MEMBER_STYLES = MemberColwiseParallel, MemberRowwiseParallel
 
 
 def layer_partitions(
@@ -65,6 +73,11 @@ def tensor_partitions(
                     get_segments(shard_by, model_info.shapes[name][dim])
                 ),
             )
+    for experts in bound_plan.expert_blocks:
+        for relative in experts.layout.tensors if experts.layout else ():
+            assert experts.layout is not None
+            name, parts = experts.path(relative), experts.layout.split(ranks)
+            yield name, *experts.layout.partition(relative, model_info.shapes[name], parts)
 
 
 def _copy_shard(
@@ -120,11 +133,18 @@ def apply_tp(
     for name, style in bound_plan.standalone.items():
         apply_style(style, name)
     rng_tracker = RNGTracker(group.rank)
+    members = {}
+    for experts in bound_plan.expert_blocks:
+        expert_region = ExpertRegion(experts, modules[experts.owner], dims, rng_tracker)
+        members |= dict.fromkeys(map(experts.path, experts.rows), expert_region)
     for block in bound_plan.blocks:
         region = TPRegion(block, modules[block.owner], dims, rng_tracker)
+        column, row = _MEMBER_STYLES if block.row in members else _BLOCK_STYLES
         for name in block.spec.columns:
-            apply_style(styles.ColwiseParallel, block.path(name), region, name in block.spec.inner)
-        apply_style(styles.RowwiseParallel, block.row, region)
+            apply_style(column, block.path(name), region, name in block.spec.inner)
+        apply_style(row, block.row, region)
+        for name in block.layers if block.row in members else ():
+            vars(modules[name])["forward"].experts = members[block.row]
         for relative, segments in block.spec.gathered.items():
             name, partition = (
                 block.path(relative),

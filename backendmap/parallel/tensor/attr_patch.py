@@ -80,6 +80,11 @@ def scale_attr(
     else:
         pairs = zip(value, scaling, strict=True)
         value = type(value)(head_partition.scale_size(size, by, group_rank) for size, by in pairs)
+    set_attr(owner, path, value)
+
+
+def set_attr(owner: nn.Module, path: str, value: Any) -> None:
+    """Patch an attribute of a module, or the module's view of one of its config."""
     module, (name, *rest) = locate_attr(owner, path)
     if rest:
         value = ConfigProxy(getattr(module, name), {rest[0]: value})

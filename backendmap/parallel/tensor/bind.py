@@ -39,8 +39,8 @@ def bind_tp_plan(tp_plan: Mapping[str, Any], model_info: ModelInfo) -> dict[str,
                 f"* stands for one whole segment of a name.{suggest(pattern, known)}"
             )
         for name in (model_info.aliases.get(match, match) for match in matches):
-            if is_builtin and name not in model_info.layers:
-                continue  # Experts, which stay replicated.
+            if is_builtin and name not in model_info.layers and not style.is_experts:
+                continue  # Such as the experts' weights, which follow the style of their module.
             other, earlier = found.setdefault(name, (pattern, style))
             if earlier != style:
                 if pattern.count("*") == other.count("*"):
@@ -51,9 +51,10 @@ def bind_tp_plan(tp_plan: Mapping[str, Any], model_info: ModelInfo) -> dict[str,
                 if pattern.count("*") < other.count("*"):
                     found[name] = pattern, style
     specs = {name: style for name, (_, style) in found.items() if style.style != styles.REPLICATED}
+    experts = {name: specs.pop(name) for name, style in list(specs.items()) if style.is_experts}
     for name, style in specs.items():
         specs[name] = _check_kind(name, style, model_info)
-    return _add_tied_layers(specs, set(found), model_info)
+    return _add_tied_layers(specs, set(found), model_info) | experts
 
 
 def _check_kind(name: str, style: StyleSpec, model_info: ModelInfo) -> StyleSpec:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 
 from backendmap.core import fqn
 from backendmap.model.traversal import join_name
-from backendmap.parallel.tensor.head_partition import HeadPartition
+from backendmap.parallel.expert.block import ExpertBlock
+from backendmap.parallel.expert.layer import ExpertLayer
+from backendmap.parallel.tensor.head_partition import HeadPartition, get_segments
 from backendmap.parallel.tensor.model_info import ModelInfo
-from backendmap.parallel.tensor.schema import BlockSpec
+from backendmap.parallel.tensor.schema import EXPERTS, BlockSpec
 from backendmap.parallel.tensor.styles import ParallelStyle
 
 
@@ -47,6 +49,14 @@ class TPBlock:
     def layers(self) -> list[str]:
         return [*self.columns, self.row]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has only its linears, each feature of which is on one rank."""
+        spec = self.spec
+        extras = spec.inner, spec.tensors, spec.shared, spec.gathered, spec.arguments, spec.kv_heads
+        segments = (s for by in spec.columns.values() for s in get_segments(by, 0))
+        return not any(extras) and all(by == "heads" for _, by in segments)
+
     def path(self, relative: str) -> str:
         """Return the full name for one that is relative to the block's owner."""
         return join_name(self.owner, relative)
@@ -62,15 +72,20 @@ class BoundTPPlan:
     Attributes:
         standalone: the style of each sharded layer that is in no block.
         replicated: the reason for each layer that stays replicated.
+        expert_blocks: the layers of experts that tensor parallelism shards.
+        experts: with ``ep`` above 1, the layers of experts, which tensor parallelism leaves whole.
     """
 
     blocks: list[TPBlock] = field(default_factory=list)
     standalone: dict[str, type[ParallelStyle]] = field(default_factory=dict)
     replicated: dict[str, str] = field(default_factory=dict)
+    expert_blocks: list[ExpertBlock] = field(default_factory=list)
+    experts: list[ExpertLayer] = field(default_factory=list)
 
     def styles(self) -> Iterator[tuple[str, str | BlockSpec]]:
         """Yield each sharded layer's name, with the name of its style or the spec of its block."""
         yield from ((name, style._name) for name, style in self.standalone.items())
+        yield from ((experts.owner, EXPERTS) for experts in self.expert_blocks)
         for block in self.blocks:
             for name, shard_by in block.spec.columns.items():
                 yield block.path(name), "column" if isinstance(shard_by, str) else "fused_column"

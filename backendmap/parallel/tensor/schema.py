@@ -13,6 +13,9 @@ from backendmap.parallel.tensor.styles import REPLICATED, STYLES, ParallelStyle
 from backendmap.registry.config import StrictModel, validate_config
 from backendmap.registry.layer_configs import Integer
 
+# The style of a module that runs a layer of experts.
+EXPERTS = "experts"
+
 
 def _normalize_word(value: object) -> object:
     is_text = isinstance(value, str)
@@ -33,12 +36,17 @@ ArgumentBy = Annotated[Literal["heads", "kv_heads", "batch_and_heads", "shared"]
 
 
 class StyleSpec(StrictModel):
-    """One entry of a ``tp_plan``. ``style`` is a key of ``STYLES``, or "replicated"."""
+    """One entry of a ``tp_plan``. ``style`` is a key of ``STYLES``, "replicated" or "experts"."""
 
     style: str
 
     def get_style(self) -> type[ParallelStyle]:
         return STYLES[self.style]
+
+    @property
+    def is_experts(self) -> bool:
+        # A style that the user has registered under this name keeps its meaning.
+        return self.style == EXPERTS and EXPERTS not in STYLES
 
 
 class FusedSpec(StyleSpec):
@@ -101,6 +109,13 @@ def may_be_style(value: object) -> bool:
     return not isinstance(value, Mapping) or "style" in map(_normalize_word, value)
 
 
+def has_experts(tp_plan: Mapping[str, Any]) -> bool:
+    """Whether a plan has the style "experts", under that name and not under a library's."""
+    tables = (v if isinstance(v, Mapping) else {"style": v} for v in tp_plan.values())
+    names = (value for t in tables for key, value in t.items() if _normalize_word(key) == "style")
+    return EXPERTS not in STYLES and EXPERTS in map(_normalize_word, names)
+
+
 def _parse_style(value: object, where: str) -> StyleSpec:
     given = value if isinstance(value, Mapping) else {"style": value}
     fields = {str(_normalize_word(key)): entry for key, entry in given.items()}
@@ -110,7 +125,7 @@ def _parse_style(value: object, where: str) -> StyleSpec:
         hint = point_out_misspelling(["style"], given) or " Add it."
         raise ValueError(f'{where}: "style" is missing.{hint}')
     name = _normalize_word(fields["style"])
-    known = [*STYLES, REPLICATED]
+    known = [*STYLES, REPLICATED, EXPERTS]
     for integration in get_integrations():
         if isinstance(name, str) and name not in known:
             name = integration.style_aliases.get(name, name)

@@ -1,0 +1,216 @@
+"""Finding how experts are called, so that expert parallelism can give them other ranks' tokens.
+
+A form is accepted if two ranks' shares of the experts, each run by `run_sorted`, give the output of
+the whole module.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate, product
+from typing import Any
+
+import torch
+from torch import nn
+
+from backendmap.core import fqn
+from backendmap.model import signature
+from backendmap.model.integration import get_integrations
+from backendmap.parallel.expert import local
+from backendmap.parallel.expert.block import FeatureLayout
+from backendmap.parallel.expert.layer import ExpertCall, ExpertLayer
+from backendmap.parallel.infer import fake_weights
+from backendmap.parallel.infer.expert_shard import (
+    Example,
+    FusedExperts,
+    computing,
+    copy_module,
+    is_close,
+    set_tensor,
+)
+from backendmap.parallel.infer.tracer import Trace
+
+# A limit on an expert's tokens shows only if it gets many.
+_MANY_TOKENS = 40
+
+
+def describe_fused(experts: FusedExperts, layout: FeatureLayout | None) -> ExpertLayer:
+    """Return the layer, still without a name. Its ``call`` is None if no form is valid."""
+    holders = {fqn.parent_name(name) for name in experts.weights}
+    others = [
+        name
+        for name, shape in experts.shapes.items()
+        if name not in experts.weights and shape[:1] == (experts.count,)
+    ]
+    biases = (n for n in others if fqn.parent_name(n) in holders and len(experts.shapes[n]) > 1)
+    opaque = ExpertLayer("", experts.count, (*experts.weights, *biases))
+    call = _guess_call(experts.module, experts.examples[0].values)
+    if call is None or (module := _build(experts, layout)) is None:
+        return opaque
+    counts = [
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, each in module.named_modules()
+        for name, value in vars(each).items()
+        if type(value) is int and value == experts.count
+    ]
+    # Another size may equal the number of experts.
+    count_options = [tuple(counts), *((each,) for each in counts), ()]
+    tensor_options = [others, [name for name in others if len(experts.shapes[name]) > 1], []]
+    for chosen, paths in product(*map(_unique, (tensor_options, count_options))):
+        tensors = (*experts.weights, *chosen)
+        shared = tuple(name for name, _ in module.named_parameters() if name not in tensors)
+        layer = replace(opaque, tensors=tensors, shared=shared, call=replace(call, counts=paths))
+        with suppress(Exception):
+            if (valid := _validate(module, layer, experts.examples)) is not None:
+                return valid
+    return opaque
+
+
+def _unique(options: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(map(tuple, options)))
+
+
+def _build(experts: FusedExperts, layout: FeatureLayout | None) -> nn.Module | None:
+    """Return a copy that runs, with few features if there is a way to take them."""
+    example = experts.examples[0]
+    for each in experts.layouts() if layout is None else [layout]:
+        module = experts.build(each, range(experts.width(each)))
+        with suppress(Exception), computing(module, training=example.training):
+            module(**example.copy_values())
+            return module
+    return copy_module(experts.module) if experts.is_small else None
+
+
+def _guess_call(module: nn.Module, values: dict[str, Any]) -> ExpertCall | None:
+    names = signature.positional_names(module)[: len(values)]
+    if set(names) != values.keys():
+        return None
+    tensors = [name for name in names if isinstance(values[name], torch.Tensor)]
+    floats = [name for name in tensors if values[name].is_floating_point()]
+    rest = [name for name in names if name not in floats]
+    if not floats or values[floats[0]].dim() < 2:
+        return None
+    if len(floats) == 2 and len(tensors) == len(names) == 3:
+        arguments = floats[0], rest[0], floats[1]
+        return ExpertCall("routed", arguments, tuple(values[n].dim() for n in arguments), 0)
+    ndims = (values[floats[0]].dim(),)
+    if len(tensors) == 1 and [type(values[name]) for name in rest] == [list]:
+        return ExpertCall("grouped", (*floats, *rest), ndims, 0)
+    return ExpertCall("batched", tuple(names), ndims, 0) if len(names) == 1 else None
+
+
+def _validate(module: nn.Module, layer: ExpertLayer, examples: list[Example]) -> ExpertLayer | None:
+    assert layer.call is not None
+    call, state = layer.call, [buffer.clone() for buffer in module.buffers()]
+    with computing(module, training=False):
+        tokens = examples[0].values[call.arguments[0]]
+        rows = tokens.reshape(-1, tokens.shape[-1])[:1]
+        counts = [1] + [0] * (layer.count - 1)
+        outputs = (each.run_sorted_experts(module, rows, counts) for each in get_integrations())
+        has_kernel = call.form == "routed" and any(output is not None for output in outputs)
+    for option in dict.fromkeys([has_kernel, False]):
+        is_valid = True
+        for example in examples:
+            for values, may_fail in _variations(example, layer):
+                with computing(module, training=example.training):
+                    try:
+                        expected = module(**Example(values, example.training).copy_values())
+                    except Exception:
+                        if may_fail:
+                            continue
+                        raise
+                found = replace(
+                    layer, call=replace(call, width=expected.shape[-1], has_kernel=option)
+                )
+                is_valid &= is_close(_run_as_two_ranks(module, found, values, example), expected)
+        if is_valid and all(map(torch.equal, state, module.buffers())):
+            return found
+    return None
+
+
+def _variations(example: Example, layer: ExpertLayer) -> Iterator[tuple[dict[str, Any], bool]]:
+    """Yield the example, and other routings, with whether the module may refuse them."""
+    yield example.values, False
+    assert layer.call is not None
+    if layer.call.form != "routed" or example.training:
+        return
+    tokens, indices, weights = (example.values[name] for name in layer.call.arguments)
+    first = torch.arange(indices.shape[-1]).expand(_MANY_TOKENS, -1) % layer.count
+    beyond = first[:2] + (torch.arange(indices.shape[-1]) == 0) * layer.count
+    for chosen in (first, beyond):
+        values = (
+            fake_weights.noise([len(chosen), tokens.shape[-1]], "tokens"),
+            chosen.to(indices.dtype),
+            fake_weights.noise(chosen.shape, "weights"),
+        )
+        pairs = zip(values, (tokens, indices, weights), strict=True)
+        shaped = (value[(None,) * (like.dim() - 2)] for value, like in pairs)
+        yield dict(zip(layer.call.arguments, shaped, strict=True)), chosen is beyond
+
+
+def _run_as_two_ranks(
+    module: nn.Module, layer: ExpertLayer, values: dict[str, Any], example: Example
+) -> torch.Tensor:
+    assert layer.call is not None
+    tokens, *rest = (values[name] for name in layer.call.arguments)
+    rows, outputs = tokens.reshape(-1, tokens.shape[-1]), []
+    middle = max(1, (layer.count - 1) // 2)
+    for part in (range(middle), range(middle, layer.count)):
+        share = copy_module(module)
+        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+        for name in layer.tensors:
+            each = len(tensors[name]) // layer.count
+            set_tensor(share, name, tensors[name].detach()[part.start * each : part.stop * each])
+        with computing(share, training=example.training):
+            if layer.call.form == "routed":
+                outputs.append(local.run_routed(share, layer, part, tokens, *rest))
+                continue
+            counts = rest[0] if rest else [len(rows) // layer.count] * layer.count
+            starts = [0, *accumulate(counts)]
+            # Two calls, so that a dependence between an expert's rows shows.
+            outputs.append(
+                _run_in_two_calls(
+                    share,
+                    layer,
+                    rows[starts[part.start] : starts[part.stop]],
+                    counts[part.start : part.stop],
+                )
+            )
+    if layer.call.form == "routed":
+        return outputs[0] + outputs[1]
+    return torch.cat(outputs).view(*tokens.shape[:-1], -1)
+
+
+def _run_in_two_calls(
+    module: nn.Module, layer: ExpertLayer, rows: torch.Tensor, counts: list[int]
+) -> torch.Tensor:
+    assert layer.call is not None
+    experts = local.expert_of_rows(counts, rows.device)
+    output, is_odd = rows.new_empty(len(rows), layer.call.width), torch.arange(len(rows)) % 2 == 1
+    for chosen in (is_odd, ~is_odd):
+        sizes = experts[chosen].bincount(minlength=len(counts)).tolist()
+        output[chosen] = local.run_sorted(module, layer, rows[chosen], sizes)
+    return output
+
+
+def describe_members(trace: Trace, members: list[str]) -> ExpertCall | None:
+    """Return the call of a list's members, if each takes rows and treats each of them alone."""
+    calls = [call for name in members for call in trace.calls_of.get(name, ())]
+    shapes = [shape for call in calls for shape in call.arguments.values()]
+    if len(shapes) != len(calls) or not all(shapes) or len({s[-1] for s in shapes if s}) > 1:
+        return None
+    shape, widths = shapes[0], set()
+    assert shape is not None
+    rows = fake_weights.noise([5, shape[-1]], "rows")
+    with suppress(Exception):
+        module = copy_module(trace.model_info.modules[calls[0].name])
+        for training in (False, True):
+            with computing(module, training=training):
+                expected = module(rows.clone())
+                found = torch.cat([module(part.clone()) for part in rows.split([2, 3])])
+            widths.add(expected.shape[-1] if is_close(found, expected) else 0)
+        if expected.shape[:-1] == (5,) and widths == {expected.shape[-1]}:
+            return ExpertCall("members", tuple(calls[0].arguments), (len(shape),), widths.pop())
+    return None
