@@ -24,8 +24,9 @@ _STYLE_ALIASES = {
     "colwise_gather_output": "head",
     "colwise_rep": "head",
     "embedding_rowwise": "embedding",
+    "moe_tp_experts": "experts",
 }
-# What these ask for is found from the dataflow, or belongs to experts, which stay replicated.
+# What these ask for is found from the dataflow, or follows from the style of the experts' module.
 _REPLICATED_STYLES = (
     "all_reduce",
     "embedding_colwise",
@@ -34,7 +35,6 @@ _REPLICATED_STYLES = (
     "local_params",
     "mla_kv_a_proj",
     "moe_identity_expert",
-    "moe_tp_experts",
     "packed_rowwise",
     "replicate",
     "replicated_with_grad_allreduce",
