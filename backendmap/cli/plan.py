@@ -6,23 +6,29 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from math import ceil, lcm
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from backendmap.cli import output
+from backendmap.core import fqn
 from backendmap.integrations.transformers import meta_model
 
 if TYPE_CHECKING:
     from torch import nn
 
     from backendmap.parallel.cost_model import Costs
+    from backendmap.parallel.expert.layer import ExpertLayer
 
 MAX_RANKS = 4096
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
 Ranks = Annotated[int, typer.Option("--tp", min=1, max=MAX_RANKS, help="Tensor-parallel size.")]
+ExpertRanks = Annotated[
+    int, typer.Option("--ep", min=1, max=MAX_RANKS, help="Expert-parallel size.")
+]
 PlanFile = Annotated[
     Path | None, typer.Option("--plan", metavar="FILE", help="A JSON plan, in place of inference.")
 ]
@@ -41,6 +47,7 @@ def _exit_on_error(model: str) -> Iterator[None]:
 def plan(
     model: Model,
     tp: Ranks = 2,
+    ep: ExpertRanks = 1,
     file: PlanFile = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the plan there, as JSON.")
@@ -50,24 +57,48 @@ def plan(
     """Show a validated tensor-parallel plan, with its memory and traffic. Loads no weights."""
     with _exit_on_error(model):
         from backendmap.parallel import cost_model, resolve
+        from backendmap.parallel.expert import apply as expert
         from backendmap.parallel.plan import as_plan, plan_to_json
 
         built = meta_model.build_meta_model(model)
         given = as_plan(file)
-        resolved = resolve.resolve_plan(built, given, None, tp)
+        resolved = resolve.resolve_plan(built, given, None, tp, ep)
+        experts = expert.select_layers(built, resolved, None) if ep > 1 else []
         result = replace(resolved.plan(), cp_plan=given.cp_plan if given else {})
-        cost = cost_model.estimate_costs(built, resolved, tp)
+        cost = _place_experts(cost_model.estimate_costs(built, resolved, tp), built, experts, ep)
         if save is not None:
             result.save(save)
     if json:
-        figures = {"model": model, "tp": tp, **asdict(cost)}
+        figures = {"model": model, "tp": tp, "ep": ep, **asdict(cost)}
         output.print_json({**plan_to_json(result), "costs": figures})
         return
-    output.print_line(f"{model}: {type(built).__name__} at tp={tp}", "bold")
+    sizes = f"tp={tp}" + (f", ep={ep}" if ep > 1 else "")
+    output.print_line(f"{model}: {type(built).__name__} at {sizes}", "bold")
     rows = [(pattern, *_describe_style(style)) for pattern, style in result.tp_plan.items()]
+    counts = {layer.name: f"{layer.count} experts" for layer in experts}
+    patterns = fqn.compress_to_patterns(counts, resolved.model_info.aliases)
+    rows += [(pattern, "ep", count) for pattern, count in patterns.items()]
     rows += [(pattern, "replicated", reason) for pattern, reason in result.replicated.items()]
     output.print_table(("module", "style", "details"), rows)
     _print_costs(cost)
+    if experts:
+        output.print_line("That leaves out the tokens sent to experts, which depend on the router.")
+
+
+def _place_experts(cost: Costs, model: nn.Module, layers: list[ExpertLayer], ep: int) -> Costs:
+    """Return the costs of the first rank, which holds the most experts."""
+    from backendmap.parallel.expert.apply import list_parameters, placed_share
+
+    elsewhere = sum(
+        parameter.nbytes * (layer.count - ceil(layer.count / ep)) / layer.count
+        for layer in layers
+        for parameter in list_parameters(model, layer)
+    )
+    return replace(
+        cost,
+        sharded_share=cost.sharded_share + placed_share(model, layers),
+        bytes_per_rank=cost.bytes_per_rank - round(elsewhere),
+    )
 
 
 def _describe_style(style: Any) -> tuple[str, str]:
@@ -109,11 +140,12 @@ def verify(
     model: Model,
     tp: Annotated[
         int | None,
-        typer.Option(min=1, max=MAX_RANKS, help="Tensor-parallel size: 2, or 1 with --cp."),
+        typer.Option(min=1, max=MAX_RANKS, help="Tensor-parallel size: 2, or 1 with --cp or --ep."),
     ] = None,
     cp: Annotated[
         int | None, typer.Option(min=1, max=MAX_RANKS, help="Context-parallel size.")
     ] = None,
+    ep: ExpertRanks = 1,
     file: PlanFile = None,
     weights: Annotated[
         bool, typer.Option("--weights", help="Load the model's own weights, not random ones.")
@@ -126,12 +158,12 @@ def verify(
 
         given = None if file is None else parallel.ParallelPlan.load(file)
         built = meta_model.build_meta_model(model)
-        if (tp or 1) * (cp or 1) > MAX_RANKS:
-            raise ValueError(f"--tp times --cp is over {MAX_RANKS} ranks. Verify fewer.")
-        _check_memory(built, cp or 1)
-        report = parallel.verify(
-            meta_model.load_weights(built, model if weights else None), None, tp, given, cp=cp
-        )
+        ranks = lcm((tp or 1) * (cp or 1), ep)
+        if ranks > MAX_RANKS:
+            raise ValueError(f"Those sizes need over {MAX_RANKS} ranks. Verify fewer.")
+        _check_memory(built, ranks // (tp or 1))
+        built = meta_model.load_weights(built, model if weights else None)
+        report = parallel.verify(built, None, tp, given, cp=cp, ep=ep)
     if json:
         # JSON has no infinity.
         fields = {k: None if v == float("inf") else v for k, v in asdict(report).items()}
@@ -141,9 +173,9 @@ def verify(
     raise typer.Exit(not report.ok)
 
 
-def _check_memory(model: nn.Module, cp: int) -> None:
-    # The weights and their gradients in float32: once unsharded, and sharded once per cp rank.
-    needed = 8 * (1 + cp) * sum(parameter.numel() for parameter in model.parameters())
+def _check_memory(model: nn.Module, copies: int) -> None:
+    # The weights and their gradients in float32: once unsharded, and sharded once per tp group.
+    needed = 8 * (1 + copies) * sum(parameter.numel() for parameter in model.parameters())
     available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > available:
         raise ValueError(

@@ -9,6 +9,7 @@ from functools import partial
 from math import lcm
 from typing import Any
 
+import torch
 from torch import nn
 
 from backendmap._compat.nn import CALL_METHOD
@@ -25,10 +26,14 @@ from backendmap.parallel.expert import placement
 from backendmap.parallel.expert.dispatch import FusedDispatcher
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.expert.lists import ListDispatcher
+from backendmap.parallel.resolve import ResolvedPlan, find_experts
 
 
-def select_layers(model: nn.Module, found: Sequence[ExpertLayer]) -> list[ExpertLayer]:
+def select_layers(
+    model: nn.Module, resolved: ResolvedPlan | None, example_inputs: object
+) -> list[ExpertLayer]:
     """Return the layers that tokens can be sent to. Warn of the others, and raise if none exist."""
+    found = resolved.bound_plan.experts if resolved else find_experts(model, example_inputs)
     if not found:
         raise ValueError(
             f"ep needs experts, and none were found in {type(model).__name__}. Leave out ep, or "
@@ -44,6 +49,19 @@ def select_layers(model: nn.Module, found: Sequence[ExpertLayer]) -> list[Expert
     layers = [layer for layer in found if layer.call is not None]
     placement.check_placement(model, layers)
     return layers
+
+
+def list_parameters(model: nn.Module, layer: ExpertLayer) -> list[torch.Tensor]:
+    """Return the parameters of a layer's experts, in a model that is not sharded."""
+    names = [layer.path(name) for name in (*layer.tensors, *layer.members)]
+    refs = traversal.parameter_refs(model)
+    return [ref.raw for ref in refs if any(fqn.is_within(ref.path, name) for name in names)]
+
+
+def placed_share(model: nn.Module, layers: Sequence[ExpertLayer]) -> float:
+    """Return the fraction of an unsharded model's parameters that are in these experts."""
+    placed = sum(each.numel() for layer in layers for each in list_parameters(model, layer))
+    return placed and placed / sum(each.numel() for each in model.parameters())
 
 
 def tokenwise_entries(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from math import lcm
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from backendmap.model.integration import get_integration, without_wrappers
 from backendmap.parallel import cost_model
 from backendmap.parallel.api import PlanLike, check_not_parallelized
 from backendmap.parallel.context import apply as context
+from backendmap.parallel.expert import apply as expert
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.infer.example_inputs import as_keywords
 from backendmap.parallel.plan import ParallelPlan, as_plan, get_cp_plan
@@ -42,6 +44,7 @@ class Report:
         ok: whether outputs and gradients match those of the unsharded model.
         tp: the tensor-parallel size that was checked.
         cp: the context-parallel size that was checked.
+        ep: the expert-parallel size that was checked.
         module: the name of the first module that diverges, if one does; "" is the model itself.
         cause: how that module diverges, or why the plan was refused.
         sharded_share: the fraction of the parameters that is sharded; None if the plan was refused.
@@ -53,6 +56,7 @@ class Report:
     ok: bool
     tp: int
     cp: int = 1
+    ep: int = 1
     module: str | None = None
     cause: str | None = None
     sharded_share: float | None = None
@@ -63,7 +67,8 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
-        sizes = f"tp={self.tp}" + (f", cp={self.cp}" if self.cp > 1 else "")
+        others = {"cp": self.cp, "ep": self.ep}
+        sizes = f"tp={self.tp}" + "".join(f", {axis}={n}" for axis, n in others.items() if n > 1)
         if not self.ok:
             where = fqn.display_name(self.module or "")
             return f"Mismatch at {sizes}, first in {where}: {self.cause}"
@@ -86,6 +91,7 @@ def verify(
     plan: PlanLike = None,
     *,
     cp: int | None = None,
+    ep: int = 1,
     attention: str = "auto",
     tolerance: float = 1e-4,
 ) -> Report:
@@ -97,10 +103,13 @@ def verify(
     Args:
         model: the unsharded model, with real weights.
         example_inputs: the keyword inputs to run it on. Without them, some are guessed.
-        tp: the tensor-parallel size. The default is 2, unless only `cp` or a `cp_plan` is given.
+        tp: the tensor-parallel size. The default is 2, unless only `cp`, `ep` or a `cp_plan` is
+            given.
         plan: the plan to check, in any form that `parallelize` takes.
         cp: the context-parallel size. The default is 1, or 2 if `plan` has a `cp_plan` and no `tp`
             above 1 is given.
+        ep: the expert-parallel size. If it does not divide ``tp * cp``, as many replicas as it
+            needs run on the same inputs.
         attention: the context-parallel attention: "ring", "ulysses", "hybrid" or "auto".
         tolerance: the largest relative error of an output. A gradient may have ten times that.
 
@@ -109,7 +118,8 @@ def verify(
 
     Raises:
         ValueError: the plan, a size or `tolerance` is malformed; the model is sharded, quantised or
-            on the meta device; no inputs run it; or it has no output to compare.
+            on the meta device; no inputs run it; it has no output to compare; or it has no
+            experts for `ep`.
         TypeError: `plan` or `example_inputs` has the wrong type.
         OSError: the plan's file cannot be read.
 
@@ -125,7 +135,8 @@ def verify(
     """
     check_not_parallelized(model)
     plan = as_plan(plan)
-    tp, cp = _default_sizes(tp, cp, plan)
+    tp, cp = _default_sizes(tp, cp, check_degree("ep", ep), plan)
+    sizes = {"dp": lcm(ep, tp * cp) // (tp * cp), "cp": cp, "tp": tp, "ep": ep}
     context.check_attention(attention, cp)
     if not 0 <= tolerance < 1:
         raise ValueError(f"Expected a tolerance from 0 to below 1, found {tolerance!r}.")
@@ -138,9 +149,12 @@ def verify(
             )
     try:
         entries = context.bind_cp_plan(model, get_cp_plan(plan, model)) if cp > 1 else []
-        resolved = resolve_plan(model, plan, example_inputs, tp) if tp > 1 or cp == 1 else None
+        has_tp_plan = tp > 1 or cp == 1
+        resolved = resolve_plan(model, plan, example_inputs, tp, ep) if has_tp_plan else None
+        experts = expert.select_layers(model, resolved, example_inputs) if ep > 1 else []
+        entries += expert.tokenwise_entries(experts, entries)
     except PlanError as error:
-        return Report(ok=False, tp=tp, cp=cp, module=error.module, cause=error.cause)
+        return Report(ok=False, tp=tp, cp=cp, ep=ep, module=error.module, cause=error.cause)
     inputs = resolved.inputs if resolved and cp == 1 else _get_cp_inputs(model, example_inputs, cp)
     if inputs is None:
         raise ValueError(
@@ -149,30 +163,39 @@ def verify(
 
     with fake_weights.deterministic_cpu():
         cloned, rng_state = clone_with_full_weights(model), torch.get_rng_state()
-        reference = run_reference(cloned, inputs)
+        reference = run_reference(cloned, inputs, experts)
         _check_comparable(reference)
         uses_rng = not torch.equal(torch.get_rng_state(), rng_state)
         torch.set_rng_state(rng_state)
         try:
             job = partial(
-                run_on_rank, cloned, resolved, entries, attention, inputs, reference.input_grads
+                run_on_rank,
+                cloned,
+                resolved,
+                entries,
+                experts,
+                attention,
+                inputs,
+                reference.input_grads,
             )
-            ranks = threaded_group.run_on_threads(tp, cp, job)
+            ranks = threaded_group.run_on_threads(sizes, job)
         except PlanError as error:
-            return Report(ok=False, tp=tp, cp=cp, module=error.module, cause=error.cause)
-    report = replace(_compare_runs(reference, ranks, resolved, tolerance), cp=cp)
+            return Report(ok=False, tp=tp, cp=cp, ep=ep, module=error.module, cause=error.cause)
+    report = replace(_compare_runs(reference, ranks, resolved, tolerance), cp=cp, ep=ep)
     if uses_rng and not report.ok:
         hint = "The model draws random numbers in eval mode, which may be why: turn that off."
         report = replace(report, cause=f"{report.cause} {hint}")
     share = cost_model.estimate_costs(model, resolved, tp).sharded_share if resolved else 0.0
-    return replace(report, sharded_share=share)
+    return replace(report, sharded_share=share + expert.placed_share(model, experts))
 
 
-def _default_sizes(tp: int | None, cp: int | None, plan: ParallelPlan | None) -> tuple[int, int]:
+def _default_sizes(
+    tp: int | None, cp: int | None, ep: int, plan: ParallelPlan | None
+) -> tuple[int, int]:
     if cp is None:
         cp = 2 if plan and plan.cp_plan and tp in (None, 1) else 1
     if tp is None:
-        tp = 2 if cp == 1 or (plan and plan.tp_plan) else 1
+        tp = 2 if cp * ep == 1 or (plan and plan.tp_plan) else 1
     return check_degree("tp", tp), check_degree("cp", cp)
 
 
@@ -269,7 +292,10 @@ def _local_shard(run: RunResult, name: str, gradient: torch.Tensor | None) -> An
     if gradient is None or found is None:
         return gradient
     dim, partition = found
-    return partition.select(gradient, dim, run.tp.rank)
+    assert run.dims is not None
+    shard = partition.select(gradient, dim, run.dims.rank(partition.axis))
+    # An expert that lives elsewhere may have no gradient here.
+    return shard if shard.numel() or run.gradients[name] is not None else None
 
 
 def _first_to_diverge(

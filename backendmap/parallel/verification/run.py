@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,10 +11,11 @@ import torch
 from torch import nn
 
 from backendmap._compat.pytree import tree_map_only
+from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
-from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.parallel_dims import EXPERT_DP, ParallelDims
 from backendmap.distributed.process_group import Group
-from backendmap.model import module_state, signature
+from backendmap.model import module_state, signature, traversal
 from backendmap.model.integration import get_integrations
 from backendmap.model.storage import ParamRef
 from backendmap.parallel import clone
@@ -21,9 +23,12 @@ from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.seq_layout import FEWEST_PER_RANK
 from backendmap.parallel.context.state import ContextParallelError, CPState
 from backendmap.parallel.context.tensor import full_tensor
+from backendmap.parallel.expert.apply import apply_ep
+from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.resolve import ResolvedPlan
 from backendmap.parallel.tensor import apply
+from backendmap.parallel.verification.threaded_group import ThreadedGroup
 
 
 @dataclass
@@ -33,6 +38,7 @@ class RunResult:
     model: nn.Module
     dims: ParallelDims | None = None
     input_grads: bool = True
+    experts: Sequence[ExpertLayer] = ()
     running: list[str] = field(default_factory=list)
     module_outputs: list[tuple[str, list[torch.Tensor]]] = field(default_factory=list)
     outputs: list[torch.Tensor] = field(default_factory=list)
@@ -52,15 +58,20 @@ def clone_with_full_weights(model: nn.Module) -> nn.Module:
     return cloned
 
 
-def run_reference(model: nn.Module, inputs: dict[str, Any]) -> RunResult:
+def run_reference(
+    model: nn.Module, inputs: dict[str, Any], experts: Sequence[ExpertLayer] = ()
+) -> RunResult:
     """Run forward and backward on an unsharded clone of the model."""
     rng_state = torch.get_rng_state()
     try:
-        return _forward_backward(RunResult(clone.reclone(model, _share_memory)), inputs)
+        return _forward_backward(
+            RunResult(clone.reclone(model, _share_memory), experts=experts), inputs
+        )
     except RuntimeError:  # Some models write in place to what an input's gradient would need.
         torch.set_rng_state(rng_state)
         return _forward_backward(
-            RunResult(clone.reclone(model, _share_memory), input_grads=False), inputs
+            RunResult(clone.reclone(model, _share_memory), input_grads=False, experts=experts),
+            inputs,
         )
 
 
@@ -89,17 +100,20 @@ def run_on_rank(
     model: nn.Module,
     resolved: ResolvedPlan | None,
     entries: list[tuple[str, Any]],
+    experts: Sequence[ExpertLayer],
     attention: str,
     inputs: dict[str, Any],
     input_grads: bool,
     dims: ParallelDims,
 ) -> RunResult:
     """Collective: shard a clone of the model for one simulated rank; run forward and backward."""
-    run = RunResult(clone.reclone(model, _share_memory), dims, input_grads)
+    run = RunResult(clone.reclone(model, _share_memory), dims, input_grads, experts)
     for module in run.model.modules():
         module_state.ensure_state(module).dims = dims
     if resolved is not None:
         apply.apply_tp(run.model, resolved.bound_plan, resolved.model_info, dims)
+    if experts:
+        apply_ep(run.model, experts, dims, dims.group())
     if not entries:
         return _forward_backward(run, inputs)
     context.apply_cp(run.model, entries, cp_state := CPState(dims, attention, dims.size("cp")))
@@ -133,6 +147,8 @@ def _forward_backward(run: RunResult, inputs: dict[str, Any]) -> RunResult:
         return copied.clone()
 
     for name, module in model.named_modules():
+        if any(_runs_on_one_rank(name, layer) for layer in run.experts):
+            continue
         module.register_forward_pre_hook(
             partial(lambda called, *_: run.running.append(called), name)
         )
@@ -150,4 +166,22 @@ def _forward_backward(run: RunResult, inputs: dict[str, Any]) -> RunResult:
     del run.module_outputs[count:]
     run.gradients = {f"<input {index}>": leaf.grad for index, leaf in enumerate(leaves)}
     run.gradients |= {name: parameter.grad for name, parameter in model.named_parameters()}
+    if run.experts and run.dims is not None:
+        _reduce_gradients(run, run.dims)
     return run
+
+
+def _runs_on_one_rank(name: str, layer: ExpertLayer) -> bool:
+    if layer.members:
+        return any(fqn.is_within(name, layer.path(member)) for member in layer.members)
+    return name != layer.name and fqn.is_within(name, layer.name)
+
+
+def _reduce_gradients(run: RunResult, dims: ParallelDims) -> None:
+    """Collective: do what a backend does for the replicas. Here they all have the same batch."""
+    for ref in traversal.unique_refs(traversal.parameter_refs(run.model)):
+        group = dims.group(EXPERT_DP if ref._is_ep_sharded else "dp")
+        assert isinstance(group, ThreadedGroup)
+        found = [each for each in group.all_gather_object(ref.raw.grad) if each is not None]
+        count = dims.size("dp", "cp") if ref._is_ep_sharded else group.size
+        run.gradients[ref.path] = sum(found[1:], found[0]) / count if found else None

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.parallel_dims import EXPERT_DP, ParallelDims
 from backendmap.distributed.process_group import Group
 
 ResultT = TypeVar("ResultT")
@@ -88,15 +88,17 @@ class ThreadedGroup(Group):
         return self.rendezvous.all_gather_object(self.members, self.global_rank, value)
 
 
-def run_on_threads(tp: int, cp: int, job: Callable[[ParallelDims], ResultT]) -> list[ResultT]:
+def run_on_threads(
+    sizes: Mapping[str, int], job: Callable[[ParallelDims], ResultT]
+) -> list[ResultT]:
     """Run ``job`` as each rank, from the caller's RNG state. Raise the first error."""
-    size = tp * cp
+    size = sizes["dp"] * sizes["cp"] * sizes["tp"]
     rendezvous, rng_state = _Rendezvous(size), torch.get_rng_state()
     errors: list[BaseException] = []
 
     def run(global_rank: int) -> Any:
-        dims = ParallelDims("", {"cp": cp, "tp": tp}, global_rank, ThreadedGroup.device)
-        used = ("tp",), ("cp",), ("dp", "cp"), ("cp", "tp")
+        dims = ParallelDims("", sizes, global_rank, ThreadedGroup.device)
+        used = ("tp",), ("cp",), ("dp", "cp"), ("cp", "tp"), ("dp",), ("ep",), (EXPERT_DP,), ()
         dims._add_groups(
             {axes: ThreadedGroup(rendezvous, global_rank, dims.ranks(*axes)) for axes in used}
         )
