@@ -38,6 +38,7 @@ from backendmap.parallel import consistency, diagnostics, guards, quantized
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.state import CPState, ranks_per_node
 from backendmap.parallel.escapes import guard_escapes
+from backendmap.parallel.expert import apply as expert
 from backendmap.parallel.loss.head import apply_loss_parallel
 from backendmap.parallel.plan import ParallelPlan, get_cp_plan
 from backendmap.parallel.resolve import resolve_plan
@@ -182,7 +183,9 @@ def parallelize(
         entries = context.bind_cp_plan(model, get_cp_plan(plan, model)) if cp > 1 else []
         if entries:
             state.shared_store()  # Raises now if the groups could not be formed.
-        resolved = resolve_plan(model, plan, example_inputs, tp) if tp > 1 else None
+        resolved = resolve_plan(model, plan, example_inputs, tp, ep) if tp > 1 else None
+        experts = expert.select_layers(model, resolved, example_inputs) if ep > 1 else []
+        entries += expert.tokenwise_entries(experts, entries)
         check.must_match = (
             (tp, cp, dp, attention, check_inputs, find_unused_parameters, entries),
             (dp_replicate, precision, ep, sequence_parallel, loss_parallel),
@@ -192,6 +195,7 @@ def parallelize(
             ],
             [ref.raw.requires_grad for ref in traversal.parameter_refs(model)],
             resolved and resolved.plan().tp_plan,
+            experts,
             quantized_digest,
         )
         if resolved is not None:
@@ -227,6 +231,8 @@ def parallelize(
         check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)
         install_revalidation(traversal.unwrap(model), resolved, tp)
         guard_escapes(model, resolved)
+    if experts:
+        expert.apply_ep(traversal.unwrap(model), experts, dims, expert.get_control_group(dims))
     if loss_parallel:
         apply_loss_parallel(traversal.unwrap(model), dims)
     if mixed is not None:
