@@ -198,8 +198,7 @@ def parallelize(
             experts,
             quantized_digest,
         )
-        if resolved is not None:
-            diagnostics.warn_about_plan(resolved)
+        diagnostics.warn_about_sharding(model, dims, resolved, experts)
     if tp * cp * dp == 1 and precision is None:
         # So that a script has its model on the GPU with one rank too.
         return (
