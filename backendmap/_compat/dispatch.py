@@ -82,6 +82,11 @@ def make_wrapper_subclass(cls: Any, shape: tuple[int, ...], **options: Any) -> A
     return torch.Tensor._make_wrapper_subclass(cls, shape, **options)
 
 
+def share_storage(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """Put a tensor on another's storage, however small that is, and keep its shape."""
+    torch._functionalize_unsafe_set(tensor, source)  # type: ignore[attr-defined]
+
+
 def op_schema(operator: Any) -> Any:
     return operator._schema
 

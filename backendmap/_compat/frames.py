@@ -42,6 +42,13 @@ def backward_roots() -> list[Any]:
         return [root.grad_fn if hasattr(root, "grad_fn") else root.node for root in roots]
 
 
+def is_called_by_autograd(frame: FrameType | None) -> bool:
+    """Whether an operation in a backward pass is autograd's own, and not from a hook's code."""
+    # An accelerator's thread has no frame at all.
+    caller = next(outer_frames(frame), None)
+    return caller is None or caller.f_code.co_name == "_engine_run_backward"
+
+
 @cache
 def _call_sites() -> tuple[CodeType, int, CodeType]:
     """Return where a module with hooks calls ``forward``, and the code that calls one without."""

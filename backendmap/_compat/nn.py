@@ -46,6 +46,19 @@ def forward_hooks(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def backward_hooks(module: nn.Module) -> list[Any]:
+    """Return the hooks that run before and after the module's backward pass."""
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def global_hooks() -> list[Any]:
+    """Return the hooks that run around every module's forward and backward pass."""
+    module = nn.modules.module
+    forward = module._global_forward_pre_hooks, module._global_forward_hooks
+    backward = module._global_backward_pre_hooks, module._global_backward_hooks
+    return [hook for table in (*forward, *backward) for hook in table.values()]
+
+
 def clear_forward_hooks(module: nn.Module) -> None:
     module._forward_hooks.clear()
     module._forward_pre_hooks.clear()

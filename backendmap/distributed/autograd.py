@@ -23,11 +23,35 @@ from backendmap.distributed.process_group import Group
 LinearMap = Callable[[torch.Tensor], torch.Tensor]
 
 
+class LazyTensor(torch.Tensor):
+    """A replicated tensor of which each rank may store only a part, as in sequence parallelism."""
+
+    def _gather(self) -> torch.Tensor:
+        """Collective: return all values, outside autograd."""
+        raise NotImplementedError
+
+    def _entry_maps(self) -> tuple[LinearMap, LinearMap] | None:
+        """Return the maps by which a part enters a tensor-parallel region; None if it is whole."""
+        raise NotImplementedError
+
+
+class LazyMap(partial[torch.Tensor]):
+    """A linear map that takes a `LazyTensor` as it is. Any other map gets all of its values."""
+
+
+def _gathered(value: torch.Tensor) -> torch.Tensor:
+    return value._gather() if isinstance(value, LazyTensor) else value
+
+
+def _call_map(fwd: LinearMap, value: torch.Tensor) -> torch.Tensor:
+    return fwd(value if isinstance(fwd, LazyMap) else _gathered(value))
+
+
 class _LinearMap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: torch.Tensor, fwd: LinearMap, bwd: LinearMap) -> torch.Tensor:
         ctx.maps = bwd, fwd
-        return fwd(value)
+        return _call_map(fwd, value)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
@@ -41,7 +65,7 @@ def linear_map(value: torch.Tensor, fwd: LinearMap, bwd: LinearMap) -> torch.Ten
         return handle_torch_function(linear_map, (value,), value, fwd, bwd)
     if value.requires_grad and torch.is_grad_enabled():
         return _LinearMap.apply(value, fwd, bwd)
-    return fwd(value)
+    return _call_map(fwd, value)
 
 
 def _identity(value: torch.Tensor) -> torch.Tensor:
@@ -53,7 +77,12 @@ def _is_traced(group: Group) -> bool:
 
 
 def copy_to_tp_region(x: torch.Tensor, group: Group) -> torch.Tensor:
-    """Collective in backward: return ``x``, and all-reduce its gradient."""
+    """Collective in backward: return ``x``, and all-reduce its gradient.
+
+    A shard of sequence parallelism is all-gathered instead, and its gradient reduce-scattered.
+    """
+    if isinstance(x, LazyTensor) and (maps := x._entry_maps()):
+        return linear_map(x, *maps)
     if _is_traced(group):
         return custom_ops.traced_linear_map(x, "identity", "all_reduce", group)
     return linear_map(x, _identity, partial(collectives.all_reduce, group=group))
@@ -106,7 +135,7 @@ class _AllToAll(torch.autograd.Function):
     def forward(
         ctx: Any, group: Group, shapes: Mapping[int, Sequence[int]], *chunks: torch.Tensor
     ) -> Any:
-        sent = dict(zip(shapes, chunks, strict=True))
+        sent = dict(zip(shapes, map(_gathered, chunks), strict=True))
         ctx.backward_args = group, {rank: chunk.shape for rank, chunk in sent.items()}
         return tuple(collectives.AsyncAllToAll(sent, shapes, group).wait().values())
 

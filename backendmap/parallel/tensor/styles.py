@@ -26,6 +26,8 @@ from backendmap.distributed.process_group import Group
 from backendmap.model import adapter_state, module_state
 from backendmap.model.integration import get_integrations
 from backendmap.model.sharded_param import own_call
+from backendmap.parallel.sequence import regions
+from backendmap.parallel.sequence.state import get_sp_state
 
 if TYPE_CHECKING:
     from backendmap.parallel.tensor.tp_region import TPRegion
@@ -98,6 +100,8 @@ class ParallelStyle:
     _takes_sharded_input: ClassVar[bool] = False
     # Whether ``forward`` adds each adapter's local delta, which saves the adapter a collective.
     _shards_adapters: ClassVar[bool] = False
+    # Whether ``forward`` takes a shard of sequence parallelism. Else the input is gathered first.
+    _takes_token_shards: ClassVar[bool] = False
 
     @classmethod
     def _apply(cls, sharded: ShardedLayer) -> None:
@@ -209,7 +213,7 @@ class ParallelStyle:
 
     def _can_be_traced(self) -> bool:
         is_simple = not self._has_cp and (self._region is None or self._region.can_be_traced())
-        return is_simple and custom_ops.can_trace(self.group)
+        return is_simple and get_sp_state(self.layer) is None and custom_ops.can_trace(self.group)
 
     def _run(self, x: torch.Tensor) -> torch.Tensor:
         output = self.forward(x)
@@ -223,7 +227,7 @@ class ParallelStyle:
     @dynamo_disable
     def _run_untraced(self, x: torch.Tensor) -> torch.Tensor:
         with own_call(self.layer):
-            return self._run(x)
+            return self._run(x if self._takes_token_shards else regions.full_tensor(x))
 
 
 def register_style(name: str) -> Callable[[StyleT], StyleT]:
@@ -281,7 +285,7 @@ def _is_built_in(name: str) -> bool:
 
 
 class _LinearStyle(ParallelStyle):
-    _shards_adapters = True
+    _shards_adapters = _takes_token_shards = True
 
     def _linear(self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
         """Return this rank's shard or partial sum of the product, with the adapters' deltas."""
@@ -343,7 +347,7 @@ class RowwiseParallel(_LinearStyle):
                     "plan was not made for; pass example_inputs that take it."
                 )
             x = self.scatter_to_region(x)
-        total = self.reduce_from_region(self._linear(x, weight))
+        total = regions.reduce_tokens(self._linear(x, weight), self.layer)
         return total if bias is None else total + bias.to(total.dtype)
 
     @classmethod
@@ -369,7 +373,7 @@ class VocabParallelEmbedding(ParallelStyle):
         # An id outside the vocabulary stays out of range, so that every rank raises.
         remote = ((ids < 0) & (x >= 0)) | ((x >= rows.stop) & (x < self._partition.size))
         found = type(self.layer).forward(self.layer, ids.masked_fill_(remote, 0))
-        return self.reduce_from_region(found.masked_fill(remote.unsqueeze(-1), 0))
+        return regions.reduce_tokens(found.masked_fill(remote.unsqueeze(-1), 0), self.layer)
 
     @classmethod
     def traffic(cls, shape: tuple[int, int]) -> tuple[int, int]:

@@ -19,6 +19,8 @@ from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.rng import RNGTracker
 from backendmap.model import adapter_state, module_state, signature
 from backendmap.model.shard_info import unmarked
+from backendmap.parallel.sequence.state import get_sp_state
+from backendmap.parallel.sequence.tensor import is_sharded
 from backendmap.parallel.tensor import attr_patch, rng_usage
 from backendmap.parallel.tensor.bound_plan import TPBlock
 from backendmap.parallel.tensor.head_partition import get_segments
@@ -39,7 +41,7 @@ class TPRegion:
         self.is_open = self._called = self._params_wrapped = self._grad_was_enabled = False
         self._name = fqn.display_name(block.owner)
         # Before the group, so that pickling raises the error that says what to do instead.
-        self._dims = dims
+        self._dims, self._owner = dims, owner
         self._group, self._rng_tracker, self._rng_forked = dims.group("tp"), rng_tracker, False
         self._entered: list[tuple[torch.Tensor, int, torch.Tensor]] = []
         self._train_mode_modules = [
@@ -109,6 +111,8 @@ class TPRegion:
         if not self.is_open:
             self.is_open, self._grad_was_enabled = True, torch.is_grad_enabled()
             self._rng_forked = any(module.training for module in self._train_mode_modules)
+        if (sp_state := get_sp_state(self._owner)) is not None:
+            sp_state.open_regions.add(self)
         if self._rng_forked:
             self._rng_tracker.open(self, device)
         if self._reshapes is not None:
@@ -146,6 +150,8 @@ class TPRegion:
         if self.is_open:
             self.is_open = False
             self._entered.clear()
+            if (sp_state := get_sp_state(self._owner)) is not None:
+                sp_state.open_regions.discard(self)
             if self._rng_forked:
                 self._rng_tracker.close(self)
             if self._needs_call and not self._called:
@@ -167,8 +173,11 @@ class TPRegion:
 
         Column layers with the same input share one all-reduce of its gradient.
         """
+        if (sp_state := get_sp_state(self._owner)) is not None:
+            sp_state.entries[is_sharded(full)] += 1
         if not (full.requires_grad and torch.is_grad_enabled()):
-            return full
+            is_lazy = isinstance(full, autograd.LazyTensor)
+            return autograd.copy_to_tp_region(full, self._group) if is_lazy else full
         if is_dynamo_compiling():
             return self._enter_traced(full)
         for known, seen_at, entered in self._entered:
@@ -242,8 +251,9 @@ class TPRegion:
         """Yield the replicated parameters, and their layers' adapters, which may be added later."""
         for module, name in self._replicated_params:
             yield module, name
-            if name == "weight" and not module_state.is_tp_sharded(module, name):
-                yield from ((module, own) for own in adapter_state.adapter_parameter_names(module))
+            if not module_state.is_tp_sharded(module, name):
+                added = adapter_state.adapter_parameter_names(module, of=name)
+                yield from ((module, own) for own in added)
 
     def _shard_argument(self, name: str, value: Any) -> Any:
         if name not in self._arguments:
