@@ -16,6 +16,7 @@ from tests.support.ranks import Spec, marks_on
 VOCABULARY = 53
 PAD, EOS = 0, 1
 _TIMINGS = ("runtime", "per_second", "preparation_time", "total_flos", "step_time")
+_OPTIONS = {"sp": "sequence_parallel", "lp": "loss_parallel"}
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
@@ -38,12 +39,13 @@ if bm.device().type == "sim":
 
 
 def on_layouts(quick=(), thorough=(), devices=("cpu", "gpu")):
-    """Run a test with each `layout`, such as "tp2-dp2" or "bmt-dp2"; `thorough` ones on request."""
+    """Run a test with each `layout`, such as "tp2-lp" or "bmt-dp2"; `thorough` ones on request."""
     cases = []
     for name in (*quick, *thorough):
         words = name.split("-")
         backend = words.pop(0) if words[0] == "bmt" else "hf"
-        layout = {word[:-1]: int(word[-1]) for word in words}
+        layout = {_OPTIONS[word]: True for word in words if word in _OPTIONS}
+        layout |= {word[:-1]: int(word[-1]) for word in words if word not in _OPTIONS}
         # Accelerate starts torch.distributed beside BMTrain, so no other test gets these ranks.
         options = (("tp_size", layout.get("tp", 1)), ("timeout", 61)) if backend == "bmt" else ()
         size = layout.get("tp", 1) * layout.get("cp", 1) * layout.get("dp", 1)

@@ -45,6 +45,7 @@ from backendmap.optim.clip_grad import clip_grad_norm_
 from backendmap.optim.optimizer import adopt_optimizer, find_model
 from backendmap.optim.precision import get_precision, step_was_skipped
 from backendmap.parallel.context.tensor import full_tensor
+from backendmap.parallel.loss.logits import gather_logits
 
 # Each would shard the model a second time. The launcher turns them on by these variables.
 _OTHER_PARALLELISM = {
@@ -280,7 +281,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         """Collective: concatenate the replicas' tensors, which may have different lengths."""
-        group, tensor = self._dims.group("dp"), full_tensor(tensor)
+        group, tensor = self._dims.group("dp"), full_tensor(gather_logits(tensor))
         if group.size == 1:
             return tensor
         tensor = torch.atleast_1d(tensor.detach())

@@ -18,8 +18,9 @@ from backendmap.model import module_state, traversal
 from backendmap.model.topology import parallel_dims
 from backendmap.optim.precision import get_precision
 from backendmap.parallel import parallelize
+from backendmap.parallel.loss.head import has_loss_parallel
 
-_AXES = ("tp", "cp", "dp")
+_AXES = ("tp", "cp", "dp", "ep")
 _MIXED = {"bf16-mixed": "bf16-mixed", "16-mixed": "fp16-mixed"}
 _CASTS = ("HalfPrecision", "DoublePrecision")
 
@@ -66,7 +67,7 @@ class Parallelization:
                     f"tp={tp}, cp={cp} and dp={dp} need {tp * cp * dp} ranks, and there are "
                     f"{state.world_size()}. Pass devices= for that many, or other sizes."
                 )
-            sizes = {"tp": tp, "cp": cp, "dp": dp}
+            sizes = {"tp": tp, "cp": cp, "dp": dp, "ep": self._options.get("ep", 1)}
             self._dims = ParallelDims(NATIVE_BACKEND, sizes, state.rank(), state.device())
         return self._dims
 
@@ -77,6 +78,10 @@ class Parallelization:
         dims, precision = parallel_dims(module), get_precision(module)
         found: dict[str, Any] = {axis: dims.size(axis) for axis in _AXES}
         found |= {"precision": precision or "32-true", "dp_replicate": dims._dp_replicate}
+        states = filter(None, map(module_state.get_state, module.modules()))
+        found["sequence_parallel"] = any(each.sequence for each in states)
+        # On one rank the option changes nothing.
+        found |= {"loss_parallel": has_loss_parallel(module)} if dims.size() > 1 else {}
         for key, value in found.items():
             if self._options.get(key, value) != value:
                 raise ValueError(

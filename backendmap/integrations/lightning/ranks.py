@@ -17,6 +17,7 @@ from backendmap.distributed import state
 from backendmap.distributed.consensus import all_reduce_max
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.integrations.lightning.modules import Parallelization
+from backendmap.parallel.loss.logits import gather_logits
 
 
 class ReplicaStrategy:
@@ -121,12 +122,15 @@ class ReplicaStrategy:
         if reduce_op in ("mean", "avg") and not tensor.is_floating_point():
             # Lightning would round the mean of the replicas' numbers of rows.
             tensor = tensor.to(torch.get_default_dtype())
-        return _sync_ddp(tensor, self._resolve_group(group), reduce_op or dist.ReduceOp.SUM)
+        return _sync_ddp(
+            gather_logits(tensor), self._resolve_group(group), reduce_op or dist.ReduceOp.SUM
+        )
 
     reduce = all_reduce
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> Any:
-        return _all_gather_ddp_if_available(tensor, self._resolve_group(group), sync_grads)
+        tensor, group = gather_logits(tensor), self._resolve_group(group)
+        return _all_gather_ddp_if_available(tensor, group, sync_grads)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         some, not_all = all_reduce_max(list(state.world_groups()), [int(decision), not decision])

@@ -37,7 +37,8 @@ class BackendMapStrategy(TrainerStrategy, FabricStrategy):
         cp: the context-parallel size. The default is 1.
         dp: the data-parallel size. The default takes all ranks that are left.
         timeout: seconds that a collective waits, if the strategy starts the ranks.
-        **options: further keywords of `parallelize`, such as ``plan`` or ``dp_replicate``.
+        **options: further keywords of `parallelize`, such as ``ep``, ``sequence_parallel``,
+            ``loss_parallel`` or ``plan``.
 
     Raises:
         TypeError: `parallelize` does not take one of the options.

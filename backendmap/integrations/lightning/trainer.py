@@ -21,7 +21,9 @@ from backendmap.distributed.consensus import all_reduce_max
 from backendmap.integrations.lightning import checkpointing, metrics, modules, progress
 from backendmap.integrations.lightning.data import EpochState, ReplicaLoader
 from backendmap.integrations.lightning.ranks import ReplicaStrategy
+from backendmap.model.containers import map_tensors
 from backendmap.optim.optimizer import adopt_optimizer
+from backendmap.parallel.loss.logits import gather_logits
 
 # They keep or edit full weights, and would take a rank's shards for those.
 _REFUSED_CALLBACKS = ("ModelPruning", "StochasticWeightAveraging", "WeightAveraging")
@@ -139,7 +141,8 @@ class TrainerStrategy(ReplicaStrategy, ParallelStrategy):
         self._extra_steps = most - self._steps_left
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().predict_step(*args, **kwargs)
+        # Predictions are kept, and often written by one rank.
+        output = map_tensors(gather_logits, super().predict_step(*args, **kwargs))
         self._steps_left -= 1
         # The replicas that have more batches need this one's shards.
         for _ in range(0 if self._steps_left else self._extra_steps):

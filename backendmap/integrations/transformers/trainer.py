@@ -83,6 +83,7 @@ class TrainerMixin(LossMixin, CheckpointMixin):
         ):
             super().__init__(*args, **kwargs)
         self._check_loss()
+        self._speed_up_smoothing()
 
     def create_accelerator_and_postprocess(self) -> None:
         for name, reason in _REFUSED.items():

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any
@@ -12,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from backendmap._compat.autograd import in_custom_function
-from backendmap._compat.compile import dynamo_disable, dynamo_skip
+from backendmap._compat.compile import dynamo_disable
 from backendmap.distributed import autograd
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.model import adapter_state, containers, module_state, traversal
+from backendmap.model import adapter_state, module_state, signature, traversal
 from backendmap.model.shard_info import unmarked
 from backendmap.model.storage import ParamRef
 from backendmap.model.wrap_policy import find_repeated_layers
@@ -34,7 +36,7 @@ class LazyHead(GatheredColwiseParallel):
     calls: ModelCalls
 
     def forward(self, x: Tensor) -> Tensor:
-        if not _is_deferred(x, self.group.size):
+        if not self._is_lazy(x):
             return super().forward(x)
         x = self.copy_to_region(x)
         factors, bias = [(x, self.weight)], self.bias
@@ -55,7 +57,7 @@ class LazyHead(GatheredColwiseParallel):
     @dynamo_disable
     def defer_linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
         """Run a replicated linear whose output is added to the head's, such as LoRA's second."""
-        if not _is_deferred(x, self.group.size):
+        if not self._is_lazy(x):
             return type(layer).forward(layer, x)
         shard = partial(
             autograd.scatter_to_tp_region, partition=self._partition, dim=0, group=self.group
@@ -67,17 +69,27 @@ class LazyHead(GatheredColwiseParallel):
         vocab = VocabRange(self.local_range.start, self._partition.size, self.group)
         return _make_logits(factors, bias, vocab, self._partition, self.calls)
 
+    def _is_lazy(self, x: Tensor) -> bool:
+        return self.calls.is_lazy and _is_deferred(x, self.group.size)
+
     def _can_be_traced(self) -> bool:
-        return False
+        return not self.calls.is_lazy and super()._can_be_traced()
 
 
-@dynamo_disable
-def _unsharded_forward(layer: nn.Linear, calls: ModelCalls, input: Tensor) -> Tensor:
-    if not _is_deferred(input, 1):
-        return nn.Linear.forward(layer, input)
-    weight, bias = layer.weight, layer.bias
-    vocab = VocabRange(0, len(weight), None)
-    return _make_logits([(input, weight)], bias, vocab, None, calls)
+@dataclass(eq=False)
+class _UnshardedHead:
+    """The ``forward`` of a head that each rank has in full, which still saves by its chunks."""
+
+    layer: nn.Linear
+    calls: ModelCalls
+
+    @dynamo_disable
+    def __call__(self, input: Tensor) -> Tensor:
+        if not _is_deferred(input, 1):
+            return nn.Linear.forward(self.layer, input)
+        weight, bias = self.layer.weight, self.layer.bias
+        vocab = VocabRange(0, len(weight), None)
+        return _make_logits([(input, weight)], bias, vocab, None, self.calls)
 
 
 def _is_deferred(x: Tensor, ranks: int) -> bool:
@@ -120,34 +132,6 @@ def _make_logits(
     return logits
 
 
-@dynamo_skip
-def _run_call(calls: ModelCalls, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run the model's ``forward``, in which the logits compute with the head's own weight."""
-    if calls.made is not None:
-        return forward(*args, **kwargs)
-    made: list[Any] = []
-    calls.made = made
-    try:
-        return _finish_call(forward(*args, **kwargs), made)
-    finally:
-        calls.made = None
-
-
-@dynamo_disable
-def _finish_call(output: Any, made: list[Any]) -> Any:
-    for logits in [reference() for reference in made]:
-        if logits is not None:
-            logits.copy_operands()
-
-    def own_node(logits: LazyLogits) -> Tensor:
-        # Backends hook a model's outputs, and no gradient passes the node of a view.
-        if logits.is_gathered:
-            return logits.full_tensor("forward")
-        return logits.clone() if logits.viewed else logits
-
-    return containers.map_tensors(own_node, output, LazyLogits)
-
-
 def _find_heads(model: nn.Module) -> list[tuple[str, Any]]:
     """Return the largest layers of the style "head"; or else a linear as large as an embedding.
 
@@ -164,31 +148,69 @@ def _find_heads(model: nn.Module) -> list[tuple[str, Any]]:
         return [(name, m) for name, m in modules if sizes.get(name) == max(sizes.values())]
     tables = (ParamRef(n, m, "weight") for n, m in modules if isinstance(m, nn.Embedding))
     rows = {table.piece().shape[0] for table in tables}
+    declared = (get := signature.get_method(model, "get_output_embeddings")) and get()
     linears = [
         (name, module)
         for name, module in modules
         if type(module).forward is nn.Linear.forward
         and styles[name] is None
-        and module.out_features in rows - {module.in_features}
+        and (module is declared or module.out_features in rows - {module.in_features})
     ]
     return sorted(linears, key=lambda pair: pair[1].out_features)[-1:]
 
 
-def apply_loss_parallel(model: nn.Module, dims: ParallelDims, *, warn: bool = True) -> None:
+def apply_loss_parallel(model: nn.Module, dims: ParallelDims) -> None:
     """Make the model's head return lazy logits. Call it after tensor parallelism is applied."""
-    calls, heads = ModelCalls(dims), _find_heads(model)
-    for name, layer in heads:
-        if (style := vars(layer).get("forward")) is None:
-            module_state.patch_attr(layer, "forward", partial(_unsharded_forward, layer, calls))
-        else:
-            LazyHead._apply(ShardedLayer(name, layer, style._partition, dims, style._transposed))
-            layer.forward.calls = calls
-    if heads:
-        module_state.wrap_method(model, "forward", partial(_run_call, calls))
-    elif warn:
+    if heads := _find_heads(model):
+        _patch_heads(model, heads, ModelCalls(dims))
+    else:
         warnings.warn(
             f"loss_parallel=True has no effect on {type(model).__name__}: none of its linears has "
-            'an output for each row of an embedding. Give its head the style "head" in '
-            "the plan.",
+            'an output for each row of an embedding. Give its head the style "head" in the plan.',
             stacklevel=4,
         )
+
+
+def _patch_heads(model: nn.Module, heads: list[tuple[str, Any]], calls: ModelCalls) -> None:
+    for name, layer in heads:
+        if (style := vars(layer).get("forward")) is None:
+            module_state.patch_attr(layer, "forward", _UnshardedHead(layer, calls))
+        else:
+            partition, transposed = style._partition, style._transposed
+            LazyHead._apply(ShardedLayer(name, layer, partition, calls.dims, transposed))
+            layer.forward.calls = calls
+    module_state.track(
+        model,
+        model.register_forward_pre_hook(calls.before),
+        model.register_forward_hook(calls.after, prepend=True, always_call=True),
+    )
+
+
+def _get_calls(model: nn.Module) -> ModelCalls | None:
+    forwards = (vars(module).get("forward") for _, module in traversal.named_modules(model))
+    return next((f.calls for f in forwards if isinstance(f, LazyHead | _UnshardedHead)), None)
+
+
+def has_loss_parallel(model: nn.Module) -> bool:
+    """Whether ``loss_parallel=True`` has found a head in the model."""
+    calls = _get_calls(model)
+    return calls is not None and calls.is_requested
+
+
+@contextmanager
+def loss_parallel(model: nn.Module, head: Any) -> Iterator[None]:
+    """Make the logits of a head that ``tp`` shards lazy for a while, if they are not for good."""
+    dims = module_state.get_dims(model)
+    if dims is not None and type(vars(head).get("forward")) is GatheredColwiseParallel:
+        heads = [pair for pair in _find_heads(model) if pair[1] is head]
+        if heads:
+            _patch_heads(model, heads, ModelCalls(dims, is_requested=False))
+    style = vars(head).get("forward")
+    if not isinstance(style, LazyHead):
+        yield
+        return
+    earlier, style.calls.is_in_trainer = style.calls.is_in_trainer, True
+    try:
+        yield
+    finally:
+        style.calls.is_in_trainer = earlier

@@ -6,19 +6,20 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from backendmap._compat.autograd import in_backward
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import make_wrapper_subclass, no_torch_function_subclass
 from backendmap._compat.pytree import tree_map_only
 from backendmap.distributed.consensus import CollectiveCall, compare_calls
 from backendmap.distributed.device_mesh import control_group
 from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.model import containers
 from backendmap.model.shard_ops import op_names
 from backendmap.parallel.loss.operands import LogitOperands
 from backendmap.parallel.vocab_statistics import Statistics
@@ -41,25 +42,55 @@ _ALL_RANKS_HINT = (
 
 @dataclass(eq=False)
 class ModelCalls:
-    """Follows the calls of one model, at whose end the logits stop relying on its weights.
+    """The hooks on one model. Within its call, the logits compute with the head's own weight.
 
     Attributes:
+        is_requested: whether `parallelize` was given the option.
+        is_in_trainer: whether a trainer, which uses only the loss, has turned it on for one step.
         made: the logits of the running call; None between the calls.
     """
 
     dims: ParallelDims
-    made: list[weakref.ref[LazyLogits]] | None = field(default=None, init=False)
+    is_requested: bool = True
+    is_in_trainer: bool = False
+    made: list[weakref.ref[LazyLogits]] | None = None
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.is_requested or self.is_in_trainer
+
+    def before(self, *_: object) -> None:
+        if self.is_lazy:
+            self.made = []
+
+    def after(self, module: object, args: object, output: Any) -> Any:
+        return None if self.made is None else self._finish_call(output)
+
+    @dynamo_disable
+    def _finish_call(self, output: Any) -> Any:
+        alive, self.made = [reference() for reference in self.made or ()], None
+        for logits in alive:
+            if logits is not None:
+                logits.copy_operands()
+
+        def own_node(logits: LazyLogits) -> Tensor:
+            # Backends hook a model's outputs, and no gradient passes the node of a view.
+            if logits.is_gathered:
+                return logits.full_tensor("forward")
+            return logits.clone() if logits.viewed else logits
+
+        return containers.map_tensors(own_node, output, LazyLogits)
 
     def check_same_use(self, name: str) -> None:
-        """Collective: outside the model's code, raise unless all ranks have come to this use."""
-        if self.made is None and not in_backward():
-            group = control_group(self.dims.group("cp", "tp"), self.dims.ranks("cp", "tp"))
-            call = CollectiveCall(f"{name}() on the logits")
-            try:
+        """Collective, between the hosts: raise unless all ranks have come to this use."""
+        group = control_group(self.dims.group("cp", "tp"), self.dims.ranks("cp", "tp"))
+        call = CollectiveCall(f"{name}() on the logits")
+        try:
+            if group.size > 1:
                 compare_calls([group], call, _ALL_RANKS_HINT, order_hint=_ALL_RANKS_HINT)
-            except RuntimeError as error:  # The others may have ended, or wait in another group.
-                message = f"This rank was waiting for {call.action}. {_ALL_RANKS_HINT} {error}"
-                raise type(error)(message) from None
+        except RuntimeError as error:  # The others may have ended, or wait in another group.
+            message = f"This rank was waiting for {call.action}. {_ALL_RANKS_HINT} {error}"
+            raise type(error)(message) from None
 
 
 class LazyLogits(Tensor):
@@ -130,7 +161,9 @@ class LazyLogits(Tensor):
     ) -> Statistics:
         """Collective: reduce over the vocabulary, for the function of this name."""
         self.calls.check_same_use(name)
-        return self.operands.statistics(self.tokens, targets, with_sum=with_sum)
+        # Or a rank that starts its backward pass would not hear of another's use of the logits.
+        in_backward = partial(self.calls.check_same_use, "backward")
+        return self.operands.statistics(self.tokens, targets, with_sum, in_backward)
 
     def full_tensor(self, name: str) -> Tensor:
         """Collective, the first time: return the full logits, for the function of this name."""
@@ -146,7 +179,7 @@ class LazyLogits(Tensor):
 
     def _compute(self, name: str) -> Tensor:
         self.calls.check_same_use(name)
-        if self.calls.made is not None and self.requires_grad:
+        if self.calls.is_requested and self.calls.made is not None and self.requires_grad:
             warnings.warn(
                 f"The model calls {name}() on its logits, which needs them in full. Its numbers "
                 "are right, but loss_parallel=True saves no memory.",
@@ -235,3 +268,8 @@ def _refuse(use: str) -> NoReturn:
         "that use. Pass it logits.as_subclass(torch.Tensor), which gathers them, or leave out "
         "loss_parallel."
     )
+
+
+def gather_logits(tensor: Tensor) -> Tensor:
+    """Collective for lazy logits: return them in full. Any other tensor is returned as it is."""
+    return tensor.full_tensor("gather") if isinstance(tensor, LazyLogits) else tensor

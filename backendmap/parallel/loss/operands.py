@@ -110,8 +110,18 @@ class LogitOperands:
         inputs, weights = self.inputs + other.inputs, self.weights + other.weights
         return replace(self.plus_bias(other.bias), inputs=inputs, weights=weights)
 
-    def statistics(self, tokens: Tensor, targets: Tensor | None, *, with_sum: bool) -> Statistics:
-        """Collective: reduce the logits of some tokens, each of which is named at most once."""
+    def statistics(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None,
+        with_sum: bool,
+        in_backward: Callable[[], None],
+    ) -> Statistics:
+        """Collective: reduce the logits of some tokens, each of which is named at most once.
+
+        Args:
+            in_backward: called before the first collective of the result's backward pass.
+        """
         index, count = tokens.flatten(), self.tokens.numel()
         ids = torch.full_like(index, IGNORE_INDEX) if targets is None else targets.flatten()
         inputs = [x.reshape(-1, x.shape[-1]) for x in self.inputs]
@@ -128,6 +138,8 @@ class LogitOperands:
         values = torch.stack(found, 1)
         if not is_picked:
             values = self._gather_sequence(values)[index]
+        if values.requires_grad:
+            values.register_hook(lambda _: in_backward())
         found = Statistics(*values.view(*tokens.shape, len(found)).unbind(-1))
         if self.offset is None:
             return found

@@ -279,5 +279,8 @@ def test_what_would_hang_or_lose_a_gradient_is_refused():
     assert f"size=(12, 5, {V})" in (f"{logits}" if bm.rank() else repr(logits))
     with pytest.raises(ValueError, match=r"max\(\) on the logits.*on every rank|Rank 0 called max"):
         model(ids) if bm.rank() else logits.max()
+    loss = entropy(logits := model(ids), ids)
+    with pytest.raises(ValueError, match="Use them on every rank"):
+        loss.backward() if bm.rank() else logits.argmax(-1)
     with pytest.warns(UserWarning, match="no effect on Sequential"):
         parallelize(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)), tp=2, loss_parallel=True)

@@ -1,0 +1,1 @@
+"""Tensor parallelism for ``nn.MultiheadAttention``, whose projections are not layers."""
