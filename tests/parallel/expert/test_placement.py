@@ -1,0 +1,282 @@
+"""Under `ep` each rank stores its own experts, and all else sees the logical model."""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.testing import assert_close
+
+import backendmap as bm
+from backendmap import checkpoint
+from backendmap.checkpoint.io.reader import FileReader
+from backendmap.integrations.transformers import from_pretrained
+from backendmap.parallel import parallelize
+from tests.integrations.test_pretrained import EXACT, assert_saves_alike
+from tests.support import mixtures, models, precision
+from tests.support.habits import assert_steps_alike, backward_alike, lm_loss, sgd, sharded
+from tests.support.oracle import assert_layouts_are_true, assert_same_state
+from tests.support.placements import local
+from tests.support.ranks import on_ranks
+from tests.support.saved import on_first_rank
+
+# The experts are sharded over two replicas; have one each; and are whole on two.
+SHARDED, SINGLE, COPIED = "dp=4 ep=2", "dp=4 ep=4", "dp=4 ep=2 dp_replicate=2"
+WITH_TP, TP_ALONE = "tp=2 dp=2 ep=2", "tp=4 ep=2"
+WITH_CP, CP_ALONE = "cp=2 dp=2 ep=2", "cp=2 tp=2 ep=4"
+FUSED, LISTED = "model.layers.0.mlp.experts.down_proj", "model.layers.1.mlp.experts.2.up.weight"
+
+
+def on_layouts(*layouts, quick=(), backends=("hf", "bmt")):
+    """Run a test with each layout. On CPUs, only the first on a `quick` backend is not thorough."""
+    default = [f"{backend} {layouts[0]}" for backend in quick]
+    cases = (f"{backend} {layout}" for backend in backends for layout in layouts)
+    return mixtures.on_ep(*default, thorough=[case for case in cases if case not in default])
+
+
+class Expert(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 5), nn.Linear(5, width)
+
+    def forward(self, x):
+        return self.down(self.up(x).tanh())
+
+
+class Listed(nn.Module):
+    """A list of four experts, of which the last is never chosen."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.router = nn.Linear(width, 3)
+        self.experts = nn.ModuleList(Expert(width) for _ in range(4))
+
+    def forward(self, hidden):
+        x = hidden.flatten(0, 1)
+        weights, chosen = self.router(x).softmax(-1).topk(2)
+        output = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            tokens, slots = torch.where(chosen == index)
+            if len(tokens):
+                served = expert(x[tokens]) * weights[tokens, slots, None]
+                output = output.index_add(0, tokens, served.to(x.dtype))
+        return output.view_as(hidden)
+
+
+def mixtral(experts=5, layers=1, dtype=torch.float64, **settings):
+    sizes = {"num_local_experts": experts, "num_hidden_layers": layers, "intermediate_size": 7}
+    return mixtures.mixture(dtype=dtype, **sizes | settings)
+
+
+def mixture(layout=()):
+    """Its layers have 5 fused experts, a list of 4, and 2 fused ones. Under cp there is no list."""
+    model = mixtral(layers=3)
+    model.model.layers[2].mlp = mixtral(experts=2).model.layers[0].mlp
+    if "cp" not in layout:
+        model.model.layers[1].mlp = Listed(16).to(bm.device(), torch.float64)
+    return model
+
+
+def torchs_clipping(model):
+    return nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+
+def both(model, plain, cls, **options):
+    return [bm.optimizer(model, cls, **options), cls(plain.parameters(), **options)]
+
+
+@on_layouts(SHARDED, SINGLE, COPIED, WITH_TP, TP_ALONE, WITH_CP, CP_ALONE, quick=["hf", "bmt"])
+def test_uneven_and_empty_shares_train_as_one_process(layout):
+    model = sharded(plain := mixture(layout), **layout)
+    assert_layouts_are_true(model, plain)
+    backward_alike(model, plain, 2)  # It accumulates into the first step.
+    assert_close(bm.clip_grad_norm_(model, 0.5), nn.utils.clip_grad_norm_(plain.parameters(), 0.5))
+    assert_steps_alike(model, plain, before_step=torchs_clipping, steps=1)
+    assert_steps_alike(model, plain, optimizers=both(model, plain, torch.optim.AdamW), steps=1)
+    assert_same_state(bm.convert(model, to="hf"), plain)
+    assert_close(model(models.batch(0)).logits, plain(models.batch(0)).logits)
+
+
+@on_layouts(SHARDED, SINGLE, COPIED, quick=["hf"])
+def test_a_rank_stores_its_own_experts_and_reads_and_writes_all(layout):
+    model, ep = sharded(plain := mixture(), **layout), layout["ep"]
+    stored = {name: local(param).numel() for name, param in model.named_parameters()}
+    copies = layout.get("dp_replicate", 1)
+    assert bm.average(stored[FUSED]) * 4 == copies * 5 * 16 * 7
+    assert stored[LISTED] == (5 * 16 if bm.rank() % ep == ep // 2 else 0)
+    assert bm.describe(model.model.layers[1].mlp.experts[2].up).shapes["weight"] == (5, 16)
+    for name in (FUSED, LISTED):
+        values = torch.rand_like(plain.get_parameter(name))
+        bm.write(model, name, values)
+        assert_close(bm.read(model, name), values)
+    model.load_state_dict(plain.state_dict())
+    assert_same_state(model, plain)
+
+
+@on_layouts("dp=8 ep=2 dp_replicate=2")
+def test_each_copy_of_the_experts_is_sharded_over_its_own_replicas(layout):
+    model = sharded(plain := mixtral(), **layout)
+    assert bm.average(local(dict(model.named_parameters())[FUSED]).numel()) * 8 == 2 * 5 * 16 * 7
+    optimizers = sgd(model, plain)
+    for step in range(2):
+        ids = models.batch(step)[:8]
+        lm_loss(model, ids[bm.rank(), None]).backward()
+        lm_loss(plain, ids).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    assert_same_state(model, plain)
+
+
+@on_layouts("tp=3 ep=3", quick=["hf"])
+def test_a_checkpoint_takes_the_next_step_under_another_layout(layout, tmp_path):
+    theirs = torch.optim.AdamW((plain := mixture()).parameters())
+    for step, sizes in enumerate([layout, {"tp": 3}, layout]):
+        model = sharded(mixture(), **sizes)
+        ours = bm.optimizer(model, torch.optim.AdamW)
+        if step:
+            checkpoint.load(tmp_path, model, ours)
+        assert_steps_alike(model, plain, optimizers=[ours, theirs], steps=1)
+        checkpoint.save(tmp_path, model, ours)
+
+
+def take_a_step(folder, layout, steps_before):
+    theirs = torch.optim.AdamW((plain := mixture()).parameters())
+    model = parallelize(mixture(), **layout)
+    ours = bm.optimizer(model, torch.optim.AdamW)
+    for _ in range(steps_before):
+        lm_loss(plain, models.batch(0)).backward()
+        theirs.step()
+        theirs.zero_grad()
+    if steps_before:
+        checkpoint.load(folder, model, ours)
+    assert_steps_alike(model, plain, optimizers=[ours, theirs], steps=1)
+    checkpoint.save(folder, model, ours)
+
+
+@pytest.mark.thorough
+def test_a_checkpoint_moves_between_backends_and_numbers_of_ranks(tmp_path):
+    runs = [("hf", 2, {"dp": 2, "ep": 2}), ("hf", 3, {"tp": 3})]
+    runs += [(backend, 4, {"dp": 4, "ep": 2}) for backend in ("bmt", "hf")]
+    for step, (backend, size, layout) in enumerate(runs):
+        bm.launch(take_a_step, size, args=(tmp_path, layout, step), backend=backend, device="cpu")
+        files = map(load_file, tmp_path.glob("*.safetensors"))
+        weights = (t for file in files for key, t in file.items() if key.startswith("model/"))
+        assert sum(map(torch.numel, weights)) == mixture().num_parameters()
+
+
+@on_layouts(SHARDED, TP_ALONE)
+def test_a_deep_copy_trains_on_its_own(layout):
+    model = sharded(plain := mixture(), **layout)
+    clone = copy.deepcopy(model)
+    assert_steps_alike(clone, copy.deepcopy(plain))
+    assert_steps_alike(model, plain)
+
+
+@on_layouts(SHARDED, TP_ALONE)
+def test_optimizers_that_need_full_tensors_get_them(layout, tmp_path):
+    model = sharded(plain := mixture(), **layout)
+    optimizers = both(model, plain, torch.optim.Adafactor)
+    assert_steps_alike(model, plain, optimizers=optimizers, steps=1)
+    checkpoint.save(tmp_path, model, optimizers[0])
+    optimizers[0] = bm.optimizer(model, torch.optim.Adafactor)
+    checkpoint.load(tmp_path, model, optimizers[0])
+    assert_steps_alike(model, plain, optimizers=optimizers, steps=1)
+    ours, theirs = ([dict(each.named_parameters())[LISTED]] for each in (model, plain))
+    muons = [bm.optimizer(model, torch.optim.Muon, params=ours), torch.optim.Muon(theirs)]
+    assert_steps_alike(model, plain, optimizers=muons, steps=1)
+    with pytest.raises(ValueError, match="LBFGS may depend on a weight's shape"):
+        bm.optimizer(model, torch.optim.LBFGS, params=ours)
+
+
+@on_layouts(SHARDED, SINGLE, TP_ALONE)
+def test_an_optimizer_and_hooks_follow_the_experts(layout):
+    model, plain = mixture(), mixture()
+    optimizers = sgd(model, plain)
+    for each in (model, plain):
+        for name in (FUSED, LISTED):
+            each.get_parameter(name).register_hook(lambda grad: grad / grad.norm())
+    model = parallelize(model, **layout)
+    for each in (model, plain):
+        late = dict(each.named_parameters())[LISTED.replace("up", "down")]
+        late.register_hook(lambda grad: grad.clamp(-1e-3, 1e-3))
+    backward_alike(model, plain, 2)
+    assert_steps_alike(model, plain, optimizers=optimizers)
+
+
+@on_layouts(SINGLE, SHARDED, TP_ALONE, backends=["hf"])
+def test_a_penalty_on_the_experts_has_the_full_value_and_gradient(layout):
+    def penalty(model, _, replica):
+        params = dict(model.named_parameters())
+        return (1 + replica) * (params[FUSED].square().sum() + params[LISTED].norm()) / 100
+
+    def loss(model, ids, replica):
+        return lm_loss(model, ids) + penalty(model, ids, replica)
+
+    model = sharded(plain := mixture(), **layout)
+    assert_steps_alike(model, plain, penalty, steps=1)
+    assert_steps_alike(model, plain, loss, steps=1)
+
+
+@on_layouts(SHARDED, WITH_TP)
+def test_replicas_on_different_paths_around_the_experts_train_as_one_process(layout):
+    def loss(model, ids, replica):
+        hidden = model.model(ids).last_hidden_state
+        return model.heads[replica % 2](hidden).square().mean()
+
+    plain = mixture()
+    plain.heads = nn.ModuleList([Expert(16), Expert(16)]).to(bm.device(), torch.float64)
+    model = sharded(plain, **layout, find_unused_parameters=True)
+    backward_alike(model, plain, 2, loss)
+    assert_steps_alike(model, plain, loss)
+
+
+@on_layouts(SHARDED, TP_ALONE)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpoints_keep_the_gradients(layout, reentrant):
+    plain = mixture().train()
+    plain.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_steps_alike(sharded(plain, **layout), plain)
+
+
+@on_layouts(SHARDED, COPIED)
+@pytest.mark.parametrize("name", precision.DTYPES)
+def test_mixed_precision_is_as_close_to_float32(layout, name):
+    # Each token goes to both experts, so that rounding changes no route.
+    model = sharded(plain := mixtral(2, dtype=torch.float32), **layout, precision=name)
+    precision.assert_as_close_as_autocast(model, plain, name)
+
+
+@on_layouts(SINGLE, SHARDED, WITH_TP, quick=["hf"])
+def test_from_pretrained_reads_only_the_ranks_own_experts(layout, tmp_path):
+    plain = mixtral(dtype=torch.float32, intermediate_size=512)
+    on_first_rank(lambda: plain.save_pretrained(tmp_path / "source"))
+    counts, backend = [], bm.parallel_dims(plain).backend
+    read_into, map_window = FileReader.read_into, FileReader.map_window
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            FileReader, "read_into", lambda r, b, at: counts.append(len(b)) or read_into(r, b, at)
+        )
+        patch.setattr(
+            FileReader, "map_window", lambda r, at, n: counts.append(n) or map_window(r, at, n)
+        )
+        model = from_pretrained(tmp_path / "source", backend, **layout)
+    own = len(range(bm.rank() % layout["ep"], 5, layout["ep"]))
+    assert sum(counts) < (own + 0.5) * 3 * 512 * 16 * 4
+    assert_same_state(model, plain, **EXACT)
+    assert_saves_alike(tmp_path, model, type(plain).from_pretrained(tmp_path / "source"))
+    assert_steps_alike(model, plain, steps=1)
+
+
+@on_ranks("hf", 4)
+def test_what_would_take_a_ranks_experts_for_all_is_refused(tmp_path):
+    model = sharded(mixture(), tp=2, dp=2, ep=4)
+    with pytest.raises(NotImplementedError, match="only a shard"):
+        model.save_pretrained(tmp_path, state_dict=model.state_dict())
+    with pytest.raises(RuntimeError, match="An initializer would take"):
+        nn.init.kaiming_uniform_(model.get_parameter(LISTED))
+    experts = model.model.layers[0].mlp.experts
+    state = experts.state_dict()
+    state._metadata[""]["ep_rank"] += 1
+    with pytest.raises(ValueError, match="from expert-parallel rank"):
+        experts.load_state_dict(state)
