@@ -36,7 +36,7 @@ def test_mixtral_verifies_with_context_parallelism(tp, cp, ep):
 
 
 def test_a_fault_in_the_exchange_is_found_in_its_layer(monkeypatch):
-    monkeypatch.setattr(routes, "sum_rows", lambda rows, _, count: rows.new_zeros(count, 6))
+    monkeypatch.setattr(routes, "sum_rows", lambda rows, _, count: rows[:1].repeat(count, 1))
     report = verify(toy("stacked"), toy_inputs(), ep=2)
     assert (report.ok, report.module) == (False, "layers.0.experts")
 
