@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,18 +16,19 @@ from torch import nn
 
 from backendmap._compat.compile import dynamo_disable
 from backendmap.core import fqn
-from backendmap.core.fqn import PlanError
 from backendmap.core.imports import isinstance_by_name
 from backendmap.integrations.transformers import masks
 from backendmap.integrations.transformers.models import is_transformers_model
 from backendmap.model import containers, module_state, signature, traversal
 from backendmap.parallel.context import tensor
-from backendmap.parallel.context.plan import TOKENWISE, CPInput, CPOutput, CPPlan, ParamId
+from backendmap.parallel.context.plan import GATHERED, TOKENWISE, CPInput, CPOutput, CPPlan, ParamId
 from backendmap.parallel.context.seq_layout import FEWEST_PER_RANK
 from backendmap.parallel.context.state import CPState, ForwardState
 
 _LAYER = "transformers.modeling_layers.GradientCheckpointingLayer"
 _IMPLEMENTATION = "_attn_implementation_internal"
+# What the code of a state-space layer or of linear attention names.
+_RECURRENCE = re.compile(r"recurrent_state|linear_cache|ssm_state|(\b|_)scan(\b|_)")
 
 
 def outermost_models(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -45,54 +48,64 @@ def _get_decoder(model: Any) -> nn.Module:
 
 def _has_token_loss(model: nn.Module) -> bool:
     """Whether a model ends in transformers' common next-token loss, which shifts no logits."""
-    if "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
+    if "loss_function" not in _code_names(type(model).forward):
         return False
     is_causal = getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
     return is_causal and signature.get_method(model, "generate") is not None
 
 
+def _find_layer_lists(owner: Any) -> list[nn.Module]:
+    """Return the lists of layers in a model's decoder."""
+    lists = [m for m in _get_decoder(owner).modules() if isinstance(m, nn.ModuleList) and len(m)]
+
+    def having(is_layer: Callable[[nn.Module], bool]) -> list[nn.Module]:
+        return [each for each in lists if all(map(is_layer, map(traversal.unwrap, each)))]
+
+    def takes_mask(layer: nn.Module) -> bool:
+        return "attention_mask" in signature.positional_names(layer)[1:]
+
+    # The layers of a few older models have no base class of transformers'.
+    return having(lambda layer: isinstance_by_name(layer, _LAYER)) or having(takes_mask)[:1]
+
+
+def _code_names(function: Any) -> set[str]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return {*code.co_names, *code.co_varnames} if code else set()
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    return any(map(_RECURRENCE.search, _code_names(type(module).forward)))
+
+
 def default_cp_plan(model: nn.Module) -> CPPlan:
     """Return a plan that shards only the layers' hidden states, after positions and masks exist."""
     plan: CPPlan = {}
+    gathered: dict[str, str] = {}
     for prefix, owner in outermost_models(model):
-        decoder = set(_get_decoder(owner).modules())
+        decoder, lists = set(_get_decoder(owner).modules()), _find_layer_lists(owner)
+        layers = [traversal.unwrap(layer) for each in lists for layer in each.children()]
+        inside = {module for layer in layers for module in layer.modules()} - set(layers)
         for own, module in traversal.named_modules(owner):
             name = traversal.join_name(prefix, own) if own else prefix
-            if module not in decoder:
+            if module not in decoder or any(fqn.is_within(name, outer) for outer in gathered):
                 continue
-            if isinstance(module, nn.ModuleList) and len(module):
-                if all(isinstance_by_name(traversal.unwrap(layer), _LAYER) for layer in module):
+            if isinstance(module, nn.ModuleList):
+                if module in lists:
                     plan[f"{name}.*"] = {ParamId(index=0): CPInput(1)}
                     if not _has_token_loss(owner):
                         plan[f"{name}.{len(module) - 1}"] = [CPOutput(1)]
             elif own.endswith(".experts") and not isinstance(module, nn.ModuleDict):
                 plan[name] = TOKENWISE
+            elif module in inside and _is_recurrent(module):
+                plan[name], gathered[name] = GATHERED, type(module).__name__
+    if gathered:
+        warnings.warn(
+            f"{', '.join(dict.fromkeys(gathered.values()))} carries a state along the sequence, "
+            "so under cp each rank runs it on all tokens, and only the rest of the model is "
+            "sharded. With activation checkpointing, a rank holds those of one layer at a time.",
+            stacklevel=1,
+        )
     return plan
-
-
-def check_cp_support(model: nn.Module, split: set[str]) -> None:
-    """Raise now if the first call would. ``split`` names the modules with sharded inputs."""
-    for prefix, owner in outermost_models(model):
-        layers = [
-            (n, m)
-            for n, m in traversal.named_modules(model)
-            if n in split and isinstance_by_name(m, _LAYER)
-        ]
-        layers = [(name, layer) for name, layer in layers if fqn.is_within(name, prefix)]
-        if layers and not getattr(_get_decoder(owner), "_supports_sdpa", True):
-            raise PlanError(
-                prefix,
-                f"{type(owner).__name__} has no attention by scaled_dot_product_attention, which "
-                "is what context parallelism overrides. Use tp or dp for it.",
-            )
-        for name, layer in layers:
-            for own, module in traversal.named_modules(layer):
-                if isinstance(module, nn.Conv1d) and module.kernel_size != (1,):
-                    raise PlanError(
-                        traversal.join_name(name, own),
-                        "it is a convolution over the sequence, which context parallelism cannot "
-                        "shard. Use tp or dp for this model.",
-                    )
 
 
 @dataclass
@@ -106,16 +119,25 @@ class _RestoreAttention:
         vars(self.config)[_IMPLEMENTATION] = self.original
 
 
-def _get_substitute(name: str | None) -> str | None:
-    """Return the attention that means the same and calls ``scaled_dot_product_attention``.
+def _get_substitute(model: Any, name: str | None) -> str | None:
+    """Return the attention that means the same, and that context parallelism overrides.
 
-    None for a user's own, which stays, and whose operations are checked as all others are.
+    None for a user's own or a hand-written one, which stays, and whose operations are checked.
     """
-    if name in (None, "eager", "flex_attention"):
-        return "sdpa"
-    from backendmap.integrations.transformers import flash_attention  # It imports transformers.
+    # These import transformers.
+    from backendmap.integrations.transformers import eager_attention, flash_attention
 
-    if flash_attention.is_flash(str(name)):
+    own = (type(m) for m in model.modules() if vars(m).get("config") is model.config)
+    functions = set(filter(None, map(eager_attention.find_eager_function, own)))
+    if name in (None, "eager", "flex_attention"):
+        # Some versions of transformers have "sdpa" drop a soft cap in silence.
+        needs_more = any(_code_names(each) & {"softcap", "sinks"} for each in functions)
+        if model._supports_sdpa and not needs_more:
+            return "sdpa"
+        if functions:
+            eager_attention.register()
+            return eager_attention.NAME
+    elif flash_attention.is_flash(str(name)) and (model._supports_sdpa or functions):
         flash_attention.register()
         return flash_attention.NAME
     return None
@@ -125,6 +147,7 @@ def install_cp_hooks(model: nn.Module, cp_state: CPState) -> None:
     """Hook masks, caches and outputs, and switch the attention. Call it after the plan's hooks."""
     for _, owner in outermost_models(model):
         hook = _ModelHook(cp_state)
+        layers = {layer for each in _find_layer_lists(owner) for layer in each.children()}
         for _, module in traversal.named_modules(owner):
             if is_transformers_model(module):
                 module_state.track(
@@ -133,12 +156,12 @@ def install_cp_hooks(model: nn.Module, cp_state: CPState) -> None:
                     module.register_forward_hook(hook.after, always_call=True),
                 )
                 original = vars(module.config).get(_IMPLEMENTATION)
-                if module._supports_sdpa and (name := _get_substitute(original)):
+                if name := _get_substitute(module, original):
                     module_state.track(module, _RestoreAttention(module.config, original))
                     vars(module.config)[_IMPLEMENTATION] = name
-                    if original in (None, "eager"):
-                        hook.eager_configs.append(module.config)
-            elif isinstance_by_name(module, _LAYER):
+                if original in (None, "eager"):
+                    hook.eager_configs.append(module.config)
+            elif module in layers or isinstance_by_name(module, _LAYER):
                 module_state.track(
                     module, module.register_forward_pre_hook(_drop_cache, with_kwargs=True)
                 )

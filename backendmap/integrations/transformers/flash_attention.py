@@ -21,6 +21,7 @@ from transformers.masking_utils import flash_attention_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from backendmap._compat.compile import dynamo_disable
+from backendmap.integrations.transformers.eager_attention import attend_in_tiles
 from backendmap.parallel.context import tensor
 from backendmap.parallel.context.attention.masks import LazyMask
 from backendmap.parallel.context.state import ContextParallelError
@@ -68,13 +69,14 @@ def _attend(
     is_causal: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    for name, what in ("softcap", "a soft cap"), ("s_aux", "sinks"), ("block_table", "paging"):
+    for name, what in ("block_table", "paging"), ("indices", "a learned choice of keys"):
         if kwargs.get(name) is not None:
-            _refuse(module, f"it lacks {what}. Use tp or dp for this model.")
+            _refuse(module, f'it lacks {what}. Load the model with attn_implementation="eager".')
     causal = module.is_causal if is_causal is None else is_causal
     options: dict[str, Any] = {"dropout": dropout, "scaling": scaling, "is_causal": causal}
+    options |= {name: kwargs[name] for name in ("softcap", "s_aux") if kwargs.get(name) is not None}
     if attention_mask is not None and attention_mask.dim() != 2:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        return _attend_with_mask(module, query, key, value, attention_mask, **options)
     shape = len(query), int(query.shape[2]), int(key.shape[2])
     arguments = [attention_mask, *map(kwargs.get, _DOCUMENT_ARGUMENTS)]
     bounds = _once(
@@ -99,7 +101,15 @@ def _attend(
         reach = before, 0 if causal else after
         make = partial(_lazy_mask, shape, query.device, attention_mask, bounds, reach)
         mask = _once(query, arguments, (shape, reach), make)
-    return sdpa_attention_forward(module, query, key, value, mask, **options)
+    return _attend_with_mask(module, query, key, value, mask, **options)
+
+
+def _attend_with_mask(module: nn.Module, *given: Any, **options: Any) -> tuple[Tensor, None]:
+    if options.keys().isdisjoint(("softcap", "s_aux")):
+        return sdpa_attention_forward(module, *given, **options)
+    query, *_, mask = given
+    is_causal = options["is_causal"] and mask is None and query.shape[2] > 1
+    return attend_in_tiles(*given, **options | {"is_causal": is_causal})
 
 
 def _once(query: Tensor, arguments: list[Any], settings: object, compute: Callable[[], Any]) -> Any:

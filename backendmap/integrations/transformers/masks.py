@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 import torch
 
 from backendmap.parallel.context import tensor
-from backendmap.parallel.context.attention.masks import LazyMask, Uniformity
+from backendmap.parallel.context.attention.masks import HiddenRows, LazyMask, Uniformity
 
 _ROWS_AT_ONCE = 1024
+_WRAPPED = "sdpa", "eager"
 
 
 class MaskOptions(NamedTuple):
     """How to make the masks of one call.
 
     Attributes:
-        eager_configs: the configs whose attention was "eager" before it was switched.
+        eager_configs: the configs whose attention is "eager", or was before it was switched.
         shortest_sharded: the length from which a sequence is sharded; infinite if none is.
     """
 
@@ -38,41 +39,79 @@ def start_lazy_masks(options: MaskOptions) -> None:
     """Have transformers make lazy masks on this thread, until ``stop_lazy_masks``.
 
     Models of transformers compare their attention's name with "sdpa", so a name of our own would
-    change their paths. The mask function of that name is wrapped instead, and only for the call.
+    change their paths. Its own mask functions are wrapped instead, and only for the call.
     """
     with _lock:
         table = _mask_functions()
-        if getattr(table["sdpa"], "func", None) is not _lazy_sdpa_mask:
-            table["sdpa"] = partial(_lazy_sdpa_mask, table["sdpa"])
+        for name in _WRAPPED:
+            if getattr(table[name], "func", None) is not _make_mask:
+                table[name] = partial(_make_mask, name, table[name])
         _options[threading.get_ident()] = options
 
 
 def stop_lazy_masks() -> None:
-    """Stop lazy masks on this thread. The last thread restores transformers' mask function."""
+    """Stop lazy masks on this thread. The last thread restores transformers' mask functions."""
     with _lock:
         if _options.pop(threading.get_ident(), None) is None or _options:
             return
         table = _mask_functions()
-        if getattr(table["sdpa"], "func", None) is _lazy_sdpa_mask:
-            (original,) = table["sdpa"].args
-            # Deleting uncovers the class's own entry, which another override may have hidden.
-            del table["sdpa"]
-            if table["sdpa"] is not original:
-                table["sdpa"] = original
+        for name in _WRAPPED:
+            if getattr(table[name], "func", None) is _make_mask:
+                _, original = table[name].args
+                # Deleting uncovers the class's own entry, which another override may have hidden.
+                del table[name]
+                if table[name] is not original:
+                    table[name] = original
 
 
 def _mask_functions() -> Any:
     return sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS
 
 
-def _lazy_sdpa_mask(dense: Callable[..., Any], /, *args: Any, **kwargs: Any) -> torch.Tensor | None:
-    options = _options.get(threading.get_ident())
+def _make_mask(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    options, utils = _options.get(threading.get_ident()), sys.modules["transformers.masking_utils"]
     if options is None or args:
-        return dense(*args, **kwargs)
+        return original(*args, **kwargs)
     is_eager = any(kwargs.get("config") is config for config in options.eager_configs)
     is_sharded = kwargs["q_length"] >= options.shortest_sharded
-    if not (is_sharded or is_eager):
-        return dense(**kwargs)
+    dtype = kwargs.get("dtype", torch.float32)
+    if name == "eager":
+        if not is_sharded or original is not utils.eager_mask:
+            return original(**kwargs)
+        is_padded = is_eager and kwargs.get("attention_mask") is not None
+        mask = _lazy_mask(utils.sdpa_mask, kwargs)
+        if mask is None:  # There is no padding, and "sdpa" would have done without a mask.
+            kwargs = kwargs | {"allow_is_causal_skip": False, "attention_mask": None}
+            mask = _lazy_mask(utils.sdpa_mask, kwargs)
+            return mask if mask is None else _as_additive(mask, dtype, is_causal=True)
+        return _as_additive(mask, dtype, _find_hidden_rows(mask, dtype) if is_padded else None)
+    mask = _lazy_mask(original, kwargs) if is_sharded or is_eager else original(**kwargs)
+    if mask is None or not is_eager or kwargs.get("attention_mask") is None:
+        return mask
+    # Under eager attention's own mask, a hidden row averages all values, and left padding has one.
+    if (hidden_rows := _find_hidden_rows(mask, dtype)) is None:
+        return mask
+    additive = _as_additive(mask, dtype, hidden_rows)
+    # torch's fused kernel gets that row's gradient wrong, and passes over a mask that needs one.
+    return (
+        additive if is_sharded else additive.materialize().requires_grad_(torch.is_grad_enabled())
+    )
+
+
+def _as_additive(
+    mask: LazyMask,
+    dtype: torch.dtype,
+    hidden_rows: HiddenRows | None = None,
+    is_causal: bool = False,
+) -> LazyMask:
+    additive = LazyMask.create(mask.shape, mask.device, mask.window, mask.uniformity, dtype)
+    additive.hidden_rows, additive.is_causal = hidden_rows, is_causal
+    return additive
+
+
+def _lazy_mask(dense: Callable[..., Any], given: dict[str, Any]) -> LazyMask | None:
+    """Return the boolean mask that ``dense`` makes; None where that does without one."""
+    kwargs = dict(given)
     for length in ("q_length", "kv_length"):
         kwargs[length] = int(kwargs[length])
     on_host: dict[str, Any] = kwargs | {"device": "cpu", "use_vmap": False, "attention_mask": None}
@@ -98,13 +137,7 @@ def _lazy_sdpa_mask(dense: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
     shape = kwargs["batch_size"], 1, kwargs["q_length"], kwargs["kv_length"]
     uniformity = _band_uniformity(dense, on_host, may_be_padded=padding is not None)
-    mask = LazyMask.create(shape, torch.device(kwargs.get("device", "cpu")), window, uniformity)
-    if not (is_eager and kwargs.get("attention_mask") is not None and _has_hidden_row(mask)):
-        return mask
-    # Under eager attention's own mask, such a row averages all values, and left padding has one.
-    additive = sys.modules["transformers.masking_utils"].eager_mask(**kwargs)
-    # torch's fused kernel gets that row's gradient wrong, and passes over a mask that needs one.
-    return additive.requires_grad_(torch.is_grad_enabled() and not is_sharded)
+    return LazyMask.create(shape, torch.device(kwargs.get("device", "cpu")), window, uniformity)
 
 
 def _band_uniformity(
@@ -151,10 +184,12 @@ def _is_band(function: Any) -> bool:
     return any(code is band.__code__ for band in bands)
 
 
-def _has_hidden_row(mask: LazyMask) -> bool:
+def _find_hidden_rows(mask: LazyMask, dtype: torch.dtype) -> HiddenRows | None:
     rows, columns = map(range, mask.shape[2:])
     chunks = (rows[start : start + _ROWS_AT_ONCE] for start in rows[::_ROWS_AT_ONCE])
-    return not torch.stack([mask.window(chunk, columns).any(-1).all() for chunk in chunks]).all()
+    sees_key = torch.cat([mask.window(chunk, columns).any(3, True) for chunk in chunks], 2)
+    zero = sees_key.new_zeros((), dtype=dtype)
+    return HiddenRows.find(zero.where(sees_key, torch.finfo(dtype).min))
 
 
 def _all_visible(batch: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:

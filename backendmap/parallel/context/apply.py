@@ -13,8 +13,14 @@ from backendmap.core.messages import format_choices
 from backendmap.model import module_state, traversal
 from backendmap.model.integration import get_integrations, is_library_model
 from backendmap.parallel.context.attention.registry import AttentionConfig, AttentionRegistry
-from backendmap.parallel.context.hooks import GatherHook, SplitHook, TokenwiseHook, locate_argument
-from backendmap.parallel.context.plan import CPPlan, splits_output
+from backendmap.parallel.context.hooks import (
+    GatheredHook,
+    GatherHook,
+    SplitHook,
+    TokenwiseHook,
+    locate_argument,
+)
+from backendmap.parallel.context.plan import GATHERED, TOKENWISE, CPPlan, splits_output
 from backendmap.parallel.context.root_hook import RootHook
 from backendmap.parallel.context.state import CPState
 from backendmap.registry.config import ConfigBundle
@@ -52,11 +58,8 @@ def bind_cp_plan(model: nn.Module, plan: CPPlan) -> list[tuple[str, Any]]:
                 if not splits_output(spec):
                     locate_argument(name, modules[name], key)
             entries.append((name, entry))
-    split = {name for name, entry in entries if isinstance(entry, dict) and entry}
-    if not split:
+    if not any(isinstance(entry, dict) and entry for _, entry in entries):
         raise ValueError("The cp_plan splits nothing. Give it a {ParamId(...): CPInput(...)}.")
-    for integration in get_integrations():
-        integration.check_cp_support(model, split)
     return entries
 
 
@@ -77,7 +80,7 @@ def apply_cp(model: nn.Module, entries: list[tuple[str, Any]], cp_state: CPState
         if after is not None:
             module_state.track(module, module.register_forward_hook(after, **options))
 
-    tokenwise = [name for name, entry in entries if isinstance(entry, str)]
+    tokenwise = [name for name, entry in entries if entry == TOKENWISE]
     # In the order in which hooks must run, on a module that has several.
     for name, module in roots:
         add_hooks(module, partial(root_hook.before, name))
@@ -87,6 +90,9 @@ def apply_cp(model: nn.Module, entries: list[tuple[str, Any]], cp_state: CPState
             add_hooks(modules[name], split_hook.before, split_hook.after)
         elif isinstance(entry, list):
             add_hooks(modules[name], after=GatherHook(name, cp_state, entry).after)
+        elif entry == GATHERED:
+            gathered_hook = GatheredHook(name, cp_state)
+            add_hooks(modules[name], gathered_hook.before, gathered_hook.after)
     for name in tokenwise:
         tokenwise_hook = TokenwiseHook(name, cp_state)
         add_hooks(

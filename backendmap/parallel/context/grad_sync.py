@@ -82,6 +82,8 @@ class CPGradReducer:
             return []
         params = []
         for ref in traversal.unique_refs(traversal.parameter_refs(self._model)):
+            if ref._is_ep_sharded:  # Experts have replicas of their own.
+                continue
             piece = ref.backend_and_piece(tp_local=True)[1] if ref.raw.requires_grad else None
             if piece is not None and hasattr(piece.tensor, "device_mesh"):
                 self._check_group_size(f"The mesh of {ref.path}", piece.tensor.device_mesh.size())

@@ -15,7 +15,9 @@ from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap.core.fqn import PlanError
 from backendmap.model import containers, signature
-from backendmap.parallel.context import graph, seq_collectives
+from backendmap.parallel.context import graph
+from backendmap.parallel.context.attention.sdpa import check_recomputable
+from backendmap.parallel.context.lengths import global_shape
 from backendmap.parallel.context.plan import (
     CPInput,
     CPOutput,
@@ -31,8 +33,8 @@ from backendmap.parallel.context.tensor import (
     full_tensor,
     get_seq_dim,
     replicate,
+    shard_tensor,
     to_local,
-    wrap_result,
     wrap_sharded,
 )
 
@@ -185,9 +187,7 @@ class SplitHook(_EntryHook):
             self.cp_state.has_split |= is_sharded
         if not is_sharded:
             return value
-        with no_torch_function_subclass():
-            full = replicate(value, self.cp_state)
-            return wrap_result(seq_collectives.split_sequence(full, SeqDim(dim, layout)))
+        return shard_tensor(value, SeqDim(dim, layout))
 
 
 @dataclass(eq=False)
@@ -229,6 +229,41 @@ class GatherHook(_EntryHook):
         return full_tensor(value)
 
 
+class GatheredHook(_EntryHook):
+    """Runs a "gathered" module on the full sequence, and shards its first output as its input."""
+
+    _input: tuple[list[int], SeqDim] | None = None
+
+    @dynamo_disable
+    def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        found, self._input = _first_sharded((args, kwargs)), None
+        if found is None:
+            return None
+        check_recomputable()
+        with no_torch_function_subclass():
+            self._input = global_shape(*found)[: found[1].dim + 1], found[1]
+        return containers.map_tensors(full_tensor, (args, kwargs))
+
+    @dynamo_disable
+    def after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if self._input is None:
+            return None
+        shape, seq_dim = self._input
+        key, value = next(iter(self._get_outputs(output).items()))
+        if not isinstance(value, torch.Tensor) or list(value.shape[: len(shape)]) != shape:
+            raise PlanError(
+                self.name,
+                f'it is "gathered", but its first output does not begin with the sizes {shape} of '
+                "its input. Give that entry to a module around it.",
+            )
+        return self._replace_outputs(output, {key: shard_tensor(value, seq_dim)})
+
+
+def _first_sharded(values: Any) -> tuple[torch.Tensor, SeqDim] | None:
+    tensors = signature.tensors_in(values)
+    return next(((t, seq_dim) for t in tensors if (seq_dim := get_seq_dim(t))), None)
+
+
 class TokenwiseHook(_EntryHook):
     """Runs a "tokenwise" module on local tensors, unchecked, and tags its outputs as its input."""
 
@@ -237,8 +272,7 @@ class TokenwiseHook(_EntryHook):
 
     @dynamo_disable
     def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        tensors = signature.tensors_in((args, kwargs))
-        found = next(((t, seq_dim) for t in tensors if (seq_dim := get_seq_dim(t))), None)
+        found = _first_sharded((args, kwargs))
         self._input = None if found is None else (to_local(found[0]).shape, found[1])
         if found is None:
             return None

@@ -111,6 +111,13 @@ def _index(arguments: dict[str, Any]) -> Operands:
         yield from _embedding(arguments["self"], *used[0])
 
 
+def _searchsorted(arguments: dict[str, Any]) -> Operands:
+    if isinstance(values := arguments["self"], torch.Tensor):
+        yield values, range(values.dim())
+        if arguments["sorted_sequence"].dim() > 1:
+            yield _mix_dims(arguments["sorted_sequence"], [-1])
+
+
 def _repeat(arguments: dict[str, Any]) -> Operands:
     # Repeated tokens are like tokens that are flattened with a batch.
     yield _align_right(arguments["self"], len(arguments["repeats"]))
@@ -150,6 +157,7 @@ _RULES: dict[str, Rule] = {
     ),
     "index": _index,
     "repeat": _repeat,
+    "searchsorted": _searchsorted,
     "cat": _cat,
     "stack": _stack,
     "constant_pad_nd": _pad,

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from backendmap.parallel.context import op_rules, seq_collectives
+from backendmap.parallel.context.attention.masks import LazyMask
 from backendmap.parallel.context.lengths import FullLength, global_shape
 from backendmap.parallel.context.seq_dim import (
     PICKS_ERROR,
@@ -70,6 +71,11 @@ def split_if_full(value: Any, shard: Tensor, seq_dim: SeqDim) -> Any:
     if not _covers_sequence(value, shard, seq_dim):
         return value
     dim = seq_dim.dim + value.dim() - shard.dim()
+    if isinstance(value, LazyMask) and not value.dense and dim == 2 and seq_dim.is_unmerged(shard):
+        layout = seq_dim.layout
+        return set_seq_dim(
+            value.read_rows(layout.held[layout.cp_state.group.rank]), SeqDim(2, layout)
+        )
     return seq_collectives.split_sequence(value, seq_dim._replace(dim=dim))
 
 
@@ -83,6 +89,14 @@ def writes_to_full(name: str, args: tuple[Any, ...]) -> bool:
             not _is_basic(args[1]) or _covers_sequence(args[0].detach()[args[1]], shard, seq_dim)
         )
     return _broadcasts(name) and bool(seq_dim) and _covers_sequence(args[0], shard, seq_dim)
+
+
+def moves_tokens(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether a call scatters values along the sequence of a sharded tensor."""
+    if name not in ("scatter_add", "scatter_add_") or len(args) < 2:
+        return False
+    seq_dim = read_seq_dim(args[0])
+    return seq_dim is not None and args[1] % args[0].dim() == seq_dim.dim
 
 
 @cache

@@ -10,6 +10,7 @@ from backendmap.core import config_files
 from backendmap.model.integration import get_integrations
 
 TOKENWISE = "tokenwise"
+GATHERED = "gathered"
 
 
 def _check_integer(name: str, value: object, minimum: int | None, *, optional: bool = True) -> None:
@@ -142,12 +143,13 @@ def _convert_spec(value: Any) -> Any:
 
 def _parse_entry(entry: Any) -> Splits | Gathers | str:
     if isinstance(entry, str):
-        if entry.strip().lower() != TOKENWISE:
+        word = entry.strip().lower()
+        if word not in (TOKENWISE, GATHERED):
             raise ValueError(
-                f'the only word that an entry can be is "{TOKENWISE}", found {entry!r:.40}. For '
-                "styles of tensor parallelism, write ParallelPlan(tp_plan=...)."
+                f'the only words that an entry can be are "{TOKENWISE}" and "{GATHERED}", found '
+                f"{entry!r:.40}. For styles of tensor parallelism, write ParallelPlan(tp_plan=...)."
             )
-        return TOKENWISE
+        return word
     if isinstance(entry, Mapping):
         return dict(_parse_split(*pair) for pair in entry.items())
     return _parse_specs(entry if isinstance(entry, list | tuple) else [entry], CPOutput)

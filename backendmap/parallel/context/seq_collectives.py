@@ -12,7 +12,7 @@ import torch
 
 from backendmap.distributed import autograd
 from backendmap.parallel.context.seq_dim import SeqDim, set_seq_dim
-from backendmap.parallel.context.seq_layout import Ranges, local_ranges, num_tokens
+from backendmap.parallel.context.seq_layout import Ranges, intersect, local_ranges, num_tokens
 
 Shape = Sequence[int]
 
@@ -61,10 +61,30 @@ def split_sequence(full: torch.Tensor, seq_dim: SeqDim) -> torch.Tensor:
 
 def gather_sequence(shard: torch.Tensor, seq_dim: SeqDim) -> torch.Tensor:
     """Collective: return the full sequence from each rank's shard."""
+    seq_dim.layout.cp_state.mark_combined()
+    return all_gather_tokens(shard, seq_dim)
+
+
+def all_gather_tokens(shard: torch.Tensor, seq_dim: SeqDim) -> torch.Tensor:
+    """Collective: as ``gather_sequence``, for an operand whose result stays sharded."""
     dim, layout, inner = seq_dim
     group = layout.cp_state.group
-    layout.cp_state.mark_combined()
     owned = owned_tokens(shard.unflatten(dim, (-1, layout.local_length, inner)), seq_dim, dim + 1)
     shapes = [replace_sizes(owned.shape, {dim + 1: num_tokens(ranges)}) for ranges in layout.owned]
     shards = autograd.all_to_all([owned] * group.size, dict(enumerate(shapes)), group)
     return cat_in_sequence_order(shards, layout.owned, dim + 1).flatten(dim, dim + 2)
+
+
+def fetch_tokens(shard: torch.Tensor, seq_dim: SeqDim, needed: Sequence[Ranges]) -> torch.Tensor:
+    """Collective: return the tokens that this rank needs. ``needed`` has each rank's positions."""
+    dim, layout, _ = seq_dim
+    group = layout.cp_state.group
+    held, owned = layout.held[group.rank], layout.owned[group.rank]
+    sends = [
+        shard.index_select(dim, positions(local_ranges(intersect(own, owned), held), shard.device))
+        for own in needed
+    ]
+    incoming = [intersect(needed[group.rank], own) for own in layout.owned]
+    shapes = [replace_sizes(shard.shape, {dim: num_tokens(ranges)}) for ranges in incoming]
+    received = autograd.all_to_all(sends, dict(enumerate(shapes)), group)
+    return cat_in_sequence_order(received, incoming, dim)

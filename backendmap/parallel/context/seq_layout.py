@@ -136,6 +136,13 @@ class SeqLayout:
         return self.with_segments(found) if stop <= offset else None
 
 
+def intersect(first: Ranges, second: Ranges) -> Ranges:
+    """Return the positions that are in both."""
+    return merge_ranges(
+        range(max(a.start, b.start), min(a.stop, b.stop)) for a in first for b in second
+    )
+
+
 def local_ranges(inner: Ranges, outer: Ranges) -> Ranges:
     """Return where the positions ``inner`` lie in a tensor that holds ``outer``."""
     return merge_ranges(

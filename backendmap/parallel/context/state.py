@@ -16,7 +16,10 @@ from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.rng import RNGTracker
 from backendmap.parallel.context.seq_layout import SeqLayout
 
-GATHER_HINT = "Change the cp_plan to gather the sequence before that, or to split it after."
+GATHER_HINT = (
+    "Change the cp_plan to gather the sequence before that, to split it after, or to give the "
+    'module the entry "gathered".'
+)
 TOKENWISE_HINT = (
     'If a module does this for each token alone, give it the entry "tokenwise" in the cp_plan.'
 )

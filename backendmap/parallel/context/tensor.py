@@ -16,8 +16,17 @@ from backendmap._compat.dispatch import no_torch_function_subclass, redispatch_f
 from backendmap._compat.pytree import tree_map_only
 from backendmap.distributed import autograd
 from backendmap.model.shard_info import Marked
-from backendmap.parallel.context import gradients, graph, lengths, losses, operands, seq_collectives
-from backendmap.parallel.context.attention import sdpa
+from backendmap.parallel.context import (
+    convolution,
+    gradients,
+    graph,
+    lengths,
+    losses,
+    operands,
+    products,
+    seq_collectives,
+)
+from backendmap.parallel.context.attention import scores, sdpa
 from backendmap.parallel.context.local_sum import LOCAL_SUM_ERROR, LocalSum, mark_local_sum
 from backendmap.parallel.context.propagation import MixesError, SeqPropagationMode
 from backendmap.parallel.context.seq_dim import SeqDim, get_tag, read_seq_dim, set_seq_dim
@@ -46,11 +55,15 @@ def _deepcopy(tensor: torch.Tensor, memo: Any) -> torch.Tensor | None:
 # Each takes local tensors, tags its result, and returns None to leave the call to torch.
 _OVERRIDES: dict[Any, Callable[..., torch.Tensor | None]] = {
     functional.scaled_dot_product_attention: sdpa.context_parallel_sdpa,
+    sdpa.attention: partial(sdpa.context_parallel_sdpa, enable_gqa=True),
+    functional.conv1d: convolution.conv1d,
     **losses.OVERRIDES,
+    **products.OVERRIDES,
     functional.one_hot: _one_hot,
     torch.Tensor.__deepcopy__: _deepcopy,
     autograd.linear_map: _tp_collective,
 }
+_ATTENTIONS = functional.scaled_dot_product_attention, sdpa.attention
 # The calls inside these must reach __torch_function__ again.
 _COMPOSITES = {
     functional.multi_head_attention_forward,
@@ -82,6 +95,11 @@ class SeqShardedTensor(torch.Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if len(types) > 1 and any(issubclass(each, Marked) for each in types):
             return NotImplemented  # A sharded parameter goes first, and comes back as a plain one.
+        if scores.LazyScores in types:
+            return NotImplemented
+        may_defer = name in scores.PRODUCTS and _is_deferrable(args, kwargs)
+        if may_defer and (lazy := scores.defer_product(name, args, kwargs)) is not None:
+            return lazy
         if func in _COMPOSITES:
             return redispatch_function(func, types, args, kwargs)
         if func in _BACKWARDS and (in_backward() or not _is_in_call(*args)):
@@ -155,11 +173,19 @@ def get_seq_dim(tensor: torch.Tensor) -> SeqDim | None:
 
 def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Collective if the tensor is sharded: return it with the full sequence."""
+    tensor = tensor.materialize() if isinstance(tensor, scores.LazyScores) else tensor
     seq_dim = get_seq_dim(tensor)
     if seq_dim is None:
         return tensor
     full = seq_collectives.gather_sequence(to_local(tensor), seq_dim)
     return gradients.count_once(full, seq_dim.layout.cp_state.group) if full.requires_grad else full
+
+
+def shard_tensor(tensor: torch.Tensor, seq_dim: SeqDim) -> torch.Tensor:
+    """Collective in backward: return this rank's tokens of a replicated tensor."""
+    with no_torch_function_subclass():
+        full = replicate(tensor, seq_dim.layout.cp_state)
+        return wrap_result(seq_collectives.split_sequence(full, seq_dim))
 
 
 def _iter_tensors(values: Any) -> Iterator[torch.Tensor]:
@@ -274,6 +300,8 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(args[0], partial(_call_hook, args[1], seq_dim))
     if operands.writes_to_full(name, args):
         return func(*_map_operands(full_tensor, args), **_map_operands(full_tensor, kwargs))
+    if operands.moves_tokens(name, args):
+        return _run_gathered(func, name, args, kwargs)
     func, args, kwargs = operands.localize_call(func, name, args, kwargs)
     is_mixed = torch.is_grad_enabled() and name not in _UNMIXED
     if is_mixed and has_replicated_grad:
@@ -288,7 +316,7 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             *map(to_local, args), **{k: to_local(v) for k, v in kwargs.items()}
         )
         if result is not None:
-            if func is functional.scaled_dot_product_attention and cp_state.grad_reducer:
+            if func in _ATTENTIONS and cp_state.grad_reducer:
                 cp_state.grad_reducer.hook_output(result, is_attention=True)
             return wrap_result(result)
     try:
@@ -325,19 +353,27 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _run_gathered(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Collective: run a function on full gradients, and shard what has the first one's shape."""
+    """Collective: run a function on full tensors, and shard what has the first one's shape."""
     shard, seq_dim = operands.first_shard([*_iter_tensors((*args, *kwargs.values()))])
     assert seq_dim is not None
 
     def split(tensor: torch.Tensor) -> torch.Tensor:
         is_alike = list(tensor.shape) == lengths.global_shape(shard, seq_dim)
-        return wrap_sharded(seq_collectives.split_sequence(tensor, seq_dim)) if is_alike else tensor
+        return shard_tensor(tensor, seq_dim) if is_alike else tensor
 
     full_args = _map_operands(full_tensor, args)
     result = func(*full_args, **_map_operands(full_tensor, kwargs))
     if not operands.is_inplace(name):
         return tree_map_only(torch.Tensor, split, result)
-    return shard.copy_(split(full_args[0])) if args[0] is shard else result
+    return wrap_result(shard.copy_(split(full_args[0]))) if args[0] is shard else result
+
+
+def _is_deferrable(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a product has two sharded factors, in the model's call or its recomputation."""
+    factors = [each for each in (*args, *kwargs.values()) if isinstance(each, SeqShardedTensor)]
+    return len(factors) == 2 and (
+        _is_in_call(factors) or (in_backward() and torch.is_grad_enabled())
+    )
 
 
 def _is_in_call(*values: Any) -> bool:

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap.distributed import collectives
-from backendmap.parallel.context.attention import kernels
+from backendmap.parallel.context.attention import kernels, sdpa
 from tests.support.pairs import of_all
 from tests.support.ranks import on_ranks
 from tests.support.sequences import Call, assert_computes_alike, split, splitting, values
@@ -98,6 +98,51 @@ def test_a_learned_bias_gets_its_gradient():
         for way in ways():
             model = split(plain, splitting(x=2, y=2), attention=way)
             assert_computes_alike(model, plain, *qkv()[:2], values(*shape))
+
+
+def capped_with_sinks(q, k, v, sinks, bias, mask, softcap):
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = q @ k.mT / 2
+    scores = (softcap * (scores / softcap).tanh() if softcap else scores) + bias
+    scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    return scores.softmax(-1)[..., :LENGTH] @ v
+
+
+class Extended(torch.nn.Module):
+    """Attention with learned sinks and a bias, which is a table or comes from the queries."""
+
+    def __init__(self, heads, has_sinks, softcap, is_relative):
+        super().__init__()
+        self.sinks = torch.nn.Parameter(values(heads, seed=3)) if has_sinks else None
+        self.table = torch.nn.Parameter(values(heads, 4 if is_relative else 1, LENGTH, seed=4))
+        self.softcap, self.is_tiled = softcap, False
+
+    def forward(self, x, y, z, mask):
+        bias = x @ self.table.expand(2, -1, -1, -1) if self.table.shape[1] > 1 else self.table
+        if not self.is_tiled:
+            return capped_with_sinks(x, y, z, self.sinks, bias, mask, self.softcap)
+        options = {"softcap": self.softcap, "sinks": self.sinks, "bias": bias}
+        return sdpa.attention(x, y, z, mask, 0.0, False, scale=None, **options)
+
+
+@on_ranks("hf", 2, 3, 4)
+@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (3, 3)])
+def test_soft_caps_sinks_and_biases_give_the_numbers_of_the_formula(heads, kv_heads):
+    hidden = ~mask_of("left padding")
+    lowest = hidden.double() * torch.finfo(torch.float64).min
+    for mask, *options in (
+        (mask_of("window"), True, 0.5, False),
+        (~hidden, True, None, True),
+        (lowest, True, None, False),
+        (lowest, False, 0.5, True),
+    ):
+        for way, plan in zip(ways(), (QKV, splitting(x=2, y=2, z=2, mask=-2), QKV), strict=False):
+            plain = Extended(heads, *options)
+            model = split(plain, plan, attention=way)
+            model.is_tiled = True
+            assert_computes_alike(model, plain, *qkv(heads, kv_heads), mask=mask)
 
 
 @on_ranks("hf", 2, 3)

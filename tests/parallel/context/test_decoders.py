@@ -152,10 +152,9 @@ def test_eager_attention_is_switched_until_the_model_is_converted_back():
 
 
 @on_ranks("hf", 2)
-@pytest.mark.parametrize(("name", "cause"), [("bloom", "no attention by"), ("falcon_h1", "convol")])
-def test_a_model_that_mixes_positions_otherwise_is_refused_unchanged(name, cause):
-    model = zoo.build(zoo.ZOO[name])
-    with pytest.raises(ValueError, match=cause):
+def test_a_model_whose_layers_are_not_known_is_refused_unchanged():
+    model = zoo.build(zoo.OTHERS["xlnet"])
+    with pytest.raises(ValueError, match="has no cp_plan"):
         parallelize(model, cp=2)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
 
@@ -196,11 +195,12 @@ def test_ranks_with_different_batches_are_told_so():
 
 @on_ranks("hf", 2)
 def test_the_mask_function_of_transformers_is_its_own_again_after_each_call():
-    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, eager_mask, sdpa_mask
 
     model = split(models.transformer("llama"))
     model(**padded())
     assert ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is sdpa_mask
+    assert ALL_MASK_ATTENTION_FUNCTIONS["eager"] is eager_mask
     with pytest.raises(ValueError, match="exactly one of"):
         model(input_ids=None)
     assert ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is sdpa_mask

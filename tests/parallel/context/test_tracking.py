@@ -20,6 +20,7 @@ from tests.support.sequences import Call, sdpa, split, splitting, values
 
 X = values(2, 13, 6)
 TABLE, SQUARE = values(13, 6, seed=1), values(6, 6, seed=2)
+KERNEL = SQUARE.view(6, 2, 3)
 IDS = torch.arange(26).view(2, 13) % 6
 IDS[0, :9] = -100
 
@@ -79,6 +80,27 @@ EXACT = {
     "stacked": lambda x: torch.stack([x, -x], 1).repeat(1, 2, 1, 2).relu_(),
     "complex": lambda x: torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (3, 2))) * 1j),
     "a convolution of one": lambda x: F.conv1d(x.mT, SQUARE[..., None]),
+    "causal convolutions": lambda x: [
+        F.conv1d(x.mT, KERNEL * x.mean(), SQUARE[0], padding=2, groups=3)[..., :13].mT + x,
+        F.conv1d(F.pad(x.mT, (10, 0)), KERNEL, dilation=5, groups=3).mT * x,
+    ],
+    "other convolutions": lambda x: [
+        F.conv1d(x.mT, KERNEL[..., :2], padding="same", dilation=2, groups=3).mT + x,
+        F.conv1d(x[0].mT, KERNEL, padding=9, groups=3),
+        F.conv1d(torch.cat([x, 2 * X[:, :3] * x.mean()], 1).mT, KERNEL, groups=3),
+    ],
+    "each token with all": lambda x: [
+        (x @ x.sin().mT).tanh() @ x,
+        torch.einsum("bqk,bkd->qbd", torch.einsum("...qd,...kd->...qk", x, x.sin()).softmax(-1), x),
+        x.mT @ torch.baddbmm(TABLE @ TABLE.T, x, x.mT, beta=0.5, alpha=2).mT,
+        (x.flatten(0, 1) @ x.flatten(0, 1).T).topk(2).values,
+    ],
+    "tokens that move": lambda x: torch.zeros_like(x).scatter_add_(
+        1, IDS.clamp(0)[..., None].expand_as(x), x.sin()
+    ),
+    "sorted bounds": lambda x: (
+        x * torch.searchsorted(SQUARE.sort().values[:2], x.flatten(1)).view_as(x)
+    ),
     "a full table": lambda x: (x + TABLE) * (TABLE - x).where(TABLE > 0, TABLE),
     "filled": filled,
     "added up": added_up,
@@ -117,9 +139,9 @@ EXACT = {
     ),
 }
 REFUSED = {
-    "eager attention": (lambda x: (x @ x.mT).softmax(-1) @ x, "use scaled_dot_product_attention"),
+    "a softmax over the queries": (lambda x: (x @ x.mT).softmax(-2) @ x, "mixes"),
     "linear attention": (lambda x: x @ (x.mT @ x), "mixes"),
-    "a convolution": (lambda x: F.conv1d(x.mT, SQUARE.view(6, 2, 3), None, 1, 1, 1, 3), "mixes"),
+    "a strided convolution": (lambda x: F.conv1d(x.mT, KERNEL, None, 2, 1, 1, 3), "mixes"),
     "a scan": (lambda x: x.cumsum(1), "mixes"),
     "a sum": (lambda x: x.sum(1) / x.shape[1], "mixes"),
     "a maximum": (lambda x: x / x.max(), "mixes"),
@@ -237,6 +259,19 @@ def test_a_convolution_is_named_and_may_run_on_the_gathered_sequence():
     assert (report.ok, report.module) == (False, "2")
     plan = TransformerMetadata({**splitting(input=1).cp_plan, "1": [CPOutput(2, 3)]})
     assert_parallel_alike(model, {"input": X}, plan, cp=2)
+
+
+@on_cpu_ranks("hf", 2)
+def test_a_gathered_module_sees_all_tokens_and_those_after_it_their_own():
+    model = nn.Sequential(Call(sdpa, 6), Call(lambda x: x.cumsum(1), 6), Call(sdpa, 6))
+    plan, shapes = {**splitting(input=1).cp_plan, "1": "gathered"}, []
+    assert_parallel_alike(model, {"input": X}, plan, cp=2)
+    sharded = split(model, plan)
+    sharded[2].register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    sharded(X)
+    assert shapes == [(2, 7 - bm.rank(), 6)]
+    model[1] = Call(lambda x: x.sum(1))
+    assert "does not begin with the sizes" in verify(model[:2], {"input": X}, plan=plan).cause
 
 
 def routed(x):

@@ -1,12 +1,14 @@
 """Every causal language model of the two lists at cp=2: it is exact, or it is refused."""
 
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import backendmap as bm
+from backendmap.parallel.context import hooks
 from tests.support import zoo
 from tests.support.oracle import assert_same_gradients
 from tests.support.ranks import on_ranks
@@ -17,16 +19,22 @@ DECODERS = {
     for name, entry in (zoo.ZOO | zoo.OTHERS).items()
     if entry["auto_class"] == "AutoModelForCausalLM"
 }
-CAUSES = {
-    "has no attention by scaled_dot_product_attention": """
-        bloom deepseek_v4 flint gemma2 gpt_oss granite_swa granitemoe_swa hy_v4 mimo_v2_flash mpt
-        trocr vaultgemma xglm
-    """,
-    "is a convolution": "falcon_h1 inkling_text lara_mini lfm3 nemotron_h olmo_hybrid",
-    "has no cp_plan": "ctrl gpt_neox_japanese openai-gpt xlnet",
-    "cannot run": "axk2 deepseek_v32 dots3_note_text glm_moe_dsa jetmoe minimax",
+REFUSED = {
+    "deepseek_v4": r"in DeepseekV4Compressor\.forward.*mixes the positions",
+    "jetmoe": r"in JetMoeTopKGating\.forward.*mixes the positions",
+    "xlnet": "has no cp_plan",
 }
-REFUSED = {name: cause for cause, names in CAUSES.items() for name in names.split()}
+
+
+def test_all_but_a_few_run():
+    assert REFUSED.keys() <= DECODERS.keys()
+    assert (len(DECODERS), len(DECODERS) - len(REFUSED)) == (121, 118)
+
+
+def assert_is_sharded(model, ids):
+    stop = patch.object(hooks, "shard_tensor", side_effect=InterruptedError)
+    with stop, pytest.raises(InterruptedError):
+        model(input_ids=ids)
 
 
 @on_ranks("hf", 2)
@@ -40,6 +48,7 @@ def test_logits_loss_and_gradients_are_those_of_one_process(name):
         return
     model, mask = split(plain), torch.ones_like(ids)
     mask[0, :3] = mask[1, -2:] = 0
+    assert_is_sharded(model, ids)
     expected = plain(input_ids=ids).logits
     within = {"rtol": 1e-4, "atol": 1e-4 * expected.abs().mean().item()}
     assert_close(model(input_ids=ids).logits, expected, **within)

@@ -13,6 +13,7 @@ from backendmap._compat.dispatch import no_dispatch
 from backendmap.parallel.context.attention import kernels
 from backendmap.parallel.context.attention.args import AttentionArgs, Tile
 from backendmap.parallel.context.attention.kernels import FusedKernel, Kernel
+from backendmap.parallel.context.attention.masks import LazyMask
 
 _ON_ACCELERATORS = kernels.Flash, kernels.MemoryEfficient, kernels.Overrideable
 # Above bfloat16's rounding, and far below the effect of another base or layout.
@@ -25,27 +26,33 @@ class KernelChoice:
 
     unbiased: Kernel
     biased: Kernel
+    unfused: Kernel
     max_tile_size: int | None
 
     def of(self, tile: Tile) -> Kernel:
+        if tile.drowned is not None:
+            return self.unfused
         return self.unbiased if tile.bias is None else self.biased
 
 
-def choose_kernels(args: AttentionArgs, q: Tensor, k: Tensor, v: Tensor) -> KernelChoice:
+def choose_kernels(
+    args: AttentionArgs, q: Tensor, k: Tensor, v: Tensor, *, has_hidden_rows: bool
+) -> KernelChoice:
     """Return the first fused kernel that supports these arguments, or else the unfused one."""
-    mask = args.mask
-    unbiased = biased = Kernel(args.scale, args.dropout)
+    unbiased = biased = unfused = Kernel(args.scale, args.dropout, args.softcap)
     if not q.numel():
-        return KernelChoice(unbiased, biased, None)
-    learns_mask = mask is not None and mask.requires_grad
-    if not args.dropout and not learns_mask and q.shape[-1] == v.shape[-1]:
+        return KernelChoice(unbiased, biased, unfused, None)
+    dense = [mask.values for mask in args.masks if not isinstance(mask.values, LazyMask)]
+    learns_mask = any(mask.requires_grad for mask in dense)
+    if not (args.dropout or args.softcap or learns_mask) and q.shape[-1] == v.shape[-1]:
         unbiased = _find_kernel(q, k, v, has_bias=False)(args.scale)
-        if mask is None or q.is_cpu:
+        if not args.masks or q.is_cpu:
             biased = unbiased
-        elif mask.dtype in (torch.bool, q.dtype):
+        elif all(mask.dtype in (torch.bool, q.dtype) for mask in dense):
             biased = _find_kernel(q, k, v, has_bias=True)(args.scale)
-    sizes = (kernel.max_tile_size(q, mask is not None) for kernel in (unbiased, biased))
-    return KernelChoice(unbiased, biased, min(filter(None, sizes), default=None))
+    used = unbiased, biased, *[unfused] * has_hidden_rows
+    sizes = (kernel.max_tile_size(q, bool(args.masks)) for kernel in used)
+    return KernelChoice(unbiased, biased, unfused, min(filter(None, sizes), default=None))
 
 
 def _find_kernel(q: Tensor, k: Tensor, v: Tensor, *, has_bias: bool) -> type[Kernel]:

@@ -26,8 +26,8 @@ _HIDDEN = -1e30
 class Kernel:
     """Unfused attention, for all that the fused kernels lack. It materializes a tile's scores."""
 
-    def __init__(self, scale: float, dropout: float = 0.0) -> None:
-        self._scale, self._dropout = scale, dropout
+    def __init__(self, scale: float, dropout: float = 0.0, softcap: float | None = None) -> None:
+        self._scale, self._dropout, self._softcap = scale, dropout, softcap
 
     def max_tile_size(self, q: Tensor, is_masked: bool) -> int | None:
         """Return the most queries and keys in a tile; None for no limit."""
@@ -37,7 +37,7 @@ class Kernel:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
         """Return the tile's output and the log-sum-exp of each row."""
         q, k, v = _upcast_and_repeat_kv(q, k, v)
-        scores = self._scores(q, k, tile)
+        scores = _mask_scores(self._scores(q, k), tile)
         lse = scores.logsumexp(-1)
         weights = scores.softmax(-1).masked_fill_(lse.isneginf().unsqueeze(-1), 0)
         return (weights * self._dropout_mask(weights)) @ v, lse
@@ -52,20 +52,22 @@ class Kernel:
         kv_heads = k.shape[1]
         q, k, v = _upcast_and_repeat_kv(q, k, v)
         grad_out = grad_out.to(q.dtype)
-        weights = self._scores(q, k, tile).sub_(lse.unsqueeze(-1)).exp_()
+        scores = self._scores(q, k)
+        slope = 1 - (scores / self._softcap).square_() if self._softcap else None
+        weights = _mask_scores(scores, tile).sub_(lse.unsqueeze(-1)).exp_()
         dropout_mask = self._dropout_mask(weights)
         grad_scores = weights * (
             (grad_out @ v.mT) * dropout_mask - (grad_out * out).sum(-1, keepdim=True)
         )
-        grad_k = _sum_repeats(grad_scores.mT @ q * self._scale, kv_heads)
+        grad_products = grad_scores if slope is None else slope.mul_(grad_scores)
+        grad_k = _sum_repeats(grad_products.mT @ q * self._scale, kv_heads)
         grad_v = _sum_repeats((weights * dropout_mask).mT @ grad_out, kv_heads)
-        return grad_scores @ k * self._scale, grad_k, grad_v, grad_scores
+        return grad_products @ k * self._scale, grad_k, grad_v, grad_scores
 
-    def _scores(self, q: Tensor, k: Tensor, tile: Tile) -> Tensor:
-        scores = (q @ k.mT).mul_(self._scale)
-        if tile.causal:
-            scores += scores.new_full(scores.shape[2:], -torch.inf).triu_(1)
-        return scores if tile.bias is None else scores.add_(tile.bias)
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
+        if self._softcap:
+            return (q @ k.mT).mul_(self._scale / self._softcap).tanh_().mul_(self._softcap)
+        return (q @ k.mT).mul_(self._scale)
 
     def _dropout_mask(self, like: Tensor) -> Tensor | float:
         if not self._dropout:
@@ -75,7 +77,7 @@ class Kernel:
 
 
 class FusedKernel(Kernel):
-    """One of torch's kernels, which hold no scores. They are given no dropout."""
+    """One of torch's kernels, which hold no scores. They are given no dropout or soft cap."""
 
     takes_bias: ClassVar[bool] = True
 
@@ -188,6 +190,15 @@ class Overrideable(FusedKernel):
             scale=self._scale,
         )
         return grad_q, *(_sum_repeats(grad, k.shape[1]) for grad in grad_kv)
+
+
+def _mask_scores(scores: Tensor, tile: Tile) -> Tensor:
+    if tile.drowned is not None:
+        # In one process such a row averages all values, and its scores still get a gradient.
+        scores.masked_fill_(tile.drowned, 0)
+    if tile.causal:
+        scores += scores.new_full(scores.shape[2:], -torch.inf).triu_(1)
+    return scores if tile.bias is None else scores.add_(tile.bias)
 
 
 def _repeat_kv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

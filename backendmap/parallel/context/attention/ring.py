@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import chain, pairwise
 from math import prod
 from typing import Any
@@ -17,7 +18,7 @@ from backendmap.distributed import collectives, rng
 from backendmap.parallel.balanced_split import balanced_split
 from backendmap.parallel.context import seq_collectives
 from backendmap.parallel.context.attention import masks, tiles
-from backendmap.parallel.context.attention.args import AttentionArgs, Tile
+from backendmap.parallel.context.attention.args import AttentionArgs, Mask, Tile
 from backendmap.parallel.context.attention.kernel_choice import choose_kernels
 from backendmap.parallel.context.seq_layout import (
     Ranges,
@@ -35,7 +36,8 @@ def ring_attention(
 ) -> Tensor:
     """Collective over ``args.group``: attend to the keys of ``members``, this rank's ring."""
     rank = args.group.rank
-    if len(members) == 1 and args.mask is None and not args.dropout and q.numel():
+    is_plain = not (args.masks or args.dropout or args.softcap) and args.sinks is None
+    if len(members) == 1 and is_plain and q.numel():
         from_start = (range(q.shape[2]),), (range(k.shape[2]),)
         if not args.causal or (args.queries[rank], args.keys[rank]) == from_start:
             return functional.scaled_dot_product_attention(
@@ -43,15 +45,23 @@ def ring_attention(
                 scale=args.scale,
                 enable_gqa=q.shape[1] != k.shape[1],
             )
-    return _RingAttention.apply(q, k, v, args.mask, _Ring(args, members, k, v))
+    return _RingAttention.apply(args, members, q, k, v, args.sinks, *(m.values for m in args.masks))
 
 
 class _Ring:
     """The schedule of one ring. A block is some keys and then their values, in one flat tensor."""
 
-    def __init__(self, args: AttentionArgs, members: Sequence[int], k: Tensor, v: Tensor) -> None:
+    def __init__(
+        self,
+        args: AttentionArgs,
+        members: Sequence[int],
+        qkv: Sequence[Tensor],
+        hidden_rows: masks.HiddenRows | None,
+    ) -> None:
+        q, k, v = qkv
         ring_rank = members.index(args.group.rank)
-        self.args = args
+        self.args, self._hidden_rows = args, hidden_rows
+        self.kernels = choose_kernels(args, q, k, v, has_hidden_rows=hidden_rows is not None)
         self.queries = args.queries[args.group.rank]
         self._shapes = k.shape, v.shape
         self._next = members[(ring_rank + 1) % len(members)]
@@ -121,9 +131,16 @@ class _Ring:
             block = wait()
         yield self.unpack(block, steps[-1])
 
-    def iter_tiles(self, q: Tensor, keys: Ranges, max_size: int | None) -> Iterator[Tile]:
+    def iter_tiles(self, q: Tensor, keys: Ranges) -> Iterator[Tile]:
         if q.numel():
-            yield from tiles.iter_tiles(self.args, self.queries, keys, max_size, q.dtype)
+            yield from tiles.iter_tiles(
+                self.args,
+                self.queries,
+                keys,
+                self.kernels.max_tile_size,
+                q.dtype,
+                self._hidden_rows,
+            )
 
     def seed_dropout(self, device: torch.device) -> AbstractContextManager[None]:
         """Have both passes draw the same numbers. They take the tiles in one order."""
@@ -132,39 +149,63 @@ class _Ring:
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, ring: _Ring) -> Tensor:
+    def forward(ctx: Any, args: AttentionArgs, members: Sequence[int], *inputs: Any) -> Tensor:
+        q, k, v, sinks, *given = inputs
+        ctx.hidden_rows = None
+        # Beside a sink, a hidden row has no weight left for its keys.
+        if args.masks and sinks is None and q.numel():
+            queries = args.queries[args.group.rank]
+            ctx.hidden_rows = masks.find_hidden_rows(args.masks[0], queries, args.causal)
+        ring = _Ring(args, members, (q, k, v), ctx.hidden_rows)
         with ring.seed_dropout(q.device):
             out, lse = _ring_forward(ring, q, k, v)
-        ctx.ring = ring
-        # The mask too, so that autograd raises if it is changed before the backward pass.
-        dense = None if isinstance(mask, masks.LazyMask) else mask
-        ctx.save_for_backward(q, k, v, out, lse.masked_fill_(lse.isneginf(), 0), dense)
+        # Only autograd holds a dense mask: it raises if that is changed, and a checkpoint frees it.
+        dense = [None if isinstance(mask, masks.LazyMask) else mask for mask in given]
+        ctx.masks = [
+            (mask.values if saved is None else None, mask.is_sharded, mask.values.requires_grad)
+            for mask, saved in zip(args.masks, dense, strict=True)
+        ]
+        ctx.args, ctx.members = replace(args, masks=(), sinks=None), members
+        ctx.save_for_backward(q, k, v, out, lse.masked_fill_(lse.isneginf(), 0), sinks, *dense)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> Any:
-        *saved, _ = ctx.saved_tensors
-        device = grad_out.device
-        with torch.autocast(device.type, enabled=False), ctx.ring.seed_dropout(device):
-            return *_ring_backward(ctx.ring, grad_out, saved, ctx.needs_input_grad[3]), None
+        q, k, v, out, lse, sinks, *dense = ctx.saved_tensors
+        restored = [
+            Mask(lazy if saved is None else saved.detach().requires_grad_(learns), is_sharded)
+            for (lazy, is_sharded, learns), saved in zip(ctx.masks, dense, strict=True)
+        ]
+        ring = _Ring(replace(ctx.args, masks=restored), ctx.members, (q, k, v), ctx.hidden_rows)
+        with torch.autocast(q.device.type, enabled=False), ring.seed_dropout(q.device):
+            grad_qkv, grad_masks = _ring_backward(ring, grad_out, (q, k, v, out, lse))
+            grad_sinks = None if sinks is None else _sinks_backward(sinks, grad_out, out, lse)
+        return None, None, *grad_qkv, grad_sinks, *grad_masks
+
+
+def _sinks_backward(sinks: Tensor, grad_out: Tensor, out: Tensor, lse: Tensor) -> Tensor:
+    weights = (sinks.unsqueeze(1) - lse).exp_()
+    return -(weights * (grad_out.to(lse.dtype) * out).sum(-1)).sum((0, 2))
 
 
 def _ring_forward(ring: _Ring, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Collective: return the output and the log-sum-exp of each row."""
-    kernels, mask = choose_kernels(ring.args, q, k, v), ring.args.mask
-    max_size = kernels.max_tile_size
-    if isinstance(mask, masks.LazyMask) and q.numel():
-        mask.classify(
-            (rows, columns)
-            for keys in chain.from_iterable(ring.iter_rounds())
-            for rows, columns, *_ in tiles.iter_regions(ring.args, ring.queries, keys, max_size)
-        )
+    args, kernels = ring.args, ring.kernels
+    for mask, _ in args.masks if q.numel() else ():
+        if isinstance(mask, masks.LazyMask):
+            mask.classify(
+                region[:2]
+                for keys in chain.from_iterable(ring.iter_rounds())
+                for region in tiles.iter_regions(args, ring.queries, keys, kernels.max_tile_size)
+            )
     out = _zeros(q, v.shape[-1])
     lse = out.new_full(q.shape[:3], -torch.inf)
+    if args.sinks is not None:
+        lse.copy_(args.sinks.unsqueeze(1))
     for steps in ring.iter_rounds():
         for keys, (ks, vs) in zip(steps, ring.iter_blocks(k, v, steps), strict=True):
-            for tile in ring.iter_tiles(q, keys, max_size):
+            for tile in ring.iter_tiles(q, keys):
                 rows, columns, kernel = tile.rows, tile.columns, kernels.of(tile)
                 tile_out, tile_lse = kernel.forward(q[rows], ks[columns], vs[columns], tile)
                 running_lse = lse[rows]
@@ -174,29 +215,30 @@ def _ring_forward(ring: _Ring, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor,
     return out.to(q.dtype), lse
 
 
-def _ring_backward(
-    ring: _Ring, grad_out: Tensor, saved: Sequence[Tensor], mask_needs_grad: bool
-) -> Any:
+def _ring_backward(ring: _Ring, grad_out: Tensor, saved: Sequence[Tensor]) -> Any:
     """Collective: each block's gradient follows it a step behind, and ends summed at its owner."""
     q, k, v, out, lse = saved
-    kernels, mask = choose_kernels(ring.args, q, k, v), ring.args.mask
     grad_out = grad_out if grad_out.stride(-1) == 1 else grad_out.contiguous()
     grad_q, *grad_kv = (_zeros(each, each.shape[-1]) for each in (q, k, v))
-    grad_mask = grad_q.new_zeros(mask.shape) if mask is not None and mask_needs_grad else None
+    grad_masks = [
+        grad_q.new_zeros(mask.shape) if mask.requires_grad else None for mask, _ in ring.args.masks
+    ]
 
     def block_backward(keys: Ranges, ks: Tensor, vs: Tensor) -> Tensor:
         block = grad_q.new_zeros(ring.numel(keys))
         grad_k, grad_v = ring.unpack(block, keys)
-        for tile in ring.iter_tiles(q, keys, kernels.max_tile_size):
+        for tile in ring.iter_tiles(q, keys):
             rows, columns = tile.rows, tile.columns
             inputs = grad_out[rows], q[rows], ks[columns], vs[columns], out[rows], lse[rows]
-            tile_grads = kernels.of(tile).backward(inputs, tile)
+            tile_grads = ring.kernels.of(tile).backward(inputs, tile)
             for total, grad in zip(
                 (grad_q[rows], grad_k[columns], grad_v[columns]), tile_grads, strict=False
             ):
                 total.add_(grad)
-            if grad_mask is not None:
-                _add_window(grad_mask, tile_grads[3], tile)
+            for mask, grad_mask in zip(ring.args.masks, grad_masks, strict=True):
+                if grad_mask is not None:
+                    origin = tiles.mask_rows(mask, tile).start, tile.origin[1]
+                    _add_window(grad_mask, tile_grads[3], origin)
         return block
 
     def accumulate_local(keys: Ranges, block: Tensor) -> None:
@@ -217,11 +259,11 @@ def _ring_backward(
             pending_kv_grads.append((steps[0], wait_previous))
     for keys, wait in pending_kv_grads:
         accumulate_local(keys, wait())
-    return grad_q, *grad_kv, grad_mask
+    return (grad_q, *grad_kv), grad_masks
 
 
-def _add_window(total: Tensor, grad: Tensor, tile: Tile) -> None:
-    for dim, start in enumerate(tile.origin, 2):
+def _add_window(total: Tensor, grad: Tensor, origin: tuple[int, int]) -> None:
+    for dim, start in enumerate(origin, 2):
         total = masks.narrow_mask(total, dim, range(start, start + grad.shape[dim]))
     total.add_(grad.sum_to_size(total.shape))
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
 from itertools import product
 
 import torch
 
 from backendmap.parallel.balanced_split import balanced_split
 from backendmap.parallel.context.attention import masks
-from backendmap.parallel.context.attention.args import AttentionArgs, Tile
+from backendmap.parallel.context.attention.args import AttentionArgs, Mask, Tile
 from backendmap.parallel.context.seq_layout import Ranges, num_tokens, with_local_offsets
 
 _EVERY_HEAD = slice(None), slice(None)
@@ -19,7 +20,7 @@ def iter_regions(
     args: AttentionArgs, queries: Ranges, keys: Ranges, max_size: int | None
 ) -> Iterator[tuple[range, range, bool, tuple[int, int]]]:
     """Yield each tile's queries and keys, whether it is causal, and its local offsets."""
-    if not args.causal and args.mask is None:
+    if not args.causal and not args.masks:
         queries, keys = (range(num_tokens(queries)),), (range(num_tokens(keys)),)
     for (row, rows), (column, columns) in product(
         _split_ranges(queries, max_size), _split_ranges(keys, max_size)
@@ -31,25 +32,46 @@ def iter_regions(
 
 
 def iter_tiles(
-    args: AttentionArgs, queries: Ranges, keys: Ranges, max_size: int | None, dtype: torch.dtype
+    args: AttentionArgs,
+    queries: Ranges,
+    keys: Ranges,
+    max_size: int | None,
+    dtype: torch.dtype,
+    hidden_rows: masks.HiddenRows | None,
 ) -> Iterator[Tile]:
     """Yield tiles of at most ``max_size`` queries and keys, with biases of ``dtype``."""
     for q_range, k_range, causal, (top, left) in iter_regions(args, queries, keys, max_size):
-        bias = True if args.mask is None else masks.mask_window(args.mask, q_range, k_range)
-        if bias is False:
-            continue
-        if causal and bias is not True:
-            visible = torch.ones(
-                len(q_range), len(q_range), dtype=torch.bool, device=bias.device
-            ).tril_()
-            bias, causal = _to_additive(bias, dtype).where(visible, -torch.inf), False
-        yield Tile(
+        tile = Tile(
             (*_EVERY_HEAD, slice(top, top + len(q_range))),
             (*_EVERY_HEAD, slice(left, left + len(k_range))),
             (q_range.start, k_range.start),
             causal,
-            None if bias is True else _to_additive(bias, dtype),
         )
+        offsets = hidden_rows.window(mask_rows(args.masks[0], tile)) if hidden_rows else None
+        read = masks.mask_window if offsets is None else masks.dense_window
+        windows = [read(mask.values, mask_rows(mask, tile), k_range) for mask in args.masks]
+        if any(window is False for window in windows):
+            continue
+        biases = [_to_additive(each, dtype) for each in windows if not isinstance(each, bool)]
+        yield _with_bias(tile, reduce(torch.add, biases), offsets) if biases else tile
+
+
+def mask_rows(mask: Mask, tile: Tile) -> range:
+    """Return the rows of a mask that belong to a tile's queries."""
+    local = tile.rows[2]
+    start = local.start if mask.is_sharded else tile.origin[0]
+    return range(start, start + local.stop - local.start)
+
+
+def _with_bias(tile: Tile, bias: torch.Tensor, offsets: torch.Tensor | None) -> Tile:
+    if offsets is not None:
+        eps = torch.finfo(torch.promote_types(bias.dtype, torch.float32)).eps
+        bias, tile = bias - offsets, tile._replace(drowned=offsets.to(bias.dtype) * eps < -64)
+    if tile.causal:
+        size = tile.rows[2].stop - tile.rows[2].start
+        visible = torch.ones(size, size, dtype=torch.bool, device=bias.device).tril_()
+        bias = bias.where(visible, -torch.inf)
+    return tile._replace(causal=False, bias=bias)
 
 
 def _split_ranges(ranges: Ranges, max_size: int | None) -> list[tuple[int, range]]:

@@ -12,7 +12,7 @@ from backendmap.distributed import autograd
 from backendmap.parallel.balanced_split import balanced_split
 from backendmap.parallel.context import seq_collectives
 from backendmap.parallel.context.attention import masks, ring
-from backendmap.parallel.context.attention.args import AttentionArgs
+from backendmap.parallel.context.attention.args import AttentionArgs, Mask
 from backendmap.parallel.context.seq_layout import Ranges, merge_ranges, num_tokens
 
 
@@ -40,6 +40,13 @@ def ulysses_attention(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, degr
             autograd.all_to_all(sends, shapes, group), held[first:][:degree], 2
         )
 
+    def for_local_heads(mask: Mask) -> Mask:
+        values, is_sharded = mask
+        if not is_sharded:
+            return Mask(masks.narrow_mask(values, 1, local_heads))
+        own = heads if values.shape[1] > 1 else [range(1)] * degree
+        return Mask(tokens_to_heads(values, own, args.queries), is_sharded=True)
+
     local_heads = heads[ulysses_rank]
     ks, vs = tokens_to_heads(k, kv_heads, args.keys), tokens_to_heads(v, kv_heads, args.keys)
     if len(kv_heads[ulysses_rank]) > 1 and (
@@ -52,7 +59,8 @@ def ulysses_attention(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, degr
         args,
         queries=_positions_after_all_to_all(args.queries, degree),
         keys=_positions_after_all_to_all(args.keys, degree),
-        mask=None if args.mask is None else masks.narrow_mask(args.mask, 1, local_heads),
+        masks=list(map(for_local_heads, args.masks)),
+        sinks=None if args.sinks is None else args.sinks[local_heads.start : local_heads.stop],
     )
     out = ring.ring_attention(
         tokens_to_heads(q, heads, args.queries),
