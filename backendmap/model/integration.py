@@ -138,9 +138,6 @@ class Integration:
         """Convert the library's own ``CPInput`` or ``CPOutput``; return other values unchanged."""
         return value
 
-    def check_cp_support(self, model: nn.Module, split: set[str]) -> None:
-        """Raise if the first call would fail. ``split`` names the modules with sharded inputs."""
-
     def install_cp_hooks(self, model: nn.Module, cp_state: Any) -> None:
         """Add the hooks that the library's models need, after those of the ``cp_plan``."""
 

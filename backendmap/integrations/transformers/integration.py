@@ -159,11 +159,6 @@ class TransformersIntegration(Integration):
 
         return context_parallel.default_cp_plan(model)
 
-    def check_cp_support(self, model: nn.Module, split: set[str]) -> None:
-        from backendmap.integrations.transformers import context_parallel
-
-        context_parallel.check_cp_support(model, split)
-
     def install_cp_hooks(self, model: nn.Module, cp_state: Any) -> None:
         from backendmap.integrations.transformers import context_parallel
 
