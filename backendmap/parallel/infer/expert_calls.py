@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, product
+from itertools import product
 from typing import Any
 
 import torch
@@ -93,6 +93,8 @@ def _guess_call(module: nn.Module, values: dict[str, Any]) -> ExpertCall | None:
     if not floats or values[floats[0]].dim() < 2:
         return None
     if len(floats) == 2 and len(tensors) == len(names) == 3:
+        # The routing weights are shaped like the indices.
+        floats.sort(key=lambda name: values[name].shape == values[rest[0]].shape)
         arguments = floats[0], rest[0], floats[1]
         return ExpertCall("routed", arguments, tuple(values[n].dim() for n in arguments), 0)
     ndims = (values[floats[0]].dim(),)
@@ -153,46 +155,28 @@ def _variations(example: Example, layer: ExpertLayer) -> Iterator[tuple[dict[str
 def _run_as_two_ranks(
     module: nn.Module, layer: ExpertLayer, values: dict[str, Any], example: Example
 ) -> torch.Tensor:
+    """Each rank gets the tokens in two calls, so that a dependence between them shows."""
     assert layer.call is not None
     tokens, *rest = (values[name] for name in layer.call.arguments)
-    rows, outputs = tokens.reshape(-1, tokens.shape[-1]), []
-    middle = max(1, (layer.count - 1) // 2)
+    rows = tokens.flatten(0, -2)
+    if layer.call.form == "routed":
+        indices, weights = (each.reshape(len(rows), -1) for each in rest)
+    else:
+        counts = rest[0] if rest else [len(rows) // layer.count] * layer.count
+        indices = local.expert_of_rows(counts, rows.device).unsqueeze(1)
+        weights = torch.ones(indices.shape)
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    output, middle = rows.new_zeros(len(rows), layer.call.width), max(1, (layer.count - 1) // 2)
     for part in (range(middle), range(middle, layer.count)):
         share = copy_module(module)
-        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
         for name in layer.tensors:
             each = len(tensors[name]) // layer.count
             set_tensor(share, name, tensors[name].detach()[part.start * each : part.stop * each])
         with computing(share, training=example.training):
-            if layer.call.form == "routed":
-                outputs.append(local.run_routed(share, layer, part, tokens, *rest))
-                continue
-            counts = rest[0] if rest else [len(rows) // layer.count] * layer.count
-            starts = [0, *accumulate(counts)]
-            # Two calls, so that a dependence between an expert's rows shows.
-            outputs.append(
-                _run_in_two_calls(
-                    share,
-                    layer,
-                    rows[starts[part.start] : starts[part.stop]],
-                    counts[part.start : part.stop],
-                )
-            )
-    if layer.call.form == "routed":
-        return outputs[0] + outputs[1]
-    return torch.cat(outputs).view(*tokens.shape[:-1], -1)
-
-
-def _run_in_two_calls(
-    module: nn.Module, layer: ExpertLayer, rows: torch.Tensor, counts: list[int]
-) -> torch.Tensor:
-    assert layer.call is not None
-    experts = local.expert_of_rows(counts, rows.device)
-    output, is_odd = rows.new_empty(len(rows), layer.call.width), torch.arange(len(rows)) % 2 == 1
-    for chosen in (is_odd, ~is_odd):
-        sizes = experts[chosen].bincount(minlength=len(counts)).tolist()
-        output[chosen] = local.run_sorted(module, layer, rows[chosen], sizes)
-    return output
+            for half in (slice(0, None, 2), slice(1, None, 2)):
+                routing = rows[half], indices[half], weights[half]
+                output[half] += local.run_routed(share, layer, part, *routing)
+    return output.unflatten(0, tokens.shape[:-1])
 
 
 def describe_members(trace: Trace, members: list[str]) -> ExpertCall | None:

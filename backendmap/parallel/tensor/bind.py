@@ -52,8 +52,12 @@ def bind_tp_plan(tp_plan: Mapping[str, Any], model_info: ModelInfo) -> dict[str,
                     found[name] = pattern, style
     specs = {name: style for name, (_, style) in found.items() if style.style != styles.REPLICATED}
     experts = {name: specs.pop(name) for name, style in list(specs.items()) if style.is_experts}
-    for name, style in specs.items():
-        specs[name] = _check_kind(name, style, model_info)
+    specs = {
+        name: _check_kind(name, style, model_info)
+        for name, style in specs.items()
+        # transformers gives the experts' weights styles too.
+        if name in model_info.modules or fqn.parent_name(name) not in experts
+    }
     return _add_tied_layers(specs, set(found), model_info) | experts
 
 

@@ -16,6 +16,18 @@ from tests.support.oracle import assert_same_gradients
 from tests.support.ranks import on_ranks
 
 ALL = zoo.ZOO | zoo.OTHERS
+# With the lists' configs, these have no layer of experts.
+SPARSE = {
+    "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
+    "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+    "doge": {"is_moe": True, "num_experts": 16},
+}
+ALL |= {
+    f"{name}-sparse": ALL[name] | {"config": ALL[name]["config"] | config, "experts": True}
+    for name, config in SPARSE.items()
+}
+MIXTURES = [name for name, entry in ALL.items() if entry["experts"] and name not in SPARSE]
+EXPERT_WEIGHTS = re.compile(r"experts\.|mlp\.(in|out)put_linear|mlp\.(down|up)_embed")
 # Its attention is made of experts.
 NO_LINEAR_ATTENTION = {"jetmoe"}
 
@@ -23,6 +35,13 @@ NO_LINEAR_ATTENTION = {"jetmoe"}
 @pytest.fixture(scope="module")
 def shares(tmp_path_factory):
     return tmp_path_factory.mktemp("shares")
+
+
+def expert_share(model, reference):
+    """The part of the experts' weights of which this rank holds little more than half."""
+    sizes = {n: p.numel() for n, p in reference.named_parameters() if EXPERT_WEIGHTS.search(n)}
+    halved = (size for n, size in sizes.items() if model.get_parameter(n).numel() < 0.6 * size)
+    return sum(halved) / sum(sizes.values())
 
 
 @on_ranks("hf", 2)
@@ -36,6 +55,8 @@ def test_outputs_and_gradients_are_those_of_one_process(name, shares):
     if bm.rank() == 0:
         share = sum(sizes[n] for n in sharded) / max(sum(sizes.values()), 1)
         (shares / name).write_text(json.dumps(share))
+        if name in MIXTURES:
+            (shares / f"{name}.experts").write_text(json.dumps(expert_share(model, reference)))
 
     # Another batch and length than the plan was made on, with padding.
     others = {
@@ -71,3 +92,10 @@ def test_most_dense_models_have_most_of_their_blocks_sharded(entries, shares):
     low = {name: round(share, 2) for name, share in found.items() if share < 0.9}
     print(f"{len(dense) - len(low)} of {len(dense)} dense models are 90% sharded. Not: {low}")
     assert len(low) <= 0.1 * len(dense)
+
+
+def test_most_mixtures_have_most_of_their_experts_sharded(shares):
+    found = {name: json.loads((shares / f"{name}.experts").read_text()) for name in MIXTURES}
+    low = {name: round(share, 2) for name, share in found.items() if share < 0.9}
+    print(f"{len(found) - len(low)} of {len(found)} mixtures have 90% sharded experts. Not: {low}")
+    assert len(low) <= 0.1 * len(found)

@@ -1,0 +1,192 @@
+"""Finding experts, and refusing those whose shards would give wrong numbers. In one process."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from backendmap.parallel import ParallelPlan, infer_plan, verify
+from backendmap.parallel.cost_model import estimate_costs
+from backendmap.parallel.resolve import find_experts, resolve_plan
+from tests.support import zoo
+from tests.support.handwritten_experts import (
+    EXPERTS,
+    MLP,
+    WIDTH,
+    Einsum,
+    Fused,
+    Loop,
+    NormedMembers,
+    Routed,
+    example,
+    mixture,
+)
+
+STORED = Path(__file__).parents[1] / "format3.json"
+KEPT = []
+
+
+def einsum_with(method, function):
+    return type("Changed", (Einsum,), {method: lambda self, x: function(x)})
+
+
+def keep(x):
+    KEPT.append(x)
+    return x
+
+
+def clip_gradient(x):
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient / gradient.norm())
+    return x
+
+
+def treat_two_apart(h):
+    return torch.cat([h[..., :2] * 1, h[..., 2:]], -1)
+
+
+@pytest.mark.parametrize(
+    ("method", "function", "reason"),
+    [
+        ("activate", lambda h: h.softmax(-1), "do not add up"),
+        ("activate", lambda h: h / h.shape[-1], "do not add up"),
+        ("finish", torch.tanh, "do not add up"),
+        # These are idle on small values, so no comparison of numbers shows them.
+        ("activate", lambda h: h * (1e6 / h.norm()).clamp(max=1), r"norm\(\) may mix features"),
+        ("activate", lambda h: h * (1e6 / h.abs().sum()).clamp(max=1), "full output"),
+        ("activate", lambda h: h if h.isfinite().all() else h * 0, "may mix features"),
+        ("activate", treat_two_apart, "may mix features"),
+        ("finish", lambda y: y.clamp(-1e6, 1e6), r"clamp\(\) needs the experts' full output"),
+        ("activate", keep, "keeps one rank's part"),
+        ("finish", keep, "keeps one rank's part"),
+        ("activate", clip_gradient, "hook"),
+    ],
+)
+def test_experts_whose_shards_could_give_other_numbers_stay_whole(method, function, reason):
+    model = mixture(einsum_with(method, function), depth=1)
+    plan = infer_plan(model, example())
+    KEPT.clear()
+    assert "layers.0" not in plan.tp_plan
+    with pytest.raises(ValueError, match=reason):
+        raise ValueError(plan.replicated["layers.0"])
+    report = verify(model, example(), plan={"layers.0": "experts"})
+    KEPT.clear()
+    assert (report.ok, report.module) == (False, "layers.0")
+
+
+class RoutedAside(Loop):
+    """Its routing weights come by an attribute, past the edge of any block."""
+
+    def forward(self, x):
+        return self.mix(x.flatten(0, 1), self.logits[0]).view_as(x)
+
+
+class Outer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.inner = nn.Linear(WIDTH, EXPERTS), RoutedAside()
+
+    def forward(self, x):
+        self.inner.logits = [self.router(x.flatten(0, 1))]
+        output = self.inner(x)
+        del self.inner.logits
+        return output
+
+
+@pytest.mark.parametrize("layer", [NormedMembers, Outer])
+def test_members_that_cannot_share_an_all_reduce_are_sharded_one_by_one(layer):
+    model = mixture(layer, depth=1)
+    plan = infer_plan(model, example())
+    assert "experts" not in plan.tp_plan.values()
+    assert not [name for name in plan.replicated if ".experts." in name]
+    assert verify(model, example(9), plan=plan).ok
+
+
+def test_a_plan_with_experts_is_stored_in_format_3(tmp_path):
+    layers = iter([Routed, Loop])
+    model = mixture(lambda: next(layers)())
+    infer_plan(model, example()).save(tmp_path / "plan.json")
+    assert (tmp_path / "plan.json").read_text() == STORED.read_text()
+    assert json.loads(STORED.read_text())["format"] == 3
+    for plan in (ParallelPlan.load(STORED), {"layers.0.experts": "experts", "layers.1": "experts"}):
+        report = verify(model, example(9), tp=3, plan=plan)
+        assert report.ok
+        assert report.sharded_share > 0.75
+
+
+def test_a_plan_is_refused_that_names_a_module_without_experts():
+    with pytest.raises(ValueError, match=r"norms.0: it runs no experts"):
+        resolve_plan(mixture(Routed), {"norms.0": "experts"}, example(), 2)
+
+
+def test_experts_with_fewer_features_than_ranks_stay_whole():
+    resolved = resolve_plan(mixture(Routed, lambda: Fused(3), depth=1), None, example(), 4)
+    assert "3 features, which is too few" in resolved.plan().replicated["layers.0.experts"]
+
+
+def test_the_styles_that_transformers_has_for_experts_shard_them():
+    model = zoo.build(zoo.ZOO["mixtral"], num_hidden_layers=1)
+    given = {
+        "layers.*.mlp.experts.gate_up_proj": "packed_colwise",
+        "layers.*.mlp.experts.down_proj": "rowwise",
+        "layers.*.mlp.experts": "moe_tp_experts",
+    }
+    plan = resolve_plan(model, given, None, 2).plan()
+    assert plan.tp_plan == {"model.layers.0.mlp.experts": "experts"}
+
+
+@pytest.mark.parametrize("layer", [Routed, Loop])
+def test_the_cost_of_experts_is_their_shards_and_one_all_reduce(layer):
+    model = mixture(layer, depth=1)
+    name = "layers.0.experts" if layer is Routed else "layers.0"
+    costs = estimate_costs(model, resolve_plan(model, {name: "experts"}, example(), 2), 2)
+    # Rank 0 has 9 of the 17 features, each with three rows of weights and two biases.
+    assert costs.bytes_whole - costs.bytes_per_rank == EXPERTS * 8 * (3 * WIDTH + 2) * 8
+    assert costs.forward_bytes_per_token == costs.backward_bytes_per_token == WIDTH * 8
+
+
+class Limited(Fused):
+    """Drops what an expert gets beyond its capacity, which depends on the other tokens."""
+
+    def finish(self, y):
+        return y * (torch.arange(len(y)) < 30)[:, None]
+
+
+class Stacked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = nn.ModuleList([MLP(), MLP()])
+
+    def forward(self, x):
+        for step in self.steps:
+            x = x + step(x) * x.max()
+        return x
+
+
+@pytest.mark.parametrize(
+    ("layer", "forms"),
+    [
+        ((Routed, Fused), ["routed"]),
+        ((Loop,), ["members"]),
+        ((Routed, Limited), [None]),
+        ((Einsum,), [None]),
+        ((Stacked,), []),
+    ],
+)
+def test_only_experts_that_treat_each_token_alone_have_a_call(layer, forms):
+    found = find_experts(mixture(*layer, depth=1).to("meta"), {"ids": torch.ones(2, 3).long()})
+    assert [each.call and each.call.form for each in found] == forms
+    assert all(each.count == EXPERTS for each in found)
+
+
+@pytest.mark.thorough
+def test_the_experts_of_a_model_of_full_size_are_found_on_the_meta_device():
+    with torch.device("meta"):
+        config = transformers.DeepseekV3Config(num_hidden_layers=2, first_k_dense_replace=1)
+        model = transformers.DeepseekV3ForCausalLM(config)
+    assert infer_plan(model).tp_plan["model.layers.1.mlp.experts"] == "experts"
+    (layer,) = find_experts(model, None)
+    assert (layer.count, layer.call.form) == (256, "routed")
