@@ -19,8 +19,10 @@ from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.rng import RNGTracker
 from backendmap.model import module_state
 from backendmap.model.shard_info import unmarked
+from backendmap.model.traversal import join_name
 from backendmap.parallel.sequence import regions
 from backendmap.parallel.tensor.head_partition import HeadPartition, even_partition
+from backendmap.parallel.tensor.styles import RowwiseParallel, ShardedLayer
 
 # For each parameter, its sharded dimension, and how many projections lie along that.
 SHARDED = {
@@ -47,12 +49,16 @@ def attention_partitions(layer: Any, ranks: int) -> Iterator[tuple[str, int, Dim
 class ParallelAttention:
     """Replaces the layer's ``forward``. The layer's attributes keep counting all heads."""
 
-    def __init__(self, layer: Any, dims: ParallelDims, rng_tracker: RNGTracker) -> None:
+    def __init__(self, path: str, layer: Any, dims: ParallelDims, rng_tracker: RNGTracker) -> None:
         self.layer, self.group, self._rng_tracker = layer, dims.group("tp"), rng_tracker
         self._heads = even_partition(layer.num_heads, self.group.size)
         self._has_cp = dims.size("cp") > 1
         custom_ops.register_group(self.group, self._heads)
         module_state.patch_attr(layer, "forward", self)
+        # The layer only reads its weight. This is for whoever else calls it.
+        _, features = module_state.ensure_state(layer.out_proj).partitions["weight"]
+        name = join_name(path, "out_proj")
+        RowwiseParallel._apply(ShardedLayer(name, layer.out_proj, features, dims))
         # A hook keeps torch's encoder layer off its fused kernel, which reads the weights.
         module_state.track(layer, layer.register_forward_pre_hook(_do_nothing))
 

@@ -22,6 +22,11 @@ def find_attention(model_info: ModelInfo) -> list[str]:
     return [n for n, m in model_info.modules.items() if isinstance(m, nn.MultiheadAttention)]
 
 
+def attention_outputs(bound_plan: BoundTPPlan) -> set[str]:
+    """Return the linears that a plan shards as parts of those layers."""
+    return {join_name(name, "out_proj") for name in bound_plan.attention}
+
+
 def add_attention(
     names: Collection[str],
     model_info: ModelInfo,
