@@ -25,6 +25,7 @@ _STYLE_ALIASES = {
     "colwise_rep": "head",
     "embedding_rowwise": "embedding",
     "moe_tp_experts": "experts",
+    "ep_dispatch_experts": "experts",
 }
 # What these ask for is found from the dataflow, or follows from the style of the experts' module.
 _REPLICATED_STYLES = (
