@@ -15,6 +15,7 @@ from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
 from backendmap.model.integration import is_library_model
 from backendmap.parallel.resolve import ResolvedPlan
+from backendmap.parallel.sequence.grad_sync import SPGradReducer
 from backendmap.parallel.sequence.hooks import RootHook
 from backendmap.parallel.sequence.state import SPState
 
@@ -29,7 +30,9 @@ def check_sequence_parallel(option: object, resolved: ResolvedPlan | None, plan:
     if option is False:
         _warn_of_style(getattr(plan, "tp_plan", plan))
         return False
-    applies = resolved is not None and bool(resolved.bound_plan.blocks)
+    applies = resolved is not None and any(
+        (resolved.bound_plan.blocks, resolved.bound_plan.expert_blocks)
+    )
     if applies:
         require(SEQUENCE_PARALLEL)
     elif option is True and resolved is None:
@@ -56,14 +59,18 @@ def _warn_of_style(tp_plan: object) -> None:
         )
 
 
-def apply_sp(model: nn.Module, dims: ParallelDims, control: Group, *, warns: bool = True) -> None:
+def apply_sp(
+    model: nn.Module, dims: ParallelDims, control: Group, *, warns: bool, defers: bool = True
+) -> None:
     """Make the model's blocks leave their outputs sharded. Call it after ``apply_tp``.
 
     Args:
         control: a group of the tensor-parallel ranks, for messages between their hosts.
         warns: whether to say that the model's code leaves little to save.
+        defers: whether sums over the tokens may wait for the end of a backward pass. Ranks that are
+            threads of one process share that end.
     """
-    state = SPState(model, dims, control)
+    state = SPState(SPGradReducer(model, dims, control, defers=defers))
     root_hook = RootHook(state, warns=warns)
     module_state.track(model, root_hook)
     for name, module in traversal.named_modules(model):

@@ -48,8 +48,10 @@ class SPGradReducer:
     # The lowest key finishes first, before the user's hooks on sharded parameters run.
     key, units, find_unused_parameters = 0, (), False
 
-    def __init__(self, model: nn.Module, dims: ParallelDims, control: Group) -> None:
-        self.model, self._dims, self.group = model, dims, control
+    def __init__(
+        self, model: nn.Module, dims: ParallelDims, control: Group, *, defers: bool = True
+    ) -> None:
+        self.model, self.dims, self.group, self._defers = model, dims, control, defers
         # They stay, since FSDP2 may keep a gradient back until a later pass.
         self._pending: set[str] = set()
         self._refs: dict[str, ParamRef] | None = None
@@ -57,11 +59,12 @@ class SPGradReducer:
 
     def join(self, *_: object) -> None:
         """Take part in the running backward pass."""
-        exec_order.join_backward(self)
+        if self._defers:
+            exec_order.join_backward(self)
 
     def complete(self, partial: torch.Tensor, caller: FrameType) -> torch.Tensor:
         """Collective: return a sum over all tokens, or what stands for it until the pass ends."""
-        group = self._dims.group("tp")
+        group = self.dims.group("tp")
         paths = self._find_weights(partial) if frames.is_called_by_autograd(caller) else None
         if not paths:
             return collectives.all_reduce(partial, group)
@@ -72,7 +75,7 @@ class SPGradReducer:
         """Return the weights that the running node may give this gradient; None if others too."""
         node = current_node()
         name = type(node).__name__.partition("Backward")[0]
-        if name not in _SUMMING or torch.is_grad_enabled():
+        if name not in _SUMMING or torch.is_grad_enabled() or not self._defers:
             return None
         self.join()
         refs, paths = self._get_refs(), []
@@ -105,7 +108,7 @@ class SPGradReducer:
 
     def _is_sharded_by_backend(self, ref: ParamRef) -> bool:
         """Whether a backend such as BMTrain has it, whose own mean is over all ranks."""
-        return self._dims.backend != NATIVE_BACKEND and ref.stored_piece() is not None
+        return self.dims.backend != NATIVE_BACKEND and ref.stored_piece() is not None
 
     def start_backward(self) -> None:
         self._refs = None
@@ -122,14 +125,14 @@ class SPGradReducer:
         with no_torch_function_subclass():
             refs = traversal.unique_refs(traversal.parameter_refs(self.model))
             flags: Any = [has_summed, *(ref.path in self._pending for ref in refs)]
-            if self._dims.size("dp", "cp") > 1:
+            if self.dims.size("dp", "cp") > 1:
                 # Another replica's part is in these gradients too, and it may have more tokens.
                 flags = agree(flags, world_control_group())
             pending = (ref for ref, flag in zip(refs, flags[1:], strict=True) if flag)
             params = [ref.raw for ref in pending if not self._is_sharded_by_backend(ref)]
             gradients = [to_local(p, p.grad) for p in params if flags[0] and p.grad is not None]
             for dtype in dict.fromkeys(gradient.dtype for gradient in gradients):
-                _average([g for g in gradients if g.dtype == dtype], self._dims.group("tp"))
+                _average([g for g in gradients if g.dtype == dtype], self.dims.group("tp"))
 
 
 def _average(tensors: list[torch.Tensor], group: Group) -> None:

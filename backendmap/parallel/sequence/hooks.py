@@ -18,7 +18,13 @@ from backendmap.model import containers, signature, traversal
 from backendmap.model.integration import get_integrations
 from backendmap.parallel.sequence.grad_sync import agree
 from backendmap.parallel.sequence.state import SPState
-from backendmap.parallel.sequence.tensor import TokenShardedTensor, full_tensor, materialize
+from backendmap.parallel.sequence.tensor import (
+    TokenShardedTensor,
+    full_tensor,
+    gather_gradient,
+    materialize,
+    with_whole_gradient,
+)
 
 _SUSPENDED = (
     "A backward hook or a global hook would see sharded activations, so sequence_parallel is off "
@@ -53,7 +59,7 @@ class RootHook:
         state.running = name
         for each in (state.open_regions, state.entries, state.causes):
             each.clear()
-        return containers.map_tensors(_with_whole_gradient, (args, kwargs))
+        return containers.map_tensors(with_whole_gradient, (args, kwargs))
 
     @dynamo_disable
     def after(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
@@ -133,15 +139,4 @@ def _gather_with_gradient(tensor: torch.Tensor, cause: str) -> None:
     """Collective: let one rank alone read a tensor, and later its gradient."""
     materialize(tensor, cause)
     if tensor.grad_fn is not None:
-        tensor.register_hook(_gather_gradient)
-
-
-def _gather_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    return None if gradient is None else full_tensor(gradient)
-
-
-def _with_whole_gradient(tensor: torch.Tensor) -> torch.Tensor:
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
-        return tensor
-    (view := tensor.view_as(tensor)).register_hook(_gather_gradient)
-    return view
+        tensor.register_hook(gather_gradient)

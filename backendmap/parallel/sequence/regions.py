@@ -61,6 +61,13 @@ def gather_tokens(rows: torch.Tensor, shape: Sequence[int], layer: nn.Module) ->
     return autograd.linear_map(rows, fwd, bwd).view(*shape)
 
 
+def copy_all_tokens(x: torch.Tensor) -> torch.Tensor:
+    """Collective: return a detached copy of an activation, and leave that as sharded as it is."""
+    if isinstance(x, TokenShardedTensor):
+        return autograd.linear_map(x.detach(), torch.clone, torch.clone)
+    return x.detach().clone()
+
+
 def _get_group(layer: nn.Module) -> Group:
     dims = module_state.get_dims(layer)
     assert dims is not None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
 from typing import Any
 
@@ -11,8 +10,6 @@ from torch import nn
 
 from backendmap._compat.autograd import in_backward
 from backendmap.distributed.consensus import CollectiveCall, compare_calls
-from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.distributed.process_group import Group
 from backendmap.model import module_state
 from backendmap.parallel.sequence.grad_sync import SPGradReducer
 
@@ -36,9 +33,9 @@ class SPState:
         causes: how often each operation has gathered an activation in this call.
     """
 
-    def __init__(self, model: nn.Module, dims: ParallelDims, control: Group) -> None:
-        self.dims, self.group, self.control = dims, dims.group("tp"), control
-        self.grad_reducer = SPGradReducer(model, dims, control)
+    def __init__(self, grad_reducer: SPGradReducer) -> None:
+        self.grad_reducer = grad_reducer
+        self.group, self.control = grad_reducer.dims.group("tp"), grad_reducer.group
         self.running: str | None = None
         self.is_suspended = False
         self.open_regions: set[object] = set()
@@ -48,10 +45,10 @@ class SPState:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SPState:
         # A copy of one layer, as PEFT makes of a head, must not bring a copy of the model along.
-        model = self.grad_reducer.model
-        if id(model) not in memo:
+        reducer = self.grad_reducer
+        if id(reducer.model) not in memo:
             return self
-        return SPState(copy.deepcopy(model, memo), self.dims, self.control)
+        return SPState(SPGradReducer(memo[id(reducer.model)], reducer.dims, self.control))
 
     @property
     def is_running(self) -> bool:

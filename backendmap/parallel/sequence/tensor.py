@@ -18,7 +18,7 @@ import torch
 from backendmap._compat import dispatch
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.pytree import tree_map_only
-from backendmap.distributed.autograd import LazyTensor
+from backendmap.distributed import autograd
 from backendmap.parallel.context.op_rules import op_name
 from backendmap.parallel.sequence import op_rules
 from backendmap.parallel.sequence.storage import TokenStorage
@@ -35,7 +35,7 @@ def _on_full_tensor(name: str) -> Callable[..., Any]:
     return method
 
 
-class TokenShardedTensor(LazyTensor):
+class TokenShardedTensor(autograd.LazyTensor):
     """An activation whose tokens are sharded over the tensor-parallel ranks."""
 
     _rows: TokenStorage
@@ -110,6 +110,18 @@ def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     materialize(tensor, "a use of all its values")
     return tensor[...]
+
+
+def gather_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """Collective: a tensor's hook, after which its gradient has all tokens."""
+    return None if gradient is None else full_tensor(gradient)
+
+
+def with_whole_gradient(tensor: torch.Tensor) -> torch.Tensor:
+    """Collective in backward: return a copy, through which no sharded gradient passes."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor
+    return autograd.linear_map(tensor, torch.clone, torch.clone)
 
 
 def _view_like(full: torch.Tensor, view: torch.Tensor) -> torch.Tensor:

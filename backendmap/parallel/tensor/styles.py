@@ -28,6 +28,7 @@ from backendmap.model.integration import get_integrations
 from backendmap.model.sharded_param import own_call
 from backendmap.parallel.sequence import regions
 from backendmap.parallel.sequence.state import get_sp_state
+from backendmap.parallel.sequence.tensor import is_sharded, with_whole_gradient
 
 if TYPE_CHECKING:
     from backendmap.parallel.tensor.tp_region import TPRegion
@@ -227,7 +228,11 @@ class ParallelStyle:
     @dynamo_disable
     def _run_untraced(self, x: torch.Tensor) -> torch.Tensor:
         with own_call(self.layer):
-            return self._run(x if self._takes_token_shards else regions.full_tensor(x))
+            if self._takes_token_shards or get_sp_state(self.layer) is None:
+                return self._run(x)
+            output = self._run(regions.full_tensor(x))
+        # A style may have collectives of its own, which expect the gradient of all tokens.
+        return output if is_sharded(output) else with_whole_gradient(output)
 
 
 def register_style(name: str) -> Callable[[StyleT], StyleT]:

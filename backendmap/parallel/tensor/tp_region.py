@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -67,6 +68,7 @@ class TPRegion:
             (module, name) for module, (name,) in located if _has_replicas(module, name)
         ]
         self._arguments = spec.arguments
+        self._has_local_tensors = bool(spec.arguments or spec.tensors)
         self._reshapes = None
         if spec.reshapes or learn:
             ratios = [
@@ -91,6 +93,9 @@ class TPRegion:
     def is_running(self) -> bool:
         """Whether the block's own code may be running, for which its tensors are local."""
         return self._called or self.is_open or in_backward()
+
+    def has_sequence_parallel(self) -> bool:
+        return get_sp_state(self._owner) is not None
 
     def can_be_traced(self) -> bool:
         """Whether the block needs only its autograd collectives, so a compiler can skip `open`."""
@@ -147,15 +152,27 @@ class TPRegion:
 
     def close(self) -> None:
         """End the region, and restore the RNG state that the ranks share."""
+        if (sp_state := get_sp_state(self._owner)) is not None:
+            sp_state.open_regions.discard(self)
         if self.is_open:
             self.is_open = False
             self._entered.clear()
-            if (sp_state := get_sp_state(self._owner)) is not None:
-                sp_state.open_regions.discard(self)
             if self._rng_forked:
                 self._rng_tracker.close(self)
             if self._needs_call and not self._called:
                 self.finish()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run code that is the same on all ranks, so that it may stay on a sequence's shards."""
+        sp_state = get_sp_state(self._owner)
+        open_regions = set() if sp_state is None else sp_state.open_regions
+        was_open = open_regions & {self}
+        open_regions -= was_open
+        try:
+            yield
+        finally:
+            open_regions |= was_open
 
     def finish(self) -> None:
         """End the owner's call, in which the row may have run more than once, or not at all."""
@@ -205,6 +222,9 @@ class TPRegion:
     def _before(self, owner: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         self._called = True
         self._wrap_replicated_params()
+        if self._has_local_tensors and (sp_state := get_sp_state(owner)) is not None:
+            # Even before the first column, a shard of the tokens may meet this rank's heads.
+            sp_state.open_regions.add(self)
         if not self._arguments:
             return None
         args = tuple(

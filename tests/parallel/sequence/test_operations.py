@@ -12,8 +12,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
-from backendmap.parallel import parallelize
+from backendmap.parallel import ParallelStyle, parallelize, register_style
 from backendmap.parallel.sequence.tensor import is_sharded
+from backendmap.parallel.tensor.styles import STYLES
 from tests.support.oracle import assert_same_gradients
 from tests.support.ranks import on_ranks
 
@@ -46,10 +47,10 @@ class Net(nn.Module):
         return self.second(self.between(self, x + self.first(x)))
 
 
-def pair():
+def pair(plan=PLAN):
     torch.manual_seed(0)
     plain = Net().to(bm.device(), torch.float64)
-    options = {"plan": PLAN, "example_inputs": {"x": inputs()}, "sequence_parallel": True}
+    options = {"plan": plan, "example_inputs": {"x": inputs()}, "sequence_parallel": True}
     return parallelize(copy.deepcopy(plain), tp=bm.world_size(), **options), plain
 
 
@@ -189,6 +190,35 @@ def test_second_derivatives_and_autograd_grad_equal_one_process():
         sum(gradient.square().sum() for gradient in gradients).backward()
     assert_close(*results)
     assert_same_gradients(*models)
+
+
+class SumOutput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, group):
+        group.all_reduce(total := x.clone())
+        return total
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+@on_ranks("hf", 2)
+def test_a_style_with_its_own_collective_gets_all_tokens_in_both_passes():
+    @register_style("own_row")
+    class OwnRow(ParallelStyle):
+        shard_dim = 1
+
+        def forward(self, x):
+            partial_sum = functional.linear(self.scatter_to_region(x), self.weight)
+            return SumOutput.apply(partial_sum, self.group) + self.bias
+
+    try:
+        model, plain = pair(PLAN | {"linear": "own_row"})
+    finally:
+        del STYLES["own_row"]
+    model.between = plain.between = lambda net, h: net.first(h) + net.linear(h)
+    assert_passes_alike(model, plain)
 
 
 @on_ranks("hf", 2)

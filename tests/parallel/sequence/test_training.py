@@ -10,8 +10,10 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap import adapters
-from backendmap.parallel import parallelize
+from backendmap.parallel import parallelize, verify
 from backendmap.parallel.sequence.apply import AUTO
+from backendmap.parallel.sequence.grad_sync import SPGradReducer
+from backendmap.parallel.sequence.state import get_sp_state
 from backendmap.parallel.sequence.tensor import is_sharded
 from tests.support import habits, models
 from tests.support.habits import assert_steps_alike, llama, lm_loss, on_layouts
@@ -159,6 +161,57 @@ def test_a_copy_trains_alone_and_a_converted_model_is_plain(layout):
     converted = bm.convert(copied, to="hf")
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in converted.modules())
     assert_close(converted(tokens(2, 5)).logits, expected(tokens(2, 5)).logits)
+
+
+@on_layouts("tp", backends=["hf"])
+@thorough
+def test_pefts_lora_leaves_the_activations_sharded(layout):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.2)
+    config.init_lora_weights, plain = False, llama().train()
+    model = sharded(plain, **layout)
+    pair = []
+    for each in (model, plain):
+        torch.manual_seed(0)
+        pair.append(peft.get_peft_model(each, copy.deepcopy(config)))
+
+    def loss(each, ids, _):
+        torch.manual_seed(1)
+        return lm_loss(each, ids)
+
+    assert_steps_alike(*pair, loss)
+    assert not get_sp_state(model).entries[False]
+
+
+@on_layouts("tp", {"tp": 2, "dp": 2})
+@pytest.mark.parametrize("ep", [1, 2])
+@thorough
+def test_experts_and_their_router_train_as_in_one_process(layout, ep):
+    plain = models.transformer("mixtral").double()
+    model = sharded(plain, **layout, ep=ep)
+    seen = watch_norm(model)
+    assert_steps_alike(model, plain)
+    assert seen == [True, True]
+    assert ep == 1 or not get_sp_state(model).causes
+
+
+@pytest.mark.parametrize("cp", [1, pytest.param(2, marks=thorough)])
+def test_verify_runs_the_shards(cp, monkeypatch):
+    check = partial(verify, llama(), {"input_ids": tokens(1, 9)}, 2, cp=cp, sequence_parallel=True)
+    assert check().ok
+    monkeypatch.setattr(SPGradReducer, "complete", lambda self, partial, caller: partial)
+    assert "norm.weight is off" in check().cause
+
+
+@on_ranks("hf", 2)
+@thorough
+def test_a_compiled_model_trains_as_in_one_process():
+    plain = models.net()
+    model = sharded(plain, tp=2)
+    for each in (torch.compile(model, backend="aot_eager"), plain):
+        models.net_loss(each, models.batch(0)).backward()
+    assert_same_gradients(model, plain)
+    assert get_sp_state(model).entries[True]
 
 
 @on_ranks("hf", 2)
