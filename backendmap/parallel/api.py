@@ -20,7 +20,7 @@ from backendmap.core import discovery, dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
-from backendmap.distributed.device_mesh import world_control_group
+from backendmap.distributed.device_mesh import control_group, world_control_group
 from backendmap.distributed.parallel_dims import EXPERT_DP, ParallelDims, check_degree
 from backendmap.distributed.process_group import broadcast_
 from backendmap.model import (
@@ -43,6 +43,7 @@ from backendmap.parallel.loss.head import apply_loss_parallel
 from backendmap.parallel.plan import ParallelPlan, get_cp_plan
 from backendmap.parallel.resolve import resolve_plan
 from backendmap.parallel.revalidation import install_revalidation
+from backendmap.parallel.sequence import apply as sequence
 from backendmap.parallel.tensor import apply
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan
 from backendmap.plugin import Runtime
@@ -186,6 +187,7 @@ def parallelize(
         resolved = resolve_plan(model, plan, example_inputs, tp, ep) if tp > 1 else None
         experts = expert.select_layers(model, resolved, example_inputs) if ep > 1 else []
         entries += expert.tokenwise_entries(experts, entries)
+        has_sp = sequence.check_sequence_parallel(sequence_parallel, resolved, plan)
         check.must_match = (
             (tp, cp, dp, attention, check_inputs, find_unused_parameters, entries),
             (dp_replicate, precision, ep, sequence_parallel, loss_parallel),
@@ -234,6 +236,9 @@ def parallelize(
         expert.apply_ep(traversal.unwrap(model), experts, dims, expert.get_control_group(dims))
     if loss_parallel:
         apply_loss_parallel(traversal.unwrap(model), dims)
+    if has_sp:
+        control = control_group(dims.group("tp"), dims.ranks("tp"))
+        sequence.apply_sp(traversal.unwrap(model), dims, control, warns=sequence_parallel is True)
     if mixed is not None:
         mixed.has_widened = param_dtypes.make_master_weights(model)
     if entries:

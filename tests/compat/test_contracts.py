@@ -278,6 +278,46 @@ def test_a_wrapper_subclass_has_a_shape_and_gets_only_operators():
     assert_close(lazy.neg(), torch.full((2, 3), 7))
 
 
+def test_a_wrapper_subclass_on_an_empty_storage_is_ordinary_once_that_is_filled():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = dispatch.disabled_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            with dispatch.no_dispatch():
+                return func(*args, **kwargs)
+
+    wrapper, memory = dispatch.make_wrapper_subclass(Wrapper, (2, 3)), torch.empty(0)
+    dispatch.share_storage(wrapper, memory)
+    assert (wrapper.shape, wrapper.untyped_storage().nbytes()) == ((2, 3), 0)
+    memory.resize_(6).fill_(2)
+    assert type(wrapper.T) is torch.Tensor
+    assert wrapper.sum() == 12
+
+
+def test_autograds_own_operations_are_told_from_a_hooks():
+    seen = []
+
+    class Watch(dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append((func.__name__, frames.is_called_by_autograd(sys._getframe(1))))
+            return func(*args, **(kwargs or {}))
+
+    (y := leaf().neg()).register_hook(lambda gradient: gradient.abs())
+    with Watch():
+        y.backward(torch.ones_like(y))
+    assert {("abs.default", False), ("neg.default", True)} <= set(seen)
+
+
+def test_backward_hooks_and_global_hooks_are_listed():
+    layer, every = nn.Linear(1, 1), nn.modules.module
+    layer.register_full_backward_pre_hook(min)
+    layer.register_full_backward_hook(max)
+    assert modules.backward_hooks(layer) == [min, max]
+    with every.register_module_forward_pre_hook(min), every.register_module_forward_hook(max):
+        assert modules.global_hooks() == [min, max]
+
+
 def test_views_and_storage():
     x = torch.ones(4)
     assert (dispatch.view_base(x[1:]) is x, dispatch.view_base(x)) == (True, None)
