@@ -246,7 +246,7 @@ class _Function:
 
 def _call_wrapped(function: Callable[..., Any], wrap: Wrap, *args: Any) -> Any:
     """Call an activation checkpoint's function, with its inputs' class restored."""
-    return function(*(wrap(arg) if type(arg) is torch.Tensor else arg for arg in args))
+    return function(*(wrap(arg) if isinstance(arg, torch.Tensor) else arg for arg in args))
 
 
 def guard_checkpoint(cp_state: CPState, wrap: Wrap) -> None:

@@ -31,6 +31,7 @@ from backendmap.parallel.context.local_sum import LOCAL_SUM_ERROR, LocalSum, mar
 from backendmap.parallel.context.propagation import MixesError, SeqPropagationMode
 from backendmap.parallel.context.seq_dim import SeqDim, get_tag, read_seq_dim, set_seq_dim
 from backendmap.parallel.context.state import TOKENWISE_HINT, ContextParallelError, CPState
+from backendmap.parallel.sequence.tensor import TokenShardedTensor
 
 
 def _tp_collective(value: torch.Tensor, *maps: Any) -> torch.Tensor:
@@ -130,10 +131,17 @@ class SeqShardedTensor(torch.Tensor):
         return local.as_subclass(cls)
 
 
+class _AlsoTokenSharded(SeqShardedTensor, TokenShardedTensor):
+    """A local shard whose tokens sequence parallelism has sharded again."""
+
+
+_SHARDED_CLASSES = {torch.Tensor: SeqShardedTensor, TokenShardedTensor: _AlsoTokenSharded}
+
+
 def wrap_sharded(tensor: torch.Tensor) -> torch.Tensor:
     """Make a tensor a ``SeqShardedTensor``, in place, if it holds a sharded sequence."""
-    if type(tensor) is torch.Tensor and read_seq_dim(tensor):
-        tensor.__class__ = SeqShardedTensor
+    if type(tensor) in _SHARDED_CLASSES and read_seq_dim(tensor):
+        tensor.__class__ = _SHARDED_CLASSES[type(tensor)]
     return tensor
 
 
