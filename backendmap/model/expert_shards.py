@@ -13,7 +13,7 @@ from backendmap.distributed.partition import DimPartition
 from backendmap.model import module_state, traversal
 from backendmap.model.storage import ParamRef
 
-_RUNS_EXPERTS = "_backendmap_runs_experts"
+_RUNS_EXPERTS, _IS_MEMBER = "_backendmap_runs_experts", "_backendmap_is_expert"
 
 
 def keep_local(ref: ParamRef, like: DimPartition, dims: ParallelDims) -> None:
@@ -42,6 +42,16 @@ def place_like(ref: ParamRef, like: ParamRef) -> None:
 def mark_expert_layer(module: nn.Module) -> None:
     """Record that all ranks call the module, and that their experts compute within that call."""
     module_state.patch_attr(module, _RUNS_EXPERTS, True)
+
+
+def mark_member(module: nn.Module) -> None:
+    """Record that the module is one expert of a list, so only its own call runs on its rank."""
+    module_state.patch_attr(module, _IS_MEMBER, True)
+
+
+def is_member(module: nn.Module) -> bool:
+    """Whether `mark_member` was given the module."""
+    return _IS_MEMBER in vars(module)
 
 
 def find_expert_layers(model: nn.Module) -> list[nn.Module]:

@@ -53,6 +53,7 @@ def place_experts(module: nn.Module, layer: ExpertLayer, dims: ParallelDims) -> 
         for ref in _fused_tensors(module, layer):
             expert_shards.keep_local(ref, by_expert, dims)
         for index, name in enumerate(layer.members):
+            expert_shards.mark_member(module.get_submodule(name))
             homes = tuple((range(1),) if index in share else () for share in shares)
             for ref in _member_tensors(module, name):
                 expert_shards.keep_local(ref, DimPartition(1, homes, "ep"), dims)
