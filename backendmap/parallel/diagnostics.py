@@ -113,7 +113,8 @@ def _describe_linears(resolved: ResolvedPlan, said: str) -> str:
     """Name the linears that unexpectedly stay replicated, unless their reason has been ``said``."""
     bound_plan = resolved.bound_plan
     # If no block is sharded, any replicated linear is a surprise, unless the plan asks for that.
-    report_all = not bound_plan.blocks and not (
+    has_blocks = any(name not in bound_plan.standalone for name, _ in bound_plan.styles())
+    report_all = not has_blocks and not (
         bound_plan.standalone and LEFT_OUT in bound_plan.replicated.values()
     )
     linears = [
@@ -127,9 +128,3 @@ def _describe_linears(resolved: ResolvedPlan, said: str) -> str:
         f"{len(linears)} layers stay replicated on every rank, such as "
         f"{fqn.display_name(linears[0])}: {bound_plan.replicated[linears[0]]}."
     )
-
-
-def warn_about_plan(resolved: ResolvedPlan) -> None:
-    for sentence in (*resolved.warnings, _describe_linears(resolved, "")):
-        if sentence and state.rank() == 0:
-            warnings.warn(sentence, stacklevel=4)

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap._compat.nn import CALL_METHOD
 from backendmap.adapters import trainable
 from backendmap.core import dispatch
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.process_group import Group, broadcast_
 from backendmap.integrations.peft import classes, parameters
+from backendmap.integrations.peft.attention import patch_attention
 from backendmap.integrations.peft.full_params import HINT, summon_full_params
-from backendmap.model import module_state, traversal
+from backendmap.model import expert_shards, module_state, traversal
 from backendmap.model.storage import ParamRef
 from backendmap.parallel.loss.head import LazyHead
 from backendmap.parallel.tensor.wrappers import FullForward, Role, Roles, shard_lora
@@ -39,8 +39,7 @@ def get_role(
     """Return the role of a module that PEFT adapts, or raise if no wrapper could follow it."""
     if any(ref._is_ep_sharded for ref in traversal.parameter_refs(layer)):
         # The wrapper must run on the expert's rank, and so be inside the expert's call.
-        is_expert = CALL_METHOD in module_state.ensure_state(layer).originals
-        if is_expert or not is_lora or dispatch.kind_of(layer) != "linear":
+        if expert_shards.is_member(layer) or not is_lora or dispatch.kind_of(layer) != "linear":
             raise NotImplementedError(
                 f"ep has given {name} to some of the ranks, where only a LoRA on a linear inside "
                 "an expert, or on fused experts, can follow it. Leave it out of PEFT's targets, "
@@ -135,6 +134,8 @@ def _patch_forward(wrapper: Any, layer: nn.Module, role: Role) -> None:
             if isinstance(head := vars(layer).get("forward"), LazyHead):
                 deferred = partial(head.defer_linear, wrapper.lora_B[key])
                 module_state.patch_attr(wrapper.lora_B[key], "forward", deferred)
+    elif is_direct and classes.is_lora(wrapper, "MultiheadAttention"):
+        patch_attention(role.path, wrapper)
     elif is_direct and not is_shared and classes.is_lora(wrapper, "Embedding"):
         module_state.patch_attr(wrapper, "_embed", partial(_embed, wrapper))
     else:

@@ -23,6 +23,8 @@ from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
 from backendmap.model.sharded_param import own_call
+from backendmap.parallel.multihead.attention import ParallelAttention
+from backendmap.parallel.sequence.tensor import full_tensor
 from backendmap.parallel.tensor.styles import ParallelStyle, ReplicatedNorm
 from backendmap.parallel.tensor.tp_region import TPRegion
 
@@ -110,6 +112,8 @@ def _get_layer_role(path: str, layer: nn.Module) -> Role | None:
     style = vars(layer).get("forward")
     if isinstance(style, FullForward):
         return style.role
+    if isinstance(style, ParallelAttention):
+        return Role(path, style.group)
     if isinstance(style, ParallelStyle):
         is_norm = isinstance(style, ReplicatedNorm)
         inputs = style._partition if is_norm or style._takes_sharded_input else None
@@ -203,6 +207,17 @@ def shard_lora(role: Role, dropout: nn.Module, lora_a: nn.Module, lora_b: nn.Mod
         module_state.patch_attr(lora_b, "forward", partial(_lora_b, role, lora_b))
     if not isinstance(dropout, nn.Identity):
         module_state.patch_attr(dropout, "forward", partial(_lora_dropout, role, dropout))
+    region = role.region if role.inputs is None and not role.is_partial else None
+    if region is not None and region.has_sequence_parallel():
+        for module in (dropout, lora_a):
+            module_state.wrap_method(module, "forward", partial(_call_before_block, region))
+
+
+@dynamo_disable
+def _call_before_block(region: TPRegion, forward: Any, x: torch.Tensor) -> torch.Tensor:
+    """Run what a column's adapter does to the block's input, on this rank's tokens."""
+    with region.paused():
+        return forward(x)
 
 
 def _lora_a(role: Role, factor: Any, x: torch.Tensor) -> torch.Tensor:
@@ -221,7 +236,8 @@ def _lora_b(role: Role, factor: Any, x: torch.Tensor) -> torch.Tensor:
         None if full is None else autograd.scatter_to_tp_region(full, role.outputs, 0, role.group)
         for full in (factor.weight, factor.bias)
     )
-    x = x if role.is_partial else autograd.copy_to_tp_region(x, role.group)
+    # It is narrow, and so not worth a second all-gather in the backward pass.
+    x = x if role.is_partial else autograd.copy_to_tp_region(full_tensor(x), role.group)
     return functional.linear(x, weight, bias)  # type: ignore[arg-type]
 
 
