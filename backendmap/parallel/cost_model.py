@@ -79,6 +79,11 @@ def _traffic(model: nn.Module, resolved: ResolvedPlan) -> tuple[int, int]:
             forward + sent_forward * bytes_per_element(name),
             backward + sent_backward * bytes_per_element(name),
         )
+    for name in resolved.bound_plan.attention:
+        weight = traversal.get_ref(model, traversal.join_name(name, "out_proj.weight"))
+        calls = resolved.calls.get(name, int(not resolved.calls))
+        size = 2 * weight.piece().shape[0] * weight.raw.element_size() * calls
+        forward, backward = forward + size, backward + size
     members = set()
     for experts in resolved.bound_plan.expert_blocks:
         rows = [] if experts.layout else [f"{row}.weight" for row in experts.rows]

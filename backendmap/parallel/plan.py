@@ -26,7 +26,8 @@ from backendmap.parallel.context import plan as context
 from backendmap.parallel.context.plan import cp_plan_from_json, cp_plan_to_json
 from backendmap.parallel.tensor import schema
 
-# The second added the cp_plan, and the third experts. A plan is written in the first that fits it.
+# The second added the cp_plan, and the third the styles of experts and of MultiheadAttention. A
+# plan is written in the first that fits it.
 FORMATS = (1, 2, 3)
 MAX_FILE_MIB = 4
 
@@ -105,7 +106,8 @@ def plan_to_json(plan: ParallelPlan) -> dict[str, Any]:
     """Return the JSON object that a plan's file holds."""
     cp_fields = {"cp_plan": cp_plan_to_json(plan.cp_plan)} if plan.cp_plan else {}
     tp_fields = {"tp_plan": plan.tp_plan, "replicated": plan.replicated}
-    number = FORMATS[2 if schema.has_experts(plan.tp_plan) else bool(plan.cp_plan)]
+    is_third = any(schema.has_style(plan.tp_plan, s) for s in (schema.EXPERTS, schema.ATTENTION))
+    number = FORMATS[2 if is_third else bool(plan.cp_plan)]
     return {"format": number, **cp_fields, **tp_fields}
 
 

@@ -15,6 +15,7 @@ from backendmap.parallel.infer.experts import ExpertFinder
 from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.side_effects import restoring_shared_state
 from backendmap.parallel.infer.tracer import Trace
+from backendmap.parallel.multihead.plan import add_attention, attention_outputs, find_attention
 from backendmap.parallel.plan import ParallelPlan, get_tp_plan
 from backendmap.parallel.tensor import bind, schema
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
@@ -115,7 +116,8 @@ def _resolve(
     ran: dict[str, list[Any]] = {}
     for trace in traces[:1]:
         ran = {**trace.linears, **trace.embedding_ids}
-        ran |= {e.owner: trace.calls_of.get(e.owner, []) for e in bound_plan.expert_blocks}
+        owners = *(experts.owner for experts in bound_plan.expert_blocks), *bound_plan.attention
+        ran |= {name: trace.calls_of.get(name, []) for name in owners}
     counts = {name: len(seen) for name, seen in ran.items()}
     examples = [(trace.inputs, trace.training) for trace in traces]
     spans = [(call.name, call.ops) for trace in traces[:1] for call in trace.calls]
@@ -136,6 +138,8 @@ def _bind_given_plan(
     placed = infer.placed_members(layers)
     owners = {name for name, style in specs.items() if style.is_experts}
     specs = {n: s for n, s in specs.items() if n not in owners and not fqn.find_parent(n, placed)}
+    attention = [name for name, style in specs.items() if style.is_attention]
+    specs = {name: style for name, style in specs.items() if not style.is_attention}
     owners -= {layer.name for layer in layers if layer.call}
     bound_plan = _complete_plan(specs, model_info, traces[0] if traces else None, ranks)
     if owners and (lists := [layer for layer in experts.lists if layer.name in owners]):
@@ -149,10 +153,14 @@ def _bind_given_plan(
         raise PlanError(error.module, f"{error.cause}. {_HINT}") from None
     bound_plan.experts = layers
     failed = experts.add_blocks(bound_plan, ranks, owners) if owners else {}
-    planned = dict(bound_plan.styles())
+    for name, cause in add_attention(attention, model_info, traces, bound_plan, ranks).items():
+        if "too few" not in cause:
+            raise PlanError(name, f"{cause}. Leave it out of the plan.")
+        failed[name] = cause
+    planned = {name for name, _ in bound_plan.styles()} | attention_outputs(bound_plan)
     # transformers' name for the style has always been accepted, with the experts left whole.
-    if schema.has_experts(given.tp_plan):
-        for name in sorted(owners - planned.keys()):
+    if schema.has_style(given.tp_plan, schema.EXPERTS):
+        for name in sorted(owners - planned):
             inside = (why for n, why in bound_plan.replicated.items() if fqn.is_within(n, name))
             cause = failed.get(name) or next(inside, "it runs no experts on the example inputs")
             if "too few" not in cause:
@@ -164,7 +172,7 @@ def _bind_given_plan(
     split = {b.owner for b in bound_plan.expert_blocks if b.layout}
     split |= {layer.name for layer in layers if layer.call and layer.tensors}
     stacks = (n for n in experts.stacked_modules() if not fqn.find_parent(n, split))
-    rest = (*model_info.layers, *model_info.unsupported, *stacks)
+    rest = (*model_info.layers, *model_info.unsupported, *stacks, *find_attention(model_info))
     bound_plan.replicated = {
         name: reasons.get(name, LEFT_OUT)
         for name in rest

@@ -23,6 +23,7 @@ from backendmap.parallel.infer.expert_lists import blocks_of_idle_members
 from backendmap.parallel.infer.experts import ExpertFinder
 from backendmap.parallel.infer.soundness import SoundnessCheck
 from backendmap.parallel.infer.tracer import Trace
+from backendmap.parallel.multihead.plan import add_attention, attention_outputs, find_attention
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
 
 
@@ -83,7 +84,8 @@ def infer_tp_plan(traces: list[Trace], ranks: int | None, has_ep: bool = False) 
         bound_plan = _drop_failing_blocks(traces, bound_plan, found, ranks or 2)
     bound_plan.experts = layers
     reasons = experts.add_blocks(bound_plan, ranks or 2)
-    sharded = {name for name, _ in bound_plan.styles()}
+    reasons |= add_attention(find_attention(model_info), model_info, traces, bound_plan, ranks or 2)
+    sharded = {name for name, _ in bound_plan.styles()} | attention_outputs(bound_plan)
     sharded |= {fqn.parent_name(b.path(name)) for b in bound_plan.blocks for name in b.spec.tensors}
     known = bound_plan.replicated | model_info.unsupported | reasons
     bound_plan.replicated = {

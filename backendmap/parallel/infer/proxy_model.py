@@ -54,6 +54,8 @@ class ProxyModel:
         # An adapter follows its layer, however that is sharded.
         for module in self.template.modules():
             adapter_state.strip_adapters(module)
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False  # As when it is sharded.
         self.model_info = ModelInfo(self.template)
         self.expert_owners = expert_shapes.find_possible_owners(self.model_info)
         modules = self.model_info.modules.values()

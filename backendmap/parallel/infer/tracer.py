@@ -211,8 +211,8 @@ class Trace:
     def _hook_module(self, name: str, module: nn.Module) -> None:
         module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True, prepend=True)
         module.register_forward_hook(self._leave, always_call=True)
-        if name in self.model_info.layers:
-            for parameter in module.parameters():
+        if name in self.model_info.layers or isinstance(module, nn.MultiheadAttention):
+            for parameter in module.parameters(recurse=False):
                 self._layers_by_address[fake_weights.storage_address(parameter)].add(name)
         if self.model_info.is_a(name, "linear"):
             vars(module)["forward"] = partial(self._linear, name)

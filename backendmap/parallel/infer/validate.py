@@ -77,8 +77,8 @@ class Replay:
         learn: Callable[[list[int]], int] | None = None,
     ) -> None:
         self._trace, self._until, self._learn = trace, until, learn
-        # Fused experts are validated by themselves, and give the full output.
-        self._bound_plan = replace(bound_plan, expert_blocks=[])
+        # Fused experts are validated by themselves. They and attention give the full output.
+        self._bound_plan = replace(bound_plan, expert_blocks=[], attention=[])
         self._dims = ParallelDims("", {"tp": ranks}, group_rank, torch.device("cpu"))
         self._dims._add_groups({("tp",): FakeGroup(group_rank, ranks)})
         self._rank = group_rank

@@ -18,6 +18,8 @@ from backendmap.parallel.expert.tensor_parallel import (
     MemberColwiseParallel,
     MemberRowwiseParallel,
 )
+from backendmap.parallel.multihead.attention import ParallelAttention, attention_partitions
+from backendmap.parallel.multihead.encoder import patch_encoders
 from backendmap.parallel.tensor import styles
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan
 from backendmap.parallel.tensor.head_partition import even_partition, get_segments
@@ -78,6 +80,9 @@ def tensor_partitions(
             assert experts.layout is not None
             name, parts = experts.path(relative), experts.layout.split(ranks)
             yield name, *experts.layout.partition(relative, model_info.shapes[name], parts)
+    for name in bound_plan.attention:
+        for relative, dim, partition in attention_partitions(model_info.modules[name], ranks):
+            yield traversal.join_name(name, relative), dim, partition
 
 
 def _copy_shard(
@@ -151,3 +156,6 @@ def apply_tp(
                 block.partition_heads(group.size).partition_dim(tuple(segments)),
             )
             styles.ReplicatedNorm._apply(styles.ShardedLayer(name, modules[name], partition, dims))
+    for name in bound_plan.attention:
+        ParallelAttention(name, modules[name], dims, rng_tracker)
+    patch_encoders(model)

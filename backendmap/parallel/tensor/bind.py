@@ -53,7 +53,7 @@ def bind_tp_plan(tp_plan: Mapping[str, Any], model_info: ModelInfo) -> dict[str,
     specs = {name: style for name, (_, style) in found.items() if style.style != styles.REPLICATED}
     experts = {name: specs.pop(name) for name, style in list(specs.items()) if style.is_experts}
     specs = {
-        name: _check_kind(name, style, model_info)
+        name: style if style.is_attention else _check_kind(name, style, model_info)
         for name, style in specs.items()
         # transformers gives the experts' weights styles too.
         if name in model_info.modules or fqn.parent_name(name) not in experts
@@ -69,7 +69,8 @@ def _check_kind(name: str, style: StyleSpec, model_info: ModelInfo) -> StyleSpec
     if name not in model_info.layers:
         found = type(model_info.modules[name]).__name__ if name in model_info.modules else "tensor"
         where = fqn.display_name(name)
-        raise ValueError(f"{where}: expected a linear or an embedding, found a {found}. Name one.")
+        hint = f'Use "{schema.ATTENTION}".' if found == "MultiheadAttention" else "Name one."
+        raise ValueError(f"{where}: expected a linear or an embedding, found a {found}. {hint}")
     kind = model_info.layers[name].kind
     if kind == "embedding" and style.style == "row":
         return StyleSpec(style="embedding")  # As torch calls it.

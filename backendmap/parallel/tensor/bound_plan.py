@@ -11,7 +11,7 @@ from backendmap.parallel.expert.block import ExpertBlock
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.tensor.head_partition import HeadPartition, get_segments
 from backendmap.parallel.tensor.model_info import ModelInfo
-from backendmap.parallel.tensor.schema import EXPERTS, BlockSpec
+from backendmap.parallel.tensor.schema import ATTENTION, EXPERTS, BlockSpec
 from backendmap.parallel.tensor.styles import ParallelStyle
 
 
@@ -74,6 +74,7 @@ class BoundTPPlan:
         replicated: the reason for each layer that stays replicated.
         expert_blocks: the layers of experts that tensor parallelism shards.
         experts: with ``ep`` above 1, the layers of experts, which tensor parallelism leaves whole.
+        attention: the ``nn.MultiheadAttention`` layers that are sharded.
     """
 
     blocks: list[TPBlock] = field(default_factory=list)
@@ -81,11 +82,13 @@ class BoundTPPlan:
     replicated: dict[str, str] = field(default_factory=dict)
     expert_blocks: list[ExpertBlock] = field(default_factory=list)
     experts: list[ExpertLayer] = field(default_factory=list)
+    attention: list[str] = field(default_factory=list)
 
     def styles(self) -> Iterator[tuple[str, str | BlockSpec]]:
         """Yield each sharded layer's name, with the name of its style or the spec of its block."""
         yield from ((name, style._name) for name, style in self.standalone.items())
         yield from ((experts.owner, EXPERTS) for experts in self.expert_blocks)
+        yield from ((name, ATTENTION) for name in self.attention)
         for block in self.blocks:
             for name, shard_by in block.spec.columns.items():
                 yield block.path(name), "column" if isinstance(shard_by, str) else "fused_column"

@@ -15,6 +15,8 @@ from backendmap.registry.layer_configs import Integer
 
 # The style of a module that runs a layer of experts.
 EXPERTS = "experts"
+# That of an nn.MultiheadAttention.
+ATTENTION = "multihead_attention"
 
 
 def _normalize_word(value: object) -> object:
@@ -36,7 +38,7 @@ ArgumentBy = Annotated[Literal["heads", "kv_heads", "batch_and_heads", "shared"]
 
 
 class StyleSpec(StrictModel):
-    """One entry of a ``tp_plan``. ``style`` is a key of ``STYLES``, "replicated" or "experts"."""
+    """One entry of a ``tp_plan``. ``style`` is a key of ``STYLES``, "replicated" or one above."""
 
     style: str
 
@@ -47,6 +49,10 @@ class StyleSpec(StrictModel):
     def is_experts(self) -> bool:
         # A style that the user has registered under this name keeps its meaning.
         return self.style == EXPERTS and EXPERTS not in STYLES
+
+    @property
+    def is_attention(self) -> bool:
+        return self.style == ATTENTION and ATTENTION not in STYLES
 
 
 class FusedSpec(StyleSpec):
@@ -109,11 +115,11 @@ def may_be_style(value: object) -> bool:
     return not isinstance(value, Mapping) or "style" in map(_normalize_word, value)
 
 
-def has_experts(tp_plan: Mapping[str, Any]) -> bool:
-    """Whether a plan has the style "experts", under that name and not under a library's."""
+def has_style(tp_plan: Mapping[str, Any], style: str) -> bool:
+    """Whether a plan has `EXPERTS` or `ATTENTION`, under that name and not under a library's."""
     tables = (v if isinstance(v, Mapping) else {"style": v} for v in tp_plan.values())
     names = (value for t in tables for key, value in t.items() if _normalize_word(key) == "style")
-    return EXPERTS not in STYLES and EXPERTS in map(_normalize_word, names)
+    return style not in STYLES and style in map(_normalize_word, names)
 
 
 def _parse_style(value: object, where: str) -> StyleSpec:
@@ -125,7 +131,7 @@ def _parse_style(value: object, where: str) -> StyleSpec:
         hint = point_out_misspelling(["style"], given) or " Add it."
         raise ValueError(f'{where}: "style" is missing.{hint}')
     name = _normalize_word(fields["style"])
-    known = [*STYLES, REPLICATED, EXPERTS]
+    known = [*STYLES, REPLICATED, EXPERTS, ATTENTION]
     for integration in get_integrations():
         if isinstance(name, str) and name not in known:
             name = integration.style_aliases.get(name, name)
