@@ -22,7 +22,7 @@ from backendmap.parallel.resolve import ResolvedPlan
 def guard_escapes(model: nn.Module, resolved: ResolvedPlan) -> None:
     """Warn of a hook that is put inside a block, and refuse a call that stops before its row."""
     modules = dict(traversal.named_modules(model))
-    for path, name in set(_hooks_that_see_shards(resolved)):
+    for path, name in {*_hooks_that_see_shards(resolved), *_hooks_inside_experts(resolved)}:
         module_state.patch_attr(modules[path], name, partial(_register, modules[path], name))
     halves = {
         (method.module, method.name)
@@ -83,6 +83,18 @@ def _hooks_that_see_shards(resolved: ResolvedPlan) -> Iterator[tuple[str, str]]:
             if span.start in inside and not any(fqn.is_within(c, name) for c in block.columns):
                 yield name, "register_forward_pre_hook"
                 yield name, "register_full_backward_hook"
+
+
+def _hooks_inside_experts(resolved: ResolvedPlan) -> Iterator[tuple[str, str]]:
+    """Yield each module and its method whose hook would run before the experts' all-reduce."""
+    for block in resolved.bound_plan.expert_blocks:
+        for name, _ in resolved.model_info.modules[block.owner].named_modules():
+            is_part = name and not fqn.find_parent(name, block.boundary.replicated)
+            if is_part and block.path(name) in resolved.model_info.modules:
+                yield block.path(name), "register_forward_hook"
+                yield block.path(name), "register_full_backward_hook"
+                if block.layout is not None:
+                    yield block.path(name), "register_forward_pre_hook"
 
 
 def _register(module: nn.Module, method: str, hook: Any, *args: Any, **kwargs: Any) -> Any:

@@ -94,8 +94,9 @@ def _columns_in_own_code(
 
 
 def _is_read_outside(trace: Trace, call: ModuleCall, parameter: str, module: str) -> bool:
-    spans = [inner.ops for inner in trace.calls_of.get(module, ())]
-    positions = trace.log.readers.get(trace.storages.get(parameter, 0), ())
+    storage, calls = trace.storages.get(parameter, 0), trace.calls_of.get(module, ())
+    spans = [each.ops for each in calls if all(view.storage != storage for view in each.inputs)]
+    positions = trace.log.readers.get(storage, ())
     return any(at in call.ops and not any(at in span for span in spans) for at in positions)
 
 

@@ -30,6 +30,7 @@ from backendmap.parallel.infer.expert_shard import (
     is_close,
     set_tensor,
 )
+from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.tracer import Trace
 
 # A limit on an expert's tokens shows only if it gets many.
@@ -47,7 +48,8 @@ def describe_fused(experts: FusedExperts, layout: FeatureLayout | None) -> Exper
     biases = (n for n in others if fqn.parent_name(n) in holders and len(experts.shapes[n]) > 1)
     opaque = ExpertLayer("", experts.count, (*experts.weights, *biases))
     call = _guess_call(experts.module, experts.examples[0].values)
-    if call is None or (module := _build(experts, layout)) is None:
+    module = None if call is None else _build(experts, layout)
+    if call is None or module is None or _keeps_values(module, experts.examples):
         return opaque
     counts = [
         f"{prefix}.{name}".lstrip(".")
@@ -83,6 +85,20 @@ def _build(experts: FusedExperts, layout: FeatureLayout | None) -> nn.Module | N
     return copy_module(experts.module) if experts.is_small else None
 
 
+def _keeps_values(module: nn.Module, examples: list[Example]) -> bool:
+    """Whether the module keeps a result, such as a statistic, which would be of one rank's rows."""
+    proxy = ProxyModel(module)
+    for example in examples:
+        try:
+            trace = Trace(proxy, example.values, training=example.training, saves=False)
+        except Exception:
+            return True
+        (call,) = trace.calls_of[""]
+        if trace.log.kept - {view.storage for view in (*call.inputs, *call.outputs)}:
+            return True
+    return False
+
+
 def _guess_call(module: nn.Module, values: dict[str, Any]) -> ExpertCall | None:
     names = signature.positional_names(module)[: len(values)]
     if set(names) != values.keys():
@@ -105,7 +121,7 @@ def _guess_call(module: nn.Module, values: dict[str, Any]) -> ExpertCall | None:
 
 def _validate(module: nn.Module, layer: ExpertLayer, examples: list[Example]) -> ExpertLayer | None:
     assert layer.call is not None
-    call, state = layer.call, [buffer.clone() for buffer in module.buffers()]
+    call = layer.call
     with computing(module, training=False):
         tokens = examples[0].values[call.arguments[0]]
         rows = tokens.reshape(-1, tokens.shape[-1])[:1]
@@ -127,7 +143,7 @@ def _validate(module: nn.Module, layer: ExpertLayer, examples: list[Example]) ->
                     layer, call=replace(call, width=expected.shape[-1], has_kernel=option)
                 )
                 is_valid &= is_close(_run_as_two_ranks(module, found, values, example), expected)
-        if is_valid and all(map(torch.equal, state, module.buffers())):
+        if is_valid:
             return found
     return None
 
@@ -195,6 +211,8 @@ def describe_members(trace: Trace, members: list[str]) -> ExpertCall | None:
                 expected = module(rows.clone())
                 found = torch.cat([module(part.clone()) for part in rows.split([2, 3])])
             widths.add(expected.shape[-1] if is_close(found, expected) else 0)
-        if expected.shape[:-1] == (5,) and widths == {expected.shape[-1]}:
+        examples = [Example(dict.fromkeys(calls[0].arguments, rows), t) for t in (False, True)]
+        is_rowwise = expected.shape[:-1] == (5,) and widths == {expected.shape[-1]}
+        if is_rowwise and not _keeps_values(module, examples):
             return ExpertCall("members", tuple(calls[0].arguments), (len(shape),), widths.pop())
     return None

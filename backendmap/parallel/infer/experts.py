@@ -59,9 +59,12 @@ class ExpertFinder:
     def _candidate(self, stack: Stack) -> Candidate:
         owner = stack.module
         for trace in self._traces[:1]:
-            storages = (trace.storages.get(name, 0) for name in stack.weights)
+            storages = {trace.storages.get(name, 0) for name in stack.weights}
             reads = [at for each in storages for at in trace.log.readers.get(each, ())]
-            found = expert_lists.find_owner(trace, stack.module, reads)
+            # A module's parent may pick one expert's weights, and hand them back to it.
+            given = (view for call in trace.calls_of.get(owner, ()) for view in call.inputs)
+            is_given = any(view.storage in storages for view in given)
+            found = expert_lists.find_owner(trace, fqn.parent_name(owner, is_given), reads)
             owner = owner if found is None or len(stack.weights) == 1 else found
         module = self._model_info.modules[owner]
         calls = {

@@ -168,6 +168,8 @@ def test_a_member_that_is_called_alone_gives_its_full_output():
     assert_close(found, expected)
     (found + expected).sum().backward()
     assert_same_gradients(model, plain)
+    with pytest.warns(UserWarning, match="only this rank's features"):
+        model.layers[0].experts[1].register_forward_hook(lambda *_: None)
 
 
 class Warming(Fused):

@@ -155,6 +155,16 @@ class Limited(Fused):
         return y * (torch.arange(len(y)) < 30)[:, None]
 
 
+class Counting(Fused):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("served", torch.zeros(()))
+
+    def finish(self, y):
+        self.served += len(y)
+        return y
+
+
 class Stacked(nn.Module):
     def __init__(self):
         super().__init__()
@@ -172,6 +182,7 @@ class Stacked(nn.Module):
         ((Routed, Fused), ["routed"]),
         ((Loop,), ["members"]),
         ((Routed, Limited), [None]),
+        ((Routed, Counting), [None]),
         ((Einsum,), [None]),
         ((Stacked,), []),
     ],
