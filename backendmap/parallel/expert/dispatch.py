@@ -17,7 +17,7 @@ from torch import nn
 from backendmap._compat.compile import dynamo_disable
 from backendmap.core import fqn
 from backendmap.distributed import autograd, collectives
-from backendmap.distributed.handshake import Handshake, with_grad
+from backendmap.distributed.handshake import Handshake, depend_on, with_grad
 from backendmap.distributed.rng import RNGTracker
 from backendmap.model import module_state, signature
 from backendmap.parallel.balanced_split import balanced_split
@@ -25,6 +25,7 @@ from backendmap.parallel.expert import local
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.expert.routes import Routes, SharedRoutes, sum_rows
 from backendmap.parallel.sequence import regions
+from backendmap.parallel.sequence.state import get_sp_state
 from backendmap.parallel.tensor import rng_usage
 from backendmap.parallel.tensor.attr_patch import locate_attr
 from backendmap.parallel.tensor.head_partition import even_partition
@@ -59,10 +60,10 @@ class Dispatcher:
         shares = balanced_split(range(layer.count), self.group.size)
         return [rank for rank, experts in enumerate(shares) for _ in experts]
 
-    def has_all_tokens(self, *tensors: torch.Tensor | None) -> bool:
-        """Whether each rank of the group holds all of these, as it does not a sequence's shards."""
-        are_plain = all(each is None or type(each) is torch.Tensor for each in tensors)
-        return are_plain and not self.tp.size % self.group.size
+    @property
+    def has_all_tokens(self) -> bool:
+        """Whether each rank of the group has all of the group's tokens."""
+        return not self.tp.size % self.group.size and get_sp_state(self.module) is None
 
     def take_share(self, tokens: torch.Tensor) -> torch.Tensor:
         """Collective in backward: return this tensor-parallel rank's share of the tokens."""
@@ -121,7 +122,7 @@ class FusedDispatcher(Dispatcher):
     def _run(
         self, tokens: torch.Tensor, index: torch.Tensor, weights: torch.Tensor | None
     ) -> torch.Tensor:
-        is_shared, size = self.has_all_tokens(tokens, index, weights), self.group.size
+        is_shared, size = self.has_all_tokens, self.group.size
         dtype = tokens.dtype if weights is not None else _product_dtype(tokens)
         inputs = [each for each in (tokens, weights) if each is not None]
         inputs = list(map(_as_rows if is_shared else self.take_share, inputs))
@@ -147,7 +148,9 @@ class FusedDispatcher(Dispatcher):
         output = routes.combine(self._run_local(index, loads, *inputs).to(dtype))
         if output.requires_grad:
             (output,) = self.handshake.before_backward(self.name, [output])
-        return self.gather_shares(output, tokens, routes)
+        output = self.gather_shares(output, tokens, routes)
+        # A change of a view in place would drop the hooks that gather and reduce the weights.
+        return depend_on(output) if type(output) is torch.Tensor else output
 
     def _exchange_counts(
         self, inputs: list[torch.Tensor], dtype: torch.dtype, sent: list[int], loads: list[int]

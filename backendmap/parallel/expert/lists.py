@@ -130,7 +130,7 @@ class ListDispatcher(Dispatcher):
             )
         if error is not None:
             self._tell_all(loop, self._none, error)
-        is_shared = self.has_all_tokens(tokens)
+        is_shared = self.has_all_tokens
         rows = tokens.reshape(-1, tokens.shape[-1]) if is_shared else self.take_share(tokens)
         message = _Message.of(expert, rows)
         if is_shared:

@@ -24,6 +24,7 @@ from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.infer.example_inputs import as_keywords
 from backendmap.parallel.plan import ParallelPlan, as_plan, get_cp_plan
 from backendmap.parallel.resolve import ResolvedPlan, resolve_plan
+from backendmap.parallel.sequence.apply import check_sequence_parallel
 from backendmap.parallel.tensor import apply
 from backendmap.parallel.verification import threaded_group
 from backendmap.parallel.verification.run import (
@@ -94,6 +95,7 @@ def verify(
     ep: int = 1,
     attention: str = "auto",
     tolerance: float = 1e-4,
+    sequence_parallel: bool = False,
 ) -> Report:
     """Compare outputs and gradients on simulated ranks with those of the unsharded model.
 
@@ -112,6 +114,7 @@ def verify(
             needs run on the same inputs.
         attention: the context-parallel attention: "ring", "ulysses", "hybrid" or "auto".
         tolerance: the largest relative error of an output. A gradient may have ten times that.
+        sequence_parallel: whether to shard the activations between the blocks too.
 
     Returns:
         A `Report`, which is true if the results match.
@@ -155,6 +158,7 @@ def verify(
         entries += expert.tokenwise_entries(experts, entries)
     except PlanError as error:
         return Report(ok=False, tp=tp, cp=cp, ep=ep, module=error.module, cause=error.cause)
+    has_sp = check_sequence_parallel(sequence_parallel, resolved if tp > 1 else None, plan)
     inputs = resolved.inputs if resolved and cp == 1 else _get_cp_inputs(model, example_inputs, cp)
     if inputs is None:
         raise ValueError(
@@ -177,6 +181,7 @@ def verify(
                 attention,
                 inputs,
                 reference.input_grads,
+                has_sp=has_sp,
             )
             ranks = threaded_group.run_on_threads(sizes, job)
         except PlanError as error:
@@ -301,7 +306,7 @@ def _local_shard(run: RunResult, name: str, gradient: torch.Tensor | None) -> An
 def _first_to_diverge(
     reference: RunResult, ranks: list[RunResult], resolved: ResolvedPlan | None, tolerance: float
 ) -> tuple[str, float] | None:
-    columns = {}
+    columns, owners = {}, []
     if resolved is not None:
         partitions = apply.layer_partitions(
             resolved.bound_plan, resolved.model_info, ranks[0].tp.size
@@ -309,9 +314,12 @@ def _first_to_diverge(
         columns = {
             n: partitions[n][1] for block in resolved.bound_plan.blocks for n in block.columns
         }
+        owners = [block.owner for block in resolved.bound_plan.expert_blocks]
     for (name, values), *rank_outputs in zip(
         reference.module_outputs, *(run.module_outputs for run in ranks), strict=False
     ):
+        if any(name != owner and fqn.is_within(name, owner) for owner in owners):
+            continue  # Its output may be a partial sum.
         for run, (_, found) in zip(ranks, rank_outputs, strict=True):
             for actual, expected in zip(found, values, strict=False):
                 if name in columns:

@@ -27,6 +27,8 @@ from backendmap.parallel.expert.apply import apply_ep
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.resolve import ResolvedPlan
+from backendmap.parallel.sequence.apply import apply_sp
+from backendmap.parallel.sequence.regions import copy_all_tokens
 from backendmap.parallel.tensor import apply
 from backendmap.parallel.verification.threaded_group import ThreadedGroup
 
@@ -105,6 +107,8 @@ def run_on_rank(
     inputs: dict[str, Any],
     input_grads: bool,
     dims: ParallelDims,
+    *,
+    has_sp: bool = False,
 ) -> RunResult:
     """Collective: shard a clone of the model for one simulated rank; run forward and backward."""
     run = RunResult(clone.reclone(model, _share_memory), dims, input_grads, experts)
@@ -114,6 +118,8 @@ def run_on_rank(
         apply.apply_tp(run.model, resolved.bound_plan, resolved.model_info, dims)
     if experts:
         apply_ep(run.model, experts, dims, dims.group())
+    if has_sp:
+        apply_sp(run.model, dims, dims.group("tp"), warns=False, defers=False)
     if not entries:
         return _forward_backward(run, inputs)
     context.apply_cp(run.model, entries, cp_state := CPState(dims, attention, dims.size("cp")))
@@ -136,7 +142,7 @@ def _forward_backward(run: RunResult, inputs: dict[str, Any]) -> RunResult:
 
     def record(name: str, module: nn.Module, args: Any, result: Any) -> None:
         run.running.pop()
-        found = (full_tensor(tensor.detach()).clone() for tensor in signature.tensors_in(result))
+        found = (full_tensor(copy_all_tokens(tensor)) for tensor in signature.tensors_in(result))
         run.module_outputs.append((name, list(found)))
 
     def prepare_input(tensor: torch.Tensor, name: str) -> torch.Tensor:
