@@ -166,9 +166,10 @@ def _can_run(
 
 
 def _call(func: Any, args: Any, kwargs: Arguments, localize: Callable[[Tensor], Any]) -> Any:
+    # Not recursive: that closure would be a cycle, which keeps the operands until it is collected.
     def convert(value: Any) -> Any:
         if isinstance(value, list):
-            return [convert(each) for each in value]
+            return [localize(each) if isinstance(each, Tensor) else each for each in value]
         return localize(value) if isinstance(value, Tensor) else value
 
     return func(*map(convert, args), **{name: convert(value) for name, value in kwargs.items()})

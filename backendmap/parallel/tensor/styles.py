@@ -402,6 +402,7 @@ class ReplicatedNorm(ParallelStyle):
     """Inside a block, runs a module that needs all features, such as a norm, on every rank."""
 
     kind = "norm"
+    _takes_token_shards = True
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         full = type(self.layer).forward(self.layer, self.gather_from_region(x))

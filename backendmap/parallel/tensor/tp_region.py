@@ -68,7 +68,6 @@ class TPRegion:
             (module, name) for module, (name,) in located if _has_replicas(module, name)
         ]
         self._arguments = spec.arguments
-        self._has_local_tensors = bool(spec.arguments or spec.tensors)
         self._reshapes = None
         if spec.reshapes or learn:
             ratios = [
@@ -86,6 +85,9 @@ class TPRegion:
             module_state.track(
                 owner, owner.register_forward_pre_hook(self._before, with_kwargs=True)
             )
+        if spec.arguments or spec.tensors:
+            # Even before the first column, a shard of the tokens may meet this rank's heads.
+            module_state.track(owner, owner.register_forward_pre_hook(self._stop_token_shards))
         # A hook also keeps torch's encoder layer off its fused kernel, which reads the weights.
         module_state.track(owner, owner.register_forward_hook(self._after, always_call=True))
         module_state.track(owner, self)
@@ -116,12 +118,16 @@ class TPRegion:
         if not self.is_open:
             self.is_open, self._grad_was_enabled = True, torch.is_grad_enabled()
             self._rng_forked = any(module.training for module in self._train_mode_modules)
-        if (sp_state := get_sp_state(self._owner)) is not None:
-            sp_state.open_regions.add(self)
+        self._stop_token_shards()
         if self._rng_forked:
             self._rng_tracker.open(self, device)
         if self._reshapes is not None:
             self._reshapes.start()
+
+    def _stop_token_shards(self, *_: object) -> None:
+        """Have sequence parallelism gather for each operation, until the region closes."""
+        if (sp_state := get_sp_state(self._owner)) is not None:
+            sp_state.open_regions.add(self)
 
     def _open_uncalled(self) -> None:
         """Open without the owner's hooks: in recomputation, or if another method was called."""
@@ -222,9 +228,6 @@ class TPRegion:
     def _before(self, owner: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         self._called = True
         self._wrap_replicated_params()
-        if self._has_local_tensors and (sp_state := get_sp_state(owner)) is not None:
-            # Even before the first column, a shard of the tokens may meet this rank's heads.
-            sp_state.open_regions.add(self)
         if not self._arguments:
             return None
         args = tuple(
