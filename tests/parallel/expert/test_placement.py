@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
@@ -11,9 +12,10 @@ from torch.testing import assert_close
 import backendmap as bm
 from backendmap import checkpoint
 from backendmap.checkpoint.io.reader import FileReader
-from backendmap.integrations.transformers import from_pretrained
 from backendmap.parallel import parallelize
-from tests.integrations.test_pretrained import EXACT, assert_saves_alike
+from backendmap.parallel.expert.layer import ExpertLayer
+from backendmap.parallel.expert.placement import check_placement
+from tests.integrations.test_pretrained import EXACT, assert_saves_alike, load, rewrite
 from tests.support import mixtures, models, precision
 from tests.support.habits import assert_steps_alike, backward_alike, lm_loss, sgd, sharded
 from tests.support.oracle import assert_layouts_are_true, assert_same_state
@@ -239,20 +241,34 @@ def test_activation_checkpoints_keep_the_gradients(layout, reentrant):
     assert_steps_alike(sharded(plain, **layout), plain)
 
 
+@on_layouts(SHARDED, TP_ALONE, backends=["hf"])
+def test_a_model_may_change_its_experts_output_in_place(layout):
+    class Scaled(mixtures.Sparse):
+        def forward(self, x):
+            gates, chosen = self.router(x).softmax(-1).topk(2)
+            return self.experts(gates, x, chosen).mul_(2)
+
+    def loss(model, ids, _):
+        return model(torch.eye(53, 6).to(bm.device(), torch.float64)[ids.flatten() % 6]).mean()
+
+    torch.manual_seed(0)
+    plain = nn.Sequential(Scaled("stacked", 5, 2, 0.0)).to(bm.device(), torch.float64)
+    inputs = {"input": torch.randn(24, 6).to(bm.device(), torch.float64)}
+    assert_steps_alike(sharded(plain, **layout, example_inputs=inputs), plain, loss)
+
+
 @on_layouts(SHARDED, COPIED)
 @pytest.mark.parametrize("name", precision.DTYPES)
 def test_mixed_precision_is_as_close_to_float32(layout, name):
     # Each token goes to both experts, so that rounding changes no route.
-    model = sharded(plain := mixtral(2, dtype=torch.float32), **layout, precision=name)
+    torch.manual_seed(0)
+    plain = transformers.MixtralForCausalLM(mixtral(2).config).to(bm.device())
+    model = sharded(plain, **layout, precision=name)
     precision.assert_as_close_as_autocast(model, plain, name)
 
 
-@on_layouts(SINGLE, SHARDED, WITH_TP, quick=["hf"])
-def test_from_pretrained_reads_only_the_ranks_own_experts(layout, tmp_path):
-    plain = mixtral(dtype=torch.float32, intermediate_size=512)
-    on_first_rank(lambda: plain.save_pretrained(tmp_path / "source"))
-    counts, backend = [], bm.parallel_dims(plain).backend
-    read_into, map_window = FileReader.read_into, FileReader.map_window
+def load_and_count_bytes(folder, **options):
+    counts, read_into, map_window = [], FileReader.read_into, FileReader.map_window
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             FileReader, "read_into", lambda r, b, at: counts.append(len(b)) or read_into(r, b, at)
@@ -260,12 +276,70 @@ def test_from_pretrained_reads_only_the_ranks_own_experts(layout, tmp_path):
         patch.setattr(
             FileReader, "map_window", lambda r, at, n: counts.append(n) or map_window(r, at, n)
         )
-        model = from_pretrained(tmp_path / "source", backend, **layout)
+        return load(folder, **options), sum(counts)
+
+
+def assert_reads_own_experts(folder, plain, layout):
+    """The model has 5 experts of 3 * 512 * 16 floats, beside which all else is small."""
+    model, count = load_and_count_bytes(folder, **layout)
     own = len(range(bm.rank() % layout["ep"], 5, layout["ep"]))
-    assert sum(counts) < (own + 0.5) * 3 * 512 * 16 * 4
+    assert count < (own + 0.5) * 3 * 512 * 16 * 4
     assert_same_state(model, plain, **EXACT)
+    return model
+
+
+@on_layouts(SINGLE, SHARDED, WITH_TP, quick=["hf"])
+def test_from_pretrained_reads_only_the_ranks_own_experts(layout, tmp_path):
+    plain = mixtral(dtype=torch.float32, intermediate_size=512)
+    on_first_rank(lambda: plain.save_pretrained(tmp_path / "source"))
+    assert any("experts.4.w1" in key for key in load_file(tmp_path / "source/model.safetensors"))
+    model = assert_reads_own_experts(tmp_path / "source", plain, layout)
     assert_saves_alike(tmp_path, model, type(plain).from_pretrained(tmp_path / "source"))
     assert_steps_alike(model, plain, steps=1)
+
+
+@on_layouts(SINGLE, backends=["hf"])
+def test_from_pretrained_reads_only_its_own_of_experts_that_are_stored_transposed(layout, tmp_path):
+    text = {"vocab_size": 53, "hidden_size": 16, "num_hidden_layers": 1, "head_dim": 4}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    text |= {"num_experts": 5, "moe_intermediate_size": 512}
+    vision = {"depth": 1, "hidden_size": 4, "intermediate_size": 4, "num_heads": 1, "patch_size": 2}
+    vision |= {"out_hidden_size": 16, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    plain = transformers.Qwen3VLMoeForConditionalGeneration(config)
+    on_first_rank(lambda: plain.save_pretrained(tmp_path, save_original_format=False))
+    rewrite(
+        tmp_path,
+        lambda own: {k: v.mT.contiguous() if ".experts." in k else v for k, v in own.items()},
+    )
+    assert_reads_own_experts(tmp_path, plain, layout)
+
+
+@on_layouts(WITH_TP)
+def test_from_pretrained_passes_sequence_and_loss_parallelism_on(layout, tmp_path):
+    def loss(model, ids, _):
+        output = model(ids, labels=ids)
+        assert (type(output.logits) is torch.Tensor) == (model is plain)
+        return output.loss
+
+    plain = mixtral(dtype=torch.float32)
+    on_first_rank(lambda: plain.save_pretrained(tmp_path))
+    model = load(tmp_path, **layout, sequence_parallel=True, loss_parallel=True)
+    seen = []
+    model.model.norm.register_forward_pre_hook(lambda _, args: seen.append(type(args[0])))
+    assert_steps_alike(model, plain, loss)
+    assert torch.Tensor not in seen
+
+
+@pytest.mark.parametrize("cause", ["is shared", "is a scalar"])
+def test_an_experts_tensor_that_can_have_no_single_home_is_refused(cause):
+    block = Listed(4)
+    scalar = nn.Parameter(torch.tensor(1.0))
+    block.experts[1].up.bias = block.experts[2].up.bias if cause == "is shared" else scalar
+    layer = ExpertLayer("", 4, members=tuple(f"experts.{index}" for index in range(4)))
+    with pytest.raises(NotImplementedError, match=f"experts.1.up.bias {cause}"):
+        check_placement(block, [layer])
 
 
 @on_ranks("hf", 4)
