@@ -38,7 +38,8 @@ def test_a_step_waits_once_for_each_layer_of_experts(layout):
     dense = sharded(mixture("qwen3", torch.float32), **others)
     for _ in range(2):
         step(model), step(dense)
-    assert waits(step, model) == waits(step, dense) + model.config.num_hidden_layers
+    found, expected = waits(step, model), waits(step, dense) + model.config.num_hidden_layers
+    assert found == expected, (found, expected)
 
 
 @on_ep("hf dp=2 ep=2", devices=["sim"])

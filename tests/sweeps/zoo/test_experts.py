@@ -13,11 +13,15 @@ from backendmap.parallel import parallelize
 from tests.support import zoo
 from tests.support.oracle import assert_same_state
 from tests.support.ranks import on_ranks
+from tests.sweeps.zoo.test_zoo import ALL, MIXTURES
 
-MIXTURES = {name: entry for name, entry in (zoo.ZOO | zoo.OTHERS).items() if entry["experts"]}
 # By the names that transformers gives them, which backendmap does not read.
-EXPERT_WEIGHT = re.compile(r"\.experts\.(?!router|bias$)|\.(in|out)put_linear\.weight")
+EXPERT_WEIGHT = re.compile(
+    r"\.experts\.(?!router|bias$)|\.(in|out)put_linear\.weight|mlp\.(down|up)_embed"
+)
 RATE = 1e4
+# Its experts are single neurons, in embeddings.
+REFUSED = {"doge-sparse"}
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +43,12 @@ def step(model, batches):
 @pytest.mark.parametrize("name", MIXTURES)
 def test_outputs_and_gradients_are_those_of_one_process(name, shares):
     warnings.simplefilter("ignore")
-    plain, inputs = zoo.build(MIXTURES[name]), zoo.inputs_for(MIXTURES[name])
+    plain, inputs = zoo.build(ALL[name]), zoo.inputs_for(ALL[name])
+    if name in REFUSED:
+        (shares / name).write_text("0")
+        with pytest.raises(ValueError, match="ep needs experts"):
+            parallelize(plain, dp=2, ep=2, example_inputs=inputs)
+        return
     model = parallelize(copy.deepcopy(plain), dp=2, ep=2, example_inputs=inputs)
     sizes = {n: p.numel() for n, p in plain.named_parameters() if EXPERT_WEIGHT.search(n)}
     sizes = {n: size for n, size in sizes.items() if ".shared_" not in n}
@@ -62,7 +71,11 @@ def test_outputs_and_gradients_are_those_of_one_process(name, shares):
 
 @pytest.mark.parametrize("entries", [zoo.ZOO, zoo.OTHERS], ids=["zoo", "others"])
 def test_most_mixtures_have_most_of_their_experts_placed(entries, shares):
-    found = {name: float((shares / name).read_text()) for name in entries if name in MIXTURES}
+    found = {
+        name: float((shares / name).read_text())
+        for name in MIXTURES
+        if name.removesuffix("-sparse") in entries
+    }
     low = {name: round(share, 2) for name, share in found.items() if share < 0.9}
     print(f"{len(found) - len(low)} of {len(found)} have 90% of their experts placed. Not: {low}")
     assert len(low) <= 0.1 * len(found)
