@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from math import lcm
+from math import ceil, lcm
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from backendmap.model import module_state, traversal
 from backendmap.model.sharded_param import own_call
 from backendmap.parallel.context.plan import TOKENWISE
 from backendmap.parallel.expert import placement
-from backendmap.parallel.expert.dispatch import FusedDispatcher
+from backendmap.parallel.expert.dispatch import Dispatcher, FusedDispatcher
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.expert.lists import ListDispatcher
 from backendmap.parallel.resolve import ResolvedPlan, find_experts
@@ -68,11 +68,10 @@ def tokenwise_entries(
     layers: Sequence[ExpertLayer], entries: Sequence[tuple[str, Any]]
 ) -> list[tuple[str, Any]]:
     """Return the entries that a ``cp_plan`` lacks, for fused experts to get this rank's tokens."""
-    tokenwise = [name for name, entry in entries if entry == TOKENWISE]
     return [
         (layer.name, TOKENWISE)
         for layer in (layers if entries else ())
-        if not (layer.members or any(fqn.is_within(layer.name, name) for name in tokenwise))
+        if not layer.members and _find_tokenwise(layer.name, entries) is None
     ]
 
 
@@ -84,33 +83,62 @@ def get_control_group(dims: ParallelDims) -> Group:
 
 
 def apply_ep(
-    model: nn.Module, layers: Sequence[ExpertLayer], dims: ParallelDims, control: Group
+    model: nn.Module,
+    layers: Sequence[ExpertLayer],
+    dims: ParallelDims,
+    control: Group,
+    entries: Sequence[tuple[str, Any]] = (),
 ) -> None:
     """Keep only this rank's experts, and send the tokens to the others. Does not communicate.
 
     Args:
         control: the ranks of `get_control_group`.
+        entries: those of the ``cp_plan``.
     """
-    most = max(-(-layer.count // dims.size("ep")) for layer in layers)
+    most = max(ceil(layer.count / dims.size("ep")) for layer in layers)
     length = max(ListDispatcher.MESSAGE_LENGTH, FusedDispatcher.MESSAGE_LENGTH + most)
     handshake = module_state.ensure_state(model).handshake = Handshake(control, length)
     modules = dict(traversal.named_modules(model, aliases=True))
-    for layer in layers:
-        module = modules[layer.name]
-        placement.place_experts(module, layer, dims)
-        if not layer.members:
-            forward = FusedDispatcher(module, layer, handshake).forward
-            module_state.patch_attr(module, "forward", forward)
-    for name in dict.fromkeys(layer.name for layer in layers if layer.members):
-        lists = [layer for layer in layers if layer.members and layer.name == name]
-        experts = [modules[layer.path(member)] for layer in lists for member in layer.members]
-        for inner in dict.fromkeys(inner for expert in experts for inner in expert.modules()):
-            module_state.wrap_method(inner, CALL_METHOD, partial(_call_with_local_weights, inner))
-        dispatcher = ListDispatcher(modules[name], lists, handshake)
-        module_state.wrap_method(modules[name], "forward", dispatcher.run_loop)
-        for index, expert in enumerate(experts):
-            # Outside the hooks, which may use the weights, as an adapter's do.
-            module_state.patch_attr(expert, CALL_METHOD, partial(dispatcher.run_expert, index))
+    for name in dict.fromkeys(layer.name for layer in layers):
+        module, own = modules[name], [layer for layer in layers if layer.name == name]
+        for layer in own:
+            placement.place_experts(module, layer, dims)
+        dispatcher = (_dispatch_lists if own[0].members else _dispatch_fused)(
+            module, own, handshake
+        )
+        if (outer := _find_tokenwise(name, entries)) is not None:
+            hook = modules[outer].register_forward_pre_hook(
+                dispatcher.note_inputs, with_kwargs=True
+            )
+            module_state.track(modules[outer], hook)
+
+
+def _find_tokenwise(name: str, entries: Sequence[tuple[str, Any]]) -> str | None:
+    found = (outer for outer, entry in entries if entry == TOKENWISE and fqn.is_within(name, outer))
+    return min(found, key=len, default=None)
+
+
+def _dispatch_fused(
+    module: nn.Module, layers: list[ExpertLayer], handshake: Handshake
+) -> Dispatcher:
+    (layer,) = layers
+    dispatcher = FusedDispatcher(module, layer, handshake)
+    module_state.patch_attr(module, "forward", dispatcher.forward)
+    return dispatcher
+
+
+def _dispatch_lists(
+    module: nn.Module, layers: list[ExpertLayer], handshake: Handshake
+) -> Dispatcher:
+    experts = [module.get_submodule(name) for layer in layers for name in layer.members]
+    for inner in dict.fromkeys(inner for expert in experts for inner in expert.modules()):
+        module_state.wrap_method(inner, CALL_METHOD, partial(_call_with_local_weights, inner))
+    dispatcher = ListDispatcher(module, layers, handshake)
+    module_state.wrap_method(module, "forward", dispatcher.run_loop)
+    for index, expert in enumerate(experts):
+        # Outside the hooks, which may use the weights, as an adapter's do.
+        module_state.patch_attr(expert, CALL_METHOD, partial(dispatcher.run_expert, index))
+    return dispatcher
 
 
 def _call_with_local_weights(

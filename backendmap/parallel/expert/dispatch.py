@@ -21,6 +21,7 @@ from backendmap.distributed.handshake import Handshake, depend_on, with_grad
 from backendmap.distributed.rng import RNGTracker
 from backendmap.model import module_state, signature
 from backendmap.parallel.balanced_split import balanced_split
+from backendmap.parallel.context.tensor import get_seq_dim
 from backendmap.parallel.expert import local
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.expert.routes import Routes, SharedRoutes, sum_rows
@@ -39,6 +40,7 @@ class Dispatcher:
 
     Attributes:
         peers: where the expert-parallel group lies in the handshake's.
+        copies: how many context-parallel ranks have the tokens of the running call.
     """
 
     def __init__(
@@ -49,11 +51,18 @@ class Dispatcher:
         self.module, self.handshake, self.device = module, handshake, dims.device
         self.name = f"the experts of {fqn.display_name(name)}"
         self.group, self.tp = dims.group("ep"), dims.group("tp")
+        self.copies = self._cp = dims.size("cp")
         first = handshake.group.rank - self.group.rank
         self.peers = slice(first, first + self.group.size)
         self._rng_tracker = RNGTracker(self.group.rank)
         rates = list(map(rng_usage.dropout_attributes, experts))
         self._rates = None if None in rates else [rate for each in rates for rate in each or ()]
+
+    @dynamo_disable
+    def note_inputs(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """The forward pre-hook of the "tokenwise" module around the experts."""
+        is_split = any(map(get_seq_dim, signature.tensors_in((args, kwargs))))
+        self.copies = 1 if is_split else self._cp
 
     def find_owners(self, layer: ExpertLayer) -> list[int]:
         """Return the rank of each of a layer's experts."""
@@ -138,7 +147,8 @@ class FusedDispatcher(Dispatcher):
         received, loads, needs_grads = self._exchange_counts(inputs, dtype, sent, counts)
 
         order = is_sent.flatten().argsort(descending=True, stable=True)[: sum(sent)]
-        routes = Routes(self.group, len(index), order % max(len(index), 1), sent, received)
+        sources = order % max(len(index), 1)
+        routes = Routes(self.group, len(index), sources, sent, received, self.copies)
         if is_shared:
             routes, index = self._share_routes(routes, index, len(inputs[0]))
         else:

@@ -175,7 +175,8 @@ class ListDispatcher(Dispatcher):
             owner, own = self._owners[expert], counts[self.group.rank]
             sent = [own * (rank == owner) for rank in range(self.group.size)]
             received = [count * (self.group.rank == owner) for count in counts]
-            routes = Routes(self.group, own, torch.arange(own, device=self.device), sent, received)
+            sources = torch.arange(own, device=self.device)
+            routes = Routes(self.group, own, sources, sent, received, self.copies)
             like = self._agree(messages, expert)
             if expert == wanted.expert:
                 return routes, like

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from backendmap.distributed import collectives, partition
-from backendmap.distributed.autograd import linear_map
+from backendmap.distributed.autograd import LinearMap, linear_map
 from backendmap.distributed.process_group import Group
 
 
@@ -27,6 +28,7 @@ class Routes:
         tokens: the token of each row that is sent, in the order of the ranks.
         sent: the number of rows for each rank.
         received: the number of rows from each rank.
+        copies: how many context-parallel ranks have these same tokens, of a sequence that is whole.
     """
 
     group: Group
@@ -34,14 +36,23 @@ class Routes:
     tokens: torch.Tensor
     sent: list[int]
     received: list[int]
+    copies: int
 
     def dispatch(self, rows: torch.Tensor) -> torch.Tensor:
         """Collective: given a row for each token, return the rows that this rank's experts need."""
-        return linear_map(rows, self._send, self._send_back)
+        return linear_map(rows, self._send, partial(self._send_gradient, self._send_back))
 
     def combine(self, rows: torch.Tensor) -> torch.Tensor:
         """Collective: given a result for each row received, return each token's sum of them."""
-        return linear_map(rows, self._send_back, self._send)
+        return linear_map(rows, self._send_back, partial(self._send_gradient, self._send))
+
+    def _send_gradient(self, send: LinearMap, gradient: torch.Tensor) -> torch.Tensor:
+        """Let each token count alike, if only some replicas have split their sequences.
+
+        A rank that has multiplies its experts' gradients by ``cp``, whoever sent the tokens. One
+        that has not sends each token from ``cp`` ranks.
+        """
+        return send(gradient) if self.copies == 1 else send(gradient / self.copies) * self.copies
 
     def _send(self, rows: torch.Tensor) -> torch.Tensor:
         rows = rows.index_select(0, self.tokens)

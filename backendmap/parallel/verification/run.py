@@ -117,7 +117,7 @@ def run_on_rank(
     if resolved is not None:
         apply.apply_tp(run.model, resolved.bound_plan, resolved.model_info, dims)
     if experts:
-        apply_ep(run.model, experts, dims, dims.group())
+        apply_ep(run.model, experts, dims, dims.group(), entries)
     if has_sp:
         apply_sp(run.model, dims, dims.group("tp"), warns=False, defers=False)
     if not entries:

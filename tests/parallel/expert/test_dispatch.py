@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
 from backendmap.model import traversal
+from backendmap.parallel import CPInput, CPOutput, ParallelPlan, ParamId
 from tests.support import mixtures, models
 from tests.support.habits import assert_steps_alike, backward_alike, lm_loss, sharded
 from tests.support.mixtures import mixture, on_ep, toy, toy_inputs, toy_loss
@@ -178,6 +179,22 @@ def test_a_sequence_that_is_too_short_to_split_counts_once(layout):
     assert_sgd_alike(
         sharded(plain, **layout), plain, lambda model, ids, at: lm_loss(model, ids[:, : 3 + 2 * at])
     )
+
+
+@on_ep(thorough=("hf cp=2 ep=2", "hf cp=2 dp=2 ep=4"))
+@in_each_form
+def test_a_plan_of_the_users_own_splits_the_sequence_around_the_experts(layout, form):
+    """The second replica's is too short to split."""
+
+    def loss(model, ids, replica):
+        return toy_loss(model, ids, 2 * replica)
+
+    plain = toy(form)
+    plan = {"": {ParamId("ids"): CPInput(1)}, "head": [CPOutput(1)]}
+    if form == "list":
+        plan |= {"layers.0": "tokenwise", "last": "tokenwise"}
+    model = sharded_toy(plain, layout, plan=ParallelPlan(cp_plan=plan))
+    assert_steps_alike(model, plain, loss)
 
 
 @on_ep("hf tp=2 ep=2", thorough=("hf tp=2 dp=2 ep=4", "hf tp=4 ep=2", "bmt tp=2 ep=2"))
