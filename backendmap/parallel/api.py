@@ -233,7 +233,8 @@ def parallelize(
         install_revalidation(traversal.unwrap(model), resolved, tp)
         guard_escapes(model, resolved)
     if experts:
-        expert.apply_ep(traversal.unwrap(model), experts, dims, expert.get_control_group(dims))
+        control = expert.get_control_group(dims)
+        expert.apply_ep(traversal.unwrap(model), experts, dims, control, entries)
     if loss_parallel:
         apply_loss_parallel(traversal.unwrap(model), dims)
     if has_sp:
