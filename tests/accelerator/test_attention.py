@@ -17,6 +17,8 @@ from backendmap.integrations.transformers import masks
 from backendmap.parallel.context.attention import kernel_choice, kernels
 from backendmap.parallel.context.attention.args import Tile
 from tests.parallel.context.test_attention import QKV, attend, check, mask_of, qkv
+from tests.parallel.context.test_decoders import padded
+from tests.parallel.context.test_eager_attention import build
 from tests.support import simdevice, zoo
 from tests.support.ranks import on_ranks
 from tests.support.sequences import Call, ids_of, split
@@ -172,6 +174,16 @@ def test_padding_and_windows_add_no_wait_and_packing_one(window):
         inputs |= {"input_ids": ids, "use_cache": False}
         assert_close(model(**inputs).logits, plain(**inputs).logits)
         assert waits_of(model, **inputs) <= waits_of(plain, **inputs) + more
+
+
+@on_sim
+@pytest.mark.parametrize("name", ["gemma2", pytest.param("bloom", marks=pytest.mark.thorough)])
+def test_a_soft_cap_and_alibi_add_no_wait_and_padding_a_few_to_a_step(name):
+    plain = build(name, num_hidden_layers=4)
+    model, inputs = split(plain, check_inputs=False), padded() | {"labels": None}
+    assert_close(model(**inputs).logits, plain(**inputs).logits)
+    assert waits_of(model, ids_of(2)) <= waits_of(plain, ids_of(2))
+    assert waits_of(model, **inputs) <= waits_of(plain, **inputs) + 3
 
 
 @given(st.data())

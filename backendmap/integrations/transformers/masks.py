@@ -76,15 +76,12 @@ def _make_mask(name: str, original: Callable[..., Any], /, *args: Any, **kwargs:
     is_sharded = kwargs["q_length"] >= options.shortest_sharded
     dtype = kwargs.get("dtype", torch.float32)
     if name == "eager":
-        if not is_sharded or original is not utils.eager_mask:
-            return original(**kwargs)
-        is_padded = is_eager and kwargs.get("attention_mask") is not None
-        mask = _lazy_mask(utils.sdpa_mask, kwargs)
-        if mask is None:  # There is no padding, and "sdpa" would have done without a mask.
-            kwargs = kwargs | {"allow_is_causal_skip": False, "attention_mask": None}
-            mask = _lazy_mask(utils.sdpa_mask, kwargs)
-            return mask if mask is None else _as_additive(mask, dtype, is_causal=True)
-        return _as_additive(mask, dtype, _find_hidden_rows(mask, dtype) if is_padded else None)
+        is_lazy = is_sharded and original is utils.eager_mask
+        return (
+            _lazy_eager_mask(utils.sdpa_mask, kwargs, dtype, is_eager)
+            if is_lazy
+            else original(**kwargs)
+        )
     mask = _lazy_mask(original, kwargs) if is_sharded or is_eager else original(**kwargs)
     if mask is None or not is_eager or kwargs.get("attention_mask") is None:
         return mask
@@ -96,6 +93,19 @@ def _make_mask(name: str, original: Callable[..., Any], /, *args: Any, **kwargs:
     return (
         additive if is_sharded else additive.materialize().requires_grad_(torch.is_grad_enabled())
     )
+
+
+def _lazy_eager_mask(
+    dense: Callable[..., Any], kwargs: dict[str, Any], dtype: torch.dtype, averages_hidden: bool
+) -> LazyMask | None:
+    """Return eager attention's additive mask. Under flex attention a hidden row gives zeros."""
+    never_skipped = {"allow_is_causal_skip": False}
+    mask = _lazy_mask(dense, never_skipped | kwargs)
+    if mask is None:  # There is no padding, and "sdpa" would have done without a mask.
+        mask = _lazy_mask(dense, kwargs | never_skipped | {"attention_mask": None})
+        return None if mask is None else _as_additive(mask, dtype, is_causal=True)
+    may_hide = averages_hidden and kwargs.get("attention_mask") is not None
+    return _as_additive(mask, dtype, _find_hidden_rows(mask, dtype) if may_hide else None)
 
 
 def _as_additive(

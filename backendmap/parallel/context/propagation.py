@@ -133,9 +133,8 @@ def _result_seq_dim(func: Any, arguments: dict[str, Any]) -> SeqDim | None:
     mapped = [(dim_map[a.dim], a) for t, dim_map in operands if (a := seq_dims.get(id(t)))]
     dim, seq_dim = mapped[0]
     if dim is None or any(other != dim for other, _ in mapped):
-        hint = "For attention, use scaled_dot_product_attention. " if name in _MATMULS else ""
         raise MixesError(
-            f"{func.overloadpacket} mixes the positions of a sharded sequence. {hint}{GATHER_HINT}"
+            f"{func.overloadpacket} mixes the positions of a sharded sequence. {GATHER_HINT}"
         )
     if any(other[1:] != seq_dim[1:] for _, other in mapped):
         raise ContextParallelError(

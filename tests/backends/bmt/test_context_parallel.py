@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
+from tests.parallel.context import test_eager_attention as eager
 from tests.parallel.context import test_flash_attention as flash
 from tests.support import models, sequences
 from tests.support.oracle import assert_descends_alike
@@ -22,6 +23,20 @@ def test_packed_documents_get_their_own_logits():
 @on_ranks("bmt", 2)
 def test_a_llama_with_clamped_gradients_trains_as_in_one_process():
     sequences.assert_clamped_llama_trains_alike()
+
+
+@on_ranks("bmt", 2)
+@pytest.mark.parametrize(
+    "name", ["gpt_oss", *map(eager.thorough, ("gemma2", "bloom", "lfm3", "minimax"))]
+)
+def test_sinks_caps_alibi_convolutions_and_recurrences_train_as_in_one_process(name):
+    eager.assert_trains(name)
+
+
+@on_ranks("bmt", 4, tp_size=2)
+@pytest.mark.thorough
+def test_sinks_are_sharded_by_head_too():
+    eager.assert_trains("gpt_oss", tp=2)
 
 
 @on_cpu_ranks("bmt", 2)

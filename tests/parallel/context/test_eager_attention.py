@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
+from backendmap.parallel import verify
 from backendmap.parallel.context.attention.masks import LazyMask
 from backendmap.parallel.context.attention.scores import LazyScores
 from tests.parallel.context import test_flash_attention as flash
@@ -203,9 +204,10 @@ def assert_trains(name, tp=1, dp=1, **options):
         ("gpt_oss", {"tp": 2}),
         ("gpt_oss", {"dp": 2}),
         ("gpt_oss", {"attention": "hybrid"}),
+        ("gemma2", {"tp": 2, "sequence_parallel": True}),
         ("bloom", {"tp": 2}),
         ("bloom", {"dp": 2}),
-        ("lara_mini", {"dp": 2}),
+        ("minimax", {"dp": 2}),
     ],
     ids=str,
 )
@@ -214,9 +216,29 @@ def test_they_train_beside_other_parallelism(name, layout):
 
 
 @on_ranks("hf", 2)
-@pytest.mark.parametrize("name", ["lfm3", thorough("inkling_text"), thorough("deepseek_v32")])
-def test_convolutions_position_biases_and_chosen_keys_train(name):
+@pytest.mark.parametrize("name", ["lfm3", thorough("deepseek_v32")])
+def test_convolutions_and_chosen_keys_train(name):
     assert_trains(name)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss", "bloom", "mpt", "lfm3"])
+def test_under_autocast_they_are_as_close_to_the_truth_as_one_process(name):
+    plain, inputs = build(name), padded() | {"labels": None}
+    model, truth = split(plain), plain(**inputs).logits
+    with torch.autocast(bm.device().type, torch.bfloat16):
+        found, expected = (each(**inputs).logits for each in (model, plain))
+    assert found.dtype == expected.dtype
+    assert (found - truth).norm() < 2 * (expected - truth).norm()
+    found.float().sum().backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["gemma2", "bloom"])
+def test_verify_accepts_them(name):
+    assert verify(build(name), {"input_ids": ids_of(2)}, cp=2).ok
 
 
 @on_ranks("hf", 2)
