@@ -19,7 +19,7 @@ from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.resolve import LEFT_OUT, ResolvedPlan
 from backendmap.parallel.tensor.apply import tensor_partitions
 
-_MAX_WHOLE_SHARE = 0.2
+_MAX_WHOLE_SHARE, _MIN_SHOWN_SHARE = 0.2, 0.01
 _SHOWN_REASONS, _SHOWN_NAMES = 4, 3
 
 
@@ -81,10 +81,10 @@ def _get_reason(ref: ParamRef, reasons: Mapping[str, str]) -> str:
         return "it is quantised"
     if known := next(filter(None, map(reasons.get, _with_parents(ref.path))), None):
         return known
-    if len(ref.piece().shape) < 2:
-        return "norms and the like are not sharded"
     if hasattr(ref.layer, "kernel_size"):
         return "convolutions are not sharded"
+    if len(ref.piece().shape) < 2:
+        return "norms and the like are not sharded"
     if dispatch.kind_of(ref.layer) in ("linear", "embedding"):
         return LEFT_OUT
     return "it belongs to no linear, embedding or expert"
@@ -102,10 +102,12 @@ def _describe_share(model: nn.Module, whole: dict[ParamRef, str]) -> str:
         return ""
     sentences = [f"{by_reason.total() / total:.0%} of the weights stay whole on every rank."]
     for reason, size in by_reason.most_common(_SHOWN_REASONS):
+        if size < _MIN_SHOWN_SHARE * total and sentences[1:]:
+            break
         names = [name for name, _ in sizes[reason].most_common()]
         more = f" and {len(names) - _SHOWN_NAMES} more" if names[_SHOWN_NAMES:] else ""
         shown = ", ".join(names[:_SHOWN_NAMES])
-        sentences.append(f"{size / total:.1%} in {shown}{more}: {reason.removesuffix('.')}.")
+        sentences.append(f"{size / total:.0%} in {shown}{more}: {reason.removesuffix('.')}.")
     return " ".join(sentences)
 
 

@@ -250,3 +250,16 @@ def test_in_mixed_precision_the_factors_stay_in_float32(layout):
     norms = bm.clip_grad_norm_(model, 1e9), nn.utils.clip_grad_norm_(plain.parameters(), 1e9)
     assert_close(*norms, rtol=0.05, atol=0)
     assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
+
+
+@mixtures.on_ep(thorough=["hf tp=2 before=1"])
+def test_pefts_wrappers_on_experts_are_right_where_they_are_planned_as_code(layout):
+    """With trainable tokens, `parallelize` cannot take the wrappers off."""
+    config = theirs.lora(trainable_token_indices=[1, 2])
+    plain = theirs.add(build(layout), config)
+    inputs = {"input_ids": models.batch(0)}
+    model = made(
+        build(layout), lambda each: theirs.add(each, config), layout, example_inputs=inputs
+    )
+    assert_trains_alike(model, plain)
+    assert_same_output(model, plain)

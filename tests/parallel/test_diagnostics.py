@@ -47,8 +47,8 @@ def on_rank_0(*messages):
 @on_cpu_ranks("hf", 2)
 def test_more_than_a_fifth_is_warned_of_once_with_each_cause():
     assert said_by(Net(rows=10, kernel=3), tp=2) == on_rank_0(
-        "50% of the weights stay whole on every rank. 37.5% in conv: convolutions are not sharded. "
-        "12.5% in table: it belongs to no linear, embedding or expert."
+        "50% of the weights stay whole on every rank. 38% in conv: convolutions are not sharded. "
+        "12% in table: it belongs to no linear, embedding or expert."
     )
 
 
