@@ -25,7 +25,8 @@ def can_fill_as_full(name: str, shard: torch.Tensor, *, is_init: bool) -> bool:
         return False
     if info.form is Form.DTENSOR:
         return shard.shape == info.ref.piece().shape
-    return info.form is Form.TP_SHARD and not is_init
+    # The replicas of an expert may have different seeds.
+    return info.form is Form.TP_SHARD and not (is_init or info.ref._is_ep_sharded)
 
 
 def fill_as_full(func: Any, args: Any, kwargs: dict[str, Any], shard: torch.Tensor) -> Any:

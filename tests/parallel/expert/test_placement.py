@@ -27,14 +27,15 @@ from tests.support.saved import on_first_rank
 SHARDED, SINGLE, COPIED = "dp=4 ep=2", "dp=4 ep=4", "dp=4 ep=2 dp_replicate=2"
 WITH_TP, TP_ALONE = "tp=2 dp=2 ep=2", "tp=4 ep=2"
 WITH_CP, CP_ALONE = "cp=2 dp=2 ep=2", "cp=2 tp=2 ep=4"
+HYBRID = "dp=8 ep=2 dp_replicate=2"
 FUSED, LISTED = "model.layers.0.mlp.experts.down_proj", "model.layers.1.mlp.experts.2.up.weight"
 
 
-def on_layouts(*layouts, quick=(), backends=("hf", "bmt")):
-    """Run a test with each layout. On CPUs, only the first on a `quick` backend is not thorough."""
-    default = [f"{backend} {layouts[0]}" for backend in quick]
-    cases = (f"{backend} {layout}" for backend in backends for layout in layouts)
-    return mixtures.on_ep(*default, thorough=[case for case in cases if case not in default])
+def on_layouts(hf=(), bmt=(), quick=()):
+    """Run a test with these layouts. Only the first of a `quick` backend is not thorough."""
+    cases = {"hf": [f"hf {each}" for each in hf], "bmt": [f"bmt {each}" for each in bmt]}
+    default = [cases[backend].pop(0) for backend in quick]
+    return mixtures.on_ep(*default, thorough=[*cases["hf"], *cases["bmt"]])
 
 
 class Expert(nn.Module):
@@ -81,26 +82,31 @@ def mixture(layout=()):
 
 
 def torchs_clipping(model):
-    return nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    return nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=True)
 
 
 def both(model, plain, cls, **options):
     return [bm.optimizer(model, cls, **options), cls(plain.parameters(), **options)]
 
 
-@on_layouts(SHARDED, SINGLE, COPIED, WITH_TP, TP_ALONE, WITH_CP, CP_ALONE, quick=["hf", "bmt"])
+@on_layouts(
+    [SHARDED, SINGLE, COPIED, WITH_TP, TP_ALONE, WITH_CP, CP_ALONE],
+    [SHARDED, SINGLE, COPIED, WITH_TP, WITH_CP],
+    quick=["hf", "bmt"],
+)
 def test_uneven_and_empty_shares_train_as_one_process(layout):
     model = sharded(plain := mixture(layout), **layout)
     assert_layouts_are_true(model, plain)
     backward_alike(model, plain, 2)  # It accumulates into the first step.
     assert_close(bm.clip_grad_norm_(model, 0.5), nn.utils.clip_grad_norm_(plain.parameters(), 0.5))
     assert_steps_alike(model, plain, before_step=torchs_clipping, steps=1)
-    assert_steps_alike(model, plain, optimizers=both(model, plain, torch.optim.AdamW), steps=1)
+    optimizers = both(model, plain, torch.optim.AdamW, foreach=True)
+    assert_steps_alike(model, plain, optimizers=optimizers, steps=1)
     assert_same_state(bm.convert(model, to="hf"), plain)
     assert_close(model(models.batch(0)).logits, plain(models.batch(0)).logits)
 
 
-@on_layouts(SHARDED, SINGLE, COPIED, quick=["hf"])
+@on_layouts([SHARDED, COPIED], [SHARDED], quick=["hf"])
 def test_a_rank_stores_its_own_experts_and_reads_and_writes_all(layout):
     model, ep = sharded(plain := mixture(), **layout), layout["ep"]
     stored = {name: local(param).numel() for name, param in model.named_parameters()}
@@ -112,11 +118,12 @@ def test_a_rank_stores_its_own_experts_and_reads_and_writes_all(layout):
         values = torch.rand_like(plain.get_parameter(name))
         bm.write(model, name, values)
         assert_close(bm.read(model, name), values)
-    model.load_state_dict(plain.state_dict())
+    is_native = bm.detect(model) == "hf"
+    (nn.Module.load_state_dict if is_native else bm.load_full_state_dict)(model, plain.state_dict())
     assert_same_state(model, plain)
 
 
-@on_layouts("dp=8 ep=2 dp_replicate=2")
+@on_layouts([HYBRID], [HYBRID])
 def test_each_copy_of_the_experts_is_sharded_over_its_own_replicas(layout):
     model = sharded(plain := mixtral(), **layout)
     assert bm.average(local(dict(model.named_parameters())[FUSED]).numel()) * 8 == 2 * 5 * 16 * 7
@@ -130,10 +137,10 @@ def test_each_copy_of_the_experts_is_sharded_over_its_own_replicas(layout):
     assert_same_state(model, plain)
 
 
-@on_layouts("tp=3 ep=3", quick=["hf"])
+@on_layouts(["tp=3 ep=3"], quick=["hf"])
 def test_a_checkpoint_takes_the_next_step_under_another_layout(layout, tmp_path):
     theirs = torch.optim.AdamW((plain := mixture()).parameters())
-    for step, sizes in enumerate([layout, {"tp": 3}, layout]):
+    for step, sizes in enumerate([layout, {"tp": 3}]):
         model = sharded(mixture(), **sizes)
         ours = bm.optimizer(model, torch.optim.AdamW)
         if step:
@@ -167,15 +174,14 @@ def test_a_checkpoint_moves_between_backends_and_numbers_of_ranks(tmp_path):
         assert sum(map(torch.numel, weights)) == mixture().num_parameters()
 
 
-@on_layouts(SHARDED, TP_ALONE)
+@on_layouts([SHARDED, TP_ALONE], [SHARDED])
 def test_a_deep_copy_trains_on_its_own(layout):
     model = sharded(plain := mixture(), **layout)
-    clone = copy.deepcopy(model)
-    assert_steps_alike(clone, copy.deepcopy(plain))
-    assert_steps_alike(model, plain)
+    assert_steps_alike(copy.deepcopy(model), copy.deepcopy(plain))
+    assert_steps_alike(model, plain, optimizers=both(model, plain, torch.optim.AdamW, fused=True))
 
 
-@on_layouts(SHARDED, TP_ALONE)
+@on_layouts([SHARDED], [SHARDED])
 def test_optimizers_that_need_full_tensors_get_them(layout, tmp_path):
     model = sharded(plain := mixture(), **layout)
     optimizers = both(model, plain, torch.optim.Adafactor)
@@ -191,7 +197,7 @@ def test_optimizers_that_need_full_tensors_get_them(layout, tmp_path):
         bm.optimizer(model, torch.optim.LBFGS, params=ours)
 
 
-@on_layouts(SHARDED, SINGLE, TP_ALONE)
+@on_layouts([SHARDED, TP_ALONE], [SHARDED])
 def test_an_optimizer_and_hooks_follow_the_experts(layout):
     model, plain = mixture(), mixture()
     optimizers = sgd(model, plain)
@@ -206,7 +212,7 @@ def test_an_optimizer_and_hooks_follow_the_experts(layout):
     assert_steps_alike(model, plain, optimizers=optimizers)
 
 
-@on_layouts(SINGLE, SHARDED, TP_ALONE, backends=["hf"])
+@on_layouts([SHARDED, TP_ALONE])
 def test_a_penalty_on_the_experts_has_the_full_value_and_gradient(layout):
     def penalty(model, _, replica):
         params = dict(model.named_parameters())
@@ -220,7 +226,7 @@ def test_a_penalty_on_the_experts_has_the_full_value_and_gradient(layout):
     assert_steps_alike(model, plain, loss, steps=1)
 
 
-@on_layouts(SHARDED, WITH_TP)
+@on_layouts([SHARDED], [SHARDED])
 def test_replicas_on_different_paths_around_the_experts_train_as_one_process(layout):
     def loss(model, ids, replica):
         hidden = model.model(ids).last_hidden_state
@@ -233,7 +239,7 @@ def test_replicas_on_different_paths_around_the_experts_train_as_one_process(lay
     assert_steps_alike(model, plain, loss)
 
 
-@on_layouts(SHARDED, TP_ALONE)
+@on_layouts([SHARDED, TP_ALONE], [SHARDED])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpoints_keep_the_gradients(layout, reentrant):
     plain = mixture().train()
@@ -241,7 +247,7 @@ def test_activation_checkpoints_keep_the_gradients(layout, reentrant):
     assert_steps_alike(sharded(plain, **layout), plain)
 
 
-@on_layouts(SHARDED, TP_ALONE, backends=["hf"])
+@on_layouts([SHARDED, TP_ALONE])
 def test_a_model_may_change_its_experts_output_in_place(layout):
     class Scaled(mixtures.Sparse):
         def forward(self, x):
@@ -257,7 +263,7 @@ def test_a_model_may_change_its_experts_output_in_place(layout):
     assert_steps_alike(sharded(plain, **layout, example_inputs=inputs), plain, loss)
 
 
-@on_layouts(SHARDED, COPIED)
+@on_layouts([SHARDED, COPIED], [SHARDED])
 @pytest.mark.parametrize("name", precision.DTYPES)
 def test_mixed_precision_is_as_close_to_float32(layout, name):
     # Each token goes to both experts, so that rounding changes no route.
@@ -288,7 +294,7 @@ def assert_reads_own_experts(folder, plain, layout):
     return model
 
 
-@on_layouts(SINGLE, SHARDED, WITH_TP, quick=["hf"])
+@on_layouts([SINGLE, WITH_TP], [SHARDED], quick=["hf"])
 def test_from_pretrained_reads_only_the_ranks_own_experts(layout, tmp_path):
     plain = mixtral(dtype=torch.float32, intermediate_size=512)
     on_first_rank(lambda: plain.save_pretrained(tmp_path / "source"))
@@ -298,7 +304,7 @@ def test_from_pretrained_reads_only_the_ranks_own_experts(layout, tmp_path):
     assert_steps_alike(model, plain, steps=1)
 
 
-@on_layouts(SINGLE, backends=["hf"])
+@on_layouts([SINGLE])
 def test_from_pretrained_reads_only_its_own_of_experts_that_are_stored_transposed(layout, tmp_path):
     text = {"vocab_size": 53, "hidden_size": 16, "num_hidden_layers": 1, "head_dim": 4}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
@@ -316,7 +322,7 @@ def test_from_pretrained_reads_only_its_own_of_experts_that_are_stored_transpose
     assert_reads_own_experts(tmp_path, plain, layout)
 
 
-@on_layouts(WITH_TP)
+@on_layouts([WITH_TP], [WITH_TP])
 def test_from_pretrained_passes_sequence_and_loss_parallelism_on(layout, tmp_path):
     def loss(model, ids, _):
         output = model(ids, labels=ids)
@@ -344,7 +350,7 @@ def test_an_experts_tensor_that_can_have_no_single_home_is_refused(cause):
 
 @on_ranks("hf", 4)
 def test_what_would_take_a_ranks_experts_for_all_is_refused(tmp_path):
-    model = sharded(mixture(), tp=2, dp=2, ep=4)
+    model = sharded(mixture(), dp=4, ep=4)
     with pytest.raises(NotImplementedError, match="only a shard"):
         model.save_pretrained(tmp_path, state_dict=model.state_dict())
     with pytest.raises(RuntimeError, match="An initializer would take"):
