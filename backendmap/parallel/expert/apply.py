@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap._compat.nn import CALL_METHOD
 from backendmap.core import fqn
 from backendmap.core.messages import format_names
 from backendmap.distributed.device_mesh import control_group
@@ -25,7 +24,7 @@ from backendmap.parallel.context.plan import TOKENWISE
 from backendmap.parallel.expert import placement
 from backendmap.parallel.expert.dispatch import Dispatcher, FusedDispatcher
 from backendmap.parallel.expert.layer import ExpertLayer
-from backendmap.parallel.expert.lists import ListDispatcher
+from backendmap.parallel.expert.lists import ListDispatcher, choose_method
 from backendmap.parallel.resolve import ResolvedPlan, find_experts
 
 
@@ -132,12 +131,13 @@ def _dispatch_lists(
 ) -> Dispatcher:
     experts = [module.get_submodule(name) for layer in layers for name in layer.members]
     for inner in dict.fromkeys(inner for expert in experts for inner in expert.modules()):
-        module_state.wrap_method(inner, CALL_METHOD, partial(_call_with_local_weights, inner))
+        name = choose_method(inner)
+        module_state.wrap_method(inner, name, partial(_call_with_local_weights, inner))
     dispatcher = ListDispatcher(module, layers, handshake)
     module_state.wrap_method(module, "forward", dispatcher.run_loop)
     for index, expert in enumerate(experts):
-        # Outside the hooks, which may use the weights, as an adapter's do.
-        module_state.patch_attr(expert, CALL_METHOD, partial(dispatcher.run_expert, index))
+        run = partial(dispatcher.run_expert, index)
+        module_state.patch_attr(expert, choose_method(expert), run)
     return dispatcher
 
 

@@ -123,7 +123,9 @@ class FusedDispatcher(Dispatcher):
             )
         tokens, *routing = (named[name] for name in call.arguments)
         if call.form == "routed":
-            return self._run(tokens, *routing)
+            return self._run(
+                tokens, *(each if each.dim() > 1 else each[:, None] for each in routing)
+            )
         equal = [tokens.shape[:-1].numel() // self.layer.count] * self.layer.count
         index = local.expert_of_rows(routing[0] if routing else equal, tokens.device)
         return self._run(tokens, index.unsqueeze(1), None)

@@ -22,7 +22,7 @@ from backendmap._compat.nn import CALL_METHOD
 from backendmap.distributed.handshake import Handshake, depend_on, with_grad
 from backendmap.model import containers, signature
 from backendmap.parallel.context.state import TOKENWISE_HINT, ContextParallelError
-from backendmap.parallel.context.tensor import SeqShardedTensor
+from backendmap.parallel.context.tensor import get_seq_dim
 from backendmap.parallel.expert.dispatch import Dispatcher
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.expert.routes import Routes, SharedRoutes
@@ -44,6 +44,14 @@ class _Message(NamedTuple):
     @classmethod
     def of(cls, expert: int, rows: torch.Tensor) -> _Message:
         return cls(expert, *rows.shape, _DTYPES.index(rows.dtype), rows.requires_grad)
+
+
+def choose_method(module: nn.Module) -> str:
+    """Return the name of the method that runs where the module's weights are.
+
+    Hooks should see the caller's tokens, but a layer's may use its weights, as an adapter's do.
+    """
+    return CALL_METHOD if next(module.parameters(recurse=False), None) is not None else "forward"
 
 
 def _get_checkpoint() -> object:
@@ -83,7 +91,7 @@ class ListDispatcher(Dispatcher):
         super().__init__(module, layers[0].name, self.experts, handshake)
         self._names = [layer.path(name) for layer in layers for name in layer.members]
         self._owners = [rank for layer in layers for rank in self.find_owners(layer)]
-        self._calls = [getattr(expert, CALL_METHOD) for expert in self.experts]
+        self._calls = [getattr(expert, choose_method(expert)) for expert in self.experts]
         self._none = _Message(len(self.experts))
         self._loop: _Loop | None = None
 
@@ -97,6 +105,10 @@ class ListDispatcher(Dispatcher):
             with self.handshake.finishing_first(partial(self._pause, loop)):
                 output = method(*args, **kwargs)
             self._finish_rounds(loop)
+        except Exception as error:
+            if loop.has_rounds:  # The others wait for this rank's next message.
+                self._tell_all(loop, self._none, error)
+            raise
         finally:
             self._loop = None
         floats = [each for each in signature.tensors_in(output) if each.is_floating_point()]
@@ -119,9 +131,9 @@ class ListDispatcher(Dispatcher):
                 f"With ep > 1, {self._names[expert]} takes one floating-point tensor. Pass "
                 "example_inputs that call it as it is called here."
             )
-        elif isinstance(tokens, SeqShardedTensor):
+        elif self.copies > 1 and get_seq_dim(tokens):
             error = ContextParallelError(
-                f"With ep > 1, the loop over {self.name} needs plain tensors. {TOKENWISE_HINT}"
+                f"With ep > 1, the loop over {self.name} cannot be checked. {TOKENWISE_HINT}"
             )
         elif loop.grad_enabled and loop.checkpoint != _get_checkpoint():
             error = NotImplementedError(
@@ -209,23 +221,22 @@ class ListDispatcher(Dispatcher):
         if not loop.has_rounds:
             with self.handshake.finishing_first(None):
                 self.handshake.request()
-            loop.has_rounds = True
+        loop.has_rounds = False  # If this raises, it does so on all ranks.
         sent = [message._replace(has_failed=error is not None)] * self.handshake.group.size
         replies = self.handshake.exchange(self.name, {"autograd": loop.grad_enabled}, sent)
         messages = [_Message(*reply[: self.MESSAGE_LENGTH]) for reply in replies]
         if any(each.has_failed for each in messages):
             self.handshake.raise_on_all(error)
+        loop.has_rounds = True
         return messages
 
     def _agree(self, messages: list[_Message], expert: int) -> torch.Tensor:
         """Return a tensor of no rows, of the kind that the messages about an expert describe."""
         first, *rest = (message for message in messages if message.expert == expert)
         if any((each.width, each.dtype) != (first.width, first.dtype) for each in rest):
-            self.handshake.raise_on_all(
-                RuntimeError(
-                    f"The replicas call {self._names[expert]} with different widths or dtypes. "
-                    "Make the same calls on all of them."
-                )
+            raise RuntimeError(
+                f"The replicas call {self._names[expert]} with different widths or dtypes. Make "
+                "the same calls on all of them."
             )
         like = torch.empty(0, first.width, dtype=_DTYPES[first.dtype], device=self.device)
         return like.requires_grad_(any(each.needs_grad for each in (first, *rest)))

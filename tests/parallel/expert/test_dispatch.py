@@ -145,6 +145,23 @@ def test_the_ranks_of_a_replica_draw_alike_after_dropout_in_experts(layout):
     assert_close(bm.average(drawn), drawn)
 
 
+@on_ep("hf dp=2 ep=2", thorough=("hf tp=2 ep=2",))
+def test_a_loss_from_hooks_on_the_members_of_a_list_is_the_callers(layout):
+    def loss(model, ids, replica):
+        seen = []
+        hooks = [
+            expert.register_forward_hook(lambda _, __, output: seen.append(output.square().mean()))
+            for expert in model.last.experts
+        ]
+        total = toy_loss(model, ids, replica) + sum(seen)
+        for hook in hooks:
+            hook.remove()
+        return total
+
+    plain = toy("list")
+    assert_steps_alike(sharded_toy(plain, layout), plain, loss)
+
+
 def balanced_loss(model, ids, replica):
     ids = torch.cat([ids, ids.flip(0)], 1)[:, : 9 - replica]
     mask = torch.ones_like(ids)

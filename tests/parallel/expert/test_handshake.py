@@ -83,6 +83,23 @@ def test_the_error_of_one_expert_in_a_list_is_raised_on_all_ranks(layout):
         model.last.experts[4](x)
 
 
+@on_ep("hf dp=2 ep=2", thorough=("bmt dp=4 ep=2",))
+def test_an_error_in_one_replicas_loop_is_raised_on_all_ranks(layout):
+    def fail(*_):
+        if is_odd_one(model):
+            raise ValueError("No way.")
+
+    plain = toy("list")
+    model = sharded(plain, **layout, example_inputs=toy_inputs())
+    assert_steps_alike(model, plain, toy_loss, steps=1)
+    hooks = [expert.register_forward_hook(fail) for expert in model.last.experts]
+    with pytest.raises(ValueError, match="No way"):
+        model(**toy_inputs())
+    for hook in hooks:
+        hook.remove()
+    assert_steps_alike(model, plain, toy_loss, steps=1)
+
+
 @on_ep("hf dp=2 ep=2")
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_a_checkpoint_inside_the_loop_over_a_list_is_refused(layout, is_reentrant):
