@@ -26,8 +26,6 @@ else:
 class Observer(Protocol):
     """What an `ObservedGroup` calls."""
 
-    reduces_unused: bool
-
     def request_all_gather(self) -> None: ...
 
     def request_reduce(self, used: Sequence[bool]) -> list[bool]: ...
@@ -202,12 +200,10 @@ class ObservedGroup(FSDPParamGroup):
 
     def _has_grad(self, param: Any) -> bool:
         gathered = getattr(param, "_unsharded_param", None)
-        is_due = self.observer.reduces_unused and self._is_in(TrainingState.PRE_BACKWARD)
-        counts_unused = is_due or getattr(self, "reduce_scatter_unused_params", False)
         return gathered is not None and (
             gathered.grad is not None
             or param.unsharded_accumulated_grad is not None
-            or (counts_unused and gathered.requires_grad)
+            or (getattr(self, "reduce_scatter_unused_params", False) and gathered.requires_grad)
         )
 
     def _zeros(self, param: Any) -> torch.Tensor:

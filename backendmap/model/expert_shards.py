@@ -10,6 +10,7 @@ from torch import nn
 from backendmap._compat.autograd import get_grad_hooks, requiring_grad
 from backendmap.distributed.parallel_dims import EXPERT_DP, ParallelDims
 from backendmap.distributed.partition import DimPartition
+from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
 from backendmap.model.storage import ParamRef
 
@@ -69,6 +70,11 @@ def can_shard_further(ref: ParamRef) -> bool:
         return False
     _, partition = module_state.ensure_state(ref.layer).partitions[ref.name]
     return dims._count_expert_shards() > 1 and all(partition.ranges)
+
+
+def get_replica_group(dims: ParallelDims) -> Group:
+    """Return the ranks that hold the same experts as this one."""
+    return dims.group(EXPERT_DP)
 
 
 def gradient_scale(dims: ParallelDims) -> float:

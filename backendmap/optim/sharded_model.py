@@ -284,7 +284,9 @@ def _get_copies_group(dims: ParallelDims) -> Group | None:
 def _check_copies(units: Sequence[ShardedUnit], group: Group) -> None:
     """Collective: fail the pass if the full copies differ, as after each rank's own init."""
     with no_torch_function_subclass():
-        shards = [to_local(p, p).flatten() for unit in units for p in unit.parameters()]
+        pairs = (pair for unit in units for pair in zip(unit.refs, unit.parameters(), strict=True))
+        # The experts may have fewer copies, on other ranks.
+        shards = [to_local(p, p).flatten() for ref, p in pairs if not ref._is_ep_sharded]
         samples = [as_bytes(s[:: len(s) // _SAMPLES + 1]) for s in shards if not s.is_meta]
     detail = hash_repr(samples and tensor_checksum(torch.cat(samples)))
     if not compare_calls([group], CollectiveCall("a sharded model"), "", detail=detail):

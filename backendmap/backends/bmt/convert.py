@@ -20,7 +20,6 @@ from backendmap.backends.bmt.block import BLOCK, LayerBlock
 from backendmap.backends.bmt.class_rebase import rebase_class
 from backendmap.backends.bmt.guards import GuardedModuleMixin
 from backendmap.backends.bmt.isinstance_scan import find_isinstance_target
-from backendmap.distributed.parallel_dims import EXPERT_DP
 from backendmap.model import expert_shards
 from backendmap.model.shard_info import unmarked_class
 from backendmap.plugin import (
@@ -105,7 +104,7 @@ def _convert_experts(ref: ParamRef, *, in_block: bool) -> torch.Tensor:
     """
     dims = parallel_dims(ref.layer)
     value = ref.raw.detach().to(dims.device, copy=True)
-    broadcast_(value, dims.group(EXPERT_DP))
+    broadcast_(value, expert_shards.get_replica_group(dims))
     value.requires_grad_(ref.raw.requires_grad)
     if not (in_block and expert_shards.can_shard_further(ref) and is_distributable(value)):
         return nn.Parameter(value, value.requires_grad) if ref.is_parameter else value

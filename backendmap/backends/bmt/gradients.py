@@ -14,7 +14,6 @@ from backendmap._compat.autograd import requiring_grad
 from backendmap.backends.bmt import communicator, grad_accumulation, param_hooks
 from backendmap.backends.bmt.block import BLOCK, LayerBlock
 from backendmap.model import expert_shards
-from backendmap.model.adapter_state import adapter_parameter_names
 from backendmap.plugin import (
     Group,
     ParamRef,
@@ -201,7 +200,8 @@ def _is_distributed(parameter: object) -> bool:
 
 def _is_distributed_without_unit(layer: nn.Module) -> bool:
     """A model that has units averages its replicated gradients as each backward pass ends."""
-    names = layer._parameters if adapter_parameter_names(layer) else ["weight"]
+    has_adapter = any(ParamRef(name, layer, name).is_adapter for name in layer._parameters)
+    names = layer._parameters if has_adapter else ["weight"]
     weight = next(filter(_is_distributed, map(layer._parameters.get, names)), None)
     if weight is None or _is_in_block_unit(layer):
         return False

@@ -45,8 +45,6 @@ class FSDPUnit(ShardedUnit):
         self._has_gathered = False
         names = (next(self._group.iter_names(index)) for index in range(self._group.count()))
         super().__init__(name, [refs[id(layer), leaf] for layer, leaf in names], module)
-        # A rank whose experts got no token may have no gradient of them.
-        self.reduces_unused = any(ref._is_ep_sharded for ref in self.refs)
         self._dtypes = list(map(param_dtypes.gather_dtype, self.refs))
         if self._dtypes != [param.dtype for param in self.parameters()]:
             self._round_gathers(module)

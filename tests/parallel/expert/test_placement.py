@@ -27,7 +27,8 @@ from tests.support.saved import on_first_rank
 SHARDED, SINGLE, COPIED = "dp=4 ep=2", "dp=4 ep=4", "dp=4 ep=2 dp_replicate=2"
 WITH_TP, TP_ALONE = "tp=2 dp=2 ep=2", "tp=4 ep=2"
 WITH_CP, CP_ALONE = "cp=2 dp=2 ep=2", "cp=2 tp=2 ep=4"
-HYBRID = "dp=8 ep=2 dp_replicate=2"
+# The four replicas of an expert hold two copies of it, and the three hold one.
+HYBRID, ODD_REPLICAS = "dp=8 ep=2 dp_replicate=2", "dp=6 ep=2 dp_replicate=2"
 FUSED, LISTED = "model.layers.0.mlp.experts.down_proj", "model.layers.1.mlp.experts.2.up.weight"
 
 
@@ -123,13 +124,14 @@ def test_a_rank_stores_its_own_experts_and_reads_and_writes_all(layout):
     assert_same_state(model, plain)
 
 
-@on_layouts([HYBRID], [HYBRID])
+@on_layouts([HYBRID, ODD_REPLICAS], [HYBRID])
 def test_each_copy_of_the_experts_is_sharded_over_its_own_replicas(layout):
     model = sharded(plain := mixtral(), **layout)
-    assert bm.average(local(dict(model.named_parameters())[FUSED]).numel()) * 8 == 2 * 5 * 16 * 7
+    stored = bm.average(local(dict(model.named_parameters())[FUSED]).numel()) * layout["dp"]
+    assert round(float(stored)) == {8: 2, 6: 1}[layout["dp"]] * 5 * 16 * 7
     optimizers = sgd(model, plain)
     for step in range(2):
-        ids = models.batch(step)[:8]
+        ids = models.batch(step)[: layout["dp"]]
         lm_loss(model, ids[bm.rank(), None]).backward()
         lm_loss(plain, ids).backward()
     for optimizer in optimizers:
@@ -245,6 +247,14 @@ def test_activation_checkpoints_keep_the_gradients(layout, reentrant):
     plain = mixture().train()
     plain.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_steps_alike(sharded(plain, **layout), plain)
+
+
+@on_layouts([SHARDED], [SHARDED])
+def test_experts_that_get_no_token_move_as_in_one_process(layout):
+    plain = mixtures.prefer_first_expert(mixtures.toy("stacked", top_k=1))
+    model = sharded(plain, **layout, example_inputs=mixtures.toy_inputs())
+    optimizers = both(model, plain, torch.optim.AdamW, weight_decay=0.5)
+    assert_steps_alike(model, plain, mixtures.toy_loss, optimizers)
 
 
 @on_layouts([SHARDED, TP_ALONE])
