@@ -98,8 +98,8 @@ def _is_deferred(x: Tensor, ranks: int) -> bool:
     *tokens, features = global_shape(to_local(x), seq_dim)
     if in_custom_function() or not prod(tokens) or (seq_dim and seq_dim.dim == len(tokens)):
         return False
-    # In decoding, the full logits are smaller than the shard of the weight that lazy ones keep.
-    return torch.is_grad_enabled() or prod(tokens) * ranks > features
+    # Decoding reads all its logits, and a few are smaller than the weight that lazy ones keep.
+    return torch.is_grad_enabled() or (prod(tokens) * ranks > features and tokens[1:] != [1])
 
 
 def _make_logits(

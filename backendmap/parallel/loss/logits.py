@@ -111,6 +111,7 @@ class LazyLogits(Tensor):
     viewed: tuple[LazyLogits, Callable[[Tensor], Tensor]] | None = None
     _operands: LogitOperands | None = None
     _full: Tensor | None = None
+    _is_bypassed: bool = False
 
     @staticmethod
     def of(
@@ -216,10 +217,17 @@ class LazyLogits(Tensor):
         if is_query or (name == "register_hook" and _is_called_by_fsdp()):
             with no_torch_function_subclass():
                 return func(*args, **kwargs)
-        given = (each for each in (*args, *kwargs.values()) if isinstance(each, LazyLogits))
+        given = [each for each in (*args, *kwargs.values()) if isinstance(each, LazyLogits)]
         rule = None if any(each.is_gathered for each in given) else RULES.get(func)
         if rule is not None and (result := rule(func, *args, **kwargs)) is not None:
+            for each in given:
+                each._is_bypassed |= result is not each and getattr(result, "requires_grad", False)
             return result
+        if name in ("register_hook", "retain_grad") and args[0]._is_bypassed:
+            raise NotImplementedError(
+                f"With loss_parallel=True no gradient of the logits is built, so {name}() would "
+                "miss that of their earlier uses. Call it first, or leave out loss_parallel."
+            )
         name = func.__self__.__name__ if name in ("__get__", "__set__") else name
         args, kwargs = tree_map_only(
             LazyLogits, lambda each: each.full_tensor(name), (args, kwargs)

@@ -14,6 +14,7 @@ from backendmap import checkpoint
 from backendmap.parallel import parallelize
 from tests.support import models
 from tests.support.habits import on_layouts
+from tests.support.mixtures import mixture
 from tests.support.processes import ROOT, run
 from tests.support.ranks import on_cpu_ranks
 
@@ -121,6 +122,35 @@ def test_the_trainer_equals_one_process(layout):
 @pytest.mark.parametrize("algorithm", ["norm", "value"])
 def test_the_trainer_equals_one_process_in_more_layouts(layout, algorithm):
     check_trainer(layout, algorithm)
+
+
+@thorough
+@on_cpu_ranks("hf", 2)
+def test_the_strategy_takes_sequence_and_loss_parallelism():
+    options = {"sequence_parallel": True, "loss_parallel": True}
+    check_trainer({"tp": 2, **options}, "norm")
+    for name in options:
+        module = Regression(parallelize(mlp(), tp=2))
+        with pytest.raises(ValueError, match=f"{name}=True cannot be honoured"):
+            trainer_for(BackendMapStrategy(**{name: True})).fit(module, DataLoader(ROWS, 4))
+
+
+@thorough
+@on_cpu_ranks("hf", 2)
+@pytest.mark.parametrize("layout", [{"dp": 2, "ep": 2}, {"tp": 2}], ids=["ep", "tp"])
+def test_a_mixture_trains_and_resumes_as_in_one_process(tmp_path, layout):
+    def train(strategy, dp=1, path=None, **options):
+        module = LanguageModel(sync=strategy != "auto")
+        module.model = mixture(dtype=torch.float32).train()
+        trainer = trainer_for(strategy, max_epochs=1, gradient_clip_val=0.05, **options)
+        trainer.fit(module, DataLoader(IDS[:12], 4 // dp), ckpt_path=path)
+        return module.history[-1], bm.full_state_dict(module)
+
+    strategy, dp = BackendMapStrategy(**layout), layout.get("dp", 1)
+    assert_near(found := train(strategy, dp, callbacks=every_step(tmp_path)), train("auto"))
+    assert strategy.parallel_dims.size("ep") == layout.get("ep", 1)
+    resumed = train(BackendMapStrategy(**layout), dp, tmp_path / "step=1.ckpt")
+    assert_close(resumed, found, rtol=0, atol=0)
 
 
 def mlp(dropout=0.0):

@@ -119,11 +119,11 @@ def test_a_linear_that_does_more_stays_replicated():
 
 
 @on_cpu_ranks("hf", 3)
-def test_torchs_own_encoder_layer_has_its_mlp_sharded():
+def test_torchs_own_encoder_layer_has_its_attention_and_its_mlp_sharded():
     torch.manual_seed(0)
     model = nn.TransformerEncoderLayer(24, 4, 31, batch_first=True)
     plan = infer_plan(model, inputs := {"src": torch.randn(2, 5, 24)})
-    assert sharded_layers(plan) == {"linear1", "linear2"}
+    assert sharded_layers(plan) == {"self_attn", "linear1", "linear2"}
     assert_parallel_alike(model.eval(), inputs, plan, tp=3, tolerance=1e-4)
 
 

@@ -280,6 +280,8 @@ def test_what_would_hang_or_lose_a_gradient_is_refused():
     with pytest.raises(ValueError, match=r"max\(\) on the logits.*on every rank|Rank 0 called max"):
         model(ids) if bm.rank() else logits.max()
     loss = entropy(logits := model(ids), ids)
+    with pytest.raises(NotImplementedError, match=r"retain_grad\(\) would miss"):
+        logits.retain_grad()
     with pytest.raises(ValueError, match="Use them on every rank"):
         loss.backward() if bm.rank() else logits.argmax(-1)
     with pytest.warns(UserWarning, match="no effect on Sequential"):

@@ -35,8 +35,8 @@ def test_a_decoder_trains_and_generates_as_in_one_process(layout):
         with torch.no_grad():
             assert_close(labelled_loss(model, ids, 0), labelled_loss(plain, ids, 0))
     assert_close(*(each(input_ids=ids, labels=ids).logits for each in (model, plain)))
-    # With so many beams, the logits of each step are lazy too.
-    for options in ({}, {"num_beams": 3}):
+    # With the logits of the whole prompt, those of the first step are lazy.
+    for options in ({}, {"num_beams": 2, "logits_to_keep": 0}):
         assert_close(*(each.generate(ids, max_new_tokens=2, **options) for each in (model, plain)))
     restored = bm.convert(copy.deepcopy(model), to="hf")
     assert type(restored(ids).logits) is torch.Tensor

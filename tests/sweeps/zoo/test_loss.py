@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from contextlib import nullcontext
 
 import pytest
 from torch.testing import assert_close
@@ -18,8 +17,8 @@ LANGUAGE_MODELS = {
     for name, entry in (zoo.ZOO | zoo.OTHERS).items()
     if entry["auto_class"].endswith("LM")
 }
-# These do something else with their logits, which gathers them, with a warning.
-GATHERED = set()
+# The first multiplies by its head's weight itself, and the head of the second is no plain linear.
+BUILT_IN_FULL = {"mobilebert", "dory"}
 
 
 @on_ranks("hf", 2)
@@ -30,12 +29,12 @@ def test_loss_logits_and_gradients_are_those_of_one_process(name):
     model = parallelize(copy.deepcopy(plain), tp=2, example_inputs=inputs, loss_parallel=True)
     ids = inputs.get("decoder_input_ids", inputs["input_ids"])
     expected = plain(**inputs, labels=(labels := ids.masked_fill(ids < 50, -100)))
-    with nullcontext() if name in GATHERED else never_gathered():
+    with never_gathered():
         found = model(**inputs, labels=labels)
         found.loss.backward()
     expected.loss.backward()
     assert_close(found.loss, expected.loss)
-    assert (type(found.logits).__name__ == "LazyLogits") != (name in GATHERED)
+    assert (type(found.logits).__name__ == "LazyLogits") != (name in BUILT_IN_FULL)
     tolerance = 1e-4 * expected.logits.abs().mean().item()
     assert_close(found.logits, expected.logits, rtol=1e-4, atol=tolerance)
     gradients = [p.grad for p in plain.parameters() if p.grad is not None and p.numel()]
