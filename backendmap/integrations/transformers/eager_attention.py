@@ -95,9 +95,8 @@ def _attend(
         if module not in _agrees:
             _agrees[module] = _agrees_on_sample(eager, module, (query, key, value), kwargs)
         if _agrees[module]:
-            return attend_in_tiles(
-                query, key, value, attention_mask, **kwargs | {"is_causal": False}
-            )
+            kwargs.pop("is_causal", None)  # Eager attention goes by its mask alone.
+            return attend_in_tiles(query, key, value, attention_mask, **kwargs)
     return eager(module, query, key, value, attention_mask, *args, **kwargs)
 
 
@@ -117,7 +116,7 @@ def _agrees_on_sample(
         q, k, v = (sample(*shape) for shape in shapes)
         q *= torch.logspace(-2, 3, 9, device=device).unsqueeze(1)
         mask = torch.full_like(sample(1, 9), torch.finfo(q.dtype).min).triu_(3)
-        options = kwargs | {"dropout": 0.0}
+        options: dict[str, Any] = kwargs | {"dropout": 0.0}
         options.pop("is_causal", None)
         if options.get("position_bias") is not None:
             options["position_bias"] = sample(shapes[0][0], 9)

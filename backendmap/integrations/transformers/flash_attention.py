@@ -108,8 +108,8 @@ def _attend_with_mask(module: nn.Module, *given: Any, **options: Any) -> tuple[T
     if options.keys().isdisjoint(("softcap", "s_aux")):
         return sdpa_attention_forward(module, *given, **options)
     query, *_, mask = given
-    is_causal = options["is_causal"] and mask is None and query.shape[2] > 1
-    return attend_in_tiles(*given, **options | {"is_causal": is_causal})
+    options["is_causal"] = options["is_causal"] and mask is None and query.shape[2] > 1
+    return attend_in_tiles(*given, **options)
 
 
 def _once(query: Tensor, arguments: list[Any], settings: object, compute: Callable[[], Any]) -> Any:

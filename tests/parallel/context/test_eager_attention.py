@@ -126,6 +126,15 @@ def test_a_soft_cap_sinks_and_alibi_need_no_matrix_of_pairs(name, attention):
 
 
 @on_ranks("hf", 2)
+@pytest.mark.thorough
+def test_a_mask_that_fills_the_scores_needs_no_matrix_of_pairs():
+    plain, inputs = build("mpt"), padded()
+    model, inputs["attention_mask"][0] = split(plain), 1
+    with without_pairs():
+        assert_same_loss(model, plain, **inputs)
+
+
+@on_ranks("hf", 2)
 @pytest.mark.parametrize("name", ["gpt_oss", thorough("mixtral")])
 def test_the_routers_balancing_loss_has_its_value_and_gradients(name):
     plain = build(name)

@@ -60,7 +60,7 @@ class LazyMask(torch.Tensor):
         uniform: the uniformity of each window that has been classified.
         is_causal: whether it is known to be the causal mask and no more.
         hidden_rows: those of an additive mask. Without them, a row that sees no key gives zeros.
-        inverse: the additive mask that this one was cast from, and so is true where that hides.
+        cast_from: the additive mask that this one came from; it is true where that one hides.
     """
 
     window: Window
@@ -69,7 +69,7 @@ class LazyMask(torch.Tensor):
     uniform: dict[tuple[range, range], bool | None]
     is_causal = False
     hidden_rows: HiddenRows | None = None
-    inverse: LazyMask | None = None
+    cast_from: LazyMask | None = None
 
     __torch_function__ = disabled_torch_function
 
@@ -129,7 +129,7 @@ class LazyMask(torch.Tensor):
         to_boolean = func is aten._to_copy.default and kwargs == {"dtype": torch.bool}
         if to_boolean and first.is_floating_point() and not first.dense:
             cast = LazyMask.create(first.shape, first.device, lambda *at: ~first.window(*at))
-            cast.inverse = first
+            cast.cast_from = first
             return cast
         args, kwargs = tree_map_only(LazyMask, LazyMask.materialize, (args, kwargs))
         return func(*args, **kwargs)

@@ -193,7 +193,7 @@ def _add(func: Any, lazy: LazyScores, other: Any = None, **options: Any) -> Tens
 def _masked_fill(func: Any, lazy: LazyScores, mask: Tensor, value: Any) -> Tensor | None:
     if not isinstance(value, int | float) or value > torch.finfo(torch.half).min:
         return None
-    source = mask.inverse if isinstance(mask, LazyMask) and not mask.dense else None
+    source = mask.cast_from if isinstance(mask, LazyMask) and not mask.dense else None
     if source is not None and source.hidden_rows is None:
         return _with_mask(lazy, source, lazy.dtype)
     # A row that is filled with a finite number averages the values, and passes no gradient.
