@@ -192,6 +192,12 @@ def _run_backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 f"{info.ref.path} is sharded, and autograd.grad() can neither run its hooks nor "
                 "differentiate its reduction over the replicas. Use backward() and .grad."
             )
+        dims = module_state.get_dims(info.ref.layer)
+        if dims and info.ref._is_ep_sharded and dims.size("ep") < dims.size():
+            raise NotImplementedError(
+                f"The replicas of {info.ref.path} each serve a part of its tokens, and "
+                "autograd.grad() cannot add up their gradients. Use backward() and .grad."
+            )
     with unmarked(list(iter_tensors((*args, *kwargs.values())))):
         grads = func(*args, **kwargs)
     for grad, like in zip(grads or (), infos, strict=False):

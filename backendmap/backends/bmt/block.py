@@ -51,6 +51,8 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
     _in_backward: ClassVar[list[LayerBlock]] = []
     _param_info: list[dict[str, Any]]
     _storage_params: dict[str, nn.Parameter]
+    _storage_info: dict[str, dict[str, Any]]
+    init_param_storage: Callable[[], None]
     release: Callable[[int], None]
 
     def __init__(self, layer: nn.Module) -> None:

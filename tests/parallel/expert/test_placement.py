@@ -360,7 +360,9 @@ def test_an_experts_tensor_that_can_have_no_single_home_is_refused(cause):
 
 @on_ranks("hf", 4)
 def test_what_would_take_a_ranks_experts_for_all_is_refused(tmp_path):
-    model = sharded(mixture(), dp=4, ep=4)
+    model = sharded(mixture(), dp=4, ep=2, dp_replicate=2)
+    with pytest.raises(NotImplementedError, match=r"replicas of .*down_proj.*Use backward"):
+        torch.autograd.grad(lm_loss(model, models.batch(0)), model.get_parameter(FUSED))
     with pytest.raises(NotImplementedError, match="only a shard"):
         model.save_pretrained(tmp_path, state_dict=model.state_dict())
     with pytest.raises(RuntimeError, match="An initializer would take"):
