@@ -84,7 +84,7 @@ def _traffic(model: nn.Module, resolved: ResolvedPlan) -> tuple[int, int]:
         calls = resolved.calls.get(name, int(not resolved.calls))
         size = 2 * weight.piece().shape[0] * weight.raw.element_size() * calls
         forward, backward = forward + size, backward + size
-    members = set()
+    members: set[str] = set()
     for experts in resolved.bound_plan.expert_blocks:
         rows = [] if experts.layout else [f"{row}.weight" for row in experts.rows]
         name = experts.path(next(iter(experts.layout.tensors if experts.layout else rows)))

@@ -48,7 +48,8 @@ class Loop(nn.Module):
         for index, expert in enumerate(self.experts):
             rows, places = torch.where(indices == index)
             if len(rows) or not self.skips:
-                out.index_add_(0, rows, self.run(expert, x[rows]) * weights[rows, places, None])
+                y = self.run(expert, x[rows]) * weights[rows, places, None]
+                out.index_add_(0, rows, y.to(out.dtype))
         return out
 
     def forward(self, x):

@@ -6,7 +6,6 @@ the whole module.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -59,8 +58,8 @@ def describe_fused(experts: FusedExperts, layout: FeatureLayout | None) -> Exper
     ]
     # Another size may equal the number of experts.
     count_options = [tuple(counts), *((each,) for each in counts), ()]
-    tensor_options = [others, [name for name in others if len(experts.shapes[name]) > 1], []]
-    for chosen, paths in product(*map(_unique, (tensor_options, count_options))):
+    tensor_options = [tuple(others), tuple(n for n in others if len(experts.shapes[n]) > 1), ()]
+    for chosen, paths in product(dict.fromkeys(tensor_options), dict.fromkeys(count_options)):
         tensors = (*experts.weights, *chosen)
         shared = tuple(name for name, _ in module.named_parameters() if name not in tensors)
         layer = replace(opaque, tensors=tensors, shared=shared, call=replace(call, counts=paths))
@@ -68,10 +67,6 @@ def describe_fused(experts: FusedExperts, layout: FeatureLayout | None) -> Exper
             if (valid := _validate(module, layer, experts.examples)) is not None:
                 return valid
     return opaque
-
-
-def _unique(options: list[Any]) -> list[Any]:
-    return list(dict.fromkeys(map(tuple, options)))
 
 
 def _build(experts: FusedExperts, layout: FeatureLayout | None) -> nn.Module | None:
@@ -120,60 +115,49 @@ def _guess_call(module: nn.Module, values: dict[str, Any]) -> ExpertCall | None:
 
 
 def _validate(module: nn.Module, layer: ExpertLayer, examples: list[Example]) -> ExpertLayer | None:
+    """Return the layer with its call completed, if that gives the module's outputs."""
     assert layer.call is not None
-    call = layer.call
+    cases, others = [], other_routings(module, examples[0], layer.count)
+    for example in (*examples, *others):
+        # Most modules refuse an index past the last.
+        errors = [Exception] if others and example is others[-1] else []
+        with suppress(*errors), computing(module, training=example.training):
+            cases.append((example, module(**example.copy_values())))
     with computing(module, training=False):
-        tokens = examples[0].values[call.arguments[0]]
-        rows = tokens.reshape(-1, tokens.shape[-1])[:1]
+        rows = examples[0].values[layer.call.arguments[0]].flatten(0, -2)[:1]
         counts = [1] + [0] * (layer.count - 1)
         outputs = (each.run_sorted_experts(module, rows, counts) for each in get_integrations())
-        has_kernel = call.form == "routed" and any(output is not None for output in outputs)
+        has_kernel = layer.call.form == "routed" and any(each is not None for each in outputs)
     for option in dict.fromkeys([has_kernel, False]):
-        is_valid = True
-        for example in examples:
-            for values, may_fail in _variations(example, layer):
-                with computing(module, training=example.training):
-                    try:
-                        expected = module(**Example(values, example.training).copy_values())
-                    except Exception:
-                        if may_fail:
-                            continue
-                        raise
-                found = replace(
-                    layer, call=replace(call, width=expected.shape[-1], has_kernel=option)
-                )
-                is_valid &= is_close(_run_as_two_ranks(module, found, values, example), expected)
-        if is_valid:
+        call = replace(layer.call, width=cases[0][1].shape[-1], has_kernel=option)
+        found = replace(layer, call=call)
+        if all(is_close(_run_as_two_ranks(module, found, e), output) for e, output in cases):
             return found
     return None
 
 
-def _variations(example: Example, layer: ExpertLayer) -> Iterator[tuple[dict[str, Any], bool]]:
-    """Yield the example, and other routings, with whether the module may refuse them."""
-    yield example.values, False
-    assert layer.call is not None
-    if layer.call.form != "routed" or example.training:
-        return
-    tokens, indices, weights = (example.values[name] for name in layer.call.arguments)
-    first = torch.arange(indices.shape[-1]).expand(_MANY_TOKENS, -1) % layer.count
-    beyond = first[:2] + (torch.arange(indices.shape[-1]) == 0) * layer.count
+def other_routings(module: nn.Module, example: Example, count: int) -> list[Example]:
+    """For a routed call, return one with many tokens for few experts, and one past the last."""
+    call = _guess_call(module, example.values)
+    if call is None or call.form != "routed":
+        return []
+    given = tokens, indices, _ = [example.values[name] for name in call.arguments]
+    first = torch.arange(indices.shape[-1]).expand(_MANY_TOKENS, -1) % count
+    beyond = first[:3].clone()
+    beyond[1, 0] = count
+    found = []
     for chosen in (first, beyond):
-        values = (
-            fake_weights.noise([len(chosen), tokens.shape[-1]], "tokens"),
-            chosen.to(indices.dtype),
-            fake_weights.noise(chosen.shape, "weights"),
-        )
-        pairs = zip(values, (tokens, indices, weights), strict=True)
-        shaped = (value[(None,) * (like.dim() - 2)] for value, like in pairs)
-        yield dict(zip(layer.call.arguments, shaped, strict=True)), chosen is beyond
+        rows = fake_weights.noise([len(chosen), tokens.shape[-1]], "tokens")
+        values = rows, chosen.to(indices.dtype), fake_weights.noise(chosen.shape, "weights")
+        shaped = (x[(None,) * (like.dim() - 2)] for x, like in zip(values, given, strict=True))
+        found.append(Example(dict(zip(call.arguments, shaped, strict=True)), example.training))
+    return found
 
 
-def _run_as_two_ranks(
-    module: nn.Module, layer: ExpertLayer, values: dict[str, Any], example: Example
-) -> torch.Tensor:
+def _run_as_two_ranks(module: nn.Module, layer: ExpertLayer, example: Example) -> torch.Tensor:
     """Each rank gets the tokens in two calls, so that a dependence between them shows."""
     assert layer.call is not None
-    tokens, *rest = (values[name] for name in layer.call.arguments)
+    tokens, *rest = (example.values[name] for name in layer.call.arguments)
     rows = tokens.flatten(0, -2)
     if layer.call.form == "routed":
         indices, weights = (each.reshape(len(rows), -1) for each in rest)

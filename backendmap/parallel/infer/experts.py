@@ -62,8 +62,8 @@ class ExpertFinder:
             storages = {trace.storages.get(name, 0) for name in stack.weights}
             reads = [at for each in storages for at in trace.log.readers.get(each, ())]
             # A module's parent may pick one expert's weights, and hand them back to it.
-            given = (view for call in trace.calls_of.get(owner, ()) for view in call.inputs)
-            is_given = any(view.storage in storages for view in given)
+            views = (view for call in trace.calls_of.get(owner, ()) for view in call.inputs)
+            is_given = any(view.storage in storages for view in views)
             found = expert_lists.find_owner(trace, fqn.parent_name(owner, is_given), reads)
             owner = owner if found is None or len(stack.weights) == 1 else found
         module = self._model_info.modules[owner]

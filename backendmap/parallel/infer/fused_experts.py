@@ -16,7 +16,7 @@ from backendmap.parallel.expert.block import Boundary, ExpertBlock, FeatureLayou
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.infer import expert_calls, partial_sums
 from backendmap.parallel.infer.expert_boundary import check_no_checkpoint, find_boundary
-from backendmap.parallel.infer.expert_shard import FusedExperts, computing, is_close
+from backendmap.parallel.infer.expert_shard import Example, FusedExperts, computing, is_close
 from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.tracer import Trace
 
@@ -72,9 +72,9 @@ class FusedSearch:
                 break
         return error
 
-    def _run(self, module: nn.Module) -> list[torch.Tensor]:
+    def _run(self, module: nn.Module, examples: list[Example]) -> list[torch.Tensor]:
         outputs = []
-        for example in self._experts.examples:
+        for example in examples:
             with computing(module, training=example.training):
                 outputs += signature.tensors_in(module(**example.copy_values()))
         return outputs
@@ -82,18 +82,24 @@ class FusedSearch:
     def _valid_candidates(self, layout: FeatureLayout) -> Iterator[ExpertBlock]:
         """Yield the ways in which the outputs of two uneven shards give that of all features."""
         experts, width = self._experts, self._experts.width(layout)
-        expected = self._run(experts.build(layout, range(width)))
+        whole, examples = experts.build(layout, range(width)), list(experts.examples)
+        expected = self._run(whole, examples)
+        # An index past the last may stand for an expert that returns its input.
+        for example in expert_calls.other_routings(experts.module, examples[0], experts.count)[1:]:
+            with suppress(Exception):
+                expected += self._run(whole, [example])
+                examples.append(example)
         # At an odd place, so that features that belong together in pairs are parted.
         parts = range(3 if width > 4 else 1), range(3 if width > 4 else 1, width)
 
         def run_shards(factors: Mapping[str, float]) -> list[tuple[torch.Tensor, ...]]:
-            outputs = (self._run(experts.build(layout, part, factors)) for part in parts)
+            outputs = (self._run(experts.build(layout, part, factors), examples) for part in parts)
             return list(zip(expected, *outputs, strict=True))
 
         block = ExpertBlock("", "sum", Boundary(), (), 0, layout)
         biases = [n for n, _ in experts.module.named_parameters() if n not in layout.tensors]
         results = run_shards(dict.fromkeys(biases, 0.5))
-        if len(expected) == len(experts.examples):
+        if len(expected) == len(examples):
             if all(a.shape == full.shape and is_close(a + b, full) for full, a, b in results):
                 yield block
             elif not biases and all(is_close(torch.cat(ab, -1), full) for full, *ab in results):
@@ -118,11 +124,17 @@ class FusedSearch:
         check_no_checkpoint(traces[0], "")
         if boundary.replicated and block.combine != "mean":
             raise PlanError("", _NOT_ADDITIVE)
-        outputs, draws = set(), set()
+        is_sum = block.combine == "sum"
+        biases = [name for name in boundary.readers if is_sum and name not in layout.tensors]
+        outputs, draws = set(), set[bool]()
         for trace, other in zip(traces, narrower, strict=True):
             (call,) = trace.calls_of[""]
             sharded, sums = partial_sums.follow_features(trace, other, layout.tensors)
-            partial = partial_sums.follow_partial_sums(trace, call, sums, sharded)
+            divided = {trace.storages[name] for name in biases}
+            partial = partial_sums.follow_partial_sums(trace, call, sums, sharded, divided)
+            is_unused = not all(map(trace.log.readers.get, divided))
+            if is_sum and (is_unused or partial_sums.adds_replicated(trace, call, partial)):
+                raise PlanError("", _NOT_ADDITIVE)
             partial_sums.check_stay_inside(trace, call, sharded | partial, boundary.replicated)
             results = [view.storage for view in call.outputs]
             if sharded.isdisjoint(results) == (block.combine == "gather"):

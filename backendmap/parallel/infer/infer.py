@@ -25,6 +25,7 @@ from backendmap.parallel.infer.soundness import SoundnessCheck
 from backendmap.parallel.infer.tracer import Trace
 from backendmap.parallel.multihead.plan import add_attention, attention_outputs, find_attention
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
+from backendmap.parallel.tensor.styles import GatheredColwiseParallel
 
 
 class BlockFinder:
@@ -78,6 +79,11 @@ def infer_tp_plan(traces: list[Trace], ranks: int | None, has_ep: bool = False) 
     vocabulary.add_expert_tables(trace, bound_plan)
     rows = [row for row in trace.linears if not fqn.find_parent(row, placed)]
     add_blocks(traces, bound_plan, rows, experts.lists, ranks)
+    taken = {name for name, _ in bound_plan.styles()} | placed | trace.read_directly
+    for name in (layer.path(member) for layer in experts.lists for member in layer.members):
+        # An expert that is one linear has no features inside it.
+        if model_info.is_a(name, "linear") and not (name in taken or model_info.tied_layers(name)):
+            bound_plan.standalone[name] = GatheredColwiseParallel
 
     bound_plan.replicate_too_small(model_info, ranks or 2)
     while (found := first_error(traces, bound_plan, ranks or 2)) is not None:

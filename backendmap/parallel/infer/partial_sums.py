@@ -42,6 +42,8 @@ def follow_features(
     if [op.func for op in ops] != [op.func for op in others]:
         raise PlanError("", "its code takes another path for another number of features")
     sharded, sums = {trace.storages[name] for name in tensors}, set()
+    if unused := [name for name in tensors if not trace.log.readers.get(trace.storages[name])]:
+        raise PlanError("", f"the example inputs do not use its {unused[0]}")
     for position, (op, other) in enumerate(zip(ops, others, strict=True)):
         pairs = zip(op.inputs, other.inputs, strict=True)
         # For each operand that is sharded, whether it has all of a rank's features.
@@ -64,10 +66,19 @@ def follow_features(
 
 
 def follow_partial_sums(
-    trace: Trace, call: ModuleCall, starts: Collection[int], sharded: Collection[int] = ()
+    trace: Trace,
+    call: ModuleCall,
+    starts: Collection[int],
+    sharded: Collection[int] = (),
+    biases: Collection[int] = (),
 ) -> set[int]:
-    """Return the storages that hold partial sums, which the operations at ``starts`` begin."""
-    partial: set[int] = set()
+    """Return the storages that hold partial sums, which the operations at ``starts`` begin.
+
+    Args:
+        sharded: the storages that hold a rank's own features.
+        biases: the storages of the parameters of which each rank takes an equal part.
+    """
+    partial = set(biases)
     for position in call.ops:
         op = trace.log.ops[position]
         is_partial = [view.storage in partial for view in op.inputs]
@@ -81,6 +92,26 @@ def follow_partial_sums(
         if any(is_partial) or position in starts:
             partial.update(view.storage for view in op.outputs)
     return partial
+
+
+def adds_replicated(trace: Trace, call: ModuleCall, partial: Collection[int]) -> bool:
+    """Whether a partial sum gets a term from arguments or buffers, which each rank would add."""
+    given = {view.storage for view in call.inputs} | set(trace.storages.values())
+    for op in (trace.log.ops[position] for position in call.ops):
+        name = "" if isinstance(op.func, Event) else op_name(op.func)
+        if name.endswith("_like"):
+            continue
+        # The trace's floats have 4 bytes, and its indices and masks have not.
+        is_given = [view.storage in given and view.itemsize == 4 for view in op.inputs]
+        if not any(view.storage in partial for view in op.outputs):
+            if any(is_given):
+                given.update(view.storage for view in op.outputs)
+            continue
+        terms = len(op.inputs) - 2 if name in _PRODUCTS | {"div"} else len(op.inputs)
+        pairs = zip(op.inputs[: max(terms, 0)], is_given, strict=False)
+        if any(is_term and view.storage not in partial for view, is_term in pairs):
+            return True
+    return False
 
 
 def _is_linear(op: Op, is_partial: list[bool]) -> bool:

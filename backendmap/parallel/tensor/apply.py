@@ -138,7 +138,7 @@ def apply_tp(
     for name, style in bound_plan.standalone.items():
         apply_style(style, name)
     rng_tracker = RNGTracker(group.rank)
-    members = {}
+    members: dict[str, ExpertRegion] = {}
     for experts in bound_plan.expert_blocks:
         expert_region = ExpertRegion(experts, modules[experts.owner], dims, rng_tracker)
         members |= dict.fromkeys(map(experts.path, experts.rows), expert_region)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import backendmap as bm
 from backendmap.distributed import collectives
 from backendmap.parallel import parallelize
-from tests.support import habits, models, zoo
+from tests.support import adapted, habits, models, zoo
 from tests.support.habits import assert_steps_alike, on_layouts, sharded
 from tests.support.handwritten_experts import (
     MLP,
@@ -96,6 +96,39 @@ def test_handwritten_experts_train_on_each_backend(layout, name):
     assert_steps_alike(model, plain, mixture_loss)
     restored = bm.convert(model, to="hf")
     assert_close(restored(**example()), plain(**example()))
+
+
+@thorough
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("name", ["stashed", "fused", "normed", "einsum"])
+def test_handwritten_experts_train_with_sequence_parallelism(name):
+    plain = mixture(*LAYERS[name])
+    model = sharded(plain, tp=2, example_inputs=example(), sequence_parallel=True)
+    assert_steps_alike(model, plain, mixture_loss)
+
+
+@thorough
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("name", ["stashed", "einsum"])
+def test_adapters_on_routers_and_members_that_are_added_later_train(name):
+    plain = mixture(*LAYERS[name], depth=1)
+    model = sharded(plain, tp=2, example_inputs=example())
+    for each in (model, plain):
+        adapted.stirred(adapted.add_lora(each))
+    assert_steps_alike(model, plain, mixture_loss)
+
+
+@thorough
+@on_layouts("tp")
+@pytest.mark.parametrize("name", ["stashed", "fused"])
+def test_experts_in_mixed_precision_are_close_to_one_process(layout, name):
+    plain = mixture(*LAYERS[name], depth=1).float()
+    model = sharded(plain, **layout, example_inputs=example(), precision="bf16-mixed")
+    with torch.autocast(bm.device().type, torch.bfloat16):
+        expected = mixture_loss(plain, models.batch(0))
+    found = mixture_loss(model, models.batch(0))
+    found.backward()
+    assert_close(found, expected, rtol=0.02, atol=0)
 
 
 def language_loss(model, ids, replica=0):

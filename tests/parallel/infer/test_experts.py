@@ -1,6 +1,8 @@
 """Finding experts, and refusing those whose shards would give wrong numbers. In one process."""
 
 import json
+import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -27,6 +29,7 @@ from tests.support.handwritten_experts import (
 
 STORED = Path(__file__).parents[1] / "format3.json"
 KEPT = []
+slow = partial(pytest.param, marks=pytest.mark.thorough)
 
 
 def einsum_with(method, function):
@@ -52,17 +55,17 @@ def treat_two_apart(h):
     ("method", "function", "reason"),
     [
         ("activate", lambda h: h.softmax(-1), "do not add up"),
-        ("activate", lambda h: h / h.shape[-1], "do not add up"),
-        ("finish", torch.tanh, "do not add up"),
+        slow("activate", lambda h: h / h.shape[-1], "do not add up"),
+        slow("finish", torch.tanh, "do not add up"),
         # These are idle on small values, so no comparison of numbers shows them.
         ("activate", lambda h: h * (1e6 / h.norm()).clamp(max=1), r"norm\(\) may mix features"),
-        ("activate", lambda h: h * (1e6 / h.abs().sum()).clamp(max=1), "full output"),
-        ("activate", lambda h: h if h.isfinite().all() else h * 0, "may mix features"),
-        ("activate", treat_two_apart, "may mix features"),
+        slow("activate", lambda h: h * (1e6 / h.abs().sum()).clamp(max=1), "full output"),
+        slow("activate", lambda h: h if h.isfinite().all() else h * 0, "may mix features"),
+        slow("activate", treat_two_apart, "may mix features"),
         ("finish", lambda y: y.clamp(-1e6, 1e6), r"clamp\(\) needs the experts' full output"),
-        ("activate", keep, "keeps one rank's part"),
+        slow("activate", keep, "keeps one rank's part"),
         ("finish", keep, "keeps one rank's part"),
-        ("activate", clip_gradient, "hook"),
+        slow("activate", clip_gradient, "hook"),
     ],
 )
 def test_experts_whose_shards_could_give_other_numbers_stay_whole(method, function, reason):
@@ -70,8 +73,7 @@ def test_experts_whose_shards_could_give_other_numbers_stay_whole(method, functi
     plan = infer_plan(model, example())
     KEPT.clear()
     assert "layers.0" not in plan.tp_plan
-    with pytest.raises(ValueError, match=reason):
-        raise ValueError(plan.replicated["layers.0"])
+    assert re.search(reason, plan.replicated["layers.0"])
     report = verify(model, example(), plan={"layers.0": "experts"})
     KEPT.clear()
     assert (report.ok, report.module) == (False, "layers.0")
@@ -96,13 +98,64 @@ class Outer(nn.Module):
         return output
 
 
-@pytest.mark.parametrize("layer", [NormedMembers, Outer])
+@pytest.mark.parametrize("layer", [slow(NormedMembers), Outer])
 def test_members_that_cannot_share_an_all_reduce_are_sharded_one_by_one(layer):
     model = mixture(layer, depth=1)
     plan = infer_plan(model, example())
     assert "experts" not in plan.tp_plan.values()
     assert not [name for name in plan.replicated if ".experts." in name]
     assert verify(model, example(9), plan=plan).ok
+
+
+def test_members_that_are_one_linear_have_their_outputs_sharded():
+    model = mixture(Loop, EXPERTS, lambda: nn.Linear(WIDTH, WIDTH), depth=1)
+    plan = infer_plan(model, example())
+    assert plan.tp_plan["layers.*.experts.*"] == "head"
+    assert verify(model, example(9), plan=plan).ok
+
+
+def test_experts_with_biases_need_no_scaled_copy_of_their_weights():
+    resolved = resolve_plan(mixture(Routed, depth=1), None, example(), 2)
+    assert [block.combine for block in resolved.bound_plan.expert_blocks] == ["sum"]
+
+
+class Identity(Fused):
+    """An index past the last returns the token, and the example has none."""
+
+    def forward(self, x, indices, weights):
+        output = super().forward(x, indices, weights)
+        if (indices == EXPERTS).any():
+            output = output + x * (weights * (indices == EXPERTS)).sum(1, keepdim=True)
+        return output
+
+
+class Passing(Fused):
+    """Large inputs pass by the experts, and the example has none."""
+
+    def forward(self, x, indices, weights):
+        return super().forward(x, indices, weights) + x * (x.abs() > 50)
+
+
+class Tiebreak(Fused):
+    """A parameter that takes part in a choice, which it does not change in the example."""
+
+    def __init__(self):
+        super().__init__()
+        self.limit = nn.Parameter(torch.tensor(0.9))
+
+    def forward(self, x, indices, weights):
+        return super().forward(x, indices, weights * (weights < 100 * self.limit))
+
+
+@pytest.mark.parametrize("cls", [Identity, slow(Passing), slow(Tiebreak)])
+def test_a_term_that_the_example_hides_counts_once(cls):
+    torch.manual_seed(0)
+    model, indices = cls(), torch.arange(12).view(6, 2)
+    inputs = {"x": torch.randn(6, WIDTH), "indices": indices % EXPERTS, "weights": torch.rand(6, 2)}
+    (block,) = resolve_plan(model, None, inputs, 2).bound_plan.expert_blocks
+    assert block.combine == "mean"
+    others = {"x": inputs["x"] * 60, "indices": indices % 6, "weights": inputs["weights"] * 80}
+    assert verify(model, others).ok
 
 
 def test_a_plan_with_experts_is_stored_in_format_3(tmp_path):

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from backendmap.parallel import verify
-from backendmap.parallel.resolve import find_experts
+from backendmap.parallel.resolve import find_experts, resolve_plan
 
 WIDTH, FEATURES, EXPERTS = 16, 40, 5
 MARKED = re.compile(r"^@use_experts_implementation.*\nclass (\w+)|^class (DbrxExperts)", re.M)
@@ -72,5 +72,8 @@ def test_a_class_of_experts_is_sharded_and_can_be_placed(name):
     report = verify(model, inputs, tp=3)
     assert report.ok, report
     assert report.sharded_share > 0.9
+    # Neither needs a scaled copy of the weights.
+    (block,) = resolve_plan(model, None, inputs, 2).bound_plan.expert_blocks
+    assert block.combine in ("sum", "experts")
     (layer,) = find_experts(model, inputs)
     assert (layer.count, layer.call.form) == (EXPERTS, "routed")

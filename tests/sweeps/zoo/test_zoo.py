@@ -20,6 +20,7 @@ ALL = zoo.ZOO | zoo.OTHERS
 SPARSE = {
     "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
     "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+    "flint": {"mlp_only_layers": [0]},
     "doge": {"is_moe": True, "num_experts": 16},
 }
 ALL |= {
@@ -28,8 +29,8 @@ ALL |= {
 }
 MIXTURES = [name for name, entry in ALL.items() if entry["experts"] and name not in SPARSE]
 EXPERT_WEIGHTS = re.compile(r"experts\.|mlp\.(in|out)put_linear|mlp\.(down|up)_embed")
-# Its attention is made of experts.
-NO_LINEAR_ATTENTION = {"jetmoe"}
+# The attention of one is made of experts, and that of the other has a mask that mixes its heads.
+NO_LINEAR_ATTENTION = {"jetmoe", "doge-sparse"}
 
 
 @pytest.fixture(scope="module")
