@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from torch import nn
 
@@ -14,53 +12,45 @@ from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
 from backendmap.model.integration import is_library_model
+from backendmap.parallel.plan import as_plan
 from backendmap.parallel.resolve import ResolvedPlan
 from backendmap.parallel.sequence.grad_sync import SPGradReducer
 from backendmap.parallel.sequence.hooks import RootHook
 from backendmap.parallel.sequence.state import SPState
-
-# The trainers' value of the option: on where it applies, and silent elsewhere.
-AUTO: Any = "auto"
+from backendmap.parallel.tensor import schema
 
 
 def check_sequence_parallel(option: object, resolved: ResolvedPlan | None, plan: object) -> bool:
-    """Return whether the option is on, or raise if it was asked for and cannot apply."""
-    if not isinstance(option, bool) and option is not AUTO:
+    """Return whether the option is on, or raise if it cannot apply."""
+    if not isinstance(option, bool):
         raise TypeError(f"Expected sequence_parallel as True or False, found {option!r:.40}.")
-    if option is False:
-        _warn_of_style(getattr(plan, "tp_plan", plan))
+    if not option:
+        given = as_plan(plan)
+        if resolved is not None and given and schema.has_style(given.tp_plan, "sequence_parallel"):
+            warnings.warn(
+                'The plan has the style "sequence_parallel", which by itself leaves a layer and '
+                "its activations whole. Pass sequence_parallel=True, which shards the activations "
+                "of the entire model.",
+                stacklevel=4,
+            )
         return False
-    applies = resolved is not None and any(
-        (resolved.bound_plan.blocks, resolved.bound_plan.expert_blocks)
-    )
-    if applies:
-        require(SEQUENCE_PARALLEL)
-    elif option is True and resolved is None:
+    if resolved is None:
         raise ValueError(
             "sequence_parallel shards activations over the tensor-parallel ranks, and tp is 1. "
             "Pass tp=2 or more, or cp= to shard a sequence without tensor parallelism."
         )
-    elif option is True:
+    bound_plan = resolved.bound_plan
+    if not (bound_plan.blocks or bound_plan.expert_blocks or bound_plan.attention):
         raise ValueError(
             "sequence_parallel shards the activations between tensor-parallel blocks, and the plan "
             "has none. Leave it out; infer_plan(model).replicated says why each layer is whole."
         )
-    return applies
-
-
-def _warn_of_style(tp_plan: object) -> None:
-    styles = tp_plan.items() if isinstance(tp_plan, Mapping) else ()
-    if patterns := [pattern for pattern, style in styles if style == "sequence_parallel"]:
-        warnings.warn(
-            f'The plan gives {patterns[0]} the style "sequence_parallel", which by itself leaves '
-            "the layer and its activations whole. Pass sequence_parallel=True, which shards them "
-            "for the entire model.",
-            stacklevel=5,
-        )
+    require(SEQUENCE_PARALLEL)
+    return True
 
 
 def apply_sp(
-    model: nn.Module, dims: ParallelDims, control: Group, *, warns: bool, defers: bool = True
+    model: nn.Module, dims: ParallelDims, control: Group, *, warns: bool = True, defers: bool = True
 ) -> None:
     """Make the model's blocks leave their outputs sharded. Call it after ``apply_tp``.
 

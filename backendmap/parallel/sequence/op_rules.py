@@ -68,7 +68,8 @@ def _norm_backward(arguments: Arguments) -> Operands:
 
 
 @cache
-def _get_rule(func: Any) -> Rule | None:
+def get_rule(func: Any) -> Rule | None:
+    """Return the rule of an operation that may run on shards."""
     name = op_rules.op_name(func)
     if any(each.is_out for each in op_schema(func).arguments):
         return None
@@ -113,7 +114,7 @@ def run_on_shards(func: Any, args: Any, kwargs: Arguments, caller: FrameType) ->
 
     Collective if it sums over the tokens.
     """
-    if (rule := _get_rule(func)) is None:
+    if (rule := get_rule(func)) is None:
         return None
     names, defaults = _signature(func)
     arguments = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
@@ -132,7 +133,7 @@ def run_on_shards(func: Any, args: Any, kwargs: Arguments, caller: FrameType) ->
     if token_shape is None or not {id(t) for t, _ in lazy} <= {id(t) for t, _ in operands}:
         return None
     written = args[0] if op_schema(func).is_mutable else None
-    if written is not None and (written is not first or not _is_pointwise(func)):
+    if written is not None and written is not first:
         return None
     if written is not None:
         rows.prepare_write()

@@ -130,7 +130,9 @@ def _view_like(full: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _is_composite(func: Any) -> bool:
-    return func.namespace == "aten" and dispatch.has_composite_kernel(func)
+    is_composite = func.namespace == "aten" and dispatch.has_composite_kernel(func)
+    # Some, such as an accelerator's fused norm, have kernels of their own too.
+    return is_composite and (func.is_view or op_rules.get_rule(func) is None)
 
 
 @cache

@@ -96,7 +96,7 @@ def write_first_token(net, h):
 
 def route(net, h):
     weights, chosen = net.linear(h.flatten(0, 1)).softmax(-1).topk(2)
-    return h * torch.zeros_like(h).view(-1, WIDTH).scatter(1, chosen, weights).view_as(h)
+    return h * torch.zeros_like(h).view(-1, WIDTH).scatter_(1, chosen, weights).view_as(h)
 
 
 def hook_sums_gradient(net, h):

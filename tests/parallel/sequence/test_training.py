@@ -11,7 +11,6 @@ from torch.testing import assert_close
 import backendmap as bm
 from backendmap import adapters
 from backendmap.parallel import parallelize, verify
-from backendmap.parallel.sequence.apply import AUTO
 from backendmap.parallel.sequence.grad_sync import SPGradReducer
 from backendmap.parallel.sequence.state import get_sp_state
 from backendmap.parallel.sequence.tensor import is_sharded
@@ -52,7 +51,7 @@ def test_any_number_of_tokens_gives_the_norms_their_gradients():
     assert seen == [True, False, True, True, True, True]
 
 
-@on_layouts("tp", {"tp": 2, "cp": 2}, {"tp": 2, "dp": 2}, {"tp": 3})
+@on_layouts("tp", {"tp": 2, "cp": 2}, {"tp": 2, "dp": 2})
 def test_training_equals_one_process(layout):
     plain = llama()
     model = sharded(plain, **layout)
@@ -131,7 +130,8 @@ def test_mixed_precision_trains_as_without_the_option(layout, precision):
     assert_close(bm.full_state_dict(model), bm.full_state_dict(other), rtol=0, atol=1e-3)
 
 
-@on_layouts("tp", {"tp": 2, "cp": 2})
+@on_layouts("tp", {"tp": 2, "cp": 2}, {"tp": 3})
+@thorough
 def test_it_composes_with_loss_parallel(layout):
     plain = llama()
     model = sharded(plain, **layout, loss_parallel=True)
@@ -195,6 +195,21 @@ def test_experts_and_their_router_train_as_in_one_process(layout, ep):
     assert ep == 1 or not get_sp_state(model).causes
 
 
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("batch_first", [False, True])
+@thorough
+def test_torchs_encoder_layer_runs_its_norms_on_shards(batch_first):
+    torch.manual_seed(0)
+    plain = nn.TransformerEncoderLayer(6, 3, 7, 0.0, batch_first=batch_first)
+    plain = plain.to(bm.device(), torch.float64)
+    x = tokens(3, 30).double().sin().view(3, 5, 6)
+    model = sharded(plain, tp=2, example_inputs={"src": x})
+    for each in (model, plain):
+        each(x).sin().sum().backward()
+    assert_same_gradients(model, plain)
+    assert get_sp_state(model).entries[True]
+
+
 @pytest.mark.parametrize("cp", [1, pytest.param(2, marks=thorough)])
 def test_verify_runs_the_shards(cp, monkeypatch):
     check = partial(verify, llama(), {"input_ids": tokens(1, 9)}, 2, cp=cp, sequence_parallel=True)
@@ -222,7 +237,6 @@ def test_the_option_is_refused_where_it_cannot_apply():
         sharded(nn.Sequential(nn.Linear(4, 4)), tp=2, plan={"0": "head"})
     with pytest.raises(TypeError, match="True or False, found 'yes'"):
         sharded(models.net(), tp=2, sequence_parallel="yes")
-    sharded(models.net(), dp=2, sequence_parallel=AUTO)
 
 
 @on_ranks("hf", 2)
