@@ -36,6 +36,7 @@ nav:
       - checkpoints.md
       - adapters.md
       - parallel.md
+      - sequence.md
       - context.md
       - sharded-models.md
       - scaling.md

@@ -239,7 +239,7 @@ def parallelize(
         apply_loss_parallel(traversal.unwrap(model), dims)
     if has_sp:
         control = control_group(dims.group("tp"), dims.ranks("tp"))
-        sequence.apply_sp(traversal.unwrap(model), dims, control, warns=sequence_parallel is True)
+        sequence.apply_sp(traversal.unwrap(model), dims, control)
     if mixed is not None:
         mixed.has_widened = param_dtypes.make_master_weights(model)
     if entries:
