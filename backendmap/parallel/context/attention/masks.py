@@ -11,6 +11,7 @@ from backendmap._compat.dispatch import disabled_torch_function, make_wrapper_su
 from backendmap._compat.pytree import tree_map_only
 from backendmap.parallel.context import seq_collectives
 from backendmap.parallel.context.attention.args import Mask
+from backendmap.parallel.context.op_rules import op_name
 from backendmap.parallel.context.seq_dim import SeqDim, read_seq_dim
 from backendmap.parallel.context.seq_layout import Ranges, SeqLayout, num_tokens
 from backendmap.parallel.context.state import ContextParallelError
@@ -126,7 +127,7 @@ class LazyMask(torch.Tensor):
             alias = LazyMask.create(first.shape, first.device, first.window, dtype=first.dtype)
             vars(alias).update(vars(first))
             return alias
-        to_boolean = func is aten._to_copy.default and kwargs == {"dtype": torch.bool}
+        to_boolean = op_name(func) == "_to_copy" and kwargs == {"dtype": torch.bool}
         if to_boolean and first.is_floating_point() and not first.dense:
             cast = LazyMask.create(first.shape, first.device, lambda *at: ~first.window(*at))
             cast.cast_from = first
