@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
@@ -43,7 +44,7 @@ class ExpertGradReducer:
     empty where the expert lives elsewhere. So the ranks clip, step and save the same parameters.
     """
 
-    units = ()
+    units: Sequence[exec_order.ShardedUnit] = ()
     find_unused_parameters = False
 
     def __init__(self, dims: ParallelDims) -> None:
