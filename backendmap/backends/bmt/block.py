@@ -207,7 +207,9 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
 
     def _make_pack_hook(self) -> Callable[[torch.Tensor], PackedTensor]:
         """Return a pack hook that saves a view of the gathered weights as its location only."""
-        buffers = {(t.data_ptr(), t.dtype): key for key, t in self._context._param_tensor.items()}
+        # An empty buffer has the address 0, as has an activation that stores only some tokens.
+        gathered = self._context._param_tensor.items()
+        buffers = {(t.data_ptr(), t.dtype): key for key, t in gathered if t.numel()}
         outer = saved_tensors_hooks()
 
         def pack(tensor: torch.Tensor) -> PackedTensor:

@@ -38,6 +38,20 @@ class Communicator(Group):
         storage = _as_storage(tensor)
         nccl.broadcast(storage, storage, root, self.comm)
 
+    def _all_gather_flat(self, shard: torch.Tensor, counts: list[int]) -> torch.Tensor:
+        if not min(counts) == max(counts) > 0:
+            return super()._all_gather_flat(shard, counts)
+        full = shard.new_empty(sum(counts))
+        nccl.allGather(_as_storage(shard), _as_storage(full), self.comm)
+        return full
+
+    def _reduce_scatter_flat(self, full: torch.Tensor, counts: list[int]) -> torch.Tensor:
+        if not min(counts) == max(counts) > 0:
+            return super()._reduce_scatter_flat(full, counts)
+        shard = full.new_empty(counts[0])
+        nccl.reduceScatter(_as_storage(full), _as_storage(shard), "sum", self.comm)
+        return shard
+
 
 def _as_storage(tensor: torch.Tensor) -> torch.TypedStorage:
     """Return exactly the tensor's elements as a storage, which is what BMTrain's NCCL takes."""
