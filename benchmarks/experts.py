@@ -20,13 +20,14 @@ from backendmap.parallel import parallelize
 
 RANKS, TOP_K = 2, 8
 # The width, the experts, and the sequences and tokens of the global batch. As in Qwen3-30B-A3B, a
-# token has 8 experts, each 3/8 as wide as the model.
-SIZES = {"cpu": [(128, 128, 4, 256), (256, 128, 4, 512)]}.get(
-    DEVICE, [(1024, 64, 4, 2048), (2048, 128, 4, 2048)]
+# token has 8 of 128 experts, each 3/8 as wide as the model.
+SIZES = {"cpu": [(128, 128, 16, 256), (512, 128, 16, 256)]}.get(
+    DEVICE, [(1024, 128, 4, 2048), (2048, 128, 4, 2048)]
 )
 LAYERS, WORDS, RUNS = 2, 1024, 9
 OURS = {"dp": {"dp": RANKS}, "tp": {"tp": RANKS}}
-# Each way of sending tokens that it documents, with a batch for each rank and with a common one.
+# Each way of sending tokens that transformers documents. It runs its default, grouped kernels: its
+# loop over 128 experts is far slower.
 THEIRS: dict[str, dict[str, Any]] = {
     "fsdp": {"fsdp_size": RANKS},
     "tp, all_to_all": {"tp_size": RANKS, "ep_implementation": "all_to_all"},
@@ -51,6 +52,7 @@ def qwen3_moe(width: int, experts: int) -> Any:
 
 
 def train(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """A forward and a backward pass, with the reduction of the gradients."""
     model.zero_grad()
     loss = model(input_ids=ids, labels=ids, use_cache=False).loss
     loss.backward()
@@ -81,30 +83,26 @@ def on_each_rank(folder: str, width: int, sequences: int, tokens: int) -> list[R
         model = parallelize(copy.deepcopy(plain), ep=RANKS, **sizes)
         calls[name] = partial(train, model, own if name == "dp" else ids)
     for name, options in THEIRS.items():
-        for kernel in ("grouped_mm", "eager"):
-            config = DistributedConfig(ep_size=RANKS, **options)
-            model = load(distributed_config=config, experts_implementation=kernel).train()
-            calls[f"{name}, {kernel}"] = partial(train, model, own if name == "fsdp" else ids)
+        config = DistributedConfig(ep_size=RANKS, **options)
+        model = load(distributed_config=config, experts_implementation="grouped_mm").train()
+        calls[f"transformers {name}"] = partial(train, model, own if name == "fsdp" else ids)
     expected = train(plain, ids)
     for call in calls.values():
         tolerance = 1e-4 if torch.float32 == DTYPE else 1e-2
         torch.testing.assert_close(bm.average(call()), expected, rtol=tolerance, atol=0)
     times = median_seconds(list(calls.values()), RUNS)
     ms = {name: 1e3 * seconds for name, seconds in zip(calls, times, strict=True)}
-    fastest = min((name for name in calls if name not in OURS), key=ms.__getitem__)
-    rows: list[Row] = [
-        (f"step, width {width}, {name} / {fastest}", ms[name], ms[fastest], "ms", 0.8)
-        for name in OURS
-    ]
-    if DEVICE == "cpu":
-        sent = {name: megabytes_sent(call) for name, call in calls.items()}
-        for name in OURS:
-            # A common batch is another job: it also sends the activations of attention.
-            alike = (peer for peer in calls if peer.startswith("fsdp," if name == "dp" else "tp,"))
-            least = min(alike, key=sent.__getitem__)
-            rows.append(
-                (f"sent, width {width}, {name} / {least}", sent[name], sent[least], "MB", 1)
-            )
+    peers = [name for name in calls if name not in OURS]
+    sent = {name: megabytes_sent(call) for name, call in calls.items() if DEVICE == "cpu"}
+    rows: list[Row] = []
+    for name in OURS:
+        # Ranks with a common batch do more: they also send the activations of attention.
+        rivals = [peer for peer in peers if name == "dp" or "fsdp" not in peer]
+        for measure, unit, figures, limit in (("step", "ms", ms, 0.8), ("sent", "MB", sent, 1)):
+            if figures:
+                best = min(rivals, key=figures.__getitem__)
+                label = f"{measure}, width {width}, {name} / {best}"
+                rows.append((label, figures[name], figures[best], unit, limit))
     return rows
 
 

@@ -73,18 +73,14 @@ def all_gather_flat(tensor: torch.Tensor, counts: list[int], group: Group) -> to
     """Collective: as `all_gather_uneven`, but return the ranks' elements in one tensor."""
     if isinstance(group, TorchGroup):
         return _all_gather(flatten(tensor), counts, group)
-    gathered = tensor.new_zeros(sum(counts))
-    gathered.split(counts)[group.rank].copy_(flatten(tensor))
-    if gathered.numel():
-        group.all_reduce(gathered)
-    return gathered
+    return group._all_gather_flat(flatten(tensor), counts)
 
 
 def reduce_scatter_flat(tensor: torch.Tensor, counts: list[int], group: Group) -> torch.Tensor:
     """Collective: return this rank's part of the flattened sum. ``counts`` has each one's size."""
     if isinstance(group, TorchGroup):
         return _reduce_scatter(flatten(tensor), counts, group)
-    return all_reduce(tensor, group).view(-1).split(counts)[group.rank].clone()
+    return group._reduce_scatter_flat(flatten(tensor), counts)
 
 
 def all_to_all_rows(

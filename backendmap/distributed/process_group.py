@@ -102,6 +102,19 @@ class Group(ABC):
         self.all_reduce(tensor)
         return lambda: None
 
+    def _all_gather_flat(self, shard: torch.Tensor, counts: list[int]) -> torch.Tensor:
+        """Collective: return the ranks' flat tensors, of these lengths, joined."""
+        full = shard.new_zeros(sum(counts))
+        full.split(counts)[self.rank].copy_(shard)
+        if full.numel():
+            self.all_reduce(full)
+        return full
+
+    def _reduce_scatter_flat(self, full: torch.Tensor, counts: list[int]) -> torch.Tensor:
+        """Collective: return this rank's part of the sum of flat tensors."""
+        self.all_reduce(total := full.clone())
+        return total.split(counts)[self.rank].clone()
+
     def _start_all_to_all(
         self,
         received: torch.Tensor,

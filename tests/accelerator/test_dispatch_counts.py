@@ -27,7 +27,9 @@ def qwen3(**layout):
     return sharded(plain, **layout)
 
 
-@on_ep("hf dp=2 ep=2", "hf tp=2 ep=2", "hf cp=2 ep=2", "hf tp=2 dp=2 ep=4", devices=["sim"])
+@on_ep(
+    "hf dp=2 ep=2", thorough=("hf tp=2 ep=2", "hf cp=2 ep=2", "hf tp=2 dp=2 ep=4"), devices=["sim"]
+)
 def test_a_step_waits_once_for_each_layer_of_experts(layout):
     def step(model):
         model(ids, labels=ids).loss.backward()

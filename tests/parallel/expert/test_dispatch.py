@@ -68,7 +68,9 @@ def assert_sgd_alike(model, plain, loss):
         "bmt tp=2 dp=2 ep=4",
     ),
 )
-@pytest.mark.parametrize("form", ["stacked", "list", "by slot"])
+@pytest.mark.parametrize(
+    "form", ["stacked", pytest.param("list", marks=pytest.mark.thorough), "by slot"]
+)
 def test_five_experts_train_as_in_one_process_on_batches_of_different_lengths(layout, form):
     plain = toy(form)
     assert_steps_alike(sharded_toy(plain, layout), plain, toy_loss, before_step=clip)
@@ -114,7 +116,8 @@ def test_a_replica_without_tokens_serves_the_others(layout, form):
 @on_ep("hf dp=2 ep=2", thorough=("hf tp=2 ep=2", "hf dp=4 ep=4", "bmt dp=2 ep=2"))
 @in_each_form
 @pytest.mark.parametrize(
-    "trained", ["experts", "router", pytest.param("head", marks=pytest.mark.thorough)]
+    "trained",
+    ["experts", *(pytest.param(n, marks=pytest.mark.thorough) for n in ("router", "head"))],
 )
 def test_frozen_experts_and_inputs(layout, form, trained):
     plain = toy(form, count=3)
@@ -174,8 +177,8 @@ def balanced_loss(model, ids, replica):
 @on_ep(
     "hf dp=2 ep=2",
     "hf cp=2 ep=2",
-    "hf tp=2 ep=2",
     thorough=(
+        "hf tp=2 ep=2",
         "hf cp=2",
         "hf tp=2 cp=2 ep=4",
         "hf cp=2 dp=2 ep=2",

@@ -23,7 +23,7 @@ def is_odd_one(model):
 
 @on_replicas
 @in_each_form
-@pytest.mark.parametrize("may_differ", [False, True])
+@pytest.mark.parametrize("may_differ", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_a_replica_that_skips_the_experts_makes_all_raise(layout, form, may_differ):
     plain, ids = toy(form), models.batch(0)
     options = {"example_inputs": toy_inputs(), "find_unused_parameters": may_differ}
