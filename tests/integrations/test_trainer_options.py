@@ -25,7 +25,7 @@ def guesses(prediction):
     return {"mean": prediction.predictions[prediction.label_ids >= 0].mean()}
 
 
-@on_layouts(["tp2-lp"], ["tp2-dp2-lp", "tp2-cp2-lp", "bmt-tp2-lp", "dp2-lp"])
+@on_layouts([], ["tp2-lp", "tp2-dp2-lp", "tp2-cp2-lp", "bmt-tp2-lp", "dp2-lp"])
 def test_smoothing_a_users_loss_and_metrics_need_no_full_logits(layout, tmp_path):
     metrics = {
         "compute_metrics": guesses,
@@ -68,7 +68,7 @@ def test_sft_smooths_labels_without_the_full_logits(layout, tmp_path):
 BOTH = ["tp2-dp2-sp-lp", "bmt-tp2-sp-lp", "tp2-cp2-sp-lp"]
 
 
-@on_layouts([], ["tp2-sp-lp", *BOTH])
+@on_layouts([], ["tp2-sp-lp", "tp2-sp", *BOTH])
 def test_trainer_takes_both_options(layout, tmp_path):
     options = SMOOTHED | {"gradient_checkpointing": True, "gradient_accumulation_steps": 2}
     assert_trains_alike(tmp_path, layout, tiny(), options, **DATA, compute_metrics=accuracy)
@@ -83,7 +83,7 @@ def test_trl_takes_both_options(layout, method, tmp_path):
 MIXTURE = {"model_type": "mixtral", "num_local_experts": 3, "intermediate_size": 28}
 
 
-@on_layouts(["dp2-ep2"], ["tp2", "bmt-dp2-ep2", "tp2-ep2-sp-lp"])
+@on_layouts([], ["dp2-ep2", "tp2", "bmt-dp2-ep2", "tp2-ep2-sp-lp"])
 def test_a_mixture_trains_saves_and_resumes_as_in_one_process(layout, tmp_path):
     options = EPOCH | {"save_strategy": "steps", "save_steps": 1}
     ours, stock = assert_trains_alike(tmp_path, layout, tiny(**MIXTURE), options, **DATA)

@@ -246,6 +246,7 @@ def test_a_wrong_mask_is_refused_by_name():
         model(x, x, x, is_causal=True)
 
 
+@pytest.mark.thorough
 @on_layouts("tp", backends=["hf"])
 @pytest.mark.parametrize("is_first", [True, False], ids=["before", "after"])
 def test_adapters_of_peft_follow_the_heads(layout, is_first):

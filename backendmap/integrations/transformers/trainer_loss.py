@@ -103,6 +103,7 @@ class LossMixin(transformers.Trainer):
     """The part of `TrainerMixin` that computes and logs the loss of the global batch."""
 
     gather_function: Callable[..., Any]
+    label_smoother: Any
 
     def _wrap_steps(self) -> None:
         self._shares: list[_Share] = []  # Those of the batches that have been read ahead.
@@ -130,7 +131,8 @@ class LossMixin(transformers.Trainer):
     def _run_loss_parallel(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a step that needs only the loss, with lazy logits if no user's code gets them."""
         model = next(filter(is_transformers_model, self.model.modules()), None)
-        head, cls = None, type(self)
+        cls: Any = type(self)
+        head = None
         if model is not None and (model is self.model or is_peft_model(self.model)):
             code = cls.compute_loss, cls.training_step, cls.prediction_step, architecture_of(model)
             is_own = all(map(is_library, code)) and self.compute_loss_func is None

@@ -45,9 +45,7 @@ class LazyHead(GatheredColwiseParallel):
         shard = adapter_state.FeatureShard(
             self.group, False, select, rows.start, self._partition.size
         )
-        for kind, adapter in state.additions.items() if state else ():
-            if not (state and state.is_active(kind)):
-                continue
+        for adapter in state.active_on_output().values() if state else ():
             if pair := adapter.factors(self.layer, x, shard):
                 factors.append(pair)
             else:  # BitFit's, on a layer that has no bias of its own.
@@ -149,7 +147,7 @@ def _find_heads(model: nn.Module) -> list[tuple[str, Any]]:
     tables = (ParamRef(n, m, "weight") for n, m in modules if isinstance(m, nn.Embedding))
     rows = {table.piece().shape[0] for table in tables}
     declared = (get := signature.get_method(model, "get_output_embeddings")) and get()
-    linears = [
+    linears: list[tuple[str, Any]] = [
         (name, module)
         for name, module in modules
         if type(module).forward is nn.Linear.forward

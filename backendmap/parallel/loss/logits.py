@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from backendmap._compat.autograd import in_custom_function
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import make_wrapper_subclass, no_torch_function_subclass
 from backendmap._compat.pytree import tree_map_only
@@ -218,7 +219,9 @@ class LazyLogits(Tensor):
             with no_torch_function_subclass():
                 return func(*args, **kwargs)
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, LazyLogits)]
-        rule = None if any(each.is_gathered for each in given) else RULES.get(func)
+        # A Function's result would keep operands that its backward pass never reaches.
+        needs_values = in_custom_function() or any(each.is_gathered for each in given)
+        rule = None if needs_values else RULES.get(func)
         if rule is not None and (result := rule(func, *args, **kwargs)) is not None:
             for each in given:
                 each._is_bypassed |= result is not each and getattr(result, "requires_grad", False)
@@ -265,9 +268,11 @@ class _Join(torch.autograd.Function):
 
 def _is_called_by_fsdp() -> bool:
     frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__", "").startswith(("torch._", "torch.overrides")):
+    while (module := frame.f_globals.get("__name__", "")).startswith("torch."):
+        if module.startswith("torch.distributed."):
+            return True
         frame = frame.f_back
-    return frame.f_globals.get("__name__", "").startswith("torch.distributed.")
+    return False
 
 
 def _refuse(use: str) -> NoReturn:

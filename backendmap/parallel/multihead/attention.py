@@ -105,6 +105,11 @@ class ParallelAttention:
             raise ValueError(f"Expected one batch size, and a value for each key, found {shapes}.")
         # As in torch, the hint replaces the mask only where the kernel can use it.
         is_causal = is_causal and key_padding_mask is None and not need_weights
+        # They may come from the shards of sequence parallelism, and meet this rank's heads.
+        attn_mask, key_padding_mask = (
+            each if each is None else regions.full_tensor(each)
+            for each in (attn_mask, key_padding_mask)
+        )
         mask = self._merge_masks(
             None if is_causal else attn_mask, key_padding_mask, q, k, is_batched
         )

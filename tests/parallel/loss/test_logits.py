@@ -188,6 +188,7 @@ def test_logits_keep_their_values_after_later_steps(layout):
         assert_close(torch.tensor(logits.tolist(), dtype=torch.float64), expected.cpu())
 
 
+@pytest.mark.thorough
 @on_layouts({"tp": 2, "dp": 2})
 def test_two_forward_passes_may_come_before_their_backward_passes(layout):
     def loss(model, ids):

@@ -70,6 +70,7 @@ def test_caps_scales_and_biases_after_the_head_need_no_full_logits(name):
     assert_same_gradients(model, plain, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.thorough
 @on_layouts("tp", {"tp": 2, "dp": 2})
 def test_a_lora_of_peft_on_the_head_needs_no_full_logits(layout):
     import peft
