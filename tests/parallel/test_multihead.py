@@ -141,6 +141,10 @@ def test_a_transformer_trains_evaluates_and_converts_back(layout, tmp_path):
     checkpoint.save(tmp_path / "saved", model)
     checkpoint.load(tmp_path / "saved", other := Translator())
     assert_same_state(other, plain)
+    empty = parallelize(Translator().to("meta"), example_inputs={"ids": ids}, **layout)
+    checkpoint.load(tmp_path / "saved", empty)
+    with torch.no_grad():
+        assert_close(copy.deepcopy(empty).eval()(ids), plain(ids))
     with torch.no_grad():
         assert_close(bm.convert(model, to="hf")(ids), plain(ids), rtol=0, atol=1e-12)
 
