@@ -116,7 +116,8 @@ class ModuleIndex:
 
     def match_parameters(self, targets: Targets) -> list[ParamRef]:
         """Return the parameters that the targets match, or raise as `match` does."""
-        refs, found = self.parameters(), set()
+        refs = self.parameters()
+        found: set[tuple[nn.Module, str]] = set()
         for target in list_targets(targets, "target_parameters as names or patterns of parameters"):
             names = [n for n in _filter_names(target, refs) if _is_name(target) or not is_bias(n)]
             reasons = {name: self._bypassed_or_unsupported_reason(refs[name]) for name in names}
@@ -176,7 +177,8 @@ class ModuleIndex:
     def parameter_reader(self, ref: ParamRef) -> str | None:
         """Return the name of a class above the parameter's module that reads it, if any."""
         for levels in range(2, ref.path.count(".") + 2):
-            cls = type(self.named[outer := fqn.parent_name(ref.path, levels)])
+            outer = fqn.parent_name(ref.path, levels)
+            cls: type = type(self.named[outer])
             if bytecode.reads_directly(cls, fqn.relative_name(ref.path, outer)):
                 return cls.__name__
         return None

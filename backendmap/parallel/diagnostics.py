@@ -38,8 +38,9 @@ def warn_about_sharding(
     sentences = list(resolved.warnings) if resolved else []
     whole = _find_whole(model, dims, resolved, experts) if resolved or experts else {}
     share = _describe_share(model, whole)
-    if sentence := " ".join(filter(None, (share, resolved and _describe_linears(resolved, share)))):
-        sentences.append(sentence)
+    linears = _describe_linears(resolved, share) if resolved else ""
+    if share or linears:
+        sentences.append(f"{share} {linears}".strip())
     for sentence in sentences if state.rank() == 0 else ():
         warnings.warn(sentence, stacklevel=4)
 

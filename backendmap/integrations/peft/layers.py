@@ -65,7 +65,7 @@ def get_parameter_role(roles: Roles, name: str, layer: nn.Module, parameter: str
 
 
 def _find_role(roles: Roles, name: str, wrapper: nn.Module, layer: nn.Module) -> Role | None:
-    nested = filter(classes.is_param_wrapper, wrapper.modules())
+    nested: Iterable[Any] = filter(classes.is_param_wrapper, wrapper.modules())
     if adapted := [each.parameter_name for each in nested if each.get_base_layer() is layer]:
         found = [get_parameter_role(roles, name, layer, parameter) for parameter in adapted]
         return next(filter(None, found), None)
