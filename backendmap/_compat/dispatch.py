@@ -84,7 +84,7 @@ def make_wrapper_subclass(cls: Any, shape: tuple[int, ...], **options: Any) -> A
 
 def share_storage(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """Put a tensor on another's storage, however small that is, and keep its shape."""
-    torch._functionalize_unsafe_set(tensor, source)  # type: ignore[attr-defined]
+    torch._functionalize_unsafe_set(tensor, source)
 
 
 def op_schema(operator: Any) -> Any:

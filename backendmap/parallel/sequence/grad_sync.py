@@ -8,6 +8,7 @@ reductions of data parallelism. A gradient that anything could see before then i
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -46,7 +47,8 @@ class SPGradReducer:
     """Completes the sums over the tokens. It is a ``Participant`` of each backward pass."""
 
     # The lowest key finishes first, before the user's hooks on sharded parameters run.
-    key, units, find_unused_parameters = 0, (), False
+    key, find_unused_parameters = 0, False
+    units: Sequence[exec_order.ShardedUnit] = ()
 
     def __init__(
         self, model: nn.Module, dims: ParallelDims, control: Group, *, defers: bool = True

@@ -124,4 +124,4 @@ def _count_token_dims(
         for dim in range(dims)
     )
     last = offset + sum((shape[dim] - 1) * strides[dim] for dim in range(dims, len(shape)))
-    return dims if is_in_order and last < width and prod(shape) else 0
+    return dims if is_in_order and last < width and 0 not in shape else 0

@@ -43,7 +43,9 @@ class TokenShardedTensor(autograd.LazyTensor):
 
     @classmethod
     @dynamo_disable
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         with dispatch.no_torch_function():
             if _is_composite(func):  # Composite operations get here only in inference mode.
@@ -138,7 +140,7 @@ def _is_composite(func: Any) -> bool:
 @cache
 def _is_view(func: Any) -> bool:
     """Whether an operation gives its first argument other sizes, strides or offset, and no more."""
-    is_view = func.is_view or func is aten._unsafe_view.default
+    is_view = func.is_view or op_name(func) == "_unsafe_view"
     return is_view and func is not aten.view.dtype and op_name(func) not in _REINTERPRETS
 
 
@@ -150,7 +152,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> Any
             return func(rows.memory if name != "record_stream" else rows.local, *args[1:], **kwargs)
         if _is_view(func) and not op_rules.is_accumulating(first):
             return _run_view(func, first, args[1:], kwargs)
-        is_cast = func is aten._to_copy.default and kwargs.keys() == {"dtype"}
+        is_cast = name == "_to_copy" and kwargs.keys() == {"dtype"}
         if is_cast and rows.casts is not None and first.is_contiguous():
             # Autocast's copy, which a linear would otherwise save in full.
             return wrap(rows.enter(kwargs["dtype"]), first.shape, first)
@@ -164,7 +166,7 @@ def _run_view(func: Any, base: TokenShardedTensor, args: Any, kwargs: dict[str, 
     rows, views = base._rows, base
     if func not in (aten.detach.default, aten.alias.default):
         meta = _view_like(torch.empty(rows.tokens * rows.width, device="meta"), base)
-        view = aten.view.default if func is aten._unsafe_view.default else func
+        view = func if func.is_view else aten.view.default
         views = view(meta, *args, **kwargs)
     # A view is an inference tensor if its base is one, whatever the mode.
     with torch.inference_mode(base.is_inference()):
