@@ -24,7 +24,7 @@ from backendmap.parallel.balanced_split import balanced_split
 from backendmap.parallel.context.tensor import get_seq_dim
 from backendmap.parallel.expert import local
 from backendmap.parallel.expert.layer import ExpertLayer
-from backendmap.parallel.expert.routes import Routes, SharedRoutes, sum_rows
+from backendmap.parallel.expert.routes import Routes, SharedRoutes, sum_rows, sum_weighted_rows
 from backendmap.parallel.sequence import regions
 from backendmap.parallel.sequence.state import get_sp_state
 from backendmap.parallel.tensor import rng_usage
@@ -216,9 +216,11 @@ class FusedDispatcher(Dispatcher):
         row_of = order // index.shape[1]
         with self._summing_shared_grads(), self.own_rng():
             output = local.run_sorted(self.module, self.layer, rows.index_select(0, row_of), loads)
-        if weights is not None:
-            output = output * weights.flatten().index_select(0, order).unsqueeze(1)
-        return sum_rows(output, row_of, len(rows))
+        if weights is None:
+            return sum_rows(output, row_of, len(rows))
+        return sum_weighted_rows(
+            output, weights.flatten().index_select(0, order), row_of, len(rows)
+        )
 
     @contextmanager
     def _summing_shared_grads(self) -> Iterator[None]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
+from torch.nn import functional
 
 from backendmap.distributed import collectives, partition
 from backendmap.distributed.autograd import LinearMap, linear_map
@@ -16,6 +18,36 @@ def sum_rows(rows: torch.Tensor, index: torch.Tensor, count: int) -> torch.Tenso
     """Return ``count`` rows, each the sum of the rows that have its index, in float32 or more."""
     wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
     return wide.new_zeros(count, wide.shape[1]).index_add_(0, index, wide).to(rows.dtype)
+
+
+def sum_weighted_rows(
+    rows: torch.Tensor, weights: torch.Tensor, index: torch.Tensor, count: int
+) -> torch.Tensor:
+    """As `sum_rows`, with a weight for each row."""
+    if rows.dtype != weights.dtype or not len(rows):
+        return sum_rows(rows * weights.unsqueeze(1), index, count)
+    return _WeightedSum.apply(rows, weights, index, count)
+
+
+class _WeightedSum(torch.autograd.Function):
+    """Makes one tensor of the rows' size, where a product and a sum would make four."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Any, weights: Any, index: torch.Tensor, count: int) -> Any:
+        ctx.save_for_backward(rows, weights, index)
+        index, order = index.sort(stable=True)
+        starts = torch.searchsorted(index, torch.arange(count, device=index.device))
+        return functional.embedding_bag(
+            order, rows.detach(), starts, mode="sum", per_sample_weights=weights.detach()[order]
+        )
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        rows, weights, index = ctx.saved_tensors
+        spread = gradient.index_select(0, index)
+        of_weights = (spread.unsqueeze(1) @ rows.unsqueeze(2)).view_as(weights)
+        multiply = spread.mul if torch.is_grad_enabled() else spread.mul_
+        return multiply(weights.unsqueeze(1)), of_weights, None, None
 
 
 @dataclass(frozen=True)
