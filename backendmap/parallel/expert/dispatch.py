@@ -146,7 +146,7 @@ class FusedDispatcher(Dispatcher):
         # The layer's only wait for the device.
         counts = torch.cat([loads[:-1], is_sent.sum(1)]).tolist()
         sent = counts[self.layer.count :]
-        received, loads, needs_grads = self._exchange_counts(inputs, dtype, sent, counts)
+        received, served, needs_grads = self._exchange_counts(inputs, dtype, sent, counts)
 
         order = is_sent.flatten().argsort(descending=True, stable=True)[: sum(sent)]
         sources = order % max(len(index), 1)
@@ -157,7 +157,7 @@ class FusedDispatcher(Dispatcher):
             index = routes.dispatch(index.int())
         flagged = zip(inputs, needs_grads, strict=False)
         inputs = [routes.dispatch(with_grad(each) if flag else each) for each, flag in flagged]
-        output = routes.combine(self._run_local(index, loads, *inputs).to(dtype))
+        output = routes.combine(self._run_local(index, served, *inputs).to(dtype))
         if output.requires_grad:
             (output,) = self.handshake.before_backward(self.name, [output])
         output = self.gather_shares(output, tokens, routes)

@@ -43,7 +43,8 @@ class _Message(NamedTuple):
 
     @classmethod
     def of(cls, expert: int, rows: torch.Tensor) -> _Message:
-        return cls(expert, *rows.shape, _DTYPES.index(rows.dtype), rows.requires_grad)
+        count, width = rows.shape
+        return cls(expert, count, width, _DTYPES.index(rows.dtype), rows.requires_grad)
 
 
 def choose_method(module: nn.Module) -> str:

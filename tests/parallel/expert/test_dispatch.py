@@ -165,6 +165,28 @@ def test_a_loss_from_hooks_on_the_members_of_a_list_is_the_callers(layout):
     assert_steps_alike(sharded_toy(plain, layout), plain, loss)
 
 
+@on_ep(thorough=("hf dp=2 ep=2", "bmt dp=2 ep=2"))
+def test_an_expert_of_a_list_may_checkpoint_itself(layout):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    plain = toy("list")
+    for expert in (*plain.layers[0].experts, *plain.last.experts):
+        expert.__class__ = Checkpointed
+    assert_steps_alike(sharded_toy(plain, layout), plain, toy_loss)
+
+
+@on_ep(thorough=("hf dp=2 ep=2", "hf tp=2 ep=2"))
+@in_each_form
+def test_a_model_trains_after_a_call_in_inference_mode(layout, form):
+    plain = toy(form)
+    model = sharded_toy(plain, layout)
+    with torch.inference_mode():
+        assert_close(model(**toy_inputs()), plain(**toy_inputs()))
+    assert_steps_alike(model, plain, toy_loss)
+
+
 def balanced_loss(model, ids, replica):
     ids = torch.cat([ids, ids.flip(0)], 1)[:, : 9 - replica]
     mask = torch.ones_like(ids)
