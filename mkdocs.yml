@@ -37,6 +37,7 @@ nav:
       - adapters.md
       - parallel.md
       - sequence.md
+      - experts.md
       - context.md
       - sharded-models.md
       - scaling.md

@@ -67,6 +67,7 @@ PARTS = (
     Part("bench-trainer", benchmark="trainer.py"),
     Part("lightning", ("tests/integrations/lightning",), "lightning"),
     Part("trl", ("tests/integrations/trl",), "trl"),
+    Part("bench-experts", benchmark="experts.py"),
 )
 
 

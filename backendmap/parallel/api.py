@@ -138,8 +138,9 @@ def parallelize(
     Raises:
         ValueError: the sizes do not match the world size, `precision` is unknown, the plan is
             malformed or would give wrong numbers, the model is already parallelized or does not run
-            on `example_inputs`, or the ranks passed different arguments.
-        TypeError: `plan` or `example_inputs` has the wrong type.
+            on `example_inputs`, `ep` or `sequence_parallel` finds nothing to shard, or the ranks
+            passed different arguments.
+        TypeError: an argument has the wrong type.
         NotImplementedError: the model's backend does not support this, or DDP, FSDP2 or DTensor
             already distributes the model. `cp` without `tp` accepts DDP and FSDP2.
         OSError: the plan's file cannot be read.
@@ -162,6 +163,10 @@ def parallelize(
     with collective_check(state.world_groups(), "parallelize()", hint) as check:
         check_not_parallelized(model)
         _check_sizes(tp, cp, dp, dp_replicate, ep)
+        if not isinstance(loss_parallel, bool):
+            raise TypeError(
+                f"Expected loss_parallel as True or False, found {loss_parallel!r:.40}."
+            )
         precision = check_precision(precision, model, state.device())
         _check_torch(tp, cp, dp, precision)
         runtime = _select_runtime(model)
@@ -201,7 +206,7 @@ def parallelize(
             quantized_digest,
         )
         diagnostics.warn_about_sharding(model, dims, resolved, experts)
-    if tp * cp * dp == 1 and precision is None:
+    if tp * cp * dp == 1 and precision is None and not loss_parallel:
         # So that a script has its model on the GPU with one rank too.
         return (
             model
