@@ -195,6 +195,18 @@ def test_experts_and_their_router_train_as_in_one_process(layout, ep):
     assert ep == 1 or not get_sp_state(model).causes
 
 
+@on_layouts({"tp": 2, "cp": 2}, backends=["hf"])
+@pytest.mark.parametrize(("name", "ep"), [("gpt2", 1), ("mixtral", 1), ("mixtral", 4)])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@thorough
+def test_layer_norms_and_experts_run_on_shards_of_a_ranks_context(layout, name, ep):
+    plain = models.transformer(name).double().train(name != "gpt2")
+    plain.gradient_checkpointing_enable()
+    model = sharded(plain, **layout, ep=ep)
+    assert_steps_alike(model, plain)
+    assert get_sp_state(model).entries[True]
+
+
 @on_ranks("hf", 2)
 @pytest.mark.parametrize("batch_first", [False, True])
 @thorough
