@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
 from tests.support import mixtures, models
-from tests.support.habits import assert_steps_alike, sharded
+from tests.support.habits import assert_steps_alike, sgd, sharded
 from tests.support.mixtures import on_ep, toy, toy_inputs, toy_loss
 
 on_replicas = on_ep("hf dp=2 ep=2", thorough=("hf dp=4 ep=2", "hf tp=2 dp=3 ep=3", "bmt dp=4 ep=2"))
@@ -28,6 +28,7 @@ def test_a_replica_that_skips_the_experts_makes_all_raise(layout, form, may_diff
     plain, ids = toy(form), models.batch(0)
     options = {"example_inputs": toy_inputs(), "find_unused_parameters": may_differ}
     model = sharded(plain, **layout, **options)
+    optimizers = sgd(model, plain)
 
     def skip(layer, x):
         return x if is_odd_one(model) and layer is model.last else layer(x)
@@ -41,7 +42,7 @@ def test_a_replica_that_skips_the_experts_makes_all_raise(layout, form, may_diff
         with pytest.raises(RuntimeError, match=DIFFERENT_PATHS):
             model(ids, detach).sum().backward()
         model.zero_grad()
-        assert_steps_alike(model, plain, toy_loss, steps=1)
+        assert_steps_alike(model, plain, toy_loss, optimizers, steps=1)
 
 
 @on_replicas
