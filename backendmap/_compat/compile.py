@@ -44,6 +44,16 @@ def mark_ordered(operator: Any) -> None:
         operator.register_effect(EffectType.ORDERED)
 
 
+def compiled_call(module: torch.nn.Module) -> Any:
+    """Return what ``module.compile()`` has made of the module's call, or None."""
+    return module._compiled_call_impl
+
+
+def is_compiler(python_module: str) -> bool:
+    """Whether the Python module of this name is one that defines the wrappers of compiled code."""
+    return python_module.startswith("torch._dynamo")
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

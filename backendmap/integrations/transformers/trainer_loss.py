@@ -11,7 +11,7 @@ import dis
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -23,14 +23,11 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 from backendmap.distributed.collectives import all_reduce
 from backendmap.integrations.accelerate.data_loader import BatchSizes, get_batch_sizes
-from backendmap.integrations.peft.classes import is_peft_model
 from backendmap.integrations.transformers.models import architecture_of, is_transformers_model
+from backendmap.integrations.transformers.trainer_logits import LazyLabelSmoother, lazy_logits
 from backendmap.model.containers import map_tensors
 from backendmap.model.module_state import replaced_attrs
 from backendmap.parallel.context.tensor import full_tensor
-from backendmap.parallel.loss.head import loss_parallel
-from backendmap.parallel.loss.logits import LazyLogits
-from backendmap.parallel.vocab_statistics import widen
 
 # The architectures whose own loss is a mean over the labels that are not ignored.
 _MEAN_OVER_LABELS = (
@@ -63,28 +60,6 @@ def _ignores_num_items(function: Any) -> bool:
         return False
     names = " ".join(str(each.argval) for each in dis.get_instructions(function))
     return "num_items" not in names and "kwargs" not in names
-
-
-class _LabelSmoother(LabelSmoother):
-    """Goes over lazy logits once, where transformers' would compute them three times."""
-
-    def __call__(
-        self, model_output: Any, labels: Any, shift_labels: bool = False, **kwargs: Any
-    ) -> Any:
-        logits = model_output["logits"] if isinstance(model_output, dict) else model_output[0]
-        if not isinstance(logits, LazyLogits) or labels.dim() != logits.dim() - 1:
-            return super().__call__(model_output, labels, shift_labels, **kwargs)
-        if shift_labels:
-            logits, labels = logits[..., :-1, :], labels[..., 1:]
-        count = kwargs.get("num_items_in_batch")
-        loss = nn.functional.cross_entropy(
-            logits.flatten(0, -2).to(widen(logits.dtype)),
-            labels.flatten(),
-            ignore_index=self.ignore_index,
-            reduction="mean" if count is None else "sum",
-            label_smoothing=self.epsilon,
-        )
-        return loss if count is None else loss / count
 
 
 class _Share(NamedTuple):
@@ -126,18 +101,10 @@ class LossMixin(transformers.Trainer):
 
     def _speed_up_smoothing(self) -> None:
         if type(smoother := self.label_smoother) is LabelSmoother:
-            self.label_smoother = _LabelSmoother(smoother.epsilon, smoother.ignore_index)
+            self.label_smoother = LazyLabelSmoother(smoother.epsilon, smoother.ignore_index)
 
     def _run_loss_parallel(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run a step that needs only the loss, with lazy logits if no user's code gets them."""
-        model = next(filter(is_transformers_model, self.model.modules()), None)
-        cls: Any = type(self)
-        head = None
-        if model is not None and (model is self.model or is_peft_model(self.model)):
-            code = cls.compute_loss, cls.training_step, cls.prediction_step, architecture_of(model)
-            is_own = all(map(is_library, code)) and self.compute_loss_func is None
-            head = model.get_output_embeddings() if is_own and not self.args.torch_compile else None
-        with nullcontext() if model is None or head is None else loss_parallel(model, head):
+        with lazy_logits(self):
             return step(*args, **kwargs)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:

@@ -160,7 +160,7 @@ def _find_heads(model: nn.Module) -> list[tuple[str, Any]]:
 def apply_loss_parallel(model: nn.Module, dims: ParallelDims) -> None:
     """Make the model's head return lazy logits. Call it after tensor parallelism is applied."""
     if heads := _find_heads(model):
-        _patch_heads(model, heads, ModelCalls(dims))
+        _patch_heads(model, heads, dims, is_requested=True)
     else:
         warnings.warn(
             f"loss_parallel=True has no effect on {type(model).__name__}: none of its linears has "
@@ -169,13 +169,19 @@ def apply_loss_parallel(model: nn.Module, dims: ParallelDims) -> None:
         )
 
 
-def _patch_heads(model: nn.Module, heads: list[tuple[str, Any]], calls: ModelCalls) -> None:
+def _patch_heads(
+    model: nn.Module, heads: list[tuple[str, Any]], dims: ParallelDims, *, is_requested: bool
+) -> None:
+    first = heads[0][1]
+    style = vars(first).get("forward")
+    size = first.out_features if style is None else style._partition.size
+    calls = ModelCalls(dims, size, is_requested)
     for name, layer in heads:
         if (style := vars(layer).get("forward")) is None:
             module_state.patch_attr(layer, "forward", _UnshardedHead(layer, calls))
         else:
             partition, transposed = style._partition, style._transposed
-            LazyHead._apply(ShardedLayer(name, layer, partition, calls.dims, transposed))
+            LazyHead._apply(ShardedLayer(name, layer, partition, dims, transposed))
             layer.forward.calls = calls
     module_state.track(
         model,
@@ -202,7 +208,7 @@ def loss_parallel(model: nn.Module, head: Any) -> Iterator[None]:
     if dims is not None and type(vars(head).get("forward")) is GatheredColwiseParallel:
         heads = [pair for pair in _find_heads(model) if pair[1] is head]
         if heads:
-            _patch_heads(model, heads, ModelCalls(dims, is_requested=False))
+            _patch_heads(model, heads, dims, is_requested=False)
     style = vars(head).get("forward")
     if not isinstance(style, LazyHead):
         yield

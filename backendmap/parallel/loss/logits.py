@@ -20,7 +20,7 @@ from backendmap._compat.pytree import tree_map_only
 from backendmap.distributed.consensus import CollectiveCall, compare_calls
 from backendmap.distributed.device_mesh import control_group
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.model import containers
+from backendmap.model import containers, signature
 from backendmap.model.shard_ops import op_names
 from backendmap.parallel.loss.operands import LogitOperands
 from backendmap.parallel.vocab_statistics import Statistics
@@ -52,7 +52,8 @@ class ModelCalls:
     """
 
     dims: ParallelDims
-    is_requested: bool = True
+    vocab_size: int
+    is_requested: bool
     is_in_trainer: bool = False
     made: list[weakref.ref[LazyLogits]] | None = None
 
@@ -70,22 +71,27 @@ class ModelCalls:
     @dynamo_disable
     def _finish_call(self, output: Any) -> Any:
         alive, self.made = [reference() for reference in self.made or ()], None
+        if self.is_requested and not alive:
+            self._warn_if_built(output)
         for logits in alive:
             if logits is not None:
                 logits.copy_operands()
 
-        def own_node(logits: LazyLogits) -> Tensor:
-            # Backends hook a model's outputs, and no gradient passes the node of a view.
-            if logits.is_gathered:
-                return logits.full_tensor("forward")
-            return logits.clone() if logits.viewed else logits
+        return containers.map_tensors(LazyLogits.as_output, output, LazyLogits)
 
-        return containers.map_tensors(own_node, output, LazyLogits)
+    def _warn_if_built(self, output: Any) -> None:
+        tensors = signature.tensors_in(output)
+        if any(t.requires_grad and t.shape[-1:] == (self.vocab_size,) for t in tensors):
+            warnings.warn(
+                "The model computes its logits without calling its head, so they are built in "
+                "full. Its numbers are right, but loss_parallel=True saves no memory.",
+                stacklevel=1,
+            )
 
-    def check_same_use(self, name: str) -> None:
+    def check_same_use(self, name: str, shape: tuple[int, ...] = ()) -> None:
         """Collective, between the hosts: raise unless all ranks have come to this use."""
         group = control_group(self.dims.group("cp", "tp"), self.dims.ranks("cp", "tp"))
-        call = CollectiveCall(f"{name}() on the logits")
+        call = CollectiveCall(f"{name}() on the logits", shape)
         try:
             if group.size > 1:
                 compare_calls([group], call, _ALL_RANKS_HINT, order_hint=_ALL_RANKS_HINT)
@@ -137,6 +143,17 @@ class LazyLogits(Tensor):
         view.tokens, view.viewed, view._operands = tokens, (self, take), None
         return view
 
+    def as_output(self) -> Tensor:
+        """Return what a model's call gives out, on whose node a backend may put a hook."""
+        if self.is_gathered and (self.viewed or not self._is_bypassed):
+            return self.full_tensor("forward")
+        if not self.viewed:
+            return self
+        # No gradient passes the node of a view.
+        output = self.derive(self.operands)
+        output._is_bypassed = self._is_bypassed
+        return output
+
     @property
     def operands(self) -> LogitOperands:
         operands = self.viewed[0].operands if self.viewed else self._operands
@@ -162,7 +179,7 @@ class LazyLogits(Tensor):
         self, name: str, targets: Tensor | None = None, *, with_sum: bool = False
     ) -> Statistics:
         """Collective: reduce over the vocabulary, for the function of this name."""
-        self.calls.check_same_use(name)
+        self.calls.check_same_use(name, tuple(self.shape))
         # Or a rank that starts its backward pass would not hear of another's use of the logits.
         in_backward = partial(self.calls.check_same_use, "backward")
         return self.operands.statistics(self.tokens, targets, with_sum, in_backward)
@@ -180,7 +197,7 @@ class LazyLogits(Tensor):
         return self._full
 
     def _compute(self, name: str) -> Tensor:
-        self.calls.check_same_use(name)
+        self.calls.check_same_use(name, tuple(self.shape))
         if self.calls.is_requested and self.calls.made is not None and self.requires_grad:
             warnings.warn(
                 f"The model calls {name}() on its logits, which needs them in full. Its numbers "
@@ -223,13 +240,16 @@ class LazyLogits(Tensor):
         needs_values = in_custom_function() or any(each.is_gathered for each in given)
         rule = None if needs_values else RULES.get(func)
         if rule is not None and (result := rule(func, *args, **kwargs)) is not None:
+            results = result if isinstance(result, tuple) else (result,)
             for each in given:
-                each._is_bypassed |= result is not each and getattr(result, "requires_grad", False)
+                each._is_bypassed |= any(_has_own_gradient(r, each) for r in results)
             return result
-        if name in ("register_hook", "retain_grad") and args[0]._is_bypassed:
+        wanted = signature.tensors_in(_gradients_wanted(func, args, kwargs))
+        if any(isinstance(each, LazyLogits) and each._is_bypassed for each in wanted):
             raise NotImplementedError(
                 f"With loss_parallel=True no gradient of the logits is built, so {name}() would "
-                "miss that of their earlier uses. Call it first, or leave out loss_parallel."
+                "miss that of their earlier uses. Call logits.retain_grad() before you use them, "
+                "or leave out loss_parallel."
             )
         name = func.__self__.__name__ if name in ("__get__", "__set__") else name
         args, kwargs = tree_map_only(
@@ -264,6 +284,19 @@ class _Join(torch.autograd.Function):
         if for_logits is not None:
             _refuse("an autograd.Function")
         return None, None, *gradients
+
+
+def _has_own_gradient(result: Any, operand: LazyLogits) -> bool:
+    return result is not operand and getattr(result, "requires_grad", False)
+
+
+def _gradients_wanted(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the tensors whose gradients a call asks for."""
+    if func is torch.autograd.grad:
+        return args[1]
+    if func is torch.autograd.backward:
+        return kwargs.get("inputs")
+    return args[0] if func in (Tensor.register_hook, Tensor.retain_grad) else None
 
 
 def _is_called_by_fsdp() -> bool:

@@ -6,6 +6,7 @@ and multiplied by values, no scores are kept. Anything else gets the rows of thi
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -18,6 +19,7 @@ from torch.nn import functional
 from backendmap._compat.autograd import in_custom_function
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import make_wrapper_subclass, no_torch_function_subclass
+from backendmap._compat.frames import outer_frames
 from backendmap._compat.pytree import tree_map_only
 from backendmap.parallel.context.attention import sdpa
 from backendmap.parallel.context.attention.masks import LazyMask
@@ -54,6 +56,10 @@ class _Scores:
     dropout: float = 0.0
     has_dropped: list[bool] = field(default_factory=list)
     dense: list[Tensor] = field(default_factory=list)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.modes[0] and any(each.requires_grad for each in (self.q, self.k, *self.masks))
 
     def draw_dropout(self) -> float:
         if self.dropout and self.has_dropped:
@@ -104,7 +110,9 @@ class LazyScores(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if args and isinstance(lazy := args[0], LazyScores):
             attribute = func.__self__.__name__ if name == "__get__" else None
-            # FSDP2 looks for gradients among a layer's outputs, where used weights often are.
+            if attribute == "requires_grad" and not (lazy.scores.dense or _is_asked_by_backend()):
+                return lazy.scores.requires_grad
+            # A backend looks for gradients among a layer's outputs, where used weights often are.
             is_value = attribute in _VALUE_ATTRIBUTES or (
                 attribute in _GRADIENT_ATTRIBUTES and (lazy.scores.dense or not lazy.is_used)
             )
@@ -131,6 +139,12 @@ class LazyScores(Tensor):
         alias = LazyScores.create(lazy.scores, lazy.shape, lazy.dtype)
         alias.is_used = lazy.is_used
         return alias
+
+
+def _is_asked_by_backend() -> bool:
+    caller = next(outer_frames(sys._getframe(2)), None)
+    module = "" if caller is None else caller.f_globals.get("__name__", "")
+    return module.partition(".")[0] in ("backendmap", "bmtrain", "torch")
 
 
 def _refuse(cause: str) -> None:
