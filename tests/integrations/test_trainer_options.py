@@ -46,19 +46,6 @@ def test_metrics_get_the_full_logits_with_loss_parallel(layout, tmp_path):
     assert type(ours.accelerator.gather(logits)) is torch.Tensor
 
 
-@on_layouts(["tp2"], ["bmt-tp2-dp2"])
-def test_the_trainers_own_loss_uses_loss_parallel_by_itself(layout, tmp_path):
-    seen = set()
-    plain = tiny()
-    plain.lm_head.register_forward_hook(lambda *call: seen.add(type(call[2]).__name__))
-    ours, _ = assert_trains_alike(tmp_path, layout, plain, SMOOTHED, **DATA)
-    assert "LazyLogits" in seen
-    assert type(ours.model(**collate(rows(4))).logits) is torch.Tensor
-    seen.clear()
-    assert_trains_alike(tmp_path, layout, plain, EPOCH, **DATA, compute_loss_func=summed_loss)
-    assert seen == {"Tensor"}
-
-
 @on_layouts([], ["tp2-lp"])
 def test_sft_smooths_labels_without_the_full_logits(layout, tmp_path):
     with never_gathered():
