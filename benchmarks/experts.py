@@ -21,7 +21,7 @@ from backendmap.parallel import parallelize
 RANKS, TOP_K = 2, 8
 # The width, the experts, and the sequences and tokens of the global batch. As in Qwen3-30B-A3B, a
 # token has 8 of 128 experts, each 3/8 as wide as the model.
-SIZES = {"cpu": [(128, 128, 16, 256), (512, 128, 16, 256)]}.get(
+SIZES = {"cpu": [(128, 128, 16, 256), (256, 128, 16, 256)]}.get(
     DEVICE, [(1024, 128, 4, 2048), (2048, 128, 4, 2048)]
 )
 LAYERS, WORDS, RUNS = 2, 1024, 9
