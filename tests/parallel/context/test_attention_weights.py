@@ -1,11 +1,11 @@
-"""Gradients at the edges of attention: those of its weights, and of rows that see no key."""
+"""Edge cases of attention: hooks on its weights, rows that see no key, and subclasses."""
 
 import pytest
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from tests.parallel.context.test_attention import QKV, qkv
-from tests.parallel.context.test_decoders import padded
+from tests.parallel.context.test_decoders import assert_same_loss, padded
 from tests.parallel.context.test_eager_attention import build, without_pairs
 from tests.support.oracle import assert_same_gradients
 from tests.support.ranks import on_ranks
@@ -38,3 +38,17 @@ def test_left_padding_under_falcons_alibi_has_the_gradients_of_the_math_kernel(a
     (found := model(**inputs).loss).backward()
     assert_close(found, expected)
     assert_same_gradients(model, plain, rtol=1e-4, atol=1e-5)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_subclass_of_an_attention_keeps_its_soft_cap(layers):
+    plain = build("gemma2", num_hidden_layers=2)
+
+    class Mine(type(plain.model.layers[0].self_attn)):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    for layer in plain.model.layers[:layers]:
+        layer.self_attn.__class__ = Mine
+    assert_same_loss(split(plain), plain, **padded())
