@@ -63,6 +63,11 @@ def called_paths(code: CodeType) -> set[str]:
     }
 
 
+def has_branch(code: CodeType) -> bool:
+    """Whether the code may skip some of its instructions, other than by an empty loop."""
+    return any("_IF_" in instruction.opname for instruction in dis.get_instructions(code))
+
+
 def condition_operands(code: CodeType) -> Iterator[set[object]]:
     """Yield the names and the constants of each line that compares or branches."""
     lines: list[list[dis.Instruction]] = [[]]
