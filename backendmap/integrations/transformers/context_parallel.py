@@ -119,6 +119,11 @@ class _RestoreAttention:
         vars(self.config)[_IMPLEMENTATION] = self.original
 
 
+def _needs_more_than_sdpa(eager: Any) -> bool:
+    # Some versions of transformers have "sdpa" drop a soft cap in silence.
+    return bool(_code_names(eager) & {"softcap", "sinks"})
+
+
 def _get_substitute(model: Any, name: str | None) -> str | None:
     """Return the attention that means the same, and that context parallelism overrides.
 
@@ -127,14 +132,16 @@ def _get_substitute(model: Any, name: str | None) -> str | None:
     # These import transformers.
     from backendmap.integrations.transformers import eager_attention, flash_attention
 
-    own = (type(m) for m in model.modules() if vars(m).get("config") is model.config)
+    own = {type(m) for m in model.modules() if vars(m).get("config") is model.config}
     functions = set(filter(None, map(eager_attention.find_eager_function, own)))
     if name in (None, "eager", "flex_attention"):
-        # Some versions of transformers have "sdpa" drop a soft cap in silence.
-        needs_more = any(_code_names(each) & {"softcap", "sinks"} for each in functions)
-        if model._supports_sdpa and not needs_more:
+        # What a subclass's own forward pass gives the interface cannot be known.
+        unknown = (cls for cls in own if not eager_attention.find_eager_function(cls))
+        bases = (base for cls in unknown for base in cls.__mro__ if issubclass(base, nn.Module))
+        inherited = set(filter(None, map(eager_attention.find_eager_function, bases)))
+        if model._supports_sdpa and not any(map(_needs_more_than_sdpa, functions | inherited)):
             return "sdpa"
-        if functions:
+        if functions and not inherited:
             eager_attention.register()
             return eager_attention.NAME
     elif flash_attention.is_flash(str(name)) and (model._supports_sdpa or functions):

@@ -41,6 +41,7 @@ def test_left_padding_under_falcons_alibi_has_the_gradients_of_the_math_kernel(a
 
 
 @on_ranks("hf", 2)
+@pytest.mark.thorough
 @pytest.mark.parametrize("layers", [1, 2])
 def test_a_subclass_of_an_attention_keeps_its_soft_cap(layers):
     plain = build("gemma2", num_hidden_layers=2)
@@ -49,6 +50,7 @@ def test_a_subclass_of_an_attention_keeps_its_soft_cap(layers):
         def forward(self, *args, **kwargs):
             return super().forward(*args, **kwargs)
 
+    plain._supports_sdpa = plain.model._supports_sdpa = True  # As in earlier transformers.
     for layer in plain.model.layers[:layers]:
         layer.self_attn.__class__ = Mine
     assert_same_loss(split(plain), plain, **padded())
