@@ -20,7 +20,7 @@ from backendmap.model.integration import get_integrations
 from backendmap.parallel.expert import local
 from backendmap.parallel.expert.block import FeatureLayout
 from backendmap.parallel.expert.layer import ExpertCall, ExpertLayer
-from backendmap.parallel.infer import fake_weights
+from backendmap.parallel.infer import fake_weights, user_code
 from backendmap.parallel.infer.expert_shard import (
     Example,
     FusedExperts,
@@ -33,7 +33,8 @@ from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.tracer import Trace
 
 # A limit on an expert's tokens shows only if it gets many.
-_MANY_TOKENS = 40
+_MANY_TOKENS, _MAX_ELEMENTS = 40, 1 << 22
+_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def describe_fused(experts: FusedExperts, layout: FeatureLayout | None) -> ExpertLayer:
@@ -64,7 +65,7 @@ def describe_fused(experts: FusedExperts, layout: FeatureLayout | None) -> Exper
         shared = tuple(name for name, _ in module.named_parameters() if name not in tensors)
         layer = replace(opaque, tensors=tensors, shared=shared, call=replace(call, counts=paths))
         with suppress(Exception):
-            if (valid := _validate(module, layer, experts.examples)) is not None:
+            if (valid := _validate(module, layer, experts)) is not None:
                 return valid
     return opaque
 
@@ -86,12 +87,30 @@ def _keeps_values(module: nn.Module, examples: list[Example]) -> bool:
     for example in examples:
         try:
             trace = Trace(proxy, example.values, training=example.training, saves=False)
+            if _changes_attributes(copy_module(module), example):
+                return True
         except Exception:
             return True
         (call,) = trace.calls_of[""]
         if trace.log.kept - {view.storage for view in (*call.inputs, *call.outputs)}:
             return True
     return False
+
+
+def _changes_attributes(module: nn.Module, example: Example) -> bool:
+    """Whether a user's code changes a Python value of its module, such as a count of tokens."""
+    if not (own := [each for each in module.modules() if user_code.user_functions(each)]):
+        return False
+
+    def describe() -> str:
+        items = (item for each in own for item in vars(each).items())
+        values = (v for name, v in items if name not in _TABLES and not torch.is_tensor(v))
+        return repr([getattr(value, "__dict__", None) or value for value in values])
+
+    with computing(module, training=example.training):
+        before = describe()
+        module(**example.copy_values())
+    return describe() != before
 
 
 def _guess_call(module: nn.Module, values: dict[str, Any]) -> ExpertCall | None:
@@ -114,10 +133,10 @@ def _guess_call(module: nn.Module, values: dict[str, Any]) -> ExpertCall | None:
     return ExpertCall("batched", tuple(names), ndims, 0) if len(names) == 1 else None
 
 
-def _validate(module: nn.Module, layer: ExpertLayer, examples: list[Example]) -> ExpertLayer | None:
+def _validate(module: nn.Module, layer: ExpertLayer, experts: FusedExperts) -> ExpertLayer | None:
     """Return the layer with its call completed, if that gives the module's outputs."""
     assert layer.call is not None
-    cases, others = [], other_routings(module, examples[0], layer.count)
+    cases, examples, others = [], experts.examples, other_routings(experts)
     for example in (*examples, *others):
         # Most modules refuse an index past the last.
         errors = [Exception] if others and example is others[-1] else []
@@ -136,13 +155,18 @@ def _validate(module: nn.Module, layer: ExpertLayer, examples: list[Example]) ->
     return None
 
 
-def other_routings(module: nn.Module, example: Example, count: int) -> list[Example]:
+def other_routings(experts: FusedExperts) -> list[Example]:
     """For a routed call, return one with many tokens for few experts, and one past the last."""
-    call = _guess_call(module, example.values)
+    example, count = experts.examples[0], experts.count
+    call = _guess_call(experts.module, example.values)
     if call is None or call.form != "routed":
         return []
     given = tokens, indices, _ = [example.values[name] for name in call.arguments]
-    first = torch.arange(indices.shape[-1]).expand(_MANY_TOKENS, -1) % count
+    # An attribute that is no size of a weight may be that limit.
+    sizes = {size for shape in experts.shapes.values() for size in shape}
+    limits = (n for n in experts.numbers().values() if n * tokens.shape[-1] <= _MAX_ELEMENTS)
+    many = max([_MANY_TOKENS, *(limit + 1 for limit in limits if limit not in sizes)])
+    first = torch.arange(indices.shape[-1]).expand(many, -1) % count
     beyond = first[:3].clone()
     beyond[1, 0] = count
     found = []

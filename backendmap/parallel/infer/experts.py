@@ -54,7 +54,9 @@ class ExpertFinder:
 
     def _may_be_experts(self, stack: Stack) -> bool:
         is_leaf = next(self._model_info.modules[stack.module].children(), None) is None
-        return len(stack.weights) > 1 or (stack.count > 1 and is_leaf)
+        if len(stack.weights) == 1:
+            return is_leaf and stack.count > 1
+        return is_leaf or stack.count > 1
 
     def _candidate(self, stack: Stack) -> Candidate:
         owner = stack.module
@@ -154,15 +156,18 @@ class ExpertFinder:
         return reasons
 
     def _is_reported(self, candidate: Candidate) -> bool:
-        weights = candidate.stack.weights
-        is_stacked = len(weights) > 1 and len(self._model_info.shapes[weights[0]]) == 3
-        return is_stacked or bool(candidate.search and candidate.search.layer)
+        search = candidate.search
+        return self._looks_fused(candidate.stack) or bool(search and search.layer)
+
+    def _looks_fused(self, stack: Stack) -> bool:
+        # Learned positions and tokens have three dimensions too, of which the first is 1.
+        is_stacked = len(self._model_info.shapes[stack.weights[0]]) == 3
+        return is_stacked and len(stack.weights) > 1 and stack.count > 1
 
     def stacked_modules(self) -> list[str]:
         """Return the modules that look like fused experts, without running any."""
         stacks = expert_shapes.find_stacks(self._model_info)
-        shapes = self._model_info.shapes
-        return [s.module for s in stacks if len(s.weights) > 1 and len(shapes[s.weights[0]]) == 3]
+        return [stack.module for stack in stacks if self._looks_fused(stack)]
 
     def _fused_block(
         self, candidate: Candidate, bound_plan: BoundTPPlan, ranks: int

@@ -14,7 +14,7 @@ from backendmap.core.fqn import PlanError
 from backendmap.model import signature
 from backendmap.parallel.expert.block import Boundary, ExpertBlock, FeatureLayout
 from backendmap.parallel.expert.layer import ExpertLayer
-from backendmap.parallel.infer import expert_calls, partial_sums
+from backendmap.parallel.infer import expert_calls, partial_sums, user_code
 from backendmap.parallel.infer.expert_boundary import check_no_checkpoint, find_boundary
 from backendmap.parallel.infer.expert_shard import Example, FusedExperts, computing, is_close
 from backendmap.parallel.infer.proxy_model import ProxyModel
@@ -63,6 +63,9 @@ class FusedSearch:
             except Exception:  # The model's code may raise anything on shapes that do not fit.
                 continue
             error = PlanError("", _NOT_ADDITIVE)
+            if user_code.has_branches(self._experts.module):
+                # A branch that no example takes may add its input, which only a mean counts once.
+                candidates.sort(key=lambda candidate: candidate.combine == "sum")
             for candidate in candidates:
                 try:
                     return self._check_operations(candidate)
@@ -84,8 +87,8 @@ class FusedSearch:
         experts, width = self._experts, self._experts.width(layout)
         whole, examples = experts.build(layout, range(width)), list(experts.examples)
         expected = self._run(whole, examples)
-        # An index past the last may stand for an expert that returns its input.
-        for example in expert_calls.other_routings(experts.module, examples[0], experts.count)[1:]:
+        # An index past the last, or a token beyond a capacity, may return its input.
+        for example in expert_calls.other_routings(experts):
             with suppress(Exception):
                 expected += self._run(whole, [example])
                 examples.append(example)

@@ -117,6 +117,17 @@ def add_blocks(
 ) -> None:
     """Add the sound blocks that end in these linears, also for those experts that got no token."""
     trace, model_info, dataflows = traces[0], traces[0].model_info, []
+    members = {layer.path(name) for layer in lists for name in layer.members}
+    if traces[-1].training and not trace.training:
+        # A list may have a path for inference under no_grad, which leaves no graph to follow.
+        unseen = [
+            row
+            for row in rows
+            if all(call.no_grad for call in trace.linears[row])
+            if row in traces[-1].linears and fqn.find_parent(row, members)
+        ]
+        if unseen:
+            add_blocks(traces[::-1], bound_plan, unseen, lists, ranks)
     for row in rows:
         try:
             dataflows.append(trace_dataflow(trace, row))
@@ -124,7 +135,6 @@ def add_blocks(
             continue
         except PlanError as error:
             _record_reason(bound_plan, [*trace.sources[row], row], error)
-    members = {layer.path(name) for layer in lists for name in layer.members}
 
     def priority(dataflow: BlockDataflow) -> tuple[int, int, int]:
         weights = sum(

@@ -45,6 +45,12 @@ def find_conditions(functions: Iterable[FunctionType]) -> dict[object, set[objec
     return dict(found)
 
 
+def has_branches(module: nn.Module) -> bool:
+    """Whether the user's code in a module or its submodules has more than one path."""
+    functions = (function for each in module.modules() for function in user_functions(each))
+    return any(bytecode.has_branch(code) for f in functions for code in closures.code_objects(f))
+
+
 def check_node_hooks(modules: dict[str, nn.Module], block: TPBlock) -> None:
     """Raise if the block's code hooks a node of autograd's graph, which no trace shows."""
     for function in (f for m in modules[block.owner].modules() for f in user_functions(m)):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backendmap._compat import bytecode
 from backendmap.model import module_state, traversal
 
 
@@ -21,37 +22,49 @@ def patch_encoders(model: nn.Module) -> None:
         is_nested = isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor
         if is_nested and any(ref.is_tp_sharded for ref in traversal.parameter_refs(module)):
             module_state.patch_attr(module, "use_nested_tensor", False)
-            # A subclass's forward pass may do anything around torch's.
-            if type(module).forward is nn.TransformerEncoder.forward:
+            if _runs_torchs_forward(type(module)):
                 module_state.wrap_method(module, "forward", partial(_forward, module))
 
 
-def _forward(
-    encoder: Any,
-    forward: Callable[..., Tensor],
-    /,
-    src: Tensor,
-    mask: Tensor | None = None,
-    src_key_padding_mask: Tensor | None = None,
-    is_causal: bool | None = None,
-) -> Tensor:
-    arguments = src, mask, src_key_padding_mask, is_causal
-    if src_key_padding_mask is None or mask is not None or not _would_nest(encoder, src):
-        return forward(*arguments)
-    with module_state.replaced_attrs(encoder, {"norm": None}):
-        output = forward(*arguments)
-    is_padding = src_key_padding_mask.bool()
-    if encoder.mask_check:
-        is_padding = is_padding & (is_padding[:, 1:] >= is_padding[:, :-1]).all()
-    output = output.masked_fill(is_padding[..., None], 0)
-    return output if encoder.norm is None else encoder.norm(output)
+def _runs_torchs_forward(cls: type) -> bool:
+    """Whether a class keeps or calls ``forward``. One that runs the layers itself nests nothing."""
+    return any(
+        method is nn.TransformerEncoder.forward or "forward" in code.co_names
+        for method, code in bytecode.forward_code_objects(cls)
+    )
 
 
-def _would_nest(encoder: Any, src: Tensor) -> bool:
-    first = encoder.layers[0]
-    if first.training or src.dim() != 3 or torch.compiler.is_compiling():
-        return False
-    if torch.is_autocast_enabled() or not torch.backends.mha.get_fastpath_enabled():
+def _forward(encoder: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    first, last = encoder.layers[0], encoder.layers[-1]
+    if first.training or torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    sources: list[Tensor] = []
+
+    def zero_padding(_: nn.Module, __: Any, masks: dict[str, Any], output: Any) -> Any:
+        padding = masks.get("src_key_padding_mask")
+        if padding is None or masks.get("src_mask") is not None:
+            return output
+        if not (sources and _would_nest(first, sources[-1])):
+            return output
+        is_padding = padding.bool()
+        if encoder.mask_check:
+            is_padding = is_padding & (is_padding[:, 1:] >= is_padding[:, :-1]).all()
+        return output.masked_fill(is_padding[..., None], 0)
+
+    # On the layers, since a subclass may take other arguments, and do more around torch's code.
+    with (
+        first.register_forward_pre_hook(lambda _, inputs: sources.extend(inputs[:1])),
+        last.register_forward_hook(zero_padding, with_kwargs=True),
+    ):
+        return forward(*args, **kwargs)
+
+
+def _would_nest(first: nn.Module, src: Tensor) -> bool:
+    if (
+        src.dim() != 3
+        or torch.is_autocast_enabled()
+        or not torch.backends.mha.get_fastpath_enabled()
+    ):
         return False
     needs_grad = src.requires_grad or any(each.requires_grad for each in first.parameters())
     return not (needs_grad and torch.is_grad_enabled())
