@@ -149,6 +149,33 @@ def test_a_transformer_trains_evaluates_and_converts_back(layout, tmp_path):
         assert_close(bm.convert(model, to="hf")(ids), plain(ids), rtol=0, atol=1e-12)
 
 
+class Pooling(nn.TransformerEncoder):
+    def forward(self, x, padding):
+        return super().forward(x * 2, src_key_padding_mask=padding).mean(1)
+
+
+class Looping(nn.TransformerEncoder):
+    def forward(self, x, padding):
+        for layer in self.layers:
+            x = layer(x, src_key_padding_mask=padding)
+        return x.mean(1)
+
+
+@pytest.mark.thorough
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("cls", [Pooling, Looping])
+def test_a_subclass_of_the_encoder_has_zeros_only_where_torch_leaves_them(cls):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(12, 4, 7, batch_first=True)
+    plain = randomized(cls(layer, 2, nn.LayerNorm(12))).eval()
+    inputs = {"x": values(3, 5, 12), "padding": (IDS % 5 > IDS // 5 + 1).to(bm.device())}
+    model = parallelize(copy.deepcopy(plain), tp=2, example_inputs=inputs)
+    assert model.layers[0].self_attn.in_proj_weight.numel() < 3 * 12 * 12
+    with torch.no_grad():
+        assert_close(model(**inputs), plain(**inputs))
+    assert_close(model(**inputs), plain(**inputs))
+
+
 @on_layouts("tp", backends=["hf"])
 def test_a_transformer_trains_with_sequence_and_loss_parallelism(layout):
     plain, options = Translator(), {"sequence_parallel": True, "loss_parallel": True}

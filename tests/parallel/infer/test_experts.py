@@ -218,6 +218,33 @@ class Counting(Fused):
         return y
 
 
+class LimitedByAttribute(Fused):
+    def __init__(self):
+        super().__init__()
+        self.capacity = 100
+
+    def finish(self, y):
+        return y * (torch.arange(len(y)) < self.capacity)[:, None]
+
+
+class CountingInPython(Fused):
+    def __init__(self):
+        super().__init__()
+        self.served = []
+
+    def finish(self, y):
+        self.served.append(len(y))
+        return y
+
+
+class CountingMember(MLP):
+    served = 0
+
+    def forward(self, x):
+        self.served += len(x) * self.training
+        return super().forward(x)
+
+
 class Stacked(nn.Module):
     def __init__(self):
         super().__init__()
@@ -236,6 +263,9 @@ class Stacked(nn.Module):
         ((Loop,), ["members"]),
         ((Routed, Limited), [None]),
         ((Routed, Counting), [None]),
+        ((Routed, LimitedByAttribute), [None]),
+        ((Routed, CountingInPython), [None]),
+        ((Loop, EXPERTS, CountingMember), [None]),
         ((Einsum,), [None]),
         ((Stacked,), []),
     ],
@@ -244,6 +274,19 @@ def test_only_experts_that_treat_each_token_alone_have_a_call(layer, forms):
     found = find_experts(mixture(*layer, depth=1).to("meta"), {"ids": torch.ones(2, 3).long()})
     assert [each.call and each.call.form for each in found] == forms
     assert all(each.count == EXPERTS for each in found)
+
+
+class Positioned(MLP):
+    def __init__(self):
+        super().__init__()
+        self.positions, self.registers = (nn.Parameter(torch.zeros(1, n, WIDTH)) for n in (4, 2))
+
+    def forward(self, x):
+        return super().forward(torch.cat([self.registers, x + self.positions], 1))
+
+
+def test_learned_positions_are_not_taken_for_experts():
+    assert not infer_plan(Positioned(), {"x": torch.randn(1, 4, WIDTH)}).replicated
 
 
 @pytest.mark.thorough
