@@ -27,6 +27,17 @@ def output_shape(node: Any, index: int) -> list[int]:
     return list(node._input_metadata[index].shape)
 
 
+def node_hooks(node: Any) -> list[Any]:
+    """Return the Python hooks of ``register_prehook`` and ``register_hook`` on a node."""
+    hooks = []
+    for register in (node.register_prehook, node.register_hook):
+        # Only a handle leads to the table that a node's hooks share.
+        with register(lambda *_: None) as handle:
+            table = handle.hooks_dict_ref()
+        hooks += table.values()
+    return hooks
+
+
 def will_accumulate(node: Any) -> bool:
     """Whether the running backward pass writes to the ``.grad`` of this leaf's node."""
     try:

@@ -44,7 +44,8 @@ def _gathered(value: torch.Tensor) -> torch.Tensor:
 
 
 def _call_map(fwd: LinearMap, value: torch.Tensor) -> torch.Tensor:
-    return fwd(value if isinstance(fwd, LazyMap) else _gathered(value))
+    needs_all = isinstance(value, LazyTensor) and not isinstance(fwd, LazyMap)
+    return fwd(_gathered(value) if needs_all else value)
 
 
 class _LinearMap(torch.autograd.Function):

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,11 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap import adapters
+from backendmap.distributed import state
+from backendmap.parallel import parallelize
+from backendmap.parallel.sequence.state import get_sp_state
 from tests.compat.release import FOLDER, install_plugins
+from tests.support.oracle import assert_same_gradients
 from tests.support.processes import ROOT, python
 
 
@@ -76,3 +81,29 @@ def test_every_method_that_a_plugin_overrides_is_still_called(tmp_path):
         print(bm.launch(train, 2, "overriding", "cpu"))
     """
     assert python(code, [*install_plugins(tmp_path), ROOT], fork=True) == str([([], 25)] * 2)
+
+
+def shard_sequence_on_the_plugins_group():
+    from backendmap_overriding.plugin import World
+
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 3)) for _ in range(2)]
+    plain = nn.Sequential(blocks[0], nn.LayerNorm(3), blocks[1]).double()
+    plan, rows = {"*.0": "column", "*.2": "row"}, torch.randn(7, 3, dtype=torch.float64)
+    groups = {("tp",): World(bm.device())}
+    with mock.patch.object(type(state.get_runtime("hf")), "new_groups", return_value=groups):
+        model = parallelize(copy.deepcopy(plain), tp=2, plan=plan, sequence_parallel=True)
+    for each in (model, plain):
+        each(rows).sin().sum().backward()
+    assert_same_gradients(model, plain)
+    return type(bm.parallel_dims(model).group("tp")).__name__, get_sp_state(model).entries[True]
+
+
+@pytest.mark.thorough
+def test_a_group_of_the_release_serves_sequence_parallelism(tmp_path):
+    code = """
+        import backendmap as bm
+        from tests.compat.test_plugins import shard_sequence_on_the_plugins_group as run
+        print(bm.launch(run, 2, "overriding", "cpu")[0])
+    """
+    assert python(code, [*install_plugins(tmp_path), ROOT], fork=True) == str(("World", 1))

@@ -3,22 +3,29 @@
 Each rank leaves in ``.grad`` the gradient from its own tokens, times the number of ranks, and the
 ranks take the mean of all such gradients in one collective as the backward pass ends. A
 mean leaves alone what earlier passes and other uses of the weight have added, and commutes with the
-reductions of data parallelism. A gradient that anything could see before then is summed at once.
+reductions of data parallelism. A gradient that a hook could see before then is summed at once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
 from backendmap._compat import frames
 from backendmap._compat.autograd import get_grad_hooks
 from backendmap._compat.dispatch import no_torch_function_subclass
-from backendmap._compat.graph import current_node, output_shape, will_accumulate
+from backendmap._compat.graph import (
+    CustomNode,
+    current_node,
+    node_hooks,
+    output_shape,
+    will_accumulate,
+)
 from backendmap._compat.nn import hook_module
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import collectives, exec_order
@@ -79,12 +86,14 @@ class SPGradReducer:
         name = type(node).__name__.partition("Backward")[0]
         if name not in _SUMMING or torch.is_grad_enabled() or not self._defers:
             return None
+        if _has_foreign_hook(node_hooks(node)):
+            return None
         self.join()
         refs, paths = self._get_refs(), []
         for edge in node.next_functions:
             if edge[0] is None or torch.Size(output_shape(*edge)).numel() != partial.numel():
                 continue
-            if (leaf := weight_node(edge[0])) is None or not will_accumulate(leaf):
+            if (leaf := _find_direct_weight(edge[0])) is None or not will_accumulate(leaf):
                 return None
             weight = leaf.variable
             paths.append(param_state.get_copied_path(weight) or self._paths.get(id(weight), ""))
@@ -102,8 +111,11 @@ class SPGradReducer:
         return self._refs
 
     def _is_seen_early(self, ref: ParamRef) -> bool:
-        hooks = (hook for table in get_grad_hooks(ref.raw) for hook in (table or {}).values())
-        if any(not hook_module(hook).startswith("backendmap.") for hook in hooks):
+        hooks = [hook for table in get_grad_hooks(ref.raw) for hook in (table or {}).values()]
+        if ref.stored_piece() is None:
+            with torch.inference_mode(False):  # This runs below autograd, and turns that on again.
+                hooks += node_hooks(get_gradient_edge(ref.raw).node)
+        if _has_foreign_hook(hooks):
             return True
         # A plugin may reduce at any time, over any ranks.
         return self._is_sharded_by_backend(ref) and not module_state.is_in_sharded_model(ref.layer)
@@ -135,6 +147,21 @@ class SPGradReducer:
             gradients = [to_local(p, p.grad) for p in params if flags[0] and p.grad is not None]
             for dtype in dict.fromkeys(gradient.dtype for gradient in gradients):
                 _average([g for g in gradients if g.dtype == dtype], self.dims.group("tp"))
+
+
+def _find_direct_weight(node: Any) -> Any:
+    """Return a weight's node, unless the gradient reaches it through one of torch's operations.
+
+    The result of one, such as a view or a cast, may have a hook, and autograd does not show that.
+    """
+    leaf = weight_node(node)
+    while leaf is not None and isinstance(node, CustomNode):
+        node = next(edge[0] for edge in node.next_functions if edge[0] is not None)
+    return leaf if hasattr(node, "variable") else None
+
+
+def _has_foreign_hook(hooks: Iterable[Any]) -> bool:
+    return any(not hook_module(hook).startswith("backendmap.") for hook in hooks)
 
 
 def _average(tensors: list[torch.Tensor], group: Group) -> None:

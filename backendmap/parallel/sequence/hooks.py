@@ -56,7 +56,7 @@ class RootHook:
         if in_backward() or (outer is not None and name != outer and fqn.is_within(name, outer)):
             return None
         self._follow_user_hooks(module)
-        state.running = name
+        state.running, state.calls = name, state.calls + 1
         for each in (state.open_regions, state.entries, state.causes):
             each.clear()
         return containers.map_tensors(with_whole_gradient, (args, kwargs))

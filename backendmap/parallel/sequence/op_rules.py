@@ -71,7 +71,8 @@ def _norm_backward(arguments: Arguments) -> Operands:
 def get_rule(func: Any) -> Rule | None:
     """Return the rule of an operation that may run on shards."""
     name = op_rules.op_name(func)
-    if any(each.is_out for each in op_schema(func).arguments):
+    # How many random numbers rrelu draws depends on the values.
+    if name == "rrelu" or any(each.is_out for each in op_schema(func).arguments):
         return None
     if name in _SOFTMAX_BACKWARDS or name in _NORM_BACKWARDS:
         return _softmax_backward if name in _SOFTMAX_BACKWARDS else _norm_backward
@@ -127,9 +128,9 @@ def run_on_shards(func: Any, args: Any, kwargs: Arguments, caller: FrameType) ->
     if is_accumulating(first):
         return None
     if (partial := _sum_locally(func, args, kwargs, arguments, first)) is not None:
-        return rows.state.grad_reducer.complete(partial, caller)
+        return rows.state.complete_sum(partial, caller)
     operands = list(rule(arguments))
-    token_shape = _find_token_shape(first, operands)
+    token_shape = _find_token_shape(func, first, operands)
     if token_shape is None or not {id(t) for t, _ in lazy} <= {id(t) for t, _ in operands}:
         return None
     written = args[0] if op_schema(func).is_mutable else None
@@ -138,7 +139,8 @@ def run_on_shards(func: Any, args: Any, kwargs: Arguments, caller: FrameType) ->
     if written is not None:
         rows.prepare_write()
     local = dict(_localize(func, operands, token_shape, rows.state))
-    if any(value is None for value in local.values()):
+    # Another operand may have been a view of the same storage, and have gathered it.
+    if not rows.is_sharded or any(value is None for value in local.values()):
         return None
     if torch.Tag.nondeterministic_seeded in func.tags:
         results = _draw_for_all_tokens(func, args, kwargs, first, local[id(first)], token_shape)
@@ -176,15 +178,19 @@ def _call(func: Any, args: Any, kwargs: Arguments, localize: Callable[[Tensor], 
     return func(*map(convert, args), **{name: convert(value) for name, value in kwargs.items()})
 
 
-def _find_token_shape(first: Tensor, operands: list[tuple[Tensor, DimMap]]) -> list[int] | None:
+def _find_token_shape(
+    func: Any, first: Tensor, operands: list[tuple[Tensor, DimMap]]
+) -> list[int] | None:
     """Return the sizes of the result's token dimensions, if they are its leading ones."""
     dims = _count_token_dims(first)
     mapped = next((list(dim_map[:dims]) for each, dim_map in operands if each is first), [])
     if not mapped or (last := mapped[-1]) is None:
         return None
-    if mapped != list(range(last + 1 - dims, last + 1)):
+    # Only broadcasting may put dimensions before them, whose sizes the other operands show.
+    added = last + 1 - dims
+    if mapped != list(range(added, last + 1)) or (added and not _is_pointwise(func)):
         return None
-    return [*[1] * (last + 1 - dims), *first.shape[:dims]]
+    return [*[1] * added, *first.shape[:dims]]
 
 
 def _localize(
@@ -262,8 +268,7 @@ def _wrap_results(
         return wrap(results)
     if op_rules.op_name(func) not in _NORM_BACKWARDS:
         return tuple(map(wrap, results))
-    complete = rows.state.grad_reducer.complete
-    sums = (None if each is None else complete(each, caller) for each in results[1:])
+    sums = (None if each is None else rows.state.complete_sum(each, caller) for each in results[1:])
     return wrap(results[0]), *sums
 
 

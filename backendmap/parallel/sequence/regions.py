@@ -103,6 +103,7 @@ def _reduce_scatter(state: SPState, x: torch.Tensor) -> torch.Tensor:
     state.gathered, tokens = None, _count_tokens(x)
     if tokens < state.group.size:
         return collectives.all_reduce(x, state.group)
+    state.check_exchange()
     counts = storage.element_counts(tokens, x.shape[-1], state.group)
     local = collectives.reduce_scatter_flat(x, counts, state.group)
     return wrap(storage.from_rows(state, local, tokens), x.shape)

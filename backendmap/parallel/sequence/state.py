@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from backendmap.distributed.consensus import CollectiveCall, compare_calls
 from backendmap.model import module_state
 from backendmap.parallel.sequence.grad_sync import SPGradReducer
 
-_READ = CollectiveCall("an operation on an activation that sequence parallelism has sharded")
-_READ_HINT = (
-    "Outside the model's call, the first use of such a tensor gathers it. Use it on every rank, or "
-    "take it from the model's output or with a forward hook, which get it whole."
+_READ = "an operation on an activation that sequence parallelism has sharded"
+_EXCHANGE = "the next collective of a tensor-parallel block"
+_HINT = (
+    "Such an operation needs the tokens of the other ranks. Run it on every rank, or take the "
+    "tensor from the model's output or with a forward hook, which get it whole."
 )
 
 
@@ -26,6 +28,7 @@ class SPState:
     Attributes:
         control: a group of the tensor-parallel ranks, for messages between their hosts.
         running: the name of the outermost module that is being called, if one is.
+        calls: how many outermost calls have begun.
         is_suspended: whether the latest call keeps all tokens on each rank.
         open_regions: the blocks that are between their first column and their row.
         gathered: the shard that has last entered a region, with all ranks' tokens of it.
@@ -37,7 +40,7 @@ class SPState:
         self.grad_reducer = grad_reducer
         self.group, self.control = grad_reducer.dims.group("tp"), grad_reducer.group
         self.running: str | None = None
-        self.is_suspended = False
+        self.calls, self.is_suspended = 0, False
         self.open_regions: set[object] = set()
         self.gathered: tuple[torch.Tensor, torch.Tensor] | None = None
         self.entries: Counter[bool] = Counter()
@@ -60,11 +63,26 @@ class SPState:
         is_allowed = self.is_running and not (self.is_suspended or self.open_regions)
         return is_allowed and tokens >= self.group.size
 
-    def check_gather(self, cause: str) -> None:
-        """Collective outside the model's passes, where a rank may have come here alone."""
+    def check_gather(self, cause: str, elements: int) -> None:
+        """Collective: call it before an operation gathers an activation."""
         self.causes[cause] += 1
-        if not self.is_running:
-            compare_calls([self.control], _READ, _READ_HINT, order_hint=_READ_HINT)
+        self._compare(_READ, ("gather", elements))
+
+    def check_exchange(self) -> None:
+        """Collective: call it before a region's all-gather or reduce-scatter."""
+        self._compare(_EXCHANGE)
+
+    def complete_sum(self, partial: torch.Tensor, caller: FrameType) -> torch.Tensor:
+        """Collective: return a sum over all tokens, given that over this rank's."""
+        self._compare(_READ, ("sum", partial.numel()))
+        return self.grad_reducer.complete(partial, caller)
+
+    def _compare(self, action: str, must_match: object = None) -> None:
+        # A rank may have come here alone. Within the passes, the hosts check that ever more rarely.
+        if not self.is_running or self.calls.bit_count() == 1:
+            compare_calls(
+                [self.control], CollectiveCall(action, must_match), _HINT, order_hint=_HINT
+            )
 
 
 def get_sp_state(module: nn.Module) -> SPState | None:

@@ -73,6 +73,10 @@ class TokenStorage:
 
     def all_gather(self) -> torch.Tensor:
         """Collective: return all rows, flattened. A block's columns share one all-gather."""
+        self.state.check_exchange()
+        return self._all_gather()
+
+    def _all_gather(self) -> torch.Tensor:
         local, state = self.local, self.state
         assert local is not None
         counts = element_counts(self.tokens, self.width, state.group)
@@ -89,8 +93,8 @@ class TokenStorage:
     def materialize(self, cause: str) -> None:
         """Collective the first time: fill the views' storage, after which they are ordinary."""
         if self.local is not None:
-            self.state.check_gather(cause)
-            full, memory = self.all_gather(), self.memory.untyped_storage()
+            self.state.check_gather(cause, self.tokens * self.width)
+            full, memory = self._all_gather(), self.memory.untyped_storage()
             memory.resize_(full.nbytes)
             full.new_empty(0).set_(memory).copy_(full)
             self.local = None

@@ -57,8 +57,21 @@ class TokenShardedTensor(autograd.LazyTensor):
     numpy = _on_full_tensor("numpy")
     data_ptr = _on_full_tensor("data_ptr")
     __dlpack__ = _on_full_tensor("__dlpack__")
-    __format__ = _on_full_tensor("__format__")
     __reduce_ex__ = _on_full_tensor("__reduce_ex__")
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # torch replaces the storage without an operation, so neither tensor may keep a shard.
+        for tensor in (self, value):
+            materialize(tensor, "an assignment to .data")
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) if self.dim() else format(self.item(), spec)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         if self._rows.local is None:

@@ -27,7 +27,6 @@ from backendmap.model import adapter_state, module_state
 from backendmap.model.integration import get_integrations
 from backendmap.model.sharded_param import own_call
 from backendmap.parallel.sequence import regions
-from backendmap.parallel.sequence.state import get_sp_state
 from backendmap.parallel.sequence.tensor import is_sharded, with_whole_gradient
 
 if TYPE_CHECKING:
@@ -117,7 +116,7 @@ class ParallelStyle:
         self.group = sharded.dims.group("tp")
         self._path, self._transposed = sharded.path, sharded.transposed
         self._partition, self._region = sharded.partition, sharded.region
-        self._is_chained = sharded.is_chained
+        self._is_chained, self._attached = sharded.is_chained, module_state.ensure_state(self.layer)
         self._rank, self._has_cp = self.group.rank, sharded.dims.size("cp") > 1
         custom_ops.register_group(self.group, self._partition)
 
@@ -204,6 +203,11 @@ class ParallelStyle:
         """
         return autograd.scatter_to_tp_region(x, self._partition, -1, self.group)
 
+    def _reduce_tokens(self, x: torch.Tensor) -> torch.Tensor:
+        if self._attached.sequence is None:
+            return self.reduce_from_region(x)
+        return regions.reduce_tokens(x, self.layer)
+
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         # The one argument has another name in each class of layer.
         (x,) = (*args, *kwargs.values())
@@ -214,7 +218,7 @@ class ParallelStyle:
 
     def _can_be_traced(self) -> bool:
         is_simple = not self._has_cp and (self._region is None or self._region.can_be_traced())
-        return is_simple and get_sp_state(self.layer) is None and custom_ops.can_trace(self.group)
+        return is_simple and self._attached.sequence is None and custom_ops.can_trace(self.group)
 
     def _run(self, x: torch.Tensor) -> torch.Tensor:
         output = self.forward(x)
@@ -228,7 +232,7 @@ class ParallelStyle:
     @dynamo_disable
     def _run_untraced(self, x: torch.Tensor) -> torch.Tensor:
         with own_call(self.layer):
-            if self._takes_token_shards or get_sp_state(self.layer) is None:
+            if self._takes_token_shards or self._attached.sequence is None:
                 return self._run(x)
             output = self._run(regions.full_tensor(x))
         # A style may have collectives of its own, which expect the gradient of all tokens.
@@ -352,7 +356,7 @@ class RowwiseParallel(_LinearStyle):
                     "plan was not made for; pass example_inputs that take it."
                 )
             x = self.scatter_to_region(x)
-        total = regions.reduce_tokens(self._linear(x, weight), self.layer)
+        total = self._reduce_tokens(self._linear(x, weight))
         return total if bias is None else total + bias.to(total.dtype)
 
     @classmethod
@@ -378,7 +382,7 @@ class VocabParallelEmbedding(ParallelStyle):
         # An id outside the vocabulary stays out of range, so that every rank raises.
         remote = ((ids < 0) & (x >= 0)) | ((x >= rows.stop) & (x < self._partition.size))
         found = type(self.layer).forward(self.layer, ids.masked_fill_(remote, 0))
-        return regions.reduce_tokens(found.masked_fill(remote.unsqueeze(-1), 0), self.layer)
+        return self._reduce_tokens(found.masked_fill(remote.unsqueeze(-1), 0))
 
     @classmethod
     def traffic(cls, shape: tuple[int, int]) -> tuple[int, int]:

@@ -20,7 +20,6 @@ from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.rng import RNGTracker
 from backendmap.model import adapter_state, module_state, signature
 from backendmap.model.shard_info import unmarked
-from backendmap.parallel.sequence.state import get_sp_state
 from backendmap.parallel.sequence.tensor import is_sharded
 from backendmap.parallel.tensor import attr_patch, rng_usage
 from backendmap.parallel.tensor.bound_plan import TPBlock
@@ -42,7 +41,7 @@ class TPRegion:
         self.is_open = self._called = self._params_wrapped = self._grad_was_enabled = False
         self._name = fqn.display_name(block.owner)
         # Before the group, so that pickling raises the error that says what to do instead.
-        self._dims, self._owner = dims, owner
+        self._dims, self._attached = dims, module_state.ensure_state(owner)
         self._group, self._rng_tracker, self._rng_forked = dims.group("tp"), rng_tracker, False
         self._entered: list[tuple[torch.Tensor, int, torch.Tensor]] = []
         self._train_mode_modules = [
@@ -97,7 +96,7 @@ class TPRegion:
         return self._called or self.is_open or in_backward()
 
     def has_sequence_parallel(self) -> bool:
-        return get_sp_state(self._owner) is not None
+        return self._attached.sequence is not None
 
     def can_be_traced(self) -> bool:
         """Whether the block needs only its autograd collectives, so a compiler can skip `open`."""
@@ -118,7 +117,8 @@ class TPRegion:
         if not self.is_open:
             self.is_open, self._grad_was_enabled = True, torch.is_grad_enabled()
             self._rng_forked = any(module.training for module in self._train_mode_modules)
-        self._stop_token_shards()
+        if self._attached.sequence is not None:
+            self._stop_token_shards()
         if self._rng_forked:
             self._rng_tracker.open(self, device)
         if self._reshapes is not None:
@@ -126,7 +126,7 @@ class TPRegion:
 
     def _stop_token_shards(self, *_: object) -> None:
         """Have sequence parallelism gather for each operation, until the region closes."""
-        if (sp_state := get_sp_state(self._owner)) is not None:
+        if (sp_state := self._attached.sequence) is not None:
             sp_state.open_regions.add(self)
 
     def _open_uncalled(self) -> None:
@@ -158,7 +158,7 @@ class TPRegion:
 
     def close(self) -> None:
         """End the region, and restore the RNG state that the ranks share."""
-        if (sp_state := get_sp_state(self._owner)) is not None:
+        if (sp_state := self._attached.sequence) is not None:
             sp_state.open_regions.discard(self)
         if self.is_open:
             self.is_open = False
@@ -171,7 +171,7 @@ class TPRegion:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Run code that is the same on all ranks, so that it may stay on a sequence's shards."""
-        sp_state = get_sp_state(self._owner)
+        sp_state = self._attached.sequence
         open_regions = set() if sp_state is None else sp_state.open_regions
         was_open = open_regions & {self}
         open_regions -= was_open
@@ -196,7 +196,7 @@ class TPRegion:
 
         Column layers with the same input share one all-reduce of its gradient.
         """
-        if (sp_state := get_sp_state(self._owner)) is not None:
+        if (sp_state := self._attached.sequence) is not None:
             sp_state.entries[is_sharded(full)] += 1
         if not (full.requires_grad and torch.is_grad_enabled()):
             is_lazy = isinstance(full, autograd.LazyTensor)

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -106,6 +107,39 @@ def hook_sums_gradient(net, h):
     return h
 
 
+def clip(gradient):
+    return gradient.clamp(-0.01, 0.01)
+
+
+def hook_on_a_view(net, h):
+    result = h * (view := net.scale[None])
+    if result.requires_grad:
+        view.register_hook(clip)
+    return result
+
+
+def hook_on_a_node(net, h):
+    h = h * net.scale
+    if h.requires_grad:
+        h.grad_fn.register_hook(lambda gradients, _: tuple(map(clip, gradients)))
+    return h
+
+
+def write_from_first_token(net, h):
+    h[..., :2] += h[:, :1, 2:]
+    return h
+
+
+def assign_data(net, h):
+    h.data = h.data.round()
+    return h
+
+
+def square(net, h):
+    scores = h.flatten(0, 1) @ net.per_token.flatten(0, 1).T
+    return (scores @ scores)[:, :WIDTH].reshape_as(h)
+
+
 def write_after_entry(net, h):
     with torch.no_grad():
         before = net.second(h)
@@ -134,6 +168,9 @@ TOKENWISE = {
     "router": route,
     "custom function": lambda net, h: Scale.apply(h, net.scale),
     "a hook on the gradient": hook_sums_gradient,
+    "a hook on a view of a weight": hook_on_a_view,
+    "a hook on a node": hook_on_a_node,
+    "a stack of features": lambda net, h: torch.stack([h, h.sin()], -1).sum(-1),
     "a sum over all tokens": lambda net, h: h - h.sum((0, 1)) * net.scale,
     "checkpoint": lambda net, h: checkpoint(net.norm, h, use_reentrant=False),
     "reentrant checkpoint": reentrant,
@@ -150,6 +187,11 @@ MIXING = {
     "attention": lambda net, h: functional.scaled_dot_product_attention(h, h, h),
     "sequence first": lambda net, h: net.norm(h.transpose(0, 1)),
     "a write to one token": write_first_token,
+    "a write from one token": write_from_first_token,
+    "an assignment to data": assign_data,
+    "a stack before the tokens": lambda net, h: torch.stack([h, h.sin()]).sum(0),
+    "a matrix times itself": square,
+    "random slopes": lambda net, h: functional.rrelu(h, training=True),
     "a write to a whole tensor": lambda net, h: net.per_token.clone().add_(h),
     "a change of shape in place": lambda net, h: h.transpose_(0, 1),
     "a number": lambda net, h: h * h.max().item() + h.tolist()[2][4][0],
@@ -240,6 +282,61 @@ def test_hooks_on_one_rank_alone_see_whole_tensors():
     assert_passes_alike(model, plain)
     assert len(logs[0]) == 4 * bm.rank()
     assert_close(*logs)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("where", ["node", "parameter"])
+def test_a_step_in_the_backward_pass_gets_the_gradient_of_all_tokens(where):
+    def step(weight, *_):
+        weight.data -= 0.1 * weight.grad.sign()
+        weight.grad = None
+
+    results = []
+    for net in pair():
+        weights = net.norm.weight, net.norm.bias, net.first.down.bias
+        nodes = [torch.autograd.graph.get_gradient_edge(weight).node for weight in weights]
+        for weight, node in zip(weights, nodes, strict=True):
+            if where == "node":
+                node.register_hook(partial(step, weight))
+            else:
+                weight.register_post_accumulate_grad_hook(step)
+        for _ in range(2):
+            net(inputs()).sin().sum().backward()
+        results.append(weights)
+    assert_close(*results)
+
+
+@on_ranks("hf", 2)
+def test_a_backward_pass_that_raises_can_be_repeated():
+    def fail(_):
+        raise MemoryError
+
+    for net in (models := pair()):
+        x = inputs().requires_grad_()
+        loss = net(x).sin().sum()
+        with x.register_hook(fail), pytest.raises(MemoryError):
+            loss.backward(retain_graph=True)
+        loss.backward()
+    assert_same_gradients(*models)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("use", [torch.sum, torch.std, "gradient"])
+def test_a_use_on_one_rank_alone_raises_on_all_and_printing_does_not(use):
+    def between(net, h):
+        if bm.rank() == 0:
+            assert "shape=(3, 5, 4)" in f"{h}"
+            h.register_hook(
+                lambda gradient: gradient.std() * gradient
+            ) if use == "gradient" else use(h)
+        return h
+
+    model, plain = pair()
+    model.between = between
+    with pytest.raises(ValueError, match=r"sequence parallelism has sharded.*Run it on every rank"):
+        model(inputs()).sum().backward()
+    model.between = plain.between
+    assert_passes_alike(model, plain)
 
 
 @on_ranks("hf", 2)

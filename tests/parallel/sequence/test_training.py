@@ -150,6 +150,30 @@ def test_a_replica_with_too_few_tokens_to_shard_gets_the_sum_of_the_other(layout
     assert_steps_alike(model, plain, loss)
 
 
+@on_ranks("template", 4)
+@thorough
+def test_a_plugin_that_shards_the_replicas_trains_as_one_process():
+    plain = llama()
+    model = sharded(plain, tp=2, dp=2)
+    optimizers = (
+        bm.optimizer(model, torch.optim.SGD, lr=0.1),
+        torch.optim.SGD(plain.parameters(), 0.1),
+    )
+    assert_steps_alike(model, plain, optimizers=optimizers)
+
+
+@on_layouts("tp", {"tp": 2, "dp": 2})
+@thorough
+def test_gradients_accumulate_over_passes_beside_a_hook(layout):
+    plain = llama()
+    model = sharded(plain, **layout)
+    for each in (model, plain):
+        each.model.layers[0].input_layernorm.weight.register_hook(lambda gradient: 2 * gradient)
+    for step in range(3):
+        habits.backward_alike(model, plain, step)
+    assert_steps_alike(model, plain)
+
+
 @on_layouts("tp", {"tp": 2, "dp": 2})
 @thorough
 def test_a_copy_trains_alone_and_a_converted_model_is_plain(layout):
