@@ -142,6 +142,7 @@ def run_on_shards(func: Any, args: Any, kwargs: Arguments, caller: FrameType) ->
     # Another operand may have been a view of the same storage, and have gathered it.
     if not rows.is_sharded or any(value is None for value in local.values()):
         return None
+    rows.state.check_operands(func.overloadpacket, [t for t in tensors if not _get_rows(t)])
     if torch.Tag.nondeterministic_seeded in func.tags:
         results = _draw_for_all_tokens(func, args, kwargs, first, local[id(first)], token_shape)
     else:

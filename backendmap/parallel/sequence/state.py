@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from backendmap._compat.autograd import in_backward
+from backendmap.distributed import collectives
 from backendmap.distributed.consensus import CollectiveCall, compare_calls
 from backendmap.model import module_state
+from backendmap.parallel import digests
 from backendmap.parallel.sequence.grad_sync import SPGradReducer
 
 _READ = "an operation on an activation that sequence parallelism has sharded"
@@ -76,6 +78,21 @@ class SPState:
         """Collective: return a sum over all tokens, given that over this rank's."""
         self._compare(_READ, ("sum", partial.numel()))
         return self.grad_reducer.complete(partial, caller)
+
+    def check_operands(self, operation: object, whole: list[torch.Tensor]) -> None:
+        """Collective in the first call: raise if an operation's whole operands differ by rank."""
+        if self.calls != 1 or not whole or in_backward():
+            return
+        self._compare(_READ, str(operation))
+        digest, group = digests.input_digest([("", whole)]), self.control
+        sent = torch.tensor(digest, dtype=torch.float64, device=group.device)
+        first, *others = collectives.all_gather_uneven(sent, [len(sent)] * group.size, group)
+        if not all(digests.digests_match(first.tolist(), other.tolist()) for other in others):
+            raise ValueError(
+                f"Between tensor-parallel blocks, {operation} mixes an activation with values that "
+                "differ between the ranks, but under sequence_parallel each rank computes its "
+                "tokens for all. Make the values the same, or put a forward hook on that module."
+            )
 
     def _compare(self, action: str, must_match: object = None) -> None:
         # A rank may have come here alone. Within the passes, the hosts check that ever more rarely.

@@ -340,6 +340,22 @@ def test_a_use_on_one_rank_alone_raises_on_all_and_printing_does_not(use):
 
 
 @on_ranks("hf", 2)
+def test_a_layer_that_is_sharded_by_hand_raises_unless_it_has_a_hook():
+    def forward(h):
+        own = slice(2 * bm.rank(), 2 * bm.rank() + 2)
+        partial_sum = functional.linear(h[..., own], model.linear.weight[:, own])
+        return SumOutput.apply(partial_sum, bm.parallel_dims(model).group("tp")) + model.linear.bias
+
+    model, plain = pair()
+    model.between = plain.between = lambda net, h: net.linear(h)
+    model.linear.forward = forward
+    with pytest.raises(ValueError, match="mm mixes an activation with values that differ"):
+        model(inputs())
+    model.linear.register_forward_hook(lambda *_: None)
+    assert_close(model(inputs()), plain(inputs()))
+
+
+@on_ranks("hf", 2)
 def test_a_backward_hook_turns_the_option_off_and_says_so():
     (model, plain), logs = pair(), ([], [])
     for net, log in zip((model, plain), logs, strict=True) if bm.rank() == 0 else ():
