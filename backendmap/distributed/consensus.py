@@ -19,6 +19,7 @@ from backendmap.layout.errors import LayoutError
 
 _MESSAGE_BYTES = 2000
 _NO_RANK = 1 << 40
+_SAMPLES = 64
 _RELAYED_ERRORS = (
     *(CheckpointError, KeyError, LayoutError, NotImplementedError, TypeError, ValueError),
     *(FileExistsError, FileNotFoundError, NotADirectoryError, OSError, PermissionError),
@@ -133,6 +134,13 @@ def tensor_checksum(tensor: torch.Tensor) -> tuple[object, ...]:
     # torch has no buffer protocol, and numpy is not a dependency.
     memory = (ctypes.c_char * data.numel()).from_address(data.data_ptr())
     return tuple(tensor.shape), tensor.dtype, zlib.crc32(memory)
+
+
+def sample_checksum(tensors: Iterable[torch.Tensor]) -> int:
+    """Return a checksum of a few elements of each tensor that has values."""
+    flat = (tensor.detach().flatten() for tensor in tensors if not tensor.is_meta)
+    samples = [as_bytes(each[:: len(each) // _SAMPLES + 1]) for each in flat if len(each)]
+    return hash_repr(samples and tensor_checksum(torch.cat(samples)))
 
 
 def all_reduce_max(groups: list[Group], values: list[int]) -> list[int]:

@@ -80,6 +80,10 @@ class Handshake:
         self._count += 1
         return [message[2:] for message in received]
 
+    def any(self, flag: bool) -> bool:
+        """Collective, in a layer that all ranks have reached: return whether any has the flag."""
+        return any(message[0] for message in self._send([[flag]] * self.group.size))
+
     def raise_on_all(self, error: Exception | None) -> NoReturn:
         """Collective over the group, in which some rank has an error: raise it on all ranks."""
         if self._units and self._units[0].model is not None:

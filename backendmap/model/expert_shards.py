@@ -1,4 +1,4 @@
-"""The tensors of experts, whose partition is over the axis "ep". Nothing here communicates."""
+"""The tensors of experts, whose partition is over the axis "ep"."""
 
 from __future__ import annotations
 
@@ -8,11 +8,15 @@ import torch
 from torch import nn
 
 from backendmap._compat.autograd import get_grad_hooks, requiring_grad
+from backendmap._compat.dispatch import no_torch_function_subclass
+from backendmap.distributed import collectives
+from backendmap.distributed.consensus import sample_checksum
+from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.parallel_dims import EXPERT_DP, ParallelDims
 from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
-from backendmap.model.storage import ParamRef
+from backendmap.model.storage import ParamRef, to_local
 
 _RUNS_EXPERTS, _IS_MEMBER = "_backendmap_runs_experts", "_backendmap_is_expert"
 
@@ -89,6 +93,32 @@ def gradient_scale(dims: ParallelDims) -> float:
 def is_whole_on_replicas(ref: ParamRef) -> bool:
     """Whether the tensor belongs to experts, and no backend has sharded this rank's further."""
     return ref._is_ep_sharded and ref.backend_and_piece(tp_local=True)[1] is None
+
+
+def compare_copies(model: nn.Module) -> ValueError | None:
+    """Collective: return an error, on all ranks, if samples of two copies of an expert differ."""
+    refs = [ref for ref in traversal.parameter_refs(model) if ref._is_ep_sharded]
+    dims = module_state.get_dims(refs[0].layer) if refs else None
+    if dims is None or dims.size(EXPERT_DP) == 1:
+        return None
+    whole: list[torch.Tensor] = []
+    sharded: list[torch.Tensor] = []
+    with no_torch_function_subclass():
+        for ref in refs:
+            stored = ref.piece().tensor
+            (whole if is_whole_on_replicas(ref) else sharded).append(to_local(stored, stored))
+        sent = torch.tensor([sample_checksum(whole), sample_checksum(sharded)], device="cpu")
+    group, ep = world_control_group(), dims.size("ep")
+    rows = collectives.all_gather_flat(sent, [2] * group.size, group).view(-1, 2).tolist()
+    for rank, row in enumerate(rows):
+        for column, step in enumerate([ep, ep * dims._count_expert_shards()]):
+            if row[column] != rows[rank % step][column]:
+                return ValueError(
+                    f"Ranks {rank % step} and {rank} hold copies of the same experts, but their "
+                    "weights differ. Set weights before parallelize(), or alike on all ranks, as "
+                    "with load_full_state_dict()."
+                )
+    return None
 
 
 def scale_gradients(param: torch.Tensor, dims: ParallelDims) -> None:

@@ -47,9 +47,9 @@ def shard_model(
     if units and root is not None and root.handshake is not None:
         units = root.handshake.add_units(units)
     hooked = grad_hooks.restore_hooks(known, recorded, has_units=bool(units))
-    experts = expert_grads.install_reducer(model)
+    expert_grads.install_reducer(model)
     if units or hooked:
-        ShardedModel(model, units, hooked, experts)
+        ShardedModel(model, units, hooked)
     if units:
         ModelCopier(model, units, partial(shard_model, runtime, shard, {}))
     sharded_param.mark_tp_shards(refs)

@@ -24,17 +24,23 @@ from backendmap.optim.grad_hooks import HookedShard
 _keys = count(-1, -1)
 
 
-def install_reducer(model: nn.Module) -> ExpertGradReducer | None:
+def install_reducer(model: nn.Module) -> None:
     """Hook an `ExpertGradReducer` into the model's layers of experts, if ``ep`` has placed any."""
     layers = expert_shards.find_expert_layers(model)
     dims = module_state.get_dims(layers[0]) if layers else None
     if dims is None:
-        return None
+        return
     reducer = ExpertGradReducer(dims)
     for layer in layers:
         hook = layer.register_forward_hook(reducer.after_call)
         module_state.track(layer, reducer, hook, owner=CONVERSION)
-    return reducer
+
+
+def find_reducer(model: nn.Module) -> ExpertGradReducer | None:
+    """Return what `install_reducer` has hooked into the model."""
+    states = map(module_state.ensure_state, expert_shards.find_expert_layers(model))
+    entries = (entry for state in states for entry in state.undo_log.get(CONVERSION, ()))
+    return next((entry for entry in entries if isinstance(entry, ExpertGradReducer)), None)
 
 
 class ExpertGradReducer:
@@ -42,6 +48,10 @@ class ExpertGradReducer:
 
     As each backward pass ends, an expert that got a gradient on any rank has one on all, which is
     empty where the expert lives elsewhere. So the ranks clip, step and save the same parameters.
+
+    Attributes:
+        model: what joins each pass with it, if anything does. That then finishes ``hooked``.
+        hooked: in a pass, the hooks that were registered on the experts after they were placed.
     """
 
     units: Sequence[exec_order.ShardedUnit] = ()
@@ -53,7 +63,8 @@ class ExpertGradReducer:
         self._replicas, self._buckets = Replicas(groups, (self.group,)), GradBuckets()
         # For each layer that was called, all of its parameters, and those that are reduced here.
         self._layers: dict[nn.Module, tuple[list[nn.Parameter], list[ParamRef]]] = {}
-        self._hooked: list[HookedShard] = []
+        self.model: exec_order.Participant | None = None
+        self.hooked: list[HookedShard] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ExpertGradReducer, (self._dims,)  # A copy finds its layers as they are called.
@@ -72,17 +83,17 @@ class ExpertGradReducer:
                     tensor.register_hook(self._join_backward)
 
     def _join_backward(self, _: object) -> None:
-        exec_order.join_backward(self)
+        exec_order.join_backward(self.model or self)
 
     def start_backward(self) -> None:
         """Called before the first gradient of a backward pass reaches an expert."""
         with no_torch_function_subclass():
             refs = (ref for layer in self._layers for ref in self._find_params(layer))
             trained = [ref for ref in refs if ref.raw.requires_grad]
-            self._hooked = list(filter(None, (HookedShard.find(r, r.raw) for r in trained)))
+            self.hooked = list(filter(None, (HookedShard.find(r, r.raw) for r in trained)))
         self._buckets.reset()
         self._buckets.watch([ref.raw for ref in trained], self._replicas)
-        for hooked in self._hooked:
+        for hooked in self.hooked:
             hooked.start_backward()
 
     def take_turn(self, turn: int) -> None:
@@ -92,13 +103,13 @@ class ExpertGradReducer:
     def finish_backward(self) -> None:
         """Collective: average the gradients over the replicas, and run the user's hooks."""
         self._buckets.finish()
-        for hooked in reversed(self._hooked):
+        for hooked in () if self.model else reversed(self.hooked):
             hooked.finish_backward()
 
     def abandon_backward(self) -> None:
         """Forget a backward pass that has raised."""
         self._buckets.reset()
-        for hooked in self._hooked:
+        for hooked in self.hooked:
             hooked.abandon_backward()
 
     def _find_params(self, layer: nn.Module) -> list[ParamRef]:

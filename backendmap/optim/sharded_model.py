@@ -16,29 +16,22 @@ from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.nn import CALL_METHOD
 from backendmap.distributed import exec_order, state
-from backendmap.distributed.consensus import (
-    CollectiveCall,
-    compare_calls,
-    hash_repr,
-    tensor_checksum,
-)
+from backendmap.distributed.consensus import CollectiveCall, compare_calls, sample_checksum
 from backendmap.distributed.device_mesh import get_group, world_control_group
 from backendmap.distributed.exec_order import ShardedUnit
 from backendmap.distributed.late_checks import LateChecks
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.distributed.process_group import Group, as_bytes
-from backendmap.model import module_state, signature, traversal
+from backendmap.distributed.process_group import Group
+from backendmap.model import expert_shards, module_state, signature, traversal
 from backendmap.model.module_state import CONVERSION, SHARDING
 from backendmap.model.shard_info import Form, Marked, ShardInfo, mark
 from backendmap.model.sharded_grad import ShardedGrad
 from backendmap.model.storage import ParamRef, to_local
-from backendmap.optim import user_optimizers
-from backendmap.optim.expert_grads import ExpertGradReducer
+from backendmap.optim import expert_grads, user_optimizers
 from backendmap.optim.grad_buckets import GradBuckets, Replicas
 from backendmap.optim.grad_hooks import HookedParam, HookedShard
 
 _keys = count(1)
-_SAMPLES = 64
 
 
 class ShardedModel:
@@ -48,18 +41,13 @@ class ShardedModel:
         module: the model.
         units: what its backend shards over the data-parallel ranks, in the model's order.
         hooked: the parameters whose hooks run at that end.
-        experts: what completes the gradients of the experts that no unit has.
 
     Attributes:
         key: a number for the model, which is the same on all ranks.
     """
 
     def __init__(
-        self,
-        module: nn.Module,
-        units: Sequence[ShardedUnit],
-        hooked: Sequence[HookedParam],
-        experts: ExpertGradReducer | None = None,
+        self, module: nn.Module, units: Sequence[ShardedUnit], hooked: Sequence[HookedParam]
     ) -> None:
         self.module, self.units, self.key = module, units, next(_keys)
         self.group = world_control_group()
@@ -69,7 +57,10 @@ class ShardedModel:
         self._replicas = Replicas.of(traversal.unwrap(module), groups)
         self._copies = _get_copies_group(root.dims) if root.dims and units else None
         self._hooked, self._running_hooks = hooked, hooked
-        self._is_running, self._calls, self._experts = False, 0, experts
+        self._is_running, self._calls = False, 0
+        self._experts = expert_grads.find_reducer(module)
+        if self._experts is not None:
+            self._experts.model = self
         self._edits, self._buckets = LateChecks(), GradBuckets()
         self._replicated: list[ParamRef] = []
         self._unmanaged_ids: list[int] = []
@@ -188,6 +179,9 @@ class ShardedModel:
         self._watch_hooked_params()
         if self._copies is not None and not self._calls:
             _check_copies(units, self._copies)
+        is_due = self._experts is not None and units and not self._calls
+        if is_due and (error := expert_shards.compare_copies(self.module)):
+            exec_order.fail_pass(error)
         for unit in units:
             unit.checks_edits = self._calls & (self._calls + 1) == 0  # Ever more rarely.
             unit.start_call()
@@ -226,11 +220,12 @@ class ShardedModel:
             pairs = (*managed, *((ref, ref.raw) for ref in self._replicated))
             on_shards = list(filter(None, (HookedShard.find(*pair) for pair in pairs)))
         # They finish in reverse order, so the later hooks run last.
-        self._running_hooks = [*on_shards, *self._hooked]
-        for hooked in self._running_hooks:
-            hooked.start_backward()
-        if self._experts is not None and self.units:
+        own = [*on_shards, *self._hooked]
+        if self._experts is not None:
             exec_order.join_backward(self._experts)
+        self._running_hooks = [*(self._experts.hooked if self._experts else ()), *own]
+        for hooked in own:
+            hooked.start_backward()
 
     def take_turn(self, turn: int) -> None:
         """Collective: called before each collective of the units in a backward pass."""
@@ -286,9 +281,8 @@ def _check_copies(units: Sequence[ShardedUnit], group: Group) -> None:
     with no_torch_function_subclass():
         pairs = (pair for unit in units for pair in zip(unit.refs, unit.parameters(), strict=True))
         # The experts may have fewer copies, on other ranks.
-        shards = [to_local(p, p).flatten() for ref, p in pairs if not ref._is_ep_sharded]
-        samples = [as_bytes(s[:: len(s) // _SAMPLES + 1]) for s in shards if not s.is_meta]
-    detail = hash_repr(samples and tensor_checksum(torch.cat(samples)))
+        shards = [to_local(p, p) for ref, p in pairs if not ref._is_ep_sharded]
+        detail = sample_checksum(shards)
     if not compare_calls([group], CollectiveCall("a sharded model"), "", detail=detail):
         exec_order.fail_pass(
             ValueError(

@@ -18,7 +18,7 @@ from backendmap.distributed.device_mesh import control_group
 from backendmap.distributed.late_checks import Judge, LateChecks
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
-from backendmap.model import module_state, sharded_param, signature, traversal
+from backendmap.model import expert_shards, module_state, sharded_param, signature, traversal
 from backendmap.model.ddp_guard import TRAINERS_HINT
 from backendmap.model.integration import get_integrations, is_library_model
 from backendmap.optim import user_optimizers
@@ -162,6 +162,8 @@ class ReplicaCheck:
         checksum = digests.shards_checksum(shards)
         rows = self._all_gather([checksum, *digests.input_digest([("", replicated)])])
         _raise_if(self._judge_weights([row[1:] for row in rows]))
+        if self._dims.size("dp") == 1:  # Otherwise the experts' copies are in other replicas too.
+            _raise_if(expert_shards.compare_copies(self._model))
         self._new_weights = False
         if checksum and all(row[0] == checksum for row in rows):
             warnings.warn(

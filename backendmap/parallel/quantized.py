@@ -26,7 +26,7 @@ def sharding_backends(model: nn.Module) -> list[str]:
 def check_quantized(model: nn.Module, dims: ParallelDims) -> object:
     """Raise if the quantised layers cannot run so. Return a digest, as they are not broadcast."""
     refs = _quantized_refs(model)
-    causes = [f"{axis}={dims.size(axis)}" for axis in ("tp", "cp") if dims.size(axis) > 1]
+    causes = [f"{axis}={dims.size(axis)}" for axis in ("tp", "cp", "ep") if dims.size(axis) > 1]
     causes += [f"the backend {dims.backend!r}"] if dims.backend != NATIVE_BACKEND else []
     if refs and causes:
         raise NotImplementedError(

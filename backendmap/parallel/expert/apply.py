@@ -21,7 +21,7 @@ from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
 from backendmap.model.sharded_param import own_call
 from backendmap.parallel.context.plan import TOKENWISE
-from backendmap.parallel.expert import placement
+from backendmap.parallel.expert import hooks, placement
 from backendmap.parallel.expert.dispatch import Dispatcher, FusedDispatcher
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.expert.lists import ListDispatcher, choose_method
@@ -47,6 +47,7 @@ def select_layers(
         )
     layers = [layer for layer in found if layer.call is not None]
     placement.check_placement(model, layers)
+    hooks.check_hooks(model, layers)
     return layers
 
 
@@ -110,6 +111,7 @@ def apply_ep(
                 dispatcher.note_inputs, with_kwargs=True
             )
             module_state.track(modules[outer], hook)
+    hooks.watch_hooks(model, layers)
 
 
 def _find_tokenwise(name: str, entries: Sequence[tuple[str, Any]]) -> str | None:

@@ -102,12 +102,12 @@ class FusedDispatcher(Dispatcher):
     """Takes the place of the ``forward`` of experts whose weights are stacked in a few tensors."""
 
     # Of a handshake, besides one value for each expert of a rank.
-    MESSAGE_LENGTH = 3
+    MESSAGE_LENGTH = 4
 
     def __init__(self, module: nn.Module, layer: ExpertLayer, handshake: Handshake) -> None:
         super().__init__(module, layer.name, [module], handshake)
         self.layer, self.experts = layer, balanced_split(range(layer.count), self.group.size)
-        # An index that names no expert becomes the count, and goes to the rank past the last.
+        # An index past the last expert becomes the count, and goes to the rank past the last.
         self._owners = torch.tensor([*self.find_owners(layer), self.group.size], device=self.device)
 
     @dynamo_disable
@@ -138,15 +138,18 @@ class FusedDispatcher(Dispatcher):
         inputs = [each for each in (tokens, weights) if each is not None]
         inputs = list(map(_as_rows if is_shared else self.take_share, inputs))
         index = self.take_share(index)
-        index = index.where((index >= 0) & (index < self.layer.count), self.layer.count).long()
+        is_negative = index < 0
+        index = index.long().clamp(max=self.layer.count).masked_fill_(is_negative, self.layer.count)
         is_sent = index.new_zeros(size + 1, len(index), dtype=torch.uint8)
         is_sent = is_sent.scatter_(0, self._owners[index].T, 1)[:size]
         flat = index.flatten()
         loads = flat.new_zeros(self.layer.count + 1).index_add_(0, flat, torch.ones_like(flat))
         # The layer's only wait for the device.
-        counts = torch.cat([loads[:-1], is_sent.sum(1)]).tolist()
+        *counts, negatives = torch.cat(
+            [loads[:-1], is_sent.sum(1), is_negative.sum()[None]]
+        ).tolist()
         sent = counts[self.layer.count :]
-        received, served, needs_grads = self._exchange_counts(inputs, dtype, sent, counts)
+        received, served, needs_grads = self._exchange_counts(inputs, dtype, counts, negatives)
 
         order = is_sent.flatten().argsort(descending=True, stable=True)[: sum(sent)]
         sources = order % max(len(index), 1)
@@ -165,19 +168,24 @@ class FusedDispatcher(Dispatcher):
         return depend_on(output) if type(output) is torch.Tensor else output
 
     def _exchange_counts(
-        self, inputs: list[torch.Tensor], dtype: torch.dtype, sent: list[int], loads: list[int]
+        self, inputs: list[torch.Tensor], dtype: torch.dtype, counts: list[int], negatives: int
     ) -> tuple[list[int], list[int], list[bool]]:
         """Collective: agree on the sizes of the all-to-alls.
+
+        Args:
+            counts: this rank's number of rows for each expert, and then for each rank.
+            negatives: how many of its indices are negative.
 
         Returns:
             The number of rows from each rank, the number for each of this rank's experts, and for
             each input whether any rank needs its gradient.
         """
         flags = [each.requires_grad and torch.is_grad_enabled() for each in (inputs[0], inputs[-1])]
-        messages: list[Sequence[int]] = [flags] * self.handshake.group.size
+        header = [*flags, negatives]
+        messages: list[Sequence[int]] = [header] * self.handshake.group.size
         messages[self.peers] = [
-            [*flags, rows, *loads[experts.start : experts.stop]]
-            for rows, experts in zip(sent, self.experts, strict=True)
+            [*header, rows, *counts[experts.start : experts.stop]]
+            for rows, experts in zip(counts[self.layer.count :], self.experts, strict=True)
         ]
         must_match = {
             "inputs": [(each.shape[1], each.dtype) for each in inputs],
@@ -186,7 +194,15 @@ class FusedDispatcher(Dispatcher):
         }
         self.handshake.request()
         replies = self.handshake.exchange(self.name, must_match, messages)
-        _, _, rows, *columns = zip(*replies[self.peers], strict=True)
+        if any(reply[2] for reply in replies):
+            # Indexing would count it from the end, and a loop over the experts would skip it.
+            self.handshake.raise_on_all(
+                ValueError(
+                    f"With ep > 1, {self.name} take no negative index. To drop one of a token's "
+                    "choices, give it any expert and a routing weight of 0."
+                )
+            )
+        _, _, _, rows, *columns = zip(*replies[self.peers], strict=True)
         totals = list(map(sum, columns[: len(self.experts[self.group.rank])]))
         return list(rows), totals, [any(reply[at] for reply in replies) for at in (0, 1)]
 

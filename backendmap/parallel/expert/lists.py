@@ -76,6 +76,24 @@ class _Loop:
     has_rounds: bool = False
 
 
+@dataclass
+class _Use:
+    """Whether the running backward pass has a gradient for an expert's output in one round.
+
+    The pass reaches every round, and a collective makes zeros of no gradient. But an optimizer
+    moves a weight whose gradient is zero, and leaves one that has none.
+    """
+
+    is_used: bool = True
+
+    def note(self, gradient: torch.Tensor | None) -> None:
+        self.is_used = gradient is not None
+
+    def drop_if_unused(self, gradients: Sequence[Any], _: object) -> tuple[None, ...] | None:
+        is_used, self.is_used = self.is_used, True  # For another pass through this graph.
+        return None if is_used else (None,) * len(gradients)
+
+
 class ListDispatcher(Dispatcher):
     """Runs the experts of the lists that one module loops over.
 
@@ -154,9 +172,14 @@ class ListDispatcher(Dispatcher):
             start = sum(map(shares.length, range(self.tp.rank - self.group.rank)))
             needed = torch.arange(start, start + sum(routes.received), device=self.device)
             routes = SharedRoutes(**vars(routes), needed=needed, shares=shares, tp=self.tp)
-        output = self._run_round(loop, expert, routes, rows, like.requires_grad)
+        use = _Use()
+        output = self._run_round(loop, expert, routes, rows, like.requires_grad, use)
         # A copy, since the loop may change it in place.
-        return self.gather_shares(output.clone(), tokens, routes)
+        output = self.gather_shares(output.clone(), tokens, routes)
+        if type(output) is torch.Tensor and output.requires_grad:
+            output = depend_on(output)  # A change of a view in place would bypass its hook.
+            output.register_hook(use.note)
+        return output
 
     def _anchor(self) -> torch.Tensor:
         return with_grad(torch.empty(0, device=self.device))
@@ -193,10 +216,16 @@ class ListDispatcher(Dispatcher):
             like = self._agree(messages, expert)
             if expert == wanted.expert:
                 return routes, like
-            self._run_round(loop, expert, routes, like.detach(), like.requires_grad)
+            self._run_round(loop, expert, routes, like.detach(), like.requires_grad, _Use())
 
     def _run_round(
-        self, loop: _Loop, expert: int, routes: Routes, rows: torch.Tensor, needs_grad: bool
+        self,
+        loop: _Loop,
+        expert: int,
+        routes: Routes,
+        rows: torch.Tensor,
+        needs_grad: bool,
+        use: _Use,
     ) -> torch.Tensor:
         """Collective: run an expert on its rank, and return its output for ``rows``."""
         with torch.set_grad_enabled(loop.grad_enabled), self.handshake.finishing_first(None):
@@ -212,8 +241,15 @@ class ListDispatcher(Dispatcher):
             like = self._agree(self._tell_all(loop, message, error), expert)
             output = like.detach() if output is None else output
             output = depend_on(with_grad(output) if like.requires_grad else output, received)
-            loop.results.append(routes.combine(output))
-        return loop.results[-1]
+            loop.results.append(result := routes.combine(output))
+        if output.grad_fn is not None:
+            result.register_hook(partial(self._agree_on_use, use))
+            output.grad_fn.register_hook(use.drop_if_unused)
+        return result
+
+    def _agree_on_use(self, use: _Use, gradient: torch.Tensor | None) -> None:
+        """Collective: find whether any rank has a gradient for a round's results."""
+        use.is_used = self.handshake.any(use.is_used and gradient is not None)
 
     def _tell_all(
         self, loop: _Loop, message: _Message, error: Exception | None = None

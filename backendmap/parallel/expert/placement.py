@@ -30,9 +30,7 @@ def check_placement(model: nn.Module, layers: Sequence[ExpertLayer]) -> None:
             ref for name in layer.members for ref in _member_tensors(modules[layer.name], name)
         )
         for ref in (*_fused_tensors(modules[layer.name], layer), *members):
-            if ref.piece()._codec is not None:
-                cause = "is quantised"
-            elif not ref.piece().shape:
+            if not ref.piece().shape:
                 cause = "is a scalar, with no dimension to leave empty on the other ranks"
             elif holders[id(ref.raw)] > 1 or id(ref.raw) in placed:
                 cause = "is shared with another expert or layer"

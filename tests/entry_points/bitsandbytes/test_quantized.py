@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import backendmap as bm
-from tests.support import contract, models
+from backendmap.parallel import parallelize
+from tests.support import contract, mixtures, models
 from tests.support.processes import python_without
 from tests.support.ranks import on_ranks
 
@@ -189,3 +190,14 @@ def test_without_the_plugin_a_packed_weight_is_refused(tmp_path):
 @on_ranks("bitsandbytes", 2)
 def test_tensor_parallelism_is_refused():
     contract.parallelize_refuses_the_backend_but_not_a_plain_model("bitsandbytes")
+
+
+@on_ranks("bitsandbytes", 2)
+def test_expert_parallelism_is_refused_for_quantised_experts():
+    model = mixtures.toy("list").float()
+    for expert in model.last.experts:
+        expert[0] = build(mixtures.WIDTH, 7, implementation="8bit")
+    with pytest.raises(
+        NotImplementedError, match=r"ep=2, since last.experts.0.0.weight is quantised"
+    ):
+        parallelize(model, dp=2, ep=2, example_inputs=mixtures.toy_inputs())

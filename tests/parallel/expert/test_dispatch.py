@@ -165,6 +165,45 @@ def test_a_loss_from_hooks_on_the_members_of_a_list_is_the_callers(layout):
     assert_steps_alike(sharded_toy(plain, layout), plain, loss)
 
 
+@on_ep("hf dp=2 ep=2")
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_hook_inside_an_expert_warns_that_it_sees_other_rows(layout, is_late):
+    plain = toy("list")
+    model = sharded_toy(plain, layout) if is_late else plain
+    with pytest.warns(UserWarning, match=r"last.experts.2.1 runs on its expert's rank"):  # noqa: PT031
+        model.last.experts[2][1].register_forward_hook(lambda *_: None)
+        if not is_late:
+            sharded_toy(plain, layout)
+
+
+@on_ep(
+    "hf dp=2 ep=2", thorough=("hf tp=2 ep=2", "hf tp=2 dp=2 ep=4", "hf dp=4 ep=2", "bmt dp=2 ep=2")
+)
+@pytest.mark.parametrize("users", [(), pytest.param((1,), marks=pytest.mark.thorough)])
+def test_experts_have_no_gradient_if_all_replicas_use_only_the_routers_logits(layout, users):
+    class Routed(mixtures.Sparse):
+        def forward(self, hidden):
+            return super().forward(hidden), self.router(hidden)
+
+    def loss(model, ids, replica):
+        output, logits = model(torch.eye(6).to(bm.device(), torch.float64)[ids % 6])
+        return logits.square().mean() + (output.mean() if replica in users else 0)
+
+    torch.manual_seed(0)
+    plain = Routed("list", 5, 2, 0.0).to(bm.device(), torch.float64)
+    plain.shared = nn.Identity()
+    inputs = {"hidden": torch.randn(3, 8, 6).to(bm.device(), torch.float64)}
+    assert_steps_alike(sharded(plain, **layout, example_inputs=inputs), plain, loss)
+
+
+@on_ep(thorough=("hf dp=2 ep=2", "hf tp=2 ep=2", "hf dp=4 ep=2"))
+@in_each_form
+def test_a_compiled_model_trains_as_one_process(layout, form):
+    torch.compiler.reset()
+    model = sharded_toy(plain := toy(form), layout)
+    assert_steps_alike(torch.compile(model, backend="aot_eager"), plain, toy_loss)
+
+
 @on_ep(thorough=("hf dp=2 ep=2", "bmt dp=2 ep=2"))
 def test_an_expert_of_a_list_may_checkpoint_itself(layout):
     class Checkpointed(nn.Sequential):

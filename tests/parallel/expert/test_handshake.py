@@ -112,6 +112,21 @@ def test_a_checkpoint_inside_the_loop_over_a_list_is_refused(layout, is_reentran
         model(**toy_inputs())
 
 
+@on_ep("hf dp=2 ep=2", thorough=("hf tp=2 ep=2", "hf dp=4 ep=2", "bmt dp=2 ep=2"))
+def test_one_replicas_negative_index_is_raised_on_all_ranks(layout):
+    def negate(_, args, kwargs):
+        if bm.parallel_dims(model).rank("dp") == 0:
+            kwargs["chosen"] = kwargs["chosen"].clone()
+            kwargs["chosen"][0, 0] = -1
+        return args, kwargs
+
+    model = sharded(plain := toy("stacked"), **layout, example_inputs=toy_inputs())
+    hook = model.layers[0].experts.register_forward_pre_hook(negate, with_kwargs=True)
+    with hook, pytest.raises(ValueError, match="take no negative index"):
+        model(**toy_inputs())
+    assert_steps_alike(model, plain, toy_loss, steps=1)
+
+
 @on_ep("hf dp=2 ep=2")
 def test_a_model_without_experts_is_refused(layout):
     with pytest.raises(ValueError, match="ep needs experts, and none were found in Net"):

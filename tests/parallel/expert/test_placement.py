@@ -1,17 +1,21 @@
 """Under `ep` each rank stores its own experts, and all else sees the logical model."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap import checkpoint
 from backendmap.checkpoint.io.reader import FileReader
+from backendmap.model.storage import to_local
+from backendmap.optim.precision import find_scaler, step_was_skipped
 from backendmap.parallel import parallelize
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.expert.placement import check_placement
@@ -214,6 +218,19 @@ def test_an_optimizer_and_hooks_follow_the_experts(layout):
     assert_steps_alike(model, plain, optimizers=optimizers)
 
 
+@on_layouts([SHARDED, TP_ALONE], [SHARDED])
+@pytest.mark.parametrize("has_late_hook", [False, True])
+def test_one_experts_hooks_run_in_order_on_the_gradient_of_each_pass(layout, has_late_hook):
+    model, plain = mixture(), mixture()
+    for each in (model, plain):
+        each.get_parameter(LISTED).register_hook(lambda grad: grad / grad.norm())
+    model = parallelize(model, **layout)
+    for each in (model, plain) if has_late_hook else ():
+        dict(each.named_parameters())[LISTED].register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    backward_alike(model, plain, 2)
+    assert_steps_alike(model, plain, steps=1)
+
+
 @on_layouts([SHARDED, TP_ALONE])
 def test_a_penalty_on_the_experts_has_the_full_value_and_gradient(layout):
     def penalty(model, _, replica):
@@ -276,11 +293,45 @@ def test_a_model_may_change_its_experts_output_in_place(layout):
 @on_layouts([SHARDED, COPIED], [SHARDED])
 @pytest.mark.parametrize("name", precision.DTYPES)
 def test_mixed_precision_is_as_close_to_float32(layout, name):
+    def round_as_gathered(_, __, rows):
+        """dp gathers an embedding in half precision. Autocast would not round it."""
+        is_mixed = torch.is_autocast_enabled(rows.device.type)
+        return rows.to(precision.DTYPES[name]).float() if is_mixed else rows
+
     # Each token goes to both experts, so that rounding changes no route.
-    torch.manual_seed(0)
-    plain = transformers.MixtralForCausalLM(mixtral(2).config).to(bm.device())
-    model = sharded(plain, **layout, precision=name)
+    model = sharded(plain := mixtral(2, dtype=torch.float32), **layout, precision=name)
+    plain.model.embed_tokens.register_forward_hook(round_as_gathered)
     precision.assert_as_close_as_autocast(model, plain, name)
+
+
+@on_layouts([SHARDED, SINGLE, TP_ALONE], [SHARDED])
+@pytest.mark.parametrize("name", [FUSED, LISTED])
+def test_an_overflow_in_one_ranks_experts_makes_all_skip_the_step(layout, name):
+    model = sharded(plain := mixture().float(), **layout, precision="fp16-mixed")
+    find_scaler(model).load_state_dict({"scale": 4.0, "growth_tracker": 0})
+    optimizer, weight = sgd(model)[0], dict(model.named_parameters())[name]
+    for overflows in (True, False):
+        lm_loss(model, models.batch(0)).backward()
+        if overflows and bm.rank() == 2 + (layout["ep"] == 2):  # It has a part of both weights.
+            to_local(weight, weight.grad).view(-1)[0] = torch.inf
+        optimizer.step()
+        optimizer.zero_grad()
+        assert (step_was_skipped(optimizer), find_scaler(model).scale) == (overflows, 2)
+        assert torch.equal(bm.read(model, name), plain.get_parameter(name)) == overflows
+
+
+@on_layouts([SHARDED, HYBRID, TP_ALONE], [SHARDED, HYBRID])
+@pytest.mark.parametrize("name", [FUSED, LISTED])
+def test_copies_of_an_expert_that_differ_raise(layout, name):
+    model = sharded(plain := mixture(), **layout)
+    weight, ids = dict(model.named_parameters())[name], models.batch(0)
+    with torch.no_grad():
+        to_local(weight, weight).add_(bm.rank())
+    has_copies = name == LISTED or layout.get("dp") != 4
+    with pytest.raises(ValueError, match="copies of the same") if has_copies else nullcontext():
+        model(ids)
+    bm.load_full_state_dict(model, plain.state_dict())
+    assert_close(model(ids).logits, plain(ids).logits)
 
 
 def load_and_count_bytes(folder, **options):
@@ -356,6 +407,14 @@ def test_an_experts_tensor_that_can_have_no_single_home_is_refused(cause):
     layer = ExpertLayer("", 4, members=tuple(f"experts.{index}" for index in range(4)))
     with pytest.raises(NotImplementedError, match=f"experts.1.up.bias {cause}"):
         check_placement(block, [layer])
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("distribute", [nn.parallel.DistributedDataParallel, fully_shard])
+def test_a_model_that_the_user_has_distributed_is_refused(distribute):
+    # Without ep, cp would accept it.
+    with pytest.raises(NotImplementedError, match="already distributed by DDP, FSDP2"):
+        parallelize(distribute(mixtral()), cp=2, ep=2)
 
 
 @on_ranks("hf", 4)
