@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 from backendmap.cli import app
 from backendmap.parallel import verify
 from backendmap.parallel.expert import routes
-from tests.support import models
+from tests.parallel.expert.test_known_styles import WithTwoPaths
+from tests.support import handwritten_experts, models
 from tests.support.mixtures import mixture, toy, toy_inputs
 
 
@@ -32,6 +33,14 @@ def test_a_mixture_verifies(form, tp, ep):
 @pytest.mark.parametrize(("tp", "cp", "ep"), [(1, 2, 2), (2, 2, 4), (1, 2, 4)])
 def test_mixtral_verifies_with_context_parallelism(tp, cp, ep):
     report = verify(mixture(), tp=tp, cp=cp, ep=ep)
+    assert report, report
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("tp", [None, 2])
+def test_members_that_their_loop_runs_without_autograd_get_no_gradient(tp):
+    model = handwritten_experts.mixture(WithTwoPaths, depth=1)
+    report = verify(model, handwritten_experts.example(), tp, ep=2)
     assert report, report
 
 
