@@ -1,6 +1,7 @@
 """Runs the body of each test marked with `on_ranks` on real processes, which tests share."""
 
 import contextlib
+from collections import Counter, defaultdict
 from importlib.util import find_spec
 from unittest.mock import patch
 
@@ -42,6 +43,26 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.cuda)
         if ACCELERATOR != "cuda" and item.get_closest_marker("cuda"):
             item.add_marker(pytest.mark.skip(reason=f"needs CUDA, not {ACCELERATOR}"))
+    for item in _repeated_combinations(items):
+        item.add_marker(pytest.mark.thorough)
+
+
+def _repeated_combinations(items):
+    """Yield the cases on ranks that a test can spare, and still have each parameter's values."""
+    tests = defaultdict(dict)
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        is_default = not any(map(item.get_closest_marker, ("gpu", "thorough")))
+        if "ranks" in params and is_default and "sweeps" not in item.path.parts:
+            values = {(name, id(value)) for name, value in params.items()}
+            tests[item.parent, item.originalname][item] = values
+    for cases in tests.values():
+        uses = Counter()
+        while useful := [item for item, values in cases.items() if not values <= uses.keys()]:
+            uses.update(
+                cases.pop(min(useful, key=lambda item: sum(map(uses.__getitem__, cases[item]))))
+            )
+        yield from cases
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -68,11 +68,10 @@ NEEDS = {
         "torch.utils.checkpoint:": "_checkpoint_hook",
         "torch.utils.checkpoint:_CheckpointFrame()": "recompute_fn weak_holders",
     },
+    # Besides those of context parallelism, whose rules it follows.
     SEQUENCE_PARALLEL: {
         "torch:": "_functionalize_unsafe_set",
-        "torch:_C": """_current_autograd_node _disabled_torch_function_impl
-            _dispatch_has_kernel_for_dispatch_key _will_engine_execute_node""",
-        "torch:Tensor": "_make_wrapper_subclass",
+        "torch:_C": "_dispatch_has_kernel_for_dispatch_key",
         "torch:nn.Module()": "_backward_hooks _backward_pre_hooks",
         "torch.autograd.graph:": "_engine_run_backward",
         "torch.nn.modules.module:": """_global_backward_hooks _global_backward_pre_hooks

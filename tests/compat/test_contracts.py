@@ -309,6 +309,23 @@ def test_autograds_own_operations_are_told_from_a_hooks():
     assert {("abs.default", False), ("neg.default", True)} <= set(seen)
 
 
+def test_a_nodes_hooks_are_listed():
+    node = leaf().neg().grad_fn
+    assert graph.node_hooks(node) == []
+    node.register_prehook(min)
+    node.register_hook(max)
+    assert graph.node_hooks(node) == [min, max]
+
+
+def test_compiled_modules_are_told_from_others():
+    layer = nn.Linear(1, 1)
+    assert compiler.compiled_call(layer) is None
+    assert not compiler.is_compiler(type(layer).__module__)
+    assert compiler.is_compiler(type(torch.compile(layer, backend="eager")).__module__)
+    layer.compile(backend="eager")
+    assert callable(compiler.compiled_call(layer))
+
+
 def test_backward_hooks_and_global_hooks_are_listed():
     layer, every = nn.Linear(1, 1), nn.modules.module
     layer.register_full_backward_pre_hook(min)

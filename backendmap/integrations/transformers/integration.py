@@ -119,8 +119,8 @@ class TransformersIntegration(Integration):
             asked = getattr(config, "output_attentions", None)
         if asked:
             raise NotImplementedError(
-                "output_attentions would give each rank the weights of its own heads alone. "
-                'Turn it off, or use convert(model, to="hf") first.'
+                "output_attentions would give each rank the weights of its own heads alone, or "
+                'under cp its own tokens. Turn it off, or use convert(model, to="hf") first.'
             )
 
     def has_kv_cache(self, kwargs: dict[str, Any]) -> bool:

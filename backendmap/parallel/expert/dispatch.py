@@ -195,13 +195,7 @@ class FusedDispatcher(Dispatcher):
         self.handshake.request()
         replies = self.handshake.exchange(self.name, must_match, messages)
         if any(reply[2] for reply in replies):
-            # Indexing would count it from the end, and a loop over the experts would skip it.
-            self.handshake.raise_on_all(
-                ValueError(
-                    f"With ep > 1, {self.name} take no negative index. To drop one of a token's "
-                    "choices, give it any expert and a routing weight of 0."
-                )
-            )
+            self.handshake.raise_on_all(local.negative_index_error(self.layer))
         _, _, _, rows, *columns = zip(*replies[self.peers], strict=True)
         totals = list(map(sum, columns[: len(self.experts[self.group.rank])]))
         return list(rows), totals, [any(reply[at] for reply in replies) for at in (0, 1)]

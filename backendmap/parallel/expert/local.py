@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from backendmap.core import fqn
 from backendmap.model import module_state, signature
 from backendmap.model.integration import get_integrations
 from backendmap.model.sharded_param import own_call
@@ -48,6 +49,14 @@ def run_sorted(
         return _FORMS[call.form](module, call, rows, list(counts))
 
 
+def negative_index_error(layer: ExpertLayer) -> ValueError:
+    """Indexing would count such an index from the end, and a loop over the experts skip it."""
+    return ValueError(
+        f"The experts of {fqn.display_name(layer.name)} are on several ranks, and take no negative "
+        "index. To drop one of a token's choices, give it any expert and a routing weight of 0."
+    )
+
+
 def run_routed(
     module: nn.Module,
     layer: ExpertLayer,
@@ -60,7 +69,9 @@ def run_routed(
     rows, chosen = tokens.flatten(0, -2), indices.flatten() - experts.start
     chosen = chosen.masked_fill((chosen < 0) | (chosen >= len(experts)), len(experts))
     counts = chosen.new_zeros(len(experts) + 1).index_add(0, chosen, torch.ones_like(chosen))
-    sizes = counts.tolist()[:-1]
+    *sizes, negatives = torch.cat([counts[:-1], (indices < 0).sum()[None]]).tolist()
+    if negatives:
+        raise negative_index_error(layer)
     order = chosen.argsort(stable=True)[: sum(sizes)]
     sources = order // indices.shape[-1]
     output = run_sorted(module, layer, rows[sources], sizes) * weights.flatten()[order, None]

@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import nn
 
-from backendmap._compat.features import SEQUENCE_PARALLEL, require
+from backendmap._compat.features import CONTEXT_PARALLEL, SEQUENCE_PARALLEL, require
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
@@ -45,6 +45,7 @@ def check_sequence_parallel(option: object, resolved: ResolvedPlan | None, plan:
             "sequence_parallel shards the activations between tensor-parallel blocks, and the plan "
             "has none. Leave it out; infer_plan(model).replicated says why each layer is whole."
         )
+    require(CONTEXT_PARALLEL)
     require(SEQUENCE_PARALLEL)
     return True
 

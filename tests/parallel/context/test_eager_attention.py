@@ -25,7 +25,8 @@ from tests.support.sequences import Call, ids_of, long_loss, split, values
 
 thorough = partial(pytest.param, marks=pytest.mark.thorough)
 OPTIONS = {
-    "gemma2": {"attn_logit_softcapping": 0.05, "sliding_window": 4},
+    # transformers 5.16 would choose sdpa, which leaves the cap out.
+    "gemma2": {"attn_logit_softcapping": 0.05, "sliding_window": 4, "attn_implementation": "eager"},
     "gpt_oss": {"sliding_window": 4, "router_aux_loss_coef": 0.5},
     "deepseek_v32": {"index_topk": 5},
 }

@@ -179,6 +179,15 @@ def test_a_layer_takes_one_all_reduce_however_many_experts_run(name):
     assert counted.call_count == {"idle": 3, "fused": 4, "normed": 5}[name]
 
 
+@on_ranks("hf", 2)
+def test_experts_that_are_sharded_by_expert_refuse_a_negative_index():
+    x = torch.randn(4, 9, 12, device=bm.device())
+    model = parallelize(Routed(Normed), tp=2, example_inputs={"x": x}, check_inputs=False)
+    chosen = torch.tensor([[0, -1]], device=bm.device())
+    with pytest.raises(ValueError, match="take no negative index"):
+        model.experts(x[0, :1], chosen, x[0, :1, :2])
+
+
 @thorough
 @on_ranks("hf", 2)
 @pytest.mark.parametrize("is_fused", [True, False])
