@@ -56,6 +56,16 @@ def data_parallel_ndim(group: Any) -> int:
     return group.mesh_info.mesh.ndim
 
 
+def true_mesh(group: Any, tensor: Any) -> Any:
+    """Return the mesh that a DTensor was sharded over, given its parameter group or None.
+
+    torch's caches may have given the tensor an equal mesh that was sliced from another root, with
+    other process groups and other axes around it.
+    """
+    is_same = group is not None and group.mesh_info.mesh == tensor.device_mesh
+    return group.mesh_info.mesh if is_same else tensor.device_mesh
+
+
 def detach_param(group: Any, index: int) -> None:
     """Keep FSDP2 from putting a weight back on its module. It still gathers the weight."""
     info, holder = group.fsdp_params[index]._module_info, nn.Module()

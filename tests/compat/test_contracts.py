@@ -726,6 +726,7 @@ def test_fully_shards_state_is_found_and_removed():
     assert fsdp.param_groups(fully_shard.state(layer)) == [group]
     assert fsdp.sharded_param(group, index) is layer[0].weight
     assert fsdp.data_parallel_ndim(group) == 1
+    assert fsdp.true_mesh(group, layer[0].weight) == layer[0].weight.device_mesh
     fsdp.detach_param(group, 1)
     bias = layer[0].bias = nn.Parameter(torch.ones(4))
     layer.unshard()

@@ -26,12 +26,14 @@ def _mesh_dim_group(mesh: DeviceMesh, dim: int | str) -> Group:
     return Group.of(mesh.get_group(dim), mesh.device_type)
 
 
-def local_shard(name: str, tensor: DTensor, shape_on: Callable[[int], Shape]) -> Piece:
+def local_shard(
+    name: str, tensor: DTensor, mesh: DeviceMesh, shape_on: Callable[[int], Shape]
+) -> Piece:
     """Return this rank's local shard of a DTensor.
 
     ``shape_on`` gives the DTensor's shape on a rank, which tensor parallelism may vary.
     """
-    mesh, shape = tensor.device_mesh, tuple(tensor.shape)
+    shape = tuple(tensor.shape)
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         raise ValueError(f"{name} lives on {mesh}, without this rank. Call this on its ranks only.")
@@ -59,7 +61,9 @@ def local_shard(name: str, tensor: DTensor, shape_on: Callable[[int], Shape]) ->
         for dim, p in enumerate(tensor.placements)
         if not p.is_replicate()
     ]
-    return Piece(tensor, shape, views, tuple(axes), boxes=partial(_boxes_by_rank, tensor, shape_on))
+    return Piece(
+        tensor, shape, views, tuple(axes), boxes=partial(_boxes_by_rank, tensor, mesh, shape_on)
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -112,9 +116,9 @@ def _to_boxes(ranges: list[list[_Interval]]) -> Iterator[tuple[tuple[int, ...], 
 
 
 def _boxes_by_rank(
-    tensor: DTensor, shape_on: Callable[[int], Shape]
+    tensor: DTensor, mesh: DeviceMesh, shape_on: Callable[[int], Shape]
 ) -> dict[int, list[ShardMetadata]]:
-    mesh, placements = tensor.device_mesh, tensor.placements
+    placements = tensor.placements
 
     @cache
     def boxes_for_shape(shape: Shape) -> list[list[ShardMetadata]]:
@@ -134,13 +138,12 @@ def _boxes_by_rank(
 
 
 def replica_groups(
-    name: str, tensor: DTensor, world_size: int, *, managed: bool
+    name: str, tensor: DTensor, mesh: DeviceMesh, world_size: int, *, managed: bool
 ) -> tuple[Group, ...]:
     """Return the groups that replicate the parameter, and over which nothing else averages.
 
     ``managed`` says that FSDP2 averages over the parameter's own mesh.
     """
-    mesh = tensor.device_mesh
     replicated = [] if managed else [d for d, p in enumerate(tensor.placements) if p.is_replicate()]
     groups = [_mesh_dim_group(mesh, dim) for dim in replicated]
     if mesh.size() < world_size:

@@ -13,7 +13,7 @@ from backendmap._compat import nn as nn_compat
 from backendmap._compat.c10d import ddp_parameters, ddp_reduced_count
 from backendmap._compat.class_paths import COMPOSABLE_DDP
 from backendmap._compat.dtensor import is_dtensor
-from backendmap._compat.fsdp import data_parallel_ndim, is_managed
+from backendmap._compat.fsdp import data_parallel_ndim, is_managed, true_mesh
 from backendmap.backends.hf import fsdp
 from backendmap.layout import Mesh
 from backendmap.plugin import (
@@ -67,9 +67,9 @@ class TorchRuntime(Runtime):
             if is_dtensor(raw := ref.raw):
                 from backendmap.backends.hf import dtensor
 
-                managed = fsdp.find_param(ref.layer, ref.name) is not None
+                group, _ = fsdp.find_param(ref.layer, ref.name) or (None, raw)
                 replica_groups[id(raw)] = dtensor.replica_groups(
-                    ref.path, raw, ranks, managed=managed
+                    ref.path, raw, true_mesh(group, raw), ranks, managed=group is not None
                 )
         for _, chain in named_wrapper_chains(model):
             for wrapper in chain[:-1]:

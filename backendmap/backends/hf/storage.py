@@ -9,6 +9,7 @@ from torch import nn
 
 from backendmap._compat.class_paths import SHARDED_TENSOR, WRAPPED_CHILDREN
 from backendmap._compat.dtensor import is_dtensor, local_tensor
+from backendmap._compat.fsdp import true_mesh
 from backendmap.backends.hf import fsdp, missing_plugins
 from backendmap.plugin import ParamRef, Piece, Storage, isinstance_by_name
 
@@ -41,8 +42,8 @@ class TorchStorage(Storage):
         return isinstance_by_name(layer, "transformers.pytorch_utils.Conv1D")
 
     def piece(self, layer: nn.Module, name: str, tensor: torch.Tensor) -> Piece | None:
-        if name in layer._parameters and (managed := fsdp.find_param(layer, name)):
-            tensor = managed[1]
+        managed = fsdp.find_param(layer, name) if name in layer._parameters else None
+        group, tensor = managed or (None, tensor)
         if isinstance_by_name(tensor, SHARDED_TENSOR):
             raise NotImplementedError(
                 f"{name} is a ShardedTensor, which torch has deprecated. Shard it as a DTensor."
@@ -52,9 +53,8 @@ class TorchStorage(Storage):
             return missing_plugins.lock_if_engine_has_master(tensor)
         from backendmap.backends.hf import dtensor
 
-        return dtensor.local_shard(
-            name, tensor, partial(ParamRef(name, layer, name).shape_on_rank, tensor.shape)
-        )
+        shape_on = partial(ParamRef(name, layer, name).shape_on_rank, tensor.shape)
+        return dtensor.local_shard(name, tensor, true_mesh(group, tensor), shape_on)
 
     def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
         if name in layer._parameters:
