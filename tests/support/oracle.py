@@ -58,7 +58,9 @@ def assert_same_gradients(model, plain, **tolerance):
         assert sum(view.numel() for _, view in boxes) == parameter.numel(), name
         for box, view in boxes:
             assert_close(view, plain.get_parameter(name).detach()[box.index])
-            found = parameter.grad.as_strided(view.shape, view.stride(), view.storage_offset())
+            offset = view.storage_offset() - parameter.storage_offset()
+            offset += parameter.grad.storage_offset()  # Autograd may keep a view as the gradient.
+            found = parameter.grad.as_strided(view.shape, view.stride(), offset)
             assert_close(found, expected[box.index], msg=lambda m, n=name: f"{n}: {m}", **tolerance)
 
 
