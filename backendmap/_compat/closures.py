@@ -79,7 +79,7 @@ def methods_and_callees(cls: type) -> tuple[list[FunctionType], list[FunctionTyp
     return methods, _with_callees(methods)[len(methods) :]
 
 
-def attached_functions(module: nn.Module) -> list[FunctionType]:
+def attached_functions(module: nn.Module, *, hooks: bool = True) -> list[FunctionType]:
     """Return the functions in a module's attributes and hooks, and those that they may call."""
-    values = (*vars(module).values(), *forward_hooks(module))
+    values = (*vars(module).values(), *(forward_hooks(module) if hooks else ()))
     return _with_callees(_functions_in(filter(callable, values)))

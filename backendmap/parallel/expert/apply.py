@@ -42,7 +42,8 @@ def select_layers(
         warnings.warn(
             f"ep cannot send tokens to the experts of {format_names(others)}, so only tp and dp "
             "shard them. Give the experts a module of their own, which takes the tokens, their "
-            "experts' indices and their routing weights; or a module each, which takes its tokens.",
+            "experts' indices and their routing weights; or a module each, which takes its tokens. "
+            "Keep capacities and statistics outside those modules.",
             stacklevel=4,
         )
     layers = [layer for layer in found if layer.call is not None]

@@ -33,7 +33,7 @@ from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.tracer import Trace
 
 # A limit on an expert's tokens shows only if it gets many.
-_MANY_TOKENS, _MAX_ELEMENTS = 40, 1 << 22
+_MANY_TOKENS, _MAX_ELEMENTS = 40, 1 << 24
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -50,6 +50,8 @@ def describe_fused(experts: FusedExperts, layout: FeatureLayout | None) -> Exper
     call = _guess_call(experts.module, experts.examples[0].values)
     module = None if call is None else _build(experts, layout)
     if call is None or module is None or _keeps_values(module, experts.examples):
+        return opaque
+    if not _count_many_tokens(experts.module, _row_size(experts, call))[1]:
         return opaque
     counts = [
         f"{prefix}.{name}".lstrip(".")
@@ -98,14 +100,15 @@ def _keeps_values(module: nn.Module, examples: list[Example]) -> bool:
 
 
 def _changes_attributes(module: nn.Module, example: Example) -> bool:
-    """Whether a user's code changes a Python value of its module, such as a count of tokens."""
+    """Whether a user's code changes an attribute or a global, such as a count of tokens."""
     if not (own := [each for each in module.modules() if user_code.user_functions(each)]):
         return False
 
     def describe() -> str:
         items = (item for each in own for item in vars(each).items())
         values = (v for name, v in items if name not in _TABLES and not torch.is_tensor(v))
-        return repr([getattr(value, "__dict__", None) or value for value in values])
+        attributes = [getattr(value, "__dict__", None) or value for value in values]
+        return repr([attributes, *user_code.find_named_values(module)])
 
     with computing(module, training=example.training):
         before = describe()
@@ -139,7 +142,7 @@ def _validate(module: nn.Module, layer: ExpertLayer, experts: FusedExperts) -> E
     cases, examples, others = [], experts.examples, other_routings(experts)
     for example in (*examples, *others):
         # Most modules refuse an index past the last.
-        errors = [Exception] if others and example is others[-1] else []
+        errors = [Exception] if len(others) > 1 and example is others[-1] else []
         with suppress(*errors), computing(module, training=example.training):
             cases.append((example, module(**example.copy_values())))
     with computing(module, training=False):
@@ -155,17 +158,39 @@ def _validate(module: nn.Module, layer: ExpertLayer, experts: FusedExperts) -> E
     return None
 
 
+def _count_many_tokens(module: nn.Module, row_size: int) -> tuple[int, bool]:
+    """Return how many tokens to try on one expert, and whether no capacity can be above that.
+
+    Any integer in the user's code may be a capacity. One that is a size of a weight seldom is.
+    """
+    integers = user_code.find_integers(module)
+    sizes = {size for each in (*module.parameters(), *module.buffers()) for size in each.shape}
+    tried = {n for n in integers if n * row_size <= _MAX_ELEMENTS // (16 if n in sizes else 1)}
+    return max([_MANY_TOKENS, *(n + 1 for n in tried)]), integers <= tried | sizes
+
+
+def _row_size(experts: FusedExperts, call: ExpertCall) -> int:
+    """Return by how many elements the module's input grows, if one expert gets another token."""
+    width = experts.examples[0].values[call.arguments[0]].shape[-1]
+    return int(width * (experts.count if call.form == "batched" else 1))
+
+
 def other_routings(experts: FusedExperts) -> list[Example]:
-    """For a routed call, return one with many tokens for few experts, and one past the last."""
+    """Return a call with many tokens for few experts and, if routed, one past the last expert."""
     example, count = experts.examples[0], experts.count
-    call = _guess_call(experts.module, example.values)
-    if call is None or call.form != "routed":
+    if (call := _guess_call(experts.module, example.values)) is None:
         return []
-    given = tokens, indices, _ = [example.values[name] for name in call.arguments]
-    # An attribute that is no size of a weight may be that limit.
-    sizes = {size for shape in experts.shapes.values() for size in shape}
-    limits = (n for n in experts.numbers().values() if n * tokens.shape[-1] <= _MAX_ELEMENTS)
-    many = max([_MANY_TOKENS, *(limit + 1 for limit in limits if limit not in sizes)])
+    given = tokens, *_ = [example.values[name] for name in call.arguments]
+    many, _ = _count_many_tokens(experts.module, _row_size(experts, call))
+    if call.form != "routed":
+        if not any(map(user_code.user_functions, experts.module.modules())):
+            return []
+        counts = [many] * count if call.form == "batched" else [many] + [0] * (count - 1)
+        leading = (count, -1) if call.form == "batched" and tokens.dim() > 2 else (-1,)
+        rows = fake_weights.noise([sum(counts), tokens.shape[-1]], "tokens").unflatten(0, leading)
+        rows = rows[(None,) * (tokens.dim() - rows.dim())]
+        return [Example(dict(zip(call.arguments, (rows, counts), strict=False)), example.training)]
+    indices = given[1]
     first = torch.arange(indices.shape[-1]).expand(many, -1) % count
     beyond = first[:3].clone()
     beyond[1, 0] = count
@@ -211,16 +236,18 @@ def describe_members(trace: Trace, members: list[str]) -> ExpertCall | None:
         return None
     shape, widths = shapes[0], set()
     assert shape is not None
-    rows = fake_weights.noise([5, shape[-1]], "rows")
+    member = trace.model_info.modules[calls[0].name]
+    count, is_enough = _count_many_tokens(member, shape[-1])
+    rows = fake_weights.noise([count, shape[-1]], "rows")
     with suppress(Exception):
-        module = copy_module(trace.model_info.modules[calls[0].name])
+        module = copy_module(member)
         for training in (False, True):
             with computing(module, training=training):
                 expected = module(rows.clone())
-                found = torch.cat([module(part.clone()) for part in rows.split([2, 3])])
+                found = torch.cat([module(part.clone()) for part in rows.split([2, count - 2])])
             widths.add(expected.shape[-1] if is_close(found, expected) else 0)
-        examples = [Example(dict.fromkeys(calls[0].arguments, rows), t) for t in (False, True)]
-        is_rowwise = expected.shape[:-1] == (5,) and widths == {expected.shape[-1]}
-        if is_rowwise and not _keeps_values(module, examples):
+        examples = [Example(dict.fromkeys(calls[0].arguments, rows[:5]), t) for t in (False, True)]
+        is_rowwise = expected.shape[:-1] == (count,) and widths == {expected.shape[-1]}
+        if is_enough and is_rowwise and not _keeps_values(module, examples):
             return ExpertCall("members", tuple(calls[0].arguments), (len(shape),), widths.pop())
     return None

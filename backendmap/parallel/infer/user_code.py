@@ -9,12 +9,13 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import NamedTuple
 
 from torch import nn
 
 from backendmap._compat import bytecode, closures
+from backendmap._compat.pytree import tree_leaves
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
 from backendmap.model.integration import get_integrations
@@ -27,11 +28,12 @@ def is_user_code(function_or_class: object) -> bool:
     return package not in ("torch", "backendmap", *(each.package for each in get_integrations()))
 
 
-def user_functions(module: nn.Module) -> list[FunctionType]:
+def user_functions(module: nn.Module, *, hooks: bool = True) -> list[FunctionType]:
     """Return the user's functions that a call of this module itself may run."""
     cls: type = type(module)
     methods, callees = closures.methods_and_callees(cls) if is_user_code(cls) else ([], [])
-    return list(filter(is_user_code, (*methods, *callees, *closures.attached_functions(module))))
+    attached = closures.attached_functions(module, hooks=hooks)
+    return list(filter(is_user_code, (*methods, *callees, *attached)))
 
 
 def find_conditions(functions: Iterable[FunctionType]) -> dict[object, set[object]]:
@@ -49,6 +51,31 @@ def has_branches(module: nn.Module) -> bool:
     """Whether the user's code in a module or its submodules has more than one path."""
     functions = (function for each in module.modules() for function in user_functions(each))
     return any(bytecode.has_branch(code) for f in functions for code in closures.code_objects(f))
+
+
+def find_named_values(module: nn.Module) -> Iterator[object]:
+    """Yield the attributes, globals and cells that the user's code in a module names.
+
+    Of an object such as a config, the named attributes are yielded too. Hooks are left out.
+    """
+    for each in module.modules():
+        functions = user_functions(each, hooks=False)
+        names = sorted({n for f in functions for c in closures.code_objects(f) for n in c.co_names})
+        slots = [(each, name) for name in names]
+        slots += [slot for function in functions for slot in closures.named_slots(function)]
+        for value in (closures.read_slot(*slot) for slot in slots):
+            if not (callable(value) or isinstance(value, ModuleType)):
+                yield value
+                yield from (closures.read_slot(value, name) for name in names)
+
+
+def find_integers(module: nn.Module) -> set[int]:
+    """Return the integers that the user's code in a module names or spells out."""
+    functions = (f for each in module.modules() for f in user_functions(each, hooks=False))
+    literals = [x for f in functions for code in closures.code_objects(f) for x in code.co_consts]
+    values = tree_leaves([*literals, *find_named_values(module)])
+    # From Python 3.14, a slice of literals is one constant.
+    return {n for x in values if type(n := x.stop if type(x) is slice else x) is int}
 
 
 def check_node_hooks(modules: dict[str, nn.Module], block: TPBlock) -> None:

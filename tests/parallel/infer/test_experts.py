@@ -245,6 +245,58 @@ class CountingMember(MLP):
         return super().forward(x)
 
 
+CAPACITY, SERVED, LOADS = 70, [0], torch.zeros(2)
+
+
+def limited(rows):
+    return type(
+        "Limited", (Fused,), {"finish": lambda _, y: y * rows(torch.arange(len(y))[:, None])}
+    )
+
+
+class CountingInAGlobal(Fused):
+    def finish(self, y):
+        SERVED[0] += len(y)
+        return y
+
+
+class CountingInAGlobalTensor(Fused):
+    def finish(self, y):
+        LOADS.add_(len(y))
+        return y
+
+
+class LimitedMember(MLP):
+    def forward(self, x):
+        return super().forward(x) * (torch.arange(len(x)) < 300)[:, None]
+
+
+class Grouped(nn.Module):
+    """Takes rows that are sorted by expert, of which each serves ``capacity``."""
+
+    def __init__(self, capacity):
+        super().__init__()
+        self.weight, self.capacity = nn.Parameter(torch.randn(EXPERTS, WIDTH, WIDTH)), capacity
+
+    def forward(self, x, counts):
+        parts = [part @ self.weight[e] for e, part in enumerate(x.split(counts))]
+        for part in parts if self.capacity else ():
+            part[self.capacity :] = 0
+        return torch.cat(parts)
+
+
+class Sorting(nn.Module):
+    def __init__(self, capacity):
+        super().__init__()
+        self.router, self.experts = nn.Linear(WIDTH, EXPERTS), Grouped(capacity)
+
+    def forward(self, x):
+        weights, chosen = self.router(x.flatten(0, 1)).max(-1)
+        order, counts = chosen.argsort(), chosen.bincount(minlength=EXPERTS).tolist()
+        output = self.experts(x.flatten(0, 1)[order], counts)[order.argsort()]
+        return (output * weights[:, None]).view_as(x)
+
+
 class Stacked(nn.Module):
     def __init__(self):
         super().__init__()
@@ -266,6 +318,15 @@ class Stacked(nn.Module):
         ((Routed, LimitedByAttribute), [None]),
         ((Routed, CountingInPython), [None]),
         ((Loop, EXPERTS, CountingMember), [None]),
+        ((Routed, limited(lambda place: place >= 0)), ["routed"]),
+        ((Routed, limited(lambda place: place < 500)), [None]),
+        ((Routed, limited(lambda place: place < CAPACITY)), [None]),
+        ((Routed, limited(lambda place: place < 10_000_000)), [None]),
+        ((Routed, CountingInAGlobal), [None]),
+        ((Routed, CountingInAGlobalTensor), [None]),
+        ((Loop, EXPERTS, LimitedMember), [None]),
+        ((Sorting, None), ["grouped"]),
+        ((Sorting, 90), []),
         ((Einsum,), [None]),
         ((Stacked,), []),
     ],
@@ -274,6 +335,24 @@ def test_only_experts_that_treat_each_token_alone_have_a_call(layer, forms):
     found = find_experts(mixture(*layer, depth=1).to("meta"), {"ids": torch.ones(2, 3).long()})
     assert [each.call and each.call.form for each in found] == forms
     assert all(each.count == EXPERTS for each in found)
+
+
+class SquashingLongBatches(Fused):
+    def finish(self, y):
+        return y.tanh() if len(y) > 60 else y
+
+
+def test_a_branch_that_only_many_tokens_take_is_validated():
+    model = mixture(Routed, SquashingLongBatches, depth=1)
+    assert "do not add up" in infer_plan(model, example()).replicated["layers.0.experts"]
+
+
+def test_a_hook_that_counts_tokens_leaves_a_list_of_experts_its_call():
+    model, seen = mixture(Loop, depth=1), []
+    for member in model.layers[0].experts:
+        member.register_forward_hook(lambda _, __, output: seen.append(len(output) % 10**9))
+    (layer,) = find_experts(model, example())
+    assert layer.call.form == "members"
 
 
 class Positioned(MLP):
