@@ -68,6 +68,12 @@ def has_branch(code: CodeType) -> bool:
     return any("_IF_" in instruction.opname for instruction in dis.get_instructions(code))
 
 
+def assigns_attribute(code: CodeType, name: str) -> bool:
+    """Whether the code has ``something.name = ...``, or spells the name as ``setattr`` takes it."""
+    stores = (i.argval for i in dis.get_instructions(code) if i.opname == "STORE_ATTR")
+    return name in stores or ("setattr" in code.co_names and name in code.co_consts)
+
+
 def condition_operands(code: CodeType) -> Iterator[set[object]]:
     """Yield the names and the constants of each line that compares or branches."""
     lines: list[list[dis.Instruction]] = [[]]

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import nn
 
+from backendmap._compat import bytecode, closures
 from backendmap._compat.features import CONTEXT_PARALLEL, SEQUENCE_PARALLEL, require
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
 from backendmap.model.integration import is_library_model
+from backendmap.parallel.infer.user_code import user_functions
 from backendmap.parallel.plan import as_plan
 from backendmap.parallel.resolve import ResolvedPlan
 from backendmap.parallel.sequence.grad_sync import SPGradReducer
 from backendmap.parallel.sequence.hooks import RootHook
 from backendmap.parallel.sequence.state import SPState
+from backendmap.parallel.sequence.tensor import DataAssignmentMode
 from backendmap.parallel.tensor import schema
 
 
@@ -66,6 +71,10 @@ def apply_sp(
     module_state.track(model, root_hook)
     for name, module in traversal.named_modules(model):
         module_state.ensure_state(module).sequence = state
+        # The mode slows every operation, so only code that needs it runs under it.
+        codes = (c for f in user_functions(module, hooks=False) for c in closures.code_objects(f))
+        if any(bytecode.assigns_attribute(code, "data") for code in codes):
+            module_state.wrap_method(module, "forward", _call_with_data_assignments)
         if not name or is_library_model(module):
             before, after = partial(root_hook.before, name), partial(root_hook.after, name)
             module_state.track(
@@ -73,3 +82,8 @@ def apply_sp(
                 module.register_forward_pre_hook(before, with_kwargs=True),
                 module.register_forward_hook(after, prepend=True, always_call=True),
             )
+
+
+def _call_with_data_assignments(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with DataAssignmentMode():
+        return forward(*args, **kwargs)

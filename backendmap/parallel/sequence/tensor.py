@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from backendmap._compat import dispatch
 from backendmap._compat.compile import dynamo_disable
@@ -92,6 +93,15 @@ class TokenShardedTensor(autograd.LazyTensor):
         from backendmap.parallel.sequence import regions  # It builds on this class.
 
         return regions.entry_maps(self._rows.state) if self._rows.is_sharded else None
+
+
+class DataAssignmentMode(TorchFunctionMode):
+    """Gathers ``x`` for ``tensor.data = x``, which no method of ``x`` gets to see."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            materialize(args[1], "an assignment to .data")
+        return func(*args, **(kwargs or {}))
 
 
 def wrap(rows: TokenStorage, shape: Sequence[int], like: Any = None) -> TokenShardedTensor:

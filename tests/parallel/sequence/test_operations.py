@@ -398,3 +398,22 @@ def test_a_model_that_gathers_before_each_block_says_so_once():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         model(inputs())
+
+
+class Remembering(Net):
+    def forward(self, x):
+        h = x + self.first(x)
+        self.last.data = h.data * 2
+        return self.second(h + self.last.roll(1))
+
+
+@on_ranks("hf", 2)
+@pytest.mark.filterwarnings("ignore:sequence_parallel saves little")
+def test_an_ordinary_tensor_gets_all_tokens_by_an_assignment_to_its_data():
+    torch.manual_seed(0)
+    plain = Remembering().to(bm.device(), torch.float64)
+    plain.last = inputs()
+    options = {"plan": PLAN, "example_inputs": {"x": inputs()}, "sequence_parallel": True}
+    model = parallelize(copy.deepcopy(plain), tp=bm.world_size(), **options)
+    assert_passes_alike(model, plain)
+    assert_close(model.last, plain.last)
