@@ -23,6 +23,7 @@ from backendmap.parallel.sequence import storage
 from backendmap.parallel.sequence.state import SPState, get_sp_state
 from backendmap.parallel.sequence.tensor import TokenShardedTensor, is_sharded, wrap
 from backendmap.parallel.sequence.tensor import full_tensor as full_tensor
+from backendmap.parallel.tensor.head_partition import even_partition
 
 
 def entry_maps(state: SPState) -> tuple[LinearMap, LinearMap]:
@@ -48,7 +49,7 @@ def scatter_tokens(x: torch.Tensor, layer: nn.Module) -> torch.Tensor:
         state.entries[is_sharded(x)] += 1
         return autograd.linear_map(x, LazyMap(_own_rows, group), partial(_wrap, state, x.shape))
     rows = x.reshape(tokens, x.shape[-1])
-    return autograd.scatter_to_tp_region(rows, _partition(tokens, group), 0, group)
+    return autograd.scatter_to_tp_region(rows, even_partition(tokens, group.size), 0, group)
 
 
 def gather_tokens(rows: torch.Tensor, shape: Sequence[int], layer: nn.Module) -> torch.Tensor:
@@ -57,7 +58,7 @@ def gather_tokens(rows: torch.Tensor, shape: Sequence[int], layer: nn.Module) ->
     if state is not None and shape[-1] and state.shards(tokens):
         return autograd.linear_map(rows, partial(_wrap, state, shape), LazyMap(_own_rows, group))
     maps = (partition.all_gather, partition.split_owned)
-    fwd, bwd = (partial(each, _partition(tokens, group), 0, group) for each in maps)
+    fwd, bwd = (partial(each, even_partition(tokens, group.size), 0, group) for each in maps)
     return autograd.linear_map(rows, fwd, bwd).view(*shape)
 
 
@@ -72,11 +73,6 @@ def _get_group(layer: nn.Module) -> Group:
     dims = module_state.get_dims(layer)
     assert dims is not None
     return dims.group("tp")
-
-
-def _partition(tokens: int, group: Group) -> partition.DimPartition:
-    ranges = storage.token_ranges(tokens, group.size)
-    return partition.DimPartition(tokens, tuple((each,) for each in ranges))
 
 
 def _count_tokens(x: torch.Tensor) -> int:

@@ -99,6 +99,7 @@ def _partition_dim(head_partition: HeadPartition, segments: Segments) -> DimPart
     return DimPartition(start, tuple(map(tuple, ranges)))
 
 
+@lru_cache(maxsize=256)
 def even_partition(size: int, ranks: int) -> DimPartition:
     """Return a partition into contiguous ranges whose lengths differ by at most one."""
-    return HeadPartition(size, size, ranks).partition_dim(((size, "heads"),))
+    return DimPartition(size, tuple((each,) for each in balanced_split(range(size), ranks)))

@@ -113,6 +113,16 @@ def test_a_replica_without_tokens_serves_the_others(layout, form):
     assert_steps_alike(model, plain, loss)
 
 
+@on_ep("hf tp=4 ep=2", thorough=("hf tp=4 ep=4", "hf tp=3 ep=3", "bmt tp=4 ep=2"))
+@in_each_form
+def test_a_call_may_have_fewer_tokens_than_tp_has_ranks(layout, form):
+    plain = toy(form)
+    model = sharded_toy(plain, layout)
+    for tokens in range(4):
+        ids = toy_inputs()["ids"][:tokens, :1]
+        assert_steps_alike(model, plain, lambda m, *_, ids=ids: m(ids).square().sum(), steps=1)
+
+
 @on_ep("hf dp=2 ep=2", thorough=("hf tp=2 ep=2", "hf dp=4 ep=4", "bmt dp=2 ep=2"))
 @in_each_form
 @pytest.mark.parametrize(
