@@ -61,13 +61,18 @@ class ExpertGradReducer:
         self.key, self.group, self._dims = next(_keys), world_control_group(), dims
         groups = (dims.group(EXPERT_DP),) if dims.size(EXPERT_DP) > 1 else ()
         self._replicas, self._buckets = Replicas(groups, (self.group,)), GradBuckets()
-        # For each layer that was called, all of its parameters, and those that are reduced here.
+        # For each layer, all of its parameters, and those that are reduced here.
         self._layers: dict[nn.Module, tuple[list[nn.Parameter], list[ParamRef]]] = {}
         self.model: exec_order.Participant | None = None
         self.hooked: list[HookedShard] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ExpertGradReducer, (self._dims,)  # A copy finds its layers as they are called.
+
+    def attach(self, model: exec_order.Participant, module: nn.Module) -> None:
+        """Join each of a model's passes, with all layers: replicas may call different ones."""
+        self.model = model
+        self._layers = {layer: ([], []) for layer in expert_shards.find_expert_layers(module)}
 
     def remove(self) -> None:
         self._layers = {}

@@ -60,7 +60,7 @@ class ShardedModel:
         self._is_running, self._calls = False, 0
         self._experts = expert_grads.find_reducer(module)
         if self._experts is not None:
-            self._experts.model = self
+            self._experts.attach(self, module)
         self._edits, self._buckets = LateChecks(), GradBuckets()
         self._replicated: list[ParamRef] = []
         self._unmanaged_ids: list[int] = []

@@ -60,6 +60,24 @@ def test_replicas_may_skip_other_modules_with_find_unused_parameters(layout, for
     assert_steps_alike(model, plain, loss)
 
 
+@on_ep("hf tp=2 dp=2 ep=2", thorough=("hf dp=4 ep=2", "bmt tp=2 dp=2 ep=2", "bmt dp=4 ep=2"))
+@in_each_form
+@pytest.mark.parametrize("paths", [([0], [1]), ([], [0, 1]), ([1, 0], [0, 1])], ids=str)
+def test_ep_groups_may_run_different_layers_with_find_unused_parameters(layout, form, paths):
+    def loss(model, ids, replica):
+        layers = [model.layers[0], model.last]
+        chosen = iter(paths[2 * replica // layout["dp"]])
+
+        def run(_, x):
+            return x if (index := next(chosen, None)) is None else layers[index](x)
+
+        return toy_loss(model, ids, replica, run=run)
+
+    plain = toy(form)
+    model = sharded(plain, **layout, example_inputs=toy_inputs(), find_unused_parameters=True)
+    assert_steps_alike(model, plain, loss)
+
+
 @on_ep("hf dp=2 ep=2")
 def test_replicas_that_take_the_backward_passes_of_different_calls_raise(layout):
     model = sharded(toy("stacked"), **layout, example_inputs=toy_inputs())
