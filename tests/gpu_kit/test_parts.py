@@ -73,8 +73,8 @@ def test_the_docs_list_the_parts_by_their_numbers():
     assert listed == [(str(number), part.name) for number, part in enumerate(PARTS, 1)]
 
 
-# Their peers, transformers' own tensor parallelism and FSDP2, refuse the simulated device.
-NEED_CUDA = ("bench-tensor", "bench-trainer")
+# Their peers, transformers' own parallelism and FSDP2, refuse the simulated device.
+NEED_CUDA = ("bench-tensor", "bench-trainer", "bench-experts")
 
 
 @pytest.mark.thorough
