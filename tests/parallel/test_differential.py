@@ -11,7 +11,7 @@ from tests.support.differential import Program, check_program, programs
 def test_a_program_runs_as_in_one_process(pool_of, backend, layout):
     @seed(repr((layout, backend)))
     @settings(max_examples=10, phases=[Phase.generate])
-    @given(programs())
+    @given(programs(layout))
     def check(program):
         check_program(pool_of, backend, layout, program)
 

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
 from backendmap.parallel import CPInput, CPOutput, infer_plan, parallelize
+from tests.support.mixtures import Sparse
 
 WIDTH, VOCABULARY, STEPS = 6, 13, 2
 
@@ -71,7 +72,32 @@ class Attention(nn.Module):
         return x + self.out(mixed.transpose(1, 2).flatten(2))
 
 
-LAYERS = {cls.__name__: cls for cls in (MLP, Scaled, Centered, Attention)}
+class Multihead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.attention = nn.LayerNorm(WIDTH), nn.MultiheadAttention(WIDTH, 3)
+        self.gate = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        h = self.norm(x).transpose(0, 1)
+        return x + self.attention(h, h, h, need_weights=False)[0].transpose(0, 1) * self.gate(x)
+
+
+class FusedExperts(Sparse):
+    def __init__(self, form="stacked"):
+        super().__init__(form, count=3, top_k=2, dropout=0.0)
+
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class ListedExperts(FusedExperts):
+    def __init__(self):
+        super().__init__("list")
+
+
+DENSE, SPARSE = (MLP, Scaled, Centered, Attention, Multihead), (FusedExperts, ListedExperts)
+LAYERS = {cls.__name__: cls for cls in DENSE + SPARSE}
 
 
 class Body(nn.Module):
@@ -131,11 +157,14 @@ class Program:
     seed: int
 
 
-def programs():
+def programs(layout):
     habits = (st.sets(st.sampled_from(names), max_size=3) for names in (SETUP, LOSSES, ROUTINE))
+    kinds = st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=2).map(tuple)
+    if "ep" in layout:
+        kinds = kinds.filter(lambda names: any(LAYERS[name] in SPARSE for name in names))
     return st.builds(
         Program,
-        st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=2).map(tuple),
+        kinds,
         st.booleans(),
         st.sampled_from(OPTIMIZERS),
         st.tuples(*habits).map(lambda sets: frozenset().union(*sets)),
@@ -147,7 +176,7 @@ def programs():
 def check_program(pool_of, backend, layout, program):
     """Run a program on a layout's ranks."""
     options = {"tp_size": layout["tp"]} if backend == "bmt" and "tp" in layout else {}
-    pool = pool_of(backend, prod(layout.values()), **options)
+    pool = pool_of(backend, prod(layout.get(axis, 1) for axis in ("tp", "cp", "dp")), **options)
     try:
         pool.run(run, {"program": program, "backend": backend, "layout": layout})
     except BaseException:
@@ -161,7 +190,7 @@ def run(program, backend, layout):
     ours = Run(program, replicas, partial(_parallelize, program, layout))
     try:
         ours.train()
-    except (RuntimeError, NotImplementedError) as error:
+    except (RuntimeError, NotImplementedError, ValueError) as error:
         if not any(re.search(text, str(error)) for text in _refusals(program, backend, layout)):
             raise
         return
@@ -175,12 +204,16 @@ def run(program, backend, layout):
 def _refusals(program, backend, layout):
     if "paths" in program.habits and "dp" in layout and not program.find_unused_parameters:
         yield r"body\.layers\.\d.*find_unused_parameters=True"
-    has_frozen_shards = "tp" in layout and {"freeze", *LORAS} & program.habits
+    if "paths" in program.habits and {"dp", "ep"} <= layout.keys():
+        yield "must run the same layers of experts"
+    has_frozen_shards = {"tp", "ep"} & layout.keys() and {"freeze", *LORAS} & program.habits
     if "penalty" in program.habits and (backend == "bmt" or has_frozen_shards):
-        yield "is sharded.*weight_decay"
+        yield "is sharded.*weight_decay" + "|different meshes" * ("ep" in layout)
+    if "sequence_parallel" in layout and {"MLP", "Attention"}.isdisjoint(program.kinds):
+        yield "the plan has none"
     if "cast" in program.habits and backend == "bmt":
         yield "cannot change its dtype"
-    if LORAS & program.habits and backend == "bmt":
+    if (LORAS & program.habits or "ep" in layout) and backend == "bmt":
         yield "Use load_full_state_dict"
 
 
@@ -191,10 +224,12 @@ def _parallelize(program, layout, model):
     key = program.kinds, program.tied
     if "tp" in layout and key not in _plans:
         _plans[key] = infer_plan(Model(*key), {"ids": _batch(0)}).tp_plan
+    sparse = (at for at, kind in enumerate(program.kinds) if LAYERS[kind] in SPARSE)
+    cp_plan = CP_PLAN | {f"body.layers.{at}": "tokenwise" for at in sparse}
     return parallelize(
         model,
         **layout,
-        plan=bm.parallel.ParallelPlan(tp_plan=_plans.get(key, {}), cp_plan=CP_PLAN),
+        plan=bm.parallel.ParallelPlan(tp_plan=_plans.get(key, {}), cp_plan=cp_plan),
         example_inputs={"ids": _batch(0)},
         find_unused_parameters=program.find_unused_parameters,
     )
@@ -262,6 +297,7 @@ class Run:
     def add_lora(self):
         torch.manual_seed(0)
         names = [name for name, _ in bm.find(self.model, "linear") if name.startswith("body")]
+        names = [name for name in names if not name.endswith("out_proj")]  # It is never called.
         bm.adapters.add_lora(self.model, names, r=2, also_train=["head"])
 
     def make_optimizer(self):
