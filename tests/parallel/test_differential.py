@@ -26,6 +26,7 @@ HARD = [
     ("hf", {"dp": 2}, "MLP", "by hand", {"lora", "torch clip"}),
     ("hf", {"dp": 3}, "Attention", "sgd", {"penalty", "accumulate"}),
     ("hf", {"tp": 2, "dp": 2}, "MLP", "sgd", {"penalty", "freeze"}),
+    ("hf", {"cp": 2, "dp": 2}, "FusedExperts", "sgd", {"checkpoint"}),
     ("bmt", {"dp": 2}, "MLP", "sgd", {"late lora", "paths", "two calls", "late hook"}),
 ]
 

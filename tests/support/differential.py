@@ -205,7 +205,7 @@ def _refusals(program, backend, layout):
     if "paths" in program.habits and "dp" in layout and not program.find_unused_parameters:
         yield r"body\.layers\.\d.*find_unused_parameters=True"
     if "paths" in program.habits and {"dp", "ep"} <= layout.keys():
-        yield "must run the same layers of experts"
+        yield "must run the same layers of experts|replicas differ in the experts"
     has_frozen_shards = {"tp", "ep"} & layout.keys() and {"freeze", *LORAS} & program.habits
     if "penalty" in program.habits and (backend == "bmt" or has_frozen_shards):
         yield "is sharded.*weight_decay" + "|different meshes" * ("ep" in layout)

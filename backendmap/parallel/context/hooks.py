@@ -276,6 +276,8 @@ class TokenwiseHook(_EntryHook):
         self._input = None if found is None else (to_local(found[0]).shape, found[1])
         if found is None:
             return None
+        # A checkpoint of this module alone has no other operation on a sharded tensor.
+        graph.guard_checkpoint(self.cp_state, wrap_sharded)
         if module.training:
             self.cp_state.rng_tracker.open(self, found[0].device)
         with no_torch_function_subclass():

@@ -185,6 +185,7 @@ def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     seq_dim = get_seq_dim(tensor)
     if seq_dim is None:
         return tensor
+    graph.guard_checkpoint(seq_dim.layout.cp_state, wrap_sharded)
     full = seq_collectives.gather_sequence(to_local(tensor), seq_dim)
     return gradients.count_once(full, seq_dim.layout.cp_state.group) if full.requires_grad else full
 
