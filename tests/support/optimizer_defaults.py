@@ -72,11 +72,15 @@ def set_default(name):
 
 
 def _unfuse_where_torch_fails(optimizer, *_):
-    """No fused kernel takes sparse gradients, and the CPU's SGD skips most 16-bit elements."""
+    """No fused kernel takes sparse gradients, and the CPU's SGD skips most 16-bit elements.
+
+    That one also raises if a parameter gets its first gradient in a later step than another.
+    """
     for group in (group for group in optimizer.param_groups if group.get("fused")):
-        grads = [param.grad for param in group["params"] if param.grad is not None]
-        is_sgd = "momentum" in group
-        if any(grad.is_sparse or (is_sgd and grad.element_size() == 2) for grad in grads):
+        params = [param for param in group["params"] if param.grad is not None]
+        is_sgd, grads = "momentum" in group, [param.grad for param in params]
+        is_late = is_sgd and len({bool(optimizer.state.get(param)) for param in params}) > 1
+        if is_late or any(g.is_sparse or (is_sgd and g.element_size() == 2) for g in grads):
             group["fused"] = None
 
 
