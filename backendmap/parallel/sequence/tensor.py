@@ -99,8 +99,10 @@ class DataAssignmentMode(TorchFunctionMode):
     """Gathers ``x`` for ``tensor.data = x``, which no method of ``x`` gets to see."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+        is_setter = func == torch.Tensor.data.__set__  # type: ignore[attr-defined]
+        if is_setter and not isinstance(args[0], TokenShardedTensor):
             materialize(args[1], "an assignment to .data")
+            args = args[0], full_tensor(args[1])
         return func(*args, **(kwargs or {}))
 
 
