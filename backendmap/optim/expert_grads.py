@@ -90,11 +90,15 @@ class ExpertGradReducer:
     def _join_backward(self, _: object) -> None:
         exec_order.join_backward(self.model or self)
 
+    def find_trained(self) -> list[ParamRef]:
+        """Return the parameters whose gradients are reduced here."""
+        refs = (ref for layer in self._layers for ref in self._find_params(layer))
+        return [ref for ref in refs if ref.raw.requires_grad]
+
     def start_backward(self) -> None:
         """Called before the first gradient of a backward pass reaches an expert."""
         with no_torch_function_subclass():
-            refs = (ref for layer in self._layers for ref in self._find_params(layer))
-            trained = [ref for ref in refs if ref.raw.requires_grad]
+            trained = self.find_trained()
             self.hooked = list(filter(None, (HookedShard.find(r, r.raw) for r in trained)))
         self._buckets.reset()
         self._buckets.watch([ref.raw for ref in trained], self._replicas)

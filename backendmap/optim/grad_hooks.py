@@ -6,11 +6,12 @@ backward pass. That exists only once the pass has ended, so the hook runs then.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from backendmap._compat.autograd import (
     clear_grad_hooks,
@@ -126,6 +127,43 @@ class HookedShard(HookedParam):
             local = to_local(piece.tensor, gradient)
             local.copy_(self._run_hooks(local))
         return gradient is not None
+
+
+class _Muted(NamedTuple):
+    hook: Callable[..., Any]
+
+    def __call__(self, _: object) -> None:
+        return None
+
+
+class MutedHooks:
+    """Holds back the hooks of `HookedShard` until a pass begins, and begins it if they are due.
+
+    A gradient may reach a parameter before it reaches the model's output, as that of a penalty
+    does. Autograd has read the tables by then, so it is too late to take a hook out.
+    """
+
+    def __init__(self, on_grad: Callable[[], None]) -> None:
+        self._on_grad = on_grad
+        self._muted: list[tuple[Any, RemovableHandle]] = []
+
+    def mute(self, params: Iterable[torch.Tensor]) -> None:
+        """Mute the user's hooks on these parameters, and on no others."""
+        self.remove()
+        for param in params:
+            hooks = (hook for table in get_grad_hooks(param) if table for hook in table.values())
+            if not all(map(_is_ours, hooks)) and param.requires_grad:
+                handle = param.register_hook(partial(_notify, self._on_grad))
+                table = get_grad_hooks(param)[0]
+                table.update({k: _Muted(hook) for k, hook in table.items() if not _is_ours(hook)})
+                self._muted.append((table, handle))
+
+    def remove(self) -> None:
+        """Put the hooks back."""
+        while self._muted:
+            table, handle = self._muted.pop()
+            handle.remove()
+            table.update({k: each.hook for k, each in table.items() if isinstance(each, _Muted)})
 
 
 def _is_ours(hook: object) -> bool:

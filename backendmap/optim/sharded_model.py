@@ -29,7 +29,7 @@ from backendmap.model.sharded_grad import ShardedGrad
 from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim import expert_grads, user_optimizers
 from backendmap.optim.grad_buckets import GradBuckets, Replicas
-from backendmap.optim.grad_hooks import HookedParam, HookedShard
+from backendmap.optim.grad_hooks import HookedParam, HookedShard, MutedHooks
 
 _keys = count(1)
 
@@ -57,6 +57,7 @@ class ShardedModel:
         self._replicas = Replicas.of(traversal.unwrap(module), groups)
         self._copies = _get_copies_group(root.dims) if root.dims and units else None
         self._hooked, self._running_hooks = hooked, hooked
+        self._muted = MutedHooks(self._join_backward)
         self._is_running, self._calls = False, 0
         self._experts = expert_grads.find_reducer(module)
         if self._experts is not None:
@@ -101,14 +102,14 @@ class ShardedModel:
     def remove(self) -> None:
         """Detach from the model, before it is converted."""
         exec_order.abandon_failed_backward()
-        for each in (*self.units, *self._hooked, self._buckets):
+        for each in (*self.units, *self._hooked, self._buckets, self._muted):
             each.remove()  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedModel:
         # As in torch, a copy has no gradient hooks. A `ModelCopier` gives it units of its own.
         inert = object.__new__(ShardedModel)
         inert.units = inert._hooked = ()
-        inert._buckets = GradBuckets()
+        inert._buckets, inert._muted = GradBuckets(), MutedHooks(inert._join_backward)
         return inert
 
     def _call(
@@ -198,26 +199,36 @@ class ShardedModel:
     def _hook_outputs(self, output: Any) -> None:
         """A rank that used none of the units still has to join the others' backward pass."""
         self._calls += 1
+        if not torch.is_grad_enabled():
+            return
+        params = [param for _, param in self._find_averaged_params()]
         with no_torch_function_subclass():
-            for tensor in signature.tensors_in(output) if torch.is_grad_enabled() else ():
+            experts = self._experts.find_trained() if self._experts else ()
+            self._muted.mute([*params, *(ref.raw for ref in experts)])
+            for tensor in signature.tensors_in(output):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(self._join_backward)
+
+    def _find_averaged_params(self) -> list[tuple[ParamRef, torch.Tensor]]:
+        """Return the parameters of the units, and those that are whole on each replica."""
+        self._find_replicated_params()
+        managed = (
+            pair for unit in self.units for pair in zip(unit.refs, unit.parameters(), strict=True)
+        )
+        return [*managed, *((ref, ref.raw) for ref in self._replicated)]
 
     def _join_backward(self, *_: object) -> None:
         exec_order.join_backward(self)
 
     def start_backward(self) -> None:
         """Called before the first gradient of a backward pass reaches a parameter."""
-        self._find_replicated_params()
+        self._muted.remove()
+        pairs = self._find_averaged_params()
         self._buckets.reset()
         if any(group.size > 1 for group in self._replicas.groups):
             trained = [ref.raw for ref in self._replicated if ref.raw.requires_grad]
             self._buckets.watch(trained, self._replicas)
-        managed = (
-            pair for unit in self.units for pair in zip(unit.refs, unit.parameters(), strict=True)
-        )
         with no_torch_function_subclass():
-            pairs = (*managed, *((ref, ref.raw) for ref in self._replicated))
             on_shards = list(filter(None, (HookedShard.find(*pair) for pair in pairs)))
         # They finish in reverse order, so the later hooks run last.
         own = [*on_shards, *self._hooked]
@@ -238,6 +249,9 @@ class ShardedModel:
         self._buckets.finish()
         for hooked in reversed(self._running_hooks):
             hooked.finish_backward()
+        late = (each for each in self._running_hooks if isinstance(each, HookedShard))
+        with no_torch_function_subclass():  # For another pass through the same calls.
+            self._muted.mute([each.ref.piece().tensor for each in late])
         has_others = self._experts or any(ref.raw.requires_grad for ref in self._replicated)
         for unit in self.units if has_others else ():
             # torch cannot clip DTensors together with plain tensors, or with those of another mesh.

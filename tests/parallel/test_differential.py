@@ -23,6 +23,7 @@ HARD = [
     ("hf", {"dp": 2}, "Attention", "adamw", {"paths", "two calls", "lora"}),
     ("hf", {"dp": 2}, "MLP", "sgd", {"own head", "two backwards"}),
     ("hf", {"dp": 2}, "MLP", "sgd", {"penalty", "mask hook", "late hook"}),
+    ("hf", {"dp": 2}, "MLP", "sgd", {"penalty", "late hook", "lora", "paths", "two backwards"}),
     ("hf", {"dp": 2}, "MLP", "by hand", {"lora", "torch clip"}),
     ("hf", {"dp": 3}, "Attention", "sgd", {"penalty", "accumulate"}),
     ("hf", {"tp": 2, "dp": 2}, "MLP", "sgd", {"penalty", "freeze"}),

@@ -283,7 +283,8 @@ class Run:
         if self.has("late lora") and not self.has("lora"):
             self.add_lora()
         if self.has("late hook") and (last := self.parameters("body.layers")[-1]).requires_grad:
-            last.register_hook(lambda grad: grad * 2)
+            is_linear = self.has("reentrant")  # As for the norm hook.
+            last.register_hook(lambda grad: grad * 2 if is_linear else (grad * 30).tanh() / 10)
         if not is_early:
             self.make_optimizer()
         self.ema = copy.deepcopy(self.model) if self.has("ema") else None
