@@ -12,6 +12,9 @@ CUDA_ONLY_TESTS = (
     # Sparse tensors.
     "-shira-",
     "test_a_weight_that_one_rank_used_moves_on_all[True",
+    # Nested tensors, which the plain model makes.
+    "test_a_transformer_trains_evaluates_and_converts_back",
+    "zeros_only_where_torch_leaves_them[Pooling",
     # transformers and safetensors have lists of the devices that they know.
     "test_transformers_own_tensor_parallelism",
     "test_several_adapters_are_loaded_added_and_mixed",

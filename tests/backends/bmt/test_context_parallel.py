@@ -27,7 +27,7 @@ def test_a_llama_with_clamped_gradients_trains_as_in_one_process():
 
 @on_ranks("bmt", 2)
 @pytest.mark.parametrize(
-    "name", ["gpt_oss", *map(eager.thorough, ("gemma2", "bloom", "lfm3", "minimax"))]
+    "name", ["gpt_oss", *map(eager.thorough, ("gemma2", "bloom", "lfm2", "minimax"))]
 )
 def test_sinks_caps_alibi_convolutions_and_recurrences_train_as_in_one_process(name):
     eager.assert_trains(name)

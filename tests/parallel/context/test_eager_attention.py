@@ -29,6 +29,7 @@ OPTIONS = {
     "gemma2": {"attn_logit_softcapping": 0.05, "sliding_window": 4, "attn_implementation": "eager"},
     "gpt_oss": {"sliding_window": 4, "router_aux_loss_coef": 0.5},
     "deepseek_v32": {"index_topk": 5},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 
 
@@ -226,14 +227,14 @@ def test_they_train_beside_other_parallelism(name, layout):
 
 
 @on_ranks("hf", 2)
-@pytest.mark.parametrize("name", ["lfm3", thorough("deepseek_v32")])
+@pytest.mark.parametrize("name", ["lfm2", thorough("deepseek_v32")])
 def test_convolutions_and_chosen_keys_train(name):
     assert_trains(name)
 
 
 @on_ranks("hf", 2)
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["gemma2", "gpt_oss", "bloom", "mpt", "lfm3"])
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss", "bloom", "mpt", "lfm2"])
 def test_under_autocast_they_are_as_close_to_the_truth_as_one_process(name):
     plain, inputs = build(name), padded() | {"labels": None}
     model, truth = split(plain), plain(**inputs).logits
