@@ -96,7 +96,7 @@ class HookedShard(HookedParam):
     def find(cls, ref: ParamRef, param: torch.Tensor) -> HookedShard | None:
         """Return the user's hooks on a parameter, if there are any."""
         tables = [table or {} for table in get_grad_hooks(param)]
-        own = [{k: h for k, h in table.items() if not _is_ours(h)} for table in tables]
+        own = [{k: h for k, h in table.items() if not is_ours(h)} for table in tables]
         return cls(ref, tables, own) if any(own) else None
 
     def __init__(self, ref: ParamRef, tables: list[Any], own: list[dict[int, Any]]) -> None:
@@ -152,10 +152,10 @@ class MutedHooks:
         self.remove()
         for param in params:
             hooks = (hook for table in get_grad_hooks(param) if table for hook in table.values())
-            if not all(map(_is_ours, hooks)) and param.requires_grad:
+            if not all(map(is_ours, hooks)) and param.requires_grad:
                 handle = param.register_hook(partial(_notify, self._on_grad))
                 table = get_grad_hooks(param)[0]
-                table.update({k: _Muted(hook) for k, hook in table.items() if not _is_ours(hook)})
+                table.update({k: _Muted(hook) for k, hook in table.items() if not is_ours(hook)})
                 self._muted.append((table, handle))
 
     def remove(self) -> None:
@@ -166,7 +166,8 @@ class MutedHooks:
             table.update({k: each.hook for k, each in table.items() if isinstance(each, _Muted)})
 
 
-def _is_ours(hook: object) -> bool:
+def is_ours(hook: object) -> bool:
+    """Whether backendmap defines a hook."""
     return hook_module(hook).startswith("backendmap.")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -212,10 +212,7 @@ class ShardedModel:
     def _find_averaged_params(self) -> list[tuple[ParamRef, torch.Tensor]]:
         """Return the parameters of the units, and those that are whole on each replica."""
         self._find_replicated_params()
-        managed = (
-            pair for unit in self.units for pair in zip(unit.refs, unit.parameters(), strict=True)
-        )
-        return [*managed, *((ref, ref.raw) for ref in self._replicated)]
+        return [*_iter_params(self.units), *((ref, ref.raw) for ref in self._replicated)]
 
     def _join_backward(self, *_: object) -> None:
         exec_order.join_backward(self)
@@ -253,11 +250,10 @@ class ShardedModel:
         with no_torch_function_subclass():  # For another pass through the same calls.
             self._muted.mute([each.ref.piece().tensor for each in late])
         has_others = self._experts or any(ref.raw.requires_grad for ref in self._replicated)
-        for unit in self.units if has_others else ():
-            # torch cannot clip DTensors together with plain tensors, or with those of another mesh.
-            for ref, param in zip(unit.refs, unit.parameters(), strict=True):
-                if is_dtensor(grad := param.grad) and not isinstance(grad, Marked):
-                    mark(grad, ShardedGrad, ShardInfo(ref, Form.DTENSOR))
+        # torch cannot clip DTensors together with plain tensors, or with those of another mesh.
+        for ref, param in _iter_params(self.units) if has_others else ():
+            if is_dtensor(grad := param.grad) and not isinstance(grad, Marked):
+                mark(grad, ShardedGrad, ShardInfo(ref, Form.DTENSOR))
 
     def abandon_backward(self) -> None:
         """Forget a backward pass that has raised."""
@@ -281,6 +277,11 @@ class ShardedModel:
             self._unmanaged_ids = others
 
 
+def _iter_params(units: Sequence[ShardedUnit]) -> Iterator[tuple[ParamRef, torch.Tensor]]:
+    for unit in units:
+        yield from zip(unit.refs, unit.parameters(), strict=True)
+
+
 def _get_copies_group(dims: ParallelDims) -> Group | None:
     """Collective: return a CPU group of the ranks that ``dp_replicate`` gives the same shards."""
     if dims._dp_replicate == 1:
@@ -293,9 +294,8 @@ def _get_copies_group(dims: ParallelDims) -> Group | None:
 def _check_copies(units: Sequence[ShardedUnit], group: Group) -> None:
     """Collective: fail the pass if the full copies differ, as after each rank's own init."""
     with no_torch_function_subclass():
-        pairs = (pair for unit in units for pair in zip(unit.refs, unit.parameters(), strict=True))
         # The experts may have fewer copies, on other ranks.
-        shards = [to_local(p, p) for ref, p in pairs if not ref._is_ep_sharded]
+        shards = [to_local(p, p) for ref, p in _iter_params(units) if not ref._is_ep_sharded]
         detail = sample_checksum(shards)
     if not compare_calls([group], CollectiveCall("a sharded model"), "", detail=detail):
         exec_order.fail_pass(

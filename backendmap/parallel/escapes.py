@@ -23,7 +23,7 @@ def guard_escapes(model: nn.Module, resolved: ResolvedPlan) -> None:
     """Warn of a hook that is put inside a block, and refuse a call that stops before its row."""
     modules = dict(traversal.named_modules(model))
     for path, name in {*_hooks_that_see_shards(resolved), *_hooks_inside_experts(resolved)}:
-        module_state.patch_attr(modules[path], name, partial(_register, modules[path], name))
+        warn_on_registration(modules[path], name, _describe_hook(modules[path]))
     halves = {
         (method.module, method.name)
         for block in resolved.bound_plan.blocks
@@ -97,12 +97,26 @@ def _hooks_inside_experts(resolved: ResolvedPlan) -> Iterator[tuple[str, str]]:
                     yield block.path(name), "register_forward_pre_hook"
 
 
-def _register(module: nn.Module, method: str, hook: Any, *args: Any, **kwargs: Any) -> Any:
-    if is_user_code(getattr(hook, "func", hook)):
-        warnings.warn(
-            f"This {type(module).__name__} is inside a tensor-parallel block, so its hook will see "
-            "only this rank's features, and a mean or a norm of those is not the model's. Register "
-            "the hook before parallelize(), which then shards the block only if that is sound.",
-            stacklevel=2,
-        )
+def is_user_hook(hook: object) -> bool:
+    return is_user_code(getattr(hook, "func", hook))
+
+
+def warn_on_registration(module: nn.Module, method: str, message: str) -> None:
+    """Have one of a module's ``register_*_hook`` methods warn if it gets a hook of the user's."""
+    module_state.patch_attr(module, method, partial(_register, module, method, message))
+
+
+def _register(
+    module: nn.Module, method: str, message: str, hook: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if is_user_hook(hook):
+        warnings.warn(message, stacklevel=2)
     return getattr(type(module), method)(module, hook, *args, **kwargs)
+
+
+def _describe_hook(module: nn.Module) -> str:
+    return (
+        f"This {type(module).__name__} is inside a tensor-parallel block, so its hook will see "
+        "only this rank's features, and a mean or a norm of those is not the model's. Register "
+        "the hook before parallelize(), which then shards the block only if that is sound."
+    )

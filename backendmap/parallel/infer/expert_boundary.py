@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from backendmap._compat import closures
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
 from backendmap.model.traversal import join_name
@@ -134,7 +133,6 @@ def _writes_arguments(trace: Trace, call: ModuleCall, written: set[int]) -> bool
 
 def check_no_checkpoint(trace: Trace, owner: str) -> None:
     """Raise if the module's code may run a part of itself again, when its weights are not local."""
-    for module in trace.model_info.modules[owner].modules():
-        codes = (c for f in user_code.user_functions(module) for c in closures.code_objects(f))
-        if any("checkpoint" in code.co_names for code in codes):
-            raise PlanError(owner, "it checkpoints a part of its own forward pass")
+    codes = user_code.user_code_objects(trace.model_info.modules[owner].modules())
+    if any("checkpoint" in code.co_names for code in codes):
+        raise PlanError(owner, "it checkpoints a part of its own forward pass")

@@ -35,6 +35,7 @@ from backendmap.parallel.infer.tracer import Trace
 # A limit on an expert's tokens shows only if it gets many.
 _MANY_TOKENS, _MAX_ELEMENTS = 40, 1 << 24
 _TABLES = ("_parameters", "_buffers", "_modules")
+_Case = tuple[Example, torch.Tensor]
 
 
 def describe_fused(experts: FusedExperts, layout: FeatureLayout | None) -> ExpertLayer:
@@ -48,10 +49,14 @@ def describe_fused(experts: FusedExperts, layout: FeatureLayout | None) -> Exper
     biases = (n for n in others if fqn.parent_name(n) in holders and len(experts.shapes[n]) > 1)
     opaque = ExpertLayer("", experts.count, (*experts.weights, *biases))
     call = _guess_call(experts.module, experts.examples[0].values)
-    module = None if call is None else _build(experts, layout)
-    if call is None or module is None or _keeps_values(module, experts.examples):
+    if call is None or not _count_many_tokens(experts.module, _row_size(experts, call))[1]:
         return opaque
-    if not _count_many_tokens(experts.module, _row_size(experts, call))[1]:
+    module = _build(experts, layout)
+    if module is None or _keeps_values(module, experts.examples):
+        return opaque
+    try:
+        cases = _run_cases(module, experts)
+    except Exception:  # The model's code may raise anything on other routings.
         return opaque
     counts = [
         f"{prefix}.{name}".lstrip(".")
@@ -67,7 +72,7 @@ def describe_fused(experts: FusedExperts, layout: FeatureLayout | None) -> Exper
         shared = tuple(name for name, _ in module.named_parameters() if name not in tensors)
         layer = replace(opaque, tensors=tensors, shared=shared, call=replace(call, counts=paths))
         with suppress(Exception):
-            if (valid := _validate(module, layer, experts)) is not None:
+            if (valid := _validate(module, layer, cases)) is not None:
                 return valid
     return opaque
 
@@ -136,22 +141,28 @@ def _guess_call(module: nn.Module, values: dict[str, Any]) -> ExpertCall | None:
     return ExpertCall("batched", tuple(names), ndims, 0) if len(names) == 1 else None
 
 
-def _validate(module: nn.Module, layer: ExpertLayer, experts: FusedExperts) -> ExpertLayer | None:
-    """Return the layer with its call completed, if that gives the module's outputs."""
-    assert layer.call is not None
-    cases, examples, others = [], experts.examples, other_routings(experts)
-    for example in (*examples, *others):
+def _run_cases(module: nn.Module, experts: FusedExperts) -> list[_Case]:
+    """Return the examples and the other routings, each with the module's output."""
+    cases, others = [], other_routings(experts)
+    for example in (*experts.examples, *others):
         # Most modules refuse an index past the last.
         errors = [Exception] if len(others) > 1 and example is others[-1] else []
         with suppress(*errors), computing(module, training=example.training):
             cases.append((example, module(**example.copy_values())))
+    return cases
+
+
+def _validate(module: nn.Module, layer: ExpertLayer, cases: list[_Case]) -> ExpertLayer | None:
+    """Return the layer with its call completed, if that gives the module's outputs."""
+    assert layer.call is not None
+    first, first_output = cases[0]
     with computing(module, training=False):
-        rows = examples[0].values[layer.call.arguments[0]].flatten(0, -2)[:1]
+        rows = first.values[layer.call.arguments[0]].flatten(0, -2)[:1]
         counts = [1] + [0] * (layer.count - 1)
         outputs = (each.run_sorted_experts(module, rows, counts) for each in get_integrations())
         has_kernel = layer.call.form == "routed" and any(each is not None for each in outputs)
     for option in dict.fromkeys([has_kernel, False]):
-        call = replace(layer.call, width=cases[0][1].shape[-1], has_kernel=option)
+        call = replace(layer.call, width=first_output.shape[-1], has_kernel=option)
         found = replace(layer, call=call)
         if all(is_close(_run_as_two_ranks(module, found, e), output) for e, output in cases):
             return found

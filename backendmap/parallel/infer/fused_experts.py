@@ -75,6 +75,10 @@ class FusedSearch:
                 break
         return error
 
+    @cached_property
+    def _other_routings(self) -> list[Example]:
+        return expert_calls.other_routings(self._experts)
+
     def _run(self, module: nn.Module, examples: list[Example]) -> list[torch.Tensor]:
         outputs = []
         for example in examples:
@@ -88,7 +92,7 @@ class FusedSearch:
         whole, examples = experts.build(layout, range(width)), list(experts.examples)
         expected = self._run(whole, examples)
         # An index past the last, or a token beyond a capacity, may return its input.
-        for example in expert_calls.other_routings(experts):
+        for example in self._other_routings:
             with suppress(Exception):
                 expected += self._run(whole, [example])
                 examples.append(example)

@@ -9,7 +9,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
 from torch import nn
@@ -36,6 +36,13 @@ def user_functions(module: nn.Module, *, hooks: bool = True) -> list[FunctionTyp
     return list(filter(is_user_code, (*methods, *callees, *attached)))
 
 
+def user_code_objects(modules: Iterable[nn.Module], *, hooks: bool = True) -> Iterator[CodeType]:
+    """Yield the code of these modules' `user_functions`, and of the functions defined in those."""
+    for module in modules:
+        for function in user_functions(module, hooks=hooks):
+            yield from closures.code_objects(function)
+
+
 def find_conditions(functions: Iterable[FunctionType]) -> dict[object, set[object]]:
     """Return for each name in a condition the names and constants that it may be compared with."""
     found: dict[object, set[object]] = defaultdict(set)
@@ -49,8 +56,7 @@ def find_conditions(functions: Iterable[FunctionType]) -> dict[object, set[objec
 
 def has_branches(module: nn.Module) -> bool:
     """Whether the user's code in a module or its submodules has more than one path."""
-    functions = (function for each in module.modules() for function in user_functions(each))
-    return any(bytecode.has_branch(code) for f in functions for code in closures.code_objects(f))
+    return any(map(bytecode.has_branch, user_code_objects(module.modules())))
 
 
 def find_named_values(module: nn.Module) -> Iterator[object]:
@@ -71,8 +77,8 @@ def find_named_values(module: nn.Module) -> Iterator[object]:
 
 def find_integers(module: nn.Module) -> set[int]:
     """Return the integers that the user's code in a module names or spells out."""
-    functions = (f for each in module.modules() for f in user_functions(each, hooks=False))
-    literals = [x for f in functions for code in closures.code_objects(f) for x in code.co_consts]
+    codes = user_code_objects(module.modules(), hooks=False)
+    literals = [constant for code in codes for constant in code.co_consts]
     values = tree_leaves([*literals, *find_named_values(module)])
     # From Python 3.14, a slice of literals is one constant.
     return {n for x in values if type(n := x.stop if type(x) is slice else x) is int}

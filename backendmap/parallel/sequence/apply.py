@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from backendmap._compat import bytecode, closures
+from backendmap._compat import bytecode
 from backendmap._compat.features import CONTEXT_PARALLEL, SEQUENCE_PARALLEL, require
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
 from backendmap.model.integration import is_library_model
-from backendmap.parallel.infer.user_code import user_functions
+from backendmap.parallel.infer.user_code import user_code_objects
 from backendmap.parallel.plan import as_plan
 from backendmap.parallel.resolve import ResolvedPlan
 from backendmap.parallel.sequence.grad_sync import SPGradReducer
@@ -72,7 +72,7 @@ def apply_sp(
     for name, module in traversal.named_modules(model):
         module_state.ensure_state(module).sequence = state
         # The mode slows every operation, so only code that needs it runs under it.
-        codes = (c for f in user_functions(module, hooks=False) for c in closures.code_objects(f))
+        codes = user_code_objects([module], hooks=False)
         if any(bytecode.assigns_attribute(code, "data") for code in codes):
             module_state.wrap_method(module, "forward", _call_with_data_assignments)
         if not name or is_library_model(module):

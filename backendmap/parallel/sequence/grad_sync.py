@@ -8,7 +8,7 @@ reductions of data parallelism. A gradient that a hook could see before then is 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -26,7 +26,6 @@ from backendmap._compat.graph import (
     output_shape,
     will_accumulate,
 )
-from backendmap._compat.nn import hook_module
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import collectives, exec_order
 from backendmap.distributed.consensus import (
@@ -40,6 +39,7 @@ from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, param_state, traversal
 from backendmap.model.storage import ParamRef, to_local
+from backendmap.optim.grad_hooks import is_ours
 from backendmap.parallel.context.gradients import weight_node
 
 # The nodes in which a sum over the tokens is, but for a factor, the gradient of an operand.
@@ -86,7 +86,7 @@ class SPGradReducer:
         name = type(node).__name__.partition("Backward")[0]
         if name not in _SUMMING or torch.is_grad_enabled() or not self._defers:
             return None
-        if _has_foreign_hook(node_hooks(node)):
+        if not all(map(is_ours, node_hooks(node))):
             return None
         self.join()
         refs, paths = self._get_refs(), []
@@ -115,7 +115,7 @@ class SPGradReducer:
         if ref.stored_piece() is None:
             with torch.inference_mode(False):  # This runs below autograd, and turns that on again.
                 hooks += node_hooks(get_gradient_edge(ref.raw).node)
-        if _has_foreign_hook(hooks):
+        if not all(map(is_ours, hooks)):
             return True
         # A plugin may reduce at any time, over any ranks.
         return self._is_sharded_by_backend(ref) and not module_state.is_in_sharded_model(ref.layer)
@@ -158,10 +158,6 @@ def _find_direct_weight(node: Any) -> Any:
     while leaf is not None and isinstance(node, CustomNode):
         node = next(edge[0] for edge in node.next_functions if edge[0] is not None)
     return leaf if hasattr(node, "variable") else None
-
-
-def _has_foreign_hook(hooks: Iterable[Any]) -> bool:
-    return any(not hook_module(hook).startswith("backendmap.") for hook in hooks)
 
 
 def _average(tensors: list[torch.Tensor], group: Group) -> None:
