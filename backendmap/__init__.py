@@ -64,6 +64,7 @@ if TYPE_CHECKING:
     from backendmap.model.traversal import detect, find
     from backendmap.optim.clip_grad import clip_grad_norm_
     from backendmap.optim.optimizer import optimizer
+    from backendmap.parallel.microbatches import forward_backward
     from backendmap.spmd.checks import check_across_ranks, checked
     from backendmap.spmd.global_view import call_global_view
     from backendmap.spmd.local_view import call_local_view
@@ -100,6 +101,7 @@ __all__ = [
     "detect",
     "device",
     "find",
+    "forward_backward",
     "full_state_dict",
     "init",
     "kind_of",
@@ -152,6 +154,7 @@ _HOMES = {
     "spmd.spec": ("type_of",),
     "optim.clip_grad": ("clip_grad_norm_",),
     "optim.optimizer": ("optimizer",),
+    "parallel.microbatches": ("forward_backward",),
 }
 
 if not TYPE_CHECKING:

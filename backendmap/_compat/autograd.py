@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -55,6 +55,11 @@ def saved_tensors_hooks() -> Any:
 def version(tensor: torch.Tensor) -> int:
     """Return the tensor's version counter, which each in-place operation increments."""
     return tensor._version
+
+
+def preserving_version(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """Return a context after which the tensor has the version that it had before."""
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
 def get_grad_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:

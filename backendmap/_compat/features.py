@@ -21,6 +21,7 @@ SHARDING = "sharded models and tensors"
 TENSOR_PARALLEL = "tensor parallelism"
 CONTEXT_PARALLEL = "context parallelism"
 SEQUENCE_PARALLEL = "sequence parallelism"
+PIPELINE_PARALLEL = "pipeline parallelism"
 DATA_PARALLEL = "sharded data parallelism"
 LOSS_SCALING = "loss scaling"
 FSDP = "models under fully_shard"
@@ -86,6 +87,8 @@ NEEDS = {
             _scaled_dot_product_fused_attention_overrideable
             _scaled_dot_product_fused_attention_overrideable_backward""",
     },
+    # Besides those of tensor and context parallelism.
+    PIPELINE_PARALLEL: {"torch:autograd": "_unsafe_preserve_version_counter"},
     LOSS_SCALING: {
         "torch:": "_amp_foreach_non_finite_check_and_unscale_ _amp_update_scale_",
     },

@@ -16,7 +16,10 @@ from backendmap._compat.dispatch import no_torch_function_subclass
 # Where ``vmap`` reads its inputs' sizes, which is all that it lets an override see.
 VMAP_MODULE = "torch._functorch.vmap"
 # What lies between a call and the ``__torch_function__`` that takes it.
-_DISPATCH = ("torch._tensor", "torch.overrides", "torch._compile", "torch._dynamo.eval_frame")
+_DISPATCH = (
+    *("torch._tensor", "torch.overrides", "torch._compile", "torch._dynamo.eval_frame"),
+    *("backendmap.parallel.loss_weights", "backendmap.parallel.pipeline.placeholders"),
+)
 _ROOT_ARGUMENTS = {"backward": "tensors", "grad": "outputs"}
 
 

@@ -12,6 +12,8 @@ DropoutBase: Any = nn.Dropout.__base__
 
 # The method that runs a module's hooks and its ``forward``, and the one that casts and moves it.
 CALL_METHOD, APPLY_METHOD = "_call_impl", "_apply"
+# What a module calls in place of the first, if it is set.
+COMPILED_CALL = "_compiled_call_impl"
 
 _HOOK_TABLES = tuple(
     name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)
@@ -90,7 +92,7 @@ def run_state_dict_hooks(module: nn.Module, entries: dict[str, Any]) -> dict[str
 
 def uncompile(module: nn.Module) -> None:
     """Undo ``module.compile()``."""
-    vars(module).pop("_compiled_call_impl", None)
+    vars(module).pop(COMPILED_CALL, None)
 
 
 def step_pre_hooks(optimizer: Any) -> list[Any]:

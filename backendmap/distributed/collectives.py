@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Mapping, Sequence
 from math import prod
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from backendmap.distributed.device_mesh import get_group
-from backendmap.distributed.process_group import Group, TorchGroup, flatten
+from backendmap.distributed.process_group import Group, TorchGroup, flatten, to_bytes
 from backendmap.layout.redistribute_plan import AllReduceStep, BufferLayout, CollectiveStep
 
 if TYPE_CHECKING:
@@ -103,8 +102,7 @@ def all_gather_bytes(data: bytes, group: Group) -> list[bytes]:
     sent = torch.frombuffer(bytearray(data + b" "), dtype=torch.uint8).to(group.device)
     length = torch.tensor([len(sent)], device=group.device)
     counts = torch.cat(list(all_gather_uneven(length, [1] * group.size, group))).tolist()
-    chunks = [chunk.cpu() for chunk in all_gather_uneven(sent, counts, group)]
-    return [ctypes.string_at(chunk.data_ptr(), len(chunk) - 1) for chunk in chunks]
+    return [to_bytes(chunk[:-1]) for chunk in all_gather_uneven(sent, counts, group)]
 
 
 def _get_step_group(

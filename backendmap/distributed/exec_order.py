@@ -34,7 +34,7 @@ from backendmap.distributed.consensus import (
     hash_repr,
 )
 from backendmap.distributed.late_checks import LateChecks
-from backendmap.distributed.process_group import Group, as_bytes
+from backendmap.distributed.process_group import Group, as_bytes, is_lost_contact
 
 _CALL = CollectiveCall("a sharded model")
 _PATH_HINT = (
@@ -45,6 +45,7 @@ _PASS_HINT = (
     "Each replica must make the same forward and backward passes, and one that fails must be "
     "repeated on all ranks."
 )
+_IS_SHARED = "_backendmap_is_shared"
 _INDEX_BITS = 20
 _NO_REQUEST = -(1 << 62)
 
@@ -312,6 +313,34 @@ def join_others(group: Group, error: Exception | None = None) -> None:
     _await_turn(group, None, None, may_differ=True)
 
 
+def share_error(group: Group, error: Exception | None) -> bool:
+    """Collective: give up a pass, and have the ranks that are still in one raise this error.
+
+    Without an error, meet those that do so. Returns whether any rank has one.
+    """
+    if error is not None and _order.expected:
+        _finish_failed_order(_units[_order.expected[0][0]])
+    try:
+        compare_calls([group], _CALL, _PASS_HINT, error)
+    except Exception as raised:
+        if is_lost_contact(raised):
+            raise
+        return True
+    return False
+
+
+def is_shared_error(error: Exception | None) -> bool:
+    """Whether all ranks of a sharded model have raised this error together."""
+    return hasattr(error, _IS_SHARED)
+
+
+def forget_passes() -> None:
+    """Start counting anew, on all ranks, after some have made passes that others have not."""
+    global _order
+    abandon_failed_backward()
+    _passes.count, _passes.error, _order = 0, None, _Order()
+
+
 @contextmanager
 def finishing_first(finish: Callable[[], None] | None) -> Iterator[None]:
     """Call ``finish`` before each request, to end collectives whose number varies by rank."""
@@ -412,7 +441,11 @@ def _await_turn(
         _order.made.append(_order.expected.popleft())
         _order.take_turn(unit)
         return used or []
-    mask = _take_turns(group, position, unit, used, may_differ)
+    try:
+        mask = _take_turns(group, position, unit, used, may_differ)
+    except Exception as error:
+        setattr(error, _IS_SHARED, True)
+        raise
     if unit is not None:
         _order.is_shared &= not may_differ
         _order.add((unit._id, used))

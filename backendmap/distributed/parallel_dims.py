@@ -9,7 +9,12 @@ from typing import Any, NoReturn
 import torch
 
 from backendmap.core.messages import format_choices
-from backendmap.distributed.device_mesh import get_group, torch_mesh
+from backendmap.distributed.device_mesh import (
+    control_group,
+    get_group,
+    torch_mesh,
+    world_control_group,
+)
 from backendmap.distributed.process_group import Group, SingleRankGroup, TorchGroup
 from backendmap.layout.mesh import Mesh
 
@@ -178,6 +183,17 @@ class ParallelDims:
         )
         size = self.size(*axes)
         return torch_mesh(Mesh((len(ids) // size, size), ids)).get_group(1)
+
+    def _control_group(self, *axes: str) -> Group:
+        """Collective over the group, the first time: return a `control_group` along the axes."""
+        if self.size(*axes) == self.size() > 1:
+            return world_control_group()
+        return control_group(self.group(*axes), self.ranks(*axes))
+
+    def _stage_control_group(self) -> Group:
+        """Collective the first time: return that of the ranks that run the same layers."""
+        has_stages = self._sizes["pp"] > 1
+        return self._control_group("dp", "cp", "tp") if has_stages else world_control_group()
 
     def _add_groups(self, groups: Mapping[tuple[str, ...], Group]) -> ParallelDims:
         self._backend_groups |= {self._select_axes(axes): group for axes, group in groups.items()}

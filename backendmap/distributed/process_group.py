@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import sys
@@ -263,11 +264,16 @@ def explain_lost_contact() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        text = str(error)
-        from_transport = isinstance(error, dist.DistError) or _FROM_GLOO.search(text)
-        if LOST_CONTACT in text or not (from_transport and _LOST_PEER.search(text)):
+        if LOST_CONTACT in str(error) or not is_lost_contact(error):
             raise
         raise type(error)(f"{LOST_CONTACT} The cause, from torch: {error}") from None
+
+
+def is_lost_contact(error: Exception) -> bool:
+    """Whether an error is one by which gloo, NCCL or the store reports a lost rank."""
+    text = str(error)
+    from_transport = isinstance(error, dist.DistError) or _FROM_GLOO.search(text)
+    return LOST_CONTACT in text or bool(from_transport and _LOST_PEER.search(text))
 
 
 def flatten(tensor: torch.Tensor) -> torch.Tensor:
@@ -279,6 +285,13 @@ def flatten(tensor: torch.Tensor) -> torch.Tensor:
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor's elements as flat ``uint8``: a view, if the tensor is contiguous."""
     return flatten(tensor.detach()).view(torch.uint8)
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    """Return the contents of a tensor."""
+    data = as_bytes(tensor).cpu()
+    # torch has no buffer protocol, and numpy is not a dependency.
+    return ctypes.string_at(data.data_ptr(), data.numel())
 
 
 def broadcast_(tensor: torch.Tensor, group: Group) -> None:

@@ -209,6 +209,18 @@ def seed_generator(name: str, seed: int, device: torch.device) -> None:
         get_generator(device if name == device.type else torch.device(name)).manual_seed(seed)
 
 
+@contextmanager
+def seeded_generators(device: torch.device, *key: object) -> Iterator[None]:
+    """Seed all generators by a key for the body of a ``with`` statement, and then restore them."""
+    outer = get_rng_states(device)
+    try:
+        for name in outer:
+            seed_generator(name, hash_repr(key), device)
+        yield
+    finally:
+        set_rng_states(outer, device)
+
+
 class HostRNG:
     """States of the host's generators, seeded by a key, which replace the program's for a while."""
 

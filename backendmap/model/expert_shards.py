@@ -11,7 +11,6 @@ from backendmap._compat.autograd import get_grad_hooks, requiring_grad
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap.distributed import collectives
 from backendmap.distributed.consensus import sample_checksum
-from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.parallel_dims import EXPERT_DP, ParallelDims
 from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.process_group import Group
@@ -108,7 +107,7 @@ def compare_copies(model: nn.Module) -> ValueError | None:
             stored = ref.piece().tensor
             (whole if is_whole_on_replicas(ref) else sharded).append(to_local(stored, stored))
         sent = torch.tensor([sample_checksum(whole), sample_checksum(sharded)], device="cpu")
-    group, ep = world_control_group(), dims.size("ep")
+    group, ep = dims._stage_control_group(), dims.size("ep")
     rows = collectives.all_gather_flat(sent, [2] * group.size, group).view(-1, 2).tolist()
     for rank, row in enumerate(rows):
         for column, step in enumerate([ep, ep * dims._count_expert_shards()]):

@@ -88,6 +88,14 @@ class Integration:
         """Return the fields of PEFT's adapter_config.json that say which model this is."""
         return {}
 
+    def without_cache(self, model: Any, inputs: Inputs) -> Inputs:
+        """Return the inputs with what keeps the model from making a KV cache, unless they ask."""
+        return inputs
+
+    def shifts_labels(self, model: Any) -> bool:
+        """Whether the model's own loss has each position predict the label of the next."""
+        return False
+
     # Asked of every integration, since a user's model may wrap or imitate the library's.
 
     def without_wrappers(self, model: nn.Module) -> AbstractContextManager[nn.Module]:
@@ -108,6 +116,13 @@ class Integration:
 
     def check_call(self, module: nn.Module, kwargs: Inputs) -> None:
         """Raise if a parallelized model cannot serve a call with these arguments."""
+
+    def check_pipeline_call(self, kwargs: Inputs) -> None:
+        """Raise if a pipelined model cannot serve a call with these arguments."""
+
+    def collected_outputs(self) -> Mapping[str, Any]:
+        """Return the lists, by name, in which hooks collect outputs of the call that is running."""
+        return {}
 
     def has_kv_cache(self, kwargs: Inputs) -> bool:
         """Whether a call continues from a cache that an earlier call has filled."""

@@ -45,6 +45,21 @@ class _AttrPatch:
             vars(self.module)[self.name] = self.original[0]
 
 
+@dataclass(frozen=True)
+class StagePlacement:
+    """Where a pipeline keeps one tensor.
+
+    Attributes:
+        ranks: the pipeline ranks that hold it. A tied weight may have several.
+        shape: the shape of this rank's tensor-parallel shard, whether it holds that or not.
+        is_held: whether this is one of those ranks.
+    """
+
+    ranks: tuple[int, ...]
+    shape: tuple[int, ...]
+    is_held: bool
+
+
 @dataclass
 class ModuleState:
     """The run-time state of one module.
@@ -60,6 +75,9 @@ class ModuleState:
         region: the tensor-parallel block that computes with the module's shards, if no style does.
         sequence: the model's `SPState`, if it has sequence parallelism.
         handshake: on the root of a model with expert parallelism, the `Handshake` of its ranks.
+        pipeline: on the root of a model with pipeline parallelism, its `Pipeline`.
+        stage_ranks: the pipeline ranks that run the module; none if all run its code.
+        stage_placements: where a pipeline keeps each of the module's weights.
     """
 
     dims: ParallelDims | None = None
@@ -71,6 +89,9 @@ class ModuleState:
     region: Any = None
     sequence: Any = None
     handshake: Any = None
+    pipeline: Any = None
+    stage_ranks: tuple[int, ...] = ()
+    stage_placements: dict[str, StagePlacement] = field(default_factory=dict)
 
 
 def get_state(module: nn.Module) -> ModuleState | None:
@@ -116,8 +137,8 @@ def undo(module: nn.Module, owner: str = PARALLELIZE) -> None:
     if owner == PARALLELIZE:
         state.dims, state.partitions, state.originals = None, {}, {}
         state.find_unused_parameters, state.precision, state.region = False, None, None
-        state.sequence = None
-        state.handshake = None
+        state.sequence = state.handshake = state.pipeline = None
+        state.stage_ranks, state.stage_placements = (), {}
     if state.dims is None and not state.undo_log:
         del vars(module)[_STATE]
 
@@ -187,6 +208,12 @@ def get_partition(layer: nn.Module, name: str) -> tuple[int, DimPartition] | Non
     """Return a tensor's tensor-parallel dimension and its partition; None if it has none."""
     state = vars(layer).get(_STATE)
     return None if state is None else state.partitions.get(name)
+
+
+def get_stage_placement(layer: nn.Module, name: str) -> StagePlacement | None:
+    """Return where a pipeline keeps a tensor; None if all stages have it, or there are none."""
+    state = vars(layer).get(_STATE)
+    return None if state is None else state.stage_placements.get(name)
 
 
 def is_tp_sharded(layer: nn.Module, name: str) -> bool:

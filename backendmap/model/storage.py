@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
-from backendmap.model import adapter_state, module_state, tp_shards
+from backendmap.model import adapter_state, module_state, pp_shards, tp_shards
 from backendmap.model.piece import Piece
 
 
@@ -219,8 +219,15 @@ class ParamRef:
             if piece := storage.piece(self.layer, self.name, raw):
                 backend = storage.backend
                 break
-        if not tp_local and self.is_tp_sharded:
+        if tp_local:
+            return backend, piece
+        placement = module_state.get_stage_placement(self.layer, self.name)
+        if placement is not None and not placement.is_held:
+            piece = replace(piece or Piece.whole(raw), shape=placement.shape, parts=[])
+        if self.is_tp_sharded:
             piece = tp_shards.compose_shards(self.layer, self.name, piece or Piece.whole(raw))
+        if placement is not None:
+            piece = pp_shards.compose_stages(self.layer, placement, piece or Piece.whole(raw))
         return backend, piece
 
     @property
@@ -249,6 +256,7 @@ class ParamRef:
         Returns:
             The shape there, which is ``shape`` if `parallelize` has not sharded the tensor.
         """
+        shape = pp_shards.get_absent_shape(self) or shape
         return tp_shards.shape_on_rank(self.layer, self.name, shape, rank)
 
     def check_not_meta(self, piece: Piece | None = None) -> None:

@@ -12,7 +12,6 @@ from torch import nn
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap.distributed import exec_order
-from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.parallel_dims import EXPERT_DP, ParallelDims
 from backendmap.model import expert_shards, module_state, signature, traversal
 from backendmap.model.module_state import CONVERSION
@@ -58,7 +57,7 @@ class ExpertGradReducer:
     find_unused_parameters = False
 
     def __init__(self, dims: ParallelDims) -> None:
-        self.key, self.group, self._dims = next(_keys), world_control_group(), dims
+        self.key, self.group, self._dims = next(_keys), dims._stage_control_group(), dims
         groups = (dims.group(EXPERT_DP),) if dims.size(EXPERT_DP) > 1 else ()
         self._replicas, self._buckets = Replicas(groups, (self.group,)), GradBuckets()
         # For each layer, all of its parameters, and those that are reduced here.

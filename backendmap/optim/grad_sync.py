@@ -65,7 +65,8 @@ def _get_replica_groups(
         return (dims.group(EXPERT_DP),) if is_whole else ()
     # Along the tensor-parallel axis, the backward pass has left each gradient complete.
     groups = (dims.group("dp", "cp"),) if declared is None else declared
-    return tuple(group for group in groups if group != dims.group("tp") and group.size > 1)
+    others = (dims.group("tp"), dims.group("pp"))
+    return tuple(group for group in groups if group not in others and group.size > 1)
 
 
 def sync_gradients(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedParam]:

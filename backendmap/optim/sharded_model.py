@@ -50,8 +50,8 @@ class ShardedModel:
         self, module: nn.Module, units: Sequence[ShardedUnit], hooked: Sequence[HookedParam]
     ) -> None:
         self.module, self.units, self.key = module, units, next(_keys)
-        self.group = world_control_group()
         root = module_state.get_state(traversal.unwrap(module)) or module_state.ModuleState()
+        self.group = root.dims._stage_control_group() if root.dims else world_control_group()
         self.find_unused_parameters = root.find_unused_parameters
         groups = (root.dims.group("dp", "cp"),) if root.dims else state.world_groups()
         self._replicas = Replicas.of(traversal.unwrap(module), groups)
@@ -286,9 +286,9 @@ def _get_copies_group(dims: ParallelDims) -> Group | None:
     """Collective: return a CPU group of the ranks that ``dp_replicate`` gives the same shards."""
     if dims._dp_replicate == 1:
         return None
-    step = dims.size() // dims._dp_replicate
-    ranks = tuple(range(dims.rank() % step, dims.size(), step))
-    return get_group(ranks, torch.device("cpu"))
+    stage = dims.ranks("dp", "cp", "tp")
+    step = len(stage) // dims._dp_replicate
+    return get_group(stage[dims.rank() % step :: step], torch.device("cpu"))
 
 
 def _check_copies(units: Sequence[ShardedUnit], group: Group) -> None:

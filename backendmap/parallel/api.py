@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from backendmap._compat.features import (
     CONTEXT_PARALLEL,
     LOSS_SCALING,
+    PIPELINE_PARALLEL,
     SHARDING,
     TENSOR_PARALLEL,
     require,
@@ -40,6 +42,9 @@ from backendmap.parallel.context.state import CPState, ranks_per_node
 from backendmap.parallel.escapes import guard_escapes
 from backendmap.parallel.expert import apply as expert
 from backendmap.parallel.loss.head import apply_loss_parallel
+from backendmap.parallel.pipeline import apply as pipeline
+from backendmap.parallel.pipeline.schedules import check_schedule
+from backendmap.parallel.pipeline.shards import Sharding
 from backendmap.parallel.plan import ParallelPlan, get_cp_plan
 from backendmap.parallel.resolve import resolve_plan
 from backendmap.parallel.revalidation import install_revalidation
@@ -100,12 +105,14 @@ def parallelize(
     ep: int = 1,
     sequence_parallel: bool = False,
     loss_parallel: bool = False,
+    pp: int = 1,
+    schedule: str | None = None,
 ) -> nn.Module:
     """Collective: shard a model over all ranks, in place, and return it.
 
-    ``tp * cp * dp`` must be the world size. The first ``tp * cp`` ranks form the first of ``dp``
-    replicas, and compute one batch together. The weights are rank 0's. Hooks, attributes and an
-    elementwise optimizer follow the parameters. If this raises, nothing has changed.
+    ``tp * cp * dp * pp`` must be the world size. The first ``tp * cp`` ranks form the first of
+    ``dp`` replicas, and compute one batch together. The weights are rank 0's. Hooks, attributes and
+    an elementwise optimizer follow the parameters. If this raises, nothing has changed.
 
     Args:
         model: the unsharded model. On "hf" and "bmt" it may be on the meta device.
@@ -131,6 +138,10 @@ def parallelize(
             the sequence, over the `tp` ranks. See docs/sequence.md.
         loss_parallel: whether the loss is computed from the `tp` ranks' shards of the vocabulary,
             without the full logits.
+        pp: the pipeline-parallel size: over how many groups of ``tp * cp * dp`` ranks the layers
+            are split, on "hf". Such a model trains with `forward_backward`. See docs/pipeline.md.
+        schedule: the pipeline's schedule, as ``torch.distributed.pipelining`` names it. The default
+            is "1F1B", which runs as "GPipe" with fewer micro-batches than stages.
 
     Returns:
         The sharded model.
@@ -141,8 +152,9 @@ def parallelize(
             on `example_inputs`, `ep` or `sequence_parallel` finds nothing to shard, or the ranks
             passed different arguments.
         TypeError: an argument has the wrong type.
-        NotImplementedError: the model's backend does not support this, or DDP, FSDP2 or DTensor
-            already distributes the model. `cp` without `tp` accepts DDP and FSDP2.
+        NotImplementedError: the model's backend does not support this, it cannot be split into
+            `pp` stages, or DDP, FSDP2 or DTensor already distributes it. `cp` alone accepts DDP
+            and FSDP2.
         OSError: the plan's file cannot be read.
 
     Examples:
@@ -162,17 +174,20 @@ def parallelize(
     hint = "Pass the same model, sizes and plan on every rank."
     with collective_check(state.world_groups(), "parallelize()", hint) as check:
         check_not_parallelized(model)
-        _check_sizes(tp, cp, dp, dp_replicate, ep)
+        _check_sizes(tp, cp, dp, pp, dp_replicate, ep)
+        schedule = check_schedule(schedule)
         if not isinstance(loss_parallel, bool):
             raise TypeError(
                 f"Expected loss_parallel as True or False, found {loss_parallel!r:.40}."
             )
         precision = check_precision(precision, model, state.device())
-        _check_torch(tp, cp, dp, precision)
+        _check_torch(tp, cp, dp, pp, precision)
         runtime = _select_runtime(model)
-        sizes = {"dp": dp, "cp": cp, "tp": tp, "ep": ep}
+        sizes = {"pp": pp, "dp": dp, "cp": cp, "tp": tp, "ep": ep}
         dims = ParallelDims(runtime.backend, sizes, state.rank(), state.device())
         dims._dp_replicate = dp_replicate
+        if pp > 1:
+            _check_can_send(model, runtime)
         for each in dict.fromkeys([runtime, state.get_runtime(NATIVE_BACKEND)]):
             each.check_parallelize(model, dims)
         quantized_digest = quantized.check_quantized(model, dims)
@@ -193,7 +208,13 @@ def parallelize(
         experts = expert.select_layers(model, resolved, example_inputs) if ep > 1 else []
         entries += expert.tokenwise_entries(experts, entries)
         has_sp = sequence.check_sequence_parallel(sequence_parallel, resolved, plan)
+        stages = (
+            pipeline.plan_pipeline(model, pp, schedule, example_inputs, resolved, experts)
+            if pp > 1
+            else None
+        )
         check.must_match = (
+            stages and (pp, schedule, stages.split.stages),
             (tp, cp, dp, attention, check_inputs, find_unused_parameters, entries),
             (dp_replicate, precision, ep, sequence_parallel, loss_parallel),
             [
@@ -206,7 +227,7 @@ def parallelize(
             quantized_digest,
         )
         diagnostics.warn_about_sharding(model, dims, resolved, experts)
-    if tp * cp * dp == 1 and precision is None and not loss_parallel:
+    if dims.size() == 1 and precision is None and not loss_parallel:
         # So that a script has its model on the GPU with one rank too.
         return (
             model
@@ -224,6 +245,8 @@ def parallelize(
         for axis in ("ep", EXPERT_DP) if ep > 1 else ():
             dims.group(axis)
         world_control_group()
+        for axes in (["pp"], ["pp", "cp", "tp"], ["dp", "cp", "tp"]) if pp > 1 else ():
+            dims._control_group(*axes)
     for ref in traversal.unique_refs(traversal.tensor_refs(model)):
         for world in () if ref.raw.is_meta or ref.stored_piece() else state.world_groups():
             broadcast_(ref.raw, world)
@@ -232,6 +255,7 @@ def parallelize(
         attached = module_state.ensure_state(module)
         attached.dims, attached.precision = dims, mixed
         attached.find_unused_parameters = find_unused_parameters
+    staged = stages and pipeline.start_pp(traversal.unwrap(model), stages, dims, check_inputs)
     if resolved is not None:
         apply.apply_tp(model, resolved.bound_plan, resolved.model_info, dims)
         check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)
@@ -245,14 +269,16 @@ def parallelize(
     if has_sp:
         control = control_group(dims.group("tp"), dims.ranks("tp"))
         sequence.apply_sp(traversal.unwrap(model), dims, control)
+    if staged is not None:
+        pipeline.place_weights(staged)
     if mixed is not None:
         mixed.has_widened = param_dtypes.make_master_weights(model)
-    if entries:
-        cp_state = CPState(dims, attention, ranks_per_node(tp, cp))
+    cp_state = CPState(dims, attention, ranks_per_node(tp, cp)) if entries else None
+    if cp_state is not None:
         context.apply_cp(traversal.unwrap(model), entries, cp_state)
     if tp * cp > 1:
         consistency.install_replica_check(traversal.unwrap(model), dims, check_inputs=check_inputs)
-    if tp * dp * ep > 1 or dims.backend != NATIVE_BACKEND:
+    if tp * dp * ep * pp > 1 or dims.backend != NATIVE_BACKEND:
         guards.guard_load_state_dict(traversal.unwrap(model), dims)
     for integration in (
         get_integrations() if dims.size() > 1 or dims.backend != NATIVE_BACKEND else ()
@@ -266,6 +292,8 @@ def parallelize(
     shard = partial(runtime.apply_data_parallel, dims=dims)
     if not is_data_parallel:
         model = runtime._shard_model(model, shard, recorded)
+    if staged is not None:
+        pipeline.finish_pp(staged, Sharding(cp_state, has_sp))
     guard_against_ddp(model)
     return model
 
@@ -280,8 +308,24 @@ def check_not_parallelized(model: nn.Module) -> None:
             )
 
 
-def _check_torch(tp: int, cp: int, dp: int, precision: str | None) -> None:
-    needs = {SHARDING: tp * cp * dp, TENSOR_PARALLEL: tp, CONTEXT_PARALLEL: cp}
+def _check_can_send(model: nn.Module, runtime: Runtime) -> None:
+    """Raise unless torch's pipeline schedules can send between the ranks of this model."""
+    if runtime.backend != NATIVE_BACKEND or not torch.distributed.is_initialized():
+        raise NotImplementedError(
+            f"Backend {runtime.backend!r} cannot send activations between pipeline stages. Leave "
+            'out pp, or start the ranks with init("hf"), and pass a native model.'
+        )
+    if traversal.backends_in(model):
+        raise NotImplementedError(
+            f"pp cannot place the layers of {traversal.backends_in(model)[0]!r}, such as quantised "
+            'ones. Leave out pp, or use convert(model, to="hf") first.'
+        )
+    state.shared_store()  # Raises now if the groups could not be formed.
+
+
+def _check_torch(tp: int, cp: int, dp: int, pp: int, precision: str | None) -> None:
+    needs = {SHARDING: tp * cp * dp * pp, TENSOR_PARALLEL: tp * pp, CONTEXT_PARALLEL: cp * pp}
+    needs[PIPELINE_PARALLEL] = pp
     for feature in (feature for feature, size in needs.items() if size > 1):
         require(feature)
     if precision == "fp16-mixed":
@@ -306,11 +350,12 @@ def _check_options(
             )
 
 
-def _check_sizes(tp: int, cp: int, dp: int, dp_replicate: int, ep: int) -> None:
+def _check_sizes(tp: int, cp: int, dp: int, pp: int, dp_replicate: int, ep: int) -> None:
     for name, value in {
         "tp": tp,
         "cp": cp,
         "dp": dp,
+        "pp": pp,
         "dp_replicate": dp_replicate,
         "ep": ep,
     }.items():
@@ -320,16 +365,17 @@ def _check_sizes(tp: int, cp: int, dp: int, dp_replicate: int, ep: int) -> None:
             f"Expected a dp_replicate that divides dp={dp}, found {dp_replicate}. dp counts all "
             "replicas, and dp_replicate the full copies of the weights that they hold."
         )
-    ranks, needed = state.world_size(), tp * cp * dp
+    ranks, needed, replica = state.world_size(), tp * cp * dp * pp, tp * cp * pp
     if needed != ranks:
-        hint = "Start that many." if ranks % (tp * cp) else f"Pass dp={ranks // (tp * cp)}."
+        hint = "Start that many." if ranks % replica else f"Pass dp={ranks // replica}."
         if needed == 1:
             hint = f"Pass dp={ranks} to split the batch, or tp={ranks} to shard the weights."
         if ranks == 1:
             hint = "Start them with launch(), or torchrun and init(); verify() needs only one."
-        sizes = f"tp={tp}{f', cp={cp}' if cp > 1 else ''} and dp={dp}"
+        others = "".join(f", {axis}={size}" for axis, size in (("cp", cp), ("pp", pp)) if size > 1)
+        sizes = f"tp={tp}{others} and dp={dp}"
         raise ValueError(f"{sizes} need {needed} ranks, and there are {ranks}. {hint}")
-    if ranks % ep:
+    if (ranks := tp * cp * dp) % ep:
         raise ValueError(
             f"Expected an ep that divides tp * cp * dp = {ranks}, found {ep}. Expert parallelism "
             f"uses the ranks of those axes, and adds none: pass, for example, dp={ep}, ep={ep}."

@@ -308,8 +308,9 @@ class Runtime:
             This rank's group for each tuple of axes, such as ``("tp",)``. The default has that
                 one and ``("dp", "cp")``, from a ``DeviceMesh``. backendmap makes any other itself.
         """
-        shape = dims.size("dp", "cp"), dims.size("tp")
-        mesh = torch_mesh(Mesh(shape, range(dims.size()), ("dp", "tp")))
+        sizes = {"pp": dims.size("pp")} if dims.size("pp") > 1 else {}
+        sizes |= {"dp": dims.size("dp", "cp"), "tp": dims.size("tp")}
+        mesh = torch_mesh(Mesh(tuple(sizes.values()), range(dims.size()), tuple(sizes)))
         return {
             ("tp",): Group.of(mesh.get_group("tp"), dims.device),
             ("dp", "cp"): Group.of(mesh.get_group("dp"), dims.device),

@@ -19,7 +19,7 @@ def on_ep(*default, thorough=(), devices=("cpu", "gpu")):
     for text in (*default, *thorough):
         backend, *words = text.split()
         layout = {axis: int(size) for axis, size in (word.split("=") for word in words)}
-        ranks = prod(layout.get(axis, 1) for axis in ("dp", "cp", "tp"))
+        ranks = prod(layout.get(axis, 1) for axis in ("pp", "dp", "cp", "tp"))
         options = (("tp_size", layout["tp"]),) if backend == "bmt" and "tp" in layout else ()
         for device in devices:
             marks = marks_on(backend, device) or [pytest.mark.thorough] * (text in thorough)

@@ -3,6 +3,7 @@
 import os
 import random
 from contextlib import ExitStack, contextmanager
+from math import prod
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -48,7 +49,7 @@ def on_layouts(quick=(), thorough=(), devices=("cpu", "gpu")):
         layout |= {word[:-1]: int(word[-1]) for word in words if word not in _OPTIONS}
         # Accelerate starts torch.distributed beside BMTrain, so no other test gets these ranks.
         options = (("tp_size", layout.get("tp", 1)), ("timeout", 61)) if backend == "bmt" else ()
-        size = layout.get("tp", 1) * layout.get("cp", 1) * layout.get("dp", 1)
+        size = prod(layout.get(axis, 1) for axis in ("pp", "dp", "cp", "tp"))
         for device in devices:
             marks = marks_on(backend, device) or [pytest.mark.thorough] * (name in thorough)
             spec = Spec(backend, size, device, options)

@@ -109,7 +109,7 @@ class TorchRuntime(Runtime):
             for feature in (features.DTENSOR, features.FSDP, features.DATA_PARALLEL):
                 features.require(feature)
         # The mean that DDP and FSDP2 take over all ranks is just what context parallelism needs.
-        is_allowed = dims.size("tp") == dims.size("ep") == 1 < dims.size("cp")
+        is_allowed = dims.size("pp", "tp") == dims.size("ep") == 1 < dims.size("cp")
         stored = ((ref.layer, *ref.backend_and_piece()) for ref in tensor_refs(model))
         sharded = {layer for layer, backend, piece in stored if piece and backend == self.backend}
         for name, chain in named_wrapper_chains(model):
@@ -126,16 +126,16 @@ class TorchRuntime(Runtime):
     def new_groups(self, dims: ParallelDims) -> dict[tuple[str, ...], Group]:
         groups = super().new_groups(dims)
         # The weights' own mesh must have this group, or its ranks would pass for replicas.
-        groups["tp",] = Group.of(_device_mesh(dims).get_group("tp"), dims.device)
+        for axis in ("tp", "pp") if dims.size("pp") > 1 else ("tp",):
+            groups[axis,] = Group.of(_device_mesh(dims).get_group(axis), dims.device)
         return groups
 
     def apply_data_parallel(self, model: nn.Module, dims: ParallelDims) -> nn.Module:
         model = self.adopt(model)
         if dims.size("dp") > 1:
-            mesh = _device_mesh(dims)
             if dims.size("ep") > 1 and dims._count_expert_shards() > 1:
                 fsdp.shard_experts(model, _expert_mesh(dims), dims.size("dp", "cp"))
-            fsdp.apply_fsdp(model, mesh[mesh.mesh_dim_names[:-1]])
+            fsdp.apply_fsdp(model, _fsdp_axes(_device_mesh(dims)))
         return model
 
     def _make_units(self, model: nn.Module) -> Sequence[Any]:
@@ -161,18 +161,24 @@ def _device_mesh(dims: ParallelDims) -> Any:
     """Collective the first time: return the mesh of FSDP2's one or two axes, and then "tp"."""
     copies, size = dims._dp_replicate, dims.size("dp", "cp")
     sizes = {"dp_replicate": copies, "dp_shard": size // copies} if copies > 1 else {"dp": size}
-    sizes["tp"] = dims.size("tp")
+    return _mesh_of_stages(dims, sizes | {"tp": dims.size("tp")})
+
+
+def _mesh_of_stages(dims: ParallelDims, sizes: dict[str, int]) -> Any:
+    sizes = {"pp": dims.size("pp"), **sizes} if dims.size("pp") > 1 else sizes
     return torch_mesh(Mesh(tuple(sizes.values()), range(dims.size()), tuple(sizes)))
+
+
+def _fsdp_axes(mesh: Any) -> Any:
+    return mesh[tuple(name for name in mesh.mesh_dim_names[:-1] if name != "pp")]
 
 
 def _expert_mesh(dims: ParallelDims) -> Any:
     """Collective the first time: return FSDP2's mesh of the ranks that have this rank's experts."""
     shards, ep = dims._count_expert_shards(), dims.size("ep")
-    copies = dims.size() // (shards * ep)
+    copies = dims.size("dp", "cp", "tp") // (shards * ep)
     sizes = {"expert_replicate": copies} if copies > 1 else {}
-    sizes |= {"expert_shard": shards, "ep": ep}
-    mesh = torch_mesh(Mesh(tuple(sizes.values()), range(dims.size()), tuple(sizes)))
-    return mesh[tuple(sizes)[:-1]]
+    return _fsdp_axes(_mesh_of_stages(dims, sizes | {"expert_shard": shards, "ep": ep}))
 
 
 def _ids_averaged_by_ddp(wrapper: nn.parallel.DistributedDataParallel, ranks: int) -> list[int]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from torch import nn
 from backendmap.core.imports import isinstance_by_name
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.integrations.transformers import example_inputs, models
+from backendmap.model import signature
 from backendmap.model.integration import EXAMPLE_LENGTH, Inputs, Integration
 from backendmap.model.module_state import CONVERSION
 
@@ -41,6 +43,7 @@ _REPLICATED_STYLES = (
     "replicated_with_grad_allreduce",
     "sequence_parallel",
 )
+_CACHE = "transformers.cache_utils.Cache"
 _ADAFACTOR = "transformers.optimization.Adafactor"
 
 
@@ -90,6 +93,16 @@ class TransformersIntegration(Integration):
         mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
         return fields | {"auto_mapping": mapping}
 
+    def without_cache(self, model: Any, inputs: Inputs) -> Inputs:
+        accepted = (parameter.name for parameter in signature.forward_parameters(model))
+        is_open = inputs.get("use_cache") is None and "use_cache" in accepted
+        return inputs | {"use_cache": False} if is_open else inputs
+
+    def shifts_labels(self, model: Any) -> bool:
+        return models.architecture_of(model).__name__.endswith(("ForCausalLM", "LMHeadModel")) or (
+            model.can_generate() and not model.config.is_encoder_decoder
+        )
+
     def use_eager_kernels(self, clone: nn.Module) -> None:
         for module in clone.modules():
             state = vars(module)
@@ -122,6 +135,18 @@ class TransformersIntegration(Integration):
                 "output_attentions would give each rank the weights of its own heads alone, or "
                 'under cp its own tokens. Turn it off, or use convert(model, to="hf") first.'
             )
+
+    def check_pipeline_call(self, kwargs: dict[str, Any]) -> None:
+        has_cache = any(isinstance_by_name(value, _CACHE) for value in kwargs.values())
+        if has_cache or kwargs.get("use_cache"):
+            raise NotImplementedError(
+                "A pipelined model keeps no KV cache. Leave out use_cache and past_key_values, "
+                'or use convert(model, to="hf") first.'
+            )
+
+    def collected_outputs(self) -> Mapping[str, Any]:
+        capturing = sys.modules.get("transformers.utils.output_capturing")
+        return (capturing and capturing._active_collector.get()) or {}
 
     def has_kv_cache(self, kwargs: dict[str, Any]) -> bool:
         cache = kwargs.get("cache", kwargs.get("past_key_values"))

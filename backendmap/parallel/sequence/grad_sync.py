@@ -34,7 +34,6 @@ from backendmap.distributed.consensus import (
     compare_calls,
     hash_repr,
 )
-from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, param_state, traversal
@@ -141,7 +140,7 @@ class SPGradReducer:
             flags: Any = [has_summed, *(ref.path in self._pending for ref in refs)]
             if self.dims.size("dp", "cp") > 1:
                 # Another replica's part is in these gradients too, and it may have more tokens.
-                flags = agree(flags, world_control_group())
+                flags = agree(flags, self.dims._stage_control_group())
             pending = (ref for ref, flag in zip(refs, flags[1:], strict=True) if flag)
             params = [ref.raw for ref in pending if not self._is_sharded_by_backend(ref)]
             gradients = [to_local(p, p.grad) for p in params if flags[0] and p.grad is not None]

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: each stage runs the model's own ``forward``, and only its own layers."""
