@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from math import prod
 from pathlib import Path
 from typing import Annotated, Any
@@ -192,7 +193,11 @@ def _build_checkpoint(path: Path, index: _Index) -> Checkpoint[LazyTensor]:
     if index.ranks is not None:
         checkpoint.parallel_sizes = index.ranks.sizes.model_dump()
         checkpoint.loaders = index.ranks.loaders
-        for rank in range(prod(checkpoint.parallel_sizes.values())):
+        # The sizes are those of one pipeline stage. The ranks of any further stages follow.
+        stage_size = prod(checkpoint.parallel_sizes.values())
+        for rank in count():
+            if rank and not rank % stage_size and rank_key(rank) not in tensors:
+                break
             tensor = tensors.get(rank_key(rank))
             if tensor is None or tensor.dtype != torch.uint8 or len(tensor.shape) != 1:
                 raise ValueError(f"it lacks the state of rank {rank}")

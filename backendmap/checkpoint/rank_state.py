@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from math import prod
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ _HINT = "Pass the same checkpoint, model and options on every rank."
 
 
 def parallel_sizes(model: nn.Module) -> dict[str, int]:
-    """Return the sizes of a model's axes. If it has no single layout, each rank is a replica."""
+    """Return the sizes of a stage's axes. Without a single layout, each rank is a replica."""
     with suppress(NotImplementedError, ValueError):
         dims = parallel_dims(model)
         return {axis: dims.size(axis) for axis in ("dp", "cp", "tp")}
@@ -73,12 +74,14 @@ class RankLoadPlan:
         self._checkpoint, self._loaders = checkpoint, loaders
         self._device, sizes = _compute_device(model), parallel_sizes(model)
         self._dp, self._saved_dp = sizes["dp"], checkpoint.parallel_sizes["dp"]
-        self._replica = state.rank() * self._dp // state.world_size()
-        self._first_ranks = checkpoint.rank_states[:: len(checkpoint.rank_states) // self._saved_dp]
+        stage_size, saved_size = prod(sizes.values()), prod(checkpoint.parallel_sizes.values())
+        self._replica = state.rank() % stage_size * self._dp // stage_size
+        self._first_ranks = checkpoint.rank_states[: saved_size : saved_size // self._saved_dp]
         self._current = rng.get_rng_states(self._device)
         self._saved = self._read(
             checkpoint.rank_states[state.rank()]
-            if sizes == checkpoint.parallel_sizes
+            if (sizes, state.world_size())
+            == (checkpoint.parallel_sizes, len(checkpoint.rank_states))
             else self._first_ranks[self._replica % self._saved_dp]
         )
         for name, loader in loaders.items():

@@ -25,6 +25,7 @@ from backendmap.distributed import background, collectives, device_mesh, state
 from backendmap.distributed.barrier import monitored_barrier
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.process_group import Group
+from backendmap.model.state_dict import share_extra_state
 
 _ACTION = "checkpoint.save()"
 _HINT = "Pass the same model, optimizer and options on every rank."
@@ -103,6 +104,7 @@ def save(
                 huggingface.warn_if_both_formats(folder)
                 lock = commit.DirectoryLock(folder)
                 cleanup.push(lambda kind, *_, lock=lock: lock.close(failed=kind is not None))
+        share_extra_state(model)
         token = (lock.token if lock else "").ljust(16).encode()
         messages = _all_gather(token + plan.message, groups)
         file = folder / commit.file_name(rank, messages[0][:16].decode())

@@ -50,7 +50,7 @@ class Checkpoint(Generic[TensorT]):
         remarks: notes for the user on how another format was read.
         excluded: the names of the frozen parameters that were left out.
         rank_states: each rank's RNG states and data loaders, as the bytes of their JSON.
-        parallel_sizes: the sizes of the axes that those ranks formed.
+        parallel_sizes: the sizes of the axes that the ranks of one pipeline stage formed.
         loaders: the names of those data loaders.
         loss_scale: the state of the model's loss scaler, if it trains in float16.
     """

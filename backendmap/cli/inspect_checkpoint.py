@@ -107,10 +107,15 @@ def _build_report(name: str, checkpoint: Checkpoint[LazyTensor]) -> dict[str, An
             "state": sorted({str(key) for table in tables for key in table}),
         },
         "excluded": checkpoint.excluded,
-        "ranks": {"sizes": checkpoint.parallel_sizes, "loaders": checkpoint.loaders}
+        "ranks": {"sizes": _parallel_sizes(checkpoint), "loaders": checkpoint.loaders}
         if checkpoint.rank_states
         else None,
         "extra": list(map(str, extra if isinstance(extra, dict) else [type(extra).__name__]))
         if extra is not None
         else [],
     }
+
+
+def _parallel_sizes(checkpoint: Any) -> dict[str, int]:
+    stages = len(checkpoint.rank_states) // prod(checkpoint.parallel_sizes.values())
+    return ({"pp": stages} if stages > 1 else {}) | checkpoint.parallel_sizes

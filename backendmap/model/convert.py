@@ -15,6 +15,7 @@ from backendmap.distributed.consensus import collective_check
 from backendmap.model import full_tensor, module_state, param_dtypes, param_state, traversal
 from backendmap.model.ddp_guard import guard_against_ddp
 from backendmap.model.piece import Piece
+from backendmap.model.state_dict import share_extra_state
 from backendmap.model.storage import ParamRef
 
 if TYPE_CHECKING:
@@ -82,6 +83,7 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
             (r.path, r.piece().shape, r.raw.dtype, r.raw.requires_grad) for r in refs
         ]
 
+    share_extra_state(model)
     recorded = param_state.record_params(model)
     # Without autocast, frozen weights could not compute with the master weights.
     to_widen = [] if keeps_tp else [ref for ref in refs if _is_beside_masters(ref)]

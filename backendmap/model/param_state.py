@@ -49,7 +49,8 @@ def record_params(model: nn.Module) -> dict[str, ParamState]:
     """Return the user's attributes and hooks on each parameter, by its logical name."""
     found = {}
     for ref in traversal.parameter_refs(model):
-        is_native = dispatch.backend_of(ref.layer) == NATIVE_BACKEND and not ref.stored_piece()
+        is_sharded = ref.is_tp_sharded or ref.backend_and_piece(tp_local=True)[1]
+        is_native = dispatch.backend_of(ref.layer) == NATIVE_BACKEND and not is_sharded
         # On a parameter that a framework has made, the user's cannot be told from its own.
         own = user_attributes(ref.raw) if is_native or _BACKEND_ATTRIBUTES in vars(ref.raw) else {}
         hooks = get_moved_hooks(ref) or GradHooks(*(get_grad_hooks(ref.raw) if is_native else ()))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -18,13 +19,16 @@ from backendmap.model.piece import Boxes, Piece
 if TYPE_CHECKING:
     from backendmap.model.storage import ParamRef
 
+# Not local to a thread, because an accelerator's backward pass has its own.
+_is_in_step = False
+
 
 def place(refs: Sequence[ParamRef], ranks: Sequence[int], dims: ParallelDims) -> None:
     """Keep a tensor, given under all of its names, only if this is one of these pipeline ranks."""
     stored = refs[0].raw
     placement = StagePlacement(tuple(ranks), tuple(stored.shape), dims.rank("pp") in ranks)
     if not placement.is_held:
-        empty = stored.detach().new_zeros((0, *stored.shape[1:]) if stored.dim() else ())
+        empty = stored.detach().new_zeros((0, *stored.shape[1:]))
         stored = nn.Parameter(empty, stored.requires_grad) if refs[0].is_parameter else empty
     for ref in refs:
         ref.replace(stored)
@@ -44,6 +48,50 @@ def get_absent_shape(ref: ParamRef) -> tuple[int, ...] | None:
     """Return the shape that a tensor would have here; None unless only other stages hold it."""
     placement = module_state.get_stage_placement(ref.layer, ref.name)
     return None if placement is None or placement.is_held else placement.shape
+
+
+def is_staged(ref: ParamRef) -> bool:
+    """Whether a pipeline has placed the tensor, on this rank or on others."""
+    return module_state.get_stage_placement(ref.layer, ref.name) is not None
+
+
+def is_absent(ref: ParamRef) -> bool:
+    """Whether only other stages hold the tensor."""
+    return get_absent_shape(ref) is not None
+
+
+def get_holders(ref: ParamRef) -> list[int] | None:
+    """Return the global ranks of the stages that hold a tensor; None without a pipeline."""
+    placement = module_state.get_stage_placement(ref.layer, ref.name)
+    if placement is None or (dims := module_state.get_dims(ref.layer)) is None:
+        return None
+    size = dims.size("dp", "cp", "tp")
+    return [stage * size + rank for stage in placement.ranks for rank in range(size)]
+
+
+@contextmanager
+def running_step() -> Iterator[None]:
+    """Enclose a pipeline's schedule, in which no collective can span the stages."""
+    global _is_in_step
+    _is_in_step = True
+    try:
+        yield
+    finally:
+        _is_in_step = False
+
+
+def is_in_step() -> bool:
+    """Whether `running_step` is open."""
+    return _is_in_step
+
+
+def check_between_steps(ref: ParamRef, action: str) -> None:
+    """Raise if an action that needs all stages is taken while each runs its own code."""
+    if _is_in_step and is_staged(ref):
+        raise RuntimeError(
+            f"{action} needs all stages of the pipeline for {ref.path}, and was called during a "
+            "step, in which each runs its own code. Call it before or after the step."
+        )
 
 
 def compose_stages(layer: nn.Module, placement: StagePlacement, piece: Piece) -> Piece:

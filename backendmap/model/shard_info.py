@@ -17,7 +17,7 @@ from torch import nn
 from backendmap._compat.dispatch import no_torch_function_subclass, register_foreach_type
 from backendmap.distributed.consensus import CollectiveCall, compare_calls
 from backendmap.distributed.device_mesh import control_group, world_control_group
-from backendmap.model import module_state
+from backendmap.model import module_state, pp_shards
 from backendmap.model.storage import ParamRef
 
 _INFO = "_backendmap_shard"
@@ -27,7 +27,7 @@ class Form(Enum):
     """How a marked tensor relates to the full one."""
 
     TP_SHARD = auto()  # Sharded along ``dim`` by the parameter's partition, over tp or ep.
-    FLAT_SHARD = auto()  # Element for element like the flat shard that the backend stores.
+    FLAT_SHARD = auto()  # Element for element like what the backend, or a pipeline, stores here.
     UNKNOWN = auto()  # Not the full tensor, and there is no way to it.
     FULL = auto()
     DTENSOR = auto()  # A DTensor of the full tensor, which needs help only beside plain tensors.
@@ -160,10 +160,12 @@ def keep_marks(layer: nn.Module, method: Callable[..., Any], /, *args: Any, **kw
 def check_same_call(info: ShardInfo, action: str, hint: str, must_match: object = None) -> None:
     """Collective: raise unless all ranks that share the tensor have come to the same operation."""
     dims = module_state.get_dims(info.ref.layer)
-    if dims is not None and info.form is Form.TP_SHARD and not info.ref._is_ep_sharded:
+    if dims is None or (dims.size("pp") > 1 and not pp_shards.is_in_step()):
+        group = world_control_group()
+    elif info.form is Form.TP_SHARD and not info.ref._is_ep_sharded:
         group = control_group(dims.group("cp", "tp"), dims.ranks("cp", "tp"))
     else:
-        group = world_control_group()
+        group = dims._stage_control_group()
     try:
         compare_calls([group], CollectiveCall(action, must_match), hint, order_hint=hint)
     except RuntimeError as error:  # The others may be waiting in a collective of another group.

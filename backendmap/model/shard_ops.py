@@ -16,7 +16,7 @@ from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.pytree import tree_map_only
 from backendmap.distributed import autograd, partition, state
 from backendmap.distributed.process_group import Group
-from backendmap.model import expert_shards, module_state, sharded_grad
+from backendmap.model import expert_shards, module_state, pp_shards, sharded_grad
 from backendmap.model.shard_info import Form, ShardInfo, check_same_call, get_info, mark
 from backendmap.model.storage import ParamRef, to_local
 
@@ -140,6 +140,7 @@ class Operation:
         layer_state = module_state.get_state(self.info.ref.layer)
         if layer_state and layer_state.region is not None and layer_state.region.is_running():
             return self.func(*self.args, **self.kwargs)
+        self._check_stages()
         if self.shards and in_custom_function():
             _refuse(self.info, "an autograd.Function")
         if self.shards and self._is_full_sum():
@@ -159,11 +160,32 @@ class Operation:
             and any(t.requires_grad for t in self.others)
         ):
             _refuse(self.info, f"{self.name}()")
-        result = self.func(*self.args, **self.kwargs)
+        is_indexed = self.name == "__getitem__" and self.args[0] is self.first
+        if is_indexed and pp_shards.is_absent(self.info.ref):
+            result = self.first[:0]  # No index is in range, and each part of it is as empty.
+        else:
+            result = self.func(*self.args, **self.kwargs)
         if derived is not None:
             for output in iter_tensors([result]):
                 self._mark_output(output, derived)
         return result
+
+    def _check_stages(self) -> None:
+        """Raise if the result needs a full weight that only some stages of a pipeline have."""
+        for info in (info for info in map(get_info, self.marked) if pp_shards.is_staged(info.ref)):
+            is_own = info.form is not Form.FLAT_SHARD and not pp_shards.is_absent(info.ref)
+            if is_own and pp_shards.is_in_step():
+                continue
+            is_reduced = self.is_differentiable and self.name in _REDUCTIONS
+            # A gathered copy passes for the full tensor, even where it is empty.
+            is_applied = info.is_copy and self.name in _MATMULS | {"embedding"}
+            if is_reduced or is_applied or (self.shards and self._needs_full_tensors()):
+                raise NotImplementedError(
+                    f"{info.ref.path} is only on some stages of the pipeline, so {self.name}() "
+                    "cannot use it outside its layer's call in the model. For its values, call "
+                    "read() on all ranks; for this rank's part, detach() it. For a penalty, use "
+                    "the optimizer's weight_decay."
+                )
 
     def _check_same_call(self) -> None:
         check_same_call(self.info, f"{self.name}() on {self.info.ref.path}", _ALL_RANKS_HINT)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any, cast
 
 import torch
@@ -12,12 +13,13 @@ from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap._compat.dtensor import is_dtensor, local_tensor
 from backendmap.distributed import state
 from backendmap.distributed.process_group import Group
+from backendmap.model import pp_shards
 from backendmap.model.full_tensor import piece_like
 from backendmap.model.piece import Piece
 from backendmap.model.shard_info import Marked, check_same_call, get_info
 from backendmap.model.storage import to_local
 
-CLIPPING_MODULE = torch.nn.utils.clip_grad.__name__
+_CLIPPING_MODULE = torch.nn.utils.clip_grad.__name__
 _NORMS = ("linalg_vector_norm", "_foreach_norm")
 _HINT = "Clip and unscale the same parameters on every rank."
 
@@ -29,7 +31,7 @@ class ShardedGrad(Marked):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_clipping = sys._getframe(1).f_globals.get("__name__") == CLIPPING_MODULE
+        is_clipping = is_in_clipping(sys._getframe(1))
         is_unscaling = func.__name__ == "_amp_foreach_non_finite_check_and_unscale_"
         with no_torch_function_subclass():
             if not (is_clipping or is_unscaling):
@@ -38,6 +40,13 @@ class ShardedGrad(Marked):
             return (
                 run_clipping_op(func, args, kwargs or {}) if is_clipping else _unscale(func, *args)
             )
+
+
+def is_in_clipping(frame: FrameType | None) -> bool:
+    """Whether torch's clipping is the caller, also through a mode such as a default device."""
+    while frame is not None and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") == _CLIPPING_MODULE
 
 
 def _sync(grads: Sequence[torch.Tensor]) -> None:
@@ -73,7 +82,7 @@ def _full_norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Ten
     norms |= {i: cast(Any, norm).full_tensor() for i, norm in norms.items() if is_dtensor(norm)}
     by_axes: dict[tuple[Group, ...], dict[int, torch.Tensor]] = {}
     for index, info in infos.items():
-        piece = info.ref.piece()
+        piece = info.ref._piece_in_stage() if pp_shards.is_in_step() else info.ref.piece()
         norm = local_norm(owned_views(tensors[index], piece), order)
         by_axes.setdefault(piece.axes, {})[index] = norm
     for axes, local in by_axes.items():

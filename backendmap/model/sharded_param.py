@@ -7,7 +7,8 @@ written in ``shard_writes.py``.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from types import FrameType
 from typing import Any, ClassVar, NoReturn
@@ -19,9 +20,18 @@ from torch.compiler import is_dynamo_compiling
 from backendmap._compat.autograd import in_custom_function
 from backendmap._compat.compile import dynamo_disable, is_in_compiled_graph
 from backendmap._compat.dispatch import no_torch_function_subclass
+from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.fsdp import FIRST_QUERY, is_sharding_param
 from backendmap.distributed import exec_order
-from backendmap.model import module_state, param_state, shard_ops, shard_writes, sharded_grad
+from backendmap.distributed.parallel_dims import EXPERT_DP
+from backendmap.model import (
+    module_state,
+    param_state,
+    pp_shards,
+    shard_ops,
+    shard_writes,
+    sharded_grad,
+)
 from backendmap.model.shard_info import (
     Form,
     Marked,
@@ -48,6 +58,8 @@ _METADATA = op_names("""
 _SETTINGS = op_names("""
     register_hook register_post_accumulate_grad_hook requires_grad requires_grad_
 """)
+# Their operand may have the full shape, and another stage's weight takes nothing of it.
+_ASSIGNMENTS = op_names("__setitem__ copy_")
 _BACKWARDS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 # These take a shard with detach() or .data in order to store or compare it.
 _READERS = ("backendmap.", "bmtrain.", "torch.nn.modules.module")
@@ -115,11 +127,23 @@ def mark_stored(ref: ParamRef, tensor: torch.Tensor, form: Form) -> None:
 
 
 def mark_tp_shards(refs: Iterable[ParamRef]) -> None:
-    """Mark the tensor-parallel parameters that are plain ones, as they are after ``to_empty``."""
+    """Mark the parameters of tp, ep or a pipeline that are plain ones, as after ``to_empty``."""
     for ref in refs:
-        is_plain = ref.is_tp_sharded and type(ref.raw) is nn.Parameter
+        is_plain = type(ref.raw) is nn.Parameter and (ref.is_tp_sharded or pp_shards.is_staged(ref))
         if is_plain and ref.backend_and_piece(tp_local=True)[1] is None:
-            mark_gathered(ref, ref.raw)
+            if ref.is_tp_sharded:
+                mark_gathered(ref, ref.raw)
+            elif not pp_shards.is_in_step():
+                mark_stored(ref, ref.raw, Form.FLAT_SHARD)
+
+
+@contextmanager
+def stage_calls(refs: list[ParamRef]) -> Iterator[None]:
+    """Enclose a pipeline's schedule, in which the weights that are whole here are plain ones."""
+    mark_tp_shards(refs)
+    held = (ref.raw for ref in refs if not (ref.is_tp_sharded or pp_shards.is_absent(ref)))
+    with unmarked(param for param in held if not is_dtensor(param)), pp_shards.running_step():
+        yield
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any], frame: FrameType | None) -> Any:
@@ -132,11 +156,13 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any], frame: FrameType | N
     # fully_shard calls no method of the model that could refuse.
     if name == FIRST_QUERY and is_sharding_param(frame):
         _refuse_fsdp(args[0])
+    if name in ("numel", "shape") and caller == nn.init.__name__:
+        shard_writes.check_size_query(get_info(args[0]))
     if name in _METADATA or (name in ("data", "detach") and caller.startswith(_READERS)):
         return _query(func, name, args, kwargs)
     if name == "detach" and caller == nn.parameter.__name__:
         return _detach_as_parameter(args[0])
-    if caller == sharded_grad.CLIPPING_MODULE:
+    if sharded_grad.is_in_clipping(frame):
         with no_torch_function_subclass():
             return sharded_grad.run_clipping_op(func, args, kwargs)
 
@@ -153,6 +179,8 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any], frame: FrameType | N
             if shard_writes.can_fill_as_full(name, shards[0], is_init=is_init):
                 return shard_writes.fill_as_full(func, args, kwargs, shards[0])
             shard_writes.check_write(name, args, get_info(shards[0]), is_init=is_init)
+        if is_write and name in _ASSIGNMENTS and pp_shards.is_absent(call.info.ref):
+            return shards[0]
         if is_write and not torch.is_grad_enabled() and not in_custom_function():
             return func(*args, **kwargs)
         return call.run()
@@ -193,7 +221,7 @@ def _run_backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 "differentiate its reduction over the replicas. Use backward() and .grad."
             )
         dims = module_state.get_dims(info.ref.layer)
-        if dims and info.ref._is_ep_sharded and dims.size("ep") < dims.size():
+        if dims and info.ref._is_ep_sharded and dims.size(EXPERT_DP) > 1:
             raise NotImplementedError(
                 f"The replicas of {info.ref.path} each serve a part of its tokens, and "
                 "autograd.grad() cannot add up their gradients. Use backward() and .grad."

@@ -13,7 +13,7 @@ from backendmap.distributed.consensus import collective_check, tensor_checksum
 from backendmap.distributed.process_group import Group
 from backendmap.distributed.state import world_size
 from backendmap.layout import Layout, ShardMetadata
-from backendmap.model import full_tensor, traversal
+from backendmap.model import full_tensor, module_state, pp_shards, traversal
 from backendmap.model.description import is_transposed, logical_shape
 from backendmap.model.piece import Piece
 from backendmap.model.storage import ParamRef, is_logical
@@ -45,6 +45,7 @@ def read(layer: nn.Module, name: str = "weight") -> torch.Tensor:
         ```
     """
     ref = traversal.get_ref(layer, name)
+    pp_shards.check_between_steps(ref, "read()")
     piece = ref.piece()
     with collective_check(piece.axes, f"read({name!r})", "Read the same layer on each.") as check:
         ref.check_not_meta(piece)
@@ -83,6 +84,7 @@ def write(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
         ```
     """
     ref = traversal.get_ref(layer, name)
+    pp_shards.check_between_steps(ref, "write()")
     piece = ref.piece()
     hint = "Pass the same values on every rank; seed whatever makes them."
     with collective_check(piece.axes, f"write({name!r})", hint) as check:
@@ -122,6 +124,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
         for ref, piece in zip(refs, pieces, strict=True):
             ref.check_not_meta(piece)
         check.must_match = [(r.path, p.shape) for r, p in zip(refs, pieces, strict=True) if p.axes]
+    share_extra_state(model)
     full_tensors: dict[int, torch.Tensor] = {}
     state: dict[str, Any] = {}
     for ref, piece in zip(refs, pieces, strict=True):
@@ -192,6 +195,20 @@ def modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
         if type(layer).get_extra_state is not nn.Module.get_extra_state
         and is_logical(layer, EXTRA_STATE)
     }
+
+
+def share_extra_state(model: nn.Module) -> None:
+    """Collective in a pipeline: give each layer the extra state of the stage that runs it."""
+    for layer in dict.fromkeys(modules_with_extra_state(model).values()):
+        state = module_state.get_state(layer)
+        if state is None or state.dims is None or not state.stage_ranks:
+            continue
+        dims, source, sent = state.dims, state.stage_ranks[0], [layer.get_extra_state()]
+        torch.distributed.broadcast_object_list(
+            sent, group=dims.process_group("pp"), group_src=source, device=dims.device
+        )
+        if dims.rank("pp") != source:
+            layer.set_extra_state(sent[0])
 
 
 def _sharding_groups(pieces: Iterable[Piece]) -> list[Group]:

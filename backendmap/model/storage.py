@@ -222,13 +222,23 @@ class ParamRef:
         if tp_local:
             return backend, piece
         placement = module_state.get_stage_placement(self.layer, self.name)
-        if placement is not None and not placement.is_held:
-            piece = replace(piece or Piece.whole(raw), shape=placement.shape, parts=[])
-        if self.is_tp_sharded:
-            piece = tp_shards.compose_shards(self.layer, self.name, piece or Piece.whole(raw))
-        if placement is not None:
-            piece = pp_shards.compose_stages(self.layer, placement, piece or Piece.whole(raw))
+        if placement is not None or self.is_tp_sharded:
+            piece = self._compose_in_stage(piece or Piece.whole(raw))
+            if placement is not None:
+                piece = pp_shards.compose_stages(self.layer, placement, piece)
         return backend, piece
+
+    def _piece_in_stage(self) -> Piece:
+        """Return the `piece` among the ranks of this pipeline stage, as if there were no other."""
+        stored = self.backend_and_piece(tp_local=True)[1]
+        return self._compose_in_stage(stored or Piece.whole(self.raw))
+
+    def _compose_in_stage(self, piece: Piece) -> Piece:
+        if (shape := pp_shards.get_absent_shape(self)) is not None:
+            piece = replace(piece, shape=shape, parts=[])
+        if self.is_tp_sharded:
+            piece = tp_shards.compose_shards(self.layer, self.name, piece)
+        return piece
 
     @property
     def is_tp_sharded(self) -> bool:

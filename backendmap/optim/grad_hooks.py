@@ -6,6 +6,7 @@ backward pass. That exists only once the pass has ended, so the hook runs then.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -23,6 +24,7 @@ from backendmap._compat.nn import hook_module
 from backendmap.distributed import state
 from backendmap.distributed.consensus import all_reduce_max
 from backendmap.model import full_tensor, module_state, param_state
+from backendmap.model.module_state import get_stage_placement
 from backendmap.model.param_state import GradHooks, ParamState
 from backendmap.model.piece import Piece
 from backendmap.model.storage import ParamRef, to_local
@@ -56,7 +58,7 @@ class HookedParam:
     @torch.no_grad()
     def finish_backward(self) -> None:
         """Collective: run the hooks on this pass's gradient, and add the earlier ones to it."""
-        piece = self.ref.piece()
+        piece = self.ref._piece_in_stage()
         stored, earlier, self._earlier = piece.tensor, self._earlier, None
         is_used = self._transform_grad(piece)
         if earlier is not None and stored.grad is not None:
@@ -186,7 +188,14 @@ def restore_hooks(
     deferred = []
     for ref in refs:
         hooks, dims = recorded[ref.path].hooks, module_state.get_dims(ref.layer)
-        piece = ref.piece()
+        piece, placement = ref._piece_in_stage(), get_stage_placement(ref.layer, ref.name)
+        if hooks and placement and len(placement.ranks) > 1:
+            warnings.warn(
+                f"Several pipeline stages hold {ref.path}, and its gradient hooks get each stage's "
+                "part of the gradient. Unless they are linear, as a mask is, change .grad after "
+                "forward_backward() instead.",
+                stacklevel=1,
+            )
         is_averaged = has_units or (dims is not None and dims.size("dp", "cp") > 1)
         if is_averaged or piece.flat or any(group.size > 1 for group in piece.axes):
             deferred.append((ref, hooks))

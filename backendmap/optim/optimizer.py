@@ -17,8 +17,8 @@ from backendmap.core import dispatch
 from backendmap.core.messages import format_names
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check, tensor_checksum
-from backendmap.distributed.process_group import broadcast_
-from backendmap.model import adapter_state, full_tensor, module_state, traversal
+from backendmap.distributed.process_group import Group, broadcast_
+from backendmap.model import adapter_state, full_tensor, module_state, pp_shards, traversal
 from backendmap.model.piece import Piece
 from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim import grad_sync, owners
@@ -175,7 +175,9 @@ def _set_up(
         optimized_ids = _get_optimized_ids(instance, all_params)
         trained = [(ref, piece) for ref, piece in pieces if id(piece.tensor) in optimized_ids]
         flat = [ref.path for ref, piece in trained if piece.flat]
-        tp_sharded = [ref.path for ref, _ in trained if ref.is_tp_sharded]
+        tp_sharded = [
+            ref.path for ref, _ in trained if ref.is_tp_sharded or pp_shards.is_staged(ref)
+        ]
         takes_shards = is_elementwise(instance, runtimes) or is_per_parameter(instance)
         if (flat or tp_sharded) and not takes_shards:
             shard = f"a flat shard of {flat[0]}" if flat else f"a shard of {tp_sharded[0]}"
@@ -201,8 +203,8 @@ def _set_up(
     for param in synced:
         for group in () if id(param.parameter) in quantized else param.replica_groups:
             broadcast_(to_local(param.parameter, param.parameter), group)
-    for _, piece in buffers:
-        for group in () if piece.axes else state.world_groups():
+    for ref, piece in buffers:
+        for group in _get_buffer_replicas(ref, piece):
             broadcast_(to_local(piece.tensor, piece.tensor), group)
     for runtime in runtimes:
         runtime.finish_step(model)
@@ -220,6 +222,13 @@ def _set_up(
         for handle in grad_sync.mark_local_grads(model, runtimes):
             weakref.finalize(instance, handle.remove)
     return instance
+
+
+def _get_buffer_replicas(ref: ParamRef, piece: Piece) -> tuple[Group, ...]:
+    dims = module_state.get_dims(ref.layer)
+    if dims is not None and pp_shards.is_staged(ref) and not ref.is_tp_sharded:
+        return dims.group("tp"), dims.group("dp", "cp")
+    return () if piece.axes else state.world_groups()
 
 
 def _check_is_class(given: object) -> None:

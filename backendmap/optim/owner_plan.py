@@ -99,11 +99,19 @@ class Round:
     scatter: Exchange
 
 
-def balance(costs: Mapping[int, int], loads: list[int]) -> dict[int, int]:
-    """Give each matrix, costliest first, to the rank with the least load, and add to that load."""
+def balance(
+    costs: Mapping[int, int],
+    loads: list[int],
+    candidates: Callable[[int], Sequence[int] | None] = lambda _: None,
+) -> dict[int, int]:
+    """Give each matrix, costliest first, to the rank with the least load, and add to that load.
+
+    Args:
+        candidates: returns the ranks that may own a matrix; None if all may.
+    """
     owners = {}
     for matrix in sorted(costs, key=lambda matrix: -costs[matrix]):
-        owners[matrix] = owner = loads.index(min(loads))
+        owners[matrix] = owner = min(candidates(matrix) or range(len(loads)), key=loads.__getitem__)
         loads[owner] += costs[matrix]
     return owners
 

@@ -22,7 +22,7 @@ from backendmap.distributed.collectives import all_gather_bytes
 from backendmap.distributed.consensus import all_reduce_max, collective_check
 from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.process_group import Group
-from backendmap.model import full_tensor, shard_info, traversal
+from backendmap.model import full_tensor, pp_shards, shard_info, traversal
 from backendmap.model.integration import get_integrations
 from backendmap.model.piece import Piece
 from backendmap.model.sharded_param import ShardedTensor
@@ -116,7 +116,9 @@ class Owners:
         for is_trained, loads in self._loads.items():
             alike = (key for key in known if new[key].requires_grad == is_trained)
             costs = {key: per_parameter.step_cost(instance, found[key][1].shape) for key in alike}
-            self._ranks |= owner_plan.balance(costs, loads)
+            self._ranks |= owner_plan.balance(
+                costs, loads, lambda key: pp_shards.get_holders(self._refs[key])
+            )
 
     def drop_foreign_state(self, instance: optim.Optimizer) -> None:
         """Free the state of the parameters that other ranks own."""

@@ -25,7 +25,7 @@ from backendmap._compat.nn import hook_module, step_pre_hooks
 from backendmap.core import dispatch
 from backendmap.distributed import exec_order
 from backendmap.distributed.exec_order import ShardedUnit
-from backendmap.model import full_tensor, shard_info, traversal
+from backendmap.model import full_tensor, pp_shards, shard_info, traversal
 from backendmap.model.param_state import ParamState, get_copied_path
 from backendmap.model.shard_info import Form, Marked, ShardInfo
 from backendmap.model.sharded_param import ShardedTensor
@@ -109,7 +109,7 @@ def _iter_params(instance: optim.Optimizer) -> Iterator[torch.Tensor]:
 def _can_move(instance: optim.Optimizer, old: torch.Tensor, ref: ParamRef) -> bool:
     piece = ref.piece()
     is_full = type(old) is nn.Parameter and old.shape == piece.shape and not old.is_meta
-    is_shard = piece.flat or ref.is_tp_sharded
+    is_shard = piece.flat or ref.is_tp_sharded or pp_shards.is_staged(ref)
     if is_per_parameter(instance):
         # The state must still be complete here, since the owners would change.
         return is_full and piece._codec is None and not has_owners(instance)

@@ -11,10 +11,15 @@ from torch import nn
 
 from backendmap._compat.dtensor import is_dtensor, local_tensor
 from backendmap.core import fqn
-from backendmap.distributed.consensus import CollectiveCall, compare_calls, hash_repr
+from backendmap.distributed.consensus import (
+    CollectiveCall,
+    collective_check,
+    compare_calls,
+    hash_repr,
+)
 from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.model import module_state, sharded_param, traversal
+from backendmap.model import module_state, pp_shards, sharded_param, traversal
 from backendmap.model.storage import ParamRef
 from backendmap.parallel import digests
 
@@ -37,10 +42,10 @@ def guard_load_state_dict(model: nn.Module, dims: ParallelDims) -> None:
 
 
 def iter_is_full(model: nn.Module, state: Mapping[str, Any], prefix: str = "") -> Iterator[bool]:
-    """Yield, for each tensor-parallel tensor in ``state``, whether it has the global shape."""
+    """Yield, for each tensor in ``state`` that is not whole here, whether it is whole there."""
     for ref in traversal.tensor_refs(model, aliases=True):
         value = state.get(prefix + ref.path)
-        if isinstance(value, torch.Tensor) and ref.is_tp_sharded:
+        if isinstance(value, torch.Tensor) and (ref.is_tp_sharded or pp_shards.is_staged(ref)):
             global_shape = ref.piece().shape
             if global_shape != _local_shape(ref):
                 yield value.shape == global_shape
@@ -82,6 +87,8 @@ class LoadGuard:
         given = [(ref, key, value) for ref, key, value in found if isinstance(value, torch.Tensor)]
         shards = [each for each in given if is_dtensor(each[2]) or self._is_tp_shard(*each[::2])]
         try:
+            for ref, key, value in (each for each in given if pp_shards.is_staged(each[0])):
+                self._check_stage(ref, key, value)
             for ref, key, value in (each for each in shards if each[0].is_tp_sharded):
                 self._check_tp_shard(ref, key, value, metadata)
         except ValueError as raised:
@@ -99,11 +106,17 @@ class LoadGuard:
         call, group = CollectiveCall("load_state_dict()"), world_control_group()
         detail = hash_repr(checksums)
         is_same = compare_calls([group], call, "", error, order_hint=_ALL_RANKS, detail=detail)
-        if is_same and checksums:
-            raise ValueError(
-                f"All ranks were given the same shard of {next(iter(checksums))}, but each holds "
-                f"another part of it. {_CURE}"
-            )
+        has_stages = self._dims.size("pp") > 1
+        with collective_check([group] if has_stages else (), call.action, ""):
+            if has_stages:
+                is_same = compare_calls(
+                    [self._dims._stage_control_group()], call, "", detail=detail
+                )
+            if is_same and checksums:
+                raise ValueError(
+                    f"All ranks were given the same shard of {next(iter(checksums))}, but each "
+                    f"holds another part of it. {_CURE}"
+                )
         state |= {key: self._shard(ref, value) for ref, key, value in given}
         self._loading = name
 
@@ -115,6 +128,14 @@ class LoadGuard:
 
     def _is_tp_shard(self, ref: ParamRef, value: torch.Tensor) -> bool:
         return ref.is_tp_sharded and value.shape != ref.piece().shape
+
+    def _check_stage(self, ref: ParamRef, key: str, value: torch.Tensor) -> None:
+        full, local = ref.piece().shape, _local_shape(ref)
+        if value.shape not in (full, local) and not (value.numel() and ref.is_tp_sharded):
+            cause = "" if value.numel() else ", as on a pipeline stage that lacks it"
+            raise ValueError(
+                f"{key}: expected the shape {full}, found {tuple(value.shape)}{cause}. {_CURE}"
+            )
 
     def _check_tp_shard(self, ref: ParamRef, key: str, value: Any, metadata: Any) -> None:
         axis = "ep" if ref._is_ep_sharded else "tp"
@@ -134,7 +155,9 @@ class LoadGuard:
         if is_dtensor(value):
             return value
         sharding = module_state.get_partition(ref.layer, ref.name)
-        if sharding is not None and value.shape == ref.piece().shape:
+        if pp_shards.is_absent(ref):
+            value = value.new_empty(_local_shape(ref))
+        elif sharding is not None and value.shape == ref.piece().shape:
             dim, partition = sharding
             value = partition.select(value.detach(), dim, self._dims.rank(partition.axis))
             value = value.clone(memory_format=torch.contiguous_format)

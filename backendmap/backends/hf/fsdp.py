@@ -66,12 +66,12 @@ def apply_fsdp(model: nn.Module, mesh: Any) -> None:
     from torch.distributed.fsdp import fully_shard
 
     # FSDP2 refuses scalars. They stay replicated, as adapters do, which can then be removed.
-    ignored = {parameter for parameter in model.parameters() if not parameter.dim()}
+    ignored: set[Any] = {ref.raw for ref in parameter_refs(model) if not ref.piece().shape}
     # So do quantised layers, whose code casts the bias in place.
     quantized = {ref.layer for ref in parameter_refs(model) if ref.piece()._codec is not None}
     ignored |= {parameter for layer in quantized for parameter in layer.parameters()}
     # The experts that `shard_experts` has left are whole on each of their replicas.
-    ignored |= {ref.raw for ref in parameter_refs(model) if ref._is_ep_sharded}  # type: ignore[misc]
+    ignored |= {ref.raw for ref in parameter_refs(model) if ref._is_ep_sharded}
     added: set[Any] = {ref.raw for ref in parameter_refs(model) if ref.is_adapter}
     for layer in [
         *(container._modules[key] for container, key in find_repeated_layers(model)),

@@ -17,7 +17,7 @@ from backendmap.model import param_dtypes, param_state, shard_info, sharded_para
 from backendmap.plugin import ParamRef, named_wrapper_chains, parameter_refs
 
 
-def make_units(model: nn.Module, *, has_tp: bool) -> list[FSDPUnit]:
+def make_units(model: nn.Module, *, has_tp_or_pp: bool) -> list[FSDPUnit]:
     """Return a unit for each module that ``apply_fsdp`` has sharded."""
     refs = {(id(ref.layer), ref.name): ref for ref in parameter_refs(model)}
     units = [
@@ -28,8 +28,8 @@ def make_units(model: nn.Module, *, has_tp: bool) -> list[FSDPUnit]:
     ]
     for unit in units:
         for ref, param in zip(unit.refs, unit.parameters(), strict=True):
-            # A DTensor takes this rank's tensor-parallel shard, or experts, for the full tensor.
-            is_partial = has_tp or ref._is_ep_sharded
+            # A DTensor takes this rank's tp shard, stage or experts for the full tensor.
+            is_partial = has_tp_or_pp or ref._is_ep_sharded
             form = shard_info.Form.FLAT_SHARD if is_partial else shard_info.Form.DTENSOR
             sharded_param.mark_stored(ref, param, form)
     return units

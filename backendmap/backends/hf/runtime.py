@@ -143,7 +143,7 @@ class TorchRuntime(Runtime):
             return ()
         from backendmap.backends.hf import fsdp_unit
 
-        return fsdp_unit.make_units(model, has_tp=parallel_dims(model).size("tp") > 1)
+        return fsdp_unit.make_units(model, has_tp_or_pp=parallel_dims(model).size("pp", "tp") > 1)
 
     def finish_backward(self, model: nn.Module) -> None:
         for parameter in (ref.raw for ref in parameter_refs(model)):

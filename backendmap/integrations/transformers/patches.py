@@ -1,4 +1,4 @@
-"""Patches of ``generate``, ``save_pretrained`` and resizing for a parallelized model."""
+"""Patches of ``generate``, ``save_pretrained``, resizing and tying for a parallelized model."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from backendmap.distributed.state import get_runtime
 from backendmap.integrations.transformers.models import is_transformers_model
 from backendmap.integrations.transformers.pretrained_saving import save_pretrained
 from backendmap.model import module_state, signature, traversal
+from backendmap.model.module_state import get_partition, get_stage_placement
 
 # With these, replicas make different numbers of calls, or use what their idle steps give.
 _UNSYNCABLE_OPTIONS = (
@@ -35,7 +36,7 @@ _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_bu
 def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
     """Patch each model of transformers in ``model``, until ``parallelize`` is undone."""
     patch_saving(model, module_state.PARALLELIZE)
-    is_sharded = dims.size("tp", "dp") * dims.size("ep") > 1 or dims.backend != NATIVE_BACKEND
+    is_sharded = dims.size("pp", "dp", "tp") * dims.size("ep") > 1 or dims.backend != NATIVE_BACKEND
     for _, module in traversal.named_modules(model):
         if not is_transformers_model(module):
             continue
@@ -43,6 +44,8 @@ def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
             if hasattr(module, "load_adapter"):
                 module_state.wrap_method(module, "load_adapter", _load_adapter)
             module_state.patch_attr(module, "resize_token_embeddings", _refuse_resize)
+        if dims.size("pp") > 1:
+            module_state.patch_attr(module, "tie_weights", partial(_tie_weights, module))
         generate = signature.get_method(module, "generate")
         if generate is None:
             continue
@@ -142,6 +145,24 @@ def _load_adapter(load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
             "above lists. If they are the base model's, such as embeddings or biases, load it with "
             "PeftModel.from_pretrained(), or before parallelize()."
         ) from error
+
+
+def _tie_weights(model: Any, /, *_: object, **__: object) -> None:
+    """Tie a pipeline's weights again, as after ``to_empty``. transformers would resize a bias."""
+    names = model.get_expanded_tied_weights_keys(all_submodels=True)
+    pairs = [[traversal.get_ref(model, name) for name in pair] for pair in names.items()]
+    for target, source in pairs:
+        one, other = (
+            (get_stage_placement(ref.layer, ref.name), get_partition(ref.layer, ref.name))
+            for ref in (target, source)
+        )
+        if one != other:
+            raise NotImplementedError(
+                f"{target.path} cannot be tied to {source.path} now, because other ranks hold it. "
+                "Tie the weights before parallelize()."
+            )
+    for target, source in pairs:
+        target.replace(source.raw)
 
 
 def _refuse_resize(*_: object, **__: object) -> NoReturn:

@@ -26,7 +26,7 @@ _HINT = "Give every rank the same files and options."
 _BACKENDS = (NATIVE_BACKEND, "bmt")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 
-_PLACEMENT = "Each rank's shards go to its own device; tp=, cp=, dp= and ep= choose them."
+_PLACEMENT = "Each rank's shards go to its own device; tp=, cp=, dp=, ep= and pp= choose them."
 _KERNELS = "Call model.set_use_kernels() on the result."
 # The options of transformers that cannot be honoured, each with what to do instead.
 _REFUSED = {
@@ -93,11 +93,9 @@ def from_pretrained(
     """
     keywords = list(inspect.signature(parallelize).parameters)[1:]
     layout = {name: options.pop(name) for name in keywords if name in options}
-    tp, cp = layout.get("tp", 1), layout.get("cp", 1)
-    check_degree("tp", tp)
-    check_degree("cp", cp)
+    tp, cp, pp = (check_degree(axis, layout.get(axis, 1)) for axis in ("tp", "cp", "pp"))
     _start(backend, device, tp)
-    layout.setdefault("dp", max(state.world_size() // (tp * cp), 1))
+    layout.setdefault("dp", max(state.world_size() // (tp * cp * pp), 1))
 
     weights = DeferredWeights()
     with collective_check(state.world_groups(), _ACTION, _HINT) as check:
@@ -108,7 +106,7 @@ def from_pretrained(
         options["use_kernels"] = False
         holders = (config, config.get("text_config") or {}, options)
         for quantization in filter(None, (each.get("quantization_config") for each in holders)):
-            _check_quantization(quantization, backend, tp, cp)
+            _check_quantization(quantization, backend, tp, cp, pp)
             options["device_map"] = {"": state.device()}
         cls = model_class or _find_class(config, options)
         with weights.deferring():
@@ -171,7 +169,7 @@ def _choose_dtype(dtype: Any, layout: dict[str, Any]) -> Any:
     return torch.float32
 
 
-def _check_quantization(quantization: Any, backend: str, tp: int, cp: int) -> None:
+def _check_quantization(quantization: Any, backend: str, tp: int, cp: int, pp: int) -> None:
     fields = quantization if isinstance(quantization, dict) else vars(quantization)
     is_bitsandbytes = fields.get("load_in_4bit") or fields.get("load_in_8bit")
     method = "bitsandbytes" if is_bitsandbytes else fields.get("quant_method")
@@ -181,7 +179,8 @@ def _check_quantization(quantization: Any, backend: str, tp: int, cp: int) -> No
             f"{getattr(method, 'value', method)}. Use bitsandbytes, or the unquantised model."
         )
     # parallelize() refuses these too, but only after the weights have been read.
-    for name, value, usable in (("tp", tp, 1), ("cp", cp, 1), ("backend", backend, NATIVE_BACKEND)):
+    sizes = ("tp", tp, 1), ("cp", cp, 1), ("pp", pp, 1)
+    for name, value, usable in (*sizes, ("backend", backend, NATIVE_BACKEND)):
         if value != usable:
             raise NotImplementedError(
                 f"A model that bitsandbytes has quantised cannot take {name}={value!r}. Use dp on "

@@ -65,6 +65,7 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     background.wait()
     monitored_barrier(f"{_ACTION} without state_dict=")
     with collective_check(state.world_groups(), _ACTION, _HINT) as check:
+        state_dict.share_extra_state(model)
         _check_options(options)
         folder = atomic.as_path(options["save_directory"])
         _check_quantizer(model)
@@ -104,7 +105,7 @@ def _is_replicated(model: Any) -> bool:
     dims = module_state.get_dims(model)
     if dims is None:
         return not sharding_backends(model)
-    return dims.backend == NATIVE_BACKEND and dims.size("tp", "dp") == dims.size("ep") == 1
+    return dims.backend == NATIVE_BACKEND and dims.size("pp", "dp", "tp") == dims.size("ep") == 1
 
 
 def _check_is_full(model: Any, given: Any) -> None:
