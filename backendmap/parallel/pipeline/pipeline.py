@@ -18,9 +18,9 @@ from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.late_checks import LateChecks
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import as_bytes
-from backendmap.model import module_state, pp_shards, signature, traversal
+from backendmap.model import module_state, pp_shards, sharded_param, signature, traversal
 from backendmap.model.integration import get_integration, get_integrations
-from backendmap.optim import precision, user_optimizers
+from backendmap.optim import precision, stage_grads, user_optimizers
 from backendmap.parallel import digests
 from backendmap.parallel.pipeline import outputs, records, schedules, validate
 from backendmap.parallel.pipeline.placeholders import EXAMPLE_HINT, PipelineError
@@ -171,7 +171,8 @@ class Pipeline:
             staged = StagedModel.of(
                 self.model, self.split, dims.device, self.sharding, pp_shards.get_absent_shape
             )
-            tied = TiedWeights(traversal.parameter_refs(self.model) if key[1] else (), dims)
+            refs = traversal.parameter_refs(self.model)
+            tied = TiedWeights(refs if key[1] else (), dims)
             is_scaled = precision.find_scaler(self.model) is not None
             may_split = "1F1B" not in self.schedule and self._may_split_backward(is_scaled)
         self._steps += key[1]
@@ -184,7 +185,8 @@ class Pipeline:
         schedule = self._schedules.pop(key)
         try:
             tied.start_step()
-            schedule.run(step)
+            with sharded_param.stage_calls(refs):
+                schedule.run(step)
             step.finish()
         finally:
             self._step = None
@@ -198,6 +200,8 @@ class Pipeline:
         except Exception:
             exec_order.forget_passes()
             raise
+        if key[1]:
+            stage_grads.finish_stage_grads(self.model, dims)
         return step.results
 
     def _may_split_backward(self, is_scaled: bool) -> bool:
