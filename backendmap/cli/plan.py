@@ -140,12 +140,13 @@ def verify(
     model: Model,
     tp: Annotated[
         int | None,
-        typer.Option(min=1, max=MAX_RANKS, help="Tensor-parallel size: 2, or 1 with --cp or --ep."),
+        typer.Option(min=1, max=MAX_RANKS, help="Tensor-parallel size: 2, or 1 with another."),
     ] = None,
     cp: Annotated[
         int | None, typer.Option(min=1, max=MAX_RANKS, help="Context-parallel size.")
     ] = None,
     ep: ExpertRanks = 1,
+    pp: Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="Pipeline-parallel size.")] = 1,
     file: PlanFile = None,
     weights: Annotated[
         bool, typer.Option("--weights", help="Load the model's own weights, not random ones.")
@@ -158,12 +159,13 @@ def verify(
 
         given = None if file is None else parallel.ParallelPlan.load(file)
         built = meta_model.build_meta_model(model)
-        ranks = lcm((tp or 1) * (cp or 1), ep)
+        ranks = lcm((tp or 1) * (cp or 1), ep) * pp
         if ranks > MAX_RANKS:
             raise ValueError(f"Those sizes need over {MAX_RANKS} ranks. Verify fewer.")
-        _check_memory(built, ranks // (tp or 1))
+        # A pipeline's ranks are processes, which each get a copy of the model.
+        _check_memory(built, ranks if pp > 1 else ranks // (tp or 1))
         built = meta_model.load_weights(built, model if weights else None)
-        report = parallel.verify(built, None, tp, given, cp=cp, ep=ep)
+        report = parallel.verify(built, None, tp, given, cp=cp, ep=ep, pp=pp)
     if json:
         # JSON has no infinity.
         fields = {k: None if v == float("inf") else v for k, v in asdict(report).items()}

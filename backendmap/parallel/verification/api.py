@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from math import lcm
+from math import lcm, prod
 from typing import Any
 
 import torch
 from torch import nn
 
+from backendmap._compat.pytree import tree_map_only
 from backendmap.core import fqn
+from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.core.fqn import PlanError
-from backendmap.distributed.parallel_dims import check_degree
+from backendmap.distributed.launcher import launch
+from backendmap.distributed.parallel_dims import ParallelDims, check_degree
 from backendmap.model import module_state, signature, traversal
 from backendmap.model.integration import get_integration, without_wrappers
 from backendmap.parallel import cost_model
@@ -22,14 +25,20 @@ from backendmap.parallel.context import apply as context
 from backendmap.parallel.expert import apply as expert
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.infer.example_inputs import as_keywords
+from backendmap.parallel.pipeline.apply import plan_pipeline
+from backendmap.parallel.pipeline.placeholders import PipelineError
+from backendmap.parallel.pipeline.schedules import check_schedule
 from backendmap.parallel.plan import ParallelPlan, as_plan, get_cp_plan
 from backendmap.parallel.resolve import ResolvedPlan, resolve_plan
 from backendmap.parallel.sequence.apply import check_sequence_parallel
 from backendmap.parallel.tensor import apply
 from backendmap.parallel.verification import threaded_group
+from backendmap.parallel.verification.pipeline_run import run_stages
 from backendmap.parallel.verification.run import (
     RunResult,
     clone_with_full_weights,
+    copy_input,
+    has_doubles,
     run_on_rank,
     run_reference,
 )
@@ -46,6 +55,7 @@ class Report:
         tp: the tensor-parallel size that was checked.
         cp: the context-parallel size that was checked.
         ep: the expert-parallel size that was checked.
+        pp: the pipeline-parallel size that was checked.
         module: the name of the first module that diverges, if one does; "" is the model itself.
         cause: how that module diverges, or why the plan was refused.
         sharded_share: the fraction of the parameters that is sharded; None if the plan was refused.
@@ -58,6 +68,7 @@ class Report:
     tp: int
     cp: int = 1
     ep: int = 1
+    pp: int = 1
     module: str | None = None
     cause: str | None = None
     sharded_share: float | None = None
@@ -68,7 +79,7 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
-        others = {"cp": self.cp, "ep": self.ep}
+        others = {"cp": self.cp, "ep": self.ep, "pp": self.pp}
         sizes = f"tp={self.tp}" + "".join(f", {axis}={n}" for axis, n in others.items() if n > 1)
         if not self.ok:
             where = fqn.display_name(self.module or "")
@@ -96,6 +107,7 @@ def verify(
     attention: str = "auto",
     tolerance: float = 1e-4,
     sequence_parallel: bool = False,
+    pp: int = 1,
 ) -> Report:
     """Compare outputs and gradients on simulated ranks with those of the unsharded model.
 
@@ -105,8 +117,8 @@ def verify(
     Args:
         model: the unsharded model, with real weights.
         example_inputs: the keyword inputs to run it on. Without them, some are guessed.
-        tp: the tensor-parallel size. The default is 2, unless only `cp`, `ep` or a `cp_plan` is
-            given.
+        tp: the tensor-parallel size. The default is 2, unless only `cp`, `ep`, `pp` or a `cp_plan`
+            is given.
         plan: the plan to check, in any form that `parallelize` takes.
         cp: the context-parallel size. The default is 1, or 2 if `plan` has a `cp_plan` and no `tp`
             above 1 is given.
@@ -115,6 +127,8 @@ def verify(
         attention: the context-parallel attention: "ring", "ulysses", "hybrid" or "auto".
         tolerance: the largest relative error of an output. A gradient may have ten times that.
         sequence_parallel: whether to shard the activations between the blocks too.
+        pp: the pipeline-parallel size. Above 1 the ranks are processes from `launch`, so the model
+            must be picklable, and a script needs its ``__main__`` guard.
 
     Returns:
         A `Report`, which is true if the results match.
@@ -125,6 +139,7 @@ def verify(
             experts for `ep`.
         TypeError: `plan` or `example_inputs` has the wrong type.
         OSError: the plan's file cannot be read.
+        LaunchError: with `pp`, a rank has raised.
 
     Examples:
         ```python
@@ -138,7 +153,7 @@ def verify(
     """
     check_not_parallelized(model)
     plan = as_plan(plan)
-    tp, cp = _default_sizes(tp, cp, check_degree("ep", ep), plan)
+    tp, cp = _default_sizes(tp, cp, check_degree("ep", ep) * check_degree("pp", pp), plan)
     sizes = {"dp": lcm(ep, tp * cp) // (tp * cp), "cp": cp, "tp": tp, "ep": ep}
     context.check_attention(attention, cp)
     if not 0 <= tolerance < 1:
@@ -150,20 +165,30 @@ def verify(
                 f"{ref.path} is sharded or quantised, and verify() compares with the "
                 'unsharded model. Use convert(model, to="hf") first.'
             )
+    refused = partial(Report, ok=False, tp=tp, cp=cp, ep=ep, pp=pp)
     try:
         entries = context.bind_cp_plan(model, get_cp_plan(plan, model)) if cp > 1 else []
         has_tp_plan = tp > 1 or cp == 1
         resolved = resolve_plan(model, plan, example_inputs, tp, ep) if has_tp_plan else None
         experts = expert.select_layers(model, resolved, example_inputs) if ep > 1 else []
         entries += expert.tokenwise_entries(experts, entries)
+        if pp > 1:
+            with_blocks = resolved if tp > 1 else None
+            plan_pipeline(model, pp, check_schedule(None), example_inputs, with_blocks, experts)
     except PlanError as error:
-        return Report(ok=False, tp=tp, cp=cp, ep=ep, module=error.module, cause=error.cause)
+        return refused(module=error.module, cause=error.cause)
+    except PipelineError as error:
+        return refused(module="", cause=str(error))
     has_sp = check_sequence_parallel(sequence_parallel, resolved if tp > 1 else None, plan)
     inputs = resolved.inputs if resolved and cp == 1 else _get_cp_inputs(model, example_inputs, cp)
     if inputs is None:
         raise ValueError(
             "No input could be guessed. Pass example_inputs, a dict of keyword inputs."
         )
+    if pp > 1:
+        options = {"plan": plan, "attention": attention, "sequence_parallel": has_sp}
+        report = _verify_pipeline(model, inputs, sizes | {"pp": pp}, options, tolerance)
+        return replace(report, tp=tp, cp=cp, ep=ep, pp=pp, sharded_share=1.0)
 
     with fake_weights.deterministic_cpu():
         cloned, rng_state = clone_with_full_weights(model), torch.get_rng_state()
@@ -185,7 +210,7 @@ def verify(
             )
             ranks = threaded_group.run_on_threads(sizes, job)
         except PlanError as error:
-            return Report(ok=False, tp=tp, cp=cp, ep=ep, module=error.module, cause=error.cause)
+            return refused(module=error.module, cause=error.cause)
     report = replace(_compare_runs(reference, ranks, resolved, tolerance), cp=cp, ep=ep)
     if uses_rng and not report.ok:
         hint = "The model draws random numbers in eval mode, which may be why: turn that off."
@@ -194,13 +219,37 @@ def verify(
     return replace(report, sharded_share=share + expert.placed_share(model, experts))
 
 
+def _verify_pipeline(
+    model: nn.Module,
+    inputs: dict[str, Any],
+    sizes: dict[str, int],
+    options: dict[str, Any],
+    tolerance: float,
+) -> Report:
+    with fake_weights.deterministic_cpu():
+        cloned = clone_with_full_weights(model)
+        inputs = get_integration(model).without_cache(model, inputs)
+        inputs = tree_map_only(
+            torch.Tensor, partial(copy_input, doubles=has_doubles(model)), inputs
+        )
+        reference = run_reference(cloned, inputs)
+    _check_comparable(reference)
+    ranks, args = prod(sizes.values()) // sizes["ep"], (cloned, inputs, sizes | options)
+    outputs, gradients = launch(run_stages, ranks, device="cpu", args=args)[0]
+    # A pipeline gives its inputs no gradients.
+    reference.gradients = {name: reference.gradients[name] for name in gradients}
+    alone = ParallelDims(NATIVE_BACKEND, {}, 0, torch.device("cpu"))
+    run = RunResult(cloned, alone, outputs=outputs, gradients=gradients)
+    return _compare_runs(reference, [run], None, tolerance)
+
+
 def _default_sizes(
-    tp: int | None, cp: int | None, ep: int, plan: ParallelPlan | None
+    tp: int | None, cp: int | None, others: int, plan: ParallelPlan | None
 ) -> tuple[int, int]:
     if cp is None:
         cp = 2 if plan and plan.cp_plan and tp in (None, 1) else 1
     if tp is None:
-        tp = 2 if cp * ep == 1 or (plan and plan.tp_plan) else 1
+        tp = 2 if cp * others == 1 or (plan and plan.tp_plan) else 1
     return check_degree("tp", tp), check_degree("cp", cp)
 
 

@@ -135,10 +135,27 @@ def run_on_rank(
     return run
 
 
+def has_doubles(model: nn.Module) -> bool:
+    """Whether all of a model's parameters are float64."""
+    return {parameter.dtype for parameter in model.parameters()} == {torch.float64}
+
+
+def copy_input(tensor: torch.Tensor, *, doubles: bool) -> torch.Tensor:
+    """Return a copy of an input on the CPU, in a dtype that suits the clones."""
+    return _upcast((tensor.double() if doubles and tensor.is_floating_point() else tensor).clone())
+
+
+def random_loss(outputs: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """Return a sum of the outputs with fixed random weights; None if none has a gradient."""
+    ends = [signature.as_real(output) for output in outputs if output.requires_grad]
+    losses = [(end * fake_weights.noise(end.shape, "")).sum().float() for end in ends]
+    return torch.stack(losses).sum() if losses else None
+
+
 def _forward_backward(run: RunResult, inputs: dict[str, Any]) -> RunResult:
     model = run.model
     leaves: list[torch.Tensor] = []
-    doubles = {parameter.dtype for parameter in model.parameters()} == {torch.float64}
+    doubles = has_doubles(model)
 
     def record(name: str, module: nn.Module, args: Any, result: Any) -> None:
         run.running.pop()
@@ -146,8 +163,7 @@ def _forward_backward(run: RunResult, inputs: dict[str, Any]) -> RunResult:
         run.module_outputs.append((name, list(found)))
 
     def prepare_input(tensor: torch.Tensor, name: str) -> torch.Tensor:
-        copied = (tensor.double() if doubles and tensor.is_floating_point() else tensor).clone()
-        copied = _upcast(copied)
+        copied = copy_input(tensor, doubles=doubles)
         if run.input_grads and copied.is_floating_point() and "mask" not in name:
             leaves.append(copied.requires_grad_())
         return copied.clone()
@@ -165,10 +181,8 @@ def _forward_backward(run: RunResult, inputs: dict[str, Any]) -> RunResult:
     }
     run.outputs = list(map(full_tensor, signature.output_values(model(**given))))
     count = len(run.module_outputs)
-    differentiable = [signature.as_real(output) for output in run.outputs if output.requires_grad]
-    if differentiable:
-        losses = [(end * fake_weights.noise(end.shape, "")).sum().float() for end in differentiable]
-        torch.stack(losses).sum().backward()
+    if (loss := random_loss(run.outputs)) is not None:
+        loss.backward()
     del run.module_outputs[count:]
     run.gradients = {f"<input {index}>": leaf.grad for index, leaf in enumerate(leaves)}
     run.gradients |= {name: parameter.grad for name, parameter in model.named_parameters()}
