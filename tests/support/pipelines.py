@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap.model import traversal
+from backendmap.model import module_state, traversal
 from backendmap.model.piece import same_views
 from backendmap.parallel import parallelize
 from tests.support.placements import local
@@ -75,3 +75,18 @@ def assert_step_alike(model, plain, batch, microbatches=2, tolerance=FLOAT32, **
     found = bm.forward_backward(model, own_rows(model, batch), microbatches, **options)
     assert_close(found, expected.detach(), check_dtype=False, **tolerance)
     assert_same_grads(model, plain, **tolerance)
+
+
+def train(model, optimizers, seeds, clip=None):
+    """Take a step for each seed, on 4 rows in all. A plain model runs as in one process."""
+    for seed in seeds:
+        batch = lm_batch(seed, rows=4 if bm.world_size() < 8 else 8)
+        if module_state.get_dims(model) is None:
+            loss_of(model(**batch)).backward()
+        else:
+            bm.forward_backward(model, own_rows(model, batch), 2)
+        if clip is not None:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
