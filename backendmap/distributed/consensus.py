@@ -94,8 +94,9 @@ def _raise_on_all(groups: list[Group], local_error: Exception | None) -> NoRetur
     """Collective: raise this rank's error, or else that of the lowest rank which has one."""
     has_key = isinstance(local_error, KeyError) and local_error.args
     text = str(local_error.args[0]) if local_error is not None and has_key else local_error
+    cls = NotImplementedError if isinstance(local_error, NotImplementedError) else type(local_error)
     source, report = _broadcast_from_lowest(
-        groups, local_error is not None, f"{type(local_error).__name__}: {text}"
+        groups, local_error is not None, f"{cls.__name__}: {text}"
     )
     if local_error is not None:
         raise local_error

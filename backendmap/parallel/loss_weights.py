@@ -160,12 +160,13 @@ def _with_some_labels(batch: Batch) -> Batch:
 
 
 class _LossObserver(TorchFunctionMode):
-    """Notes the losses over classes, the sums and the divisors of scalars that a pass computes."""
+    """Notes the losses over classes, and the sums, means and divisions that give a scalar."""
 
     def __init__(self) -> None:
         super().__init__()
         self._losses: list[dict[str, Any]] = []
         self._sums: list[torch.Tensor] = []
+        self._means: list[tuple[torch.Tensor, Sequence[int]]] = []
         self._divisors: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -175,6 +176,10 @@ class _LossObserver(TorchFunctionMode):
             self._losses.append({"target": args[1], **kwargs})
         if name == "sum" or kwargs.get("reduction") == "sum":
             self._sums += [result.detach()] if _is_scalar(result) else []
+        elif (name == "mean" or name.endswith("_loss") or kwargs.get("reduction")) and _is_scalar(
+            result
+        ):
+            self._means.append((result.detach(), args[0].shape if args else ()))
         elif name in _DIVISIONS and len(args) > 1 and _is_scalar(result):
             self._divisors.append(args[1].detach() if torch.is_tensor(args[1]) else args[1])
         return result
@@ -204,12 +209,23 @@ class _LossObserver(TorchFunctionMode):
                 return found[0], len(found) == 1 or (len(found) == 2 and _Items() in found)
         if any(torch.equal(total.to(loss), loss) for total in self._sums) and not any(means):
             return _Items(is_sum=True), bool(loss)
-        keys = [] if any(means) else _label_keys(batch)
-        if keys and (batch[keys[0]].dim() > 1 or (batch[keys[0]] == _IGNORED).any()):
-            # A fused kernel has computed the loss.
-            is_causal = any(get_integration(m).shifts_labels(m) for m in model.modules())
+        # The largest mean is the loss, and not a penalty beside a fused kernel's.
+        value, shape = max(self._means, key=lambda mean: mean[0].abs(), default=(0 * loss, ()))
+        is_mean, keys = bool(2 * value.abs() >= loss.abs()) or any(means), _label_keys(batch)
+        is_causal = any(get_integration(m).shifts_labels(m) for m in model.modules())
+        if keys and not is_mean and (is_causal or (batch[keys[0]] == _IGNORED).any()):
             return _Items(keys[0], int(is_causal and keys[0] != "shift_labels"), _IGNORED), True
-        return _Items(), True
+        return _match_shape(batch, shape), is_mean or not keys
+
+
+def _match_shape(batch: Batch, shape: Sequence[int]) -> _Items:
+    """Return the items of a mean over this shape: positions, if it has a tensor's; else rows."""
+    for key, values in batch.items():
+        for start in (0, 1) if torch.is_tensor(values) and values.dim() > 1 else ():
+            rows, length = len(values), values.shape[1] - start
+            if tuple(shape[:2]) == (rows, length) or tuple(shape[:1]) == (rows * length,):
+                return _Items(key, start * (values.dim() == 2))
+    return _Items()
 
 
 def _is_scalar(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from backendmap._compat.nn import CALL_METHOD
+from backendmap.distributed import state
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.model import module_state, pp_shards, signature, traversal
 from backendmap.model.module_state import CONVERSION
@@ -49,6 +51,8 @@ def plan_pipeline(
     traces = validate.trace_examples(proxy, example_inputs)
     count = len(schedules.stage_ranks(schedule, ranks))
     split = validate.find_stages(traces, count, find_inseparable(resolved, experts))
+    if split.warning and state.rank() == 0:
+        warnings.warn(split.warning, stacklevel=4)
     return PipelinePlan(split, traces, schedule)
 
 
@@ -82,8 +86,8 @@ def place_weights(pipeline: Pipeline) -> None:
     for name, stages in split.layers.items():
         ranks = {pipeline.ranks[stage] for stage in stages}
         for module in modules[name].modules():
-            state = module_state.ensure_state(module)
-            state.stage_ranks = tuple(sorted({*ranks, *state.stage_ranks}))
+            attached = module_state.ensure_state(module)
+            attached.stage_ranks = tuple(sorted({*ranks, *attached.stage_ranks}))
         if dims.rank("pp") not in ranks:
             guard = partial(_refuse_call, name, min(ranks))
             module_state.track(

@@ -102,7 +102,7 @@ class PlaceholderMode(TorchFunctionMode):
         is_masked = name == "__getitem__" and any(t.dtype == torch.bool for t in found)
         if name in _VALUE_READS or (is_masked and operands[0].dtype != torch.bool):
             self.check_has_values(found[0], f"{name}, in the code between the layers,")
-        target = operands[0] if is_inplace(name) else kwargs.get("out")
+        target = operands[0] if is_inplace(name) or kwargs.get("inplace") else kwargs.get("out")
         if isinstance(target, torch.Tensor) and self.origin(target) and 0 in target.stride():
             target.data = target.data.clone(memory_format=torch.contiguous_format)
         # For real, which gives the true dtypes and draws the random numbers that other stages do.

@@ -24,6 +24,7 @@ from backendmap.parallel.pipeline.trace import (
 
 # A module that no example has called, and that is likely to run before the text's layers.
 _ENCODER = re.compile(r"vis(ion|ual)|audio|image|video|projector|connector|embed", re.IGNORECASE)
+_UNEVEN = 1.5
 _SIDE_CHANNEL_HINT = (
     "Return it from the layer, or put it in a list or dict that the layer takes as an argument."
 )
@@ -42,6 +43,7 @@ class StageSplit:
         last_uses: the last stage that needs a tensor of an earlier call's record, by its path.
         attributes: for each layer, those that later stages set as it has.
         buffers: the containers' buffers that a pass changes.
+        warning: why the stages are much less even than the layers' costs would allow, if they are.
     """
 
     count: int
@@ -51,6 +53,7 @@ class StageSplit:
     last_uses: dict[tuple[CallId, str], int] = field(default_factory=dict)
     attributes: dict[str, dict[str, set[str]]] = field(default_factory=dict)
     buffers: set[str] = field(default_factory=set)
+    warning: str = ""
 
     @property
     def layers(self) -> dict[str, set[int]]:
@@ -137,8 +140,8 @@ def split_stages(
         for start in range(inside[0] + 1, inside[-1] + 1) if inside else ():
             obstacles[start] = f"{calls[start].id.layer} is inside a block that tp or ep shards."
     allowed = [start for start, cause in obstacles.items() if not cause]
+    causes = list(filter(None, obstacles.values()))
     if len(allowed) + 1 < count:
-        causes = list(filter(None, obstacles.values()))
         raise PipelineError(
             f"{count} pipeline stages were asked for, and {type(model).__name__} can be split into "
             f"at most {len(allowed) + 1}: it makes {len(calls)} calls of layers with weights. "
@@ -155,6 +158,15 @@ def split_stages(
     by_call = {call.id: stage for call, stage in zip(calls, stages, strict=True)}
     by_call |= {CallId(name, 0): stages[index] for name, index in anchors.items()}
     split = StageSplit(count, by_call | {END: count - 1})
+    largest, best = (
+        max(sum(costs[a:b]) for a, b in pairwise([0, *each, len(calls)]))
+        for each in (starts, balance(costs, list(obstacles), count) if causes else starts)
+    )
+    if largest > _UNEVEN * best:
+        split.warning = (
+            f"One of the {count} pipeline stages has {largest / sum(costs):.0%} of the model's "
+            f"cost, because it cannot be split elsewhere. {causes[0]}"
+        )
     weights = find_placed_weights(model)
     for names in weights:
         holders: set[int] = set()  # One for all names of a tied weight.

@@ -1,0 +1,167 @@
+"""`forward_backward` gives the whole batch's loss and gradients, however the loss is normalised."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import backendmap as bm
+from tests.support.oracle import assert_same_state
+from tests.support.pipelines import (
+    FLOAT32,
+    assert_same_grads,
+    assert_step_alike,
+    llama,
+    lm_batch,
+    own_rows,
+    sharded,
+)
+from tests.support.ranks import on_ranks
+from tests.support.trainers import VOCABULARY, on_layouts
+
+
+class Bigram(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCABULARY, 5), nn.Linear(5, VOCABULARY)
+
+    def forward(self, input_ids, attention_mask=None):
+        return self.head(self.embed(input_ids))
+
+
+def bigram():
+    torch.manual_seed(0)
+    return Bigram().to(bm.device(), torch.float64)
+
+
+def cross_entropy(logits, labels, **options):
+    return functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
+
+
+def by_hand(logits, batch):
+    mask = batch["attention_mask"][:, 1:]
+    picked = logits[:, :-1].log_softmax(-1).gather(-1, batch["input_ids"][:, 1:, None])
+    return -(picked.squeeze(-1) * mask).sum() / mask.sum()
+
+
+def weighted(logits, batch):
+    weight = torch.linspace(0.1, 3, VOCABULARY, dtype=logits.dtype, device=logits.device)
+    return nn.CrossEntropyLoss(weight)(logits.mT, batch["labels"])
+
+
+LOSSES = {
+    "unshifted": lambda y, b: cross_entropy(y, b["labels"]),
+    "shifted": lambda y, b: cross_entropy(y[:, :-1], b["labels"][:, 1:]),
+    "another ignore_index": lambda y, b: cross_entropy(y, b["input_ids"], ignore_index=9),
+    "class weights": weighted,
+    "nll": lambda y, b: functional.nll_loss(y.log_softmax(-1).mT, b["labels"]),
+    "a sum": lambda y, b: cross_entropy(y, b["labels"], reduction="sum"),
+    "a sum, divided": lambda y, b: (
+        cross_entropy(y, b["labels"], reduction="sum") / (b["labels"] != -100).sum()
+    ),
+    "a sum, by rows": lambda y, b: cross_entropy(y, b["labels"], reduction="sum") / len(y),
+    "a mean with the ignored": lambda y, b: cross_entropy(y, b["labels"], reduction="none").mean(),
+    "a mask, by hand": by_hand,
+    "one label a row": lambda y, b: cross_entropy(y.mean(1), b["labels"][:, 2]),
+    "squares": lambda y, b: y.square().mean(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_microbatches_add_up_to_the_whole_batch(name):
+    plain = bigram()
+    model = copy.deepcopy(plain)
+    full = lm_batch() | {"attention_mask": torch.ones(5, 8).long()}
+    full["labels"] = full["input_ids"].clone()
+    # The first batch has no padding, so it leaves open what some of these losses count.
+    for batch in (full, lm_batch(1), lm_batch(2, 6)):
+        batch["input_ids"][1, 1] = 9
+        batch["labels"][3:, 0] = -100 if batch is not full else 7
+        assert_step_alike(model, plain, batch, 3, tolerance={}, loss_fn=LOSSES[name])
+
+
+@pytest.mark.parametrize("name", ["squares", "shifted", "one label a row", "a mask, by hand"])
+def test_microbatches_of_different_lengths_count_by_their_items(name):
+    plain, parts = bigram(), [lm_batch(0, 4, 2), lm_batch(1, 9, 3)]
+    model = copy.deepcopy(plain)
+    labels = [(part["labels"][:, 1:] != -100).sum() for part in parts]
+    counts = {"squares": [2 * 4, 3 * 9], "one label a row": [2, 3]}.get(name, labels)
+    losses = [LOSSES[name](plain(part["input_ids"]), part) for part in parts]
+    (sum(n * loss for n, loss in zip(counts, losses, strict=True)) / sum(counts)).backward()
+    bm.forward_backward(model, parts, loss_fn=LOSSES[name])
+    assert_same_grads(model, plain)
+
+
+def test_targets_that_are_not_in_the_batch_need_a_count():
+    plain, batch = bigram(), lm_batch()
+    model = copy.deepcopy(plain)
+
+    def odd(batch):
+        return batch["labels"].masked_fill(batch["labels"] % 2 == 0, -100)
+
+    options = {"loss_fn": lambda y, b: cross_entropy(y, odd(b))}
+    with pytest.raises(ValueError, match="pass num_items"):
+        bm.forward_backward(model, batch, 2, **options)
+    assert model.head.weight.grad is None
+    options["num_items"] = lambda b: (odd(b) != -100).sum()
+    assert_step_alike(model, plain, batch, tolerance={}, **options)
+
+
+def test_a_list_of_microbatches_and_a_given_number_of_items_are_taken_as_they_are():
+    plain, batch = llama(1), lm_batch()
+    model = copy.deepcopy(plain)
+    (expected := plain(**batch).loss).backward()
+    parts = [{k: v[rows] for k, v in batch.items()} for rows in (slice(1), slice(1, 5))]
+    total = {"num_items_in_batch": (batch["labels"][:, 1:] != -100).sum()}
+    for given in (parts, [part | total for part in parts]):
+        model.zero_grad()
+        assert_close(bm.forward_backward(model, given), expected.detach().double(), **FLOAT32)
+        assert_same_grads(model, plain, **FLOAT32)
+
+
+@pytest.mark.parametrize(
+    ("batch", "count", "error", "message"),
+    [
+        (torch.zeros(2, 3), 1, TypeError, "a dict of keyword inputs"),
+        ({}, 1, TypeError, "a dict of keyword inputs"),
+        (lm_batch(), 6, ValueError, "5 rows cannot be split into 6"),
+        (lm_batch(), 0, ValueError, "microbatches as an integer, 1 or more"),
+        ([lm_batch()], 2, ValueError, "a list of 1 micro-batches"),
+    ],
+)
+def test_a_bad_batch_is_named(batch, count, error, message):
+    with pytest.raises(error, match=message):
+        bm.forward_backward(bigram(), batch, count)
+
+
+def assert_steps_alike(model, plain):
+    optimizers = [
+        bm.optimizer(model, torch.optim.SGD, lr=0.1),
+        torch.optim.SGD(plain.parameters(), 0.1),
+    ]
+    for seed in range(2):
+        batch = lm_batch(seed, replicas=bm.parallel_dims(model).size("dp"))
+        batch["labels"][:5] = -100 if len(batch["labels"]) > 5 else batch["labels"][:5]
+        (expected := plain(**batch).loss).backward()
+        found = bm.forward_backward(model, own_rows(model, batch), microbatches=2)
+        assert_close(found, expected.detach(), check_dtype=False, **FLOAT32)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_state(model, plain, **FLOAT32)
+
+
+@on_layouts(["dp2", "cp2", "tp2-lp"], ["tp2-sp", "bmt-dp2", "bmt-tp2", "dp2-cp2", "dp2-tp2-lp"])
+def test_each_layout_steps_as_one_process_also_if_a_replica_has_no_label(layout):
+    plain = llama(2)
+    assert_steps_alike(sharded(plain, layout), plain)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("wrap", [copy.deepcopy, nn.parallel.DistributedDataParallel])
+def test_a_model_that_is_not_parallelized_has_a_replica_on_each_rank(wrap):
+    plain = llama(2)
+    assert_steps_alike(wrap(copy.deepcopy(plain)), plain)
