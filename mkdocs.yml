@@ -39,6 +39,7 @@ nav:
       - sequence.md
       - experts.md
       - context.md
+      - pipeline.md
       - sharded-models.md
       - scaling.md
       - plans.md

@@ -144,6 +144,9 @@ ROUTINE = [
     *("fail backward", "ema", "reload", "load full", "thaw", "clamp", "scaler", "cast"),
 ]
 LORAS = {"lora", "late lora"}
+# A pipeline makes one call and one backward pass for each micro-batch, through its layers in order.
+NOT_PIPELINED = {*LOSSES, "two backwards", "idle forward"} - {"checkpoint"}
+SCHEDULES = ["1F1B", "GPipe", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"]
 OPTIMIZERS = ["sgd", "adamw", "foreach", "ours", "closure", "by hand"]
 
 
@@ -158,7 +161,9 @@ class Program:
 
 
 def programs(layout):
-    habits = (st.sets(st.sampled_from(names), max_size=3) for names in (SETUP, LOSSES, ROUTINE))
+    left_out = NOT_PIPELINED if "pp" in layout else set()
+    choices = ([n for n in names if n not in left_out] for names in (SETUP, LOSSES, ROUTINE))
+    habits = (st.sets(st.sampled_from(names), max_size=3) for names in choices)
     kinds = st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=2).map(tuple)
     if "ep" in layout:
         kinds = kinds.filter(lambda names: any(LAYERS[name] in SPARSE for name in names))
@@ -176,7 +181,9 @@ def programs(layout):
 def check_program(pool_of, backend, layout, program):
     """Run a program on a layout's ranks."""
     options = {"tp_size": layout["tp"]} if backend == "bmt" and "tp" in layout else {}
-    pool = pool_of(backend, prod(layout.get(axis, 1) for axis in ("tp", "cp", "dp")), **options)
+    pool = pool_of(
+        backend, prod(layout.get(axis, 1) for axis in ("tp", "cp", "dp", "pp")), **options
+    )
     try:
         pool.run(run, {"program": program, "backend": backend, "layout": layout})
     except BaseException:
@@ -187,7 +194,9 @@ def check_program(pool_of, backend, layout, program):
 def run(program, backend, layout):
     """Assert that all that the program sees is as in one process, or is a stated error."""
     replicas = layout.get("dp", 1)
-    ours = Run(program, replicas, partial(_parallelize, program, layout))
+    ours = (PipelinedRun if "pp" in layout else Run)(
+        program, replicas, partial(_parallelize, program, layout)
+    )
     try:
         ours.train()
     except (RuntimeError, NotImplementedError, ValueError) as error:
@@ -232,6 +241,9 @@ def _parallelize(program, layout, model):
         plan=bm.parallel.ParallelPlan(tp_plan=_plans.get(key, {}), cp_plan=cp_plan),
         example_inputs={"ids": _batch(0)},
         find_unused_parameters=program.find_unused_parameters,
+        schedule=SCHEDULES[
+            program.seed % (5 if len(program.kinds) + 2 >= 2 * layout.get("pp", 9) else 2)
+        ],
     )
 
 
@@ -240,7 +252,7 @@ def _batch(seed):
 
 
 def _fail(*_):
-    raise torch.OutOfMemoryError
+    raise torch.OutOfMemoryError("out of memory")
 
 
 def _full(value):
@@ -343,12 +355,15 @@ class Run:
             loss = loss + 0.01 * sum(p.square().sum() for p in model.parameters())
         return loss
 
+    def forward_backward(self):
+        loss = self.scaler.scale(self.loss())
+        if self.has("two backwards"):
+            loss.backward(retain_graph=True)
+        loss.backward()
+
     def backward(self):
         for _ in range(1 + self.has("accumulate")):
-            loss = self.scaler.scale(self.loss())
-            if self.has("two backwards"):
-                loss.backward(retain_graph=True)
-            loss.backward()
+            self.forward_backward()
         self.scaler.unscale_(self.optimizer)
         if self.has("torch clip"):
             self.seen.append(
@@ -388,10 +403,13 @@ class Run:
             hook = _fail if habit == "fail forward" else self.fail_later
             with self.model.body.enter.register_forward_hook(hook):
                 try:
-                    self.replica_loss(0).backward()
+                    self.failing_pass()
                 except torch.OutOfMemoryError:
                     self.seen.append((habit, step))
             self.zero_grad()
+
+    def failing_pass(self):
+        self.replica_loss(0).backward()
 
     def fail_later(self, module, args, output):
         if output.requires_grad:
@@ -419,3 +437,35 @@ class Run:
             model.requires_grad_(True)
         if self.has("cast") and step == STEPS - 1:
             model.float().double()
+
+
+class PipelinedRun(Run):
+    """Makes its passes with `forward_backward`, in micro-batches of one row."""
+
+    def loss(self):
+        self.batches += self.replicas
+        loss = self.replica_loss(bm.parallel_dims(self.model).rank("dp"))
+        self.seen.append(("loss", loss / self.scaler.get_scale()))
+
+    forward_backward = loss
+
+    def replica_loss(self, replica):
+        body, ids = self.model.body, _batch(self.batches + replica)
+        body.order = range(len(self.program.kinds))
+        body.reentrant = False if self.has("checkpoint") else None
+        scale = self.scaler.scale(torch.ones((), dtype=torch.float64))
+
+        def loss_fn(logits, batch):
+            return scale * F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+
+        return bm.forward_backward(
+            self.model, {"ids": ids, "labels": ids.roll(1, 1)}, 2, loss_fn=loss_fn
+        )
+
+    def failing_pass(self):
+        try:
+            self.replica_loss(0)
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+            _fail()  # Another stage's error comes as a plain RuntimeError.

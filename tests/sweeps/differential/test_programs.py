@@ -1,4 +1,4 @@
-"""2,600 random programs give one process's numbers, or an error that the docs state."""
+"""3,000 random programs give one process's numbers, or an error that the docs state."""
 
 import pytest
 from hypothesis import given, seed, settings
@@ -25,10 +25,19 @@ LAYOUTS = [
     ({"tp": 2, "dp": 2, "ep": 4, **LEAN}, 30),
     ({"tp": 2, "cp": 2, "ep": 2, **LEAN}, 20),
 ]
+PIPELINES = [
+    ({"pp": 2}, 160),
+    ({"pp": 3}, 40),
+    ({"pp": 2, "tp": 2}, 40),
+    ({"pp": 2, "dp": 2}, 60),
+    ({"pp": 2, "cp": 2}, 40),
+    ({"pp": 2, "tp": 2, **LEAN}, 30),
+    ({"pp": 2, "dp": 2, "ep": 2}, 30),
+]
+CASES = [("hf", *case) for case in LAYOUTS + PIPELINES] + [("bmt", *case) for case in LAYOUTS]
 
 
-@pytest.mark.parametrize("backend", ["hf", "bmt"])
-@pytest.mark.parametrize(("layout", "count"), LAYOUTS, ids=str)
+@pytest.mark.parametrize(("backend", "layout", "count"), CASES, ids=str)
 def test_a_program_runs_as_in_one_process(pool_of, backend, layout, count):
     @seed(repr((backend, layout)))
     @settings(max_examples=count)
