@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from math import isclose
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -65,8 +66,8 @@ class _Items:
         return counts.sum()
 
 
-# For each model, by the batch's keys and the code of the loss function.
-_known: WeakKeyDictionary[nn.Module, dict[object, _Items]] = WeakKeyDictionary()
+# What the items may be: for each model, by the batch's keys and the code of the loss function.
+_known: WeakKeyDictionary[nn.Module, dict[object, list[_Items]]] = WeakKeyDictionary()
 
 
 def count_rows(batch: Mapping[str, Any]) -> int:
@@ -91,37 +92,53 @@ class LossWeights:
     ) -> None:
         self._model, self._dims, self._batches, self._num_items = model, dims, batches, num_items
         self._known = _known.setdefault(model, {})
+        while isinstance(loss_fn, partial):
+            loss_fn = loss_fn.func
         self._kind = frozenset(batches[0]), getattr(loss_fn, "__code__", type(loss_fn))
         self._weights: torch.Tensor | None = None
+        self._items = _Items()
 
     def run(self, compute_loss: Callable[[Batch], torch.Tensor], index: int) -> torch.Tensor:
         """Collective over the replicas, the first time: return a micro-batch's weighted loss."""
         if len(self._batches) * self._dims.size("dp") == 1:
             return compute_loss(self._batches[0])
         batch = _with_some_labels(self._batches[index])
-        items = self._known.get(self._kind)
-        if self._weights is not None or self._num_items is not None or items is not None:
-            loss = compute_loss(batch)
-        else:
+        options = self._known.get(self._kind, [])
+        if self._num_items is None and (not options or self._differ(options)):
             with _LossObserver() as observer, _eager():
                 loss = compute_loss(batch)
             with torch.no_grad():
-                items, is_certain = observer.find_items(self._model, batch, loss)
-            if is_certain:
-                self._known[self._kind] = items
+                found = observer.find_items(self._model, batch, loss)
+            options = self._known[self._kind] = [o for o in options if o in found] or found
+        else:
+            loss = compute_loss(batch)
         if self._weights is None:
-            self._weights = self._compute_weights(items, loss)
+            self._items = options[0] if options else _Items()
+            self._weights = self._compute_weights(self._items, loss)
+        elif options and self._items not in options and self._differ([self._items, options[0]]):
+            raise ValueError(
+                "The first micro-batch has left open what the loss is a mean over, and a later one "
+                "shows that it got a wrong weight. Pass num_items, a function that counts a "
+                "micro-batch's items; or call zero_grad() and repeat this call."
+            )
         weight = self._weights[index]
         # A mean over no labels is NaN.
         return torch.where(weight > 0, loss * weight, 0)
 
-    def _compute_weights(self, items: _Items | None, loss: torch.Tensor) -> torch.Tensor:
+    def _differ(self, options: list[_Items]) -> bool:
+        """Whether it matters, in this step, which of these the items are."""
+        if len(options) == 1 or any(each.is_sum for each in options):
+            return len(options) > 1
+        counts = [[float(each.count(batch)) for batch in self._batches] for each in options]
+        return any(each != counts[0] for each in counts)
+
+    def _compute_weights(self, items: _Items, loss: torch.Tensor) -> torch.Tensor:
         dims, dtype = self._dims, torch.promote_types(loss.dtype, torch.float32)
-        count = self._num_items or (items or _Items()).count
+        count = self._num_items or items.count
         counts = torch.stack(
             [_to_tensor(count(batch), dtype, loss.device) for batch in self._batches]
         )
-        if self._num_items is None and items is not None and items.is_sum:
+        if self._num_items is None and items.is_sum:
             return torch.full_like(counts, dims.size("dp"))
         total = counts.sum()
         if dims.size("dp") > 1:
@@ -168,54 +185,61 @@ class _LossObserver(TorchFunctionMode):
         self._sums: list[torch.Tensor] = []
         self._means: list[tuple[torch.Tensor, Sequence[int]]] = []
         self._divisors: list[Any] = []
+        self._quotients: list[torch.Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         result = func(*args, **kwargs)
         if func in _CLASS_LOSSES:
             self._losses.append({"target": args[1], **kwargs})
+        if not (args and _is_scalar(result)):
+            return result
         if name == "sum" or kwargs.get("reduction") == "sum":
-            self._sums += [result.detach()] if _is_scalar(result) else []
-        elif (name == "mean" or name.endswith("_loss") or kwargs.get("reduction")) and _is_scalar(
-            result
-        ):
-            self._means.append((result.detach(), args[0].shape if args else ()))
-        elif name in _DIVISIONS and len(args) > 1 and _is_scalar(result):
+            self._sums.append(result.detach())
+        elif name == "mean" or name.endswith("_loss") or kwargs.get("reduction"):
+            self._means.append((result.detach(), args[0].shape))
+        elif name in _DIVISIONS and len(args) > 1:
             self._divisors.append(args[1].detach() if torch.is_tensor(args[1]) else args[1])
+            self._quotients.append(result.detach())
         return result
 
-    def find_items(self, model: nn.Module, batch: Batch, loss: torch.Tensor) -> tuple[_Items, bool]:
-        """Return what the loss is a mean over, and whether another batch could tell no more."""
+    def find_items(self, model: nn.Module, batch: Batch, loss: torch.Tensor) -> list[_Items]:
+        """Return what the loss may be a mean over, the likeliest first."""
         if "num_items_in_batch" in batch:
             given = float(batch["num_items_in_batch"])
             if any(float(divisor) == given for divisor in self._divisors):
-                return _Items(is_sum=True), True
+                return [_Items(is_sum=True)]
         losses = [each for each in self._losses if not each["target"].is_floating_point()]
         by_target = [_match_target(batch, each) for each in losses]
         means = [each.get("reduction", "mean") == "mean" for each in losses]
         for each, items, is_mean in zip(losses, by_target, means, strict=True):
             if is_mean and items is not None:
-                return items, True
+                return [items]
             if is_mean and not _counts_all(each):
-                raise ValueError(
-                    "The loss is a mean over targets that are none of the batch's tensors, so the "
-                    "number that each micro-batch has is unknown. Put the targets in the batch, "
-                    "or pass num_items, a function that counts those of a micro-batch."
-                )
+                raise _unknown_items("is a mean over targets that are none of the batch's tensors")
         options = list(dict.fromkeys([*filter(None, by_target), *_list_options(batch)]))
         for divisor in map(float, reversed([] if any(means) else self._divisors)):
             found = [each for each in options if isclose(each.count(batch), divisor, rel_tol=1e-5)]
             if found and divisor:
-                return found[0], len(found) == 1 or (len(found) == 2 and _Items() in found)
-        if any(torch.equal(total.to(loss), loss) for total in self._sums) and not any(means):
-            return _Items(is_sum=True), bool(loss)
+                return found
+        if loss and any(torch.equal(total.to(loss), loss) for total in self._sums):
+            return [_Items(is_sum=True)]
         # The largest mean is the loss, and not a penalty beside a fused kernel's.
         value, shape = max(self._means, key=lambda mean: mean[0].abs(), default=(0 * loss, ()))
         is_mean, keys = bool(2 * value.abs() >= loss.abs()) or any(means), _label_keys(batch)
         is_causal = any(get_integration(m).shifts_labels(m) for m in model.modules())
-        if keys and not is_mean and (is_causal or (batch[keys[0]] == _IGNORED).any()):
-            return _Items(keys[0], int(is_causal and keys[0] != "shift_labels"), _IGNORED), True
-        return _match_shape(batch, shape), is_mean or not keys
+        if not is_mean and any(2 * each.abs() >= loss.abs() > 0 for each in self._quotients):
+            raise _unknown_items("is divided by a number that counts nothing in the batch")
+        if is_mean or not keys:
+            return [_match_shape(batch, shape)]
+        return [_Items(keys[0], int(is_causal and keys[0] != "shift_labels"), _IGNORED)]
+
+
+def _unknown_items(cause: str) -> ValueError:
+    return ValueError(
+        f"The loss {cause}, so the micro-batches' weights are unknown. Put the targets or their "
+        "mask in the batch, or pass num_items, a function that counts a micro-batch's items."
+    )
 
 
 def _match_shape(batch: Batch, shape: Sequence[int]) -> _Items:
@@ -261,3 +285,5 @@ def _list_options(batch: Batch) -> Iterator[_Items]:
     for key, ignored in counted:
         yield from (_Items(key, start, ignored) for start in range(min(tensors[key].dim(), 2)))
     yield _Items()
+    for key in (key for key, values in tensors.items() if values.dim() > 1):
+        yield from (_Items(key), _Items(key, 1))

@@ -64,6 +64,7 @@ LOSSES = {
     ),
     "a sum, by rows": lambda y, b: cross_entropy(y, b["labels"], reduction="sum") / len(y),
     "a mean with the ignored": lambda y, b: cross_entropy(y, b["labels"], reduction="none").mean(),
+    "a sum, by positions": lambda y, b: y.square().sum() / b["labels"].numel(),
     "a mask, by hand": by_hand,
     "one label a row": lambda y, b: cross_entropy(y.mean(1), b["labels"][:, 2]),
     "squares": lambda y, b: y.square().mean(),
@@ -95,14 +96,30 @@ def test_microbatches_of_different_lengths_count_by_their_items(name):
     assert_same_grads(model, plain)
 
 
-def test_targets_that_are_not_in_the_batch_need_a_count():
+def test_a_count_that_only_a_later_microbatch_shows_to_be_wrong_raises_once():
+    plain, batch = bigram(), lm_batch()
+    model = copy.deepcopy(plain)
+    # In the first micro-batch the labels are as many as the mask's ones, by which the loss divides.
+    batch["labels"][3:, 1] = -100
+    with pytest.raises(ValueError, match="got a wrong weight"):
+        bm.forward_backward(model, batch, 2, loss_fn=by_hand)
+    model.zero_grad()
+    assert_step_alike(model, plain, batch, tolerance={}, loss_fn=by_hand)
+
+
+@pytest.mark.parametrize("is_by_hand", [False, True])
+def test_targets_that_are_not_in_the_batch_need_a_count(is_by_hand):
     plain, batch = bigram(), lm_batch()
     model = copy.deepcopy(plain)
 
     def odd(batch):
         return batch["labels"].masked_fill(batch["labels"] % 2 == 0, -100)
 
-    options = {"loss_fn": lambda y, b: cross_entropy(y, odd(b))}
+    def loss_fn(y, b):
+        total = cross_entropy(y, odd(b), reduction="sum" if is_by_hand else "mean")
+        return total / (odd(b) != -100).sum() if is_by_hand else total
+
+    options = {"loss_fn": loss_fn}
     with pytest.raises(ValueError, match="pass num_items"):
         bm.forward_backward(model, batch, 2, **options)
     assert model.head.weight.grad is None

@@ -88,11 +88,12 @@ def place_weights(pipeline: Pipeline) -> None:
         for module in modules[name].modules():
             attached = module_state.ensure_state(module)
             attached.stage_ranks = tuple(sorted({*ranks, *attached.stage_ranks}))
-        if dims.rank("pp") not in ranks:
-            guard = partial(_refuse_call, name, min(ranks))
-            module_state.track(
-                modules[name], modules[name].register_forward_pre_hook(guard, prepend=True)
-            )
+    for name in split.layers:
+        # A layer may also be a part of another, and so run on that one's ranks.
+        layer, hosts = modules[name], module_state.ensure_state(modules[name]).stage_ranks
+        if dims.rank("pp") not in hosts:
+            guard = partial(_refuse_call, name, hosts[0])
+            module_state.track(layer, layer.register_forward_pre_hook(guard, prepend=True))
     with torch.inference_mode(False):
         for refs in traversal.refs_by_tensor(layers.weight_refs(model)).values():
             if stages := {stage for ref in refs for stage in split.holders.get(ref.path, ())}:
