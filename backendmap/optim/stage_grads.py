@@ -29,7 +29,9 @@ def finish_stage_grads(model: nn.Module, dims: ParallelDims) -> None:
         ]
         kinds = all_reduce_max([dims._control_group("pp")], own)
         for ref, absent, kind in zip(refs, is_absent, kinds, strict=True):
-            if absent and kind:
+            if absent and kind == _NONE:
+                ref.raw.grad = None
+            elif absent:
                 empty = torch.zeros_like(ref.raw)
                 ref.raw.grad = empty.to_sparse(1) if kind == _SPARSE else empty
                 mark_averaged(ref.raw)

@@ -28,7 +28,7 @@ from tests.support.trainers import on_layouts
 COMPOSED = ["pp2-tp2", "pp2-dp2", "pp2-cp2"]
 
 
-@on_layouts(["pp2", "pp2-dp2"], ["pp3", "pp2-tp2", "pp2-cp2", "pp2-dp2-ep2", "pp2-tp2-dp2"])
+@on_layouts(["pp2"], ["pp2-dp2", "pp3", "pp2-tp2", "pp2-cp2", "pp2-dp2-ep2", "pp2-tp2-dp2"])
 def test_torchs_clipping_takes_the_norm_of_all_stages(layout):
     plain = mixture(num_hidden_layers=3) if "ep" in layout else llama()
     model, batch = sharded(plain, layout), lm_batch(replicas=layout.get("dp", 1))
@@ -78,7 +78,7 @@ def test_torchs_optimizers_train_alike_if_made_before_or_after(layout, cls):
         assert_same_state(model, plain, **FLOAT32)
 
 
-@on_layouts(["pp2"], COMPOSED)
+@on_layouts(thorough=["pp2", *COMPOSED])
 def test_muon_keeps_each_matrix_on_a_stage_that_holds_it(layout):
     plain = llama()
     model = sharded(plain, layout)

@@ -53,8 +53,8 @@ def gated():
 
 
 @on_layouts(
-    ["pp2-tp2"],
-    ["pp2", "pp3", "pp2-dp2", "pp2-cp2", "pp2-dp2-dp_replicate2", "pp2-dp2-ep2", "pp2-tp2-dp2"],
+    ["pp2"],
+    ["pp2-tp2", "pp3", "pp2-dp2", "pp2-cp2", "pp2-dp2-dp_replicate2", "pp2-dp2-ep2", "pp2-tp2-dp2"],
 )
 @pytest.mark.parametrize(
     "schedule", [None, pytest.param("ZBVZeroBubble", marks=pytest.mark.thorough)]
@@ -130,7 +130,7 @@ def test_load_state_dict_takes_full_tensors_or_its_own_and_no_other_stages(layou
         model.save_pretrained(tmp_path, state_dict=own)
 
 
-@on_layouts(["pp2"], COMPOSED)
+@on_layouts(thorough=["pp2", *COMPOSED])
 def test_initializers_and_writes_give_what_they_give_in_one_process(layout):
     plain = llama()
     with torch.device("meta"):
@@ -163,7 +163,7 @@ def test_a_use_that_needs_a_full_weight_raises_on_every_stage(layout):
         with pytest.raises(NotImplementedError, match=r"lm_head.weight is only on some stages"):
             nn.functional.linear(hidden, model.lm_head.weight)
     params = list(model.parameters())
-    for use in (torch.norm, lambda p: p.square().sum(), lambda p: p.flatten().abs().max()):
+    for use in (torch.norm, lambda p: p.square().sum(), lambda p: p.abs().max()):
         for param in params:
             with pytest.raises(NotImplementedError, match=r"only on some stages.*read\(\)"):
                 use(param)
@@ -203,7 +203,7 @@ def test_an_average_of_the_weights_is_that_of_one_process(layout):
         assert_close(*(each(**batch).logits for each in averages), **FLOAT32)
 
 
-@on_layouts(["pp2-tp2"], ["pp2", "pp2-dp2", "pp2-cp2"])
+@on_layouts(thorough=["pp2", *COMPOSED])
 def test_hooks_and_attributes_follow_the_weights_to_their_stages_and_back(layout):
     plain, model = llama(), llama()
     for each in (plain, model):
