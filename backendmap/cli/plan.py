@@ -140,7 +140,9 @@ def verify(
     model: Model,
     tp: Annotated[
         int | None,
-        typer.Option(min=1, max=MAX_RANKS, help="Tensor-parallel size: 2, or 1 with --cp, --ep or --pp."),
+        typer.Option(
+            min=1, max=MAX_RANKS, help="Tensor-parallel size: 2, or 1 with --cp, --ep or --pp."
+        ),
     ] = None,
     cp: Annotated[
         int | None, typer.Option(min=1, max=MAX_RANKS, help="Context-parallel size.")
