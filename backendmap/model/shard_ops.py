@@ -182,9 +182,9 @@ class Operation:
             if is_reduced or is_applied or (self.shards and self._needs_full_tensors()):
                 raise NotImplementedError(
                     f"{info.ref.path} is only on some stages of the pipeline, so {self.name}() "
-                    "cannot use it outside its layer's call in the model. For its values, call "
-                    "read() on all ranks; for this rank's part, detach() it. For a penalty, use "
-                    "the optimizer's weight_decay."
+                    "cannot use it here. Run the whole model, as forward_backward() does. For its "
+                    "values, call read() on all ranks; for this rank's part, detach() it. For a "
+                    "penalty, use the optimizer's weight_decay."
                 )
 
     def _check_same_call(self) -> None:
