@@ -87,7 +87,7 @@ def test_a_schedule_over_ten_steps_ends_at_step_ten(layout):
     assert rates == pytest.approx([(9 - step) / 10 for step in range(10)])
 
 
-@on_layouts(["tp2-dp2"], ["bmt-dp2"])
+@on_layouts(["tp2-dp2"], ["bmt-dp2", "pp2-dp2"])
 @pytest.mark.parametrize("count", [5, 7, 8])
 @pytest.mark.parametrize("options", [{}, {"even_batches": False}, {"split_batches": True}], ids=str)
 def test_metrics_see_each_row_once_and_in_order(layout, count, options):
@@ -152,7 +152,7 @@ def test_a_loop_that_breaks_off_gets_another_order(layout):
     assert not torch.equal(next(iter(loader)), next(iter(loader)))
 
 
-@on_layouts(["dp2"], ["tp2-dp2", "bmt-dp2"])
+@on_layouts(["dp2"], ["tp2-dp2", "bmt-dp2", "pp2-dp2"])
 @pytest.mark.parametrize("is_stateful", [False, True])
 def test_load_state_goes_on_bit_for_bit(layout, is_stateful, tmp_path):
     def train(resume):
@@ -171,7 +171,10 @@ def test_load_state_goes_on_bit_for_bit(layout, is_stateful, tmp_path):
             loader.set_epoch(epoch)
             skips = resume and epoch == 1 and not is_stateful
             for (x,) in skip_first_batches(loader, 2) if skips else loader:
-                accelerator.backward((model(x) - x).square().mean())
+                if "pp" in layout:
+                    bm.forward_backward(model, {"input": x}, 2, loss_fn=squared_error)
+                else:
+                    accelerator.backward((model(x) - x).square().mean())
                 optimizer.step(), schedule.step(), optimizer.zero_grad()
                 if (step := step + 1) == 6:
                     accelerator.save_state(tmp_path)
@@ -193,3 +196,42 @@ def test_what_would_go_wrong_is_refused(layout):
         accelerator.prepare(model)
     with pytest.raises(ValueError, match="Pass its model with it"):
         accelerator.prepare(torch.optim.SGD(model.parameters()))
+
+
+def squared_error(output, batch):
+    return (output - batch["input"]).square().mean()
+
+
+@on_layouts([], ["pp2", "pp2-dp2", "dp2"])
+@pytest.mark.parametrize("first", [0, 1], ids=["all clipped", "some clipped"])
+def test_a_loop_with_forward_backward_matches_one_process(layout, first):
+    dp, plain, data = layout.get("dp", 1), mlp(), samples(18)
+    accelerator, model = new_accelerator(), parallelize(copy.deepcopy(plain), **layout)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(data, 6 // dp))
+    found, expected = [], []
+    for (x,) in loader:
+        loss = bm.forward_backward(model, {"input": x}, 2, loss_fn=squared_error)
+        found.append((loss, accelerator.clip_grad_norm_([*model.parameters()][first:], 0.5)))
+        optimizer.step(), optimizer.zero_grad()
+    with torch.no_grad():
+        outputs = [accelerator.gather_for_metrics(model(x)) for (x,) in loader]
+
+    optimizer, rows = torch.optim.AdamW(plain.parameters(), 0.1), data.tensors[0].to(bm.device())
+    for x in rows.split(6):
+        (loss := squared_error(plain(x), {"input": x})).backward()
+        expected.append((loss, nn.utils.clip_grad_norm_([*plain.parameters()][first:], 0.5)))
+        optimizer.step(), optimizer.zero_grad()
+    assert_close(found, expected)
+    assert_close(torch.cat(outputs), plain(rows))
+    assert_same_state(model, plain)
+
+
+@on_layouts([], ["pp2"], devices=["cpu"])
+def test_a_loss_scale_that_only_one_stage_would_have_is_refused(layout):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    try:
+        with pytest.raises(NotImplementedError, match='precision="fp16-mixed"'):
+            Accelerator(cpu=True, mixed_precision="fp16").prepare(parallelize(mlp(), **layout))
+    finally:
+        new_accelerator()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -14,7 +15,13 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import DynamoBackend, gather_object, parse_flag_from_env, recursively_apply
+from accelerate.utils import (
+    DynamoBackend,
+    gather_object,
+    operations,
+    parse_flag_from_env,
+    recursively_apply,
+)
 from torch import nn
 
 from backendmap._compat.dispatch import no_torch_function_subclass
@@ -41,11 +48,12 @@ from backendmap.model.containers import map_tensors
 from backendmap.model.state_dict import full_state_dict
 from backendmap.model.topology import parallel_dims
 from backendmap.optim import grad_sync
-from backendmap.optim.clip_grad import clip_grad_norm_
+from backendmap.optim.clip_grad import clip_grad_norm_, clip_selected_
 from backendmap.optim.optimizer import adopt_optimizer, find_model
 from backendmap.optim.precision import get_precision, step_was_skipped
 from backendmap.parallel.context.tensor import full_tensor
 from backendmap.parallel.loss.logits import gather_logits
+from backendmap.parallel.pipeline.pipeline import get_pipeline
 
 # Each would shard the model a second time. The launcher turns them on by these variables.
 _OTHER_PARALLELISM = {
@@ -68,7 +76,7 @@ def _are_fsdp_shards(params: list[torch.Tensor], dims: ParallelDims | None) -> b
     """Whether FSDP2 alone shards them. It then leaves nothing to average, and torch can clip."""
     return (
         dims is not None
-        and dims.size("tp") == dims.size("ep") == 1
+        and dims.size("pp", "tp") == dims.size("ep") == 1
         and all(map(is_dtensor, params))
     )
 
@@ -113,6 +121,7 @@ class Accelerator(accelerate.Accelerator):
         self._chosen_dims: ParallelDims | None = None
         self._fixed_batch: tuple[BatchSizes, torch.Tensor | float] | None = None
         self._is_saving_state = False
+        self._deferred: list[torch.Tensor] | None = None
         if _overlooks_cpu_ranks():
             # In place, so that TrainingArguments which have been made see the ranks too.
             AcceleratorState._reset_state(reset_partial_state=True)
@@ -189,6 +198,11 @@ class Accelerator(accelerate.Accelerator):
             device_placement = False
         if get_precision(model) is not None:
             self.native_amp, self.scaler = False, None
+        elif self.mixed_precision == "fp16" and not evaluation_mode and get_pipeline(model):
+            raise NotImplementedError(
+                'fp16=True and mixed_precision="fp16" cannot be used with pp: only the last stage '
+                'would scale its loss. Pass precision="fp16-mixed" to parallelize().'
+            )
         # Which leaves out DDP. The optimizer's hooks average what no backend does.
         return super().prepare_model(model, device_placement, evaluation_mode=True)
 
@@ -250,7 +264,32 @@ class Accelerator(accelerate.Accelerator):
             loss = loss * self._fixed_batch[1]
         elif not self.even_batches:
             loss = loss * self._loss_weight(self._batch_sizes)
-        super().backward(loss, **kwargs)
+        if self._deferred is None:
+            super().backward(loss, **kwargs)
+        elif kwargs:
+            raise NotImplementedError(
+                f"A pipeline's backward pass takes no {', '.join(kwargs)}. Use an optimizer that "
+                "steps after that pass."
+            )
+        else:
+            self._deferred.append(loss / self.gradient_accumulation_steps)
+
+    @contextmanager
+    def _deferring_backward(self) -> Iterator[list[torch.Tensor]]:
+        """Have `backward` put its weighted loss in a list, for a pipeline's schedule to run."""
+        self._deferred = []
+        try:
+            yield self._deferred
+        finally:
+            self._deferred = None
+
+    def wait_for_everyone(self) -> None:
+        if self._deferred is not None:
+            raise NotImplementedError(
+                "wait_for_everyone() cannot be called in compute_loss with pp: the stages are at "
+                "different batches. Call it from a callback."
+            )
+        super().wait_for_everyone()
 
     def clip_grad_norm_(
         self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
@@ -265,6 +304,9 @@ class Accelerator(accelerate.Accelerator):
         for model in self._models:
             if trained == {id(param) for param in model.parameters() if param.requires_grad}:
                 return clip_grad_norm_(model, max_norm, norm_type)
+        if self._dims.size("pp") > 1:
+            # torch would list other gradients on each stage.
+            return clip_selected_(nn.ModuleList(self._models), given, max_norm, norm_type)
         self._sync_gradients()
         return nn.utils.clip_grad_norm_(given, max_norm, norm_type)
 
@@ -298,7 +340,13 @@ class Accelerator(accelerate.Accelerator):
         return torch.cat(parts).view(tensor.dtype).view(rows, *tensor.shape[1:]).to(tensor.device)
 
     def _gather_objects(self, objects: Iterable[Any]) -> list[Any]:
-        by_rank = gather_object([objects])
+        if self._dims.size("pp") > 1:
+            # Within the stage, since a loss is computed on the last alone.
+            group = self._dims._stage_control_group()
+            sent = pickle.dumps(objects)
+            by_rank = list(map(pickle.loads, collectives.all_gather_bytes(sent, group)))
+        else:
+            by_rank = gather_object([objects])
         by_replica = by_rank[:: len(by_rank) // self.num_processes]
         return list(chain.from_iterable(self._without_fillers(by_replica)))
 
@@ -324,7 +372,14 @@ class Accelerator(accelerate.Accelerator):
         return recursively_apply(gather, input_data)
 
     def pad_across_processes(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().pad_across_processes(map_tensors(full_tensor, tensor), *args, **kwargs)
+        # Accelerate gathers the shapes from all ranks, of which only a stage's may be here.
+        by_stage = {"gather": self._gather_shapes} if self._dims.size("pp") > 1 else {}
+        with module_state.replaced_attrs(operations, by_stage):
+            return super().pad_across_processes(map_tensors(full_tensor, tensor), *args, **kwargs)
+
+    def _gather_shapes(self, shape: torch.Tensor) -> torch.Tensor:
+        with self._use_batch(None):
+            return self._gather_tensor(shape)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduce(tensor: torch.Tensor) -> torch.Tensor:

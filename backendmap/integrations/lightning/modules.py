@@ -16,11 +16,15 @@ from backendmap.distributed.device_mesh import control_group
 from backendmap.distributed.parallel_dims import ParallelDims, check_degree
 from backendmap.model import module_state, traversal
 from backendmap.model.topology import parallel_dims
+from backendmap.optim.clip_grad import clip_selected_
 from backendmap.optim.precision import get_precision
 from backendmap.parallel import parallelize
 from backendmap.parallel.loss.head import has_loss_parallel
+from backendmap.parallel.pipeline.pipeline import get_pipeline
+from backendmap.parallel.pipeline.schedules import check_schedule
 
-_AXES = ("tp", "cp", "dp", "ep")
+_AXES = ("tp", "cp", "dp", "ep", "pp")
+_REPLICA = ("pp", "cp", "tp")
 _MIXED = {"bf16-mixed": "bf16-mixed", "16-mixed": "fp16-mixed"}
 _CASTS = ("HalfPrecision", "DoublePrecision")
 
@@ -60,14 +64,14 @@ class Parallelization:
     def get_dims(self) -> ParallelDims:
         """Return the layout, which is fixed from now on. ``dp`` takes the ranks that are left."""
         if self._dims is None:
-            tp, cp = (self._options.get(axis, 1) for axis in ("tp", "cp"))
-            dp = self._options.get("dp", max(1, state.world_size() // (tp * cp)))
-            if tp * cp * dp != state.world_size():
+            pp, tp, cp = (self._options.get(axis, 1) for axis in ("pp", "tp", "cp"))
+            dp = self._options.get("dp", max(1, state.world_size() // (pp * tp * cp)))
+            if (ranks := pp * tp * cp * dp) != state.world_size():
                 raise ValueError(
-                    f"tp={tp}, cp={cp} and dp={dp} need {tp * cp * dp} ranks, and there are "
-                    f"{state.world_size()}. Pass devices= for that many, or other sizes."
+                    f"{f'pp={pp}, ' * (pp > 1)}tp={tp}, cp={cp} and dp={dp} need {ranks} ranks, and "
+                    f"there are {state.world_size()}. Pass devices= for that many, or other sizes."
                 )
-            sizes = {"tp": tp, "cp": cp, "dp": dp, "ep": self._options.get("ep", 1)}
+            sizes = {"pp": pp, "tp": tp, "cp": cp, "dp": dp, "ep": self._options.get("ep", 1)}
             self._dims = ParallelDims(NATIVE_BACKEND, sizes, state.rank(), state.device())
         return self._dims
 
@@ -82,6 +86,9 @@ class Parallelization:
         found["sequence_parallel"] = any(each.sequence for each in states)
         # On one rank the option changes nothing.
         found |= {"loss_parallel": has_loss_parallel(module)} if dims.size() > 1 else {}
+        if (pipeline := get_pipeline(module)) is not None and "schedule" in self._options:
+            self._options["schedule"] = check_schedule(self._options["schedule"])
+            found["schedule"] = pipeline.schedule
         for key, value in found.items():
             if self._options.get(key, value) != value:
                 raise ValueError(
@@ -118,9 +125,9 @@ class Parallelization:
                 else:
                     module = model
         dims = self.get_dims()
-        if dims.size("cp", "tp") > 1:
+        if dims.size(*_REPLICA) > 1:
             # A model does this at its first call, but its inputs may be random already.
-            group = control_group(dims.group("cp", "tp"), dims.ranks("cp", "tp"))
+            group = control_group(dims.group(*_REPLICA), dims.ranks(*_REPLICA))
             rng.broadcast_rng_state(group, dims.device)
         return module
 
@@ -144,6 +151,14 @@ def _find_models(module: nn.Module) -> list[str]:
     has_own = next(module.parameters(recurse=False), None) is not None
     is_tied = len(set(ids)) < len(ids)
     return [""] if is_tied or (_has_forward(module) and (has_own or len(names) > 1)) else names
+
+
+def clip_stages(
+    module: nn.Module, optimizer: torch.optim.Optimizer, max_norm: float, norm_type: float = 2.0
+) -> torch.Tensor:
+    """Collective: clip an optimizer's gradients under pp, where torch would see one stage's."""
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return clip_selected_(module, params, max_norm, norm_type)
 
 
 def move_to_device(module: nn.Module, device: torch.device) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from lightning.fabric.strategies import ParallelStrategy as FabricParallelStrategy
@@ -14,13 +15,16 @@ from backendmap.integrations.lightning.modules import Parallelization
 from backendmap.integrations.lightning.trainer import TrainerStrategy
 
 
+def _get_base(strategy: BackendMapStrategy) -> Any:
+    # Each caller gives the strategy a precision plugin first, under a name of its own.
+    return TrainerStrategy if strategy._precision is None else FabricStrategy
+
+
 def _by_caller(name: str) -> Callable[..., Any]:
     """Return a method that both bases have, with different arguments or meanings."""
 
     def method(self: BackendMapStrategy, *args: Any, **kwargs: Any) -> Any:
-        # Each gives the strategy a precision plugin first, under a name of its own.
-        base = TrainerStrategy if self._precision is None else FabricStrategy
-        return getattr(base, name)(self, *args, **kwargs)
+        return getattr(_get_base(self), name)(self, *args, **kwargs)
 
     return method
 
@@ -37,8 +41,8 @@ class BackendMapStrategy(TrainerStrategy, FabricStrategy):
         cp: the context-parallel size. The default is 1.
         dp: the data-parallel size. The default takes all ranks that are left.
         timeout: seconds that a collective waits, if the strategy starts the ranks.
-        **options: further keywords of `parallelize`, such as ``ep``, ``sequence_parallel``,
-            ``loss_parallel`` or ``plan``.
+        **options: further keywords of `parallelize`, such as ``pp``, ``ep``,
+            ``sequence_parallel``, ``loss_parallel`` or ``plan``.
 
     Raises:
         TypeError: `parallelize` does not take one of the options.
@@ -63,7 +67,11 @@ class BackendMapStrategy(TrainerStrategy, FabricStrategy):
     setup_environment = _by_caller("setup_environment")
     process_dataloader = _by_caller("process_dataloader")
     tensor_init_context = _by_caller("tensor_init_context")
-    backward = _by_caller("backward")
     optimizer_step = _by_caller("optimizer_step")
     save_checkpoint = _by_caller("save_checkpoint")
     load_checkpoint = _by_caller("load_checkpoint")
+
+    @property
+    def backward(self) -> Callable[..., Any]:  # type: ignore[override]
+        # If Fabric saw an override, it would refuse the backward passes of forward_backward().
+        return MethodType(_get_base(self).backward, self)

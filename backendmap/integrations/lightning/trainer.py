@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,6 +66,13 @@ class TrainerStrategy(ReplicaStrategy, ParallelStrategy):
         module = self.lightning_module
         self.accelerator.setup(trainer)
         self._parallel.adopt(module)
+        has_stages = self.parallel_dims.size("pp") > 1
+        if has_stages and trainer.state.fn == "fit" and module.automatic_optimization:
+            raise NotImplementedError(
+                "Automatic optimization cannot be used with pp: only the last stage would finish "
+                "training_step. Set self.automatic_optimization = False, and in training_step "
+                "call backendmap.forward_backward(model, batch, microbatches=...) and the optimizer."
+            )
         # A plan is inferred on a deep copy, which would take in the Trainer and its data.
         module.trainer = None
         try:
@@ -91,6 +99,8 @@ class TrainerStrategy(ReplicaStrategy, ParallelStrategy):
             for optimizer in self.optimizers:
                 adopt_optimizer(module, optimizer)
         self.setup_precision_plugin()
+        if has_stages:
+            self.precision_plugin.clip_grad_by_norm = partial(modules.clip_stages, module)
 
     def _gather_seeds(self) -> list[int]:
         """Collective: return each replica's seed."""

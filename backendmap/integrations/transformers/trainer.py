@@ -17,7 +17,8 @@ from backendmap.distributed.consensus import all_reduce_max
 from backendmap.distributed.device_mesh import world_control_group
 from backendmap.integrations.accelerate.accelerator import Accelerator, is_placed
 from backendmap.integrations.transformers.trainer_checkpoints import CheckpointMixin
-from backendmap.integrations.transformers.trainer_loss import LossMixin, is_library
+from backendmap.integrations.transformers.trainer_loss import is_library
+from backendmap.integrations.transformers.trainer_pipeline import PipelineMixin
 from backendmap.model import traversal
 from backendmap.model.module_state import replaced_attrs
 from backendmap.model.topology import parallel_dims
@@ -45,7 +46,7 @@ _CONTROL_FLAGS = (
 )
 
 
-class TrainerMixin(LossMixin, CheckpointMixin):
+class TrainerMixin(PipelineMixin, CheckpointMixin):
     """Makes a subclass of transformers' ``Trainer`` train a sharded model.
 
     Wherever it is listed, a user's own overrides come first, and reach it through ``super()``.
@@ -83,6 +84,7 @@ class TrainerMixin(LossMixin, CheckpointMixin):
         ):
             super().__init__(*args, **kwargs)
         self._check_loss()
+        self._check_pipeline()
         self._speed_up_smoothing()
 
     def create_accelerator_and_postprocess(self) -> None:

@@ -62,7 +62,7 @@ def _ignores_num_items(function: Any) -> bool:
     return "num_items" not in names and "kwargs" not in names
 
 
-class _Share(NamedTuple):
+class Share(NamedTuple):
     """This replica's part of a global batch, and the ``num_items_in_batch`` that goes with it."""
 
     sizes: BatchSizes
@@ -81,8 +81,8 @@ class LossMixin(transformers.Trainer):
     label_smoother: Any
 
     def _wrap_steps(self) -> None:
-        self._shares: list[_Share] = []  # Those of the batches that have been read ahead.
-        self._share: _Share | None = None
+        self._shares: list[Share] = []  # Those of the batches that have been read ahead.
+        self._share: Share | None = None
         self._last_sizes: BatchSizes = None
         # On the instance, so as to be outside a subclass's methods too.
         cls: Any = type(self)
@@ -126,7 +126,7 @@ class LossMixin(transformers.Trainer):
 
     def _get_shares(
         self, batches: list[Any], sizes: list[BatchSizes], own_items: Any
-    ) -> list[_Share]:
+    ) -> list[Share]:
         """Collective: return this replica's share of each batch of one step."""
         accelerator = self.accelerator
         weights: Any = [accelerator._loss_weight(each) for each in sizes]
@@ -134,14 +134,14 @@ class LossMixin(transformers.Trainer):
         if not (self.args.average_tokens_across_devices and counts) or any(
             n is None for n in counts
         ):
-            return [_Share(*each, own_items) for each in zip(sizes, weights, strict=True)]
+            return [Share(*each, own_items) for each in zip(sizes, weights, strict=True)]
         own = torch.stack([count * bool(w) for count, w in zip(counts, weights, strict=True)])
         means = all_reduce(own, accelerator._dims.group("dp")) / accelerator.num_processes
         if self._is_mean_over_labels:
             weights = torch.where(means > 0, own / means, 1)
         total = means.sum()
         return [
-            _Share(size, weight, None if own_items is None else total * (weight + (weight == 0)))
+            Share(size, weight, None if own_items is None else total * (weight + (weight == 0)))
             for size, weight in zip(sizes, weights, strict=True)
         ]
 
@@ -169,7 +169,7 @@ class LossMixin(transformers.Trainer):
         return is_own and self._architecture.endswith(_MEAN_OVER_LABELS)
 
     @contextmanager
-    def _using(self, share: _Share) -> Iterator[None]:
+    def _using(self, share: Share) -> Iterator[None]:
         smoother = self.label_smoother
         if smoother and self._architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
             # transformers goes by the name of the model's class, which FSDP2 has changed.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,12 +13,14 @@ from torch.nn import functional
 from trl.trainer import utils
 
 from backendmap._compat.compile import dynamo_disable, dynamo_skip
+from backendmap._compat.nn import COMPILED_CALL
 from backendmap.integrations.accelerate.accelerator import is_placed
 from backendmap.integrations.peft.classes import is_copy_wrapper
 from backendmap.integrations.trl.patches import replaced_globals
 from backendmap.integrations.trl.reference import BaseModel
 from backendmap.model import module_state
 from backendmap.parallel.log_probs import IGNORE_INDEX, VocabShard, check_head, token_log_probs
+from backendmap.parallel.pipeline.pipeline import get_pipeline
 
 
 def add_fused_lm_head(model: Any, *args: Any, **kwargs: Any) -> None:
@@ -42,7 +45,28 @@ def _active_layer(head: Any) -> nn.Module:
 def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not kwargs.get("fused_lm_head"):
         return forward(*args, **kwargs)
-    return _fused_forward(model, forward, args, kwargs)
+    if (pipeline := get_pipeline(model)) is None:
+        return _fused_forward(model, forward, args, kwargs)
+    # TRL calls the backbone itself, past the model's forward, where the stages would begin.
+    with _passing_through_head(model):
+        return pipeline.forward(
+            lambda *a, **k: _fused_forward(model, forward, a, k), *args, **kwargs
+        )
+
+
+@contextmanager
+def _passing_through_head(model: Any) -> Iterator[None]:
+    """Give the backbone's output to a call of the head that returns it. A stage may begin there."""
+    head = model.get_output_embeddings()
+
+    def pass_through(_: nn.Module, args: Any, output: Any) -> None:
+        output.last_hidden_state = head(output.last_hidden_state)
+
+    with (
+        module_state.replaced_attrs(head, {COMPILED_CALL: lambda hidden: hidden}),
+        model.base_model.register_forward_hook(pass_through),
+    ):
+        yield
 
 
 @dynamo_skip

@@ -11,12 +11,21 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from backendmap import checkpoint
 from backendmap.integrations.trl.mixins import TRLMixin
 from backendmap.integrations.trl.reference import SyncRefModelCallback, make_reference
+from backendmap.parallel.pipeline.pipeline import get_pipeline
 
 _FOLDER = "ref_model"
 
 
 class ReferenceMixin(TRLMixin):
     """Takes the reference model from the policy, where TRL would load it whole on every rank."""
+
+    def _check_config(self, model: Any, config: Any) -> None:
+        super()._check_config(model, config)
+        if isinstance(model, nn.Module) and get_pipeline(model) is not None:
+            raise NotImplementedError(
+                f"{self._trl_class.__name__} cannot train a model with pp: a pipeline cannot "
+                "generate, or call a reference model inside its step. Use tp, cp or dp."
+            )
 
     def _get_init_globals(self, model: Any) -> dict[str, Any]:
         found = super()._get_init_globals(model) | {"SyncRefModelCallback": SyncRefModelCallback}

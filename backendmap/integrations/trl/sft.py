@@ -12,6 +12,7 @@ from torch import nn
 from backendmap.integrations.accelerate.accelerator import is_placed
 from backendmap.integrations.transformers.trainer import TrainerMixin
 from backendmap.integrations.trl.mixins import TRLMixin
+from backendmap.integrations.trl.single_call import SingleCall
 from backendmap.model.module_state import replaced_attrs
 
 
@@ -33,6 +34,11 @@ class SFTMixin(TRLMixin, trl.SFTTrainer):
                 "chat_template_path cannot name a tokenizer: its tokens would resize the sharded "
                 "embeddings. Call trl.clone_chat_template() before parallelize(), or name a file."
             )
+
+    def compute_loss(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.accelerator._deferred is not None:
+            model = SingleCall(model)
+        return super().compute_loss(model, *args, **kwargs)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         is_unknown = not (
