@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from backendmap._compat.nn import CALL_METHOD
+from backendmap.distributed import state
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.model import module_state, pp_shards, signature, traversal
 from backendmap.model.module_state import CONVERSION
@@ -49,6 +51,8 @@ def plan_pipeline(
     traces = validate.trace_examples(proxy, example_inputs)
     count = len(schedules.stage_ranks(schedule, ranks))
     split = validate.find_stages(traces, count, find_inseparable(resolved, experts))
+    if split.warning and state.rank() == 0:
+        warnings.warn(split.warning, stacklevel=4)
     return PipelinePlan(split, traces, schedule)
 
 
@@ -82,13 +86,14 @@ def place_weights(pipeline: Pipeline) -> None:
     for name, stages in split.layers.items():
         ranks = {pipeline.ranks[stage] for stage in stages}
         for module in modules[name].modules():
-            state = module_state.ensure_state(module)
-            state.stage_ranks = tuple(sorted({*ranks, *state.stage_ranks}))
-        if dims.rank("pp") not in ranks:
-            guard = partial(_refuse_call, name, min(ranks))
-            module_state.track(
-                modules[name], modules[name].register_forward_pre_hook(guard, prepend=True)
-            )
+            attached = module_state.ensure_state(module)
+            attached.stage_ranks = tuple(sorted({*ranks, *attached.stage_ranks}))
+    for name in split.layers:
+        # A layer may also be a part of another, and so run on that one's ranks.
+        layer, hosts = modules[name], module_state.ensure_state(modules[name]).stage_ranks
+        if dims.rank("pp") not in hosts:
+            guard = partial(_refuse_call, name, hosts[0])
+            module_state.track(layer, layer.register_forward_pre_hook(guard, prepend=True))
     with torch.inference_mode(False):
         for refs in traversal.refs_by_tensor(layers.weight_refs(model)).values():
             if stages := {stage for ref in refs for stage in split.holders.get(ref.path, ())}:
