@@ -143,6 +143,12 @@ def adapter_parameter_names(layer: nn.Module, of: str | None = None) -> list[str
     return [n for each in state.additions.values() if of in (None, each.target) for n in each.names]
 
 
+def get_target(layer: nn.Module, name: str) -> str | None:
+    """Return the name of the weight that an adapter's parameter adapts; None for another tensor."""
+    adapters = (get_adapter_state(layer) or AdapterState()).additions.values()
+    return next((each.target for each in adapters if name in each.names), None)
+
+
 def base_bias(layer: nn.Module) -> torch.Tensor | None:
     """Return the layer's own bias; None if it has none, or only one that an adapter added."""
     return None if "bias" in adapter_parameter_names(layer) else getattr(layer, "bias", None)

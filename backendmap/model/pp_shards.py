@@ -11,7 +11,7 @@ from torch import nn
 
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.layout.boxes import ShardMetadata
-from backendmap.model import module_state
+from backendmap.model import adapter_state, module_state
 from backendmap.model.module_state import StagePlacement
 from backendmap.model.piece import Boxes, Piece
 
@@ -34,10 +34,16 @@ def place(refs: Sequence[ParamRef], ranks: Sequence[int], dims: ParallelDims) ->
 
 def place_with_layer(refs: Sequence[ParamRef]) -> None:
     """Keep a new tensor only on the pipeline ranks that run its layers, if there is a pipeline."""
-    states = [module_state.ensure_state(ref.layer) for ref in refs]
-    if ranks := {rank for state in states for rank in state.stage_ranks}:
-        assert states[0].dims is not None
-        place(refs, sorted(ranks), states[0].dims)
+    dims = module_state.get_dims(refs[0].layer)
+    if dims and (ranks := {rank for ref in refs for rank in _find_users(ref)}):
+        place(refs, sorted(ranks), dims)
+
+
+def _find_users(ref: ParamRef) -> tuple[int, ...]:
+    # All stages run a container's code, so an adapter on one stays with the weight that it adapts.
+    state = module_state.ensure_state(ref.layer)
+    target = state.stage_placements.get(adapter_state.get_target(ref.layer, ref.name) or "")
+    return state.stage_ranks or (target.ranks if target else ())
 
 
 def get_absent_shape(ref: ParamRef) -> tuple[int, ...] | None:
