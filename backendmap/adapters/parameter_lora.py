@@ -98,6 +98,10 @@ def apply_deltas(layer: Any) -> None:
     # A KeyboardInterrupt skips the hook that ends a call.
     restore_parameters(layer)
     for lora in () if state.is_disabled else get_parameter_loras(layer):
+        # Each stage of a pipeline calls the modules around the layers, also without their weights.
+        placement = module_state.get_stage_placement(layer, lora.target)
+        if placement is not None and not placement.is_held:
+            continue
         adapted = lora.add_to(layer, *(getattr(layer, name) for name in lora.names))
         state.shadows += ((lora.target, vars(layer).get(lora.target), adapted),)
         vars(layer)[lora.target] = adapted

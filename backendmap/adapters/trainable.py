@@ -18,6 +18,7 @@ from backendmap.model import (
     expert_shards,
     full_tensor,
     module_state,
+    pp_shards,
     sharded_param,
     traversal,
 )
@@ -30,7 +31,8 @@ from backendmap.model.storage import ParamRef
 def model_groups(model: nn.Module) -> list[Group]:
     """Return the groups over which the model is sharded. An unsharded model has none."""
     meshes = dict.fromkeys(module_state.get_dims(m) for _, m in traversal.named_modules(model))
-    groups = [dims.group(*axes) for dims in meshes if dims for axes in (["tp"], ["dp", "cp"])]
+    all_axes = ["tp"], ["dp", "cp"], ["pp"]
+    groups = [dims.group(*axes) for dims in meshes if dims for axes in all_axes]
     groups += [group for ref in traversal.parameter_refs(model) for group in ref.piece().axes]
     return [group for group in dict.fromkeys(groups) if group.size > 1]
 
@@ -106,14 +108,11 @@ def attach_adapter(
                 name,
                 nn.Parameter(value.to(device, copy=True, memory_format=torch.contiguous_format)),
             )
-            place_with(ParamRef(name, layer, name), target)
+            ref = ParamRef(name, layer, name)
+            expert_shards.place_like(ref, target)
+            pp_shards.place_with_layer([ref])
+            sharded_param.mark_tp_shards([ref])
     hooks.register_hooks(layer)
-
-
-def place_with(ref: ParamRef, target: ParamRef) -> None:
-    """Keep an adapter's new parameter only where ``ep`` has put the experts that it adapts."""
-    expert_shards.place_like(ref, target)
-    sharded_param.mark_tp_shards([ref])
 
 
 def can_train(ref: ParamRef) -> bool:

@@ -250,8 +250,9 @@ def _unload(model: nn.Module, *, keep_biases: bool) -> None:
             for name in adapter.names:
                 trainable.set_trainable(ParamRef(name, layer, name), False)
                 adapter_state.remove_parameter(layer, name)
-                if module_state.is_tp_sharded(layer, name):
-                    del module_state.ensure_state(layer).partitions[name]
+                if (placed := module_state.get_state(layer)) is not None:
+                    placed.partitions.pop(name, None)
+                    placed.stage_placements.pop(name, None)
             del state.additions[kind]
         # A kept bias still needs the hooks, unless the layer's class adds it.
         if not state.additions or hooks.adds_its_bias(layer):

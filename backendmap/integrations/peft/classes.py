@@ -49,10 +49,15 @@ def is_wrapper(module: nn.Module) -> bool:
     return is_tuner_layer(module) or isinstance_by_name(module, auxiliary)
 
 
+def get_tuner_name(module: nn.Module) -> str:
+    """Return the folder of ``peft.tuners`` that has the module's class; "" if none has."""
+    package, _, rest = type(module).__module__.partition(".tuners.")
+    return rest.partition(".")[0] if package == "peft" else ""
+
+
 def is_known(module: nn.Module) -> bool:
     """Whether a tuner or a wrapper can follow a sharded layer."""
-    package, _, rest = type(module).__module__.partition(".tuners.")
-    return is_copy_wrapper(module) or (package == "peft" and rest.partition(".")[0] in TUNERS)
+    return is_copy_wrapper(module) or get_tuner_name(module) in TUNERS
 
 
 def is_lora(module: nn.Module, name: str) -> bool:

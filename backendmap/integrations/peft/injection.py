@@ -16,7 +16,7 @@ from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.core.imports import get_if_imported
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.integrations.peft import classes, layers, save_and_load
+from backendmap.integrations.peft import classes, layers, save_and_load, stages
 from backendmap.integrations.peft.full_params import HINT, copy_unsharded, summon_full_params
 from backendmap.model import module_state, traversal
 from backendmap.model.description import is_transposed
@@ -49,11 +49,12 @@ def on_registration(parent: nn.Module, child: nn.Module) -> None:
             f"sharded. {_BEFORE}"
         )
     if is_container:
+        stages.check_tuner(child, classes.get_tuner_name(parent))
         patch_container(parent)
-    elif dims.size("tp") > 1 and not (_is_injecting.get() or module_state.get_dims(parent)):
+    elif dims.size("pp", "tp") > 1 and not (_is_injecting.get() or module_state.get_dims(parent)):
         raise NotImplementedError(
             f"PEFT's {type(parent).__name__} cannot be put around this {type(child).__name__} by "
-            "hand, since the model is tensor-parallel. Use get_peft_model() or "
+            "hand, since tp or pp has sharded the model. Use get_peft_model() or "
             "inject_adapter_in_model()."
         )
 
@@ -135,7 +136,7 @@ def _add_adapter(model: Any, adapter_name: str, peft_config: Any, *args: Any, **
     if not peft_config.is_prompt_learning or (dims := _find_dims(model)) is None:
         return add()
     # The prompt lies outside the base model, whose call gathers its shards and averages gradients.
-    is_known = dims.size("dp") == 1 and dims.backend == NATIVE_BACKEND
+    is_known = dims.size("pp", "dp") == 1 and dims.backend == NATIVE_BACKEND
     is_known &= dims.size("tp") == 1 or peft_config.peft_type in ("PROMPT_TUNING", "P_TUNING")
     base = model.base_model
     with _injecting(model, base, peft_config, is_known=is_known):
@@ -147,10 +148,11 @@ def _add_adapter(model: Any, adapter_name: str, peft_config: Any, *args: Any, **
 def _add_weighted_adapter(tuner: Any, /, *args: Any, **kwargs: Any) -> None:
     """Collective: some ways to combine adapters draw random numbers."""
     for ref in traversal.parameter_refs(tuner.model):
-        if ref._is_ep_sharded and ".lora_" in ref.path:
+        axis = "pp" if module_state.get_stage_placement(ref.layer, ref.name) else "ep"
+        if (ref._is_ep_sharded or axis == "pp") and ".lora_" in ref.path:
             raise NotImplementedError(
-                f"add_weighted_adapter() needs all of {ref.path}, which ep has given to some of "
-                'the ranks. Use convert(model, to="hf") first.'
+                f"add_weighted_adapter() needs all of {ref.path}, which {axis} has given to some "
+                'of the ranks. Use convert(model, to="hf") first.'
             )
     with _broadcasting_added(tuner.model):
         type(tuner).add_weighted_adapter(tuner, *args, **kwargs)
@@ -174,6 +176,7 @@ def _injecting(model: nn.Module, base: nn.Module, config: Any, *, is_known: bool
         check.must_match = [
             (k, sorted(v) if isinstance(v, set) else v) for k, v in fields if _is_data(v)
         ]
+    stages.forget_deleted(base)
     with ExitStack() as stack:
         stack.callback(_is_injecting.reset, _is_injecting.set(True))
         # Also if PEFT raises halfway, and leaves some wrappers.
@@ -222,6 +225,8 @@ def _check_targets(model: nn.Module, config: Any) -> None:
         name = name.replace(".base_layer", "")
         if is_listed(name, "modules_to_save"):
             layers.get_role(roles, name, classes.wrapped(module), is_copied=True)
+            stages.check_target(model, name, is_copied=True)
         for own in module._parameters:
             if is_listed(f"{name}.{own}", "target_parameters"):
                 layers.get_parameter_role(roles, name, module, own)
+                stages.check_target(model, name, is_copied=False)

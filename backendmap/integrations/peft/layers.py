@@ -13,10 +13,10 @@ from backendmap.adapters import trainable
 from backendmap.core import dispatch
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.process_group import Group, broadcast_
-from backendmap.integrations.peft import classes, parameters
+from backendmap.integrations.peft import classes, parameters, stages
 from backendmap.integrations.peft.attention import patch_attention
 from backendmap.integrations.peft.full_params import HINT, summon_full_params
-from backendmap.model import expert_shards, module_state, traversal
+from backendmap.model import expert_shards, module_state, sharded_param, traversal
 from backendmap.model.storage import ParamRef
 from backendmap.parallel.loss.head import LazyHead
 from backendmap.parallel.tensor.wrappers import FullForward, Role, Roles, shard_lora
@@ -92,15 +92,21 @@ def follow_base_model(model: nn.Module) -> None:
         wrapper = traversal.unwrap(parent._modules[key])  # type: ignore[arg-type]
         layer = traversal.unwrap(classes.wrapped(wrapper))
         if module_state.get_dims(layer) or module_state.is_in_sharded_model(layer):
+            stages.check_tuner(model, classes.get_tuner_name(wrapper))
+            stages.check_target(model, name, is_copied=classes.is_copy_wrapper(wrapper))
             found.append((name, wrapper, layer, _find_role(roles, name, wrapper, layer)))
+    wrappers = []
     for name, wrapper, layer, role in found:
         base = {module for _, module in traversal.named_modules(layer)}
         own = [module for _, module in traversal.named_modules(wrapper) if module not in base]
+        wrappers.append((wrapper, layer, own))
         for module in own:
-            partitions = module_state.ensure_state(module).partitions
+            state = module_state.ensure_state(module)
+            placed = state.partitions, state.stage_placements
             module_state.undo(module)
             state = module_state.ensure_state(module)
-            state.dims, state.partitions = module_state.get_dims(layer), partitions
+            state.dims = module_state.get_dims(layer)
+            state.partitions, state.stage_placements = placed
         for module in filter(classes.is_tuner_layer, own):
             patch_merging(name, module)
         for module in filter(classes.is_param_wrapper, own):
@@ -109,6 +115,7 @@ def follow_base_model(model: nn.Module) -> None:
             _patch_forward(wrapper, layer, role)
         elif not classes.is_param_wrapper(wrapper):
             _place_with_expert(own, layer)
+    stages.place_weights(model, wrappers)
     trainable.after_params_change(model)
 
 
@@ -117,7 +124,8 @@ def _place_with_expert(modules: list[nn.Module], layer: nn.Module) -> None:
     if (weight := trainable.weight_ref(layer))._is_ep_sharded:
         for ref in (ref for module in modules for ref in traversal.own_parameters("", module)):
             if not ref.is_tp_sharded:
-                trainable.place_with(ref, weight)
+                expert_shards.place_like(ref, weight)
+                sharded_param.mark_tp_shards([ref])
 
 
 def _patch_forward(wrapper: Any, layer: nn.Module, role: Role) -> None:

@@ -15,9 +15,11 @@ import torch
 from torch import nn
 
 from backendmap.adapters import trainable
+from backendmap.distributed.barrier import monitored_barrier
 from backendmap.distributed.consensus import collective_check
 from backendmap.model import full_tensor, traversal
 from backendmap.model.storage import ParamRef
+from backendmap.parallel.pipeline.pipeline import get_pipeline
 
 _MODEL_CARD = "README.md"
 
@@ -77,8 +79,10 @@ def _gather_saved_tensors(model: Any, options: dict[str, Any]) -> dict[str, Any]
             f"The state_dict has one rank's shard of {needed[0]}, which the adapter's file needs "
             "in full. Leave state_dict out, or pass full_state_dict(model)."
         )
-    hint = "The file needs a sharded tensor of the base model, so save on every rank."
+    hint = "The file needs a tensor that is sharded or on another stage, so save on every rank."
     groups = trainable.model_groups(model) if needed else []
+    if needed and get_pipeline(model) is not None:
+        monitored_barrier("save_pretrained() of a pipelined model")
     with collective_check(groups, "save_pretrained()", hint) as check:
         for name in needed:
             refs[name].check_not_meta()
