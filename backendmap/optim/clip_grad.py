@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
 from torch import nn
 
@@ -41,22 +39,12 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
         assert torch.allclose(model.weight.grad, torch.tensor([[0.6, 0.8]]))
         ```
     """
-    return clip_selected_(model, None, max_norm, norm_type)
-
-
-def clip_selected_(
-    model: nn.Module, selected: Iterable[torch.Tensor] | None, max_norm: float, norm_type: float
-) -> torch.Tensor:
-    """Collective: do what `clip_grad_norm_` does, for some of the parameters; None for all."""
     limit, order = float(max_norm), float(norm_type)
     if not (limit >= 0 and order > 0):
         raise ValueError(
             f"Expected max_norm >= 0 and norm_type > 0, found {max_norm} and {norm_type}."
         )
     params = grad_sync.sync_gradients(model, traversal.get_runtimes(model))
-    if selected is not None:
-        ids = set(map(id, selected))
-        params = [param for param in params if id(param.parameter) in ids]
 
     # Every rank lists every set of axes, even where it holds no gradient: all must reduce.
     owned: dict[tuple[Group, ...], list[torch.Tensor]] = {(): []}

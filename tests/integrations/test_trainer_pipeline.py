@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap.integrations.transformers import Trainer, TrainerMixin
+from backendmap.parallel.context.tensor import full_tensor
 from tests.integrations.test_trainer import (
     KINDS_OF_LOSS,
     Penalized,
@@ -143,7 +144,7 @@ def test_a_training_step_of_a_subclass_gets_each_batchs_gradients(layout, tmp_pa
 def test_neftune_adds_new_noise_to_each_batch(layout, tmp_path):
     model, noise = parallelize(tiny(), **layout), []
     model.model.layers[0].register_forward_pre_hook(
-        lambda _, inputs: noise.append(inputs[0].abs().max().item())
+        lambda _, inputs: noise.append(full_tensor(inputs[0]).abs().max().item())
     )
     trainer_for(tmp_path, model, count=8, neftune_noise_alpha=1e4).train()
     if bm.parallel_dims(model).rank("pp") == 0:

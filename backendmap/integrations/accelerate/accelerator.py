@@ -48,7 +48,7 @@ from backendmap.model.containers import map_tensors
 from backendmap.model.state_dict import full_state_dict
 from backendmap.model.topology import parallel_dims
 from backendmap.optim import grad_sync
-from backendmap.optim.clip_grad import clip_grad_norm_, clip_selected_
+from backendmap.optim.clip_grad import clip_grad_norm_
 from backendmap.optim.optimizer import adopt_optimizer, find_model
 from backendmap.optim.precision import get_precision, step_was_skipped
 from backendmap.parallel.context.tensor import full_tensor
@@ -304,9 +304,6 @@ class Accelerator(accelerate.Accelerator):
         for model in self._models:
             if trained == {id(param) for param in model.parameters() if param.requires_grad}:
                 return clip_grad_norm_(model, max_norm, norm_type)
-        if self._dims.size("pp") > 1:
-            # torch would list other gradients on each stage.
-            return clip_selected_(nn.ModuleList(self._models), given, max_norm, norm_type)
         self._sync_gradients()
         return nn.utils.clip_grad_norm_(given, max_norm, norm_type)
 

@@ -50,25 +50,6 @@ class FabricStrategy(ReplicaStrategy, ParallelStrategy):
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         return adopt_optimizer(find_model(optimizer, self._modules), optimizer)
 
-    def clip_gradients_norm(
-        self,
-        module: nn.Module,
-        optimizer: Optimizer,
-        max_norm: float,
-        norm_type: float = 2.0,
-        error_if_nonfinite: bool = True,
-    ) -> Any:
-        if self.parallel_dims.size("pp") == 1:
-            return super().clip_gradients_norm(
-                module, optimizer, max_norm, norm_type, error_if_nonfinite
-            )
-        norm = modules.clip_stages(nn.ModuleList(self._modules), optimizer, max_norm, norm_type)
-        if error_if_nonfinite and not norm.isfinite():
-            raise RuntimeError(
-                f"The gradients' norm is {float(norm)}. To go on, pass error_if_nonfinite=False."
-            )
-        return norm
-
     def process_dataloader(self, dataloader: Any) -> Any:
         data.follow_replicas(dataloader, self.parallel_dims)
         self._loaders.append(data.with_seeded_order(dataloader, self.parallel_dims))

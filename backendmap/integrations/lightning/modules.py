@@ -16,7 +16,6 @@ from backendmap.distributed.device_mesh import control_group
 from backendmap.distributed.parallel_dims import ParallelDims, check_degree
 from backendmap.model import module_state, traversal
 from backendmap.model.topology import parallel_dims
-from backendmap.optim.clip_grad import clip_selected_
 from backendmap.optim.precision import get_precision
 from backendmap.parallel import parallelize
 from backendmap.parallel.loss.head import has_loss_parallel
@@ -68,8 +67,9 @@ class Parallelization:
             dp = self._options.get("dp", max(1, state.world_size() // (pp * tp * cp)))
             if (ranks := pp * tp * cp * dp) != state.world_size():
                 raise ValueError(
-                    f"{f'pp={pp}, ' * (pp > 1)}tp={tp}, cp={cp} and dp={dp} need {ranks} ranks, and "
-                    f"there are {state.world_size()}. Pass devices= for that many, or other sizes."
+                    f"{f'pp={pp}, ' * (pp > 1)}tp={tp}, cp={cp} and dp={dp} need {ranks} ranks, "
+                    f"and there are {state.world_size()}. Pass devices= for that many, or other "
+                    "sizes."
                 )
             sizes = {"pp": pp, "tp": tp, "cp": cp, "dp": dp, "ep": self._options.get("ep", 1)}
             self._dims = ParallelDims(NATIVE_BACKEND, sizes, state.rank(), state.device())
@@ -151,14 +151,6 @@ def _find_models(module: nn.Module) -> list[str]:
     has_own = next(module.parameters(recurse=False), None) is not None
     is_tied = len(set(ids)) < len(ids)
     return [""] if is_tied or (_has_forward(module) and (has_own or len(names) > 1)) else names
-
-
-def clip_stages(
-    module: nn.Module, optimizer: torch.optim.Optimizer, max_norm: float, norm_type: float = 2.0
-) -> torch.Tensor:
-    """Collective: clip an optimizer's gradients under pp, where torch would see one stage's."""
-    params = (param for group in optimizer.param_groups for param in group["params"])
-    return clip_selected_(module, params, max_norm, norm_type)
 
 
 def move_to_device(module: nn.Module, device: torch.device) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -71,7 +70,7 @@ class TrainerStrategy(ReplicaStrategy, ParallelStrategy):
             raise NotImplementedError(
                 "Automatic optimization cannot be used with pp: only the last stage would finish "
                 "training_step. Set self.automatic_optimization = False, and in training_step "
-                "call backendmap.forward_backward(model, batch, microbatches=...) and the optimizer."
+                "call backendmap.forward_backward(model, batch, microbatches=...), then step."
             )
         # A plan is inferred on a deep copy, which would take in the Trainer and its data.
         module.trainer = None
@@ -99,8 +98,6 @@ class TrainerStrategy(ReplicaStrategy, ParallelStrategy):
             for optimizer in self.optimizers:
                 adopt_optimizer(module, optimizer)
         self.setup_precision_plugin()
-        if has_stages:
-            self.precision_plugin.clip_grad_by_norm = partial(modules.clip_stages, module)
 
     def _gather_seeds(self) -> list[int]:
         """Collective: return each replica's seed."""

@@ -43,9 +43,6 @@ class Manual(LanguageModel):
         self.clip_gradients(optimizer, 0.05, "norm")
         optimizer.step(), optimizer.zero_grad(), self.lr_schedulers().step()
 
-    def on_before_optimizer_step(self, optimizer):
-        """Its norm would be that of one stage."""
-
 
 @on_layouts(["pp2"], ["pp2-dp2", "pp2-tp2"], devices=["cpu"])
 def test_manual_optimization_equals_one_process(layout):

@@ -42,21 +42,25 @@ def test_a_loss_of_the_logits_logs_the_same_metrics(layout, kind, tmp_path):
     run.assert_matches_stock(tmp_path, layout)
 
 
+SETTINGS = {
+    "packed": {"config": {"packing": True, "completion_only_loss": False}},
+    "metrics": {"config": {"loss_type": "dft"}, "options": lambda _: {"compute_metrics": accuracy}},
+    "router": {"model": {"model_type": "mixtral", "experts_implementation": "eager"}},
+    "lora": {"edit": trl_runs.add_lora},
+    "peft": {"options": lambda _: {"peft_config": trl_runs.peft_config()}},
+    "peft with the head": {
+        "model": LARGE_HEAD | {"tie_word_embeddings": False},
+        "options": lambda _: {"peft_config": trl_runs.peft_config(modules_to_save=["lm_head"])},
+    },
+}
+
+
 @on_layouts([], ["pp2"])
-@pytest.mark.parametrize(
-    "run",
-    [
-        Run("SFT", {"packing": True, "completion_only_loss": False}),
-        Run("SFT", {"loss_type": "dft"}, options=lambda _: {"compute_metrics": accuracy}),
-        Run("SFT", model={"model_type": "mixtral", "experts_implementation": "eager"}),
-        Run("SFT", edit=trl_runs.add_lora),
-        Run("SFT", options=lambda _: {"peft_config": trl_runs.peft_config()}),
-    ],
-    ids=["packed", "metrics", "router", "lora", "peft"],
-)
+@pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.filterwarnings("ignore:`return_outputs=True`")
-def test_other_settings_match(layout, run, tmp_path):
-    run.config |= ACCUMULATED
+def test_other_settings_match(layout, name, tmp_path):
+    run = Run("SFT", **SETTINGS[name])
+    run.config = run.config | ACCUMULATED
     run.assert_matches_stock(tmp_path, layout)
 
 
