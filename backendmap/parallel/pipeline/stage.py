@@ -280,7 +280,7 @@ class _Stage(PipelineStage):
         try:
             if not step.has_failed:
                 tensors = list(map(wire.unpack, specs, message.tensors))
-                if any(spec.requires_grad for spec in specs):
+                if self.has_backward and any(spec.requires_grad for spec in specs):
                     tensors = _Receive.apply(token, exchange, own, tensors)
                     entry = next(each.grad_fn for each in tensors if each.requires_grad)
                 message = replace(message, tensors=tensors)
