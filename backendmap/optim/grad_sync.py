@@ -18,7 +18,7 @@ from backendmap.distributed.consensus import CollectiveCall, compare_calls
 from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.parallel_dims import EXPERT_DP
 from backendmap.distributed.process_group import Group
-from backendmap.model import module_state, traversal
+from backendmap.model import module_state, pp_shards, traversal
 from backendmap.model.shard_info import Form, Marked, ShardInfo, get_info, mark, unmark
 from backendmap.model.sharded_grad import ShardedGrad
 from backendmap.model.storage import ParamRef, to_local
@@ -110,6 +110,8 @@ def mark_local_grads(model: nn.Module, runtimes: list[Runtime]) -> list[Removabl
         raw, piece = param.parameter, param.ref.piece()
         is_local = param.replica_groups or any(group.size > 1 for group in piece.axes)
         is_known = module_state.is_in_sharded_model(param.ref.layer)
+        # A pipeline's parameters mark their gradients themselves, under one name on all stages.
+        is_known |= pp_shards.is_staged(param.ref) and not param.replica_groups
         if is_local and not (is_known or piece.flat or is_dtensor(raw)) and raw.is_floating_point():
             info = ShardInfo(param.ref, Form.UNKNOWN, sync=sync)
             with requiring_grad(raw):
