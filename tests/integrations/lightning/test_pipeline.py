@@ -44,7 +44,7 @@ class Manual(LanguageModel):
         optimizer.step(), optimizer.zero_grad(), self.lr_schedulers().step()
 
 
-@on_layouts(["pp2"], ["pp2-dp2", "pp2-tp2"], devices=["cpu"])
+@on_layouts(["pp2"], ["pp2-dp2", "pp2-tp2", "pp2-cp2"], devices=["cpu"])
 def test_manual_optimization_equals_one_process(layout):
     def fit(strategy, dp=1):
         module, trainer = Manual(sync=strategy != "auto"), trainer_for(strategy, max_epochs=1)
