@@ -111,7 +111,7 @@ def mark_local_grads(model: nn.Module, runtimes: list[Runtime]) -> list[Removabl
         is_local = param.replica_groups or any(group.size > 1 for group in piece.axes)
         is_known = module_state.is_in_sharded_model(param.ref.layer)
         # A pipeline's parameters mark their gradients themselves, under one name on all stages.
-        is_known |= pp_shards.is_staged(param.ref) and not param.replica_groups
+        is_known |= pp_shards.is_staged(param.ref)
         if is_local and not (is_known or piece.flat or is_dtensor(raw)) and raw.is_floating_point():
             info = ShardInfo(param.ref, Form.UNKNOWN, sync=sync)
             with requiring_grad(raw):
