@@ -136,6 +136,11 @@ class Pipeline:
     def _evaluate(self, function: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
             raise PipelineError(TRAINING_HINT)
+        if pp_shards.is_in_step():
+            raise PipelineError(
+                "A pipelined model cannot be called inside another's step, where the stages are at "
+                "different micro-batches. Call it beforehand, or keep it whole on each rank."
+            )
         inputs = signature.bind_arguments(self.model, args, kwargs)
         with collective_check([world_control_group()], _ACTION, _HINT):
             self.validate_call(inputs)
