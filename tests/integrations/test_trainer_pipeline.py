@@ -214,11 +214,32 @@ class Waiting(Trainer):
         return loss
 
 
+class Distilling(transformers.Trainer):
+    teacher = None
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        logits = model(**inputs).logits
+        with torch.no_grad():
+            targets = self.teacher(**inputs).logits
+        return (logits - targets).square().mean()
+
+
+@on_layouts([], ["pp2"])
+def test_a_plain_teacher_serves_the_last_stage_and_a_pipelined_one_raises(layout, tmp_path):
+    stock = type("Stock", (Distilling,), {"teacher": tiny("phi").to(bm.device())})
+    classes = stock, type("Sharded", (TrainerMixin, stock), {})
+    options, data = ACCUMULATED | {"eval_strategy": "no"}, {"train_dataset": rows(24)}
+    ours, _ = assert_trains_alike(tmp_path, layout, tiny(), options, classes, **data)
+    ours.teacher = parallelize(tiny(), **layout)
+    with pytest.raises(NotImplementedError, match="inside another's step"):
+        ours.train()
+
+
 @on_layouts([], ["pp2"])
 @pytest.mark.filterwarnings("ignore:.*one at a time")
 def test_what_a_pipeline_cannot_run_raises_on_every_stage(layout, tmp_path):
     model = parallelize(tiny(), **layout)
-    with pytest.raises((NotImplementedError, RuntimeError), match="wait_for_everyone"):
+    with pytest.raises(NotImplementedError, match="wait_for_everyone"):
         trainer_for(tmp_path, model, Waiting).train()
     with pytest.raises(NotImplementedError, match="forward_backward"):
         trainer_for(tmp_path, model, type("Sharded", (TrainerMixin, Penalized), {})).train()
