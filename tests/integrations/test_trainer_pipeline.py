@@ -8,7 +8,7 @@ import transformers
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap.integrations.transformers import Trainer, TrainerMixin
+from backendmap.integrations.transformers import Trainer, TrainerMixin, from_pretrained
 from backendmap.parallel.context.tensor import full_tensor
 from tests.integrations.test_trainer import (
     KINDS_OF_LOSS,
@@ -207,6 +207,29 @@ def test_a_run_resumes_without_a_pipeline_and_transformers_loads_its_model(layou
     assert_close(loaded.state_dict(), outcome(unbroken).weights)
 
 
+@on_layouts([], ["pp2"])
+def test_a_pretrained_model_trains_and_its_best_weights_are_loaded_at_the_end(layout, tmp_path):
+    def train(cls, model, folder):
+        options = {"save_strategy": "epoch", "load_best_model_at_end": True}
+        # So that the best is not the last.
+        options |= {"metric_for_best_model": "train_steps", "greater_is_better": False}
+        options |= ACCUMULATED | {"num_train_epochs": 2}
+        args = arguments(transformers.TrainingArguments, tmp_path / folder, **options)
+        trainer = cls(model, args, collate, rows(16), rows(3, 1))
+        trainer.compute_metrics = lambda _: {"train_steps": trainer.state.global_step}
+        trainer.train()
+        assert trainer.state.best_global_step == 2
+        return trainer
+
+    with alone():
+        expected = outcome(train(transformers.Trainer, tiny(), f"stock{bm.rank()}"), plain=True)
+    if bm.rank() == 0:
+        tiny().save_pretrained(tmp_path / "base")
+    torch.distributed.barrier()
+    found = outcome(train(Trainer, from_pretrained(tmp_path / "base", **layout), "ours"))
+    assert_same_outcome(found, expected)
+
+
 class Waiting(Trainer):
     def compute_loss(self, *args, **kwargs):
         loss = super().compute_loss(*args, **kwargs)
@@ -239,6 +262,9 @@ def test_a_plain_teacher_serves_the_last_stage_and_a_pipelined_one_raises(layout
 @pytest.mark.filterwarnings("ignore:.*one at a time")
 def test_what_a_pipeline_cannot_run_raises_on_every_stage(layout, tmp_path):
     model = parallelize(tiny(), **layout)
+    args = arguments(transformers.Seq2SeqTrainingArguments, tmp_path, predict_with_generate=True)
+    with pytest.raises(NotImplementedError, match="predict_with_generate"):
+        Trainer(model, args)
     with pytest.raises(NotImplementedError, match="wait_for_everyone"):
         trainer_for(tmp_path, model, Waiting).train()
     with pytest.raises(NotImplementedError, match="forward_backward"):

@@ -72,6 +72,6 @@ class BackendMapStrategy(TrainerStrategy, FabricStrategy):
     load_checkpoint = _by_caller("load_checkpoint")
 
     @property
-    def backward(self) -> Callable[..., Any]:  # type: ignore[override]
+    def backward(self) -> Callable[..., Any]:
         # If Fabric saw an override, it would refuse the backward passes of forward_backward().
         return MethodType(_get_base(self).backward, self)

@@ -16,6 +16,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from backendmap.distributed import collectives
 from backendmap.integrations.transformers.trainer_loss import is_library
@@ -35,7 +36,8 @@ class _Tensor(NamedTuple):
 def encode_attributes(trainer: Any) -> dict[str, bytes]:
     """Return the trainer's attributes that ``compute_loss`` names, if they are plain values."""
     found = {}
-    for name in sorted(_find_names(type(trainer)) & vars(trainer).keys()):
+    cls: Any = type(trainer)
+    for name in sorted(_find_names(cls) & vars(trainer).keys()):
         with suppress(TypeError):
             found[name] = pickle.dumps(_to_plain(vars(trainer)[name]))
     return found
@@ -80,7 +82,9 @@ def _iter_names(code: CodeType) -> Iterator[str]:
 
 def _to_plain(value: Any, *, is_strict: bool = True) -> Any:
     """Return a value without devices and graphs. If strict, raise a TypeError for any object."""
-    if isinstance(value, torch.Tensor) and not (is_strict and value.numel() > _MAX_NUMEL):
+    if isinstance(value, torch.Tensor):
+        if is_strict and (isinstance(value, nn.Parameter) or value.numel() > _MAX_NUMEL):
+            raise TypeError(type(value).__name__)
         return _Tensor(shards.full_tensor(value.detach()).tolist(), value.dtype, value.is_cpu)
     if isinstance(value, dict):
         return {key: _to_plain(item, is_strict=is_strict) for key, item in value.items()}

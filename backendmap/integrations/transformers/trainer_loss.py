@@ -79,6 +79,7 @@ class LossMixin(transformers.Trainer):
 
     gather_function: Callable[..., Any]
     label_smoother: Any
+    training_step: Callable[..., Any]
 
     def _wrap_steps(self) -> None:
         self._shares: list[Share] = []  # Those of the batches that have been read ahead.

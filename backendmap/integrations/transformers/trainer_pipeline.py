@@ -64,8 +64,15 @@ class PipelineMixin(LossMixin):
         return type(self).training_step is not PipelineMixin.training_step
 
     def _check_pipeline(self) -> None:
-        """Warn if the stages will only take turns."""
-        if self._has_own_step and self._pipeline is not None:
+        """Raise if the pipeline cannot evaluate, and warn if its stages will only take turns."""
+        if self._pipeline is None:
+            return
+        if getattr(self.args, "predict_with_generate", False):
+            raise NotImplementedError(
+                "predict_with_generate cannot be used with pp: a pipelined model cannot generate. "
+                "Leave it out, or use tp, cp or dp."
+            )
+        if self._has_own_step:
             warnings.warn(
                 f"{type(self).__name__} has a training_step of its own, so its batches go through "
                 "the pipeline one at a time, and only one stage works at once. Override "
