@@ -247,9 +247,9 @@ class Distilling(transformers.Trainer):
         return (logits - targets).square().mean()
 
 
-@on_layouts([], ["pp2"])
+@on_layouts([], ["pp2"], devices=["cpu"])
 def test_a_plain_teacher_serves_the_last_stage_and_a_pipelined_one_raises(layout, tmp_path):
-    stock = type("Stock", (Distilling,), {"teacher": tiny("phi").to(bm.device())})
+    stock = type("Stock", (Distilling,), {"teacher": tiny("phi")})
     classes = stock, type("Sharded", (TrainerMixin, stock), {})
     options, data = ACCUMULATED | {"eval_strategy": "no"}, {"train_dataset": rows(24)}
     ours, _ = assert_trains_alike(tmp_path, layout, tiny(), options, classes, **data)
