@@ -146,6 +146,8 @@ ROUTINE = [
 LORAS = {"lora", "late lora"}
 # A pipeline makes one call and one backward pass for each micro-batch, through its layers in order.
 NOT_PIPELINED = {*LOSSES, "two backwards", "idle forward"} - {"checkpoint"}
+# These hooks are not linear, and would get each micro-batch's gradient.
+NOT_PIPELINED |= {"norm hook", "late hook"}
 SCHEDULES = ["1F1B", "GPipe", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"]
 OPTIMIZERS = ["sgd", "adamw", "foreach", "ours", "closure", "by hand"]
 
