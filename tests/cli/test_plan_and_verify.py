@@ -72,3 +72,8 @@ def test_bad_arguments_are_named(gpt2, tmp_path, command):
 def test_verify_refuses_a_model_that_would_not_fit(tmp_path):
     transformers.LlamaConfig(hidden_size=1 << 19, num_hidden_layers=1).save_pretrained(tmp_path)
     assert "fewer layers" in run("verify", tmp_path, code=1).stderr
+
+
+@pytest.mark.thorough
+def test_verify_takes_a_number_of_stages(gpt2):
+    assert "pp=2 matches one process" in run("verify", gpt2, "--pp", 2).stdout

@@ -27,11 +27,16 @@ def _mesh_dim_group(mesh: DeviceMesh, dim: int | str) -> Group:
 
 
 def local_shard(
-    name: str, tensor: DTensor, mesh: DeviceMesh, shape_on: Callable[[int], Shape]
+    name: str,
+    tensor: DTensor,
+    mesh: DeviceMesh,
+    shape_on: Callable[[int], Shape],
+    get_placements: Callable[[], tuple[Any, ...]],
 ) -> Piece:
     """Return this rank's local shard of a DTensor.
 
-    ``shape_on`` gives the DTensor's shape on a rank, which tensor parallelism may vary.
+    ``shape_on`` gives the DTensor's shape on a rank, which tensor parallelism may vary, and
+    ``get_placements`` its placements on the ranks that hold any of it.
     """
     shape = tuple(tensor.shape)
     coordinate = mesh.get_coordinate()
@@ -61,9 +66,8 @@ def local_shard(
         for dim, p in enumerate(tensor.placements)
         if not p.is_replicate()
     ]
-    return Piece(
-        tensor, shape, views, tuple(axes), boxes=partial(_boxes_by_rank, tensor, mesh, shape_on)
-    )
+    boxes = partial(_boxes_by_rank, get_placements, mesh, shape_on)
+    return Piece(tensor, shape, views, tuple(axes), boxes=boxes)
 
 
 @lru_cache(maxsize=1024)
@@ -116,9 +120,11 @@ def _to_boxes(ranges: list[list[_Interval]]) -> Iterator[tuple[tuple[int, ...], 
 
 
 def _boxes_by_rank(
-    tensor: DTensor, mesh: DeviceMesh, shape_on: Callable[[int], Shape]
+    get_placements: Callable[[], tuple[Any, ...]],
+    mesh: DeviceMesh,
+    shape_on: Callable[[int], Shape],
 ) -> dict[int, list[ShardMetadata]]:
-    placements = tensor.placements
+    placements = get_placements()
 
     @cache
     def boxes_for_shape(shape: Shape) -> list[list[ShardMetadata]]:

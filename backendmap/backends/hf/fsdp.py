@@ -43,7 +43,11 @@ def shard_experts(model: nn.Module, mesh: Any, divisor: int) -> None:
         refs = [ref for ref in parameter_refs(module) if not ref.is_adapter]
         if module is model or not refs or not all(map(expert_shards.can_shard_further, refs)):
             continue
-        placements = {id(ref.raw): Shard(_find_even_dim(ref, mesh.size(-1))) for ref in refs}
+        # Another stage's experts are empty, which FSDP2 can shard only along dimension 0.
+        placements = {
+            id(ref.raw): Shard(_find_even_dim(ref, mesh.size(-1)) if len(ref.raw) else 0)
+            for ref in refs
+        }
         unit = fully_shard(
             module,
             mesh=mesh,
@@ -52,6 +56,15 @@ def shard_experts(model: nn.Module, mesh: Any, divisor: int) -> None:
         )
         unit.set_gradient_divide_factor(divisor)
         unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum.
+
+
+def get_held_placements(ref: ParamRef, tensor: Any) -> tuple[Any, ...]:
+    """Return the placements that a DTensor has on the pipeline stages that hold its weight."""
+    from torch.distributed.tensor import Shard
+
+    if not ref._is_ep_sharded or tensor.shape[0]:
+        return tensor.placements
+    return *tensor.placements[:-1], Shard(_find_even_dim(ref, tensor.device_mesh.size(-1)))
 
 
 def _find_even_dim(ref: ParamRef, ranks: int) -> int:

@@ -53,8 +53,10 @@ class TorchStorage(Storage):
             return missing_plugins.lock_if_engine_has_master(tensor)
         from backendmap.backends.hf import dtensor
 
-        shape_on = partial(ParamRef(name, layer, name).shape_on_rank, tensor.shape)
-        return dtensor.local_shard(name, tensor, true_mesh(group, tensor), shape_on)
+        ref = ParamRef(name, layer, name)
+        shape_on = partial(ref.shape_on_rank, tensor.shape)
+        held = partial(fsdp.get_held_placements, ref, tensor)
+        return dtensor.local_shard(name, tensor, true_mesh(group, tensor), shape_on, held)
 
     def written(self, layer: nn.Module, name: str, whole: torch.Tensor) -> None:
         if name in layer._parameters:
