@@ -33,7 +33,7 @@ def named_slots(function: FunctionType) -> Iterator[tuple[Any, str]]:
         for name in filter(vars(holder).__contains__, names):
             yield holder, name
             value = vars(holder)[name]
-            if isinstance(value, type | ModuleType) and holder is module and _is_followed(value):
+            if isinstance(value, type | ModuleType) and holder is module and is_followed(value):
                 holders += [value] * (value not in holders)
 
 
@@ -46,7 +46,8 @@ def read_slot(holder: Any, name: str) -> Any:
     return getattr(holder, "__dict__", {}).get(name, getattr(type(holder), name, MISSING))
 
 
-def _is_followed(value: Any) -> bool:
+def is_followed(value: Any) -> bool:
+    """Whether a function, class or module is outside torch, numpy and the standard library."""
     name = value.__name__ if isinstance(value, ModuleType) else value.__module__
     return str(name).partition(".")[0] not in _NOT_FOLLOWED
 
@@ -58,8 +59,8 @@ def _functions_in(values: Iterable[Any]) -> Iterator[FunctionType]:
         elif isinstance(value, partial):
             yield from _functions_in([value.func])
         elif isinstance(value, FunctionType):
-            yield from [value] * _is_followed(value)
-        elif isinstance(value, type) and hasattr(value, "backward") and _is_followed(value):
+            yield from [value] * is_followed(value)
+        elif isinstance(value, type) and hasattr(value, "backward") and is_followed(value):
             yield from _functions_in(getattr(value, name, None) for name in ("forward", "backward"))
 
 

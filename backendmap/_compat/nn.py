@@ -13,7 +13,7 @@ DropoutBase: Any = nn.Dropout.__base__
 # The method that runs a module's hooks and its ``forward``, and the one that casts and moves it.
 CALL_METHOD, APPLY_METHOD = "_call_impl", "_apply"
 
-_HOOK_TABLES = tuple(
+HOOK_TABLES = tuple(
     name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)
 )
 
@@ -27,7 +27,7 @@ def hook_module(function: object) -> str:
 
 def remove_hooks(module: nn.Module, prefixes: tuple[str, ...]) -> None:
     """Remove the hooks defined in the Python modules that ``prefixes`` match, such as "torch."."""
-    tables = [vars(module)[name] for name in _HOOK_TABLES]
+    tables = [vars(module)[name] for name in HOOK_TABLES]
     # A key is unique to its hook, and some tables hold only flags under it.
     keys = [k for t in tables for k, h in t.items() if f"{hook_module(h)}.".startswith(prefixes)]
     for table in tables:
@@ -37,7 +37,7 @@ def remove_hooks(module: nn.Module, prefixes: tuple[str, ...]) -> None:
 
 def copy_hooks(source: nn.Module, target: nn.Module) -> None:
     """Add all hooks of ``source`` to ``target``."""
-    for name in _HOOK_TABLES:
+    for name in HOOK_TABLES:
         vars(target)[name].update(vars(source)[name])
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from backendmap.core import fqn
 from backendmap.model import signature
 from backendmap.model.integration import (
     EXAMPLE_BATCH,
@@ -17,6 +19,7 @@ from backendmap.model.integration import (
     get_integration,
     is_library_model,
 )
+from backendmap.parallel.infer import repeats, survey
 from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.tracer import Trace, run_trace
 
@@ -45,18 +48,34 @@ def as_keywords(model: nn.Module, inputs: object) -> dict[str, Any]:
 def trace_examples(proxy: ProxyModel, inputs: object, warnings: list[str]) -> list[Trace]:
     """Return the traces, first the one that runs most layers; none if no input can be guessed.
 
+    Only the first is sure to have the layers that repeat an earlier one.
+
     Args:
         warnings: gets a sentence for each trace that validation must do without.
     """
+    notes: list[str] = []
+    run = partial(run_trace, proxy, groups=repeats.group_layers(proxy.model_info))
+    traces = _trace_each_mode(proxy, inputs, run, notes)
+    # The model may raise in a layer that was skipped.
+    with suppress(Exception):
+        traces = survey.add_survey(traces)
+        warnings += notes
+        return traces
+    return _trace_each_mode(proxy, inputs, partial(run_trace, proxy), warnings)
+
+
+def _trace_each_mode(
+    proxy: ProxyModel, inputs: object, run: Callable[..., Trace], warnings: list[str]
+) -> list[Trace]:
     if inputs is None:
-        first, reason = _trace_first_guess(proxy)
+        first, reason = _trace_first_guess(proxy, run)
         if first is None:
             warnings.append(f"No input could be guessed{reason}, so no plan is validated.")
             return []
     else:
         named = as_keywords(proxy.template, inputs)
         try:
-            first = run_trace(proxy, named)
+            first = run(named)
         except Exception as error:
             raise ValueError(
                 f"The model does not run on example_inputs: {type(error).__name__}: {error}. A "
@@ -66,23 +85,24 @@ def trace_examples(proxy: ProxyModel, inputs: object, warnings: list[str]) -> li
     found = [first]
     with suppress(Exception):
         found = [
-            run_trace(proxy, masked)
+            run(masked)
             for masked in get_integration(proxy.template).with_padding_mask(
                 proxy.template, first.inputs
             )
         ] + found
     model_info = proxy.model_info
-    if any(model_info.is_a(n, "linear") and n not in first.linears for n in model_info.layers):
+    idle = (n for n in model_info.layers if model_info.is_a(n, "linear") and n not in first.linears)
+    if not all(fqn.find_parent(name, first.skipped) for name in idle):
         for option in get_integration(proxy.template).with_optional_inputs(
             proxy.template, found[0].inputs
         ):
             with suppress(Exception):
-                other = run_trace(proxy, option)
+                other = run(option)
                 if other.linears.keys() > found[0].linears.keys():
                     found = [other, first]
     for option in (*_add_labels(proxy.template, found[0].inputs), found[0].inputs):
         try:
-            return [*found, run_trace(proxy, option, training=True)]
+            return [*found, run(option, training=True)]
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
     warnings.append(
@@ -99,12 +119,12 @@ def _add_labels(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, 
             yield {**inputs, name: next(iter(inputs.values()))}
 
 
-def _trace_first_guess(proxy: ProxyModel) -> tuple[Trace | None, str]:
+def _trace_first_guess(proxy: ProxyModel, run: Callable[..., Trace]) -> tuple[Trace | None, str]:
     """Return a trace, or why the likeliest guess fails: the error may be the model's own."""
     reason = ""
     for option in _guess_inputs(proxy):
         try:
-            return run_trace(proxy, option), ""
+            return run(option), ""
         except Exception as error:
             reason = reason or f" (the likeliest raises {type(error).__name__}: {error!s:.200})"
     return None, reason

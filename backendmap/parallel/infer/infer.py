@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -11,7 +12,7 @@ from math import prod
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError, wildcard_indices
 from backendmap.parallel.expert.layer import ExpertLayer
-from backendmap.parallel.infer import search, user_code, validate, vocabulary
+from backendmap.parallel.infer import search, survey, user_code, validate, vocabulary
 from backendmap.parallel.infer.dataflow import (
     READ_DIRECTLY,
     BlockDataflow,
@@ -40,13 +41,19 @@ class BlockFinder:
         key = self._cache_key(dataflow)
         if key not in self._known:
             try:
-                self._known[key] = search.search_block(self.trace, dataflow, self._ranks)
+                self._known[key] = self._search(dataflow)
             except PlanError as error:
                 self._known[key] = error
         found = self._known[key]
         if isinstance(found, PlanError):
             raise found
         return replace(found, row=dataflow.row)
+
+    def _search(self, dataflow: BlockDataflow) -> TPBlock:
+        trace = self.trace.with_values
+        if any(fqn.find_parent(name, trace.skipped) for name in (*dataflow.columns, dataflow.row)):
+            trace = self.trace.in_full
+        return search.search_block(trace, dataflow, self._ranks)
 
     def _cache_key(self, dataflow: BlockDataflow) -> object:
         model_info = self.trace.model_info
@@ -185,17 +192,26 @@ def first_error(traces: list[Trace], bound_plan: BoundTPPlan, ranks: int) -> Pla
                 return PlanError(name, READ_DIRECTLY)
         for block in bound_plan.blocks:
             try:
-                check_gradient_sums(trace, block)
+                survey.check_block(trace, block, check_gradient_sums)
             except PlanError as error:
                 mismatch = validate.MismatchError(error.module, error.cause)
                 mismatch.block = block
                 return mismatch
         try:
             if bound_plan.blocks or bound_plan.standalone:
-                validate.validate_plan(trace, bound_plan, ranks)
+                _replay(trace, bound_plan, ranks)
         except PlanError as error:
             return error
     return None
+
+
+def _replay(trace: Trace, bound_plan: BoundTPPlan, ranks: int) -> None:
+    """Validate a plan on the distinct layers. Only a replay of all layers can refuse it."""
+    if trace.with_values.skipped and survey.shards_alike(trace.with_values, bound_plan):
+        with suppress(PlanError):
+            validate.validate_plan(trace.with_values, bound_plan, ranks)
+            return
+    validate.validate_plan(trace.in_full, bound_plan, ranks)
 
 
 def _drop_failing_blocks(

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from backendmap.core.fqn import PlanError
+from backendmap.parallel.infer import survey
 from backendmap.parallel.infer.kept_values import label_all_but_keys_and_values
 from backendmap.parallel.infer.op_log import Event, Op, View
 from backendmap.parallel.infer.propagation import Labels
@@ -38,11 +39,17 @@ class SoundnessCheck:
         if self._traces and self._traces[0].proxy.functions:
             check_node_hooks(self._traces[0].model_info.modules, block)
         for trace in self._traces:
-            run = _BlockRun(trace, block, self._ranks)
-            if (key := run.key()) not in self._sound:
-                run.check()
-                self._sound.add(key)
-            _check_branches(trace, block)
+            survey.check_block(trace, block, self._check_on)
+
+    def _check_on(self, trace: Trace, block: TPBlock) -> None:
+        if (checked := (trace, block.row, repr(block.spec))) in self._sound:
+            return
+        run = _BlockRun(trace, block, self._ranks)
+        if (key := run.key()) not in self._sound:
+            run.check()
+            self._sound.add(key)
+        _check_branches(trace, block)
+        self._sound.add(checked)
 
 
 def _check_branches(trace: Trace, block: TPBlock) -> None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -25,6 +25,7 @@ from backendmap.parallel.infer.graph import Graph
 from backendmap.parallel.infer.kept_values import KeptValues
 from backendmap.parallel.infer.op_log import Event, OpLog, View
 from backendmap.parallel.infer.proxy_model import ProxyModel, prepare_inputs, remove_hooks_after
+from backendmap.parallel.infer.repeats import Groups, LayerSkipper
 from backendmap.parallel.tensor.model_info import tensor_attributes
 
 # With more elements in its weights, a model's runs save too much for a backward pass to keep it.
@@ -86,10 +87,12 @@ class Trace:
 
     Args:
         saves: whether to save the tensors for a backward pass. The graph is built in any case.
-        until: a linear, and after how many of its calls to stop. Such a trace has only its layer
-            calls.
+        until: after how many calls of linears to stop. Such a trace has only its layer calls.
+        groups: the layers that are skipped if they repeat an earlier one.
+        keeps_values: whether layer calls keep their values, or just their shapes and graph.
 
     Attributes:
+        skipped: for each layer that was skipped, the one that stands in for it.
         linears: the calls of each linear that ran.
         norms: the calls of each norm that ran. To autograd, a norm is elementwise.
         calls: each call of a module.
@@ -113,10 +116,12 @@ class Trace:
         *,
         training: bool = False,
         saves: bool = True,
-        until: tuple[str, int] | None = None,
+        until: int | None = None,
+        groups: Groups | None = None,
+        keeps_values: bool = True,
     ) -> None:
         self.proxy, self.inputs, self.training = proxy, inputs, training
-        self.model_info = proxy.model_info
+        self.model_info, self.groups = proxy.model_info, groups or {}
         self.linears: dict[str, list[LayerCall]] = {}
         self.norms: dict[str, list[LayerCall]] = {}
         self.calls: list[ModuleCall] = []
@@ -132,13 +137,18 @@ class Trace:
         self._stack: list[ModuleCall] = []
         self._layers_by_address: dict[int, set[str]] = defaultdict(set)
         self._running, self._saves, self._until = True, saves, until
+        self._keeps_values, self._linear_calls = keeps_values, 0
+        self._with_gradients: Trace | None = None
+        self._with_values: Trace | None = None
 
         with fake_weights.deterministic_cpu(), ExitStack() as stack:
             model = proxy.clone_template(training=training)
             if not saves:
                 stack.enter_context(remove_hooks_after(model))
-            for name, module in model.named_modules():
+            modules = dict(model.named_modules())
+            for name, module in modules.items():
                 self._hook_module(name, module)
+            self.skipped = LayerSkipper(modules, self.groups).skipped
             _remove_no_grad_decorator(model)
             given = prepare_inputs(inputs)
             self.tensors = self._log_sources(model, given)
@@ -201,12 +211,37 @@ class Trace:
                 linears = (name for name in found if self.model_info.is_a(name, "linear"))
                 self.sources[sink] = sorted(linears, key=order.__getitem__)
 
+    @property
+    def with_values(self) -> Trace:
+        """This trace; if it keeps no values, one of the same run that does, and may skip layers."""
+        return self._with_values or self
+
+    @with_values.setter
+    def with_values(self, trace: Trace) -> None:
+        self._with_values = trace
+
+    @property
+    def in_full(self) -> Trace:
+        """This trace, or one of the same run, that has the values of all layers."""
+        return self._retraced if self.with_values.skipped else self.with_values
+
+    @cached_property
+    def _retraced(self) -> Trace:
+        return run_trace(self.proxy, self.inputs, training=self.training)
+
     def with_gradients(self, linear: str) -> Trace:
-        """Return this trace, or a new one, that allows a backward pass from a linear's input."""
+        """Return this trace, or another one, that allows a backward pass from a linear's input."""
         if self._saves:
             return self
-        until = linear, len(self.linears[linear])
-        return Trace(self.proxy, self.inputs, training=self.training, until=until)
+        last = self.linears[linear][-1].position
+        needed = sum(each.position <= last for calls in self.linears.values() for each in calls)
+        if self._with_gradients is None or self._with_gradients._linear_calls < needed:
+            self._with_gradients = None
+            # Twice as far, so that all such traces together run each layer a few times at most.
+            self._with_gradients = Trace(
+                self.proxy, self.inputs, training=self.training, until=2 * needed, groups=self.groups
+            )
+        return self._with_gradients
 
     def _hook_module(self, name: str, module: nn.Module) -> None:
         module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True, prepend=True)
@@ -289,7 +324,8 @@ class Trace:
         if self._untrimmed > _TRIM_ELEMENTS:
             self._untrimmed = 0
             _return_free_memory()
-        if self._running and self._until == (name, len(self.linears[name])):
+        self._linear_calls += self._running
+        if self._running and self._linear_calls == self._until:
             raise StopTrace
         return result
 
@@ -313,7 +349,10 @@ class Trace:
         # Activation checkpointing calls the layers again when the graph is probed.
         if self._running:
             for value in values:
-                self.proxy.interner.intern(value)
+                if self._keeps_values:
+                    self.proxy.interner.intern(value)
+                elif op_log.is_dense(value):
+                    value.data = value.new_zeros(()).expand(value.shape)
             no_grad = not torch.is_grad_enabled()
             stack, position = tuple(self._stack), len(self.log.ops)
             layer_call = LayerCall(name, values[0], values[1], stack, no_grad, position)
@@ -327,14 +366,28 @@ def _is_plain(value: object) -> bool:
     return all(isinstance(leaf, plain) for leaf in tree_leaves(value))
 
 
-def run_trace(proxy: ProxyModel, inputs: dict[str, Any], *, training: bool = False) -> Trace:
-    """Return a trace that takes little memory, unless the forward pass runs a backward pass."""
+def run_trace(
+    proxy: ProxyModel,
+    inputs: dict[str, Any],
+    *,
+    training: bool = False,
+    groups: Groups | None = None,
+    keeps_values: bool = True,
+) -> Trace:
+    """Return a trace that takes little memory, unless the forward pass runs a backward pass.
+
+    It skips no layer of ``groups`` if the model does not run without them.
+    """
+    run = partial(Trace, proxy, inputs, training=training, keeps_values=keeps_values)
     if sum(prod(layer.shape) for layer in proxy.model_info.layers.values()) > _LARGE:
         with suppress(Exception):
-            trace = Trace(proxy, inputs, training=training, saves=False)
+            trace = run(saves=False, groups=groups)
             _return_free_memory()
             return trace
-    return Trace(proxy, inputs, training=training)
+    elif groups:
+        with suppress(Exception):
+            return run(groups=groups)
+    return run()
 
 
 def _return_free_memory() -> None:

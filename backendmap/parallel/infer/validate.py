@@ -24,6 +24,7 @@ from backendmap.distributed.rng import RNGTracker
 from backendmap.model import signature
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.infer.proxy_model import prepare_inputs, remove_hooks_after
+from backendmap.parallel.infer.repeats import LayerSkipper
 from backendmap.parallel.infer.tracer import LayerCall, StopTrace, Trace
 from backendmap.parallel.tensor import apply
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
@@ -159,7 +160,8 @@ class Replay:
             vars(modules[name])["forward"] = forward
         # As in the trace, hooks keep torch's layers off their fused kernels.
         for name in forwards:
-            modules[name].register_forward_pre_hook(lambda *_: None)
+            modules[name].register_forward_pre_hook(_do_nothing)
+        LayerSkipper(modules, trace.skipped | {name: name for name in trace.skipped.values()})
 
     def _leave(self, block: TPBlock, *_: object) -> None:
         if self._regions[block].is_open:
@@ -235,6 +237,10 @@ class Replay:
             raise self._mismatch("", "among its heads, a value that all ranks share is random")
         if not forked and not is_shared:
             raise self._mismatch("", "a rank's own heads get random numbers after their row layer")
+
+
+def _do_nothing(*_: object) -> None:
+    pass
 
 
 @contextmanager
