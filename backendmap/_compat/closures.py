@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,12 +16,18 @@ from backendmap._compat import bytecode
 from backendmap._compat.nn import forward_hooks
 
 MISSING = object()
+_IMPORT = dis.opmap["IMPORT_NAME"]
 _NOT_FOLLOWED = {"torch", "numpy", "backendmap", *sys.stdlib_module_names}
 
 
 def code_objects(function: FunctionType) -> list[CodeType]:
     """Return a function's code, and that of the functions that it defines."""
     return list(bytecode._with_nested(function.__code__))
+
+
+def has_import(function: FunctionType) -> bool:
+    """Whether a function has an ``import`` statement, whose module is not among its globals."""
+    return any(_IMPORT in code.co_code[::2] for code in code_objects(function))
 
 
 def named_slots(function: FunctionType) -> Iterator[tuple[Any, str]]:

@@ -18,6 +18,7 @@ from backendmap.model.storage import ParamRef
 
 _ATOMS = {bool, int, float, str, type(None)}
 _CONTAINERS = {dict, OrderedDict, set}
+_PLAIN = _ATOMS | _CONTAINERS
 
 
 def clone_model(
@@ -55,6 +56,8 @@ def reclone(model: nn.Module, for_tensor: Callable[[torch.Tensor], torch.Tensor]
     for module in modules:
         for table in (module._parameters, module._buffers, vars(module)):
             for value in table.values():
+                if type(value) in _PLAIN:
+                    continue
                 if isinstance(value, torch.Tensor) and id(value) not in memo:
                     memo[id(value)] = for_tensor(value)
     return _clone_modules([[module] for module in modules], memo)[0]
@@ -65,7 +68,13 @@ def _clone_modules(chains: list[list[nn.Module]], memo: dict[int, Any]) -> list[
     for chain, cloned in zip(chains, clones, strict=True):
         memo.update(dict.fromkeys(map(id, chain), cloned))
     for chain, cloned in zip(chains, clones, strict=True):
-        vars(cloned).update({name: _copy_value(v, memo) for name, v in vars(chain[-1]).items()})
+        state = vars(cloned)
+        state.update(vars(chain[-1]))
+        for name, value in state.items():
+            # Most are empty tables of hooks, for which a call would take most of the time.
+            if (kind := type(value)) not in _ATOMS:
+                is_empty = kind in _CONTAINERS and not value
+                state[name] = kind() if is_empty else _copy_value(value, memo)
         uncompile(cloned)
     return clones
 

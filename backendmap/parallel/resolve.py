@@ -11,6 +11,7 @@ from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.infer import dataflow, example_inputs, fake_weights, infer, user_code
+from backendmap.parallel.infer.block_finder import BlockFinder
 from backendmap.parallel.infer.experts import ExpertFinder
 from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.side_effects import restoring_shared_state
@@ -196,7 +197,7 @@ def _complete_plan(
 ) -> BoundTPPlan:
     """Return the bound plan, with the block of each bare "row" style inferred from the trace."""
     bound_plan = BoundTPPlan()
-    finder = None if trace is None else infer.BlockFinder(trace, None)
+    finder = None if trace is None else BlockFinder(trace, None)
     for name, style in specs.items():
         sources = () if trace is None else trace.sources.get(name, ())
         if isinstance(style, BlockSpec) and style.columns:

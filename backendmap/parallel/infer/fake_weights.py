@@ -21,6 +21,7 @@ from backendmap._compat.dispatch import (
     is_pointwise,
 )
 from backendmap._compat.pytree import tree_map_only
+from backendmap.parallel.infer.result_memory import ResultMemory
 
 # Up to this many elements, operations on a fake weight are really computed.
 _MAX_COMPUTED_ELEMENTS = 1 << 22
@@ -91,11 +92,18 @@ class FakeWeightMode(TorchDispatchMode):
     Args:
         on_op: called after each operation with it, its positional and keyword arguments, the
             tensors among those, and its result.
+        memory: what provides the memory of large results, in place of torch.
     """
 
-    def __init__(self, fake_weights: FakeWeights, on_op: Callable[..., None] | None = None) -> None:
+    def __init__(
+        self,
+        fake_weights: FakeWeights,
+        on_op: Callable[..., None] | None = None,
+        memory: ResultMemory | None = None,
+    ) -> None:
         super().__init__()
         self._fake_weights, self._on_op = fake_weights, on_op
+        self._memory = memory
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -120,7 +128,9 @@ class FakeWeightMode(TorchDispatchMode):
             tensor.numel() for tensor in tensors if storage_address(tensor) in self._fake_weights
         ]
         if not sizes:
-            return func(*args, **kwargs)
+            return (
+                self._memory.run(func, *args, **kwargs) if self._memory else func(*args, **kwargs)
+            )
         if func.is_view or max(sizes) <= _MAX_COMPUTED_ELEMENTS:
             try:
                 return func(*args, **kwargs)

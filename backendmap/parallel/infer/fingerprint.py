@@ -74,7 +74,7 @@ def _may_branch_on_slot(cls: type) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_planning_state(cls: type) -> bool:
-    """Whether a trace or a replay attaches such objects to modules. The plan decides what they do."""
+    """Whether a trace or a replay attaches such objects to modules, as the plan says."""
     return cls.__module__.startswith(("backendmap.parallel.", "backendmap.model.module_state"))
 
 
@@ -126,7 +126,7 @@ class _Reader:
         elif isinstance(value, type):
             self.tokens.append(value)
             self._read_class(value)
-        elif isinstance(value, ModuleType | Enum):
+        elif isinstance(value, Enum) or (kind is ModuleType and not closures.is_followed(value)):
             self.tokens.append(value)
         elif isinstance(value, staticmethod | classmethod | property):
             self.read_all([value.fget if isinstance(value, property) else value.__func__])
@@ -170,11 +170,24 @@ class _Reader:
         self.tokens.append((function.__code__, id(function.__globals__)))
         if str(function.__module__).startswith("backendmap.parallel."):
             return
-        slots = [(cell, "cell_contents") for cell in function.__closure__ or ()]
+        cells = [closures.read_slot(cell, "cell_contents") for cell in function.__closure__ or ()]
+        self.read_all((cells, function.__defaults__, function.__kwdefaults__, vars(function)))
         if _is_users(function):
-            slots, self.may_branch_on_slot = list(closures.named_slots(function)), True
-        self.read_all(closures.read_slot(*slot) for slot in slots)
-        self.read_all((function.__defaults__, function.__kwdefaults__, vars(function)))
+            self.may_branch_on_slot = True
+            if closures.has_import(function):
+                raise _UnreadableError
+            names = {name: 0 for code in closures.code_objects(function) for name in code.co_names}
+            self._read_globals(function.__globals__, names)
+
+    def _read_globals(self, scope: dict[str, Any], names: Iterable[str]) -> None:
+        """Read these names in a function's globals, and in the Python modules among them."""
+        scopes = [scope]
+        for each in scopes:
+            for value in (each[name] for name in names if name in each):
+                if not isinstance(value, ModuleType):
+                    self.read_all([value])
+                elif closures.is_followed(value) and not any(vars(value) is s for s in scopes):
+                    scopes.append(vars(value))
 
     def _read_class(self, cls: type) -> None:
         """Read the attributes and methods that the user's code gives a class."""

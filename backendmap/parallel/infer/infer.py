@@ -12,7 +12,8 @@ from math import prod
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError, wildcard_indices
 from backendmap.parallel.expert.layer import ExpertLayer
-from backendmap.parallel.infer import search, survey, user_code, validate, vocabulary
+from backendmap.parallel.infer import survey, user_code, validate, vocabulary
+from backendmap.parallel.infer.block_finder import BlockFinder
 from backendmap.parallel.infer.dataflow import (
     READ_DIRECTLY,
     BlockDataflow,
@@ -27,49 +28,6 @@ from backendmap.parallel.infer.tracer import Trace
 from backendmap.parallel.multihead.plan import add_attention, attention_outputs, find_attention
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
 from backendmap.parallel.tensor.styles import GatheredColwiseParallel
-
-
-class BlockFinder:
-    """Searches once for all blocks that look alike. ``first_error`` then validates each."""
-
-    def __init__(self, trace: Trace, ranks: int | None) -> None:
-        self.trace, self._ranks = trace, ranks
-        self._known: dict[object, TPBlock | PlanError] = {}
-
-    def block(self, dataflow: BlockDataflow) -> TPBlock:
-        """Return the block for a dataflow, or raise the ``PlanError`` of its search."""
-        key = self._cache_key(dataflow)
-        if key not in self._known:
-            try:
-                self._known[key] = self._search(dataflow)
-            except PlanError as error:
-                self._known[key] = error
-        found = self._known[key]
-        if isinstance(found, PlanError):
-            raise found
-        return replace(found, row=dataflow.row)
-
-    def _search(self, dataflow: BlockDataflow) -> TPBlock:
-        trace = self.trace.with_values
-        if any(fqn.find_parent(name, trace.skipped) for name in (*dataflow.columns, dataflow.row)):
-            trace = self.trace.in_full
-        return search.search_block(trace, dataflow, self._ranks)
-
-    def _cache_key(self, dataflow: BlockDataflow) -> object:
-        model_info = self.trace.model_info
-        owner = model_info.modules[dataflow.owner]
-        names = (*dataflow.columns, dataflow.row, *dataflow.parameters, *dataflow.norms)
-        shapes = [model_info.shapes.get(name) or model_info.layers.get(name) for name in names]
-        numbers = [
-            (name, value)
-            for module in owner.modules()
-            for name, value in vars(module).items()
-            if type(value) in (int, bool) and not ("layer" in name or name.endswith(("idx", "id")))
-        ]
-        call = self.trace.linears[dataflow.row][0].enclosing_call(dataflow.owner)
-        given = list(call.arguments)
-        relative = [fqn.relative_name(name, dataflow.owner) for name in names]
-        return type(owner), repr((relative, shapes, numbers, given, dataflow.arguments))
 
 
 def infer_tp_plan(traces: list[Trace], ranks: int | None, has_ep: bool = False) -> BoundTPPlan:

@@ -24,6 +24,7 @@ from backendmap.model.integration import get_integrations
 from backendmap.model.storage import ParamRef
 from backendmap.parallel import clone
 from backendmap.parallel.infer import expert_shapes, fake_weights, user_code
+from backendmap.parallel.infer.result_memory import ResultMemory
 from backendmap.parallel.tensor.model_info import ModelInfo, tensor_attributes
 
 SelectFeatures = Callable[[torch.Tensor], torch.Tensor]
@@ -88,8 +89,8 @@ class ProxyModel:
             return nn.Parameter(self.fake_weights.make(shape, ref.path))
         return nn.Parameter(fake_weights.noise(shape, ref.path) * max(shape[-1], 1) ** -0.5)
 
-    def clone_template(self, *, training: bool) -> nn.Module:
-        """Return a clone of the template that no earlier run has changed."""
+    def clone_template(self, *, training: bool, module: str = "") -> nn.Module:
+        """Return a clone of the template, or of one module, that no earlier run has changed."""
 
         def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
             if isinstance(tensor, nn.Parameter):
@@ -97,18 +98,23 @@ class ProxyModel:
             # A large one shares its memory, but not the history that a write to a cache leaves.
             return tensor.data if tensor.numel() > _SMALL else tensor.clone()
 
-        model = clone.reclone(self.template, copy_tensor)
-        for module in model.modules():
-            vars(module)["training"] = training
+        model = clone.reclone(self.model_info.modules[module], copy_tensor)
+        for each in model.modules():
+            vars(each)["training"] = training
         return model
 
     def make_output(
-        self, name: str, like: torch.Tensor, select: SelectFeatures | None = None
+        self,
+        name: str,
+        like: torch.Tensor,
+        select: SelectFeatures | None = None,
+        memory: ResultMemory | None = None,
     ) -> torch.Tensor:
         """Return a linear's fixed noise, in a new tensor, for an input or output like ``like``.
 
         Args:
             select: picks the features that are wanted, from the last dimension of a tensor.
+            memory: what provides the tensor's memory, in place of torch.
         """
         width = self.model_info.layers[name].shape[0]
         shape = torch.Size((*like.shape[:-1], width))
@@ -121,7 +127,9 @@ class ProxyModel:
             )
         noise, scales = self._noises[shape]
         noise = noise.narrow(0, self._starts[name], shape.numel()).view(shape)
-        values = noise * scales if select is None else select(noise) * select(scales)
+        if select is not None:
+            noise, scales = select(noise), select(scales)
+        values = memory.run(torch.ops.aten.mul.Tensor, noise, scales) if memory else noise * scales
         # Each feature passes a ReLU at least once.
         values.view(-1, values.shape[-1])[:1].abs_().add_(0.05)
         return values.to(like.dtype)

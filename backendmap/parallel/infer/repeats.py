@@ -6,6 +6,7 @@ that the two run the same operations, in one trace of all layers.
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
 from collections.abc import Callable, Mapping
@@ -77,7 +78,13 @@ class LayerSkipper:
             vars(module)["forward"] = partial(self._forward, name, module, module.forward)
 
     def _forward(
-        self, name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self,
+        name: str,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         x, group = args[0] if args else None, self._groups[name]
         if name in self._called or type(x) is not torch.Tensor or not is_dense(x):
@@ -99,12 +106,13 @@ class LayerSkipper:
 
 def _describe(x: torch.Tensor) -> tuple[Any, ...]:
     with no_torch_function():
-        return x.shape, x.dtype, x.stride(), x.requires_grad, torch.is_grad_enabled()
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        return x.shape, x.dtype, x.stride(), x.requires_grad, modes
 
 
 def _random_state() -> object:
     numpy = sys.modules.get("numpy.random")
     with no_torch_function(), no_dispatch():
         of_torch = torch.get_rng_state().tolist()
-    of_numpy = [getattr(x, "tobytes", lambda x=x: x)() for x in numpy.get_state()] if numpy else []
+    of_numpy = pickle.dumps(numpy.get_state()) if numpy else None
     return random.getstate(), of_torch, of_numpy

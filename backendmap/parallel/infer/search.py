@@ -11,6 +11,7 @@ from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
 from backendmap.parallel.infer import candidates, validate
 from backendmap.parallel.infer.dataflow import BlockDataflow, check_gradient_sums
+from backendmap.parallel.infer.excerpt import Excerpt
 from backendmap.parallel.infer.head_detection import HeadProbe, Heads
 from backendmap.parallel.infer.tracer import Trace
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock, too_few_heads_reason
@@ -27,8 +28,14 @@ _RESHAPE = candidates.Candidate("", "", [itemgetter(0), itemgetter(-1)], None)
 Picks = list[Any]
 
 
-def search_block(trace: Trace, dataflow: BlockDataflow, ranks: int | None) -> TPBlock:
-    """Return a block that is validated for ``ranks``, or for a few numbers of ranks; or raise."""
+def search_block(
+    trace: Trace, dataflow: BlockDataflow, ranks: int | None, excerpt: Excerpt | None = None
+) -> TPBlock:
+    """Return a block that is validated for ``ranks``, or for a few numbers of ranks; or raise.
+
+    Args:
+        excerpt: the call of the block's module, to replay in place of the model up to there.
+    """
     errors: list[PlanError] = []
     for heads in HeadProbe(trace, dataflow).iter_candidates():
         if ranks is not None and heads.heads < ranks:
@@ -39,7 +46,7 @@ def search_block(trace: Trace, dataflow: BlockDataflow, ranks: int | None) -> TP
         size_sets = [[ranks]] if ranks else [[2, 3, *finest], [2]]
         for counts in size_sets:
             try:
-                return _Search(trace, dataflow, heads, counts).block()
+                return _Search(trace, dataflow, heads, counts, excerpt).block()
             except PlanError as error:
                 errors.append(error)
     raise errors[0]
@@ -49,9 +56,14 @@ class _Search:
     """Tries combinations of candidates until the block is valid on each of ``counts`` ranks."""
 
     def __init__(
-        self, trace: Trace, dataflow: BlockDataflow, heads: Heads, counts: list[int]
+        self,
+        trace: Trace,
+        dataflow: BlockDataflow,
+        heads: Heads,
+        counts: list[int],
+        excerpt: Excerpt | None,
     ) -> None:
-        self._trace, self._row = trace, dataflow.row
+        self._trace, self._row, self._excerpt = trace, dataflow.row, excerpt
         self._counts = sorted({count for count in counts if count <= heads.heads})
         self._width = trace.model_info.layers[dataflow.row].shape[1]
         self._fixed = _fixed_fields(dataflow, heads, self._width)
@@ -109,7 +121,7 @@ class _Search:
             if pick is not None:
                 fields.setdefault(candidate.field, {})[candidate.key] = pick
         block = TPBlock(self._row, self._width, BlockSpec(style="row", **fields))
-        options = {"until": block, "learn": picks[-1] if learn else None}
+        options = {"until": block, "learn": picks[-1] if learn else None, "excerpt": self._excerpt}
         try:
             for count in self._counts:
                 validate.validate_plan(self._trace, BoundTPPlan([block]), count, **options)

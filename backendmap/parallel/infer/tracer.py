@@ -26,6 +26,7 @@ from backendmap.parallel.infer.kept_values import KeptValues
 from backendmap.parallel.infer.op_log import Event, OpLog, View
 from backendmap.parallel.infer.proxy_model import ProxyModel, prepare_inputs, remove_hooks_after
 from backendmap.parallel.infer.repeats import Groups, LayerSkipper
+from backendmap.parallel.infer.result_memory import ResultMemory
 from backendmap.parallel.tensor.model_info import tensor_attributes
 
 # With more elements in its weights, a model's runs save too much for a backward pass to keep it.
@@ -138,6 +139,7 @@ class Trace:
         self._layers_by_address: dict[int, set[str]] = defaultdict(set)
         self._running, self._saves, self._until = True, saves, until
         self._keeps_values, self._linear_calls = keeps_values, 0
+        self._memory = None if saves or keeps_values else ResultMemory()
         self._with_gradients: Trace | None = None
         self._with_values: Trace | None = None
 
@@ -152,7 +154,7 @@ class Trace:
             _remove_no_grad_decorator(model)
             given = prepare_inputs(inputs)
             self.tensors = self._log_sources(model, given)
-            fake_mode = fake_weights.FakeWeightMode(proxy.fake_weights, self._on_op)
+            fake_mode = fake_weights.FakeWeightMode(proxy.fake_weights, self._on_op, self._memory)
             with suppress(StopTrace), self.log.recording(), fake_mode:
                 output = model(**given)
             self._running = False
@@ -239,7 +241,11 @@ class Trace:
             self._with_gradients = None
             # Twice as far, so that all such traces together run each layer a few times at most.
             self._with_gradients = Trace(
-                self.proxy, self.inputs, training=self.training, until=2 * needed, groups=self.groups
+                self.proxy,
+                self.inputs,
+                training=self.training,
+                until=2 * needed,
+                groups=self.groups,
             )
         return self._with_gradients
 
@@ -314,10 +320,10 @@ class Trace:
         with no_torch_function(), no_dispatch():
             self._on_use(x)
             self.log.find_custom_functions([x])
-            result = self.proxy.make_output(name, x)
+            result = self.proxy.make_output(name, x, memory=self._memory)
             output = result.new_zeros(()).expand(result.shape).requires_grad_()
             result += output
-            self._record(self.linears, name, x.clone(), output)
+            self._record(self.linears, name, self._copy(x), output)
             self.log.add_event(Event.LAYER, name, [x], [result])
         self.elements += output.numel()
         self._untrimmed += output.numel()
@@ -341,9 +347,18 @@ class Trace:
             output = result + (x - x.detach()).to(result.dtype)
         with no_torch_function(), no_dispatch():
             self.log.ignore_kept([x])
-            self._record(self.norms, name, x, result.detach().clone())
+            self._record(self.norms, name, x, self._copy(result.detach()))
+            if not self._keeps_values:
+                # The graph needs this tensor itself.
+                x.data = self._copy(x.detach())
             self.log.add_event(Event.LAYER, name, args, [output])
         return output
+
+    def _copy(self, x: torch.Tensor) -> torch.Tensor:
+        """Return a tensor that follows ``x`` in the graph, with its values if those are kept."""
+        if self._keeps_values or not x.dim():
+            return x.clone()
+        return x[..., :0].sum().expand(x.shape)
 
     def _record(self, table: dict[str, list[LayerCall]], name: str, *values: torch.Tensor) -> None:
         # Activation checkpointing calls the layers again when the graph is probed.
@@ -351,8 +366,6 @@ class Trace:
             for value in values:
                 if self._keeps_values:
                     self.proxy.interner.intern(value)
-                elif op_log.is_dense(value):
-                    value.data = value.new_zeros(()).expand(value.shape)
             no_grad = not torch.is_grad_enabled()
             stack, position = tuple(self._stack), len(self.log.ops)
             layer_call = LayerCall(name, values[0], values[1], stack, no_grad, position)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -23,6 +23,7 @@ from backendmap.distributed.process_group import Group
 from backendmap.distributed.rng import RNGTracker
 from backendmap.model import signature
 from backendmap.parallel.infer import fake_weights
+from backendmap.parallel.infer.excerpt import Excerpt, copy_arguments
 from backendmap.parallel.infer.proxy_model import prepare_inputs, remove_hooks_after
 from backendmap.parallel.infer.repeats import LayerSkipper
 from backendmap.parallel.infer.tracer import LayerCall, StopTrace, Trace
@@ -66,6 +67,7 @@ class Replay:
     Args:
         until: a block after whose first call to stop.
         learn: see ``ReshapeMode``.
+        excerpt: a call to run in place of the model. The plan shards nothing outside it.
     """
 
     def __init__(
@@ -76,8 +78,10 @@ class Replay:
         group_rank: int,
         until: TPBlock | None = None,
         learn: Callable[[list[int]], int] | None = None,
+        excerpt: Excerpt | None = None,
     ) -> None:
-        self._trace, self._until, self._learn = trace, until, learn
+        self._trace, self._until, self._learn, self._excerpt = trace, until, learn, excerpt
+        self._root = "" if excerpt is None else excerpt.module
         # Fused experts are validated by themselves. They and attention give the full output.
         self._bound_plan = replace(bound_plan, expert_blocks=[], attention=[])
         self._dims = ParallelDims("", {"tp": ranks}, group_rank, torch.device("cpu"))
@@ -91,20 +95,40 @@ class Replay:
 
     def run(self) -> None:
         """Raise a ``MismatchError`` unless this rank's values are its shards of the traced ones."""
-        with remove_hooks_after(
-            self._trace.proxy.clone_template(training=self._trace.training)
-        ) as model:
+        with remove_hooks_after(self._clone()) as model:
             self._compare(model)
+
+    def record_excerpts(self, cls: type) -> dict[str, Excerpt]:
+        """Run, and return the first call of each module of a class, up to any mismatch."""
+        found: dict[str, Excerpt] = {}
+
+        def record(name: str, _: torch.nn.Module, *arguments: Any) -> None:
+            if name not in found:
+                found[name] = Excerpt(name, copy_arguments(arguments))
+
+        with remove_hooks_after(self._clone()) as model, suppress(MismatchError):
+            for name, module in model.named_modules():
+                if type(module) is cls:
+                    hook = partial(record, name)
+                    module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+            self._compare(model)
+        return found
+
+    def _clone(self) -> torch.nn.Module:
+        return self._trace.proxy.clone_template(training=self._trace.training, module=self._root)
 
     def _compare(self, model: torch.nn.Module) -> None:
         trace = self._trace
         fake_mode = fake_weights.FakeWeightMode(trace.proxy.fake_weights, self._on_op)
         with fake_weights.deterministic_cpu(), torch.no_grad(), _suppress_logging():
             self._prepare(model)
-            given = prepare_inputs(trace.inputs)
+            if self._excerpt is None:
+                args, kwargs = (), prepare_inputs(trace.inputs)
+            else:
+                args, kwargs = copy_arguments(self._excerpt.arguments)
             try:
                 with fake_mode, self._finish_regions():
-                    outputs = signature.output_values(model(**given))
+                    outputs = signature.output_values(model(*args, **kwargs))
             except StopTrace:
                 return
             except MismatchError:
@@ -112,6 +136,8 @@ class Replay:
             except Exception as error:
                 cause = f"on a rank's local heads, the code raises {type(error).__name__}: {error}"
                 raise self._mismatch("", cause[:300], self._failed) from None
+        if self._excerpt is not None:
+            return
         for name, layer_calls in trace.linears.items():
             if self._counts[name] != len(layer_calls):
                 raise self._mismatch(name, "it is not called as often as in the unsharded model")
@@ -128,14 +154,14 @@ class Replay:
 
     def _prepare(self, model: torch.nn.Module) -> None:
         trace, bound_plan, dims = self._trace, self._bound_plan, self._dims
-        modules = dict(model.named_modules())
+        modules = dict(model.named_modules(prefix=self._root))
         with fake_weights.FakeWeightMode(trace.proxy.fake_weights):
             apply.shard_parameters(modules, bound_plan, trace.model_info, dims, _select_view)
         partitions = apply.layer_partitions(bound_plan, trace.model_info, dims.size("tp"))
         forwards: dict[str, Any] = {
             name: partial(self._linear, name, None, None)
-            for name, layer in trace.model_info.layers.items()
-            if layer.kind == "linear"
+            for name in modules
+            if trace.model_info.is_a(name, "linear")
         }
         for name, style in bound_plan.standalone.items():
             if style.kind == "embedding":
@@ -161,7 +187,8 @@ class Replay:
         # As in the trace, hooks keep torch's layers off their fused kernels.
         for name in forwards:
             modules[name].register_forward_pre_hook(_do_nothing)
-        LayerSkipper(modules, trace.skipped | {name: name for name in trace.skipped.values()})
+        if self._excerpt is None:
+            LayerSkipper(modules, trace.skipped | {name: name for name in trace.skipped.values()})
 
     def _leave(self, block: TPBlock, *_: object) -> None:
         if self._regions[block].is_open:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -68,14 +69,15 @@ class ModelInfo:
     def _add_layer(
         self, name: str, kind: str, module: nn.Module, cached_reasons: dict[object, str | None]
     ) -> None:
-        reason = _unsupported_reason(kind, module)
+        shapes = describe(module).shapes
+        reason = _unsupported_reason(kind, module, shapes)
         if reason is None:
-            rows, columns = describe(module).shapes["weight"]
+            rows, columns = shapes["weight"]
             layer = LayerInfo(
                 kind, (rows, columns), is_transposed(ParamRef(name, module, "weight"))
             )
             scalars = [v for v in vars(module).values() if isinstance(v, int | float | str | None)]
-            key = type(module), layer, *scalars, *describe(module).shapes
+            key = type(module), layer, *scalars, *shapes
             if key not in cached_reasons:
                 cached_reasons[key] = (
                     None if _matches_native_forward(module, layer) else _CUSTOM_FORWARD[kind]
@@ -104,8 +106,9 @@ _CUSTOM_FORWARD = {
 }
 
 
-def _unsupported_reason(kind: str, module: nn.Module) -> str | None:
-    shapes = describe(module).shapes
+def _unsupported_reason(
+    kind: str, module: nn.Module, shapes: Mapping[str, Sequence[int]]
+) -> str | None:
     allowed = {"weight", "bias"} if kind == "linear" else {"weight"}
     if module._modules or "weight" not in shapes or not shapes.keys() <= allowed:
         return "it has parameters or modules beside its weight and bias"
