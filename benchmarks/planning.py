@@ -1,9 +1,10 @@
 """Planning, validating and indexing Llama 3 70B for 1,024 ranks, beside a fixed budget.
 
 The model is on the meta device. One fresh process does what each rank would do for itself, and what
-rank 0 would do for all.
+rank 0 would do for all. Then how the time grows with the number of layers, if no two are alike.
 """
 
+import copy
 import re
 import statistics
 import tempfile
@@ -17,6 +18,7 @@ from pathlib import Path
 import torch
 from report import Row, report
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from backendmap.checkpoint import commit, metadata, save_planner
 from backendmap.checkpoint.checksums import FileRecord
@@ -32,7 +34,8 @@ from backendmap.parallel.tensor.apply import tensor_partitions
 
 TP, DP = 8, 128
 RUNS = 3
-SECONDS, MEGABYTES = 10, 2_000
+SECONDS, MEGABYTES = 5, 2_000
+FEW, MANY = 4, 40
 MOMENTS = (("exp_avg", "float32"), ("exp_avg_sq", "float32"))
 SIZES = {
     "hidden_size": 8192,
@@ -108,6 +111,33 @@ def measure_once(*, infer_first: bool) -> tuple[float, float]:
     return seconds, int(kilobytes) * 1024 / 1e6
 
 
+def uneven_llama(layers: int) -> torch.nn.Module:
+    """Return a small Llama in which each layer's MLP has a width of its own."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 200}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes, **heads))
+    for index, layer in enumerate(model.model.layers):
+        config = copy.copy(model.config)
+        config.intermediate_size += 8 * index
+        layer.mlp = LlamaMLP(config)
+    return model
+
+
+def time_inference(model: torch.nn.Module) -> float:
+    """Return the milliseconds of ``infer_plan``."""
+    start = time.perf_counter()
+    assert not infer_plan(model).replicated
+    return (time.perf_counter() - start) * 1e3
+
+
+def different_widths() -> Iterator[Row]:
+    models = uneven_llama(FEW), uneven_llama(MANY)
+    time_inference(models[0])
+    runs = [tuple(map(time_inference, models)) for _ in range(RUNS)]
+    few, many = map(statistics.median, zip(*runs, strict=True))
+    yield f"{MANY} layers of different widths / {FEW}", many, few, "ms", MANY / FEW
+
+
 def planning() -> Iterator[Row]:
     for name, infer_first in (
         ("plan, validate and index", False),
@@ -123,4 +153,4 @@ def planning() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    report(planning)
+    report(planning, different_widths)

@@ -18,7 +18,7 @@ from backendmap.model.storage import ParamRef
 
 _ATOMS = {bool, int, float, str, type(None)}
 _CONTAINERS = {dict, OrderedDict, set}
-_PLAIN = _ATOMS | _CONTAINERS
+_PLAIN = _ATOMS | {OrderedDict, set}
 
 
 def clone_model(
@@ -53,6 +53,7 @@ def reclone(model: nn.Module, for_tensor: Callable[[torch.Tensor], torch.Tensor]
     """Return a clone of a result of ``clone_model``, several times as quickly as that makes one."""
     memo: dict[int, Any] = {}
     modules = list(model.modules())
+    known = set(map(id, modules))
     for module in modules:
         for table in (module._parameters, module._buffers, vars(module)):
             for value in table.values():
@@ -60,7 +61,19 @@ def reclone(model: nn.Module, for_tensor: Callable[[torch.Tensor], torch.Tensor]
                     continue
                 if isinstance(value, torch.Tensor) and id(value) not in memo:
                     memo[id(value)] = for_tensor(value)
+                elif type(value) is dict and value and value is not module._modules:
+                    # Such as transformers' wrappers of kernels, for which deepcopy is slow.
+                    bare = {id(each): each for each in value.values() if _is_bare(each)}
+                    modules += (each for key, each in bare.items() if key not in known)
+                    known.update(bare)
     return _clone_modules([[module] for module in modules], memo)[0]
+
+
+def _is_bare(value: object) -> bool:
+    """Whether a value is a module with no parameter, buffer or child."""
+    return isinstance(value, nn.Module) and not (
+        value._parameters or value._buffers or value._modules
+    )
 
 
 def _clone_modules(chains: list[list[nn.Module]], memo: dict[int, Any]) -> list[nn.Module]:

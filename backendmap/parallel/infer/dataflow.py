@@ -5,6 +5,7 @@ If they are, every gradient leaves them at a known place, where it can be all-re
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from backendmap.core import fqn
@@ -49,16 +50,13 @@ def trace_dataflow(trace: Trace, row: str) -> BlockDataflow:
     columns = list(trace.sources[row])
     if not columns:
         raise NotABlockError(row, "no other linear feeds it")
-    inner = [c for c in columns if any(s in columns for s in trace.sources[c])]
-    columns += [
-        s for s in dict.fromkeys(s for c in inner for s in trace.sources[c]) if s not in columns
-    ]
-    for column in columns:
-        stray = [sink for sink in trace.reaches[column] if sink != row and sink not in inner]
-        if stray or column == row:
-            raise NotABlockError(
-                column, f"its output reaches {_describe_sink(*stray[:1] or [row])} as well as {row}"
-            )
+    direct = set(columns)
+    inner = [c for c in columns if not direct.isdisjoint(trace.sources[c])]
+    # These first: a residual stream brings all earlier rows, each with as many sources.
+    _check_reach(trace, columns, row, inner)
+    earlier = dict.fromkeys(s for c in inner for s in trace.sources[c] if s not in direct)
+    _check_reach(trace, earlier, row, inner)
+    columns += earlier
     layer_calls = [layer_call for name in (*columns, row) for layer_call in trace.linears[name]]
     owner = _find_owner(layer_calls)
     dataflow = BlockDataflow(row, columns, inner, owner, [], [], [], [], set())
@@ -74,6 +72,16 @@ def trace_dataflow(trace: Trace, row: str) -> BlockDataflow:
             raise PlanError(name, f"it is tied to {tied[0]}")
 
     return dataflow
+
+
+def _check_reach(trace: Trace, columns: Iterable[str], row: str, inner: list[str]) -> None:
+    allowed = {row, *inner}
+    for column in columns:
+        stray = [sink for sink in trace.reaches[column] if sink not in allowed]
+        if stray or column == row:
+            raise NotABlockError(
+                column, f"its output reaches {_describe_sink(*stray[:1] or [row])} as well as {row}"
+            )
 
 
 def _describe_sink(name: str | None) -> str:

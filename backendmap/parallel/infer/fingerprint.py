@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from enum import Enum
 from functools import lru_cache, partial
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -30,9 +30,9 @@ _ATOMS |= {torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_for
 _SEQUENCES = {list, tuple, set, frozenset}
 _TABLES = {dict, OrderedDict}
 _HOOK_TABLES = frozenset(HOOK_TABLES)
+_OWN_TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)}
 # transformers' name for a layer's slot in the KV cache.
 _CACHE_SLOT = "layer_idx"
-# An object that is larger keeps state outside its ``__dict__``.
 _PLAIN_SIZE = type("Plain", (), {}).__basicsize__
 # The most elements of a tensor that is copied to be read, since its rows may overlap.
 _MAX_COPIED = 1 << 22
@@ -60,9 +60,19 @@ def fingerprint(module: nn.Module, arguments: object = ()) -> object:
 
 
 def _is_users(code: Any) -> bool:
+    """Whether a function or class is neither Python's, torch's nor a model library's."""
+    # functools.wraps gives a function the module of the one that it replaces.
+    is_function = isinstance(code, FunctionType)
+    return _is_users_module(
+        str(code.__globals__.get("__name__") if is_function else code.__module__)
+    )
+
+
+@lru_cache(maxsize=1024)
+def _is_users_module(name: str) -> bool:
+    member = SimpleNamespace(__module__=name)
     # transformers wraps its functions in classes of that package, if it is installed.
-    is_wrapper = str(code.__module__).startswith("kernels.")
-    return is_user_code(code) and closures.is_followed(code) and not is_wrapper
+    return is_user_code(member) and closures.is_followed(member) and not name.startswith("kernels.")
 
 
 @lru_cache(maxsize=1024)
@@ -76,6 +86,12 @@ def _may_branch_on_slot(cls: type) -> bool:
 def _is_planning_state(cls: type) -> bool:
     """Whether a trace or a replay attaches such objects to modules, as the plan says."""
     return cls.__module__.startswith(("backendmap.parallel.", "backendmap.model.module_state"))
+
+
+def _has_only_dict(cls: type) -> bool:
+    """Whether all state of this class's objects is in their ``__dict__``."""
+    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+    return cls.__basicsize__ <= _PLAIN_SIZE and bool(cls.__dictoffset__) and not has_slots
 
 
 class _Reader:
@@ -108,7 +124,7 @@ class _Reader:
         tokens.append(None)
 
     def _read_object(self, value: Any) -> None:
-        kind = type(value)
+        kind: type = type(value)
         if isinstance(value, nn.Module):
             self._read_module(value)
         elif isinstance(value, torch.Tensor):
@@ -116,8 +132,10 @@ class _Reader:
         elif isinstance(value, MethodType):
             self.read_all((value.__self__, value.__func__))
         elif isinstance(value, partial):
-            is_planning = _is_planning_state(type(getattr(value.func, "__self__", None)))
-            self.read_all(() if is_planning else (value.func, value.args, value.keywords))
+            holder: type = type(getattr(value.func, "__self__", None))
+            self.read_all(
+                () if _is_planning_state(holder) else (value.func, value.args, value.keywords)
+            )
         elif isinstance(value, FunctionType):
             self._read_function(value)
         elif isinstance(value, BuiltinFunctionType):
@@ -134,7 +152,7 @@ class _Reader:
             pass
         elif "cache" in kind.__name__.lower() and not is_user_code(kind):
             self.has_cache = True
-        elif kind.__basicsize__ <= _PLAIN_SIZE and hasattr(value, "__dict__"):
+        elif kind is SimpleNamespace or _has_only_dict(kind):
             self.read_all((kind, vars(value)))
         else:
             raise _UnreadableError
@@ -143,23 +161,23 @@ class _Reader:
         # Such as its parent, whose other layers each call would read again.
         if id(module) not in self._modules and next(module.parameters(), None) is not None:
             raise _UnreadableError
-        cls: Any = type(module)
-        self.may_branch_on_slot |= _may_branch_on_slot(cls)
+        if id(type(module)) not in self._seen:
+            self.read_all([type(module)])
         state = vars(module)
-        names = [name for name, value in state.items() if name not in _HOOK_TABLES or value]
+        names = [name for name, value in state.items() if name not in _OWN_TABLES or value]
         if type(state.get(_CACHE_SLOT)) is int:
             names.remove(_CACHE_SLOT)
             self.slots.append(state[_CACHE_SLOT])
         self.tokens.append(tuple(names))
         # The key of a hook is unique to it.
-        values = (list(state[n].values()) if n in _HOOK_TABLES else state[n] for n in names)
-        self.read_all((cls, *values, *[cls.forward] * _is_users(cls.forward)))
+        self.read_all([list(state[n].values()) if n in _HOOK_TABLES else state[n] for n in names])
 
     def _read_tensor(self, tensor: torch.Tensor) -> None:
         if type(tensor) not in (torch.Tensor, nn.Parameter) or not is_dense(tensor):
             raise _UnreadableError
         self.tokens.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad))
-        self.read_all(vars(tensor).items())
+        if vars(tensor):
+            self.read_all(vars(tensor).items())
         if type(tensor) is torch.Tensor and tensor.numel():
             if not (tensor.is_cpu and (tensor.is_contiguous() or tensor.numel() <= _MAX_COPIED)):
                 raise _UnreadableError
@@ -189,8 +207,12 @@ class _Reader:
                 elif closures.is_followed(value) and not any(vars(value) is s for s in scopes):
                     scopes.append(vars(value))
 
-    def _read_class(self, cls: type) -> None:
+    def _read_class(self, cls: Any) -> None:
         """Read the attributes and methods that the user's code gives a class."""
+        if nn.Module in cls.__mro__:
+            self.may_branch_on_slot |= _may_branch_on_slot(cls)
+            # It may have replaced a library's.
+            self.read_all([cls.forward] * _is_users(cls.forward))
         for base in filter(_is_users, cls.__mro__) if _is_users(cls) else ():
             self.may_branch_on_slot = True
             self.read_all(

@@ -94,7 +94,7 @@ class LayerSkipper:
         before = read()
         if (stand_in := self._stand_ins.get((group, before))) is not None:
             self.skipped[name] = stand_in
-            return x.clone()
+            return x.view_as(x)
         random_state = _random_state()
         result = forward(*args, **kwargs)
         is_stream = type(result) is torch.Tensor and _describe(result)[:2] == _describe(x)[:2]

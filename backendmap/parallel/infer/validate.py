@@ -108,7 +108,7 @@ class Replay:
 
         with remove_hooks_after(self._clone()) as model, suppress(MismatchError):
             for name, module in model.named_modules():
-                if type(module) is cls:
+                if module.__class__ == cls:
                     hook = partial(record, name)
                     module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
             self._compare(model)

@@ -134,6 +134,17 @@ def by_config():
     return stack_of(Configured, change)
 
 
+def by_slot():
+    class Config:
+        __slots__ = ("__dict__", "options")
+
+    def change(layer, odd):
+        layer.config = Config()
+        layer.config.options = {"mix": [odd]}
+
+    return stack_of(Configured, change)
+
+
 def by_index():
     indices = itertools.count()
     return stack_of(Indexed, lambda layer, _: setattr(layer, "layer_idx", next(indices)))
