@@ -436,6 +436,8 @@ def test_hooks_are_copied_listed_and_removed():
     source.register_load_state_dict_pre_hook(partial(hook))
     modules.copy_hooks(source, target)
     assert modules.forward_hooks(target) == [hook, hook]
+    tables = (vars(target)[name] for name in modules.HOOK_TABLES)
+    assert sum(list(table.values()).count(hook) for table in tables) == 2
     assert modules.hook_module(partial(hook)) == __name__
     for expected in 3, 3:
         target(leaf())

@@ -98,7 +98,7 @@ class Replay:
         with remove_hooks_after(self._clone()) as model:
             self._compare(model)
 
-    def record_excerpts(self, cls: type) -> dict[str, Excerpt]:
+    def record_excerpts(self, cls: type[torch.nn.Module]) -> dict[str, Excerpt]:
         """Run, and return the first call of each module of a class, up to any mismatch."""
         found: dict[str, Excerpt] = {}
 
@@ -108,7 +108,7 @@ class Replay:
 
         with remove_hooks_after(self._clone()) as model, suppress(MismatchError):
             for name, module in model.named_modules():
-                if module.__class__ == cls:
+                if type(module) is cls:
                     hook = partial(record, name)
                     module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
             self._compare(model)
