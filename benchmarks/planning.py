@@ -89,21 +89,22 @@ def build_index(model: torch.nn.Module, resolved: ResolvedPlan, path: Path) -> b
 
 
 def measure_once(*, infer_first: bool) -> tuple[float, float]:
-    """Return the seconds, and the process's peak resident MB.
+    """Return the CPU seconds, and the process's peak resident MB.
 
     Args:
         infer_first: whether ``infer_plan`` comes first, and its plan is validated again for
             ``TP`` ranks. Without a plan, ``parallelize`` infers and validates one in the same runs.
     """
+    torch.set_num_threads(1)
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**SIZES))
-    start = time.perf_counter()
+    start = time.process_time()
     resolved = resolve_plan(model, infer_plan(model) if infer_first else None, None, TP)
     with tempfile.TemporaryDirectory() as name:
         path = Path(name) / metadata.NAME
         path.write_bytes(build_index(model, resolved, path.parent))
         contents = metadata.read_metadata(path)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     assert not resolved.bound_plan.replicated
     assert not resolved.warnings
     assert sum(tensor.nbytes for _, tensor in contents.tensors()) == 3 * 4 * 70_553_706_496
@@ -124,13 +125,14 @@ def uneven_llama(layers: int) -> torch.nn.Module:
 
 
 def time_inference(model: torch.nn.Module) -> float:
-    """Return the milliseconds of ``infer_plan``."""
-    start = time.perf_counter()
+    """Return the CPU milliseconds of ``infer_plan``."""
+    start = time.process_time()
     assert not infer_plan(model).replicated
-    return (time.perf_counter() - start) * 1e3
+    return (time.process_time() - start) * 1e3
 
 
 def different_widths() -> Iterator[Row]:
+    torch.set_num_threads(1)
     models = uneven_llama(FEW), uneven_llama(MANY)
     time_inference(models[0])
     runs = [tuple(map(time_inference, models)) for _ in range(RUNS)]
