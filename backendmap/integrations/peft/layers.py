@@ -116,6 +116,8 @@ def follow_base_model(model: nn.Module) -> None:
         elif not classes.is_param_wrapper(wrapper):
             _place_with_expert(own, layer)
     stages.place_weights(model, wrappers)
+    for module in (module for *_, own in wrappers for module in own):
+        sharded_param.mark_tp_shards(traversal.own_parameters("", module))
     trainable.after_params_change(model)
 
 
@@ -125,7 +127,6 @@ def _place_with_expert(modules: list[nn.Module], layer: nn.Module) -> None:
         for ref in (ref for module in modules for ref in traversal.own_parameters("", module)):
             if not ref.is_tp_sharded:
                 expert_shards.place_like(ref, weight)
-                sharded_param.mark_tp_shards([ref])
 
 
 def _patch_forward(wrapper: Any, layer: nn.Module, role: Role) -> None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
@@ -17,11 +19,13 @@ from torch import nn
 from backendmap.adapters import trainable
 from backendmap.distributed.barrier import monitored_barrier
 from backendmap.distributed.consensus import collective_check
+from backendmap.integrations.peft.full_params import copy_unsharded
 from backendmap.model import full_tensor, traversal
 from backendmap.model.storage import ParamRef
 from backendmap.parallel.pipeline.pipeline import get_pipeline
 
 _MODEL_CARD = "README.md"
+_PIPELINE_ACTION = "save_pretrained() of a pipelined model"
 
 
 def _persistent_refs(model: nn.Module) -> dict[str, ParamRef]:
@@ -32,18 +36,37 @@ def save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) 
     """Collective if it saves a sharded tensor: run PEFT's method on the full tensors."""
     names = ("safe_serialization", "selected_adapters", "save_embedding_layers", "is_main_process")
     options = dict(zip(names, args, strict=False)) | kwargs
-    kwargs["state_dict"] = _gather_saved_tensors(model, options)
-    save = type(model).save_pretrained
-    if not options.get("is_main_process", True) or os.path.isfile(save_directory):
-        save(model, save_directory, *args, **kwargs)
+    with _full_prompts(model):
+        kwargs["state_dict"] = _gather_saved_tensors(model, options)
+        save = partial(type(model).save_pretrained, model)
+        if not options.get("is_main_process", True) or os.path.isfile(save_directory):
+            save(save_directory, *args, **kwargs)
+        else:
+            _save_atomically(Path(save_directory), lambda staged: save(staged, *args, **kwargs))
+
+
+@contextmanager
+def _full_prompts(model: Any) -> Iterator[None]:
+    """Collective in a pipeline: give each rank the prompt's encoder, which PEFT calls to save."""
+    encoder = model._modules.get("prompt_encoder")
+    if encoder is None or get_pipeline(model) is None:
+        yield
         return
+    monitored_barrier(_PIPELINE_ACTION)
+    model._modules["prompt_encoder"] = copy_unsharded(encoder, {})
+    try:
+        yield
+    finally:
+        model._modules["prompt_encoder"] = encoder
+
+
+def _save_atomically(folder: Path, save: Callable[[str], None]) -> None:
     # Several ranks may write to one folder, while another reads what it has written.
-    folder = Path(save_directory)
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".saving-", dir=folder) as staged:
         if (folder / _MODEL_CARD).exists():
             shutil.copy(folder / _MODEL_CARD, staged)
-        save(model, staged, *args, **kwargs)
+        save(staged)
         for path in [path for path in Path(staged).rglob("*") if path.is_file()]:
             target = folder / path.relative_to(staged)
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -73,7 +96,8 @@ def _gather_saved_tensors(model: Any, options: dict[str, Any]) -> dict[str, Any]
             if lacking and adapter in model.peft_config:
                 found = select(model, dict(state), adapter, save_embedding_layers=embeddings)
                 taken.update(map(id, found.values()))
-    needed = [name for name in lacking if id(state[name]) in taken]
+    # VB-LoRA may save what it computes from its parameters, and not those.
+    needed = [name for name in lacking if id(state[name]) in taken or ".vblora_" in name]
     if needed and given is not None:
         raise ValueError(
             f"The state_dict has one rank's shard of {needed[0]}, which the adapter's file needs "
@@ -82,7 +106,7 @@ def _gather_saved_tensors(model: Any, options: dict[str, Any]) -> dict[str, Any]
     hint = "The file needs a tensor that is sharded or on another stage, so save on every rank."
     groups = trainable.model_groups(model) if needed else []
     if needed and get_pipeline(model) is not None:
-        monitored_barrier("save_pretrained() of a pipelined model")
+        monitored_barrier(_PIPELINE_ACTION)
     with collective_check(groups, "save_pretrained()", hint) as check:
         for name in needed:
             refs[name].check_not_meta()

@@ -5,7 +5,6 @@ import copy
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
@@ -17,7 +16,14 @@ from tests.integrations import test_peft as theirs
 from tests.support import adapted, handwritten, models
 from tests.support.mixtures import mixture, toy, toy_inputs
 from tests.support.oracle import assert_same_state
-from tests.support.pipelines import FLOAT32, assert_step_alike, llama, lm_batch, own_rows
+from tests.support.pipelines import (
+    FLOAT32,
+    assert_same_grads,
+    assert_step_alike,
+    llama,
+    lm_batch,
+    own_rows,
+)
 from tests.support.ranks import on_ranks
 from tests.support.trainers import on_layouts, tiny
 
@@ -217,7 +223,6 @@ CONFIGS = {
     "last": lora(target_modules=["q_proj"], layers_to_transform=[2]),
     "everywhere": lora(target_modules=theirs.EVERYWHERE),
     "dora": lora(target_modules=theirs.EVERYWHERE, use_dora=True),
-    "olora": lora(init_lora_weights="olora"),
     "tied": lora(target_modules=["embed_tokens", "q_proj"], ensure_weight_tying=True),
     "copies": lora(
         target_modules=["q_proj"],
@@ -322,6 +327,7 @@ def test_a_list_of_experts_takes_a_lora_on_each_linear(layout, case, order):
 def test_each_known_tuner_follows(layout, tuner, tmp_path):
     cls = peft.PEFT_TYPE_TO_CONFIG_MAPPING[tuner.upper()]
     options = {"target_modules": ["qkv", "out"], **theirs.TUNER_OPTIONS.get(tuner, {})}
+    options |= {"save_only_topk_weights": True} if tuner == "vblora" else {}
     config = cls(**({"r": 2} if "r" in cls.__dataclass_fields__ else {}) | options)
     base, inputs = handwritten.model("grouped"), {"ids": models.batch(0)}
     model, plain = peft_pair(config, "after", base, example_inputs=inputs, **layout)
@@ -355,6 +361,41 @@ def test_pefts_wrappers_train_in_other_uses(layout, case, order):
 
 
 @on_layouts([], ["pp2"])
+def test_an_initialization_from_the_weights_sees_those_of_all_stages(layout):
+    assert_trains_alike(
+        *peft_pair(lora(init_lora_weights="olora"), "after", llama().float(), **layout)
+    )
+
+
+@on_layouts([], ["pp2", "pp2-dp2"])
+@cases(["ours", "peft"])
+def test_float32_adapters_on_bfloat16_weights_are_clipped_by_torch(layout, case, order):
+    base = llama().bfloat16()
+    if case == "peft":
+        both = peft_pair(lora(task_type="CAUSAL_LM"), order, base, **layout)
+    else:
+        both = pair(ADD["linears"], order, base, **layout)
+    # The same batch on each replica, so that the rounding is that of one process.
+    bm.forward_backward(both[0], lm_batch())
+    both[1](**lm_batch()).loss.backward()
+    norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), 0.01) for each in both]
+    assert_close(*norms)
+    assert_same_grads(*both)
+
+
+@on_layouts([], ["pp2"])
+def test_transformers_saves_and_loads_an_adapter(layout, tmp_path):
+    model, plain = (
+        theirs.add(each, lora(), 0, theirs.by_transformers)
+        for each in (parallelize(llama(), **layout), llama())
+    )
+    model.save_pretrained(tmp_path)
+    assert_same_logits(peft.PeftModel.from_pretrained(llama(), tmp_path), plain)
+    (loaded := parallelize(llama(), **layout)).load_adapter(tmp_path)
+    assert_same_logits(loaded, plain)
+
+
+@on_layouts([], ["pp2"])
 @cases(["prompt", "tokens"])
 def test_any_other_adapter_is_refused_afterwards_and_planned_as_code_before(
     layout, case, order, tmp_path
@@ -370,6 +411,10 @@ def test_any_other_adapter_is_refused_afterwards_and_planned_as_code_before(
     model, plain = peft_pair(config, order, example_inputs=lm_batch(), **layout)
     assert_trains_alike(model, plain, microbatches=1)
     theirs.assert_saves_alike(model, plain, tmp_path)
+    source = theirs.add(llama(), config, seed=1)
+    source.save_pretrained(own := tmp_path / f"source{bm.rank()}")
+    model.load_adapter(own, "default")
+    assert_same_logits(model, source)
 
 
 @on_layouts([], ["pp2"])
