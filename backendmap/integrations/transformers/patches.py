@@ -42,7 +42,7 @@ def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
             continue
         if is_sharded:
             if hasattr(module, "load_adapter"):
-                module_state.wrap_method(module, "load_adapter", _load_adapter)
+                module_state.wrap_method(module, "load_adapter", partial(_load_adapter, dims))
             module_state.patch_attr(module, "resize_token_embeddings", _refuse_resize)
         if dims.size("pp") > 1:
             module_state.patch_attr(module, "tie_weights", partial(_tie_weights, module))
@@ -134,7 +134,15 @@ def _has_unfinished_sequences(dims: ParallelDims, is_done: bool, *_: object, **_
     return bool(busy)
 
 
-def _load_adapter(load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _load_adapter(
+    dims: ParallelDims, load: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if dims.size("pp") > 1:
+        raise NotImplementedError(
+            "transformers' load_adapter() cannot load into a pipeline, whose ranks each hold a "
+            "part of the adapter. Use PeftModel.from_pretrained() or backendmap.adapters.load(), "
+            "or load it before parallelize()."
+        )
     try:
         return load(*args, **kwargs)
     except RuntimeError as error:
