@@ -384,15 +384,18 @@ def test_float32_adapters_on_bfloat16_weights_are_clipped_by_torch(layout, case,
 
 
 @on_layouts([], ["pp2"])
-def test_transformers_saves_and_loads_an_adapter(layout, tmp_path):
+def test_transformers_saves_an_adapter_and_loads_one_only_beforehand(layout, tmp_path):
     model, plain = (
         theirs.add(each, lora(), 0, theirs.by_transformers)
         for each in (parallelize(llama(), **layout), llama())
     )
     model.save_pretrained(tmp_path)
     assert_same_logits(peft.PeftModel.from_pretrained(llama(), tmp_path), plain)
-    (loaded := parallelize(llama(), **layout)).load_adapter(tmp_path)
-    assert_same_logits(loaded, plain)
+    (loaded := llama()).load_adapter(tmp_path)
+    assert_same_logits(parallelize(loaded, **layout), plain)
+    with pytest.raises(NotImplementedError, match=r"into a pipeline.*PeftModel\.from_pretrained"):
+        model.load_adapter(tmp_path, "second")
+    assert_same_state(model, plain)
 
 
 @on_layouts([], ["pp2"])
