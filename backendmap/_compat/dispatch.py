@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -77,6 +77,15 @@ def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
                 torch._C._pop_torch_function_stack()
             for other in (mode, *above):
                 torch._C._push_on_torch_function_stack(other)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Take all function modes off the stack for a while. The body may enter others."""
+    with ExitStack() as stack:
+        for mode in reversed(torch.overrides._get_current_function_mode_stack()):
+            stack.enter_context(without_mode(mode))
+        yield
 
 
 def fake_tensor_mode() -> Any:

@@ -264,6 +264,15 @@ def test_a_function_mode_returns_to_its_place_below_another():
     assert (len(lower.seen), len(upper.seen), dispatch.is_mode_active(upper)) == (1, 1, False)
 
 
+def test_all_function_modes_are_set_aside_for_a_while():
+    x = torch.ones(1)
+    with Functions() as outer:
+        with dispatch.without_modes(), Functions() as inner:
+            x.neg()
+        x.abs()
+    assert (len(outer.seen), len(inner.seen), dispatch.is_mode_active(outer)) == (1, 1, False)
+
+
 def test_redispatch_skips_one_override_and_keeps_the_defaults():
     def call(x):
         result = dispatch.redispatch_function(F.normalize, (type(x),), (x,), {"p": 1})

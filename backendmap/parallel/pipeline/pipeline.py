@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from backendmap._compat.compile import dynamo_disable
+from backendmap._compat.dispatch import without_modes
 from backendmap.distributed import collectives, exec_order, rng
 from backendmap.distributed.consensus import CollectiveCall, collective_check, compare_calls
 from backendmap.distributed.device_mesh import world_control_group
@@ -93,7 +94,8 @@ class Pipeline:
             return self._evaluate(partial(self.call, method, *args, **kwargs), args, kwargs)
         if step.is_in_call:
             return method(*args, **kwargs)
-        self.validate_call(signature.bind_arguments(self.model, args, kwargs))
+        with without_modes():  # What watches the step's loss would take the proxy's for it.
+            self.validate_call(signature.bind_arguments(self.model, args, kwargs))
         return step.call_model(method, args, self._without_cache(args, kwargs))
 
     @dynamo_disable
