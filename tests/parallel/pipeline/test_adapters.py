@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap import adapters
+from backendmap import adapters, checkpoint
 from backendmap.integrations.peft.classes import TUNERS
 from backendmap.parallel import parallelize
 from tests.integrations import test_peft as theirs
@@ -42,7 +42,8 @@ def cases(names, *quick):
 
 
 def batch_for(model, seed=0):
-    return lm_batch(seed, 6 + seed, 4, bm.parallel_dims(model).size("dp"))
+    """Longer than the inputs that a call is validated on."""
+    return lm_batch(seed, 8 + seed, 4, bm.parallel_dims(model).size("dp"))
 
 
 def assert_trains_alike(model, plain, make_batch=batch_for, microbatches=2, **options):
@@ -113,9 +114,8 @@ def test_an_adapter_trains_saves_and_is_removed_as_in_one_process(layout, case, 
 @on_layouts([], ["pp2", "pp2-tp2"])
 @cases(["linears"])
 def test_a_lora_has_the_gradients_of_torchs_parametrization(layout, case, order):
-    model, _ = pair(ADD[case], order, llama(), **layout)
-    model = adapters.remove(model)
-    trained = adapted.follow(adapted.stirred(adapted.add_lora(model, "*_proj")), plain := llama())
+    model, _ = pair(lambda each: adapted.add_lora(each, "*_proj"), order, llama(), **layout)
+    trained = adapted.follow(model, plain := llama())
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     bm.forward_backward(model, lm_batch(), 2)
     plain(**lm_batch()).loss.backward()
@@ -124,8 +124,8 @@ def test_a_lora_has_the_gradients_of_torchs_parametrization(layout, case, order)
         assert_close(bm.read(model, name), param - param.grad, check_device=False, **FLOAT32)
 
 
-@on_layouts(["pp2"], COMPOSED)
-@cases(["linears", "bitfit"], "linears-after")
+@on_layouts([], ["pp2", *COMPOSED])
+@cases(["linears", "bitfit"])
 @pytest.mark.filterwarnings("ignore:.*architecture lacks")
 def test_an_adapter_is_disabled_and_merged_on_all_stages(layout, case, order):
     model, plain = pair(ADD[case], order, llama(), **layout)
@@ -134,6 +134,29 @@ def test_an_adapter_is_disabled_and_merged_on_all_stages(layout, case, order):
     assert_same_logits(model, plain)
     assert_same_logits(adapters.merge(model), plain)
     assert_trains_alike(model, adapters.merge(plain))
+
+
+@on_layouts([], ["pp2"])
+def test_an_adapter_moves_to_another_split_in_files_and_in_checkpoints(layout, tmp_path):
+    model, plain = pair(add_everywhere, "after", llama(4), **layout)
+    adapters.save(model, tmp_path / "adapter")
+    checkpoint.save(tmp_path / "checkpoint", model)
+    other = parallelize(llama(4), **layout, schedule="ZBVZeroBubble")
+    assert_same_state(adapters.load(other, tmp_path / "adapter"), plain, rtol=0, atol=0)
+    checkpoint.load(tmp_path / "checkpoint", other := add_everywhere(parallelize(llama(4), tp=2)))
+    assert_same_state(other, plain, rtol=0, atol=0)
+    assert_same_state(adapters.remove(bm.convert(model, to="hf")), llama(4), rtol=0, atol=0)
+
+
+@on_layouts([], ["pp2"])
+@cases(["ours", "peft"])
+def test_a_copy_of_an_adapted_pipeline_trains_on_its_own(layout, case, order):
+    if case == "peft":
+        model, plain = peft_pair(CONFIGS["lora"], order, **layout)
+    else:
+        model, plain = pair(add_everywhere, order, llama(), **layout)
+    assert_trains_alike(copy.deepcopy(model), plain)
+    assert all(param.grad is None for param in model.parameters())
 
 
 @on_layouts([], ["pp2", "pp2-dp2"])
@@ -244,7 +267,7 @@ def peft_pair(config, order, base=None, **options):
 
 
 @on_layouts(["pp2"], COMPOSED)
-@cases(CONFIGS, "lora-after", "last-before")
+@cases(CONFIGS, "lora-after")
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_pefts_wrappers_train_save_and_merge_as_in_one_process(layout, case, order, tmp_path):
     model, plain = peft_pair(CONFIGS[case], order, **layout)
