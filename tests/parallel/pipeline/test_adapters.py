@@ -5,19 +5,25 @@ import copy
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap import adapters
+from backendmap import adapters, checkpoint
 from backendmap.integrations.peft.classes import TUNERS
 from backendmap.parallel import parallelize
 from tests.integrations import test_peft as theirs
 from tests.support import adapted, handwritten, models
 from tests.support.mixtures import mixture, toy, toy_inputs
 from tests.support.oracle import assert_same_state
-from tests.support.pipelines import FLOAT32, assert_step_alike, llama, lm_batch, own_rows
+from tests.support.pipelines import (
+    FLOAT32,
+    assert_same_grads,
+    assert_step_alike,
+    llama,
+    lm_batch,
+    own_rows,
+)
 from tests.support.ranks import on_ranks
 from tests.support.trainers import on_layouts, tiny
 
@@ -36,7 +42,8 @@ def cases(names, *quick):
 
 
 def batch_for(model, seed=0):
-    return lm_batch(seed, 6 + seed, 4, bm.parallel_dims(model).size("dp"))
+    """Longer than the inputs that a call is validated on."""
+    return lm_batch(seed, 8 + seed, 4, bm.parallel_dims(model).size("dp"))
 
 
 def assert_trains_alike(model, plain, make_batch=batch_for, microbatches=2, **options):
@@ -107,9 +114,8 @@ def test_an_adapter_trains_saves_and_is_removed_as_in_one_process(layout, case, 
 @on_layouts([], ["pp2", "pp2-tp2"])
 @cases(["linears"])
 def test_a_lora_has_the_gradients_of_torchs_parametrization(layout, case, order):
-    model, _ = pair(ADD[case], order, llama(), **layout)
-    model = adapters.remove(model)
-    trained = adapted.follow(adapted.stirred(adapted.add_lora(model, "*_proj")), plain := llama())
+    model, _ = pair(lambda each: adapted.add_lora(each, "*_proj"), order, llama(), **layout)
+    trained = adapted.follow(model, plain := llama())
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     bm.forward_backward(model, lm_batch(), 2)
     plain(**lm_batch()).loss.backward()
@@ -118,8 +124,8 @@ def test_a_lora_has_the_gradients_of_torchs_parametrization(layout, case, order)
         assert_close(bm.read(model, name), param - param.grad, check_device=False, **FLOAT32)
 
 
-@on_layouts(["pp2"], COMPOSED)
-@cases(["linears", "bitfit"], "linears-after")
+@on_layouts([], ["pp2", *COMPOSED])
+@cases(["linears", "bitfit"])
 @pytest.mark.filterwarnings("ignore:.*architecture lacks")
 def test_an_adapter_is_disabled_and_merged_on_all_stages(layout, case, order):
     model, plain = pair(ADD[case], order, llama(), **layout)
@@ -128,6 +134,29 @@ def test_an_adapter_is_disabled_and_merged_on_all_stages(layout, case, order):
     assert_same_logits(model, plain)
     assert_same_logits(adapters.merge(model), plain)
     assert_trains_alike(model, adapters.merge(plain))
+
+
+@on_layouts([], ["pp2"])
+def test_an_adapter_moves_to_another_split_in_files_and_in_checkpoints(layout, tmp_path):
+    model, plain = pair(add_everywhere, "after", llama(4), **layout)
+    adapters.save(model, tmp_path / "adapter")
+    checkpoint.save(tmp_path / "checkpoint", model)
+    other = parallelize(llama(4), **layout, schedule="ZBVZeroBubble")
+    assert_same_state(adapters.load(other, tmp_path / "adapter"), plain, rtol=0, atol=0)
+    checkpoint.load(tmp_path / "checkpoint", other := add_everywhere(parallelize(llama(4), tp=2)))
+    assert_same_state(other, plain, rtol=0, atol=0)
+    assert_same_state(adapters.remove(bm.convert(model, to="hf")), llama(4), rtol=0, atol=0)
+
+
+@on_layouts([], ["pp2"])
+@cases(["ours", "peft"])
+def test_a_copy_of_an_adapted_pipeline_trains_on_its_own(layout, case, order):
+    if case == "peft":
+        model, plain = peft_pair(CONFIGS["lora"], order, **layout)
+    else:
+        model, plain = pair(add_everywhere, order, llama(), **layout)
+    assert_trains_alike(copy.deepcopy(model), plain)
+    assert all(param.grad is None for param in model.parameters())
 
 
 @on_layouts([], ["pp2", "pp2-dp2"])
@@ -217,7 +246,6 @@ CONFIGS = {
     "last": lora(target_modules=["q_proj"], layers_to_transform=[2]),
     "everywhere": lora(target_modules=theirs.EVERYWHERE),
     "dora": lora(target_modules=theirs.EVERYWHERE, use_dora=True),
-    "olora": lora(init_lora_weights="olora"),
     "tied": lora(target_modules=["embed_tokens", "q_proj"], ensure_weight_tying=True),
     "copies": lora(
         target_modules=["q_proj"],
@@ -239,7 +267,7 @@ def peft_pair(config, order, base=None, **options):
 
 
 @on_layouts(["pp2"], COMPOSED)
-@cases(CONFIGS, "lora-after", "last-before")
+@cases(CONFIGS, "lora-after")
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_pefts_wrappers_train_save_and_merge_as_in_one_process(layout, case, order, tmp_path):
     model, plain = peft_pair(CONFIGS[case], order, **layout)
@@ -322,6 +350,7 @@ def test_a_list_of_experts_takes_a_lora_on_each_linear(layout, case, order):
 def test_each_known_tuner_follows(layout, tuner, tmp_path):
     cls = peft.PEFT_TYPE_TO_CONFIG_MAPPING[tuner.upper()]
     options = {"target_modules": ["qkv", "out"], **theirs.TUNER_OPTIONS.get(tuner, {})}
+    options |= {"save_only_topk_weights": True} if tuner == "vblora" else {}
     config = cls(**({"r": 2} if "r" in cls.__dataclass_fields__ else {}) | options)
     base, inputs = handwritten.model("grouped"), {"ids": models.batch(0)}
     model, plain = peft_pair(config, "after", base, example_inputs=inputs, **layout)
@@ -355,6 +384,44 @@ def test_pefts_wrappers_train_in_other_uses(layout, case, order):
 
 
 @on_layouts([], ["pp2"])
+def test_an_initialization_from_the_weights_sees_those_of_all_stages(layout):
+    assert_trains_alike(
+        *peft_pair(lora(init_lora_weights="olora"), "after", llama().float(), **layout)
+    )
+
+
+@on_layouts([], ["pp2", "pp2-dp2"])
+@cases(["ours", "peft"])
+def test_float32_adapters_on_bfloat16_weights_are_clipped_by_torch(layout, case, order):
+    base = llama().bfloat16()
+    if case == "peft":
+        both = peft_pair(lora(task_type="CAUSAL_LM"), order, base, **layout)
+    else:
+        both = pair(ADD["linears"], order, base, **layout)
+    # The same batch on each replica, so that the rounding is that of one process.
+    bm.forward_backward(both[0], lm_batch())
+    both[1](**lm_batch()).loss.backward()
+    norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), 0.01) for each in both]
+    assert_close(*norms)
+    assert_same_grads(*both)
+
+
+@on_layouts([], ["pp2"])
+def test_transformers_saves_an_adapter_and_loads_one_only_beforehand(layout, tmp_path):
+    model, plain = (
+        theirs.add(each, lora(), 0, theirs.by_transformers)
+        for each in (parallelize(llama(), **layout), llama())
+    )
+    model.save_pretrained(tmp_path)
+    assert_same_logits(peft.PeftModel.from_pretrained(llama(), tmp_path), plain)
+    (loaded := llama()).load_adapter(tmp_path)
+    assert_same_logits(parallelize(loaded, **layout), plain)
+    with pytest.raises(NotImplementedError, match=r"into a pipeline.*PeftModel\.from_pretrained"):
+        model.load_adapter(tmp_path, "second")
+    assert_same_state(model, plain)
+
+
+@on_layouts([], ["pp2"])
 @cases(["prompt", "tokens"])
 def test_any_other_adapter_is_refused_afterwards_and_planned_as_code_before(
     layout, case, order, tmp_path
@@ -370,6 +437,10 @@ def test_any_other_adapter_is_refused_afterwards_and_planned_as_code_before(
     model, plain = peft_pair(config, order, example_inputs=lm_batch(), **layout)
     assert_trains_alike(model, plain, microbatches=1)
     theirs.assert_saves_alike(model, plain, tmp_path)
+    source = theirs.add(llama(), config, seed=1)
+    source.save_pretrained(own := tmp_path / f"source{bm.rank()}")
+    model.load_adapter(own, "default")
+    assert_same_logits(model, source)
 
 
 @on_layouts([], ["pp2"])
