@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -56,6 +57,26 @@ def remove_mode(mode: TorchFunctionMode) -> None:
             torch._C._pop_torch_function_stack()
         for other in above:
             torch._C._push_on_torch_function_stack(other)
+
+
+@contextmanager
+def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
+    """Take a mode off the stack for a while, and put it back below those that were entered later.
+
+    Each of those pops the top of the stack as it ends, whichever mode that is.
+    """
+    stack = torch.overrides._get_current_function_mode_stack()
+    depth = stack.index(mode) if mode in stack else None
+    remove_mode(mode)
+    try:
+        yield
+    finally:
+        if depth is not None:
+            above = torch.overrides._get_current_function_mode_stack()[depth:]
+            for _ in above:
+                torch._C._pop_torch_function_stack()
+            for other in (mode, *above):
+                torch._C._push_on_torch_function_stack(other)
 
 
 def fake_tensor_mode() -> Any:

@@ -255,6 +255,15 @@ def test_a_function_mode_is_removed_from_below_another():
     assert (dispatch.is_mode_active(lower), lower.seen, len(upper.seen)) == (False, [], 1)
 
 
+def test_a_function_mode_returns_to_its_place_below_another():
+    x = torch.ones(1)
+    with Functions() as lower:
+        with Functions() as upper, dispatch.without_mode(lower):
+            x.neg()
+        x.abs()
+    assert (len(lower.seen), len(upper.seen), dispatch.is_mode_active(upper)) == (1, 1, False)
+
+
 def test_redispatch_skips_one_override_and_keeps_the_defaults():
     def call(x):
         result = dispatch.redispatch_function(F.normalize, (type(x),), (x,), {"p": 1})

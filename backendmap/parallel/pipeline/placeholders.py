@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from backendmap._compat.autograd import preserving_version
-from backendmap._compat.dispatch import has_storage, no_torch_function, remove_mode
+from backendmap._compat.dispatch import has_storage, no_torch_function, remove_mode, without_mode
 from backendmap.model import containers
 from backendmap.parallel.context.operands import is_inplace
 from backendmap.parallel.pipeline import shards
@@ -50,7 +50,6 @@ class PlaceholderMode(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._origins: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
-        self._is_on = False
 
     def make(
         self, origin: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
@@ -77,19 +76,13 @@ class PlaceholderMode(TorchFunctionMode):
     @contextmanager
     def enabled(self, is_on: bool = True) -> Iterator[None]:
         """Have the mode on, or off, for the body of a ``with`` statement."""
-        was_on = self._is_on
-        self._switch(is_on)
-        try:
-            yield
-        finally:
-            self._switch(was_on)
-
-    def _switch(self, is_on: bool) -> None:
-        if is_on and not self._is_on:
-            self.__enter__()
-        elif self._is_on and not is_on:
-            remove_mode(self)
-        self._is_on = is_on
+        with without_mode(self):
+            if is_on:
+                self.__enter__()
+            try:
+                yield
+            finally:
+                remove_mode(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
