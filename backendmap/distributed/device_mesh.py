@@ -14,7 +14,7 @@ from backendmap._compat.c10d import drop_mesh_groups, new_backend
 from backendmap.distributed import state
 from backendmap.distributed.accelerator import collectives_backend
 from backendmap.distributed.consensus import collective_check
-from backendmap.distributed.process_group import Group, TorchGroup
+from backendmap.distributed.process_group import Group, TorchGroup, is_fake_world
 from backendmap.distributed.store import call_with_timeout, new_gloo_group
 from backendmap.layout.errors import LayoutError, short_repr
 from backendmap.layout.mesh import Mesh
@@ -109,6 +109,8 @@ def world_control_group() -> Group:
 
 
 def _new_process_group(ranks: tuple[int, ...], rank: int, device: torch.device) -> Any:
+    if is_fake_world():
+        return dist.new_group(ranks)
     backend = collectives_backend(device.type)
     if device.type != "cpu" and backend is None:
         raise LayoutError(
@@ -170,7 +172,9 @@ def torch_mesh(mesh: Any) -> DeviceMesh:
         device_mesh = call_with_timeout(
             timeout, DeviceMesh, world.device.type, ids, mesh_dim_names=mesh.names
         )
-        for group in device_mesh.get_all_groups() if world.rank in mesh else ():
+        for group in (
+            device_mesh.get_all_groups() if world.rank in mesh and not is_fake_world() else ()
+        ):
             # A new group would wait for half an hour, whatever the world's timeout is.
             group.set_timeout(timeout)
         _torch_meshes[world, mesh] = device_mesh

@@ -221,6 +221,11 @@ class TorchGroup(Group):
             [sent.element_size() * count for count in each] for each in (recv_counts, send_counts)
         )
         work = self.handle.alltoall_base(as_bytes(received), as_bytes(sent), *counts)
+        if is_fake_world():
+            # The other ranks agree with this one. An older torch leaves the result unwritten.
+            echo = flatten(sent) if recv_counts == send_counts else received.new_zeros(())
+            flatten(received.detach()).copy_(echo.detach())
+            return lambda: None
         return partial(_wait, work, spin=received.is_cpu and _has_own_core())
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
@@ -230,6 +235,11 @@ class TorchGroup(Group):
     def receive(self, tensor: torch.Tensor, peer: int) -> None:
         with explain_lost_contact():
             self.handle.recv([tensor], peer, 0).wait()
+
+
+def is_fake_world() -> bool:
+    """Whether this is a dry run of one rank, on torch's fake process group. No other exists."""
+    return dist.is_initialized() and dist.get_backend() == "fake"
 
 
 @cache

@@ -17,7 +17,7 @@ from backendmap.distributed.consensus import CollectiveCall, compare_calls, hash
 from backendmap.distributed.device_mesh import control_group
 from backendmap.distributed.late_checks import Judge, LateChecks
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.distributed.process_group import Group
+from backendmap.distributed.process_group import Group, is_fake_world
 from backendmap.model import expert_shards, module_state, sharded_param, signature, traversal
 from backendmap.model.ddp_guard import TRAINERS_HINT
 from backendmap.model.integration import get_integrations, is_library_model
@@ -165,7 +165,7 @@ class ReplicaCheck:
         if self._dims.size("dp") == 1:  # Otherwise the experts' copies are in other replicas too.
             _raise_if(expert_shards.compare_copies(self._model))
         self._new_weights = False
-        if checksum and all(row[0] == checksum for row in rows):
+        if checksum and all(row[0] == checksum for row in rows) and not is_fake_world():
             warnings.warn(
                 f"Every rank's shard of the weights is the same. {_INIT_HINT}", stacklevel=1
             )

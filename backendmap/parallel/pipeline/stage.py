@@ -20,8 +20,14 @@ from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.distributed.process_group import as_bytes, explain_lost_contact, to_bytes
+from backendmap.distributed.process_group import (
+    as_bytes,
+    explain_lost_contact,
+    is_fake_world,
+    to_bytes,
+)
 from backendmap.parallel.pipeline import schedules, wire
+from backendmap.parallel.pipeline.placeholders import PipelineError
 from backendmap.parallel.pipeline.split_backward import can_split_backward
 from backendmap.parallel.pipeline.stage_pass import Message
 
@@ -59,6 +65,11 @@ class Schedule:
     def __init__(
         self, model: nn.Module, dims: ParallelDims, name: str, microbatches: int, has_backward: bool
     ) -> None:
+        if is_fake_world():
+            raise PipelineError(
+                "A stage needs the messages of its neighbours, and torch's fake process group "
+                "delivers none. Inspect the model that parallelize() has returned, without a call."
+            )
         self.ranks = schedules.stage_ranks(name, dims.size("pp"))
         self.dims, self.microbatches, self.has_backward = dims, microbatches, has_backward
         own = [stage for stage, rank in enumerate(self.ranks) if rank == dims.rank("pp")]
