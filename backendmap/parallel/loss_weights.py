@@ -79,7 +79,11 @@ def count_rows(batch: Mapping[str, Any]) -> int:
 
 
 class LossWeights:
-    """The weights of one replica's micro-batches, for gradients that are averaged over replicas."""
+    """The weights of one replica's micro-batches, for gradients that are averaged over replicas.
+
+    Args:
+        has_loss: False on a rank that lacks a pipeline's last stage, and so never comes to a loss.
+    """
 
     def __init__(
         self,
@@ -88,11 +92,14 @@ class LossWeights:
         batches: Sequence[Batch],
         loss_fn: Any,
         num_items: Callable[[Batch], Any] | None,
+        *,
+        has_loss: bool,
     ) -> None:
         self._model, self._dims, self._batches, self._num_items = model, dims, batches, num_items
         self._known = _known.setdefault(model, {})
         self._kind = frozenset(batches[0]), getattr(loss_fn, "__code__", type(loss_fn))
         self._weights: torch.Tensor | None = None
+        self._may_observe = has_loss and num_items is None
 
     def run(self, compute_loss: Callable[[Batch], torch.Tensor], index: int) -> torch.Tensor:
         """Collective over the replicas, the first time: return a micro-batch's weighted loss."""
@@ -100,7 +107,7 @@ class LossWeights:
             return compute_loss(self._batches[0])
         batch = _with_some_labels(self._batches[index])
         items = self._known.get(self._kind)
-        if self._weights is not None or self._num_items is not None or items is not None:
+        if self._weights is not None or items is not None or not self._may_observe:
             loss = compute_loss(batch)
         else:
             with _LossObserver() as observer, _eager():

@@ -81,7 +81,8 @@ def forward_backward(
         output = model(**_select(part, names))
         return _find_loss(output if loss_fn is None else loss_fn(output, part))
 
-    weights = LossWeights(model, dims, parts, loss_fn, num_items)
+    has_loss = pipeline is None or pipeline.has_last_stage
+    weights = LossWeights(model, dims, parts, loss_fn, num_items, has_loss=has_loss)
     functions = [partial(weights.run, compute_loss, index) for index in range(len(parts))]
     return average_loss(model, run_microbatches(model, functions, parts))
 
