@@ -11,6 +11,7 @@ import json
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -73,7 +74,7 @@ class Schedule:
         self.ranks = schedules.stage_ranks(name, dims.size("pp"))
         self.dims, self.microbatches, self.has_backward = dims, microbatches, has_backward
         own = [stage for stage, rank in enumerate(self.ranks) if rank == dims.rank("pp")]
-        self._stages = [_Stage(self, stage, model) for stage in own]
+        self.model, self._stages = model, [_Stage(self, stage) for stage in own]
         name = schedules.choose_schedule(
             name, dims.size("pp"), microbatches, has_backward=has_backward
         )
@@ -119,6 +120,7 @@ class _Exchange:
         self.step, self._ranks, self._dims = step, schedule.ranks, schedule.dims
         self._control: Any = schedule.dims._control_group("pp")
         self._count, self._has_backward = schedule.microbatches, schedule.has_backward
+        self._model = schedule.model
         self._sending: list[Any] = []
         self.messages: dict[Key, tuple[Message, list[wire.Spec]] | None] = {}
         self.unsent: dict[Key, list[torch.Tensor]] = {}
@@ -134,6 +136,11 @@ class _Exchange:
             for index in range(self._count)
             if self._ranks[stage] == own != self._ranks[stage - 1]
         }
+
+    @cached_property
+    def parameters(self) -> list[nn.Parameter]:
+        """Those that this rank trains in this step. torch asks in each backward pass."""
+        return [each for each in self._model.parameters() if each.requires_grad and each.numel()]
 
     def is_local(self, key: Key) -> bool:
         return self._ranks[key[0]] == self._ranks[key[0] - 1]
@@ -243,22 +250,22 @@ def _wait_for_bytes(buffer: torch.Tensor, work: Any) -> bytes:
 class _StageModule(nn.Module):
     """What torch's stage calls. It has the model's parameters, for the zero-bubble schedules."""
 
-    def __init__(self, forward: Callable[[torch.Tensor], torch.Tensor], model: nn.Module) -> None:
+    def __init__(self, forward: Callable[..., Any], get_parameters: Callable[[], Any]) -> None:
         super().__init__()
-        vars(self).update(forward=forward, _model=model)
+        vars(self).update(forward=forward, _get_parameters=get_parameters)
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        return (p for p in vars(self)["_model"].parameters() if p.requires_grad and p.numel())
+        return iter(vars(self)["_get_parameters"]())
 
 
 class _Stage(PipelineStage):
     exchange: _Exchange
 
-    def __init__(self, schedule: Schedule, index: int, model: nn.Module) -> None:
+    def __init__(self, schedule: Schedule, index: int) -> None:
         dims = schedule.dims
         token = torch.zeros(1, device=dims.device, requires_grad=schedule.has_backward)
         super().__init__(
-            _StageModule(self._forward, model),
+            _StageModule(self._forward, lambda: self.exchange.parameters),
             index,
             len(schedule.ranks),
             dims.device,
