@@ -192,7 +192,8 @@ class Recorder:
             (path, mutable, keys, _copy_items(mutable, keys))
             for path, (mutable, keys) in _find_mutables(layer, inputs, attributes).items()
         ]
-        self._rng = _get_rng_states(device)
+        with no_torch_function():
+            self._rng = rng.get_rng_states(device)
 
     def finish(self, output: Any) -> tuple[Json, dict[str, torch.Tensor]]:
         """Return the record of the call, and its tensors by path."""
@@ -210,8 +211,7 @@ class Recorder:
             if (removed or added) and all(isinstance(key, _SCALARS) for key in (*removed, *added)):
                 items = [[key, encode(value, f"{path}.{key}")] for key, value in added.items()]
                 changes.append([path, removed, items])
-        states = _get_rng_states(self._device).items()
-        drawn = {name: state for name, state in states if state != self._rng.get(name)}
+        drawn = _find_drawn(self._rng, self._device)
         return record | {"changes": changes, "rng": drawn}, self._encoder.tensors
 
 
@@ -260,10 +260,16 @@ def _update(mutable: Any, values: dict[Any, Any]) -> None:
             mutable[key] = value
 
 
-def _get_rng_states(device: torch.device) -> dict[str, Json]:
+def _find_drawn(before: dict[str, Any], device: torch.device) -> dict[str, Json]:
+    """Return the states of the generators that have drawn numbers since."""
+    drawn = {}
     with no_torch_function():
-        states = rng.get_rng_states(device).items()
-        return {k: to_bytes(v).hex() if torch.is_tensor(v) else v for k, v in states}
+        for name, state in rng.get_rng_states(device).items():
+            if not torch.is_tensor(state):
+                drawn |= {} if state == before.get(name) else {name: state}
+            elif not torch.equal(state, before[name]):
+                drawn[name] = to_bytes(state).hex()
+    return drawn
 
 
 def _set_rng_states(drawn: dict[str, Json], device: torch.device) -> None:
