@@ -31,6 +31,11 @@ _VALUE_READ_NAMES = """
     unique_consecutive
 """
 _VALUE_READS = frozenset(_VALUE_READ_NAMES.split())
+# The containers often ask for these, which a placeholder has too.
+_METADATA = frozenset(("dim", "is_floating_point", "numel", "size"))
+_METADATA_PROPERTIES = [
+    getattr(torch.Tensor, name) for name in ("shape", "device", "dtype", "ndim")
+]
 # These take only the shape, the dtype or the device of their second operand.
 _LIKE_SECOND = frozenset(("expand_as", "reshape_as", "to", "type_as", "view_as"))
 
@@ -86,6 +91,8 @@ class PlaceholderMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in _METADATA or (name == "__get__" and func.__self__ in _METADATA_PROPERTIES):
+            return func(*args, **kwargs)
         operands = list(_iter_tensors(args[:1] if name in _LIKE_SECOND else (args, kwargs)))
         origins = [self.origin(operand) for operand in operands]
         if not any(origins) or takes_only_metadata(name):
