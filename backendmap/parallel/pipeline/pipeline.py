@@ -13,7 +13,12 @@ from torch import nn
 
 from backendmap._compat.compile import dynamo_disable
 from backendmap.distributed import collectives, exec_order, rng
-from backendmap.distributed.consensus import CollectiveCall, collective_check, compare_calls
+from backendmap.distributed.consensus import (
+    CollectiveCall,
+    collective_check,
+    compare_calls,
+    hash_repr,
+)
 from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.late_checks import LateChecks
 from backendmap.distributed.parallel_dims import ParallelDims
@@ -23,6 +28,7 @@ from backendmap.model.integration import get_integration, get_integrations
 from backendmap.optim import precision, user_optimizers
 from backendmap.parallel import digests
 from backendmap.parallel.pipeline import outputs, records, schedules, validate
+from backendmap.parallel.pipeline.expected_specs import hash_shapes
 from backendmap.parallel.pipeline.placeholders import EXAMPLE_HINT, PipelineError
 from backendmap.parallel.pipeline.shards import Sharding
 from backendmap.parallel.pipeline.split import StageSplit
@@ -166,7 +172,7 @@ class Pipeline:
         dims, key = self.dims, (len(functions), torch.is_grad_enabled())
         user_optimizers.finish_step()
         late = LateChecks()
-        seed, error = self._compare_stages(inputs, late)
+        seed, shapes, error = self._compare_stages(inputs, len(functions), late)
         with traversal.cached_traversal(self.model):
             staged = StagedModel.of(
                 self.model, self.split, dims.device, self.sharding, pp_shards.get_absent_shape
@@ -184,7 +190,7 @@ class Pipeline:
         schedule = self._schedules.pop(key)
         try:
             tied.start_step()
-            schedule.run(step)
+            schedule.run(step, shapes)
             step.finish()
         finally:
             self._step = None
@@ -210,23 +216,29 @@ class Pipeline:
             or any(len(c) > 1 or vars(c[0]).get("gradient_checkpointing") for c in chains)
         )
 
-    def _compare_stages(self, inputs: object, late: LateChecks) -> tuple[int, Exception | None]:
-        """Collective: return the replica's seed, and an error if its ranks' inputs differ."""
+    def _compare_stages(
+        self, inputs: object, microbatches: int, late: LateChecks
+    ) -> tuple[int, list[int], Exception | None]:
+        """Collective: compare the inputs of the replica's ranks.
+
+        Returns:
+            Its seed; the `hash_shapes`, if all have the same; and an error if the inputs differ.
+        """
         dims, axes = self.dims, ("pp", "cp", "tp")
         given = [("", inputs)] if self._check_inputs else []
         digest, on_device = digests.split_digest(given, dims.device)
         control = dims._control_group(*axes)
-        sent = torch.tensor(
-            [rng.draw_seed(dims.device), *digest], dtype=torch.float64, device="cpu"
-        )
+        shapes = hash_shapes(inputs, microbatches)
+        row = [rng.draw_seed(dims.device), hash_repr(shapes), *digest]
+        sent = torch.tensor(row, dtype=torch.float64, device="cpu")
         rows = collectives.all_gather_flat(sent, [len(sent)] * control.size, control)
         rows = rows.view(control.size, -1).tolist()
-        error = self._judge_inputs([row[1:] for row in rows])
+        error = self._judge_inputs([row[2:] for row in rows])
         if on_device is not None and error is None:
             counts = [len(on_device)] * dims.size("pp")
             gathered = collectives.all_gather_flat(on_device, counts, dims.group("pp"))
             late.add(gathered.view(len(counts), -1), self._judge_inputs)
-        return int(rows[0][0]), error
+        return int(rows[0][0]), shapes if len({row[1] for row in rows}) == 1 else [], error
 
     def _judge_inputs(self, rows: list[list[float]]) -> ValueError | None:
         if all(digests.digests_match(rows[0], row) for row in rows[1:]):

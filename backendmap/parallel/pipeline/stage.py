@@ -2,7 +2,8 @@
 
 torch's schedule sees one token for each stage. The stage gives it the real sends and receives in
 place of the token's. As with Megatron's variable sequence lengths, their shapes go ahead of them,
-here between the hosts, so that no rank waits for its device.
+here between the hosts, so that no rank waits for its device. Where the receiver has expected other
+shapes, it gets blanks of those, and the tensors follow between the hosts.
 """
 
 from __future__ import annotations
@@ -28,16 +29,14 @@ from backendmap.distributed.process_group import (
     to_bytes,
 )
 from backendmap.parallel.pipeline import schedules, wire
+from backendmap.parallel.pipeline.expected_specs import ExpectedSpecs, Key, have_same_buffers
 from backendmap.parallel.pipeline.placeholders import PipelineError
 from backendmap.parallel.pipeline.split_backward import can_split_backward
 from backendmap.parallel.pipeline.stage_pass import Message
 
 _HEADER_BYTES, _LENGTH_BYTES = 2048, 4
-_FORWARD, _REST, _BACKWARD = range(3)
+_FORWARD, _REST, _UNEXPECTED, _BACKWARD = _KINDS = range(4)
 _FAILED, _MISSING = 1, 1
-
-# A stage and a micro-batch.
-Key = tuple[int, int]
 
 
 class Step(Protocol):
@@ -75,6 +74,7 @@ class Schedule:
         self.dims, self.microbatches, self.has_backward = dims, microbatches, has_backward
         own = [stage for stage, rank in enumerate(self.ranks) if rank == dims.rank("pp")]
         self.model, self._stages = model, [_Stage(self, stage) for stage in own]
+        self.expected = ExpectedSpecs()
         name = schedules.choose_schedule(
             name, dims.size("pp"), microbatches, has_backward=has_backward
         )
@@ -92,8 +92,10 @@ class Schedule:
                 "multiple of it."
             ) from None
 
-    def run(self, step: Step) -> None:
-        """Collective over the pipeline: run all micro-batches of one step."""
+    def run(self, step: Step, shapes: Sequence[int]) -> None:
+        """Collective over the pipeline: run all micro-batches, given their `hash_shapes` if any."""
+        # With one stage on a rank, the schedule itself waits for each message at once.
+        self.expected.start_step(shapes if len(self._stages) > 1 else ())
         exchange = _Exchange(self, step)
         tokens = torch.zeros(self.microbatches, device=self.dims.device)
         try:
@@ -128,13 +130,14 @@ class _Exchange:
         self.received_specs: dict[Key, list[wire.Spec]] = {}
         self.gradients: dict[Key, list[torch.Tensor | None]] = {}
         self._flags: dict[Key, tuple[torch.Tensor, Any]] = {}
-        own = schedule.dims.rank("pp")
+        self._expected, self._own = schedule.expected, schedule.dims.rank("pp")
+        self._early: dict[Key, list[torch.Tensor]] = {}
         # Ahead of time, so that each arrives as soon as it is sent.
         self._headers = {
             (stage, index): self._start_receive((stage, index), _FORWARD, _HEADER_BYTES)
             for stage in range(1, len(self._ranks))
             for index in range(self._count)
-            if self._ranks[stage] == own != self._ranks[stage - 1]
+            if self._ranks[stage] == self._own != self._ranks[stage - 1]
         }
 
     @cached_property
@@ -148,7 +151,8 @@ class _Exchange:
     def _route(self, key: Key, kind: int) -> tuple[int, int]:
         """Return the other rank of a link, and the tag of one kind of message on it."""
         ends = self._ranks[key[0] - 1 : key[0] + 1]
-        return ends[ends[0] == self._dims.rank("pp")], 3 * (key[0] * self._count + key[1]) + kind
+        tag = len(_KINDS) * (key[0] * self._count + key[1]) + kind
+        return ends[ends[0] == self._own], tag
 
     def _start_receive(self, key: Key, kind: int, size: int) -> tuple[torch.Tensor, Any]:
         buffer = torch.zeros(size, dtype=torch.uint8, device="cpu")
@@ -179,7 +183,13 @@ class _Exchange:
         if self.is_local(key):
             self.messages[key] = message and (replace(message, tensors=tensors), specs)
             return
-        self.unsent[key] = tensors
+        self.unsent[key], expected = tensors, self._expected.get(key)
+        if message is not None:
+            self._expected.add(key, specs)
+        if expected is not None and not have_same_buffers(expected, specs):
+            self.unsent[key] = self._new_buffers(expected)
+            for tensor in (tensor for tensor in tensors if tensor.numel()):
+                self._start_send(key, _UNEXPECTED, to_bytes(tensor))
         header = message and [message.records, message.next_layer, message.names, specs]
         data = zlib.compress(json.dumps(header).encode(), 1)
         data = len(data).to_bytes(_LENGTH_BYTES, "big") + data
@@ -188,18 +198,44 @@ class _Exchange:
             self._start_send(key, _REST, rest)
 
     def receive_activations(self, key: Key) -> Sequence[torch.Tensor]:
-        """Wait for a message's header, and return the buffers for its tensors."""
+        """Return the buffers for a message's tensors. Waits for its header if those are unknown."""
+        if (expected := self._expected.get(key)) is not None:
+            self._early[key] = self._new_buffers(expected)
+            return self._early[key]
+        arrived = self.messages[key] = self._read_header(key)
+        if arrived is None:
+            return []
+        arrived[0].tensors = self._new_buffers(arrived[1])
+        return arrived[0].tensors
+
+    def take_message(self, key: Key) -> tuple[Message, list[wire.Spec]] | None:
+        """Return a message whose receives have been awaited; None if the step has failed."""
+        if (buffers := self._early.pop(key, None)) is None:
+            return self.messages.pop(key)
+        if (arrived := self._read_header(key)) is None:
+            return None
+        message, specs = arrived
+        if not have_same_buffers(self._expected.get(key) or (), specs):
+            buffers = self._new_buffers(specs)
+            for buffer in (buffer for buffer in buffers if buffer.numel()):
+                data, work = self._start_receive(key, _UNEXPECTED, buffer.nbytes)
+                work.wait()
+                as_bytes(buffer).copy_(data)
+        return replace(message, tensors=buffers), specs
+
+    def _read_header(self, key: Key) -> tuple[Message, list[wire.Spec]] | None:
         data = _wait_for_bytes(*self._headers.pop(key))
         size = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "big")
         if size > _HEADER_BYTES:
             data += _wait_for_bytes(*self._start_receive(key, _REST, size - _HEADER_BYTES))
         if (header := json.loads(zlib.decompress(data[_LENGTH_BYTES:size]))) is None:
-            self.messages[key] = None
-            return []
+            return None
         specs = [wire.Spec(*spec) for spec in header.pop()]
-        buffers = [spec.new_buffer(self._dims.device) for spec in specs]
-        self.messages[key] = Message(*header, tensors=buffers), specs  # type: ignore[misc]
-        return buffers
+        self._expected.add(key, specs)
+        return Message(*header), specs
+
+    def _new_buffers(self, specs: Sequence[wire.Spec]) -> list[torch.Tensor]:
+        return [spec.new_buffer(self._dims.device) for spec in specs]
 
     def send_gradients(self, key: Key) -> list[torch.Tensor]:
         """Announce which gradients there are, and return a tensor for each that was expected."""
@@ -216,7 +252,7 @@ class _Exchange:
         """Return the buffers for the gradients of what was sent."""
         specs = [spec for spec in self.sent_specs[key] if spec.requires_grad]
         self._flags[key] = self._start_receive(key, _BACKWARD, 1 + len(specs))
-        self.gradients[key] = [spec.new_buffer(self._dims.device) for spec in specs]
+        self.gradients[key] = [*self._new_buffers(specs)]
         return self.gradients[key]
 
     def check_gradients(self, key: Key) -> None:
@@ -287,7 +323,7 @@ class _Stage(PipelineStage):
             (self.stage_index, self._microbatch),
             (self.stage_index + 1, self._microbatch),
         )
-        arrived = (Message(), []) if self.is_first else exchange.messages.pop(own)
+        arrived = (Message(), []) if self.is_first else exchange.take_message(own)
         if arrived is None:
             step.fail(None)
         message, specs = arrived or (Message(), [])
