@@ -80,7 +80,11 @@ def count_rows(batch: Mapping[str, Any]) -> int:
 
 
 class LossWeights:
-    """The weights of one replica's micro-batches, for gradients that are averaged over replicas."""
+    """The weights of one replica's micro-batches, for gradients that are averaged over replicas.
+
+    Args:
+        has_loss: False on a rank that lacks a pipeline's last stage, and so never comes to a loss.
+    """
 
     def __init__(
         self,
@@ -89,6 +93,8 @@ class LossWeights:
         batches: Sequence[Batch],
         loss_fn: Any,
         num_items: Callable[[Batch], Any] | None,
+        *,
+        has_loss: bool,
     ) -> None:
         self._model, self._dims, self._batches, self._num_items = model, dims, batches, num_items
         self._known = _known.setdefault(model, {})
@@ -97,6 +103,7 @@ class LossWeights:
         self._kind = frozenset(batches[0]), getattr(loss_fn, "__code__", type(loss_fn))
         self._weights: torch.Tensor | None = None
         self._items = _Items()
+        self._may_observe = has_loss and num_items is None
 
     def run(self, compute_loss: Callable[[Batch], torch.Tensor], index: int) -> torch.Tensor:
         """Collective over the replicas, the first time: return a micro-batch's weighted loss."""
@@ -104,7 +111,7 @@ class LossWeights:
             return compute_loss(self._batches[0])
         batch = _with_some_labels(self._batches[index])
         options = self._known.get(self._kind, [])
-        if self._num_items is None and (not options or self._differ(options)):
+        if self._may_observe and (not options or self._differ(options)):
             with _LossObserver() as observer, _eager():
                 loss = compute_loss(batch)
             with torch.no_grad():
