@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,12 @@ else:
 def dynamo_skip(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep the compiler out of the function itself, but not out of what it calls."""
     return dynamo_disable(function, recursive=False)
+
+
+def running_eagerly() -> AbstractContextManager[Any]:
+    """Return a context in which compiled functions run uncompiled. It imports no compiler."""
+    is_loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
 
 
 def is_in_subgraph() -> bool:

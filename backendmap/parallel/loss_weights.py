@@ -7,10 +7,8 @@ in its first loss: from the targets of its cross-entropy, or from the number tha
 from __future__ import annotations
 
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from math import isclose
@@ -22,6 +20,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from backendmap._compat.compile import running_eagerly
 from backendmap.distributed import collectives
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.model import signature
@@ -112,7 +111,7 @@ class LossWeights:
         batch = _with_some_labels(self._batches[index])
         options = self._known.get(self._kind, [])
         if self._may_observe and (not options or self._differ(options)):
-            with _LossObserver() as observer, _eager():
+            with _LossObserver() as observer, running_eagerly():
                 loss = compute_loss(batch)
             with torch.no_grad():
                 found = observer.find_items(self._model, batch, loss)
@@ -157,13 +156,6 @@ def _to_tensor(count: Any, dtype: torch.dtype, device: torch.device) -> torch.Te
     if isinstance(count, torch.Tensor):
         return count.detach().reshape(()).to(device, dtype)
     return torch.full((), count, dtype=dtype, device=device)
-
-
-def _eager() -> ExitStack:
-    stack = ExitStack()
-    if "torch._dynamo" in sys.modules:
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-    return stack
 
 
 def _label_keys(batch: Batch) -> list[str]:

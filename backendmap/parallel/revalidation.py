@@ -122,7 +122,7 @@ class Revalidation:
         cure = "Call parallelize() with the attributes and the example_inputs of this call"
         try:
             with self._giving_values_to_proxy(), restoring_shared_state(proxy):
-                small = _crop(inputs, self._resolved.examples[0][0])
+                small = crop_inputs(inputs, self._resolved.examples[0][0])
                 traces = [run_trace(proxy, small, training=training)]
                 infer.check_given_plan(traces, blocks, self._ranks)
         except PlanError as error:
@@ -173,7 +173,7 @@ def _compare(value: Any, other: Any) -> object:
     return value is None, value == other
 
 
-def _crop(inputs: dict[str, Any], example: dict[str, Any]) -> dict[str, Any]:
+def crop_inputs(inputs: dict[str, Any], example: dict[str, Any]) -> dict[str, Any]:
     """Return a call's inputs with its batch and lengths cut to the example's, to trace quickly."""
     pairs = {
         name: list(zip(value.shape, example[name].shape, strict=False))

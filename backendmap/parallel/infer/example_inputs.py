@@ -100,7 +100,7 @@ def _trace_each_mode(
                 other = run(option)
                 if other.linears.keys() > found[0].linears.keys():
                     found = [other, first]
-    for option in (*_add_labels(proxy.template, found[0].inputs), found[0].inputs):
+    for option in (*add_labels(proxy.template, found[0].inputs), found[0].inputs):
         try:
             return [*found, run(option, training=True)]
         except Exception as error:
@@ -111,7 +111,7 @@ def _trace_each_mode(
     return found
 
 
-def _add_labels(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def add_labels(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the inputs with the first as its own label, which suits a language model."""
     absent = (p.name for p in signature.forward_parameters(model) if inputs.get(p.name) is None)
     if inputs and not is_library_model(model):
@@ -122,7 +122,7 @@ def _add_labels(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, 
 def _trace_first_guess(proxy: ProxyModel, run: Callable[..., Trace]) -> tuple[Trace | None, str]:
     """Return a trace, or why the likeliest guess fails: the error may be the model's own."""
     reason = ""
-    for option in _guess_inputs(proxy):
+    for option in guess_inputs(proxy):
         try:
             return run(option), ""
         except Exception as error:
@@ -130,7 +130,7 @@ def _trace_first_guess(proxy: ProxyModel, run: Callable[..., Trace]) -> tuple[Tr
     return None, reason
 
 
-def _guess_inputs(proxy: ProxyModel) -> Iterator[dict[str, Any]]:
+def guess_inputs(proxy: ProxyModel) -> Iterator[dict[str, Any]]:
     """Yield inputs that may suit the model, the likeliest first."""
     model = proxy.template
     if is_library_model(model):

@@ -37,7 +37,7 @@ from backendmap.parallel.pipeline.stage_pass import StagedModel
 from backendmap.parallel.pipeline.step import PipelineStep
 from backendmap.parallel.pipeline.tied_weights import TiedWeights
 from backendmap.parallel.pipeline.trace import PipelineTrace, run_trace
-from backendmap.parallel.revalidation import _crop
+from backendmap.parallel.revalidation import crop_inputs
 
 if TYPE_CHECKING:
     from backendmap.parallel.pipeline.stage import Schedule
@@ -126,7 +126,7 @@ class Pipeline:
         for integration in get_integrations():
             integration.check_pipeline_call(inputs)
         try:
-            small = _crop(inputs, self._example)
+            small = crop_inputs(inputs, self._example)
             trace = run_trace(self._proxy, small, training=self.model.training)
         except Exception as error:
             if self.dims.rank() == 0:

@@ -40,7 +40,7 @@ def trace_examples(proxy: ProxyModel, inputs: object) -> list[PipelineTrace]:
     model = proxy.template
     with fake_weights.deterministic_cpu():
         options = (
-            list(example_inputs._guess_inputs(proxy))
+            list(example_inputs.guess_inputs(proxy))
             if inputs is None
             else [example_inputs.as_keywords(model, inputs)]
         )
@@ -48,7 +48,7 @@ def trace_examples(proxy: ProxyModel, inputs: object) -> list[PipelineTrace]:
     for option in options:
         option = get_integration(model).without_cache(model, option)
         traces = []
-        for labelled in (*example_inputs._add_labels(model, option), option):
+        for labelled in (*example_inputs.add_labels(model, option), option):
             with suppress(Exception):
                 traces = [run_trace(proxy, labelled, training=True)]
                 break
