@@ -255,7 +255,9 @@ def parallelize(
         attached = module_state.ensure_state(module)
         attached.dims, attached.precision = dims, mixed
         attached.find_unused_parameters = find_unused_parameters
-    staged = stages and pipeline.start_pp(traversal.unwrap(model), stages, dims, check_inputs)
+    staged = (
+        pipeline.start_pp(traversal.unwrap(model), stages, dims, check_inputs) if stages else None
+    )
     if resolved is not None:
         apply.apply_tp(model, resolved.bound_plan, resolved.model_info, dims)
         check_inputs = check_inputs and not _takes_sharded_inputs(resolved.bound_plan)

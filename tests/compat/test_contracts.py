@@ -140,6 +140,9 @@ def test_a_write_through_a_view_raises_the_version():
     before = autograd.version(x)
     x[:2].add_(1)
     assert autograd.version(x) == before + 1
+    with autograd.preserving_version(x):
+        x.add_(1)
+    assert (autograd.version(x), x[0]) == (before + 1, 3)
 
 
 def test_gradient_hooks_move_to_another_tensor():
@@ -476,6 +479,15 @@ def test_an_instance_can_replace_how_it_is_called_and_cast():
     modules.uncompile(module)
     vars(module).update({modules.CALL_METHOD: lambda x: x + 1, modules.APPLY_METHOD: callable})
     assert (module(1), module.double()) == (2, True)
+    vars(module)[modules.COMPILED_CALL] = lambda x: x + 2
+    assert module(1) == 3
+
+
+def test_a_compiled_function_can_be_made_to_run_as_it_is():
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    with compiler.running_eagerly():
+        assert compiled(torch.zeros(())) == 0
+    assert compiled(torch.zeros(())) == 1
 
 
 def test_a_modules_own_state_is_read_without_its_children_and_hooks():

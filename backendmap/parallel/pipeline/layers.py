@@ -75,7 +75,7 @@ def intercepted(layers: Mapping[str, nn.Module], interceptor: Interceptor) -> It
     """Send each call of the layers to the interceptor, ahead of their hooks and checkpoints."""
     with ExitStack() as stack:
         for name, layer in layers.items():
-            cls = type(layer)
+            cls: Any = type(layer)
             if cls.__call__ is nn.Module.__call__:
                 key, call = COMPILED_CALL, vars(layer).get(COMPILED_CALL)
                 call = call or getattr(layer, CALL_METHOD)

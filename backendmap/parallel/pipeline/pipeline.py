@@ -242,8 +242,8 @@ class Pipeline:
         shapes = hash_shapes(inputs, microbatches)
         row = [rng.draw_seed(dims.device), hash_repr(shapes), *digest]
         sent = torch.tensor(row, dtype=torch.float64, device="cpu")
-        rows = collectives.all_gather_flat(sent, [len(sent)] * control.size, control)
-        rows = rows.view(control.size, -1).tolist()
+        joined = collectives.all_gather_flat(sent, [len(sent)] * control.size, control)
+        rows = joined.view(control.size, -1).tolist()
         error = self._judge_inputs([row[2:] for row in rows])
         if on_device is not None and error is None:
             counts = [len(on_device)] * dims.size("pp")

@@ -131,7 +131,7 @@ def decode(
     if issubclass(cls, tuple | list):
         return cls._make(items.values()) if hasattr(cls, "_make") else cls(list(items.values()))
     if issubclass(cls, MutableMapping):
-        result = cls(**items) if is_dataclass(cls) else cls()
+        result = cls(**(items if is_dataclass(cls) else {}))
         for key in items.keys() - result.keys():
             result[key] = items[key]
         return result
@@ -144,7 +144,7 @@ def decode(
 def _find_class(name: str) -> Any:
     module, _, qualname = name.partition(":")
     found = _classes.get(name) or getattr(sys.modules.get(module), qualname, None)
-    kinds = tuple | list | MutableMapping | SimpleNamespace
+    kinds = (tuple, list, MutableMapping, SimpleNamespace)
     is_data = isinstance(found, type) and (issubclass(found, kinds) or is_dataclass(found))
     return found if is_data else None
 
@@ -262,7 +262,7 @@ def _update(mutable: Any, values: dict[Any, Any]) -> None:
 
 def _find_drawn(before: dict[str, Any], device: torch.device) -> dict[str, Json]:
     """Return the states of the generators that have drawn numbers since."""
-    drawn = {}
+    drawn: dict[str, Json] = {}
     with no_torch_function():
         for name, state in rng.get_rng_states(device).items():
             if not torch.is_tensor(state):

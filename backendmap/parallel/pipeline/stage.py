@@ -80,7 +80,7 @@ class Schedule:
         )
         try:
             self._schedule = get_schedule_class(name)(
-                self._stages if len(own) > 1 else self._stages[0],  # type: ignore[call-arg]
+                self._stages if len(own) > 1 else self._stages[0],
                 microbatches,
                 loss_fn=_sum_token if has_backward else None,
                 scale_grads=False,
@@ -181,7 +181,9 @@ class _Exchange:
         tensors = [] if message is None else list(map(wire.pack, specs, message.tensors))
         self.sent_specs[key] = specs
         if self.is_local(key):
-            self.messages[key] = message and (replace(message, tensors=tensors), specs)
+            self.messages[key] = (
+                None if message is None else (replace(message, tensors=tensors), specs)
+            )
             return
         self.unsent[key], expected = tensors, self._expected.get(key)
         if message is not None:

@@ -61,7 +61,8 @@ class PipelineStep:
     ) -> tuple[Message | None, torch.Tensor]:
         """Run one stage on one micro-batch. See `stage.Step`."""
         stage_pass = self._pass = StagePass(self._model, stage, received)
-        self._send, self._calls, result = send, 0, None
+        self._send, self._calls = send, 0
+        result: Any = None
         try:
             with (
                 rng.seeded_generators(self._dims.device, self._seed, microbatch),

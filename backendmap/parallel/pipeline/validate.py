@@ -157,7 +157,7 @@ def _forward(stage_pass: StagePass, method: Any, /, *args: Any, **kwargs: Any) -
 
 def _compare(where: str, found: dict[str, Any], expected: dict[str, torch.Tensor]) -> None:
     for path, tensor in expected.items():
-        other = found.get(path)
+        other: Any = found.get(path)
         is_alike = other is not None and (other.shape, other.dtype) == (tensor.shape, tensor.dtype)
         if not (is_alike and torch.allclose(other, tensor, rtol=1e-4, atol=1e-5, equal_nan=True)):
             raise PipelineError(f"In stages, {where} is not the model's. {_STATE_HINT}")

@@ -21,7 +21,7 @@ class Spec(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> Spec:
         order = list(range(tensor.dim()))
         if not tensor.is_contiguous() and 0 not in tensor.stride():
-            order.sort(key=lambda dim: -tensor.stride(dim))
+            order.sort(key=tensor.stride().__getitem__, reverse=True)
         return cls(list(tensor.shape), dtype_name(tensor.dtype), order, tensor.requires_grad)
 
     def new_buffer(self, device: torch.device) -> torch.Tensor:
