@@ -203,7 +203,6 @@ class Pipeline:
             step.finish()
         finally:
             self._step = None
-        self._schedules[key] = schedule
         tied.finish_step()
         for name in sorted(self.split.buffers):
             self._broadcast_buffer(traversal.get_ref(self.model, name).raw)
@@ -213,6 +212,7 @@ class Pipeline:
         except Exception:
             exec_order.forget_passes()
             raise
+        self._schedules[key] = schedule  # After an error, torch's stages would hold its graphs.
         if key[1]:
             stage_grads.finish_stage_grads(self.model, dims)
         return step.results

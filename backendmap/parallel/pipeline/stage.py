@@ -366,7 +366,6 @@ class _Stage(PipelineStage):
         step, nodes = self.exchange.step, self._roots.pop(bwd_chunk_id, None)
         self.exchange.check_gradients((self.stage_index + 1, bwd_chunk_id))
         if step.has_failed:
-            self.fwd_cache.pop(bwd_chunk_id)
             return
         is_split = not full_backward and nodes is not None and can_split_backward(*nodes)
         try:
@@ -394,6 +393,7 @@ class _Stage(PipelineStage):
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         if self.is_first:
             return []
+        super().get_fwd_recv_ops(fwd_chunk_id)  # It may allocate the token, which is never read.
         key = self.stage_index, fwd_chunk_id
         return self.exchange.ops(dist.irecv, key, _FORWARD, self.exchange.receive_activations(key))
 
@@ -406,16 +406,18 @@ class _Stage(PipelineStage):
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         if self.is_last or not self.has_backward:
             return []
+        super().get_bwd_recv_ops(bwd_chunk_id)
         key = self.stage_index + 1, bwd_chunk_id
         return self.exchange.ops(dist.irecv, key, _BACKWARD, self.exchange.receive_gradients(key))
 
     # Two stages on one rank leave their gradients in the exchange.
 
-    def get_local_bwd_output(self, mb_index: int) -> None:
-        return None
+    def get_local_bwd_output(self, mb_index: int) -> tuple[torch.Tensor]:
+        return (torch.zeros(1, device=self.device),)
 
     def set_local_bwd_input(self, *args: Any, **kwargs: Any) -> None:
-        return None
+        if self.has_backward:
+            super().set_local_bwd_input(*args, **kwargs)
 
 
 def _original(error: Exception) -> Exception:
