@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,12 +16,18 @@ from backendmap._compat import bytecode
 from backendmap._compat.nn import forward_hooks
 
 MISSING = object()
+_IMPORT = dis.opmap["IMPORT_NAME"]
 _NOT_FOLLOWED = {"torch", "numpy", "backendmap", *sys.stdlib_module_names}
 
 
 def code_objects(function: FunctionType) -> list[CodeType]:
     """Return a function's code, and that of the functions that it defines."""
     return list(bytecode._with_nested(function.__code__))
+
+
+def has_import(function: FunctionType) -> bool:
+    """Whether a function has an ``import`` statement, whose module is not among its globals."""
+    return any(_IMPORT in code.co_code[::2] for code in code_objects(function))
 
 
 def named_slots(function: FunctionType) -> Iterator[tuple[Any, str]]:
@@ -33,7 +40,7 @@ def named_slots(function: FunctionType) -> Iterator[tuple[Any, str]]:
         for name in filter(vars(holder).__contains__, names):
             yield holder, name
             value = vars(holder)[name]
-            if isinstance(value, type | ModuleType) and holder is module and _is_followed(value):
+            if isinstance(value, type | ModuleType) and holder is module and is_followed(value):
                 holders += [value] * (value not in holders)
 
 
@@ -46,7 +53,8 @@ def read_slot(holder: Any, name: str) -> Any:
     return getattr(holder, "__dict__", {}).get(name, getattr(type(holder), name, MISSING))
 
 
-def _is_followed(value: Any) -> bool:
+def is_followed(value: Any) -> bool:
+    """Whether a function, class or module is outside torch, numpy and the standard library."""
     name = value.__name__ if isinstance(value, ModuleType) else value.__module__
     return str(name).partition(".")[0] not in _NOT_FOLLOWED
 
@@ -58,8 +66,8 @@ def _functions_in(values: Iterable[Any]) -> Iterator[FunctionType]:
         elif isinstance(value, partial):
             yield from _functions_in([value.func])
         elif isinstance(value, FunctionType):
-            yield from [value] * _is_followed(value)
-        elif isinstance(value, type) and hasattr(value, "backward") and _is_followed(value):
+            yield from [value] * is_followed(value)
+        elif isinstance(value, type) and hasattr(value, "backward") and is_followed(value):
             yield from _functions_in(getattr(value, name, None) for name in ("forward", "backward"))
 
 

@@ -18,6 +18,7 @@ from backendmap.model.storage import ParamRef
 
 _ATOMS = {bool, int, float, str, type(None)}
 _CONTAINERS = {dict, OrderedDict, set}
+_PLAIN = _ATOMS | {OrderedDict, set}
 
 
 def clone_model(
@@ -52,12 +53,27 @@ def reclone(model: nn.Module, for_tensor: Callable[[torch.Tensor], torch.Tensor]
     """Return a clone of a result of ``clone_model``, several times as quickly as that makes one."""
     memo: dict[int, Any] = {}
     modules = list(model.modules())
+    known = set(map(id, modules))
     for module in modules:
         for table in (module._parameters, module._buffers, vars(module)):
             for value in table.values():
+                if type(value) in _PLAIN:
+                    continue
                 if isinstance(value, torch.Tensor) and id(value) not in memo:
                     memo[id(value)] = for_tensor(value)
+                elif type(value) is dict and value and value is not module._modules:
+                    # Such as transformers' wrappers of kernels, for which deepcopy is slow.
+                    bare = {id(each): each for each in value.values() if _is_bare(each)}
+                    modules += (each for key, each in bare.items() if key not in known)
+                    known.update(bare)
     return _clone_modules([[module] for module in modules], memo)[0]
+
+
+def _is_bare(value: object) -> bool:
+    """Whether a value is a module with no parameter, buffer or child."""
+    return isinstance(value, nn.Module) and not (
+        value._parameters or value._buffers or value._modules
+    )
 
 
 def _clone_modules(chains: list[list[nn.Module]], memo: dict[int, Any]) -> list[nn.Module]:
@@ -65,7 +81,13 @@ def _clone_modules(chains: list[list[nn.Module]], memo: dict[int, Any]) -> list[
     for chain, cloned in zip(chains, clones, strict=True):
         memo.update(dict.fromkeys(map(id, chain), cloned))
     for chain, cloned in zip(chains, clones, strict=True):
-        vars(cloned).update({name: _copy_value(v, memo) for name, v in vars(chain[-1]).items()})
+        state = vars(cloned)
+        state.update(vars(chain[-1]))
+        for name, value in state.items():
+            # Most are empty tables of hooks, for which a call would take most of the time.
+            if (kind := type(value)) not in _ATOMS:
+                is_empty = kind in _CONTAINERS and not value
+                state[name] = kind() if is_empty else _copy_value(value, memo)
         uncompile(cloned)
     return clones
 
