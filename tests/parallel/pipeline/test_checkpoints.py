@@ -63,14 +63,15 @@ def test_a_run_moves_from_one_process_over_pipelines_and_back(layout, cls, optio
 
 @on_layouts(["pp2-dp2"], ["pp2", "pp2-tp2"])
 def test_a_resumed_run_has_the_same_samples_and_random_numbers(layout, tmp_path):
-    loaders = pytest.importorskip("torchdata.stateful_dataloader")
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
     rows = lm_batch(rows=24)["input_ids"].cpu()
 
     def start(layout):
         model = sharded(llama(attention_dropout=0.3), layout)
         sampler = bm.DistributedSampler(rows, model)
         size = 4 // sampler.num_replicas
-        loader = loaders.StatefulDataLoader(rows, size, sampler=sampler)
+        loader = StatefulDataLoader(rows, size, sampler=sampler)
         return model, torch.optim.AdamW(model.parameters()), loader
 
     def step(model, optimizer, batches):
