@@ -68,6 +68,7 @@ PARTS = (
     Part("lightning", ("tests/integrations/lightning",), "lightning"),
     Part("trl", ("tests/integrations/trl",), "trl"),
     Part("bench-experts", benchmark="experts.py"),
+    Part("bench-pipeline", benchmark="pipeline.py"),
 )
 
 
