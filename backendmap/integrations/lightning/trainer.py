@@ -65,6 +65,13 @@ class TrainerStrategy(ReplicaStrategy, ParallelStrategy):
         module = self.lightning_module
         self.accelerator.setup(trainer)
         self._parallel.adopt(module)
+        has_stages = self.parallel_dims.size("pp") > 1
+        if has_stages and trainer.state.fn == "fit" and module.automatic_optimization:
+            raise NotImplementedError(
+                "Automatic optimization cannot be used with pp: only the last stage would finish "
+                "training_step. Set self.automatic_optimization = False, and in training_step "
+                "call backendmap.forward_backward(model, batch, microbatches=...), then step."
+            )
         # A plan is inferred on a deep copy, which would take in the Trainer and its data.
         module.trainer = None
         try:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from backendmap._compat.compile import dynamo_disable
+from backendmap._compat.dispatch import without_modes
 from backendmap.distributed import collectives, exec_order, rng
 from backendmap.distributed.consensus import (
     CollectiveCall,
@@ -23,9 +24,9 @@ from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.late_checks import LateChecks
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import as_bytes
-from backendmap.model import module_state, pp_shards, signature, traversal
+from backendmap.model import module_state, pp_shards, sharded_param, signature, traversal
 from backendmap.model.integration import get_integration, get_integrations
-from backendmap.optim import precision, user_optimizers
+from backendmap.optim import precision, stage_grads, user_optimizers
 from backendmap.parallel import digests
 from backendmap.parallel.pipeline import outputs, records, schedules, validate
 from backendmap.parallel.pipeline.expected_specs import hash_shapes
@@ -36,7 +37,7 @@ from backendmap.parallel.pipeline.stage_pass import StagedModel
 from backendmap.parallel.pipeline.step import PipelineStep
 from backendmap.parallel.pipeline.tied_weights import TiedWeights
 from backendmap.parallel.pipeline.trace import PipelineTrace, run_trace
-from backendmap.parallel.revalidation import _crop
+from backendmap.parallel.revalidation import crop_inputs
 
 if TYPE_CHECKING:
     from backendmap.parallel.pipeline.stage import Schedule
@@ -99,7 +100,8 @@ class Pipeline:
             return self._evaluate(partial(self.call, method, *args, **kwargs), args, kwargs)
         if step.is_in_call:
             return method(*args, **kwargs)
-        self.validate_call(signature.bind_arguments(self.model, args, kwargs))
+        with without_modes():  # What watches the step's loss would take the proxy's for it.
+            self.validate_call(signature.bind_arguments(self.model, args, kwargs))
         return step.call_model(method, args, self._without_cache(args, kwargs))
 
     @dynamo_disable
@@ -124,7 +126,7 @@ class Pipeline:
         for integration in get_integrations():
             integration.check_pipeline_call(inputs)
         try:
-            small = _crop(inputs, self._example)
+            small = crop_inputs(inputs, self._example)
             trace = run_trace(self._proxy, small, training=self.model.training)
         except Exception as error:
             if self.dims.rank() == 0:
@@ -142,6 +144,11 @@ class Pipeline:
     def _evaluate(self, function: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
             raise PipelineError(TRAINING_HINT)
+        if pp_shards.is_in_step():
+            raise PipelineError(
+                "A pipelined model cannot be called inside another's step, where the stages are at "
+                "different micro-batches. Call it beforehand, or keep it whole on each rank."
+            )
         inputs = signature.bind_arguments(self.model, args, kwargs)
         with collective_check([world_control_group()], _ACTION, _HINT):
             self.validate_call(inputs)
@@ -177,7 +184,8 @@ class Pipeline:
             staged = StagedModel.of(
                 self.model, self.split, dims.device, self.sharding, pp_shards.get_absent_shape
             )
-            tied = TiedWeights(traversal.parameter_refs(self.model) if key[1] else (), dims)
+            refs = traversal.parameter_refs(self.model)
+            tied = TiedWeights(refs if key[1] else (), dims)
             is_scaled = precision.find_scaler(self.model) is not None
             may_split = "1F1B" not in self.schedule and self._may_split_backward(is_scaled)
         self._steps += key[1]
@@ -190,11 +198,11 @@ class Pipeline:
         schedule = self._schedules.pop(key)
         try:
             tied.start_step()
-            schedule.run(step, shapes)
+            with sharded_param.stage_calls(refs):
+                schedule.run(step, shapes)
             step.finish()
         finally:
             self._step = None
-        self._schedules[key] = schedule
         tied.finish_step()
         for name in sorted(self.split.buffers):
             self._broadcast_buffer(traversal.get_ref(self.model, name).raw)
@@ -204,6 +212,9 @@ class Pipeline:
         except Exception:
             exec_order.forget_passes()
             raise
+        self._schedules[key] = schedule  # After an error, torch's stages would hold its graphs.
+        if key[1]:
+            stage_grads.finish_stage_grads(self.model, dims)
         return step.results
 
     def _may_split_backward(self, is_scaled: bool) -> bool:
@@ -231,8 +242,8 @@ class Pipeline:
         shapes = hash_shapes(inputs, microbatches)
         row = [rng.draw_seed(dims.device), hash_repr(shapes), *digest]
         sent = torch.tensor(row, dtype=torch.float64, device="cpu")
-        rows = collectives.all_gather_flat(sent, [len(sent)] * control.size, control)
-        rows = rows.view(control.size, -1).tolist()
+        joined = collectives.all_gather_flat(sent, [len(sent)] * control.size, control)
+        rows = joined.view(control.size, -1).tolist()
         error = self._judge_inputs([row[2:] for row in rows])
         if on_device is not None and error is None:
             counts = [len(on_device)] * dims.size("pp")

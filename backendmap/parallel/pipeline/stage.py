@@ -80,7 +80,7 @@ class Schedule:
         )
         try:
             self._schedule = get_schedule_class(name)(
-                self._stages if len(own) > 1 else self._stages[0],  # type: ignore[call-arg]
+                self._stages if len(own) > 1 else self._stages[0],
                 microbatches,
                 loss_fn=_sum_token if has_backward else None,
                 scale_grads=False,
@@ -181,7 +181,9 @@ class _Exchange:
         tensors = [] if message is None else list(map(wire.pack, specs, message.tensors))
         self.sent_specs[key] = specs
         if self.is_local(key):
-            self.messages[key] = message and (replace(message, tensors=tensors), specs)
+            self.messages[key] = (
+                None if message is None else (replace(message, tensors=tensors), specs)
+            )
             return
         self.unsent[key], expected = tensors, self._expected.get(key)
         if message is not None:
@@ -334,7 +336,7 @@ class _Stage(PipelineStage):
         try:
             if not step.has_failed:
                 tensors = list(map(wire.unpack, specs, message.tensors))
-                if any(spec.requires_grad for spec in specs):
+                if self.has_backward and any(spec.requires_grad for spec in specs):
                     tensors = _Receive.apply(token, exchange, own, tensors)
                     entry = next(each.grad_fn for each in tensors if each.requires_grad)
                 message = replace(message, tensors=tensors)
@@ -364,7 +366,6 @@ class _Stage(PipelineStage):
         step, nodes = self.exchange.step, self._roots.pop(bwd_chunk_id, None)
         self.exchange.check_gradients((self.stage_index + 1, bwd_chunk_id))
         if step.has_failed:
-            self.fwd_cache.pop(bwd_chunk_id)
             return
         is_split = not full_backward and nodes is not None and can_split_backward(*nodes)
         try:
@@ -392,6 +393,7 @@ class _Stage(PipelineStage):
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         if self.is_first:
             return []
+        super().get_fwd_recv_ops(fwd_chunk_id)  # It may allocate the token, which is never read.
         key = self.stage_index, fwd_chunk_id
         return self.exchange.ops(dist.irecv, key, _FORWARD, self.exchange.receive_activations(key))
 
@@ -404,16 +406,18 @@ class _Stage(PipelineStage):
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         if self.is_last or not self.has_backward:
             return []
+        super().get_bwd_recv_ops(bwd_chunk_id)
         key = self.stage_index + 1, bwd_chunk_id
         return self.exchange.ops(dist.irecv, key, _BACKWARD, self.exchange.receive_gradients(key))
 
     # Two stages on one rank leave their gradients in the exchange.
 
-    def get_local_bwd_output(self, mb_index: int) -> None:
-        return None
+    def get_local_bwd_output(self, mb_index: int) -> tuple[torch.Tensor]:
+        return (torch.zeros(1, device=self.device),)
 
     def set_local_bwd_input(self, *args: Any, **kwargs: Any) -> None:
-        return None
+        if self.has_backward:
+            super().set_local_bwd_input(*args, **kwargs)
 
 
 def _original(error: Exception) -> Exception:
