@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from math import isclose
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -273,6 +274,12 @@ def _match_target(batch: Batch, loss: dict[str, Any]) -> _Items | None:
         for start, option in ((1, padded), (1, values[..., 1:]), (0, values)):
             if (start == 0 or values.dim() > 1) and torch.equal(option.flatten(), target):
                 return _Items(key, start, ignored, loss.get("weight"))
+    # In another order, or several times each, as for several heads.
+    for key, start in product(labels, (0, 1)):
+        values = batch[key][..., start:].flatten().to(target.device)
+        times = len(target) // max(len(values), 1)
+        if times and torch.equal(values.repeat(times).sort().values, target.sort().values):
+            return _Items(key, start, ignored, loss.get("weight"))
     return None
 
 

@@ -56,6 +56,7 @@ LOSSES = {
     "unshifted": lambda y, b: cross_entropy(y, b["labels"]),
     "shifted": lambda y, b: cross_entropy(y[:, :-1], b["labels"][:, 1:]),
     "another ignore_index": lambda y, b: cross_entropy(y, b["input_ids"], ignore_index=9),
+    "the sequence first": lambda y, b: cross_entropy(y.transpose(0, 1), b["labels"].T),
     "class weights": weighted,
     "nll": lambda y, b: functional.nll_loss(y.log_softmax(-1).mT, b["labels"]),
     "a sum": lambda y, b: cross_entropy(y, b["labels"], reduction="sum"),

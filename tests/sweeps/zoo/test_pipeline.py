@@ -1,4 +1,4 @@
-"""Every model of the two lists at pp=2: it is exact, or it is refused."""
+"""Every model of the two lists at pp=2, in two micro-batches."""
 
 import copy
 import warnings
@@ -13,7 +13,6 @@ from tests.support.pipelines import assert_same_grads
 from tests.support.ranks import on_ranks
 
 MODELS = zoo.ZOO | zoo.OTHERS
-REFUSED = {}
 
 
 def labelled(entry):
@@ -33,10 +32,6 @@ def labelled(entry):
 def test_loss_and_gradients_are_those_of_one_process(name):
     warnings.simplefilter("ignore")
     plain, batch = zoo.build(MODELS[name]), labelled(MODELS[name])
-    if name in REFUSED:
-        with pytest.raises((ValueError, NotImplementedError), match=REFUSED[name]):
-            parallelize(plain, pp=2)
-        return
     model = parallelize(copy.deepcopy(plain), pp=2)
     held = sum(param.numel() for param in model.parameters())
     assert 0 < held < sum(param.numel() for param in plain.parameters())
