@@ -102,7 +102,7 @@ def both_steps(schedule: str, layers: int, width: int, tokens: int) -> list[Call
     for step in steps:
         step()
     found, expected = (
-        {name: param.grad for name, param in model.named_parameters() if param.grad is not None}
+        {name: p.grad for name, p in model.named_parameters() if p.numel() and p.grad is not None}
         for model in (ours, theirs)
     )
     assert expected
