@@ -674,6 +674,21 @@ def test_a_sliced_mesh_knows_its_root_and_siblings():
 
 
 @on_cpu_ranks("hf", 3)
+def test_a_schedule_with_two_neighbouring_stages_on_one_rank_starts():
+    from torch.distributed.pipelining import PipelineStage, ScheduleZBVZeroBubble
+
+    x, cpu = torch.ones(1), torch.device("cpu")
+    own = (bm.rank(), 5 - bm.rank())
+    stages = [PipelineStage(nn.Tanh(), i, 6, cpu, input_args=x, output_args=x) for i in own]
+    for stage in stages:
+        c10d.greet_only_other_ranks(stage)
+        stage.get_local_bwd_output = stage.set_local_bwd_input = lambda *_: None
+    output = ScheduleZBVZeroBubble(stages, 1).step(*[x] * (bm.rank() == 0))
+    if bm.rank() == 0:
+        assert_close(output, nn.Sequential(*[nn.Tanh()] * 6)(x))
+
+
+@on_cpu_ranks("hf", 3)
 def test_ddp_tells_what_it_reduces_and_when_it_runs():
     from torch.distributed._composable import replicate
 

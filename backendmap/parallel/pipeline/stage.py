@@ -21,6 +21,7 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 
+from backendmap._compat.c10d import greet_only_other_ranks
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import (
     as_bytes,
@@ -311,6 +312,7 @@ class _Stage(PipelineStage):
             output_args=token,
             group=dims.process_group("pp"),
         )
+        greet_only_other_ranks(self)
         self._microbatch = 0
         self._roots: dict[int, tuple[Any, Any]] = {}
         self._is_split: set[int] = set()
