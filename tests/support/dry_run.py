@@ -95,7 +95,10 @@ class _Recorder(TorchDispatchMode):
         ranks = self.groups.setdefault(group.group_name, dist.get_process_group_ranks(group))
         event = Event(kind, group.group_name, tuple((tuple(t.shape), t.dtype) for t in tensors))
         if kind in ("send", "recv"):
-            event = event._replace(peer=ranks[given["dst" if kind == "send" else "src"]])
+            # Only the size must match: torch 2.11 receives its own scalar as a vector.
+            flat = tuple(((t.numel(),), t.dtype) for t in tensors)
+            peer = ranks[given["dst" if kind == "send" else "src"]]
+            event = event._replace(tensors=flat, peer=peer)
             if group.group_name == self.between_hosts:
                 event = event._replace(tag=given["tag"])
                 self._deliver(event, tensors[0])
