@@ -13,6 +13,7 @@ from torch import nn
 from backendmap import world_size
 from backendmap._compat import fsdp as fsdp_state
 from backendmap._compat.fsdp import is_managed
+from backendmap.backends.hf.fsdp_arguments import write_back_arguments
 from backendmap.model import expert_shards
 from backendmap.plugin import (
     GradReducer,
@@ -28,7 +29,7 @@ from backendmap.plugin import (
 # came after ``fully_shard``. Weak on both sides, because a parameter group refers to its layers.
 _groups: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[weakref.ref[Any], int] | None]]
 _groups = weakref.WeakKeyDictionary()
-_OWNER = "hf"
+_OWNER, _ARGUMENTS = "hf", "hf arguments"
 
 
 def shard_experts(model: nn.Module, mesh: Any, divisor: int) -> None:
@@ -91,6 +92,7 @@ def apply_fsdp(model: nn.Module, mesh: Any) -> None:
         model,
     ]:
         fully_shard(layer, mesh=mesh, ignored_params=ignored | added)
+        track(layer, *write_back_arguments(layer), owner=_ARGUMENTS)
     if added:
         after_params_change(model)
 
@@ -148,3 +150,4 @@ def remove_fsdp(module: nn.Module) -> None:
         fsdp_state.remove_state(module)
         _groups.pop(module, None)
         undo(module, _OWNER)
+        undo(module, _ARGUMENTS)

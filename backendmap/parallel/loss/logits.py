@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from backendmap._compat.autograd import in_custom_function
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import make_wrapper_subclass, no_torch_function_subclass
+from backendmap._compat.frames import outer_frames
 from backendmap._compat.pytree import tree_map_only
 from backendmap.distributed.consensus import CollectiveCall, compare_calls
 from backendmap.distributed.device_mesh import control_group
@@ -300,12 +302,9 @@ def _gradients_wanted(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _is_called_by_fsdp() -> bool:
-    frame: Any = sys._getframe(2)
-    while (module := frame.f_globals.get("__name__", "")).startswith("torch."):
-        if module.startswith("torch.distributed."):
-            return True
-        frame = frame.f_back
-    return False
+    modules = (frame.f_globals.get("__name__", "") for frame in outer_frames(sys._getframe(2)))
+    in_torch = takewhile(lambda module: module.startswith("torch."), modules)
+    return any(module.startswith("torch.distributed.") for module in in_torch)
 
 
 def _refuse(use: str) -> NoReturn:

@@ -137,7 +137,8 @@ def split_stages(
     obstacles = {start: _find_obstacle(trace, start) for start in range(1, len(calls))}
     for names in together:
         inside = [i for i, call in enumerate(calls) if _overlaps(call.id.layer, names)]
-        for start in range(inside[0] + 1, inside[-1] + 1) if inside else ():
+        is_spread = len({calls[index].id.layer for index in inside}) > 1
+        for start in range(inside[0] + 1, inside[-1] + 1) if is_spread else ():
             obstacles[start] = f"{calls[start].id.layer} is inside a block that tp or ep shards."
     allowed = [start for start, cause in obstacles.items() if not cause]
     causes = list(filter(None, obstacles.values()))

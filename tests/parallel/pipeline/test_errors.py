@@ -120,7 +120,7 @@ def fail_on_one_rank(layout, how):
 @pytest.mark.parametrize(
     ("layout", "how", "message"),
     [
-        ({"pp": 2}, "dies", "lost contact|exited"),
+        ({"pp": 2}, "dies", "lost contact|died"),
         ({"pp": 2}, "freezes", "lost contact"),
         ({"pp": 2, "tp": 2}, "raises", "on one rank alone"),
     ],
