@@ -84,6 +84,10 @@ class Integration:
     def init_weights(self, model: Any, module: nn.Module) -> None:
         """Initialise the parameters and buffers of one module as the model would."""
 
+    def enable_checkpointing(self, clone: Any) -> bool:
+        """Turn on the model's own activation checkpointing, and return whether it has any."""
+        return False
+
     def adapter_config(self, model: Any) -> dict[str, Any]:
         """Return the fields of PEFT's adapter_config.json that say which model this is."""
         return {}
@@ -99,6 +103,9 @@ class Integration:
 
     def use_eager_kernels(self, clone: nn.Module) -> None:
         """Make a clone of a model use kernels that run anywhere, and run each layer once."""
+
+    def use_sdpa(self, clone: nn.Module) -> None:
+        """Make a clone of a model call torch's attention in place of other fused kernels."""
 
     def run_sorted_experts(self, module: nn.Module, rows: Any, counts: Sequence[int]) -> Any:
         """Return what its fused experts give for rows sorted by expert; None for other modules."""

@@ -28,7 +28,7 @@ def make_master_weights(model: nn.Module) -> bool:
         if not any(ref.raw.requires_grad for ref in halves):
             return False
         # A norm would refuse float32 inputs if its frozen weight or its statistics stayed behind.
-        widen([ref for ref in halves if ref.raw.requires_grad or not _is_matrix(ref)])
+        widen([ref for ref in halves if ref.raw.requires_grad or not is_matrix(ref)])
         return True
 
 
@@ -48,10 +48,11 @@ def gather_dtype(ref: ParamRef) -> torch.dtype:
     state, stored = module_state.get_state(ref.layer), ref.raw
     if state is None or state.precision is None or not stored.is_floating_point():
         return stored.dtype
-    return state.precision.dtype if stored.element_size() > 1 and _is_matrix(ref) else stored.dtype
+    return state.precision.dtype if stored.element_size() > 1 and is_matrix(ref) else stored.dtype
 
 
-def _is_matrix(ref: ParamRef) -> bool:
+def is_matrix(ref: ParamRef) -> bool:
+    """Whether a tensor is the weight of a product or a lookup, and not an adapter."""
     if not ref.is_parameter or ref.is_adapter:
         return False
     piece = ref.piece()

@@ -34,9 +34,9 @@ from backendmap.distributed.process_group import Group, as_bytes
 from backendmap.model import module_state
 from backendmap.model.storage import to_local
 
-_BUCKET_BYTES = 32 << 20
+BUCKET_BYTES = 32 << 20
 # Gradients that fill fewer buckets are split in this many, so that most of them start early too.
-_FEWEST_BUCKETS = 4
+FEWEST_BUCKETS = 4
 _AVERAGED_AT = "_backendmap_averaged_at"
 _ACTION = "the averaging of gradients"
 _HINT = "Train the same parameters on all ranks, and make the same backward passes and steps."
@@ -193,7 +193,7 @@ class GradBuckets:
     def _plan(self, arrivals: list[tuple[int, torch.Tensor]]) -> None:
         """Give each turn the gradients that have come before it, once they fill a bucket."""
         total = sum(parameter.nbytes for _, parameter in arrivals)
-        enough = min(_BUCKET_BYTES, total // _FEWEST_BUCKETS)
+        enough = min(BUCKET_BYTES, total // FEWEST_BUCKETS)
         waiting: list[torch.Tensor] = []
         self._planned, size = {}, 0
         for turn, pairs in groupby(
@@ -296,7 +296,7 @@ def _iter_buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     size = 0
     for tensor in tensors:
         if bucket and (
-            size + tensor.nbytes > _BUCKET_BYTES
+            size + tensor.nbytes > BUCKET_BYTES
             or (tensor.dtype, tensor.device) != (bucket[0].dtype, bucket[0].device)
         ):
             yield bucket

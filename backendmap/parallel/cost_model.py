@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 from torch import nn
 
+from backendmap.distributed.partition import DimPartition
 from backendmap.model import traversal
+from backendmap.model.traversal import join_name
 from backendmap.parallel.resolve import ResolvedPlan
 from backendmap.parallel.tensor import apply
 
@@ -30,14 +34,22 @@ class Costs:
     backward_bytes_per_token: int
 
 
+class Traffic(NamedTuple):
+    """The elements that a module's collectives carry for one token. An all-reduce counts twice.
+
+    Attributes:
+        weight: a parameter that has their dtype, unless autocast is on.
+    """
+
+    module: str
+    weight: str
+    forward: int
+    backward: int
+
+
 def estimate_costs(model: nn.Module, resolved: ResolvedPlan, ranks: int) -> Costs:
     """Return the memory and traffic of a plan on ``ranks`` tensor-parallel ranks."""
-    model_info = resolved.model_info
-    partitions = {
-        tied: partition
-        for name, _, partition in apply.tensor_partitions(resolved.bound_plan, model_info, ranks)
-        for tied in model_info.ties[name]
-    }
+    partitions = {name: found for name, (_, found) in get_partitions(resolved, ranks).items()}
     lengths = {
         id(partition): [partition.length(p) for p in range(ranks)]
         for partition in partitions.values()
@@ -56,48 +68,49 @@ def estimate_costs(model: nn.Module, resolved: ResolvedPlan, ranks: int) -> Cost
             rank_bytes = [
                 total + added for total, added in zip(rank_bytes, shard_bytes, strict=True)
             ]
-    forward, backward = _traffic(model, resolved)
-    ring = (ranks - 1) / ranks
+    forward = backward = 0
+    for traffic in iter_traffic(resolved):
+        calls = resolved.calls.get(traffic.module, int(not resolved.calls))
+        size = traversal.get_ref(model, traffic.weight).raw.element_size() * calls
+        forward, backward = forward + traffic.forward * size, backward + traffic.backward * size
+    ring = ring_share(ranks)
     share = sharded / max(elements, 1)
     return Costs(
         elements, share, total_bytes, max(rank_bytes), round(ring * forward), round(ring * backward)
     )
 
 
-def _traffic(model: nn.Module, resolved: ResolvedPlan) -> tuple[int, int]:
-    """Return one token's bytes on the ring, forward and backward. An all-reduce counts twice."""
-    layers = resolved.model_info.layers
-    forward = backward = 0
+def get_partitions(resolved: ResolvedPlan, ranks: int) -> dict[str, tuple[int, DimPartition]]:
+    """Return the sharded dimension and the partition of each sharded tensor, under each name."""
+    found = apply.tensor_partitions(resolved.bound_plan, resolved.model_info, ranks)
+    ties = resolved.model_info.ties
+    return {tied: (dim, partition) for name, dim, partition in found for tied in ties[name]}
 
-    def bytes_per_element(name: str) -> int:
-        weight = traversal.get_ref(model, traversal.join_name(name, "weight")).raw
-        return weight.element_size() * resolved.calls.get(name, int(not resolved.calls))
 
-    for name, style in resolved.bound_plan.standalone.items():
-        sent_forward, sent_backward = style.traffic(layers[name].shape)
-        forward, backward = (
-            forward + sent_forward * bytes_per_element(name),
-            backward + sent_backward * bytes_per_element(name),
-        )
-    for name in resolved.bound_plan.attention:
-        weight = traversal.get_ref(model, traversal.join_name(name, "out_proj.weight"))
-        calls = resolved.calls.get(name, int(not resolved.calls))
-        size = 2 * weight.piece().shape[0] * weight.raw.element_size() * calls
-        forward, backward = forward + size, backward + size
+def iter_traffic(resolved: ResolvedPlan) -> Iterator[Traffic]:
+    """Yield what each module of a plan puts on the ring for one token."""
+    bound_plan, model_info = resolved.bound_plan, resolved.model_info
+    layers = model_info.layers
+    for name, style in bound_plan.standalone.items():
+        yield Traffic(name, join_name(name, "weight"), *style.traffic(layers[name].shape))
+    for name in bound_plan.attention:
+        weight = join_name(name, "out_proj.weight")
+        yield Traffic(name, weight, *[2 * model_info.shapes[weight][0]] * 2)
     members: set[str] = set()
-    for experts in resolved.bound_plan.expert_blocks:
+    for experts in bound_plan.expert_blocks:
         rows = [] if experts.layout else [f"{row}.weight" for row in experts.rows]
-        name = experts.path(next(iter(experts.layout.tensors if experts.layout else rows)))
-        calls = resolved.calls.get(experts.owner, int(not resolved.calls))
-        size = experts.width * traversal.get_ref(model, name).raw.element_size() * calls
+        weight = experts.path(next(iter(experts.layout.tensors if experts.layout else rows)))
         # The routing weights' gradient is small beside the tokens', and is left out.
-        forward += size if experts.combine == "gather" else 2 * size
-        backward += 2 * size
+        forward = experts.width * (1 if experts.combine == "gather" else 2)
+        yield Traffic(experts.owner, weight, forward, 2 * experts.width)
         members.update(map(experts.path, experts.rows))
-    for block in (each for each in resolved.bound_plan.blocks if each.row not in members):
+    for block in (each for each in bound_plan.blocks if each.row not in members):
         gathered = sum(size for found in block.spec.gathered.values() for size, _ in found)
-        forward += (2 * layers[block.row].shape[0] + gathered) * bytes_per_element(block.row)
-        backward += (2 * layers[block.columns[0]].shape[1] + gathered) * bytes_per_element(
-            block.row
-        )
-    return forward, backward
+        row, column = block.row, block.columns[0]
+        yield Traffic(row, join_name(row, "weight"), 2 * layers[row].shape[0] + gathered, 0)
+        yield Traffic(column, join_name(row, "weight"), 0, 2 * layers[column].shape[1] + gathered)
+
+
+def ring_share(ranks: int) -> float:
+    """Return the fraction of an all-gather's result that each rank sends on a ring."""
+    return (ranks - 1) / ranks

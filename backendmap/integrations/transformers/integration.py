@@ -42,6 +42,8 @@ _REPLICATED_STYLES = (
     "sequence_parallel",
 )
 _ADAFACTOR = "transformers.optimization.Adafactor"
+_CONFIG = "transformers.configuration_utils.PreTrainedConfig"
+_ATTENTION, _UNFUSED = "_attn_implementation_internal", (None, "eager")
 
 
 class TransformersIntegration(Integration):
@@ -82,6 +84,12 @@ class TransformersIntegration(Integration):
     def init_weights(self, model: Any, module: nn.Module) -> None:
         model._init_weights(module)
 
+    def enable_checkpointing(self, clone: Any) -> bool:
+        if clone.supports_gradient_checkpointing:
+            clone.gradient_checkpointing_enable({"use_reentrant": False})
+            clone.config.use_cache = False  # As it would decide itself, with a warning.
+        return bool(clone.supports_gradient_checkpointing)
+
     def adapter_config(self, model: Any) -> dict[str, Any]:
         cls = models.architecture_of(model)
         fields = {"base_model_name_or_path": model.name_or_path or None}
@@ -96,12 +104,17 @@ class TransformersIntegration(Integration):
             if state.get("gradient_checkpointing") is True:
                 state["gradient_checkpointing"] = False
             config = state.get("config")
-            if isinstance_by_name(config, "transformers.configuration_utils.PreTrainedConfig"):
+            if isinstance_by_name(config, _CONFIG):
                 settings = vars(config)
-                if settings.get("_attn_implementation_internal") not in (None, "eager", "sdpa"):
-                    settings["_attn_implementation_internal"] = "eager"
+                if settings.get(_ATTENTION) not in (*_UNFUSED, "sdpa"):
+                    settings[_ATTENTION] = "eager"
                 if settings.get("_experts_implementation_internal"):
                     settings["_experts_implementation_internal"] = "eager"
+
+    def use_sdpa(self, clone: nn.Module) -> None:
+        for config in (vars(module).get("config") for module in clone.modules()):
+            if isinstance_by_name(config, _CONFIG) and vars(config).get(_ATTENTION) not in _UNFUSED:
+                vars(config)[_ATTENTION] = "sdpa"
 
     def run_sorted_experts(self, module: nn.Module, rows: Any, counts: Sequence[int]) -> Any:
         from backendmap.integrations.transformers import experts

@@ -130,7 +130,7 @@ def _make_logits(
     return logits
 
 
-def _find_heads(model: nn.Module) -> list[tuple[str, Any]]:
+def find_heads(model: nn.Module) -> list[tuple[str, Any]]:
     """Return the largest layers of the style "head"; or else a linear as large as an embedding.
 
     A wrong guess costs no correctness, since lazy logits can stand for any linear's output.
@@ -159,7 +159,7 @@ def _find_heads(model: nn.Module) -> list[tuple[str, Any]]:
 
 def apply_loss_parallel(model: nn.Module, dims: ParallelDims) -> None:
     """Make the model's head return lazy logits. Call it after tensor parallelism is applied."""
-    if heads := _find_heads(model):
+    if heads := find_heads(model):
         _patch_heads(model, heads, dims, is_requested=True)
     else:
         warnings.warn(
@@ -206,7 +206,7 @@ def loss_parallel(model: nn.Module, head: Any) -> Iterator[None]:
     """Make the logits of a head that ``tp`` shards lazy for a while, if they are not for good."""
     dims = module_state.get_dims(model)
     if dims is not None and type(vars(head).get("forward")) is GatheredColwiseParallel:
-        heads = [pair for pair in _find_heads(model) if pair[1] is head]
+        heads = [pair for pair in find_heads(model) if pair[1] is head]
         if heads:
             _patch_heads(model, heads, dims, is_requested=False)
     style = vars(head).get("forward")

@@ -25,6 +25,11 @@ from backendmap.parallel.vocab_statistics import (
 _LARGEST_CHUNK, _FEWEST_CHUNKS = 1024, 4
 
 
+def get_chunk_size(tokens: int) -> int:
+    """Return how many of these tokens have their logits built at once."""
+    return min(_LARGEST_CHUNK, tokens // _FEWEST_CHUNKS + 1)
+
+
 @dataclass(frozen=True, eq=False)
 class LogitOperands:
     """Stands for ``scale * (sum(x @ weight.T) + bias)``, or ``cap * tanh`` of it, plus ``offset``.
@@ -169,9 +174,8 @@ class LogitOperands:
 
     def _options(self, dtype: torch.dtype, tokens: int, with_sum: bool) -> Options:
         softcap, temperature = (None, 1.0) if self.cap is None else (1.0, 1 / self.cap)
-        chunk_size = min(_LARGEST_CHUNK, tokens // _FEWEST_CHUNKS + 1)
         outputs = frozenset(["sum"] * with_sum)
-        return Options(outputs, self.scale, softcap, temperature, dtype, chunk_size)
+        return Options(outputs, self.scale, softcap, temperature, dtype, get_chunk_size(tokens))
 
     def _gather_sequence(self, rows: Tensor) -> Tensor:
         if self.seq_dim is None:

@@ -42,7 +42,7 @@ class AttentionConfig(ModuleConfig):
     ranks_per_node: PositiveInt | None = None
 
 
-def _best_ulysses_degree(config: AttentionConfig) -> int:
+def best_ulysses_degree(config: AttentionConfig) -> int:
     """Return the largest Ulysses group with no idle rank or replicated keys, within a node."""
     # A ring balances all masks but "pairs", for which replicating the keys is worth it.
     heads = config.heads if config.mask == "pairs" else config.kv_heads or config.heads
@@ -123,7 +123,7 @@ class Ulysses(Attention):
 
     @classmethod
     def slow_reason(cls, config: AttentionConfig) -> str | None:
-        degree = _best_ulysses_degree(config)
+        degree = best_ulysses_degree(config)
         if degree == config.ranks:
             return None
         return f"the heads and nodes suit an all-to-all among {degree} ranks, not {config.ranks}"
@@ -145,11 +145,11 @@ class Hybrid(Attention):
     @classmethod
     def slow_reason(cls, config: AttentionConfig) -> str | None:
         return (
-            "the heads and nodes suit no all-to-all" if _best_ulysses_degree(config) == 1 else None
+            "the heads and nodes suit no all-to-all" if best_ulysses_degree(config) == 1 else None
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs) -> Tensor:
-        divisors, best = _divisors(self.config.ranks), _best_ulysses_degree(self.config)
+        divisors, best = _divisors(self.config.ranks), best_ulysses_degree(self.config)
         degree = max((each for each in divisors if not best % each), default=divisors[0])
         return ulysses.ulysses_attention(q, k, v, args, degree)
 

@@ -1,0 +1,1 @@
+"""Estimating the memory, traffic and time of a layout, and searching for one that fits."""

@@ -1,0 +1,165 @@
+"""Pairs of a model and a layout, and the peak memory that a rank counts while it trains on one."""
+
+import gc
+from math import prod
+from typing import NamedTuple
+
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+
+import backendmap as bm
+from backendmap.parallel import parallelize
+from tests.support import simdevice
+
+_DECODER = {
+    "hidden_size": 64,
+    "intermediate_size": 176,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "vocab_size": 512,
+}
+_WIDE = _DECODER | {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 5}
+_MIXTURE = _DECODER | {"intermediate_size": 96, "num_hidden_layers": 4, "num_local_experts": 4}
+_SIZES = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 400}
+_LIBRARY_MODELS = {
+    "llama": ("LlamaForCausalLM", _DECODER),
+    "wide llama": ("LlamaForCausalLM", _WIDE),
+    "tied qwen3": (
+        "Qwen3ForCausalLM",
+        _DECODER | {"head_dim": 16, "vocab_size": 4096, "tie_word_embeddings": True},
+    ),
+    "gpt2": ("GPT2LMHeadModel", _SIZES | {"n_positions": 256}),
+    "mixtral": ("MixtralForCausalLM", _MIXTURE),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.qkv = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+        self.out, self.heads = nn.Linear(width, width), 4
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x):
+        parts = self.qkv(self.norm(x)).chunk(3, -1)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Handwritten(nn.Module):
+    def __init__(self, width=96, depth=5, vocabulary=300):
+        super().__init__()
+        self.embed = nn.Embedding(vocabulary, width)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self, input_ids, labels):
+        x = self.embed(input_ids)
+        for block in self.blocks:
+            x = block(x)
+        return functional.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
+
+
+class Pair(NamedTuple):
+    """A model by name, the shape of a replica's batch, and the keywords of `estimate`."""
+
+    model: str
+    shape: tuple[int, int]
+    options: dict
+
+    @property
+    def ranks(self):
+        return prod(self.options.get(axis, 1) for axis in ("tp", "cp", "dp", "pp"))
+
+    def __str__(self):
+        shown = (name if value is True else f"{name}={value}" for name, value in self.options.items())
+        return f"{self.model}, {self.shape[0]} x {self.shape[1]}, `{', '.join(shown) or 'tp=1'}`"
+
+
+def build(name):
+    """Return a model. A name that ends in " bf16" gives it in that dtype."""
+    torch.manual_seed(0)
+    base = name.removesuffix(" bf16")
+    if base == "handwritten":
+        model = Handwritten()
+    else:
+        class_name, sizes = _LIBRARY_MODELS[base]
+        cls = getattr(transformers, class_name)
+        model = cls(cls.config_class(**sizes))
+    return model.train() if base == name else model.train().bfloat16()
+
+
+def make_batch(shape, seed=0):
+    ids = torch.randint(3, 300, shape, generator=torch.Generator().manual_seed(seed))
+    return {"input_ids": ids, "labels": ids.clone()}
+
+
+def train(pair):
+    """Collective: return what the simulated device counts in this rank's second step."""
+    options = dict(pair.options)
+    microbatches = options.pop("microbatches", 1)
+    gc.collect()
+    before = simdevice.counts()["bytes_held"]
+    model = build(pair.model)
+    if options.pop("activation_checkpointing", False):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model = parallelize(model, **options)
+    optimizer = bm.optimizer(model, torch.optim.AdamW, lr=1e-5)
+    batch = make_batch(pair.shape, bm.parallel_dims(model).rank("dp"))
+    batch = {name: value.to(bm.device()) for name, value in batch.items()}
+    for _ in range(2):
+        gc.collect()
+        simdevice.reset()
+        for part in zip(*(v.chunk(microbatches) for v in batch.values())):
+            out = model(**dict(zip(batch, part)))
+            out = getattr(out, "loss", out)
+            out.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    counts = simdevice.counts()
+    counts["peak_bytes"] -= before
+    return counts
+
+
+def train_each(pairs):
+    return [train(pair) for pair in pairs]
+
+
+_SP = {"sequence_parallel": True, "loss_parallel": True}
+_MIXED = {"precision": "bf16-mixed"}
+_CHECKPOINTS = {"activation_checkpointing": True}
+# The model of memory was written with these at hand.
+PAIRS = [
+    Pair("llama", (4, 128), {}),
+    Pair("wide llama", (1, 32), {}),
+    Pair("llama", (4, 128), _MIXED | _CHECKPOINTS),
+    Pair("gpt2", (4, 96), {"microbatches": 2}),
+    Pair("llama", (4, 128), {"tp": 2}),
+    Pair("llama", (4, 128), {"tp": 2} | _SP),
+    Pair("tied qwen3", (2, 128), {"tp": 2} | _MIXED),
+    Pair("tied qwen3", (4, 128), {"tp": 2} | _SP | _MIXED | _CHECKPOINTS),
+    Pair("handwritten", (4, 64), {"tp": 2, "sequence_parallel": True}),
+    Pair("llama", (4, 128), {"dp": 2}),
+    Pair("wide llama", (1, 32), {"dp": 2} | _MIXED),
+    Pair("wide llama", (4, 64), {"dp": 2, "microbatches": 2} | _CHECKPOINTS),
+    Pair("wide llama", (2, 64), {"dp": 2, "dp_replicate": 2} | _MIXED),
+    Pair("llama", (2, 256), {"cp": 2}),
+    Pair("gpt2", (2, 256), {"cp": 2}),
+    Pair("mixtral", (4, 128), {"tp": 2}),
+    Pair("mixtral", (4, 128), {"dp": 2, "ep": 2}),
+    Pair("mixtral bf16", (4, 128), {"tp": 2, "ep": 2}),
+    Pair("wide llama", (1, 32), {"dp": 4}),
+    Pair("tied qwen3", (1, 32), {"dp": 4} | _MIXED),
+    Pair("llama bf16", (2, 256), {"tp": 2, "cp": 2} | _SP),
+    Pair("llama", (2, 256), {"tp": 4} | _SP | _CHECKPOINTS),
+    Pair("wide llama", (2, 128), {"dp": 2, "cp": 2} | _MIXED | _CHECKPOINTS),
+    Pair("mixtral", (2, 64), {"dp": 4, "ep": 2} | _MIXED),
+    Pair("llama", (1, 384), {"cp": 3}),
+]
