@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Annotated
 
 import typer
@@ -10,9 +9,8 @@ from rich import progress
 from rich.console import Console
 
 from backendmap.cli import output
+from backendmap.core.byte_sizes import parse_bytes
 from backendmap.core.messages import format_choices
-
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
 
 def convert(
@@ -38,7 +36,7 @@ def convert(
         from backendmap.checkpoint.formats.convert import convert, drop_unsupported, total_bytes
         from backendmap.checkpoint.io.atomic import as_path
 
-        target_format, shard_bytes = _parse_format(to, target), _parse_bytes(max_shard_size)
+        target_format, shard_bytes = _parse_format(to, target), parse_bytes(max_shard_size, "--max-shard-size")
         checkpoint, dropped = drop_unsupported(
             target_format, reading.open_checkpoint(source, pickles=True, key=key)
         )
@@ -91,11 +89,3 @@ def _parse_format(given: str | None, target: str) -> str:
     if name not in FORMATS:
         raise ValueError(f"Unknown format {given!r:.40}. {format_choices(name, list(FORMATS))}")
     return name
-
-
-def _parse_bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,15})?) *([kmg]i?)?b?", text.strip().lower())
-    size = match and int(float(match[1]) * _UNITS[match[2] or ""])
-    if not size:
-        raise ValueError(f'Expected --max-shard-size as "5GB" or "200MB", found {text!r:.40}.')
-    return size

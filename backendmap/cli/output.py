@@ -7,9 +7,10 @@ import logging
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -19,6 +20,9 @@ from rich.text import Text
 
 # What a missing package or a bad file raises. Any other error keeps its traceback.
 FILE_ERRORS = (ImportError, OSError, TypeError, ValueError)
+
+# For each category of memory, in the order of an estimate's: letters need no colour or Unicode.
+BAR_MARKS = ("W", "blue"), ("G", "cyan"), ("O", "magenta"), ("A", "green"), ("B", "yellow")
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
@@ -68,10 +72,18 @@ def print_line(value: object, style: str = "") -> None:
     Console(soft_wrap=True).print(escape(value, style))
 
 
+def draw_bar(parts: Sequence[float], whole: float, width: int) -> Text:
+    """Return a bar in which each part has its share of ``whole``, and a mark of its own."""
+    bar, ends = Text(), accumulate(parts)
+    for end, (mark, style) in zip(ends, BAR_MARKS, strict=False):
+        bar.append(mark * (round(width * end / whole) - len(bar)), style)
+    return bar.append("." * (width - len(bar)), "dim")
+
+
 def print_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     table = Table(*(Column(header, overflow="fold") for header in headers), box=None)
     for row in rows:
-        table.add_row(*map(escape, row))
+        table.add_row(*(cell if isinstance(cell, Text) else escape(cell) for cell in row))
     # In a pipe there is no width to fit, and grep needs each name on one line.
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 

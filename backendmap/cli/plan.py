@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from backendmap.cli import output
+from backendmap.cli import layouts, output
 from backendmap.core import fqn
 from backendmap.integrations.transformers import meta_model
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 MAX_RANKS = 4096
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
-Ranks = Annotated[int, typer.Option("--tp", min=1, max=MAX_RANKS, help="Tensor-parallel size.")]
 ExpertRanks = Annotated[
     int, typer.Option("--ep", min=1, max=MAX_RANKS, help="Expert-parallel size.")
 ]
@@ -46,15 +45,48 @@ def _exit_on_error(model: str) -> Iterator[None]:
 
 def plan(
     model: Model,
-    tp: Ranks = 2,
+    tp: Annotated[
+        int | None, typer.Option(min=1, max=MAX_RANKS, help="Tensor-parallel size. Default: 2.")
+    ] = None,
     ep: ExpertRanks = 1,
     file: PlanFile = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the plan there, as JSON.")
     ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=1 << 16, help="Rank the layouts for so many GPUs.")
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Of one GPU. Default: 80GB.")
+    ] = None,
+    batch: Annotated[
+        int | None,
+        typer.Option(min=1, max=1 << 20, help="Sequences in a step, on all GPUs. Default: --gpus."),
+    ] = None,
+    seq: Annotated[
+        int | None, typer.Option(min=2, max=1 << 24, help="Tokens in a sequence. Default: 2048.")
+    ] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="Try only bf16-mixed, fp16-mixed, or 32-true: as stored.")
+    ] = None,
     json: output.JsonFlag = False,
 ) -> None:
-    """Show a validated tensor-parallel plan, with its memory and traffic. Loads no weights."""
+    """Rank the layouts that fit on --gpus, or show a tensor-parallel plan. Loads no weights."""
+    if gpus is not None:
+        if tp is not None or ep > 1 or save is not None:
+            output.fail("--gpus chooses the sizes itself. Leave out --tp, --ep and --save, or it.")
+        request = layouts.Request(gpus, memory or "80GB", batch or gpus, seq or 2048, precision)
+        with _exit_on_error(model):
+            layouts.show(model, request, file, json=json)
+    elif any(each is not None for each in (memory, batch, seq, precision)):
+        output.fail("--memory, --batch, --seq and --precision rank layouts. Add --gpus N.")
+    else:
+        _show_plan(model, tp or 2, ep, file, save, json=json)
+
+
+def _show_plan(
+    model: str, tp: int, ep: int, file: Path | None, save: Path | None, *, json: bool
+) -> None:
     with _exit_on_error(model):
         from backendmap.parallel import cost_model, resolve
         from backendmap.parallel.expert import apply as expert

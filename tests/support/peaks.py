@@ -162,4 +162,8 @@ PAIRS = [
     Pair("wide llama", (2, 128), {"dp": 2, "cp": 2} | _MIXED | _CHECKPOINTS),
     Pair("mixtral", (2, 64), {"dp": 4, "ep": 2} | _MIXED),
     Pair("llama", (1, 384), {"cp": 3}),
+    Pair("mixtral", (2, 128), {"dp": 4, "ep": 4}),
+    Pair("mixtral", (2, 128), {"dp": 2, "tp": 2, "ep": 4} | _SP | _CHECKPOINTS),
+    Pair("llama", (1, 768), {"cp": 3} | _CHECKPOINTS),
+    Pair("wide llama", (2, 128), {"cp": 2, "microbatches": 2}),
 ]

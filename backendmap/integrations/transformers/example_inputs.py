@@ -41,6 +41,21 @@ def example_inputs(model: Any, length: int) -> dict[str, Any] | None:
     return inputs
 
 
+def training_batch(model: Any, length: int) -> dict[str, Any]:
+    """Return a few rows of inputs, with labels if the model predicts tokens."""
+    if (inputs := example_inputs(model, length)) is None:
+        raise ValueError(
+            f"The inputs of {type(model).__name__} cannot be guessed. Pass a batch to "
+            "backendmap.parallel.suggest() instead."
+        )
+    names = {parameter.name for parameter in signature.forward_parameters(model)}
+    if "labels" in names and "input_ids" in inputs and model.get_output_embeddings() is not None:
+        inputs["labels"] = inputs["input_ids"].clone()
+    if "decoder_input_ids" in inputs and "input_ids" in inputs:
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    return inputs
+
+
 def with_padding_mask(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the inputs with a padding mask, if they have none: attention takes another path."""
     ids = inputs.get("input_ids")

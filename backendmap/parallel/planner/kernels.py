@@ -11,7 +11,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from backendmap._compat.dispatch import redispatch_function
-from backendmap.distributed.accelerator import accelerator_type
 from backendmap.model.param_dtypes import to_float32
 from backendmap.parallel.context.attention import sdpa
 
@@ -23,22 +22,18 @@ _IN_FLOAT32 = """
 _FLOAT32_NAMES = frozenset(_IN_FLOAT32.split())
 
 
-def has_flash_attention() -> bool:
-    """Whether attention's kernels take dropout, and serve a ring. Without a device, CUDA's do."""
-    return accelerator_type() in (None, "cuda", "xpu")
-
-
 class AcceleratorKernels(TorchFunctionMode):
     """Gives autocast, dropout and attention the forms that they have on an accelerator.
 
     Args:
-        attend: fused attention, of queries, keys, values, a mask, and the dropout and causal flags.
-        always_fuses: whether no call builds all scores, as under context parallelism.
+        attend: fused attention, of queries, keys, values and a mask; whether every kernel takes
+            such a call; and whether it is causal.
+        always_fuses: whether no call builds all scores, as on CUDA or under context parallelism.
     """
 
     def __init__(self, attend: Callable[..., Tensor], *, always_fuses: bool) -> None:
         super().__init__()
-        self._attend, self._always_fuses = attend, always_fuses or has_flash_attention()
+        self._attend, self._always_fuses = attend, always_fuses
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -37,7 +37,9 @@ def find_exit(func: Any, operands: Sequence[Operand]) -> Label | None:
     """Return the label of the weight, if this is a product or lookup whose result is unsharded."""
     if not (is_product(func) or func is aten.embedding.default):
         return None
-    labels = (each.label for each in operands)
+    labels = [each.label for each in operands]
+    if any(each.has_rows and each.tp for each in labels):
+        labels = [e._replace(role=Role.ROW) if e.role is Role.EXPERTS else e for e in labels]
     return next((each for each in labels if each.role in _LEAVES_BLOCK), None)
 
 

@@ -26,6 +26,7 @@ class Layout:
     sequence_parallel: bool = False
     loss_parallel: bool = False
     precision: str | None = None
+    attention: str = "auto"
     schedule: str | None = None
     microbatches: int = 1
     activation_checkpointing: bool = False

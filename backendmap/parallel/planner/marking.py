@@ -111,16 +111,18 @@ def _run_fused(
     pairs = len(flat if weights is None else weights)
     unit = 1 if pairs % rows else rows
     counts = [unit * len(each) for each in balanced_split(range(pairs // unit), layer.count)]
-    share = _log_dispatch(recorder, flat, pairs // max(len(flat), 1))
+    share, nbytes = _log_dispatch(recorder, flat, pairs // max(len(flat), 1)), flat.nbytes
     with recorder.scope(lambda label: label._replace(experts=layer.count)):
         index = torch.empty(pairs, dtype=torch.long).zero_()
-        with recorder.holding(share, flat.nbytes):
+        with recorder.holding(share, 2 * nbytes):  # The tokens that arrive, and their results.
             output = local.run_sorted(module, layer, flat.index_select(0, index), counts)
             if weights is None:
                 output = routes.sum_rows(output, index, len(flat))
             else:
                 weights = weights.index_select(0, index)
                 output = routes.sum_weighted_rows(output, weights, index, len(flat))
+    if output.requires_grad:  # The gradient, on both sides of its all-to-all.
+        output.register_hook(lambda _: recorder.log_moment([(share, 2 * nbytes)]))
     output = output.to(tokens.dtype).view(*tokens.shape[:-1], -1)
     return _relabel(output, experts=0, is_sp=True, is_cp=get_label(flat).is_cp)
 

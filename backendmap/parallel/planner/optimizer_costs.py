@@ -49,7 +49,7 @@ def measure_optimizer(build: OptimizerClass | None, dtype: torch.dtype) -> Optim
 
 def _step(build: OptimizerClass, dtype: torch.dtype, count: int) -> tuple[float, float, bool]:
     """Return the state and the temporaries of a second step, in sizes of one of ``count`` weights."""
-    recorder, spec = Recorder(None, {}, None), Spec.contiguous(_SHAPE, dtype)
+    recorder, spec = Recorder(), Spec.contiguous(_SHAPE, dtype)
     weights = [nn.Parameter(make_placeholder(spec)) for _ in range(count)]
     for weight in weights:
         weight.grad = make_placeholder(spec)

@@ -136,11 +136,14 @@ class PlaceholderMode(dispatch.TorchDispatchMode):
     Args:
         on_op: called with each operation but views, its operands, and its new results.
         rows: the batch's rows. A router sends the tokens of each to all experts evenly.
+        decomposes: whether to run an operation's composite kernel, if it has one.
     """
 
-    def __init__(self, on_op: Callable[..., None], rows: int = 1) -> None:
+    def __init__(
+        self, on_op: Callable[..., None], rows: int = 1, *, decomposes: bool = False
+    ) -> None:
         super().__init__()
-        self._on_op, self._rows = on_op, rows
+        self._on_op, self._rows, self._decomposes = on_op, rows, decomposes
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -152,6 +155,9 @@ class PlaceholderMode(dispatch.TorchDispatchMode):
             return func(*args, **kwargs)
         if "c10d" in func.namespace:
             raise NotImplementedError(f"its own code communicates, with {func}")
+        if self._decomposes and dispatch.has_composite_kernel(func):
+            with self:
+                return dispatch.call_composite_kernel(func, args, kwargs)
         if func is aten.lift_fresh.default:
             return args[0] if isinstance(args[0], Placeholder) else as_placeholder(args[0])
         operands = tensor_arguments((*args, *kwargs.values()))

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from backendmap.core import fqn
+from backendmap.distributed.accelerator import accelerator_type
 from backendmap.model import containers, traversal
 from backendmap.model.integration import is_library_model, without_wrappers
 from backendmap.model.wrap_policy import find_repeated_layers
@@ -61,22 +62,25 @@ class Planner:
         plan: object,
         optimizer: OptimizerClass | None,
         network: Network,
+        device: str | None,
     ) -> None:
         self.model, self.batch, self.network = model, batch, network
-        self._plan, self._optimizer = plan, optimizer
+        self.plan, self._optimizer = plan, optimizer
+        self._is_cuda = (device or accelerator_type()) in ("cuda", "xpu")
         self.resolved: ResolvedPlan | None = None
-        self.tp_sizes = [1]
+        self.tp_sizes, self._has_placed = [1], False
         self._sharded: dict[bool, ShardedModel] = {}
         self._recorded: dict[StepKind, tuple[Profile, Layers]] = {}
         self._runs: dict[object, list[tuple[Run, ...]]] = {}
         self._optimizer_costs: dict[bool, OptimizerCosts] = {}
         outer = {id(module): name for name, module in traversal.named_modules(model)}
-        modules = self._inside(lambda inner: list(traversal.named_modules(inner, aliases=True)))
+        modules = self.inside(lambda inner: list(traversal.named_modules(inner, aliases=True)))
         self._names = {name: outer[id(module)] for name, module in modules if id(module) in outer}
-        layers = self._inside(lambda m: [c._modules[key] for c, key in find_repeated_layers(m)])
-        self.units = [name for key, name in outer.items() if key in set(map(id, layers))]
+        layers = self.inside(lambda m: [c._modules[key] for c, key in find_repeated_layers(m)])
+        repeated = set(map(id, layers))
+        self.units = [name for key, name in outer.items() if key in repeated]
 
-    def _inside(self, function: Callable[[nn.Module], ResultT]) -> ResultT:
+    def inside(self, function: Callable[[nn.Module], ResultT]) -> ResultT:
         """Call a function on the model as `parallelize` sees it, without a library's wrappers."""
         return without_wrappers(function)(self.model)
 
@@ -86,11 +90,11 @@ class Planner:
         options: list[Any] = [
             containers.map_tensors(partial(_shrink, self.batch, dims), inputs) for dims in (2, 1)
         ]
-        options.insert(0 if self._inside(is_library_model) else 1, None)
+        options.insert(0 if self.inside(is_library_model) else 1, None)
         errors = []
         for option in options:
             try:
-                return self._inside(partial(lambda given, inner: function(inner, given), option))
+                return self.inside(partial(lambda given, inner: function(inner, given), option))
             except fqn.PlanError:
                 raise
             except ValueError as error:
@@ -99,11 +103,17 @@ class Planner:
 
     def resolve(self, tp: int, ep: int) -> ResolvedPlan:
         """Derive or validate the plan for these sizes."""
-        self.resolved = self._trace(lambda m, inputs: resolve_plan(m, self._plan, inputs, tp, ep))
-        self.tp_sizes, self._has_placed = [1, tp], ep > 1
-        return self.resolved
+        resolved = self._trace(lambda model, inputs: resolve_plan(model, self.plan, inputs, tp, ep))
+        self._has_placed = ep > 1
+        self.use_plan(resolved, [1, tp])
+        return resolved
 
-    _has_placed = False
+    def use_plan(self, resolved: ResolvedPlan, tp_sizes: list[int]) -> None:
+        """Estimate with this plan from now on, for these sizes."""
+        self.resolved, self.tp_sizes = resolved, tp_sizes
+        self._sharded.clear()
+        self._recorded.clear()
+        self._runs.clear()
 
     @cached_property
     def experts(self) -> list[ExpertLayer]:
@@ -114,17 +124,17 @@ class Planner:
     @cached_property
     def cp_entries(self) -> list[tuple[str, Any]]:
         """The entries of the ``cp_plan``. Raises if the model has none."""
-        found = self._inside(lambda m: context.bind_cp_plan(m, get_cp_plan(self._plan, m)))
+        found = self.inside(lambda m: context.bind_cp_plan(m, get_cp_plan(self.plan, m)))
         return [(self._names[name], entry) for name, entry in found]
 
     @cached_property
     def heads(self) -> list[str]:
         """The layers whose logits ``loss_parallel`` avoids."""
-        return [name for name, _ in self._inside(find_heads)]
+        return [name for name, _ in self.inside(find_heads)]
 
     @cached_property
     def _proxy(self) -> ProxyModel:
-        return self.resolved.proxy if self.resolved else self._inside(ProxyModel)
+        return self.resolved.proxy if self.resolved else self.inside(ProxyModel)
 
     def _get_sharded(self, *, has_ep: bool) -> ShardedModel:
         if has_ep not in self._sharded:
@@ -145,6 +155,7 @@ class Planner:
             layout.activation_checkpointing,
             layout.cp > 1,
             layout.ep > 1,
+            self._is_cuda,
         )
         if kind not in self._recorded:
             sharded = self._get_sharded(has_ep=kind.has_ep)
@@ -167,19 +178,31 @@ class Planner:
         refs = traversal.unique_refs(traversal.tensor_refs(self.model))
         return sum(ref.raw.nbytes for ref in refs if not ref.is_parameter)
 
+    def count_weights(self, layout: Layout) -> float:
+        """Return a lower bound on the bytes of weights, gradients and state on the fullest rank."""
+        storage = Storage.of(layout, self.tp_sizes.index(layout.tp))
+        (runs,) = self._get_runs(replace(layout, pp=1))
+        total = Rank(layout, storage, runs, ()).total
+        state = self.measure_optimizer(is_mixed=layout.is_mixed)
+        return (total.stored + total.trained * (1 + state.state * (not state.needs_full))) / layout.pp
+
+    def _get_runs(self, layout: Layout) -> list[tuple[Run, ...]]:
+        profile, layers = self.record(layout)
+        if id(profile) not in self._runs:
+            self._runs[id(profile)] = [layers.hold(range(len(profile.names)), layers.idle)]
+        return self._runs[id(profile)]
+
     def estimate(self, layout: Layout, rows: int) -> Estimate:
         """Return the estimate for a replica's batch of so many rows."""
         profile, layers = self.record(layout)
         tp_index, count = self.tp_sizes.index(layout.tp), layout.microbatches
         sharding = Sharding(
             *(layout.tp, tp_index, layout.cp, layout.ep),
-            *(layout.sequence_parallel, layout.loss_parallel),
+            *(layout.sequence_parallel, layout.loss_parallel, layout.attention),
             *(ceil(rows / count), profile.rows, self.network.ranks_per_node),
         )
         costs, storage = profile.costs(sharding), Storage.of(layout, tp_index)
-        if id(profile) not in self._runs:
-            self._runs[id(profile)] = [layers.hold(range(len(profile.names)), layers.idle)]
-        ranks = [Rank(layout, storage, runs, costs, 1, count > 1) for runs in self._runs[id(profile)]]
+        ranks = [Rank(layout, storage, runs, costs, 1, count > 1) for runs in self._get_runs(layout)]
         optimizer = self.measure_optimizer(is_mixed=layout.is_mixed)
         peaks = []
         for rank in ranks:

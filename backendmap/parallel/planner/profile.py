@@ -57,12 +57,14 @@ class Profile:
         rows: the rows of the recorded batch.
         unused: the ids of the trainable weights that get no gradient.
         has_recomputed: whether it has activation checkpoints.
+        has_loss: whether the model returns its loss.
     """
 
     names: list[str]
     rows: int
     unused: set[int]
     has_recomputed: bool
+    has_loss: bool
     _logs: list[SectionLog]
     _columns: list[tuple[Share, int]]
     # For each pass of each section, the bytes in each column: at its start, at each peak, at its end.
@@ -70,7 +72,7 @@ class Profile:
     _costs: dict[Sharding, list[SectionCosts]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, recorder: Recorder, rows: int, unused: set[int]) -> Profile:
+    def of(cls, recorder: Recorder, rows: int, unused: set[int], *, has_loss: bool) -> Profile:
         events = list(recorder.events)
         columns = {_get_column(each): None for sign, each in events if sign}
         positions = {column: at for at, column in enumerate(columns)}
@@ -85,8 +87,8 @@ class Profile:
                 moments.append(list(held))
         tables = {key: torch.tensor(found, dtype=torch.float64) for key, found in passes.items()}
         names = [section.name for section in recorder.sections]
-        logs = recorder.sections
-        return cls(names, rows, unused, recorder.has_recomputed, logs, list(columns), tables)
+        facts = names, rows, unused, recorder.has_recomputed, has_loss
+        return cls(*facts, recorder.sections, list(columns), tables)
 
     def find_twin(self, index: int) -> int:
         """Return the section that ran in place of this one, which may be itself."""

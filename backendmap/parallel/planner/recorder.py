@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from backendmap._compat.autograd import in_backward, next_sequence_nr, sequence_nr
+from backendmap._compat.dispatch import view_base
 from backendmap._compat.graph import current_node
 from backendmap.parallel.planner import labelling
 from backendmap.parallel.planner.labelling import Operand
@@ -47,8 +48,11 @@ class _Lease:
     def __init__(self, events: list[Any], allocation: Allocation) -> None:
         self.events, self.allocations = events, [allocation]
 
-    def __del__(self) -> None:
+    def release(self) -> None:
         self.events.extend((-1, each) for each in self.allocations)
+        self.events = []
+
+    __del__ = release
 
 
 @dataclass
@@ -76,6 +80,7 @@ class Recorder:
         marker: a prime that divides the size of just the tensors that grow with the batch, if any.
         by_heads: see `ShardedModel`.
         length: see `label_result`.
+        is_cuda: see `StepKind`.
 
     Attributes:
         events: (1, allocation) and (-1, allocation); (0, index) where a section's forward pass
@@ -84,16 +89,24 @@ class Recorder:
     """
 
     def __init__(
-        self, marker: int | None, by_heads: Mapping[Fractions, Fractions], length: int | None
+        self,
+        marker: int | None = None,
+        by_heads: Mapping[Fractions, Fractions] | None = None,
+        length: int | None = None,
+        *,
+        is_cuda: bool = True,
     ) -> None:
         self.events: list[tuple[int, Any]] = []
         self.sections: list[SectionLog] = []
         self.has_recomputed = False
-        self._marker, self._by_heads, self._length = marker, by_heads, length
+        self._marker, self._by_heads, self._length = marker, by_heads or {}, length
+        self._is_cuda = is_cuda
         self._first_nodes: list[int] = []
         self._current = 0
         self._scopes: list[Callable[[Label], Label]] = []
         self._forward: dict[int, list[tuple[Allocation, int]]] = {}
+        # Within a block, sequence parallelism holds its gathered input, and then its gradient.
+        self._gathered: list[tuple[Share, int]] = []
         self.begin_section("")
 
     @property
@@ -155,12 +168,17 @@ class Recorder:
             self.has_recomputed |= node is not None
             self._log_forward(func, tensors, operands, made)
         else:
-            self._log_backward(func, operands, made, sequence_nr(node))
+            self._log_backward(func, tensors, operands, made, sequence_nr(node))
+        if made and get_label(made[0]).has_rows and get_label(made[0]).tp:
+            self.log_moment(self._gathered * (1 if torch.is_grad_enabled() else 2))
         section = self.section
         section.operations += 1
         if flops := labelling.count_flops(func, tensors, made):
             kind = "flops" if tensors[-1 if len(tensors) < 3 else 1].itemsize < 4 else "wide_flops"
-            section.amounts[kind][labelling.merge(operands)] += flops
+            label = labelling.merge(operands)
+            section.amounts[kind][label] += flops
+            if node is None and get_label(made[0]).role is Role.LOGITS:
+                section.amounts[kind][label._replace(role=Role.RECOMPUTED_LOGITS)] += flops
         elif func is not torch.ops.aten.embedding.default:
             for each in (*tensors, *made):
                 nbytes = min(each.memory.nbytes, each.numel() * each.itemsize)
@@ -183,7 +201,13 @@ class Recorder:
         if labelling.is_product(func):
             self._log_buffers(sizes, is_backward=False)
 
-    def _log_backward(self, func: Any, operands: list[Operand], made: list[Any], node: int) -> None:
+    def _log_backward(
+        self, func: Any, tensors: list[Any], operands: list[Operand], made: list[Any], node: int
+    ) -> None:
+        is_sum = func is torch.ops.aten.add.Tensor and get_allocation(tensors[0]).is_gradient
+        if is_sum and view_base(tensors[0]) is None:
+            # Autograd sums a tied weight's gradients in place, but not under a dispatch mode.
+            tensors[0].memory.owner.release()
         sizes = self._forward.get(node, [])
         forward = [Operand(allocation.share, numel) for allocation, numel in sizes]
         for result in made:
@@ -202,7 +226,7 @@ class Recorder:
         weight, weights = max(operands, key=lambda pair: pair[1] * (not pair[0].share.has_rows))
         x, inputs = max(operands, key=lambda pair: pair[1] * pair[0].share.has_rows)
         role, itemsize = weight.share.role, y.nbytes // max(outputs, 1)
-        if role is None or weight.share.has_rows or not (x.share.has_rows and inputs * outputs):
+        if role in (None, Role.EXPERTS) or weight.share.has_rows or not (x.share.has_rows and inputs * outputs):
             return
         tokens = Label(has_rows=True, is_cp=x.share.is_cp)
         buffers: list[tuple[Share, int]] = []
@@ -212,8 +236,10 @@ class Recorder:
         elif is_backward:  # The input, gathered again, and its gradient before and after its sum.
             buffers += [(tokens._replace(role=Role.TP_BUFFER), x.nbytes)]
             buffers += [(tokens._replace(role=Role.SP_BUFFER), x.nbytes)]
-        else:
+        elif role is not Role.COLUMN:
             buffers += [(tokens._replace(role=Role.SP_BUFFER), x.nbytes)]
+        if role is Role.COLUMN:
+            self._gathered = [(tokens._replace(role=Role.SP_BUFFER), x.nbytes)]
         if role in (Role.HEAD, Role.GATHERED):
             shard = tokens._replace(tp=weight.share.tp, role=Role.LOGITS_BUFFER)
             buffers += [(shard, y.nbytes), (shard._replace(tp=None), y.nbytes * (not is_backward))]
@@ -221,14 +247,20 @@ class Recorder:
             count = round((inputs * outputs / weights) ** 0.5)
             shape = outputs // count, inputs // count
             buffers += [(LossChunk(weight.share, tokens, count, shape, itemsize, is_backward), 1)]
+        self.log_moment(buffers)
+
+    def log_moment(self, buffers: Sequence[tuple[Share, int]]) -> None:
+        """Log buffers, each with its bytes, that a sharded step holds beside all that exists now."""
         allocations = [Allocation(nbytes, share) for share, nbytes in buffers]
         self.events += [(sign, each) for sign in (1, -1) for each in allocations]
 
-    def attend(self, q: Any, k: Any, v: Any, mask: Any, is_fused: bool, is_causal: bool) -> Any:
+    def attend(self, q: Any, k: Any, v: Any, mask: Any, is_simple: bool, is_causal: bool) -> Any:
         """Return the result of fused attention, which saves its operands and no scores."""
         call = AttentionCall(
             *(get_label(q), get_label(k), q.nbytes, k.nbytes + v.nbytes),
-            *(q.shape[1], k.shape[1], k.shape[2], q.itemsize, is_causal, is_fused),
+            *(q.shape[1], k.shape[1], k.shape[2], q.itemsize, is_causal),
+            fuses_tiles=is_simple and self._is_cuda,
+            is_plain=is_simple and mask is None,
         )
         return _FusedAttention.apply(self, call, q, k, v, mask)
 
@@ -238,8 +270,7 @@ class Recorder:
         kind = "flops" if call.itemsize < 4 else "wide_flops"
         self.section.amounts[kind][call.query] += flops // (2 if call.is_causal else 1)
         self.section.attention.append((call, is_backward))
-        with self.holding(AttentionBuffers(call, is_backward)):
-            pass
+        self.log_moment([(AttentionBuffers(call, is_backward), 1)])
 
 
 class _FusedAttention(torch.autograd.Function):

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from math import ceil, gcd, isqrt
+from math import ceil, gcd
 from typing import NamedTuple, Protocol
 
 from backendmap.parallel.context.attention.kernels import MAX_SCORES
-from backendmap.parallel.context.attention.registry import AttentionConfig, best_ulysses_degree
+from backendmap.parallel.context.attention.registry import AttentionConfig, best_ulysses_degree, hybrid_degree
 from backendmap.parallel.loss.operands import get_chunk_size
 
 # For each tensor-parallel size that is planned for, the fraction that the fullest rank holds.
 Fractions = tuple[float, ...]
+_LARGEST_TILE = 2048
+# No router is even. The fullest rank's experts are taken to get this much of an even share.
+_IMBALANCE = 1.0
 
 
 class Sharding(NamedTuple):
@@ -34,6 +37,7 @@ class Sharding(NamedTuple):
     ep: int
     sequence_parallel: bool
     loss_parallel: bool
+    attention: str
     rows: int
     recorded_rows: int
     ranks_per_node: int
@@ -57,10 +61,14 @@ class Role(Enum):
     ROW = auto()
     GATHERED = auto()
     HEAD = auto()
+    # The stacked weights of experts, which are rows if their input is sharded, or else columns.
+    EXPERTS = auto()
     # A tensor with all features, in a block.
     WHOLE = auto()
     # Loss parallelism never builds these.
     LOGITS = auto()
+    # It computes them a second time instead.
+    RECOMPUTED_LOGITS = auto()
     # Scores and masks with an entry for each pair of tokens. Context parallelism builds tiles.
     PAIRS = auto()
     # The buffers of collectives, which exist only with tp, with sequence_parallel, or for logits.
@@ -96,7 +104,7 @@ class Label(NamedTuple):
         if not self.has_rows:
             return factor
         if self.experts:  # Each rank of the group sends its share of its replica's tokens.
-            factor *= sharding.ep / sharding.tp
+            factor *= sharding.ep / sharding.tp * _IMBALANCE
         elif self.is_sp and sharding.sequence_parallel:
             factor /= sharding.tp
         return factor * sharding.rows / sharding.recorded_rows / (sharding.cp if self.is_cp else 1)
@@ -105,6 +113,8 @@ class Label(NamedTuple):
         match self.role:
             case Role.LOGITS:
                 return not sharding.loss_parallel
+            case Role.RECOMPUTED_LOGITS:
+                return sharding.loss_parallel
             case Role.PAIRS:
                 return sharding.cp == 1
             case Role.TP_BUFFER:
@@ -162,7 +172,8 @@ class AttentionCall:
     Attributes:
         query_bytes: the recorded size of the queries.
         key_bytes: that of the keys and values together.
-        is_fused: whether a ring has a kernel for it that builds no scores.
+        fuses_tiles: whether a ring has a kernel for its tiles that builds no scores.
+        is_plain: whether Ulysses alone leaves it to torch's attention.
     """
 
     query: Label
@@ -174,10 +185,11 @@ class AttentionCall:
     length: int
     itemsize: int
     is_causal: bool
-    is_fused: bool
+    fuses_tiles: bool
+    is_plain: bool
 
     def degrees(self, sharding: Sharding) -> tuple[int, int]:
-        """Return the sizes of the Ulysses group and of the ring that "auto" chooses."""
+        """Return the sizes of the Ulysses group and of the ring."""
         if not (self.query.is_cp and sharding.cp > 1):
             return 1, 1
         per_node, rest = divmod(sharding.ranks_per_node, sharding.tp)
@@ -187,7 +199,11 @@ class AttentionCall:
             device="cuda",
             ranks_per_node=1 if rest else gcd(sharding.cp, per_node),
         )
-        degree = best_ulysses_degree(config)
+        degree = {"ring": 1, "ulysses": sharding.cp}.get(
+            sharding.attention, best_ulysses_degree(config)
+        )
+        if sharding.attention == "hybrid":
+            degree = hybrid_degree(config)
         return degree, sharding.cp // degree
 
     def local_bytes(self, sharding: Sharding) -> tuple[float, float]:
@@ -207,20 +223,21 @@ class AttentionBuffers:
         call = self.call
         (ulysses, ring), (queries, keys) = call.degrees(sharding), call.local_bytes(sharding)
         # An all-to-all has a buffer on each side, and its operands are still alive.
-        total = (ulysses > 1) * (2 * queries + (0 if self.is_backward else queries + keys))
-        if ring == 1:
-            return total
-        # A ring sums in float32. Half of the keys arrive while half are in use, and so do their
-        # gradients.
+        exchanged = (ulysses > 1) * (2 * queries + (0 if self.is_backward else queries + keys))
+        if ring == 1 and (ulysses == 1 or call.is_plain):
+            return exchanged
+        # Tiles are summed in float32. On a ring, half of the keys arrive while half are in use, and
+        # so do their gradients.
         wide = max(4 // call.itemsize, 1)
-        total += keys + (queries + 2 * keys * self.is_backward) * wide
-        if call.is_fused:
-            return total
-        heads = sharding.rows * ceil(call.heads * sharding.fraction(call.query.tp) / ulysses)
-        tile = (call.length / ring) ** 2 / (4 if call.is_causal else 2)
-        side = min(isqrt(MAX_SCORES // heads), 2048)
-        # The scores, two steps to their gradient, and the last tile's gradient.
-        return total + 4 * 4 * heads * min(tile, side**2)
+        total = keys * (ring > 1) + (queries + 2 * keys * self.is_backward) * wide
+        if not call.fuses_tiles:
+            heads = sharding.rows * ceil(call.heads * sharding.fraction(call.query.tp) / ulysses)
+            pairs = (call.length / ring) ** 2 / (1 if ring == 1 else 4 if call.is_causal else 2)
+            tile = min(pairs, MAX_SCORES / heads, _LARGEST_TILE**2)
+            # In float32: the scores, a dropout mask, two steps to their gradient, and the last
+            # tile's gradient.
+            total += (4 + (tile < call.length**2)) * 4 * heads * tile
+        return max(total, exchanged)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class StepKind:
     Attributes:
         gathers_half: whether the repeated layers' matrices are gathered in half precision.
         gathers_half_experts: whether the experts that ``ep`` places are.
+        is_cuda: whether the device fuses all that CUDA does. Another may lack fused attention with
+            dropout or for a ring, and may compose an operation of several.
     """
 
     is_mixed: bool
@@ -51,6 +53,7 @@ class StepKind:
     checkpoints: bool
     has_cp: bool
     has_ep: bool
+    is_cuda: bool
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,8 @@ def _record(
     marker: int | None,
 ) -> Profile:
     rows = marker or batch.rows
-    recorder = Recorder(marker, sharded.by_heads, batch.length if kind.has_cp else None)
+    length = batch.length if kind.has_cp else None
+    recorder = Recorder(marker, sharded.by_heads, length, is_cuda=kind.is_cuda)
     make_tensor = partial(_make_tensor, sharded.weights, set(units), kind)
     cloned = clone.clone_model(model, make_tensor, as_placeholder).train()
     modules = dict(traversal.named_modules(cloned, aliases=True))
@@ -138,11 +142,11 @@ def _record(
         partial(_make_input, batch.rows, rows), clone.clone_inputs(batch.inputs)
     )
     autocast = torch.autocast("cpu", torch.bfloat16, cache_enabled=False)
-    kernels = AcceleratorKernels(recorder.attend, always_fuses=kind.has_cp)
-    with PlaceholderMode(recorder.on_op, rows), kernels:
+    kernels = AcceleratorKernels(recorder.attend, always_fuses=kind.has_cp or kind.is_cuda)
+    with PlaceholderMode(recorder.on_op, rows, decomposes=not kind.is_cuda), kernels:
         with autocast if kind.is_mixed else nullcontext():
             output = cloned(**inputs)
-        loss = _find_loss(containers.map_tensors(to_float32, output) if kind.is_mixed else output)
+        loss, has_loss = _find_loss(containers.map_tensors(to_float32, output) if kind.is_mixed else output)
         del output
         recorder.begin_backward()
         # Past the mode, which would otherwise be off while a checkpoint is recomputed.
@@ -150,7 +154,7 @@ def _record(
         del loss
     recorder.rewind(0)
     unused = {id(sharded.weights[name]) for name in trained if not fqn.find_parent(name, skipped)}
-    return Profile.of(recorder, rows, unused)
+    return Profile.of(recorder, rows, unused, has_loss=has_loss)
 
 
 def _discard(table: dict[str, Any], name: str, _: object) -> None:
@@ -190,13 +194,13 @@ def _make_input(given: int, rows: int, tensor: torch.Tensor) -> Placeholder:
     return made.requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
 
 
-def _find_loss(output: Any) -> torch.Tensor:
-    """Return the model's loss; or else the squared error of its first output, in place of one."""
+def _find_loss(output: Any) -> tuple[torch.Tensor, bool]:
+    """Return the model's loss and True; or else a squared error of its first output, and False."""
     found = [each for each in signature.tensors_in(output) if each.requires_grad]
     if not found:
         raise ValueError("no output has a gradient")
     scalars = [each for each in found if not each.dim()]
-    return scalars[0] if scalars else found[0].square().mean()
+    return (scalars[0], True) if scalars else (found[0].square().mean(), False)
 
 
 def _enable_checkpointing(model: nn.Module, units: Sequence[nn.Module]) -> None:

@@ -154,7 +154,8 @@ def _get_roles(resolved: ResolvedPlan) -> dict[str, Role]:
         is_summed = (style.kind == "linear") == (style.shard_dim == 1)
         roles[join_name(name, "weight")] = Role.ROW if is_summed else Role.GATHERED
     for experts in bound_plan.expert_blocks:
-        roles |= {experts.path(name): Role.ROW for name in experts.rows if experts.layout}
+        tensors = experts.layout.tensors if experts.layout else ()
+        roles |= dict.fromkeys(map(experts.path, tensors), Role.EXPERTS)
     return roles
 
 

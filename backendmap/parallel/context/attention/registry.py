@@ -149,9 +149,13 @@ class Hybrid(Attention):
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs) -> Tensor:
-        divisors, best = _divisors(self.config.ranks), best_ulysses_degree(self.config)
-        degree = max((each for each in divisors if not best % each), default=divisors[0])
-        return ulysses.ulysses_attention(q, k, v, args, degree)
+        return ulysses.ulysses_attention(q, k, v, args, hybrid_degree(self.config))
+
+
+def hybrid_degree(config: AttentionConfig) -> int:
+    """Return the size of the Ulysses groups of "hybrid"."""
+    divisors, best = _divisors(config.ranks), best_ulysses_degree(config)
+    return max((each for each in divisors if not best % each), default=divisors[0])
 
 
 def _divisors(ranks: int) -> list[int]:
