@@ -117,10 +117,7 @@ def train(pair):
     for _ in range(2):
         gc.collect()
         simdevice.reset()
-        for part in zip(*(v.chunk(microbatches) for v in batch.values())):
-            out = model(**dict(zip(batch, part)))
-            out = getattr(out, "loss", out)
-            out.backward()
+        bm.forward_backward(model, batch, microbatches)
         optimizer.step()
         optimizer.zero_grad()
     counts = simdevice.counts()
@@ -166,4 +163,15 @@ PAIRS = [
     Pair("mixtral", (2, 128), {"dp": 2, "tp": 2, "ep": 4} | _SP | _CHECKPOINTS),
     Pair("llama", (1, 768), {"cp": 3} | _CHECKPOINTS),
     Pair("wide llama", (2, 128), {"cp": 2, "microbatches": 2}),
+    Pair("llama", (8, 128), {"pp": 2, "microbatches": 4}),
+    Pair("tied qwen3", (4, 64), {"pp": 2, "microbatches": 4} | _MIXED),
+    Pair("llama", (8, 64), {"pp": 2, "microbatches": 4, "schedule": "GPipe"}),
+    Pair("wide llama", (4, 64), {"pp": 2, "microbatches": 2, "schedule": "GPipe"}),
+    Pair("llama", (8, 128), {"pp": 2, "microbatches": 4, "schedule": "Interleaved1F1B"}),
+    Pair("llama", (8, 128), {"pp": 2, "microbatches": 4, "schedule": "InterleavedZeroBubble"}),
+    Pair("llama", (8, 128), {"pp": 2, "microbatches": 4, "schedule": "ZBVZeroBubble"}),
+    Pair("llama", (8, 128), {"pp": 2, "microbatches": 8, "schedule": "DualPipeV"}),
+    Pair("llama", (8, 128), {"pp": 4, "microbatches": 8} | _CHECKPOINTS),
+    Pair("llama", (8, 128), {"pp": 2, "tp": 2, "microbatches": 4} | _SP),
+    Pair("wide llama", (4, 64), {"pp": 2, "dp": 2, "microbatches": 4} | _MIXED),
 ]

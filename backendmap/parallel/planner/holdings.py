@@ -131,6 +131,24 @@ class Run(NamedTuple):
     is_inner: bool = False
 
 
+class Holding(NamedTuple):
+    """The layers of one rank.
+
+    Attributes:
+        stages: those of each of its pipeline stages, in the order of the forward pass.
+        idle: those that the step does not call.
+        tied: its weights that another pipeline rank has too.
+    """
+
+    stages: tuple[tuple[Run, ...], ...]
+    idle: tuple[Run, ...]
+    tied: WeightGroup
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for own in (*self.stages, self.idle) for run in own]
+
+
 class Layers:
     """A model's weights, sorted into the sections of one profile."""
 
@@ -148,18 +166,28 @@ class Layers:
         """The layers with weights that the step does not call."""
         return sorted(self._by_layer.keys() - set(self._profile.names))
 
-    def hold(self, sections: Sequence[int], idle: Sequence[str]) -> tuple[Run, ...]:
-        """Return the runs of a rank with these sections, and these layers of `idle`."""
+    def hold(self, stages: Sequence[Sequence[int]], idle: Sequence[str]) -> Holding:
+        """Return what a rank holds with the sections of these stages, and these of `idle`."""
         seen: set[int] = set()
+        profile = self._profile
+        named = [[(profile.names[at], profile.find_twin(at)) for at in own] for own in stages]
+        runs = tuple(self._find_runs(own, seen) for own in named)
+        rest = self._find_runs([(name, None) for name in idle], seen)
+        held = {name for own in named for name, _ in own} | set(idle)
+        elsewhere = (pairs for name, pairs in self._by_layer.items() if name not in held)
+        tied = {id(pair[0]): pair for pairs in elsewhere for pair in pairs if id(pair[0]) in seen}
+        return Holding(runs, rest, self._get_group(tuple(tied.values())))
+
+    def _get_group(self, weights: tuple[tuple[Weight, bool], ...]) -> WeightGroup:
+        return self._groups.setdefault(weights, WeightGroup(weights, {}))
+
+    def _find_runs(self, named: Sequence[tuple[str, int | None]], seen: set[int]) -> tuple[Run, ...]:
         singles = []
-        named = [(self._profile.names[at], self._profile.find_twin(at)) for at in sections]
-        for name, section in (*named, *((name, None) for name in idle)):
+        for name, section in named:
             own = [each for each in self._by_layer.get(name, ()) if id(each[0]) not in seen]
             own = list({id(each[0]): each for each in own}.values())
             seen.update(id(weight) for weight, _ in own)
-            key = tuple(own)
-            group = self._groups.setdefault(key, WeightGroup(key, {}))
-            singles.append(Run(section, group, name in self._units))
+            singles.append(Run(section, self._get_group(tuple(own)), name in self._units))
         runs: list[Run] = []
         for run, equals in groupby(singles):
             inner = len(list(equals)) - 2

@@ -5,16 +5,18 @@ The gathers and reductions are those of FSDP2, as the backend "hf" runs it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import mul
 from typing import NamedTuple
 
 from backendmap.optim import grad_buckets, owner_plan
-from backendmap.parallel.planner.holdings import Run, Storage, WeightBytes, add_bytes
+from backendmap.parallel.planner.holdings import Holding, Run, Storage, WeightBytes, add_bytes
 from backendmap.parallel.planner.layout import Layout
 from backendmap.parallel.planner.optimizer_costs import OptimizerCosts
 from backendmap.parallel.planner.profile import SectionCosts
+from backendmap.parallel.planner.stages import InFlight
 
 
 class Usage(NamedTuple):
@@ -25,31 +27,43 @@ class Usage(NamedTuple):
     buffers: float
 
 
+Layer = tuple[Run, SectionCosts, WeightBytes]
+
+
 @dataclass(frozen=True)
 class Rank:
     """One rank's part of a step.
 
     Attributes:
-        runs: its layers, in the order of the forward pass.
         costs: those of each section of the profile.
-        in_flight: how many micro-batches have their activations here at once.
-        accumulates: whether a backward pass finds the gradients of an earlier one.
+        in_flight: see `list_in_flight`.
+        links: for each of its stages, the bytes that it receives and that it sends, forward.
+        defers: whether a backward pass leaves the weights' gradients to a later one.
     """
 
     layout: Layout
     storage: Storage
-    runs: Sequence[Run]
+    holding: Holding
     costs: Sequence[SectionCosts]
-    in_flight: float = 1
-    accumulates: bool = False
+    in_flight: Sequence[Collection[InFlight]] = ({(1,)},)
+    links: Sequence[tuple[float, float]] = ((0, 0),)
+    defers: bool = False
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether a backward pass finds the gradients of an earlier one."""
+        return self.layout.microbatches * len(self.holding.stages) > 1
 
     @cached_property
-    def layers(self) -> list[tuple[Run, SectionCosts, WeightBytes]]:
-        """Each run that the step calls, with the costs and the weights of one of its sections."""
+    def runs(self) -> list[Run]:
+        return self.holding.runs
+
+    @cached_property
+    def stages(self) -> list[list[Layer]]:
+        """Each stage's runs, with the costs and the weights of one of their sections."""
         return [
-            (run, self.costs[run.section], run.group.measure(self.storage)[0])
-            for run in self.runs
-            if run.section is not None
+            [(run, self.costs[run.section or 0], run.group.measure(self.storage)[0]) for run in own]
+            for own in self.holding.stages
         ]
 
     @cached_property
@@ -75,20 +89,35 @@ class Rank:
 
     def find_peak(self, optimizer: OptimizerCosts) -> Usage:
         """Return the usage at the step's fullest moment."""
-        saved = sum(costs.saved * run.length for run, costs, _ in self.layers)
-        others = (self.in_flight - 1) * saved
-        passes = (*self._iter_forward(others), *self._iter_backward(others + saved))
-        return max((*passes, self._during_update(optimizer)), key=sum)
+        saved = [sum(c.saved * run.length for run, c, _ in own) for own in self.stages]
+        found = [self._during_update(optimizer)]
+        for index, layers in enumerate(self.stages):
+            held = max(sum(map(mul, counts, saved)) for counts in self.in_flight[index])
+            # GPipe's first backward pass is the last with all micro-batches in flight.
+            is_first = self.in_flight[index] == {(self.layout.microbatches,) * len(saved)}
+            others, (received, sent) = held - saved[index], self.links[index]
+            if self.defers:  # Nothing is freed, and the gradient of each weight's product stays.
+                products = sum(c.amounts["products"] * run.length for run, c, _ in layers)
+                held += products * max(max(counts) for counts in self.in_flight[index])
+            passes = [(held, self.accumulates and not is_first)]
+            passes += [(others, True)] * (is_first and self.accumulates)
+            found += self._iter_forward(layers, others + received + sent, accumulates=passes[0][1])
+            for activations, accumulates in passes:
+                start = activations + sent + max(received, sent)
+                found += self._iter_backward(layers, start, accumulates=accumulates)
+        return max(found, key=sum)
 
-    def _iter_forward(self, activations: float) -> Iterator[Usage]:
-        gradients, root = self.total.trained * self.accumulates, self.root.gathered_wide
+    def _iter_forward(
+        self, layers: Sequence[Layer], activations: float, *, accumulates: bool
+    ) -> Iterator[Usage]:
+        gradients, root = self.total.trained * accumulates, self.root.gathered_wide
         is_sent = self.layout.shards > 1
         # An all-gather's output is freed when the next one's has been copied out.
         last = root * is_sent
         # The root's weights arrive in half precision, and are widened one at a time.
         rounding = (self.root.gathered < root) * is_sent * self.largest.gathered_wide
         yield Usage(gradients, activations, max(root + last, root / 2 + last + rounding))
-        for run, costs, sizes in self.layers:
+        for run, costs, sizes in layers:
             gathered = (sizes.gathered + sizes.experts_gathered) * run.is_unit
             if gathered and not run.is_inner:
                 output = max(sizes.gathered * is_sent, sizes.experts_gathered)
@@ -98,17 +127,19 @@ class Rank:
                 yield Usage(gradients, activations + costs.forward, root + gathered + last)
             activations += costs.kept * run.length
 
-    def _iter_backward(self, activations: float) -> Iterator[Usage]:
-        gradients, buffers = self.total.trained * self.accumulates, self.root.gathered_wide
+    def _iter_backward(
+        self, layers: Sequence[Layer], activations: float, *, accumulates: bool
+    ) -> Iterator[Usage]:
+        gradients, buffers = self.total.trained * accumulates, self.root.gathered_wide
         # A reduce-scatter's input is freed when the next one begins.
         last = 0.0
-        units = [sizes.gathered for run, _, sizes in self.layers if run.is_unit]
-        for run, costs, sizes in reversed(self.layers):
+        units = [sizes.gathered for run, _, sizes in layers if run.is_unit]
+        for run, costs, sizes in reversed(layers):
             del units[len(units) - run.is_unit :]
             prefetched = sum(units[-1:]) * (self.layout.shards > 1)
             activations -= costs.saved * run.length
             own = (sizes.gathered + sizes.experts_gathered) * run.is_unit
-            is_kept = sizes.reduced + sizes.experts_reduced or not self.accumulates
+            is_kept = sizes.reduced + sizes.experts_reduced or not accumulates
             moment = costs.backward if is_kept else costs.accumulating
             during = Usage(gradients + moment.gradients, activations + moment.activations, buffers)
             if not run.is_inner:
@@ -120,17 +151,17 @@ class Rank:
                         buffers + sizes.gathered + prefetched + sizes.experts_reduced,
                     )
                 if run.is_unit and sizes.reduced:
-                    reducing = gradients + sizes.reduced + sizes.whole * (not self.accumulates)
+                    reducing = gradients + sizes.reduced + sizes.whole * (not accumulates)
                     yield Usage(reducing, activations, buffers + prefetched + sizes.reduced)
             last = sizes.reduced if run.is_unit else last
-            kept = (sizes.trained if run.is_unit else sizes.whole) * (not self.accumulates)
+            kept = (sizes.trained if run.is_unit else sizes.whole) * (not accumulates)
             gradients += (kept + sizes.reduced * (not run.is_unit) + costs.pending) * run.length
             buffers += sizes.bucketed * run.length
         buffers -= self.root.gathered_wide
         yield Usage(gradients, activations, buffers + self.root.reduced)
         if self.total.averaged:
             bucket = min(grad_buckets.BUCKET_BYTES, self.total.whole)
-            late = next((sizes.bucketed for _, _, sizes in self.layers if sizes.trained), 0)
+            late = next((sizes.bucketed for _, _, sizes in layers if sizes.trained), 0)
             bucket = max(bucket / grad_buckets.FEWEST_BUCKETS, self.largest.whole)
             yield Usage(self.total.trained, activations, buffers - late + bucket)
 

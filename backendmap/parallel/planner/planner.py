@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import pairwise
 from math import ceil
 from typing import Any, TypeVar
 
@@ -24,9 +25,15 @@ from backendmap.parallel.infer.infer import placed_members
 from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.side_effects import restoring_shared_state
 from backendmap.parallel.loss.head import find_heads
+from backendmap.parallel.pipeline import validate
+from backendmap.parallel.pipeline.apply import find_inseparable
+from backendmap.parallel.pipeline.schedules import check_schedule, stage_ranks
+from backendmap.parallel.pipeline.split import StageSplit
+from backendmap.parallel.pipeline.trace import PipelineTrace
+from backendmap.parallel.planner.stages import assign_stages, defers_weights, list_in_flight
 from backendmap.parallel.plan import get_cp_plan
 from backendmap.parallel.planner import step_time
-from backendmap.parallel.planner.holdings import Layers, Run, Storage
+from backendmap.parallel.planner.holdings import Holding, Layers, Storage
 from backendmap.parallel.planner.layout import Layout
 from backendmap.parallel.planner.memory import Rank
 from backendmap.parallel.planner.optimizer_costs import (
@@ -71,7 +78,8 @@ class Planner:
         self.tp_sizes, self._has_placed = [1], False
         self._sharded: dict[bool, ShardedModel] = {}
         self._recorded: dict[StepKind, tuple[Profile, Layers]] = {}
-        self._runs: dict[object, list[tuple[Run, ...]]] = {}
+        self._splits: dict[int, StageSplit] = {}
+        self._placed: dict[object, tuple[list[Holding], list[int]]] = {}
         self._optimizer_costs: dict[bool, OptimizerCosts] = {}
         outer = {id(module): name for name, module in traversal.named_modules(model)}
         modules = self.inside(lambda inner: list(traversal.named_modules(inner, aliases=True)))
@@ -113,7 +121,7 @@ class Planner:
         self.resolved, self.tp_sizes = resolved, tp_sizes
         self._sharded.clear()
         self._recorded.clear()
-        self._runs.clear()
+        self._placed.clear()
 
     @cached_property
     def experts(self) -> list[ExpertLayer]:
@@ -181,28 +189,77 @@ class Planner:
     def count_weights(self, layout: Layout) -> float:
         """Return a lower bound on the bytes of weights, gradients and state on the fullest rank."""
         storage = Storage.of(layout, self.tp_sizes.index(layout.tp))
-        (runs,) = self._get_runs(replace(layout, pp=1))
-        total = Rank(layout, storage, runs, ()).total
+        (holding,), _ = self._place_layers(replace(layout, pp=1, schedule=None))
+        total = Rank(layout, storage, holding, ()).total
         state = self.measure_optimizer(is_mixed=layout.is_mixed)
-        return (total.stored + total.trained * (1 + state.state * (not state.needs_full))) / layout.pp
+        copies = 1 + state.state * (not state.needs_full)
+        return (total.stored + total.trained * copies) / layout.pp
 
-    def _get_runs(self, layout: Layout) -> list[tuple[Run, ...]]:
-        profile, layers = self.record(layout)
-        if id(profile) not in self._runs:
-            self._runs[id(profile)] = [layers.hold(range(len(profile.names)), layers.idle)]
-        return self._runs[id(profile)]
+    @cached_property
+    def _pipeline_traces(self) -> list[PipelineTrace]:
+        return self._trace(lambda _, inputs: validate.trace_examples(self._proxy, inputs))
 
-    def estimate(self, layout: Layout, rows: int) -> Estimate:
-        """Return the estimate for a replica's batch of so many rows."""
+    def split(self, count: int, *, has_ep: bool = False) -> StageSplit:
+        """Return the model's validated split into so many stages, or raise if it has none."""
+        if count not in self._splits:
+            together = find_inseparable(self.resolved, self.experts if has_ep else ())
+            traces = self._pipeline_traces
+            self._splits[count] = self.inside(lambda _: validate.find_stages(traces, count, together))
+        return self._splits[count]
+
+    def _place_layers(self, layout: Layout) -> tuple[list[Holding], list[int]]:
+        """Return what each pipeline rank holds, and the first section of each stage."""
         profile, layers = self.record(layout)
+        owners = stage_ranks(check_schedule(layout.schedule), layout.pp) if layout.pp > 1 else [0]
+        if (key := (id(profile), *owners)) not in self._placed:
+            names, idle = profile.names, layers.idle
+            stages, idle_stages = [0] * len(names), [0] * len(idle)
+            if layout.pp > 1:
+                split = self.split(len(owners), has_ep=layout.ep > 1)
+                known = {self._names[name]: name for name in split.layers}
+                stages = assign_stages(split, known, names)
+                idle_stages = [assign_stages(split, known, [name])[0] for name in idle]
+            sections = [[at for at, s in enumerate(stages) if s == i] for i in range(len(owners))]
+            holdings = [
+                layers.hold(
+                    [own for own, owner in zip(sections, owners, strict=True) if owner == rank],
+                    [n for n, stage in zip(idle, idle_stages, strict=True) if owners[stage] == rank],
+                )
+                for rank in range(layout.pp)
+            ]
+            self._placed[key] = holdings, [own[0] if own else 0 for own in sections]
+        return self._placed[key]
+
+    def _list_ranks(self, layout: Layout, rows: int) -> list[Rank]:
+        """Return the first rank of each of the pipeline's groups."""
         tp_index, count = self.tp_sizes.index(layout.tp), layout.microbatches
+        profile, _ = self.record(layout)
         sharding = Sharding(
             *(layout.tp, tp_index, layout.cp, layout.ep),
             *(layout.sequence_parallel, layout.loss_parallel, layout.attention),
             *(ceil(rows / count), profile.rows, self.network.ranks_per_node),
         )
         costs, storage = profile.costs(sharding), Storage.of(layout, tp_index)
-        ranks = [Rank(layout, storage, runs, costs, 1, count > 1) for runs in self._get_runs(layout)]
+        holdings, firsts = self._place_layers(layout)
+        if layout.pp == 1:
+            return [Rank(layout, storage, holdings[0], costs)]
+        schedule = check_schedule(layout.schedule)
+        owners = stage_ranks(schedule, layout.pp)
+        links = list(pairwise([0, *(costs[at].amounts["inputs"] for at in firsts[1:]), 0]))
+        defers = defers_weights(schedule) and layout.stage_ranks == 1
+        return [
+            Rank(
+                *(layout, storage, holding, costs),
+                list_in_flight(schedule, layout.pp, rank, count, defers=defers),
+                [link for link, owner in zip(links, owners, strict=True) if owner == rank],
+                defers,
+            )
+            for rank, holding in enumerate(holdings)
+        ]
+
+    def estimate(self, layout: Layout, rows: int) -> Estimate:
+        """Return the estimate for a replica's batch of so many rows."""
+        ranks = self._list_ranks(layout, rows)
         optimizer = self.measure_optimizer(is_mixed=layout.is_mixed)
         peaks = []
         for rank in ranks:
@@ -216,13 +273,12 @@ class Planner:
             }
             peaks.append({name: round(size) for name, size in found.items()})
         peak = max(peaks, key=lambda sizes: sum(sizes.values()))
-        works = [step_time.measure_work(rank, self.network, 0) for rank in ranks]
-        seconds = count * max(work.seconds for work in works)
+        seconds, sent = step_time.measure_step(ranks, self.network)
         return Estimate(
             peak_bytes=sum(peak.values()),
             **peak,
-            link_bytes={a: round(count * max(w.sent[a] for w in works)) for a in works[0].sent},
-            step_seconds=seconds + max(map(step_time.time_update, ranks)),
+            link_bytes={axis: round(size) for axis, size in sent.items()},
+            step_seconds=seconds,
         )
 
 

@@ -195,6 +195,8 @@ class Recorder:
             for relabel in self._scopes if label.has_rows else ():
                 label = relabel(label)
             self.allocate(result, label)
+            if label.has_rows and any(t.requires_grad and not get_label(t).has_rows for t in tensors):
+                self.section.amounts["products"][label] += result.nbytes * (not in_backward())
         # Autograd makes an operation's node just before the operation runs.
         sizes = [(get_allocation(each), each.numel()) for each in (*tensors, *made)]
         self._forward.setdefault(next_sequence_nr() - 1, sizes)

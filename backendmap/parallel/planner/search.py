@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from math import gcd, isqrt
@@ -20,7 +20,7 @@ from backendmap.parallel.resolve import ResolvedPlan
 
 # Beyond a node, a rank needs this many tokens of a sequence for its attention to hide the ring.
 _FEWEST_TOKENS = 1024
-_MOST_RANKS = 1 << 16
+_MOST_RANKS, _MOST_STAGES = 1 << 16, 16
 
 
 class Candidate(NamedTuple):
@@ -50,6 +50,7 @@ class Search:
     memory: int
     precisions: Sequence[str | None]
     global_rows: int | None
+    _splits: dict[int, bool] = field(default_factory=dict)
 
     def rank_layouts(self, world_size: int) -> list[Candidate]:
         """Return for each mesh and precision its fastest form that fits, the fastest first."""
@@ -151,7 +152,14 @@ class Search:
         is_local = cp <= self.planner.network.ranks_per_node and tokens >= FEWEST_PER_RANK
         if cp > 1 and not ((is_local or tokens >= _FEWEST_TOKENS) and self._has_cp_plan):
             return False
-        return pp == 1
+        return pp == 1 or (pp <= min(_MOST_STAGES, len(self.planner.units) or pp) and self._can_split(pp))
+
+    def _can_split(self, count: int) -> bool:
+        if count not in self._splits:
+            self._splits[count] = False
+            with suppress(ValueError, NotImplementedError):
+                self._splits[count] = bool(self.planner.split(count, has_ep=self._experts > 1))
+        return self._splits[count]
 
     def _find_tp_sizes(self, world_size: int) -> list[int]:
         if not any(world_size % tp == 0 for tp in range(2, self.planner.network.ranks_per_node + 1)):

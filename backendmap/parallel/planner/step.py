@@ -21,6 +21,7 @@ from backendmap.model.integration import get_integration, get_integrations
 from backendmap.model.param_dtypes import to_float32
 from backendmap.model.storage import ParamRef
 from backendmap.parallel import clone
+from backendmap.parallel.loss_weights import count_rows
 from backendmap.parallel.planner import marking
 from backendmap.parallel.planner.kernels import AcceleratorKernels
 from backendmap.parallel.planner.placeholder import (
@@ -31,7 +32,7 @@ from backendmap.parallel.planner.placeholder import (
     make_placeholder,
 )
 from backendmap.parallel.planner.profile import Profile
-from backendmap.parallel.planner.recorder import Recorder, set_label
+from backendmap.parallel.planner.recorder import Recorder, get_label, set_label
 from backendmap.parallel.planner.sharding import Label
 from backendmap.parallel.planner.weights import ShardedModel, Weight
 
@@ -65,7 +66,7 @@ class Batch:
 
     @classmethod
     def of(cls, inputs: dict[str, Any]) -> Batch:
-        return cls(inputs, next((len(t) for t in signature.tensors_in(inputs) if t.dim()), 1))
+        return cls(inputs, count_rows(inputs))
 
     @property
     def length(self) -> int:
@@ -224,16 +225,19 @@ def _add_sections(
     for name, module in traversal.named_modules(model):
         is_inside = name not in names and fqn.find_parent(name, names) is not None
         if name and not is_inside and (name in names or any(True for _ in module.parameters(False))):
-            module.register_forward_pre_hook(partial(_begin_section, recorder, name), prepend=True)
+            hook = partial(_begin_section, recorder, name)
+            module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
         if may_skip and name in names and name != lasts[fqn.parent_name(name)]:
             key = _describe_layer(name, module, sharded)
             vars(module)["forward"] = partial(repeats.run, name, key, module.forward)
     return repeats.skipped
 
 
-def _begin_section(recorder: Recorder, name: str, *_: object) -> None:
+def _begin_section(recorder: Recorder, name: str, _: object, *inputs: object) -> None:
     if not in_backward():
         recorder.begin_section(name)
+        for tensor in filter(lambda each: each.requires_grad, signature.tensors_in(inputs)):
+            recorder.section.amounts["inputs"][get_label(tensor)] += tensor.nbytes
 
 
 def _describe_layer(name: str, layer: nn.Module, sharded: ShardedModel) -> tuple[Any, ...]:

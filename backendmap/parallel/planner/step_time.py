@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from backendmap.parallel.cost_model import ring_share
@@ -33,17 +35,18 @@ class Network:
 
 
 class Work(NamedTuple):
-    """One rank's forward and backward pass on one micro-batch."""
+    """Some seconds, and the bytes that are sent meanwhile on each axis."""
 
     seconds: float
     sent: dict[str, float]
 
 
-def measure_work(rank: Rank, network: Network, boundary_bytes: float) -> Work:
-    """Return a rank's time and traffic. It sends ``boundary_bytes`` to other stages."""
+def measure_work(rank: Rank, network: Network) -> Work:
+    """Return a rank's time and traffic for both passes of one micro-batch."""
+    boundary_bytes = sum(map(sum, rank.links))
     layout, total, root = rank.layout, rank.total, rank.root
     amounts: dict[str, float] = defaultdict(float)
-    for run, costs, _ in rank.layers:
+    for run, costs, _ in chain.from_iterable(rank.stages):
         amounts["operations"] += costs.operations * run.length
         for kind, amount in costs.amounts.items():
             amounts[kind] += amount * run.length
@@ -80,6 +83,15 @@ def measure_work(rank: Rank, network: Network, boundary_bytes: float) -> Work:
     return Work(max(computing, overlapped) + exposed, sent)
 
 
-def time_update(rank: Rank) -> float:
-    """Return the seconds of the optimizer's step."""
-    return _UPDATE_PASSES * rank.total.trained / _MEMORY_BANDWIDTH
+def measure_step(ranks: Sequence[Rank], network: Network) -> Work:
+    """Return the time of a step, and the most that a rank sends on each axis."""
+    layout, works = ranks[0].layout, [measure_work(rank, network) for rank in ranks]
+    count, slowest = layout.microbatches, max(work.seconds for work in works)
+    # The first micro-batch fills the pipeline and the last one drains it.
+    bubble = (sum(work.seconds for work in works) - slowest) / len(ranks[0].stages)
+    update = _UPDATE_PASSES * max(rank.total.trained for rank in ranks) / _MEMORY_BANDWIDTH
+    tied = [rank.holding.tied.measure(rank.storage)[0].trained for rank in ranks]
+    update += network.seconds(max(tied), layout.pp, layout.stage_ranks)
+    sent = {axis: count * max(work.sent[axis] for work in works) for axis in works[0].sent}
+    sent["pp"] = max(count * work.sent["pp"] + own for work, own in zip(works, tied, strict=True))
+    return Work(count * slowest + bubble + update, sent)
