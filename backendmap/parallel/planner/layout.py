@@ -8,7 +8,6 @@ from typing import Any
 
 from backendmap.distributed.parallel_dims import check_degree
 from backendmap.parallel.pipeline.schedules import check_schedule
-from backendmap.parallel.planner.stages import check_microbatches
 
 _DEGREES = ("tp", "cp", "dp", "pp", "ep", "dp_replicate", "microbatches")
 _FLAGS = ("sequence_parallel", "loss_parallel", "activation_checkpointing")
@@ -50,9 +49,7 @@ class Layout:
                 f"Expected an ep that divides tp * cp * dp = {self.stage_ranks}, found {self.ep}. "
                 f"It adds no ranks: pass, for example, dp={self.ep}, ep={self.ep}."
             )
-        schedule = check_schedule(self.schedule)
-        if self.pp > 1:
-            check_microbatches(schedule, self.pp, self.microbatches)
+        check_schedule(self.schedule)
         if self.microbatches > rows:
             raise ValueError(
                 f"Expected at most one micro-batch for each of the batch's {rows} rows, found "

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from operator import mul
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from backendmap.parallel.planner.holdings import Holding, Run, Storage, WeightBy
 from backendmap.parallel.planner.layout import Layout
 from backendmap.parallel.planner.optimizer_costs import OptimizerCosts
 from backendmap.parallel.planner.profile import SectionCosts
-from backendmap.parallel.planner.stages import InFlight
+from backendmap.parallel.planner.stages import Pass
 
 
 class Usage(NamedTuple):
@@ -25,6 +26,14 @@ class Usage(NamedTuple):
     gradients: float
     activations: float
     buffers: float
+
+
+class Link(NamedTuple):
+    """The bytes of a stage's input and output, and what both passes send to other ranks."""
+
+    received: float = 0
+    sent: float = 0
+    traffic: float = 0
 
 
 Layer = tuple[Run, SectionCosts, WeightBytes]
@@ -36,23 +45,15 @@ class Rank:
 
     Attributes:
         costs: those of each section of the profile.
-        in_flight: see `list_in_flight`.
-        links: for each of its stages, the bytes that it receives and that it sends, forward.
-        defers: whether a backward pass leaves the weights' gradients to a later one.
+        links: those of each of its stages.
     """
 
     layout: Layout
     storage: Storage
     holding: Holding
     costs: Sequence[SectionCosts]
-    in_flight: Sequence[Collection[InFlight]] = ({(1,)},)
-    links: Sequence[tuple[float, float]] = ((0, 0),)
-    defers: bool = False
-
-    @property
-    def accumulates(self) -> bool:
-        """Whether a backward pass finds the gradients of an earlier one."""
-        return self.layout.microbatches * len(self.holding.stages) > 1
+    passes: Collection[Pass] = ()
+    links: Sequence[Link] = (Link(),)
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -89,26 +90,31 @@ class Rank:
 
     def find_peak(self, optimizer: OptimizerCosts) -> Usage:
         """Return the usage at the step's fullest moment."""
-        saved = [sum(c.saved * run.length for run, c, _ in own) for own in self.stages]
+        sizes = [
+            (
+                sum(costs.saved * run.length for run, costs, _ in layers),
+                sum(costs.amounts["products"] * run.length for run, costs, _ in layers),
+                *(link.sent, link.received),
+            )
+            for layers, link in zip(self.stages, self.links, strict=True)
+        ]
+        fullest: dict[tuple[int, str, bool], float] = {}
+        for stage, letter, counts, accumulates in self.passes:
+            held = sum(map(mul, chain(*counts), chain(*sizes)))
+            key = stage, letter, accumulates
+            fullest[key] = max(held, fullest.get(key, 0))
         found = [self._during_update(optimizer)]
-        for index, layers in enumerate(self.stages):
-            held = max(sum(map(mul, counts, saved)) for counts in self.in_flight[index])
-            # GPipe's first backward pass is the last with all micro-batches in flight.
-            is_first = self.in_flight[index] == {(self.layout.microbatches,) * len(saved)}
-            others, (received, sent) = held - saved[index], self.links[index]
-            if self.defers:  # Nothing is freed, and the gradient of each weight's product stays.
-                products = sum(c.amounts["products"] * run.length for run, c, _ in layers)
-                held += products * max(max(counts) for counts in self.in_flight[index])
-            passes = [(held, self.accumulates and not is_first)]
-            passes += [(others, True)] * (is_first and self.accumulates)
-            found += self._iter_forward(layers, others + received + sent, accumulates=passes[0][1])
-            for activations, accumulates in passes:
-                start = activations + sent + max(received, sent)
-                found += self._iter_backward(layers, start, accumulates=accumulates)
+        for (stage, letter, accumulates), held in fullest.items():
+            layers, (received, sent, _) = self.stages[stage], self.links[stage]
+            if letter == "F":
+                found += self._iter_forward(layers, held - sizes[stage][0] + received, accumulates)
+            else:  # The gradient that has arrived, and the one that runs through the layers.
+                start = held + sent + max(received, sent)
+                found += self._iter_backward(layers, start, accumulates, is_split=letter == "I")
         return max(found, key=sum)
 
     def _iter_forward(
-        self, layers: Sequence[Layer], activations: float, *, accumulates: bool
+        self, layers: Sequence[Layer], activations: float, accumulates: bool
     ) -> Iterator[Usage]:
         gradients, root = self.total.trained * accumulates, self.root.gathered_wide
         is_sent = self.layout.shards > 1
@@ -128,7 +134,7 @@ class Rank:
             activations += costs.kept * run.length
 
     def _iter_backward(
-        self, layers: Sequence[Layer], activations: float, *, accumulates: bool
+        self, layers: Sequence[Layer], activations: float, accumulates: bool, *, is_split: bool
     ) -> Iterator[Usage]:
         gradients, buffers = self.total.trained * accumulates, self.root.gathered_wide
         # A reduce-scatter's input is freed when the next one begins.
@@ -137,11 +143,14 @@ class Rank:
         for run, costs, sizes in reversed(layers):
             del units[len(units) - run.is_unit :]
             prefetched = sum(units[-1:]) * (self.layout.shards > 1)
-            activations -= costs.saved * run.length
+            # A pass for the inputs alone frees nothing, and keeps each product's gradient.
+            kept = (costs.saved + costs.amounts["products"]) * is_split
+            activations += (kept - costs.saved) * run.length
             own = (sizes.gathered + sizes.experts_gathered) * run.is_unit
             is_kept = sizes.reduced + sizes.experts_reduced or not accumulates
             moment = costs.backward if is_kept else costs.accumulating
-            during = Usage(gradients + moment.gradients, activations + moment.activations, buffers)
+            running = max(moment.activations - kept, 0)
+            during = Usage(gradients + moment.gradients, activations + running, buffers)
             if not run.is_inner:
                 yield during._replace(buffers=buffers + own + prefetched + last)
                 if sizes.experts_reduced:
@@ -154,8 +163,8 @@ class Rank:
                     reducing = gradients + sizes.reduced + sizes.whole * (not accumulates)
                     yield Usage(reducing, activations, buffers + prefetched + sizes.reduced)
             last = sizes.reduced if run.is_unit else last
-            kept = (sizes.trained if run.is_unit else sizes.whole) * (not accumulates)
-            gradients += (kept + sizes.reduced * (not run.is_unit) + costs.pending) * run.length
+            new = (sizes.trained if run.is_unit else sizes.whole) * (not (accumulates or is_split))
+            gradients += (new + sizes.reduced * (not run.is_unit) + costs.pending) * run.length
             buffers += sizes.bucketed * run.length
         buffers -= self.root.gathered_wide
         yield Usage(gradients, activations, buffers + self.root.reduced)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import pairwise
 from math import ceil
 from typing import Any, TypeVar
 
@@ -30,12 +29,12 @@ from backendmap.parallel.pipeline.apply import find_inseparable
 from backendmap.parallel.pipeline.schedules import check_schedule, stage_ranks
 from backendmap.parallel.pipeline.split import StageSplit
 from backendmap.parallel.pipeline.trace import PipelineTrace
-from backendmap.parallel.planner.stages import assign_stages, defers_weights, list_in_flight
+from backendmap.parallel.planner.stages import Counts, Pass, assign_stages, list_passes
 from backendmap.parallel.plan import get_cp_plan
 from backendmap.parallel.planner import step_time
 from backendmap.parallel.planner.holdings import Holding, Layers, Storage
 from backendmap.parallel.planner.layout import Layout
-from backendmap.parallel.planner.memory import Rank
+from backendmap.parallel.planner.memory import Link, Rank
 from backendmap.parallel.planner.optimizer_costs import (
     OptimizerClass,
     OptimizerCosts,
@@ -242,17 +241,20 @@ class Planner:
         costs, storage = profile.costs(sharding), Storage.of(layout, tp_index)
         holdings, firsts = self._place_layers(layout)
         if layout.pp == 1:
-            return [Rank(layout, storage, holdings[0], costs)]
+            passes = [Pass(0, letter, (Counts(),), count > 1) for letter in "FB"]
+            return [Rank(layout, storage, holdings[0], costs, passes)]
         schedule = check_schedule(layout.schedule)
         owners = stage_ranks(schedule, layout.pp)
-        links = list(pairwise([0, *(costs[at].amounts["inputs"] for at in firsts[1:]), 0]))
-        defers = defers_weights(schedule) and layout.stage_ranks == 1
+        sizes = [0, *(costs[at].amounts["inputs"] for at in firsts[1:]), 0]
+        remote = [0, *(sizes[i] * (owners[i - 1] != owners[i]) for i in range(1, len(owners))), 0]
+        links = [Link(*sizes[i : i + 2], sum(remote[i : i + 2])) for i in range(len(owners))]
+        is_plain = layout.dp * layout.cp * layout.ep == 1 and layout.precision != "fp16-mixed"
+        may_split = is_plain and not (layout.sequence_parallel or profile.has_recomputed)
+        by_rank = list_passes(schedule, layout.pp, count, may_split=may_split)
         return [
             Rank(
-                *(layout, storage, holding, costs),
-                list_in_flight(schedule, layout.pp, rank, count, defers=defers),
+                *(layout, storage, holding, costs, by_rank[rank]),
                 [link for link, owner in zip(links, owners, strict=True) if owner == rank],
-                defers,
             )
             for rank, holding in enumerate(holdings)
         ]

@@ -3,16 +3,46 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
+from backendmap._compat.pipelining import list_actions
 from backendmap.core import fqn
 from backendmap.parallel.pipeline import schedules
 from backendmap.parallel.pipeline.split import StageSplit
 from backendmap.parallel.pipeline.trace import CallId
 
-# For each of a rank's stages, how many micro-batches have their activations there.
-InFlight = tuple[int, ...]
+
+class Counts(NamedTuple):
+    """How many micro-batches have left something on one stage.
+
+    Attributes:
+        held: their activations.
+        deferred: also the gradients of their products, from which the weights' are yet to come.
+        outputs: what they sent on, which most schedules keep until the step ends.
+        gradients: what they sent back.
+    """
+
+    held: int = 1
+    deferred: int = 0
+    outputs: int = 0
+    gradients: int = 0
+
+
+class Pass(NamedTuple):
+    """One pass of a rank, with the state of each of the rank's stages.
+
+    Attributes:
+        stage: the position of the running stage among those.
+        letter: "F", "B", or "I" for a backward pass that leaves the weights for later.
+        accumulates: whether the weights have gradients from an earlier pass.
+    """
+
+    stage: int
+    letter: str
+    counts: tuple[Counts, ...]
+    accumulates: bool
 
 
 def assign_stages(split: StageSplit, layers: Mapping[str, str], names: Sequence[str]) -> list[int]:
@@ -30,50 +60,48 @@ def assign_stages(split: StageSplit, layers: Mapping[str, str], names: Sequence[
     return stages[1:]
 
 
-def check_microbatches(schedule: str, ranks: int, count: int) -> None:
-    """Raise if torch's schedule cannot run so many micro-batches."""
-    is_uneven = schedule.startswith("Interleaved") and count % max(count // ranks, 1)
-    if is_uneven or (schedule == "DualPipeV" and count < 2 * ranks):
-        raise ValueError(
-            f'The schedule "{schedule}" cannot run {count} micro-batches on {ranks} ranks. Pass '
-            f"microbatches={2 * ranks}, or a multiple of it."
-        )
-
-
-def defers_weights(schedule: str) -> bool:
-    """Whether a schedule computes the weights' gradients in a later pass than the inputs'."""
-    return schedule in ("InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
-
-
-@lru_cache(maxsize=1024)
-def list_in_flight(
-    schedule: str, ranks: int, rank: int, count: int, *, defers: bool
-) -> list[set[InFlight]]:
-    """Return for each of a rank's stages what may be in flight during one of that stage's passes.
+@lru_cache(maxsize=256)
+def list_passes(schedule: str, ranks: int, count: int, *, may_split: bool) -> list[set[Pass]]:
+    """Return the passes of each rank on so many micro-batches, or raise if torch cannot run them.
 
     Args:
-        count: the number of micro-batches.
-        defers: whether the weights' gradients come later, until which the activations stay.
+        may_split: whether a schedule that leaves the weights' gradients for later gets to do so.
     """
-    name, later = schedules.choose_schedule(schedule, ranks, count, has_backward=True), ranks - rank
-    if name in ("GPipe", "1F1B"):
-        return [{(count if name == "GPipe" else min(count, later),)}]
-    if name == "LoopedBFS":
-        return [{(count, count)}] * 2
-    if name in ("ZBVZeroBubble", "DualPipeV"):
-        # The second stage is on the way back, so the first rank has the last stage too.
-        second = 1 + rank + (name == "DualPipeV") * defers
-        return [{(min(count, ranks + later - 1 + (name == "DualPipeV")), min(count, second))}] * 2
-    # A round of micro-batches passes the first stage and then the second, and the other way back.
-    size = count // max(count // ranks, 1)
-    order = [step // size % 2 for step in range(2 * count)]
-    ahead = size + (2 if name == "Interleaved1F1B" else 1) * (later - 1) + rank * defers
-    held, found = [0, 0], [set[InFlight](), set[InFlight]()]
-    for step in range(2 * count + ahead):
-        if step < 2 * count:
-            held[order[step]] += 1
-            found[order[step]].add(tuple(held))
-        if step >= ahead:
-            found[1 - order[step - ahead]].add(tuple(held))
-            held[1 - order[step - ahead]] -= 1
-    return found
+    name = schedules.choose_schedule(schedule, ranks, count, has_backward=True)
+    owners = schedules.stage_ranks(name, ranks)
+    if name == "1F1B":
+        return [_list_1f1b_passes(min(count, ranks - rank)) for rank in range(ranks)]
+    if name == "GPipe":
+        orders = [[(rank, letter) for letter in "FB" for _ in range(count)] for rank in owners]
+    else:
+        try:
+            orders = list_actions(name, owners, count)
+        except ValueError as error:
+            raise ValueError(
+                f'The schedule "{name}" cannot run {count} micro-batches on {len(owners)} stages: '
+                f"{error} Pass microbatches={len(owners)}, or a multiple of it."
+            ) from None
+    return [set(_follow_order(order, may_split=may_split)) for order in orders]
+
+
+def _list_1f1b_passes(held: int) -> set[Pass]:
+    # torch still refers to the last two outputs that it has sent, and to the last gradient.
+    counts = Counts(held, 0, min(held, 2), 1)
+    return {Pass(0, letter, (counts,), accumulates=True) for letter in "FB"}
+
+
+def _follow_order(order: Sequence[tuple[int, str]], *, may_split: bool) -> Iterator[Pass]:
+    stages = sorted({stage for stage, _ in order})
+    done = {stage: Counter[str]() for stage in stages}
+    for stage, given in order:
+        # The first stage has no inputs' gradients to compute first.
+        letter = given if may_split and stage else {"I": "B", "W": ""}.get(given, given)
+        done[stage]["F"] += letter == "F"
+        counts = (
+            Counts(n["F"] - n["B"] - n["W"], n["I"] - n["W"], n["F"], n["B"] + n["I"])
+            for n in done.values()
+        )
+        if letter in ("F", "B", "I"):
+            accumulates = any(n["B"] or n["W"] for n in done.values())
+            yield Pass(stages.index(stage), letter, tuple(counts), accumulates)
+        done[stage][letter] += letter != "F"

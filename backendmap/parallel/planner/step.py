@@ -237,7 +237,7 @@ def _begin_section(recorder: Recorder, name: str, _: object, *inputs: object) ->
     if not in_backward():
         recorder.begin_section(name)
         for tensor in filter(lambda each: each.requires_grad, signature.tensors_in(inputs)):
-            recorder.section.amounts["inputs"][get_label(tensor)] += tensor.nbytes
+            recorder.section.amounts["inputs"][get_label(tensor)._replace(is_sp=False)] += tensor.nbytes
 
 
 def _describe_layer(name: str, layer: nn.Module, sharded: ShardedModel) -> tuple[Any, ...]:

@@ -43,7 +43,7 @@ class Work(NamedTuple):
 
 def measure_work(rank: Rank, network: Network) -> Work:
     """Return a rank's time and traffic for both passes of one micro-batch."""
-    boundary_bytes = sum(map(sum, rank.links))
+    boundary_bytes = sum(link.traffic for link in rank.links)
     layout, total, root = rank.layout, rank.total, rank.root
     amounts: dict[str, float] = defaultdict(float)
     for run, costs, _ in chain.from_iterable(rank.stages):
