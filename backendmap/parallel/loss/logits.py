@@ -301,7 +301,10 @@ def _gradients_wanted(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _is_called_by_fsdp() -> bool:
     frame: Any = sys._getframe(2)
-    while (module := frame.f_globals.get("__name__", "")).startswith("torch."):
+    # A mode, such as that of forward_backward, may lie between FSDP2 and the logits.
+    while (module := frame.f_globals.get("__name__", "")).startswith("torch.") or (
+        frame.f_code.co_name == "__torch_function__"
+    ):
         if module.startswith("torch.distributed."):
             return True
         frame = frame.f_back
