@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import backendmap as bm
+from backendmap import adapters
 from backendmap.parallel import parallelize
 from tests.support import simdevice
 
@@ -33,6 +34,22 @@ _LIBRARY_MODELS = {
     ),
     "gpt2": ("GPT2LMHeadModel", _SIZES | {"n_positions": 256}),
     "mixtral": ("MixtralForCausalLM", _MIXTURE),
+    "bert": ("BertForMaskedLM", _SIZES | {"intermediate_size": 256}),
+    "gemma2": ("Gemma2ForCausalLM", _DECODER | {"head_dim": 16, "sliding_window": 48}),
+    "eager mistral": ("MistralForCausalLM", _DECODER | {"attn_implementation": "eager"}),
+    "neox": ("GPTNeoXForCausalLM", _SIZES | {"intermediate_size": 256}),
+    "olmo2": ("Olmo2ForCausalLM", _DECODER),
+    "phi3": ("Phi3ForCausalLM", _DECODER | {"pad_token_id": 0}),
+    "qwen2": ("Qwen2ForCausalLM", _WIDE | {"num_key_value_heads": 2, "vocab_size": 2000}),
+    "qwen3 moe": (
+        "Qwen3MoeForCausalLM",
+        _DECODER | {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32},
+    ),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {"d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 4, "num_heads": 4}
+        | {"vocab_size": 400, "decoder_start_token_id": 0},
+    ),
 }
 
 
@@ -79,21 +96,24 @@ class Pair(NamedTuple):
         return prod(self.options.get(axis, 1) for axis in ("tp", "cp", "dp", "pp"))
 
     def __str__(self):
-        shown = (name if value is True else f"{name}={value}" for name, value in self.options.items())
+        values = {name: getattr(value, "__name__", value) for name, value in self.options.items()}
+        shown = (name if value is True else f"{name}={value}" for name, value in values.items())
         return f"{self.model}, {self.shape[0]} x {self.shape[1]}, `{', '.join(shown) or 'tp=1'}`"
 
 
 def build(name):
-    """Return a model. A name that ends in " bf16" gives it in that dtype."""
+    """Return a model. Its name may end in " bf16" for that dtype, or " lora" for an adapter."""
     torch.manual_seed(0)
-    base = name.removesuffix(" bf16")
+    base = name.removesuffix(" bf16").removesuffix(" lora")
     if base == "handwritten":
         model = Handwritten()
     else:
         class_name, sizes = _LIBRARY_MODELS[base]
         cls = getattr(transformers, class_name)
         model = cls(cls.config_class(**sizes))
-    return model.train() if base == name else model.train().bfloat16()
+    if name.endswith(" lora"):
+        adapters.add_lora(model)
+    return model.train().bfloat16() if name.endswith(" bf16") else model.train()
 
 
 def make_batch(shape, seed=0):
@@ -105,13 +125,14 @@ def train(pair):
     """Collective: return what the simulated device counts in this rank's second step."""
     options = dict(pair.options)
     microbatches = options.pop("microbatches", 1)
+    optimizer_class = options.pop("optimizer", torch.optim.AdamW)
     gc.collect()
     before = simdevice.counts()["bytes_held"]
     model = build(pair.model)
     if options.pop("activation_checkpointing", False):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     model = parallelize(model, **options)
-    optimizer = bm.optimizer(model, torch.optim.AdamW, lr=1e-5)
+    optimizer = bm.optimizer(model, optimizer_class, lr=1e-5)
     batch = make_batch(pair.shape, bm.parallel_dims(model).rank("dp"))
     batch = {name: value.to(bm.device()) for name, value in batch.items()}
     for _ in range(2):
@@ -174,4 +195,27 @@ PAIRS = [
     Pair("llama", (8, 128), {"pp": 4, "microbatches": 8} | _CHECKPOINTS),
     Pair("llama", (8, 128), {"pp": 2, "tp": 2, "microbatches": 4} | _SP),
     Pair("wide llama", (4, 64), {"pp": 2, "dp": 2, "microbatches": 4} | _MIXED),
+]
+# These were chosen afterwards, on other architectures.
+HELD_OUT = [
+    Pair("bert", (4, 96), _MIXED),
+    Pair("qwen2", (2, 48), {"optimizer": torch.optim.SGD}),
+    Pair("qwen2 lora", (2, 128), {"dp": 2}),
+    Pair("qwen2", (1, 32), {"dp": 2, "optimizer": torch.optim.Adafactor}),
+    Pair("t5", (4, 72), {"tp": 2}),
+    Pair("olmo2", (3, 100), {"tp": 2} | _MIXED),
+    Pair("phi3", (2, 160), {"tp": 2} | _SP | _CHECKPOINTS),
+    Pair("neox", (2, 200), {"cp": 2, "attention": "ring"}),
+    Pair("eager mistral", (2, 256), {"cp": 2}),
+    Pair("gemma2", (4, 96), {"dp": 2, "loss_parallel": True} | _MIXED),
+    Pair("qwen3 moe", (2, 128), {"dp": 2, "ep": 2} | _MIXED | _CHECKPOINTS),
+    Pair("neox", (6, 80), {"pp": 2, "microbatches": 3}),
+    Pair("gemma2", (8, 64), {"pp": 2, "microbatches": 4, "schedule": "LoopedBFS"}),
+    Pair("qwen2", (2, 96), {"tp": 4} | _SP),
+    Pair("bert", (4, 64), {"dp": 4, "dp_replicate": 2}),
+    Pair("phi3 bf16", (1, 512), {"cp": 4}),
+    Pair("qwen3 moe", (2, 96), {"dp": 2, "cp": 2, "ep": 4}),
+    Pair("qwen3 moe", (4, 64), {"pp": 2, "dp": 2, "ep": 2, "microbatches": 4}),
+    Pair("olmo2", (4, 128), {"pp": 2, "cp": 2, "microbatches": 2} | _MIXED),
+    Pair("eager mistral", (4, 96), {"tp": 2, "dp": 2, "microbatches": 2} | _CHECKPOINTS),
 ]

@@ -94,7 +94,9 @@ def _log_dispatch(recorder: Recorder, rows: torch.Tensor, choices: int) -> Dispa
 def _run_member(
     recorder: Recorder, layer: ExpertLayer, forward: Callable[..., Any], /, *args: Any, **kw: Any
 ) -> Any:
-    _log_dispatch(recorder, signature.tensors_in((args, kw))[0], 1)
+    tokens = signature.tensors_in((args, kw))[0]
+    _log_dispatch(recorder, tokens, 1)
+    recorder.routed = max(recorder.routed, layer.count * tokens.shape[:-1].numel())
     with recorder.scope(lambda label: label._replace(experts=layer.count)):
         return _relabel(forward(*args, **kw), experts=0)
 
@@ -109,6 +111,7 @@ def _run_fused(
     flat = tokens.reshape(-1, tokens.shape[-1])
     weights = routing[1].flatten() if layer.call.form == "routed" else None
     pairs = len(flat if weights is None else weights)
+    recorder.routed = max(recorder.routed, pairs)
     unit = 1 if pairs % rows else rows
     counts = [unit * len(each) for each in balanced_split(range(pairs // unit), layer.count)]
     share, nbytes = _log_dispatch(recorder, flat, pairs // max(len(flat), 1)), flat.nbytes

@@ -236,7 +236,7 @@ class Planner:
         sharding = Sharding(
             *(layout.tp, tp_index, layout.cp, layout.ep),
             *(layout.sequence_parallel, layout.loss_parallel, layout.attention),
-            *(ceil(rows / count), profile.rows, self.network.ranks_per_node),
+            *(ceil(rows / count), profile.rows, profile.routed, self.network.ranks_per_node),
         )
         costs, storage = profile.costs(sharding), Storage.of(layout, tp_index)
         holdings, firsts = self._place_layers(layout)

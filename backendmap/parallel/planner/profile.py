@@ -55,6 +55,7 @@ class Profile:
     Attributes:
         names: the layer that begins each section; "" for what precedes the first.
         rows: the rows of the recorded batch.
+        routed: see `Sharding`.
         unused: the ids of the trainable weights that get no gradient.
         has_recomputed: whether it has activation checkpoints.
         has_loss: whether the model returns its loss.
@@ -62,6 +63,7 @@ class Profile:
 
     names: list[str]
     rows: int
+    routed: float
     unused: set[int]
     has_recomputed: bool
     has_loss: bool
@@ -87,7 +89,7 @@ class Profile:
                 moments.append(list(held))
         tables = {key: torch.tensor(found, dtype=torch.float64) for key, found in passes.items()}
         names = [section.name for section in recorder.sections]
-        facts = names, rows, unused, recorder.has_recomputed, has_loss
+        facts = names, rows, recorder.routed / rows, unused, recorder.has_recomputed, has_loss
         return cls(*facts, recorder.sections, list(columns), tables)
 
     def find_twin(self, index: int) -> int:

@@ -86,6 +86,7 @@ class Recorder:
         events: (1, allocation) and (-1, allocation); (0, index) where a section's forward pass
             begins, and (0, ~index) where its backward pass does.
         has_recomputed: whether the backward pass has repeated a part of the forward pass.
+        routed: the most choices of experts that the tokens have made in a layer.
     """
 
     def __init__(
@@ -98,7 +99,7 @@ class Recorder:
     ) -> None:
         self.events: list[tuple[int, Any]] = []
         self.sections: list[SectionLog] = []
-        self.has_recomputed = False
+        self.has_recomputed, self.routed = False, 0
         self._marker, self._by_heads, self._length = marker, by_heads or {}, length
         self._is_cuda = is_cuda
         self._first_nodes: list[int] = []

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from math import ceil, gcd
+from math import ceil, gcd, log, sqrt
 from typing import NamedTuple, Protocol
 
 from backendmap.parallel.context.attention.kernels import MAX_SCORES
@@ -18,8 +18,6 @@ from backendmap.parallel.loss.operands import get_chunk_size
 # For each tensor-parallel size that is planned for, the fraction that the fullest rank holds.
 Fractions = tuple[float, ...]
 _LARGEST_TILE = 2048
-# No router is even. The fullest rank's experts are taken to get this much of an even share.
-_IMBALANCE = 1.0
 
 
 class Sharding(NamedTuple):
@@ -29,6 +27,7 @@ class Sharding(NamedTuple):
         tp_index: the position of ``tp`` in each `Fractions`.
         rows: the micro-batch's rows.
         recorded_rows: those of the recorded step.
+        routed: the most choices of experts that one row makes in a layer.
     """
 
     tp: int
@@ -40,7 +39,14 @@ class Sharding(NamedTuple):
     attention: str
     rows: int
     recorded_rows: int
+    routed: float
     ranks_per_node: int
+
+    @property
+    def imbalance(self) -> float:
+        """The fullest rank's tokens for each of an even share, if the router chose at random."""
+        mean = max(self.routed * self.rows / (self.tp * self.cp), 1)
+        return 1 + sqrt(2 * log(self.ep) * (1 - 1 / self.ep) / mean)
 
     def fraction(self, fractions: Fractions | None) -> float:
         return 1.0 if fractions is None else fractions[self.tp_index]
@@ -104,7 +110,7 @@ class Label(NamedTuple):
         if not self.has_rows:
             return factor
         if self.experts:  # Each rank of the group sends its share of its replica's tokens.
-            factor *= sharding.ep / sharding.tp * _IMBALANCE
+            factor *= sharding.ep / sharding.tp * sharding.imbalance
         elif self.is_sp and sharding.sequence_parallel:
             factor /= sharding.tp
         return factor * sharding.rows / sharding.recorded_rows / (sharding.cp if self.is_cp else 1)
