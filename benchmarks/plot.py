@@ -28,6 +28,31 @@ def draw(rows: list[Row], path: Path) -> None:
         axes.xaxis.set_minor_formatter(NullFormatter())
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.grid(color="0.92")
+    _save(figure, path)
+
+
+def draw_against(rows: list[Row], path: Path) -> None:
+    """Draw each estimate against the counted peak, in the band from 0.95 to 1.1 of that."""
+    figure = Figure(figsize=(6, 5.5), layout="constrained")
+    axes = figure.subplots()
+    pairs = [row for row in rows if row[0].endswith("/ counted")]
+    ends = [0.8 * min(row[2] for row in pairs), 1.25 * max(row[2] for row in pairs)]
+    band = ([factor * end for end in ends] for factor in (0.95, 1.1))
+    axes.fill_between(ends, *band, color="0.85", label="-5% to +10%")
+    for is_new, label, marker in ((False, "developed with", "o"), (True, "held out", "^")):
+        own = [row for row in pairs if row[0].startswith("held out") == is_new]
+        axes.scatter(
+            [row[2] for row in own], [row[1] for row in own], 16, None, marker, label=label
+        )
+    axes.set(xscale="log", yscale="log", xlabel="counted peak, MB", ylabel="estimate, MB")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axis.set_minor_formatter(NullFormatter())
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     figure.legend(loc="outside upper right", ncols=3, frameon=False, fontsize=8)
     path.parent.mkdir(exist_ok=True)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": path.stem}):

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from plot import draw
+from plot import draw, draw_against
 from ranks import VARIABLE
 from report import HEAD, ROWS_FILE, Row, is_met, line
 
@@ -42,7 +42,7 @@ def measure(name: str) -> list[Row]:
 
 def publish(name: str, rows: list[Row]) -> None:
     picture = f"plots/{name}-cpu.svg"
-    draw(rows, PAGE.parent / picture)
+    (draw_against if name == "estimates" else draw)(rows, PAGE.parent / picture)
     table = "\n".join([HEAD, *map(line, rows)])
     body = f"![The table's ratios]({picture})\n\n{table}\n\nOn {hardware()}."
     section = f"<!-- benchmark: {name} -->\n{body}\n<!-- end -->"

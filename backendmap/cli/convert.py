@@ -36,7 +36,10 @@ def convert(
         from backendmap.checkpoint.formats.convert import convert, drop_unsupported, total_bytes
         from backendmap.checkpoint.io.atomic import as_path
 
-        target_format, shard_bytes = _parse_format(to, target), parse_bytes(max_shard_size, "--max-shard-size")
+        target_format, shard_bytes = (
+            _parse_format(to, target),
+            parse_bytes(max_shard_size, "--max-shard-size"),
+        )
         checkpoint, dropped = drop_unsupported(
             target_format, reading.open_checkpoint(source, pickles=True, key=key)
         )

@@ -59,7 +59,9 @@ def show(model: str, request: Request, file: Path | None, *, json: bool) -> None
     if len(found) > _MOST_ROWS:
         output.print_line(f"{len(found) - _MOST_ROWS} slower layouts fit too. --json lists all.")
     output.print_line("Weights, Gradients, Optimizer state, Activations and Buffers at the peak.")
-    output.print_line("batch: a replica's micro-batches x sequences. ckpt: activation checkpointing.")
+    output.print_line(
+        "batch: a replica's micro-batches x sequences. ckpt: activation checkpointing."
+    )
     output.print_line("time: relative, by a model that is not calibrated on GPUs.")
     output.print_line("")
     for line in _write_code(found[0]):

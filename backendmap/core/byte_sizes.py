@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import re
 
-_SIZE = re.compile(r"(\d{1,18}(?:\.\d{0,15})?|\.\d{1,15})(e\+?\d{1,2})?\s*(?:([kmgt])(i)?)?(b|bytes?)?")
+_SIZE = re.compile(
+    r"(\d{1,18}(?:\.\d{0,15})?|\.\d{1,15})(e\+?\d{1,2})?\s*(?:([kmgt])(i)?)?(b|bytes?)?"
+)
 
 
 def parse_bytes(size: object, name: str) -> int:

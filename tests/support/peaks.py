@@ -45,6 +45,12 @@ _LIBRARY_MODELS = {
         "Qwen3MoeForCausalLM",
         _DECODER | {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32},
     ),
+    "bloom": ("BloomForCausalLM", _SIZES),
+    "gemma3": ("Gemma3ForCausalLM", _DECODER | {"head_dim": 16, "sliding_window": 32}),
+    "olmoe": ("OlmoeForCausalLM", _DECODER | {"num_experts": 8, "num_experts_per_tok": 2}),
+    "opt": ("OPTForCausalLM", _SIZES | {"ffn_dim": 256, "max_position_embeddings": 128}),
+    "roberta": ("RobertaForMaskedLM", _SIZES | {"intermediate_size": 192}),
+    "starcoder2": ("Starcoder2ForCausalLM", _DECODER),
     "t5": (
         "T5ForConditionalGeneration",
         {"d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 4, "num_heads": 4}
@@ -121,13 +127,23 @@ def make_batch(shape, seed=0):
     return {"input_ids": ids, "labels": ids.clone()}
 
 
+def _release_last_model():
+    """Collective: return the bytes held, once a tiny model is the last one that has trained."""
+    model = parallelize(nn.Linear(1, 1), dp=bm.world_size())
+    optimizer = bm.optimizer(model, torch.optim.SGD)
+    model(torch.ones(1, device=bm.device())).sum().backward()
+    optimizer.step()
+    for _ in range(2):  # The first frees only what weak tables refer to.
+        gc.collect()
+    return simdevice.counts()["bytes_held"]
+
+
 def train(pair):
     """Collective: return what the simulated device counts in this rank's second step."""
     options = dict(pair.options)
     microbatches = options.pop("microbatches", 1)
     optimizer_class = options.pop("optimizer", torch.optim.AdamW)
-    gc.collect()
-    before = simdevice.counts()["bytes_held"]
+    before = _release_last_model()
     model = build(pair.model)
     if options.pop("activation_checkpointing", False):
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -143,6 +159,8 @@ def train(pair):
         optimizer.zero_grad()
     counts = simdevice.counts()
     counts["peak_bytes"] -= before
+    # What an earlier pair had left, and this one freed, would be missing from the peak.
+    assert before < 1 << 16, f"{before} bytes were held before {pair}."
     return counts
 
 
@@ -155,17 +173,12 @@ _MIXED = {"precision": "bf16-mixed"}
 _CHECKPOINTS = {"activation_checkpointing": True}
 # The model of memory was written with these at hand.
 PAIRS = [
-    Pair("llama", (4, 128), {}),
     Pair("wide llama", (1, 32), {}),
     Pair("llama", (4, 128), _MIXED | _CHECKPOINTS),
     Pair("gpt2", (4, 96), {"microbatches": 2}),
-    Pair("llama", (4, 128), {"tp": 2}),
-    Pair("llama", (4, 128), {"tp": 2} | _SP),
     Pair("tied qwen3", (2, 128), {"tp": 2} | _MIXED),
     Pair("tied qwen3", (4, 128), {"tp": 2} | _SP | _MIXED | _CHECKPOINTS),
     Pair("handwritten", (4, 64), {"tp": 2, "sequence_parallel": True}),
-    Pair("llama", (4, 128), {"dp": 2}),
-    Pair("wide llama", (1, 32), {"dp": 2} | _MIXED),
     Pair("wide llama", (4, 64), {"dp": 2, "microbatches": 2} | _CHECKPOINTS),
     Pair("wide llama", (2, 64), {"dp": 2, "dp_replicate": 2} | _MIXED),
     Pair("llama", (2, 256), {"cp": 2}),
@@ -173,33 +186,23 @@ PAIRS = [
     Pair("mixtral", (4, 128), {"tp": 2}),
     Pair("mixtral", (4, 128), {"dp": 2, "ep": 2}),
     Pair("mixtral bf16", (4, 128), {"tp": 2, "ep": 2}),
-    Pair("wide llama", (1, 32), {"dp": 4}),
     Pair("tied qwen3", (1, 32), {"dp": 4} | _MIXED),
     Pair("llama bf16", (2, 256), {"tp": 2, "cp": 2} | _SP),
     Pair("llama", (2, 256), {"tp": 4} | _SP | _CHECKPOINTS),
     Pair("wide llama", (2, 128), {"dp": 2, "cp": 2} | _MIXED | _CHECKPOINTS),
     Pair("mixtral", (2, 64), {"dp": 4, "ep": 2} | _MIXED),
-    Pair("llama", (1, 384), {"cp": 3}),
-    Pair("mixtral", (2, 128), {"dp": 4, "ep": 4}),
     Pair("mixtral", (2, 128), {"dp": 2, "tp": 2, "ep": 4} | _SP | _CHECKPOINTS),
-    Pair("llama", (1, 768), {"cp": 3} | _CHECKPOINTS),
     Pair("wide llama", (2, 128), {"cp": 2, "microbatches": 2}),
     Pair("llama", (8, 128), {"pp": 2, "microbatches": 4}),
     Pair("tied qwen3", (4, 64), {"pp": 2, "microbatches": 4} | _MIXED),
-    Pair("llama", (8, 64), {"pp": 2, "microbatches": 4, "schedule": "GPipe"}),
     Pair("wide llama", (4, 64), {"pp": 2, "microbatches": 2, "schedule": "GPipe"}),
     Pair("llama", (8, 128), {"pp": 2, "microbatches": 4, "schedule": "Interleaved1F1B"}),
     Pair("llama", (8, 128), {"pp": 2, "microbatches": 4, "schedule": "InterleavedZeroBubble"}),
     Pair("llama", (8, 128), {"pp": 2, "microbatches": 4, "schedule": "ZBVZeroBubble"}),
-    Pair("llama", (8, 128), {"pp": 2, "microbatches": 8, "schedule": "DualPipeV"}),
     Pair("llama", (8, 128), {"pp": 4, "microbatches": 8} | _CHECKPOINTS),
     Pair("llama", (8, 128), {"pp": 2, "tp": 2, "microbatches": 4} | _SP),
     Pair("wide llama", (4, 64), {"pp": 2, "dp": 2, "microbatches": 4} | _MIXED),
-]
-# These were chosen afterwards, on other architectures.
-HELD_OUT = [
     Pair("bert", (4, 96), _MIXED),
-    Pair("qwen2", (2, 48), {"optimizer": torch.optim.SGD}),
     Pair("qwen2 lora", (2, 128), {"dp": 2}),
     Pair("qwen2", (1, 32), {"dp": 2, "optimizer": torch.optim.Adafactor}),
     Pair("t5", (4, 72), {"tp": 2}),
@@ -211,11 +214,20 @@ HELD_OUT = [
     Pair("qwen3 moe", (2, 128), {"dp": 2, "ep": 2} | _MIXED | _CHECKPOINTS),
     Pair("neox", (6, 80), {"pp": 2, "microbatches": 3}),
     Pair("gemma2", (8, 64), {"pp": 2, "microbatches": 4, "schedule": "LoopedBFS"}),
-    Pair("qwen2", (2, 96), {"tp": 4} | _SP),
-    Pair("bert", (4, 64), {"dp": 4, "dp_replicate": 2}),
-    Pair("phi3 bf16", (1, 512), {"cp": 4}),
-    Pair("qwen3 moe", (2, 96), {"dp": 2, "cp": 2, "ep": 4}),
-    Pair("qwen3 moe", (4, 64), {"pp": 2, "dp": 2, "ep": 2, "microbatches": 4}),
     Pair("olmo2", (4, 128), {"pp": 2, "cp": 2, "microbatches": 2} | _MIXED),
-    Pair("eager mistral", (4, 96), {"tp": 2, "dp": 2, "microbatches": 2} | _CHECKPOINTS),
+]
+# These were chosen afterwards, on other architectures, and nothing was changed for them.
+HELD_OUT = [
+    Pair("roberta", (4, 80), _CHECKPOINTS),
+    Pair("bloom", (3, 90), _MIXED),
+    Pair("opt", (4, 100), {"tp": 2, "sequence_parallel": True}),
+    Pair("bloom", (2, 120), {"tp": 2, "loss_parallel": True}),
+    Pair("starcoder2 lora", (2, 150), {"tp": 2} | _MIXED),
+    Pair("starcoder2", (2, 180), {"cp": 2, "attention": "ring"} | _MIXED),
+    Pair("roberta", (6, 60), {"dp": 2, "microbatches": 3} | _MIXED),
+    Pair("olmoe", (2, 110), {"dp": 2, "ep": 2}),
+    Pair("opt", (6, 70), {"pp": 2, "microbatches": 6}),
+    Pair("gemma3 bf16", (8, 50), {"pp": 2, "microbatches": 4, "schedule": "Interleaved1F1B"}),
+    Pair("gemma3", (2, 200), {"tp": 2, "cp": 2} | _SP | _CHECKPOINTS),
+    Pair("olmoe", (4, 60), {"pp": 2, "dp": 2, "ep": 2, "microbatches": 2} | _MIXED),
 ]

@@ -219,7 +219,9 @@ def _make_planner(
     device: str | None,
 ) -> Planner:
     check_not_parallelized(model)
-    if isinstance(optimizer, torch.optim.Optimizer) or not (optimizer is None or callable(optimizer)):
+    if isinstance(optimizer, torch.optim.Optimizer) or not (
+        optimizer is None or callable(optimizer)
+    ):
         raise TypeError(
             f"Expected optimizer as a class such as torch.optim.AdamW, found {optimizer!r:.40}. "
             "Give it options with functools.partial."
@@ -238,7 +240,9 @@ def _make_planner(
 
 
 def _warn_without_loss(planner: Planner, layout: Layout) -> None:
-    names = planner.inside(lambda model: [each.name for each in signature.forward_parameters(model)])
+    names = planner.inside(
+        lambda model: [each.name for each in signature.forward_parameters(model)]
+    )
     if "labels" in names and not planner.record(layout)[0].has_loss:
         warnings.warn(
             "The model returns no loss for example_inputs, so a squared error stands in for it. A "

@@ -152,7 +152,9 @@ class Holding(NamedTuple):
 class Layers:
     """A model's weights, sorted into the sections of one profile."""
 
-    def __init__(self, weights: dict[str, Weight], units: Collection[str], profile: Profile) -> None:
+    def __init__(
+        self, weights: dict[str, Weight], units: Collection[str], profile: Profile
+    ) -> None:
         self._profile, self._units = profile, units
         self._groups: dict[object, WeightGroup] = {}
         self._by_layer: dict[str, list[tuple[Weight, bool]]] = {}
@@ -181,7 +183,9 @@ class Layers:
     def _get_group(self, weights: tuple[tuple[Weight, bool], ...]) -> WeightGroup:
         return self._groups.setdefault(weights, WeightGroup(weights, {}))
 
-    def _find_runs(self, named: Sequence[tuple[str, int | None]], seen: set[int]) -> tuple[Run, ...]:
+    def _find_runs(
+        self, named: Sequence[tuple[str, int | None]], seen: set[int]
+    ) -> tuple[Run, ...]:
         singles = []
         for name, section in named:
             own = [each for each in self._by_layer.get(name, ()) if id(each[0]) not in seen]

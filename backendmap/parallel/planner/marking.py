@@ -37,7 +37,9 @@ def mark_modules(
         for member in layer.members:
             _wrap(modules[name].get_submodule(member), partial(_run_member, recorder, layer))
         if not layer.members:
-            vars(modules[name])["forward"] = partial(_run_fused, recorder, modules[name], layer, rows)
+            vars(modules[name])["forward"] = partial(
+                _run_fused, recorder, modules[name], layer, rows
+            )
     for name, elements in sharded.traffic.items():
         hook = partial(_log_traffic, recorder, *elements)
         modules[name].register_forward_hook(hook, with_kwargs=True)
@@ -84,7 +86,11 @@ def _log_traffic(
 def _log_dispatch(recorder: Recorder, rows: torch.Tensor, choices: int) -> Dispatched:
     """Log the all-to-alls of both passes, there and back, and the gathers of a tp rank's share."""
     tokens = Label(has_rows=True, is_cp=get_label(rows).is_cp)
-    share, amounts, passes = Dispatched(tokens, choices), recorder.section.amounts, 2 - in_backward()
+    share, amounts, passes = (
+        Dispatched(tokens, choices),
+        recorder.section.amounts,
+        2 - in_backward(),
+    )
     amounts["ep"][share] += 2 * passes * rows.nbytes
     amounts["tp"][tokens] += passes * rows.nbytes
     amounts["tp"][tokens._replace(role=Role.SP_BUFFER)] -= passes * rows.nbytes

@@ -13,6 +13,7 @@ from operator import mul
 from typing import NamedTuple
 
 from backendmap.optim import grad_buckets, owner_plan
+from backendmap.parallel.cost_model import ring_share
 from backendmap.parallel.planner.holdings import Holding, Run, Storage, WeightBytes, add_bytes
 from backendmap.parallel.planner.layout import Layout
 from backendmap.parallel.planner.optimizer_costs import OptimizerCosts
@@ -179,9 +180,10 @@ class Rank:
         exchanged = 0.0
         if optimizer.needs_full and self.layout.stage_ranks > 1:
             largest = self.largest.unsharded
-            owned = self.total.unsharded / self.layout.stage_ranks + largest
+            owned = self.total.unsharded / self.layout.stage_ranks
             at_once = max(min(owner_plan.BUCKET_BYTES, owned), largest)
+            sent = ring_share(self.layout.stage_ranks) * min(at_once, owner_plan.BUCKET_BYTES)
             # The full weights and their gradients, and the two sides of their all-to-all.
-            exchanged = 2 * at_once + 4 * min(at_once, owner_plan.BUCKET_BYTES)
+            exchanged = 2 * at_once + 4 * sent
         temporary = optimizer.temporary * at_once + optimizer.temporary_of_largest * largest
         return Usage(self.total.trained, 0, exchanged + temporary)

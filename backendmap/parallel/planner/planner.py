@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from math import ceil
@@ -29,7 +28,6 @@ from backendmap.parallel.pipeline.apply import find_inseparable
 from backendmap.parallel.pipeline.schedules import check_schedule, stage_ranks
 from backendmap.parallel.pipeline.split import StageSplit
 from backendmap.parallel.pipeline.trace import PipelineTrace
-from backendmap.parallel.planner.stages import Counts, Pass, assign_stages, list_passes
 from backendmap.parallel.plan import get_cp_plan
 from backendmap.parallel.planner import step_time
 from backendmap.parallel.planner.holdings import Holding, Layers, Storage
@@ -43,6 +41,7 @@ from backendmap.parallel.planner.optimizer_costs import (
 from backendmap.parallel.planner.profile import Profile
 from backendmap.parallel.planner.results import Estimate
 from backendmap.parallel.planner.sharding import Sharding
+from backendmap.parallel.planner.stages import Counts, Pass, assign_stages, list_passes
 from backendmap.parallel.planner.step import Batch, StepKind, record_step
 from backendmap.parallel.planner.step_time import Network
 from backendmap.parallel.planner.weights import ShardedModel, describe_sharding
@@ -162,6 +161,7 @@ class Planner:
             layout.activation_checkpointing,
             layout.cp > 1,
             layout.ep > 1,
+            layout.cp * layout.pp > 1 or layout.activation_checkpointing,
             self._is_cuda,
         )
         if kind not in self._recorded:
@@ -203,7 +203,9 @@ class Planner:
         if count not in self._splits:
             together = find_inseparable(self.resolved, self.experts if has_ep else ())
             traces = self._pipeline_traces
-            self._splits[count] = self.inside(lambda _: validate.find_stages(traces, count, together))
+            self._splits[count] = self.inside(
+                lambda _: validate.find_stages(traces, count, together)
+            )
         return self._splits[count]
 
     def _place_layers(self, layout: Layout) -> tuple[list[Holding], list[int]]:
@@ -222,7 +224,11 @@ class Planner:
             holdings = [
                 layers.hold(
                     [own for own, owner in zip(sections, owners, strict=True) if owner == rank],
-                    [n for n, stage in zip(idle, idle_stages, strict=True) if owners[stage] == rank],
+                    [
+                        n
+                        for n, stage in zip(idle, idle_stages, strict=True)
+                        if owners[stage] == rank
+                    ],
                 )
                 for rank in range(layout.pp)
             ]

@@ -11,7 +11,7 @@ import torch
 
 from backendmap.parallel.cost_model import ring_share
 from backendmap.parallel.planner.recorder import Allocation, Recorder, SectionLog
-from backendmap.parallel.planner.sharding import Gradient, Share, Sharding
+from backendmap.parallel.planner.sharding import Gradient, Sharding, Share
 
 # Activations; the gradients of weights that autograd still holds; and those that it has finished.
 _ACTIVATIONS, _PENDING, _FINISHED = range(3)

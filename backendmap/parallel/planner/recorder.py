@@ -196,7 +196,9 @@ class Recorder:
             for relabel in self._scopes if label.has_rows else ():
                 label = relabel(label)
             self.allocate(result, label)
-            if label.has_rows and any(t.requires_grad and not get_label(t).has_rows for t in tensors):
+            if label.has_rows and any(
+                t.requires_grad and not get_label(t).has_rows for t in tensors
+            ):
                 self.section.amounts["products"][label] += result.nbytes * (not in_backward())
         # Autograd makes an operation's node just before the operation runs.
         sizes = [(get_allocation(each), each.numel()) for each in (*tensors, *made)]
@@ -229,7 +231,11 @@ class Recorder:
         weight, weights = max(operands, key=lambda pair: pair[1] * (not pair[0].share.has_rows))
         x, inputs = max(operands, key=lambda pair: pair[1] * pair[0].share.has_rows)
         role, itemsize = weight.share.role, y.nbytes // max(outputs, 1)
-        if role in (None, Role.EXPERTS) or weight.share.has_rows or not (x.share.has_rows and inputs * outputs):
+        if (
+            role in (None, Role.EXPERTS)
+            or weight.share.has_rows
+            or not (x.share.has_rows and inputs * outputs)
+        ):
             return
         tokens = Label(has_rows=True, is_cp=x.share.is_cp)
         buffers: list[tuple[Share, int]] = []

@@ -39,7 +39,9 @@ class Estimate:
 
     def __str__(self) -> str:
         parts = (f"{format_bytes(getattr(self, n))} of {n.replace('_', ' ')}" for n in CATEGORIES)
-        links = [f"{format_bytes(sent)} on {axis}" for axis, sent in self.link_bytes.items() if sent]
+        links = [
+            f"{format_bytes(sent)} on {axis}" for axis, sent in self.link_bytes.items() if sent
+        ]
         return (
             f"{format_bytes(self.peak_bytes)} at the peak: {', '.join(parts)}. "
             f"A step sends {', '.join(links) or 'nothing'}."

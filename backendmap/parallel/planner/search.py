@@ -152,7 +152,9 @@ class Search:
         is_local = cp <= self.planner.network.ranks_per_node and tokens >= FEWEST_PER_RANK
         if cp > 1 and not ((is_local or tokens >= _FEWEST_TOKENS) and self._has_cp_plan):
             return False
-        return pp == 1 or (pp <= min(_MOST_STAGES, len(self.planner.units) or pp) and self._can_split(pp))
+        return pp == 1 or (
+            pp <= min(_MOST_STAGES, len(self.planner.units) or pp) and self._can_split(pp)
+        )
 
     def _can_split(self, count: int) -> bool:
         if count not in self._splits:
@@ -162,7 +164,9 @@ class Search:
         return self._splits[count]
 
     def _find_tp_sizes(self, world_size: int) -> list[int]:
-        if not any(world_size % tp == 0 for tp in range(2, self.planner.network.ranks_per_node + 1)):
+        if not any(
+            world_size % tp == 0 for tp in range(2, self.planner.network.ranks_per_node + 1)
+        ):
             return [1]
         return [tp for tp in self._tp_sizes if world_size % tp == 0]
 

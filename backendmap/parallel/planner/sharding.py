@@ -12,7 +12,11 @@ from math import ceil, gcd, log, sqrt
 from typing import NamedTuple, Protocol
 
 from backendmap.parallel.context.attention.kernels import MAX_SCORES
-from backendmap.parallel.context.attention.registry import AttentionConfig, best_ulysses_degree, hybrid_degree
+from backendmap.parallel.context.attention.registry import (
+    AttentionConfig,
+    best_ulysses_degree,
+    hybrid_degree,
+)
 from backendmap.parallel.loss.operands import get_chunk_size
 
 # For each tensor-parallel size that is planned for, the fraction that the fullest rank holds.

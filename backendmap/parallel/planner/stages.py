@@ -70,7 +70,7 @@ def list_passes(schedule: str, ranks: int, count: int, *, may_split: bool) -> li
     name = schedules.choose_schedule(schedule, ranks, count, has_backward=True)
     owners = schedules.stage_ranks(name, ranks)
     if name == "1F1B":
-        return [_list_1f1b_passes(min(count, ranks - rank)) for rank in range(ranks)]
+        return [set(_iter_1f1b_passes(rank, ranks - rank, count)) for rank in owners]
     if name == "GPipe":
         orders = [[(rank, letter) for letter in "FB" for _ in range(count)] for rank in owners]
     else:
@@ -84,10 +84,13 @@ def list_passes(schedule: str, ranks: int, count: int, *, may_split: bool) -> li
     return [set(_follow_order(order, may_split=may_split)) for order in orders]
 
 
-def _list_1f1b_passes(held: int) -> set[Pass]:
-    # torch still refers to the last two outputs that it has sent, and to the last gradient.
-    counts = Counts(held, 0, min(held, 2), 1)
-    return {Pass(0, letter, (counts,), accumulates=True) for letter in "FB"}
+def _iter_1f1b_passes(stage: int, ahead: int, count: int) -> Iterator[Pass]:
+    steady = min(count - ahead, 2)  # Later passes repeat those.
+    order = [(stage, letter) for letter in "F" * ahead + "BF" * steady + "B" * ahead]
+    for each in _follow_order(order, may_split=False):
+        held, _, outputs, gradients = each.counts[0]
+        # torch refers only to the last two outputs that it has sent, and to the last gradient.
+        yield each._replace(counts=(Counts(held, 0, min(outputs, 2), min(gradients, 1)),))
 
 
 def _follow_order(order: Sequence[tuple[int, str]], *, may_split: bool) -> Iterator[Pass]:

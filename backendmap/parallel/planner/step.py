@@ -44,6 +44,7 @@ class StepKind:
     Attributes:
         gathers_half: whether the repeated layers' matrices are gathered in half precision.
         gathers_half_experts: whether the experts that ``ep`` places are.
+        drops_cache: whether the model makes no KV cache, whose copies change what is saved.
         is_cuda: whether the device fuses all that CUDA does. Another may lack fused attention with
             dropout or for a ring, and may compose an operation of several.
     """
@@ -54,6 +55,7 @@ class StepKind:
     checkpoints: bool
     has_cp: bool
     has_ep: bool
+    drops_cache: bool
     is_cuda: bool
 
 
@@ -142,12 +144,16 @@ def _record(
     inputs = containers.map_tensors(
         partial(_make_input, batch.rows, rows), clone.clone_inputs(batch.inputs)
     )
+    if kind.drops_cache:
+        inputs = get_integration(cloned).without_cache(cloned, inputs)
     autocast = torch.autocast("cpu", torch.bfloat16, cache_enabled=False)
     kernels = AcceleratorKernels(recorder.attend, always_fuses=kind.has_cp or kind.is_cuda)
     with PlaceholderMode(recorder.on_op, rows, decomposes=not kind.is_cuda), kernels:
         with autocast if kind.is_mixed else nullcontext():
             output = cloned(**inputs)
-        loss, has_loss = _find_loss(containers.map_tensors(to_float32, output) if kind.is_mixed else output)
+        loss, has_loss = _find_loss(
+            containers.map_tensors(to_float32, output) if kind.is_mixed else output
+        )
         del output
         recorder.begin_backward()
         # Past the mode, which would otherwise be off while a checkpoint is recomputed.
@@ -224,7 +230,11 @@ def _add_sections(
     lasts = {fqn.parent_name(name): name for name in units}
     for name, module in traversal.named_modules(model):
         is_inside = name not in names and fqn.find_parent(name, names) is not None
-        if name and not is_inside and (name in names or any(True for _ in module.parameters(False))):
+        if (
+            name
+            and not is_inside
+            and (name in names or any(True for _ in module.parameters(False)))
+        ):
             hook = partial(_begin_section, recorder, name)
             module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
         if may_skip and name in names and name != lasts[fqn.parent_name(name)]:
@@ -237,7 +247,9 @@ def _begin_section(recorder: Recorder, name: str, _: object, *inputs: object) ->
     if not in_backward():
         recorder.begin_section(name)
         for tensor in filter(lambda each: each.requires_grad, signature.tensors_in(inputs)):
-            recorder.section.amounts["inputs"][get_label(tensor)._replace(is_sp=False)] += tensor.nbytes
+            recorder.section.amounts["inputs"][get_label(tensor)._replace(is_sp=False)] += (
+                tensor.nbytes
+            )
 
 
 def _describe_layer(name: str, layer: nn.Module, sharded: ShardedModel) -> tuple[Any, ...]:
@@ -260,7 +272,9 @@ class _Repeats:
         # For each kind of call, the sections that have run it, and what else it returns.
         self._seen: dict[object, list[tuple[int, tuple[None, ...] | None]]] = {}
 
-    def run(self, name: str, key: Any, forward: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    def run(
+        self, name: str, key: Any, forward: Callable[..., Any], /, *args: Any, **kw: Any
+    ) -> Any:
         tensors = signature.tensors_in((args, kw))
         if not tensors or (in_backward() and name not in self.skipped):
             return forward(*args, **kw)
