@@ -42,6 +42,7 @@ nav:
       - pipeline.md
       - sharded-models.md
       - scaling.md
+      - planner.md
       - plans.md
       - layouts.md
       - sharding.md

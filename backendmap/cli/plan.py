@@ -75,7 +75,8 @@ def plan(
     if gpus is not None:
         if tp is not None or ep > 1 or save is not None:
             output.fail("--gpus chooses the sizes itself. Leave out --tp, --ep and --save, or it.")
-        request = layouts.Request(gpus, memory or "80GB", batch or gpus, seq or 2048, precision)
+        memory = "80GB" if memory is None else memory
+        request = layouts.Request(gpus, memory, batch or gpus, seq or 2048, precision)
         with _exit_on_error(model):
             layouts.show(model, request, file, json=json)
     elif any(each is not None for each in (memory, batch, seq, precision)):

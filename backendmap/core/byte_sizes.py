@@ -27,7 +27,8 @@ def parse_bytes(size: object, name: str) -> int:
     return round(number)
 
 
-def format_bytes(count: float) -> str:
-    """Return a size in decimal units, such as "1.5 GB"."""
-    power = min(int(math.log10(max(count, 1) * 1.00005)) // 3, 4)
-    return f"{count / 1000**power:,.1f} {' kMGT'[power]}B" if power else f"{count:.0f} B"
+def format_bytes(count: float, *, up: bool = False) -> str:
+    """Return a size in decimal units, such as "1.5 GB"; with ``up``, one that is no smaller."""
+    power = min(int(math.log10(max(count, 1))) // 3, 4)
+    tenths = (math.ceil if up else round)(10 * count / 1000**power)
+    return f"{tenths / 10:.1f} {' kMGT'[power]}B" if power else f"{count:.0f} B"

@@ -1,6 +1,7 @@
 """`backendmap plan` and `backendmap verify`."""
 
 import json
+import re
 
 import pytest
 import transformers
@@ -39,6 +40,32 @@ def test_plan_shows_styles_reasons_and_figures(gpt2):
     shown = run("plan", gpt2, "--tp", 8).stdout
     for text in ("mlp.c_fc", "too few for 8 ranks", "Sharded:", "Memory per rank", "per token"):
         assert text in shown
+
+
+def test_plan_for_gpus_shows_bars_and_lines_to_paste(gpt2):
+    sizes = "--gpus", 2, "--memory", "2 mb", "--batch", 4, "--seq", 16, "--precision", "32-true"
+    shown = run("plan", gpt2, *sizes).stdout
+    assert "on 2 GPUs of 2.0 MB, 4 x 16 tokens" in shown
+    assert "not calibrated on GPUs" in shown
+    peak, bar = re.search(r"(\S+) MB +(W+G*O+A*B*\.*) ", shown).groups()
+    assert (len(bar), len(bar.rstrip("."))) == (20, pytest.approx(10 * float(peak), abs=1))
+    assert re.search(r"^model = parallelize\(model, [tdcp]p=2\b.*\)$", shown, re.M)
+    assert "bm.forward_backward(model, batch, microbatches=" in shown
+
+
+@pytest.mark.thorough
+def test_plan_for_gpus_lists_all_as_json_or_says_what_would_fit(gpt2):
+    sizes = "--gpus", 2, "--batch", 4, "--seq", 16
+    report = json.loads(run("plan", gpt2, *sizes, "--memory", "1GiB", "--json").stdout)
+    assert (report["memory"], report["layouts"][0]["options"]["dp"]) == (1 << 30, 2)
+    assert "would do, with" in run("plan", gpt2, *sizes, "--memory", "500kB", code=1).stderr
+
+
+def test_plan_names_the_flags_that_do_not_go_together(gpt2):
+    assert "Add --gpus" in run("plan", gpt2, "--seq", 8, code=1).stderr
+    assert "Leave out --tp" in run("plan", gpt2, "--gpus", 2, "--tp", 2, code=1).stderr
+    assert "--memory as a number" in run("plan", gpt2, "--gpus", 2, "--memory", "", code=1).stderr
+    assert '"80GB"' in run("plan", gpt2, "--gpus", 2, "--memory", 80, code=1).stderr
 
 
 def test_both_forms_of_a_printed_plan_verify(gpt2, tmp_path):

@@ -36,6 +36,7 @@ from backendmap._compat import (
     fsdp,
     fsdp_group,
     graph,
+    pipelining,
     pytree,
 )
 from backendmap._compat import compile as compiler
@@ -884,3 +885,14 @@ def test_an_overflow_is_found_without_a_change_and_moves_the_scale():
     amp.check_finite([values, values / 0], found)
     amp.update_scale(scale, tracker, found, 2.0, 0.25, 1)
     assert (found, scale) == (1, 4)
+
+
+def test_a_schedule_tells_the_order_of_each_ranks_passes():
+    first, _ = pipelining.list_actions("LoopedBFS", [0, 1, 0, 1], 2)
+    assert first == [(0, "F")] * 2 + [(2, "F")] * 2 + [(2, "B")] * 2 + [(0, "B")] * 2
+    for order in pipelining.list_actions("DualPipeV", [0, 1, 1, 0], 4):
+        letters = [letter for _, letter in order]
+        assert letters.count("F") == letters.count("B") + letters.count("I") == 2 * 4
+        assert letters.count("I") == letters.count("W") > 0
+    with pytest.raises(ValueError, match="microbatches"):
+        pipelining.list_actions("DualPipeV", [0, 1, 1, 0], 3)

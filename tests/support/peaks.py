@@ -127,6 +127,10 @@ def make_batch(shape, seed=0):
     return {"input_ids": ids, "labels": ids.clone()}
 
 
+# Kept, since what an earlier pair left and a later one freed would be missing from its peak.
+_trained = []
+
+
 def _release_last_model():
     """Collective: return the bytes held, once a tiny model is the last one that has trained."""
     model = parallelize(nn.Linear(1, 1), dp=bm.world_size())
@@ -159,8 +163,7 @@ def train(pair):
         optimizer.zero_grad()
     counts = simdevice.counts()
     counts["peak_bytes"] -= before
-    # What an earlier pair had left, and this one freed, would be missing from the peak.
-    assert before < 1 << 16, f"{before} bytes were held before {pair}."
+    _trained.append((model, optimizer))
     return counts
 
 

@@ -17,6 +17,7 @@ from backendmap.parallel.api import PlanLike, check_not_parallelized
 from backendmap.parallel.context.apply import check_attention
 from backendmap.parallel.infer import fake_weights
 from backendmap.parallel.infer.example_inputs import as_keywords
+from backendmap.parallel.planner.analysis import Analysis
 from backendmap.parallel.planner.layout import Layout
 from backendmap.parallel.planner.optimizer_costs import OptimizerClass
 from backendmap.parallel.planner.planner import Planner
@@ -109,7 +110,7 @@ def estimate(
     layout.check(planner.batch.rows)
     check_attention(attention, cp)
     with fake_weights.deterministic_cpu():
-        resolved = planner.resolve(tp, ep) if tp > 1 else None
+        resolved = planner.analysis.resolve(tp, ep) if tp > 1 else None
         check_sequence_parallel(sequence_parallel, resolved, plan)
         found = planner.estimate(layout, planner.batch.rows)
     profile, _ = planner.record(layout)
@@ -236,11 +237,11 @@ def _make_planner(
     if not batch.rows:
         raise ValueError("Expected example_inputs with a row or more, found an empty batch.")
     kind = None if device is None else str(device).strip().lower().partition(":")[0]
-    return Planner(model, batch, plan, optimizer, network, kind)
+    return Planner(Analysis(model, batch, plan), optimizer, network, kind)
 
 
 def _warn_without_loss(planner: Planner, layout: Layout) -> None:
-    names = planner.inside(
+    names = planner.analysis.inside(
         lambda model: [each.name for each in signature.forward_parameters(model)]
     )
     if "labels" in names and not planner.record(layout)[0].has_loss:

@@ -13,7 +13,7 @@ from backendmap.parallel.sequence import op_rules
 
 aten = torch.ops.aten
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"}
-_COPIES = {aten._to_copy, aten.clone, aten.native_dropout}
+_COPIES = {"_to_copy", "clone", "native_dropout"}
 _LEAVES_BLOCK = Role.ROW, Role.GATHERED, Role.HEAD
 
 
@@ -85,7 +85,7 @@ def label_result(
         return label._replace(tp=None, is_sp=is_summed and weight.tp is not None, role=role)
     if label.tp and any(each.is_expanded for each in operands):
         label = label._replace(tp=by_heads.get(label.tp, label.tp))
-    if label.is_sp and not (func.overloadpacket in _COPIES or op_rules.get_rule(func)):
+    if label.is_sp and not (func.overloadpacket.__name__ in _COPIES or op_rules.get_rule(func)):
         label = label._replace(is_sp=False)
     is_logits = any(
         each.label.role is Role.LOGITS and 2 * result.numel() >= each.numel for each in operands

@@ -48,7 +48,7 @@ def measure_optimizer(build: OptimizerClass | None, dtype: torch.dtype) -> Optim
 
 
 def _step(build: OptimizerClass, dtype: torch.dtype, count: int) -> tuple[float, float, bool]:
-    """Return the state and the temporaries of a second step, in sizes of one of ``count`` weights."""
+    """Return the state and a second step's temporaries, in sizes of one of ``count`` weights."""
     recorder, spec = Recorder(), Spec.contiguous(_SHAPE, dtype)
     weights = [nn.Parameter(make_placeholder(spec)) for _ in range(count)]
     for weight in weights:

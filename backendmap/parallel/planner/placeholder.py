@@ -181,7 +181,7 @@ class PlaceholderMode(dispatch.TorchDispatchMode):
                 _set_spec(written[0], specs)
                 self._on_op(func, operands, [])
                 return written[0]
-        if func.is_view or func is aten._unsafe_view.default:
+        if func.is_view or func.overloadpacket.__name__ == "_unsafe_view":
             return _build(specs, values, operands[0].memory)
         result = _build(specs, values, None)
         made = tensor_arguments(result if isinstance(result, tuple) else [result])

@@ -18,7 +18,7 @@ _ACTIVATIONS, _PENDING, _FINISHED = range(3)
 
 
 class Moment(NamedTuple):
-    """The bytes at one moment of a section's backward pass, above those that other sections hold."""
+    """The bytes at one moment of a section's backward pass, above those of other sections."""
 
     activations: float
     gradients: float
@@ -69,7 +69,7 @@ class Profile:
     has_loss: bool
     _logs: list[SectionLog]
     _columns: list[tuple[Share, int]]
-    # For each pass of each section, the bytes in each column: at its start, at each peak, at its end.
+    # For each pass of each section, the bytes in each column at its start, its peaks and its end.
     _passes: dict[int, torch.Tensor]
     _costs: dict[Sharding, list[SectionCosts]] = field(default_factory=dict)
 

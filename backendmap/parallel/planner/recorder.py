@@ -259,7 +259,7 @@ class Recorder:
         self.log_moment(buffers)
 
     def log_moment(self, buffers: Sequence[tuple[Share, int]]) -> None:
-        """Log buffers, each with its bytes, that a sharded step holds beside all that exists now."""
+        """Log buffers, with their bytes, that a sharded step holds beside all that exists now."""
         allocations = [Allocation(nbytes, share) for share, nbytes in buffers]
         self.events += [(sign, each) for sign in (1, -1) for each in allocations]
 
@@ -310,7 +310,7 @@ class _FusedAttention(torch.autograd.Function):
 
 
 def get_allocation(tensor: Any) -> Allocation:
-    """Return the allocation of a placeholder. One from before the step gets one, outside the log."""
+    """Return a placeholder's allocation. One from before the step gets one, outside the log."""
     if tensor.memory.owner is None:
         set_label(tensor, Label())
     return tensor.memory.owner.allocations[0]

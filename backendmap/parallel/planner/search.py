@@ -71,8 +71,8 @@ class Search:
                 f"No layout divides a batch of {self.global_rows} rows over {world_size} ranks. "
                 f"Make the batch a multiple of {world_size}, or take fewer ranks."
             )
-        needed = smallest.estimate
-        text += f" {format_bytes(needed.peak_bytes)} would do, with {_describe(smallest.layout)}."
+        needed = smallest.estimate.peak_bytes
+        text += f" {format_bytes(needed, up=True)} would do, with {_describe(smallest.layout)}."
         while (world_size := 2 * world_size) <= _MOST_RANKS:
             layouts = filter(self._may_fit, self._iter_meshes(world_size))
             for each in map(self._find_smallest, layouts):
@@ -95,14 +95,14 @@ class Search:
 
     def _shard_activations(self, layout: Layout) -> Layout:
         return replace(
-            layout, sequence_parallel=layout.tp > 1, loss_parallel=bool(self.planner.heads)
+            layout, sequence_parallel=layout.tp > 1, loss_parallel=bool(self.planner.analysis.heads)
         )
 
     def _list_checkpointing(self, layout: Layout) -> list[bool]:
         """Return the settings that differ. The model may have its own, or no layers for it."""
         if self.planner.record(layout)[0].has_recomputed:
             return [False]
-        return [False, True] if self.planner.units else [False]
+        return [False, True] if self.planner.analysis.units else [False]
 
     def _find_smallest(self, layout: Layout) -> Candidate:
         leanest = replace(
@@ -136,7 +136,7 @@ class Search:
 
     def _iter_meshes(self, world_size: int) -> Iterator[Layout]:
         per_node = self.planner.network.ranks_per_node
-        tp_sizes = self._find_tp_sizes(world_size)
+        tp_sizes = [tp for tp in self._tp_sizes if world_size % tp == 0]
         for tp, cp, pp in product(tp_sizes, *[_divisors(world_size)] * 2):
             dp, rest = divmod(world_size, tp * cp * pp)
             if rest or (self.global_rows or dp) % dp or not self._allows(cp, pp):
@@ -153,58 +153,53 @@ class Search:
         if cp > 1 and not ((is_local or tokens >= _FEWEST_TOKENS) and self._has_cp_plan):
             return False
         return pp == 1 or (
-            pp <= min(_MOST_STAGES, len(self.planner.units) or pp) and self._can_split(pp)
+            pp <= min(_MOST_STAGES, len(self.planner.analysis.units) or pp) and self._can_split(pp)
         )
 
     def _can_split(self, count: int) -> bool:
         if count not in self._splits:
             self._splits[count] = False
             with suppress(ValueError, NotImplementedError):
-                self._splits[count] = bool(self.planner.split(count, has_ep=self._experts > 1))
+                self._splits[count] = bool(
+                    self.planner.analysis.split(count, has_ep=self._experts > 1)
+                )
         return self._splits[count]
-
-    def _find_tp_sizes(self, world_size: int) -> list[int]:
-        if not any(
-            world_size % tp == 0 for tp in range(2, self.planner.network.ranks_per_node + 1)
-        ):
-            return [1]
-        return [tp for tp in self._tp_sizes if world_size % tp == 0]
 
     @cached_property
     def _tp_sizes(self) -> list[int]:
         """The sizes within a node at which the plan shards all of its blocks."""
-        planner = self.planner
-        is_given = planner.inside(lambda model: get_tp_plan(planner.plan, type(model))) is not None
+        analysis = self.planner.analysis
+        is_given = analysis.inside(lambda m: get_tp_plan(analysis.plan, type(m))) is not None
         try:
-            resolved = planner.resolve(2, 1)
+            resolved = analysis.resolve(2, 1)
         except ValueError:
-            if planner.plan is not None:
+            if analysis.plan is not None:
                 raise
             return [1]
         sizes = [1]
-        for tp in range(2, min(planner.network.ranks_per_node, _count_heads(resolved)) + 1):
+        for tp in range(2, min(self.planner.network.ranks_per_node, _count_heads(resolved)) + 1):
             with suppress(ValueError):
                 # An inferred plan gives way where it must, and a given one is refused.
                 if is_given and tp > 2:
-                    planner.resolve(tp, 1)
+                    analysis.resolve(tp, 1)
                 sizes.append(tp)
-        planner.use_plan(resolved, sizes)
+        analysis.resolved, analysis.tp_sizes = resolved, sizes
         return sizes
 
     @cached_property
     def _has_cp_plan(self) -> bool:
         with suppress(ValueError, NotImplementedError):
-            return bool(self.planner.cp_entries)
+            return bool(self.planner.analysis.cp_entries)
         return False
 
     @cached_property
     def _experts(self) -> int:
         """The greatest ``ep`` that gives each rank equally many experts."""
-        resolved = self.planner.resolved
+        resolved = self.planner.analysis.resolved
         if resolved is not None and not resolved.bound_plan.expert_blocks:
             return 1
         with suppress(ValueError, NotImplementedError):
-            return gcd(*(layer.count for layer in self.planner.experts)) or 1
+            return gcd(*(layer.count for layer in self.planner.analysis.experts)) or 1
         return 1
 
 
