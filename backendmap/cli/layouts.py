@@ -30,6 +30,7 @@ class Request(NamedTuple):
 def show(model: str, request: Request, file: Path | None, *, json: bool) -> None:
     """Print the layouts of a model that fit."""
     from backendmap.integrations.transformers.example_inputs import training_batch
+    from backendmap.integrations.transformers.models import checkpointing_method
     from backendmap.parallel import suggest
 
     limit = parse_bytes(request.memory, "--memory")
@@ -62,9 +63,10 @@ def show(model: str, request: Request, file: Path | None, *, json: bool) -> None
     output.print_line(
         "batch: a replica's micro-batches x sequences. ckpt: activation checkpointing."
     )
+    output.print_line("sp, lp: sequence_parallel and loss_parallel.")
     output.print_line("time: relative, by a model that is not calibrated on GPUs.")
     output.print_line("")
-    for line in _write_code(found[0]):
+    for line in _write_code(found[0], checkpointing_method(built)):
         output.print_line(line, "bold")
 
 
@@ -86,10 +88,10 @@ def _make_row(found: Suggestion, limit: int, fastest: float, dtype: str) -> tupl
     )
 
 
-def _write_code(found: Suggestion) -> list[str]:
+def _write_code(found: Suggestion, checkpointing: str) -> list[str]:
     options = "".join(f", {name}={value!r}" for name, value in found.options.items())
     return [
-        *["model.gradient_checkpointing_enable()"] * found.activation_checkpointing,
+        *[f"model.{checkpointing}()"] * found.activation_checkpointing,
         f"model = parallelize(model{options})",
         f"loss = bm.forward_backward(model, batch, microbatches={found.microbatches})"
         f"  # {found.batch_size} sequences on each replica",

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import backendmap as bm
 from backendmap import adapters
+from backendmap.integrations.transformers.models import checkpointing_method
 from backendmap.parallel import parallelize
 from tests.support import simdevice
 
@@ -150,7 +151,7 @@ def train(pair):
     before = _release_last_model()
     model = build(pair.model)
     if options.pop("activation_checkpointing", False):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        getattr(model, checkpointing_method(model))({"use_reentrant": False})
     model = parallelize(model, **options)
     optimizer = bm.optimizer(model, optimizer_class, lr=1e-5)
     batch = make_batch(pair.shape, bm.parallel_dims(model).rank("dp"))

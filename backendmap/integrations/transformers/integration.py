@@ -89,7 +89,7 @@ class TransformersIntegration(Integration):
 
     def enable_checkpointing(self, clone: Any) -> bool:
         if clone.supports_gradient_checkpointing:
-            clone.gradient_checkpointing_enable({"use_reentrant": False})
+            getattr(clone, models.checkpointing_method(clone))({"use_reentrant": False})
             clone.config.use_cache = False  # As it would decide itself, with a warning.
         return bool(clone.supports_gradient_checkpointing)
 

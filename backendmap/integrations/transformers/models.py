@@ -41,3 +41,9 @@ def model_configs(model: Any) -> dict[str, Any]:
 def _count_dtypes(model: nn.Module) -> Counter[str]:
     floats = (p.dtype for p in model.parameters() if p.is_floating_point())
     return Counter(str(dtype).removeprefix("torch.") for dtype in floats)
+
+
+def checkpointing_method(model: Any) -> str:
+    """Return the name of the method that turns activation checkpointing on, in this version."""
+    newer = "activation_checkpointing_enable"
+    return newer if hasattr(model, newer) else "gradient_checkpointing_enable"

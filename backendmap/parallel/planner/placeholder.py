@@ -160,7 +160,7 @@ class PlaceholderMode(dispatch.TorchDispatchMode):
                 return dispatch.call_composite_kernel(func, args, kwargs)
         if func is aten.lift_fresh.default:
             return args[0] if isinstance(args[0], Placeholder) else as_placeholder(args[0])
-        operands = tensor_arguments((*args, *kwargs.values()))
+        operands: list[Any] = tensor_arguments((*args, *kwargs.values()))
         if not all(isinstance(each, Placeholder) for each in operands):
             args, kwargs = tree_map_only(torch.Tensor, _adopt, (args, kwargs))
         if func is aten.index.Tensor:

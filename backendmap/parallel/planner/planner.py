@@ -130,9 +130,17 @@ class Planner:
         tp_index, count = self.analysis.tp_sizes.index(layout.tp), layout.microbatches
         profile, _ = self.record(layout)
         sharding = Sharding(
-            *(layout.tp, tp_index, layout.cp, layout.ep),
-            *(layout.sequence_parallel, layout.loss_parallel, layout.attention),
-            *(ceil(rows / count), profile.rows, profile.routed, self.network.ranks_per_node),
+            tp=layout.tp,
+            tp_index=tp_index,
+            cp=layout.cp,
+            ep=layout.ep,
+            sequence_parallel=layout.sequence_parallel,
+            loss_parallel=layout.loss_parallel,
+            attention=layout.attention,
+            rows=ceil(rows / count),
+            recorded_rows=profile.rows,
+            routed=profile.routed,
+            ranks_per_node=self.network.ranks_per_node,
         )
         costs, storage = profile.costs(sharding), Storage.of(layout, tp_index)
         holdings, firsts = self._place_layers(layout)
@@ -143,7 +151,7 @@ class Planner:
         owners = stage_ranks(schedule, layout.pp)
         sizes = [0, *(costs[at].amounts["inputs"] for at in firsts[1:]), 0]
         remote = [0, *(sizes[i] * (owners[i - 1] != owners[i]) for i in range(1, len(owners))), 0]
-        links = [Link(*sizes[i : i + 2], sum(remote[i : i + 2])) for i in range(len(owners))]
+        links = [Link(sizes[i], sizes[i + 1], sum(remote[i : i + 2])) for i in range(len(owners))]
         is_plain = layout.dp * layout.cp * layout.ep == 1 and layout.precision != "fp16-mixed"
         may_split = is_plain and not (layout.sequence_parallel or profile.has_recomputed)
         by_rank = list_passes(schedule, layout.pp, count, may_split=may_split)

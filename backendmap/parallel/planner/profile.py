@@ -75,12 +75,12 @@ class Profile:
 
     @classmethod
     def of(cls, recorder: Recorder, rows: int, unused: set[int], *, has_loss: bool) -> Profile:
-        events = list(recorder.events)
+        events: list[tuple[int, Any]] = [*recorder.events, (0, None)]
         columns = {_get_column(each): None for sign, each in events if sign}
         positions = {column: at for at, column in enumerate(columns)}
         held, passes = [0] * len(columns), {}
         moments: list[list[int]] = []
-        for (sign, each), (following, _) in pairwise([*events, (0, None)]):
+        for (sign, each), (following, _) in pairwise(events):
             if not sign:
                 moments = passes[each] = [list(held)]
             else:

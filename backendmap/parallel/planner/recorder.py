@@ -286,7 +286,7 @@ class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recorder: Recorder, call: AttentionCall, *operands: Any) -> Any:
         q, _, v, _ = operands
-        batch, heads, length, width = *q.shape[:3], v.shape[3]
+        (batch, heads, length, _), width = q.shape, v.shape[3]
         # The kernels put the heads of a token side by side.
         strides = length * heads * width, width, heads * width, 1
         out = make_placeholder(Spec((batch, heads, length, width), strides, q.dtype))

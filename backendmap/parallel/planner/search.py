@@ -122,8 +122,8 @@ class Search:
             fits = True
             for count in reversed(counts):
                 if fits or count == 1:
-                    options = {"microbatches": count, "activation_checkpointing": checkpoints}
-                    found = self._estimate(replace(lean, **options))
+                    form = replace(lean, microbatches=count, activation_checkpointing=checkpoints)
+                    found = self._estimate(form)
                     fits = found.estimate.peak_bytes <= self.memory
                     fitting += [found] * fits
         if not fitting:
