@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 MAX_RANKS = 4096
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
+Ranks = Annotated[int, typer.Option("--tp", min=1, max=MAX_RANKS, help="Tensor-parallel size.")]
 ExpertRanks = Annotated[
     int, typer.Option("--ep", min=1, max=MAX_RANKS, help="Expert-parallel size.")
 ]
@@ -44,10 +45,9 @@ def _exit_on_error(model: str) -> Iterator[None]:
 
 
 def plan(
+    context: typer.Context,
     model: Model,
-    tp: Annotated[
-        int | None, typer.Option(min=1, max=MAX_RANKS, help="Tensor-parallel size. Default: 2.")
-    ] = None,
+    tp: Ranks = 2,
     ep: ExpertRanks = 1,
     file: PlanFile = None,
     save: Annotated[
@@ -73,7 +73,8 @@ def plan(
 ) -> None:
     """Rank the layouts that fit on --gpus, or show a tensor-parallel plan. Loads no weights."""
     if gpus is not None:
-        if tp is not None or ep > 1 or save is not None:
+        has_tp = getattr(context.get_parameter_source("tp"), "name", "") == "COMMANDLINE"
+        if has_tp or ep > 1 or save is not None:
             output.fail("--gpus chooses the sizes itself. Leave out --tp, --ep and --save, or it.")
         memory = "80GB" if memory is None else memory
         request = layouts.Request(gpus, memory, batch or gpus, seq or 2048, precision)
@@ -82,7 +83,7 @@ def plan(
     elif any(each is not None for each in (memory, batch, seq, precision)):
         output.fail("--memory, --batch, --seq and --precision rank layouts. Add --gpus N.")
     else:
-        _show_plan(model, tp or 2, ep, file, save, json=json)
+        _show_plan(model, tp, ep, file, save, json=json)
 
 
 def _show_plan(

@@ -57,6 +57,7 @@ EXPLAINED = {
         "plans.md#a-style-of-your-own": "ParallelStyle register_style",
         "context.md#the-plan": "CPInput CPOutput ParamId",
         "context.md#attention": "AttentionConfig AttentionRegistry",
+        "planner.md": "Estimate Suggestion estimate suggest",
         "plans.md": None,
     },
     "backendmap.checkpoint": {"checkpoints.md": None},

@@ -134,9 +134,9 @@ _trained = []
 
 def _release_last_model():
     """Collective: return the bytes held, once a tiny model is the last one that has trained."""
-    model = parallelize(nn.Linear(1, 1), dp=bm.world_size())
+    model = parallelize(nn.Linear(1, 1, bias=False), dp=bm.world_size())
     optimizer = bm.optimizer(model, torch.optim.SGD)
-    model(torch.ones(1, device=bm.device())).sum().backward()
+    model(torch.ones(1, 1, device=bm.device())).sum().backward()
     optimizer.step()
     for _ in range(2):  # The first frees only what weak tables refer to.
         gc.collect()
