@@ -7,10 +7,8 @@ in its first loss: from the targets of its cross-entropy, or from the number tha
 from __future__ import annotations
 
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from math import isclose
@@ -22,6 +20,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from backendmap._compat.compile import running_eagerly
 from backendmap.distributed import collectives
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.model import signature
@@ -80,7 +79,11 @@ def count_rows(batch: Mapping[str, Any]) -> int:
 
 
 class LossWeights:
-    """The weights of one replica's micro-batches, for gradients that are averaged over replicas."""
+    """The weights of one replica's micro-batches, for gradients that are averaged over replicas.
+
+    Args:
+        has_loss: False on a rank that lacks a pipeline's last stage, and so never comes to a loss.
+    """
 
     def __init__(
         self,
@@ -89,6 +92,8 @@ class LossWeights:
         batches: Sequence[Batch],
         loss_fn: Any,
         num_items: Callable[[Batch], Any] | None,
+        *,
+        has_loss: bool,
     ) -> None:
         self._model, self._dims, self._batches, self._num_items = model, dims, batches, num_items
         self._known = _known.setdefault(model, {})
@@ -97,6 +102,7 @@ class LossWeights:
         self._kind = frozenset(batches[0]), getattr(loss_fn, "__code__", type(loss_fn))
         self._weights: torch.Tensor | None = None
         self._items = _Items()
+        self._may_observe = has_loss and num_items is None
 
     def run(self, compute_loss: Callable[[Batch], torch.Tensor], index: int) -> torch.Tensor:
         """Collective over the replicas, the first time: return a micro-batch's weighted loss."""
@@ -104,8 +110,8 @@ class LossWeights:
             return compute_loss(self._batches[0])
         batch = _with_some_labels(self._batches[index])
         options = self._known.get(self._kind, [])
-        if self._num_items is None and (not options or self._differ(options)):
-            with _LossObserver() as observer, _eager():
+        if self._may_observe and (not options or self._differ(options)):
+            with _LossObserver() as observer, running_eagerly():
                 loss = compute_loss(batch)
             with torch.no_grad():
                 found = observer.find_items(self._model, batch, loss)
@@ -150,13 +156,6 @@ def _to_tensor(count: Any, dtype: torch.dtype, device: torch.device) -> torch.Te
     if isinstance(count, torch.Tensor):
         return count.detach().reshape(()).to(device, dtype)
     return torch.full((), count, dtype=dtype, device=device)
-
-
-def _eager() -> ExitStack:
-    stack = ExitStack()
-    if "torch._dynamo" in sys.modules:
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-    return stack
 
 
 def _label_keys(batch: Batch) -> list[str]:

@@ -141,6 +141,9 @@ def test_a_write_through_a_view_raises_the_version():
     before = autograd.version(x)
     x[:2].add_(1)
     assert autograd.version(x) == before + 1
+    with autograd.preserving_version(x):
+        x.add_(1)
+    assert (autograd.version(x), x[0]) == (before + 1, 3)
 
 
 def test_gradient_hooks_move_to_another_tensor():
@@ -263,6 +266,15 @@ def test_a_function_mode_returns_to_its_place_below_another():
             x.neg()
         x.abs()
     assert (len(lower.seen), len(upper.seen), dispatch.is_mode_active(upper)) == (1, 1, False)
+
+
+def test_all_function_modes_are_set_aside_for_a_while():
+    x = torch.ones(1)
+    with Functions() as outer:
+        with dispatch.without_modes(), Functions() as inner:
+            x.neg()
+        x.abs()
+    assert (len(outer.seen), len(inner.seen), dispatch.is_mode_active(outer)) == (1, 1, False)
 
 
 def test_redispatch_skips_one_override_and_keeps_the_defaults():
@@ -446,6 +458,8 @@ def test_hooks_are_copied_listed_and_removed():
     source.register_load_state_dict_pre_hook(partial(hook))
     modules.copy_hooks(source, target)
     assert modules.forward_hooks(target) == [hook, hook]
+    tables = (vars(target)[name] for name in modules.HOOK_TABLES)
+    assert sum(list(table.values()).count(hook) for table in tables) == 2
     assert modules.hook_module(partial(hook)) == __name__
     for expected in 3, 3:
         target(leaf())
@@ -466,6 +480,15 @@ def test_an_instance_can_replace_how_it_is_called_and_cast():
     modules.uncompile(module)
     vars(module).update({modules.CALL_METHOD: lambda x: x + 1, modules.APPLY_METHOD: callable})
     assert (module(1), module.double()) == (2, True)
+    vars(module)[modules.COMPILED_CALL] = lambda x: x + 2
+    assert module(1) == 3
+
+
+def test_a_compiled_function_can_be_made_to_run_as_it_is():
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    with compiler.running_eagerly():
+        assert compiled(torch.zeros(())) == 0
+    assert compiled(torch.zeros(())) == 1
 
 
 def test_a_modules_own_state_is_read_without_its_children_and_hooks():
