@@ -1,6 +1,6 @@
 """Ranking the layouts of Llama 3 70B on 1,024 ranks, beside a fixed budget.
 
-The model is on the meta device, and each run has a fresh process.
+The model is on the meta device. Each run has a fresh process, whose CPU time on one thread counts.
 """
 
 import statistics
@@ -21,10 +21,11 @@ RUNS, SECONDS = 3, 15
 
 
 def measure_once() -> float:
+    torch.set_num_threads(1)
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**SIZES)).bfloat16()
     ids = torch.randint(SIZES["vocab_size"], (1, LENGTH))
-    start = time.perf_counter()
+    start = time.process_time()
     found = suggest(
         model,
         {"input_ids": ids, "labels": ids},
@@ -33,7 +34,7 @@ def measure_once() -> float:
         global_batch_size=ROWS,
         device="cuda",
     )
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     assert {"tp", "cp", "dp", "pp"} <= {name for each in found for name in each.options}
     return seconds
 
