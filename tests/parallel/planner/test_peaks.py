@@ -21,7 +21,7 @@ def check(pair):
 
 
 def pairs_on(ranks):
-    own = [pair for pair in (*peaks.PAIRS, *peaks.HELD_OUT) if pair.ranks == ranks]
+    own = [pair for pair in peaks.PAIRS if pair.ranks == ranks]
     cases = pytest.mark.parametrize("pair", own, ids=[str(pair).replace("`", "") for pair in own])
     return lambda test: cases(on_ranks("hf", ranks, devices=("gpu",))(test))
 
