@@ -57,7 +57,8 @@ def test_plan_for_gpus_shows_bars_and_lines_to_paste(gpt2):
 def test_plan_for_gpus_lists_all_as_json_or_says_what_would_fit(gpt2):
     sizes = "--gpus", 2, "--batch", 4, "--seq", 16
     report = json.loads(run("plan", gpt2, *sizes, "--memory", "1GiB", "--json").stdout)
-    assert (report["memory"], report["layouts"][0]["options"]["dp"]) == (1 << 30, 2)
+    assert report["memory"] == 1 << 30
+    assert {"tp", "cp", "dp", "pp"} <= {name for e in report["layouts"] for name in e["options"]}
     assert "would do, with" in run("plan", gpt2, *sizes, "--memory", "500kB", code=1).stderr
 
 

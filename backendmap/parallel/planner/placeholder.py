@@ -160,7 +160,7 @@ class PlaceholderMode(dispatch.TorchDispatchMode):
                 return dispatch.call_composite_kernel(func, args, kwargs)
         if func is aten.lift_fresh.default:
             return args[0] if isinstance(args[0], Placeholder) else as_placeholder(args[0])
-        operands: list[Any] = tensor_arguments((*args, *kwargs.values()))
+        operands = tensor_arguments((*args, *kwargs.values()))
         if not all(isinstance(each, Placeholder) for each in operands):
             args, kwargs = tree_map_only(torch.Tensor, _adopt, (args, kwargs))
         if func is aten.index.Tensor:
@@ -182,7 +182,7 @@ class PlaceholderMode(dispatch.TorchDispatchMode):
                 self._on_op(func, operands, [])
                 return written[0]
         if func.is_view or func.overloadpacket.__name__ == "_unsafe_view":
-            return _build(specs, values, operands[0].memory)
+            return _build(specs, values, _adopt(operands[0]).memory)
         result = _build(specs, values, None)
         made = tensor_arguments(result if isinstance(result, tuple) else [result])
         if func.overloadpacket in _ROUTING and not has_values and operands[0].is_floating_point():
