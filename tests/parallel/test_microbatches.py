@@ -52,6 +52,25 @@ def weighted(logits, batch):
     return nn.CrossEntropyLoss(weight)(logits.mT, batch["labels"])
 
 
+def selected(logits, batch):
+    mask = batch["labels"] != -100
+    return cross_entropy(logits[mask], batch["input_ids"][mask])
+
+
+class FusedLoss(torch.autograd.Function):
+    """As in Liger, its kernel divides each token's loss, and Python adds them."""
+
+    @staticmethod
+    def forward(ctx, logits, labels):
+        weights = (labels != -100).to(logits)[..., None]
+        ctx.gradient = 2 * logits * weights / weights.sum().clamp(min=1)
+        return torch.sum(ctx.gradient * logits / 2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.gradient, None
+
+
 LOSSES = {
     "unshifted": lambda y, b: cross_entropy(y, b["labels"]),
     "shifted": lambda y, b: cross_entropy(y[:, :-1], b["labels"][:, 1:]),
@@ -68,6 +87,15 @@ LOSSES = {
     "a mask, by hand": by_hand,
     "one label a row": lambda y, b: cross_entropy(y.mean(1), b["labels"][:, 2]),
     "squares": lambda y, b: y.square().mean(),
+    "selected targets": selected,
+    "selected squares": lambda y, b: y[b["labels"] != -100].square().mean(),
+    "two sums": lambda y, b: y.square().sum() - 0.5 * y.exp().sum(),
+    "a sum, times a reciprocal": lambda y, b: y.square().sum() * (1 / b["labels"].numel()),
+    "a mask, and then a number": lambda y, b: by_hand(y, b) / 2,
+    "a clamped count": lambda y, b: (
+        cross_entropy(y, b["labels"], reduction="sum") / (b["labels"] != -100).sum().clamp(min=1)
+    ),
+    "fused": lambda y, b: FusedLoss.apply(y, b["labels"]),
 }
 
 
@@ -82,6 +110,21 @@ def test_the_microbatches_add_up_to_the_whole_batch(name):
         batch["input_ids"][1, 1] = 9
         batch["labels"][3:, 0] = -100 if batch is not full else 7
         assert_step_alike(model, plain, batch, 3, tolerance={}, loss_fn=LOSSES[name])
+
+
+@pytest.mark.parametrize("rows", [slice(2), slice(2, 4)])
+@pytest.mark.parametrize("name", [name for name in LOSSES if name != "one label a row"])
+def test_a_microbatch_without_labels_gives_no_nan_and_no_loss(name, rows):
+    plain, batch = bigram(), lm_batch()
+    model = copy.deepcopy(plain)
+    batch["labels"][rows], batch["attention_mask"][rows] = -100, 0
+    for _ in range(2):
+        assert_step_alike(model, plain, batch, 3, tolerance={}, loss_fn=LOSSES[name])
+
+
+def test_a_mean_over_a_selection_that_is_not_in_the_batch_needs_a_count():
+    with pytest.raises(ValueError, match="none of the batch's masks selects"):
+        bm.forward_backward(bigram(), lm_batch(), 2, loss_fn=lambda y, _: y[y > 0].mean())
 
 
 @pytest.mark.parametrize("name", ["squares", "shifted", "one label a row", "a mask, by hand"])
