@@ -367,7 +367,8 @@ def _match_target(batch: Batch, loss: dict[str, Any], *, is_causal: bool) -> _It
     for key in (*labels, *(key for key in _index_keys(batch) if key not in labels)):
         values = batch[key].to(target.device)
         padded = functional.pad(values[..., 1:], (0, 1), value=ignored)
-        options = [(1, padded), (1, values[..., 1:]), (0, values)]
+        skipped = max(values.numel() - len(target), 0) * values.shape[-1] // max(values.numel(), 1)
+        options = [(1, padded), (skipped, values[..., skipped:])]
         for start, option in options if is_causal else reversed(options):
             if (start == 0 or values.dim() > 1) and torch.equal(option.flatten(), target):
                 return _Items(key, start, ignored, loss.get("weight"))

@@ -86,6 +86,7 @@ LOSSES = {
     "a sum, by positions": lambda y, b: y.square().sum() / b["labels"].numel(),
     "a mask, by hand": by_hand,
     "one label a row": lambda y, b: cross_entropy(y.mean(1), b["labels"][:, 2]),
+    "after a prompt": lambda y, b: cross_entropy(y[:, 1:-1], b["labels"][:, 2:]),
     "squares": lambda y, b: y.square().mean(),
     "selected targets": selected,
     "selected squares": lambda y, b: y[b["labels"] != -100].square().mean(),
@@ -212,6 +213,15 @@ def assert_steps_alike(model, plain):
             optimizer.step()
             optimizer.zero_grad()
     assert_same_state(model, plain, **FLOAT32)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("name", ["a sum", "a clamped count", "selected squares", "unshifted"])
+def test_a_replica_without_labels_agrees_with_one_that_has_more_rows(name):
+    plain, batch = bigram(), lm_batch()
+    model = sharded(plain, {"dp": 2})
+    batch["labels"][3:] = -100
+    assert_step_alike(model, plain, batch, 2, tolerance={}, loss_fn=LOSSES[name])
 
 
 @on_layouts(["dp2", "cp2", "tp2-lp"], ["tp2-sp", "bmt-dp2", "bmt-tp2", "dp2-cp2", "dp2-tp2-lp"])

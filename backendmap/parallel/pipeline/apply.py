@@ -51,9 +51,22 @@ def plan_pipeline(
     traces = validate.trace_examples(proxy, example_inputs)
     count = len(schedules.stage_ranks(schedule, ranks))
     split = validate.find_stages(traces, count, find_inseparable(resolved, experts))
+    if count > ranks:
+        _check_runs_twice(traces, split, schedule)
     if split.warning and state.rank() == 0:
         warnings.warn(split.warning, stacklevel=4)
     return PipelinePlan(split, traces, schedule)
+
+
+def _check_runs_twice(traces: list[PipelineTrace], split: StageSplit, schedule: str) -> None:
+    """Raise if the code that two stages of one rank both run changes the model's state."""
+    for trace in traces:
+        last_start = sum(split.stages[split.locate(c.id)] < split.count - 1 for c in trace.calls)
+        for name in (name for name, (_, changed) in trace.state.items() if changed <= last_start):
+            raise PipelineError(
+                f'Each call changes {name}, and with schedule="{schedule}" both stages of a rank '
+                'would. Pass schedule="1F1B", or change it in a layer or outside forward().'
+            )
 
 
 def find_inseparable(

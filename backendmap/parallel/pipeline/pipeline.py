@@ -36,8 +36,7 @@ from backendmap.parallel.pipeline.split import StageSplit
 from backendmap.parallel.pipeline.stage_pass import StagedModel
 from backendmap.parallel.pipeline.step import PipelineStep
 from backendmap.parallel.pipeline.tied_weights import TiedWeights
-from backendmap.parallel.pipeline.trace import PipelineTrace, run_trace
-from backendmap.parallel.revalidation import crop_inputs
+from backendmap.parallel.pipeline.trace import PipelineTrace
 
 if TYPE_CHECKING:
     from backendmap.parallel.pipeline.stage import Schedule
@@ -126,8 +125,7 @@ class Pipeline:
         for integration in get_integrations():
             integration.check_pipeline_call(inputs)
         try:
-            small = crop_inputs(inputs, self._example)
-            trace = run_trace(self._proxy, small, training=self.model.training)
+            trace = validate.trace_call(self._proxy, inputs, self._example, self.model.training)
         except Exception as error:
             if self.dims.rank() == 0:
                 warnings.warn(

@@ -65,7 +65,8 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _version(value: Any) -> int:
+def get_version(value: Any) -> int:
+    """Return how often a tensor has been changed in place; 0 for any other value."""
     with no_torch_function():
         return version(value) if isinstance(value, torch.Tensor) and not value.is_inference() else 0
 
@@ -79,13 +80,14 @@ class Encoder:
 
     def __init__(self, inputs: Mapping[str, Any]) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self._inputs = {id(v): (path, v, _version(v)) for path, v in reversed(list(inputs.items()))}
+        named = reversed(list(inputs.items()))
+        self._inputs = {id(value): (path, value, get_version(value)) for path, value in named}
 
     def encode(self, value: Any, path: str) -> Json:
         if isinstance(value, _SCALARS):
             return value
         given, _, at_start = self._inputs.get(id(value), ("", None, -1))
-        if at_start == _version(value) and not isinstance(value, tuple):
+        if at_start == get_version(value) and not isinstance(value, tuple):
             return {"input": given}
         if isinstance(value, torch.Tensor):
             self.tensors[path] = value

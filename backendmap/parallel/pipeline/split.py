@@ -227,9 +227,13 @@ def _anchor_uncalled(trace: PipelineTrace) -> dict[str, int]:
 def _find_obstacle(trace: PipelineTrace, start: int) -> str | None:
     """Return why no stage can begin with the call at an index, if none can."""
     calls = trace.calls
-    for name, (first, last) in trace.buffers.items():
-        if first < start <= last - 1:
-            return f"The buffer {name} is read before {calls[start].id.layer} and changed after it."
+    for name, (first, last) in (trace.state | trace.buffers).items():
+        if start and first <= start < last:
+            kind = "buffer" if name in trace.buffers else "attribute"
+            return (
+                f"The {kind} {name} is read before {calls[start].id.layer} and changed after it. "
+                "Pass it to the model as an input, or change it outside forward()."
+            )
     for value in _find_sources(calls, start, len(calls)):
         if value.path == "":
             return (

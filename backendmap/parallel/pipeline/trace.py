@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
@@ -89,6 +90,8 @@ class PipelineTrace:
         attributes: for each layer, those that its calls have changed.
         buffers: the containers' buffers that the run has changed, each with the positions of its
             first use and of its last change.
+        state: likewise, the containers' buffers and attributes that each call reads and then
+            changes, for the next.
         norms: the `hidden_norms` of the layers' operations.
     """
 
@@ -98,6 +101,7 @@ class PipelineTrace:
     calls: list[Call] = field(default_factory=list)
     attributes: dict[str, dict[str, set[str]]] = field(default_factory=dict)
     buffers: dict[str, tuple[int, int]] = field(default_factory=dict)
+    state: dict[str, tuple[int, int]] = field(default_factory=dict)
     norms: list[float] = field(default_factory=list)
 
 
@@ -105,8 +109,50 @@ def run_trace(proxy: ProxyModel, inputs: dict[str, Any], *, training: bool) -> P
     """Run the proxy on small inputs, and return the trace. Raises what the model raises."""
     trace = PipelineTrace(proxy, inputs, training)
     with fake_weights.deterministic_cpu(), restoring_shared_state(proxy):
-        _Tracer(trace, proxy.clone_template(training=training)).run()
+        model = proxy.clone_template(training=training)
+        containers = layers.find_containers(model)
+        before = {(n, k): _Contents(m, k) for n, m in containers.items() for k in _own_keys(m)}
+        _Tracer(trace, model).run()
+        changed = [
+            (name, key)
+            for name, module in containers.items()
+            for key in _own_keys(module)
+            if (name, key) not in before or before[name, key].has_changed()
+        ]
+        if changed or trace.buffers:
+            # Only a second call tells state from a table that the first one has cached.
+            again = PipelineTrace(proxy, inputs, training)
+            with suppress(Exception):
+                _Tracer(again, model, changed).run()
+                trace.state = again.state | again.buffers
     return trace
+
+
+def _own_keys(module: nn.Module) -> list[str]:
+    return [key for key in vars(module) if key not in _MODULE_STATE]
+
+
+class _Contents:
+    """All that is nested in an attribute."""
+
+    def __init__(self, module: nn.Module, key: str) -> None:
+        self._module, self._key = module, key
+        self.items, self._versions = self._read()
+
+    def _read(self) -> tuple[list[Any], list[int]]:
+        items = [item for _, item in records.walk(vars(self._module).get(self._key), "")]
+        return items, list(map(records.get_version, items))
+
+    def has_changed(self) -> bool:
+        """Whether it has, since it was last asked."""
+        items, versions = self.items, self._versions
+        self.items, self._versions = self._read()
+        return versions != self._versions or not all(map(_is_same, items, self.items))
+
+
+def _is_same(one: object, other: object) -> bool:
+    is_equal = isinstance(one, int | float | str) and type(one) is type(other) and one == other
+    return is_equal or one is other
 
 
 def hidden_norms(proxy: ProxyModel, func: Any, tensors: list[torch.Tensor]) -> list[float]:
@@ -125,7 +171,11 @@ def find_placed_weights(model: nn.Module) -> list[list[str]]:
 
 
 class _Tracer:
-    def __init__(self, trace: PipelineTrace, model: nn.Module) -> None:
+    """Fills in a trace. ``watched`` has containers' names, each with one of its attributes."""
+
+    def __init__(
+        self, trace: PipelineTrace, model: nn.Module, watched: Iterable[tuple[str, str]] = ()
+    ) -> None:
         self._trace, self._model = trace, model
         self._values, self._counts = WeakIdKeyDictionary(), Counter[str]()
         # By storage: the value that it was made with, and the last that was written to it.
@@ -146,10 +196,39 @@ class _Tracer:
         self._states = {ref: (ref.raw, version(ref.raw)) for ref in self._buffers}
         self._buffer_names = {id(ref.raw): ref.path for ref in self._buffers}
         self._first_uses: dict[str, int] = {}
+        self._contents: dict[str, _Contents] = {}
+        self._kept: list[torch.Tensor] = []  # Alive, so that their ids stay theirs.
+        for name, key in watched:
+            path = traversal.join_name(name, key)
+            contents = self._contents[path] = _Contents(containers[name], key)
+            self._kept += (tensors := list(filter(torch.is_tensor, contents.items)))
+            self._buffer_names |= dict.fromkeys(map(id, tensors), path)
+            if not tensors:
+                self._watch(containers[name], key, path)
         owners = {
             name for weight in self._weights for name in _iter_parents(weight)
         } - containers.keys()
         self._modules = {name: m for name, m in model.named_modules() if name in owners}
+
+    def _watch(self, module: nn.Module, key: str, path: str) -> None:
+        """Note where an attribute without tensors is first read, if it is set afterwards."""
+        calls, reads = self._trace.calls, list[int]()
+
+        def read(module: nn.Module) -> Any:
+            reads.append(len(calls))
+            return vars(module)[key]
+
+        def write(module: nn.Module, value: Any) -> None:
+            if reads and not _is_same(vars(module)[key], value):
+                self._trace.state[path] = reads[0], len(calls)
+            vars(module)[key] = value
+            delattr(cls, key)
+
+        # A property that the class has already stays in charge.
+        if not hasattr(getattr(base := type(module), key, None), "__set__"):
+            names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+            cls = type(base.__name__, (base,), {key: property(read, write), **names})
+            object.__setattr__(module, "__class__", cls)
 
     def run(self) -> None:
         inputs = prepare_inputs(self._trace.inputs)
@@ -173,6 +252,9 @@ class _Tracer:
                 self._states[ref] = ref.raw, version(ref.raw)
                 self._trace.buffers[ref.path] = self._first_uses.get(ref.path, position), position
                 self._reads += filter(None, [self._get(ref.raw)])
+        for path, contents in self._contents.items():
+            if contents.has_changed() and path in self._first_uses:
+                self._trace.state[path] = self._first_uses[path], position
         found = {p: self._get(v) for p, v in inputs.items() if isinstance(v, torch.Tensor)}
         call = Call(call_id, {path: value for path, value in found.items() if value}, self._reads)
         self._trace.calls.append(call)
@@ -244,7 +326,7 @@ class _Tracer:
     ) -> None:
         calls = self._trace.calls
         for name in filter(None, (self._buffer_names.get(id(tensor)) for tensor in tensors)):
-            self._first_uses.setdefault(name, len(calls) - (self._inside is not None))
+            self._first_uses.setdefault(name, len(calls))
         if calls and (formula := flop_registry.get(func.overloadpacket)):
             calls[-1].flops += formula(*args, **kwargs, out_val=result)
         if self._inside is not None:

@@ -12,19 +12,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.model import signature
+from backendmap.model import containers, signature
 from backendmap.model.integration import get_integration
 from backendmap.model.storage import ParamRef
 from backendmap.parallel.infer import example_inputs, fake_weights
 from backendmap.parallel.infer.proxy_model import ProxyModel, prepare_inputs
 from backendmap.parallel.infer.side_effects import restoring_shared_state
+from backendmap.parallel.loss_weights import count_rows
 from backendmap.parallel.pipeline.layers import find_layers
 from backendmap.parallel.pipeline.placeholders import PipelineError
 from backendmap.parallel.pipeline.shards import Sharding
 from backendmap.parallel.pipeline.split import StageSplit, split_stages
 from backendmap.parallel.pipeline.stage_pass import Message, StagedModel, StagePass
 from backendmap.parallel.pipeline.trace import CPU, PipelineTrace, hidden_norms, run_trace
+from backendmap.parallel.revalidation import crop_inputs
 
+# The most tokens that are traced on the CPU as they are.
+_MAX_TOKENS = 4096
 _STATE_HINT = (
     "The layers share state that is not in their arguments and outputs, such as a global or an "
     "object's attribute. Pass it through those, or shard the model with tp or dp."
@@ -66,6 +70,24 @@ def trace_examples(proxy: ProxyModel, inputs: object) -> list[PipelineTrace]:
         "are found on the CPU, with fake float32 weights. Pass example_inputs for which "
         "model(**example_inputs) runs there."
     ) from failure
+
+
+def trace_call(
+    proxy: ProxyModel, inputs: dict[str, Any], example: dict[str, Any], training: bool
+) -> PipelineTrace:
+    """Trace a real call, cut to the example's sizes if it runs so. Raises what the model raises."""
+    try:
+        return run_trace(proxy, crop_inputs(inputs, example), training=training)
+    except Exception:
+        # Sizes may depend on each other, as an image's do on the number of its tokens.
+        rows = count_rows(inputs)
+        first = containers.map_tensors(lambda t: t[:1] if t.shape[:1] == (rows,) else t, inputs)
+        for option in (first, inputs):
+            indices = (t for t in signature.tensors_in(option) if t.dtype == torch.long)
+            if all(each.numel() <= _MAX_TOKENS for each in indices):
+                with suppress(Exception):
+                    return run_trace(proxy, option, training=training)
+        raise
 
 
 def _calls_all_repeated_layers(trace: PipelineTrace) -> bool:

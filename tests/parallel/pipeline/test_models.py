@@ -360,6 +360,59 @@ class WithMemory(Stack):
         return logits
 
 
+class WithMemories(Stack):
+    """As in Transformer-XL, each block reads what it has given in the call before."""
+
+    def __init__(self):
+        super().__init__()
+        self.memories = [0] * 4
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for index, block in enumerate(self.blocks):
+            x = block(x + self.memories[index])
+            self.memories[index] = x.detach().mean((0, 1))
+        return self.head(x)
+
+
+class CountsLast(Stack):
+    calls = 0
+
+    def forward(self, ids):
+        logits = self.head(self.run(self.embed(ids) * (1 + self.calls)))
+        self.calls += 1
+        return logits
+
+
+class CountsFirst(Stack):
+    """Also caches a table, and collects in a list that it empties: neither is state."""
+
+    calls, table = 0, None
+
+    def __init__(self):
+        super().__init__()
+        self.outputs = []
+
+    def run(self, x):
+        self.calls += 1
+        self.outputs.clear()
+        for index, block in enumerate(self.blocks):
+            if self.table is None and index == 3:
+                self.table = torch.arange(WIDTH, device=x.device)
+            self.outputs.append(x := block(x))
+        return sum(self.outputs) * self.table / self.calls
+
+
+@on_ranks("hf", 3, devices=["cpu"])
+def test_a_counter_that_all_stages_advance_is_served_with_one_stage_on_a_rank():
+    plain = build(CountsFirst)
+    with pytest.raises(NotImplementedError, match="Each call changes calls"):
+        sharded(plain, {"pp": 3}, schedule="interleaved")
+    model = sharded(plain, {"pp": 3})
+    for _ in range(2):
+        assert_step_alike(model, plain, batch(), 1, tolerance={})
+
+
 def two_blocks():
     return nn.Sequential(Block(), Block())
 
@@ -372,6 +425,8 @@ def two_blocks():
         (ThroughObject, "the output is not the model's. The layers share state"),
         (WideThroughObject, "a layer's input is not the model's"),
         (WithMemory, "The buffer memory is read before"),
+        (WithMemories, r"at most 2.*The attribute memories is read before blocks\.0"),
+        (CountsLast, "The attribute calls is read before"),
         (two_blocks, r"3 pipeline stages.*at most 2: it makes 2"),
     ],
 )
@@ -430,6 +485,27 @@ def test_a_new_argument_that_sends_more_between_the_stages_is_served():
     plain(**given, deep=True).backward()
     bm.forward_backward(model, given | {"deep": True}, 2)
     assert_same_grads(model, plain)
+
+
+class WithImages(Stack):
+    """An image's channels may be as many as the batch's rows, and must not be cut with those."""
+
+    def __init__(self):
+        super().__init__()
+        self.vision = nn.Conv1d(5, WIDTH, 1)
+
+    def forward(self, ids, labels=None, images=None):
+        seen = 0 if images is None else self.vision(images).mT
+        logits = self.head(self.run(self.embed(ids) + seen) + seen)
+        return logits if labels is None else functional.cross_entropy(logits.mT, labels)
+
+
+@on_ranks("hf", 3)
+def test_a_new_input_that_cannot_be_cut_to_the_example_s_sizes_is_served():
+    plain, given = build(WithImages), batch(10)
+    model = sharded(plain, {"pp": 3}, example_inputs=batch(2))
+    given["images"] = torch.linspace(-1, 1, 200).view(10, 5, 4).to(plain.head.weight)
+    assert_step_alike(model, plain, given, 2, tolerance={})
 
 
 @on_ranks("hf", 3, devices=["cpu"])
