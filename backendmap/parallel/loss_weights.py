@@ -369,6 +369,9 @@ def _match_target(batch: Batch, loss: dict[str, Any], *, is_causal: bool) -> _It
         padded = functional.pad(values[..., 1:], (0, 1), value=ignored)
         skipped = max(values.numel() - len(target), 0) * values.shape[-1] // max(values.numel(), 1)
         options = [(1, padded), (skipped, values[..., skipped:])]
+        # Several heads may share the targets and the mean.
+        if (copies := len(target) // max(values.numel(), 1)) > 1:
+            options = [(0, values.expand(copies, *values.shape))]
         for start, option in options if is_causal else reversed(options):
             if (start == 0 or values.dim() > 1) and torch.equal(option.flatten(), target):
                 return _Items(key, start, ignored, loss.get("weight"))

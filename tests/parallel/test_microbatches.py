@@ -87,6 +87,7 @@ LOSSES = {
     "a mask, by hand": by_hand,
     "one label a row": lambda y, b: cross_entropy(y.mean(1), b["labels"][:, 2]),
     "after a prompt": lambda y, b: cross_entropy(y[:, 1:-1], b["labels"][:, 2:]),
+    "two heads": lambda y, b: cross_entropy(torch.cat([y, -y]), b["labels"].repeat(2, 1)),
     "squares": lambda y, b: y.square().mean(),
     "selected targets": selected,
     "selected squares": lambda y, b: y[b["labels"] != -100].square().mean(),
