@@ -18,7 +18,7 @@ VMAP_MODULE = "torch._functorch.vmap"
 # What lies between a call and the ``__torch_function__`` that takes it.
 _DISPATCH = (
     *("torch._tensor", "torch.overrides", "torch._compile", "torch._dynamo.eval_frame"),
-    *("backendmap.parallel.loss_weights", "backendmap.parallel.pipeline.placeholders"),
+    *("backendmap.parallel.loss_items", "backendmap.parallel.pipeline.placeholders"),
 )
 _ROOT_ARGUMENTS = {"backward": "tensors", "grad": "outputs"}
 

@@ -27,6 +27,12 @@ def output_shape(node: Any, index: int) -> list[int]:
     return list(node._input_metadata[index].shape)
 
 
+def saved_total_weight(node: Any) -> torch.Tensor | None:
+    """Return the number of targets of a node that is ``nll_loss``'s mean; None for any other."""
+    is_mean = node.name().startswith("NllLoss") and getattr(node, "_saved_reduction", None) == 1
+    return getattr(node, "_saved_total_weight", None) if is_mean else None
+
+
 def node_hooks(node: Any) -> list[Any]:
     """Return the Python hooks of ``register_prehook`` and ``register_hook`` on a node."""
     hooks = []

@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap.distributed import collectives, state
-from backendmap.distributed.consensus import collective_check
+from backendmap.distributed.consensus import CollectiveCall, collective_check, compare_calls
 from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.parallel_dims import ParallelDims, check_degree
 from backendmap.distributed.process_group import Group
 from backendmap.model import containers, module_state, traversal
 from backendmap.model.topology import parallel_dims
-from backendmap.parallel.loss_weights import Batch, LossWeights, count_rows
+from backendmap.parallel.loss_items import Batch, count_rows
+from backendmap.parallel.loss_weights import LossWeights, raise_late_error
 from backendmap.parallel.pipeline.pipeline import get_pipeline
 
 _ACTION = "forward_backward()"
@@ -69,6 +71,7 @@ def forward_backward(
     """
     with collective_check(_control_groups(), _ACTION, _HINT) as check:
         dims, pipeline = _get_dims(model), get_pipeline(model)
+        raise_late_error(model)
         parts = split_batch(batch, microbatches)
         names = None if loss_fn is None else _accepted_names(model)
         if pipeline is not None:
@@ -84,7 +87,10 @@ def forward_backward(
     has_loss = pipeline is None or pipeline.has_last_stage
     weights = LossWeights(model, dims, parts, loss_fn, num_items, has_loss=has_loss)
     functions = [partial(weights.run, compute_loss, index) for index in range(len(parts))]
-    return average_loss(model, run_microbatches(model, functions, parts))
+    losses = run_microbatches(model, functions, parts)
+    if dims.size("dp") > 1:
+        compare_calls(_control_groups(), CollectiveCall(_ACTION), _HINT, weights.error)
+    return _average_loss(model, dims, losses)
 
 
 def run_microbatches(
@@ -110,10 +116,12 @@ def run_microbatches(
     return losses
 
 
-def average_loss(model: nn.Module, losses: Sequence[torch.Tensor]) -> torch.Tensor:
+def _average_loss(
+    model: nn.Module, dims: ParallelDims, losses: Sequence[torch.Tensor]
+) -> torch.Tensor:
     """Collective: return the sum of `run_microbatches`' losses, as a mean over the replicas."""
-    dims = _get_dims(model)
-    is_double = any(param.dtype == torch.float64 for param in model.parameters())
+    with no_torch_function_subclass():
+        is_double = any(param.dtype == torch.float64 for param in model.parameters())
     dtype = torch.float64 if is_double else torch.float32
     total = torch.zeros((), dtype=dtype, device=losses[0].device if losses else dims.device)
     for loss in losses:

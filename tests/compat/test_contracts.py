@@ -174,6 +174,13 @@ def test_the_innermost_saved_tensor_hooks_are_found_and_the_pack_hook_is_recogni
     assert seen == [True, False]
 
 
+def test_a_mean_over_classes_tells_its_number_of_targets():
+    targets = torch.tensor([0, -100, 1])
+    mean, total = (F.cross_entropy(leaf(3, 2), targets, reduction=r) for r in ("mean", "sum"))
+    assert graph.saved_total_weight(mean.grad_fn) == 2
+    assert graph.saved_total_weight(total.grad_fn) is None
+
+
 def test_a_node_tells_its_outputs_and_its_function():
     outputs = Double.apply(leaf(2, 3))
     node = outputs[0].grad_fn

@@ -34,6 +34,8 @@ OPTIONAL = {
     *("_custom_op_handlers", "_foreach_", "_fused_", "_op_dispatcher"),
     # FSDP2 reads each in some versions only.
     *("_orig_dtype", "_reduce_scatter_param_indices"),
+    # Without them, the number of a micro-batch's targets is not checked.
+    *("_saved_reduction", "_saved_total_weight"),
     # Only older versions of a pipeline's stage have it.
     "_get_init_p2p_neighbors_ops",
     # These only tell a class or a frame that is there.

@@ -173,6 +173,21 @@ def test_targets_that_are_not_in_the_batch_need_a_count(is_by_hand):
     assert_step_alike(model, plain, batch, tolerance={}, **options)
 
 
+@on_ranks("hf", 2, devices=["cpu"])
+@pytest.mark.parametrize("is_first", [False, True])
+def test_targets_that_one_replica_s_loss_masks_by_itself_raise_on_all(is_first):
+    model, ids = sharded(bigram(), {"dp": 2}), lm_batch()["input_ids"]
+
+    def loss_fn(logits, batch):
+        return cross_entropy(logits, batch["labels"].masked_fill(batch["labels"] == 0, -100))
+
+    if not is_first:
+        bm.forward_backward(model, {"input_ids": ids, "labels": ids}, 2, loss_fn=loss_fn)
+    ids[0, -3:] *= bm.rank()
+    with pytest.raises(ValueError, match="ass num_items"):
+        bm.forward_backward(model, {"input_ids": ids, "labels": ids}, 2, loss_fn=loss_fn)
+
+
 def test_a_list_of_microbatches_and_a_given_number_of_items_are_taken_as_they_are():
     plain, batch = llama(1), lm_batch()
     model = copy.deepcopy(plain)

@@ -38,6 +38,7 @@ _METADATA_PROPERTIES = [
 ]
 # These take only the shape, the dtype or the device of their second operand.
 _LIKE_SECOND = frozenset(("expand_as", "reshape_as", "to", "type_as", "view_as"))
+_SEQUENCES = (tuple, list)
 
 
 class PipelineError(NotImplementedError):
@@ -69,7 +70,10 @@ class PlaceholderMode(TorchFunctionMode):
     def origin(self, tensor: torch.Tensor) -> str | None:
         """Return what a placeholder comes from; None for a tensor that has values."""
         with no_torch_function():
-            return self._origins.get(tensor.untyped_storage()) if has_storage(tensor) else None
+            return self._get_origin(tensor)
+
+    def _get_origin(self, tensor: torch.Tensor) -> str | None:
+        return self._origins.get(tensor.untyped_storage()) if has_storage(tensor) else None
 
     def check_has_values(self, tensor: torch.Tensor, user: str) -> None:
         """Raise if a tensor is a placeholder."""
@@ -93,8 +97,9 @@ class PlaceholderMode(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name in _METADATA or (name == "__get__" and func.__self__ in _METADATA_PROPERTIES):
             return func(*args, **kwargs)
-        operands = list(_iter_tensors(args[:1] if name in _LIKE_SECOND else (args, kwargs)))
-        origins = [self.origin(operand) for operand in operands]
+        operands = _list_tensors(args[:1] if name in _LIKE_SECOND else (*args, *kwargs.values()))
+        with no_torch_function():
+            origins = list(map(self._get_origin, operands))
         if not any(origins) or takes_only_metadata(name):
             return func(*args, **kwargs)
         origin = next(filter(None, origins))
@@ -127,12 +132,14 @@ class PlaceholderMode(TorchFunctionMode):
         return result if type(result) is torch.Size else containers.map_tensors(mark, result)
 
 
-def _iter_tensors(values: Any) -> Iterator[torch.Tensor]:
-    for value in values.values() if isinstance(values, dict) else values:
+def _list_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
         if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, tuple | list | dict):
-            yield from _iter_tensors(value)
+            found.append(value)
+        elif isinstance(value, _SEQUENCES):
+            found += _list_tensors(value)
+    return found
 
 
 def fill(placeholder: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from backendmap._compat.autograd import in_custom_function
+from backendmap._compat.dispatch import no_torch_function
 from backendmap.model import containers, traversal
 from backendmap.model.storage import ParamRef
 from backendmap.parallel.pipeline import layers, placeholders, records
@@ -53,7 +54,8 @@ class StagedModel:
 
     Attributes:
         layers: each layer's outermost wrapper, which the containers call, by name.
-        absent: the weights that this rank does not hold, each with its placeholder.
+        absent: the weights that this rank does not hold, each as its module's table, its name in
+            that, and its placeholder.
     """
 
     split: StageSplit
@@ -61,7 +63,7 @@ class StagedModel:
     sharding: Sharding
     layers: dict[str, nn.Module]
     mode: PlaceholderMode
-    absent: list[tuple[ParamRef, torch.Tensor]]
+    absent: list[tuple[dict[str, Any], str, torch.Tensor]]
 
     @classmethod
     def of(
@@ -80,7 +82,10 @@ class StagedModel:
                 found[name] = chain[0]
             for ref in traversal.own_tensors(name, chain[-1]):
                 if (shape := get_absent_shape(ref)) is not None:
-                    absent.append((ref, mode.make(ref.path, shape, ref.raw.dtype, device)))
+                    table = ref.layer._parameters if ref.is_parameter else ref.layer._buffers
+                    with no_torch_function():
+                        placeholder = mode.make(ref.path, shape, ref.raw.dtype, device)
+                    absent.append((table, ref.name, placeholder))
         return cls(split, device, sharding, found, mode, absent)
 
 
@@ -124,12 +129,12 @@ class StagePass:
     def _swap_weights(self, is_on: bool) -> None:
         absent = self._model.absent
         if is_on and self._hidden is None:
-            self._hidden = [ref.raw for ref, _ in absent]
-            for ref, placeholder in absent:
-                ref.replace(placeholder)
+            self._hidden = [table[name] for table, name, _ in absent]
+            for table, name, placeholder in absent:
+                table[name] = placeholder
         elif not is_on and self._hidden is not None:
-            for (ref, _), stored in zip(absent, self._hidden, strict=True):
-                ref.replace(stored)
+            for (table, name, _), stored in zip(absent, self._hidden, strict=True):
+                table[name] = stored
             self._hidden = None
 
     def forward(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

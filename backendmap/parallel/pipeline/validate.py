@@ -18,7 +18,7 @@ from backendmap.model.storage import ParamRef
 from backendmap.parallel.infer import example_inputs, fake_weights
 from backendmap.parallel.infer.proxy_model import ProxyModel, prepare_inputs
 from backendmap.parallel.infer.side_effects import restoring_shared_state
-from backendmap.parallel.loss_weights import count_rows
+from backendmap.parallel.loss_items import count_rows
 from backendmap.parallel.pipeline.layers import find_layers
 from backendmap.parallel.pipeline.placeholders import PipelineError
 from backendmap.parallel.pipeline.shards import Sharding

@@ -21,7 +21,7 @@ from backendmap.model.integration import get_integration, get_integrations
 from backendmap.model.param_dtypes import to_float32
 from backendmap.model.storage import ParamRef
 from backendmap.parallel import clone
-from backendmap.parallel.loss_weights import count_rows
+from backendmap.parallel.loss_items import count_rows
 from backendmap.parallel.planner import marking
 from backendmap.parallel.planner.kernels import AcceleratorKernels
 from backendmap.parallel.planner.placeholder import (
