@@ -14,7 +14,7 @@ from backendmap.parallel.sequence import op_rules
 aten = torch.ops.aten
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"}
 _COPIES = {"_to_copy", "clone", "native_dropout"}
-_LEAVES_BLOCK = Role.ROW, Role.GATHERED, Role.HEAD
+_LEAVES_BLOCK = Role.ROW, Role.GATHERED, Role.HEAD, Role.ADAPTER
 
 
 class Operand(NamedTuple):

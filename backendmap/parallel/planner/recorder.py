@@ -232,7 +232,7 @@ class Recorder:
         x, inputs = max(operands, key=lambda pair: pair[1] * pair[0].share.has_rows)
         role, itemsize = weight.share.role, y.nbytes // max(outputs, 1)
         if (
-            role in (None, Role.EXPERTS)
+            role in (None, Role.ADAPTER, Role.EXPERTS)
             or weight.share.has_rows
             or not (x.share.has_rows and inputs * outputs)
         ):

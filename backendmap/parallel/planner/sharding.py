@@ -71,6 +71,8 @@ class Role(Enum):
     ROW = auto()
     GATHERED = auto()
     HEAD = auto()
+    # An adapter's weight, which each rank has whole. On a row, its product is a partial sum.
+    ADAPTER = auto()
     # The stacked weights of experts, which are rows if their input is sharded, or else columns.
     EXPERTS = auto()
     # A tensor with all features, in a block.

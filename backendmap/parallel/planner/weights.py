@@ -108,11 +108,14 @@ def describe_sharding(
     roles |= {join_name(names[name], "weight"): Role.HEAD for name in heads}
     stacked = {rename(layer.path(name)): layer.count for layer in experts for name in layer.tensors}
     members = {names[layer.path(name)]: layer.count for layer in experts for name in layer.members}
+    planned = set(names.values())
     for refs in traversal.refs_by_tensor(traversal.parameter_refs(model)).values():
         ref, paths = refs[0], [each.path for each in refs]
         dim, fractions = shards.get(ref.path, (0, None))
         own = [roles[path] for path in paths if path in roles]
         role = Role.HEAD if Role.HEAD in own else next(iter(own), fractions and Role.COLUMN)
+        if ref.is_adapter or fqn.parent_name(ref.path) not in planned:
+            role = role or Role.ADAPTER
         member = fqn.find_parent(ref.path, members)
         count = members[member] if member else stacked.get(ref.path, 0)
         shape = tuple(ref.piece().shape)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
+from backendmap import adapters
 from backendmap.parallel import estimate, parallelize
 from tests.support import peaks
 from tests.support.ranks import on_cpu_ranks
@@ -108,6 +109,15 @@ def test_the_activations_are_what_autograd_saves_and_one_layers_gradients(widths
     model, batch = Stack(widths), {"x": torch.ones(512, WIDTH)}
     saved = saved_bytes(model, batch)
     assert saved <= estimate(model, batch).activations <= saved + 4 * 512 * (2 * WIDTH + HIDDEN)
+
+
+def test_an_adapter_on_a_row_leaves_the_features_between_blocks_whole():
+    model, rank = Stack(), 8
+    adapters.add_lora(model, r=rank)
+    # Each layer saves its input, two tensors of its share of the features, and two of LoRA's.
+    saved = 4 * 4096 * DEPTH * (WIDTH + 2 * HIDDEN // 4 + 2 * rank)
+    found = estimate(model, {"x": torch.empty(4096, WIDTH)}, tp=4).activations
+    assert saved <= found <= saved + 4 * 4096 * (3 * WIDTH + HIDDEN)
 
 
 def test_micro_batches_and_pipelines_hold_a_share_of_the_activations():
