@@ -20,6 +20,7 @@ _IN_FLOAT32 = """
     reciprocal rsqrt softmax softplus sum
 """
 _FLOAT32_NAMES = frozenset(_IN_FLOAT32.split())
+_IS_CPU = Tensor.is_cpu.__get__  # type: ignore[attr-defined]
 
 
 class AcceleratorKernels(TorchFunctionMode):
@@ -37,6 +38,8 @@ class AcceleratorKernels(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func == _IS_CPU:  # Float32 experts have a grouped kernel on the CPU alone.
+            return False
         if func is functional.scaled_dot_product_attention:
             return self._attention(*args, **kwargs)
         if func is functional.dropout and kwargs["training"] and not kwargs["inplace"]:
