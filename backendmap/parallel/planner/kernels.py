@@ -1,4 +1,4 @@
-"""Making placeholders on the CPU save for the backward pass what an accelerator's kernels save."""
+"""Making shape tensors on the CPU save for the backward pass what an accelerator's kernels save."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An optimizer's memory for each byte of weights, found by stepping it on placeholders."""
+"""An optimizer's memory for each byte of weights, found by stepping it on shape tensors."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import torch
 from torch import nn, optim
 
 from backendmap.optim.per_parameter import is_per_parameter
-from backendmap.parallel.planner.placeholder import PlaceholderMode, Spec, make_placeholder
 from backendmap.parallel.planner.recorder import Recorder
+from backendmap.parallel.planner.shape_tensor import ShapeTensorMode, Spec, make_shape_tensor
 
 OptimizerClass = Callable[..., optim.Optimizer]
 _SHAPE = 4096, 4096
@@ -50,10 +50,10 @@ def measure_optimizer(build: OptimizerClass | None, dtype: torch.dtype) -> Optim
 def _step(build: OptimizerClass, dtype: torch.dtype, count: int) -> tuple[float, float, bool]:
     """Return the state and a second step's temporaries, in sizes of one of ``count`` weights."""
     recorder, spec = Recorder(), Spec.contiguous(_SHAPE, dtype)
-    weights = [nn.Parameter(make_placeholder(spec)) for _ in range(count)]
+    weights = [nn.Parameter(make_shape_tensor(spec)) for _ in range(count)]
     for weight in weights:
-        weight.grad = make_placeholder(spec)
-    with PlaceholderMode(recorder.on_op):
+        weight.grad = make_shape_tensor(spec)
+    with ShapeTensorMode(recorder.on_op):
         instance = build(weights)
         for group in instance.param_groups:
             # torch's default on an accelerator, but for Adafactor.

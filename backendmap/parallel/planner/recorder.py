@@ -19,7 +19,7 @@ from backendmap._compat.dispatch import view_base
 from backendmap._compat.graph import current_node
 from backendmap.parallel.planner import labelling
 from backendmap.parallel.planner.labelling import Operand
-from backendmap.parallel.planner.placeholder import Placeholder, Spec, make_placeholder
+from backendmap.parallel.planner.shape_tensor import ShapeTensor, Spec, make_shape_tensor
 from backendmap.parallel.planner.sharding import (
     AttentionBuffers,
     AttentionCall,
@@ -74,7 +74,7 @@ class SectionLog:
 
 
 class Recorder:
-    """Labels and logs the operations of a `PlaceholderMode`.
+    """Labels and logs the operations of a `ShapeTensorMode`.
 
     Args:
         marker: a prime that divides the size of just the tensors that grow with the batch, if any.
@@ -289,8 +289,8 @@ class _FusedAttention(torch.autograd.Function):
         (batch, heads, length, _), width = q.shape, v.shape[3]
         # The kernels put the heads of a token side by side.
         strides = length * heads * width, width, heads * width, 1
-        out = make_placeholder(Spec((batch, heads, length, width), strides, q.dtype))
-        lse = make_placeholder(Spec.contiguous(q.shape[:3], torch.float32))
+        out = make_shape_tensor(Spec((batch, heads, length, width), strides, q.dtype))
+        lse = make_shape_tensor(Spec.contiguous(q.shape[:3], torch.float32))
         recorder.allocate(lse, call.query)
         copy = Allocation(recorder.allocate(out, call.query).nbytes, UlyssesOutput(call))
         out.memory.owner.allocations.append(copy)
@@ -310,7 +310,7 @@ class _FusedAttention(torch.autograd.Function):
 
 
 def get_allocation(tensor: Any) -> Allocation:
-    """Return a placeholder's allocation. One from before the step gets one, outside the log."""
+    """Return a shape tensor's allocation. One from before the step gets one, outside the log."""
     if tensor.memory.owner is None:
         set_label(tensor, Label())
     return tensor.memory.owner.allocations[0]
@@ -320,8 +320,8 @@ def get_label(tensor: Any) -> Label:
     return get_allocation(tensor).share
 
 
-def set_label(tensor: Placeholder, label: Label) -> None:
-    """Label a placeholder and its views."""
+def set_label(tensor: ShapeTensor, label: Label) -> None:
+    """Label a shape tensor and its views."""
     if tensor.memory.owner is None:
         tensor.memory.owner = _Lease([], Allocation(tensor.memory.nbytes, label))
     tensor.memory.owner.allocations[0].share = label

@@ -1,4 +1,4 @@
-"""Running one training step on a clone of a model whose tensors are placeholders."""
+"""Running one training step on a clone of a model whose tensors are shape tensors."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ from backendmap.parallel import clone
 from backendmap.parallel.loss_items import count_rows
 from backendmap.parallel.planner import marking
 from backendmap.parallel.planner.kernels import AcceleratorKernels
-from backendmap.parallel.planner.placeholder import (
-    Placeholder,
-    PlaceholderMode,
-    Spec,
-    as_placeholder,
-    make_placeholder,
-)
 from backendmap.parallel.planner.profile import Profile
 from backendmap.parallel.planner.recorder import Recorder, get_label, set_label
+from backendmap.parallel.planner.shape_tensor import (
+    ShapeTensor,
+    ShapeTensorMode,
+    Spec,
+    as_shape_tensor,
+    make_shape_tensor,
+)
 from backendmap.parallel.planner.sharding import Label
 from backendmap.parallel.planner.weights import ShardedModel, Weight
 
@@ -129,7 +129,7 @@ def _record(
     length = batch.length if kind.has_cp else None
     recorder = Recorder(marker, sharded.by_heads, length, is_cuda=kind.is_cuda)
     make_tensor = partial(_make_tensor, sharded.weights, set(units), kind)
-    cloned = clone.clone_model(model, make_tensor, as_placeholder).train()
+    cloned = clone.clone_model(model, make_tensor, as_shape_tensor).train()
     modules = dict(traversal.named_modules(cloned, aliases=True))
     for integration in get_integrations():
         integration.use_sdpa(cloned)
@@ -148,7 +148,7 @@ def _record(
         inputs = get_integration(cloned).without_cache(cloned, inputs)
     autocast = torch.autocast("cpu", torch.bfloat16, cache_enabled=False)
     kernels = AcceleratorKernels(recorder.attend, always_fuses=kind.has_cp or kind.is_cuda)
-    with PlaceholderMode(recorder.on_op, rows, decomposes=not kind.is_cuda), kernels:
+    with ShapeTensorMode(recorder.on_op, rows, decomposes=not kind.is_cuda), kernels:
         with autocast if kind.is_mixed else nullcontext():
             output = cloned(**inputs)
         loss, has_loss = _find_loss(
@@ -172,13 +172,13 @@ def _make_tensor(
     weights: Mapping[str, Weight], units: set[str], kind: StepKind, ref: ParamRef
 ) -> torch.Tensor:
     if not ref.is_parameter:
-        return as_placeholder(ref.raw)
+        return as_shape_tensor(ref.raw)
     weight = weights[ref.path]
     stored = weight.stored_dtype(is_mixed=kind.is_mixed)
     in_unit = kind.gathers_half and fqn.find_parent(ref.path, units) is not None
     is_half = kind.gathers_half_experts if weight.label.experts else in_unit
     dtype = torch.bfloat16 if is_half and weight.is_matrix and weight.is_shardable else stored
-    tensor = make_placeholder(Spec.contiguous(weight.shape, dtype))
+    tensor = make_shape_tensor(Spec.contiguous(weight.shape, dtype))
     set_label(tensor, weight.label)
     parameter = nn.Parameter(tensor, weight.is_trained)
     if weight.is_trained:
@@ -186,8 +186,8 @@ def _make_tensor(
     return parameter
 
 
-def _make_input(given: int, rows: int, tensor: torch.Tensor) -> Placeholder:
-    """Return a placeholder for an input, with ``rows`` in place of its ``given`` rows."""
+def _make_input(given: int, rows: int, tensor: torch.Tensor) -> ShapeTensor:
+    """Return a shape tensor for an input, with ``rows`` in place of its ``given`` rows."""
     has_rows = tensor.shape[:1] == (given,)
     spec = Spec.contiguous((rows, *tensor.shape[1:]) if has_rows else tensor.shape, tensor.dtype)
     values = None
@@ -196,7 +196,7 @@ def _make_input(given: int, rows: int, tensor: torch.Tensor) -> Placeholder:
         values = values[torch.arange(rows) * given // rows] if has_rows else values.clone()
     elif spec.is_computed() and not tensor.is_floating_point():
         values = torch.ones(spec.shape, dtype=tensor.dtype)
-    made = make_placeholder(spec, None, values if values is None else values.contiguous())
+    made = make_shape_tensor(spec, None, values if values is None else values.contiguous())
     set_label(made, Label(has_rows=has_rows))
     return made.requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
 

@@ -26,10 +26,10 @@ _ROUTING = {aten.topk, aten.sort, aten.max, aten.argmax}
 
 @dataclass(eq=False, slots=True)
 class Memory:
-    """The storage that a placeholder shares with its views.
+    """The storage that a shape tensor shares with its views.
 
     Attributes:
-        is_known: whether its placeholders have values.
+        is_known: whether its shape tensors have values.
         owner: an object that lives just as long.
     """
 
@@ -58,8 +58,8 @@ class Spec(NamedTuple):
         return prod(self.shape) <= (_MAX_FLOATS if is_float else _MAX_INTEGERS)
 
 
-class Placeholder(torch.Tensor):
-    """A tensor that passes for one on the CPU. Its operations need a `PlaceholderMode`."""
+class ShapeTensor(torch.Tensor):
+    """A tensor that passes for one on the CPU. Its operations need a `ShapeTensorMode`."""
 
     memory: Memory
     value: torch.Tensor | None
@@ -70,14 +70,14 @@ class Placeholder(torch.Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is aten.detach.default:
-            return make_placeholder(Spec.of(args[0]), args[0].memory, args[0].value)
+            return make_shape_tensor(Spec.of(args[0]), args[0].memory, args[0].value)
         # A constant may outlive the run, in a function's cache.
         if not all(map(is_known, tensor_arguments(args))):
             raise RuntimeError(
                 "This tensor has no values: the model's code kept it from a run of estimate() or "
                 "suggest(). Clear the cache that holds it, or plan in another process."
             )
-        args, kwargs = tree_map_only(Placeholder, get_values, (args, kwargs or {}))
+        args, kwargs = tree_map_only(ShapeTensor, get_values, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def tolist(self) -> Any:
@@ -92,37 +92,37 @@ class Placeholder(torch.Tensor):
         raise NotImplementedError("It calls a kernel that torch's dispatcher does not know")
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"Placeholder(shape={tuple(self.shape)}, dtype={self.dtype})"
+        return f"ShapeTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
-def make_placeholder(
+def make_shape_tensor(
     spec: Spec, memory: Memory | None = None, value: torch.Tensor | None = None
-) -> Placeholder:
-    """Return a placeholder on this memory, or else on a new one."""
+) -> ShapeTensor:
+    """Return a shape tensor on this memory, or else on a new one."""
     tensor = dispatch.make_wrapper_subclass(
-        Placeholder, spec.shape, strides=spec.stride, dtype=spec.dtype, device="cpu"
+        ShapeTensor, spec.shape, strides=spec.stride, dtype=spec.dtype, device="cpu"
     )
     tensor.memory = memory or Memory(prod(spec.shape) * spec.dtype.itemsize, value is not None)
     tensor.value = value
     return tensor
 
 
-def as_placeholder(tensor: torch.Tensor) -> Placeholder:
-    """Return a placeholder for a tensor, with a copy of its values if they are few."""
+def as_shape_tensor(tensor: torch.Tensor) -> ShapeTensor:
+    """Return a shape tensor for a tensor, with a copy of its values if they are few."""
     spec = Spec.contiguous(tensor.shape, tensor.dtype)
     if tensor.is_meta or tensor.layout != torch.strided or not spec.is_computed():
-        return make_placeholder(spec)
-    return make_placeholder(spec, None, tensor.detach().to("cpu", copy=True).contiguous())
+        return make_shape_tensor(spec)
+    return make_shape_tensor(spec, None, tensor.detach().to("cpu", copy=True).contiguous())
 
 
 def is_known(tensor: torch.Tensor) -> bool:
-    if isinstance(tensor, Placeholder):
+    if isinstance(tensor, ShapeTensor):
         return tensor.value is not None and tensor.memory.is_known
     return not tensor.is_meta
 
 
-def get_values(tensor: Placeholder) -> torch.Tensor:
-    """Return a placeholder's values, or stand-ins: zeros, and a mask that selects everything."""
+def get_values(tensor: ShapeTensor) -> torch.Tensor:
+    """Return a shape tensor's values, or stand-ins: zeros, and a mask that selects everything."""
     if is_known(tensor):
         assert tensor.value is not None
         return tensor.value
@@ -130,8 +130,8 @@ def get_values(tensor: Placeholder) -> torch.Tensor:
     return torch.full((), selects, dtype=tensor.dtype).expand(tensor.shape)
 
 
-class PlaceholderMode(dispatch.TorchDispatchMode):
-    """Makes each operation return placeholders.
+class ShapeTensorMode(dispatch.TorchDispatchMode):
+    """Makes each operation return shape tensors.
 
     Args:
         on_op: called with each operation but views, its operands, and its new results.
@@ -159,9 +159,9 @@ class PlaceholderMode(dispatch.TorchDispatchMode):
             with self:
                 return dispatch.call_composite_kernel(func, args, kwargs)
         if func is aten.lift_fresh.default:
-            return args[0] if isinstance(args[0], Placeholder) else as_placeholder(args[0])
+            return args[0] if isinstance(args[0], ShapeTensor) else as_shape_tensor(args[0])
         operands = tensor_arguments((*args, *kwargs.values()))
-        if not all(isinstance(each, Placeholder) for each in operands):
+        if not all(isinstance(each, ShapeTensor) for each in operands):
             args, kwargs = tree_map_only(torch.Tensor, _adopt, (args, kwargs))
         if func is aten.index.Tensor:
             args = args[0], _without_masks(args[1])
@@ -201,8 +201,8 @@ class PlaceholderMode(dispatch.TorchDispatchMode):
         indices.value, indices.memory.is_known = values.view(indices.shape), True
 
 
-def _adopt(tensor: torch.Tensor) -> Placeholder:
-    return tensor if isinstance(tensor, Placeholder) else as_placeholder(tensor)
+def _adopt(tensor: torch.Tensor) -> ShapeTensor:
+    return tensor if isinstance(tensor, ShapeTensor) else as_shape_tensor(tensor)
 
 
 def _without_masks(indices: Sequence[Any]) -> list[Any]:
@@ -230,14 +230,14 @@ def _written_operands(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]
     return tensor_arguments(args[at] if at < len(args) else kwargs.get(name) for at, name in found)
 
 
-def _set_spec(tensor: Placeholder, spec: Spec) -> None:
+def _set_spec(tensor: ShapeTensor, spec: Spec) -> None:
     if Spec.of(tensor) != spec:
         with dispatch.no_dispatch():
             tensor.as_strided_(spec.shape, spec.stride)
 
 
 def _compute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(Placeholder, get_values, (args, kwargs))
+    args, kwargs = tree_map_only(ShapeTensor, get_values, (args, kwargs))
     return func(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
 
 
@@ -292,7 +292,7 @@ def _iter_specs(specs: Any) -> list[Spec]:
 def _build(specs: Any, values: Any, memory: Memory | None) -> Any:
     if isinstance(specs, Spec):
         # Later views must suit the values too, whose strides a device's kernel has chosen.
-        return make_placeholder(specs if values is None else Spec.of(values), memory, values)
+        return make_shape_tensor(specs if values is None else Spec.of(values), memory, values)
     if not isinstance(specs, list | tuple):
         return specs
     pairs = zip(specs, values or [None] * len(specs), strict=True)
