@@ -22,7 +22,7 @@ RANKS, MICROBATCHES, WORDS = 2, 4, 2048
 SCHEDULES = "1F1B", "GPipe", "Interleaved1F1B", "InterleavedZeroBubble"
 # Layers, width, the tokens of a micro-batch, and runs.
 SIZES = {
-    "cpu": [(4, 64, 16, 31), (4, 512, 256, 7)],
+    "cpu": [(4, 64, 16, 31), (4, 512, 256, 11), (4, 1024, 256, 5)],
     "sim": [(4, 64, 16, 1)],
 }.get(DEVICE, [(12, 768, 1024, 31), (16, 2048, 4096, 11)])
 

@@ -53,7 +53,7 @@ def oracle(name, lora):
 @pytest.mark.parametrize(
     ("name", "backend", "lora"),
     [
-        ("HuggingFaceTB/SmolLM2-135M", "bmt", 4),
+        pytest.param("HuggingFaceTB/SmolLM2-135M", "bmt", 4, marks=pytest.mark.thorough),
         pytest.param("HuggingFaceTB/SmolLM2-135M", "bmt", 0, marks=pytest.mark.thorough),
         pytest.param("HuggingFaceTB/SmolLM2-135M", "hf", 0, marks=pytest.mark.thorough),
         pytest.param("distilbert/distilgpt2", "bmt", 0, marks=pytest.mark.thorough),
