@@ -43,8 +43,8 @@ class Sharding:
         local = sp_tensor.full_tensor(cp_tensor.to_local(tensor))
         return local, [seq_dim.dim, seq_dim.layout.segments, seq_dim.inner]
 
-    def end_stage(self) -> None:
-        """Note that the call ends before its sequences have been gathered or reduced."""
+    def mark_combined(self) -> None:
+        """Note that another stage gathers or reduces the sequences that this call has split."""
         if self.cp_state is not None:
             self.cp_state.mark_combined()
 

@@ -144,6 +144,8 @@ class StagePass:
         ):
             value = self._model.sharding.enter(tensor.to(getattr(torch, dtype)))
             self._values |= dict.fromkeys(paths, (value, sharded))
+        if self._stage and not any(sharded for *_, sharded in self._received.names):
+            self._model.sharding.mark_combined()
         try:
             with layers.intercepted(self._model.layers, self._call), self.showing_placeholders():
                 output = method(*args, **kwargs)
@@ -283,5 +285,5 @@ class StagePass:
                 local, sharded = self._model.sharding.to_local(named[same[0]])
             names.append([same, records.dtype_name(local.dtype), sharded])
             tensors.append(local)
-        self._model.sharding.end_stage()
+        self._model.sharding.mark_combined()
         self.sent = Message(self._records, call.layer, names, tensors)

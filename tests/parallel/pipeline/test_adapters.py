@@ -106,9 +106,9 @@ def test_an_adapter_trains_saves_and_is_removed_as_in_one_process(layout, case, 
     model, plain = pair(ADD[case], order, llama(), **layout)
     assert_trains_alike(model, plain)
     adapters.save(model, tmp_path)
-    assert_same_state(adapters.load(llama(), tmp_path), plain, **FLOAT32)
+    assert_same_state(loaded := adapters.load(llama(), tmp_path), plain, **FLOAT32)
     assert_same_state(adapters.remove(model), llama(), rtol=0, atol=0)
-    assert_trains_alike(adapters.load(model, tmp_path), plain)
+    assert_trains_alike(adapters.load(model, tmp_path), loaded)
 
 
 @on_layouts([], ["pp2", "pp2-tp2"])

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
-from backendmap.parallel import parallelize
+from backendmap.parallel import CPInput, CPOutput, parallelize
 from tests.support.oracle import assert_same_state
 from tests.support.pipelines import assert_same_grads, assert_step_alike, sharded
 from tests.support.ranks import on_ranks
@@ -189,6 +189,24 @@ def test_the_gradients_are_those_of_one_process(layout, schedule, cls):
     model = sharded(plain, layout, schedule=schedule)
     for length in (4, 7):
         assert_step_alike(model, plain, batch(5 * layout.get("dp", 1), length), 4, tolerance={})
+
+
+class Gathering(Stack):
+    def __init__(self):
+        super().__init__()
+        self.enter, self.leave = nn.Identity(), nn.Identity()
+        self.head = nn.Linear(WIDTH, 400)
+
+    def run(self, x):
+        return self.leave(super().run(self.enter(x)))
+
+
+@on_layouts(["pp2-cp2"])
+def test_a_stage_may_begin_after_the_sequence_has_been_gathered(layout):
+    plain, plan = build(Gathering), {"enter": {"input": CPInput(1)}, "leave": CPOutput(1)}
+    model = sharded(plain, layout, plan=plan)
+    assert bool(model.blocks[3].up.weight.numel()) == (bm.parallel_dims(model).rank("pp") == 0)
+    assert_step_alike(model, plain, batch(length=7), tolerance={})
 
 
 class Noisy(Stack):

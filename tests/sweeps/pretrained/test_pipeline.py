@@ -63,5 +63,4 @@ def test_five_adamw_steps_are_those_of_one_process(layout):
     torch.distributed.broadcast_object_list(errors)
     assert errors[0][0] < 1e-5
     assert errors[0][1] < 1e-4
-    # AdamW gives a gradient that is only rounding noise a step of full size.
-    assert errors[0][2] < 1e-2
+    assert errors[0][2] < 1e-4
