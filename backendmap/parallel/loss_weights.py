@@ -171,7 +171,7 @@ def _judge_count(is_right: bool) -> ValueError | None:
 
 def _find_last_nodes(loss: torch.Tensor) -> list[Any]:
     found: dict[Any, None] = {}
-    nodes = [loss.grad_fn]
+    nodes: list[Any] = [loss.grad_fn]
     for _ in range(_DEPTH):
         nodes = [node for node in dict.fromkeys(nodes) if node is not None and node not in found]
         found |= dict.fromkeys(nodes)

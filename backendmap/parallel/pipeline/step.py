@@ -59,7 +59,7 @@ class PipelineStep:
     def forward(
         self, stage: int, microbatch: int, received: Message, send: Callable[..., torch.Tensor]
     ) -> tuple[Message | None, torch.Tensor]:
-        """Run one stage on one micro-batch. See `stage.Step`."""
+        """Run one stage on one micro-batch. See `exchange.Step`."""
         stage_pass = self._pass = StagePass(self._model, stage, received)
         self._send, self._calls = send, 0
         result: Any = None
