@@ -58,6 +58,11 @@ def parent_name(name: str, levels: int = 1) -> str:
     return ".".join(segments[: max(len(segments) - levels, 0)])
 
 
+def with_parents(name: str) -> list[str]:
+    """Return a name, and those of all its ancestors up to the root module's."""
+    return [parent_name(name, levels) for levels in range(name.count(".") + 2)]
+
+
 def is_within(name: str, outer: str) -> bool:
     """Whether ``name`` is the module ``outer`` or one of its descendants."""
     return not outer or name == outer or name.startswith(outer + ".")

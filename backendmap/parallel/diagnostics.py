@@ -63,7 +63,7 @@ def _find_whole(
         if resolved
         else "ep places only experts, and tp or dp would shard the rest"
         for refs in _base_weights(model)
-        if not any(name in sharded for ref in refs for name in _with_parents(ref.path))
+        if not any(name in sharded for ref in refs for name in fqn.with_parents(ref.path))
     }
 
 
@@ -73,14 +73,10 @@ def _base_weights(model: nn.Module) -> list[list[ParamRef]]:
     return list(traversal.refs_by_tensor(refs).values())
 
 
-def _with_parents(name: str) -> list[str]:
-    return [fqn.parent_name(name, levels) for levels in range(name.count(".") + 2)]
-
-
 def _get_reason(ref: ParamRef, reasons: Mapping[str, str]) -> str:
     if ref.piece()._codec is not None:
         return "it is quantised"
-    if known := next(filter(None, map(reasons.get, _with_parents(ref.path))), None):
+    if known := next(filter(None, map(reasons.get, fqn.with_parents(ref.path))), None):
         return known
     if hasattr(ref.layer, "kernel_size"):
         return "convolutions are not sharded"

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from backendmap._compat.autograd import preserving_version
 from backendmap._compat.dispatch import has_storage, no_torch_function, remove_mode, without_mode
 from backendmap.model import containers
+from backendmap.model.shard_ops import iter_tensors
 from backendmap.parallel.context.operands import is_inplace
 from backendmap.parallel.pipeline import shards
 
@@ -38,7 +39,6 @@ _METADATA_PROPERTIES = [
 ]
 # These take only the shape, the dtype or the device of their second operand.
 _LIKE_SECOND = frozenset(("expand_as", "reshape_as", "to", "type_as", "view_as"))
-_SEQUENCES = (tuple, list)
 
 
 class PipelineError(NotImplementedError):
@@ -97,7 +97,8 @@ class PlaceholderMode(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name in _METADATA or (name == "__get__" and func.__self__ in _METADATA_PROPERTIES):
             return func(*args, **kwargs)
-        operands = _list_tensors(args[:1] if name in _LIKE_SECOND else (*args, *kwargs.values()))
+        given = args[:1] if name in _LIKE_SECOND else (*args, *kwargs.values())
+        operands = list(iter_tensors(given))
         with no_torch_function():
             origins = list(map(self._get_origin, operands))
         if not any(origins) or takes_only_metadata(name):
@@ -130,16 +131,6 @@ class PlaceholderMode(TorchFunctionMode):
             return tensor.data if storage in self._origins else tensor
 
         return result if type(result) is torch.Size else containers.map_tensors(mark, result)
-
-
-def _list_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, _SEQUENCES):
-            found += _list_tensors(value)
-    return found
 
 
 def fill(placeholder: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

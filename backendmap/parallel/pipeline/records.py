@@ -18,6 +18,7 @@ from torch import nn
 
 from backendmap._compat.autograd import version
 from backendmap._compat.dispatch import no_torch_function
+from backendmap.checkpoint.serialization import dtype_name
 from backendmap.core.imports import ABSENT
 from backendmap.distributed import rng
 from backendmap.distributed.process_group import to_bytes
@@ -59,10 +60,6 @@ def name_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]
     """Return all that is nested in a call's arguments, by path."""
     given = (*enumerate(args), *kwargs.items())
     return {path: item for key, value in given for path, item in walk(value, f"{INPUT}.{key}")}
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def get_version(value: Any) -> int:

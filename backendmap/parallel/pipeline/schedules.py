@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from backendmap.core.messages import format_choices
 
 _ONE_STAGE = ("1F1B", "GPipe")
@@ -36,3 +39,15 @@ def choose_schedule(name: str, ranks: int, microbatches: int, *, has_backward: b
     if has_backward:
         return name
     return "LoopedBFS" if name in _LOOPED else "ZBVZeroBubble"
+
+
+@contextmanager
+def explain_microbatches(name: str, stages: int, microbatches: int) -> Iterator[None]:
+    """Add the cure to the error of a schedule that refuses a number of micro-batches."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(
+            f'The schedule "{name}" cannot run {microbatches} micro-batches on {stages} stages: '
+            f"{error} Pass microbatches={stages}, or a multiple of it."
+        ) from None

@@ -49,19 +49,13 @@ class Schedule:
         name = schedules.choose_schedule(
             name, dims.size("pp"), microbatches, has_backward=has_backward
         )
-        try:
+        with schedules.explain_microbatches(name, len(self.ranks), microbatches):
             self._schedule = get_schedule_class(name)(
                 self._stages if len(own) > 1 else self._stages[0],
                 microbatches,
                 loss_fn=_sum_token if has_backward else None,
                 scale_grads=False,
             )
-        except ValueError as error:
-            raise ValueError(
-                f'The schedule "{name}" cannot run {microbatches} micro-batches on '
-                f"{len(self.ranks)} stages: {error} Pass microbatches={len(self.ranks)}, or a "
-                "multiple of it."
-            ) from None
 
     def run(self, step: Step, shapes: Sequence[int]) -> None:
         """Collective over the pipeline: run all micro-batches, given their `hash_shapes` if any."""

@@ -18,6 +18,7 @@ from torch import nn
 
 from backendmap._compat.autograd import in_custom_function
 from backendmap._compat.dispatch import no_torch_function
+from backendmap.checkpoint.serialization import dtype_name
 from backendmap.model import containers, traversal
 from backendmap.model.storage import ParamRef
 from backendmap.parallel.pipeline import layers, placeholders, records
@@ -283,7 +284,7 @@ class StagePass:
         for same in paths.values():
             with torch.set_grad_enabled(named[same[0]].requires_grad):
                 local, sharded = self._model.sharding.to_local(named[same[0]])
-            names.append([same, records.dtype_name(local.dtype), sharded])
+            names.append([same, dtype_name(local.dtype), sharded])
             tensors.append(local)
         self._model.sharding.mark_combined()
         self.sent = Message(self._records, call.layer, names, tensors)

@@ -206,7 +206,7 @@ class _Tracer:
             if not tensors:
                 self._watch(containers[name], key, path)
         owners = {
-            name for weight in self._weights for name in _iter_parents(weight)
+            name for weight in self._weights for name in fqn.with_parents(weight)
         } - containers.keys()
         self._modules = {name: m for name, m in model.named_modules() if name in owners}
 
@@ -367,11 +367,6 @@ def merge_attributes(into: dict[str, dict[str, set[str]]], more: dict[str, Any])
     for name, by_module in more.items():
         for relative, keys in by_module.items():
             into.setdefault(name, {}).setdefault(relative, set()).update(keys)
-
-
-def _iter_parents(name: str) -> Iterable[str]:
-    while name := fqn.parent_name(name):
-        yield name
 
 
 def _read_operands(func: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:

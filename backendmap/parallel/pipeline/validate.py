@@ -23,7 +23,7 @@ from backendmap.parallel.pipeline.layers import find_layers
 from backendmap.parallel.pipeline.placeholders import PipelineError
 from backendmap.parallel.pipeline.shards import Sharding
 from backendmap.parallel.pipeline.split import StageSplit, split_stages
-from backendmap.parallel.pipeline.stage_pass import Message, StagedModel, StagePass
+from backendmap.parallel.pipeline.stage_pass import EndOfStage, Message, StagedModel, StagePass
 from backendmap.parallel.pipeline.trace import CPU, PipelineTrace, hidden_norms, run_trace
 from backendmap.parallel.revalidation import crop_inputs
 
@@ -158,7 +158,7 @@ def _run_stage(
             fake_weights.FakeWeightMode(trace.proxy.fake_weights, on_op),
             stage_pass.running(),
             stage_pass.showing_placeholders(False),
-            suppress(_Ended),
+            suppress(EndOfStage),
         ):
             return model(**inputs), None
     finally:
@@ -166,14 +166,10 @@ def _run_stage(
     return None, stage_pass.sent
 
 
-class _Ended(Exception):
-    pass
-
-
 def _forward(stage_pass: StagePass, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     output = stage_pass.forward(method, args, kwargs)
     if stage_pass.sent is not None:
-        raise _Ended
+        raise EndOfStage
     return output
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from backendmap.parallel.pipeline.records import dtype_name
+from backendmap.checkpoint.serialization import dtype_name
 
 
 class Spec(NamedTuple):

@@ -74,13 +74,8 @@ def list_passes(schedule: str, ranks: int, count: int, *, may_split: bool) -> li
     if name == "GPipe":
         orders = [[(rank, letter) for letter in "FB" for _ in range(count)] for rank in owners]
     else:
-        try:
+        with schedules.explain_microbatches(name, len(owners), count):
             orders = list_actions(name, owners, count)
-        except ValueError as error:
-            raise ValueError(
-                f'The schedule "{name}" cannot run {count} micro-batches on {len(owners)} stages: '
-                f"{error} Pass microbatches={len(owners)}, or a multiple of it."
-            ) from None
     return [set(_follow_order(order, may_split=may_split)) for order in orders]
 
 
