@@ -98,6 +98,34 @@ class Group(ABC):
             root: the group rank that sends.
         """
 
+    def all_to_all(
+        self,
+        received: torch.Tensor,
+        sent: torch.Tensor,
+        recv_counts: list[int],
+        send_counts: list[int],
+    ) -> None:
+        """Collective: send each rank its own consecutive part of a flat tensor.
+
+        The default broadcasts every part to all ranks. Override it if the framework can send.
+
+        Args:
+            received: is filled with the ranks' parts for this one, in rank order.
+            sent: this rank's parts for all ranks, in rank order.
+            recv_counts: the number of elements from each group rank.
+            send_counts: the number of elements for each group rank.
+        """
+        table = torch.zeros(self.size, self.size, dtype=torch.int64, device="cpu")
+        table[self.rank] = torch.tensor(send_counts, device="cpu")
+        self.all_reduce(table := table.to(self.device))
+        for root, counts in enumerate(table.tolist()):
+            for peer, count in enumerate(counts):
+                part = sent.split(send_counts)[peer] if root == self.rank else sent.new_empty(count)
+                if count and peer != root:
+                    self.broadcast(as_bytes(part), root)
+                if peer == self.rank:
+                    received.split(recv_counts)[root].copy_(part)
+
     def _start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], None]:
         """Collective: start a sum, and return a function that waits for it."""
         self.all_reduce(tensor)
@@ -105,10 +133,12 @@ class Group(ABC):
 
     def _all_gather_flat(self, shard: torch.Tensor, counts: list[int]) -> torch.Tensor:
         """Collective: return the ranks' flat tensors, of these lengths, joined."""
-        full = shard.new_zeros(sum(counts))
-        full.split(counts)[self.rank].copy_(shard)
-        if full.numel():
-            self.all_reduce(full)
+        full = shard.new_empty(sum(counts))
+        chunks = full.split(counts)
+        chunks[self.rank].copy_(shard)
+        for root, chunk in enumerate(chunks):
+            if len(chunk):
+                self.broadcast(as_bytes(chunk), root)
         return full
 
     def _reduce_scatter_flat(self, full: torch.Tensor, counts: list[int]) -> torch.Tensor:
@@ -123,14 +153,9 @@ class Group(ABC):
         recv_counts: list[int],
         send_counts: list[int],
     ) -> Callable[[], None]:
-        """Collective: start an all-to-all, and return a function that waits for it.
-
-        The counts are numbers of elements, by group rank.
-        """
-        raise NotImplementedError(
-            f"{type(self).__name__} has no all-to-all, which context and expert parallelism need. "
-            "Use a Group.of() a process group of torch.distributed."
-        )
+        """Collective: start an `all_to_all`, and return a function that waits for it."""
+        self.all_to_all(received, sent, recv_counts, send_counts)
+        return lambda: None
 
     def __deepcopy__(self, memo: Any) -> Group:
         return self
@@ -208,6 +233,15 @@ class TorchGroup(Group):
     def reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor) -> None:
         """Collective: sum ``full`` over the ranks, and put this rank's shard in ``shard``."""
         _wait(start_reduce_scatter(self.handle, shard, full))
+
+    def all_to_all(
+        self,
+        received: torch.Tensor,
+        sent: torch.Tensor,
+        recv_counts: list[int],
+        send_counts: list[int],
+    ) -> None:
+        self._start_all_to_all(received, sent, recv_counts, send_counts)()
 
     def _start_all_to_all(
         self,

@@ -3,37 +3,89 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from backendmap.core.errors import LossyWriteWarning
+from backendmap.distributed.process_group import Group
+from backendmap.distributed.resharding import (
+    BUCKET_BYTES,
+    Parts,
+    Transform,
+    all_gather_boxes,
+    copy_transformed,
+)
+from backendmap.layout.boxes import Box, ShardMetadata
 from backendmap.model.piece import Piece, same_views
 from backendmap.model.storage import ParamRef, to_local
+
+ItemT = TypeVar("ItemT")
 
 
 def gather_full_tensor(piece: Piece) -> torch.Tensor:
     """Collective over the piece's axes: return the full tensor as a new one, bit for bit."""
-    dtype = piece.dtype
-    if piece._codec is not None:
-        return piece._codec.decode().detach().to(dtype, copy=True).reshape(piece.shape)
-    axes = [group for group in piece.axes if group.size > 1]
-    device = axes[0].device if axes else piece.tensor.device
-    if not axes:
-        memory = full = torch.empty(piece.shape, dtype=dtype, device=device)
-    else:
-        size = prod(piece.shape) * dtype.itemsize
-        word = torch.int64 if size % 8 == 0 else torch.uint8
-        memory = torch.zeros(size // word.itemsize, dtype=word, device=device)
-        full = memory.view(dtype).view(piece.shape)
-    for box, view in piece.parts:
-        full[box.index] = view
-    # Each byte is non-zero on at most one rank, so a sum of integers assembles any dtype exactly,
-    # whatever the boxes are.
-    for group in axes if memory.numel() else ():
-        group.all_reduce(memory)
-    return full
+    return gather_full_tensors([Gather(piece, piece.dtype)])[0]
+
+
+class Gather(NamedTuple):
+    """A tensor to gather in a dtype. Each rank passes its own boxes through ``transform``."""
+
+    piece: Piece
+    dtype: torch.dtype
+    transform: Transform | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.piece.shape) * self.dtype.itemsize
+
+
+def gather_full_tensors(
+    gathers: Sequence[Gather], bucket_bytes: int = BUCKET_BYTES
+) -> list[torch.Tensor]:
+    """Collective over the pieces' axes: return the full tensors as new ones."""
+    fulls: list[torch.Tensor] = []
+    batches: dict[tuple[torch.dtype, tuple[Group, ...]], list[tuple[torch.Tensor, list[Box]]]] = {}
+    for piece, dtype, transform in gathers:
+        axes = tuple(group for group in piece.axes if group.size > 1)
+        device = axes[0].device if axes else piece.tensor.device
+        fulls.append(full := torch.empty(piece.shape, dtype=dtype, device=device))
+        parts = as_parts(piece.parts)
+        if piece._codec is not None:
+            decoded = piece._codec.decode().detach().to(piece.dtype).reshape(piece.shape)
+            parts = [(Box.full(piece.shape), decoded)]
+        for box, view in parts:
+            copy_transformed(box.select(full), view, box, transform, bucket_bytes)
+        batches.setdefault((dtype, axes), []).append((full, [box for box, _ in parts]))
+    for (_, axes), batch in batches.items():
+        held: Sequence[Sequence[Box]] = [boxes for _, boxes in batch]
+        for group in axes:
+            held = all_gather_boxes([full for full, _ in batch], held, group, bucket_bytes)
+    return fulls
+
+
+def iter_buckets(
+    items: Iterable[ItemT], size: Callable[[ItemT], int], bucket_bytes: int = BUCKET_BYTES
+) -> Iterator[list[ItemT]]:
+    """Yield consecutive items that fit a bucket together; a larger one alone."""
+    bucket: list[ItemT] = []
+    total = 0
+    for item in items:
+        if bucket and total + size(item) > bucket_bytes:
+            yield bucket
+            bucket, total = [], 0
+        bucket.append(item)
+        total += size(item)
+    if bucket:
+        yield bucket
+
+
+def as_parts(parts: Iterable[tuple[ShardMetadata, torch.Tensor]]) -> Parts:
+    """Return a piece's parts that are not empty, with plain boxes."""
+    return [(Box(b.shard_offsets, b.shard_sizes), view) for b, view in parts if view.numel()]
 
 
 def piece_like(piece: Piece, values: torch.Tensor) -> Piece:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -116,7 +117,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
         assert list(bm.full_state_dict(model)) == ["weight", "bias"]  # no "module." prefix
         ```
     """
-    refs = _persistent_refs(model)
+    refs = persistent_refs(model)
     pieces = [ref.piece() for ref in refs]
     with collective_check(
         _sharding_groups(pieces), "full_state_dict()", "Pass the same model on each."
@@ -125,12 +126,11 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
             ref.check_not_meta(piece)
         check.must_match = [(r.path, p.shape) for r, p in zip(refs, pieces, strict=True) if p.axes]
     share_extra_state(model)
-    full_tensors: dict[int, torch.Tensor] = {}
-    state: dict[str, Any] = {}
-    for ref, piece in zip(refs, pieces, strict=True):
-        if id(piece.tensor) not in full_tensors:
-            full_tensors[id(piece.tensor)] = full_tensor.gather_full_tensor(piece).cpu()
-        state[ref.path] = full_tensors[id(piece.tensor)]
+    gathers = {id(piece.tensor): full_tensor.Gather(piece, piece.dtype) for piece in pieces}
+    buckets = full_tensor.iter_buckets(gathers.values(), attrgetter("nbytes"))
+    fulls = (full.cpu() for bucket in buckets for full in full_tensor.gather_full_tensors(bucket))
+    by_id = dict(zip(gathers, fulls, strict=True))
+    state = {ref.path: by_id[id(piece.tensor)] for ref, piece in zip(refs, pieces, strict=True)}
     return state | {
         key: layer.get_extra_state() for key, layer in modules_with_extra_state(model).items()
     }
@@ -157,7 +157,7 @@ def load_full_state_dict(
         NotImplementedError: a target is sparse.
         RuntimeError: the backend would lose a write at the moment.
     """
-    refs = _persistent_refs(model)
+    refs = persistent_refs(model)
     pieces = [ref.piece() for ref in refs]
     extras = modules_with_extra_state(model)
     axes = _sharding_groups(pieces)
@@ -183,7 +183,7 @@ def load_full_state_dict(
             layer.set_extra_state(state[key])
 
 
-def _persistent_refs(model: nn.Module) -> list[ParamRef]:
+def persistent_refs(model: nn.Module) -> list[ParamRef]:
     return [ref for ref in traversal.tensor_refs(model, aliases=True) if ref.is_persistent]
 
 

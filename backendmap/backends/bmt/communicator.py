@@ -38,6 +38,29 @@ class Communicator(Group):
         storage = _as_storage(tensor)
         nccl.broadcast(storage, storage, root, self.comm)
 
+    def all_to_all(
+        self,
+        received: torch.Tensor,
+        sent: torch.Tensor,
+        recv_counts: list[int],
+        send_counts: list[int],
+    ) -> None:
+        incoming, outgoing, rank = received.split(recv_counts), sent.split(send_counts), self.rank
+        incoming[rank].copy_(outgoing[rank])
+        calls = [
+            (call, _as_storage(chunks[peer].view(torch.uint8)), peer)
+            for peer in range(self.size)
+            # On CPUs a send waits for its receive, so each pair needs one order.
+            for call, chunks in [(nccl.send, outgoing), (nccl.recv, incoming)][
+                :: 1 if rank < peer else -1
+            ]
+            if peer != rank and len(chunks[peer])
+        ]
+        nccl.groupStart()
+        for call, storage, peer in calls:
+            call(storage, peer, self.comm)
+        nccl.groupEnd()
+
     def _all_gather_flat(self, shard: torch.Tensor, counts: list[int]) -> torch.Tensor:
         if not min(counts) == max(counts) > 0:
             return super()._all_gather_flat(shard, counts)

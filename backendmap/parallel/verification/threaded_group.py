@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -73,8 +73,8 @@ class ThreadedGroup(Group):
         assert op in ("sum", "max")
         tensor.copy_(sum(tensors[1:], tensors[0]) if op == "sum" else torch.stack(tensors).amax(0))
 
-    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> NoReturn:
-        raise AssertionError("A sharded layer does not broadcast.")
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
+        tensor.copy_(self.all_gather_object(tensor.clone())[root])
 
     def _start_all_to_all(
         self, received: torch.Tensor, sent: torch.Tensor, taken: list[int], given: list[int]
