@@ -9,13 +9,12 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from backendmap.adapters import hooks, linearity, parameter_lora, trainable
-from backendmap.adapters.layers import AnyLora, Bias, Lora, get_loras
-from backendmap.adapters.targets import ModuleIndex
+from backendmap.adapters import hooks, merging, parameter_lora, trainable
+from backendmap.adapters.layers import Bias, get_loras
 from backendmap.core import fqn
 from backendmap.distributed.consensus import collective_check
+from backendmap.layout.boxes import Box
 from backendmap.model import adapter_state, full_tensor, module_state, traversal
-from backendmap.model.description import describe, is_transposed
 from backendmap.model.integration import is_library_model
 from backendmap.model.storage import ParamRef
 
@@ -49,7 +48,7 @@ def merge(model: nn.Module) -> nn.Module:
             for name, layer in layers.items()
             for lora in get_loras(layer)
         }
-        _check_mergeable(model, loras)
+        _check_mergeable(model, list(loras))
     factors = {
         ref: [
             full_tensor.gather_full_tensor(ParamRef(own, ref.layer, own).piece())
@@ -68,7 +67,7 @@ def merge(model: nn.Module) -> nn.Module:
         full_tensor.warn_if_lossy([(ref, ref.piece()) for ref in loras])
         _warn_of_new_biases(model, layers)
     for ref, lora in loras.items():
-        _merge_weight(ref, lora, *factors[ref])
+        _merge_weight(ref)
         # If memory runs out at a later layer, this layer's delta must not be added twice.
         lora_b = ParamRef(lora.names[1], ref.layer, lora.names[1])
         full_tensor.write_local_shard(lora_b, lora_b.piece(), torch.zeros_like(factors[ref][1]))
@@ -171,35 +170,19 @@ def _check_adapted(model: nn.Module) -> dict[str, nn.Module]:
     return trainable.require_adapted(model)
 
 
-def _check_mergeable(model: nn.Module, loras: dict[ParamRef, AnyLora]) -> None:
-    refs_by_tensor, layers = (
-        traversal.refs_by_tensor(traversal.parameter_refs(model)),
-        ModuleIndex(model),
-    )
-    for ref, lora in loras.items():
+def _check_mergeable(model: nn.Module, refs: list[ParamRef]) -> None:
+    refs_by_tensor = traversal.refs_by_tensor(traversal.parameter_refs(model))
+    for ref in refs:
         piece = ref.piece()
         ref.check_not_meta(piece)
         full_tensor.check_writable(ref, piece)
-        others = [
-            other.path
-            for other in refs_by_tensor[id(ref.raw)]
-            if (other.layer, other.name) != (ref.layer, ref.name)
-        ]
-        if isinstance(lora, Lora):
-            reader = layers.reader_of(ref.layer) if lora.is_lookup else None
-        else:
-            reader = layers.parameter_reader(ref)
-        if others or reader:
-            cause = f"is tied to {others[0]}" if others else f"is also used by {reader} itself"
-            raise ValueError(
-                f"{ref.path} {cause}, which a merge would change too. Keep the adapter unmerged, "
-                "or untie the weights first."
-            )
-        if isinstance(lora, Lora) and not linearity.is_linear_in_its_weight(ref.layer):
-            raise ValueError(
-                f"The class of {ref.path} computes more than a linear map, so a merge would "
-                "change its output. Keep the adapter unmerged."
-            )
+        for other in refs_by_tensor[id(ref.raw)]:
+            if merging.merge_key(other) != merging.merge_key(ref):
+                raise ValueError(
+                    f"{ref.path} is tied to {other.path}, which a merge would change too. Keep the "
+                    "adapter unmerged, or untie the weights first."
+                )
+    merging.check_mergeable(model, refs)
 
 
 def _warn_of_new_biases(model: nn.Module, layers: dict[str, nn.Module]) -> None:
@@ -216,19 +199,10 @@ def _warn_of_new_biases(model: nn.Module, layers: dict[str, nn.Module]) -> None:
         )
 
 
-def _merge_weight(ref: ParamRef, lora: AnyLora, a: torch.Tensor, b: torch.Tensor) -> None:
-    """Collective if the weight is sharded: add the scaled product of the factors to it."""
-    piece = ref.piece()
-    dtype = torch.float64 if piece.dtype == torch.float64 else torch.float32
-    full = full_tensor.gather_full_tensor(piece).to(dtype)
-    if isinstance(lora, Lora):
-        is_flipped = lora.is_lookup != is_transposed(ref)
-        scale = lora.scale / describe(ref.layer).scale
-    else:
-        is_flipped, scale = lora.is_transposed, lora.scale
-    target = full.mT if is_flipped else full
-    with torch.autocast(full.device.type, enabled=False):
-        (target.baddbmm_ if full.dim() == 3 else target.addmm_)(b.to(full), a.to(full), alpha=scale)
+def _merge_weight(ref: ParamRef) -> None:
+    """Collective if the weight is sharded: replace it with its merged values."""
+    piece, merged = ref.piece(), merging.prepare_merge(ref)
+    full = merged(Box.full(piece.shape), full_tensor.gather_full_tensor(piece))
     full_tensor.write_local_shard(ref, piece, full.to(piece.dtype))
 
 
