@@ -75,6 +75,8 @@ if TYPE_CHECKING:
         redistribute_replica_to_shard,
     )
     from backendmap.spmd.spec import type_of
+    from backendmap.weight_sync.export import iter_state_dict
+    from backendmap.weight_sync.transfer import transfer
 
 __all__ = [
     "Backend",
@@ -104,6 +106,7 @@ __all__ = [
     "forward_backward",
     "full_state_dict",
     "init",
+    "iter_state_dict",
     "kind_of",
     "launch",
     "layout_of",
@@ -115,6 +118,7 @@ __all__ = [
     "redistribute",
     "redistribute_replica_to_shard",
     "torch_mesh",
+    "transfer",
     "type_of",
     "world_size",
     "write",
@@ -155,6 +159,8 @@ _HOMES = {
     "optim.clip_grad": ("clip_grad_norm_",),
     "optim.optimizer": ("optimizer",),
     "parallel.microbatches": ("forward_backward",),
+    "weight_sync.export": ("iter_state_dict",),
+    "weight_sync.transfer": ("transfer",),
 }
 
 if not TYPE_CHECKING:

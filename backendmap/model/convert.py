@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from functools import partial
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,12 +12,14 @@ from torch import nn
 
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
 from backendmap.model import full_tensor, module_state, param_dtypes, param_state, traversal
 from backendmap.model.ddp_guard import guard_against_ddp
 from backendmap.model.piece import Piece
 from backendmap.model.state_dict import share_extra_state
 from backendmap.model.storage import ParamRef
+from backendmap.model.transfer import Pair, Source, copy_weights
 
 if TYPE_CHECKING:
     from backendmap.plugin import Runtime
@@ -90,7 +93,9 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
     for _, chain in list(traversal.named_wrapper_chains(model)):
         for module in chain:
             module_state.undo_conversion(module)
-    full_tensors = _gather_full_tensors(to_gather, refs)
+    can_defer = target.accepts_empty_weights and not keeps_tp
+    deferred = _DeferredWeights(to_gather if can_defer else [])
+    full_tensors = _gather_full_tensors(to_gather, refs, deferred.make_placeholders())
     model = _remove_wrappers(model, sources)
     for _, layer in list(traversal.named_modules(model)):
         for runtime in runtimes:
@@ -99,15 +104,63 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
             module_state.undo(layer)
     for ref, piece in to_gather:
         ref.replace(full_tensors[id(piece.tensor)])
+    # The backend frees each full tensor as it shards it.
+    del to_gather, full_tensors
     param_dtypes.widen(to_widen)
     model = target._shard_model(model, partial(target.adopt, **options), recorded)
+    deferred.fill(model)
     guard_against_ddp(model)
     return model
 
 
+class _DeferredWeights:
+    """Copies of this rank's shards, which go to the new backend's without a full model between."""
+
+    def __init__(self, stored: list[tuple[ParamRef, Piece]]) -> None:
+        self._sources: dict[int, Source] = {}
+        self._memory: dict[torch.dtype, torch.Tensor] = {}
+        for ref, piece in stored:
+            is_weight = ref.is_parameter and piece.dtype.is_floating_point
+            if is_weight and piece._is_sharded and id(piece.tensor) not in self._sources:
+                like = torch.empty(0, dtype=piece.dtype, device="meta")
+                like.requires_grad_(piece.tensor.requires_grad)
+                parts = [(box, view.clone()) for box, view in piece.parts]
+                copied = Piece(like, piece.shape, parts, piece.axes)
+                self._sources[id(piece.tensor)] = Source(ref, copied)
+
+    def make_placeholders(self) -> dict[int, Any]:
+        """Return full parameters, by the old ones' ids, all in the largest one's memory."""
+        pieces = {key: source.piece for key, source in self._sources.items()}
+        for piece in sorted(pieces.values(), key=lambda each: -prod(each.shape)):
+            if piece.dtype not in self._memory:
+                like = {"dtype": piece.dtype, "device": piece.axes[0].device}
+                self._memory[piece.dtype] = torch.full([prod(piece.shape)], torch.nan, **like)
+        return {
+            key: nn.Parameter(
+                self._memory[piece.dtype][: prod(piece.shape)].view(piece.shape).data,
+                piece.tensor.requires_grad,
+            )
+            for key, piece in pieces.items()
+        }
+
+    def fill(self, model: nn.Module) -> None:
+        """Collective: give the converted model its values."""
+        shared = {memory.untyped_storage().data_ptr() for memory in self._memory.values()}
+        pairs = []
+        for source in self._sources.values():
+            ref = traversal.get_ref(model, source.ref.path)
+            # The backend has left this one whole, or has kept a view of it.
+            if ref.raw.untyped_storage().data_ptr() in shared:
+                ref.raw.data = ref.raw.data.clone()
+            pairs.append(Pair(source, ref, ref.piece()))
+        self._memory.clear()
+        for world in state.world_groups() if pairs else ():
+            copy_weights(pairs, world)
+
+
 def _is_beside_masters(ref: ParamRef) -> bool:
-    state = module_state.get_state(ref.layer)
-    return state is not None and state.precision is not None and state.precision.has_widened
+    attached = module_state.get_state(ref.layer)
+    return bool(attached and attached.precision and attached.precision.has_widened)
 
 
 def _require_runtime(backend: str, direction: str) -> Runtime:
@@ -132,11 +185,10 @@ def _dequantized_dtype(ref: ParamRef, piece: Piece, others: Counter[torch.dtype]
 
 
 def _gather_full_tensors(
-    to_gather: list[tuple[ParamRef, Piece]], refs: list[ParamRef]
+    to_gather: list[tuple[ParamRef, Piece]], refs: list[ParamRef], full_tensors: dict[int, Any]
 ) -> dict[int, Any]:
-    """Collective: return each piece's full tensor, keyed by ``id(piece.tensor)``."""
+    """Collective: add the full tensor of each piece that has none, by ``id(piece.tensor)``."""
     dtypes = Counter(r.raw.dtype for r in refs if r.is_parameter and r.raw.is_floating_point())
-    full_tensors: dict[int, Any] = {}
     for ref, piece in to_gather:
         if id(piece.tensor) not in full_tensors:
             full = full_tensor.gather_full_tensor(piece)

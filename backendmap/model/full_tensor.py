@@ -53,10 +53,7 @@ def gather_full_tensors(
         axes = tuple(group for group in piece.axes if group.size > 1)
         device = axes[0].device if axes else piece.tensor.device
         fulls.append(full := torch.empty(piece.shape, dtype=dtype, device=device))
-        parts = as_parts(piece.parts)
-        if piece._codec is not None:
-            decoded = piece._codec.decode().detach().to(piece.dtype).reshape(piece.shape)
-            parts = [(Box.full(piece.shape), decoded)]
+        parts = read_parts(piece)
         for box, view in parts:
             copy_transformed(box.select(full), view, box, transform, bucket_bytes)
         batches.setdefault((dtype, axes), []).append((full, [box for box, _ in parts]))
@@ -86,6 +83,14 @@ def iter_buckets(
 def as_parts(parts: Iterable[tuple[ShardMetadata, torch.Tensor]]) -> Parts:
     """Return a piece's parts that are not empty, with plain boxes."""
     return [(Box(b.shard_offsets, b.shard_sizes), view) for b, view in parts if view.numel()]
+
+
+def read_parts(piece: Piece) -> Parts:
+    """Return the boxes that this rank owns with their values, dequantised if need be."""
+    if piece._codec is None:
+        return as_parts(piece.parts)
+    decoded = piece._codec.decode().detach().to(piece.dtype).reshape(piece.shape)
+    return [(Box.full(piece.shape), decoded)]
 
 
 def piece_like(piece: Piece, values: torch.Tensor) -> Piece:
@@ -180,6 +185,14 @@ def write_local_shard(ref: ParamRef, piece: Piece, full: torch.Tensor) -> None:
         view.copy_(full[box.index])
     for storage in ref._storages():
         storage.written(ref.layer, ref.name, full)
+
+
+def write_if_changed(ref: ParamRef, piece: Piece, full: torch.Tensor) -> None:
+    """As `write_local_shard`, but leave a quantised weight that has these values already."""
+    # Quantising its own values again may change them, and a resumed run would drift.
+    held = gather_full_tensor(piece) if piece._codec is not None else None
+    if held is None or not torch.equal(full.to(held), held):
+        write_local_shard(ref, piece, full)
 
 
 def clone_if_aliased(value: torch.Tensor, targets: set[int]) -> torch.Tensor:

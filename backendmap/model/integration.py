@@ -10,11 +10,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, wraps
 from pkgutil import resolve_name
-from typing import Any, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from backendmap.distributed.parallel_dims import ParallelDims
+
+if TYPE_CHECKING:
+    from backendmap.model.transfer import Source
 
 _INTEGRATIONS = (
     "backendmap.integrations.transformers.integration:TransformersIntegration",
@@ -29,6 +32,13 @@ EXAMPLE_BATCH, EXAMPLE_LENGTH = 2, 7
 
 Inputs = dict[str, Any]
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+
+class Export(NamedTuple):
+    """Some of a model's weights, and what makes the tensors of its files from them."""
+
+    names: tuple[str, ...]
+    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
 
 
 class Integration:
@@ -81,6 +91,10 @@ class Integration:
         """Return a checkpoint's lazy tensors under the ``names`` that the model has for them."""
         return stored
 
+    def plan_export(self, model: Any, tensors: dict[str, Tensor], original: bool) -> list[Export]:
+        """Return how to get the tensors of the model's files, given its own on the meta device."""
+        return [Export((name,)) for name in tensors]
+
     def init_weights(self, model: Any, module: nn.Module) -> None:
         """Initialise the parameters and buffers of one module as the model would."""
 
@@ -108,6 +122,18 @@ class Integration:
         If that has been parallelized meanwhile, the wrappers follow it, which is collective.
         """
         return nullcontext(model)
+
+    def base_model(self, model: nn.Module) -> nn.Module:
+        """Return the model inside the library's wrappers for adapters."""
+        return model
+
+    def merged_weights(self, model: nn.Module) -> dict[str, Source] | None:
+        """Return the base model's tensors with the library's adapters merged, if there are any."""
+        return None
+
+    def adapter_scales(self, model: nn.Module) -> dict[str, object]:
+        """Return what multiplies the deltas of its adapters in each layer, by the layer's name."""
+        return {}
 
     def use_eager_kernels(self, clone: nn.Module) -> None:
         """Make a clone of a model use kernels that run anywhere, and run each layer once."""

@@ -74,6 +74,10 @@ class Piece:
         """The logical tensor's dtype; for a quantised weight, the dequantised one."""
         return self.tensor.dtype if self._codec is None else self._codec.dtype or torch.float32
 
+    @property
+    def _is_sharded(self) -> bool:
+        return any(group.size > 1 for group in self.axes)
+
     @classmethod
     def whole(cls, tensor: torch.Tensor, view: torch.Tensor | None = None) -> Piece:
         """Describe a replicated tensor, which every rank holds in full.

@@ -26,6 +26,8 @@ class Storage:
     """
 
     backend: str
+    # Whether an override of `written` may use the full tensor, which `transfer` must then gather.
+    _reads_whole: bool = True
 
     def inner(self, module: nn.Module) -> nn.Module | None:
         """Unwrap one level: return the module inside a wrapper, as ``.module`` is inside DDP.

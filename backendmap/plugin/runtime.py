@@ -45,12 +45,16 @@ class Runtime:
         elementwise_optimizers: the framework's optimizers that update each element independently.
         supports_parallelize: whether `parallelize` may put a model on this backend. If so, it
             calls `check_parallelize`, `new_groups` and `apply_data_parallel`, in that order.
+        accepts_empty_weights: whether `adopt` only copies the weights that it shards, whatever
+            their values. From a sharded model it then gets placeholders that share one tensor's
+            memory, and the shards are filled afterwards, so no rank holds the full model.
     """
 
     backend: str
     interchangeable: tuple[type, ...] = ()
     elementwise_optimizers: tuple[type, ...] = ()
     supports_parallelize: bool = False
+    accepts_empty_weights: bool = False
     # Whether it defines `_make_units`, and so trains under any optimizer that holds its shards.
     _has_units: bool = False
 

@@ -16,6 +16,8 @@ from backendmap.plugin import Piece, Storage, isinstance_by_name
 class BMTrainStorage(Storage):
     """Describes a ``DistributedParameter`` as a flat ZeRO shard, and unwraps Blocks."""
 
+    _reads_whole = False
+
     def inner(self, module: nn.Module) -> nn.Module | None:
         return module._module if isinstance(module, bmt.Block) else None
 

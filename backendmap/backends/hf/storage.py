@@ -25,6 +25,8 @@ _FSDP1 = "torch.distributed.fsdp.FullyShardedDataParallel"
 class TorchStorage(Storage):
     """Describes DTensor and FSDP2 parameters, and unwraps DDP and torch's other wrappers."""
 
+    _reads_whole = False
+
     def inner(self, module: nn.Module) -> nn.Module | None:
         if len(module._modules) != 1:
             return None

@@ -67,6 +67,13 @@ def is_lora(module: nn.Module, name: str) -> bool:
     return is_class and not vars(module).get("lora_variant")
 
 
+def base_model(module: Any) -> Any:
+    """Return the model inside a ``PeftModel`` or a tuner; any other module as it is."""
+    while is_peft_model(module) or is_tuner(module):
+        module = module._modules["model" if is_tuner(module) else "base_model"]
+    return module
+
+
 def wrapped(module: nn.Module) -> Any:
     """Return the base model's module inside any wrappers."""
     while is_wrapper(module):

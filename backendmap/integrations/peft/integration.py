@@ -8,9 +8,11 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import nn
 
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.model import module_state
+from backendmap.integrations.peft import classes
+from backendmap.model import module_state, traversal
 from backendmap.model.integration import Integration
 from backendmap.model.registration import RegistrationHook
+from backendmap.model.transfer import Source
 
 
 class PeftIntegration(Integration):
@@ -22,6 +24,20 @@ class PeftIntegration(Integration):
         from backendmap.integrations.peft import unwrap
 
         return unwrap.without_wrappers(model)
+
+    def base_model(self, model: nn.Module) -> nn.Module:
+        return classes.base_model(model)
+
+    def merged_weights(self, model: nn.Module) -> dict[str, Source] | None:
+        if "peft" not in sys.modules:
+            return None
+        from backendmap.integrations.peft import merging
+
+        return merging.merged_weights(model)
+
+    def adapter_scales(self, model: nn.Module) -> dict[str, object]:
+        modules = traversal.named_modules(model) if "peft" in sys.modules else ()
+        return {name: vars(m).get("scaling") for name, m in modules if classes.is_tuner_layer(m)}
 
     def after_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
         self.after_convert(model)

@@ -27,9 +27,7 @@ def without_wrappers(model: nn.Module) -> Iterator[nn.Module]:
     if not _can_unwrap(model):
         yield model
         return
-    inner: Any = model
-    while classes.is_peft_model(inner) or classes.is_tuner(inner):
-        inner = inner._modules["model" if classes.is_tuner(inner) else "base_model"]
+    inner = classes.base_model(model)
     places = [(parent, key, parent._modules[key]) for _, parent, key in layers.iter_wrappers(inner)]
     for parent, key, wrapper in places:
         parent._modules[key] = classes.wrapped(wrapper)  # type: ignore[arg-type]

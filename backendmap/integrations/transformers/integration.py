@@ -6,13 +6,13 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from backendmap.core.imports import isinstance_by_name
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.integrations.transformers import example_inputs, models
 from backendmap.model import signature
-from backendmap.model.integration import EXAMPLE_LENGTH, Inputs, Integration
+from backendmap.model.integration import EXAMPLE_LENGTH, Export, Inputs, Integration
 from backendmap.model.module_state import CONVERSION
 
 _STYLE_ALIASES = {
@@ -83,6 +83,11 @@ class TransformersIntegration(Integration):
         from backendmap.integrations.transformers import key_mapping
 
         return key_mapping.map_checkpoint_keys(model, names, stored)
+
+    def plan_export(self, model: Any, tensors: dict[str, Tensor], original: bool) -> list[Export]:
+        from backendmap.integrations.transformers import pretrained_saving
+
+        return pretrained_saving.plan_export(model, tensors, original)
 
     def init_weights(self, model: Any, module: nn.Module) -> None:
         model._init_weights(module)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -31,6 +32,7 @@ from backendmap.integrations.transformers import key_mapping
 from backendmap.integrations.transformers.key_mapping import Source
 from backendmap.layout.boxes import Box, ShardMetadata
 from backendmap.model import full_tensor, module_state, state_dict, traversal
+from backendmap.model.integration import Export
 from backendmap.model.piece import Piece
 from backendmap.parallel.guards import iter_is_full
 from backendmap.parallel.quantized import sharding_backends
@@ -191,12 +193,42 @@ def _gather_peft_adapter(model: Any, pieces: dict[str, Piece]) -> dict[str, torc
     return tensors | {name: full_tensor.gather_full_tensor(pieces[name]) for name in names}
 
 
-def _saved_names(model: Any, pieces: dict[str, Piece]) -> list[str]:
+def plan_export(model: Any, tensors: dict[str, torch.Tensor], original: bool) -> list[Export]:
+    """Return how to get the tensors that ``save_pretrained`` writes, a few at a time."""
+    for target, source in model.all_tied_weights_keys.items():
+        if target in tensors and tensors[target] is not tensors.get(source):
+            warnings.warn(
+                f"The config ties {target} to {source}, but their values differ. Start the engine "
+                "with tie_word_embeddings=False, or it may ignore one of them.",
+                stacklevel=4,
+            )
+    weights = {name: tensors[name] for name in _saved_names(model, tensors)}
+    saved = key_mapping.revert(model, weights) if original else weights
+    keys: dict[Source, list[str]] = {}
+    for key, made_of in key_mapping.find_sources(model, weights, saved).items():
+        keys.setdefault(made_of, []).append(key)
+    order = {name: index for index, name in enumerate(tensors)}
+    return [
+        Export(each.names, partial(_export, model, each, keys[each]))
+        for each in sorted(keys, key=lambda each: order[each.names[0]])
+    ]
+
+
+def _export(
+    model: Any, source: Source, keys: list[str], weights: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    if not source.is_converted:
+        return dict.fromkeys(keys, weights[source.names[0]])
+    reverted = key_mapping.revert(model, weights)
+    return {key: reverted[key].contiguous() for key in keys}
+
+
+def _saved_names(model: Any, tensors: dict[str, torch.Tensor]) -> list[str]:
     """Return the names that transformers keeps: one of each tied weight's, and no ignored one."""
     remove_ties = import_required("transformers.modeling_utils.remove_tied_weights_from_state_dict")
     ignored = model._keys_to_ignore_on_save or ()
-    placeholders = {id(piece.tensor): torch.empty(1, device="cpu") for piece in pieces.values()}
-    named = {n: placeholders[id(piece.tensor)] for n, piece in pieces.items() if n not in ignored}
+    placeholders = {id(tensor): torch.empty(1, device="cpu") for tensor in tensors.values()}
+    named = {n: placeholders[id(tensor)] for n, tensor in tensors.items() if n not in ignored}
     return list(remove_ties(named, model))
 
 
@@ -210,7 +242,8 @@ class _SavePlan:
     def __init__(self, model: Any, pieces: dict[str, Piece], options: dict[str, Any]) -> None:
         self._model = model
         self._variant = f".{options['variant']}" if options["variant"] else ""
-        weights = key_mapping.on_meta({name: pieces[name] for name in _saved_names(model, pieces)})
+        names = _saved_names(model, {name: piece.tensor for name, piece in pieces.items()})
+        weights = key_mapping.on_meta({name: pieces[name] for name in names})
         is_reverted = options["save_original_format"]
         self._tensors = key_mapping.revert(model, weights) if is_reverted else weights
         sources = key_mapping.find_sources(model, weights, self._tensors)

@@ -18,6 +18,8 @@ from backendmap_deepspeed import call_order, driver
 class ZeroRuntime(Runtime):
     """Runs models on ZeRO-3 without an engine."""
 
+    accepts_empty_weights = True
+
     def start(self, device: torch.device, timeout: timedelta, **options: Any) -> None:
         if (found := deepspeed.get_accelerator().device_name()) != device.type:
             cure = (

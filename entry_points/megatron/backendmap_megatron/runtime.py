@@ -19,6 +19,7 @@ class MegatronRuntime(Runtime):
     """Starts Megatron's ``parallel_state``, and averages over its data-parallel group."""
 
     interchangeable = (layers.FullColumnLinear, layers.FullRowLinear, layers.FullEmbedding)
+    accepts_empty_weights = True
 
     def choose_device(self, requested: str | None) -> str:
         if (chosen := super().choose_device(requested)) not in ("cpu", "cuda"):

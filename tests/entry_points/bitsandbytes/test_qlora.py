@@ -139,3 +139,23 @@ def test_other_axes_and_different_weights_are_refused(tmp_path):
         bm.write(model, "0.weight", torch.randn(8, 8))
     with pytest.raises(ValueError, match="differ in parallelize"):
         parallelize(model, dp=2)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("whose", ["ours", "peft"])
+def test_a_transfer_merges_into_the_dequantised_weights_and_quantises_for_a_target(whose, tmp_path):
+    store(tmp_path)
+    source = add_lora(quantized(tmp_path), whose, bias="none").eval()
+    for name, parameter in source.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.constant_(parameter, 0.1)
+    target = parallelize(Auto.from_pretrained(tmp_path).to(bm.device()), tp=2)
+    bm.transfer(source, target, merge_adapters=True)
+    ids = models.batch(0)
+    assert_close(target(ids).logits, source(ids).logits)
+
+    packed, expected = quantized(tmp_path), quantized(tmp_path)
+    bm.load_full_state_dict(expected, bm.full_state_dict(target))
+    with pytest.warns(bm.LossyWriteWarning):
+        bm.transfer(target, packed)
+    assert packed(ids).logits.equal(expected(ids).logits)

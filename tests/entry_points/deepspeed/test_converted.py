@@ -16,6 +16,7 @@ from tests.support import contract, models
 from tests.support.oracle import assert_descends_alike, assert_trains_alike
 from tests.support.processes import python
 from tests.support.ranks import on_ranks
+from tests.support.transfers import assert_exchanges_with_fsdp
 
 
 def both(make):
@@ -187,3 +188,8 @@ def test_a_lone_process_starts_and_is_told_to():
 @on_ranks("deepspeed", 2)
 def test_parallelize_is_refused():
     contract.parallelize_refuses_the_backend_but_not_a_plain_model("deepspeed")
+
+
+@on_ranks("deepspeed", 3)
+def test_weights_come_from_fsdp_and_go_there():
+    assert_exchanges_with_fsdp("deepspeed")

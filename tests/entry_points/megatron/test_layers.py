@@ -26,6 +26,7 @@ from tests.support import adapted, contract, models
 from tests.support.oracle import assert_descends_alike, assert_same_state, assert_trains_alike
 from tests.support.processes import python_without
 from tests.support.ranks import on_ranks
+from tests.support.transfers import assert_exchanges_with_fsdp
 
 two_ranks = on_ranks("megatron", 2, tp_size=2)
 
@@ -348,3 +349,8 @@ def test_its_tensor_parallel_ranks_are_one_replica():
 def test_another_accelerator_than_cuda_is_refused():
     with pytest.raises(RuntimeError, match=r"no support for 'xpu' devices.*\"hf\""):
         bm.init("megatron", device="xpu")
+
+
+@two_ranks
+def test_weights_come_from_fsdp_and_go_there():
+    assert_exchanges_with_fsdp("megatron")

@@ -1,0 +1,124 @@
+"""PEFT's adapters are merged on the way, and the target computes what PEFT's model does."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from torch.testing import assert_close
+
+import backendmap as bm
+from backendmap.integrations.peft.classes import TUNERS
+from tests.integrations.test_peft import TUNER_OPTIONS
+from tests.support import handwritten, models
+from tests.support.mixtures import mixture
+from tests.support.ranks import on_ranks
+from tests.support.transfers import laid_out, other
+
+THOROUGH = pytest.mark.thorough
+IDS = torch.arange(8).view(2, 4)
+
+
+def adapt(model, config):
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, copy.deepcopy(config))
+    with torch.no_grad():
+        for parameter in (each for each in model.parameters() if each.requires_grad):
+            parameter += 0.05 * torch.randn(parameter.shape).to(parameter)
+    return model.eval()
+
+
+def assert_merges(plain, config, old, new, **tolerance):
+    reference = adapt(copy.deepcopy(plain), config)
+    source, target = laid_out(copy.deepcopy(reference), old), laid_out(other(plain), new).eval()
+    before, ids = bm.full_state_dict(source), IDS.to(bm.device())
+    bm.transfer(source, target, merge_adapters=True)
+    with torch.no_grad():
+        found, expected = (getattr(out := m(ids), "logits", out) for m in (target, reference))
+    assert_close(found, expected, **tolerance)
+    assert_close(bm.full_state_dict(source), before, rtol=0, atol=0)
+
+
+CONFIGS = {
+    "copies": {"target_modules": "all-linear", "modules_to_save": ["lm_head"]},
+    "dora": {"target_modules": ["q_proj", "o_proj", "embed_tokens"], "use_dora": True},
+    "experts": {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    "tokens": {"target_modules": ["v_proj"], "trainable_token_indices": [1, 5]},
+}
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("dp2", "tp2"),
+        *(pytest.param(x, "plain", marks=THOROUGH) for x in ("tp2", "pp2", "dp2-ep2")),
+    ],
+)
+def test_lora_and_what_comes_with_it(name, old, new):
+    config = peft.LoraConfig(r=2, **CONFIGS[name])
+    assert_merges(mixture(), config, old, new)
+
+
+@THOROUGH
+@on_ranks("hf", 2)
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_a_transposed_weight_and_tied_tokens():
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], trainable_token_indices=[1, 5])
+    assert_merges(models.transformer("gpt2").double(), config, "dp2", "tp2")
+
+
+@THOROUGH
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("tuner", sorted(TUNERS - {"mixed"}))
+def test_each_known_tuner_is_merged(tuner):
+    cls = peft.PEFT_TYPE_TO_CONFIG_MAPPING[tuner.upper()]
+    rank = {"r": 2} if "r" in cls.__dataclass_fields__ and tuner != "adalora" else {}
+    config = cls(**{"target_modules": ["qkv", "out"], **rank, **TUNER_OPTIONS.get(tuner, {})})
+    assert_merges(handwritten.model("grouped").float(), config, "dp2", "plain")
+
+
+def test_the_active_adapters_count_and_a_merged_one_counts_once():
+    plain = mixture()
+    source = adapt(copy.deepcopy(plain), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    source.add_adapter("b", peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+
+    def check():
+        bm.transfer(source, target := other(plain), merge_adapters=True)
+        assert_close(target(IDS).logits, source(IDS).logits)
+
+    check()
+    with source.disable_adapter():
+        check()
+    source.base_model.set_adapter(["default", "b"])
+    check()
+    source.merge_adapter()
+    check()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+        peft.LoraConfig("CAUSAL_LM", target_modules=["o_proj"], alora_invocation_tokens=[1]),
+    ],
+)
+def test_what_has_no_merged_form_is_refused_before_a_change(config):
+    source, target = adapt(mixture(), config), other(mixture())
+    with pytest.raises(NotImplementedError, match="cannot be merged"):
+        bm.transfer(source, target, merge_adapters=True)
+    assert_close(target.state_dict(), other(mixture()).state_dict(), rtol=0, atol=0)
+
+
+def test_without_a_merge_the_scales_must_agree():
+    source, same, scaled = (
+        adapt(model, peft.LoraConfig(r=2, lora_alpha=alpha, target_modules=["q_proj"]))
+        for model, alpha in ((mixture(), 4), (other(mixture()), 4), (mixture(), 8))
+    )
+    with pytest.raises(ValueError, match="same alpha"):
+        bm.transfer(source, scaled)
+    with pytest.raises(KeyError, match="merge_adapters=True"):
+        bm.transfer(source, mixture())
+    bm.transfer(source, same)
+    assert same(IDS).logits.equal(source(IDS).logits)
