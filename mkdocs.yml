@@ -34,6 +34,7 @@ nav:
       - optimizers.md
       - precision.md
       - checkpoints.md
+      - transfer.md
       - adapters.md
       - parallel.md
       - sequence.md

@@ -1,4 +1,4 @@
-"""`transfer` from dp to tp, beside gathering each tensor and slicing it, and `read` beside torch."""
+"""`transfer` from dp to tp, and `iter_state_dict`, beside DTensor's gather of each tensor."""
 
 from collections.abc import Iterator
 from functools import partial

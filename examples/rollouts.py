@@ -2,7 +2,7 @@
 
     python examples/rollouts.py --steps 3
 
-The reward is a toy: the share of a completion's characters that are digits. Completions above the
+The reward is a toy: the share of a completion's characters that are vowels. Completions above the
 mean are made more likely, as in GRPO.
 """
 
@@ -19,7 +19,7 @@ PROMPT = "The answer is"
 
 
 def reward(text: str) -> float:
-    return sum(map(str.isdigit, text)) / max(len(text), 1)
+    return sum(character in "aeiou" for character in text) / max(len(text), 1)
 
 
 def train(options: argparse.Namespace) -> list[float]:
@@ -64,9 +64,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--samples", type=int, default=8, help="completions in a step")
     parser.add_argument("--length", type=int, default=8, help="tokens in a completion")
-    parser.add_argument(
-        "--lora", type=int, help="train a LoRA of this rank, and merge it on the way"
-    )
+    parser.add_argument("--lora", type=int, help="the rank of a LoRA, which is merged on the way")
     parser.add_argument("--lr", type=float, default=1e-4)
     options = parser.parse_args()
     if min(options.ranks, options.samples, options.length) < 1 or options.samples % options.ranks:

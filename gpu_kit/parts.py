@@ -69,6 +69,7 @@ PARTS = (
     Part("trl", ("tests/integrations/trl",), "trl"),
     Part("bench-experts", benchmark="experts.py"),
     Part("bench-pipeline", benchmark="pipeline.py"),
+    Part("bench-transfer", benchmark="transfer.py"),
 )
 
 

@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -34,7 +34,7 @@ class ReleasedGroup(Group):
 
 def grid(rng, shape):
     cuts = [sorted({0, n, *(rng.randint(0, n) for _ in range(rng.randint(0, 3)))}) for n in shape]
-    ranges = [list(zip(each, each[1:], strict=False)) for each in cuts]
+    ranges = [list(pairwise(each)) for each in cuts]
     return [
         Box(tuple(a for a, _ in each), tuple(b - a for a, b in each)) for each in product(*ranges)
     ]

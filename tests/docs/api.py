@@ -46,6 +46,7 @@ EXPLAINED = {
         "sharding.md#the-global-and-the-local-view": "call_global_view call_local_view",
         "sharding.md#groups-and-backends": "torch_mesh",
         "parallel.md#which-batch-is-mine": "ParallelDims parallel_dims",
+        "transfer.md": "iter_state_dict transfer",
         "model.md": None,
     },
     "backendmap.layout": {"layouts.md": None},

@@ -14,11 +14,12 @@ from tests.support.oracle import assert_same_state
 from tests.support.planning import parallelize
 
 
-def laid_out(model, layout):
+def laid_out(model, layout, **options):
     """Shard a model as in "dp2-tp2". "plain" leaves it, and "bmt" converts it."""
     if layout in ("plain", "bmt"):
         return model if layout == "plain" else bm.convert(model, to="bmt")
-    return parallelize(model, **{word[:-1]: int(word[-1]) for word in layout.split("-")})
+    sizes = {word[:-1]: int(word[-1]) for word in layout.split("-")}
+    return parallelize(model, **sizes, **options)
 
 
 def other(plain):

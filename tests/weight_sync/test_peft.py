@@ -28,14 +28,15 @@ def adapt(model, config):
     return model.eval()
 
 
-def assert_merges(plain, config, old, new, **tolerance):
+def assert_merges(plain, config, old, new):
     reference = adapt(copy.deepcopy(plain), config)
-    source, target = laid_out(copy.deepcopy(reference), old), laid_out(other(plain), new).eval()
+    source = laid_out(copy.deepcopy(reference), old, example_inputs={"input_ids": IDS})
+    target = laid_out(other(plain), new).eval()
     before, ids = bm.full_state_dict(source), IDS.to(bm.device())
     bm.transfer(source, target, merge_adapters=True)
     with torch.no_grad():
         found, expected = (getattr(out := m(ids), "logits", out) for m in (target, reference))
-    assert_close(found, expected, **tolerance)
+    assert_close(found, expected)
     assert_close(bm.full_state_dict(source), before, rtol=0, atol=0)
 
 
@@ -76,7 +77,7 @@ def test_each_known_tuner_is_merged(tuner):
     cls = peft.PEFT_TYPE_TO_CONFIG_MAPPING[tuner.upper()]
     rank = {"r": 2} if "r" in cls.__dataclass_fields__ and tuner != "adalora" else {}
     config = cls(**{"target_modules": ["qkv", "out"], **rank, **TUNER_OPTIONS.get(tuner, {})})
-    assert_merges(handwritten.model("grouped").float(), config, "dp2", "plain")
+    assert_merges(handwritten.model("grouped"), config, "dp2", "plain")
 
 
 def test_the_active_adapters_count_and_a_merged_one_counts_once():

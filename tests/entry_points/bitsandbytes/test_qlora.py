@@ -145,7 +145,7 @@ def test_other_axes_and_different_weights_are_refused(tmp_path):
 @pytest.mark.parametrize("whose", ["ours", "peft"])
 def test_a_transfer_merges_into_the_dequantised_weights_and_quantises_for_a_target(whose, tmp_path):
     store(tmp_path)
-    source = add_lora(quantized(tmp_path), whose, bias="none").eval()
+    source = add_lora(quantized(tmp_path), whose, bias="none")
     for name, parameter in source.named_parameters():
         if "lora_B" in name:
             torch.nn.init.constant_(parameter, 0.1)
