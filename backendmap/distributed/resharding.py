@@ -88,29 +88,38 @@ def all_gather_boxes(
     held: Sequence[Sequence[Box]],
     group: Group,
     bucket_bytes: int = BUCKET_BYTES,
+    plans: dict[object, Any] | None = None,
 ) -> Sequence[Sequence[Box]]:
     """Collective: fill full tensors of one dtype with the boxes that the other ranks hold.
 
     Args:
         held: the boxes of each tensor that are filled on this rank.
+        plans: keeps the plan for a caller who knows that no rank's boxes change. That saves the
+            wait for the device in which the ranks check it.
 
     Returns:
         Those that are filled afterwards.
     """
-    dtype, layouts = tensors[0].dtype, tuple(map(tuple, held))
-    limit = max(bucket_bytes // dtype.itemsize, 1)
-    rounds, filled = _get_plan(_plan_gather, group, layouts, limit)
+    limit = max(bucket_bytes // tensors[0].itemsize, 1)
+    plans, key = {} if plans is None else plans, (group, tuple(map(tuple, held)), limit)
+    if key not in plans:
+        plans[key] = _get_plan(_plan_gather, *key)
+    rounds, filled = plans[key]
     for streams in rounds:
-        counts = [_count(streams.get(rank, ())) * dtype.itemsize for rank in range(group.size)]
-        sent = torch.empty(counts[group.rank], dtype=torch.uint8, device=group.device)
-        for segment, view in _iter_views(streams.get(group.rank, ()), sent.view(dtype)):
-            view.copy_(segment.box.select(tensors[segment.tensor]))
-        chunks = all_gather_flat(sent, counts, group).split(counts)
-        for rank in streams.keys() - {group.rank}:
-            for segment, view in _iter_views(streams[rank], chunks[rank].view(dtype)):
-                segment.box.select(tensors[segment.tensor]).copy_(view)
-        del sent, chunks, view
+        _gather_round(tensors, streams, group)
     return filled
+
+
+def _gather_round(tensors: Sequence[torch.Tensor], streams: _Streams, group: Group) -> None:
+    dtype = tensors[0].dtype
+    counts = [_count(streams.get(rank, ())) * dtype.itemsize for rank in range(group.size)]
+    sent = torch.empty(counts[group.rank], dtype=torch.uint8, device=group.device)
+    for segment, view in _iter_views(streams.get(group.rank, ()), sent.view(dtype)):
+        view.copy_(segment.box.select(tensors[segment.tensor]))
+    chunks = all_gather_flat(sent, counts, group).split(counts)
+    for rank in streams.keys() - {group.rank}:
+        for segment, view in _iter_views(streams[rank], chunks[rank].view(dtype)):
+            segment.box.select(tensors[segment.tensor]).copy_(view)
 
 
 def _boxes(parts: Parts) -> tuple[Box, ...]:

@@ -133,8 +133,9 @@ class _DeferredWeights:
         pieces = {key: source.piece for key, source in self._sources.items()}
         for piece in sorted(pieces.values(), key=lambda each: -prod(each.shape)):
             if piece.dtype not in self._memory:
-                like = {"dtype": piece.dtype, "device": piece.axes[0].device}
-                self._memory[piece.dtype] = torch.full([prod(piece.shape)], torch.nan, **like)
+                self._memory[piece.dtype] = torch.full(
+                    [prod(piece.shape)], torch.nan, dtype=piece.dtype, device=piece.axes[0].device
+                )
         return {
             key: nn.Parameter(
                 self._memory[piece.dtype][: prod(piece.shape)].view(piece.shape).data,

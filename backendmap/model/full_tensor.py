@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -44,9 +44,14 @@ class Gather(NamedTuple):
 
 
 def gather_full_tensors(
-    gathers: Sequence[Gather], bucket_bytes: int = BUCKET_BYTES
+    gathers: Sequence[Gather],
+    bucket_bytes: int = BUCKET_BYTES,
+    plans: dict[object, Any] | None = None,
 ) -> list[torch.Tensor]:
-    """Collective over the pieces' axes: return the full tensors as new ones."""
+    """Collective over the pieces' axes: return the full tensors as new ones.
+
+    ``plans`` is as for `all_gather_boxes`.
+    """
     fulls: list[torch.Tensor] = []
     batches: dict[tuple[torch.dtype, tuple[Group, ...]], list[tuple[torch.Tensor, list[Box]]]] = {}
     for piece, dtype, transform in gathers:
@@ -60,7 +65,7 @@ def gather_full_tensors(
     for (_, axes), batch in batches.items():
         held: Sequence[Sequence[Box]] = [boxes for _, boxes in batch]
         for group in axes:
-            held = all_gather_boxes([full for full, _ in batch], held, group, bucket_bytes)
+            held = all_gather_boxes([full for full, _ in batch], held, group, bucket_bytes, plans)
     return fulls
 
 

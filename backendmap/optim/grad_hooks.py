@@ -37,6 +37,7 @@ class HookedParam:
         self.ref, self._hooks = ref, hooks
         self._earlier: torch.Tensor | None = None
         self._watched: tuple[torch.Tensor, Any] | None = None
+        self._plans: dict[object, Any] = {}
 
     def watch(self, on_grad: Callable[[], None]) -> None:
         """Have autograd call ``on_grad`` before it accumulates a gradient in the parameter."""
@@ -78,7 +79,8 @@ class HookedParam:
         if not all_reduce_max(list(piece.axes), [stored.grad is not None])[0]:
             return False
         local = torch.zeros_like(stored) if stored.grad is None else stored.grad.to_dense()
-        full = full_tensor.gather_full_tensor(full_tensor.piece_like(piece, local))
+        gather = full_tensor.Gather(full_tensor.piece_like(piece, local), local.dtype)
+        [full] = full_tensor.gather_full_tensors([gather], plans=self._plans)
         stored.grad = full_tensor.shard_like(piece, self._run_hooks(full))
         return True
 

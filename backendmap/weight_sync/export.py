@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from math import prod
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from torch import nn
 from backendmap.core.byte_sizes import parse_bytes
 from backendmap.distributed.consensus import collective_check
 from backendmap.distributed.process_group import Group
-from backendmap.model import full_tensor, state_dict
+from backendmap.model import full_tensor, state_dict, traversal
 from backendmap.model.integration import Export, get_integration
 from backendmap.model.transfer import Source
 from backendmap.weight_sync.sources import check_readable, get_base_model, get_sources
@@ -24,7 +23,7 @@ def iter_state_dict(
     model: nn.Module,
     *,
     dtype: torch.dtype | None = None,
-    merge_adapters: bool = False,
+    merge_adapters: bool = True,
     original_format: bool = True,
     bucket_size: int | str = "64MiB",
 ) -> Iterator[tuple[str, torch.Tensor]]:
@@ -38,6 +37,7 @@ def iter_state_dict(
         model: a model on any backend, in any layout.
         dtype: the dtype for the floating-point parameters. By default each keeps its own.
         merge_adapters: give the weights with the active adapters merged, as `transfer` does.
+            Otherwise the adapters' own parameters come too, which no engine knows.
         original_format: whether to undo transformers' renaming and fusing of experts.
         bucket_size: how much is gathered at a time: bytes, or such as "1GB". A larger tensor
             comes alone.
@@ -70,7 +70,7 @@ def iter_state_dict(
         check_readable(sources, _ACTION)
         by_identity = {each.identity: _on_meta(each, dtype) for each in sources.values()}
         tensors = {name: by_identity[each.identity] for name, each in sources.items()}
-        base = get_base_model(model) if merge_adapters else model
+        base = get_base_model(model) if merge_adapters else traversal.unwrap(model)
         exports = get_integration(base).plan_export(base, tensors, original_format)
         check.must_match = (
             [(name, t.shape, t.dtype, sources[name].is_merged) for name, t in tensors.items()],
@@ -94,7 +94,7 @@ def _iter_tensors(
     bucket_bytes: int,
 ) -> Iterator[tuple[str, torch.Tensor]]:
     def size(export: Export) -> int:
-        return sum(prod(tensors[name].shape) * tensors[name].itemsize for name in export.names)
+        return sum(tensors[name].nbytes for name in export.names)
 
     for bucket in full_tensor.iter_buckets(exports, size, bucket_bytes):
         names = [name for export in bucket for name in export.names]

@@ -81,7 +81,7 @@ def check_random_gathers():
         for full, own, boxes in zip(fulls, found, held, strict=True):
             for box in boxes:
                 box.select(own).copy_(box.select(full))
-        resharding.all_gather_boxes(found, held, group, rng.choice([200, 1 << 20]))
+        resharding.all_gather_boxes(found, held, group, rng.choice([100, 1 << 20]))
         assert all(map(torch.equal, found, fulls)), seed
 
 

@@ -67,7 +67,7 @@ def test_a_lora_is_merged():
     plain = llama()
     model = adapted.stirred(adapted.add_lora(laid_out(copy.deepcopy(plain), "dp3"), "all-linear"))
     engine = llama()
-    engine.load_state_dict(dict(bm.iter_state_dict(model, merge_adapters=True)), strict=False)
+    engine.load_state_dict(dict(bm.iter_state_dict(model)), strict=False)
     adapted.follow(model, plain)
     assert_close(engine(models.batch(0)).logits, plain(models.batch(0)).logits)
 
@@ -77,7 +77,7 @@ def test_a_merge_that_unties_the_head_gives_both_and_warns():
     config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
     model = peft.get_peft_model(llama(), config)
     with pytest.warns(UserWarning, match="tie_word_embeddings=False"):
-        found = dict(bm.iter_state_dict(model, merge_adapters=True))
+        found = dict(bm.iter_state_dict(model))
     assert found.keys() == llama().state_dict().keys()
     assert found["model.embed_tokens.weight"].equal(llama().lm_head.weight)
     assert_close(found["lm_head.weight"], model.merge_and_unload().lm_head.weight)

@@ -63,6 +63,14 @@ def test_lora_and_what_comes_with_it(name, old, new):
 
 
 @THOROUGH
+@on_ranks("bmt", 3)
+@pytest.mark.parametrize("name", ["copies", "dora"])
+def test_on_bmtrain(name):
+    plain, config = mixture(), peft.LoraConfig(r=2, **CONFIGS[name])
+    assert_merges(plain, config, "dp3", "plain")
+
+
+@THOROUGH
 @on_ranks("hf", 2)
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_a_transposed_weight_and_tied_tokens():
@@ -77,7 +85,11 @@ def test_each_known_tuner_is_merged(tuner):
     cls = peft.PEFT_TYPE_TO_CONFIG_MAPPING[tuner.upper()]
     rank = {"r": 2} if "r" in cls.__dataclass_fields__ and tuner != "adalora" else {}
     config = cls(**{"target_modules": ["qkv", "out"], **rank, **TUNER_OPTIONS.get(tuner, {})})
-    assert_merges(handwritten.model("grouped"), config, "dp2", "plain")
+    plain = handwritten.model("grouped")
+    reference, target = adapt(copy.deepcopy(plain), config), other(plain)
+    source = laid_out(copy.deepcopy(reference), "dp2")
+    bm.transfer(source, target, merge_adapters=True)
+    assert_close(target.state_dict(), reference.merge_and_unload().state_dict())
 
 
 def test_the_active_adapters_count_and_a_merged_one_counts_once():
