@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from backendmap.distributed.device_mesh import get_group
-from backendmap.distributed.process_group import Group, TorchGroup, flatten, to_bytes
+from backendmap.distributed.process_group import Group, TorchGroup, as_bytes, flatten, to_bytes
 from backendmap.layout.redistribute_plan import AllReduceStep, BufferLayout, CollectiveStep
 
 if TYPE_CHECKING:
@@ -73,6 +73,16 @@ def all_gather_flat(tensor: torch.Tensor, counts: list[int], group: Group) -> to
     if isinstance(group, TorchGroup):
         return _all_gather(flatten(tensor), counts, group)
     return group._all_gather_flat(flatten(tensor), counts)
+
+
+def all_gather_in_place(full: torch.Tensor, counts: list[int], group: Group) -> None:
+    """Collective: fill a contiguous tensor, of which each rank has ``counts[rank]`` elements."""
+    data = as_bytes(full)
+    chunks = data.split([count * full.itemsize for count in counts])
+    if isinstance(group, TorchGroup) and _use_ring(counts, group):
+        group.all_gather(data, chunks[group.rank])
+    else:
+        group._broadcast_each(chunks)
 
 
 def reduce_scatter_flat(tensor: torch.Tensor, counts: list[int], group: Group) -> torch.Tensor:
@@ -175,8 +185,12 @@ def _all_gather_by_all_to_all(
     return _all_to_all(torch.cat([sent] * size), counts, [len(sent)] * size, group)
 
 
+def _use_ring(counts: list[int], group: TorchGroup) -> bool:
+    return is_accelerator_group(group) and min(counts) == max(counts) > 0
+
+
 def _all_gather(sent: torch.Tensor, counts: list[int], group: TorchGroup) -> torch.Tensor:
-    use_ring = is_accelerator_group(group) and min(counts) == max(counts) > 0
+    use_ring = _use_ring(counts, group)
     if not use_ring and sum(counts) * sent.element_size() <= _SMALL_BYTES:
         return _all_gather_by_all_to_all(sent, counts, group)
     received = sent.new_empty(sum(counts))
@@ -185,16 +199,13 @@ def _all_gather(sent: torch.Tensor, counts: list[int], group: TorchGroup) -> tor
     else:
         chunks = received.split(counts)
         chunks[group.rank].copy_(sent)
-        group.broadcast_each([chunk.view(torch.uint8) for chunk in chunks])
+        group._broadcast_each([chunk.view(torch.uint8) for chunk in chunks])
     return received
 
 
 def _reduce_scatter(sent: torch.Tensor, counts: list[int], group: TorchGroup) -> torch.Tensor:
     size, local_count = len(counts), counts[group.rank]
-    if (
-        not (is_accelerator_group(group) and min(counts) == max(counts) > 0)
-        or sent.dtype == _NO_SUM_DTYPE
-    ):
+    if not _use_ring(counts, group) or sent.dtype == _NO_SUM_DTYPE:
         partials = _all_to_all(sent, [local_count] * size, counts, group)
         return partials.view(size, local_count).sum(0, dtype=sent.dtype)
     received = sent.new_empty(local_count)

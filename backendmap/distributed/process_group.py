@@ -136,10 +136,14 @@ class Group(ABC):
         full = shard.new_empty(sum(counts))
         chunks = full.split(counts)
         chunks[self.rank].copy_(shard)
+        self._broadcast_each(list(map(as_bytes, chunks)))
+        return full
+
+    def _broadcast_each(self, chunks: Sequence[torch.Tensor]) -> None:
+        """Collective: broadcast ``chunks[i]`` from group rank ``i``."""
         for root, chunk in enumerate(chunks):
             if len(chunk):
-                self.broadcast(as_bytes(chunk), root)
-        return full
+                self.broadcast(chunk, root)
 
     def _reduce_scatter_flat(self, full: torch.Tensor, counts: list[int]) -> torch.Tensor:
         """Collective: return this rank's part of the sum of flat tensors."""
@@ -224,8 +228,7 @@ class TorchGroup(Group):
         """Collective: fill ``full`` with the ranks' equal shards, in rank order."""
         _wait(start_all_gather(self.handle, full, shard))
 
-    def broadcast_each(self, chunks: Sequence[torch.Tensor]) -> None:
-        """Collective: broadcast ``chunks[i]`` from group rank ``i``, all concurrently."""
+    def _broadcast_each(self, chunks: Sequence[torch.Tensor]) -> None:
         started = [self.handle.broadcast(p, root) for root, p in enumerate(chunks) if p.numel()]
         for work in started:
             _wait(work)

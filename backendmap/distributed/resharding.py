@@ -12,12 +12,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import prod
-from operator import add
+from operator import add, mul
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from backendmap.distributed.collectives import all_gather_bytes, all_gather_flat
+from backendmap.distributed.collectives import (
+    all_gather_bytes,
+    all_gather_flat,
+    all_gather_in_place,
+)
 from backendmap.distributed.consensus import all_equal, all_reduce_max, hash_repr
 from backendmap.distributed.process_group import Group, as_bytes, is_fake_world
 from backendmap.layout.boxes import Box, ShardMetadata, flat_range_boxes, slices
@@ -26,6 +30,8 @@ from backendmap.layout.planner import plan_copies
 BUCKET_BYTES = 64 << 20
 # For each element, a transform may hold a few copies in float32.
 _TRANSFORM_BYTES = 16
+# A smaller tensor shares a collective with others.
+_IN_PLACE_ELEMENTS = 1 << 16
 
 Parts = Sequence[tuple[Box, torch.Tensor]]
 Transform = Callable[[Box, torch.Tensor], torch.Tensor]
@@ -90,7 +96,7 @@ def all_gather_boxes(
     bucket_bytes: int = BUCKET_BYTES,
     plans: dict[object, Any] | None = None,
 ) -> Sequence[Sequence[Box]]:
-    """Collective: fill full tensors of one dtype with the boxes that the other ranks hold.
+    """Collective: fill contiguous full tensors of one dtype with the other ranks' boxes.
 
     Args:
         held: the boxes of each tensor that are filled on this rank.
@@ -101,10 +107,13 @@ def all_gather_boxes(
         Those that are filled afterwards.
     """
     limit = max(bucket_bytes // tensors[0].itemsize, 1)
-    plans, key = {} if plans is None else plans, (group, tuple(map(tuple, held)), limit)
+    layouts = tuple((tuple(t.shape), tuple(boxes)) for t, boxes in zip(tensors, held, strict=True))
+    plans, key = {} if plans is None else plans, (group, layouts, limit)
     if key not in plans:
         plans[key] = _get_plan(_plan_gather, *key)
-    rounds, filled = plans[key]
+    in_place, rounds, filled = plans[key]
+    for number, counts in in_place.items():
+        all_gather_in_place(tensors[number], counts, group)
     for streams in rounds:
         _gather_round(tensors, streams, group)
     return filled
@@ -160,15 +169,33 @@ def _as_box(pair: Sequence[Sequence[int]]) -> Box:
 
 def _plan_gather(
     tensors: list[tuple[Any, ...]], group: Group, limit: int
-) -> tuple[list[_Streams], list[list[Box]]]:
+) -> tuple[dict[int, list[int]], list[_Streams], list[list[Box]]]:
+    """Return each rank's count of the tensors that need no bucket, the rounds, and all boxes."""
+    in_place: dict[int, list[int]] = {}
     streams: dict[int, list[_Segment]] = defaultdict(list)
-    filled: list[list[Box]] = [[] for _ in tensors]
+    filled = []
     for number, by_rank in enumerate(tensors):
-        for rank, boxes in enumerate(by_rank):
-            streams[rank] += [_Segment(number, 0, _as_box(box)) for box in boxes]
-            filled[number] += map(_as_box, boxes)
+        shape = by_rank[group.rank][0]
+        held = [[_Segment(number, 0, _as_box(box)) for box in boxes] for _, boxes in by_rank]
+        filled.append([segment.box for segments in held for segment in segments])
+        if prod(shape) >= _IN_PLACE_ELEMENTS and _is_row_major(filled[-1], shape):
+            in_place[number] = list(map(_count, held))
+            continue
+        for rank, segments in enumerate(held):
+            streams[rank] += segments
     total = sum(map(_count, streams.values()))
-    return _cut(streams, _count_rounds(total, limit, group)), filled
+    return in_place, _cut(streams, _count_rounds(total, limit, group)), filled
+
+
+def _is_row_major(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
+    """Whether the boxes are consecutive ranges of a flattened tensor, and cover it."""
+    strides, position = [prod(shape[dim + 1 :]) for dim in range(len(shape))], 0
+    for offsets, sizes in boxes:
+        extent = sum(map(mul, sizes, strides)) - sum(strides) + 1
+        if sum(map(mul, offsets, strides)) != position or extent != prod(sizes):
+            return False
+        position += extent
+    return position == prod(shape)
 
 
 def _plan_resharding(tensors: list[tuple[Any, ...]], group: Group, limit: int) -> list[_Round]:

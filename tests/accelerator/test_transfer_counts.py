@@ -1,6 +1,5 @@
 """What `transfer` and the gathers send and allocate, counted on the simulated device."""
 
-import copy
 import gc
 
 import pytest
@@ -60,13 +59,13 @@ def test_a_merge_needs_no_more_than_the_factors_besides():
 
 @on_sim
 def test_a_gather_sends_each_shard_once_and_streams_a_bucket_at_a_time():
-    model, weight = parallelize(copy.deepcopy(mlp(0)), dp=4), WIDTH * HIDDEN * 4
+    model, weight = parallelize(mlp(0), dp=4), WIDTH * HIDDEN * 4
     counts, _ = counted(bm.read, model, "0.0.weight")
     assert weight / 4 <= counts["bytes_sent"] <= 1.05 * weight / 4
 
-    def stream():
+    def stream(model):
         for item in bm.iter_state_dict(model, bucket_size=BUCKET):
             del item
 
-    _, extra = counted(stream)
-    assert weight <= extra <= weight + 2 * BUCKET
+    for each in (model, parallelize(mlp(0), tp=4)):
+        assert weight <= counted(stream, each)[1] <= weight + 2 * BUCKET

@@ -10,7 +10,7 @@ import torch
 import backendmap as bm
 from backendmap.distributed import resharding, state
 from backendmap.distributed.resharding import Resharding
-from backendmap.layout.boxes import Box
+from backendmap.layout.boxes import Box, flat_range_boxes
 from backendmap.plugin import Group
 from tests.support.ranks import on_ranks
 
@@ -85,15 +85,39 @@ def check_random_gathers():
         assert all(map(torch.equal, found, fulls)), seed
 
 
+def check_large_gathers():
+    """Consecutive ranges need no bucket. Here they are even, uneven, shuffled, or are columns."""
+    full, rank = torch.arange(300.0 * 301, device=bm.device()).view(300, 301), bm.rank()
+    held = [
+        [Box(each.shard_offsets, each.shard_sizes) for each in flat_range_boxes(full.shape, *ends)]
+        for ends in (
+            (rank * 30100, (rank + 1) * 30100),
+            [(0, 1000), (1000, 1000), (1000, 90300)][rank],
+            ((2 - rank) * 30100, (3 - rank) * 30100),
+        )
+    ]
+    held.append([Box((0, 100 * rank), (300, 100 + (rank == 2)))])
+    for group in groups():
+        found = [torch.zeros_like(full) for _ in held]
+        for own, boxes in zip(found, held, strict=True):
+            for box in boxes:
+                box.select(own).copy_(box.select(full))
+        resharding.all_gather_boxes(found, held, group)
+        assert all(map(full.equal, found))
+
+
+CHECKS = check_random_reshardings, check_random_gathers, check_large_gathers
+
+
 @on_ranks("hf", 3)
-@pytest.mark.parametrize("check", [check_random_reshardings, check_random_gathers])
-def test_random_boxes_arrive(check):
+@pytest.mark.parametrize("check", CHECKS)
+def test_boxes_arrive(check):
     check()
 
 
 @on_ranks("bmt", 3)
-@pytest.mark.parametrize("check", [check_random_reshardings, check_random_gathers])
-def test_random_boxes_arrive_on_bmtrains_communicator(check):
+@pytest.mark.parametrize("check", CHECKS)
+def test_boxes_arrive_on_bmtrains_communicator(check):
     check()
 
 
