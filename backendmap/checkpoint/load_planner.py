@@ -7,6 +7,7 @@ import math
 import torch
 from torch import nn
 
+from backendmap.checkpoint.formats import huggingface, quantization
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.local_state import StateEntry, lora_scales
 from backendmap.checkpoint.state import Checkpoint
@@ -37,10 +38,11 @@ class LoadPlan:
         strict: bool,
     ) -> None:
         self.checkpoint = checkpoint
-        names = {ref.path for entry in weights for ref in entry.refs}
-        stored = get_integration(traversal.unwrap(model)).map_checkpoint_keys(
-            traversal.unwrap(model), names, checkpoint.weights_with_aliases()
-        )
+        dtypes = {ref.path: entry.piece.dtype for entry in weights for ref in entry.refs}
+        names, root = set(dtypes), traversal.unwrap(model)
+        stored = quantization.for_model(checkpoint.weights_with_aliases(), dtypes)
+        stored = get_integration(root).map_checkpoint_keys(root, names, stored)
+        quantization.check_readable(stored.values())
         first_names = {id(tensor): name for name, tensor in checkpoint.weights.items()}
         self.pairs: list[tuple[StateEntry, LazyTensor]] = []
         self.tied_duplicates: list[tuple[StateEntry, LazyTensor]] = []
@@ -89,19 +91,22 @@ class LoadPlan:
     def _check_compatible(self, entry: StateEntry, stored: LazyTensor) -> None:
         ref, piece, where = entry.refs[0], entry.piece, self.checkpoint.path
         full_tensor.check_writable(ref, piece)
-        if stored.shape != piece.shape:
-            raise ValueError(
-                f"{entry.name} has the shape {piece.shape} in the model, and {stored.shape} in "
-                f"{where}. Build the model with the sizes that it was saved with."
-            )
         # The codes of a quantised weight would be mistaken for its values.
         is_quantised = stored.dtype.itemsize == 1 and piece.dtype.is_floating_point
+        # What is still float8 in a Hugging Face folder has no scales.
+        if self.checkpoint.format == huggingface.FORMAT and stored.dtype in quantization.FLOAT8:
+            is_quantised = False
         if not torch.can_cast(stored.dtype, piece.dtype) or (
             is_quantised and stored.dtype != piece.dtype and ref.is_parameter
         ):
             raise TypeError(
                 f"{entry.name} is {piece.dtype} in the model, which cannot take the "
                 f"{stored.dtype} of {where}. Cast the model, or dequantise the checkpoint."
+            )
+        if stored.shape != piece.shape:
+            raise ValueError(
+                f"{entry.name} has the shape {piece.shape} in the model, and {stored.shape} in "
+                f"{where}. Build the model with the sizes that it was saved with."
             )
 
     @property

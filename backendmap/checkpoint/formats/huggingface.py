@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import json
+import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from backendmap.checkpoint.formats import dcp_safetensors, quantization
 from backendmap.checkpoint.io import atomic, safetensors
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
-from backendmap.checkpoint.io.reader import RESTORE, FileReader, safe_sibling
-from backendmap.checkpoint.io.safetensors import Header, TensorEntry
+from backendmap.checkpoint.io.reader import RESTORE, safe_sibling
+from backendmap.checkpoint.io.safetensors import TensorEntry
 from backendmap.checkpoint.metadata import CONFIG_FILES, MAX_MIB
 from backendmap.checkpoint.state import Checkpoint
 from backendmap.core import config_files
 from backendmap.core.errors import CheckpointError
-from backendmap.core.messages import point_out_misspelling
+from backendmap.core.messages import format_names, point_out_misspelling
 
 FORMAT = "huggingface"
 OTHER_NAMES = ("hf",)
@@ -25,24 +28,51 @@ _SUFFIX = ".safetensors"
 _STEMS = ("model", "diffusion_pytorch_model")
 _INDEX = ".index.json"
 _HEAD = "lm_head.weight"
+# A variant, such as fp16, stands before the last suffix; in older folders, before the index's.
+_VARIANT = r"(\.[\w.]+)?"
+_ANY_INDEX = re.compile(rf"\.safetensors{_VARIANT}\.index{_VARIANT}\.json$", re.I)
+_ANY_MAIN_FILE = re.compile(rf"({'|'.join(_STEMS)})({_VARIANT}\.safetensors|{_ANY_INDEX.pattern})")
 
 
-def _find_main_file(path: Path) -> Path | None:
-    if path.is_file():
-        return path if path.name.lower().endswith((_SUFFIX, _SUFFIX + _INDEX)) else None
-    names = (f"{stem}{_SUFFIX}{end}" for stem in _STEMS for end in ("", _INDEX))
-    return next((path / name for name in names if (path / name).is_file()), None)
+def _find_main_files(path: Path) -> list[Path]:
+    """Return what ``from_pretrained`` would open; else the variants, of which it is told one."""
+    if not path.is_dir():
+        is_named = path.name.lower().endswith(_SUFFIX) or _ANY_INDEX.search(path.name)
+        return [path] if is_named else []
+    names = sorted(file.name for file in path.iterdir())
+    if rank_files := list(filter(dcp_safetensors.RANK_FILE.fullmatch, names)):
+        return [path / name for name in rank_files]
+    named = None
+    if "config.json" in names:
+        with suppress(CheckpointError):  # `read` reports it.
+            named = _read_json(path / "config.json", 16).get("transformers_weights")
+    if isinstance(named, str) and named.endswith((_SUFFIX, _SUFFIX + _INDEX)):
+        return [_file_under(path / "config.json", named)]
+    for name in (f"{stem}{_SUFFIX}{end}" for stem in _STEMS for end in ("", _INDEX)):
+        if name in names:
+            return [path / name]
+    if {"pytorch_model.bin", f"pytorch_model.bin{_INDEX}"}.intersection(names):
+        return []
+    return [path / name for name in filter(_ANY_MAIN_FILE.fullmatch, names)]
+
+
+def _file_under(index: Path, name: str) -> Path:
+    """Return the file that an index or a config names, in its own folder or one below."""
+    *folders, last = name.removeprefix("./").split("/")
+    for folder in folders:
+        index = safe_sibling(index, folder if folder.strip(".") else name) / index.name
+    return safe_sibling(index, last)
 
 
 def is_checkpoint(path: Path) -> bool:
-    return _find_main_file(path) is not None
+    return bool(_find_main_files(path))
 
 
 def warn_if_both_formats(folder: Path) -> None:
     """Warn if a folder for a backendmap checkpoint also holds Hugging Face weights."""
-    if folder.is_dir() and (main_file := _find_main_file(folder)):
+    if folder.is_dir() and (files := _find_main_files(folder)):
         warnings.warn(
-            f"backendmap's checkpoint in {folder} is separate from the {main_file.name} there: it "
+            f"backendmap's checkpoint in {folder} is separate from the {files[0].name} there: it "
             "reads and writes only its own, and from_pretrained() only the other. Give each a "
             "folder.",
             stacklevel=3,
@@ -68,8 +98,8 @@ def read_shard_index(index: Path) -> Iterator[tuple[Path, list[str]]]:
         if not isinstance(file, str):
             raise CheckpointError(f"{index} names no file for {name!r:.200}. {RESTORE}")
         shards.setdefault(file, []).append(name)
-    for file, names in shards.items():
-        yield safe_sibling(index, file), names
+    for file in sorted(shards):
+        yield _file_under(index, file), shards[file]
 
 
 def read_configs(folder: Path) -> dict[str, Any]:
@@ -80,18 +110,78 @@ def read_configs(folder: Path) -> dict[str, Any]:
 
 def read(path: Path) -> Checkpoint[LazyTensor]:
     """Open a folder, a safetensors file or a shard index, without reading any tensor."""
-    main_file = _find_main_file(path)
-    assert main_file is not None
-    weights: dict[str, LazyTensor] = {}
-    if main_file.name.endswith(_INDEX):
-        for file, names in read_shard_index(main_file):
-            header = Header(FileReader(file))
-            if missing := [name for name in names if name not in header]:
-                raise header.reader.corrupt(f"it lacks {missing[0]!r:.200}, which its index lists")
-            weights |= {name: header[name] for name in names}
+    main_file, *others = files = _find_main_files(path)
+    folder = path if path.is_dir() else path.parent
+    checkpoint: Checkpoint[LazyTensor] = Checkpoint(path, FORMAT, {})
+    if dcp_safetensors.RANK_FILE.fullmatch(main_file.name):
+        if not path.is_dir():
+            raise CheckpointError(f"{path} holds one rank's shards. Name its folder.")
+        headers = map(dcp_safetensors.open_header, files)
+        checkpoint.weights = dcp_safetensors.join_shards(folder, headers)
+        checkpoint.remarks.append(
+            f"The shards of {len(files)} files are joined. This format records no full shapes, so "
+            "check that the last rank's files are among them."
+        )
+    elif others:
+        raise CheckpointError(
+            f"{path} holds several variants of the weights: "
+            f"{format_names(file.name for file in files)}. Name one of these files."
+        )
+    elif _ANY_INDEX.search(main_file.name):
+        checkpoint.weights = _read_indexed(main_file)
     else:
-        weights |= Header(FileReader(main_file))
-    return Checkpoint(path, FORMAT, weights, documents=read_configs(main_file.parent))
+        checkpoint.weights = _read_file(main_file)
+        if path.is_dir() and (index := folder / f"{main_file.name}{_INDEX}").exists():
+            _warn_if_stale(main_file, index)
+    checkpoint.documents = read_configs(folder)
+    checkpoint.documents.get("config.json", {}).pop("transformers_weights", None)
+    quantization.dequantize_checkpoint(checkpoint)
+    return checkpoint
+
+
+def _read_file(path: Path) -> dict[str, LazyTensor]:
+    header = dcp_safetensors.open_header(path)
+    if dcp_safetensors.has_shards(header):
+        return dcp_safetensors.join_shards(path.parent, [header])
+    return dict(header)
+
+
+def _read_indexed(index: Path) -> dict[str, LazyTensor]:
+    """Open every tensor in the files of an index, listed there or not, as transformers does."""
+    weights: dict[str, LazyTensor] = {}
+    listed, is_from_torch = [], False
+    for file, names in read_shard_index(index):
+        weights |= (header := dcp_safetensors.open_header(file))
+        if not any(name in header for name in names):
+            raise header.reader.corrupt(f"it lacks {names[0]!r:.200}, which its index lists")
+        is_from_torch |= dcp_safetensors.has_shards(header)
+        listed += names
+    if is_from_torch:
+        sizes = _read_json(index, MAX_MIB).get("metadata")
+        total = sum(tensor.nbytes for tensor in weights.values())
+        if isinstance(sizes, dict) and sizes.get("total_size", total) != total:
+            raise CheckpointError(
+                f"The files of {index} hold only a part of what was saved: the ranks of torch's "
+                "HuggingFaceStorageWriter write over each other unless save_distributed=True. "
+                "Save it again with that."
+            )
+    if missing := [name for name in listed if name not in weights]:
+        # As a tied head is in some folders. A model that needs one of these raises.
+        warnings.warn(
+            f"{index} lists {missing[0]!r:.200}, which is in none of its files.", stacklevel=2
+        )
+    return weights
+
+
+def _warn_if_stale(single: Path, index: Path) -> None:
+    with suppress(CheckpointError):
+        files = [file for file, _ in read_shard_index(index)]
+        if files != [single] and all(file.exists() for file in files):
+            warnings.warn(
+                f"{single} is read, as from_pretrained() would, and not the files of the "
+                f"{index.name} beside it. Remove the older of the two, or name the index.",
+                stacklevel=2,
+            )
 
 
 def write(folder: Path, checkpoint: Checkpoint[LazyTensor], shard_bytes: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from backendmap._compat.dispatch import fake_tensor_mode
-from backendmap.checkpoint.formats import huggingface, nested_dict, torch_zip
+from backendmap.checkpoint.formats import huggingface, nested_dict, quantization, torch_zip
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.io.reader import FileReader, as_memoryview
 from backendmap.checkpoint.state import Checkpoint
@@ -55,6 +55,8 @@ def read(path: Path, key: str | None) -> Checkpoint[LazyTensor]:
             checkpoint.remarks.append(
                 f"Only weights are read from this format, and nothing of {rest}."
             )
+    if checkpoint.documents:
+        quantization.dequantize_checkpoint(checkpoint)
     return checkpoint
 
 

@@ -23,6 +23,7 @@ from backendmap.checkpoint.io.lazy_tensor import (
 )
 from backendmap.checkpoint.io.reader import FileReader, as_memoryview
 from backendmap.core import config_files, parse_limit
+from backendmap.core.errors import CheckpointError
 from backendmap.distributed.process_group import as_bytes
 
 # The format's own limit.
@@ -51,6 +52,8 @@ DTYPES = {
     "C64": torch.complex64,
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
+# torch packs two of these into one element, along the last dimension.
+_FLOAT4 = "F4"
 
 
 class TensorEntry(NamedTuple):
@@ -115,24 +118,28 @@ def iter_file_bytes(
     yield from iter_tensor_bytes(ordered)
 
 
-def read_header_bytes(reader: FileReader) -> bytearray:
+def read_header_bytes(reader: FileReader, start: int = 0) -> bytearray:
     """Return a file's header, with its length prefix."""
-    first = reader.read(0, 8)
+    first = reader.read(start, 8)
     length = int.from_bytes(first, "little")
     if first == b"version ":
         raise reader.corrupt("it is a pointer of Git LFS, and `git lfs pull` fetches the data")
     if length > _MAX_HEADER_BYTES:
         raise reader.corrupt("it does not start as a safetensors file does")
-    text = reader.read(8, length)
+    text = reader.read(start + 8, length)
     parse_limit.check_json(reader.path, text)
     return first + text
 
 
 class Header(Mapping[str, ChunkedTensor]):
-    """The tensors of a safetensors file, by key. A dtype and a shape are validated on access."""
+    """The tensors of a safetensors file, by key. A dtype and a shape are validated on access.
 
-    def __init__(self, reader: FileReader) -> None:
-        self.reader, self.raw = reader, read_header_bytes(reader)
+    With ``start``, the header is at that byte, after other contents.
+    """
+
+    def __init__(self, reader: FileReader, start: int = 0) -> None:
+        self.reader, self.raw = reader, read_header_bytes(reader, start)
+        self._data_start = start + len(self.raw)
         try:
             table = config_files.parse_json(self.raw[8:].decode())
         except (RecursionError, ValueError) as error:
@@ -160,9 +167,9 @@ class Header(Mapping[str, ChunkedTensor]):
             if start > end:
                 raise self.reader.corrupt(f"the bytes before {key!r:.200} are in no tensor")
             end, last = stop, key
-        if len(self.raw) + end > self.reader.size:
-            raise self.reader.truncated(len(self.raw) + end)
-        if len(self.raw) + end < self.reader.size:
+        if self._data_start + end > self.reader.size:
+            raise self.reader.truncated(self._data_start + end)
+        if self._data_start + end < self.reader.size:
             raise self.reader.corrupt("its last bytes are in no tensor")
 
     def locate(self, key: str) -> tuple[torch.dtype, Shape, int]:
@@ -173,11 +180,16 @@ class Header(Mapping[str, ChunkedTensor]):
             dtype = DTYPES.get(code)
         except (KeyError, TypeError, ValueError):
             raise self.reader.corrupt(f"its header does not describe {key!r:.200}") from None
+        if code == _FLOAT4 and is_shape(shape) and shape and shape[-1] % 2 == 0:
+            dtype, shape = torch.float4_e2m1fn_x2, [*shape[:-1], shape[-1] // 2]
         if dtype is None:
-            raise self.reader.corrupt(f"{key!r:.200} has the unknown dtype {code!r:.40}")
+            raise CheckpointError(
+                f"{self.reader.path} holds {key!r:.200} of shape {shape!r:.100} in the dtype "
+                f"{code!r:.40}, which torch cannot represent. Save it in a wider dtype."
+            )
         if not is_shape(shape) or stop - start != prod(shape) * dtype.itemsize:
             raise self.reader.corrupt(f"the shape of {key!r:.200} does not fit its bytes")
-        return dtype, tuple(shape), len(self.raw) + start
+        return dtype, tuple(shape), self._data_start + start
 
     def __getitem__(self, key: str) -> ChunkedTensor:
         if key not in self._table:

@@ -4,108 +4,21 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from backendmap.checkpoint.io.lazy_tensor import LazyTensor, Shape
-from backendmap.checkpoint.io.reader import FileReader
-from backendmap.layout.boxes import Box
+from backendmap.checkpoint.formats import quantization
+from backendmap.checkpoint.io.lazy_tensor import LazyTensor
+from backendmap.integrations.transformers import converted_tensors
 from backendmap.model import traversal
 from backendmap.model.piece import Piece
 
 # Buffers that older releases stored.
 _OUTDATED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(masked_bias)$")
-
-
-@dataclass(eq=False)
-class _ConvertedTensor(LazyTensor):
-    """A tensor that is computed from stored ones, which are read in full."""
-
-    dtype: torch.dtype
-    shape: Shape
-    inputs: list[LazyTensor]
-    compute: Callable[[], torch.Tensor]
-
-    def spans(self, box: Box) -> Iterator[tuple[FileReader, int, int]]:
-        for tensor in self.inputs:
-            yield from tensor.spans(Box.full(tensor.shape))
-
-    def fill(self, box: Box, target: torch.Tensor) -> None:
-        target.copy_(box.select(self.compute()))
-
-
-@dataclass(eq=False)
-class _JoinedTensor(LazyTensor):
-    """The ``torch.cat`` or ``torch.stack`` of stored tensors, such as experts, read box by box."""
-
-    parts: Sequence[LazyTensor]
-    dim: int
-    is_stacked: bool
-
-    def __post_init__(self) -> None:
-        metas = [torch.empty(part.shape, dtype=part.dtype, device="meta") for part in self.parts]
-        joined = (torch.stack if self.is_stacked else torch.cat)(metas, self.dim)
-        self.dtype, self.shape, self.dim = joined.dtype, tuple(joined.shape), self.dim % joined.ndim
-
-    @classmethod
-    def __torch_function__(cls, func: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        if func is torch.transpose:
-            return _TransposedTensor(args[0], (kwargs["dim0"], kwargs["dim1"]))
-        if func not in (torch.cat, torch.stack):
-            return NotImplemented
-        return cls(args[0], kwargs["dim"], func is torch.stack)
-
-    def _overlaps(self, box: Box) -> Iterator[tuple[LazyTensor, Box, Box]]:
-        """Yield each part that the box meets, with their overlap in the part and in the box."""
-        dim, start = self.dim, 0
-        for part in self.parts:
-            offsets, sizes = [0] * len(self.shape), list(self.shape)
-            offsets[dim], sizes[dim] = start, 1 if self.is_stacked else part.shape[dim]
-            start += sizes[dim]
-            place = Box(tuple(offsets), tuple(sizes))
-            if all((overlap := place.intersect(box)).sizes):
-                own = overlap.relative_to(place)
-                if self.is_stacked:
-                    own = Box(*(each[:dim] + each[dim + 1 :] for each in own))
-                yield part, own, overlap.relative_to(box)
-
-    def spans(self, box: Box) -> Iterator[tuple[FileReader, int, int]]:
-        for part, own, _ in self._overlaps(box):
-            yield from part.spans(own)
-
-    def fill(self, box: Box, target: torch.Tensor) -> None:
-        for part, own, place in self._overlaps(box):
-            view = place.select(target)
-            part.fill(own, view.squeeze(self.dim) if self.is_stacked else view)
-
-
-@dataclass(eq=False)
-class _TransposedTensor(LazyTensor):
-    """The ``torch.transpose`` of a stored tensor, such as fused experts, read box by box."""
-
-    source: LazyTensor
-    dims: tuple[int, int]
-
-    def __post_init__(self) -> None:
-        self.dtype, self.shape = self.source.dtype, self._swap(self.source.shape)
-
-    def contiguous(self) -> _TransposedTensor:
-        return self
-
-    def _swap(self, values: Shape) -> Shape:
-        swapped, (one, other) = list(values), self.dims
-        swapped[one], swapped[other] = values[other], values[one]
-        return tuple(swapped)
-
-    def spans(self, box: Box) -> Iterator[tuple[FileReader, int, int]]:
-        return self.source.spans(Box(*map(self._swap, box)))
-
-    def fill(self, box: Box, target: torch.Tensor) -> None:
-        self.source.fill(Box(*map(self._swap, box)), target.transpose(*self.dims))
 
 
 class _FullShapes:
@@ -165,26 +78,57 @@ def apply_rules(
             sources.setdefault(name, []).append((key, pattern, stored[key]))
         elif name in names and name not in mapped:
             mapped[name] = stored[key]
-        elif not any(re.search(outdated, key) for outdated in ignored):
+        elif not any(re.search(outdated, each) for outdated in ignored for each in (key, name)):
             mapped.setdefault(key, stored[key])
     unsharded = _FullShapes(model)
+    by_shape = {}
     for name, own_sources in sources.items():
         rule = by_pattern[own_sources[0][1]]
-        convert = partial(_run_converter, unsharded, rule, name, own_sources)
-        inputs = [tensor for _, _, tensor in own_sources]
-        try:
-            converted = convert(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
-        except (RuntimeError, ValueError) as error:
-            raise ValueError(f"The stored tensors of {name} do not fit together: {error}") from None
-        kinds = [type(op) for op in rule.operations]
-        is_join = set(kinds) <= {loading.MergeModulelist, loading.Concatenate}
-        if is_join or kinds == [loading.Transpose]:
-            mapped |= convert(lambda tensor: _JoinedTensor([tensor], 0, is_stacked=False))
-            continue
-        for result, meta in converted.items():
-            compute = partial(_read_converted, convert, result)
-            mapped[result] = _ConvertedTensor(meta.dtype, tuple(meta.shape), inputs, compute)
+        mapped |= _convert_lazily(unsharded, rule, name, own_sources)
+        if any(getattr(operation, "check_dims", False) for operation in rule.operations):
+            by_shape[name] = own_sources[0][2].shape
+    _warn_if_square(by_shape, mapped)
     return mapped
+
+
+def _convert_lazily(
+    model: Any, rule: Any, name: str, sources: list[tuple[str, str, LazyTensor]]
+) -> dict[str, LazyTensor]:
+    operations = {type(operation).__name__ for operation in rule.operations}
+    # Some models' own converters take codes and scales.
+    if any("Dequantize" in operation for operation in operations):
+        sources = [
+            (key, pattern, t.codes if isinstance(t, quantization.EncodedTensor) else t)
+            for key, pattern, t in sources
+        ]
+    inputs = [tensor for _, _, tensor in sources]
+    quantization.check_readable(inputs)
+    convert = partial(_run_converter, model, rule, name, sources)
+    try:
+        converted = convert(converted_tensors.to_meta)
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(f"The stored tensors of {name} do not fit together: {error}") from None
+    if operations <= converted_tensors.VIEW_OPERATIONS:
+        return convert(converted_tensors.as_view)
+    return {
+        result: converted_tensors.ConvertedTensor(
+            meta.dtype, tuple(meta.shape), inputs, partial(_read_converted, convert, result)
+        )
+        for result, meta in converted.items()
+    }
+
+
+def _warn_if_square(shapes: dict[str, tuple[int, ...]], mapped: dict[str, LazyTensor]) -> None:
+    """Warn of a weight that transformers transposes only if its shape shows the need."""
+    transposed = [name for name, shape in shapes.items() if mapped[name].shape != shape]
+    square = [name for name, shape in shapes.items() if len(set(shape[-2:])) == 1]
+    if transposed and square:
+        warnings.warn(
+            f"{transposed[0]} is stored transposed, so {square[0]} may be too. But that is square, "
+            "and so it is loaded as it is stored, as transformers does. Check the model's outputs, "
+            "and transpose such weights in the files if they are wrong.",
+            stacklevel=2,
+        )
 
 
 def _read_converted(convert: Callable[..., dict[str, torch.Tensor]], name: str) -> torch.Tensor:

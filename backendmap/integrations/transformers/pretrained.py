@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap.checkpoint.formats import quantization
 from backendmap.core import discovery
 from backendmap.core.discovery import NATIVE_BACKEND, import_required
 from backendmap.distributed import state
@@ -51,8 +52,8 @@ def from_pretrained(
     """Collective: load a model of transformers, parallelized. Each rank reads only its shards.
 
     The result is that of transformers' own ``from_pretrained``, followed by `parallelize`. Weights
-    that the files lack, such as a new head, are initialized from rank 0's seed. The backend is
-    started if it does not run yet.
+    that the files lack, such as a new head, are initialized from rank 0's seed. Float8 weights
+    with block scales are dequantised. The backend is started if it does not run yet.
 
     Args:
         name_or_folder: the model's name on the hub, or a folder from ``save_pretrained``.
@@ -104,9 +105,7 @@ def from_pretrained(
         config = _read_config(source, options)
         options["dtype"] = _choose_dtype(dtype or options.pop("torch_dtype", None), layout)
         options["use_kernels"] = False
-        holders = (config, config.get("text_config") or {}, options)
-        for quantization in filter(None, (each.get("quantization_config") for each in holders)):
-            _check_quantization(quantization, backend, tp, cp, pp)
+        if _check_quantization(config, options, backend, tp, cp, pp):
             options["device_map"] = {"": state.device()}
         cls = model_class or _find_class(config, options)
         with weights.deferring():
@@ -169,15 +168,22 @@ def _choose_dtype(dtype: Any, layout: dict[str, Any]) -> Any:
     return torch.float32
 
 
-def _check_quantization(quantization: Any, backend: str, tp: int, cp: int, pp: int) -> None:
-    fields = quantization if isinstance(quantization, dict) else vars(quantization)
-    is_bitsandbytes = fields.get("load_in_4bit") or fields.get("load_in_8bit")
-    method = "bitsandbytes" if is_bitsandbytes else fields.get("quant_method")
-    if method != "bitsandbytes":
-        raise NotImplementedError(
-            f"{_ACTION} cannot load a model that is quantised with "
-            f"{getattr(method, 'value', method)}. Use bitsandbytes, or the unquantised model."
-        )
+def _check_quantization(
+    config: dict[str, Any], options: dict[str, Any], backend: str, tp: int, cp: int, pp: int
+) -> bool:
+    """Raise if a quantizer is not supported. Return whether layers will stay quantised."""
+    stored, wanted = quantization.find_settings(config), options.get(quantization.FIELD)
+    methods = [quantization.method_name(settings) for settings in (stored, wanted) if settings]
+    are_float8 = all(method in quantization.FLOAT8_METHODS for method in methods)
+    if are_float8 and (not wanted or (stored and quantization.as_fields(wanted).get("dequantize"))):
+        return False
+    for method in methods:
+        if method != "bitsandbytes":
+            raise NotImplementedError(
+                f"{_ACTION} cannot load a model that is quantised with {method}. Use bitsandbytes, "
+                "the unquantised model, or a float8 folder with no quantization_config passed, "
+                "which is dequantised."
+            )
     # parallelize() refuses these too, but only after the weights have been read.
     sizes = ("tp", tp, 1), ("cp", cp, 1), ("pp", pp, 1)
     for name, value, usable in (*sizes, ("backend", backend, NATIVE_BACKEND)):
@@ -186,6 +192,7 @@ def _check_quantization(quantization: Any, backend: str, tp: int, cp: int, pp: i
                 f"A model that bitsandbytes has quantised cannot take {name}={value!r}. Use dp on "
                 'the backend "hf".'
             )
+    return True
 
 
 def _find_class(config: dict[str, Any], options: dict[str, Any]) -> Any:

@@ -21,7 +21,7 @@ from torch import nn
 
 from backendmap._compat.malloc import trim_heap
 from backendmap.checkpoint import loading, local_state, meta_init
-from backendmap.checkpoint.formats import pt
+from backendmap.checkpoint.formats import pt, quantization
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.io.reader import FileReader
 from backendmap.checkpoint.io.safetensors import Header
@@ -48,18 +48,33 @@ class DeferredWeights:
         self.digest: list[object] = []
         self._stored: dict[str, LazyTensor] = {}
         self._has_loaded = False
+        self._float8_settings: Any = None
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
         """Make one call of transformers' ``from_pretrained`` leave the parameters unread."""
         # An auto class chooses the model's class by itself, so no subclass could do this.
         base = import_required("transformers.PreTrainedModel")
-        original = vars(base)[_LOADER]
+        module = import_required("transformers.modeling_utils")
+        original, get_quantizer = vars(base)[_LOADER], module.get_hf_quantizer
         setattr(base, _LOADER, staticmethod(partial(self._load, getattr(base, _LOADER))))
+        module.get_hf_quantizer = partial(self._get_quantizer, get_quantizer)
         try:
             yield
         finally:
             setattr(base, _LOADER, original)
+            module.get_hf_quantizer = get_quantizer
+
+    def _get_quantizer(
+        self, get: Callable[..., Any], config: Any, wanted: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Have a float8 model built unquantised: its quantizer would read each weight whole."""
+        for holder in (config, config.get_text_config(decoder=True)):
+            settings = getattr(holder, quantization.FIELD, None)
+            if settings and quantization.method_name(settings) in quantization.FLOAT8_METHODS:
+                self._float8_settings, wanted = self._float8_settings or settings, None
+                delattr(holder, quantization.FIELD)
+        return get(config, wanted, *args, **kwargs)
 
     def _load(
         self,
@@ -80,15 +95,21 @@ class DeferredWeights:
         if load_config.hf_quantizer is not None:
             # Each rank holds all quantised weights, and transformers makes them one at a time.
             return load(model, state_dict, checkpoint_files, load_config, **kwargs)
-        stored = _open_files(checkpoint_files)
-        self.digest = [(key, _sample(tensor)) for key, tensor in stored.items()]
+        raw = _open_files(checkpoint_files)
+        self.digest = [(key, _sample(tensor)) for key, tensor in raw.items()]
+        stored = quantization.dequantize(
+            Path(checkpoint_files[0]).parent, raw, self._float8_settings
+        )
+        dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+        stored, names = quantization.for_model(stored, dtypes), set(dtypes)
         # A rule remembers what it has matched.
         rules = copy.deepcopy(load_config.weight_mapping)
-        shapes = key_mapping.on_meta(stored)
-        on_meta = replace(load_config, device_map={"": "meta"})
-        info, offloaded = load(model, shapes, checkpoint_files, on_meta, **kwargs)
-        names = set(model.state_dict())
         mapped = key_mapping.apply_rules(model, names, stored, rules)
+        quantization.check_readable(mapped.values())
+        on_meta = replace(load_config, device_map={"": "meta"})
+        info, offloaded = load(
+            model, key_mapping.on_meta(stored), checkpoint_files, on_meta, **kwargs
+        )
         loaded = names - info.missing_and_mismatched()
         self._stored = {name: tensor for name, tensor in mapped.items() if name in loaded}
         self._resolve_ties(model, info.missing_keys)
