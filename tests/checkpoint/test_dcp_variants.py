@@ -48,7 +48,7 @@ def weights():
     }
     mesh = init_device_mesh("cpu", (bm.world_size(),))
     sharded = {k: distribute_tensor(t, mesh, [Shard(int(k == "columns"))]) for k, t in full.items()}
-    whole = {"whole": torch.rand(3), "count": torch.tensor(4)}
+    whole = {"whole": torch.rand(3), "count": torch.tensor(4.0)}
     return full | whole, sharded | whole
 
 
@@ -126,6 +126,7 @@ def test_files_that_the_ranks_wrote_over_each_other_are_refused(tmp_path):
 def test_a_model_loads_from_the_files_of_its_ranks(tmp_path):
     source = models.transformer("llama")
     state = get_model_state_dict(parallelize(models.transformer("llama"), dp=3))
+    del state["lm_head.weight"]  # The writer takes no ties.
     writer = dcp.HuggingFaceStorageWriter(str(tmp_path), save_distributed=True)
     dcp.save(state, storage_writer=writer)
     checkpoint.load(
@@ -134,7 +135,9 @@ def test_a_model_loads_from_the_files_of_its_ranks(tmp_path):
     assert_same_state(model, source, **EXACT)
     if hasattr(transformers.modeling_utils, "get_distributed_checkpoint_dir"):
         saved.on_first_rank(lambda: source.config.save_pretrained(tmp_path))
-        assert_same_state(from_pretrained(tmp_path, model_class=type(source)), source, **EXACT)
+        assert_same_state(
+            from_pretrained(tmp_path, model_class=type(source), tp=3), source, **EXACT
+        )
 
 
 def test_the_writer_for_hugging_face_takes_only_tensors(tmp_path):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from backendmap.checkpoint import checksums, commit, metadata, reading, serialization
-from backendmap.checkpoint.formats import dcp, huggingface, nested_dict, pt
+from backendmap.checkpoint.formats import dcp, huggingface, nested_dict, pt, quantization
 from backendmap.checkpoint.io import atomic
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.io.reader import FileReader
@@ -131,6 +131,7 @@ def convert(
     if is_empty and (target.is_mount() or target.samefile(".")):
         raise FileExistsError(f"{target} is in use, and cannot be replaced. Name a path inside it.")
     reading.check_files(checkpoint)
+    quantization.check_readable(checkpoint.weights.values())
     # One buffer for all tensors, because the allocator would not reuse the memory that they free.
     top_level = {tensor for _, tensor in checkpoint.tensors()}
     reading.check_locations(top_level)

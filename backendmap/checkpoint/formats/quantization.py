@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -105,21 +105,18 @@ class EncodedTensor(LazyTensor):
     def __post_init__(self) -> None:
         self.dtype, self.shape = self.codes.dtype, self.codes.shape
 
-    def refuse(self) -> NoReturn:
-        raise CheckpointError(self.reason)
-
-    def spans(self, box: Box) -> NoReturn:
-        self.refuse()
+    def spans(self, box: Box) -> Iterator[tuple[FileReader, int, int]]:
+        return self.codes.spans(box)
 
     def fill(self, box: Box, target: torch.Tensor) -> None:
-        self.refuse()
+        raise CheckpointError(self.reason)
 
 
 def check_readable(tensors: Iterable[LazyTensor]) -> None:
     """Raise if a tensor is quantised in a way that cannot be undone here."""
     for tensor in tensors:
         if isinstance(tensor, EncodedTensor):
-            tensor.refuse()
+            raise CheckpointError(tensor.reason)
 
 
 def find_settings(config: Mapping[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -21,10 +21,8 @@ from torch import nn
 
 from backendmap._compat.malloc import trim_heap
 from backendmap.checkpoint import loading, local_state, meta_init
-from backendmap.checkpoint.formats import pt, quantization
+from backendmap.checkpoint.formats import dcp_safetensors, pt, quantization
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
-from backendmap.checkpoint.io.reader import FileReader
-from backendmap.checkpoint.io.safetensors import Header
 from backendmap.checkpoint.local_state import StateEntry
 from backendmap.core.discovery import NATIVE_BACKEND, import_required
 from backendmap.distributed.consensus import tensor_checksum
@@ -49,6 +47,7 @@ class DeferredWeights:
         self._stored: dict[str, LazyTensor] = {}
         self._has_loaded = False
         self._float8_settings: Any = None
+        self._rank_files: list[str] = []
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
@@ -56,14 +55,30 @@ class DeferredWeights:
         # An auto class chooses the model's class by itself, so no subclass could do this.
         base = import_required("transformers.PreTrainedModel")
         module = import_required("transformers.modeling_utils")
-        original, get_quantizer = vars(base)[_LOADER], module.get_hf_quantizer
-        setattr(base, _LOADER, staticmethod(partial(self._load, getattr(base, _LOADER))))
-        module.get_hf_quantizer = partial(self._get_quantizer, get_quantizer)
-        try:
+        hooks: dict[str, Callable[..., Any]] = {
+            "get_hf_quantizer": self._get_quantizer,
+            "get_distributed_checkpoint_dir": self._find_rank_files,
+            "_get_resolved_checkpoint_files": self._resolve_files,
+        }
+        with ExitStack() as undo:
+            undo.callback(setattr, base, _LOADER, vars(base)[_LOADER])
+            setattr(base, _LOADER, staticmethod(partial(self._load, getattr(base, _LOADER))))
+            # Older releases load no distributed checkpoint.
+            for name in hooks.keys() & vars(module).keys():
+                undo.callback(setattr, module, name, original := getattr(module, name))
+                setattr(module, name, partial(hooks[name], original))
             yield
-        finally:
-            setattr(base, _LOADER, original)
-            module.get_hf_quantizer = get_quantizer
+
+    def _find_rank_files(self, find: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Have a distributed checkpoint loaded like other files, and not whole by torch."""
+        if (folder := find(*args, **kwargs)) is not None:
+            files = sorted(Path(folder).iterdir())
+            self._rank_files = [
+                str(f) for f in files if dcp_safetensors.RANK_FILE.fullmatch(f.name)
+            ]
+
+    def _resolve_files(self, resolve: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return (self._rank_files, None) if self._rank_files else resolve(*args, **kwargs)
 
     def _get_quantizer(
         self, get: Callable[..., Any], config: Any, wanted: Any, *args: Any, **kwargs: Any
@@ -180,9 +195,12 @@ def _entries(model: nn.Module) -> list[StateEntry]:
 
 def _open_files(files: list[str]) -> dict[str, LazyTensor]:
     stored: dict[str, LazyTensor] = {}
-    for path in map(Path, files):
+    paths = list(map(Path, files))
+    if dcp_safetensors.RANK_FILE.fullmatch(paths[0].name):
+        return dcp_safetensors.join_shards(paths[0].parent, map(dcp_safetensors.open_header, paths))
+    for path in paths:
         if path.suffix == ".safetensors":
-            stored |= Header(FileReader(path))
+            stored |= dcp_safetensors.open_header(path)
         else:
             stored |= pt.read(path, None).weights_with_aliases()
     return stored
