@@ -42,6 +42,9 @@ class LoadPlan:
         names, root = set(dtypes), traversal.unwrap(model)
         stored = quantization.for_model(checkpoint.weights_with_aliases(), dtypes)
         stored = get_integration(root).map_checkpoint_keys(root, names, stored)
+        excluded = set(checkpoint.excluded)
+        # An integration may compute what the files lack, but a frozen weight stays as it is.
+        stored = {name: tensor for name, tensor in stored.items() if name not in excluded}
         quantization.check_readable(stored.values())
         first_names = {id(tensor): name for name, tensor in checkpoint.weights.items()}
         self.pairs: list[tuple[StateEntry, LazyTensor]] = []
@@ -62,7 +65,6 @@ class LoadPlan:
             self.stored_names[entry.name] = [first_names.get(id(tensor), "") for tensor in sources]
 
         stateful_modules = state_dict.modules_with_extra_state(model)
-        excluded = set(checkpoint.excluded)
         missing_names = [entry.name for entry in missing if entry.name not in excluded] + [
             key for key in stateful_modules if key not in checkpoint.modules
         ]

@@ -92,6 +92,17 @@ def test_a_part_of_a_fused_weight_is_read_alone(tmp_path):
     assert sum(stop - start for _, start, stop in tensor.spans(box)) == weights[name][1:4].nbytes
 
 
+def test_positions_that_are_never_saved_are_computed(tmp_path):
+    source = zoo.build(zoo.ZOO["marian"])
+    source.save_pretrained(tmp_path / "a")
+    assert not any("embed_positions" in key for key in checkpoint.read(tmp_path / "a"))
+    assert_loads_alike(tmp_path / "a", type(source))
+    before = saved.snapshot(source)
+    checkpoint.save(tmp_path / "b", source, exclude_frozen_parameters=True)
+    checkpoint.load(tmp_path / "b", source)
+    saved.assert_unchanged(before, source)
+
+
 def test_a_base_model_takes_its_part_of_a_folder_with_a_head(tmp_path):
     models.transformer("mixtral").save_pretrained(tmp_path)
     assert_loads_alike(tmp_path, transformers.MixtralModel)

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -51,10 +52,35 @@ def map_checkpoint_keys(
         for name, tensor in _FullShapes(model).tensors.items()
         if name in stored
     ):
-        return stored
-    from transformers.conversion_mapping import get_model_conversion_mapping
+        mapped = stored
+    else:
+        from transformers.conversion_mapping import get_model_conversion_mapping
 
-    return apply_rules(model, names, stored, get_model_conversion_mapping(model))
+        mapped = apply_rules(model, names, stored, get_model_conversion_mapping(model))
+    return mapped | _compute_unsaved(model, names - mapped.keys())
+
+
+def _compute_unsaved(model: Any, missing: set[str]) -> dict[str, LazyTensor]:
+    """Return what transformers computes and never saves, if the files lack nothing else."""
+    unsaved = missing.intersection(getattr(model, "_keys_to_ignore_on_save", None) or ())
+    if not unsaved or missing - unsaved - set(chain(*model.all_tied_weights_keys.items())):
+        return {}
+    # The model's own layers may be sharded, or of a backend's classes.
+    cls = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
+    with torch.device("meta"):
+        plain = cls(copy.deepcopy(model.config))
+
+    def compute(name: str) -> torch.Tensor:
+        layer = plain.get_submodule(name.rpartition(".")[0]).to_empty(device="cpu")
+        with torch.device("cpu"), torch.no_grad():
+            plain._init_weights(layer)
+        return plain.get_parameter(name).detach()
+
+    return {
+        name: converted_tensors.ConvertedTensor(t.dtype, tuple(t.shape), [], partial(compute, name))
+        for name, t in plain.state_dict().items()
+        if name in unsaved
+    }
 
 
 def apply_rules(

@@ -12,7 +12,7 @@ ENTRIES = zoo.ZOO | zoo.OTHERS
 
 
 def assert_both_give(folder, entry, expected):
-    checkpoint.load(folder, model := zoo.build(entry).requires_grad_(False))
+    checkpoint.load(folder, model := zoo.build(entry))
     for each in (model, from_pretrained(folder, model_class=type(model))):
         assert_close(each.state_dict(), expected.state_dict(), **folders.EXACT)
 
