@@ -154,6 +154,17 @@ def test_the_config_may_name_the_file(tmp_path):
         checkpoint.read(tmp_path)
 
 
+def test_the_config_class_may_name_more_files(tmp_path, monkeypatch):
+    (source := models.transformer("llama")).save_pretrained(tmp_path)
+    monkeypatch.setattr(Llama.config_class, "extra_files", ("head.safetensors", "b"), raising=False)
+    save_file({"model.norm.weight": source.model.norm.weight}, tmp_path / "head.safetensors")
+    folders.edit_weights(
+        tmp_path, lambda s: {k: t for k, t in s.items() if k != "model.norm.weight"}
+    )
+    checkpoint.load(tmp_path, model := folders.blank(source))
+    assert_same_state(model, source, **EXACT)
+
+
 def test_an_index_only_names_the_files(tmp_path):
     models.transformer("llama").save_pretrained(tmp_path, max_shard_size="20KB")
     table = json.loads((tmp_path / INDEX).read_text())["weight_map"]

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
 
-from backendmap import checkpoint
+from backendmap import checkpoint, convert
 from backendmap.checkpoint import CheckpointError, reading
 from backendmap.integrations.transformers import from_pretrained
 from backendmap.layout.boxes import Box
@@ -32,6 +32,14 @@ def store(folder, name="llama", **sizes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **sizes, **heads, pad_token_id=0)
     Auto.from_config(config).save_pretrained(folder)
+
+
+def plain_copy(folder, values, dtype=torch.float32):
+    """The model that transformers loads if the same values are stored unquantised."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    del config.quantization_config
+    cls = type(Auto.from_config(config))
+    return cls.from_pretrained(None, config=config, state_dict=values, dtype=dtype)
 
 
 def assert_all_give(folder, expected):
@@ -57,15 +65,15 @@ def test_float8_gives_the_weights_of_transformers(tmp_path, name, block, scale_d
     def chosen(key, weight):
         return folders.is_in_a_layer(key, weight) and "o_proj" not in key
 
-    folders.to_float8(tmp_path, block, scale_dtype, chosen, modules_to_not_convert=["o_proj"])
-    assert_all_give(tmp_path, folders.dequantized(Auto, tmp_path, dtype))
-
-
-def plain_copy(folder, values):
-    """The model that transformers loads if the same values are stored unquantised."""
-    config = transformers.AutoConfig.from_pretrained(folder)
-    del config.quantization_config
-    return type(Auto.from_config(config)).from_pretrained(None, config=config, state_dict=values)
+    values = folders.to_float8(
+        tmp_path, block, scale_dtype, chosen, modules_to_not_convert=["o_proj"]
+    )
+    assert_all_give(tmp_path, expected := plain_copy(tmp_path, values, dtype))
+    # In 5.16, transformers' own dequantisation raises on these models.
+    if not transformers.__version__.startswith("5.16."):
+        settings = transformers.FineGrainedFP8Config(dequantize=True)
+        theirs = Auto.from_pretrained(tmp_path, dtype=dtype, quantization_config=settings)
+        assert_same_state(theirs, expected, **EXACT)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +106,19 @@ def test_shards_that_cut_through_blocks_get_their_scales(tmp_path, name, layout)
     expected = plain_copy(tmp_path, torch.load(tmp_path / "values"))
     assert_same_state(from_pretrained(tmp_path, **layout), expected, **EXACT)
     checkpoint.load(tmp_path, model := parallelize(source, **layout))
+    assert_same_state(model, expected, **EXACT)
+
+
+@pytest.mark.thorough
+@on_cpu_ranks("bmt", 2)
+def test_float8_loads_onto_bmtrain(tmp_path):
+    saved.on_first_rank(lambda: models.transformer("llama").save_pretrained(tmp_path))
+    saved.on_first_rank(
+        lambda: torch.save(folders.to_float8(tmp_path, (7, 16)), tmp_path / "values")
+    )
+    expected = plain_copy(tmp_path, torch.load(tmp_path / "values"))
+    assert_same_state(from_pretrained(tmp_path, "bmt"), expected, **EXACT)
+    checkpoint.load(tmp_path, model := convert(models.transformer("llama"), to="bmt"))
     assert_same_state(model, expected, **EXACT)
 
 
@@ -193,6 +214,7 @@ def test_another_method_is_refused_by_its_name(tmp_path, method):
     assert json.loads(cli("inspect", tmp_path / "model.safetensors", "--json"))["elements"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_folder_that_bitsandbytes_has_written_is_refused(tmp_path, bits):
     store(tmp_path / "a")
@@ -223,11 +245,11 @@ def test_nothing_is_quantised_to_float8_on_the_way(tmp_path):
     store(tmp_path)
     with pytest.raises(NotImplementedError, match="quantised with fp8"):
         from_pretrained(tmp_path, quantization_config=transformers.FineGrainedFP8Config())
-    folders.to_float8(tmp_path, (4, 8))
+    values = folders.to_float8(tmp_path, (4, 8))
     settings = transformers.FineGrainedFP8Config(dequantize=True)
     model = from_pretrained(tmp_path, quantization_config=settings)
     model.save_pretrained(tmp_path / "again")
-    assert_same_state(Auto.from_pretrained(tmp_path / "again"), folders.dequantized(Auto, tmp_path))
+    assert_same_state(Auto.from_pretrained(tmp_path / "again"), plain_copy(tmp_path, values))
 
 
 def test_four_bit_floats_are_read_as_safetensors_reads_them(tmp_path):

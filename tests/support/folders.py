@@ -54,14 +54,6 @@ def to_float8(folder, block, scale_dtype=torch.float32, chosen=is_in_a_layer, **
     return values
 
 
-def dequantized(cls, folder, dtype=torch.float32):
-    """The model that transformers makes of a float8 folder."""
-    from transformers import FineGrainedFP8Config
-
-    settings = FineGrainedFP8Config(dequantize=True)
-    return cls.from_pretrained(folder, dtype=dtype, quantization_config=settings)
-
-
 def blank(model):
     """A model like this one, whose weights are on the meta device."""
     with torch.device("meta"):

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from backendmap.checkpoint.formats import dcp_safetensors, quantization
@@ -27,6 +28,7 @@ OTHER_NAMES = ("hf",)
 _SUFFIX = ".safetensors"
 _STEMS = ("model", "diffusion_pytorch_model")
 _INDEX = ".index.json"
+_CONVENTIONS = "backendmap.integrations.transformers.weight_files"
 _HEAD = "lm_head.weight"
 # A variant, such as fp16, stands before the last suffix; in older folders, before the index's.
 _VARIANT = r"(\.[\w.]+)?"
@@ -45,7 +47,7 @@ def _find_main_files(path: Path) -> list[Path]:
     named = None
     if "config.json" in names:
         with suppress(CheckpointError):  # `read` reports it.
-            named = _read_json(path / "config.json", 16).get("transformers_weights")
+            named = resolve_name(_CONVENTIONS).pop_main_file(_read_json(path / "config.json", 16))
     if isinstance(named, str) and named.endswith((_SUFFIX, _SUFFIX + _INDEX)):
         return [_file_under(path / "config.json", named)]
     for name in (f"{stem}{_SUFFIX}{end}" for stem in _STEMS for end in ("", _INDEX)):
@@ -134,7 +136,11 @@ def read(path: Path) -> Checkpoint[LazyTensor]:
         if path.is_dir() and (index := folder / f"{main_file.name}{_INDEX}").exists():
             _warn_if_stale(main_file, index)
     checkpoint.documents = read_configs(folder)
-    checkpoint.documents.get("config.json", {}).pop("transformers_weights", None)
+    if config := checkpoint.documents.get("config.json"):
+        conventions = resolve_name(_CONVENTIONS)
+        conventions.pop_main_file(config)  # A copy's files have the usual names.
+        for name in conventions.extra_files(config) if path.is_dir() else ():
+            checkpoint.weights |= _read_file(folder / name) if (folder / name).exists() else {}
     quantization.dequantize_checkpoint(checkpoint)
     return checkpoint
 
