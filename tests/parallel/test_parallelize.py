@@ -268,7 +268,7 @@ def test_each_block_has_one_reduction_in_each_direction():
         counted("_start_all_to_all"),
         counted("all_reduce"),
         counted("all_gather"),
-        counted("broadcast_each"),
+        counted("_broadcast_each"),
     ):
         model(ids), model(ids)  # These compare the weights too.
         count.clear()
