@@ -48,11 +48,13 @@ def swap_layers(model: nn.Module, options: ConvertOptions, world: Group | None) 
         }
         _keep_ties(traversal.tied_refs(traversal.parameter_refs(model)), replacements)
         for layer, replacement in replacements.items():
-            _swap_class(
-                layer,
-                replacement,
-                {_NATIVE_ATTRIBUTES: _own_attributes(layer)} | _own_attributes(layer),
+            own = _own_attributes(layer)
+            # A layer that only gets other parameters has nothing to restore later.
+            is_alike = (
+                type(replacement) is type(layer)
+                and _own_attributes(replacement).keys() <= own.keys()
             )
+            _swap_class(layer, replacement, own if is_alike else {_NATIVE_ATTRIBUTES: own} | own)
     if world is not None and world.device.type != "cpu":
         model.to(world.device)
     if options.backend not in traversal.backends_in(model):
@@ -63,9 +65,13 @@ def swap_layers(model: nn.Module, options: ConvertOptions, world: Group | None) 
         )
 
 
+def _native_kinds() -> dict[type, str]:
+    return {dispatch.get_mapping(NATIVE_BACKEND).load(kind): kind for kind in REGISTRIES}
+
+
 def _iter_candidates(model: nn.Module, options: ConvertOptions) -> Iterator[tuple[str, nn.Module]]:
     """Yield torch's own layers. A subclass, or one that was changed, may compute anything."""
-    kinds = {dispatch.get_mapping(NATIVE_BACKEND).load(kind): kind for kind in REGISTRIES}
+    kinds = _native_kinds()
     named: dict[str, Any] = dict(traversal.named_modules(model, aliases=True))
     skipped = {layer for name, layer in named.items() if options.skips(name)}
     # Code that uses a layer's weight itself would get a shard of it, or packed bytes.
@@ -129,6 +135,8 @@ def _storage_key(ref: ParamRef) -> object:
 
 def restore_layer(layer: Any) -> None:
     """Give a layer torch's class and attributes. Its parameters are left as they are."""
+    if type(layer) in _native_kinds() and _NATIVE_ATTRIBUTES not in vars(layer):
+        return
     with adapter_state.adapters_detached([layer]):
         _restore_native_class(layer)
 
@@ -188,7 +196,8 @@ class ConvertOptions:
             if not any(_is_under(name, pattern) for name in names):
                 raise KeyError(f"skip: no module is called {pattern!r}. Try a form like '*.head'.")
         for name, layer in traversal.named_modules(model) if parsed.implementation != AUTO else ():
-            if is_layer_of(backend, layer) and not parsed.skips(name):
+            is_converted = is_layer_of(backend, layer) or _has_weight_of(backend, layer)
+            if is_converted and not parsed.skips(name):
                 raise ValueError(
                     f"{name or 'The model'} is on {backend!r} already, and would keep its "
                     'implementation. Name it in skip, or convert the model to "hf" first.'
@@ -247,3 +256,7 @@ def _is_under(name: str, pattern: str) -> bool:
 def is_layer_of(backend: str, module: nn.Module) -> bool:
     """Whether a module belongs to the backend, and has a more specific kind than "module"."""
     return dispatch.backend_of(module) == backend and dispatch.kind_of(module) != "module"
+
+
+def _has_weight_of(backend: str, module: nn.Module) -> bool:
+    return dispatch.backend_of(module._parameters.get("weight")) == backend

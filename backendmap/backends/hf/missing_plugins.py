@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from backendmap import world_size
-from backendmap.plugin import Piece
+from backendmap.plugin import Piece, isinstance_by_name
+
+_TORCHAO = ("torchao.utils.TorchAOBaseTensor", "torchao.quantization.quantize_.workflows.NF4Tensor")
 
 
 def raise_if_plugin_missing(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
-    """Raise if the tensor has the attributes that DeepSpeed, bitsandbytes or Megatron sets.
+    """Raise if the tensor is torchao's, or DeepSpeed, bitsandbytes or Megatron has tagged it.
 
     No backend has described the tensor, so it would otherwise be misread as a full, native one.
     """
@@ -31,6 +33,8 @@ def raise_if_plugin_missing(layer: nn.Module, name: str, tensor: torch.Tensor) -
         "SCB" in attributes and tensor.dtype == torch.int8
     ):
         state, plugin = "quantised by bitsandbytes", "bitsandbytes"
+    elif _is_torchaos(tensor):
+        state, plugin = "quantised by torchao", "torchao"
     elif _is_megatron_shard(layer, tensor):
         state, plugin = "sharded by Megatron", "megatron"
     else:
@@ -39,6 +43,19 @@ def raise_if_plugin_missing(layer: nn.Module, name: str, tensor: torch.Tensor) -
         f"{type(layer).__name__}.{name} is {state}, and no installed backend describes it. "
         f"Install the plugin backendmap-{plugin}; docs/frameworks.md says which layers it knows."
     )
+
+
+def raise_if_shard_is_quantized(layer: nn.Module, name: str, local: torch.Tensor) -> None:
+    """Raise if a DTensor's local tensor is torchao's. A quantised `Piece` is never sharded."""
+    if _is_torchaos(local):
+        raise NotImplementedError(
+            f"{type(layer).__name__}.{name} is a DTensor of torchao's {type(local).__name__}, "
+            "which is not supported. Leave the quantised weights whole, as parallelize() does."
+        )
+
+
+def _is_torchaos(tensor: torch.Tensor) -> bool:
+    return "torchao" in sys.modules and any(isinstance_by_name(tensor, path) for path in _TORCHAO)
 
 
 def _unsupported(layer: nn.Module, name: str, feature: str) -> NotImplementedError:

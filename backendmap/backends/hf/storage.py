@@ -51,6 +51,7 @@ class TorchStorage(Storage):
         if not is_dtensor(tensor):
             missing_plugins.raise_if_plugin_missing(layer, name, tensor)
             return missing_plugins.lock_if_engine_has_master(tensor)
+        missing_plugins.raise_if_shard_is_quantized(layer, name, local_tensor(tensor))
         from backendmap.backends.hf import dtensor
 
         ref = ParamRef(name, layer, name)
