@@ -135,7 +135,9 @@ def _gather_full_tensors(
     to_gather: list[tuple[ParamRef, Piece]], refs: list[ParamRef]
 ) -> dict[int, Any]:
     """Collective: return each piece's full tensor, keyed by ``id(piece.tensor)``."""
-    dtypes = Counter(r.raw.dtype for r in refs if r.is_parameter and r.raw.is_floating_point())
+    quantized = {id(piece.tensor) for _, piece in to_gather if piece._codec is not None}
+    floats = (r for r in refs if r.is_parameter and r.raw.is_floating_point())
+    dtypes = Counter(r.raw.dtype for r in floats if id(r.raw) not in quantized)
     full_tensors: dict[int, Any] = {}
     for ref, piece in to_gather:
         if id(piece.tensor) not in full_tensors:
