@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,9 +38,9 @@ class GradHooks:
 
 @dataclass(frozen=True)
 class ParamState:
-    """One parameter before a conversion. It does not keep the parameter's memory alive."""
+    """One parameter before a conversion. It keeps only a quantised one's memory alive."""
 
-    tensor: weakref.ref[torch.Tensor]
+    tensor: Callable[[], torch.Tensor | None]
     attributes: dict[str, Any]
     hooks: GradHooks
     device: torch.device
@@ -54,8 +55,15 @@ def record_params(model: nn.Module) -> dict[str, ParamState]:
         # On a parameter that a framework has made, the user's cannot be told from its own.
         own = user_attributes(ref.raw) if is_native or _BACKEND_ATTRIBUTES in vars(ref.raw) else {}
         hooks = get_moved_hooks(ref) or GradHooks(*(get_grad_hooks(ref.raw) if is_native else ()))
-        found[ref.path] = ParamState(weakref.ref(ref.raw), own, hooks, ref.raw.device)
+        found[ref.path] = ParamState(_refer_to(ref), own, hooks, ref.raw.device)
     return found
+
+
+def _refer_to(ref: ParamRef) -> Callable[[], torch.Tensor | None]:
+    raw = ref.raw
+    # `Module.to` moves such a subclass with `swap_tensors`, which refuses a weakly referenced one.
+    piece = ref.backend_and_piece(tp_local=True)[1] if hasattr(raw, "__tensor_flatten__") else None
+    return (lambda: raw) if piece and piece._codec else weakref.ref(raw)
 
 
 def user_attributes(param: torch.Tensor) -> dict[str, Any]:
