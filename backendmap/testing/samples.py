@@ -55,14 +55,14 @@ class Sample:
 
     Attributes:
         native: torch's layer for the same arguments and seed; None for one of the suite's own.
-        seeded: whether it must start from the values of ``native``.
+        builder: the registry's name of the builder that made it from the values of ``native``.
     """
 
     label: str
     kind: str
     layer: nn.Module
     native: nn.Module | None = None
-    seeded: bool = False
+    builder: str | None = None
 
 
 def iter_samples(suite: Conformance) -> Iterator[Sample]:
@@ -105,7 +105,8 @@ def iter_built(suite: Conformance, *, frozen: bool = False) -> Iterator[Sample]:
                 else:
                     layer = _build_from_class(mapping, kind, arguments, label, frozen)
                 require(isinstance(layer, nn.Module), f"{label}: build gave {type(layer)}.")
-                yield Sample(label, kind, layer.to(bm.device()), native.to(bm.device()), declared)
+                layers = layer.to(bm.device()), native.to(bm.device())
+                yield Sample(label, kind, *layers, name if declared else None)
     for name in refused.keys() - made:
         raise Violation(
             f"{name} supports none of the kit's configs: it {refused[name]}. "

@@ -12,6 +12,7 @@ from backendmap._compat.dispatch import TorchDispatchMode
 from backendmap.layout import Layout, LayoutError, validate_shards
 from backendmap.model import traversal
 from backendmap.model.description import is_transposed
+from backendmap.registry.layers import REGISTRIES
 from backendmap.testing import reference
 from backendmap.testing.asserts import Violation, is_close, is_near, require, require_close
 from backendmap.testing.capabilities import check
@@ -38,9 +39,25 @@ def a_built_layer_is_torchs(suite: Conformance) -> None:
             require(value.isfinite().all(), f"{sample.label}: its {name} is not initialised.")
             error = reference.allowed_error(suite, sample.layer, name)
             require(
-                not sample.seeded or is_near(value, getattr(sample.native, name), error),
+                not sample.builder or is_near(value, getattr(sample.native, name), error),
                 f"{sample.label}: read() does not give the {name} that from_plain was given.",
             )
+
+
+@check("build")
+def a_builder_leaves_torchs_layer_its_parameters(suite: Conformance) -> None:
+    samples = {(each.kind, each.builder): each for each in iter_built(suite)}
+    for (kind, name), sample in samples.items():
+        if name is None or sample.native is None:
+            continue
+        builder: Any = REGISTRIES[kind]._load(name)
+        before = dict(sample.native._parameters)
+        builder._made_from(sample.native, builder._options(None))
+        require(
+            all(sample.native._parameters.get(key) is value for key, value in before.items()),
+            f"{sample.label}: from_plain replaces a parameter of the layer that it is given, "
+            "which unties weights in convert(). Put the new one on a new layer.",
+        )
 
 
 @check("read_write")

@@ -31,6 +31,10 @@ DECLARATIONS = f"""
         implementations={{"linear": {{"good": "backendmap_template.plugin.Sharded"}}}},
         storage="{wrong.__name__}.WrongStorage",
     )
+    InPlace = Backend(
+        {{"linear": "torch.nn.Linear"}},
+        implementations={{"linear": {{"only": "{wrong.__name__}.InPlaceBuilder"}}}},
+    )
     Misfiled = Backend({{}}, implementations={{"linaer": {{"a": "{wrong.__name__}.PickyBuilder"}}}})
 """
 EAGER = "import torch; CLASSES = {'linear': torch.nn.Linear}"
@@ -62,6 +66,7 @@ FAILURES = {
     "widening": {"forward": "the output is torch.float32, and torch's torch.bfloat16"},
     "second": {"training": r"second\.bad, linear.*its weight is not one process's"},
     "lone": {"training": "shards weight, but has no runtime"},
+    "inplace": {"build": "from_plain replaces a parameter of the layer that it is given"},
     "misfiled": {"type_checks": "listed under 'linaer', and belongs under 'linear'"},
     "picky": {"ties": "took no layer.*size_multiple", "training": "No implementation takes"},
     "rounded": dict.fromkeys(["read_write", "ties", "frozen", "training", "convert"]),
@@ -72,7 +77,8 @@ FAILURES = {
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     entries = {
-        name.lower(): f"wrong_plugins:{name}" for name in (*NAMES, "Second", "Lone", "Misfiled")
+        name.lower(): f"wrong_plugins:{name}"
+        for name in (*NAMES, "Second", "Lone", "InPlace", "Misfiled")
     }
     entries |= {"eager": "eager:CLASSES"}
     modules = {"wrong_plugins": DECLARATIONS, "eager": EAGER}

@@ -95,6 +95,13 @@ LAYERS += [Picky, Rounded]
 globals().update({f"{layer.__name__}Builder": builder(layer) for layer in LAYERS})
 
 
+class InPlaceBuilder(LinearBuilder):
+    @classmethod
+    def from_plain(cls, plain, options):
+        plain.weight = nn.Parameter(plain.weight.detach().clone())
+        return plain
+
+
 class WrongStorage(Storage):
     def is_logical(self, layer, name):
         return name != "scratch"
