@@ -26,7 +26,7 @@ WITH_DEPENDENCIES = (
 )
 # These require torch.
 WITHOUT_DEPENDENCIES = (
-    *("accelerate", "peft", "diffusers", "megatron-core", "bitsandbytes", "torchdata"),
+    *("accelerate", "peft", "diffusers", "megatron-core", "bitsandbytes", "torchao", "torchdata"),
     # TRL also needs datasets, which is too large to bring.
     *("lightning", "torchmetrics", "trl"),
 )

@@ -65,6 +65,7 @@ jobs:
           - megatron
           - deepspeed
           - bitsandbytes
+          - torchao
           - plugins
           - example
           - sft

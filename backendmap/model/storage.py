@@ -84,6 +84,9 @@ class Storage:
 
         Returns:
             The `Piece`, or None for an unsharded tensor that is stored as torch stores it.
+
+        Raises:
+            NotImplementedError: the backend stores the tensor in a way that it cannot describe.
         """
         return None
 

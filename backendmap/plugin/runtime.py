@@ -41,7 +41,7 @@ class Runtime:
     Attributes:
         backend: the backend's name.
         interchangeable: the backend's classes that are called like torch's layer of their kind,
-            and compute the same. Only these convert back.
+            and compute the same. Only these convert back, and torch's own, which need no entry.
         elementwise_optimizers: the framework's optimizers that update each element independently.
         supports_parallelize: whether `parallelize` may put a model on this backend. If so, it
             calls `check_parallelize`, `new_groups` and `apply_data_parallel`, in that order.

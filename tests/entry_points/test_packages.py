@@ -33,3 +33,4 @@ def lines(*patterns):
 def test_the_plugins_to_copy_are_short():
     assert lines("example/backendmap_example/__init__.py") < 10
     assert lines("template/backendmap_template/*.py", "template/test_*.py") < 150
+    assert lines("torchao/backendmap_torchao/*.py") < 150

@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 THOROUGH = pytest.mark.thorough
 # Each rank of these examples takes seconds to import its library.
 SLOW = re.compile(r"integrations\.(lightning|trl)")
-PLUGINS = ("megatron", "deepspeed", "bitsandbytes")
+PLUGINS = ("megatron", "deepspeed", "bitsandbytes", "torchao")
 
 
 def blocks(language, plugin=None):

@@ -34,6 +34,8 @@ def _decode(weight: Any) -> torch.Tensor:
 
 @torch.no_grad()
 def _encode(weight: Any, values: torch.Tensor) -> None:
+    if torch.equal(values, _decode(weight).to(values.dtype)):
+        return  # Quantising these again would shrink them, each time that a run resumes.
     blocks = PerBlock(tuple(weight.block_size or weight.shape))
     if isinstance(weight, Float8Tensor):
         fresh = _to_float8(values, blocks, float8_dtype=weight.qdata.dtype)
@@ -99,7 +101,7 @@ class TorchAoRuntime(Runtime):
         for ref in parameter_refs(model):
             if getattr(ref.raw, "act_quant_kwargs", None) is not None:
                 undo(ref.layer, self.backend)
-                hook = ref.layer.register_forward_pre_hook(partial(_refuse_gradient, ref.path))
+                hook = ref.layer.register_forward_hook(partial(_guard_backward, ref.path))
                 track(ref.layer, hook, owner=self.backend)
 
     def prepare(self, model: nn.Module) -> dict[int, tuple[Group, ...]]:
@@ -107,9 +109,15 @@ class TorchAoRuntime(Runtime):
         return super().prepare(model)
 
 
-def _refuse_gradient(path: str, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
-    if torch.is_grad_enabled() and inputs and inputs[0].requires_grad:
+def _guard_backward(path: str, layer: nn.Module, inputs: Any, output: torch.Tensor) -> Any:
+    def refuse(grad: torch.Tensor) -> None:
         raise NotImplementedError(
-            f"torchao quantises the input of {path}, so the gradients before it would be wrong. "
-            "Train on a weight-only config, or call the model under torch.no_grad()."
+            f"torchao quantises the input of {path}, and passes no gradient back through it. "
+            "Quantise with a weight-only config, or freeze all that comes before this layer."
         )
+
+    if not (inputs and inputs[0].requires_grad and torch.is_grad_enabled()):
+        return output
+    zero = inputs[0][..., :0].sum()
+    zero.register_hook(refuse)
+    return output + zero

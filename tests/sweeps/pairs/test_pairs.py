@@ -13,7 +13,9 @@ from backendmap.parallel import parallelize
 from tests.support import models, saved
 from tests.support.oracle import assert_same_state
 
-BACKENDS = ["hf", "bmt", "megatron", "deepspeed", "bitsandbytes", "template", "example"]
+# The relative error of a weight: NF4 has 16 levels, and int8 has 255.
+QUANTIZED = {"bitsandbytes": 0.2, "torchao": 0.01}
+BACKENDS = ["hf", "bmt", "megatron", "deepspeed", *QUANTIZED, "template", "example"]
 
 
 def build():
@@ -49,12 +51,12 @@ def save(backend, root):
 
 def load(source, target, root):
     model, optimizer = saved.with_adam(on(target))
-    if "bitsandbytes" in (source, target):
-        # Its weights are lossy and frozen, so the optimizers hold different ones.
+    if QUANTIZED.keys() & {source, target}:
+        # Their weights are lossy and frozen, so the optimizers hold different ones.
         checkpoint.load(root / source, model)
         for name, value in checkpoint.read(root / source).items():
             error = (bm.read(model, name) - value).norm() / value.norm()
-            assert error <= 0.2 * (target == "bitsandbytes")
+            assert error <= QUANTIZED.get(target, 0)
         return
     checkpoint.load(root / source, model, optimizer)
     saved.take_steps(model, optimizer, [1], share=share(target))
