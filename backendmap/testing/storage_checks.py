@@ -9,9 +9,11 @@ import torch
 
 import backendmap as bm
 from backendmap._compat.dispatch import TorchDispatchMode
+from backendmap.core import dispatch
 from backendmap.layout import Layout, LayoutError, validate_shards
 from backendmap.model import traversal
 from backendmap.model.description import is_transposed
+from backendmap.plugin import Runtime
 from backendmap.registry.layers import REGISTRIES
 from backendmap.testing import reference
 from backendmap.testing.asserts import Violation, is_close, is_near, require, require_close
@@ -46,6 +48,9 @@ def a_built_layer_is_torchs(suite: Conformance) -> None:
 
 @check("build")
 def a_builder_leaves_torchs_layer_its_parameters(suite: Conformance) -> None:
+    runtime = dispatch.get_component(suite.backend, "runtime")
+    if runtime is None or type(runtime).adopt is not Runtime.adopt:
+        return  # Its conversion may not use the builders.
     samples = {(each.kind, each.builder): each for each in iter_built(suite)}
     for (kind, name), sample in samples.items():
         if name is None or sample.native is None:

@@ -34,6 +34,7 @@ DECLARATIONS = f"""
     InPlace = Backend(
         {{"linear": "torch.nn.Linear"}},
         implementations={{"linear": {{"only": "{wrong.__name__}.InPlaceBuilder"}}}},
+        runtime="backendmap.plugin.Runtime",
     )
     Misfiled = Backend({{}}, implementations={{"linaer": {{"a": "{wrong.__name__}.PickyBuilder"}}}})
 """

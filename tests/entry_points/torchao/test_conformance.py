@@ -5,6 +5,7 @@ from torchao import quantization as ao
 import backendmap as bm
 from tests.entry_points.torchao.layers import WEIGHT_ONLY, quantized
 from tests.support.abilities import Published
+from tests.support.accelerator import ACCELERATOR
 
 
 class TestTorchAo(Published):
@@ -18,4 +19,4 @@ class TestTorchAo(Published):
 
 @pytest.mark.gpu
 class TestTorchAoOnGpus(TestTorchAo):
-    device = "cuda"
+    device = ACCELERATOR
