@@ -7,16 +7,17 @@ import torch
 from torch import nn
 from torchao.quantization import Float8Tensor, Int8Tensor, MappingType, PerBlock, PerRow, PerTensor
 
-import backendmap as bm
 from backendmap.plugin import Group, Piece, Runtime, Storage, parameter_refs, track, undo
 from backendmap.registry import LinearBuilder, LinearConfig, ModuleConfig
+
+_SUPPORTED = (Int8Tensor, Float8Tensor)
 
 
 class TorchAoStorage(Storage):
     """Describes int8 and float8 weights by their values, and refuses torchao's other tensors."""
 
     def piece(self, layer: nn.Module, name: str, tensor: Any) -> Piece | None:
-        if type(tensor) not in (Int8Tensor, Float8Tensor):
+        if type(tensor) not in _SUPPORTED:
             raise NotImplementedError(
                 f"{type(layer).__name__}.{name} is torchao's {type(tensor).__name__}, which is not "
                 "supported. Quantise it to an Int8Tensor or a Float8Tensor, or leave it as it was."
@@ -94,7 +95,7 @@ class TorchAoRuntime(Runtime):
     def release(self, module: nn.Module) -> None:
         super().release(module)
         undo(module, self.backend)
-        if any(bm.detect(weight) == self.backend for weight in module.parameters(recurse=False)):
+        if any(type(weight) in _SUPPORTED for weight in module.parameters(recurse=False)):
             vars(module).pop("extra_repr", None)  # quantize_ has put its own there.
 
     def finish_edit(self, model: nn.Module) -> None:

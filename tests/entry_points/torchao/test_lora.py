@@ -78,10 +78,25 @@ def test_a_lora_trains_under_dp_and_is_saved_and_merged(tmp_path, config, whose,
         assert_close(merged.weight, expected.weight.dequantize())
 
 
+@pytest.mark.thorough
+@on_ranks("hf", 3)
+@pytest.mark.parametrize("config", ["int8", "float8"])
+def test_in_mixed_precision_a_lora_gets_the_gradients_of_autocast(tmp_path, config):
+    model, plain = load(tmp_path, config)
+    model = parallelize(model, dp=3, precision="bf16-mixed")
+    model, plain, ids = add_lora(model, "ours"), add_lora(plain, "ours"), models.batch(0)
+    model(models.mine(ids), labels=models.mine(ids)).loss.backward()
+    with torch.autocast(bm.device().type, torch.bfloat16):
+        expected = plain(ids, labels=ids).loss
+    expected.backward()
+    ours, theirs = (each.model.layers[0].self_attn.q_proj.lora_B.grad for each in (model, plain))
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()  # bfloat16 rounds by 0.4% each time.
+
+
 @on_cpu_ranks("hf", 3)
 def test_other_axes_different_weights_and_dtensors_are_refused(tmp_path):
-    for axis in ("tp", "cp"):
-        with pytest.raises(NotImplementedError, match=rf"with {axis}=3, since .* is quantised"):
+    for axis in ("tp", "cp", "pp"):
+        with pytest.raises(NotImplementedError, match=rf"{axis}(=3, since| cannot) .*quantised"):
             parallelize(load(tmp_path / axis, "int8")[0], **{axis: 3})
     torch.manual_seed(bm.rank())
     layer = quantized(nn.Linear(8, 8), WEIGHT_ONLY["float8"])
