@@ -189,7 +189,9 @@ def _gather_full_tensors(
     to_gather: list[tuple[ParamRef, Piece]], refs: list[ParamRef], full_tensors: dict[int, Any]
 ) -> dict[int, Any]:
     """Collective: add the full tensor of each piece that has none, by ``id(piece.tensor)``."""
-    dtypes = Counter(r.raw.dtype for r in refs if r.is_parameter and r.raw.is_floating_point())
+    quantized = {id(piece.tensor) for _, piece in to_gather if piece._codec is not None}
+    floats = (r for r in refs if r.is_parameter and r.raw.is_floating_point())
+    dtypes = Counter(r.raw.dtype for r in floats if id(r.raw) not in quantized)
     for ref, piece in to_gather:
         if id(piece.tensor) not in full_tensors:
             full = full_tensor.gather_full_tensor(piece)
