@@ -1,7 +1,17 @@
-"""LoRA and BitFit on any backend, before or after any sharding. See docs/adapters.md."""
+"""LoRA, DoRA and BitFit on any backend, before or after any sharding. See docs/adapters.md."""
 
 from backendmap.adapters.inject import add_bitfit, add_lora
 from backendmap.adapters.save_and_load import load, save
-from backendmap.adapters.unload import disable_adapter, merge, remove
+from backendmap.adapters.switching import disable_adapter, set_adapter
+from backendmap.adapters.unload import merge, remove
 
-__all__ = ["add_bitfit", "add_lora", "disable_adapter", "load", "merge", "remove", "save"]
+__all__ = [
+    "add_bitfit",
+    "add_lora",
+    "disable_adapter",
+    "load",
+    "merge",
+    "remove",
+    "save",
+    "set_adapter",
+]

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.adapters import parameter_lora
-from backendmap.adapters.layers import BIAS, get_lora
+from backendmap.adapters import base_weight, shadows
+from backendmap.adapters.layers import BIAS, Lora
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import autograd
 from backendmap.model import adapter_state, module_state
-from backendmap.model.adapter_state import FeatureShard
+from backendmap.model.adapter_state import FeatureShard, LayerCall
 from backendmap.model.description import is_transposed
 from backendmap.model.storage import ParamRef
 
@@ -46,7 +46,7 @@ def _has_style(layer: nn.Module) -> bool:
 
 def before(layer: nn.Module, _: object) -> None:
     """Forward pre-hook: adapt parameters, and hide a BitFit bias that the layer is not to add."""
-    parameter_lora.apply_deltas(layer)
+    shadows.shadow_parameters(layer)
     # Another class may ignore a bias that it was not made with, or take it for a local shard.
     state = adapter_state.ensure_adapter_state(layer)
     if BIAS not in state.additions or _has_style(layer):
@@ -57,28 +57,32 @@ def before(layer: nn.Module, _: object) -> None:
 
 def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
     """Forward hook: restore what `before` has hidden, and add the deltas to the output."""
-    state, lora = adapter_state.ensure_adapter_state(layer), get_lora(layer)
+    state = adapter_state.ensure_adapter_state(layer)
     was_hidden = BIAS in state.additions and vars(layer).get("bias", ...) is None
     if was_hidden:  # torch 2.11 cannot compile pop.
         del vars(layer)["bias"]
-    replaced = parameter_lora.restore_parameters(layer)
-    # After an exception, torch passes no keywords.
-    if len(rest) < 2 or rest[1] is None:
-        return None
-    if replaced:
+    try:
+        # After an exception, torch passes no keywords.
+        has_failed = len(rest) < 2 or rest[1] is None
+        result = None if has_failed else _add_deltas(layer, args, rest[0], rest[1], was_hidden)
+    finally:
+        replaced = shadows.restore_parameters(layer)
+    if replaced and not has_failed:
         raise NotImplementedError(
             f"A hook of this {type(layer).__name__} has replaced {replaced[0]}, and with it the "
             "LoRA's delta. Register that hook before you add the LoRA."
         )
-    kwargs, result = rest
-    is_embedding = lora is not None and lora.is_lookup
-    if _has_style(layer) and not is_embedding:
-        return None
+    return result
+
+
+def _add_deltas(layer: Any, args: Any, kwargs: Any, result: Any, was_hidden: bool) -> Any:
+    """Return the layer's result with its adapters' deltas, or None if it is to stay as it is."""
     # A bias that was not hidden is in the output already.
-    adapters = [
-        adapter for kind, adapter in state.active_on_output().items() if kind != BIAS or was_hidden
-    ]
-    if not adapters:
+    active = adapter_state.ensure_adapter_state(layer).active_on_output()
+    adapters = [each for each in active if each.kind != BIAS or was_hidden]
+    loras = [each for each in adapters if isinstance(each, Lora)]
+    is_embedding = any(lora.is_lookup for lora in loras)
+    if not adapters or (_has_style(layer) and not is_embedding):
         return None
     x = args[0] if args else next(iter(kwargs.values()))
     # Some frameworks return the bias separately.
@@ -87,13 +91,17 @@ def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
     )
     output = result[0] if is_pair else result
     shard = _feature_shard(layer, x, output, is_embedding)
+    call = LayerCall(output if is_embedding else None)
+    if any(lora.use_dora for lora in loras) and not (is_embedding or is_pair or shard):
+        call = LayerCall(output, None if was_hidden else base_weight.read_bias(layer))
     for adapter in adapters:
         if shard is None:
-            delta = adapter.delta(layer, x, None)
+            delta = adapter.delta(layer, x, None, call)
         elif shard.is_row:
-            delta = autograd.reduce_from_tp_region(adapter.delta(layer, x, shard), shard.group)
+            partial_sum = adapter.delta(layer, x, shard, call)
+            delta = autograd.reduce_from_tp_region(partial_sum, shard.group)
         else:
-            delta = adapter.delta(layer, autograd.copy_to_tp_region(x, shard.group), shard)
+            delta = adapter.delta(layer, autograd.copy_to_tp_region(x, shard.group), shard, call)
         output = (output + delta).to(output.dtype)
     return (output, result[1]) if is_pair else output
 

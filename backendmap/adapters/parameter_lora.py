@@ -13,13 +13,13 @@ import torch
 from torch import nn
 
 from backendmap.distributed import autograd
-from backendmap.model import adapter_state, module_state
-from backendmap.model.adapter_state import Adapter
+from backendmap.model import module_state
+from backendmap.model.adapter_state import DEFAULT, ParameterAdapter
 from backendmap.model.sharded_param import own_call
 
 
 @dataclass
-class ParameterLora(Adapter):
+class ParameterLora(ParameterAdapter):
     """Adds ``alpha / rank * B @ A`` to a matrix, or a product of its own to each of a stack.
 
     Attributes:
@@ -30,15 +30,17 @@ class ParameterLora(Adapter):
     alpha: float
     is_transposed: bool
     target: str = "weight"
+    adapter_name: str = DEFAULT
     dropout = 0.0
+    use_dora = has_bias = is_tied = is_lookup = False
 
-    def __post_init__(self) -> None:
-        self.names = (f"lora_A_{self.target}", f"lora_B_{self.target}")
+    @property
+    def names(self) -> tuple[str, ...]:
+        return f"lora_A_{self.target}{self.suffix}", f"lora_B_{self.target}{self.suffix}"
 
     @property
     def kind(self) -> str:
-        """Its key among the layer's adapters."""
-        return f"lora_{self.target}"
+        return f"lora_{self.target}{self.suffix}"
 
     @property
     def scale(self) -> float:
@@ -49,6 +51,9 @@ class ParameterLora(Adapter):
         *experts, rows, columns = shape
         outputs, inputs = (columns, rows) if self.is_transposed else (rows, columns)
         return [(*experts, self.rank, inputs), (*experts, outputs, self.rank)]
+
+    def adapt(self, layer: Any) -> torch.Tensor:
+        return self.add_to(layer, *(getattr(layer, name) for name in self.names))
 
     def add_to(self, layer: nn.Module, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         """Collective in backward: return this rank's part of the parameter, plus its delta."""
@@ -82,41 +87,3 @@ class ParameterLora(Adapter):
 def is_stored_transposed(layer: nn.Module, shape: tuple[int, ...]) -> bool:
     """Whether PEFT takes a parameter's matrices for (in, out), as gpt-oss's experts declare."""
     return len(shape) == 3 and bool(vars(layer).get("is_transposed"))
-
-
-def get_parameter_loras(layer: nn.Module) -> list[ParameterLora]:
-    """Return the LoRAs on a module's parameters, in the order of those."""
-    state = adapter_state.get_adapter_state(layer)
-    adapters = state.additions.values() if state else ()
-    found = {each.target: each for each in adapters if isinstance(each, ParameterLora)}
-    return [found[name] for name in layer._parameters if name in found]
-
-
-def apply_deltas(layer: Any) -> None:
-    """Hide each adapted parameter behind an attribute that has the delta added."""
-    state = adapter_state.ensure_adapter_state(layer)
-    # A KeyboardInterrupt skips the hook that ends a call.
-    restore_parameters(layer)
-    for lora in () if state.is_disabled else get_parameter_loras(layer):
-        # Each stage of a pipeline calls the modules around the layers, also without their weights.
-        placement = module_state.get_stage_placement(layer, lora.target)
-        if placement is not None and not placement.is_held:
-            continue
-        adapted = lora.add_to(layer, *(getattr(layer, name) for name in lora.names))
-        state.shadows += ((lora.target, vars(layer).get(lora.target), adapted),)
-        vars(layer)[lora.target] = adapted
-
-
-def restore_parameters(layer: nn.Module) -> list[str]:
-    """Undo `apply_deltas`. Returns the names that other code has replaced since."""
-    state, replaced = adapter_state.ensure_adapter_state(layer), []
-    for name, earlier, adapted in state.shadows:
-        if vars(layer).get(name) is not adapted:
-            replaced.append(name)
-        elif earlier is None:
-            del vars(layer)[name]
-        else:
-            vars(layer)[name] = earlier
-    if state.shadows:
-        state.shadows = ()
-    return replaced

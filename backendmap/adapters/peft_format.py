@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from backendmap.adapters import tokens
 from backendmap.adapters.inject import check_lora
-from backendmap.adapters.layers import Lora, get_loras
+from backendmap.adapters.layers import FACTORS, LORA_BIAS, MAGNITUDE, Lora, get_adapters, get_loras
+from backendmap.adapters.replacements import TOKENS, TrainableTokens
 from backendmap.core import config_files
 from backendmap.core.messages import point_out_misspelling
 from backendmap.model import traversal
@@ -23,39 +25,66 @@ from backendmap.model.integration import get_integration
 from backendmap.model.storage import ParamRef
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PICKLED_WEIGHTS = "adapter_model.bin"
 PREFIX = "base_model.model."
 # PEFT has no BitFit, and would silently drop a new bias. It rejects this type instead.
 BITFIT_TYPE, BITFIT_VERSION = "BITFIT", 1
 
-_INNER = "base_layer"
+_INNER, _TOKEN_WRAPPER = "base_layer", "token_adapter"
 _FACTORS = {
     "lora_A.weight": ("lora_A", False),
     "lora_B.weight": ("lora_B", False),
     "lora_embedding_A": ("lora_A", True),
     "lora_embedding_B": ("lora_B", True),
 }
+_VECTORS = {
+    MAGNITUDE: MAGNITUDE,
+    f"{MAGNITUDE}.weight": MAGNITUDE,
+    "lora_B.bias": LORA_BIAS,
+    f"{_TOKEN_WRAPPER}.{TOKENS}": TOKENS,
+}
+_FLAGS = ("use_rslora", "use_dora", "lora_bias", "ensure_weight_tying")
 _USED_KEYS = {
     *("peft_type", "r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern"),
-    *("use_rslora", "bias", "modules_to_save", "init_lora_weights", "bitfit_version"),
-    "target_parameters",
+    *("bias", "modules_to_save", "init_lora_weights", "bitfit_version"),
+    *("target_parameters", tokens.OPTION, *_FLAGS),
 }
 # The tensors show which layers were chosen. The rest does not bear on a trained adapter's output.
 _IGNORED_KEYS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
-    *("inference_mode", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config"),
+    *("inference_mode", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
+    # These count only with their init_lora_weights.
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
 }
 _KNOWN_KEYS = _USED_KEYS | _IGNORED_KEYS
 # PEFT's other initializations change the base weights too.
-_SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
+# PEFT ties adapters only if its config names one of these.
+_EMBEDDING_NAMES = ("embed_tokens", "lm_head")
 _MAX_REPEATS = 3
 _MAX_PATTERNS = 50_000
 
 
 def lora_key(path: str, name: str, is_embedding: bool) -> str:
-    """Return PEFT's key for the factor ``name`` of the layer at ``path``."""
-    suffix = next(end for end, factor in _FACTORS.items() if factor == (name, is_embedding))
+    """Return PEFT's key for the parameter ``name`` of the LoRA at ``path``."""
+    if name in FACTORS:
+        suffix = next(end for end, factor in _FACTORS.items() if factor == (name, is_embedding))
+    else:
+        suffix = next(end for end, vector in _VECTORS.items() if vector == name)
     return PREFIX + traversal.join_name(path, suffix)
+
+
+def tokens_key(path: str) -> str:
+    """Return PEFT's key for the trained tokens of the layer at ``path``."""
+    return lora_key(path, TOKENS, is_embedding=False)
+
+
+def inner_path(path: str, layer: nn.Module, adapter_name: str) -> str:
+    """Return where PEFT has a layer itself, inside the wrappers at ``path``."""
+    if any(isinstance(each, TrainableTokens) for each in get_adapters(layer, adapter_name)):
+        return traversal.join_name(path, f"{_TOKEN_WRAPPER}.{_INNER}")
+    return nest(path, len(get_loras(layer, adapter_name)))
 
 
 def nest(path: str, depth: int) -> str:
@@ -74,18 +103,18 @@ def unnest(path: str, known: Container[str]) -> tuple[str, int]:
     return ".".join(step for step in steps if step != _INNER), depth
 
 
-def wrapper_path(path: str, named: Mapping[str, nn.Module]) -> str:
+def wrapper_path(path: str, named: Mapping[str, nn.Module], adapter_name: str) -> str:
     """Return where PEFT has a module's outermost wrapper. Each LoRA above it adds a level."""
     logical = stored = ""
     for step in filter(None, path.split(".")):
-        stored = traversal.join_name(nest(stored, len(get_loras(named[logical]))), step)
+        stored = traversal.join_name(inner_path(stored, named[logical], adapter_name), step)
         logical = traversal.join_name(logical, step)
     return stored
 
 
 def flatten_factor(name: str, factor: torch.Tensor) -> torch.Tensor:
     """Return the factors of all experts as PEFT's one matrix: A by expert, and B by rank."""
-    if factor.dim() == 2:
+    if factor.dim() < 3:
         return factor
     return factor.flatten(0, 1) if name == "lora_A" else factor.permute(1, 2, 0).flatten(1)
 
@@ -108,16 +137,24 @@ def parse_key(key: str) -> tuple[str, str, bool | None]:
     for suffix, (name, is_embedding) in _FACTORS.items():
         if dotted.endswith(f".{suffix}"):
             return dotted[1 : -len(suffix) - 1], name, is_embedding
+    for suffix, name in _VECTORS.items():
+        if dotted.endswith(f".{suffix}"):
+            return dotted[1 : -len(suffix) - 1], name, None
     path, _, name = dotted.rpartition(".")
-    return path.removesuffix(f".{_INNER}")[1:], name, None
+    return path.removesuffix(f".{_INNER}").removesuffix(f".{_TOKEN_WRAPPER}")[1:], name, None
 
 
 @dataclass(frozen=True)
 class PeftConfig:
-    """The contents of an adapter_config.json."""
+    """The contents of an adapter_config.json.
+
+    Attributes:
+        old_names: what the file calls each layer or tensor that has been renamed since.
+    """
 
     path: Path
     table: dict[str, Any]
+    old_names: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> PeftConfig:
@@ -145,6 +182,47 @@ class PeftConfig:
     def is_bitfit(self) -> bool:
         return self._get_normalized("peft_type", None) == BITFIT_TYPE.lower()
 
+    def has(self, option: str) -> bool:
+        """Whether an option is turned on."""
+        return bool(self.table.get(option))
+
+    @property
+    def trains_lora_b(self) -> bool:
+        """MiCA leaves it frozen."""
+        return self._get_normalized("init_lora_weights", True) != "mica"
+
+    def _names(self, name: str) -> list[str]:
+        """Return a name of the model's, and that in the file if it differs."""
+        return list(dict.fromkeys([name, self.old_names.get(name, name)]))
+
+    def _is_listed(self, name: str, suffixes: Iterable[str]) -> bool:
+        return any(f".{own}".endswith(f".{end}") for end in suffixes for own in self._names(name))
+
+    @property
+    def token_indices(self) -> Any:
+        """Return ``trainable_token_indices``, with today's names of the layers."""
+        given = self.table.get(tokens.OPTION)
+        if not isinstance(given, dict):
+            return given
+        renamed = {old: new for new, old in self.old_names.items()}
+        return {
+            next(
+                (new for old, new in renamed.items() if f".{old}".endswith(f".{end}")), end
+            ): indices
+            for end, indices in given.items()
+        }
+
+    @property
+    def ties_loras(self) -> bool:
+        """Whether PEFT gives a tied head the embedding's LoRA, even if the file has none for it."""
+        targets = self.table.get("target_modules")
+        saved = self.table.get("modules_to_save", ())
+        has_copy, has_lora = (
+            any(name.rpartition(".")[2] in _EMBEDDING_NAMES for name in names)
+            for names in (saved, targets if _is_list_of_str(targets) else ())
+        )
+        return self.has("ensure_weight_tying") and has_lora and not has_copy
+
     def _check(self) -> None:
         table = self.table
         if "peft_type" not in table:
@@ -169,8 +247,13 @@ class PeftConfig:
             )
         if table.get("bitfit_version", BITFIT_VERSION) != BITFIT_VERSION:
             raise ValueError("it has a newer format. Upgrade backendmap.")
-        if not isinstance(table.get("use_rslora", False), bool):
-            raise ValueError('Expected "use_rslora" as true or false.')
+        for key in _FLAGS:
+            if not isinstance(table.get(key, False), bool):
+                raise ValueError(f'Expected "{key}" as true or false.')
+        if self.has("use_dora") and self.has("lora_bias"):
+            raise ValueError('PEFT allows only one of "use_dora" and "lora_bias". Turn one off.')
+        if self.has(tokens.OPTION):
+            tokens.check_indices(table[tokens.OPTION])
         for key in ("modules_to_save", "target_parameters"):
             if not _is_list_of_str(table.get(key, [])):
                 raise ValueError(f'Expected "{key}" as a list of names.')
@@ -201,7 +284,12 @@ class PeftConfig:
 
     def _layer_option(self, name: str, key: str, patterns: str, count: int) -> Any:
         table = self.table.get(patterns, {})
-        matches = (v for p, v in table.items() if re.match(rf"(.*\.)?({p})$", name))
+        matches = (
+            v
+            for own in self._names(name)
+            for p, v in table.items()
+            if re.match(rf"(.*\.)?({p})$", own)
+        )
         return next(matches, table.get(name, count * self.table.get(key, 8)))
 
     def rank_and_alpha(self, name: str, count: int = 1) -> tuple[int, float]:
@@ -220,7 +308,7 @@ class PeftConfig:
 
     def targets_parameter(self, name: str) -> bool:
         """Whether ``target_parameters`` has this parameter."""
-        return any(f".{name}".endswith(f".{e}") for e in self.table.get("target_parameters", ()))
+        return self._is_listed(name, self.table.get("target_parameters", ()))
 
     def may_convert(self, parameter: str, layers: list[str]) -> bool:
         """Whether PEFT may turn some of ``target_modules`` into this parameter.
@@ -241,21 +329,32 @@ class PeftConfig:
     def is_redundant(self, key: str) -> bool:
         """Whether a key is a duplicate that loading skips.
 
-        With ``bias="all"``, PEFT also writes a copied module's bias under its inner names.
+        With ``bias="all"``, PEFT also writes a copied module's bias under its inner names. With
+        the embeddings, it writes the rows that trained tokens have replaced.
         """
+        if f".{_TOKEN_WRAPPER}.trainable_tokens_original" in key:
+            return True
         inner = {"modules_to_save", "original_module"} & set(key.split("."))
         return bool(inner) and self.in_modules_to_save(key)
 
     def excludes(self, name: str) -> bool:
         """Whether a list of ``target_modules`` lacks this layer. PEFT would skip its tensors."""
         suffixes = self.table.get("target_modules")
-        return _is_list_of_str(suffixes) and not any(
-            f".{name}".endswith(f".{e}") for e in suffixes or ()
-        )
+        return _is_list_of_str(suffixes) and not self._is_listed(name, suffixes or ())
 
     def in_modules_to_save(self, name: str) -> bool:
         """Whether PEFT trained a copy of the module that holds this tensor."""
-        return any(f"{own}." in f"{name}." for own in self.table.get("modules_to_save", ()))
+        return self.copied_module(name) is not None
+
+    def copied_module(self, name: str) -> str | None:
+        """Return the outermost module of ``modules_to_save`` that holds this tensor, if any."""
+        found = [
+            own[: own.index(f"{end}.") + len(end)]
+            for own in (f"{each}." for each in self._names(name))
+            for end in self.table.get("modules_to_save", ())
+            if f"{end}." in own
+        ]
+        return min(found, key=len, default=None)
 
 
 def _is_list_of_str(value: object) -> bool:
@@ -264,15 +363,20 @@ def _is_list_of_str(value: object) -> bool:
 
 def build_config(
     named: dict[str, nn.Module],
+    adapter_name: str,
     modules_to_save: list[str],
     *,
     has_experts: bool,
     biases: bool,
     new_biases: bool,
 ) -> dict[str, Any]:
-    """Return the contents of adapter_config.json for a model's adapters."""
+    """Return the contents of adapter_config.json for one of a model's adapters."""
     model: Any = named[""]
-    loras = {lora.adapted_name(n): lora for n, layer in named.items() for lora in get_loras(layer)}
+    loras = {
+        lora.target_name(n): lora
+        for n, layer in named.items()
+        for lora in get_loras(layer, adapter_name)
+    }
     layers = {name for name, lora in loras.items() if isinstance(lora, Lora)}
     parameters = sorted(loras.keys() - layers)
     table: dict[str, Any] = {"peft_type": "LORA", "task_type": None, "inference_mode": True}
@@ -284,19 +388,40 @@ def build_config(
     ((rank, _),) = Counter(lora.rank for lora in loras.values()).most_common(1)
     ((alpha, _),) = Counter(lora.alpha for lora in loras.values()).most_common(1)
     exact = {f"^{re.escape(name)}": lora for name, lora in loras.items()}
-    return table | {
-        "r": rank,
-        "lora_alpha": alpha,
-        "lora_dropout": max(lora.dropout for lora in loras.values()),
-        "target_modules": _target_modules(list(named), layers, has_experts),
-        **({"target_parameters": parameters} if parameters else {}),
-        "rank_pattern": {name: lora.rank for name, lora in exact.items() if lora.rank != rank},
-        "alpha_pattern": {name: lora.alpha for name, lora in exact.items() if lora.alpha != alpha},
-        "fan_in_fan_out": not parameters
-        and all(is_transposed(ParamRef("", named[name], "weight")) for name in layers),
-        "bias": "all" if biases else "none",
-        "modules_to_save": modules_to_save or None,
+    trained_tokens = {
+        name: (list(each.indices), id(layer._parameters[each.names[0]]))
+        for name, layer in named.items()
+        for each in get_adapters(layer, adapter_name)
+        if isinstance(each, TrainableTokens)
     }
+    shares_tokens = len({own for _, own in trained_tokens.values()}) < len(trained_tokens)
+    # Only those in use, since an older PEFT warns of options that it does not know.
+    options = {
+        "use_dora": any(lora.use_dora for lora in loras.values()),
+        "lora_bias": any(lora.has_bias for lora in loras.values()),
+        "ensure_weight_tying": any(lora.is_tied for lora in loras.values())
+        or (shares_tokens and not tokens.declares_tie(model)),
+        tokens.OPTION: {name: indices for name, (indices, _) in trained_tokens.items()},
+    }
+    return (
+        table
+        | {key: value for key, value in options.items() if value}
+        | {
+            "r": rank,
+            "lora_alpha": alpha,
+            "lora_dropout": max(lora.dropout for lora in loras.values()),
+            "target_modules": _target_modules(list(named), layers, has_experts),
+            **({"target_parameters": parameters} if parameters else {}),
+            "rank_pattern": {name: lora.rank for name, lora in exact.items() if lora.rank != rank},
+            "alpha_pattern": {
+                name: lora.alpha for name, lora in exact.items() if lora.alpha != alpha
+            },
+            "fan_in_fan_out": not parameters
+            and all(is_transposed(ParamRef("", named[name], "weight")) for name in layers),
+            "bias": "all" if biases else "none",
+            "modules_to_save": modules_to_save or None,
+        }
+    )
 
 
 def _target_modules(names: list[str], chosen: set[str], has_experts: bool) -> list[str] | str:

@@ -1,4 +1,4 @@
-"""Stored LoRAs of layers that the model's library has since renamed, or fused into one parameter.
+"""Stored tensors of layers that the model's library has since renamed, or fused into one parameter.
 
 Under transformers 4, each expert of a Mixtral had three linears, and each of those its own LoRA.
 """
@@ -12,11 +12,16 @@ import torch
 from torch import nn
 
 from backendmap.adapters import peft_format
+from backendmap.adapters.layers import LORA_BIAS, MAGNITUDE
+from backendmap.adapters.replacements import TOKENS
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
+from backendmap.core import fqn
 from backendmap.model import traversal
 from backendmap.model.integration import get_integration
 
 Factors = dict[str, torch.Tensor]
+
+_LORA_VECTORS = (MAGNITUDE, LORA_BIAS)
 
 
 class Conversion(NamedTuple):
@@ -31,6 +36,39 @@ class Conversion(NamedTuple):
     renamed: dict[str, str]
     fused: dict[str, Factors]
     sources: set[str]
+
+
+def rename_tensors(
+    model: nn.Module, stored: Mapping[str, LazyTensor]
+) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    """Return the tensors that are no part of a LoRA under today's keys, and their old names."""
+    names = {ref.path for ref in traversal.tensor_refs(model, aliases=True)}
+    modules = dict(traversal.named_modules(model, aliases=True))
+    renamed: dict[str, LazyTensor] = {}
+    unknown: dict[bool, dict[str, LazyTensor]] = {False: {}, True: {}}
+    for key, tensor in stored.items():
+        path, name, is_embedding = peft_format.parse_key(key)
+        path, is_tokens = peft_format.unnest(path, modules)[0], name == TOKENS
+        own = traversal.join_name(path, "weight" if is_tokens else name)
+        if (
+            is_embedding is not None
+            or name in _LORA_VECTORS
+            or own in names
+            or (name == "bias" and path in modules)
+        ):
+            renamed[key] = tensor
+        else:
+            unknown[is_tokens][own] = tensor
+    root, old_names = modules[""], {}
+    for is_tokens, tensors in unknown.items():
+        mapped = get_integration(root).map_checkpoint_keys(root, names, tensors) if tensors else {}
+        olds = {id(tensor): name for name, tensor in tensors.items()}
+        for name, tensor in mapped.items():
+            layer, old = fqn.parent_name(name), olds.get(id(tensor), name)
+            old_names |= {name: old, layer: fqn.parent_name(old)}
+            key = peft_format.tokens_key(layer) if is_tokens else peft_format.PREFIX + name
+            renamed[key] = tensor
+    return renamed, old_names
 
 
 def convert_layers(model: nn.Module, stored: Mapping[str, LazyTensor]) -> Conversion:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 import torch
 from torch import nn
 
 from backendmap._compat import bytecode, fsdp
-from backendmap.adapters import linearity
+from backendmap.adapters import base_weight, linearity
 from backendmap.core import dispatch, fqn, kinds
 from backendmap.core.imports import qualified_name
 from backendmap.core.messages import suggest
@@ -163,6 +164,40 @@ class ModuleIndex:
         if hasattr(piece.tensor, "device_mesh") and not fsdp.is_managed(layer):
             return "it was sharded with DTensor, not with parallelize()"
         return None
+
+    def copy_unsupported_reason(self, ref: ParamRef) -> str | None:
+        """Return why a module cannot compute with other values in a tensor's place, or None."""
+        layer = ref.layer
+        if not ref.is_parameter or not ref.piece().dtype.is_floating_point:
+            return "it is no parameter of real numbers"
+        if not base_weight.has_plain_parameters(layer):
+            return "its backend has quantised its layer, or stores that in a form of its own"
+        if reader := self._uncalled.get(layer) or self._unhooked.get(layer):
+            return f"{reader} uses it without a call of its layer"
+        if reader := self.parameter_reader(ref):
+            return f"{reader} reads it directly"
+        if type(layer).forward is nn.Module.forward:
+            return "its module has no forward pass"
+        if hasattr(ref.piece().tensor, "device_mesh") and not fsdp.is_managed(layer):
+            return "it was sharded with DTensor, not with parallelize()"
+        return None
+
+    def ties(self, ref: ParamRef) -> list[ParamRef]:
+        """Return the tensor under each layer that has it, this one included."""
+        return self._refs_by_tensor[id(ref.raw)]
+
+    @cached_property
+    def _refs_by_tensor(self) -> dict[int, list[ParamRef]]:
+        return traversal.refs_by_tensor(traversal.tensor_refs(self.unique[""]))
+
+    def tied_heads(self, embedding: nn.Module) -> list[ParamRef]:
+        """Return the weights of the linears that are tied to an embedding, and can take a LoRA."""
+        return [
+            ref
+            for ref in self.ties(ParamRef("", embedding, "weight"))
+            if ref.name == "weight" and dispatch.kind_of(ref.layer) == "linear"
+            if not is_transposed(ref) and self.unsupported_reason(ref.layer) is None
+        ]
 
     def is_linear_weight(self, ref: ParamRef) -> bool:
         """Whether a LoRA on the parameter is the same as one on its layer, which costs less."""

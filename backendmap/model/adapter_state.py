@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from torch import nn
 from backendmap.distributed.process_group import Group
 
 _STATE = "_backendmap_adapted"
+DEFAULT = "default"
 
 
 @dataclass(frozen=True)
@@ -39,48 +40,96 @@ class FeatureShard:
     size: int
 
 
-class Adapter:
+class LayerCall(NamedTuple):
+    """What a layer has computed without its adapters, for one that rescales it, as DoRA does.
+
+    Attributes:
+        output: its output, if that has the form of the adapter's delta.
+        bias: the bias that the output includes.
+        weight: this rank's shard of the logical weight, if the caller has it.
+    """
+
+    output: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+    weight: torch.Tensor | None = None
+
+
+class Adapter(ABC):
     """One adapter on one layer.
 
     Attributes:
-        names: its parameters on the layer. Tensor parallelism leaves them replicated.
         target: the layer's own parameter that it adapts.
+        adapter_name: which of the model's adapters it is a part of.
+        order: those of one layer act in this order.
         is_merged: whether it has become a part of the layer, which cannot be disabled.
     """
 
-    names: tuple[str, ...]
     target: str = "weight"
+    adapter_name: str = DEFAULT
+    order: int = 2
     is_merged: bool = False
+
+    @property
+    @abstractmethod
+    def names(self) -> tuple[str, ...]:
+        """Its parameters on the layer. Tensor parallelism leaves them replicated."""
+
+    @property
+    @abstractmethod
+    def kind(self) -> str:
+        """Its key among the layer's adapters."""
+
+    @property
+    def suffix(self) -> str:
+        """What sets its parameters' names apart from those of the model's other adapters."""
+        return "" if self.adapter_name == DEFAULT else f"__{self.adapter_name}"
 
     @property
     def scale(self) -> float | None:
         """The factor of the delta, if there is one that the parameters do not include."""
         return None
 
-    def adapted_name(self, layer_name: str) -> str:
+    def target_name(self, layer_name: str) -> str:
         """Return the full name of what it adapts, given its layer's."""
         return f"{layer_name}.{self.target}" if layer_name else self.target
 
+    def adapted_name(self, layer_name: str) -> str:
+        """Return the `target_name`, in a form that differs for each of the model's adapters."""
+        return self.target_name(layer_name) + self.suffix
 
-class OutputAdapter(Adapter, ABC):
+
+class ParameterAdapter(Adapter):
+    """An adapter that gives its layer other values for a parameter."""
+
+    @abstractmethod
+    def adapt(self, layer: Any) -> torch.Tensor:
+        """Collective in backward: return this rank's part of the parameter, adapted."""
+
+
+Products = list[tuple[torch.Tensor, torch.Tensor]]
+
+
+class OutputAdapter(Adapter):
     """An adapter that adds to the output of a linear or an embedding."""
 
-    def adapted_name(self, layer_name: str) -> str:
+    def target_name(self, layer_name: str) -> str:
         return layer_name
 
     @abstractmethod
-    def delta(self, layer: Any, x: torch.Tensor, shard: FeatureShard | None) -> torch.Tensor:
+    def delta(
+        self, layer: Any, x: torch.Tensor, shard: FeatureShard | None, call: LayerCall
+    ) -> torch.Tensor:
         """Return what the adapter adds to the layer's output.
 
         With a ``shard``, ``x`` is already in the tensor-parallel region. The delta is then the
         local output shard for a column-parallel layer, and a partial sum for a row-parallel one.
         """
 
-    def factors(
-        self, layer: Any, x: torch.Tensor, shard: FeatureShard | None
-    ) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """Return an input and a weight whose ``linear`` is a linear's `delta`; None for a bias."""
-        return None
+    @abstractmethod
+    def terms(
+        self, layer: Any, x: torch.Tensor, shard: FeatureShard | None, weight: torch.Tensor
+    ) -> tuple[Products, torch.Tensor | None]:
+        """Return a linear's `delta` as a sum of ``linear(input, weight)``, and a bias."""
 
 
 @dataclass
@@ -93,6 +142,8 @@ class AdapterState:
         flags: each parameter's original ``requires_grad``.
         originals: the earlier values of the layer's own tensors that now belong to an adapter.
         hooks: the handles of the adapters' hooks on the layer.
+        active: the name of the model's adapter that computes.
+        form: how the backend stores the layer, once an adapter has asked.
         is_disabled: whether the layer computes without its adapters for now.
         shadows: during a call, each adapted parameter's name, the attribute that hid it before, if
             any, and the one that hides it now.
@@ -105,6 +156,8 @@ class AdapterState:
     hooks: list[Any] = field(default_factory=list)
     # For a layer that its own framework shards, once a call has shown that.
     share: FeatureShard | None = None
+    active: str = DEFAULT
+    form: tuple[bool, bool, float] | None = None
     is_disabled: bool = False
     shadows: tuple[tuple[str, torch.Tensor | None, torch.Tensor], ...] = ()
 
@@ -112,16 +165,20 @@ class AdapterState:
         return {**vars(self), "share": None, "is_disabled": False}
 
     def is_active(self, kind: str) -> bool:
-        """Whether the layer's adapter of this kind adds to its output."""
-        return not self.is_disabled or self.additions[kind].is_merged
+        """Whether the layer computes with its adapter of this kind now."""
+        adapter = self.additions[kind]
+        return adapter.is_merged or (not self.is_disabled and adapter.adapter_name == self.active)
 
-    def active_on_output(self) -> dict[str, OutputAdapter]:
-        """Return the adapters that add to the layer's output now, by their kind."""
-        return {
-            kind: adapter
-            for kind, adapter in self.additions.items()
-            if isinstance(adapter, OutputAdapter) and self.is_active(kind)
-        }
+    def active_adapters(self) -> list[Adapter]:
+        """Return the adapters that the layer computes with now, in their order."""
+        active = [each for kind, each in self.additions.items() if self.is_active(kind)]
+        return sorted(active, key=lambda each: each.order)
+
+    def active_on_output(self) -> list[OutputAdapter]:
+        return [each for each in self.active_adapters() if isinstance(each, OutputAdapter)]
+
+    def active_on_parameters(self) -> list[ParameterAdapter]:
+        return [each for each in self.active_adapters() if isinstance(each, ParameterAdapter)]
 
 
 def get_adapter_state(layer: nn.Module) -> AdapterState | None:
@@ -143,6 +200,18 @@ def adapter_parameter_names(layer: nn.Module, of: str | None = None) -> list[str
     return [n for each in state.additions.values() if of in (None, each.target) for n in each.names]
 
 
+def active_parameter_names(layer: nn.Module) -> list[str]:
+    """Return those of `adapter_parameter_names` that belong to the model's active adapter."""
+    state = get_adapter_state(layer) or AdapterState()
+    adapters = state.additions.values()
+    return [
+        n
+        for each in adapters
+        if each.is_merged or each.adapter_name == state.active
+        for n in each.names
+    ]
+
+
 def get_target(layer: nn.Module, name: str) -> str | None:
     """Return the name of the weight that an adapter's parameter adapts; None for another tensor."""
     adapters = (get_adapter_state(layer) or AdapterState()).additions.values()
@@ -155,11 +224,13 @@ def base_bias(layer: nn.Module) -> torch.Tensor | None:
 
 
 def add_adapter_deltas(
-    layer: nn.Module, x: torch.Tensor, output: torch.Tensor, shard: FeatureShard | None
+    layer: nn.Module, x: torch.Tensor, shard: FeatureShard | None, call: LayerCall
 ) -> torch.Tensor:
-    """Return ``output`` plus the delta of each of the layer's adapters for the input ``x``."""
-    for adapter in ensure_adapter_state(layer).active_on_output().values():
-        output = (output + adapter.delta(layer, x, shard)).to(output.dtype)
+    """Return the call's output plus the delta of each of the layer's adapters for ``x``."""
+    output = call.output
+    assert output is not None
+    for adapter in ensure_adapter_state(layer).active_on_output():
+        output = (output + adapter.delta(layer, x, shard, call)).to(output.dtype)
     return output
 
 
@@ -217,6 +288,6 @@ def adapters_detached(layers: Iterable[nn.Module]) -> Iterator[None]:
         yield
     finally:
         for layer, parameters, state in detached:
-            vars(layer)[_STATE], state.share = state, None
+            vars(layer)[_STATE], state.share, state.form = state, None, None
             for name, parameter in parameters.items():
                 add_parameter(layer, name, parameter)

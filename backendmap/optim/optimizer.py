@@ -314,7 +314,7 @@ def _warn_bypassed_adapters(synced: list[grad_sync.SyncedParam]) -> None:
     idle = [
         param.ref.path
         for param in synced
-        if param.ref.name in adapter_state.adapter_parameter_names(param.ref.layer)
+        if param.ref.name in adapter_state.active_parameter_names(param.ref.layer)
         and param.parameter.requires_grad
         and param.parameter.numel()
         and param.parameter.grad is None

@@ -79,7 +79,7 @@ class VocabShard:
 
 def check_head(head: nn.Module) -> None:
     """Raise unless the head's logits follow from its weight and bias, whole or by vocabulary."""
-    if adapter_state.adapter_parameter_names(head):
+    if adapter_state.active_parameter_names(head):
         raise NotImplementedError(
             "The model's head has an adapter, but log-probabilities are computed from its weight "
             "alone. Leave the head out of the adapter's targets, or name it in also_train."

@@ -134,13 +134,21 @@ def edit(folder, encoding="utf-8", **changes):
     path.write_bytes(json.dumps(table, indent=1).replace("\n", "\r\n").encode(encoding))
 
 
-UNKNOWN = ["use_dora", "lora_bias", "use_qalora", "layer_replication", "next"]
+UNKNOWN = ["use_qalora", "layer_replication", "next"]
 
 
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
         *(({key: True}, NotImplementedError, f"implement '{key}'") for key in UNKNOWN),
+        ({"use_dora": True}, ValueError, "use_dora in its config, but no lora_magnitude_vector"),
+        ({"lora_bias": True}, ValueError, "lora_bias in its config, but no"),
+        ({"use_dora": "false"}, ValueError, 'Expected "use_dora" as true or false'),
+        ({"trainable_token_indices": [1]}, ValueError, "trainable_token_indices in its config"),
+        ({"trainable_token_indices": [1, 1]}, ValueError, "has a token twice"),
+        ({"trainable_token_indices": [13]}, ValueError, "embed has only 13"),
+        ({"trainable_token_indices": {"up": [1]}}, ValueError, "it is no embedding"),
+        ({"trainable_token_indices": {"embed": 1}}, ValueError, "as a list of token ids"),
         ({"init_lora_weights": "pissa"}, NotImplementedError, "'init_lora_weights' = 'pissa'"),
         ({"peft_type": "IA3"}, NotImplementedError, "'peft_type' = 'IA3'"),
         ({"target_parameters": "up"}, ValueError, 'Expected "target_parameters" as a list'),
@@ -196,12 +204,6 @@ def test_the_wrong_model_and_a_damaged_file_are_named(folder):
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(ValueError, match=r"adapter_model\.safetensors is truncated"):
         adapters.load(models.net(), folder)
-
-
-def test_a_trained_copy_of_a_tied_head_is_refused(tmp_path):
-    by_peft(tmp_path, target_modules=["q_proj"], modules_to_save=["lm_head"])
-    with pytest.raises(NotImplementedError, match="modules_to_save"):
-        adapters.load(models.transformer("llama"), tmp_path)
 
 
 def trainable(model):

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from backendmap.adapters.layers import get_lora
+from backendmap.adapters.layers import Bias, Lora, get_adapters
 from backendmap.integrations.transformers.models import is_transformers_model
 from backendmap.model import adapter_state, traversal
 
@@ -37,7 +37,7 @@ def _vocab_layers_with_lora(model: Any) -> list[nn.Module]:
     layers = (
         traversal.unwrap(embedding) for embedding in embeddings if isinstance(embedding, nn.Module)
     )
-    return [layer for layer in layers if get_lora(layer)]
+    return [layer for layer in layers if any(a != Bias() for a in get_adapters(layer))]
 
 
 def resize(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,8 +48,10 @@ def resize(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             name = next(
                 (name for name, own in traversal.named_modules(model) if own is layer), "A layer"
             )
+            has_lora = any(isinstance(each, Lora) for each in get_adapters(layer))
+            what = "a LoRA" if has_lora else "an adapter"
             raise ValueError(
-                f"{name} has a LoRA for {rows} tokens, which would not follow. Resize the "
+                f"{name} has {what} for {rows} tokens, which would not follow. Resize the "
                 "embeddings before add_lora(), or after merge() or remove()."
             )
     return getattr(type(model), _METHOD)(model, *args, **kwargs)

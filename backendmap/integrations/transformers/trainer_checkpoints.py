@@ -22,7 +22,7 @@ from transformers.trainer import (
 from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from backendmap import adapters, checkpoint
-from backendmap.adapters.trainable import adapted_layers
+from backendmap.adapters.trainable import active_name, adapted_layers
 from backendmap.checkpoint import reading
 from backendmap.checkpoint.rank_state import load_rng_state
 from backendmap.distributed import state
@@ -137,7 +137,7 @@ class CheckpointMixin(transformers.Trainer):
         if is_peft_model(self.model):
             self.model.load_adapter(folder, self.model.active_adapters[0], is_trainable=True)
         elif (folder / ADAPTER_CONFIG_NAME).exists():
-            adapters.load(self.model, folder)
+            adapters.load(self.model, folder, active_name(self.model))
         else:
             checkpoint.load(folder, self.model)
 

@@ -45,11 +45,11 @@ class LazyHead(GatheredColwiseParallel):
         shard = adapter_state.FeatureShard(
             self.group, False, select, rows.start, self._partition.size
         )
-        for adapter in state.active_on_output().values() if state else ():
-            if pair := adapter.factors(self.layer, x, shard):
-                factors.append(pair)
-            else:  # BitFit's, on a layer that has no bias of its own.
-                bias = adapter.delta(self.layer, x, shard)
+        for adapter in state.active_on_output() if state else ():
+            products, added = adapter.terms(self.layer, x, shard, self.weight)
+            factors += products
+            if added is not None:
+                bias = added if bias is None else bias + added
         return self._defer(factors, bias)
 
     @dynamo_disable

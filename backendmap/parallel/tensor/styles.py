@@ -227,7 +227,8 @@ class ParallelStyle:
             return output
         if not adapter_state.adapter_parameter_names(self.layer):
             return output
-        return adapter_state.add_adapter_deltas(self.layer, x, output, None)
+        call = adapter_state.LayerCall(output, self.bias)
+        return adapter_state.add_adapter_deltas(self.layer, x, None, call)
 
     @dynamo_disable
     def _run_untraced(self, x: torch.Tensor) -> torch.Tensor:
@@ -306,7 +307,8 @@ class _LinearStyle(ParallelStyle):
         first = min(indices.start for indices in partition.ranges[self._rank])
         is_row = self.shard_dim == 1
         shard = adapter_state.FeatureShard(self.group, is_row, select, first, partition.size)
-        return adapter_state.add_adapter_deltas(self.layer, x, output, shard)
+        call = adapter_state.LayerCall(output, bias, weight)
+        return adapter_state.add_adapter_deltas(self.layer, x, shard, call)
 
 
 @register_style("column")
