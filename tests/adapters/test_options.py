@@ -239,7 +239,8 @@ def test_a_merge_that_cannot_be_exact_is_refused(tmp_path, settings, options, me
 
 
 @pytest.mark.parametrize("case", ["dora", "tokens", "tied_lora"])
-def test_add_lora_starts_at_the_base_and_trains_as_peft(base, tmp_path, case):
+def test_add_lora_starts_at_the_base_and_trains_as_peft(tmp_path, case):
+    base = llama()
     options = {"target_modules": LINEARS, **CASES[case]}
     model = adapted.add_lora(copy.deepcopy(base), options.pop("target_modules"), **options)
     assert_same_logits(model, base)
@@ -247,7 +248,7 @@ def test_add_lora_starts_at_the_base_and_trains_as_peft(base, tmp_path, case):
     theirs = with_peft.load(base, tmp_path)
     for each in (model, theirs) * 2:
         with_peft.step(each)
-    assert_same_logits(model, theirs, rtol=1e-4, atol=1e-4)
+    assert_same_logits(model, theirs)
     with adapters.disable_adapter(model):
         assert_same_logits(model, base, rtol=0, atol=0)
 
@@ -284,6 +285,7 @@ def test_dora_leaves_a_feature_of_zeros_at_zero():
     assert adapters.merge(layer).weight.tolist() == [[0, 0], [3, 4]]
 
 
+@pytest.mark.thorough
 def test_dora_and_tokens_compile_to_one_graph():
     options = {"use_dora": True, "trainable_token_indices": [3, 1], "also_train": "norm"}
     model = adapted.stirred(adapted.add_lora(models.net(), "up", adapter_name="a", **options))
