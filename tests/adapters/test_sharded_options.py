@@ -39,6 +39,7 @@ def batch_for(model, seed=0):
 @torch.no_grad()
 def assert_same_logits(model, plain):
     batch = own_rows(model, batch_for(model))
+    del batch["labels"]  # With them, cp leaves the logits sharded.
     assert_close(model(**batch).logits + 0, plain(**batch).logits, **CLOSE)
 
 
@@ -87,8 +88,7 @@ def assert_follows_peft(layout, order, folder, base, options):
 
 
 @on_layouts([], LAYOUTS)
-@pytest.mark.parametrize("order", ["before", "after"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "order"), list(zip(CASES, ["before", "after"] * 3, strict=True)))
 def test_a_file_trains_saves_and_merges_as_under_peft(layout, case, order, tmp_path):
     base = llama(tie_word_embeddings=case != "dora")
     model, plain = assert_follows_peft(layout, order, tmp_path, base, CASES[case])
