@@ -12,7 +12,14 @@ from typing import NoReturn
 import torch
 from torch import nn
 
-from backendmap.adapters import inject, peft_format, tokens, trainable, trained_weights
+from backendmap.adapters import (
+    inject,
+    inject_planner,
+    peft_format,
+    tokens,
+    trainable,
+    trained_weights,
+)
 from backendmap.adapters.layers import (
     FACTORS,
     LORA_BIAS,
@@ -24,6 +31,7 @@ from backendmap.adapters.layers import (
 )
 from backendmap.adapters.load_weights import Stored, WeightLoadPlan
 from backendmap.adapters.parameter_lora import ParameterLora, is_stored_transposed
+from backendmap.adapters.peft_config import PeftConfig
 from backendmap.adapters.renaming import Conversion, Factors
 from backendmap.adapters.replacements import TOKENS, WeightCopy
 from backendmap.adapters.targets import ModuleIndex
@@ -52,7 +60,7 @@ class AdapterLoadPlan:
     def __init__(
         self,
         model: nn.Module,
-        config: peft_format.PeftConfig,
+        config: PeftConfig,
         tensors: dict[str, torch.Tensor],
         trained: set[str],
         conversion: Conversion,
@@ -152,7 +160,8 @@ class AdapterLoadPlan:
                 f"{first.path}'s tokens", value, (len(rows.indices), first.piece().shape[1])
             )
             for ref in rows.refs:
-                if ref.layer in copied | adapted:
+                has_lora = ref.layer in adapted and not tokens.allows_lora(self._layers, ref.layer)
+                if has_lora or ref.layer in copied:
                     raise NotImplementedError(
                         f"{self._where} has {tokens.OPTION} for {ref.path}, and also has its "
                         "layer in target_modules or modules_to_save. Load the adapter with PEFT."
@@ -308,7 +317,7 @@ class AdapterLoadPlan:
     def _plan_lora(self, path: str, lora: AnyLora, pair: Factors) -> None:
         layer, values = self._layers.named[path], [pair[name] for name in FACTORS]
         values += [self._pop_vector(path, n, o) for n, o in _OPTIONS.items() if self._config.has(o)]
-        shapes = inject.lora_shapes(layer, lora)
+        shapes = inject_planner.lora_shapes(layer, lora)
         for name, value, shape in zip(lora.names, values, shapes, strict=True):
             self._check_shape(traversal.join_name(path, name), value, shape)
         dtype = trainable.default_dtype(layer, lora.target)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from backendmap.adapters import trainable, trained_weights
-from backendmap.adapters.peft_format import PeftConfig
+from backendmap.adapters.peft_config import PeftConfig
 from backendmap.adapters.targets import ModuleIndex, is_bias
 from backendmap.core import fqn
 from backendmap.model import adapter_state, full_tensor

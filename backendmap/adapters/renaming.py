@@ -21,8 +21,6 @@ from backendmap.model.integration import get_integration
 
 Factors = dict[str, torch.Tensor]
 
-_LORA_VECTORS = (MAGNITUDE, LORA_BIAS)
-
 
 class Conversion(NamedTuple):
     """What the model has for the stored layers that it lacks.
@@ -41,7 +39,7 @@ class Conversion(NamedTuple):
 def rename_tensors(
     model: nn.Module, stored: Mapping[str, LazyTensor]
 ) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    """Return the tensors that are no part of a LoRA under today's keys, and their old names."""
+    """Return the tensors, under today's keys unless they are a LoRA's, and their old names."""
     names = {ref.path for ref in traversal.tensor_refs(model, aliases=True)}
     modules = dict(traversal.named_modules(model, aliases=True))
     renamed: dict[str, LazyTensor] = {}
@@ -50,12 +48,9 @@ def rename_tensors(
         path, name, is_embedding = peft_format.parse_key(key)
         path, is_tokens = peft_format.unnest(path, modules)[0], name == TOKENS
         own = traversal.join_name(path, "weight" if is_tokens else name)
-        if (
-            is_embedding is not None
-            or name in _LORA_VECTORS
-            or own in names
-            or (name == "bias" and path in modules)
-        ):
+        is_lora = is_embedding is not None or name in (MAGNITUDE, LORA_BIAS)
+        # BitFit may have added a bias.
+        if is_lora or own in names or (name == "bias" and path in modules):
             renamed[key] = tensor
         else:
             unknown[is_tokens][own] = tensor

@@ -12,6 +12,7 @@ from torch import nn
 
 from backendmap.adapters import peft_format, trainable
 from backendmap.adapters.load_planner import AdapterLoadPlan
+from backendmap.adapters.peft_config import PeftConfig
 from backendmap.adapters.renaming import convert_layers, rename_tensors
 from backendmap.adapters.save_planner import AdapterSavePlan
 from backendmap.checkpoint.formats import torch_zip
@@ -167,13 +168,13 @@ def _wait_for_ranks(model: nn.Module, path: object, function: str) -> list[Group
     return groups
 
 
-def _read(folder: Path) -> tuple[peft_format.PeftConfig, dict[str, LazyTensor], set[str]]:
+def _read(folder: Path) -> tuple[PeftConfig, dict[str, LazyTensor], set[str]]:
     if not (folder / peft_format.CONFIG).exists():
         raise FileNotFoundError(
             f"There is no {folder / peft_format.CONFIG}. Name a folder from adapters.save() or "
             "from PEFT's save_pretrained(); download one from the hub first."
         )
-    config = peft_format.PeftConfig.read(folder / peft_format.CONFIG)
+    config = PeftConfig.read(folder / peft_format.CONFIG)
     file, pickled = folder / peft_format.WEIGHTS, folder / peft_format.PICKLED_WEIGHTS
     if pickled.exists() and not file.exists():
         stored, trained = _read_pickled(FileReader(pickled)), set[str]()

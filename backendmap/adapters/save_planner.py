@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.adapters import peft_format, tokens, trained_weights
+from backendmap.adapters import peft_config, peft_format, tokens, trained_weights
 from backendmap.adapters.layers import FACTORS, Bias, Lora, get_adapters, get_loras
 from backendmap.adapters.replacements import TrainableTokens, WeightCopy
 from backendmap.adapters.targets import ModuleIndex, is_bias
@@ -56,6 +56,7 @@ class AdapterSavePlan:
         self._layers, self._name = ModuleIndex(model), adapter_name
         self.tensors: dict[str, SavedTensor] = {}
         self._seen: set[int] = set()
+        self._tokens: dict[str, tuple[TrainableTokens, ParamRef]] = {}
         named = self._layers.unique
         apart = {name for name, layer in named.items() if self._is_apart(name, layer)}
         for name, layer in named.items():
@@ -74,13 +75,15 @@ class AdapterSavePlan:
         biases = [
             r for r in weights if is_bias(r.name) and parent_name(r.path) not in modules_to_save
         ]
-        self.config: dict[str, Any] = peft_format.build_config(
+        self.config: dict[str, Any] = peft_config.build_config(
             named,
             adapter_name,
             modules_to_save,
             has_experts=bool(self._layers.fused_experts()),
             biases=bool(biases),
             new_biases=any(ref.is_adapter for ref in biases),
+            token_indices={name: list(each.indices) for name, (each, _) in self._tokens.items()},
+            ties_tokens=bool(traversal.tied_refs([ref for _, ref in self._tokens.values()])),
         )
 
     def _source(self, ref: ParamRef) -> ParamRef:
@@ -137,6 +140,7 @@ class AdapterSavePlan:
                 ref = get_ref(adapter.names[0])
                 if not self._follows_embeddings(ref):
                     self.tensors[peft_format.tokens_key(path)] = SavedTensor(ref)
+                    self._tokens[name] = adapter, ref
 
     def _follows_embeddings(self, ref: ParamRef) -> bool:
         """Whether PEFT takes a layer's trained tokens from the input embeddings."""

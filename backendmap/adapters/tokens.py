@@ -66,6 +66,14 @@ def find_input_embeddings(layers: ModuleIndex) -> str | None:
     return names[0] if len(names) == 1 else None
 
 
+def allows_lora(layers: ModuleIndex, layer: nn.Module) -> bool:
+    """Whether a layer may have both tokens and a LoRA: in PEFT, only a tied head."""
+    name = find_input_embeddings(layers)
+    if name is None or not declares_tie(layers.unique[""]):
+        return False
+    return any(ref.layer is layer for ref in layers.tied_heads(layers.named[name]))
+
+
 def _find_layers(layers: ModuleIndex, given: TokenIndices) -> dict[nn.Module, tuple[int, ...]]:
     if not isinstance(given, Mapping):
         if (name := find_input_embeddings(layers)) is None:

@@ -13,10 +13,17 @@ from tests.support.oracle import replica_share
 from tests.support.pairs import same_batch
 from tests.support.ranks import on_ranks
 
-pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore::backendmap.LossyWriteWarning")]
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.filterwarnings("ignore::backendmap.LossyWriteWarning"),
+]
 CLOSE = {"rtol": 1e-5, "atol": 1e-5}
 DORA = {"target_modules": ["1", "3"], "use_dora": True}
-REPLACING = {"target_modules": ["1"], "trainable_token_indices": {"0": [12, 3]}, "modules_to_save": ["3"]}
+REPLACING = {
+    "target_modules": ["1"],
+    "trainable_token_indices": {"0": [12, 3]},
+    "modules_to_save": ["3"],
+}
 
 
 def net():
@@ -30,7 +37,10 @@ def assert_follows_peft(model, plain, folder, options, share=models.mine, *, mer
     plain = by_peft(plain, folder, **options)
     adapters.load(model, folder, "a")
     ids = models.batch(0)
-    optimizers = bm.optimizer(model, torch.optim.SGD, lr=0.5), torch.optim.SGD(plain.parameters(), lr=0.5)
+    optimizers = (
+        bm.optimizer(model, torch.optim.SGD, lr=0.5),
+        torch.optim.SGD(plain.parameters(), lr=0.5),
+    )
     for each, rows, optimizer in zip((model, plain), (share(ids), ids), optimizers, strict=True):
         models.net_loss(each, rows).backward()
         optimizer.step()
@@ -52,7 +62,9 @@ def test_an_engine_of_deepspeed(tmp_path, options):
     from tests.entry_points.deepspeed.native import engine
 
     plain, ids = by_peft(net(), tmp_path, **options), models.batch(0)
-    running = engine(adapters.load(net(), tmp_path, "a"), zero={"stage3_param_persistence_threshold": 0})
+    running = engine(
+        adapters.load(net(), tmp_path, "a"), zero={"stage3_param_persistence_threshold": 0}
+    )
     running.backward(models.net_loss(running, models.mine(ids)))
     running.step()
     models.net_loss(plain, ids).backward()
@@ -78,7 +90,9 @@ def test_dora_on_quantised_weights(tmp_path, order):
         return
     plain.load_state_dict(bm.full_state_dict(model))
     plain, ids = by_peft(plain, tmp_path, **DORA), models.batch(0)
-    assert_close(bm.convert(adapters.load(net(), tmp_path), "bitsandbytes")(ids), plain(ids), **CLOSE)
+    assert_close(
+        bm.convert(adapters.load(net(), tmp_path), "bitsandbytes")(ids), plain(ids), **CLOSE
+    )
 
 
 @on_ranks("bmt", 4, tp_size=2)

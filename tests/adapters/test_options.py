@@ -56,6 +56,8 @@ LOADED = {
     "trainable_token_indices": [
         {"trainable_token_indices": TOKENS},
         {"trainable_token_indices": TOKENS, "save": {"save_embedding_layers": True}},
+        {"trainable_token_indices": TOKENS, "target_modules": ["lm_head"]},
+        {"trainable_token_indices": TOKENS, "target_modules": ["lm_head"], "use_dora": True},
         {"trainable_token_indices": {"embed_tokens": TOKENS}},
         {"trainable_token_indices": {"lm_head": TOKENS}},
         {"trainable_token_indices": dict.fromkeys(BOTH, TOKENS)},

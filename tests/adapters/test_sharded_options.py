@@ -181,3 +181,36 @@ def test_fused_experts_take_copies(layout, order, tmp_path):
     model = made(base, lambda each: adapters.load(each, own, "a"), order, layout)
     assert_steps_alike(model, plain, bm.optimizer(model, torch.optim.SGD, lr=0.5))
     assert_same_logits(adapters.merge(model), plain)
+
+
+@on_layouts([], ["tp2", "dp2", "bmt-dp2"])
+@pytest.mark.parametrize("case", ["dora", "tokens", "untied"])
+def test_in_mixed_precision_the_gradients_are_those_under_autocast(layout, case, tmp_path):
+    plain = by_peft(base := llama().float(), tmp_path / "start", **CASES[case])
+    model = adapters.load(parallelize(base, **layout, precision="bf16-mixed"), tmp_path / "start")
+    batch, optimizer = batch_for(model), bm.optimizer(model, torch.optim.SGD, lr=1)
+    bm.forward_backward(model, own_rows(model, batch), 1)
+    with torch.autocast(bm.device().type, torch.bfloat16):
+        loss = plain(**batch).loss
+    loss.backward()
+    for each in (optimizer, torch.optim.SGD(plain.parameters(), lr=1)):
+        each.step()
+    adapters.save(model, tmp_path / "ours")
+    plain.save_pretrained(own := tmp_path / str(bm.rank()))
+    files = [with_peft.read(each) for each in (tmp_path / "ours", own, tmp_path / "start")]
+    found, expected, start = (torch.cat([f[key].flatten() for key in files[0]]) for f in files)
+    # A few roundings to bfloat16, of 0.4% each, in each of several layers.
+    assert (found - expected).norm() < 0.05 * (expected - start).norm()
+
+
+@on_layouts([], ["tp2"])
+@pytest.mark.parametrize("case", ["dora", "tokens", "untied"])
+@pytest.mark.parametrize("wrap", ["compile", "checkpoint"])
+def test_they_train_compiled_and_under_activation_checkpointing(layout, case, wrap, tmp_path):
+    plain = by_peft(llama(), tmp_path, **CASES[case])
+    model = adapters.load(parallelize(llama(), **layout), tmp_path)
+    if wrap == "compile":
+        model.compile(backend="aot_eager")
+    else:
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    assert_steps_alike(model, plain, bm.optimizer(model, torch.optim.SGD, lr=0.5))
