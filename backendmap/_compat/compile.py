@@ -30,6 +30,14 @@ def running_eagerly() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
 
 
+def is_in_compiled_call() -> bool:
+    """Whether a compiled function is running, even if this frame is one that it left uncompiled."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    get_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
+    return get_callback is None or get_callback() is not None
+
+
 def is_in_subgraph() -> bool:
     """Whether dynamo is tracing an activation checkpoint, where an ordered operator fails."""
     require(COMPILE)

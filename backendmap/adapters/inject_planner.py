@@ -99,7 +99,7 @@ def check_tokens(
         if tokens.allows_lora(layers, layer) and (
             layer in followers or _shares_tokens(layers, layer, own)
         ):
-            own = [each for each in own if not isinstance(each, Lora)]
+            own = [each for each in own if not isinstance(each, Lora) or each.use_dora]
         if (layer in added) + len(own) > 1 or id(layer._parameters["weight"]) in trained:
             raise ValueError(
                 f"With {tokens.OPTION}, {name or 'the model'} can have no LoRA, no other tokens "

@@ -147,6 +147,7 @@ class AdapterState:
         is_disabled: whether the layer computes without its adapters for now.
         shadows: during a call, each adapted parameter's name, the attribute that hid it before, if
             any, and the one that hides it now.
+        displaced: during a compiled call, the parameters that those have replaced, and their names.
     """
 
     additions: dict[str, Adapter] = field(default_factory=dict)
@@ -160,6 +161,7 @@ class AdapterState:
     form: tuple[bool, bool, float] | None = None
     is_disabled: bool = False
     shadows: tuple[tuple[str, torch.Tensor | None, torch.Tensor], ...] = ()
+    displaced: tuple[tuple[str, nn.Parameter | None], ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "share": None, "is_disabled": False}

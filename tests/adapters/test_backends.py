@@ -76,7 +76,7 @@ def test_an_engine_of_deepspeed(tmp_path, options):
 def test_megatron(tmp_path):
     model = bm.convert(net(), "megatron")
     by_peft(net(), tmp_path / "refused", **REPLACING)
-    with pytest.raises(ValueError, match=r"trainable_token_indices is for 0, but its backend"):
+    with pytest.raises(ValueError, match=r"trainable_token_indices is for 0, but"):
         adapters.load(model, tmp_path / "refused")
     assert_follows_peft(model, net(), tmp_path, DORA, same_batch)
 

@@ -57,7 +57,6 @@ LOADED = {
         {"trainable_token_indices": TOKENS},
         {"trainable_token_indices": TOKENS, "save": {"save_embedding_layers": True}},
         {"trainable_token_indices": TOKENS, "target_modules": ["lm_head"]},
-        {"trainable_token_indices": TOKENS, "target_modules": ["lm_head"], "use_dora": True},
         {"trainable_token_indices": {"embed_tokens": TOKENS}},
         {"trainable_token_indices": {"lm_head": TOKENS}},
         {"trainable_token_indices": dict.fromkeys(BOTH, TOKENS)},
@@ -287,12 +286,32 @@ def test_dora_leaves_a_feature_of_zeros_at_zero():
     assert adapters.merge(layer).weight.tolist() == [[0, 0], [3, 4]]
 
 
+class Breaking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3))
+
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return x * self.weight
+
+
 @pytest.mark.thorough
-def test_dora_and_tokens_compile_to_one_graph():
-    options = {"use_dora": True, "trainable_token_indices": [3, 1], "also_train": "norm"}
-    model = adapted.stirred(adapted.add_lora(models.net(), "up", adapter_name="a", **options))
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
-    assert_close(compiled(models.batch(0)), model(models.batch(0)))
+@pytest.mark.parametrize("has_break", [False, True])
+def test_compiled_they_give_the_same_and_follow_a_switch(has_break):
+    """The code after a break is compiled once for two layers, of which only one has a copy."""
+    rest = [Breaking() if has_break else nn.LayerNorm(3) for _ in range(2)]
+    model, ids = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 3), *rest), torch.arange(5)
+    options = {"use_dora": True, "trainable_token_indices": [3, 1], "also_train": "3"}
+    adapters.add_lora(adapters.add_lora(model, "1", adapter_name="a", **options), "1")
+    for parameter in (parameters := list(model.parameters())):
+        parameter.data += torch.randn_like(parameter)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=not has_break)
+    for name in ("default", "a", "default"):
+        expected = adapters.set_adapter(model, name)(ids)
+        assert_close(compiled(ids), expected)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
 
 
 @pytest.mark.parametrize(

@@ -498,6 +498,12 @@ def test_a_compiled_function_can_be_made_to_run_as_it_is():
     assert compiled(torch.zeros(())) == 1
 
 
+def test_a_frame_that_the_compiler_skips_is_still_in_a_compiled_call():
+    skipped = compiler.dynamo_skip(compiler.is_in_compiled_call)
+    compiled = torch.compile(lambda x: x + skipped(), backend="eager")
+    assert (compiled(torch.zeros(())), skipped()) == (1, False)
+
+
 def test_a_modules_own_state_is_read_without_its_children_and_hooks():
     class Custom(nn.Module):
         def _save_to_state_dict(self, destination, prefix, keep_vars):
