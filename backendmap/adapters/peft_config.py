@@ -71,6 +71,8 @@ class PeftConfig:
                 kept["r"] = config_files.as_integer(kept["r"])
             if isinstance(ranks := kept.get("rank_pattern"), dict):
                 kept["rank_pattern"] = {k: config_files.as_integer(r) for k, r in ranks.items()}
+            if tokens.OPTION in kept:
+                kept[tokens.OPTION] = _as_integers(kept[tokens.OPTION])
             config = cls(path, kept)
             config._check()
         except (NotImplementedError, ValueError) as error:
@@ -118,7 +120,7 @@ class PeftConfig:
     @property
     def ties_loras(self) -> bool:
         """Whether PEFT gives a tied head the embedding's LoRA, even if the file has none for it."""
-        targets = self.table.get("target_modules")
+        targets = self.table.get("target_modules", ())
         saved = self.table.get("modules_to_save", ())
         has_copy, has_lora = (
             any(name.rpartition(".")[2] in _EMBEDDING_NAMES for name in names)
@@ -258,6 +260,12 @@ class PeftConfig:
             if f"{end}." in own
         ]
         return min(found, key=len, default=None)
+
+
+def _as_integers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_integers(each) for key, each in value.items()}
+    return list(map(config_files.as_integer, value)) if isinstance(value, list) else value
 
 
 def _is_list_of_str(value: object) -> bool:

@@ -54,7 +54,8 @@ def rename_tensors(
             renamed[key] = tensor
         else:
             unknown[is_tokens][own] = tensor
-    root, old_names = modules[""], {}
+    root = modules[""]
+    old_names: dict[str, str] = {}
     for is_tokens, tensors in unknown.items():
         mapped = get_integration(root).map_checkpoint_keys(root, names, tensors) if tensors else {}
         olds = {id(tensor): name for name, tensor in tensors.items()}

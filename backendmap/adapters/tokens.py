@@ -82,7 +82,7 @@ def _find_layers(layers: ModuleIndex, given: TokenIndices) -> dict[nn.Module, tu
                 "by the names of the layers."
             )
         return {layers.named[name]: tuple(given)}
-    found = {}
+    found: dict[nn.Module, tuple[int, ...]] = {}
     for end, indices in given.items():
         matches = [m for name, m in layers.named.items() if f".{name}".endswith(f".{end}")]
         if not matches:

@@ -146,7 +146,7 @@ UNKNOWN = ["use_qalora", "layer_replication", "next"]
         ({"use_dora": "false"}, ValueError, 'Expected "use_dora" as true or false'),
         ({"trainable_token_indices": [1]}, ValueError, "trainable_token_indices in its config"),
         ({"trainable_token_indices": [1, 1]}, ValueError, "has a token twice"),
-        ({"trainable_token_indices": [13]}, ValueError, "embed has only 13"),
+        ({"trainable_token_indices": [13.0]}, ValueError, "embed has only 13"),
         ({"trainable_token_indices": {"up": [1]}}, ValueError, "it is no embedding"),
         ({"trainable_token_indices": {"embed": 1}}, ValueError, "as a list of token ids"),
         ({"init_lora_weights": "pissa"}, NotImplementedError, "'init_lora_weights' = 'pissa'"),
