@@ -108,7 +108,7 @@ def test_a_file_trains_saves_and_merges_as_under_peft(layout, case, order, tmp_p
     assert_steps_alike(model, merged, bm.optimizer(model, torch.optim.SGD, lr=0.5))
 
 
-@on_layouts(["tp2-dp2"], [each for each in LAYOUTS if each != "tp2-dp2"])
+@on_layouts(["tp2"], LAYOUTS)
 @pytest.mark.parametrize("order", [pytest.param("before", marks=pytest.mark.thorough), "after"])
 def test_named_adapters_train_in_turn(layout, order, tmp_path):
     cases = {"default": {**CASES["tied_copy"], "bias": "all"}}
