@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+import backendmap as bm
 from tests.support import models
 
 TOKENS = [52, 0, 17, 18, 30]
@@ -42,7 +43,7 @@ def stirred(cls, config):
     model = cls(config).double().eval()
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) / 8
-    return model
+    return model.to(bm.device())
 
 
 def make(base, folder, seed=0, save=None, **options):
@@ -65,7 +66,8 @@ def load(base, folder):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", ".*(missing adapter keys|Unexpected keyword)")
-        return peft.PeftModel.from_pretrained(copy.deepcopy(base), folder, is_trainable=True).eval()
+        options = {"is_trainable": True, "torch_device": "cpu"}
+        return peft.PeftModel.from_pretrained(copy.deepcopy(base), folder, **options).eval()
 
 
 def logits(model):
