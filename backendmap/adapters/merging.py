@@ -118,16 +118,16 @@ def prepare_merge(ref: ParamRef) -> Merge:
             steps.append(_prepare_product(ref, adapter, *values[:2]))
             if isinstance(adapter, Lora) and adapter.use_dora:
                 dim = _feature_dim(ref, adapter)
-                squares = _sum_squares(ref, dim, partial(_run, tuple(steps)))
+                squares = _sum_squares(ref, dim, partial(run_steps, tuple(steps)))
                 factor = dora.divide(values[2].to(squares), squares)
                 steps.append(partial(_multiply, factor, dim))
-    return partial(_run, steps)
+    return partial(run_steps, steps)
 
 
 def initial_magnitude(ref: ParamRef, lora: Lora, copy: ParamRef | None) -> torch.Tensor:
     """Collective: return the norm of each output feature of a weight, or of its ``copy``."""
     steps = [partial(_replace, _read(copy.layer, copy.name))] if copy else []
-    return _sum_squares(ref, _feature_dim(ref, lora), partial(_run, steps)).sqrt()
+    return _sum_squares(ref, _feature_dim(ref, lora), partial(run_steps, steps)).sqrt()
 
 
 def _read(layer: nn.Module, name: str) -> torch.Tensor:
@@ -137,7 +137,7 @@ def _read(layer: nn.Module, name: str) -> torch.Tensor:
     return ref.raw.detach() if piece is None else full_tensor.gather_full_tensor(piece)
 
 
-def _run(steps: Sequence[Merge], box: Box, values: torch.Tensor) -> torch.Tensor:
+def run_steps(steps: Sequence[Merge], box: Box, values: torch.Tensor) -> torch.Tensor:
     dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
     values = values.detach().to(dtype, copy=not steps)
     with torch.autocast(values.device.type, enabled=False):
@@ -164,7 +164,7 @@ def _multiply(factor: torch.Tensor, dim: int, box: Box, values: torch.Tensor) ->
     return values * factor[slices(*box)[dim]].to(values).unsqueeze(1 - dim)
 
 
-def _add_product(
+def add_product(
     left: torch.Tensor, right: torch.Tensor, scale: float, box: Box, values: torch.Tensor
 ) -> torch.Tensor:
     *experts, rows, columns = slices(*box)
@@ -184,7 +184,7 @@ def _prepare_product(ref: ParamRef, lora: AnyLora, a: torch.Tensor, b: torch.Ten
         scale = lora.scale / describe(ref.layer).scale
     else:
         is_flipped, scale = lora.is_transposed, lora.scale
-    return partial(_add_product, *((a.mT, b.mT) if is_flipped else (b, a)), scale)
+    return partial(add_product, *((a.mT, b.mT) if is_flipped else (b, a)), scale)
 
 
 def _iter_chunks(piece: Piece) -> Iterator[tuple[Box, torch.Tensor]]:

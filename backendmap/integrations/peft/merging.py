@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.adapters.merging import _Product as Product
+from backendmap.adapters import merging
 from backendmap.core.imports import get_if_imported, isinstance_by_name
 from backendmap.distributed.resharding import Transform
 from backendmap.integrations.peft import classes
@@ -131,15 +131,8 @@ def _prepare_lora(layer: Any, active: list[str], ref: ParamRef) -> Transform:
             for factors in (layer.lora_A, layer.lora_B)
         )
         left, right = (a.mT, b.mT) if is_transposed(ref) else (b, a)
-        steps.append(Product(left, right, layer.scaling[name]))
-
-    def merged(box: Any, values: torch.Tensor) -> torch.Tensor:
-        values = values.to(torch.promote_types(values.dtype, torch.float32))
-        for step in steps:
-            values = step(box, values)
-        return values
-
-    return merged
+        steps.append(partial(merging.add_product, left, right, layer.scaling[name]))
+    return partial(merging.run_steps, steps)
 
 
 @torch.no_grad()
