@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.adapters import base_weight, shadows
+from backendmap.adapters import base_weight, recomputation
 from backendmap.adapters.layers import BIAS, Lora
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import autograd
-from backendmap.model import adapter_state, module_state
+from backendmap.model import adapter_shadows, adapter_state, module_state
 from backendmap.model.adapter_state import FeatureShard, LayerCall
 from backendmap.model.description import is_transposed
 from backendmap.model.storage import ParamRef
@@ -46,9 +46,10 @@ def _has_style(layer: nn.Module) -> bool:
 
 def before(layer: nn.Module, _: object) -> None:
     """Forward pre-hook: adapt parameters, and hide a BitFit bias that the layer is not to add."""
-    shadows.shadow_parameters(layer)
-    # Another class may ignore a bias that it was not made with, or take it for a local shard.
     state = adapter_state.ensure_adapter_state(layer)
+    recomputation.check_recomputation(state)
+    adapter_shadows.shadow_parameters(layer)
+    # Another class may ignore a bias that it was not made with, or take it for a local shard.
     if BIAS not in state.additions or _has_style(layer):
         return
     if not (adds_its_bias(layer) and state.is_active(BIAS)):
@@ -66,7 +67,7 @@ def after(layer: nn.Module, args: Any, *rest: Any) -> Any:
         has_failed = len(rest) < 2 or rest[1] is None
         result = None if has_failed else _add_deltas(layer, args, rest[0], rest[1], was_hidden)
     finally:
-        replaced = shadows.restore_parameters(layer)
+        replaced = adapter_shadows.restore_parameters(layer)
     if replaced and not has_failed:
         raise NotImplementedError(
             f"A hook of this {type(layer).__name__} has replaced {replaced[0]}, and with it the "

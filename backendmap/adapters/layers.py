@@ -210,13 +210,6 @@ def get_adapters(layer: nn.Module, adapter_name: str | None = None) -> list[Adap
     return [a for a in adapters if not a.is_merged and adapter_name in (None, a.adapter_name)]
 
 
-def get_lora(layer: nn.Module) -> Lora | None:
-    """Return the active adapter's LoRA on a layer's output."""
-    state = adapter_state.get_adapter_state(layer)
-    adapters = get_adapters(layer, state.active) if state else ()
-    return next((each for each in adapters if isinstance(each, Lora)), None)
-
-
 AnyLora = Lora | ParameterLora
 
 

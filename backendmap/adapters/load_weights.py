@@ -52,14 +52,14 @@ class WeightLoadPlan:
             adapter_name,
         )
         self._given = {(ref.layer, ref.name) for ref, _ in stored}
+        self._is_in_place = trained_weights.is_in_place(model, adapter_name)
         by_tensor: dict[int, Stored] = {}
         for ref, value in stored:
             full_tensor.check_assignable(ref, ref.piece(), value, ref.piece().shape)
             by_tensor.setdefault(id(ref.raw), []).append((ref, value))
         self._writes = [write for given in by_tensor.values() for write in self._split(given)]
-        is_in_place = trained_weights.is_in_place(model, adapter_name)
         for write in self._writes:
-            write.is_copy = write.is_apart or not is_in_place or self._has_copy(write)
+            write.is_copy = write.is_apart or not self._is_in_place or self._has_copy(write)
         in_place = [write.refs[0] for write in self._writes if not write.is_copy]
         full_tensor.warn_if_lossy([(ref, ref.piece()) for ref in in_place])
 
@@ -91,11 +91,13 @@ class WeightLoadPlan:
         return writes
 
     def _stays_tied(self, tied: list[ParamRef], given: Stored) -> bool:
-        """Whether ``ensure_weight_tying`` has given all of the layers one copy."""
-        if not self._config.has("ensure_weight_tying") or not 1 < len(tied) <= len(given):
+        """Whether all of the layers have the same values, and are to train them together."""
+        if not 1 < len(tied) <= len(given) or not all(v.equal(given[0][1]) for _, v in given):
             return False
-        if not all(value.equal(given[0][1]) for _, value in given):
-            return False
+        if not self._config.has("ensure_weight_tying"):
+            # Released checkpoints of a model with such a file have the tied weight, and no copies.
+            has_copy = any(trained_weights.get_copy(ref, self._name) for ref in tied)
+            return self._is_in_place and not has_copy
         is_copied = any(self._config.in_modules_to_save(ref.path) for ref in tied)
         for ref in tied if is_copied and tied[0].name == "weight" else ():
             has_bias = ref.layer._parameters.get("bias") is not None

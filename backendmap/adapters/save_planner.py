@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from backendmap.adapters import peft_config, peft_format, tokens, trained_weights
+from backendmap.adapters import peft_config, peft_format, tokens, trainable, trained_weights
 from backendmap.adapters.layers import FACTORS, Bias, Lora, get_adapters, get_loras
 from backendmap.adapters.replacements import TrainableTokens, WeightCopy
 from backendmap.adapters.targets import ModuleIndex, is_bias
 from backendmap.core.fqn import parent_name
+from backendmap.core.messages import format_names
 from backendmap.model import adapter_state, full_tensor, traversal
 from backendmap.model.adapter_state import DEFAULT
 from backendmap.model.storage import ParamRef
@@ -82,7 +84,7 @@ class AdapterSavePlan:
             has_experts=bool(self._layers.fused_experts()),
             biases=bool(biases),
             new_biases=any(ref.is_adapter for ref in biases),
-            token_indices={name: list(each.indices) for name, (each, _) in self._tokens.items()},
+            token_indices=self._token_indices(),
             ties_tokens=bool(traversal.tied_refs([ref for _, ref in self._tokens.values()])),
         )
 
@@ -149,6 +151,29 @@ class AdapterSavePlan:
             return False
         first = self._layers.named[name]
         return first is not ref.layer and first._parameters.get(ref.name) is ref.raw
+
+    def _token_indices(self) -> dict[str, list[int]]:
+        """Return the tokens by the layers' last names, where those find just these layers.
+
+        PEFT skips an encoder's and a decoder's tied embeddings if each has a key of its own.
+        """
+        full = {name: list(each.indices) for name, (each, _) in self._tokens.items()}
+        table = {}
+        for name, indices in full.items():
+            end = name.rpartition(".")[2]
+            alike = [full.get(own) for own in self._layers.named if own.endswith(end)]
+            table[end if len(alike) > 1 and all(e == indices for e in alike) else name] = indices
+        first = tokens.find_input_embeddings(self._layers)
+        if full and first and first not in full and tokens.declares_tie(self._layers.unique[""]):
+            tied = self._layers.ties(trainable.weight_ref(self._layers.named[first]))
+            keys = [k for k in table if any(parent_name(ref.path).endswith(k) for ref in tied)]
+            if len(keys) > 1 and all(table[key] == table[keys[0]] for key in keys):
+                warnings.warn(
+                    f"PEFT will skip the tokens of {format_names(keys)} as it loads this adapter, "
+                    f"since {first}, to which they are tied, has none. adapters.load() reads them.",
+                    stacklevel=5,
+                )
+        return table
 
     def _modules_to_save(self, saved: list[ParamRef], apart: set[str]) -> list[str]:
         """Return the layers that PEFT may keep as copies, which it then trains and saves again."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from backendmap.adapters import trainable
+from backendmap.adapters import recomputation, trainable
 from backendmap.distributed.consensus import collective_check
 from backendmap.model import adapter_state, traversal
 
@@ -17,7 +17,7 @@ def set_adapter(model: nn.Module, adapter_name: str) -> nn.Module:
 
     No weight, gradient or ``requires_grad`` changes, so one optimizer may train all adapters, each
     in the steps in which it is active. A call whose activations are checkpointed needs the same
-    adapter in its backward pass.
+    adapter in its backward pass, which raises otherwise.
 
     Args:
         model: a model with at least one adapter.
@@ -99,8 +99,10 @@ def disabled(model: nn.Module, flag: bool) -> Iterator[None]:
     earlier = [state.is_disabled for state in states]
     try:
         for state in states:
+            recomputation.record_switch(state)
             state.is_disabled = flag
         yield
     finally:
         for state, was_disabled in zip(states, earlier, strict=True):
+            recomputation.record_switch(state)
             state.is_disabled = was_disabled

@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 from backendmap._compat.foreach import allow_mixed_lists
-from backendmap.adapters import base_weight, hooks, shadows
+from backendmap.adapters import base_weight, hooks, recomputation
 from backendmap.adapters.layers import get_adapters
 from backendmap.core.imports import isinstance_by_name
 from backendmap.core.messages import format_choices
 from backendmap.distributed import state
 from backendmap.distributed.process_group import Group
 from backendmap.model import (
+    adapter_shadows,
     adapter_state,
     expert_shards,
     full_tensor,
@@ -95,7 +96,9 @@ def active_name(model: nn.Module, otherwise: str = DEFAULT) -> str:
 
 def activate(model: nn.Module, adapter_name: str) -> None:
     for _, layer in traversal.named_modules(model):
-        if layer_state := adapter_state.get_adapter_state(layer):
+        layer_state = adapter_state.get_adapter_state(layer)
+        if layer_state and layer_state.active != adapter_name:
+            recomputation.record_switch(layer_state)
             layer_state.active = adapter_name
 
 
@@ -194,7 +197,7 @@ def attach_adapters(additions: Sequence[Addition]) -> None:
 
 def detach_adapter(layer: nn.Module, adapter: Adapter) -> None:
     """Take an adapter and its parameters off a layer."""
-    shadows.restore_parameters(layer)
+    adapter_shadows.restore_parameters(layer)
     for name in adapter.names:
         set_trainable(ParamRef(name, layer, name), False)
         adapter_state.remove_parameter(layer, name)

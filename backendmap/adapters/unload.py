@@ -10,7 +10,6 @@ from torch import nn
 from backendmap.adapters import (
     hooks,
     merging,
-    shadows,
     switching,
     trainable,
     trained_weights,
@@ -19,7 +18,7 @@ from backendmap.adapters import (
 from backendmap.adapters.layers import AnyLora, Bias, get_adapters
 from backendmap.distributed.consensus import collective_check
 from backendmap.layout.boxes import Box
-from backendmap.model import adapter_state, full_tensor, traversal
+from backendmap.model import adapter_shadows, adapter_state, full_tensor, traversal
 from backendmap.model.adapter_state import DEFAULT
 from backendmap.model.integration import is_library_model
 from backendmap.model.storage import ParamRef
@@ -67,9 +66,10 @@ def _merge(model: nn.Module) -> None:
     pending = Counter(
         (ref.layer, each.kind) for ref in refs for each in merging.active_adapters(ref)
     )
+    untied = [ref.path for _, *others in ties for group in others for ref in group]
     for first, *others in ties:
         for group in others:
-            untying.untie(model, group)
+            untying.untie(group)
         for group in (first, *others):
             _merge_weight(group[0])
             # If memory runs out at a later weight, this one's delta must not be added twice.
@@ -78,6 +78,7 @@ def _merge(model: nn.Module) -> None:
                     pending[ref.layer, adapter.kind] -= 1
                     if not pending[ref.layer, adapter.kind]:
                         trainable.detach_adapter(ref.layer, adapter)
+    untying.forget_ties(model, untied)
     _unload(model, keep_biases=active == DEFAULT)
 
 
@@ -189,7 +190,7 @@ def _unload(model: nn.Module, *, keep_biases: bool) -> None:
     for _, layer in traversal.named_modules(model):
         if (state := adapter_state.get_adapter_state(layer)) is None:
             continue
-        shadows.restore_parameters(layer)
+        adapter_shadows.restore_parameters(layer)
         for name, flag in state.flags.items():
             if layer._parameters.get(name) is not None:
                 trainable.set_trainable(ParamRef(name, layer, name), flag)

@@ -145,6 +145,7 @@ class AdapterState:
         active: the name of the model's adapter that computes.
         form: how the backend stores the layer, once an adapter has asked.
         is_disabled: whether the layer computes without its adapters for now.
+        switches: when ``active`` and ``is_disabled`` have changed lately.
         shadows: during a call, each adapted parameter's name, the attribute that hid it before, if
             any, and the one that hides it now.
         displaced: during a compiled call, the parameters that those have replaced, and their names.
@@ -160,11 +161,12 @@ class AdapterState:
     active: str = DEFAULT
     form: tuple[bool, bool, float] | None = None
     is_disabled: bool = False
+    switches: Any = None
     shadows: tuple[tuple[str, torch.Tensor | None, torch.Tensor], ...] = ()
     displaced: tuple[tuple[str, nn.Parameter | None], ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "share": None, "is_disabled": False}
+        return {**vars(self), "share": None, "is_disabled": False, "switches": None}
 
     def is_active(self, kind: str) -> bool:
         """Whether the layer computes with its adapter of this kind now."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from backendmap._compat.compile import dynamo_disable
 from backendmap.distributed import autograd
 from backendmap.distributed.process_group import Group
-from backendmap.model import adapter_state, module_state
+from backendmap.model import adapter_shadows, adapter_state, module_state
 from backendmap.model.sharded_param import own_call
 from backendmap.parallel.context import gradients, seq_collectives
 from backendmap.parallel.context.tensor import get_seq_dim, replicate, to_local
@@ -67,6 +67,11 @@ class VocabShard:
     def of(cls, head: Any) -> VocabShard:
         """Collective if the backend gathers on access. Call it within the model's forward pass."""
         check_head(head)
+        with adapter_shadows.shadowed(head):
+            return cls._read(head)
+
+    @classmethod
+    def _read(cls, head: Any) -> VocabShard:
         style = vars(head).get("forward")
         if not isinstance(style, GatheredColwiseParallel):
             return cls(weight := head.weight, head.bias, 0, len(weight), None)
@@ -79,7 +84,7 @@ class VocabShard:
 
 def check_head(head: nn.Module) -> None:
     """Raise unless the head's logits follow from its weight and bias, whole or by vocabulary."""
-    if adapter_state.active_parameter_names(head):
+    if (state := adapter_state.get_adapter_state(head)) and state.active_on_output():
         raise NotImplementedError(
             "The model's head has an adapter, but log-probabilities are computed from its weight "
             "alone. Leave the head out of the adapter's targets, or name it in also_train."

@@ -3,11 +3,13 @@
 import copy
 import pickle
 import warnings
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
 from backendmap import adapters
@@ -90,6 +92,50 @@ def test_a_switch_keeps_the_gradients_that_have_accumulated(files):
     for each in (model, alone):
         with_peft.step(each)
     assert_same_logits(model, alone)
+
+
+def two_adapters():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2)).to(bm.device())
+    for name in "ab":
+        adapted.add_lora(model, adapter_name=name)
+    return adapted.stirred(model), torch.ones(3, device=bm.device(), requires_grad=True)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_recomputation_with_another_adapter_is_refused(is_reentrant):
+    model, x = two_adapters()
+    run = partial(checkpoint, model, x, use_reentrant=is_reentrant)
+    loss = run().sum()
+    adapters.set_adapter(model, "b")
+    with pytest.raises(RuntimeError, match="recomputed with another adapter"):
+        (loss + run().sum()).backward()
+    with adapters.disable_adapter(model):
+        loss = run().sum()
+    with pytest.raises(RuntimeError, match="recomputed with another adapter"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_switches_that_a_recomputation_does_not_see_or_repeats_are_allowed(is_reentrant):
+    def gradients(run):
+        model, x = two_adapters()
+
+        def difference(x):
+            own = model(x)
+            with adapters.disable_adapter(model):
+                return own * model(x)
+
+        for name, other in ("ab", "ba"):
+            loss = run(partial(run, adapters.set_adapter(model, name)), x).sum()
+            run(adapters.set_adapter(model, other), x).sum().backward()
+            adapters.set_adapter(model, name)
+            loss.backward()
+        run(difference, x).sum().backward()
+        return [x.grad, *(p.grad for p in model.parameters())]
+
+    expected = gradients(lambda function, x: function(x))
+    assert_close(gradients(partial(checkpoint, use_reentrant=is_reentrant)), expected)
 
 
 def test_a_checkpoint_has_all_of_them_and_checks_each_scale(tmp_path):

@@ -22,7 +22,7 @@ from transformers.trainer import (
 from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from backendmap import adapters, checkpoint
-from backendmap.adapters.trainable import active_name, adapted_layers
+from backendmap.adapters.trainable import active_name, adapted_layers, adapter_names
 from backendmap.checkpoint import reading
 from backendmap.checkpoint.rank_state import load_rng_state
 from backendmap.distributed import state
@@ -50,6 +50,8 @@ class CheckpointMixin(transformers.Trainer):
         if adapted_layers(model) and not is_peft:
             if is_placed(model) or self.args.should_save:
                 adapters.save(model, folder)
+                for name, own in _adapter_folders(model, folder).items():
+                    adapters.save(model, own, name)
         elif not is_placed(model):
             if self.args.should_save:
                 super()._save(folder, state_dict)
@@ -137,9 +139,18 @@ class CheckpointMixin(transformers.Trainer):
         if is_peft_model(self.model):
             self.model.load_adapter(folder, self.model.active_adapters[0], is_trainable=True)
         elif (folder / ADAPTER_CONFIG_NAME).exists():
-            adapters.load(self.model, folder, active_name(self.model))
+            # Another adapter may have been active when the folder was saved.
+            saved = {n: f for n, f in _adapter_folders(self.model, folder).items() if f.is_dir()}
+            for name, own in (saved or {active_name(self.model): folder}).items():
+                adapters.load(self.model, own, name)
         else:
             checkpoint.load(folder, self.model)
+
+
+def _adapter_folders(model: torch.nn.Module, folder: str | Path) -> dict[str, Path]:
+    """Return where each adapter is saved, if the model has several."""
+    names = adapter_names(model)
+    return {name: Path(folder, "adapters", name) for name in names if len(names) > 1}
 
 
 def _find_last_checkpoint(output_dir: str) -> str:

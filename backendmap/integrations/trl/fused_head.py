@@ -14,6 +14,7 @@ from trl.trainer import utils
 
 from backendmap._compat.compile import dynamo_disable, dynamo_skip
 from backendmap._compat.nn import COMPILED_CALL
+from backendmap.adapters.trainable import adapted_layers
 from backendmap.integrations.accelerate.accelerator import is_placed
 from backendmap.integrations.peft.classes import is_copy_wrapper
 from backendmap.integrations.trl.patches import replaced_globals
@@ -29,7 +30,8 @@ def add_fused_lm_head(model: Any, *args: Any, **kwargs: Any) -> None:
         return  # It calls the policy, which has one.
     check_head(_active_layer(model.get_output_embeddings()))
     utils.add_fused_lm_head(model, *args, **kwargs)
-    if is_placed(model):
+    # TRL itself would read the head's weight past an adapter.
+    if is_placed(model) or adapted_layers(model):
         module_state.wrap_method(model, "forward", partial(_forward, model))
 
 

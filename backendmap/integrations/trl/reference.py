@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from trl.trainer import callbacks
 
-from backendmap.adapters import disable_adapter, trainable
-from backendmap.adapters.layers import get_lora
+from backendmap.adapters import disable_adapter, merging, trainable
+from backendmap.adapters.layers import AnyLora, Bias, get_adapters
+from backendmap.layout.boxes import Box
 from backendmap.model import adapter_state, full_tensor, traversal
 from backendmap.model.storage import ParamRef
 
@@ -45,12 +46,31 @@ def _equals_its_base(model: nn.Module) -> bool:
     refs = traversal.parameter_refs(model)
     if any(ref.raw.requires_grad and not ref.is_adapter for ref in refs):
         return False
-    return not any(_read(ref).any() for ref in refs if ref.is_adapter and _starts_at_zero(ref))
+    return all(_adds_nothing(layer) for layer in layers) and all(
+        map(_merges_to_itself, merging.merged_refs(model))
+    )
 
 
-def _starts_at_zero(ref: ParamRef) -> bool:
-    lora = get_lora(ref.layer)
-    return not ref.name.startswith("lora_B" if lora and lora.is_lookup else "lora_A")
+def _adds_nothing(layer: nn.Module) -> bool:
+    """Collective: whether the factors and biases that start at zero are still so."""
+    names: list[str] = []
+    for adapter in get_adapters(layer, adapter_state.ensure_adapter_state(layer).active):
+        if isinstance(adapter, Bias):
+            names += adapter.names
+        elif isinstance(adapter, AnyLora):
+            names.append(adapter.names[0 if adapter.is_lookup or adapter.is_tied else 1])
+            names += adapter.names[2:] * adapter.has_bias
+    return not any(_read(ParamRef(name, layer, name)).any() for name in names)
+
+
+def _merges_to_itself(ref: ParamRef) -> bool:
+    """Collective: whether a tensor's copy, tokens and magnitudes still have its own values."""
+    if all(isinstance(a, AnyLora) and not a.use_dora for a in merging.active_adapters(ref)):
+        return True
+    base = _read(ref)
+    merged = merging.prepare_merge(ref)(Box.full(tuple(base.shape)), base)
+    # DoRA's norms may have been summed in another order.
+    return merged.allclose(base.to(merged.dtype), rtol=1e-6, atol=0)
 
 
 def _read(ref: ParamRef) -> torch.Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import cast
 
 from torch import nn
@@ -48,3 +50,16 @@ def restore_parameters(layer: nn.Module) -> list[str]:
     if state.shadows:
         state.shadows = ()
     return replaced
+
+
+@contextmanager
+def shadowed(layer: nn.Module) -> Iterator[None]:
+    """Show a layer's adapted parameters to code that reads them without calling it."""
+    if adapter_state.get_adapter_state(layer) is None:
+        yield
+        return
+    try:
+        shadow_parameters(layer)
+        yield
+    finally:
+        restore_parameters(layer)
