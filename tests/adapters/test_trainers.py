@@ -1,5 +1,7 @@
 """DoRA, tokens, copies and named adapters under the trainers of transformers and TRL."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -17,6 +19,12 @@ from tests.support.trl_runs import Run
 ON_HEAD = {case: CASES[case] for case in ("tokens", "untied", "tied_copy")}
 
 
+def with_pefts_head(model, folder):
+    model = with_peft.load(model, folder).train()
+    model.get_output_embeddings().bias = None  # TRL reads it, and PEFT's tokens have none.
+    return model
+
+
 @on_layouts([], ["dp1", "tp2", "dp2", "cp2", "pp2", "tp2-lp", "bmt-dp2"])
 @pytest.mark.parametrize("case", ON_HEAD)
 def test_the_fused_head_reads_copies_and_tokens(layout, case, tmp_path):
@@ -24,7 +32,7 @@ def test_the_fused_head_reads_copies_and_tokens(layout, case, tmp_path):
     run = Run("SFT", edit=lambda model: adapters.load(model, own, "a"))
     found = run.outcome(tmp_path, layout)
     if bm.rank() == 0:
-        stock = Run("SFT", edit=lambda model: with_peft.load(model, own).train())
+        stock = Run("SFT", edit=partial(with_pefts_head, folder=own))
         losses = [
             [log.get("loss", log.get("eval_loss")) for log in outcome.logs[:-1]]
             for outcome in (found, stock.stock_outcome(tmp_path))

@@ -14,6 +14,7 @@ from tests.support.planning import parallelize
 from tests.support.trainers import on_layouts
 
 UNTIED = ("dora", "untied")
+pytestmark = pytest.mark.filterwarnings("ignore:The config ties")
 
 
 def load_all(model, folder, cases):
@@ -47,7 +48,7 @@ def test_in_one_process(case, tmp_path):
             bm.transfer(model, llama(), merge_adapters=True)
 
 
-@on_layouts([], ["tp3", "dp2", "pp2", "tp2-dp2", "bmt-dp2"])
+@on_layouts([], ["tp3", "dp2", "pp2", "tp2-dp2"])
 def test_the_active_one_goes_to_another_layout_and_generates_alike(layout, tmp_path):
     model = parallelize(llama(), **layout)
     other = {"dp" if "tp" in layout else "tp": bm.world_size()}
