@@ -1,6 +1,7 @@
 """Runs the body of each test marked with `on_ranks` on real processes, which tests share."""
 
 import contextlib
+import os
 from collections import Counter, defaultdict
 from importlib.util import find_spec
 from unittest.mock import patch
@@ -14,6 +15,8 @@ from tests.support.ranks import Pools, Spec, marks_of
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+# Many tests damage a checkpoint that is new enough for its files to be waited for.
+os.environ.setdefault("BACKENDMAP_FILE_WAIT", "0")
 
 
 def pytest_addoption(parser):

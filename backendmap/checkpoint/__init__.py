@@ -2,7 +2,8 @@
 
 from backendmap.checkpoint.loading import load
 from backendmap.checkpoint.reading import read
+from backendmap.checkpoint.retention import latest
 from backendmap.checkpoint.saving import save
 from backendmap.core.errors import CheckpointError
 
-__all__ = ["CheckpointError", "load", "read", "save"]
+__all__ = ["CheckpointError", "latest", "load", "read", "save"]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -10,17 +11,17 @@ from typing import NamedTuple
 import torch
 from xxhash import xxh3_64, xxh3_64_digest
 
-from backendmap.checkpoint.io import atomic, safetensors
-from backendmap.checkpoint.io.reader import FileReader
+from backendmap.checkpoint.io import atomic, safetensors, visibility
+from backendmap.checkpoint.io.download import map_concurrently
+from backendmap.checkpoint.io.reader import ByteRange, FileReader
 from backendmap.checkpoint.io.safetensors import Header, TensorEntry
 from backendmap.core.errors import CheckpointError
+from backendmap.core.paths import AnyPath, RemotePath
 
 BLOCK = 256 << 10
 _KEY = "checksums"
 _CHECKSUM_BYTES = 8
 _WINDOW_BLOCKS = 16
-
-ByteRange = tuple[FileReader, int, int]
 
 
 class FileRecord(NamedTuple):
@@ -31,7 +32,7 @@ class FileRecord(NamedTuple):
     checksum: str
 
 
-def write_data_file(path: Path, entries: Iterable[TensorEntry]) -> FileRecord:
+def write_data_file(path: AnyPath, entries: Iterable[TensorEntry]) -> FileRecord:
     """Write a safetensors file whose last tensor holds the checksum of each block before it."""
     ordered = safetensors.sort_by_alignment(entries)
     blocks = -(-sum(entry.nbytes for entry in ordered) // BLOCK)
@@ -72,6 +73,11 @@ class _DataFile:
         """Return the numbers of the blocks that a byte range touches."""
         return range((start - self._start) // BLOCK, -(-(stop - self._start) // BLOCK))
 
+    def span(self, blocks: range) -> ByteRange:
+        """Return the byte range of some blocks."""
+        start, stop = (self._start + block * BLOCK for block in (blocks.start, blocks.stop))
+        return self.reader, start, min(stop, self._end)
+
     def check(self, blocks: range) -> None:
         """Raise if one of the blocks does not match its checksum."""
         for first in blocks[::_WINDOW_BLOCKS]:
@@ -89,33 +95,73 @@ class _DataFile:
                     )
 
 
+def _check_link(path: Path, index: Path) -> None:
+    # A cache of downloads links the index and the data to one folder of its own.
+    allowed_folders = index.parent.resolve(), index.resolve().parent
+    if path.is_symlink() and path.exists() and path.resolve().parent not in allowed_folders:
+        raise CheckpointError(f"{path} is a link to outside its folder. Put the file itself there.")
+
+
 class DataFiles:
     """The data files of one index, opened on demand. Block numbers run on from file to file."""
 
-    def __init__(self, index: Path, records: Sequence[FileRecord], checksum: str) -> None:
+    def __init__(
+        self, index: AnyPath, records: Sequence[FileRecord], checksum: str, version: object
+    ) -> None:
         self.index, self.records, self.checksum = index, records, checksum
         self._readers: dict[int, FileReader] = {}
         self._files: dict[int, _DataFile] = {}
         self._numbers: dict[FileReader, int] = {}
+        self._version = version
+        self._deadline: float | None = None
+
+    def _for_each(self, function: Callable[[int], object], numbers: Iterable[int]) -> None:
+        if isinstance(self.index, RemotePath):
+            map_concurrently(function, numbers)
+        else:
+            for number in numbers:
+                function(number)
+
+    def open_readers(self, numbers: Iterable[int]) -> None:
+        """Raise if one of these files is missing or has the wrong size."""
+        self._for_each(self.open_reader, numbers)
+
+    def open_headers(self, numbers: Iterable[int]) -> None:
+        """Read and verify these files' headers, from a store all at once."""
+        self._for_each(self._open_file, sorted(set(numbers) - self._files.keys()))
 
     def open_reader(self, number: int) -> FileReader:
         """Return a file's reader. Raise if the file is missing or has the wrong size."""
-        if number not in self._readers:
+        while number not in self._readers:
             record = self.records[number]
             path = self.index.parent / record.name
-            # A cache of downloads links the index and the data to one folder of its own.
-            allowed_folders = self.index.parent.resolve(), self.index.resolve().parent
-            if path.is_symlink() and path.exists() and path.resolve().parent not in allowed_folders:
-                raise CheckpointError(
-                    f"{path} is a link to outside its folder. Put the file itself there."
-                )
-            reader = FileReader(path)
-            if reader.size < record.size:
-                raise reader.truncated(record.size)
+            if isinstance(path, Path) and isinstance(self.index, Path):
+                _check_link(path, self.index)
+            try:
+                reader = FileReader(path)
+                if reader.size < record.size:
+                    raise reader.truncated(record.size)
+            except CheckpointError as error:
+                if error.__cause__ is not None or not self._may_still_arrive():
+                    raise
+                visibility.pause(path)
+                continue
             if reader.size > record.size:
                 raise reader.corrupt(f"it has {reader.size:,} bytes, not {record.size:,}")
-            self._readers[number], self._numbers[reader] = reader, number
+            self._numbers[reader] = number
+            self._readers.setdefault(number, reader)
         return self._readers[number]
+
+    def _may_still_arrive(self) -> bool:
+        """Whether to wait for a file: the index is new, and no later save has replaced it."""
+        if self._deadline is None:
+            is_recent = visibility.is_recent(self.index)
+            self._deadline = visibility.new_deadline() if is_recent else 0
+        return time.monotonic() < self._deadline and not self.is_replaced()
+
+    def is_replaced(self) -> bool:
+        """Whether the index has been replaced or deleted since it was read."""
+        return visibility.get_version(self.index) != self._version
 
     def _open_file(self, number: int) -> _DataFile:
         if number not in self._files:
@@ -127,6 +173,12 @@ class DataFiles:
 
     def _block_offsets(self) -> list[int]:
         return list(accumulate((-(-r.size // BLOCK) for r in self.records), initial=0))
+
+    def whole_blocks(self, ranges: Iterable[ByteRange]) -> Iterator[ByteRange]:
+        """Widen byte ranges to the blocks that they touch, which is what verifying them reads."""
+        for reader, start, stop in ranges:
+            file = self._open_file(self._numbers[reader])
+            yield file.span(file.blocks(start, stop))
 
     def flag_blocks(self, ranges: Iterable[ByteRange]) -> bytearray:
         """Return a flag for each block: whether one of the byte ranges touches it."""

@@ -9,14 +9,15 @@ from __future__ import annotations
 import fcntl
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from backendmap.checkpoint import metadata
 from backendmap.checkpoint.checksums import FileRecord
-from backendmap.checkpoint.io import atomic
+from backendmap.checkpoint.io import atomic, visibility
 from backendmap.core.errors import CheckpointError
+from backendmap.core.paths import AnyPath
 
 _CHECKPOINT_FILE = re.compile(
     r"rank\d+-[0-9a-f]{16}\.safetensors|\.index\.json\.[0-9a-f]{16}\.draft"
@@ -28,9 +29,43 @@ def file_name(rank: int, token: str) -> str:
     return f"rank{rank}-{token}.safetensors"
 
 
-def checkpoint_files(folder: Path) -> set[str]:
+def is_checkpoint_file(name: str) -> bool:
+    """Whether a name is that of a save's data file or temporary index."""
+    return _CHECKPOINT_FILE.fullmatch(name) is not None
+
+
+def checkpoint_files(folder: AnyPath) -> set[str]:
     """Return the names of the data files and temporary indexes that saves left in a folder."""
-    return set(filter(_CHECKPOINT_FILE.fullmatch, os.listdir(folder)))
+    return {path.name for path in folder.iterdir() if is_checkpoint_file(path.name)}
+
+
+def indexed_files(folder: AnyPath, *, strict: bool = False) -> set[str] | None:
+    """Return the files that a folder's index lists, or None if that is unknown."""
+    path = folder / metadata.NAME
+    if not path.exists():
+        return set()
+    with suppress(CheckpointError, KeyError, TypeError):
+        index = metadata.read_index_json(path)
+        if index["format"] == metadata.FORMAT:
+            is_intact = index["checksum"] == metadata.index_checksum(index)
+            return {file["name"] for file in index["files"]} if is_intact else None
+    if strict and not checkpoint_files(folder):
+        raise FileExistsError(f"{path} is not a checkpoint's index. Choose another folder.")
+    return None
+
+
+def check_files_arrived(
+    folder: AnyPath, records: Sequence[FileRecord], present: Container[str] = ()
+) -> None:
+    """Wait for each rank's file that is not known to be ``present``. Raise if one stays away."""
+    deadline = visibility.new_deadline()
+    for rank, record in enumerate(records):
+        path = folder / record.name
+        if record.name not in present and not visibility.wait_for(path, path.is_file, deadline):
+            raise FileNotFoundError(
+                f"The file of rank {rank} is not in {folder}. Every rank must pass the same "
+                f"folder, on a file system that they share. {visibility.HINT}"
+            )
 
 
 class DirectoryLock:
@@ -43,7 +78,7 @@ class DirectoryLock:
         try:
             self._acquire()
             # What a killed writer left may be what fills the disk.
-            self._remove_stale(self._indexed_files(strict=True))
+            self._remove_stale(indexed_files(path, strict=True))
         except BaseException:
             os.close(self._lock)
             raise
@@ -58,20 +93,6 @@ class DirectoryLock:
         except OSError:
             pass  # Some network file systems have no locks.
 
-    def _indexed_files(self, *, strict: bool = False) -> set[str] | None:
-        """Return the files that the current index lists, or None if that is unknown."""
-        path = self.path / metadata.NAME
-        if not path.exists():
-            return set()
-        with suppress(CheckpointError, KeyError, TypeError):
-            index = metadata.read_index_json(path)
-            if index["format"] == metadata.FORMAT:
-                is_intact = index["checksum"] == metadata.index_checksum(index)
-                return {file["name"] for file in index["files"]} if is_intact else None
-        if strict and not checkpoint_files(self.path):
-            raise FileExistsError(f"{path} is not a checkpoint's index. Choose another folder.")
-        return None
-
     def _remove_stale(self, keep: set[str] | None) -> None:
         if keep is not None and (stale := checkpoint_files(self.path) - keep):
             # The index that no longer lists these files must be on the disk first.
@@ -82,12 +103,7 @@ class DirectoryLock:
 
     def commit(self, text: bytes, records: Sequence[FileRecord]) -> None:
         """Replace the index with ``text``, and delete the data files that it does not list."""
-        for rank, record in enumerate(records):
-            if not (self.path / record.name).is_file():
-                raise FileNotFoundError(
-                    f"The file of rank {rank} is not in {self.path}. Every rank must pass the same "
-                    "folder, on a file system that they share."
-                )
+        check_files_arrived(self.path, records)
         atomic.fsync(self.path)
         atomic.replace_files(self.path, {metadata.NAME: [text]})
         self._remove_stale({record.name for record in records})
@@ -97,7 +113,7 @@ class DirectoryLock:
         try:
             if failed:
                 with suppress(OSError):
-                    self._remove_stale(self._indexed_files())
+                    self._remove_stale(indexed_files(self.path))
                     for folder in self._new_folders:
                         folder.rmdir()
         finally:

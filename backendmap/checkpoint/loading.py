@@ -6,6 +6,7 @@ import os
 import socket
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,12 +14,17 @@ from torch import nn
 
 from backendmap._compat.dispatch import make_subclass
 from backendmap.checkpoint import loader_state, local_state, meta_init, reading, serialization
-from backendmap.checkpoint.checksums import DataFiles
+from backendmap.checkpoint.checksums import BLOCK, DataFiles
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
+from backendmap.checkpoint.io.reader import ByteRange, prefetch
 from backendmap.checkpoint.load_planner import LoadPlan
 from backendmap.checkpoint.local_state import StateEntry
 from backendmap.checkpoint.optimizer import OptimizerLoadPlan
+from backendmap.checkpoint.progress import ignore, progress_bar
 from backendmap.checkpoint.rank_state import RankLoadPlan
+from backendmap.checkpoint.retrying import retry_if_replaced
+from backendmap.core.errors import CheckpointError
+from backendmap.core.paths import AnyPath, RemotePath, as_path_or_url
 from backendmap.distributed import background, state
 from backendmap.distributed.barrier import monitored_barrier
 from backendmap.distributed.consensus import collective_check, compare_and_max
@@ -41,23 +47,26 @@ def load(
     checksums: bool = True,
     loader: Any = None,
     rng: bool = False,
+    progress: bool = True,
 ) -> Any:
     """Collective: load a model and its optimizer from a checkpoint or a Hugging Face folder.
 
     The checkpoint may come from any backend, number of ranks and plan: each rank reads the shards
     that it needs, and casts them to the model's dtypes. Weights on the meta device are
-    materialized. If a check fails on any rank, all ranks raise and nothing is changed.
+    materialized. If a check fails on any rank, all ranks raise and nothing is changed. If another
+    process saves there meanwhile, all ranks get the old checkpoint or all get the new one.
 
     Args:
-        path: a folder from `save` or from transformers' ``save_pretrained``.
+        path: a folder or URL from `save` or from transformers' ``save_pretrained``.
         model: the model to fill in place, sharded or not.
         optimizer: an optimizer of the saved class, over the model's parameters. It gets the saved
             state and options, and need not have taken a step. Or a list of them, as for `save`.
         strict: whether missing and unexpected names raise. If False, they are skipped.
-        checksums: whether to verify the data first, which reads it once more.
+        checksums: whether to verify the data first, which reads a local file once more.
         loader: the data loader, or dict of them, that continues where the saved one was. With
             another ``dp`` it needs a `DistributedSampler`.
         rng: whether to restore the random generators of torch, the device, numpy and Python.
+        progress: whether rank 0 shows a bar on a terminal.
 
     Returns:
         The ``extra`` that was passed to `save`, or None.
@@ -74,6 +83,8 @@ def load(
         TypeError: an argument has the wrong type, or a stored dtype cannot be cast.
         NotImplementedError: the optimizer's or a loader's state cannot be resharded.
         RuntimeError: not all ranks called `load`, or the backend has a weight locked.
+        OSError: the store refuses or is down.
+        ImportError: fsspec's driver for the URL is not installed.
 
     Examples:
         ```python
@@ -91,23 +102,57 @@ def load(
     background.wait()
     monitored_barrier(_ACTION)
     groups = state.world_groups()
-    with collective_check(groups, _ACTION, _HINT) as check:
+    with collective_check(groups, _ACTION, _HINT):
         if isinstance(path, nn.Module):
             raise TypeError("The path comes first: load(path, model, optimizer).")
-        checkpoint = reading.open_checkpoint(path)
+        location = as_path_or_url(path)
+        index = reading.index_path(location)
+
+    def prepare() -> tuple[_Load, ExitStack]:
+        with collective_check(groups, _ACTION, _HINT) as check:
+            planned = _Load(location, model, optimizer, loader, strict=strict, rng=rng)
+            check.must_match = planned.summary(), bool(checksums and planned.checkpoint.files)
+        # Only now have the ranks, between them, checked the sizes that the index gives.
+        with ExitStack() as stack:
+            planned.fetch_and_check(stack, groups, checksums=checksums, progress=progress)
+            return planned, stack.pop_all()
+
+    planned, stack = retry_if_replaced(index, prepare, groups, _ACTION)
+    with stack:
+        return planned.apply(groups)
+
+
+class _Load:
+    """What this rank takes from one checkpoint. The constructor runs all rank-local checks."""
+
+    def __init__(
+        self,
+        path: AnyPath,
+        model: nn.Module,
+        optimizer: local_state.Optimizers | None,
+        loader: Any,
+        *,
+        strict: bool,
+        rng: bool,
+    ) -> None:
+        self.checkpoint = checkpoint = reading.open_checkpoint(path)
         reading.check_files(checkpoint, slice(state.rank(), None, state.world_size()))
         if optimizer is not None:
             local_state.expose_local_params(model, optimizer)
         weights, buffers = local_state.state_entries(model)
-        plan = LoadPlan(model, weights, checkpoint, strict=strict)
-        pairs = [*plan.pairs, *meta_init.nonpersistent_buffer_values(model, buffers, checkpoint)]
-        optimizer_plan = (
+        self._model, self._rng = model, bool(rng)
+        self._plan = plan = LoadPlan(model, weights, checkpoint, strict=strict)
+        self._pairs = [
+            *plan.pairs,
+            *meta_init.nonpersistent_buffer_values(model, buffers, checkpoint),
+        ]
+        self._optimizer_plan = optimizer_plan = (
             None
             if optimizer is None
             else OptimizerLoadPlan(optimizer, weights, plan, strict=strict)
         )
-        loaders = loader_state.named_loaders(loader)
-        rank_plan = (
+        self._loaders = loaders = loader_state.named_loaders(loader)
+        self._rank_plan = (
             RankLoadPlan(checkpoint, model, loaders, with_rng=rng) if rng or loaders else None
         )
         nested = [
@@ -115,52 +160,90 @@ def load(
             checkpoint.modules,
             optimizer_plan and optimizer_plan.nested_values(),
         ]
-        reads = [*pairs, *plan.tied_duplicates, *(optimizer_plan.pairs() if optimizer_plan else ())]
-        ranges = [
-            byte_range
-            for pair in _boxes_to_read(reads, nested)
-            for byte_range in pair[0].spans(pair[1])
-        ]
-        files = checkpoint.files if checksums else None
-        shapes = [(entry.name, entry.piece.shape) for entry, _ in plan.pairs]
-        check.must_match = (
-            shapes,
-            optimizer is None,
-            not files,
-            bool(rng),
-            sorted(loaders),
-            checkpoint.files and checkpoint.files.checksum,
+        reads = [*self._pairs, *plan.tied_duplicates]
+        reads += optimizer_plan.pairs() if optimizer_plan else ()
+        self._ranges = reading.locate_boxes(checkpoint, _boxes_to_read(reads, nested))
+
+    def summary(self) -> object:
+        """Return what must be the same on all ranks."""
+        return (
+            [(entry.name, entry.piece.shape) for entry, _ in self._plan.pairs],
+            self._optimizer_plan is None,
+            self._rng,
+            sorted(self._loaders),
+            self.checkpoint.files and self.checkpoint.files.checksum,
+            isinstance(self.checkpoint.path, RemotePath),
         )
 
-    # Only now have the ranks, between them, checked the sizes that the index gives.
-    if files and (blocks := files.flag_blocks(ranges)):
-        blocks = _assign_blocks(blocks, files, groups)
-        with collective_check(groups, _ACTION, _HINT):
-            files.check_flagged(blocks)
-    with collective_check(groups if plan.has_values_to_check else (), _ACTION, _HINT):
-        plan.check_values()
-    # Before the weights, because a loader checks its state only as it takes it.
-    if rank_plan:
-        rank_plan.apply_loaders()
-    # This fails only if memory runs out or a file disappears, but then no rank may keep training.
-    with collective_check(groups, _ACTION, _HINT), torch.no_grad():
-        extra, modules = (
-            serialization.read_lazy_tensors(checkpoint.extra),
-            serialization.read_lazy_tensors(checkpoint.modules),
-        )
-        meta_init.materialize([entry for entry, _ in pairs])
-        for entry, stored in pairs:
-            _fill(entry, stored)
-        for key, layer in state_dict.modules_with_extra_state(model).items():
-            if key in modules:
-                layer.set_extra_state(modules[key])
-        if optimizer_plan:
-            optimizer_plan.apply()
-        if checkpoint.loss_scale and (scaler := find_scaler(model)) is not None:
-            scaler.load_state_dict(checkpoint.loss_scale)
-    if rank_plan and rng:
-        rank_plan.apply_rng()
-    return extra
+    def fetch_and_check(
+        self, stack: ExitStack, groups: tuple[Group, ...], *, checksums: bool, progress: bool
+    ) -> None:
+        """Collective: download what is in a store, until ``stack`` closes, and verify the data."""
+        files, ranges = self.checkpoint.files if checksums else None, self._ranges
+        is_remote = isinstance(self.checkpoint.path, RemotePath)
+        if is_remote:
+            with collective_check(groups, _ACTION, _HINT):
+                needed = files.whole_blocks(ranges) if files else ranges
+                stack.enter_context(prefetch(needed, progress=progress))
+        blocks = files.flag_blocks(ranges) if files else bytearray()
+        if files and blocks and not is_remote:
+            blocks = _assign_blocks(blocks, files, groups)
+        stack.enter_context(_show_reads(ranges, blocks.count(1) * BLOCK, enabled=progress))
+        if files and blocks:
+            with collective_check(groups, _ACTION, _HINT):
+                files.check_flagged(blocks)
+        with collective_check(groups if self._plan.has_values_to_check else (), _ACTION, _HINT):
+            self._plan.check_values()
+
+    def apply(self, groups: tuple[Group, ...]) -> Any:
+        """Collective: change the loaders, the model and the optimizer, and return ``extra``."""
+        checkpoint, model = self.checkpoint, self._model
+        # Before the weights, because a loader checks its state only as it takes it.
+        if self._rank_plan:
+            self._rank_plan.apply_loaders()
+        # This fails only if memory runs out or a file disappears, but then no rank may go on.
+        with collective_check(groups, _ACTION, _HINT), torch.no_grad(), _note_partial_load():
+            extra, modules = (
+                serialization.read_lazy_tensors(checkpoint.extra),
+                serialization.read_lazy_tensors(checkpoint.modules),
+            )
+            meta_init.materialize([entry for entry, _ in self._pairs])
+            for entry, stored in self._pairs:
+                _fill(entry, stored)
+            for key, layer in state_dict.modules_with_extra_state(model).items():
+                if key in modules:
+                    layer.set_extra_state(modules[key])
+            if self._optimizer_plan:
+                self._optimizer_plan.apply()
+            if checkpoint.loss_scale and (scaler := find_scaler(model)) is not None:
+                scaler.load_state_dict(checkpoint.loss_scale)
+        if self._rank_plan and self._rng:
+            self._rank_plan.apply_rng()
+        return extra
+
+
+@contextmanager
+def _note_partial_load() -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, OSError) as error:
+        cls = CheckpointError if isinstance(error, CheckpointError) else OSError
+        raise cls(f"{error} The model is partly loaded: build it again before use.") from error
+
+
+@contextmanager
+def _show_reads(ranges: list[ByteRange], checked: int, *, enabled: bool) -> Iterator[None]:
+    """Show a bar for reading the ranges, and ``checked`` further bytes."""
+    readers = {reader for reader, _, _ in ranges}
+    total = checked + sum(stop - start for _, start, stop in ranges)
+    with progress_bar("Loading", total, enabled=enabled) as advance:
+        for reader in readers:
+            reader.advance = advance
+        try:
+            yield
+        finally:
+            for reader in readers:
+                reader.advance = ignore
 
 
 def _boxes_to_read(
@@ -169,7 +252,7 @@ def _boxes_to_read(
     for entry, stored in pairs:
         full = [Box.full(stored.shape)] if entry.piece._codec else []
         yield from ((stored, box) for box in full or entry.local_views(replicas=True))
-    yield from ((stored, Box.full(stored.shape)) for stored in serialization.lazy_tensors(nested))
+    yield from reading.full_boxes(nested)
 
 
 def _assign_blocks(blocks: bytearray, files: DataFiles, groups: tuple[Group, ...]) -> bytearray:
@@ -189,7 +272,7 @@ def _assign_blocks(blocks: bytearray, files: DataFiles, groups: tuple[Group, ...
 
 def _folder_identity(files: DataFiles) -> object:
     try:
-        status = files.index.parent.stat()
+        status = os.stat(str(files.index.parent))
     except OSError:
         return state.rank()
     return status.st_dev, status.st_ino, status.st_ctime_ns

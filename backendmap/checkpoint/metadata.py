@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from math import prod
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -17,7 +16,7 @@ from xxhash import xxh3_64_hexdigest
 
 from backendmap.checkpoint import serialization
 from backendmap.checkpoint.checksums import DataFiles, FileRecord
-from backendmap.checkpoint.io import safetensors
+from backendmap.checkpoint.io import safetensors, visibility
 from backendmap.checkpoint.io.lazy_tensor import (
     ChunkedTensor,
     ChunkIndex,
@@ -32,6 +31,7 @@ from backendmap.checkpoint.io.safetensors import TensorEntry
 from backendmap.checkpoint.state import Checkpoint, OptimizerState, rank_key, state_key
 from backendmap.core import config_files
 from backendmap.core.errors import CheckpointError
+from backendmap.core.paths import AnyPath
 from backendmap.layout import ShardMetadata, validate_shards
 from backendmap.layout.boxes import Box
 from backendmap.registry.config import StrictModel
@@ -125,7 +125,7 @@ def entry_key(key: str, box: Box, shape: tuple[int, ...]) -> str:
     return key if box.sizes == shape else f"{key}@{','.join(map(str, box.offsets))}"
 
 
-def read_index_json(path: Path) -> dict[str, Any]:
+def read_index_json(path: AnyPath) -> dict[str, Any]:
     """Parse an index without validating its fields."""
     try:
         return config_files.read_config(path, "JSON", config_files.parse_json, MAX_MIB)
@@ -133,9 +133,9 @@ def read_index_json(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"{error} {RESTORE}") from None
 
 
-def read_metadata(path: Path) -> Checkpoint[LazyTensor]:
+def read_metadata(path: AnyPath) -> Checkpoint[LazyTensor]:
     """Read and validate an index. No data file is opened."""
-    table = read_index_json(path)
+    file_version, table = visibility.get_version(path), read_index_json(path)
     if table.get("format") != FORMAT:
         raise CheckpointError(f'{path} lacks "format": "{FORMAT}". It is corrupt, or not ours.')
     version = table.get("version")
@@ -148,7 +148,7 @@ def read_metadata(path: Path) -> Checkpoint[LazyTensor]:
         index = _Index.model_validate(table)
         if index.version < 1 or index.checksum != index_checksum(table):
             raise ValueError("it has changed since it was saved")
-        return _build_checkpoint(path, index)
+        return _build_checkpoint(path, index, file_version)
     except CheckpointError:
         raise
     except ValidationError as error:
@@ -161,9 +161,9 @@ def read_metadata(path: Path) -> Checkpoint[LazyTensor]:
         raise CheckpointError(f"{path} is corrupt: {error}. {RESTORE}") from None
 
 
-def _build_checkpoint(path: Path, index: _Index) -> Checkpoint[LazyTensor]:
+def _build_checkpoint(path: AnyPath, index: _Index, file_version: object) -> Checkpoint[LazyTensor]:
     records = [FileRecord(safe_sibling(path, f.name).name, f.size, f.checksum) for f in index.files]
-    files = DataFiles(path, records, index.checksum)
+    files = DataFiles(path, records, index.checksum, file_version)
     tensors = _build_tensors(index, files)
 
     def with_prefix(prefix: str) -> dict[str, LazyTensor]:
@@ -216,7 +216,7 @@ def _build_tensors(index: _Index, files: DataFiles) -> dict[str, LazyTensor]:
             chunk_indexes[spec.layout, shape] = _build_chunk_index(index, key, spec)
         chunks, file_numbers = chunk_indexes[spec.layout, shape]
         locate = partial(_locate, files, key, dtype, shape, chunks, file_numbers)
-        tensors[key] = ChunkedTensor(dtype, shape, chunks, locate)
+        tensors[key] = ChunkedTensor(dtype, shape, chunks, locate, file_numbers)
     return tensors
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ from backendmap.checkpoint.local_state import StateEntry, Views
 from backendmap.checkpoint.metadata import PlannedTensor, WriterMap
 from backendmap.checkpoint.owned_state import OwnedState
 from backendmap.checkpoint.state import Checkpoint, OptimizerState
+from backendmap.core.paths import AnyPath
 from backendmap.distributed import state
 from backendmap.distributed.consensus import tensor_checksum
 from backendmap.layout import ShardMetadata, validate_shards
@@ -131,7 +131,7 @@ class LocalSavePlan:
         return TensorShards(boxes, dtypes, json.dumps(serialization.encode(others, entry.name)))
 
     def build_checkpoint(
-        self, path: Path, messages: Sequence[bytes], rank: int, extra: Any
+        self, path: AnyPath, messages: Sequence[bytes], rank: int, extra: Any
     ) -> Checkpoint[PlannedTensor]:
         """Given each rank's ``message``, return the checkpoint with the boxes that ``rank`` writes.
 

@@ -14,13 +14,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from backendmap.checkpoint import checksums, commit, metadata
+from backendmap._compat.threads import call_before_executors_stop
+from backendmap.checkpoint import checksums, commit, metadata, reading, remote_commit, retention
 from backendmap.checkpoint.checksums import FileRecord
-from backendmap.checkpoint.formats import huggingface
-from backendmap.checkpoint.io import atomic
+from backendmap.checkpoint.io import visibility
 from backendmap.checkpoint.io.safetensors import TensorEntry
 from backendmap.checkpoint.metadata import MetadataBuilder
+from backendmap.checkpoint.progress import Advance, progress_bar
 from backendmap.checkpoint.save_planner import LocalSavePlan
+from backendmap.core.paths import AnyPath, as_path_or_url
 from backendmap.distributed import background, collectives, device_mesh, state
 from backendmap.distributed.barrier import monitored_barrier
 from backendmap.distributed.consensus import collective_check
@@ -40,6 +42,8 @@ def save(
     loader: Any = None,
     asynchronous: bool = False,
     exclude_frozen_parameters: bool = False,
+    keep_last: int | None = None,
+    progress: bool = True,
 ) -> Future[None] | None:
     """Collective: save the logical model and its optimizer to a folder that all ranks share.
 
@@ -47,7 +51,8 @@ def save(
     checkpoint already in the folder stays intact until the new one is on the disk.
 
     Args:
-        path: the folder, which is created if needed. Other files in it are left alone.
+        path: the folder, which is created if needed, or a URL such as ``s3://bucket/run``. Other
+            files in it are left alone.
         model: the model, on any backend, sharded or not.
         optimizer: an optimizer over the model's parameters, whose state and options are saved too;
             or a list of optimizers over different parameters.
@@ -59,6 +64,10 @@ def save(
             the background.
         exclude_frozen_parameters: whether to leave out the parameters that need no gradient and
             that the optimizer lacks, such as a LoRA's base. `load` leaves those as they are.
+        keep_last: how many whole checkpoints to keep, this one included, of those beside it whose
+            names differ only in a lower last number, as ``step-90`` does from ``step-100``. The
+            others are deleted once this one is saved. None keeps all.
+        progress: whether rank 0 shows a bar on a terminal. An asynchronous save shows none.
 
     Returns:
         With ``asynchronous``, a future that completes once the checkpoint is on the disk.
@@ -67,13 +76,14 @@ def save(
     Raises:
         TypeError: an argument has the wrong type, or ``extra`` holds an unsupported value.
         ValueError: a weight is on the meta device, the optimizer has parameters that are not in
-            the model, ``extra`` is too deep or too large, ``path`` is a URL, or the ranks'
-            arguments differ.
+            the model, ``extra`` is too deep or too large, ``keep_last`` is given for a name with
+            no number, or the ranks' arguments differ.
+        ImportError: fsspec's driver for the URL is not installed.
         NotImplementedError: the model, the optimizer or a loader has state that a checkpoint
             cannot hold.
         RuntimeError: not all ranks called `save`, or another process is saving to the folder.
         OSError: the folder cannot be written, is not shared by all ranks, or has an
-            ``index.json`` that is not a checkpoint's.
+            ``index.json`` that is not a checkpoint's; or the store refuses or is down.
 
     Examples:
         ```python
@@ -95,14 +105,15 @@ def save(
         with collective_check(groups, _ACTION, _HINT) as check:
             if isinstance(path, nn.Module):
                 raise TypeError("The path comes first: save(path, model, optimizer).")
-            folder = atomic.as_path(path)
+            folder = as_path_or_url(path)
+            retention.check_keep_last(folder, keep_last)
             plan = LocalSavePlan(model, optimizer, loader, exclude_frozen=exclude_frozen_parameters)
-            check.must_match = plan.summary(), bool(asynchronous), is_retry
+            check.must_match = plan.summary(), bool(asynchronous), is_retry, keep_last
             if asynchronous and groups:
                 state.shared_store()  # Raises now if the writers could not form their group.
             if rank == 0:
-                huggingface.warn_if_both_formats(folder)
-                lock = commit.DirectoryLock(folder)
+                reading.warn_if_both_formats(folder)
+                lock = remote_commit.begin_save(folder)
                 cleanup.push(lambda kind, *_, lock=lock: lock.close(failed=kind is not None))
         share_extra_state(model)
         token = (lock.token if lock else "").ljust(16).encode()
@@ -116,16 +127,18 @@ def save(
             if asynchronous and not is_retry:
                 entries = list(map(_stage_on_cpu, entries))
         if is_retry or not asynchronous:
-            _write(file, entries, builder, lock, groups)
+            _write(file, entries, builder, lock, groups, keep_last, progress)
             background.clear()
             done: Future[None] = Future()
             done.set_result(None)
             return done if asynchronous else None
         async_groups = (device_mesh.async_cpu_group(),) if groups else ()
+        if not isinstance(folder, Path):  # A store's driver needs threads, if only to find a host.
+            call_before_executors_stop(background.wait)
 
         def write(cleanup: ExitStack) -> None:
             with cleanup:
-                _write(file, entries, builder, lock, async_groups)
+                _write(file, entries, builder, lock, async_groups, keep_last, progress=False)
 
         return background.submit("An asynchronous save", partial(write, cleanup.pop_all()))
 
@@ -135,26 +148,47 @@ def _stage_on_cpu(entry: TensorEntry) -> TensorEntry:
     return entry._replace(values=copy.detach)
 
 
+def _report_progress(entries: list[TensorEntry], advance: Advance) -> list[TensorEntry]:
+    """Return entries of which each, when its turn comes, counts the one before it as written."""
+    written = 0
+
+    def get_values(entry: TensorEntry) -> torch.Tensor:
+        nonlocal written
+        advance(written)
+        written = entry.nbytes
+        return entry.values()
+
+    return [entry._replace(values=partial(get_values, entry)) for entry in entries]
+
+
 def _all_gather(data: bytes, groups: Iterable[Group]) -> list[bytes]:
     return next((collectives.all_gather_bytes(data, group) for group in groups), [data])
 
 
 def _write(
-    file: Path,
+    file: AnyPath,
     entries: list[TensorEntry],
     builder: MetadataBuilder,
-    lock: commit.DirectoryLock | None,
+    lock: commit.DirectoryLock | remote_commit.RemoteCommit | None,
     groups: tuple[Group, ...],
+    keep_last: int | None,
+    progress: bool,
 ) -> None:
     with collective_check(groups, _ACTION, _HINT):
-        if not file.parent.is_dir():
+        folder = file.parent
+        deadline = visibility.new_deadline()
+        if isinstance(folder, Path) and not visibility.wait_for(file, folder.is_dir, deadline):
             raise FileNotFoundError(
-                f"Rank 0 has made its folder, but there is no {file.parent} here. Every rank must "
-                "pass the same folder, on a file system that they share."
+                f"Rank 0 has made its folder, but there is no {folder} here. Every rank must "
+                f"pass the same folder, on a file system that they share. {visibility.HINT}"
             )
-        record = checksums.write_data_file(file, entries)
+        total = sum(entry.nbytes for entry in entries)
+        with progress_bar("Saving", total, enabled=progress) as advance:
+            record = checksums.write_data_file(file, _report_progress(entries, advance))
         entries.clear()
     records = [FileRecord(*json.loads(m)) for m in _all_gather(json.dumps(record).encode(), groups)]
     with collective_check(groups, _ACTION, _HINT):
         if lock is not None:
             lock.commit(builder.text(records), records)
+            if keep_last is not None:
+                retention.delete_old(folder, keep_last)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
     from backendmap.checkpoint.checksums import DataFiles
+    from backendmap.core.paths import AnyPath
 
 TensorT = TypeVar("TensorT")
 
@@ -55,7 +55,7 @@ class Checkpoint(Generic[TensorT]):
         loss_scale: the state of the model's loss scaler, if it trains in float16.
     """
 
-    path: Path
+    path: AnyPath
     format: str
     weights: dict[str, TensorT]
     ties: dict[str, str] = field(default_factory=dict)

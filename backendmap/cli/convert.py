@@ -11,11 +11,12 @@ from rich.console import Console
 from backendmap.cli import output
 from backendmap.core.byte_sizes import parse_bytes
 from backendmap.core.messages import format_choices
+from backendmap.core.paths import as_path_or_url
 
 
 def convert(
-    source: Annotated[str, typer.Argument(help="A checkpoint. Its format is detected.")],
-    target: Annotated[str, typer.Argument(help="A path that does not exist yet.")],
+    source: Annotated[str, typer.Argument(help="A checkpoint or its URL. Its format is detected.")],
+    target: Annotated[str, typer.Argument(help="A path or URL that does not exist yet.")],
     to: Annotated[
         str | None,
         typer.Option(
@@ -34,7 +35,6 @@ def convert(
     try:
         from backendmap.checkpoint import reading
         from backendmap.checkpoint.formats.convert import convert, drop_unsupported, total_bytes
-        from backendmap.checkpoint.io.atomic import as_path
 
         target_format, shard_bytes = (
             _parse_format(to, target),
@@ -50,7 +50,7 @@ def convert(
             task = bar.add_task("Converting", total=size)
             convert(
                 checkpoint,
-                as_path(target),
+                as_path_or_url(target),
                 target_format,
                 shard_bytes=shard_bytes,
                 advance=lambda count: bar.advance(task, count),

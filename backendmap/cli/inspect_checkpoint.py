@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import partial
 from math import prod
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from backendmap.cli import output
 from backendmap.core.discovery import import_required
 from backendmap.core.fqn import wildcard_indices
+from backendmap.core.paths import as_path_or_url, expand_home
 
 if TYPE_CHECKING:
     from backendmap.checkpoint.io.lazy_tensor import LazyTensor
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 def is_checkpoint(name: str) -> bool:
     """Whether `inspect` should show stored weights, and not the model that a config describes."""
-    path = Path(name).expanduser()
+    if "://" in name:
+        return True
+    path = expand_home(name)
     if path.is_file():
         pickle_suffixes = import_required("backendmap.checkpoint.formats.pt.SUFFIXES")
         return path.name.lower().endswith((*pickle_suffixes, ".safetensors", "index.json"))
@@ -30,13 +33,11 @@ def is_checkpoint(name: str) -> bool:
 def show(name: str, *, check: bool, as_json: bool) -> None:
     """Print a checkpoint's report. With ``check``, first read and verify every tensor."""
     try:
-        from backendmap.checkpoint import reading
+        from backendmap.checkpoint.reading import index_path
+        from backendmap.checkpoint.retrying import retry_if_replaced
 
-        checkpoint = reading.open_checkpoint(name, pickles=True)
-        reading.check_files(checkpoint)
-        if check:
-            reading.check_tensors(checkpoint, checkpoint.values())
-        report = _build_report(name, checkpoint)
+        index = index_path(as_path_or_url(name))
+        checkpoint, report = retry_if_replaced(index, partial(_open_and_report, name, check))
     except output.FILE_ERRORS as error:
         output.fail(error)
     if as_json:
@@ -73,6 +74,17 @@ def show(name: str, *, check: bool, as_json: bool) -> None:
             "All checksums match." if checkpoint.files else "This format's data is not checked."
         )
         output.print_line(f"Every tensor is there. {verdict}")
+
+
+def _open_and_report(name: str, check: bool) -> tuple[Checkpoint[LazyTensor], dict[str, Any]]:
+    from backendmap.checkpoint import reading
+
+    checkpoint = reading.open_checkpoint(name, pickles=True)
+    reading.check_files(checkpoint)
+    reading.locate_boxes(checkpoint, reading.full_boxes(checkpoint.weights))
+    if check:
+        reading.check_tensors(checkpoint, checkpoint.values())
+    return checkpoint, _build_report(name, checkpoint)
 
 
 def _build_report(name: str, checkpoint: Checkpoint[LazyTensor]) -> dict[str, Any]:

@@ -9,11 +9,11 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from backendmap.core import parse_limit
 from backendmap.core.messages import format_choices
+from backendmap.core.paths import AnyPath, RemotePath
 
 MAX_NESTING = 32
 # About a second, and 100 MB.
@@ -21,13 +21,17 @@ _MAX_TOML_STEPS = 25_000_000
 
 
 def read_config(
-    path: Path, language: str, parse: Callable[[str], Any], max_mib: int
+    path: AnyPath, language: str, parse: Callable[[str], Any], max_mib: int
 ) -> dict[str, Any]:
     """Return the table that ``parse`` makes of a file, or raise a ValueError that names it."""
-    with path.open("rb") as file:
-        # A pipe has no size, and read() allocates all that it is asked for.
-        size = os.fstat(file.fileno()).st_size
-        data = b"" if size > max_mib << 20 else file.read((size or max_mib << 20) + 1)
+    if isinstance(path, RemotePath):
+        size = path.stat().st_size
+        data = path.read_bytes((max_mib << 20) + 1) if 0 < size <= max_mib << 20 else b""
+    else:
+        with path.open("rb") as file:
+            # A pipe has no size, and read() allocates all that it is asked for.
+            size = os.fstat(file.fileno()).st_size
+            data = b"" if size > max_mib << 20 else file.read((size or max_mib << 20) + 1)
     if max(size, len(data)) > max_mib << 20:
         raise ValueError(f"{path} is over {max_mib} MiB, which is too large for a config.")
     parse_limit.check_json(path, data)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 from backendmap.core.errors import CheckpointError
+from backendmap.core.paths import AnyPath
 
 VARIABLE = "BACKENDMAP_PARSE_MIB"
 
@@ -18,7 +18,7 @@ _JSON_BYTES = {b"{": 160, b"[": 160, b":": 160, b",": 50, b'"': 30}
 COPIES = 3
 
 
-def too_large(path: Path) -> CheckpointError:
+def too_large(path: AnyPath) -> CheckpointError:
     """Return the error for a file that takes too much memory to parse."""
     return CheckpointError(
         f"{path} would take too much memory to parse, so it is probably corrupt. If it is intact, "
@@ -34,7 +34,7 @@ def base_limit() -> int:
     return int(text) << 20
 
 
-def check_memory(path: Path, needed: int) -> int:
+def check_memory(path: AnyPath, needed: int) -> int:
     """Raise if a file may not take ``needed`` bytes to parse. Return a number that it may take."""
     limit = base_limit()
     if needed > limit:
@@ -45,7 +45,7 @@ def check_memory(path: Path, needed: int) -> int:
     return limit
 
 
-def check_json(path: Path, data: bytes | bytearray) -> None:
+def check_json(path: AnyPath, data: bytes | bytearray) -> None:
     """Raise if a file's JSON could take too much memory. Marks inside strings count too."""
     # One wide character makes each of its string's take four bytes.
     width = 1 if data.isascii() and b"\\u" not in data else 4

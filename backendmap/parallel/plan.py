@@ -7,7 +7,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import nn
@@ -20,6 +19,7 @@ from backendmap.core.imports import (
     qualified_name,
 )
 from backendmap.core.messages import point_out_misspelling
+from backendmap.core.paths import expand_home
 from backendmap.model import traversal
 from backendmap.model.integration import get_integrations
 from backendmap.parallel.context import plan as context
@@ -66,7 +66,7 @@ class TransformerMetadata:
         """Write the plan as JSON, with one line for each pattern.
 
         Args:
-            path: the file to write. An existing one is replaced.
+            path: the file to write. An existing one is replaced, or kept if the write fails.
 
         Raises:
             OSError: the file cannot be written.
@@ -74,7 +74,9 @@ class TransformerMetadata:
         text = ",\n  ".join(
             f'"{key}": {_format_table(value)}' for key, value in plan_to_json(self).items()
         )
-        Path(path).expanduser().write_text(f"{{\n  {text}\n}}\n", encoding="utf-8")
+        from backendmap.checkpoint.io import atomic
+
+        atomic.replace_file(expand_home(path), f"{{\n  {text}\n}}\n".encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> TransformerMetadata:
@@ -90,7 +92,7 @@ class TransformerMetadata:
             ValueError: the file is not a valid plan, is too large or has a newer format.
             OSError: the file cannot be read.
         """
-        file = Path(path).expanduser()
+        file = expand_home(path)
         table = config_files.read_config(file, "JSON", config_files.parse_json, MAX_FILE_MIB)
         try:
             return _from_table(table)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from pydantic import (
@@ -21,6 +20,7 @@ from pydantic import (
 
 from backendmap.core import config_files
 from backendmap.core.messages import format_choices
+from backendmap.core.paths import expand_home
 
 MAX_FILE_MIB = 1
 
@@ -94,7 +94,7 @@ class StrictModel(BaseModel):
                 or has an unknown, missing or invalid key. The message names each such key.
             OSError: the file cannot be read.
         """
-        file = Path(path).expanduser()
+        file = expand_home(path)
         if file.suffix.lower() not in _LANGUAGES:
             raise ValueError(f"Expected a file that ends in .json or .toml, found {str(file)!r}.")
         language, parse = _LANGUAGES[file.suffix.lower()]

@@ -189,8 +189,8 @@ def test_what_cannot_be_saved_is_named_and_leaves_nothing(tmp_path):
             checkpoint.save(tmp_path / "a/b", *arguments, extra=extra)
     with pytest.raises(TypeError, match="The path comes first"):
         checkpoint.save(model, tmp_path)
-    with pytest.raises(ValueError, match="is a URL"):
-        checkpoint.save("s3://bucket/a", model)
+    with pytest.raises(ValueError, match="no driver for nothing://"):
+        checkpoint.save("nothing://bucket/a", model)
     assert not list(tmp_path.iterdir())
 
 

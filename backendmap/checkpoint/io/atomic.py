@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-Chunks = Iterable[bytes | memoryview]
+from backendmap.checkpoint.io import upload
+from backendmap.checkpoint.io.upload import Chunks
+from backendmap.core.paths import AnyPath, RemotePath
+from backendmap.core.paths import as_path as as_path
 
 _WRITEBACK_BYTES = 4 << 20
 
@@ -16,15 +20,6 @@ _WRITEBACK_BYTES = 4 << 20
 def unique_token() -> str:
     """Return a random name that no other writer has, whatever the RNG seeds are."""
     return os.urandom(8).hex()
-
-
-def as_path(value: object) -> Path:
-    """Return a user's path as an absolute ``Path``. Raise for a URL or another type."""
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise TypeError(f"Expected the path of a folder, found {value!r:.60}.")
-    if "://" in os.fspath(value):
-        raise ValueError(f"{value} is a URL. Give a folder on a local or mounted file system.")
-    return Path(value).expanduser().absolute()
 
 
 @contextmanager
@@ -37,8 +32,10 @@ def _name_in_errors(path: Path) -> Iterator[None]:
         raise
 
 
-def write_file(path: Path, chunks: Chunks) -> int:
+def write_file(path: AnyPath, chunks: Chunks) -> int:
     """Make a new file, wait until it is on the disk, and return its size."""
+    if isinstance(path, RemotePath):
+        return upload.write_file(path, chunks)
     with _name_in_errors(path), path.open("xb") as file:
         started = written = 0
         for chunk in chunks:
@@ -62,20 +59,32 @@ def fsync(path: Path) -> None:
         os.close(descriptor)
 
 
-def make_folder(path: Path) -> list[Path]:
+def make_folder(path: AnyPath) -> list[Path]:
     """Create a folder durably. Return the folders that did not exist, the innermost first."""
+    if isinstance(path, RemotePath):
+        upload.make_folder(path)
+        return []
     new = [folder for folder in (path, *path.parents) if not folder.exists()]
-    if not new and not path.is_dir():
-        raise NotADirectoryError(f"{path} is a file. Give the path of a folder.")
+    nearest = new[-1].parent if new else path
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"{nearest} is a file. Give the path of a folder.")
+    if new and new[-1].is_symlink():
+        raise FileNotFoundError(
+            f"Cannot write to {path}: {new[-1]} is a dangling link to {new[-1].readlink()}. "
+            "Create or mount that folder, or remove the link."
+        )
     path.mkdir(parents=True, exist_ok=True)
     for folder in new:
         fsync(folder.parent)
     return new
 
 
-def replace_files(folder: Path, files: dict[str, Chunks], stale: Iterable[Path] = ()) -> None:
+def replace_files(folder: AnyPath, files: dict[str, Chunks], stale: Iterable[AnyPath] = ()) -> None:
     """Write all files under temporary names, then delete ``stale``, then rename the new files."""
-    temporaries = {name: folder / f".{name}.{unique_token()}.draft" for name in files}
+    if isinstance(folder, RemotePath):
+        upload.replace_files(folder, files, stale, unique_token())
+        return
+    temporaries = {name: folder / f".{name:.50}.{unique_token()}.draft" for name in files}
     try:
         for name, chunks in files.items():
             write_file(temporaries[name], chunks)
@@ -87,3 +96,20 @@ def replace_files(folder: Path, files: dict[str, Chunks], stale: Iterable[Path] 
         for temporary in temporaries.values():
             temporary.unlink(missing_ok=True)
     fsync(folder)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Write a file as ``write_bytes`` does, but keep the old one if that fails."""
+    if path.exists() and not path.is_file():  # A pipe or a terminal has nothing to lose.
+        path.write_bytes(data)
+        return
+    target, mode = Path(os.path.realpath(path)), None
+    if target.exists():
+        os.close(os.open(path, os.O_WRONLY))  # A rename would replace a read-only file too.
+        mode = stat.S_IMODE(target.stat().st_mode)
+    try:
+        replace_files(target.parent, {target.name: [data]})
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    if mode is not None:
+        target.chmod(mode)

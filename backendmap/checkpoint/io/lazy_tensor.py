@@ -105,12 +105,16 @@ class LazyTensor(ABC):
 
 @dataclass(eq=False)
 class ChunkedTensor(LazyTensor):
-    """A tensor stored as boxes. ``locate`` finds a box by its number, and may open a file."""
+    """A tensor stored as boxes. ``locate`` finds a box by its number, and may open a file.
+
+    ``file_numbers`` has the position of each box's file in the index, if the format has one.
+    """
 
     dtype: torch.dtype
     shape: Shape
     chunks: ChunkIndex
     locate: Callable[[int], FileLocation]
+    file_numbers: Sequence[int] = ()
     _locations: dict[Box, list[tuple[FileLocation, Box]]] = field(default_factory=dict, repr=False)
 
     @classmethod

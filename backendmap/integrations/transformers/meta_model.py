@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from backendmap.core import config_files
 from backendmap.core.discovery import import_required
 from backendmap.core.messages import point_out_misspelling, suggest
+from backendmap.core.paths import expand_home
 
 if TYPE_CHECKING:
     from torch import nn
@@ -79,7 +80,7 @@ def load_weights(model: Any, source: str | None) -> nn.Module:
     import torch
 
     if source is not None:
-        path = Path(source).expanduser()
+        path = expand_home(source)
         where = str(path.parent if path.is_file() else path) if path.exists() else source.strip()
         options = {"config": model.config, "use_safetensors": True, "dtype": torch.float32}
         return type(model).from_pretrained(where, **options)
@@ -93,7 +94,7 @@ def load_weights(model: Any, source: str | None) -> nn.Module:
 
 
 def _find_config_file(source: str) -> Path:
-    path = Path(source).expanduser()
+    path = expand_home(source)
     if path.is_file():
         return path
     if path.is_dir():
