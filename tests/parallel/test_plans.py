@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import sys
 from pathlib import Path
 
@@ -249,3 +250,24 @@ def test_a_model_that_fails_on_every_guess_has_its_own_error_shown():
 
     with pytest.raises(ValueError, match=r"RuntimeError: no attention layer.*Pass example_inputs"):
         infer_plan(Broken())
+
+
+def test_a_full_disk_keeps_the_older_plan_and_a_link_stays_a_link(tmp_path):
+    file, link = tmp_path / "plan.json", tmp_path / "link.json"
+    link.symlink_to(file)
+    TransformerMetadata(tp_plan=MLP).save(link)
+    file.chmod(0o640)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"too large.*link\.json"):
+            TransformerMetadata(tp_plan={"head": "column"}).save(link)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert TransformerMetadata.load(file) == TransformerMetadata(tp_plan=MLP)
+    TransformerMetadata(tp_plan={"head": "column"}).save(link)
+    assert TransformerMetadata.load(file) == TransformerMetadata(tp_plan={"head": "column"})
+    assert (link.is_symlink(), file.stat().st_mode & 0o777) == (True, 0o640)
+    assert len(list(tmp_path.iterdir())) == 2
+    with pytest.raises(FileNotFoundError, match=r"~nobody-such/x .* no such user"):
+        TransformerMetadata(tp_plan=MLP).save("~nobody-such/x")

@@ -29,10 +29,10 @@ def _upload(path: RemotePath, chunks: Chunks, **options: Any) -> Iterator[tuple[
         file = fs.open(path.url, "wb", **options)
     try:
         size = 0
-        for chunk in map(memoryview, chunks):
+        for chunk in chunks:
             for start in range(0, len(chunk), _WRITE_BYTES):
                 with path.request("write"):
-                    file.write(chunk[start : start + _WRITE_BYTES])
+                    file.write(memoryview(chunk)[start : start + _WRITE_BYTES])
             size += len(chunk)
         with path.request("write"):
             file.close()
