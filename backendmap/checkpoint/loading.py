@@ -24,6 +24,7 @@ from backendmap.checkpoint.progress import ignore, progress_bar
 from backendmap.checkpoint.rank_state import RankLoadPlan
 from backendmap.checkpoint.retrying import retry_if_replaced
 from backendmap.core.errors import CheckpointError
+from backendmap.core.messages import format_names
 from backendmap.core.paths import AnyPath, RemotePath, as_path_or_url
 from backendmap.distributed import background, state
 from backendmap.distributed.barrier import monitored_barrier
@@ -36,6 +37,7 @@ from backendmap.optim.precision import find_scaler
 _ACTION = "checkpoint.load()"
 _HINT = "Pass the same checkpoint, model and optimizer on every rank."
 _BLOCKS_PER_BATCH = 16
+_PLAIN_ERRORS = (CheckpointError, KeyError, OSError, TypeError, ValueError)
 
 
 def load(
@@ -108,18 +110,26 @@ def load(
         location = as_path_or_url(path)
         index = reading.index_path(location)
 
-    def prepare() -> tuple[_Load, ExitStack]:
+    # The names of the tensors that an attempt has begun to overwrite.
+    changed: set[str] = set()
+
+    def attempt() -> Any:
         with collective_check(groups, _ACTION, _HINT) as check:
-            planned = _Load(location, model, optimizer, loader, strict=strict, rng=rng)
+            planned = _Load(location, model, optimizer, loader, changed, strict=strict, rng=rng)
             check.must_match = planned.summary(), bool(checksums and planned.checkpoint.files)
         # Only now have the ranks, between them, checked the sizes that the index gives.
         with ExitStack() as stack:
             planned.fetch_and_check(stack, groups, checksums=checksums, progress=progress)
-            return planned, stack.pop_all()
+            return planned.apply(groups)
 
-    planned, stack = retry_if_replaced(index, prepare, groups, _ACTION)
-    with stack:
-        return planned.apply(groups)
+    try:
+        return retry_if_replaced(index, attempt, groups, _ACTION)
+    except (KeyError, OSError, TypeError, ValueError) as error:
+        if not changed:
+            raise
+        cls = next(cls for cls in type(error).__mro__ if cls in _PLAIN_ERRORS)
+        cause = error.args[0] if isinstance(error, KeyError) and error.args else error
+        raise cls(f"{cause} The model is partly loaded: build it again before use.") from error
 
 
 class _Load:
@@ -131,6 +141,7 @@ class _Load:
         model: nn.Module,
         optimizer: local_state.Optimizers | None,
         loader: Any,
+        changed: set[str],
         *,
         strict: bool,
         rng: bool,
@@ -140,12 +151,14 @@ class _Load:
         if optimizer is not None:
             local_state.expose_local_params(model, optimizer)
         weights, buffers = local_state.state_entries(model)
-        self._model, self._rng = model, bool(rng)
+        self._model, self._changed, self._rng = model, changed, bool(rng)
         self._plan = plan = LoadPlan(model, weights, checkpoint, strict=strict)
         self._pairs = [
             *plan.pairs,
-            *meta_init.nonpersistent_buffer_values(model, buffers, checkpoint),
+            *meta_init.nonpersistent_buffer_values(model, buffers, checkpoint, changed),
         ]
+        if left := changed - {entry.name for entry, _ in self._pairs}:
+            raise KeyError(f"{path} was saved over, and now lacks {format_names(sorted(left))}.")
         self._optimizer_plan = optimizer_plan = (
             None
             if optimizer is None
@@ -201,8 +214,9 @@ class _Load:
         # Before the weights, because a loader checks its state only as it takes it.
         if self._rank_plan:
             self._rank_plan.apply_loaders()
-        # This fails only if memory runs out or a file disappears, but then no rank may go on.
-        with collective_check(groups, _ACTION, _HINT), torch.no_grad(), _note_partial_load():
+        self._changed.update(entry.name for entry, _ in self._pairs)
+        # This fails only if memory runs out or a file disappears, as on NFS after a save.
+        with collective_check(groups, _ACTION, _HINT), torch.no_grad():
             extra, modules = (
                 serialization.read_lazy_tensors(checkpoint.extra),
                 serialization.read_lazy_tensors(checkpoint.modules),
@@ -220,15 +234,6 @@ class _Load:
         if self._rank_plan and self._rng:
             self._rank_plan.apply_rng()
         return extra
-
-
-@contextmanager
-def _note_partial_load() -> Iterator[None]:
-    try:
-        yield
-    except (CheckpointError, OSError) as error:
-        cls = CheckpointError if isinstance(error, CheckpointError) else OSError
-        raise cls(f"{error} The model is partly loaded: build it again before use.") from error
 
 
 @contextmanager

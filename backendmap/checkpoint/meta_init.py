@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -36,10 +36,13 @@ class _ComputedTensor(LazyTensor):
 
 
 def nonpersistent_buffer_values(
-    model: nn.Module, buffers: list[StateEntry], checkpoint: Checkpoint[LazyTensor]
+    model: nn.Module,
+    buffers: list[StateEntry],
+    checkpoint: Checkpoint[LazyTensor],
+    unfilled: Container[str] = (),
 ) -> Iterator[tuple[StateEntry, LazyTensor]]:
-    """Yield each non-persistent buffer that is on the meta device, with values for it."""
-    for buffer in (buffer for buffer in buffers if buffer.piece.tensor.is_meta):
+    """Yield each non-persistent buffer that is on the meta device or ``unfilled``, with values."""
+    for buffer in (each for each in buffers if each.piece.tensor.is_meta or each.name in unfilled):
         # Prefer recomputed values: the config may have changed, as for a longer context.
         values = _recompute_buffer(model, buffer) or checkpoint.buffers.get(buffer.name)
         if values is None or values.shape != buffer.piece.shape:

@@ -23,8 +23,8 @@ def retry_if_replaced(
 ) -> T:
     """Collective: call ``attempt``, and again if it fails because a save has replaced ``marker``.
 
-    ``attempt`` must change nothing, and raise on all ranks or on none. It is also repeated for a
-    while if the ranks see different versions of a ``marker`` that is new.
+    ``attempt`` must raise on all ranks or on none. It is also repeated for a while if the ranks
+    see different versions of a ``marker`` that is new.
     """
     groups, saves = list(groups), count(1)
     with collective_check(groups, action, ""):
@@ -41,10 +41,8 @@ def retry_if_replaced(
             with collective_check(groups, action, ""):
                 if not is_down:
                     visibility.refresh(marker)
-                    version, is_recent = (
-                        visibility.get_version(marker),
-                        visibility.is_recent(marker),
-                    )
+                    version = visibility.get_version(marker)
+                    is_recent = visibility.is_recent(marker)
                     contents = _hash_contents(marker) if groups and version else 0
             is_late = time.monotonic() > deadline
             flags = [is_down, version != before, is_recent, is_late, contents, -contents]

@@ -1,5 +1,6 @@
 """Loads that meet another process's save, and files that a node sees late."""
 
+import gc
 import os
 import shutil
 import threading
@@ -10,11 +11,13 @@ from itertools import count
 from unittest.mock import patch
 
 import pytest
+import torch
 from safetensors.torch import save as to_safetensors
 
 import backendmap as bm
 from backendmap import checkpoint
-from backendmap.checkpoint import CheckpointError, checksums, metadata
+from backendmap.checkpoint import CheckpointError, checksums, loading, metadata
+from backendmap.checkpoint.io import reader
 from backendmap.parallel import parallelize
 from tests.checkpoint.stored import is_data_read, model_of, number_in, number_of, run_on, save
 from tests.support import s3, saved
@@ -23,8 +26,9 @@ from tests.support.ranks import on_cpu_ranks
 PATIENT = {"BACKENDMAP_FILE_WAIT": "60"}
 
 
-def load_sharded(path):
-    number = checkpoint.load(path, model := parallelize(model_of(-1), dp=bm.world_size()))
+def load_sharded(path, device="cpu"):
+    model = parallelize(model_of(-1).to(device), dp=bm.world_size())
+    number = checkpoint.load(path, model)
     assert number_of(bm.full_state_dict(model)) == number
     return number
 
@@ -82,8 +86,13 @@ def test_all_ranks_follow_a_save_that_overtakes_one(tmp_path):
             move_checkpoint(tmp_path / "next", tmp_path / "run")
         return opened
 
-    with patch.object(metadata, "read_metadata", read_and_be_overtaken):
-        assert load_sharded(tmp_path / "run") == 2
+    # The first attempt's garbage must not keep the weights on the meta device.
+    gc.disable()
+    try:
+        with patch.object(metadata, "read_metadata", read_and_be_overtaken):
+            assert load_sharded(tmp_path / "run", "meta") == 2
+    finally:
+        gc.enable()
 
 
 def test_a_load_from_a_store_follows_a_save_at_any_of_its_reads(store, proxy):
@@ -92,7 +101,36 @@ def test_a_load_from_a_store_follows_a_save_at_any_of_its_reads(store, proxy):
         seen = count(1)
         is_due = lambda request: is_data_read(request) and next(seen) == number  # noqa: B023, E731
         proxy.reset(s3.once(is_due, partial(save, store.url, number)))
-        assert number_in(store.url) == number
+        assert checkpoint.load(store.url, model := model_of(0).to("meta")) == number
+        assert number_of(model.state_dict()) == number
+
+
+@pytest.mark.parametrize("layers", [4, 3])
+def test_a_load_that_loses_its_files_midway_starts_again_or_says_so(tmp_path, monkeypatch, layers):
+    """No file is kept open, as with very many of them. NFS takes away open ones too."""
+
+    def build(number, layers=4):
+        model = model_of(number, layers=layers)
+        model.register_buffer("table", torch.full([99], float(number)), persistent=False)
+        return model
+
+    checkpoint.save(tmp_path, build(1), extra=1)
+    fill, calls = loading._fill, count()
+
+    def fill_and_be_overtaken(*arguments):
+        fill(*arguments)
+        if not next(calls):
+            checkpoint.save(tmp_path, build(2, layers), extra=2)
+
+    monkeypatch.setattr(reader, "_MAX_OPEN_FILES", 0)
+    monkeypatch.setattr(loading, "_fill", fill_and_be_overtaken)
+    model = build(0).to("meta")
+    if layers == 4:
+        assert checkpoint.load(tmp_path, model) == 2
+        assert number_of(model.state_dict() | {"table": model.table}) == 2
+    else:
+        with pytest.raises(KeyError, match=r"now lacks '3\.weight'.*partly loaded"):
+            checkpoint.load(tmp_path, model, strict=False)
 
 
 def test_a_load_gives_up_on_a_writer_that_always_overtakes_it(tmp_path):
