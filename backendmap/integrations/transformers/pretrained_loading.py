@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -21,10 +21,8 @@ from torch import nn
 
 from backendmap._compat.malloc import trim_heap
 from backendmap.checkpoint import loading, local_state, meta_init
-from backendmap.checkpoint.formats import pt
+from backendmap.checkpoint.formats import dcp_safetensors, pt, quantization
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
-from backendmap.checkpoint.io.reader import FileReader
-from backendmap.checkpoint.io.safetensors import Header
 from backendmap.checkpoint.local_state import StateEntry
 from backendmap.core.discovery import NATIVE_BACKEND, import_required
 from backendmap.distributed.consensus import tensor_checksum
@@ -48,18 +46,50 @@ class DeferredWeights:
         self.digest: list[object] = []
         self._stored: dict[str, LazyTensor] = {}
         self._has_loaded = False
+        self._float8_settings: Any = None
+        self._rank_files: list[str] = []
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
         """Make one call of transformers' ``from_pretrained`` leave the parameters unread."""
         # An auto class chooses the model's class by itself, so no subclass could do this.
         base = import_required("transformers.PreTrainedModel")
-        original = vars(base)[_LOADER]
-        setattr(base, _LOADER, staticmethod(partial(self._load, getattr(base, _LOADER))))
-        try:
+        module = import_required("transformers.modeling_utils")
+        hooks: dict[str, Callable[..., Any]] = {
+            "get_hf_quantizer": self._get_quantizer,
+            "get_distributed_checkpoint_dir": self._find_rank_files,
+            "_get_resolved_checkpoint_files": self._resolve_files,
+        }
+        with ExitStack() as undo:
+            undo.callback(setattr, base, _LOADER, vars(base)[_LOADER])
+            setattr(base, _LOADER, staticmethod(partial(self._load, getattr(base, _LOADER))))
+            # Older releases load no distributed checkpoint.
+            for name in hooks.keys() & vars(module).keys():
+                undo.callback(setattr, module, name, original := getattr(module, name))
+                setattr(module, name, partial(hooks[name], original))
             yield
-        finally:
-            setattr(base, _LOADER, original)
+
+    def _find_rank_files(self, find: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Have a distributed checkpoint loaded like other files, and not whole by torch."""
+        if (folder := find(*args, **kwargs)) is not None:
+            files = sorted(Path(folder).iterdir())
+            self._rank_files = [
+                str(f) for f in files if dcp_safetensors.RANK_FILE.fullmatch(f.name)
+            ]
+
+    def _resolve_files(self, resolve: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return (self._rank_files, None) if self._rank_files else resolve(*args, **kwargs)
+
+    def _get_quantizer(
+        self, get: Callable[..., Any], config: Any, wanted: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Have a float8 model built unquantised: its quantizer would read each weight whole."""
+        for holder in (config, config.get_text_config(decoder=True)):
+            settings = getattr(holder, quantization.FIELD, None)
+            if settings and quantization.method_name(settings) in quantization.FLOAT8_METHODS:
+                self._float8_settings, wanted = self._float8_settings or settings, None
+                delattr(holder, quantization.FIELD)
+        return get(config, wanted, *args, **kwargs)
 
     def _load(
         self,
@@ -80,15 +110,21 @@ class DeferredWeights:
         if load_config.hf_quantizer is not None:
             # Each rank holds all quantised weights, and transformers makes them one at a time.
             return load(model, state_dict, checkpoint_files, load_config, **kwargs)
-        stored = _open_files(checkpoint_files)
-        self.digest = [(key, _sample(tensor)) for key, tensor in stored.items()]
+        raw = _open_files(checkpoint_files)
+        self.digest = [(key, _sample(tensor)) for key, tensor in raw.items()]
+        stored = quantization.dequantize(
+            Path(checkpoint_files[0]).parent, raw, self._float8_settings
+        )
+        dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+        stored, names = quantization.for_model(stored, dtypes), set(dtypes)
         # A rule remembers what it has matched.
         rules = copy.deepcopy(load_config.weight_mapping)
-        shapes = key_mapping.on_meta(stored)
-        on_meta = replace(load_config, device_map={"": "meta"})
-        info, offloaded = load(model, shapes, checkpoint_files, on_meta, **kwargs)
-        names = set(model.state_dict())
         mapped = key_mapping.apply_rules(model, names, stored, rules)
+        quantization.check_readable(mapped.values())
+        on_meta = replace(load_config, device_map={"": "meta"})
+        info, offloaded = load(
+            model, key_mapping.on_meta(stored), checkpoint_files, on_meta, **kwargs
+        )
         loaded = names - info.missing_and_mismatched()
         self._stored = {name: tensor for name, tensor in mapped.items() if name in loaded}
         self._resolve_ties(model, info.missing_keys)
@@ -159,9 +195,12 @@ def _entries(model: nn.Module) -> list[StateEntry]:
 
 def _open_files(files: list[str]) -> dict[str, LazyTensor]:
     stored: dict[str, LazyTensor] = {}
-    for path in map(Path, files):
+    paths = list(map(Path, files))
+    if dcp_safetensors.RANK_FILE.fullmatch(paths[0].name):
+        return dcp_safetensors.join_shards(paths[0].parent, map(dcp_safetensors.open_header, paths))
+    for path in paths:
         if path.suffix == ".safetensors":
-            stored |= Header(FileReader(path))
+            stored |= dcp_safetensors.open_header(path)
         else:
             stored |= pt.read(path, None).weights_with_aliases()
     return stored
