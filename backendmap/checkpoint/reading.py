@@ -155,11 +155,6 @@ def locate_boxes(
     return [byte_range for tensor, box in boxes for byte_range in tensor.spans(box)]
 
 
-def check_locations(tensors: Iterable[LazyTensor]) -> list[ByteRange]:
-    """Return the tensors' byte ranges. Raise unless the files hold them as the index says."""
-    return [byte_range for tensor in tensors for byte_range in tensor.spans(Box.full(tensor.shape))]
-
-
 def full_boxes(value: Any) -> list[tuple[LazyTensor, Box]]:
     """Return a tensor, or each in a nested container, with the box that is all of it."""
     return [(tensor, Box.full(tensor.shape)) for tensor in serialization.lazy_tensors(value)]

@@ -11,8 +11,8 @@ Files are deleted only once no index can come to name them:
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from backendmap.checkpoint import commit, metadata
 from backendmap.checkpoint.checksums import FileRecord
@@ -21,9 +21,16 @@ from backendmap.checkpoint.io.download import map_concurrently
 from backendmap.core.paths import AnyPath, RemotePath, error_code
 
 
-def begin_save(folder: AnyPath) -> commit.DirectoryLock | RemoteCommit:
-    """Return what commits one save to a folder. The caller must ``close`` it."""
-    return RemoteCommit(folder) if isinstance(folder, RemotePath) else commit.DirectoryLock(folder)
+@contextmanager
+def begin_save(folder: AnyPath) -> Iterator[commit.DirectoryLock | RemoteCommit]:
+    """Yield what commits one save to a folder or a store, and clear up if the body fails."""
+    save = RemoteCommit(folder) if isinstance(folder, RemotePath) else commit.DirectoryLock(folder)
+    try:
+        yield save
+    except BaseException:
+        save.close(failed=True)
+        raise
+    save.close(failed=False)
 
 
 class RemoteCommit:

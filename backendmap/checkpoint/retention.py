@@ -189,14 +189,11 @@ def _delete_checkpoint(folder: AnyPath) -> None:
 
 
 def _delete_local(folder: Path) -> None:
-    with suppress(RuntimeError):  # Another process is saving there.
-        lock = commit.DirectoryLock(folder)
-        try:
-            (folder / metadata.NAME).unlink(missing_ok=True)
-            atomic.fsync(folder)
-            for name in commit.checkpoint_files(folder):
-                (folder / name).unlink(missing_ok=True)
-            with suppress(OSError):  # It has other files.
-                folder.rmdir()
-        finally:
-            lock.close(failed=False)
+    # The lock raises if another process is saving there.
+    with suppress(RuntimeError), remote_commit.begin_save(folder):
+        (folder / metadata.NAME).unlink(missing_ok=True)
+        atomic.fsync(folder)
+        for name in commit.checkpoint_files(folder):
+            (folder / name).unlink(missing_ok=True)
+        with suppress(OSError):  # It has other files.
+            folder.rmdir()

@@ -113,8 +113,7 @@ def save(
                 state.shared_store()  # Raises now if the writers could not form their group.
             if rank == 0:
                 reading.warn_if_both_formats(folder)
-                lock = remote_commit.begin_save(folder)
-                cleanup.push(lambda kind, *_, lock=lock: lock.close(failed=kind is not None))
+                lock = cleanup.enter_context(remote_commit.begin_save(folder))
         share_extra_state(model)
         token = (lock.token if lock else "").ljust(16).encode()
         messages = _all_gather(token + plan.message, groups)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich import progress
@@ -12,6 +13,10 @@ from backendmap.cli import output
 from backendmap.core.byte_sizes import parse_bytes
 from backendmap.core.messages import format_choices
 from backendmap.core.paths import as_path_or_url
+
+if TYPE_CHECKING:
+    from backendmap.checkpoint.io.lazy_tensor import LazyTensor
+    from backendmap.checkpoint.state import Checkpoint
 
 
 def convert(
@@ -33,28 +38,17 @@ def convert(
 ) -> None:
     """Convert a checkpoint to another format, one tensor at a time."""
     try:
-        from backendmap.checkpoint import reading
-        from backendmap.checkpoint.formats.convert import convert, drop_unsupported, total_bytes
+        from backendmap.checkpoint.reading import index_path
+        from backendmap.checkpoint.retrying import retry_if_replaced
 
         target_format, shard_bytes = (
             _parse_format(to, target),
             parse_bytes(max_shard_size, "--max-shard-size"),
         )
-        checkpoint, dropped = drop_unsupported(
-            target_format, reading.open_checkpoint(source, pickles=True, key=key)
+        checkpoint, dropped, size = retry_if_replaced(
+            index_path(as_path_or_url(source)),
+            partial(_open_and_convert, source, key, target, target_format, shard_bytes),
         )
-        if key is not None and checkpoint.format not in ("dcp", "pt"):
-            raise ValueError(f"{source} holds only one model. Leave out --key.")
-        size = total_bytes(checkpoint)
-        with _make_progress_bar() as bar:
-            task = bar.add_task("Converting", total=size)
-            convert(
-                checkpoint,
-                as_path_or_url(target),
-                target_format,
-                shard_bytes=shard_bytes,
-                advance=lambda count: bar.advance(task, count),
-            )
     except output.FILE_ERRORS as error:
         output.fail(error)
     count = len(checkpoint.weights)
@@ -72,6 +66,26 @@ def convert(
         output.print_line(f"That format has no place for {' or '.join(dropped)}.", "yellow")
     if target_format == "huggingface" and not checkpoint.documents:
         output.print_line("The source has no config.json. Add the model's, for from_pretrained().")
+
+
+def _open_and_convert(
+    source: str, key: str | None, target: str, target_format: str, shard_bytes: int
+) -> tuple[Checkpoint[LazyTensor], list[str], int]:
+    """Return what has been written, the names of what was left out, and the tensors' size."""
+    from backendmap.checkpoint import reading
+    from backendmap.checkpoint.formats.convert import convert, drop_unsupported, total_bytes
+
+    checkpoint, dropped = drop_unsupported(
+        target_format, reading.open_checkpoint(source, pickles=True, key=key)
+    )
+    if key is not None and checkpoint.format not in ("dcp", "pt"):
+        raise ValueError(f"{source} holds only one model. Leave out --key.")
+    size = total_bytes(checkpoint)
+    with _make_progress_bar() as bar:
+        advance = partial(bar.advance, bar.add_task("Converting", total=size))
+        path = as_path_or_url(target)
+        convert(checkpoint, path, target_format, shard_bytes=shard_bytes, advance=advance)
+    return checkpoint, dropped, size
 
 
 def _make_progress_bar() -> progress.Progress:

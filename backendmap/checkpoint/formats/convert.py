@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import mmap
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from backendmap.checkpoint import checksums, commit, metadata, reading, serialization
+from backendmap.checkpoint import checksums, commit, metadata, reading, remote_commit, serialization
 from backendmap.checkpoint.formats import dcp, huggingface, nested_dict, pt, quantization
-from backendmap.checkpoint.io import atomic
+from backendmap.checkpoint.io import atomic, upload
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.io.reader import FileReader
 from backendmap.checkpoint.metadata import MetadataBuilder, PlannedTensor
 from backendmap.checkpoint.state import Checkpoint, OptimizerState
+from backendmap.core.paths import AnyPath, RemotePath
 from backendmap.layout.boxes import Box
 
 FORMATS = (metadata.FORMAT, huggingface.FORMAT, dcp.FORMAT, pt.FORMAT)
+
+_CHUNK_BYTES = 4 << 20
 
 
 @dataclass(eq=False)
@@ -43,9 +48,8 @@ class _CheckedTensor(LazyTensor):
         return self.inner.spans(box)
 
     def fill(self, box: Box, target: torch.Tensor) -> None:
-        if self.checkpoint.files is not None:
-            self.checkpoint.files.check(self.spans(box))
-        self.inner.fill(box, target)
+        with reading.verified(self.checkpoint, list(self.spans(box))):
+            self.inner.fill(box, target)
         advance, self.advance = self.advance, lambda _: None
         advance(self.nbytes)
 
@@ -115,7 +119,7 @@ def _map_tensors(
 
 def convert(
     checkpoint: Checkpoint[LazyTensor],
-    target: Path,
+    target: AnyPath,
     target_format: str,
     *,
     shard_bytes: int,
@@ -128,19 +132,27 @@ def convert(
     is_empty = target.is_dir() and target_format != pt.FORMAT and not any(target.iterdir())
     if (target.exists() or target.is_symlink()) and not is_empty:
         raise FileExistsError(f"{target} exists. Remove it, or name a new path.")
-    if is_empty and (target.is_mount() or target.samefile(".")):
+    if is_empty and isinstance(target, Path) and (target.is_mount() or target.samefile(".")):
         raise FileExistsError(f"{target} is in use, and cannot be replaced. Name a path inside it.")
     reading.check_files(checkpoint)
     quantization.check_readable(checkpoint.weights.values())
     # One buffer for all tensors, because the allocator would not reuse the memory that they free.
     top_level = {tensor for _, tensor in checkpoint.tensors()}
-    reading.check_locations(top_level)
+    reading.locate_boxes(checkpoint, reading.full_boxes(list(top_level)))
     buffer = mmap.mmap(-1, 1 + max((tensor.nbytes for tensor in top_level), default=0))
     checked = _map_tensors(
         checkpoint,
         lambda t: _CheckedTensor(t, checkpoint, advance, buffer if t in top_level else None),
     )
-    target = target.resolve()
+    if isinstance(target, RemotePath):
+        _write_to_store(target, target_format, checked, shard_bytes)
+    else:
+        _write_to_disk(target.resolve(), target_format, checked, shard_bytes)
+
+
+def _write_to_disk(
+    target: Path, target_format: str, checked: Checkpoint[LazyTensor], shard_bytes: int
+) -> None:
     atomic.make_folder(target.parent)
     temporary = target.with_name(f".{target.name:.100}.{atomic.unique_token()}.draft")
     try:
@@ -149,11 +161,12 @@ def convert(
         else:
             temporary.mkdir()
             if target_format == huggingface.FORMAT:
-                huggingface.write(temporary, checked, shard_bytes)
+                for name, chunks in huggingface.iter_files(checked, shard_bytes):
+                    atomic.write_file(temporary / name, chunks)
+            elif target_format == dcp.FORMAT:
+                dcp.write(temporary, checked)
             else:
-                (dcp.write if target_format == dcp.FORMAT else _write_backendmap)(
-                    temporary, checked
-                )
+                _write_backendmap(temporary, checked)
         atomic.fsync(temporary)
         temporary.replace(target)
     finally:
@@ -163,7 +176,32 @@ def convert(
     atomic.fsync(target.parent)
 
 
-def _write_backendmap(path: Path, checkpoint: Checkpoint[LazyTensor]) -> None:
+def _write_to_store(
+    target: RemotePath, target_format: str, checked: Checkpoint[LazyTensor], shard_bytes: int
+) -> None:
+    if target_format == metadata.FORMAT:
+        _write_backendmap(target, checked)
+    elif target_format == huggingface.FORMAT:
+        upload.write_files(target, huggingface.iter_files(checked, shard_bytes))
+    else:
+        # torch's writers need files that they can seek in and rename.
+        with tempfile.TemporaryDirectory() as folder:
+            if target_format == pt.FORMAT:
+                pt.write(Path(folder, target.name), checked)
+                target = target.parent
+            else:
+                dcp.write(Path(folder), checked)
+            # Sorted so that .metadata comes last.
+            files = sorted(Path(folder).iterdir(), reverse=True)
+            upload.write_files(target, ((file.name, _iter_chunks(file)) for file in files))
+
+
+def _iter_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, _CHUNK_BYTES), b"")
+
+
+def _write_backendmap(path: AnyPath, checkpoint: Checkpoint[LazyTensor]) -> None:
     def plan_tensors(tensors: dict[str, LazyTensor]) -> dict[str, PlannedTensor]:
         return {name: PlannedTensor.on_first_rank(tensor) for name, tensor in tensors.items()}
 
@@ -177,6 +215,7 @@ def _write_backendmap(path: Path, checkpoint: Checkpoint[LazyTensor]) -> None:
         elements: Any = {name: plan_tensors(tensors) for name, tensors in state.elements.items()}
         planned.optimizer = replace(state, elements=elements)
     builder = MetadataBuilder(planned)
-    file = path / commit.file_name(0, atomic.unique_token())
-    record = checksums.write_data_file(file, metadata.file_entries(builder.tensors))
-    atomic.write_file(path / metadata.NAME, [builder.text([record])])
+    with remote_commit.begin_save(path) as save:
+        file = path / commit.file_name(0, save.token)
+        record = checksums.write_data_file(file, metadata.file_entries(builder.tensors))
+        save.commit(builder.text([record]), [record])

@@ -28,6 +28,7 @@ from backendmap.checkpoint.io.reader import RESTORE, FileReader, safe_sibling
 from backendmap.checkpoint.io.safetensors import Header
 from backendmap.checkpoint.state import Checkpoint
 from backendmap.core.errors import CheckpointError
+from backendmap.core.paths import AnyPath
 from backendmap.distributed.process_group import as_bytes
 from backendmap.layout import LayoutError, ShardMetadata, validate_shards
 from backendmap.layout.boxes import Box
@@ -100,7 +101,7 @@ class _ComparedTensor(LazyTensor):
         target.copy_(values)
 
 
-def _list_metadata(path: Path) -> list[Path]:
+def _list_metadata(path: AnyPath) -> list[AnyPath]:
     files = path.iterdir() if path.is_dir() else [path]
     found = [
         file for file in files if file.name == _METADATA or _RANK_METADATA.fullmatch(file.name)
@@ -108,11 +109,11 @@ def _list_metadata(path: Path) -> list[Path]:
     return sorted(found, key=lambda file: (len(file.name), file.name))
 
 
-def is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: AnyPath) -> bool:
     return bool(_list_metadata(path))
 
 
-def _check_one_save(path: Path, names: list[str]) -> None:
+def _check_one_save(path: AnyPath, names: list[str]) -> None:
     if names[0] == _METADATA and names[1:]:
         raise CheckpointError(
             f"{path} has {_METADATA} and {names[1]}, from saves with and without use_collectives, "
@@ -123,7 +124,7 @@ def _check_one_save(path: Path, names: list[str]) -> None:
             raise CheckpointError(f"{path / expected} is missing. {RESTORE}")
 
 
-def read(path: Path, key: str | None) -> Checkpoint[LazyTensor]:
+def read(path: AnyPath, key: str | None) -> Checkpoint[LazyTensor]:
     """Open a checkpoint without running its pickles. ``key`` selects the model's state dict."""
     files = _list_metadata(path)
     _check_one_save(path, [file.name for file in files])
@@ -139,7 +140,7 @@ def read(path: Path, key: str | None) -> Checkpoint[LazyTensor]:
                 leaves[place], copies[own[0]] = own[0], own
         nested = nested_dict.unflatten({place[1:]: leaf for place, leaf in leaves.items()})
         checkpoint = nested_dict.from_state_dict(path, FORMAT, nested, key)
-    except CheckpointError:
+    except (CheckpointError, OSError):
         raise
     except Exception as error:
         raise reader.corrupt(f"{type(error).__name__}: {error!s:.200}") from None
@@ -203,7 +204,9 @@ def _read_items(metadata_file: FileReader, metadata: dict[str, Any]) -> dict[Any
     return items
 
 
-def _open_copies(path: Path, key: str, saved: _SavedTensor, headers: _Headers) -> list[LazyTensor]:
+def _open_copies(
+    path: AnyPath, key: str, saved: _SavedTensor, headers: _Headers
+) -> list[LazyTensor]:
     """Return the tensor once for each copy of its chunks."""
     boxes, items = list(saved.chunks), list(saved.chunks.values())
     try:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 from backendmap.checkpoint.io.lazy_tensor import ChunkedTensor, ChunkIndex, LazyTensor, is_shape
 from backendmap.checkpoint.io.reader import RESTORE, FileReader
 from backendmap.checkpoint.io.safetensors import Header
 from backendmap.core import config_files
 from backendmap.core.errors import CheckpointError
+from backendmap.core.paths import AnyPath
 from backendmap.layout import LayoutError, ShardMetadata, validate_shards
 from backendmap.layout.boxes import Box
 
@@ -20,7 +20,7 @@ RANK_FILE = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
 _OFFSETS = "DCP_SHARDING_INFO"
 
 
-def open_header(path: Path) -> Header:
+def open_header(path: AnyPath) -> Header:
     """Open a safetensors file that HuggingFaceStorageWriter may have written."""
     reader = FileReader(path)
     if reader.read(0, min(reader.size, 4)) == b"PK\3\4":
@@ -52,7 +52,7 @@ def read_boxes(header: Header) -> dict[str, Box]:
     return boxes
 
 
-def join_shards(folder: Path, headers: Iterable[Header]) -> dict[str, LazyTensor]:
+def join_shards(folder: AnyPath, headers: Iterable[Header]) -> dict[str, LazyTensor]:
     """Return the full tensors. No file has their shapes, so each ends where its last shard does."""
     shards: dict[str, list[tuple[Box, ChunkedTensor]]] = {}
     for header in headers:
@@ -61,7 +61,7 @@ def join_shards(folder: Path, headers: Iterable[Header]) -> dict[str, LazyTensor
     return {key: _join(folder, key, own) for key, own in shards.items()}
 
 
-def _join(folder: Path, key: str, shards: list[tuple[Box, ChunkedTensor]]) -> ChunkedTensor:
+def _join(folder: AnyPath, key: str, shards: list[tuple[Box, ChunkedTensor]]) -> ChunkedTensor:
     shards = [shard for shard in shards if all(shard[0].sizes)] or shards[:1]
     boxes = [box for box, _ in shards]
     ends = ([at + size for at, size in zip(*box, strict=True)] for box in boxes)

@@ -5,22 +5,24 @@ from __future__ import annotations
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from backendmap.checkpoint.formats import dcp_safetensors, quantization
-from backendmap.checkpoint.io import atomic, safetensors
+from backendmap.checkpoint.io import safetensors
+from backendmap.checkpoint.io.download import map_concurrently
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.io.reader import RESTORE, safe_sibling
-from backendmap.checkpoint.io.safetensors import TensorEntry
+from backendmap.checkpoint.io.safetensors import Header, TensorEntry
+from backendmap.checkpoint.io.upload import Chunks
 from backendmap.checkpoint.metadata import CONFIG_FILES, MAX_MIB
 from backendmap.checkpoint.state import Checkpoint
 from backendmap.core import config_files
 from backendmap.core.errors import CheckpointError
 from backendmap.core.messages import format_names, point_out_misspelling
+from backendmap.core.paths import AnyPath, RemotePath
 
 FORMAT = "huggingface"
 OTHER_NAMES = ("hf",)
@@ -36,7 +38,7 @@ _ANY_INDEX = re.compile(rf"\.safetensors{_VARIANT}\.index{_VARIANT}\.json$", re.
 _ANY_MAIN_FILE = re.compile(rf"({'|'.join(_STEMS)})({_VARIANT}\.safetensors|{_ANY_INDEX.pattern})")
 
 
-def _find_main_files(path: Path) -> list[Path]:
+def _find_main_files(path: AnyPath) -> list[AnyPath]:
     """Return what ``from_pretrained`` would open; else the variants, of which it is told one."""
     if not path.is_dir():
         is_named = path.name.lower().endswith(_SUFFIX) or _ANY_INDEX.search(path.name)
@@ -58,7 +60,7 @@ def _find_main_files(path: Path) -> list[Path]:
     return [path / name for name in filter(_ANY_MAIN_FILE.fullmatch, names)]
 
 
-def _file_under(index: Path, name: str) -> Path:
+def _file_under(index: AnyPath, name: str) -> AnyPath:
     """Return the file that an index or a config names, in its own folder or one below."""
     *folders, last = name.removeprefix("./").split("/")
     for folder in folders:
@@ -66,11 +68,11 @@ def _file_under(index: Path, name: str) -> Path:
     return safe_sibling(index, last)
 
 
-def is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: AnyPath) -> bool:
     return bool(_find_main_files(path))
 
 
-def warn_if_both_formats(folder: Path) -> None:
+def warn_if_both_formats(folder: AnyPath) -> None:
     """Warn if a folder for a backendmap checkpoint also holds Hugging Face weights."""
     if folder.is_dir() and (files := _find_main_files(folder)):
         warnings.warn(
@@ -81,14 +83,14 @@ def warn_if_both_formats(folder: Path) -> None:
         )
 
 
-def _read_json(path: Path, max_mib: int) -> dict[str, Any]:
+def _read_json(path: AnyPath, max_mib: int) -> dict[str, Any]:
     try:
         return config_files.read_config(path, "JSON", json.loads, max_mib)
     except ValueError as error:
         raise CheckpointError(f"{error} {RESTORE}") from None
 
 
-def read_shard_index(index: Path) -> Iterator[tuple[Path, list[str]]]:
+def read_shard_index(index: AnyPath) -> Iterator[tuple[AnyPath, list[str]]]:
     """Yield the files that an index lists, each with its weights."""
     table = _read_json(index, MAX_MIB)
     weight_map = table.get("weight_map")
@@ -104,13 +106,13 @@ def read_shard_index(index: Path) -> Iterator[tuple[Path, list[str]]]:
         yield _file_under(index, file), shards[file]
 
 
-def read_configs(folder: Path) -> dict[str, Any]:
+def read_configs(folder: AnyPath) -> dict[str, Any]:
     return {
         name: _read_json(folder / name, 16) for name in CONFIG_FILES if (folder / name).is_file()
     }
 
 
-def read(path: Path) -> Checkpoint[LazyTensor]:
+def read(path: AnyPath) -> Checkpoint[LazyTensor]:
     """Open a folder, a safetensors file or a shard index, without reading any tensor."""
     main_file, *others = files = _find_main_files(path)
     folder = path if path.is_dir() else path.parent
@@ -118,7 +120,7 @@ def read(path: Path) -> Checkpoint[LazyTensor]:
     if dcp_safetensors.RANK_FILE.fullmatch(main_file.name):
         if not path.is_dir():
             raise CheckpointError(f"{path} holds one rank's shards. Name its folder.")
-        headers = map(dcp_safetensors.open_header, files)
+        headers = _open_headers(files)
         checkpoint.weights = dcp_safetensors.join_shards(folder, headers)
         checkpoint.remarks.append(
             f"The shards of {len(files)} files are joined. This format records no full shapes, so "
@@ -145,19 +147,25 @@ def read(path: Path) -> Checkpoint[LazyTensor]:
     return checkpoint
 
 
-def _read_file(path: Path) -> dict[str, LazyTensor]:
+def _open_headers(files: list[AnyPath]) -> Iterable[Header]:
+    apply = map_concurrently if isinstance(files[0], RemotePath) else map
+    return apply(dcp_safetensors.open_header, files)
+
+
+def _read_file(path: AnyPath) -> dict[str, LazyTensor]:
     header = dcp_safetensors.open_header(path)
     if dcp_safetensors.has_shards(header):
         return dcp_safetensors.join_shards(path.parent, [header])
     return dict(header)
 
 
-def _read_indexed(index: Path) -> dict[str, LazyTensor]:
+def _read_indexed(index: AnyPath) -> dict[str, LazyTensor]:
     """Open every tensor in the files of an index, listed there or not, as transformers does."""
     weights: dict[str, LazyTensor] = {}
     listed, is_from_torch = [], False
-    for file, names in read_shard_index(index):
-        weights |= (header := dcp_safetensors.open_header(file))
+    shards = list(read_shard_index(index))
+    for header, (_, names) in zip(_open_headers([file for file, _ in shards]), shards, strict=True):
+        weights |= header
         if not any(name in header for name in names):
             raise header.reader.corrupt(f"it lacks {names[0]!r:.200}, which its index lists")
         is_from_torch |= dcp_safetensors.has_shards(header)
@@ -179,7 +187,7 @@ def _read_indexed(index: Path) -> dict[str, LazyTensor]:
     return weights
 
 
-def _warn_if_stale(single: Path, index: Path) -> None:
+def _warn_if_stale(single: AnyPath, index: AnyPath) -> None:
     with suppress(CheckpointError):
         files = [file for file, _ in read_shard_index(index)]
         if files != [single] and all(file.exists() for file in files):
@@ -190,8 +198,13 @@ def _warn_if_stale(single: Path, index: Path) -> None:
             )
 
 
-def write(folder: Path, checkpoint: Checkpoint[LazyTensor], shard_bytes: int) -> None:
-    """Write the weights and configs. Only a single larger tensor can exceed ``shard_bytes``."""
+def iter_files(
+    checkpoint: Checkpoint[LazyTensor], shard_bytes: int
+) -> Iterator[tuple[str, Chunks]]:
+    """Yield the name and bytes of each file. The last makes the folder a checkpoint.
+
+    Only a single larger tensor can exceed ``shard_bytes``.
+    """
     shards: list[list[TensorEntry]] = [[]]
     used = 0
     # The format has no ties. transformers ties equal copies again, and the head by its config.
@@ -206,19 +219,18 @@ def write(folder: Path, checkpoint: Checkpoint[LazyTensor], shard_bytes: int) ->
             used = 0
         shards[-1].append(TensorEntry(name, tensor.dtype, tensor.shape, tensor.read))
         used += tensor.nbytes
-    json_files = dict(checkpoint.documents)
+    for name, table in checkpoint.documents.items():
+        yield name, _format_json(table)
     weight_map: dict[str, str] = {}
     for number, entries in enumerate(shards, 1):
         numbering = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
-        atomic.write_file(
-            folder / (file := f"model{numbering}{_SUFFIX}"), safetensors.iter_file_bytes(entries)
-        )
+        yield (file := f"model{numbering}{_SUFFIX}"), safetensors.iter_file_bytes(entries)
         weight_map |= {entry.key: file for entry in entries}
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in weights.values())
-        json_files[f"model{_SUFFIX}{_INDEX}"] = {
-            "metadata": {"total_size": total},
-            "weight_map": weight_map,
-        }
-    for name, table in json_files.items():
-        atomic.write_file(folder / name, [f"{json.dumps(table, indent=2)}\n".encode()])
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        yield f"model{_SUFFIX}{_INDEX}", _format_json(index)
+
+
+def _format_json(table: Any) -> list[bytes]:
+    return [f"{json.dumps(table, indent=2)}\n".encode()]

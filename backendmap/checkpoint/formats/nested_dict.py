@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.serialization import MAX_DEPTH
 from backendmap.checkpoint.state import COUNTERS, Checkpoint, OptimizerState
 from backendmap.core.errors import CheckpointError
+from backendmap.core.paths import AnyPath
 from backendmap.model.state_dict import EXTRA_STATE
 
 _MODEL_KEYS = ("model", "module", "model_state_dict", "state_dict")
@@ -61,7 +61,7 @@ def _drop_empty_dicts(value: Any) -> Any:
 
 
 def from_state_dict(
-    path: Path, source_format: str, state: dict[str, Any], key: str | None
+    path: AnyPath, source_format: str, state: dict[str, Any], key: str | None
 ) -> Checkpoint[LazyTensor]:
     """Extract the weights and one optimizer from a nested state dict. The rest is ``extra``."""
     checkpoint: Checkpoint[LazyTensor] = Checkpoint(path, source_format, {})

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from backendmap.checkpoint.io.reader import FileReader
 from backendmap.core import parse_limit
+from backendmap.core.paths import AnyPath
 
 # A pickle nests a few levels for each of its values' levels, and a few more for a tensor.
 _MAX_DEPTH = 100
@@ -43,7 +44,7 @@ def read_pickle(reader: FileReader, start: int, length: int) -> tuple[bytes, int
         raise reader.corrupt("its pickle refers to a value that it does not hold") from None
 
 
-def _measure(path: Path, data: bytes) -> int:
+def _measure(path: AnyPath, data: bytes) -> int:
     """Follow the unpickler's stack without building anything, and return the values' size."""
     stack: list[_Value] = []
     marks: list[int] = []
@@ -88,7 +89,7 @@ def _pop_operands(
 
 
 @contextmanager
-def limit_memory(path: Path, expected: int = 0) -> Iterator[None]:
+def limit_memory(path: AnyPath, expected: int = 0) -> Iterator[None]:
     """Raise if the body allocates far more than ``expected`` bytes, as ``bytearray(n)`` can.
 
     The limit holds for the whole process, which suits the command line: nothing else opens pickles.

@@ -13,6 +13,7 @@ from backendmap.checkpoint.formats import huggingface, nested_dict, quantization
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
 from backendmap.checkpoint.io.reader import FileReader, as_memoryview
 from backendmap.checkpoint.state import Checkpoint
+from backendmap.core.paths import AnyPath
 from backendmap.layout.boxes import Box
 
 FORMAT = "pt"
@@ -23,7 +24,7 @@ SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _FOLDER_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
-def is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: AnyPath) -> bool:
     if path.is_file():
         return (
             path.suffix.lower() in SUFFIXES
@@ -32,10 +33,10 @@ def is_checkpoint(path: Path) -> bool:
     return any((path / name).is_file() for name in _FOLDER_FILES)
 
 
-def read(path: Path, key: str | None) -> Checkpoint[LazyTensor]:
+def read(path: AnyPath, key: str | None) -> Checkpoint[LazyTensor]:
     """Open the weights, with their ties. ``key`` selects the model's state dict."""
     checkpoint: Checkpoint[LazyTensor] = Checkpoint(path, FORMAT, {})
-    files: Iterable[Path] = [path]
+    files: Iterable[AnyPath] = [path]
     if path.is_dir():
         single, index = (path / name for name in _FOLDER_FILES)
         shards = [(single, [])] if single.is_file() else huggingface.read_shard_index(index)

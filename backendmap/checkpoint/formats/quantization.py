@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from backendmap.checkpoint.io.lazy_tensor import LazyTensor, Shape
 from backendmap.checkpoint.io.reader import RESTORE, FileReader
 from backendmap.checkpoint.state import Checkpoint
 from backendmap.core.errors import CheckpointError
+from backendmap.core.paths import AnyPath
 from backendmap.layout.boxes import Box
 
 FIELD = "quantization_config"
@@ -139,7 +139,9 @@ def method_name(settings: Any) -> str:
     return repr(str(getattr(method, "value", method))[:40])[1:-1]
 
 
-def dequantize(path: Path, stored: dict[str, LazyTensor], settings: Any) -> dict[str, LazyTensor]:
+def dequantize(
+    path: AnyPath, stored: dict[str, LazyTensor], settings: Any
+) -> dict[str, LazyTensor]:
     """Return each float8 weight joined with its scales, and other quantised ones unreadable."""
     method = method_name(settings) if settings else None
     weights = dict(stored)
@@ -210,7 +212,7 @@ def _find_scales(key: str, stored: dict[str, LazyTensor], *, is_declared: bool) 
 
 
 def _join(
-    path: Path, key: str, scale_key: str, stored: dict[str, LazyTensor], fields: dict[str, Any]
+    path: AnyPath, key: str, scale_key: str, stored: dict[str, LazyTensor], fields: dict[str, Any]
 ) -> ScaledTensor:
     codes, scales = stored[key], stored[scale_key]
     declared = fields.get("weight_block_size", _DEFAULT_BLOCK)
@@ -267,7 +269,7 @@ def _is_encoded(key: str, tensor: LazyTensor, method: str | None, scaled_layers:
     return is_narrow and is_weight and (method is not None or _layer(key) in scaled_layers)
 
 
-def _explain(path: Path, key: str, weights: dict[str, LazyTensor], method: str | None) -> str:
+def _explain(path: AnyPath, key: str, weights: dict[str, LazyTensor], method: str | None) -> str:
     if method in FLOAT8_METHODS:
         if weights[key].dtype in FLOAT8:
             return f"{path} is in {method}, but lacks the scales of {key!r:.200}. {RESTORE}"

@@ -54,11 +54,16 @@ def _merge(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 class RemoteFile:
-    """One version of a file in a store. Several threads may read it."""
+    """One version of a file in a store. Several threads may read it.
+
+    Attributes:
+        failure: the error of the last request, if that failed.
+    """
 
     def __init__(self, path: RemotePath) -> None:
         self.path, self.status = path, path.stat()
         self.downloads: list[Download] = []
+        self.failure: OSError | None = None
         self._ahead = 0, b""
 
     def fetch(self, start: int, stop: int) -> bytes:
@@ -68,8 +73,10 @@ class RemoteFile:
             is_same = self.path.is_s3 or self.path.stat().version == self.status.version
         except OSError as error:
             if error_code(error) != "PreconditionFailed":
+                self.failure = error
                 raise
             is_same = False
+        self.failure = None
         if not is_same:
             raise CheckpointError(f"{self.path} was replaced while it was read. Open it again.")
         if len(data) != stop - start:

@@ -119,6 +119,9 @@ class FileReader:
 
     def corrupt(self, cause: str) -> CheckpointError:
         """Return the error for a file with invalid contents."""
+        # Parsers such as zipfile take a failed read for a bad file.
+        if self.remote is not None and self.remote.failure is not None:
+            raise self.remote.failure
         return CheckpointError(f"{self.path} is corrupt: {cause}. {RESTORE}")
 
     def read_into(self, buffer: memoryview, start: int) -> None:

@@ -52,6 +52,21 @@ def write_file(path: RemotePath, chunks: Chunks) -> int:
         return size
 
 
+def write_files(folder: RemotePath, files: Iterable[tuple[str, Chunks]]) -> None:
+    """Stream new files to a folder in turn. If one fails, delete them all."""
+    make_folder(folder)
+    with ExitStack() as undo:
+        for name, chunks in files:
+            undo.callback(_try_to_delete, folder / name)
+            write_file(folder / name, chunks)
+        undo.pop_all()
+
+
+def _try_to_delete(path: RemotePath) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
 def replace_files(
     folder: RemotePath, files: dict[str, Chunks], stale: Iterable[AnyPath], token: str
 ) -> None:
@@ -64,7 +79,7 @@ def replace_files(
                 file, _ = stack.enter_context(_upload(path, chunks, autocommit=False))
                 commits.append((path, file.commit))
             else:
-                stack.callback(draft.unlink)
+                stack.callback(_try_to_delete, draft)
                 write_file(draft, chunks)
                 commits.append((path, partial(folder.fs.mv, draft.url, path.url)))
         for old in stale:

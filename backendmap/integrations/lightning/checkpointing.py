@@ -19,8 +19,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from backendmap import checkpoint
-from backendmap.checkpoint.io import atomic
 from backendmap.checkpoint.io.reader import safe_sibling
+from backendmap.core.paths import as_path
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
 from backendmap.model.state_dict import load_full_state_dict
@@ -63,7 +63,7 @@ def save(
     loaders: Mapping[str, Any] | None = None,
 ) -> None:
     """Collective: save the models and optimizers in ``objects``. All ranks pass one ``token``."""
-    folder, (first, *others) = atomic.as_path(path), _split(objects)
+    folder, (first, *others) = as_path(path), _split(objects)
     names = dict.fromkeys(first.keys, "")
     for index, part in enumerate(others, 1):
         names |= dict.fromkeys(part.keys, f"part{index}-{token}")
@@ -78,7 +78,7 @@ def save(
 def read_values(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, str]]:
     """Collective: return the saved values, and the folder of each model and optimizer."""
     with collective_check(state.world_groups(), "Lightning's load", "Pass the same checkpoint."):
-        if atomic.as_path(path).is_file():
+        if as_path(path).is_file():
             raise NotImplementedError(
                 f"{path} is a file of another strategy, from which BackendMapStrategy cannot "
                 "resume. Load its weights into the model first, with load_from_checkpoint() or "
@@ -101,7 +101,7 @@ def load(
     strict: bool,
 ) -> None:
     """Collective: fill the models and optimizers in ``objects``. ``names`` has their folders."""
-    index = atomic.as_path(path) / "index.json"
+    index = as_path(path) / "index.json"
     for part in _split(objects) if objects else ():
         # An optimizer's folder has the weights that it trains too.
         name = names[part.keys[-1]]

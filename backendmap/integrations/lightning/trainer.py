@@ -16,6 +16,7 @@ from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from backendmap.checkpoint import serialization
 from backendmap.checkpoint.io import atomic
 from backendmap.checkpoint.rank_state import load_rng_state
+from backendmap.core.paths import as_path
 from backendmap.distributed import state
 from backendmap.distributed.consensus import all_reduce_max
 from backendmap.integrations.lightning import checkpointing, metrics, modules, progress
@@ -59,7 +60,7 @@ class TrainerStrategy(ReplicaStrategy, ParallelStrategy):
         if found := [name for name, is_set in refused.items() if is_set]:
             raise NotImplementedError(f"BackendMapStrategy cannot honour {found[0]}. Leave it out.")
         for callback in trainer.checkpoint_callbacks:
-            atomic.as_path(getattr(callback, "dirpath", None) or trainer.default_root_dir)
+            as_path(getattr(callback, "dirpath", None) or trainer.default_root_dir)
 
     def setup(self, trainer: Any) -> None:
         module = self.lightning_module

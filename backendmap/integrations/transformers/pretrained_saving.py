@@ -24,6 +24,7 @@ from backendmap.checkpoint import local_state
 from backendmap.checkpoint.io import atomic, safetensors
 from backendmap.checkpoint.io.safetensors import TensorEntry
 from backendmap.core.discovery import NATIVE_BACKEND, import_required
+from backendmap.core.paths import as_path
 from backendmap.distributed import background, state
 from backendmap.distributed.barrier import after_first_rank, monitored_barrier
 from backendmap.distributed.consensus import collective_check
@@ -67,7 +68,7 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     with collective_check(state.world_groups(), _ACTION, _HINT) as check:
         state_dict.share_extra_state(model)
         _check_options(options)
-        folder = atomic.as_path(options["save_directory"])
+        folder = as_path(options["save_directory"])
         _check_quantizer(model)
         has_adapter = bool(trainable.adapted_layers(model))
         has_peft = getattr(model, "_hf_peft_config_loaded", False)
