@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from itertools import count
 from typing import TypeVar
 
 from backendmap.checkpoint.io import visibility
@@ -26,7 +25,7 @@ def retry_if_replaced(
     ``attempt`` must raise on all ranks or on none. It is also repeated for a while if the ranks
     see different versions of a ``marker`` that is new.
     """
-    groups, saves = list(groups), count(1)
+    groups, saves = list(groups), 0
     with collective_check(groups, action, ""):
         deadline, version = visibility.new_deadline(), visibility.get_version(marker)
     while True:
@@ -51,9 +50,9 @@ def retry_if_replaced(
                 raise
             if not replaced:
                 visibility.pause(marker)
-            elif next(saves) == _MAX_SAVES:
+            elif (saves := saves + 1) >= _MAX_SAVES and late:
                 raise CheckpointError(
-                    f"{marker.parent} was saved over {_MAX_SAVES} times while it was being read. "
+                    f"{marker.parent} was saved over {saves} times while it was being read. "
                     "Have the writer save each step to a folder of its own, with keep_last."
                 ) from error
 

@@ -41,7 +41,8 @@ def keep_saving(path, stop):
 
 
 def load_often(path, times):
-    numbers = [load_sharded(path) for _ in range(times)]
+    with patch.dict(os.environ, PATIENT):
+        numbers = [load_sharded(path) for _ in range(times)]
     assert numbers == sorted(numbers)
     assert numbers[0] < numbers[-1]
 

@@ -90,7 +90,8 @@ def test_many_small_tensors_take_few_requests(store, proxy):
     assert len(proxy.requests) <= 12
 
 
-def test_requests_overlap_and_take_bounded_memory(store, proxy, monkeypatch):
+@pytest.mark.thorough
+def test_a_save_and_a_load_take_bounded_memory(store, proxy, monkeypatch):
     source, model = model_of(1, 2048, 3), model_of(0, 2048, 3)
     checkpoint.save(store.url, model_of(0))
     monkeypatch.setattr(download, "_REQUEST_BYTES", 1 << 20)
@@ -107,15 +108,19 @@ def test_requests_overlap_and_take_bounded_memory(store, proxy, monkeypatch):
     assert peak < 36 << 20, "The model has 48 MiB."
     assert number_of(model.state_dict()) == 1
 
+
+def test_eight_requests_run_at_a_time(store, proxy, monkeypatch):
+    save(store.url, 1, 256)
+    monkeypatch.setattr(download, "_REQUEST_BYTES", 64 << 10)
     together = threading.Barrier(8, timeout=60)
 
     def hold_the_first_eight(request):
         start = int(request.headers.get("range", "bytes=0-")[6:].partition("-")[0])
-        if is_data_read(request) and 0 < start < 8 << 20:
+        if is_data_read(request) and 0 < start < 8 * (64 << 10):
             together.wait()
 
     proxy.reset(hold_the_first_eight)
-    checkpoint.load(store.url, model)
+    assert number_in(store.url, 256) == 1
     assert not together.broken
 
 
