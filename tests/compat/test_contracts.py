@@ -1,8 +1,10 @@
 """What `_compat` relies on in private torch. `test_private_names.py` keeps this complete."""
 
+import inspect
 import io
 import re
 import sys
+import threading
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
@@ -38,10 +40,19 @@ from backendmap._compat import (
     graph,
     pipelining,
     pytree,
+    threads,
 )
 from backendmap._compat import compile as compiler
 from backendmap._compat import nn as modules
 from tests.support.ranks import on_cpu_ranks
+
+
+def test_python_calls_its_last_exit_hook_for_threads_before_it_stops_the_pools():
+    hooks, calls = threading._threading_atexits, []
+    threads.call_before_executors_stop(partial(calls.append, 1))
+    hooks.pop()()
+    assert calls == [1]
+    assert "reversed(_threading_atexits)" in inspect.getsource(threading._shutdown)
 
 
 def leaf(*shape):

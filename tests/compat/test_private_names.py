@@ -28,6 +28,8 @@ SOURCES = {
 PYTHONS_OWN = {"_current_frames", "_getframe"}
 # No feature stops without these.
 OPTIONAL = {
+    # It is in every supported Python, and not torch's.
+    "_register_atexit",
     # It has a public twin.
     "_disable_dynamo",
     # Without them, an optimizer's `foreach` and `fused` forms are left to DTensor's own rules.
