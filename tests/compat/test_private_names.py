@@ -25,11 +25,9 @@ SOURCES = {
     for file in sorted((ROOT / "backendmap/_compat").glob("*.py"))
     if file.stem not in ("bytecode", "closures", "features", "malloc", "pickles", "versions")
 }
-PYTHONS_OWN = {"_current_frames", "_getframe"}
+PYTHONS_OWN = {"_current_frames", "_getframe", "_register_atexit"}
 # No feature stops without these.
 OPTIONAL = {
-    # It is in every supported Python, and not torch's.
-    "_register_atexit",
     # It has a public twin.
     "_disable_dynamo",
     # Without them, an optimizer's `foreach` and `fused` forms are left to DTensor's own rules.
