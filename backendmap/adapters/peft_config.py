@@ -7,7 +7,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -17,6 +16,7 @@ from backendmap.adapters.inject_planner import check_lora
 from backendmap.adapters.layers import Lora, get_loras
 from backendmap.core import config_files
 from backendmap.core.messages import point_out_misspelling
+from backendmap.core.paths import AnyPath
 from backendmap.model.description import is_transposed
 from backendmap.model.integration import get_integration
 from backendmap.model.storage import ParamRef
@@ -55,12 +55,12 @@ class PeftConfig:
         old_names: what the file calls each layer or tensor that has been renamed since.
     """
 
-    path: Path
+    path: AnyPath
     table: dict[str, Any]
     old_names: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, path: Path) -> PeftConfig:
+    def read(cls, path: AnyPath) -> PeftConfig:
         """Read and validate a config. Raise for an option that is not implemented."""
         given = config_files.read_config(path, "JSON", config_files.parse_json, 16)
         try:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import json
 import os
+from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from torch import nn
 
@@ -16,11 +16,14 @@ from backendmap.adapters.peft_config import PeftConfig
 from backendmap.adapters.renaming import convert_layers, rename_tensors
 from backendmap.adapters.save_planner import AdapterSavePlan
 from backendmap.checkpoint.formats import torch_zip
-from backendmap.checkpoint.io import atomic, safetensors
+from backendmap.checkpoint.io import atomic, safetensors, visibility
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
-from backendmap.checkpoint.io.reader import FileReader
+from backendmap.checkpoint.io.reader import FileReader, prefetch
 from backendmap.checkpoint.io.safetensors import Header, TensorEntry
+from backendmap.checkpoint.retrying import retry_if_replaced
 from backendmap.core import config_files
+from backendmap.core.errors import CheckpointError
+from backendmap.core.paths import AnyPath, as_path_or_url
 from backendmap.distributed.barrier import monitored_barrier
 from backendmap.distributed.consensus import collective_check, tensor_checksum
 from backendmap.distributed.process_group import Group
@@ -38,16 +41,16 @@ def save(model: nn.Module, path: str | os.PathLike[str], adapter_name: str | Non
 
     Args:
         model: a model with at least one adapter.
-        path: the folder for ``adapter_config.json`` and ``adapter_model.safetensors``. It is
-            created if needed.
+        path: the folder or URL for ``adapter_config.json`` and ``adapter_model.safetensors``. It
+            is created if needed.
         adapter_name: which of the model's adapters; by default, the active one.
 
     Raises:
-        ValueError: the model has no such adapter, a tensor to save is on the meta device, ``path``
-            is a URL, or the ranks' adapters differ.
+        ValueError: the model has no such adapter, a tensor to save is on the meta device, or the
+            ranks' adapters differ.
         TypeError: ``path`` is not a path.
         NotImplementedError: a layer has both a LoRA and a copy that unties its weight.
-        OSError: the folder cannot be written.
+        OSError: the folder cannot be written, or the store refuses or is down.
         RuntimeError: not all ranks called `save`.
 
     Examples:
@@ -72,7 +75,7 @@ def write_adapter(
 ) -> None:
     """Collective over ``groups``: do the work of `save`. Their first rank writes."""
     with collective_check(groups, "adapters.save()", _HINT) as check:
-        folder = atomic.as_path(path)
+        folder = as_path_or_url(path)
         adapter_name = trainable.active_name(model) if adapter_name is None else adapter_name
         trainable.require_name(model, adapter_name)
         plan = AdapterSavePlan(model, adapter_name)
@@ -108,7 +111,7 @@ def load(
 
     Args:
         model: the base model that the adapter was made for, on any backend.
-        path: a local folder with ``adapter_config.json``, and ``adapter_model.safetensors`` or
+        path: a folder or URL with ``adapter_config.json``, and ``adapter_model.safetensors`` or
             ``adapter_model.bin``. Nothing but tensors is built from the latter.
         adapter_name: its name in the model. The model's first adapter is active until
             `set_adapter`.
@@ -126,6 +129,7 @@ def load(
         NotImplementedError: the adapter uses an unsupported option of PEFT, such as PiSSA, or needs
             a copy of a weight that cannot have one; or the model is wrapped in DDP or in a
             DeepSpeed engine.
+        OSError: the store refuses or is down.
         RuntimeError: not all ranks called `load`.
 
     Examples:
@@ -141,17 +145,24 @@ def load(
         ```
     """
     groups = _wait_for_ranks(model, path, "adapters.load")
-    with collective_check(groups, "adapters.load()", _HINT) as check:
+    with collective_check(groups, "adapters.load()", _HINT):
         trainable.check_name(adapter_name)
-        config, stored, trained = _read(atomic.as_path(path))
-        stored, old_names = rename_tensors(model, stored)
-        conversion = convert_layers(model, stored)
-        old_names |= {new: old for old, new in conversion.renamed.items()}
-        tensors = {key: tensor.read() for key, tensor in stored.items()}
-        config = replace(config, old_names=old_names)
-        plan = AdapterLoadPlan(model, config, tensors, trained, conversion, adapter_name)
-        checksums = [(key, tensor_checksum(value)) for key, value in tensors.items()]
-        check.must_match = adapter_name, config.table, checksums
+        folder = as_path_or_url(path)
+
+    def make_plan() -> AdapterLoadPlan:
+        with collective_check(groups, "adapters.load()", _HINT) as check, ExitStack() as stack:
+            config, stored, trained = _read(folder, stack)
+            stored, old_names = rename_tensors(model, stored)
+            conversion = convert_layers(model, stored)
+            old_names |= {new: old for old, new in conversion.renamed.items()}
+            tensors = {key: tensor.read() for key, tensor in stored.items()}
+            config = replace(config, old_names=old_names)
+            plan = AdapterLoadPlan(model, config, tensors, trained, conversion, adapter_name)
+            checksums = [(key, tensor_checksum(value)) for key, value in tensors.items()]
+            check.must_match = adapter_name, config.table, checksums
+        return plan
+
+    plan = retry_if_replaced(folder / peft_format.WEIGHTS, make_plan, groups, "adapters.load()")
     plan.weights.compare()
     with collective_check(groups, "adapters.load()", _HINT):
         plan.finish()
@@ -168,18 +179,26 @@ def _wait_for_ranks(model: nn.Module, path: object, function: str) -> list[Group
     return groups
 
 
-def _read(folder: Path) -> tuple[PeftConfig, dict[str, LazyTensor], set[str]]:
-    if not (folder / peft_format.CONFIG).exists():
+def _read(folder: AnyPath, stack: ExitStack) -> tuple[PeftConfig, dict[str, LazyTensor], set[str]]:
+    """Open the config and the weights of one save. These can be read until ``stack`` closes."""
+    file, pickled = folder / peft_format.WEIGHTS, folder / peft_format.PICKLED_WEIGHTS
+    config_file, version = folder / peft_format.CONFIG, visibility.get_version(file)
+    # A save that changes the config has none for a moment.
+    deadline = visibility.new_deadline() if version else 0
+    if not visibility.wait_for(config_file, config_file.exists, deadline):
         raise FileNotFoundError(
-            f"There is no {folder / peft_format.CONFIG}. Name a folder from adapters.save() or "
+            f"There is no {config_file}. Name a folder from adapters.save() or "
             "from PEFT's save_pretrained(); download one from the hub first."
         )
-    config = PeftConfig.read(folder / peft_format.CONFIG)
-    file, pickled = folder / peft_format.WEIGHTS, folder / peft_format.PICKLED_WEIGHTS
-    if pickled.exists() and not file.exists():
-        stored, trained = _read_pickled(FileReader(pickled)), set[str]()
-    else:
-        stored, trained = _read_safetensors(FileReader(file))
+    config = PeftConfig.read(config_file)
+    is_pickled = version is None and pickled.exists()
+    reader = FileReader(pickled if is_pickled else file)
+    if visibility.get_version(file) != version:
+        raise CheckpointError(f"{file} was replaced after its config was read. Load it again.")
+    stack.enter_context(prefetch([(reader, 0, reader.size)]))
+    stored, trained = (
+        (_read_pickled(reader), set[str]()) if is_pickled else _read_safetensors(reader)
+    )
     return config, {key: t for key, t in stored.items() if not config.is_redundant(key)}, trained
 
 

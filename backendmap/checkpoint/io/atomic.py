@@ -12,7 +12,6 @@ from pathlib import Path
 from backendmap.checkpoint.io import upload
 from backendmap.checkpoint.io.upload import Chunks
 from backendmap.core.paths import AnyPath, RemotePath
-from backendmap.core.paths import as_path as as_path
 
 _WRITEBACK_BYTES = 4 << 20
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from backendmap.checkpoint.io import visibility
 from backendmap.core.paths import AnyPath, RemotePath, error_code
 
 Chunks = Iterable[bytes | memoryview]
@@ -72,6 +73,8 @@ def replace_files(
 ) -> None:
     """Upload all files out of sight, then delete ``stale``, then make the new files appear."""
     with ExitStack() as stack:
+        # This is unwound last, when the uploads can no longer be completed.
+        undo = stack.enter_context(ExitStack())
         commits: list[tuple[RemotePath, Callable[[], None]]] = []
         for name, chunks in files.items():
             path, draft = folder / name, folder / f".{name}.{token}.draft"
@@ -83,10 +86,20 @@ def replace_files(
                 write_file(draft, chunks)
                 commits.append((path, partial(folder.fs.mv, draft.url, path.url)))
         for old in stale:
+            first = commits[0][0]
+            undo.callback(_restore, old, old.read_bytes(), first, visibility.get_version(first))
             old.unlink()
         for path, commit in commits:
             with path.request("write"):
                 commit()
+            undo.pop_all()
+
+
+def _restore(path: AnyPath, data: bytes, companion: RemotePath, version: object) -> None:
+    """Write a deleted file again, unless the file that it belongs with has been replaced."""
+    with suppress(OSError):
+        if isinstance(path, RemotePath) and visibility.get_version(companion) == version:
+            write_file(path, [data])
 
 
 def put(path: RemotePath, data: bytes, replaced: str | None, token: str) -> None:
