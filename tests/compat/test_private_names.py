@@ -25,7 +25,7 @@ SOURCES = {
     for file in sorted((ROOT / "backendmap/_compat").glob("*.py"))
     if file.stem not in ("bytecode", "closures", "features", "malloc", "pickles", "versions")
 }
-PYTHONS_OWN = {"_current_frames", "_getframe"}
+PYTHONS_OWN = {"_current_frames", "_getframe", "_register_atexit"}
 # No feature stops without these.
 OPTIONAL = {
     # It has a public twin.
