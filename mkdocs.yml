@@ -34,6 +34,7 @@ nav:
       - optimizers.md
       - precision.md
       - checkpoints.md
+      - object-stores.md
       - transfer.md
       - adapters.md
       - parallel.md

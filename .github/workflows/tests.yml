@@ -44,6 +44,8 @@ jobs:
             3.13
             3.14
             3.11
+      # It installs the S3 server that the tests start.
+      - uses: mamba-org/setup-micromamba@v2
       - run: scripts/tox -e ${{ matrix.env }} --skip-missing-interpreters false
 
   on-request:
@@ -84,6 +86,8 @@ jobs:
           python-version: |
             3.12
             3.11
+      # It installs the S3 server that the tests start.
+      - uses: mamba-org/setup-micromamba@v2
       - if: matrix.env != 'nodes'
         run: scripts/tox -e ${{ matrix.env }} --skip-missing-interpreters false
       - if: matrix.env == 'nodes'

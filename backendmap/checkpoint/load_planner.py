@@ -9,7 +9,7 @@ from torch import nn
 
 from backendmap.checkpoint.formats import huggingface, quantization
 from backendmap.checkpoint.io.lazy_tensor import LazyTensor
-from backendmap.checkpoint.local_state import StateEntry, lora_scales
+from backendmap.checkpoint.local_state import StateEntry, lora_scales, token_indices
 from backendmap.checkpoint.state import Checkpoint
 from backendmap.core.messages import format_names
 from backendmap.distributed.process_group import as_bytes
@@ -87,6 +87,12 @@ class LoadPlan:
                 raise ValueError(
                     f"The LoRA of {name or 'the model'} has alpha / r = {scale:g}, and had "
                     f"{saved:g} in {checkpoint.path}. Add it with the alpha that it was saved with."
+                )
+        for name, ids in token_indices(model).items():
+            if (saved_ids := checkpoint.token_indices.get(name, ids)) != ids:
+                raise ValueError(
+                    f"The trainable tokens of {name} are {ids!s:.80}, and were {saved_ids!s:.80} "
+                    f"in {checkpoint.path}. Add the adapter with those trainable_token_indices."
                 )
         full_tensor.warn_if_lossy([(entry.refs[0], entry.piece) for entry, _ in self.pairs])
 

@@ -285,10 +285,7 @@ def _folder_identity(files: DataFiles) -> object:
 
 def _fill(entry: StateEntry, stored: LazyTensor) -> None:
     if entry.piece._codec is not None:
-        # Quantising its own values again may change them, and a resumed run would drift.
-        values, held = stored.read(), full_tensor.gather_full_tensor(entry.piece)
-        if not torch.equal(values.to(held), held):
-            full_tensor.write_local_shard(entry.refs[0], entry.piece, values)
+        full_tensor.write_if_changed(entry.refs[0], entry.piece, stored.read())
         return
     for box, view in entry.local_views(replicas=True).items():
         stored.fill(box, view)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,18 +88,23 @@ def state_entries(model: nn.Module) -> tuple[list[StateEntry], list[StateEntry]]
     return list(tables[0].values()), list(tables[1].values())
 
 
+def iter_adapters(model: nn.Module) -> Iterator[tuple[str, adapter_state.Adapter]]:
+    """Yield each adapter of each layer, with the name of what it adapts."""
+    for name, layer in traversal.named_modules(model):
+        state = adapter_state.get_adapter_state(layer)
+        for adapter in state.additions.values() if state else ():
+            yield adapter.adapted_name(name), adapter
+
+
 def lora_scales(model: nn.Module) -> dict[str, float]:
     """Return ``alpha / r`` of each layer or parameter that has a LoRA."""
-    states = (
-        (name, adapter_state.get_adapter_state(layer))
-        for name, layer in traversal.named_modules(model)
-    )
-    return {
-        adapter.adapted_name(name): adapter.scale
-        for name, state in states
-        for adapter in (state.additions.values() if state else ())
-        if adapter.scale is not None
-    }
+    return {name: each.scale for name, each in iter_adapters(model) if each.scale is not None}
+
+
+def token_indices(model: nn.Module) -> dict[str, list[int]]:
+    """Return the ids of the trainable tokens of each weight that has some."""
+    adapters = iter_adapters(model)
+    return {name: list(ids) for name, each in adapters if (ids := getattr(each, "indices", None))}
 
 
 def check_no_hidden_state(model: nn.Module) -> None:

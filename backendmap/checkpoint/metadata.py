@@ -112,6 +112,7 @@ class _Index(_StrictModel):
     ranks: _Ranks | None = None
     loss_scale: _LossScale | None = None
     excluded: list[str] = Field(default_factory=list)
+    token_indices: dict[str, list[int]] = Field(default_factory=dict)
 
 
 def index_checksum(table: Mapping[str, Any]) -> str:
@@ -189,6 +190,7 @@ def _build_checkpoint(path: AnyPath, index: _Index, file_version: object) -> Che
         index.scales,
         loss_scale=index.loss_scale.model_dump() if index.loss_scale else None,
         excluded=index.excluded,
+        token_indices=index.token_indices,
     )
     if index.ranks is not None:
         checkpoint.parallel_sizes = index.ranks.sizes.model_dump()
@@ -317,6 +319,7 @@ class MetadataBuilder:
         self._fields = {
             "ties": checkpoint.ties,
             "scales": checkpoint.scales,
+            **({"token_indices": checkpoint.token_indices} if checkpoint.token_indices else {}),
             **({"loss_scale": checkpoint.loss_scale} if checkpoint.loss_scale else {}),
             "modules": {key: self._encode(v, key) for key, v in checkpoint.modules.items()},
             "optimizer": state

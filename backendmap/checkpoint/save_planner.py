@@ -191,6 +191,7 @@ class LocalSavePlan:
         checkpoint.extra, checkpoint.excluded = extra, sorted(self._excluded)
         checkpoint.ties = {ref.path: e.name for e in self._weights for ref in e.refs[1:]}
         checkpoint.scales = local_state.lora_scales(self._model)
+        checkpoint.token_indices = local_state.token_indices(self._model)
         if (scaler := find_scaler(self._model)) is not None:
             checkpoint.loss_scale = scaler.state_dict()
         checkpoint.buffers |= {

@@ -48,6 +48,7 @@ class Checkpoint(Generic[TensorT]):
         files: the data files that verify checksums, if the format has any.
         scales: ``alpha / r`` of each layer with a LoRA, which no tensor holds.
         remarks: notes for the user on how another format was read.
+        token_indices: the ids that the rows of each adapter's trainable tokens belong to.
         excluded: the names of the frozen parameters that were left out.
         rank_states: each rank's RNG states and data loaders, as the bytes of their JSON.
         parallel_sizes: the sizes of the axes that the ranks of one pipeline stage formed.
@@ -72,6 +73,7 @@ class Checkpoint(Generic[TensorT]):
     parallel_sizes: dict[str, int] = field(default_factory=dict)
     loaders: list[str] = field(default_factory=list)
     loss_scale: dict[str, Any] | None = None
+    token_indices: dict[str, list[int]] = field(default_factory=dict)
 
     def weights_with_aliases(self) -> dict[str, TensorT]:
         """Return the weights under all their names."""

@@ -87,6 +87,8 @@ def drop_unsupported(
         lost.append("the list of frozen parameters that were left out, so it is not a whole model")
     if checkpoint.loaders:
         lost.append("the state of the data loaders and random generators")
+    if checkpoint.token_indices:
+        lost.append("the ids of the trainable tokens")
     if checkpoint.loss_scale:
         lost.append("the loss scale")
     if checkpoint.scales:
