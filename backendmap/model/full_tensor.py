@@ -93,7 +93,7 @@ def as_parts(parts: Iterable[tuple[ShardMetadata, torch.Tensor]]) -> Parts:
 def read_parts(piece: Piece) -> Parts:
     """Return the boxes that this rank owns with their values, dequantised if need be."""
     if piece._codec is None:
-        return as_parts(piece.parts)
+        return as_parts((box, view.to_dense()) for box, view in piece.parts)
     decoded = piece._codec.decode().detach().to(piece.dtype).reshape(piece.shape)
     return [(Box.full(piece.shape), decoded)]
 
@@ -209,4 +209,25 @@ def clone_if_aliased(value: torch.Tensor, targets: set[int]) -> torch.Tensor:
 def storage_addresses(pieces: list[Piece]) -> set[int]:
     """Return the addresses of the storages that a write to the pieces would change."""
     views = (view for piece in pieces for _, view in (*piece.parts, *piece._copies))
-    return {view.untyped_storage().data_ptr() for view in views if not _is_wrapper(view)}
+    return {view.untyped_storage().data_ptr() for view in views if _has_storage(view)}
+
+
+def _has_storage(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not _is_wrapper(tensor)
+
+
+def get_address(piece: Piece) -> int:
+    """Return where the elements of an unsharded tensor start; 0 for any other, or if empty."""
+    views = [] if piece.axes else [view for _, view in piece.parts]
+    return views[0].data_ptr() if len(views) == 1 and _has_storage(views[0]) else 0
+
+
+def tie_key(piece: Piece) -> object:
+    """Return a value that is equal for the names of a tied weight.
+
+    ``load_state_dict(assign=True)`` leaves them as separate parameters in the same memory.
+    """
+    if not (address := get_address(piece)):
+        return id(piece.tensor)
+    view = piece.parts[0][1]
+    return address, view.device, view.dtype, view.shape, view.stride()

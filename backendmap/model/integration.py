@@ -132,7 +132,7 @@ class Integration:
         return None
 
     def adapter_scales(self, model: nn.Module) -> dict[str, object]:
-        """Return what multiplies the deltas of its adapters in each layer, by the layer's name."""
+        """Return what multiplies the delta of each adapter, by "<layer>.<adapter>"."""
         return {}
 
     def use_eager_kernels(self, clone: nn.Module) -> None:

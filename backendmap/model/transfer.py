@@ -41,9 +41,9 @@ class Source:
         return bool(self.prepare_merge or self.compute_merged)
 
     @property
-    def identity(self) -> tuple[int, object]:
+    def identity(self) -> tuple[object, object]:
         """A value that is equal for two sources with the same values, such as tied weights."""
-        return id(self.piece.tensor), self.merge_key
+        return full_tensor.tie_key(self.piece), self.merge_key
 
     def to_gather(self, dtype: torch.dtype) -> Gather:
         """Collective if it is merged: return what gives the values."""
@@ -79,6 +79,8 @@ def copy_weights(pairs: Sequence[Pair], group: Group, bucket_bytes: int = BUCKET
     """Collective: fill each target from its source. The caller has checked that they fit."""
     for bucket in full_tensor.iter_buckets(pairs, lambda pair: pair.extra_bytes, bucket_bytes):
         _copy_bucket(bucket, group, bucket_bytes)
+    # Until its region ends, autocast would compute with its casts of the old weights.
+    torch.clear_autocast_cache()
 
 
 def _copy_bucket(pairs: list[Pair], group: Group, bucket_bytes: int) -> None:

@@ -13,7 +13,7 @@ from backendmap.distributed.process_group import Group
 from backendmap.model import full_tensor, state_dict, traversal
 from backendmap.model.integration import Export, get_integration
 from backendmap.model.transfer import Source
-from backendmap.weight_sync.sources import check_readable, get_base_model, get_sources
+from backendmap.weight_sync.sources import check_readable, get_base_model, get_sources, holds_codes
 
 _ACTION = "iter_state_dict()"
 _HINT = "Pass the same model and options on every rank, and iterate to the end on each."
@@ -82,7 +82,9 @@ def iter_state_dict(
 
 def _on_meta(source: Source, dtype: torch.dtype | None) -> torch.Tensor:
     own = source.piece.dtype
-    is_cast = source.ref.is_parameter and own.is_floating_point
+    # Quantised codes go with their scales, as they are.
+    is_quantised = any(map(holds_codes, traversal.own_tensors("", source.ref.layer)))
+    is_cast = source.ref.is_parameter and own.is_floating_point and not is_quantised
     return torch.empty(source.piece.shape, dtype=(is_cast and dtype) or own, device="meta")
 
 

@@ -19,24 +19,39 @@ def get_sources(model: nn.Module, merge_adapters: bool) -> dict[str, Source]:
     """Return the tensors of the state dict, or of the one after a merge. Never communicates."""
     if not isinstance(merge_adapters, bool):
         raise TypeError(f"Expected merge_adapters as True or False, found {merge_adapters!r:.40}.")
-    refs = persistent_refs(model)
+    found = (each.merged_weights(model) for each in get_integrations() if merge_adapters)
+    sources = next(filter(None, found), None) or {
+        ref.path: Source(ref, ref.piece()) for ref in persistent_refs(model)
+    }
     if not merge_adapters:
-        return {ref.path: Source(ref, ref.piece()) for ref in refs}
-    for integration in get_integrations():
-        if (sources := integration.merged_weights(model)) is not None:
-            return sources
+        return sources
     merged = merging.merged_refs(model)
     merging.check_mergeable(model, merged)
     changed = {(ref.layer, ref.name) for ref in merged}
-    return {
-        ref.path: Source(
-            ref, ref.piece(), partial(merging.prepare_merge, ref), None, merging.merge_key(ref)
-        )
-        if (ref.layer, ref.name) in changed
-        else Source(ref, ref.piece())
-        for ref in refs
-        if _remains(ref)
-    }
+    for name, source in sources.items():
+        ref = source.ref
+        if (ref.layer, ref.name) in changed:
+            if source.is_merged:
+                raise NotImplementedError(
+                    f"{name} has adapters of both backendmap and PEFT. Merge one of them first."
+                )
+            prepare = partial(merging.prepare_merge, ref)
+            sources[name] = Source(ref, source.piece, prepare, None, merging.merge_key(ref))
+        if sources[name].is_merged and holds_codes(ref):
+            raise NotImplementedError(
+                f"{name} holds the {ref.raw.dtype} codes of a quantised weight, into which no "
+                "adapter can be merged. Load the model dequantised, or keep the adapter unmerged."
+            )
+    return {name: source for name, source in sources.items() if _remains(source.ref)}
+
+
+def holds_codes(ref: ParamRef) -> bool:
+    """Whether a weight is quantised by no plugin, with scales that are tensors of their own."""
+    return (
+        ref.raw.dtype.itemsize == 1
+        and any("scale" in each.name for each in traversal.own_tensors("", ref.layer))
+        and ref.piece()._codec is None
+    )
 
 
 def _remains(ref: ParamRef) -> bool:

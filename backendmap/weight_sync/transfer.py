@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from backendmap._compat.dtensor import is_dtensor
 from backendmap.core.byte_sizes import parse_bytes
 from backendmap.core.messages import format_names
 from backendmap.distributed import state
@@ -14,8 +16,11 @@ from backendmap.distributed.consensus import collective_check, sample_checksum
 from backendmap.distributed.process_group import Group, SingleRankGroup
 from backendmap.model import adapter_state, full_tensor, pp_shards, state_dict, traversal
 from backendmap.model.integration import get_integrations
+from backendmap.model.storage import ParamRef
 from backendmap.model.transfer import Pair, Source, copy_weights
-from backendmap.weight_sync.sources import check_readable, get_base_model, get_sources
+from backendmap.weight_sync.sources import check_readable, get_base_model, get_sources, holds_codes
+
+_Scales = dict[str, object]
 
 _ACTION = "transfer()"
 _HINT = (
@@ -48,10 +53,11 @@ def transfer(
 
     Raises:
         KeyError: with ``strict``, the models have different names; or they have none in common.
-        TypeError: a dtype cannot be cast, or an argument has the wrong type.
+        TypeError: a dtype cannot be cast, only one model holds a weight as quantised codes, or an
+            argument has the wrong type.
         ValueError: shapes or the adapters' scales differ, the target ties weights that differ in
             the source, a tensor is on the meta device, an adapter cannot be merged, the copy
-            would change the source, or the ranks passed different models.
+            would change the source, a model is not on all ranks, or they passed different models.
         NotImplementedError: a target is sparse, or PEFT cannot merge its adapter.
         RuntimeError: the target's backend would lose a write at the moment.
 
@@ -65,25 +71,25 @@ def transfer(
         assert torch.equal(target.weight, source.weight.bfloat16())
         ```
     """
-    targets = [(ref, ref.piece()) for ref in state_dict.persistent_refs(target)]
-    is_source_sharded = any(r.piece()._is_sharded for r in state_dict.persistent_refs(source))
-    is_collective = is_source_sharded or any(piece._is_sharded for _, piece in targets)
-    groups = state.world_groups() if is_collective else ()
+    source_refs, refs = map(state_dict.persistent_refs, (source, target))
+    is_source_sharded = any(map(_is_distributed, source_refs))
+    groups = state.world_groups() if is_source_sharded or any(map(_is_distributed, refs)) else ()
     with collective_check(groups, _ACTION, _HINT) as check:
         bucket_bytes = parse_bytes(bucket_size, "bucket_size")
+        _check_meshes([*source_refs, *refs])
         sources = get_sources(source, merge_adapters)
         old = state_dict.modules_with_extra_state(
             get_base_model(source) if merge_adapters else source
         )
         new = state_dict.modules_with_extra_state(target)
-        _check_names([*sources, *old], [*(ref.path for ref, _ in targets), *new], strict, source)
-        pairs = [Pair(sources[r.path], r, piece) for r, piece in targets if r.path in sources]
+        scales = {} if merge_adapters else _get_scales(source), _get_scales(target)
+        _check_names([*sources, *old], [*(ref.path for ref in refs), *new], strict, *scales)
+        pairs = [Pair(sources[r.path], r, r.piece()) for r in refs if r.path in sources]
         check_readable({pair.ref.path: pair.source for pair in pairs}, _ACTION)
         pairs = _drop_shared(_drop_tied(pairs), sources)
         for pair in pairs:
             _check_pair(pair)
-        if not merge_adapters:
-            _check_scales(source, target)
+        _check_scales(*scales)
         full_tensor.warn_if_lossy([(pair.ref, pair.piece) for pair in pairs])
         # Each rank would take its shards from its own copy.
         replicated = (p.source for p in pairs if groups and not is_source_sharded)
@@ -100,30 +106,57 @@ def transfer(
         new[key].set_extra_state(copy.deepcopy(old[key].get_extra_state()))
 
 
+def _is_distributed(ref: ParamRef) -> bool:
+    # A rank outside a DTensor's mesh has no piece of it.
+    return is_dtensor(ref.raw) or ref.piece()._is_sharded
+
+
+def _check_meshes(refs: list[ParamRef]) -> None:
+    for ref in refs:
+        if is_dtensor(tensor := cast(Any, ref.raw)) and tensor.device_mesh.get_coordinate() is None:
+            raise ValueError(
+                f"{ref.path} lives on a mesh without rank {state.rank()}, and transfer() needs "
+                "both models on all ranks. Between separate ranks, send what iter_state_dict() "
+                "yields."
+            )
+
+
 def _is_plain(source: Source) -> bool:
     return source.ref.is_parameter and source.ref.stored_piece() is None
 
 
-def _check_names(old: list[str], new: list[str], strict: bool, source: nn.Module) -> None:
+def _check_names(
+    old: list[str], new: list[str], strict: bool, old_scales: _Scales, new_scales: _Scales
+) -> None:
     common = set(old) & set(new)
     only = {
         side: [name for name in names if name not in common]
         for side, names in (("source", old), ("target", new))
     }
-    if not any(only.values()) or (common and not strict):
+    # PEFT renames the weights of the layers that it wraps, and those must not be skipped.
+    old_layers, new_layers = (set(map(_parent, each)) for each in (old_scales, new_scales))
+    wrapped = {"source": new_layers - old_layers, "target": old_layers - new_layers}
+    is_renamed = any(_parent(name) in wrapped[side] for side in only for name in only[side])
+    if not any(only.values()) or (common and not strict and not is_renamed):
         return
     errors = [f"only in the {side}: {format_names(names)}" for side, names in only.items() if names]
     cure = "Build both models alike" + (", or pass strict=False" if common else "")
-    if only["source"] and _get_scales(source):
+    if old_layers - new_layers:
         cure = "For a target without the source's adapters, pass merge_adapters=True"
+    elif new_layers - old_layers:
+        cure = "A target with adapters needs a source with the same ones, which are not merged"
     raise KeyError(f"Names {'; '.join(errors)}. {cure}.")
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _drop_tied(pairs: list[Pair]) -> list[Pair]:
     """Keep one name of each weight that the target ties."""
-    firsts: dict[int, Pair] = {}
+    firsts: dict[object, Pair] = {}
     for pair in pairs:
-        first = firsts.setdefault(id(pair.piece.tensor), pair)
+        first = firsts.setdefault(full_tensor.tie_key(pair.piece), pair)
         if first.source.identity != pair.source.identity:
             is_merged = first.source.is_merged or pair.source.is_merged
             raise ValueError(
@@ -136,7 +169,7 @@ def _drop_tied(pairs: list[Pair]) -> list[Pair]:
 
 def _drop_shared(pairs: list[Pair], sources: dict[str, Source]) -> list[Pair]:
     """Leave out what the models share, such as a frozen base. Raise if the source would change."""
-    pairs = [p for p in pairs if p.source.is_merged or p.source.piece.tensor is not p.piece.tensor]
+    pairs = [p for p in pairs if p.source.identity != (full_tensor.tie_key(p.piece), None)]
     tensors = {id(each.piece.tensor) for each in sources.values()}
     addresses = full_tensor.storage_addresses([each.piece for each in sources.values()]) - {0}
     for _, ref, piece in pairs:
@@ -158,6 +191,13 @@ def _check_pair(pair: Pair) -> None:
             f"{ref.path} has the shape {source.piece.shape} in the source, and {piece.shape} in "
             "the target. Build both models alike."
         )
+    forms = [each.raw.dtype if holds_codes(each) else None for each in (source.ref, ref)]
+    if forms[0] != forms[1]:
+        old, new = (f"{each} codes with scales" if each else "values" for each in forms)
+        raise TypeError(
+            f"{ref.path} holds {old} in the source, and {new} in the target. Quantise both models "
+            "alike, or neither."
+        )
     if not torch.can_cast(source.piece.dtype, piece.dtype):
         raise TypeError(
             f"{ref.path} is {piece.dtype} in the target, which cannot hold the source's "
@@ -165,9 +205,9 @@ def _check_pair(pair: Pair) -> None:
         )
 
 
-def _get_scales(model: nn.Module) -> dict[str, object]:
-    """Return the factor of each adapter's delta, by the name of one of its parameters."""
-    scales: dict[str, object] = {}
+def _get_scales(model: nn.Module) -> _Scales:
+    """Return the factor of each adapter's delta, by its layer's name and one of its own."""
+    scales: _Scales = {}
     for name, layer in traversal.named_modules(model):
         if (adapted := adapter_state.get_adapter_state(layer)) is not None:
             adapters = adapted.additions.values()
@@ -177,11 +217,10 @@ def _get_scales(model: nn.Module) -> dict[str, object]:
     return scales
 
 
-def _check_scales(source: nn.Module, target: nn.Module) -> None:
-    old, new = _get_scales(source), _get_scales(target)
+def _check_scales(old: _Scales, new: _Scales) -> None:
     for name in old:
         if new.get(name, old[name]) != old[name]:
             raise ValueError(
                 f"The adapter at {name} has the scale {old[name]} in the source, and {new[name]} "
-                "in the target. Give both the same alpha."
+                "in the target. Give both the same alpha, and unmerge one that is merged."
             )

@@ -5,12 +5,15 @@ import copy
 import peft
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
+from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import backendmap as bm
 from backendmap.integrations.peft.classes import TUNERS
 from tests.integrations.test_peft import TUNER_OPTIONS
-from tests.support import handwritten, models
+from tests.support import adapted, handwritten, models
+from tests.support.habits import llama
 from tests.support.mixtures import mixture
 from tests.support.ranks import on_ranks
 from tests.support.transfers import laid_out, other
@@ -135,3 +138,65 @@ def test_without_a_merge_the_scales_must_agree():
         bm.transfer(source, mixture())
     bm.transfer(source, same)
     assert same(IDS).logits.equal(source(IDS).logits)
+
+
+def lora(model, **options):
+    return adapt(model, peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | options))
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_an_adapter_that_one_model_has_merged_is_refused(side):
+    pair = lora(llama()), lora(llama())
+    pair[side].merge_adapter()
+    with pytest.raises(ValueError, match=r"q_proj\.default has the scale.*\(merged\)"):
+        bm.transfer(*pair)
+
+
+def test_without_strict_an_adapter_is_skipped_but_no_weight_that_it_wraps():
+    source, target = lora(llama()), lora(other(llama()))
+    source.add_adapter("ref", peft.LoraConfig(target_modules=["q_proj"]))
+    bm.transfer(source, target, strict=False)
+    assert target(IDS).logits.equal(source(IDS).logits)
+    with pytest.raises(KeyError, match="merge_adapters=True"):
+        bm.transfer(source.get_base_model(), llama(), strict=False)
+    with pytest.raises(KeyError, match="a source with the same ones"):
+        bm.transfer(llama(), target.get_base_model(), strict=False)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_autocast_does_not_round_a_merge(use_dora):
+    source, target = lora(llama().float(), use_dora=use_dora), other(llama().float())
+    with torch.autocast("cpu"):
+        bm.transfer(source, target, merge_adapters=True)
+    assert_close(target.state_dict(), source.merge_and_unload().state_dict())
+
+
+def test_tied_factors_keep_the_weights_tied():
+    source = lora(llama(), target_modules=["embed_tokens"], ensure_weight_tying=True)
+    bm.transfer(source, target := other(llama()), merge_adapters=True)
+    assert_close(target(IDS).logits, source(IDS).logits)
+
+
+def test_a_model_that_was_compiled_first_keeps_the_keys_of_its_files():
+    found = dict(bm.iter_state_dict(lora(torch.compile(mixture(), backend="eager"))))
+    assert "model.layers.1.block_sparse_moe.experts.4.w3.weight" in found
+
+
+def test_the_adapters_of_both_libraries_are_merged():
+    head = adapted.stirred(adapted.add_lora(nn.Linear(2, 3)))
+    source = nn.ModuleList([lora(llama()), head])
+    bm.transfer(source, target := nn.ModuleList([llama(), nn.Linear(2, 3)]), merge_adapters=True)
+    assert_close(target[0](IDS).logits, source[0](IDS).logits)
+    assert_close(target[1](torch.ones(2)), head(torch.ones(2)))
+
+
+def test_float8_codes_are_never_taken_for_values():
+    codes = nn.Sequential(FP8Linear(4, 4, block_size=(2, 2)))
+    values = nn.Sequential(nn.Linear(4, 4, bias=False))
+    for pair in ((codes, values), (values, codes)):
+        with pytest.raises(TypeError, match="float8_e4m3fn codes with scales"):
+            bm.transfer(*pair, strict=False)
+    found = dict(bm.iter_state_dict(codes, dtype=torch.bfloat16))
+    assert [each.dtype for each in found.values()] == [torch.float8_e4m3fn, torch.float32]
+    with pytest.raises(NotImplementedError, match="no adapter can be merged"):
+        bm.iter_state_dict(peft.get_peft_model(codes, peft.LoraConfig(target_modules=["0"])))

@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 from torch.testing import assert_close
 
 import backendmap as bm
@@ -15,7 +16,7 @@ from tests.support import adapted, models
 from tests.support.habits import assert_steps_alike, llama
 from tests.support.mixtures import mixture
 from tests.support.oracle import assert_same_state
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_cpu_ranks, on_ranks
 from tests.support.transfers import assert_is, laid_out, other
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -128,6 +129,41 @@ def test_a_fault_on_one_rank_raises_on_all_and_changes_nothing():
         plain.layers[0].up.weight += bm.rank()
     with pytest.raises(ValueError, match="not sharded must have the same weights"):
         bm.transfer(plain, source)
+
+
+@on_cpu_ranks("hf", 3)
+def test_a_model_on_some_of_the_ranks_raises_on_all():
+    source = nn.Linear(2, 3)
+    shards = distribute_tensor(source.weight.data, DeviceMesh("cpu", [0, 1]), [Shard(0)])
+    source.weight = nn.Parameter(shards)
+    with pytest.raises(ValueError, match="weight lives on a mesh without rank 2"):
+        bm.transfer(source, nn.Linear(2, 3))
+
+
+def test_autocast_computes_with_the_new_weights():
+    source, target, x = nn.Linear(2, 3), nn.Linear(2, 3), torch.ones(2)
+    with torch.autocast("cpu"):
+        target(x)
+        bm.transfer(source, target)
+        assert target(x).equal(source(x))
+
+
+def test_parameters_in_the_same_memory_count_as_tied():
+    tied, assigned, untied = other(models.net()), models.net(), models.net()
+    assigned.load_state_dict(models.net().state_dict(), assign=True)
+    assert assigned.head.weight is not assigned.embed.weight
+    untied.head.weight = nn.Parameter(untied.head.weight + 1)
+    with pytest.raises(ValueError, match="are tied in the target"):
+        bm.transfer(untied, assigned)
+    bm.transfer(assigned, tied)
+    assert_is(tied, models.net(), **EXACT)
+
+
+def test_a_sparse_source_gives_its_values():
+    source, target = nn.Module(), nn.Module()
+    source.links, target.links = nn.Buffer(torch.eye(3).to_sparse()), nn.Buffer(torch.ones(3, 3))
+    bm.transfer(source, target)
+    assert target.links.equal(torch.eye(3))
 
 
 class Counted(nn.Linear):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
 
 from torch import nn
 
@@ -26,7 +27,8 @@ class PeftIntegration(Integration):
         return unwrap.without_wrappers(model)
 
     def base_model(self, model: nn.Module) -> nn.Module:
-        return classes.base_model(model)
+        # The model may have been compiled before PEFT wrapped it.
+        return traversal.unwrap(classes.base_model(model))
 
     def merged_weights(self, model: nn.Module) -> dict[str, Source] | None:
         if "peft" not in sys.modules:
@@ -37,7 +39,12 @@ class PeftIntegration(Integration):
 
     def adapter_scales(self, model: nn.Module) -> dict[str, object]:
         modules = traversal.named_modules(model) if "peft" in sys.modules else ()
-        return {name: vars(m).get("scaling") for name, m in modules if classes.is_tuner_layer(m)}
+        return {
+            traversal.join_name(name, adapter): _describe_scale(layer, adapter)
+            for name, layer in modules
+            if classes.is_tuner_layer(layer)
+            for adapter in cast(Any, layer)._all_available_adapter_names()
+        }
 
     def after_parallelize(self, model: nn.Module, dims: ParallelDims) -> None:
         self.after_convert(model)
@@ -48,6 +55,12 @@ class PeftIntegration(Integration):
             from backendmap.integrations.peft import unwrap
 
             unwrap.patch_traced(model)
+
+
+def _describe_scale(layer: Any, adapter: str) -> str:
+    scales = vars(layer).get("scaling")
+    scale = scales.get(adapter, 1.0) if isinstance(scales, dict) else 1.0
+    return f"{scale * 1.0}{' (merged)' * (adapter in layer.merged_adapters)}"
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:

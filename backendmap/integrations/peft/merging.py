@@ -38,7 +38,7 @@ def merged_weights(model: nn.Module) -> dict[str, Source] | None:
 
 
 def _iter_sources(name: str, outer: nn.Module) -> Iterator[tuple[str, Source]]:
-    module: Any = classes.base_model(traversal.unwrap(outer))
+    module: Any = traversal.unwrap(classes.base_model(traversal.unwrap(outer)))
     if classes.is_copy_wrapper(module):
         active = [each for each in _get_active(module) if each in module.modules_to_save]
         inner = module.modules_to_save[active[0]] if active else module.original_module
@@ -76,8 +76,11 @@ def _iter_merged(name: str, wrapper: Any) -> Iterator[tuple[str, Source]]:
     if not active and not is_nested:
         yield from sources.items()
         return
-    own = {id(ref.raw) for ref in traversal.parameter_refs(wrapper)}
-    key = frozenset(own - {id(each.ref.raw) for each in sources.values()})
+    base = {id(each.ref.raw) for each in sources.values()}
+    own = [ref.piece() for ref in traversal.parameter_refs(wrapper) if id(ref.raw) not in base]
+    # With ensure_weight_tying, the head's factors are transposed views of the embedding's.
+    factors = frozenset(full_tensor.get_address(piece) or id(piece.tensor) for piece in own)
+    key = factors, repr(vars(layer).get("scaling"))
     is_low_rank = not is_nested and _is_plain_lora(layer, active)
     if not is_low_rank:
         _check_mergeable(name, layer, sources)
@@ -135,8 +138,9 @@ def _prepare_lora(layer: Any, active: list[str], ref: ParamRef) -> Transform:
 
     def merged(box: Any, values: torch.Tensor) -> torch.Tensor:
         values = values.to(torch.promote_types(values.dtype, torch.float32))
-        for step in steps:
-            values = step(box, values)
+        with torch.autocast(values.device.type, enabled=False):
+            for step in steps:
+                values = step(box, values)
         return values
 
     return merged
@@ -148,7 +152,9 @@ def _merge_copy(
 ) -> torch.Tensor:
     """Collective: have PEFT merge a full copy of one layer. ``merged`` keeps its other tensors."""
     if path not in merged:
-        layer = _unload(copy_unsharded(wrapper, {}))
+        layer = copy_unsharded(wrapper, {})
+        with torch.autocast(next(layer.parameters()).device.type, enabled=False):
+            layer = _unload(layer)
         merged |= {ref.path: ref.raw for ref in _refs_under(name, layer)}
     return merged.pop(path)
 
