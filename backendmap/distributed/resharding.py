@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import prod
@@ -23,8 +23,18 @@ from backendmap.distributed.collectives import (
     all_gather_in_place,
 )
 from backendmap.distributed.consensus import all_equal, all_reduce_max, hash_repr
+from backendmap.distributed.packing import (
+    Packing,
+    Segment,
+    StridedCopy,
+    count_elements,
+    cut_streams,
+    pack_streams,
+    row_major_strides,
+    select_range,
+)
 from backendmap.distributed.process_group import Group, as_bytes, is_fake_world
-from backendmap.layout.boxes import Box, ShardMetadata, flat_range_boxes, slices
+from backendmap.layout.boxes import Box, ShardMetadata, slices
 from backendmap.layout.planner import plan_copies
 
 BUCKET_BYTES = 64 << 20
@@ -60,21 +70,11 @@ class Resharding:
     from_first: bool = False
 
 
-class _Segment(NamedTuple):
-    """A box in the coordinates of the full tensor, and which local part of which tensor has it."""
-
-    tensor: int
-    part: int
-    box: Box
-
-
-# By the other rank. Both ends of a pair list the same boxes in the same order.
-_Streams = Mapping[int, Sequence[_Segment]]
-
-
 class _Round(NamedTuple):
-    sends: _Streams
-    receives: _Streams
+    sends: Packing
+    receives: Packing
+    # The boxes that this rank has and wants, in its sources and in its targets.
+    kept: Sequence[tuple[Segment, Segment]] = ()
 
 
 def reshard(tensors: Sequence[Resharding], group: Group, bucket_bytes: int = BUCKET_BYTES) -> None:
@@ -114,21 +114,23 @@ def all_gather_boxes(
     in_place, rounds, filled = plans[key]
     for number, counts in in_place.items():
         all_gather_in_place(tensors[number], counts, group)
-    for streams in rounds:
-        _gather_round(tensors, streams, group)
+    for each in rounds:
+        _gather_round(tensors, each, group)
     return filled
 
 
-def _gather_round(tensors: Sequence[torch.Tensor], streams: _Streams, group: Group) -> None:
+def _gather_round(tensors: Sequence[torch.Tensor], plan: _Round, group: Group) -> None:
+    def select(copy: StridedCopy) -> torch.Tensor:
+        return copy.in_tensor(copy.first.box.select(tensors[copy.first.tensor]))
+
     dtype = tensors[0].dtype
-    counts = [_count(streams.get(rank, ())) * dtype.itemsize for rank in range(group.size)]
+    counts = [count * dtype.itemsize for count in plan.receives.counts]
     sent = torch.empty(counts[group.rank], dtype=torch.uint8, device=group.device)
-    for segment, view in _iter_views(streams.get(group.rank, ()), sent.view(dtype)):
-        view.copy_(segment.box.select(tensors[segment.tensor]))
-    chunks = all_gather_flat(sent, counts, group).split(counts)
-    for rank in streams.keys() - {group.rank}:
-        for segment, view in _iter_views(streams[rank], chunks[rank].view(dtype)):
-            segment.box.select(tensors[segment.tensor]).copy_(view)
+    for copy in plan.sends.copies:
+        copy.in_buffer(sent.view(dtype)).copy_(select(copy))
+    received = all_gather_flat(sent, counts, group)
+    for copy in plan.receives.copies:
+        select(copy).copy_(copy.in_buffer(received.view(dtype)))
 
 
 def _boxes(parts: Parts) -> tuple[Box, ...]:
@@ -169,27 +171,34 @@ def _as_box(pair: Sequence[Sequence[int]]) -> Box:
 
 def _plan_gather(
     tensors: list[tuple[Any, ...]], group: Group, limit: int
-) -> tuple[dict[int, list[int]], list[_Streams], list[list[Box]]]:
+) -> tuple[dict[int, list[int]], list[_Round], list[list[Box]]]:
     """Return each rank's count of the tensors that need no bucket, the rounds, and all boxes."""
     in_place: dict[int, list[int]] = {}
-    streams: dict[int, list[_Segment]] = defaultdict(list)
+    streams: dict[int, list[Segment]] = defaultdict(list)
     filled = []
     for number, by_rank in enumerate(tensors):
         shape = by_rank[group.rank][0]
-        held = [[_Segment(number, 0, _as_box(box)) for box in boxes] for _, boxes in by_rank]
+        held = [[Segment(number, 0, _as_box(box)) for box in boxes] for _, boxes in by_rank]
         filled.append([segment.box for segments in held for segment in segments])
         if prod(shape) >= _IN_PLACE_ELEMENTS and _is_row_major(filled[-1], shape):
-            in_place[number] = list(map(_count, held))
+            in_place[number] = list(map(count_elements, held))
             continue
         for rank, segments in enumerate(held):
             streams[rank] += segments
-    total = sum(map(_count, streams.values()))
-    return in_place, _cut(streams, _count_rounds(total, limit, group)), filled
+    total = sum(map(count_elements, streams.values()))
+    rounds = [
+        _Round(
+            pack_streams({0: each.get(group.rank, ())}, 1, is_sent=True),
+            pack_streams(each, group.size, is_sent=False),
+        )
+        for each in cut_streams(streams, _count_rounds(total, limit, group))
+    ]
+    return in_place, rounds, filled
 
 
 def _is_row_major(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
     """Whether the boxes are consecutive ranges of a flattened tensor, and cover it."""
-    strides, position = [prod(shape[dim + 1 :]) for dim in range(len(shape))], 0
+    strides, position = row_major_strides(shape), 0
     for offsets, sizes in boxes:
         extent = sum(map(mul, sizes, strides)) - sum(strides) + 1
         if sum(map(mul, offsets, strides)) != position or extent != prod(sizes):
@@ -200,18 +209,23 @@ def _is_row_major(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
 
 def _plan_resharding(tensors: list[tuple[Any, ...]], group: Group, limit: int) -> list[_Round]:
     """Collective: return what this rank sends and receives in each round."""
-    sends: dict[int, list[_Segment]] = defaultdict(list)
-    receives: dict[int, list[_Segment]] = defaultdict(list)
+    sends: dict[int, list[Segment]] = defaultdict(list)
+    receives: dict[int, list[Segment]] = defaultdict(list)
     # The layers of a model repeat a few layouts.
     planned: dict[tuple[int, ...], list[tuple[bool, int, int, Box]]] = {}
     for number, by_rank in enumerate(tensors):
         if (key := tuple(map(id, by_rank))) not in planned:
             planned[key] = list(_plan_tensor(by_rank, group.rank))
         for is_sent, peer, part, box in planned[key]:
-            (sends if is_sent else receives)[peer].append(_Segment(number, part, box))
-    loads = (sum(_count(s[r]) for r in s if r != group.rank) for s in (sends, receives))
+            (sends if is_sent else receives)[peer].append(Segment(number, part, box))
+    loads = (sum(count_elements(s[r]) for r in s if r != group.rank) for s in (sends, receives))
     count = max(_count_rounds(all_reduce_max([group], [max(loads)])[0], limit, group), 1)
-    return list(map(_Round, _cut(sends, count), _cut(receives, count)))
+    rounds = []
+    for old, new in zip(cut_streams(sends, count), cut_streams(receives, count), strict=True):
+        kept = list(zip(old.pop(group.rank, ()), new.pop(group.rank, ()), strict=True))
+        sent = pack_streams(old, group.size, is_sent=True)
+        rounds.append(_Round(sent, pack_streams(new, group.size, is_sent=False), kept))
+    return rounds
 
 
 def _plan_tensor(by_rank: tuple[Any, ...], rank: int) -> Iterator[tuple[bool, int, int, Box]]:
@@ -242,50 +256,12 @@ def _plan_tensor(by_rank: tuple[Any, ...], rank: int) -> Iterator[tuple[bool, in
                 yield False, sender, part, box
 
 
-def _count(segments: Sequence[_Segment]) -> int:
-    return sum(prod(segment.box.sizes) for segment in segments)
-
-
 def _count_rounds(elements: int, limit: int, group: Group) -> int:
     # Each rank's part of a round may be rounded up by one element.
     return -(-elements // max(limit - group.size, 1))
 
 
-def _cut(streams: _Streams, count: int) -> list[_Streams]:
-    """Cut each stream into ``count`` parts of equal length."""
-    rounds: list[dict[int, list[_Segment]]] = [{} for _ in range(count)]
-    for peer, segments in streams.items():
-        total, position, index = _count(segments), 0, 0
-        for segment in segments:
-            start, stop = position, position + prod(segment.box.sizes)
-            while position < stop:
-                while (end := min(total * (index + 1) // count, stop)) <= position:
-                    index += 1
-                boxes = _select_range(segment.box, position - start, end - start)
-                rounds[index].setdefault(peer, []).extend(segment._replace(box=b) for b in boxes)
-                position = end
-    return list(rounds)
-
-
-def _select_range(box: Box, start: int, stop: int) -> list[Box]:
-    """Return the boxes of a range of a box's elements, in row-major order."""
-    if stop - start == prod(box.sizes):
-        return [box]
-    return [
-        Box(tuple(map(add, box.offsets, each.shard_offsets)), each.shard_sizes)
-        for each in flat_range_boxes(box.sizes, start, stop)
-    ]
-
-
-def _iter_views(
-    segments: Sequence[_Segment], buffer: torch.Tensor
-) -> Iterator[tuple[_Segment, torch.Tensor]]:
-    """Pair segments with their places in a flat buffer."""
-    chunks = buffer.split([prod(each.box.sizes) for each in segments]) if segments else ()
-    return ((s, chunk.view(s.box.sizes)) for s, chunk in zip(segments, chunks, strict=True))
-
-
-def _select(parts: Parts, segment: _Segment) -> torch.Tensor:
+def _select(parts: Parts, segment: Segment) -> torch.Tensor:
     outer, values = parts[segment.part]
     return segment.box.relative_to(outer).select(values)
 
@@ -299,7 +275,7 @@ def copy_transformed(
         return
     limit = max(room // _TRANSFORM_BYTES, 1)
     for start in range(0, source.numel(), limit):
-        for each in _select_range(box, start, min(start + limit, source.numel())):
+        for each in select_range(box, start, min(start + limit, source.numel())):
             index = slices(*each.relative_to(box))
             target[index] = transform(each, source[index])
 
@@ -307,29 +283,34 @@ def copy_transformed(
 def _run_rounds(
     tensors: Sequence[Resharding], rounds: list[_Round], group: Group, bucket_bytes: int
 ) -> None:
-    rank, dtype = group.rank, tensors[0].dtype
-
-    def count_by_rank(streams: _Streams) -> list[int]:
-        return [0 if r == rank else _count(streams.get(r, ())) for r in range(group.size)]
-
-    def read(segment: _Segment, into: torch.Tensor) -> None:
-        tensor = tensors[segment.tensor]
-        values = _select(tensor.sources, segment)
-        copy_transformed(into, values, segment.box, tensor.transform, bucket_bytes)
-
-    counts = [(count_by_rank(sends), count_by_rank(receives)) for sends, receives in rounds]
+    dtype = tensors[0].dtype
     allocate = partial(torch.empty, dtype=dtype, device=group.device)
-    outgoing, incoming = (allocate(max(map(sum, side))) for side in zip(*counts, strict=True))
-    for (sends, receives), (send_counts, recv_counts) in zip(rounds, counts, strict=True):
-        sent, received = outgoing[: sum(send_counts)], incoming[: sum(recv_counts)]
-        for peer, chunk in enumerate(sent.split(send_counts)):
-            for segment, view in _iter_views(sends[peer], chunk) if len(chunk) else ():
-                read(segment, view)
-        sizes = ([n * dtype.itemsize for n in each] for each in (recv_counts, send_counts))
+    outgoing = allocate(max(sum(each.sends.counts) for each in rounds))
+    incoming = allocate(max(sum(each.receives.counts) for each in rounds))
+    for sends, receives, kept in rounds:
+        sent, received = outgoing[: sum(sends.counts)], incoming[: sum(receives.counts)]
+        for copy in sends.copies:
+            _pack(tensors[copy.first.tensor], copy, sent, bucket_bytes)
+        sizes = ([n * dtype.itemsize for n in each.counts] for each in (receives, sends))
         wait = group._start_all_to_all(as_bytes(received), as_bytes(sent), *sizes)
-        for source, target in zip(sends.get(rank, ()), receives.get(rank, ()), strict=True):
-            read(source, _select(tensors[target.tensor].targets, target))
+        for source, target in kept:
+            tensor = tensors[source.tensor]
+            old, new = _select(tensor.sources, source), _select(tensor.targets, target)
+            copy_transformed(new, old, source.box, tensor.transform, bucket_bytes)
         wait()
-        for peer, chunk in enumerate(received.split(recv_counts)):
-            for segment, view in _iter_views(receives[peer], chunk) if len(chunk) else ():
-                _select(tensors[segment.tensor].targets, segment).copy_(view)
+        for copy in receives.copies:
+            first = _select(tensors[copy.first.tensor].targets, copy.first)
+            copy.in_tensor(first).copy_(copy.in_buffer(received))
+
+
+def _pack(tensor: Resharding, copy: StridedCopy, buffer: torch.Tensor, room: int) -> None:
+    values, places = copy.in_tensor(_select(tensor.sources, copy.first)), copy.in_buffer(buffer)
+    if tensor.transform is None:
+        places.copy_(values)
+        return
+    # A box that several ranks get is transformed once.
+    distinct = copy.repeats if any(copy.step) else 1
+    for index in range(distinct):
+        copy_transformed(places[index], values[index], copy.get_box(index), tensor.transform, room)
+    if distinct < copy.repeats:
+        places[1:] = places[0]

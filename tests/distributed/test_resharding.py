@@ -9,6 +9,7 @@ import torch
 
 import backendmap as bm
 from backendmap.distributed import resharding, state
+from backendmap.distributed.packing import Segment, pack_streams
 from backendmap.distributed.resharding import Resharding
 from backendmap.layout.boxes import Box, flat_range_boxes
 from backendmap.plugin import Group
@@ -66,7 +67,8 @@ def check_random_reshardings():
             dtype = rng.choice([torch.float64, torch.bfloat16, torch.uint8])
             sources = [(box, -box.select(full)) for box in held]
             targets = [(box, full.new_zeros(box.sizes)) for box in wanted]
-            tensors.append(Resharding(full.shape, dtype, sources, targets, lambda _, x: -x))
+            transform = lambda box, x, full=full: x + 2 * box.select(full)  # noqa: E731
+            tensors.append(Resharding(full.shape, dtype, sources, targets, transform))
         resharding.reshard(tensors, group, rng.choice([200, 1 << 20]))
         for full, tensor in zip(fulls, tensors, strict=True):
             assert all(values.equal(box.select(full)) for box, values in tensor.targets), seed
@@ -106,7 +108,32 @@ def check_large_gathers():
         assert all(map(full.equal, found))
 
 
-CHECKS = check_random_reshardings, check_random_gathers, check_large_gathers
+def check_even_reshardings():
+    """Rows go to columns and to replicas, where one copy serves several ranks."""
+    full, rank = torch.arange(54.0, device=bm.device()).view(6, 9), bm.rank()
+    rows, wanted = Box((2 * rank, 0), (2, 9)), (Box((0, 3 * rank), (6, 3)), Box.full(full.shape))
+    for box, is_transformed in product(wanted, (False, True)):
+        sources = [(rows, rows.select(full.T.contiguous().T))]
+        transform = (lambda box, x: x + box.select(full)) if is_transformed else None
+        found = full.new_zeros(box.sizes[::-1]).T
+        tensor = Resharding(full.shape, full.dtype, sources, [(box, found)], transform)
+        resharding.reshard([tensor], state.world())
+        assert found.equal(box.select(full) * (1 + is_transformed))
+
+
+CHECKS = check_random_reshardings, check_random_gathers, check_large_gathers, check_even_reshardings
+
+
+@pytest.mark.parametrize(("is_sent", "period", "count"), [(False, 1024, 1), (True, 8, 8)])
+def test_a_large_group_needs_few_copies(is_sent, period, count):
+    full = torch.arange(3 * 2048.0).view(3, 2048)
+    boxes = [Box((0, 2 * (peer % period)), (3, 2)) for peer in range(1024)]
+    streams = {peer: [Segment(0, 0, box)] for peer, box in enumerate(boxes)}
+    packing, buffer = pack_streams(streams, 1024, is_sent=is_sent), torch.zeros(6 * 1024)
+    for copy in packing.copies:
+        copy.in_buffer(buffer).copy_(copy.in_tensor(copy.first.box.select(full)))
+    assert buffer.equal(torch.cat([box.select(full).flatten() for box in boxes]))
+    assert len(packing.copies) == count
 
 
 @on_ranks("hf", 3)
