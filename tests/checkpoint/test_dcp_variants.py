@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
+from safetensors.torch import save_file
 from torch.distributed.checkpoint._extension import StreamTransformExtension
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
@@ -140,6 +141,14 @@ def test_a_model_loads_from_the_files_of_its_ranks(tmp_path):
         assert_same_state(
             from_pretrained(tmp_path, model_class=type(source), tp=3), source, **EXACT
         )
+
+
+def test_the_file_that_from_pretrained_reads_goes_before_those_of_ranks(tmp_path):
+    writer = dcp.HuggingFaceStorageWriter(str(tmp_path), save_distributed=True)
+    dcp.save({"weight": torch.zeros(3)}, storage_writer=writer, no_dist=True)
+    save_file({"weight": torch.ones(3)}, tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match=r"not the shard-\* files"):
+        assert checkpoint.read(tmp_path)["weight"].equal(torch.ones(3))
 
 
 def test_the_writer_for_hugging_face_takes_only_tensors(tmp_path):

@@ -42,8 +42,6 @@ def _find_main_files(path: Path) -> list[Path]:
         is_named = path.name.lower().endswith(_SUFFIX) or _ANY_INDEX.search(path.name)
         return [path] if is_named else []
     names = sorted(file.name for file in path.iterdir())
-    if rank_files := list(filter(dcp_safetensors.RANK_FILE.fullmatch, names)):
-        return [path / name for name in rank_files]
     named = None
     if "config.json" in names:
         with suppress(CheckpointError):  # `read` reports it.
@@ -53,6 +51,8 @@ def _find_main_files(path: Path) -> list[Path]:
     for name in (f"{stem}{_SUFFIX}{end}" for stem in _STEMS for end in ("", _INDEX)):
         if name in names:
             return [path / name]
+    if rank_files := list(filter(dcp_safetensors.RANK_FILE.fullmatch, names)):
+        return [path / name for name in rank_files]
     if {"pytorch_model.bin", f"pytorch_model.bin{_INDEX}"}.intersection(names):
         return []
     return [path / name for name in filter(_ANY_MAIN_FILE.fullmatch, names)]
@@ -135,6 +135,13 @@ def read(path: Path) -> Checkpoint[LazyTensor]:
         checkpoint.weights = _read_file(main_file)
         if path.is_dir() and (index := folder / f"{main_file.name}{_INDEX}").exists():
             _warn_if_stale(main_file, index)
+    beside = path.iterdir() if path.is_dir() else ()
+    if any(dcp_safetensors.RANK_FILE.fullmatch(f.name) for f in beside if f not in files):
+        warnings.warn(
+            f"{main_file} is read, as from_pretrained() would, and not the shard-* files of "
+            "torch's HuggingFaceStorageWriter beside it. Remove the older of the two.",
+            stacklevel=2,
+        )
     checkpoint.documents = read_configs(folder)
     if config := checkpoint.documents.get("config.json"):
         conventions = resolve_name(_CONVENTIONS)
