@@ -147,6 +147,13 @@ def test_scales_have_other_names_and_those_of_activations_are_dropped(tmp_path, 
     assert_close(dict(checkpoint.read(tmp_path)), values, **EXACT)
 
 
+def test_without_a_config_a_weight_that_lacks_the_scales_of_the_others_is_refused(tmp_path):
+    codes = {f"{number}.weight": torch.ones(2, 2).to(FP8) for number in (0, 1)}
+    save_file(codes | {"0.weight_scale_inv": torch.ones(1, 1)}, file := tmp_path / "a.safetensors")
+    with pytest.raises(CheckpointError, match=r"lacks the scales of '1\.weight'"):
+        checkpoint.load(file, nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in codes)))
+
+
 def test_weights_that_were_only_cast_to_float8_are_cast_back(tmp_path):
     store(tmp_path)
     folders.edit_weights(tmp_path, lambda stored: {key: t.to(FP8) for key, t in stored.items()})

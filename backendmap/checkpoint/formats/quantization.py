@@ -149,6 +149,9 @@ def dequantize(path: Path, stored: dict[str, LazyTensor], settings: Any) -> dict
                 weights[key] = scaled = _join(path, key, scale_key, stored, as_fields(settings))
                 for absorbed in scaled.absorbed:
                     weights.pop(absorbed, None)
+    # One shard of a folder may have a weight whose scales are in the next.
+    if method is None and any(isinstance(tensor, ScaledTensor) for tensor in weights.values()):
+        method = FLOAT8_METHODS[0]
     scaled_layers = {_layer(key) for key in weights if _SCALE_KEY.search(_leaf(key))}
     encoded = [key for key, t in weights.items() if _is_encoded(key, t, method, scaled_layers)]
     if encoded:
