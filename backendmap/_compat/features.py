@@ -114,8 +114,8 @@ NEEDS = {
             padded_sharded_param_size param_dtype sharded_state unsharded_accumulated_grad""",
         f"{_FSDP}._fsdp_param_group:FSDPCommContext()": "post_forward_order",
         f"{_FSDP}._fsdp_param_group:FSDPParamGroup": """_init_mp_dtypes _register_post_backward_hook
-            _to_sharded _wait_for_post_backward finalize_backward is_unsharded post_backward reshard
-            unshard wait_for_unshard""",
+            _to_sharded _wait_for_post_backward finalize_backward is_sharded is_unsharded
+            post_backward reshard unshard wait_for_unshard""",
         f"{_FSDP}._fsdp_param_group:FSDPParamGroup()": """_all_gather_result _post_forward_indices
             _reduce_dtype _sharded_state reduce_grads reshard_after_backward unshard_in_backward""",
     },

@@ -118,8 +118,11 @@ def _index_params() -> None:
 
 def reshard(layer: nn.Module, name: str) -> None:
     """Drop the gathered copy of a weight, if there is one. Does not communicate."""
-    found = find_param(layer, name)
-    if found is not None and found[0].is_unsharded:
+    if (found := find_param(layer, name)) is None:
+        return
+    # A prefetch holds a copy too, and so does reshard_after_forward with a number of ranks.
+    found[0].wait_for_unshard()
+    if not found[0].is_sharded:
         found[0].reshard()
 
 
