@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from typing import Any, cast
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -27,6 +29,8 @@ _HINT = (
     "Pass the same models and options on every rank. A source that is not sharded must have the "
     "same weights on each."
 )
+# The targets whose buffers have been compared, which waits for the device.
+_compared: WeakSet[nn.Module] = WeakSet()
 
 
 def transfer(
@@ -78,10 +82,8 @@ def transfer(
         bucket_bytes = parse_bytes(bucket_size, "bucket_size")
         _check_meshes([*source_refs, *refs])
         sources = get_sources(source, merge_adapters)
-        old = state_dict.modules_with_extra_state(
-            get_base_model(source) if merge_adapters else source
-        )
-        new = state_dict.modules_with_extra_state(target)
+        base = get_base_model(source) if merge_adapters else source
+        old, new = map(state_dict.modules_with_extra_state, (base, target))
         scales = {} if merge_adapters else _get_scales(source), _get_scales(target)
         _check_names([*sources, *old], [*(ref.path for ref in refs), *new], strict, *scales)
         pairs = [Pair(sources[r.path], r, r.piece()) for r in refs if r.path in sources]
@@ -91,13 +93,15 @@ def transfer(
             _check_pair(pair)
         _check_scales(*scales)
         full_tensor.warn_if_lossy([(pair.ref, pair.piece) for pair in pairs])
-        # Each rank would take its shards from its own copy.
-        replicated = (p.source for p in pairs if groups and not is_source_sharded)
+        if target not in _compared:
+            _warn_if_buffers_differ(base, target)
+            _compared.add(target)
         check.must_match = (
             [(p.ref.path, p.piece.shape, p.piece.dtype, p.source.piece.dtype) for p in pairs],
             [(p.source.is_merged, p.extra_bytes) for p in pairs],
             bucket_bytes,
-            sample_checksum(each.piece.tensor for each in replicated if _is_plain(each)),
+            # Each rank would take its shards from its own copy.
+            _sample_source(pairs) if groups and not is_source_sharded else None,
         )
     group: Group = groups[0] if groups else SingleRankGroup(torch.device("cpu"))
     copy_weights(pairs, group, bucket_bytes)
@@ -121,8 +125,34 @@ def _check_meshes(refs: list[ParamRef]) -> None:
             )
 
 
-def _is_plain(source: Source) -> bool:
-    return source.ref.is_parameter and source.ref.stored_piece() is None
+def _sample_source(pairs: list[Pair]) -> list[int]:
+    refs = (pair.source.ref for pair in pairs)
+    tensors = [ref.raw for ref in refs if ref.is_parameter and ref.stored_piece() is None]
+    devices = dict.fromkeys(each.device for each in tensors)
+    return [sample_checksum(t for t in tensors if t.device == device) for device in devices]
+
+
+def _warn_if_buffers_differ(source: nn.Module, target: nn.Module) -> None:
+    """Compare what no state dict has. That is not copied, since a target's config may differ."""
+    old, new = (
+        {
+            (ref.path, box): view
+            for ref in traversal.buffer_refs(model)
+            if not ref.is_persistent and not ref.raw.is_meta
+            for box, view in full_tensor.read_parts(ref.piece())
+        }
+        for model in (source, target)
+    )
+    for key in (key for key in new if key in old):
+        # One model may have been cast to a half dtype.
+        if not old[key].to(new[key]).allclose(new[key], rtol=0.01, atol=1e-6, equal_nan=True):
+            warnings.warn(
+                f"The buffer {key[0]} differs between the models, and is not copied, since it is "
+                "not persistent. If to_empty() has left it without values, fill the target with "
+                "checkpoint.load() or from_pretrained() instead.",
+                stacklevel=3,
+            )
+            return
 
 
 def _check_names(
@@ -184,7 +214,11 @@ def _drop_shared(pairs: list[Pair], sources: dict[str, Source]) -> list[Pair]:
 def _check_pair(pair: Pair) -> None:
     source, ref, piece = pair
     pp_shards.check_between_steps(ref, _ACTION)
-    ref.check_not_meta(piece)
+    if piece.tensor.is_meta:
+        raise ValueError(
+            f"{ref.path} is on the meta device in the target. Build it on a real device, or fill "
+            "it with checkpoint.load() or from_pretrained() first."
+        )
     full_tensor.check_writable(ref, piece)
     if source.piece.shape != piece.shape:
         raise ValueError(

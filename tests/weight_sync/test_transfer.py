@@ -2,11 +2,13 @@
 
 import copy
 import re
+import warnings
 from itertools import product
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 from torch.testing import assert_close
 
@@ -138,6 +140,39 @@ def test_a_model_on_some_of_the_ranks_raises_on_all():
     source.weight = nn.Parameter(shards)
     with pytest.raises(ValueError, match="weight lives on a mesh without rank 2"):
         bm.transfer(source, nn.Linear(2, 3))
+
+
+@on_ranks("hf", 4)
+def test_fsdp_keeps_no_copy_of_the_old_weights():
+    plain, mesh = llama(), bm.torch_mesh(bm.layout.device_mesh([4]))
+    target = other(plain)
+    layers = [fully_shard(x, mesh=mesh, reshard_after_forward=2) for x in target.model.layers]
+    fully_shard(target, mesh=mesh)(models.batch(0))
+    bm.transfer(plain, target)
+    assert_is(target, plain, **EXACT)
+    layers[0].reshard()
+    layers[0].unshard(async_op=True)
+    bm.transfer(other(plain), target)
+    assert_is(target, other(plain), **EXACT)
+
+
+@on_ranks("hf", 4, devices=["gpu"])
+def test_a_source_may_be_on_several_devices():
+    source, target = llama(), laid_out(other(llama()), "dp4")
+    source.model.norm.cpu()
+    bm.transfer(source, target)
+    assert_is(target, llama(), **EXACT)
+
+
+def test_a_buffer_that_is_not_persistent_stays_and_is_named_if_it_differs():
+    source, target = llama(), llama()
+    target.model.rotary_emb.inv_freq.zero_()  # As to_empty() may leave it.
+    with pytest.warns(UserWarning, match=r"rotary_emb\.inv_freq differs"):
+        bm.transfer(source, target)
+    assert not target.model.rotary_emb.inv_freq.any()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        bm.transfer(source, llama().bfloat16())
 
 
 def test_autocast_computes_with_the_new_weights():
