@@ -107,7 +107,12 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
     # The backend frees each full tensor as it shards it.
     del to_gather, full_tensors
     param_dtypes.widen(to_widen)
-    model = target._shard_model(model, partial(target.adopt, **options), recorded)
+    try:
+        model = target._shard_model(model, partial(target.adopt, **options), recorded)
+    except (KeyError, NotImplementedError, TypeError, ValueError, Warning):
+        # A refusal is raised on all ranks, and must not leave the placeholders as the weights.
+        deferred.fill(model)
+        raise
     deferred.fill(model)
     guard_against_ddp(model)
     return model

@@ -1,5 +1,6 @@
 """Megatron's own layers, and entire models on them."""
 
+import warnings
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from megatron.core.transformer.moe import grouped_gemm_util
 from megatron.core.transformer.moe.experts import GroupedMLP
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -354,3 +356,16 @@ def test_another_accelerator_than_cuda_is_refused():
 @two_ranks
 def test_weights_come_from_fsdp_and_go_there():
     assert_exchanges_with_fsdp("megatron")
+
+
+@two_ranks
+def test_a_conversion_that_ends_in_an_error_keeps_the_weights():
+    plain, mesh = models.net(), bm.torch_mesh(bm.layout.device_mesh([2]))
+    model = fully_shard(models.net(), mesh=mesh)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*took no layer")
+        with pytest.raises(UserWarning, match="took no layer"):
+            bm.convert(
+                model, to="megatron", skip=[name for name, _ in bm.find(model, "module")][1:]
+            )
+    assert_same_state(model, plain, rtol=0, atol=0)
