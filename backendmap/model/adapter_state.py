@@ -61,12 +61,14 @@ class Adapter(ABC):
         target: the layer's own parameter that it adapts.
         adapter_name: which of the model's adapters it is a part of.
         order: those of one layer act in this order.
+        indices: the ids of the tokens whose rows it replaces, if it does that.
         is_merged: whether it has become a part of the layer, which cannot be disabled.
     """
 
     target: str = "weight"
     adapter_name: str = DEFAULT
     order: int = 2
+    indices: tuple[int, ...] = ()
     is_merged: bool = False
 
     @property

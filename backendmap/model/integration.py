@@ -131,8 +131,8 @@ class Integration:
         """Return the base model's tensors with the library's adapters merged, if there are any."""
         return None
 
-    def adapter_scales(self, model: nn.Module) -> dict[str, object]:
-        """Return what multiplies the deltas of its adapters in each layer, by the layer's name."""
+    def adapter_settings(self, model: nn.Module) -> dict[str, str]:
+        """Describe what no tensor holds of each adapter, like its scale, by "<layer>.<adapter>"."""
         return {}
 
     def use_eager_kernels(self, clone: nn.Module) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.core.messages import format_choices
+from backendmap.model import adapter_state
 from backendmap.model.storage import ParamRef, get_storages, is_logical
 
 if TYPE_CHECKING:
@@ -151,6 +152,13 @@ def parameter_refs(model: nn.Module) -> list[ParamRef]:
 def buffer_refs(model: nn.Module) -> list[ParamRef]:
     """Return references to a model's logical buffers."""
     return [ref for name, layer in named_modules(model) for ref in own_buffers(name, layer)]
+
+
+def named_adapters(model: nn.Module) -> Iterator[tuple[str, adapter_state.Adapter]]:
+    """Yield each adapter of each layer, with the layer's name."""
+    for name, layer in named_modules(model):
+        if (state := adapter_state.get_adapter_state(layer)) is not None:
+            yield from ((name, adapter) for adapter in state.additions.values())
 
 
 def refs_by_tensor(refs: list[ParamRef]) -> dict[int, list[ParamRef]]:

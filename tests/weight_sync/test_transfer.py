@@ -2,11 +2,14 @@
 
 import copy
 import re
+import warnings
 from itertools import product
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 from torch.testing import assert_close
 
 import backendmap as bm
@@ -15,7 +18,7 @@ from tests.support import adapted, models
 from tests.support.habits import assert_steps_alike, llama
 from tests.support.mixtures import mixture
 from tests.support.oracle import assert_same_state
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_cpu_ranks, on_ranks
 from tests.support.transfers import assert_is, laid_out, other
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -130,6 +133,74 @@ def test_a_fault_on_one_rank_raises_on_all_and_changes_nothing():
         bm.transfer(plain, source)
 
 
+@on_cpu_ranks("hf", 3)
+def test_a_model_on_some_of_the_ranks_raises_on_all():
+    source = nn.Linear(2, 3)
+    shards = distribute_tensor(source.weight.data, DeviceMesh("cpu", [0, 1]), [Shard(0)])
+    source.weight = nn.Parameter(shards)
+    with pytest.raises(ValueError, match="weight lives on a mesh without rank 2"):
+        bm.transfer(source, nn.Linear(2, 3))
+
+
+@on_ranks("hf", 4)
+def test_fsdp_keeps_no_copy_of_the_old_weights():
+    plain, mesh = llama(), bm.torch_mesh(bm.layout.device_mesh([4]))
+    target = other(plain)
+    layers = [fully_shard(x, mesh=mesh, reshard_after_forward=2) for x in target.model.layers]
+    fully_shard(target, mesh=mesh)(models.batch(0))
+    bm.transfer(plain, target)
+    assert_is(target, plain, **EXACT)
+    layers[0].reshard()
+    layers[0].unshard(async_op=True)
+    bm.transfer(other(plain), target)
+    assert_is(target, other(plain), **EXACT)
+
+
+@on_ranks("hf", 4, devices=["gpu"])
+def test_a_source_may_be_on_several_devices():
+    source, target = llama(), laid_out(other(llama()), "dp4")
+    source.model.norm.cpu()
+    bm.transfer(source, target)
+    assert_is(target, llama(), **EXACT)
+
+
+def test_a_buffer_that_is_not_persistent_stays_and_is_named_if_it_differs():
+    source, target = llama(), llama()
+    target.model.rotary_emb.inv_freq.zero_()  # As to_empty() may leave it.
+    with pytest.warns(UserWarning, match=r"rotary_emb\.inv_freq differs"):
+        bm.transfer(source, target)
+    assert not target.model.rotary_emb.inv_freq.any()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        bm.transfer(source, llama().bfloat16())
+
+
+def test_autocast_computes_with_the_new_weights():
+    source, target, x = nn.Linear(2, 3), nn.Linear(2, 3), torch.ones(2)
+    with torch.autocast("cpu"):
+        target(x)
+        bm.transfer(source, target)
+        assert target(x).equal(source(x))
+
+
+def test_parameters_in_the_same_memory_count_as_tied():
+    tied, assigned, untied = other(models.net()), models.net(), models.net()
+    assigned.load_state_dict(models.net().state_dict(), assign=True)
+    assert assigned.head.weight is not assigned.embed.weight
+    untied.head.weight = nn.Parameter(untied.head.weight + 1)
+    with pytest.raises(ValueError, match="are tied in the target"):
+        bm.transfer(untied, assigned)
+    bm.transfer(assigned, tied)
+    assert_is(tied, models.net(), **EXACT)
+
+
+def test_a_sparse_source_gives_its_values():
+    source, target = nn.Module(), nn.Module()
+    source.links, target.links = nn.Buffer(torch.eye(3).to_sparse()), nn.Buffer(torch.ones(3, 3))
+    bm.transfer(source, target)
+    assert target.links.equal(torch.eye(3))
+
+
 class Counted(nn.Linear):
     counts = None
 
@@ -179,7 +250,7 @@ def test_a_tie_goes_to_two_weights_but_two_weights_go_to_no_tie():
 def test_adapters_go_to_the_same_adapters_and_a_shared_base_is_left_alone():
     source = adapted.stirred(adapted.add_lora(nn.Linear(2, 3)))
     base, scaled = nn.Linear(2, 3), adapters.add_lora(nn.Linear(2, 3), "linear", adapted.R, 99)
-    with pytest.raises(ValueError, match=r"scale 1\.5 in the source, and 49\.5"):
+    with pytest.raises(ValueError, match=r"scale 1\.5 in the source, and the scale 49\.5"):
         bm.transfer(source, scaled)
     base.weight = source.weight
     with pytest.raises(ValueError, match="shares its memory with the source"):
