@@ -20,7 +20,7 @@ from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.layout import ShardMetadata
 from backendmap.layout.boxes import Box
-from backendmap.model import adapter_state, state_dict, storage, traversal
+from backendmap.model import state_dict, storage, traversal
 from backendmap.model.piece import Piece, same_views
 from backendmap.model.storage import ParamRef
 from backendmap.optim.owners import assign_owners
@@ -90,16 +90,14 @@ def state_entries(model: nn.Module) -> tuple[list[StateEntry], list[StateEntry]]
 
 def lora_scales(model: nn.Module) -> dict[str, float]:
     """Return ``alpha / r`` of each layer or parameter that has a LoRA."""
-    states = (
-        (name, adapter_state.get_adapter_state(layer))
-        for name, layer in traversal.named_modules(model)
-    )
-    return {
-        adapter.adapted_name(name): adapter.scale
-        for name, state in states
-        for adapter in (state.additions.values() if state else ())
-        if adapter.scale is not None
-    }
+    adapters = traversal.named_adapters(model)
+    return {a.adapted_name(name): a.scale for name, a in adapters if a.scale is not None}
+
+
+def token_indices(model: nn.Module) -> dict[str, list[int]]:
+    """Return the ids of the trainable tokens of each weight that has some."""
+    adapters = traversal.named_adapters(model)
+    return {a.adapted_name(name): list(a.indices) for name, a in adapters if a.indices}
 
 
 def check_no_hidden_state(model: nn.Module) -> None:

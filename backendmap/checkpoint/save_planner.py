@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ from backendmap.checkpoint.local_state import StateEntry, Views
 from backendmap.checkpoint.metadata import PlannedTensor, WriterMap
 from backendmap.checkpoint.owned_state import OwnedState
 from backendmap.checkpoint.state import Checkpoint, OptimizerState
+from backendmap.core.paths import AnyPath
 from backendmap.distributed import state
 from backendmap.distributed.consensus import tensor_checksum
 from backendmap.layout import ShardMetadata, validate_shards
@@ -131,7 +131,7 @@ class LocalSavePlan:
         return TensorShards(boxes, dtypes, json.dumps(serialization.encode(others, entry.name)))
 
     def build_checkpoint(
-        self, path: Path, messages: Sequence[bytes], rank: int, extra: Any
+        self, path: AnyPath, messages: Sequence[bytes], rank: int, extra: Any
     ) -> Checkpoint[PlannedTensor]:
         """Given each rank's ``message``, return the checkpoint with the boxes that ``rank`` writes.
 
@@ -191,6 +191,7 @@ class LocalSavePlan:
         checkpoint.extra, checkpoint.excluded = extra, sorted(self._excluded)
         checkpoint.ties = {ref.path: e.name for e in self._weights for ref in e.refs[1:]}
         checkpoint.scales = local_state.lora_scales(self._model)
+        checkpoint.token_indices = local_state.token_indices(self._model)
         if (scaler := find_scaler(self._model)) is not None:
             checkpoint.loss_scale = scaler.state_dict()
         checkpoint.buffers |= {

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
     from backendmap.checkpoint.checksums import DataFiles
+    from backendmap.core.paths import AnyPath
 
 TensorT = TypeVar("TensorT")
 
@@ -48,6 +48,7 @@ class Checkpoint(Generic[TensorT]):
         files: the data files that verify checksums, if the format has any.
         scales: ``alpha / r`` of each layer with a LoRA, which no tensor holds.
         remarks: notes for the user on how another format was read.
+        token_indices: the ids that the rows of each adapter's trainable tokens belong to.
         excluded: the names of the frozen parameters that were left out.
         rank_states: each rank's RNG states and data loaders, as the bytes of their JSON.
         parallel_sizes: the sizes of the axes that the ranks of one pipeline stage formed.
@@ -55,7 +56,7 @@ class Checkpoint(Generic[TensorT]):
         loss_scale: the state of the model's loss scaler, if it trains in float16.
     """
 
-    path: Path
+    path: AnyPath
     format: str
     weights: dict[str, TensorT]
     ties: dict[str, str] = field(default_factory=dict)
@@ -72,6 +73,7 @@ class Checkpoint(Generic[TensorT]):
     parallel_sizes: dict[str, int] = field(default_factory=dict)
     loaders: list[str] = field(default_factory=list)
     loss_scale: dict[str, Any] | None = None
+    token_indices: dict[str, list[int]] = field(default_factory=dict)
 
     def weights_with_aliases(self) -> dict[str, TensorT]:
         """Return the weights under all their names."""
