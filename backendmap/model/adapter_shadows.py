@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
@@ -10,14 +11,36 @@ from torch import nn
 
 from backendmap._compat.compile import is_in_compiled_call
 from backendmap.model import adapter_state, module_state
+from backendmap.model.adapter_state import AdapterState
+
+_TURNS = threading.Condition()
+# A call that a KeyboardInterrupt has ended never gives up its turn.
+_PATIENCE_SECONDS = 60
+
+
+def _wait_for_turn(state: AdapterState) -> None:
+    """Let one thread at a time call the layer, or it would uncover the weights under another."""
+    own = threading.get_ident()
+    with _TURNS:
+        _TURNS.wait_for(lambda: state.caller in (None, own), _PATIENCE_SECONDS)
+        state.caller = own
+
+
+def _end_turn(state: AdapterState) -> None:
+    with _TURNS:
+        state.caller = None
+        _TURNS.notify_all()
 
 
 def shadow_parameters(layer: nn.Module) -> None:
     """Hide each adapted parameter behind an attribute that has the adapted values."""
     state = adapter_state.ensure_adapter_state(layer)
+    adapters = state.active_on_parameters()
+    if adapters and not is_in_compiled_call():
+        _wait_for_turn(state)
     # A KeyboardInterrupt skips the hook that ends a call.
-    restore_parameters(layer)
-    for adapter in state.active_on_parameters():
+    _restore(layer, state)
+    for adapter in adapters:
         # Each stage of a pipeline calls the modules around the layers, also without their weights.
         placement = module_state.get_stage_placement(layer, adapter.names[0])
         if placement is not None and not placement.is_held:
@@ -35,7 +58,15 @@ def shadow_parameters(layer: nn.Module) -> None:
 
 def restore_parameters(layer: nn.Module) -> list[str]:
     """Undo `shadow_parameters`. Returns the names that other code has replaced since."""
-    state, replaced = adapter_state.ensure_adapter_state(layer), []
+    state = adapter_state.ensure_adapter_state(layer)
+    replaced = _restore(layer, state)
+    if state.caller is not None:
+        _end_turn(state)
+    return replaced
+
+
+def _restore(layer: nn.Module, state: AdapterState) -> list[str]:
+    replaced = []
     if state.displaced:
         for name, parameter in reversed(state.displaced):
             layer._parameters[name] = parameter

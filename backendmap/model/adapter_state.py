@@ -150,6 +150,7 @@ class AdapterState:
         switches: when ``active`` and ``is_disabled`` have changed lately.
         shadows: during a call, each adapted parameter's name, the attribute that hid it before, if
             any, and the one that hides it now.
+        caller: the thread whose call has set the ``shadows``.
         displaced: during a compiled call, the parameters that those have replaced, and their names.
     """
 
@@ -165,10 +166,11 @@ class AdapterState:
     is_disabled: bool = False
     switches: Any = None
     shadows: tuple[tuple[str, torch.Tensor | None, torch.Tensor], ...] = ()
+    caller: int | None = None
     displaced: tuple[tuple[str, nn.Parameter | None], ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "share": None, "is_disabled": False, "switches": None}
+        return {**vars(self), "is_disabled": False} | dict.fromkeys(["share", "switches", "caller"])
 
     def is_active(self, kind: str) -> bool:
         """Whether the layer computes with its adapter of this kind now."""

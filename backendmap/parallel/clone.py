@@ -87,7 +87,10 @@ def _clone_modules(chains: list[list[nn.Module]], memo: dict[int, Any]) -> list[
             # Most are empty tables of hooks, for which a call would take most of the time.
             if (kind := type(value)) not in _ATOMS:
                 is_empty = kind in _CONTAINERS and not value
-                state[name] = kind() if is_empty else _copy_value(value, memo)
+                # In the memo, so that the copy of a hook's handle refers to the clone's tables.
+                state[name] = (
+                    memo.setdefault(id(value), kind()) if is_empty else _copy_value(value, memo)
+                )
         uncompile(cloned)
     return clones
 

@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -12,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
-from backendmap import adapters
+from backendmap import adapters, parallel
 from tests.adapters import with_peft
 from tests.adapters.test_experts import EXPERTS, mixture
 from tests.adapters.with_peft import CASES, assert_same_logits, llama
@@ -136,6 +138,28 @@ def test_switches_that_a_recomputation_does_not_see_or_repeats_are_allowed(is_re
 
     expected = gradients(lambda function, x: function(x))
     assert_close(gradients(partial(checkpoint, use_reentrant=is_reentrant)), expected)
+
+
+def test_threads_that_call_one_model_all_compute_with_its_copies():
+    model, x = two_adapters()
+    adapters.add_lora(model, "0", adapter_name="c", also_train="2")
+    adapters.set_adapter(model, "c")[2].modules_to_save_weight__c.data += 1
+    expected = model(x)
+    model[2].register_forward_pre_hook(lambda *_: time.sleep(0.01))
+    with ThreadPoolExecutor(3) as pool:
+        assert_close(list(pool.map(model, [x] * 6)), [expected] * 6)
+
+
+@pytest.mark.thorough
+def test_verify_and_estimate_take_them(files):
+    model, ids = load_all(files).float(), models.batch(0)
+    batch = {"input_ids": ids, "labels": ids}
+    for name in OPTIONS:
+        before = with_peft.logits(adapters.set_adapter(model, name))
+        assert "matches one process" in str(parallel.verify(model, batch, tp=2))
+        sizes = [parallel.estimate(model, batch, tp=tp).peak_bytes for tp in (1, 2)]
+        assert sizes[1] < sizes[0]
+        assert with_peft.logits(model).equal(before)
 
 
 def test_a_checkpoint_has_all_of_them_and_checks_each_scale(tmp_path):
