@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from backendmap.core.paths import AnyPath, RemotePath
 
 BLOCK = 256 << 10
 _KEY = "checksums"
+_TIME_KEY = "saved_at"
 _CHECKSUM_BYTES = 8
 _WINDOW_BLOCKS = 16
 
@@ -37,7 +39,8 @@ def write_data_file(path: AnyPath, entries: Iterable[TensorEntry]) -> FileRecord
     ordered = safetensors.sort_by_alignment(entries)
     blocks = -(-sum(entry.nbytes for entry in ordered) // BLOCK)
     checksum_entry = TensorEntry(_KEY, torch.uint8, (blocks, _CHECKSUM_BYTES), torch.Tensor)
-    header, checksums = safetensors.build_header([*ordered, checksum_entry]), bytearray()
+    header = safetensors.build_header([*ordered, checksum_entry], {_TIME_KEY: f"{time.time():.6f}"})
+    checksums = bytearray()
 
     def chunks() -> Iterator[bytes | memoryview]:
         yield header
@@ -170,6 +173,13 @@ class DataFiles:
 
     def header(self, number: int) -> Header:
         return self._open_file(number).header
+
+    def saved_at(self) -> float:
+        """Return when these were saved. If they do not say, return the time of the index."""
+        stated = self.header(0).metadata.get(_TIME_KEY, "") if self.records else ""
+        with suppress(TypeError, ValueError):
+            return float(stated)
+        return self.index.stat().st_mtime
 
     def _block_offsets(self) -> list[int]:
         return list(accumulate((-(-r.size // BLOCK) for r in self.records), initial=0))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from backendmap.checkpoint import commit, metadata, reading, remote_commit
-from backendmap.checkpoint.io import atomic, upload
+from backendmap.checkpoint.io import atomic, upload, visibility
 from backendmap.checkpoint.io.download import map_concurrently
 from backendmap.checkpoint.retrying import retry_if_replaced
 from backendmap.core.errors import CheckpointError
@@ -20,6 +20,7 @@ from backendmap.distributed.barrier import monitored_barrier
 from backendmap.distributed.consensus import collective_check
 
 _ACTION = "checkpoint.latest()"
+_MAX_SEARCHES = 20
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]+)([^0-9]*)", re.DOTALL)
 
 
@@ -39,8 +40,9 @@ def latest(path: str | os.PathLike[str], *, checksums: bool = False) -> str | No
         The path or URL to pass to `load`, or None if there is no whole checkpoint or no folder.
 
     Raises:
-        CheckpointError: the newest checkpoint has a newer format.
-        OSError: a file cannot be read, or the store refuses, is down or has no such bucket.
+        CheckpointError: the newest checkpoint has a newer format, or a writer keeps deleting all.
+        OSError: ``path`` is a file, a file cannot be read, or the store refuses, is down or has no
+            such bucket.
         TypeError: ``path`` is not a path.
         RuntimeError: not all ranks called `latest`.
 
@@ -68,7 +70,7 @@ def latest(path: str | os.PathLike[str], *, checksums: bool = False) -> str | No
         return None
     # Each node may have the folder mounted elsewhere.
     found = root / os.fsdecode(answer[1:]) if answer[1:] else root
-    return found.url if isinstance(found, RemotePath) else str(found)
+    return str(found)
 
 
 def _parse_name(name: str) -> tuple[tuple[str, ...], int]:
@@ -92,13 +94,32 @@ def _list_series(root: AnyPath) -> dict[tuple[str, ...], list[tuple[int, AnyPath
 
 
 def _find_latest(root: AnyPath, checksums: bool) -> AnyPath | None:
-    newest = []
-    for series in ([(0, root)], *_list_series(root).values()):
-        for _, folder in series:
-            if (saved_at := _check_whole(folder, headers=True, data=checksums)) is not None:
-                newest.append((saved_at, [_parse_name(folder.name)[1], folder.name], folder))
-                break
-    return max(newest, key=lambda each: each[:2])[2] if newest else None
+    if root.is_file():
+        raise NotADirectoryError(f"{root} is a file. Give the folder of the run.")
+    for _ in range(_MAX_SEARCHES):
+        listed = _list_series(root)
+        newest, missed = [], {}
+        for series in ([(0, root)], *listed.values()):
+            skipped = {}
+            for number, folder in series:
+                index = folder / metadata.NAME
+                skipped[index] = visibility.get_version(index)
+                if (saved_at := _check_whole(folder, headers=True, data=checksums)) is not None:
+                    newest.append((saved_at, number, folder.name, folder))
+                    break
+            else:
+                missed |= skipped
+        # A series only seems to have none if a writer has committed one and deleted the others.
+        is_same = all(visibility.get_version(index) == was for index, was in missed.items())
+        if is_same and (missed.keys() <= {root / metadata.NAME} or _list_series(root) == listed):
+            break
+    else:
+        if not newest:
+            raise CheckpointError(
+                f"The checkpoints in {root} were replaced during each of {_MAX_SEARCHES} searches. "
+                "Have the writer keep more of them, with keep_last."
+            )
+    return max(newest, key=lambda each: each[:3])[3] if newest else None
 
 
 def _check_whole(folder: AnyPath, *, headers: bool = False, data: bool = False) -> float | None:
@@ -106,13 +127,15 @@ def _check_whole(folder: AnyPath, *, headers: bool = False, data: bool = False) 
     index = folder / metadata.NAME
 
     def check() -> float:
-        saved_at, checkpoint = index.stat().st_mtime, metadata.read_metadata(index)
+        checkpoint = metadata.read_metadata(index)
+        files = checkpoint.files
+        assert files is not None
         reading.check_files(checkpoint)
-        if headers and checkpoint.files is not None:
-            checkpoint.files.open_headers(range(len(checkpoint.files.records)))
+        if headers:
+            files.open_headers(range(len(files.records)))
         if data:
             reading.check_tensors(checkpoint, checkpoint.values())
-        return saved_at
+        return files.saved_at()
 
     try:
         return retry_if_replaced(index, check) if index.is_file() else None
@@ -159,19 +182,26 @@ def delete_old(saved: AnyPath, keep_last: int) -> None:
     around, highest = _parse_name(saved.name)
     kept = 1
     try:
+        linked = _link_targets(saved.parent)
         for number, folder in _list_series(saved.parent).get(around, []):
-            if number >= highest or _is_link_or_target(folder, saved):
+            if number >= highest or folder.is_symlink() or _resolve(folder) == _resolve(saved):
                 continue
             if kept < keep_last:
                 kept += _check_whole(folder) is not None
-            else:
+            elif _resolve(folder) not in linked:
                 _delete_checkpoint(folder)
     except (CheckpointError, OSError) as error:
         warnings.warn(f"keep_last has left checkpoints before {saved}: {error}", stacklevel=4)
 
 
-def _is_link_or_target(folder: AnyPath, saved: AnyPath) -> bool:
-    return isinstance(folder, Path) and (folder.is_symlink() or folder.samefile(str(saved)))
+def _resolve(path: AnyPath) -> str:
+    return os.path.realpath(path) if isinstance(path, Path) else str(path)
+
+
+def _link_targets(root: AnyPath) -> set[str]:
+    """Return where the links in a folder lead, such as ``best``."""
+    entries = root.iterdir() if isinstance(root, Path) else ()
+    return {_resolve(each) for each in entries if each.is_symlink()}
 
 
 def _delete_checkpoint(folder: AnyPath) -> None:

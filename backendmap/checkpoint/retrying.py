@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from backendmap.checkpoint.io import visibility
 from backendmap.core.errors import CheckpointError
-from backendmap.core.paths import AnyPath
+from backendmap.core.paths import AnyPath, RemotePath
 from backendmap.distributed.consensus import all_reduce_max, collective_check, hash_repr
 from backendmap.distributed.process_group import LOST_CONTACT, Group
 
@@ -35,7 +35,7 @@ def retry_if_replaced(
             if LOST_CONTACT in str(error):
                 raise
             # Another request to a store that has failed would take as long to fail.
-            is_down = type(error) in (OSError, PermissionError)
+            is_down = isinstance(marker, RemotePath) and type(error) in (OSError, PermissionError)
             before, contents, is_recent = version, 0, False
             with collective_check(groups, action, ""):
                 if not is_down:

@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 
 def inspect(
     model: Annotated[
-        str,
-        typer.Argument(help="A name on the Hugging Face hub, a folder, or a checkpoint."),
+        str, typer.Argument(help="A name on the Hugging Face hub, a folder, or a checkpoint.")
     ],
     json: output.JsonFlag = False,
     layout: Annotated[

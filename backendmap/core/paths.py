@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +21,8 @@ T = TypeVar("T")
 _URL = re.compile(r"([a-z][a-z0-9+_-]*)://(.*)", re.IGNORECASE | re.DOTALL)
 # What pathlib makes of a URL.
 _COLLAPSED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|oss|hdfs|hf|https?|s?ftp|memory):/")
+# A password, which may have slashes in it, or a query, where a signature would be.
+_CREDENTIALS = re.compile(r":/+[^/:@\[]*:(?!\d+/)[^@]*@|\?[^/]*=")
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
 _S3 = ("s3", "s3a")
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
@@ -39,10 +42,20 @@ def expand_home(value: str | os.PathLike[str]) -> Path:
         ) from None
 
 
+def _refuse_credentials(text: str) -> None:
+    """Raise if a URL may hold a secret, which our messages and a driver's would show."""
+    if ("://" in text or _COLLAPSED_URL.match(text)) and _CREDENTIALS.search(text):
+        raise ValueError(
+            "The URL has a password or a query, which would end up in logs. Give credentials in "
+            "the driver's variables, such as AWS_SECRET_ACCESS_KEY, or in fsspec's configuration."
+        )
+
+
 def as_path(value: object) -> Path:
     """Return a user's path as an absolute ``Path``. Raise for a URL or another type."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise TypeError(f"Expected the path of a folder, found {value!r:.60}.")
+    _refuse_credentials(os.fspath(value))
     if "://" in os.fspath(value):
         raise ValueError(f"{value} is a URL. Give a path on a local or mounted file system.")
     if _COLLAPSED_URL.match(os.fspath(value)):
@@ -60,6 +73,7 @@ def as_path_or_url(value: object) -> AnyPath:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or "://" not in text:
         return as_path(value)
+    _refuse_credentials(text)
     match = _URL.fullmatch(text.strip())
     if match is None or "::" in re.sub(r"\[.*?\]", "", text) or not match[2].strip("/"):
         raise ValueError(
@@ -69,7 +83,9 @@ def as_path_or_url(value: object) -> AnyPath:
     protocol, rest = match[1].lower(), match[2].rstrip("/")
     if protocol in ("file", "local"):
         return as_path(rest)
-    return RemotePath(protocol, rest)
+    # A store takes run//step-1 for another folder than run/step-1.
+    host, _, folder = rest.partition("/")
+    return RemotePath(protocol, host + posixpath.normpath(f"/{folder.lstrip('/')}").rstrip("/"))
 
 
 @cache
@@ -144,14 +160,13 @@ class RemotePath:
     address: str
 
     def __str__(self) -> str:
-        return re.sub(r"(://[^/:]*):[^/]*@", r"\1@", self.url, count=1)
+        return self.url
 
     def __truediv__(self, name: str) -> RemotePath:
         return replace(self, address=f"{self.address}/{name}")
 
     @property
     def url(self) -> str:
-        """The URL with its password, which messages leave out."""
         return f"{self.protocol}://{self.address}"
 
     @property

@@ -1,5 +1,6 @@
 """Loads that meet another process's save, and files that a node sees late."""
 
+import errno
 import gc
 import os
 import shutil
@@ -132,6 +133,18 @@ def test_a_load_that_loses_its_files_midway_starts_again_or_says_so(tmp_path, mo
     else:
         with pytest.raises(KeyError, match=r"now lacks '3\.weight'.*partly loaded"):
             checkpoint.load(tmp_path, model, strict=False)
+
+
+def test_a_load_starts_again_if_nfs_takes_away_the_index_that_it_reads(tmp_path):
+    save(tmp_path, 1)
+
+    def be_overtaken(path):
+        replaced.stop()
+        save(tmp_path, 2)
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    (replaced := patch.object(metadata, "read_metadata", be_overtaken)).start()
+    assert number_in(tmp_path) == 2
 
 
 def test_a_load_gives_up_on_a_writer_that_always_overtakes_it(tmp_path):

@@ -4,7 +4,9 @@ import multiprocessing
 import resource
 import sys
 import threading
+import traceback
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ import backendmap as bm
 from backendmap import checkpoint
 from backendmap.checkpoint import CheckpointError
 from backendmap.checkpoint.io import download
+from backendmap.core.paths import as_path
 from backendmap.parallel import parallelize
 from tests.checkpoint.stored import is_data_read, model_of, number_in, number_of, run_on, save
 from tests.support import models, s3, saved
@@ -208,6 +211,32 @@ def test_a_path_that_leads_nowhere_is_named(tmp_path, monkeypatch, path, error, 
         with pytest.raises(error, match=message):
             function(path, model_of(0))
     assert [each.name for each in tmp_path.iterdir()] == ["link"]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "s3://key:hidden@bucket/run",
+        "s3://key:/hid/den/hidden@bucket/run",
+        Path("s3://key:hidden@bucket/run"),
+        "simplecache::s3://key:hidden@bucket/run",
+        "s3://bucket/run?X-Amz-Signature=hidden",
+    ],
+)
+def test_credentials_in_a_url_are_refused_and_not_shown(store, proxy, url):
+    for call in (partial(save, number=1), number_in, checkpoint.read, checkpoint.latest, as_path):
+        with pytest.raises(ValueError, match=r"password or a query.*configuration") as caught:
+            call(url)
+        assert "hidden" not in "".join(traceback.format_exception(caught.value))
+    assert not proxy.requests
+
+
+def test_a_url_reads_as_a_path_on_a_disk_does(store):
+    name = "a [1]*?/lr=1:2@é%20"
+    save(f"{store.url}//{name}//step-1", 1)
+    save(f"{store.url}/./other/../{name}/step-2/", 2, keep_last=1)
+    assert {each.rpartition("/")[0] for each in store.sizes()} == {f"{name}/step-2"}
+    assert checkpoint.latest(f"{store.url}/{name}/") == f"{store.url}/{name}/step-2"
 
 
 def test_a_missing_driver_names_its_package(monkeypatch):

@@ -5,14 +5,17 @@ import json
 import os
 import pty
 import re
+import shutil
 import sys
 from contextlib import suppress
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 import backendmap as bm
 from backendmap import checkpoint
-from backendmap.checkpoint import CheckpointError
+from backendmap.checkpoint import CheckpointError, metadata
 from tests.checkpoint.stored import number_in, save
 from tests.support import saved
 from tests.support.ranks import on_cpu_ranks
@@ -46,6 +49,16 @@ def test_keep_last_does_not_delete_what_was_just_saved_through_a_link(tmp_path):
     (tmp_path / "2").symlink_to(tmp_path / "1")
     save(tmp_path / "2", 2, keep_last=1)
     assert number_in(tmp_path / "2") == 2
+
+
+def test_keep_last_leaves_what_a_link_leads_to(tmp_path):
+    for step in range(1, 5):
+        save(tmp_path / f"step-{step}", step)
+    for name, target in [("best", "step-1"), ("last", "step-4"), ("loop", "loop")]:
+        (tmp_path / name).symlink_to(target)
+    save(tmp_path / "step-5", 5, keep_last=2)
+    assert names_in(tmp_path) == ["best", "last", "loop", "step-1", "step-4", "step-5"]
+    assert number_in(tmp_path / "best") == 1
 
 
 def test_a_damaged_checkpoint_is_not_one_of_those_kept_and_one_in_use_stays(tmp_path):
@@ -110,11 +123,63 @@ def test_latest_skips_what_is_unfinished_or_damaged(tmp_path):
 def test_of_other_names_latest_is_the_one_saved_last_and_a_newer_format_is_not_skipped(tmp_path):
     for age, name in enumerate(["best", "step-2", "final", "."]):
         save(tmp_path / name, age)
-        os.utime(tmp_path / name / "index.json", (age, age))
         assert number_in(checkpoint.latest(tmp_path)) == age
     (tmp_path / "step-3").mkdir()
     (tmp_path / "step-3/index.json").write_text('{"format": "backendmap", "version": 99}')
     with pytest.raises(CheckpointError, match="Upgrade backendmap"):
+        checkpoint.latest(tmp_path)
+
+
+def test_a_copy_of_an_old_checkpoint_is_not_the_latest(tmp_path):
+    for step in (1, 2):
+        save(tmp_path / f"step-{step}", step)
+    shutil.copytree(tmp_path / "step-1", tmp_path / "keep")
+    os.utime(tmp_path / "keep/index.json", (1 << 32, 1 << 32))
+    assert number_in(checkpoint.latest(tmp_path)) == 2
+    # Files that do not say when they were saved have only the time of their index.
+    shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "old")
+    for seconds, name in [(0, "step-2"), (1 << 32, "old")]:
+        os.utime(tmp_path / "old/index.json", (seconds, seconds))
+        assert checkpoint.latest(tmp_path) == str(tmp_path / name)
+
+
+def test_a_store_s_saves_within_one_second_keep_their_order(store):
+    for number, name in enumerate(["step-3", "final", "best"]):
+        save(f"{store.url}/{name}", number)
+    assert checkpoint.latest(store.url) == f"{store.url}/best"
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        checkpoint.latest(f"{store.url}/best/index.json")
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_latest_follows_a_save_that_deletes_what_it_was_to_find(tmp_path, has_begun):
+    save(tmp_path / "1", 1)
+    (tmp_path / "1/notes").write_text("These keep the folder in the listing.")
+    if has_begun:
+        (tmp_path / "2").mkdir()
+    read = metadata.read_metadata
+
+    def be_overtaken_and_read(index):
+        if index.parent.name == "1":
+            save(tmp_path / "2", 2, keep_last=1)
+        return read(index)
+
+    with patch.object(metadata, "read_metadata", be_overtaken_and_read):
+        assert checkpoint.latest(tmp_path) == str(tmp_path / "2")
+
+
+def test_latest_does_not_take_a_run_that_always_overtakes_it_for_none(tmp_path):
+    save(tmp_path / "1", 1)
+    read = metadata.read_metadata
+
+    def be_overtaken_and_read(index):
+        save(tmp_path / f"{int(index.parent.name) + 1}", 0, keep_last=1)
+        return read(index)
+
+    with (
+        patch.object(metadata, "read_metadata", be_overtaken_and_read),
+        pytest.raises(CheckpointError, match=r"20 searches.*keep_last"),
+    ):
         checkpoint.latest(tmp_path)
 
 

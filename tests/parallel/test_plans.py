@@ -1,5 +1,6 @@
 """Plans as data: styles, files and the registry."""
 
+import errno
 import json
 import re
 import resource
@@ -271,3 +272,16 @@ def test_a_full_disk_keeps_the_older_plan_and_a_link_stays_a_link(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
     with pytest.raises(FileNotFoundError, match=r"~nobody-such/x .* no such user"):
         TransformerMetadata(tp_plan=MLP).save("~nobody-such/x")
+
+
+def test_a_plan_is_saved_to_a_file_that_cannot_be_renamed_over(tmp_path, monkeypatch):
+    """Linux refuses so for a file that is mounted by itself."""
+
+    def refuse(*_):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    (file := tmp_path / "plan.json").write_text("{}")
+    monkeypatch.setattr(type(file), "replace", refuse)
+    TransformerMetadata(tp_plan=MLP).save(file)
+    assert TransformerMetadata.load(file) == TransformerMetadata(tp_plan=MLP)
+    assert list(tmp_path.iterdir()) == [file]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import sys
@@ -14,6 +15,8 @@ from backendmap.checkpoint.io.upload import Chunks
 from backendmap.core.paths import AnyPath, RemotePath
 
 _WRITEBACK_BYTES = 4 << 20
+# A file may be writable in a folder that is not, or be mounted by itself, as in a container.
+_NO_RENAME = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
 
 
 def unique_token() -> str:
@@ -98,7 +101,7 @@ def replace_files(folder: AnyPath, files: dict[str, Chunks], stale: Iterable[Any
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Write a file as ``write_bytes`` does, but keep the old one if that fails."""
+    """Write a file as ``write_bytes`` does, but keep the old one if the disk fills."""
     if path.exists() and not path.is_file():  # A pipe or a terminal has nothing to lose.
         path.write_bytes(data)
         return
@@ -109,6 +112,9 @@ def replace_file(path: Path, data: bytes) -> None:
     try:
         replace_files(target.parent, {target.name: [data]})
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    if mode is not None:
-        target.chmod(mode)
+        if mode is None or error.errno not in _NO_RENAME:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        path.write_bytes(data)
+    else:
+        if mode is not None:
+            target.chmod(mode)
