@@ -228,5 +228,5 @@ def open_checkpoint(
             )
     raise CheckpointError(
         f"{path} holds no checkpoint: it has no {metadata.NAME}, no model.safetensors and no "
-        ".metadata. For an adapter, use adapters.load()."
+        ".metadata. For an adapter, use adapters.load(); for a run's folder, checkpoint.latest()."
     )

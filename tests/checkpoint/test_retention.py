@@ -110,6 +110,8 @@ def test_latest_skips_what_is_unfinished_or_damaged(tmp_path):
     assert checkpoint.latest(tmp_path / "none") is None
     for step in (13, 12, 11, 10, 9):
         save(tmp_path / f"step-{step}", step)
+    with pytest.raises(CheckpointError, match=r"holds no checkpoint.*checkpoint\.latest\(\)"):
+        number_in(tmp_path)
     (tmp_path / "step-13/index.json").unlink()
     (tmp_path / "step-12/index.json").write_text("{")
     saved.flip(*saved.data_files(tmp_path / "step-11"), 20)
