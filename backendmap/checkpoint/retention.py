@@ -97,8 +97,8 @@ def _find_latest(root: AnyPath, checksums: bool) -> AnyPath | None:
     if root.is_file():
         raise NotADirectoryError(f"{root} is a file. Give the folder of the run.")
     for _ in range(_MAX_SEARCHES):
-        listed = _list_series(root)
-        newest, missed = [], {}
+        listed, newest = _list_series(root), []
+        missed: dict[AnyPath, object] = {}
         for series in ([(0, root)], *listed.values()):
             skipped = {}
             for number, folder in series:
