@@ -30,7 +30,7 @@ def test_each_name_has_a_summary_and_comes_up_on_its_page():
 @pytest.mark.parametrize(
     ("owner", "attribute", "value", "lost"),
     [
-        (adapters, "__all__", ["merge"], "backendmap.adapters: remove(model)"),
+        (adapters, "__all__", ["remove"], "backendmap.adapters: merge(model)"),
         (backendmap, "rank", lambda group: 0, "backendmap: rank()"),
         (
             layout.Mesh,
