@@ -189,10 +189,7 @@ def _prepare_product(ref: ParamRef, lora: AnyLora, a: torch.Tensor, b: torch.Ten
 
 def _iter_chunks(piece: Piece) -> Iterator[tuple[Box, torch.Tensor]]:
     """Yield this rank's part of a matrix, a few rows at a time."""
-    parts = [(Box(box.shard_offsets, box.shard_sizes), view) for box, view in piece.parts]
-    if piece._codec is not None:
-        parts = [(Box.full(piece.shape), full_tensor.gather_full_tensor(piece))]
-    for ((row, column), sizes), view in parts:
+    for ((row, column), sizes), view in full_tensor.read_parts(piece):
         step = max(_CHUNK_ELEMENTS // max(prod(sizes[1:]), 1), 1)
         for index, chunk in enumerate(view.split(step)):
             yield Box((row + index * step, column), tuple(chunk.shape)), chunk

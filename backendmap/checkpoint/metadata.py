@@ -23,7 +23,6 @@ from backendmap.checkpoint.io.lazy_tensor import (
     FileLocation,
     LazyTensor,
     Shape,
-    contiguous_strides,
     is_shape,
 )
 from backendmap.checkpoint.io.reader import RESTORE, safe_sibling
@@ -33,7 +32,7 @@ from backendmap.core import config_files
 from backendmap.core.errors import CheckpointError
 from backendmap.core.paths import AnyPath
 from backendmap.layout import ShardMetadata, validate_shards
-from backendmap.layout.boxes import Box
+from backendmap.layout.boxes import Box, contiguous_strides
 from backendmap.registry.config import StrictModel
 
 NAME = "index.json"

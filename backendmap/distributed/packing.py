@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from backendmap.layout.boxes import Box, flat_range_boxes
+from backendmap.layout.boxes import Box, contiguous_strides, flat_range_boxes
 
 Shape = tuple[int, ...]
 
@@ -57,7 +57,7 @@ class StridedCopy(NamedTuple):
     def in_buffer(self, buffer: torch.Tensor) -> torch.Tensor:
         """Return a view of the boxes' places, stacked."""
         sizes = self.first.box.sizes
-        strides = self.stride, *row_major_strides(sizes)
+        strides = self.stride, *contiguous_strides(sizes)
         return buffer[self.start :].as_strided((self.repeats, *sizes), strides)
 
     def get_box(self, index: int) -> Box:
@@ -105,10 +105,6 @@ def _iter_runs(places: list[tuple[Shape, int]], may_repeat: bool) -> Iterator[An
                     last += 1
         yield offsets, start, last - index + 1, step, max(stride, 1)
         index = last + 1
-
-
-def row_major_strides(shape: Sequence[int]) -> list[int]:
-    return [prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
 def count_elements(segments: Sequence[Segment]) -> int:

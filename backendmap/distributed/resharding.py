@@ -30,11 +30,10 @@ from backendmap.distributed.packing import (
     count_elements,
     cut_streams,
     pack_streams,
-    row_major_strides,
     select_range,
 )
 from backendmap.distributed.process_group import Group, as_bytes, is_fake_world
-from backendmap.layout.boxes import Box, ShardMetadata, slices
+from backendmap.layout.boxes import Box, ShardMetadata, contiguous_strides, slices, storage_extent
 from backendmap.layout.planner import plan_copies
 
 BUCKET_BYTES = 64 << 20
@@ -198,9 +197,9 @@ def _plan_gather(
 
 def _is_row_major(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
     """Whether the boxes are consecutive ranges of a flattened tensor, and cover it."""
-    strides, position = row_major_strides(shape), 0
+    strides, position = contiguous_strides(tuple(shape)), 0
     for offsets, sizes in boxes:
-        extent = sum(map(mul, sizes, strides)) - sum(strides) + 1
+        extent = storage_extent(sizes, strides)
         if sum(map(mul, offsets, strides)) != position or extent != prod(sizes):
             return False
         position += extent

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
-from operator import add, index, sub
+from operator import add, index, mul, sub
 from typing import Any, NamedTuple
 
 from backendmap._compat.class_paths import SHARD_METADATA
@@ -190,6 +191,16 @@ def relative_intersection(box: ShardMetadata, other: ShardMetadata) -> ShardMeta
     return ShardMetadata(*overlap.relative_to(outer))
 
 
+@lru_cache(maxsize=1024)
+def contiguous_strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+
+
+def storage_extent(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """Return the number of storage elements from a box's first element through its last."""
+    return sum(map(mul, sizes, strides)) - sum(strides) + 1 if all(sizes) else 0
+
+
 def flat_range_boxes(shape: Sequence[int], start: int, stop: int) -> list[ShardMetadata]:
     """Return the boxes that cover a range of a flattened tensor, such as a ZeRO flat shard.
 
@@ -203,7 +214,7 @@ def flat_range_boxes(shape: Sequence[int], start: int, stop: int) -> list[ShardM
     """
     if not shape:
         return [ShardMetadata((), ())] if start < stop else []
-    strides = [prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    strides = contiguous_strides(tuple(shape))
     boxes = []
     while start < stop:
         dim = next(

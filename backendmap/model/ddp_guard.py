@@ -65,7 +65,7 @@ class DDPGuard:
 def _is_backends_shard(ref: ParamRef) -> bool:
     """Whether a backend has sharded the tensor, and torch cannot see that as in a DTensor."""
     piece = None if is_dtensor(ref.raw) else ref.stored_piece()
-    return piece is not None and any(group.size > 1 for group in piece.axes)
+    return piece is not None and piece._is_sharded
 
 
 def guard_against_ddp(model: nn.Module) -> None:

@@ -199,7 +199,7 @@ def restore_hooks(
                 stacklevel=1,
             )
         is_averaged = has_units or (dims is not None and dims.size("dp", "cp") > 1)
-        if is_averaged or piece.flat or any(group.size > 1 for group in piece.axes):
+        if is_averaged or piece.flat or piece._is_sharded:
             deferred.append((ref, hooks))
         elif hooks:
             param_state.set_moved_hooks(ref, None)

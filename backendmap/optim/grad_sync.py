@@ -108,7 +108,7 @@ def mark_local_grads(model: nn.Module, runtimes: list[Runtime]) -> list[Removabl
     handles = []
     for param in params:
         raw, piece = param.parameter, param.ref.piece()
-        is_local = param.replica_groups or any(group.size > 1 for group in piece.axes)
+        is_local = param.replica_groups or piece._is_sharded
         is_known = module_state.is_in_sharded_model(param.ref.layer)
         # A pipeline's parameters mark their gradients themselves, under one name on all stages.
         is_known |= pp_shards.is_staged(param.ref)

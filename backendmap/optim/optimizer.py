@@ -166,7 +166,7 @@ def _set_up(
         ]
         for ref, piece in pieces:
             ref.check_not_meta(piece)
-            if any(group.size > 1 for group in piece.axes):
+            if piece._is_sharded:
                 _check_has_runtime(ref)
         all_params = [piece.tensor for _, piece in pieces]
         for runtime in runtimes:
@@ -212,7 +212,7 @@ def _set_up(
     _register_step_hooks(instance, model, runtimes, covers_all_params=covers_all_params)
     dims = module_state.get_dims(traversal.unwrap(model))
     # If every rank holds all that it trains, a program may save rank 0's ``state_dict()`` alone.
-    shards = [piece.tensor for _, piece in trained if any(group.size > 1 for group in piece.axes)]
+    shards = [piece.tensor for _, piece in trained if piece._is_sharded]
     if isinstance(instance, optim.Muon) and dims is None and not declared.get(instance):
         # It runs on the user's own DTensors, whose state ``torch.distributed.checkpoint`` saves.
         shards = [shard for shard in shards if not is_dtensor(shard)]

@@ -283,7 +283,7 @@ class Runtime:
             backend, piece = ref.backend_and_piece()
             if backend != self.backend or piece is None or piece.flat:
                 continue
-            if any(group.size > 1 for group in piece.axes):
+            if piece._is_sharded:
                 raise NotImplementedError(
                     f"Backend {self.backend!r} shards {ref.path}, and does not say whether its "
                     "ranks need the same batch. Its Runtime must define tensor_parallel_size()."

@@ -47,15 +47,13 @@ class Communicator(Group):
     ) -> None:
         incoming, outgoing, rank = received.split(recv_counts), sent.split(send_counts), self.rank
         incoming[rank].copy_(outgoing[rank])
-        calls = [
-            (call, _as_storage(chunks[peer].view(torch.uint8)), peer)
-            for peer in range(self.size)
+        calls = []
+        for peer in range(self.size):
+            ends = [(nccl.send, outgoing[peer]), (nccl.recv, incoming[peer])]
             # On CPUs a send waits for its receive, so each pair needs one order.
-            for call, chunks in [(nccl.send, outgoing), (nccl.recv, incoming)][
-                :: 1 if rank < peer else -1
-            ]
-            if peer != rank and len(chunks[peer])
-        ]
+            for call, chunk in ends if rank < peer else reversed(ends):
+                if peer != rank and len(chunk):
+                    calls.append((call, _as_storage(chunk.view(torch.uint8)), peer))
         nccl.groupStart()
         for call, storage, peer in calls:
             call(storage, peer, self.comm)

@@ -17,10 +17,10 @@ from backendmap.checkpoint.io.lazy_tensor import (
     ChunkedTensor,
     FileLocation,
     is_shape,
-    storage_extent,
 )
 from backendmap.checkpoint.io.reader import FileReader
 from backendmap.core.errors import CheckpointError
+from backendmap.layout.boxes import storage_extent
 
 # A zip entry's header ends in the lengths of its name and of its padding, which the data follows.
 _LOCAL_HEADER = struct.Struct("<26xHH")

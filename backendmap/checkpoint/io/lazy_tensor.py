@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from math import prod
 from operator import mul
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from backendmap.checkpoint.io.reader import FileReader, as_memoryview
-from backendmap.layout.boxes import Box
+from backendmap.layout.boxes import Box, storage_extent
 
 Shape = tuple[int, ...]
 
@@ -38,16 +37,6 @@ def is_shape(value: object) -> bool:
         if type(size) is not int or size < 0 or (count := count * (size or 1)) >> 56:
             return False
     return True
-
-
-@lru_cache(maxsize=1024)
-def contiguous_strides(sizes: Shape) -> Shape:
-    return tuple(prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
-
-
-def storage_extent(sizes: Sequence[int], strides: Sequence[int]) -> int:
-    """Return the number of storage elements from a box's first element through its last."""
-    return sum(map(mul, sizes, strides)) - sum(strides) + 1 if all(sizes) else 0
 
 
 class ChunkIndex:

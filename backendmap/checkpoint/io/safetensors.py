@@ -18,13 +18,13 @@ from backendmap.checkpoint.io.lazy_tensor import (
     ChunkedTensor,
     FileLocation,
     Shape,
-    contiguous_strides,
     is_shape,
 )
 from backendmap.checkpoint.io.reader import FileReader, as_memoryview
 from backendmap.core import config_files, parse_limit
 from backendmap.core.errors import CheckpointError
 from backendmap.distributed.process_group import as_bytes
+from backendmap.layout.boxes import contiguous_strides
 
 # The format's own limit.
 _MAX_HEADER_BYTES = 100_000_000

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -85,15 +86,15 @@ def _iter_merged(name: str, wrapper: Any) -> Iterator[tuple[str, Source]]:
     if not is_low_rank:
         _check_mergeable(name, layer, sources)
     merged: dict[str, torch.Tensor] = {}
-    for path, (ref, piece) in ((path, (s.ref, s.piece)) for path, s in sources.items()):
+    for path, source in sources.items():
         if not is_low_rank:
             compute = partial(_merge_copy, wrapper, name, merged, path)
-            yield path, Source(ref, piece, compute_merged=compute, merge_key=key)
-        elif ref.name == "weight":
-            prepare = partial(_prepare_lora, layer, active, ref)
-            yield path, Source(ref, piece, prepare_merge=prepare, merge_key=key)
+            yield path, replace(source, compute_merged=compute, merge_key=key)
+        elif source.ref.name == "weight":
+            prepare = partial(_prepare_lora, layer, active, source.ref)
+            yield path, replace(source, prepare_merge=prepare, merge_key=key)
         else:
-            yield path, sources[path]
+            yield path, source
 
 
 def _is_plain_lora(layer: Any, active: list[str]) -> bool:
