@@ -5,14 +5,15 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
-from report import Row, is_met
+from report import Row, is_missed
 
 
 def draw(rows: list[Row], path: Path) -> None:
+    rows = [row for row in rows if row[4] is not None]
     figure = Figure(figsize=(9, 0.9 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for met, colour, marker in ((True, "#0072b2", "o"), (False, "#d55e00", "X")):
-        points = [(row[1] / row[2], y) for y, row in enumerate(rows) if is_met(row) == met]
+        points = [(row[1] / row[2], y) for y, row in enumerate(rows) if is_missed(row) != met]
         if points:
             # A log scale has no 0.
             x, y = [max(x, 1e-3) for x, _ in points], [y for _, y in points]

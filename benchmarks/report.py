@@ -4,26 +4,29 @@ import json
 import os
 from collections.abc import Callable, Iterable
 
-# What is measured, ours, the peer's, the unit, and the ratio that must not be reached.
-Row = tuple[str, float, float, str, float]
+# What is measured, ours, the peer's, the unit, and the ratio that must not be reached, if any.
+Row = tuple[str, float, float, str, float | None]
 
 HEAD = "| Measure / peer | Ours | Peer | Ratio | Target | |\n|---|---|---|---|---|---|"
 # Names a file that gets the rows too.
 ROWS_FILE = "BENCHMARK_ROWS"
 
 
-def is_met(row: Row) -> bool:
+def is_missed(row: Row) -> bool:
     _, ours, peer, _, limit = row
-    return ours / peer < limit
+    return limit is not None and ours / peer >= limit
 
 
 def line(row: Row) -> str:
     label, ours, peer, unit, limit = row
-    ratio = ours / peer
+    figures = [f"{x if isinstance(x, int) else f'{x:.1f}'} {unit}".strip() for x in (ours, peer)]
+    if limit is None:
+        ratio = f"{ours / peer:.2f}" if peer else ""
+        return f"| {' | '.join([label, *figures, ratio])} | | |"
     # Enough digits to tell a close ratio from its target.
-    digits = 3 if ratio < 0.1 or abs(ratio - limit) < 0.01 else 2
-    figures = f"{ours:.1f} {unit} | {peer:.1f} {unit} | {ratio:.{digits}f} | < {limit:.4g}"
-    return f"| {label} | {figures} | {'met' if is_met(row) else '**missed**'} |"
+    digits = 3 if ours / peer < 0.1 or abs(ours / peer - limit) < 0.01 else 2
+    verdict = [f"< {limit:.4g}", "**missed**" if is_missed(row) else "met"]
+    return f"| {' | '.join([label, *figures, f'{ours / peer:.{digits}f}', *verdict])} |"
 
 
 def report(*measures: Callable[[], Iterable[Row]]) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from plot import draw, draw_against
 from ranks import VARIABLE
-from report import HEAD, ROWS_FILE, Row, is_met, line
+from report import HEAD, ROWS_FILE, Row, is_missed, line
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs/performance.md"
@@ -61,7 +61,7 @@ def main() -> None:
         print(f"\n{name}\n", flush=True)
         rows = measure(name)
         publish(name, rows)
-        missed += [f"{name}: {row[0]}" for row in rows if not is_met(row)]
+        missed += [f"{name}: {row[0]}" for row in rows if is_missed(row)]
     if missed:
         print(f"\nCheck that {PAGE.name} gives the reason for each miss:", *missed, sep="\n  ")
 
