@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mkdocs.structure.files import File, Files
+from mkdocs.structure.pages import Page
 
 README = Path(__file__).parents[1] / "README.md"
 
@@ -15,5 +16,6 @@ def on_files(files: Files, config: Any) -> Files:
     return files
 
 
-def on_page_markdown(markdown: str, **_: Any) -> str:
-    return re.sub(r"\[([^]]+)]\(\.\./[^)]*\)", r"\1", markdown)
+def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
+    outside = re.escape("../" * len(Path(page.file.src_uri).parts))
+    return re.sub(rf"\[([^]]+)]\({outside}[^)]*\)", r"\1", markdown)

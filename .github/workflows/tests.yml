@@ -59,6 +59,7 @@ jobs:
           - core-py311
           - core-py312
           - thorough
+          - manual
           - oldest
           - newest
           - sim

@@ -40,7 +40,7 @@ def test_tox_runs_each_end_of_the_range_and_pip_refuses_what_is_older(package):
     (specifier,) = set(requirements(package, ROOT))
     major, minor = versions.release(ends[0])
     assert list(specifier.filter([f"{major}.{minor - 1}.9", *ends])) == ends
-    assert versions.tested_range(package) in (ROOT / "docs/testing.md").read_text()
+    assert versions.tested_range(package) in (ROOT / "docs/support.md").read_text()
 
 
 @pytest.mark.parametrize("end", ["oldest", "newest"])

@@ -27,38 +27,38 @@ INTRODUCTION = f"""\
 
 Every public name, linked to the page that explains it. Anything else is private, and may change.
 A row that starts with a dot belongs to the class above it; what a class inherits is under its base.
-`help()` and the [full reference](reference/backendmap.md) have the arguments, results and errors.
+`help()` and the [full reference](api/backendmap.md) have the arguments, results and errors.
 `{COMMAND}` writes this page.
 """
 
-# For each module, the pages that explain its names. The one without a list takes the rest.
+# For each module, the pages of the reference that explain its names. None takes the rest.
 EXPLAINED = {
     "backendmap": {
-        "names.md": "BackendMapping backends kind_of",
-        "names.md#errors": "BackendImportError BackendNotInstalledError PluginError",
-        "backends.md#names": "Backend",
+        "mapping.md": "BackendMapping backends kind_of",
+        "mapping.md#errors": "BackendImportError BackendNotInstalledError PluginError",
+        "plugins.md#names": "Backend",
         "training.md#processes": "LaunchError average device init launch rank world_size",
         "training.md#the-optimizer": "clip_grad_norm_ optimizer",
-        "pipeline.md#forward_backward": "forward_backward",
+        "pipeline-parallel.md#forward_backward": "forward_backward",
         "checkpoints.md#exact-resume": "DistributedSampler",
-        "sharding.md": "annotate_sharding const redistribute redistribute_replica_to_shard type_of",
-        "sharding.md#checking": "check_across_ranks checked",
-        "sharding.md#the-global-and-the-local-view": "call_global_view call_local_view",
-        "sharding.md#groups-and-backends": "torch_mesh",
-        "parallel.md#which-batch-is-mine": "ParallelDims parallel_dims",
+        "sharded-tensors.md": "annotate_sharding const redistribute redistribute_replica_to_shard type_of",
+        "sharded-tensors.md#checking": "check_across_ranks checked",
+        "sharded-tensors.md#the-global-and-the-local-view": "call_global_view call_local_view",
+        "sharded-tensors.md#groups-and-backends": "torch_mesh",
+        "parallelize.md#the-mesh": "ParallelDims parallel_dims",
         "transfer.md": "iter_state_dict transfer",
         "model.md": None,
     },
     "backendmap.layout": {"layouts.md": None},
     "backendmap.registry": {
-        "backends.md#implementations": "EmbeddingBuilder LinearBuilder NormBuilder",
+        "plugins.md#implementations": "EmbeddingBuilder LinearBuilder NormBuilder",
         "registry.md": None,
     },
     "backendmap.parallel": {
-        "parallel.md#parallelize": "parallelize",
+        "parallelize.md": "parallelize",
         "plans.md#a-style-of-your-own": "ParallelStyle register_style",
-        "context.md#the-plan": "CPInput CPOutput ParamId",
-        "context.md#attention": "AttentionConfig AttentionRegistry",
+        "context-parallel.md#the-plan": "CPInput CPOutput ParamId",
+        "context-parallel.md#attention": "AttentionConfig AttentionRegistry",
         "planner.md": "Estimate Suggestion estimate suggest",
         "plans.md": None,
     },
@@ -72,11 +72,11 @@ EXPLAINED = {
     "backendmap.integrations.accelerate": {"trainers.md": None},
     "backendmap.integrations.lightning": {"lightning.md": None},
     "backendmap.plugin": {
-        "backends.md#runtime": "Group Runtime",
-        "backends.md#storage": "Piece Storage",
-        "backends.md#the-toolkit": None,
+        "plugins.md#runtime": "Group Runtime",
+        "plugins.md#storage": "Piece Storage",
+        "plugins.md#the-toolkit": None,
     },
-    "backendmap.testing": {"backends.md#the-conformance-kit": None},
+    "backendmap.testing": {"plugins.md#the-conformance-kit": None},
 }
 
 # Only pydantic and pytest use these.
@@ -98,7 +98,7 @@ def public():
         module = importlib.import_module(path)
         for name in sorted(module.__all__):
             page = next(p for p, names in pages.items() if names is None or name in names.split())
-            yield path, name, getattr(module, name), page
+            yield path, name, getattr(module, name), f"reference/{page}"
 
 
 def library_bases(cls):
@@ -254,7 +254,7 @@ def command_rows():
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         given = [option(p) for p in command.params if p.param_type_name == "argument"]
         usage = " ".join(["backendmap", name, *given])
-        yield row(f"[`{usage}`](cli.md#{name})", command.help.partition("\n")[0])
+        yield row(f"[`{usage}`](reference/cli.md#{name})", command.help.partition("\n")[0])
         flags = {option(p): p.help for p in command.params if p.param_type_name == "option"}
         yield from (row(f"`{flag}`", flags[flag] or "") for flag in sorted(flags))
 

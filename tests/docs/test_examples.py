@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from backendmap.cli import app
-from tests.support.pages import PAGES, blocks, run_example
+from tests.support.pages import PAGES, blocks, name_of, run_example
 from tests.support.processes import ROOT, run
 
 
@@ -24,7 +24,8 @@ def test_a_shell_example_runs(tmp_path, monkeypatch, code):
     shutil.copytree(ROOT / "tests/checkpoint/format1", tmp_path / "run")
     tox = configparser.ConfigParser(interpolation=None)
     tox.read(ROOT / "tox.ini")
-    for line in code.replace("\\\n", "").splitlines():
+    # tests/sweeps/nodes submits the batch script.
+    for line in [] if "#SBATCH" in code else code.replace("\\\n", "").splitlines():
         program, *arguments = shlex.split(line, comments=True)
         if program == "backendmap" and arguments[0] == "doctor":
             assert run("-m", program, *arguments, fork=True).stdout
@@ -32,7 +33,7 @@ def test_a_shell_example_runs(tmp_path, monkeypatch, code):
             # A new process would spend seconds on importing transformers.
             result = CliRunner().invoke(app, arguments, catch_exceptions=False)
             assert (result.exit_code, bool(result.stdout)) == (0, True), result.output
-        elif program == "torchrun":
+        elif program in ("torchrun", "sbatch"):
             # tests/sweeps/nodes runs it.
             assert (ROOT / next(word for word in arguments if word.endswith(".py"))).exists()
         else:
@@ -41,7 +42,7 @@ def test_a_shell_example_runs(tmp_path, monkeypatch, code):
             assert not arguments or f"testenv:{arguments[1]}" in tox
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for path, anchor in set(re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text())):
         target = page.parent / path if path else page

@@ -7,7 +7,7 @@ from unittest.mock import patch
 from backendmap.testing import Conformance
 from tests.support.processes import ROOT
 
-PAGE = ROOT / "docs/frameworks.md"
+PAGE = ROOT / "docs/reference/plugins.md"
 
 
 def row(*cells):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.pages import commands_of, fenced, follow, losses_in
 from tests.support.processes import ROOT
 
 
@@ -96,3 +97,11 @@ def test_the_main_job_runs_in_an_empty_environment(tmp_path, programs, sources, 
     assert 0 < loss < math.log(49152) / 2
     assert (tmp_path / "finetuned/model.safetensors").exists()
     shutil.rmtree(tmp_path / "finetuned")
+
+
+@pytest.mark.timeout(1800)
+def test_the_quickstart_runs_in_a_clone_and_an_empty_environment(tmp_path, programs, repository):
+    page, pins = ROOT / "docs/quickstart.md", str(ROOT / "constraints.txt")
+    call("git", "clone", repository, clone := tmp_path / "clone", cwd=tmp_path)
+    printed = follow(page, clone, commands_of(page), programs, PIP_CONSTRAINT=pins, PYTHONPATH="")
+    assert losses_in(printed[-1]) == pytest.approx(losses_in(*fenced(page, "text")), abs=0.0011)
