@@ -91,5 +91,12 @@ jobs:
       - if: matrix.env != 'nodes'
         run: scripts/tox -e ${{ matrix.env }} --skip-missing-interpreters false
       - if: matrix.env == 'nodes'
+        name: Install Slurm, without starting its services
+        run: |
+          printf '#!/bin/sh\nexit 101\n' | sudo tee /usr/sbin/policy-rc.d
+          sudo chmod +x /usr/sbin/policy-rc.d
+          sudo apt-get update
+          sudo apt-get install --yes --no-install-recommends slurm-wlm
+      - if: matrix.env == 'nodes'
         name: Run as root, which network namespaces need
         run: sudo --preserve-env env "PATH=$PATH" scripts/tox -e nodes

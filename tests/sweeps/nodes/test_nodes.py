@@ -1,13 +1,15 @@
-"""The command in docs/scaling.md, on two network namespaces joined by veth. Needs root."""
+"""The commands in docs/how-to/nodes.md, on two network namespaces joined by veth. Needs root."""
 
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -65,9 +67,16 @@ def flags(options):
     return [str(word) for name, value in options.items() for word in (f"--{name}", value)]
 
 
+def documented(beginning):
+    """Return the page's shell example that begins so."""
+    page = (ROOT / "docs/how-to/nodes.md").read_text()
+    (text,) = re.findall(rf"```bash\n({beginning}.*?)```", page, re.S)
+    return text
+
+
 def start(nodes, logs, **options):
     """Run the documented command on each node. Of two equal flags, the later counts."""
-    (text,) = re.findall(r"```bash\n(torchrun.*?)```", (ROOT / "docs/scaling.md").read_text(), re.S)
+    text = documented("torchrun")
     started = []
     for number, node in enumerate(nodes):
         line = text.replace("\\\n", "").replace("$NODE", str(number))
@@ -120,3 +129,60 @@ def test_when_a_node_is_lost_the_other_says_so_in_time(nodes, job, tmp_path, vic
     # A silence takes the timeout to tell from work, and the processes take a moment to end.
     assert started[1 - victim].wait(TIMEOUT + 15 if silently else TIMEOUT) != 0
     assert "This rank lost contact with another" in (tmp_path / str(1 - victim)).read_text()
+
+
+@pytest.fixture
+def slurm(nodes, tmp_path_factory):
+    """Start a cluster, which ends with `nodes`. Return a function that runs an `sbatch` command."""
+    assert shutil.which("slurmd"), "These tests need Slurm: apt-get install slurm-wlm"
+    folder = tmp_path_factory.mktemp("slurm")  # Short, since it holds sockets.
+    config = Path(__file__).with_name("slurm.conf").read_text()
+    (folder / "slurm.conf").write_text(config.format(folder=folder, cpus=os.cpu_count()))
+    # Unused, it does nothing, whereas v2 asks the host's systemd for a scope.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (folder / "hosts").write_text("127.0.0.1 localhost\n{} node0\n{} node1\n".format(*ADDRESSES))
+    (folder / "examples").symlink_to(ROOT / "examples")
+    script = documented("#!/bin/bash").replace("--nodes=4", "--nodes=2")
+    script = script.replace("#SBATCH --gpus-per-node=8\n", "")
+    (folder / "job.sbatch").write_text(script.replace("--nproc-per-node 8", "--nproc-per-node 2"))
+    settings = {
+        **os.environ,
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "SLURM_CONF": str(folder / "slurm.conf"),
+        "SBATCH_WAIT": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+
+    def run_on(number, *command):
+        enter = ["ip", "netns", "exec", nodes[number], "unshare", "--mount", "--uts", "sh", "-ec"]
+        script = f'hostname node{number}; mount --bind hosts /etc/hosts; exec "$@"'
+        words = [*enter, script, "sh", *command]
+        code = subprocess.call(words, cwd=folder, env=settings, timeout=300)
+        assert code == 0, "".join(log.read_text() for log in folder.glob("*.out"))
+
+    def submit(*command):
+        run_on(0, *command)
+        return (folder / "slurm-1.out").read_text()
+
+    run_on(0, "mungekey", "--keyfile=key")
+    files = {f"{name}-file": folder / name for name in ("key", "pid", "seed", "log")}
+    # Without --force it refuses a folder that only root can enter.
+    run_on(0, "munged", "--force", *flags({**files, "socket": folder / "munge"}))
+    run_on(0, "slurmctld")
+    run_on(0, "slurmd")
+    run_on(1, "slurmd")
+    return submit
+
+
+def test_a_slurm_job_gives_the_losses_of_one_process(slurm, job, alone):
+    output = slurm(*shlex.split(documented("sbatch")), *flags({**job, "tp": 2, "cp": 2, "dp": 1}))
+    assert len(alone) == 3
+    assert losses(output) == pytest.approx(alone, rel=1e-5)
+
+
+def test_a_slurm_node_has_consecutive_ranks_and_each_may_use_all_its_cpus(slurm):
+    report = "echo rank $RANK on $(hostname) has $(env -u OMP_NUM_THREADS nproc)"
+    output = slurm("sbatch", "job.sbatch", "--no-python", "sh", "-c", report)
+    assert sorted(re.findall("rank .* has .*", output)) == [
+        f"rank {rank} on node{rank // 2} has {os.cpu_count()}" for rank in range(4)
+    ]
