@@ -4,6 +4,7 @@ multiprocessing's own fork server does not serve here: it has one hash seed, whe
 differ in theirs; its children cannot use it in turn; and they skip the handlers of ``atexit``.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib.util
@@ -15,6 +16,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from functools import cache
 from multiprocessing.connection import Client, Connection, wait
 from multiprocessing.reduction import recv_handle, send_handle
@@ -125,14 +127,25 @@ def serve(descriptor):
     # With more ranks than cores, a gloo thread that interrupts the holder of its lock spins.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    # The first handler runs last.
+    atexit.register(_skip_teardown, succeeded := threading.Event())
     # Its input ends when the tests do, however they do.
     while sys.stdin not in wait([listener, sys.stdin]):
         line = Connection(listener.accept()[0].detach())
         _preload()
         if not os.fork():
             listener.close()
-            return _execute(*_fork_and_report(line))
+            _execute(*_fork_and_report(line))
+            return succeeded.set()
         line.close()
+
+
+def _skip_teardown(succeeded):
+    """Freeing the modules would copy the server's pages, which takes a second in each process."""
+    if succeeded.is_set():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
 
 
 def _preload():
