@@ -9,26 +9,39 @@ from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from backendmap._compat.autograd import saved_tensors_hooks
 from backendmap._compat.dispatch import no_torch_function_subclass
 
 # Where ``vmap`` reads its inputs' sizes, which is all that it lets an override see.
 VMAP_MODULE = "torch._functorch.vmap"
-# What lies between a call and the ``__torch_function__`` that takes it.
-_DISPATCH = (
-    *("torch._tensor", "torch.overrides", "torch._compile", "torch._dynamo.eval_frame"),
-    *("backendmap.parallel.loss_items", "backendmap.parallel.pipeline.placeholders"),
-)
+# What lies between a call and the ``__torch_function__`` that takes it, besides the modes.
+_DISPATCH = ("torch._tensor", "torch.overrides", "torch._compile", "torch._dynamo.eval_frame")
 _ROOT_ARGUMENTS = {"backward": "tensors", "grad": "outputs"}
 
 
 def outer_frames(frame: FrameType | None) -> Iterator[FrameType]:
     """Yield a frame and its callers, without those that only dispatch a torch function."""
     while frame is not None:
-        if frame.f_globals.get("__name__") not in _DISPATCH:
+        if frame.f_globals.get("__name__") not in _DISPATCH and not _is_in_mode(frame):
             yield frame
         frame = frame.f_back
+
+
+def skip_modes(frame: FrameType | None) -> FrameType | None:
+    """Return the frame that an override would have been called from if no mode were active."""
+    while frame is not None and _is_in_mode(frame):
+        frame = frame.f_back
+    return frame
+
+
+def _is_in_mode(frame: FrameType) -> bool:
+    """Whether a function mode, such as that of a default device, passes a call on in the frame."""
+    code = frame.f_code
+    return code.co_name == "__torch_function__" and isinstance(
+        frame.f_locals.get(code.co_varnames[0]), TorchFunctionMode
+    )
 
 
 def backward_roots() -> list[Any]:

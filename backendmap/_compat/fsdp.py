@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from backendmap._compat.features import FSDP, require
+from backendmap._compat.frames import skip_modes
 
 _MANAGED = "_is_fsdp_managed_module"
 # What ``fully_shard`` asks of a parameter before it changes anything of it.
@@ -17,6 +18,7 @@ FIRST_QUERY = "is_contiguous"
 
 def is_sharding_param(frame: FrameType | None) -> bool:
     """Whether this is the frame in which ``fully_shard`` shards a parameter."""
+    frame = skip_modes(frame)
     return frame is not None and frame.f_code.co_name == "_init_sharded_param"
 
 

@@ -47,6 +47,11 @@ def offloaded(function, *args, **kwargs):
         return function(*args, **kwargs)
 
 
+def under_a_default_device(x):
+    with torch.device("cpu"):
+        return x / x.shape[1] + x.size(1) + x.numel()
+
+
 def centred(x):
     with torch.no_grad():
         mean = x.mean(1, True)
@@ -68,6 +73,7 @@ class Scaled(torch.autograd.Function):
 
 
 EXACT = {
+    "a length under a default device": under_a_default_device,
     "products": lambda x: F.linear(x, SQUARE, SQUARE[0]) + x @ SQUARE + x.flip(-1),
     "einsum": lambda x: torch.einsum("bsd,de->ebs", x, SQUARE),
     "each token with itself": lambda x: torch.einsum("bsd,bse->bsde", x, x),
