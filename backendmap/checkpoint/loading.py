@@ -21,7 +21,7 @@ from backendmap.checkpoint.load_planner import LoadPlan
 from backendmap.checkpoint.local_state import StateEntry
 from backendmap.checkpoint.optimizer import OptimizerLoadPlan
 from backendmap.checkpoint.progress import ignore, progress_bar
-from backendmap.checkpoint.rank_state import RankLoadPlan
+from backendmap.checkpoint.rank_state import RankLoadPlan, read_active_adapters
 from backendmap.checkpoint.retrying import retry_if_replaced
 from backendmap.core.errors import CheckpointError
 from backendmap.core.messages import format_names
@@ -60,7 +60,8 @@ def load(
 
     Args:
         path: a folder or URL from `save` or from transformers' ``save_pretrained``.
-        model: the model to fill in place, sharded or not.
+        model: the model to fill in place, sharded or not. If it has the same named adapters as
+            the saved one, the one that was active becomes active.
         optimizer: an optimizer of the saved class, over the model's parameters. It gets the saved
             state and options, and need not have taken a step. Or a list of them, as for `save`.
         strict: whether missing and unexpected names raise. If False, they are skipped.
@@ -164,6 +165,7 @@ class _Load:
             if optimizer is None
             else OptimizerLoadPlan(optimizer, weights, plan, strict=strict)
         )
+        self._active_adapters = read_active_adapters(checkpoint, model)
         self._loaders = loaders = loader_state.named_loaders(loader)
         self._rank_plan = (
             RankLoadPlan(checkpoint, model, loaders, with_rng=rng) if rng or loaders else None
@@ -227,6 +229,8 @@ class _Load:
             for key, layer in state_dict.modules_with_extra_state(model).items():
                 if key in modules:
                     layer.set_extra_state(modules[key])
+            for layer_state, adapter_name in self._active_adapters:
+                layer_state.active = adapter_name
             if self._optimizer_plan:
                 self._optimizer_plan.apply()
             if checkpoint.loss_scale and (scaler := find_scaler(model)) is not None:

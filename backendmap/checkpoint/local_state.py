@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,8 @@ from backendmap._compat.nn import (
 from backendmap.checkpoint.state import COUNTERS
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
-from backendmap.layout import ShardMetadata
 from backendmap.layout.boxes import Box
-from backendmap.model import state_dict, storage, traversal
+from backendmap.model import full_tensor, state_dict, storage, traversal
 from backendmap.model.piece import Piece, same_views
 from backendmap.model.storage import ParamRef
 from backendmap.optim.owners import assign_owners
@@ -42,11 +41,12 @@ class StateEntry:
 
     @property
     def is_sharded(self) -> bool:
-        return any(group.size > 1 for group in self.piece.axes)
+        return self.piece._is_sharded
 
     def local_views(self, *, replicas: bool) -> Views:
         """Return a view of each local box. ``replicas`` includes those that another rank owns."""
-        return _nonempty_views((*self.piece.parts, *(self.piece._copies if replicas else ())))
+        copies = self.piece._copies if replicas else ()
+        return dict(full_tensor.as_parts((*self.piece.parts, *copies)))
 
     def optimizer_state_views(self, value: torch.Tensor, *, replicas: bool) -> Views:
         """Return the same boxes of ``value``, which is laid out like the optimizer's parameter."""
@@ -69,14 +69,6 @@ class StateEntry:
             and self.piece._codec is None
             and not (key in COUNTERS and value.numel() == 1)
         )
-
-
-def _nonempty_views(shards: Iterable[tuple[ShardMetadata, torch.Tensor]]) -> Views:
-    return {
-        Box(shard.shard_offsets, shard.shard_sizes): view
-        for shard, view in shards
-        if all(shard.shard_sizes)
-    }
 
 
 def state_entries(model: nn.Module) -> tuple[list[StateEntry], list[StateEntry]]:

@@ -1,11 +1,11 @@
-"""The state that each rank has for itself: its RNG states, and those of its data loaders."""
+"""The state that each rank has for itself: its RNG states, data loaders and active adapters."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from math import prod
 from typing import Any
 
@@ -20,6 +20,8 @@ from backendmap.core import parse_limit
 from backendmap.core.errors import CheckpointError
 from backendmap.distributed import background, rng, state
 from backendmap.distributed.consensus import all_equal, collective_check, hash_repr
+from backendmap.model import traversal
+from backendmap.model.adapter_state import AdapterState
 from backendmap.model.topology import parallel_dims
 
 _ACTION = "checkpoint.load()"
@@ -47,8 +49,46 @@ def pack_rank_state(model: nn.Module, loaders: Mapping[str, Any]) -> torch.Tenso
         "loaders": {name: loader_state.get_state(name, each) for name, each in loaders.items()},
         "rng": rng.get_rng_states(_compute_device(model)),
     }
+    if len(names := _adapter_names(model)) > 1:
+        active = {name: each.active for name, each in traversal.named_adapter_states(model)}
+        # Not in the index, where a reader refuses a field that it does not know.
+        value["adapters"] = {"names": names, "active": active}
     text = json.dumps(serialization.encode(value, "state"), separators=(",", ":"))
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
+@contextmanager
+def _unpacked(checkpoint: Checkpoint[LazyTensor], stored: LazyTensor) -> Iterator[Any]:
+    """Yield a rank's state. If the body cannot use it, the checkpoint is reported as corrupt."""
+    tensor = reading.read_checked(checkpoint, stored)
+    data = bytes(as_memoryview(tensor))
+    parse_limit.check_json(checkpoint.path, data)
+    try:
+        yield serialization.decode(json.loads(data), {})
+    except (IndexError, KeyError, OverflowError, RuntimeError, TypeError, ValueError):
+        raise CheckpointError(
+            f"{checkpoint.path} is corrupt: a rank's state is not valid. {RESTORE}"
+        ) from None
+
+
+def _adapter_names(model: nn.Module) -> list[str]:
+    return sorted({adapter.adapter_name for _, adapter in traversal.named_adapters(model)})
+
+
+def read_active_adapters(
+    checkpoint: Checkpoint[LazyTensor], model: nn.Module
+) -> list[tuple[AdapterState, str]]:
+    """Return each layer's state with the adapter that was active there when it was saved.
+
+    A model with other adapters than the saved one is left to its user, so the list is then empty.
+    """
+    if len(names := _adapter_names(model)) < 2 or not checkpoint.rank_states:
+        return []
+    with _unpacked(checkpoint, checkpoint.rank_states[0]) as value:
+        if "adapters" not in value or value["adapters"]["names"] != names:
+            return []
+        active, states = dict(value["adapters"]["active"]), traversal.named_adapter_states(model)
+        return [(each, str(active[name])) for name, each in states if name in active]
 
 
 class RankLoadPlan:
@@ -101,19 +141,11 @@ class RankLoadPlan:
                 self._differing |= {name for name in first if other.get(name) != first[name]}
 
     def _read(self, stored: LazyTensor) -> dict[str, Any]:
-        path = self._checkpoint.path
-        tensor = reading.read_checked(self._checkpoint, stored)
-        data = bytes(as_memoryview(tensor))
-        parse_limit.check_json(path, data)
         try:
-            value = serialization.decode(json.loads(data), {})
-            # Only a generator can tell whether a state is one of its own.
-            rng.set_rng_states(value["rng"], self._device)
-            return {"loaders": dict(value["loaders"]), "rng": value["rng"]}
-        except (IndexError, KeyError, OverflowError, RuntimeError, TypeError, ValueError):
-            raise CheckpointError(
-                f"{path} is corrupt: a rank's state is not valid. {RESTORE}"
-            ) from None
+            with _unpacked(self._checkpoint, stored) as value:
+                # Only a generator can tell whether a state is one of its own.
+                rng.set_rng_states(value["rng"], self._device)
+                return {"loaders": dict(value["loaders"]), "rng": value["rng"]}
         finally:
             rng.set_rng_states(self._current, self._device)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from backendmap.core import dispatch
 from backendmap.core.discovery import NATIVE_BACKEND
@@ -20,9 +20,8 @@ if TYPE_CHECKING:
 
 Node = tuple[str, list[nn.Module]]
 
-_cached_walk: ContextVar[tuple[nn.Module, list[Node]] | None] = ContextVar(
-    "cached_walk", default=None
-)
+# By a model's id, its walks with and without aliases.
+_walks: ContextVar[dict[int, dict[bool, list[Node]]]] = ContextVar("walks")
 
 
 def wrapper_chain(module: nn.Module) -> list[nn.Module]:
@@ -60,20 +59,21 @@ def named_wrapper_chains(model: nn.Module, *, aliases: bool = False) -> Iterator
         TypeError: ``model`` is not a module.
         ValueError: with ``aliases``, a module contains itself.
     """
-    cached = _cached_walk.get()
-    if cached is not None and cached[0] is model and not aliases:
-        return iter(cached[1])
-    return _walk(model, aliases)
+    if (walks := _walks.get({}).get(id(model))) is None:
+        return _walk(model, aliases)
+    if aliases not in walks:
+        walks[aliases] = list(_walk(model, aliases))
+    return iter(walks[aliases])
 
 
 @contextmanager
-def cached_traversal(model: nn.Module) -> Iterator[None]:
-    """Walk the model only once for a block of code that adds and removes no module."""
-    token = _cached_walk.set((model, list(named_wrapper_chains(model))))
+def cached_traversal(*models: nn.Module) -> Iterator[None]:
+    """Repeat no walk of these models in a block of code that adds and removes no module."""
+    token = _walks.set({id(model): {} for model in models} | _walks.get({}))
     try:
         yield
     finally:
-        _cached_walk.reset(token)
+        _walks.reset(token)
 
 
 def _walk(model: nn.Module, aliases: bool) -> Iterator[Node]:
@@ -154,11 +154,17 @@ def buffer_refs(model: nn.Module) -> list[ParamRef]:
     return [ref for name, layer in named_modules(model) for ref in own_buffers(name, layer)]
 
 
-def named_adapters(model: nn.Module) -> Iterator[tuple[str, adapter_state.Adapter]]:
-    """Yield each adapter of each layer, with the layer's name."""
+def named_adapter_states(model: nn.Module) -> Iterator[tuple[str, adapter_state.AdapterState]]:
+    """Yield the adapter state of each layer that has one, with the layer's name."""
     for name, layer in named_modules(model):
         if (state := adapter_state.get_adapter_state(layer)) is not None:
-            yield from ((name, adapter) for adapter in state.additions.values())
+            yield name, state
+
+
+def named_adapters(model: nn.Module) -> Iterator[tuple[str, adapter_state.Adapter]]:
+    """Yield each adapter of each layer, with the layer's name."""
+    for name, state in named_adapter_states(model):
+        yield from ((name, adapter) for adapter in state.additions.values())
 
 
 def refs_by_tensor(refs: list[ParamRef]) -> dict[int, list[ParamRef]]:
@@ -228,7 +234,7 @@ def backends_in(model: nn.Module) -> list[str]:
     return [name for name in found if name is not None and name != NATIVE_BACKEND]
 
 
-def detect(model: nn.Module) -> str:
+def detect(model: nn.Module | Tensor) -> str:
     """Return the name of the most specific backend in a model or layer. Never communicates.
 
     Args:
@@ -243,7 +249,7 @@ def detect(model: nn.Module) -> str:
     """
     if not isinstance(model, nn.Module) and (backend := dispatch.backend_of(model)):
         return backend
-    found = backends_in(model)
+    found = backends_in(cast(nn.Module, model))
     if len(found) > 1:
         raise ValueError(
             f"The model mixes the backends {', '.join(found)}. Ask describe() about each layer."
