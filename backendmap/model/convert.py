@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from backendmap.core import dispatch
+from backendmap.core import dispatch, fqn
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.distributed import state
 from backendmap.distributed.consensus import collective_check
 from backendmap.model import full_tensor, module_state, param_dtypes, param_state, traversal
 from backendmap.model.ddp_guard import guard_against_ddp
+from backendmap.model.integration import get_integration
 from backendmap.model.piece import Piece
 from backendmap.model.state_dict import share_extra_state
 from backendmap.model.storage import ParamRef
@@ -104,6 +105,7 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
             module_state.undo(layer)
     for ref, piece in to_gather:
         ref.replace(full_tensors[id(piece.tensor)])
+    _report_dequantized(model, [ref for ref, piece in to_gather if piece._codec is not None])
     # The backend frees each full tensor as it shards it.
     del to_gather, full_tensors
     param_dtypes.widen(to_widen)
@@ -162,6 +164,14 @@ class _DeferredWeights:
         self._memory.clear()
         for world in state.world_groups() if pairs else ():
             copy_weights(pairs, world)
+
+
+def _report_dequantized(model: nn.Module, refs: list[ParamRef]) -> None:
+    """Tell the library of each model around these weights that they are no longer quantised."""
+    around = {name for ref in refs for name in fqn.with_parents(ref.path)}
+    for name, module in traversal.named_modules(model):
+        if name in around:
+            get_integration(module).after_dequantize(module)
 
 
 def _is_beside_masters(ref: ParamRef) -> bool:

@@ -106,6 +106,9 @@ class Integration:
         """Return the fields of PEFT's adapter_config.json that say which model this is."""
         return {}
 
+    def after_dequantize(self, model: Any) -> None:
+        """Called after ``convert`` has dequantised the model's weights."""
+
     def without_cache(self, model: Any, inputs: Inputs) -> Inputs:
         """Return the inputs with what keeps the model from making a KV cache, unless they ask."""
         return inputs

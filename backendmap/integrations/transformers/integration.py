@@ -106,6 +106,12 @@ class TransformersIntegration(Integration):
         mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
         return fields | {"auto_mapping": mapping}
 
+    def after_dequantize(self, model: Any) -> None:
+        if (quantizer := vars(model).get("hf_quantizer")) is not None:
+            quantizer.remove_quantization_config(model)
+        for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
+            vars(model).pop(flag, None)
+
     def without_cache(self, model: Any, inputs: Inputs) -> Inputs:
         accepted = (parameter.name for parameter in signature.forward_parameters(model))
         is_open = inputs.get("use_cache") is None and "use_cache" in accepted

@@ -159,3 +159,15 @@ def test_a_transfer_merges_into_the_dequantised_weights_and_quantises_for_a_targ
     with pytest.warns(bm.LossyWriteWarning):
         bm.transfer(target, packed)
     assert packed(ids).logits.equal(expected(ids).logits)
+
+
+@pytest.mark.parametrize(
+    "bits", [FOUR_BITS, pytest.param({"load_in_8bit": True}, marks=pytest.mark.thorough)]
+)
+def test_a_dequantised_model_is_exported_as_a_plain_one(tmp_path, bits):
+    store(tmp_path / "base")
+    model = quantized(tmp_path / "base", bits=bits)
+    values = bm.full_state_dict(model)
+    bm.convert(model, to="hf").float().save_pretrained(tmp_path / "plain")
+    assert "quantization_config" not in (tmp_path / "plain/config.json").read_text()
+    assert_close(Auto.from_pretrained(tmp_path / "plain").state_dict(), values)

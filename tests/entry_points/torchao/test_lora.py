@@ -120,3 +120,11 @@ def test_the_scales_move_to_the_device(made):
     with pytest.warns(bm.LossyWriteWarning):
         bm.write(model, "0.weight", torch.ones(6, 8))
     assert_close(model(torch.ones(8).to(bm.device())), 8 + model[0].bias, rtol=0.01, atol=0)
+
+
+@pytest.mark.thorough
+def test_a_dequantised_model_is_exported_as_a_plain_one(tmp_path):
+    model, plain = load(tmp_path / "base", "int8")
+    bm.convert(model, to="hf").save_pretrained(tmp_path / "plain")
+    assert "quantization_config" not in (tmp_path / "plain/config.json").read_text()
+    assert_close(Auto.from_pretrained(tmp_path / "plain").state_dict(), plain.state_dict())
