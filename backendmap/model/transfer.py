@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
-from typing import NamedTuple
 
 import torch
 
@@ -52,14 +52,15 @@ class Source:
         return Gather(self.piece, dtype, self.prepare_merge() if self.prepare_merge else None)
 
 
-class Pair(NamedTuple):
+@dataclass(frozen=True)
+class Pair:
     """A source, and the tensor of the same global shape that gets its values."""
 
     source: Source
     ref: ParamRef
     piece: Piece
 
-    @property
+    @cached_property
     def needs_full(self) -> bool:
         """Whether the target takes a full tensor: to quantise it, or for ``Storage.written``."""
         return self.piece._codec is not None or any(
@@ -67,7 +68,7 @@ class Pair(NamedTuple):
             for storage in self.ref._storages()
         )
 
-    @property
+    @cached_property
     def extra_bytes(self) -> int:
         """The size of the full tensors that are made on each rank."""
         is_computed = bool(self.source.compute_merged or self.source.piece._codec)
@@ -97,9 +98,10 @@ def _copy_bucket(pairs: list[Pair], group: Group, bucket_bytes: int) -> None:
     is_inference = any(view.is_inference() for each in tensors for _, view in each.targets)
     with torch.inference_mode(is_inference), torch.no_grad():
         reshard(tensors, group, bucket_bytes)
-    for (_, ref, piece), full in zip(pairs, fulls, strict=True):
+    for pair, full in zip(pairs, fulls, strict=True):
+        ref = pair.ref
         if not full.is_meta:
-            full_tensor.write_if_changed(ref, piece, full)
+            full_tensor.write_if_changed(ref, pair.piece, full)
             continue
         for storage in ref._storages():
             storage.written(ref.layer, ref.name, full)
@@ -107,7 +109,7 @@ def _copy_bucket(pairs: list[Pair], group: Group, bucket_bytes: int) -> None:
 
 def _describe(pair: Pair, full: torch.Tensor) -> Resharding:
     """Collective if the source is merged."""
-    source, _, target = pair
+    source, target = pair.source, pair.piece
     stored = source.piece.dtype
     is_narrower = stored.itemsize < target.dtype.itemsize and not source.is_merged
     piece, dtype, transform = source.to_gather(stored if is_narrower else target.dtype)

@@ -62,7 +62,7 @@ def iter_state_dict(
         ```
     """
     groups = [group for ref in state_dict.persistent_refs(model) for group in ref.piece().axes]
-    with collective_check(groups, _ACTION, _HINT) as check:
+    with traversal.cached_traversal(model), collective_check(groups, _ACTION, _HINT) as check:
         bucket_bytes = parse_bytes(bucket_size, "bucket_size")
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"Expected a dtype such as torch.bfloat16, found {dtype!r:.40}.")

@@ -75,34 +75,36 @@ def transfer(
         assert torch.equal(target.weight, source.weight.bfloat16())
         ```
     """
-    source_refs, refs = map(state_dict.persistent_refs, (source, target))
-    is_source_sharded = any(map(_is_distributed, source_refs))
-    groups = state.world_groups() if is_source_sharded or any(map(_is_distributed, refs)) else ()
-    with collective_check(groups, _ACTION, _HINT) as check:
-        bucket_bytes = parse_bytes(bucket_size, "bucket_size")
-        _check_meshes([*source_refs, *refs])
-        sources = get_sources(source, merge_adapters)
-        base = get_base_model(source) if merge_adapters else source
-        old, new = map(state_dict.modules_with_extra_state, (base, target))
-        settings = {} if merge_adapters else _get_settings(source), _get_settings(target)
-        _check_names([*sources, *old], [*(ref.path for ref in refs), *new], strict, *settings)
-        pairs = [Pair(sources[r.path], r, r.piece()) for r in refs if r.path in sources]
-        check_readable({pair.ref.path: pair.source for pair in pairs}, _ACTION)
-        pairs = _drop_shared(_drop_tied(pairs), sources)
-        for pair in pairs:
-            _check_pair(pair)
-        _check_settings(*settings)
-        full_tensor.warn_if_lossy([(pair.ref, pair.piece) for pair in pairs])
-        if target not in _compared:
-            _warn_if_buffers_differ(base, target)
-            _compared.add(target)
-        check.must_match = (
-            [(p.ref.path, p.piece.shape, p.piece.dtype, p.source.piece.dtype) for p in pairs],
-            [(p.source.is_merged, p.extra_bytes) for p in pairs],
-            bucket_bytes,
-            # Each rank would take its shards from its own copy.
-            _sample_source(pairs) if groups and not is_source_sharded else None,
-        )
+    with traversal.cached_traversal(source, target):
+        source_refs, refs = map(state_dict.persistent_refs, (source, target))
+        is_source_sharded = any(map(_is_distributed, source_refs))
+        is_sharded = is_source_sharded or any(map(_is_distributed, refs))
+        groups = state.world_groups() if is_sharded else ()
+        with collective_check(groups, _ACTION, _HINT) as check:
+            bucket_bytes = parse_bytes(bucket_size, "bucket_size")
+            _check_meshes([*source_refs, *refs])
+            sources = get_sources(source, merge_adapters)
+            base = get_base_model(source) if merge_adapters else source
+            old, new = map(state_dict.modules_with_extra_state, (base, target))
+            settings = {} if merge_adapters else _get_settings(source), _get_settings(target)
+            _check_names([*sources, *old], [*(r.path for r in refs), *new], strict, *settings)
+            pairs = [Pair(sources[r.path], r, r.piece()) for r in refs if r.path in sources]
+            check_readable({pair.ref.path: pair.source for pair in pairs}, _ACTION)
+            pairs = _drop_shared(_drop_tied(pairs), sources)
+            for pair in pairs:
+                _check_pair(pair)
+            _check_settings(*settings)
+            full_tensor.warn_if_lossy([(pair.ref, pair.piece) for pair in pairs])
+            if target not in _compared:
+                _warn_if_buffers_differ(base, target)
+                _compared.add(target)
+            check.must_match = (
+                [(p.ref.path, p.piece.shape, p.piece.dtype) for p in pairs],
+                [(p.source.piece.dtype, p.source.is_merged, p.extra_bytes) for p in pairs],
+                bucket_bytes,
+                # Each rank would take its shards from its own copy.
+                _sample_source(pairs) if groups and not is_source_sharded else None,
+            )
     group: Group = groups[0] if groups else SingleRankGroup(torch.device("cpu"))
     copy_weights(pairs, group, bucket_bytes)
     state_dict.share_extra_state(source)
@@ -202,7 +204,8 @@ def _drop_shared(pairs: list[Pair], sources: dict[str, Source]) -> list[Pair]:
     pairs = [p for p in pairs if p.source.identity != (full_tensor.tie_key(p.piece), None)]
     tensors = {id(each.piece.tensor) for each in sources.values()}
     addresses = full_tensor.storage_addresses([each.piece for each in sources.values()]) - {0}
-    for _, ref, piece in pairs:
+    for pair in pairs:
+        ref, piece = pair.ref, pair.piece
         if id(piece.tensor) in tensors or addresses & full_tensor.storage_addresses([piece]):
             raise ValueError(
                 f"{ref.path} of the target shares its memory with the source, which would change "
@@ -212,7 +215,7 @@ def _drop_shared(pairs: list[Pair], sources: dict[str, Source]) -> list[Pair]:
 
 
 def _check_pair(pair: Pair) -> None:
-    source, ref, piece = pair
+    source, ref, piece = pair.source, pair.ref, pair.piece
     pp_shards.check_between_steps(ref, _ACTION)
     if piece.tensor.is_meta:
         raise ValueError(
