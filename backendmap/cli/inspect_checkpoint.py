@@ -24,10 +24,12 @@ def is_checkpoint(name: str) -> bool:
     path = expand_home(name)
     if path.is_file():
         pickle_suffixes = import_required("backendmap.checkpoint.formats.pt.SUFFIXES")
-        return path.name.lower().endswith((*pickle_suffixes, ".safetensors", "index.json"))
+        suffixes = (*pickle_suffixes, ".safetensors", "index.json", ".metadata")
+        return path.name.lower().endswith(suffixes)
     if (path / "config.json").is_file() and not any(path.glob("rank*.safetensors")):
         return False
-    return any(any(path.glob(pattern)) for pattern in ("index.json", ".metadata", "*.safetensors"))
+    patterns = "index.json", "*.metadata", "*.safetensors", "pytorch_model.bin*"
+    return any(any(path.glob(pattern)) for pattern in patterns)
 
 
 def show(name: str, *, check: bool, as_json: bool) -> None:

@@ -182,3 +182,14 @@ def test_an_extension_is_refused_by_its_name(tmp_path):
     writer = dcp.FileSystemWriter(tmp_path / "a", _extensions=[Unchanged()])
     dcp.save({"weight": torch.rand(3)}, storage_writer=writer)
     assert "the extension 'stream.unchanged/1'" in refusal(tmp_path / "a")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_inspect_takes_each_folder_that_convert_does(tmp_path):
+    state = {"weight": torch.ones(2, 3)}
+    dcp.save(state, checkpoint_id=tmp_path / "alone")
+    (tmp_path / "alone/.metadata").rename(tmp_path / "alone/__0.metadata")
+    (tmp_path / "old").mkdir()
+    torch.save(state, tmp_path / "old/pytorch_model.bin")
+    for name in ("alone", "alone/__0.metadata", "old"):
+        assert "1 weights, 6 elements" in cli("inspect", tmp_path / name)
