@@ -25,7 +25,7 @@ def forward_code_objects(
                 method = inspect.unwrap(method)
             if not isinstance(method, FunctionType):
                 break
-            for code in _with_nested(method.__code__):
+            for code in with_nested(method.__code__):
                 yield method, code
                 pending += set(code.co_names) - seen
                 seen.update(code.co_names)
@@ -33,11 +33,12 @@ def forward_code_objects(
                 break
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """Yield a code object, and those of the functions that it defines."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+            yield from with_nested(constant)
 
 
 def _chains(code: CodeType) -> Iterator[list[dis.Instruction]]:

@@ -44,17 +44,6 @@ def new_backend(
     return plugin.creator_fn(options, None)
 
 
-def greet_only_other_ranks(stage: Any) -> None:
-    """Keep a ``PipelineStage`` from first sending to its own rank, as torch 2.11's does in a V.
-
-    gloo cannot do that.
-    """
-    if (get_ops := getattr(stage, "_get_init_p2p_neighbors_ops", None)) is not None:
-        stage._get_init_p2p_neighbors_ops = lambda: [
-            op for op in get_ops() if op.group_peer != stage.group_rank
-        ]
-
-
 def drop_mesh_groups(mesh: Any) -> None:
     """Make a ``DeviceMesh`` forget its process groups, so that they can be freed."""
     mesh._pg_registry.clear()

@@ -22,7 +22,7 @@ _NOT_FOLLOWED = {"torch", "numpy", "backendmap", *sys.stdlib_module_names}
 
 def code_objects(function: FunctionType) -> list[CodeType]:
     """Return a function's code, and that of the functions that it defines."""
-    return list(bytecode._with_nested(function.__code__))
+    return list(bytecode.with_nested(function.__code__))
 
 
 def has_import(function: FunctionType) -> bool:

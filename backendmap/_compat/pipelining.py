@@ -1,4 +1,4 @@
-"""The order in which torch's schedules with several stages on a rank run their passes."""
+"""Private names of ``torch.distributed.pipelining``: its schedules and stages."""
 
 from __future__ import annotations
 
@@ -31,3 +31,14 @@ def list_actions(name: str, owners: Sequence[int], count: int) -> list[list[tupl
         ]
         for rank in range(ranks)
     ]
+
+
+def skip_sends_to_self(stage: Any) -> None:
+    """Keep a ``PipelineStage`` from first sending to its own rank, as torch 2.11's does in a V.
+
+    gloo cannot do that.
+    """
+    if (get_ops := getattr(stage, "_get_init_p2p_neighbors_ops", None)) is not None:
+        stage._get_init_p2p_neighbors_ops = lambda: [
+            op for op in get_ops() if op.group_peer != stage.group_rank
+        ]

@@ -14,7 +14,7 @@ from backendmap.core.type_check import ClassMatch, mro_distance
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from typing import Any
 
 # Some frameworks make a class for each module, and a cache must not keep them all alive.
@@ -51,7 +51,7 @@ class BackendMapping(Mapping[str, type]):
     def __init__(self, backend: str) -> None:
         self.backend = backend
         self._declared = declared = get_backend(backend)
-        self._plain = BackendMapping(NATIVE_BACKEND) if declared._wraps else None
+        self._native = BackendMapping(NATIVE_BACKEND) if declared._wraps else None
         self._paths = _ObservedDict(
             {kind: qualified_name(target) for kind, target in declared._classes.items()},
             self._on_path_change,
@@ -237,7 +237,7 @@ class BackendMapping(Mapping[str, type]):
 
     def _native_matches(self, obj: object, kind: str) -> list[ClassMatch]:
         """Return the native backend's match, if ``obj`` is a torch layer subclassed by this one."""
-        native = self._plain
+        native = self._native
         if native is None or kind in ("module", "parameter") or kind not in native:
             return []
         if "module" not in self._paths or not self.check_type(obj, "module"):
@@ -312,12 +312,6 @@ def trim_cache(cache: dict[Any, Any]) -> dict[Any, Any]:
     if len(cache) >= _CACHED_CLASSES:
         cache.clear()
     return cache
-
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-    from typing import Any
 
 
 class _ObservedDict(dict[str, "Any"]):

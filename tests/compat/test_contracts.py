@@ -443,6 +443,10 @@ def test_the_stack_shows_who_called_a_function():
         return next(frames.outer_frames(frame)).f_globals["__name__"]
 
     assert seen_by_override(lambda x: x.norm(), caller) == [__name__]
+    with torch.device("cpu"):
+        assert seen_by_override(lambda x: x.norm(), caller)[-1] == __name__
+        scopes = seen_by_override(torch.neg, lambda _, frame: frames.skip_modes(frame).f_globals)
+        assert scopes[-1] is globals()
     assert frames.VMAP_MODULE in seen_by_override(torch.vmap(torch.neg), caller)
     untraced = compiler.dynamo_disable(lambda: caller(None, sys._getframe(1)))
     assert untraced() == __name__
@@ -706,7 +710,7 @@ def test_a_schedule_with_two_neighbouring_stages_on_one_rank_starts():
     own = (bm.rank(), 5 - bm.rank())
     stages = [PipelineStage(nn.Tanh(), i, 6, cpu, input_args=x, output_args=x) for i in own]
     for stage in stages:
-        c10d.greet_only_other_ranks(stage)
+        pipelining.skip_sends_to_self(stage)
         stage.get_local_bwd_output = stage.set_local_bwd_input = lambda *_: None
     output = ScheduleZBVZeroBubble(stages, 1).step(*[x] * (bm.rank() == 0))
     if bm.rank() == 0:
@@ -817,8 +821,10 @@ def test_fully_shard_queries_a_parameter_before_it_cuts_it():
         layer._parameters["weight"] = x
         fully_shard(layer, mesh=init_device_mesh("cpu", (3,)))
 
-    seen = seen_by_override(shard, lambda name, frame: (name, fsdp.is_sharding_param(frame)))
-    assert seen.index((fsdp.FIRST_QUERY, True)) < seen.index(("chunk", False))
+    for mode in (nullcontext(), torch.device("cpu")):
+        with mode:
+            seen = seen_by_override(shard, lambda name, f: (name, fsdp.is_sharding_param(f)))
+        assert seen.index((fsdp.FIRST_QUERY, True)) < seen.index(("chunk", False))
 
 
 class Recorder(fsdp_group.Observer):

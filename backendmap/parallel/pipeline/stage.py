@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 
-from backendmap._compat.c10d import greet_only_other_ranks
+from backendmap._compat.pipelining import skip_sends_to_self
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import (
     explain_lost_contact,
@@ -106,7 +106,7 @@ class _Stage(PipelineStage):
             output_args=token,
             group=dims.process_group("pp"),
         )
-        greet_only_other_ranks(self)
+        skip_sends_to_self(self)
         self._microbatch = 0
         self._roots: dict[int, tuple[Any, Any]] = {}
         self._is_split: set[int] = set()
