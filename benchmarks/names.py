@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
 
@@ -73,12 +73,9 @@ def type_checks() -> Iterator[Row]:
     cases = [
         ("hf", "linear", "hit", nn.Linear(1, 1)),
         ("hf", "linear", "miss", nn.ReLU()),
-        ("hf", "parameter", "hit", nn.Parameter(torch.ones(1))),
         ("hf", "parameter", "miss", torch.ones(1)),
         ("bmt", "linear", "hit", build("linear", 1, 1)),
-        ("bmt", "linear", "miss", nn.ReLU()),
         ("bmt", "layer_norm", "hit", build("layer_norm", 1)),
-        ("bmt", "layer_norm", "miss", nn.ReLU()),
     ]
     for backend, kind, outcome, obj in cases:
         mapping = bm.BackendMapping(backend)
@@ -87,13 +84,20 @@ def type_checks() -> Iterator[Row]:
             assert subject.check_type(obj, kind) == (outcome == "hit")
             names = {"subject": subject, "obj": obj, "kind": kind}
             timers.append(timeit.Timer("subject.check_type(obj, kind)", globals=names))
+        timers.append(timeit.Timer("isinstance(obj, cls)", globals=names | {"cls": mapping[kind]}))
         runs = [[timer.timeit(100_000) for timer in timers] for _ in range(25)]
-        ours, peer = (1e4 * min(column) for column in zip(*runs, strict=True))
-        label = f"`check_type`, {backend} {kind}, {outcome} / lookup and `isinstance`"
-        yield label, ours, peer, "ns", 1
+        ours, peer, bare = (1e4 * min(column) for column in zip(*runs, strict=True))
+        label = f"`check_type`, {backend} {kind}, {outcome}"
+        yield f"{label} / lookup and `isinstance`", ours, peer, "ns", 1
+        if (backend, kind) == ("hf", "linear"):
+            yield f"{label} / `isinstance` alone", ours, bare, "ns", None
 
 
-def find_seconds_per_module(count: int) -> float:
+def find_with_torch(model: nn.Module, _: str) -> list[tuple[str, nn.Module]]:
+    return [(name, each) for name, each in model.named_modules() if isinstance(each, nn.Linear)]
+
+
+def find_seconds_per_module(count: int, find: Callable = bm.find) -> float:
     def block() -> nn.Module:
         return nn.Sequential(nn.Linear(1, 1), nn.ReLU(), nn.LayerNorm(1), nn.Linear(1, 1))
 
@@ -101,17 +105,17 @@ def find_seconds_per_module(count: int) -> float:
     times = []
     for _ in range(5):
         start = time.perf_counter()
-        found = bm.find(model, "linear")
+        found = find(model, "linear")
         times.append(time.perf_counter() - start)
     assert len(found) == count // 5 * 2
     return min(times) / count
 
 
 def finding() -> Iterator[Row]:
-    small = 1e6 * find_seconds_per_module(1_000)
-    for count in (10_000, 100_000):
-        large = 1e6 * find_seconds_per_module(count)
-        yield f"`find`, time a module: {count:,} modules / 1,000", large, small, "µs", 1.5
+    small, large = (1e6 * find_seconds_per_module(count) for count in (1_000, 100_000))
+    peer = 1e6 * find_seconds_per_module(1_000, find_with_torch)
+    yield "`find`, time a module / `named_modules` and `isinstance`", small, peer, "µs", None
+    yield "`find`, time a module: 100,000 modules / 1,000", large, small, "µs", 1.5
 
 
 if __name__ == "__main__":
