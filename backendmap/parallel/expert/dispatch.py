@@ -8,7 +8,7 @@ tokens, so each is in charge of a share of them.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ from backendmap.parallel.sequence.state import get_sp_state
 from backendmap.parallel.tensor import rng_usage
 from backendmap.parallel.tensor.attr_patch import locate_attr
 from backendmap.parallel.tensor.head_partition import even_partition
+from backendmap.parallel.vocab_statistics import product_dtype
 
 
 class Dispatcher:
@@ -134,7 +135,8 @@ class FusedDispatcher(Dispatcher):
         self, tokens: torch.Tensor, index: torch.Tensor, weights: torch.Tensor | None
     ) -> torch.Tensor:
         is_shared, size = self.has_all_tokens, self.group.size
-        dtype = tokens.dtype if weights is not None else _product_dtype(tokens)
+        # A rank without tokens must know the dtype of the results too.
+        dtype = tokens.dtype if weights is not None else product_dtype(tokens)
         inputs = [each for each in (tokens, weights) if each is not None]
         inputs = list(map(_as_rows if is_shared else self.take_share, inputs))
         index = self.take_share(index)
@@ -232,22 +234,14 @@ class FusedDispatcher(Dispatcher):
             output, weights.flatten().index_select(0, order), row_of, len(rows)
         )
 
-    @contextmanager
-    def _summing_shared_grads(self) -> Iterator[None]:
+    def _summing_shared_grads(self) -> AbstractContextManager[None]:
         """Have the tensor-parallel ranks sum the gradients of the weights that all experts use."""
-        with ExitStack() as stack:
-            for name in self.layer.shared if self.tp.size > 1 else ():
-                holder, (leaf,) = locate_attr(self.module, name)
-                weight = autograd.copy_to_tp_region(getattr(holder, leaf), self.tp)
-                stack.enter_context(module_state.replaced_attrs(holder, {leaf: weight}))
-            yield
+        weights = {}
+        for name in self.layer.shared if self.tp.size > 1 else ():
+            holder, (leaf,) = locate_attr(self.module, name)
+            weights[name] = autograd.copy_to_tp_region(getattr(holder, leaf), self.tp)
+        return local.replace_attrs(self.module, weights)
 
 
 def _as_rows(tokens: torch.Tensor) -> torch.Tensor:
     return tokens.flatten(0, -2) if tokens.dim() > 1 else tokens.unsqueeze(0)
-
-
-def _product_dtype(rows: torch.Tensor) -> torch.dtype:
-    """Return the dtype of a matrix product's result, which a rank without tokens must know too."""
-    is_cast = torch.is_autocast_enabled(rows.device.type) and rows.dtype != torch.float64
-    return torch.get_autocast_dtype(rows.device.type) if is_cast else rows.dtype

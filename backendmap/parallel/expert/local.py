@@ -38,7 +38,7 @@ def run_sorted(
     sizes = dict.fromkeys(call.counts, len(counts))
     with (
         local_weights(module, (*layer.tensors, *layer.shared)) as weights,
-        _replaced(module, sizes),
+        replace_attrs(module, sizes),
     ):
         if not len(rows):
             linked = sum(each.flatten()[:0].sum() for each in (rows, *weights))
@@ -97,12 +97,13 @@ def local_weights(
         # BMTrain gathers on each access, and a loop over experts would not do so equally often.
         weights = [getattr(holder, leaf) for holder, (leaf,) in located]
         weights = list(map(convert, names, weights)) if convert else weights
-        stack.enter_context(_replaced(module, dict(zip(names, weights, strict=True))))
+        stack.enter_context(replace_attrs(module, dict(zip(names, weights, strict=True))))
         yield weights
 
 
 @contextmanager
-def _replaced(module: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
+def replace_attrs(module: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
+    """Set attributes for a while, by their dotted paths from the module."""
     with ExitStack() as stack:
         for path, value in values.items():
             holder, (leaf,) = locate_attr(module, path)
@@ -125,20 +126,14 @@ def _call(module: nn.Module, call: ExpertCall, *values: Any) -> torch.Tensor:
     return type(module).forward(module, *ordered).reshape(-1, call.width)
 
 
-def _run_routed(
+def _call_routed(
     module: nn.Module, call: ExpertCall, rows: torch.Tensor, counts: list[int]
 ) -> torch.Tensor:
     indices = expert_of_rows(counts, rows.device).unsqueeze(1)
     return _call(module, call, rows.clone(), indices, rows.new_ones(indices.shape))
 
 
-def _run_grouped(
-    module: nn.Module, call: ExpertCall, rows: torch.Tensor, counts: list[int]
-) -> torch.Tensor:
-    return _call(module, call, rows, counts)
-
-
-def _run_batched(
+def _call_batched(
     module: nn.Module, call: ExpertCall, rows: torch.Tensor, counts: list[int]
 ) -> torch.Tensor:
     most = max(counts)
@@ -151,4 +146,8 @@ def _run_batched(
     return torch.cat([part[:n] for part, n in zip(output.split(most), counts, strict=True)])
 
 
-_FORMS = {"routed": _run_routed, "grouped": _run_grouped, "batched": _run_batched}
+_FORMS: dict[str, Callable[..., torch.Tensor]] = {
+    "routed": _call_routed,
+    "grouped": _call,
+    "batched": _call_batched,
+}

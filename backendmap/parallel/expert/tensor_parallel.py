@@ -8,8 +8,8 @@ balancing loss, brings back the same gradient on each rank, and that counts once
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -152,10 +152,8 @@ class ExpertRegion:
         with self._local_weights(reader):
             return forward(*args, **kw)
 
-    @contextmanager
-    def _local_weights(self, reader: str) -> Iterator[None]:
-        with local.local_weights(self._owner, self._read_by[reader], self._enter_weight):
-            yield
+    def _local_weights(self, reader: str) -> AbstractContextManager[object]:
+        return local.local_weights(self._owner, self._read_by[reader], self._enter_weight)
 
     def _enter_weight(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         factor: float = self._ranks if name in self._block.rows else 1

@@ -28,7 +28,7 @@ def find_boundary(
     if "forward" in vars(model_info.modules[owner]):
         raise PlanError(owner, "its forward pass was replaced, as accelerate's hooks do")
     called = {name for trace in traces for name in trace.calls_of}
-    holders = {fqn.parent_name(name, up) for name in sharded for up in range(name.count(".") + 2)}
+    holders = {holder for name in sharded for holder in fqn.with_parents(name)}
     submodules = list(_submodules(traces[0], owner, holders, called))
     columns = _columns_in_own_code(owner, submodules, sharded, blocks)
     readers: dict[str, str] = {}

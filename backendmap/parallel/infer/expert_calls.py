@@ -17,6 +17,7 @@ from torch import nn
 from backendmap.core import fqn
 from backendmap.model import signature
 from backendmap.model.integration import get_integrations
+from backendmap.model.traversal import join_name
 from backendmap.parallel.expert import local
 from backendmap.parallel.expert.block import FeatureLayout
 from backendmap.parallel.expert.layer import ExpertCall, ExpertLayer
@@ -59,7 +60,7 @@ def describe_fused(experts: FusedExperts, layout: FeatureLayout | None) -> Exper
     except Exception:  # The model's code may raise anything on other routings.
         return opaque
     counts = [
-        f"{prefix}.{name}".lstrip(".")
+        join_name(prefix, name)
         for prefix, each in module.named_modules()
         for name, value in vars(each).items()
         if type(value) is int and value == experts.count

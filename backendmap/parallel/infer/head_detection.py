@@ -113,10 +113,8 @@ class HeadProbe:
         slice_index = torch.arange(self._width) // (self._width // count)
         owners = {feature_dim: mask.long() - 1 for feature_dim, mask in self._reached.items()}
         for bit in range((count - 1).bit_length()):
-            ones, zeros = (
-                self._reach(slice_index >> bit & 1 == 1),
-                self._reach(slice_index >> bit & 1 == 0),
-            )
+            has_bit = slice_index >> bit & 1 == 1
+            ones, zeros = self._reach(has_bit), self._reach(~has_bit)
             for feature_dim, owner in owners.items():
                 is_unique = (owner >= 0) & (ones[feature_dim] != zeros[feature_dim])
                 owners[feature_dim] = torch.where(

@@ -10,7 +10,7 @@ from functools import partial
 from math import prod
 
 from backendmap.core import fqn
-from backendmap.core.fqn import PlanError, wildcard_indices
+from backendmap.core.fqn import PlanError
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.infer import survey, user_code, validate, vocabulary
 from backendmap.parallel.infer.block_finder import BlockFinder
@@ -184,20 +184,15 @@ def _drop_failing_blocks(
             kept, {} if standalone else bound_plan.standalone, dict(bound_plan.replicated)
         )
         layers = [name for block in dropped for name in block.layers]
-        _record_reason(
-            smaller,
-            [*layers, *(bound_plan.standalone if standalone else ())],
-            error,
-            overwrite=True,
-        )
+        layers += bound_plan.standalone if standalone else ()
+        _record_reason(smaller, layers, error, overwrite=True)
         return smaller
 
     if isinstance(error, validate.MismatchError) and error.block is not None:
         return without(error.block)
     kinds = list({id(block.spec): block for block in bound_plan.blocks}.values())
-    options = [without(None, standalone=True)] * bool(bound_plan.standalone) + list(
-        map(without, kinds)
-    )
+    options = [without(None, standalone=True)] if bound_plan.standalone else []
+    options += map(without, kinds)
     valid = (option for option in options if first_error(traces, option, ranks) is None)
     return next(valid, options[0])
 
@@ -228,4 +223,5 @@ def _replicated_reason(trace: Trace, name: str) -> str:
         return "no gradient flows from its output to another linear"
     if len(sinks) > 1:
         return "its output reaches several linears, and no column layers alone feed it"
-    return f"its output reaches {wildcard_indices(sinks[0] or '')}, which cannot be its row layer"
+    sink = fqn.wildcard_indices(sinks[0] or "")
+    return f"its output reaches {sink}, which cannot be its row layer"

@@ -29,7 +29,7 @@ from backendmap.parallel.tensor.model_info import ModelInfo, tensor_attributes
 
 SelectFeatures = Callable[[torch.Tensor], torch.Tensor]
 
-_SMALL = 1 << 16
+_SMALL, _FEW_BYTES = 1 << 16, 64 << 10
 # Linears of one width take their outputs from one buffer of noise, each this much further along.
 # It is a prime, so that no rearranging of tokens or heads makes one of another.
 _SHIFT = 4099
@@ -177,9 +177,6 @@ def prepare_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
         return tree_map_only(torch.Tensor, convert, clone.clone_inputs(value))
 
     return {name: copy_input(name, value) for name, value in inputs.items()}
-
-
-_FEW_BYTES = 64 << 10
 
 
 class TensorInterner:

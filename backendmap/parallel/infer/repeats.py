@@ -42,11 +42,7 @@ def group_layers(model_info: ModelInfo) -> Groups:
     lists = expert_shapes.find_lists(model_info)
     members = {member for names in lists.values() for member in names}
     with_lists = {fqn.find_parent(name, members) for name in lists}
-    with_linears = {
-        fqn.parent_name(name, up)
-        for name in model_info.layers
-        for up in range(1, name.count(".") + 1)
-    }
+    with_linears = {outer for name in model_info.layers for outer in fqn.with_parents(name)[1:]}
     groups: dict[str, object] = {}
     for path, module in modules.items():
         if not isinstance(module, nn.ModuleList | nn.Sequential) or len(module) < 4:

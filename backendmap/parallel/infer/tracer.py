@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -17,6 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from backendmap._compat.dispatch import no_dispatch, no_torch_function
 from backendmap._compat.frames import has_context_decorator
+from backendmap._compat.malloc import trim_heap
 from backendmap._compat.pytree import tree_leaves, tree_map_only
 from backendmap.model import signature
 from backendmap.model.traversal import join_name
@@ -31,7 +31,8 @@ from backendmap.parallel.tensor.model_info import tensor_attributes
 
 # With more elements in its weights, a model's runs save too much for a backward pass to keep it.
 _LARGE = 1e9
-# The heap is trimmed each time that a run's linears have returned this many more elements.
+# The heap is trimmed each time that a run's linears have returned this many more elements: glibc
+# keeps the gaps between the graph's nodes, each just too small to reuse.
 _TRIM_ELEMENTS = 1 << 24
 
 
@@ -195,8 +196,7 @@ class Trace:
         leaves |= {
             id(e.output): name for name, layer_calls in self.linears.items() for e in layer_calls
         }
-        graph = Graph(leaves)
-        self.graph = graph
+        graph = self.graph = Graph(leaves)
         # For each linear and parameter, the linears that it reaches. None is the model's output.
         self.reaches: dict[str, list[str | None]] = defaultdict(list)
         self.sources: dict[str, list[str]] = {}
@@ -329,7 +329,7 @@ class Trace:
         self._untrimmed += output.numel()
         if self._untrimmed > _TRIM_ELEMENTS:
             self._untrimmed = 0
-            _return_free_memory()
+            trim_heap()
         self._linear_calls += self._running
         if self._running and self._linear_calls == self._until:
             raise StopTrace
@@ -363,9 +363,8 @@ class Trace:
     def _record(self, table: dict[str, list[LayerCall]], name: str, *values: torch.Tensor) -> None:
         # Activation checkpointing calls the layers again when the graph is probed.
         if self._running:
-            for value in values:
-                if self._keeps_values:
-                    self.proxy.interner.intern(value)
+            for value in values if self._keeps_values else ():
+                self.proxy.interner.intern(value)
             no_grad = not torch.is_grad_enabled()
             stack, position = tuple(self._stack), len(self.log.ops)
             layer_call = LayerCall(name, values[0], values[1], stack, no_grad, position)
@@ -395,18 +394,12 @@ def run_trace(
     if sum(prod(layer.shape) for layer in proxy.model_info.layers.values()) > _LARGE:
         with suppress(Exception):
             trace = run(saves=False, groups=groups)
-            _return_free_memory()
+            trim_heap()
             return trace
     elif groups:
         with suppress(Exception):
             return run(groups=groups)
     return run()
-
-
-def _return_free_memory() -> None:
-    """Trim the heap: glibc keeps the gaps between graph nodes, each just too small to reuse."""
-    with suppress(AttributeError, OSError, TypeError):  # Another C library.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _remove_no_grad_decorator(model: nn.Module) -> None:

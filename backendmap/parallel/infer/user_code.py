@@ -109,7 +109,7 @@ class ColumnMethod(NamedTuple):
 
 
 def find_column_methods(modules: dict[str, nn.Module], block: TPBlock) -> Iterator[ColumnMethod]:
-    for path in {fqn.parent_name(block.owner, up): 0 for up in range(block.owner.count(".") + 2)}:
+    for path in dict.fromkeys(fqn.with_parents(block.owner)):
         cls: type = type(modules[path])
         calls = _calls_by_method(cls)
         for name in (m for m in calls if m != "forward" and not m.startswith("_")):

@@ -32,6 +32,7 @@ from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
 from backendmap.parallel.tensor.tp_region import TPRegion
 
 _TOLERANCE = 1e-4
+_OTHER_INPUT = "one rank feeds it other values than the unsharded model does"
 
 
 class MismatchError(PlanError):
@@ -177,10 +178,8 @@ class Replay:
             for name in block.layers:
                 forwards[name] = partial(self._linear, name, block, partitions[name][1])
             for relative, segments in block.spec.gathered.items():
-                name, partition = (
-                    block.path(relative),
-                    block.partition_heads(dims.size("tp")).partition_dim(tuple(segments)),
-                )
+                name = block.path(relative)
+                partition = block.partition_heads(dims.size("tp")).partition_dim(tuple(segments))
                 forwards[name] = partial(self._norm, name, partition)
         for name, forward in forwards.items():
             vars(modules[name])["forward"] = forward
@@ -234,9 +233,7 @@ class Replay:
                 select = partial(partition.select, dim=-1, position=self._rank)
             output = self._trace.proxy.make_output(name, layer_call.output, select)
             if not _is_close(x, expected):
-                raise self._mismatch(
-                    name, "one rank feeds it other values than the unsharded model does"
-                )
+                raise self._mismatch(name, _OTHER_INPUT)
         if block is not None and name == block.row:
             if self._local_constants is not None:
                 cause = "gets a number that depends on how many features a rank holds"
@@ -247,9 +244,7 @@ class Replay:
     def _norm(self, name: str, partition: DimPartition, x: torch.Tensor) -> torch.Tensor:
         layer_call = self._next_call(name, self._trace.norms.get(name, []))
         if not _is_close(x, partition.select(layer_call.input, -1, self._rank)):
-            raise self._mismatch(
-                name, "one rank feeds it other values than the unsharded model does"
-            )
+            raise self._mismatch(name, _OTHER_INPUT)
         return partition.select(layer_call.output, -1, self._rank).clone()
 
     def _on_op(self, func: Any, args: Any, kwargs: Any, tensors: Any, result: Any) -> None:

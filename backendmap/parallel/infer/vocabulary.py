@@ -18,11 +18,9 @@ def add_vocab_layers(trace: Trace, bound_plan: BoundTPPlan) -> None:
     The vocabulary is the largest embedding table that a model input is looked up in.
     """
     model_info = trace.model_info
-    given = [t.flatten().cpu() for t in signature.tensors_in(trace.inputs) if not t.is_meta]
     # Ids on the meta device were given to the proxy model as zeros.
-    given += [
-        torch.zeros(t.shape).flatten() for t in signature.tensors_in(trace.inputs) if t.is_meta
-    ]
+    inputs = signature.tensors_in(trace.inputs)
+    given = [torch.zeros(t.numel()) if t.is_meta else t.flatten().cpu() for t in inputs]
     table_sizes = [
         model_info.layers[name].shape[0]
         for name, embedding_ids in trace.embedding_ids.items()

@@ -1,4 +1,4 @@
-"""Giving every stage the model's output, which only the last one has computed."""
+"""Giving every stage what only the last one has computed: the model's output and its buffers."""
 
 from __future__ import annotations
 
@@ -25,9 +25,18 @@ def broadcast_output(output: Any, dims: ParallelDims, source: int) -> Any:
     def broadcast(path: str, shape: list[int], dtype: torch.dtype, device: torch.device) -> Any:
         own = encoder.tensors.get(path)
         tensor = torch.empty(shape, dtype=dtype, device=dims.device) if own is None else own
-        tensor = tensor.to(dims.device).contiguous()
-        if tensor.numel():
-            dims.group("pp").broadcast(as_bytes(tensor), source)
-        return tensor.to(device)
+        return _broadcast(tensor, dims, source).to(device)
 
     return records.decode(json.loads(gathered[source]), records.OUTPUT, {}, broadcast, dims.device)
+
+
+def broadcast_buffer(buffer: torch.Tensor, dims: ParallelDims, source: int) -> None:
+    """Collective over the pipeline: overwrite a buffer with that of the rank ``source`` of it."""
+    buffer.data.copy_(_broadcast(buffer.detach(), dims, source))
+
+
+def _broadcast(tensor: torch.Tensor, dims: ParallelDims, source: int) -> torch.Tensor:
+    tensor = tensor.to(dims.device).contiguous()
+    if tensor.numel():
+        dims.group("pp").broadcast(as_bytes(tensor), source)
+    return tensor

@@ -23,7 +23,6 @@ from backendmap.distributed.consensus import (
 from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.late_checks import LateChecks
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.distributed.process_group import as_bytes
 from backendmap.model import module_state, pp_shards, sharded_param, signature, traversal
 from backendmap.model.integration import get_integration, get_integrations
 from backendmap.optim import precision, stage_grads, user_optimizers
@@ -99,9 +98,11 @@ class Pipeline:
             return self._evaluate(partial(self.call, method, *args, **kwargs), args, kwargs)
         if step.is_in_call:
             return method(*args, **kwargs)
-        with without_modes():  # What watches the step's loss would take the proxy's for it.
-            self.validate_call(signature.bind_arguments(self.model, args, kwargs))
-        return step.call_model(method, args, self._without_cache(args, kwargs))
+        given = signature.bind_arguments(self.model, args, kwargs)
+        inputs = get_integration(self.model).without_cache(self.model, given)
+        self._validate_once(inputs)
+        positional = given.keys() - kwargs.keys()
+        return step.call_model(method, args, {k: inputs[k] for k in inputs if k not in positional})
 
     @dynamo_disable
     def forward(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -110,18 +111,17 @@ class Pipeline:
             return self.call(partial(self.forward, method), *args, **kwargs)
         return self._step.run_forward(method, args, kwargs)
 
-    def _without_cache(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        given = signature.bind_arguments(self.model, args, kwargs)
-        changed = get_integration(self.model).without_cache(self.model, given)
-        return kwargs | {
-            key: changed[key] for key in changed.keys() - (given.keys() - kwargs.keys())
-        }
-
     def validate_call(self, inputs: Mapping[str, Any]) -> None:
         """Trace a call with a new kind of arguments, and have the stages send what it needs."""
-        inputs = get_integration(self.model).without_cache(self.model, dict(inputs))
-        if (kind := _describe_call(inputs, self.model.training)) in self._validated:
-            return
+        self._validate_once(get_integration(self.model).without_cache(self.model, dict(inputs)))
+
+    def _validate_once(self, inputs: dict[str, Any]) -> None:
+        if (kind := _describe_call(inputs, self.model.training)) not in self._validated:
+            with without_modes():  # What watches the step's loss would take the proxy's for it.
+                self._validate(inputs)
+            self._validated.add(kind)
+
+    def _validate(self, inputs: dict[str, Any]) -> None:
         for integration in get_integrations():
             integration.check_pipeline_call(inputs)
         try:
@@ -137,7 +137,6 @@ class Pipeline:
         else:
             self.split.add_trace(trace)
             validate.validate_split(trace, self.split)
-        self._validated.add(kind)
 
     def _evaluate(self, function: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
@@ -202,8 +201,9 @@ class Pipeline:
         finally:
             self._step = None
         tied.finish_step()
+        # The last stage alone has run all of the containers' code.
         for name in sorted(self.split.buffers):
-            self._broadcast_buffer(traversal.get_ref(self.model, name).raw)
+            outputs.broadcast_buffer(traversal.get_ref(self.model, name).raw, dims, self.ranks[-1])
         error = late.find_error(wait=True) or step.error
         try:
             compare_calls([world_control_group()], CollectiveCall(_ACTION), _HINT, error)
@@ -256,12 +256,6 @@ class Pipeline:
             "The ranks of one pipeline were given different inputs, but compute one batch "
             'together. Give all stages the batch of parallel_dims(model).rank("dp").'
         )
-
-    def _broadcast_buffer(self, buffer: torch.Tensor) -> None:
-        """Collective: take the last stage's values. It alone has run all the containers' code."""
-        sent = buffer.detach().to(self.dims.device).contiguous()
-        self.dims.group("pp").broadcast(as_bytes(sent), self.ranks[-1])
-        buffer.data.copy_(sent)
 
 
 def _describe_call(inputs: Mapping[str, Any], training: bool) -> tuple[object, ...]:

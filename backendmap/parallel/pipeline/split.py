@@ -80,7 +80,8 @@ class StageSplit:
         for call in (call for call in calls if (call.id.layer, 0) not in self.stages):
             if not may_place:
                 raise PipelineError(f"{call.id.layer} is called on its own. {EXAMPLE_HINT}")
-            self.stages[call.id] = min(self.layers[fqn.find_parent(call.id.layer, self.layers)])  # type: ignore[index]
+            called = self.layers
+            self.stages[call.id] = min(called[fqn.find_parent(call.id.layer, called) or ""])
         ids = [self.locate(call.id) for call in calls]
         stages = [self.stages[each] for each in ids]
         for (one, early), (other, late) in pairwise(zip(ids, stages, strict=True)):

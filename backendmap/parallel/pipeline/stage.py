@@ -18,10 +18,7 @@ from torch.distributed.pipelining.schedules import get_schedule_class
 
 from backendmap._compat.c10d import greet_only_other_ranks
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.distributed.process_group import (
-    explain_lost_contact,
-    is_fake_world,
-)
+from backendmap.distributed.process_group import explain_lost_contact, is_fake_world
 from backendmap.parallel.pipeline import schedules, wire
 from backendmap.parallel.pipeline.exchange import BACKWARD, FORWARD, Exchange, Step
 from backendmap.parallel.pipeline.expected_specs import ExpectedSpecs, Key
@@ -117,10 +114,8 @@ class _Stage(PipelineStage):
 
     def _forward(self, token: torch.Tensor) -> torch.Tensor:
         exchange, step = self.exchange, self.exchange.step
-        own, following = (
-            (self.stage_index, self._microbatch),
-            (self.stage_index + 1, self._microbatch),
-        )
+        own = self.stage_index, self._microbatch
+        following = self.stage_index + 1, self._microbatch
         arrived = (Message(), []) if self.is_first else exchange.take_message(own)
         if arrived is None:
             step.fail(None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from backendmap.core.messages import format_names
 from backendmap.distributed.consensus import all_equal, all_reduce_max, sample_checksum
 from backendmap.distributed.device_mesh import control_group, get_group
 from backendmap.distributed.parallel_dims import ParallelDims
+from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
 from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim.grad_buckets import mark_averaged
@@ -29,7 +31,7 @@ class TiedWeights:
                 by_ranks.setdefault(placement.ranks, []).append(ref)
         self._refs = {ranks: traversal.unique_refs(by_ranks[ranks]) for ranks in sorted(by_ranks)}
 
-    def _get_groups(self, holders: tuple[int, ...]) -> tuple:  # type: ignore[type-arg]
+    def _get_groups(self, holders: tuple[int, ...]) -> tuple[Group, Group]:
         ranks = tuple(self._dims.ranks("pp")[holder] for holder in holders)
         group = get_group(ranks, self._dims.device)
         return group, control_group(group, ranks)
@@ -61,12 +63,9 @@ class TiedWeights:
             params = [param for param in map(_stored, refs) if param.requires_grad]
             with no_torch_function_subclass():
                 flags = [int(param.grad is not None) for param in params]
-                for param, is_used in zip(
-                    params, all_reduce_max([control], [*flags, 0]), strict=False
-                ):
-                    if is_used:
-                        group.all_reduce(to_local(param, _dense_grad(param)))
-                        mark_averaged(param)
+                for param in compress(params, all_reduce_max([control], [*flags, 0])):
+                    group.all_reduce(to_local(param, _dense_grad(param)))
+                    mark_averaged(param)
 
 
 def _stored(ref: ParamRef) -> nn.Parameter:

@@ -54,7 +54,7 @@ def add_bytes(parts: Iterable[tuple[WeightBytes, int]]) -> WeightBytes:
     return WeightBytes(*totals)
 
 
-class Storage(NamedTuple):
+class WeightStorage(NamedTuple):
     """What of a layout decides how weights are stored."""
 
     tp_index: int
@@ -67,7 +67,7 @@ class Storage(NamedTuple):
     expert_replicas: int
 
     @classmethod
-    def of(cls, layout: Layout, tp_index: int) -> Storage:
+    def of(cls, layout: Layout, tp_index: int) -> WeightStorage:
         return cls(
             *(tp_index, layout.ep, layout.is_mixed, layout.has_fsdp, layout.shards),
             *(layout.dp * layout.cp, layout.expert_shards, layout.expert_replicas),
@@ -75,7 +75,7 @@ class Storage(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 14)
-def measure_weight(weight: Weight, has_gradient: bool, storage: Storage) -> WeightBytes:
+def measure_weight(weight: Weight, has_gradient: bool, storage: WeightStorage) -> WeightBytes:
     """Return the sizes of one weight."""
     experts = weight.label.experts
     is_managed = storage.has_fsdp and weight.is_shardable
@@ -104,9 +104,9 @@ class WeightGroup:
     """The weights of one layer, each with whether it gets a gradient. Like layers share one."""
 
     weights: tuple[tuple[Weight, bool], ...]
-    _sizes: dict[Storage, tuple[WeightBytes, WeightBytes]]
+    _sizes: dict[WeightStorage, tuple[WeightBytes, WeightBytes]]
 
-    def measure(self, storage: Storage) -> tuple[WeightBytes, WeightBytes]:
+    def measure(self, storage: WeightStorage) -> tuple[WeightBytes, WeightBytes]:
         """Return the sum of the weights' sizes, and the largest of each kind."""
         if storage not in self._sizes:
             sizes = [WeightBytes(), *(measure_weight(*each, storage) for each in self.weights)]

@@ -86,11 +86,8 @@ def _log_traffic(
 def _log_dispatch(recorder: Recorder, rows: torch.Tensor, choices: int) -> Dispatched:
     """Log the all-to-alls of both passes, there and back, and the gathers of a tp rank's share."""
     tokens = Label(has_rows=True, is_cp=get_label(rows).is_cp)
-    share, amounts, passes = (
-        Dispatched(tokens, choices),
-        recorder.section.amounts,
-        2 - in_backward(),
-    )
+    share, amounts = Dispatched(tokens, choices), recorder.section.amounts
+    passes = 2 - in_backward()
     amounts["ep"][share] += 2 * passes * rows.nbytes
     amounts["tp"][tokens] += passes * rows.nbytes
     amounts["tp"][tokens._replace(role=Role.SP_BUFFER)] -= passes * rows.nbytes

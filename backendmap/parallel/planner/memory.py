@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from backendmap.optim import grad_buckets, owner_plan
 from backendmap.parallel.cost_model import ring_share
-from backendmap.parallel.planner.holdings import Holding, Run, Storage, WeightBytes, add_bytes
+from backendmap.parallel.planner.holdings import Holding, Run, WeightBytes, WeightStorage, add_bytes
 from backendmap.parallel.planner.layout import Layout
 from backendmap.parallel.planner.optimizer_costs import OptimizerCosts
 from backendmap.parallel.planner.profile import SectionCosts
@@ -50,7 +50,7 @@ class Rank:
     """
 
     layout: Layout
-    storage: Storage
+    storage: WeightStorage
     holding: Holding
     costs: Sequence[SectionCosts]
     passes: Collection[Pass] = ()
@@ -170,8 +170,8 @@ class Rank:
         buffers -= self.root.gathered_wide
         yield Usage(gradients, activations, buffers + self.root.reduced)
         if self.total.averaged:
-            bucket = min(grad_buckets.BUCKET_BYTES, self.total.whole)
             late = next((sizes.bucketed for _, _, sizes in layers if sizes.trained), 0)
+            bucket = min(grad_buckets.BUCKET_BYTES, self.total.whole)
             bucket = max(bucket / grad_buckets.FEWEST_BUCKETS, self.largest.whole)
             yield Usage(self.total.trained, activations, buffers - late + bucket)
 

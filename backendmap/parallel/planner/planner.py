@@ -14,7 +14,7 @@ from backendmap.parallel.infer.side_effects import restoring_shared_state
 from backendmap.parallel.pipeline.schedules import check_schedule, stage_ranks
 from backendmap.parallel.planner import step_time
 from backendmap.parallel.planner.analysis import Analysis
-from backendmap.parallel.planner.holdings import Holding, Layers, Storage
+from backendmap.parallel.planner.holdings import Holding, Layers, WeightStorage
 from backendmap.parallel.planner.layout import Layout
 from backendmap.parallel.planner.memory import Link, Rank
 from backendmap.parallel.planner.optimizer_costs import (
@@ -48,10 +48,8 @@ class Planner:
         device: str | None,
     ) -> None:
         self.analysis, self.batch, self.network = analysis, analysis.batch, network
-        self._optimizer, self._is_cuda = (
-            optimizer,
-            (device or accelerator_type()) in _FUSING_DEVICES,
-        )
+        self._optimizer = optimizer
+        self._is_cuda = (device or accelerator_type()) in _FUSING_DEVICES
         self._describe = cache(analysis.describe)
         self._recorded: dict[StepKind, tuple[Profile, Layers]] = {}
         self._placed: dict[object, tuple[list[Holding], list[int]]] = {}
@@ -60,14 +58,14 @@ class Planner:
     def record(self, layout: Layout) -> tuple[Profile, Layers]:
         """Return the step that a layout runs."""
         kind = StepKind(
-            layout.is_mixed,
-            layout.is_mixed and layout.has_fsdp,
-            layout.is_mixed and layout.ep > 1 and layout.expert_shards > 1,
-            layout.activation_checkpointing,
-            layout.cp > 1,
-            layout.ep > 1,
-            layout.cp * layout.pp > 1 or layout.activation_checkpointing,
-            self._is_cuda,
+            is_mixed=layout.is_mixed,
+            gathers_half=layout.is_mixed and layout.has_fsdp,
+            gathers_half_experts=layout.is_mixed and layout.ep > 1 and layout.expert_shards > 1,
+            checkpoints=layout.activation_checkpointing,
+            has_cp=layout.cp > 1,
+            has_ep=layout.ep > 1,
+            drops_cache=layout.cp * layout.pp > 1 or layout.activation_checkpointing,
+            is_cuda=self._is_cuda,
         )
         if kind not in self._recorded:
             sharded = self._describe(has_ep=kind.has_ep)
@@ -76,10 +74,8 @@ class Planner:
                 profile = record_step(
                     self.analysis.model, self.batch, sharded, self.analysis.units, entries, kind
                 )
-            self._recorded[kind] = (
-                profile,
-                Layers(sharded.weights, set(self.analysis.units), profile),
-            )
+            layers = Layers(sharded.weights, set(self.analysis.units), profile)
+            self._recorded[kind] = profile, layers
         return self._recorded[kind]
 
     def _measure_optimizer(self, *, is_mixed: bool) -> OptimizerCosts:
@@ -97,7 +93,7 @@ class Planner:
 
     def count_weights(self, layout: Layout) -> float:
         """Return a lower bound on the bytes of weights, gradients and state on the fullest rank."""
-        storage = Storage.of(layout, self.analysis.tp_sizes.index(layout.tp))
+        storage = WeightStorage.of(layout, self.analysis.tp_sizes.index(layout.tp))
         (holding,), _ = self._place_layers(replace(layout, pp=1, schedule=None))
         total = Rank(layout, storage, holding, ()).total
         state = self._measure_optimizer(is_mixed=layout.is_mixed)
@@ -142,7 +138,7 @@ class Planner:
             routed=profile.routed,
             ranks_per_node=self.network.ranks_per_node,
         )
-        costs, storage = profile.costs(sharding), Storage.of(layout, tp_index)
+        costs, storage = profile.costs(sharding), WeightStorage.of(layout, tp_index)
         holdings, firsts = self._place_layers(layout)
         if layout.pp == 1:
             passes = [Pass(0, letter, (Counts(),), count > 1) for letter in "FB"]

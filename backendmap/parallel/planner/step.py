@@ -230,11 +230,8 @@ def _add_sections(
     lasts = {fqn.parent_name(name): name for name in units}
     for name, module in traversal.named_modules(model):
         is_inside = name not in names and fqn.find_parent(name, names) is not None
-        if (
-            name
-            and not is_inside
-            and (name in names or any(True for _ in module.parameters(False)))
-        ):
+        has_weights = next(module.parameters(recurse=False), None) is not None
+        if name and not is_inside and (name in names or has_weights):
             hook = partial(_begin_section, recorder, name)
             module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
         if may_skip and name in names and name != lasts[fqn.parent_name(name)]:
@@ -246,10 +243,9 @@ def _add_sections(
 def _begin_section(recorder: Recorder, name: str, _: object, *inputs: object) -> None:
     if not in_backward():
         recorder.begin_section(name)
-        for tensor in filter(lambda each: each.requires_grad, signature.tensors_in(inputs)):
-            recorder.section.amounts["inputs"][get_label(tensor)._replace(is_sp=False)] += (
-                tensor.nbytes
-            )
+        for tensor in (each for each in signature.tensors_in(inputs) if each.requires_grad):
+            label = get_label(tensor)._replace(is_sp=False)
+            recorder.section.amounts["inputs"][label] += tensor.nbytes
 
 
 def _describe_layer(name: str, layer: nn.Module, sharded: ShardedModel) -> tuple[Any, ...]:

@@ -316,10 +316,8 @@ def _compare_runs(
         Report, tp=ranks[0].tp.size, output_error=output_error, gradient_error=gradient_error
     )
     if output_error > tolerance:
-        module, error = _first_to_diverge(reference, ranks, resolved, tolerance) or (
-            "",
-            output_error,
-        )
+        found = _first_to_diverge(reference, ranks, resolved, tolerance)
+        module, error = found or ("", output_error)
         return report(ok=False, module=module, cause=f"its output is off by {error:.1e}, relative.")
     # The backward pass goes through the modules in the opposite order.
     order = {
@@ -329,15 +327,14 @@ def _compare_runs(
         error = gradient_errors[name]
         if error > _GRADIENT_SLACK * tolerance:
             cause = f"the gradient of {name} is off by {error:.1e}, relative."
-            return report(ok=False, module=name.rpartition(".")[0], cause=cause)
+            return report(ok=False, module=fqn.parent_name(name), cause=cause)
     return report(ok=True)
 
 
 def _forward_index(name: str, order: dict[str, int]) -> int:
     """Return when the innermost module around a parameter first returned; -1 for an input."""
-    while name not in order and name:
-        name = fqn.parent_name(name)
-    return order[name] if name else -1
+    module = fqn.find_parent(name, order)
+    return -1 if module is None else order[module]
 
 
 def _local_shard(run: RunResult, name: str, gradient: torch.Tensor | None) -> Any:

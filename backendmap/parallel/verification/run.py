@@ -64,17 +64,17 @@ def run_reference(
     model: nn.Module, inputs: dict[str, Any], experts: Sequence[ExpertLayer] = ()
 ) -> RunResult:
     """Run forward and backward on an unsharded clone of the model."""
+
+    def run(*, input_grads: bool) -> RunResult:
+        cloned = clone.reclone(model, _share_memory)
+        return _forward_backward(RunResult(cloned, None, input_grads, experts), inputs)
+
     rng_state = torch.get_rng_state()
     try:
-        return _forward_backward(
-            RunResult(clone.reclone(model, _share_memory), experts=experts), inputs
-        )
+        return run(input_grads=True)
     except RuntimeError:  # Some models write in place to what an input's gradient would need.
         torch.set_rng_state(rng_state)
-        return _forward_backward(
-            RunResult(clone.reclone(model, _share_memory), input_grads=False, experts=experts),
-            inputs,
-        )
+        return run(input_grads=False)
 
 
 def _upcast(tensor: torch.Tensor) -> torch.Tensor:
