@@ -9,6 +9,7 @@ from backendmap.core.fqn import PlanError
 from backendmap.parallel.infer import search
 from backendmap.parallel.infer.dataflow import BlockDataflow
 from backendmap.parallel.infer.excerpt import Excerpt
+from backendmap.parallel.infer.expert_lists import is_index
 from backendmap.parallel.infer.tracer import Trace
 from backendmap.parallel.infer.validate import Replay
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
@@ -94,7 +95,7 @@ class BlockFinder:
             (name, value)
             for module in owner.modules()
             for name, value in vars(module).items()
-            if type(value) in (int, bool) and not ("layer" in name or name.endswith(("idx", "id")))
+            if type(value) in (int, bool) and not is_index(name, value)
         ]
         call = self.trace.linears[dataflow.row][0].enclosing_call(dataflow.owner)
         given = list(call.arguments)

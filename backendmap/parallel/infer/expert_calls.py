@@ -22,6 +22,7 @@ from backendmap.parallel.expert import local
 from backendmap.parallel.expert.block import FeatureLayout
 from backendmap.parallel.expert.layer import ExpertCall, ExpertLayer
 from backendmap.parallel.infer import fake_weights, user_code
+from backendmap.parallel.infer.expert_lists import describe_structure
 from backendmap.parallel.infer.expert_shard import (
     Example,
     FusedExperts,
@@ -246,11 +247,18 @@ def describe_members(trace: Trace, members: list[str]) -> ExpertCall | None:
     shapes = [shape for call in calls for shape in call.arguments.values()]
     if len(shapes) != len(calls) or not all(shapes) or len({s[-1] for s in shapes if s}) > 1:
         return None
-    shape, widths = shapes[0], set()
+    shape, arguments = shapes[0], tuple(calls[0].arguments)
     assert shape is not None
-    member = trace.model_info.modules[calls[0].name]
-    count, is_enough = _count_many_tokens(member, shape[-1])
-    rows = fake_weights.noise([count, shape[-1]], "rows")
+    modules = (trace.model_info.modules[name] for name in members)
+    kinds = {describe_structure(member): member for member in modules}
+    width, *others = (_find_row_width(member, arguments, shape[-1]) for member in kinds.values())
+    return ExpertCall("members", arguments, (len(shape),), width) if width and all(others) else None
+
+
+def _find_row_width(member: nn.Module, arguments: tuple[str, ...], features: int) -> int:
+    """Return the width of a member's output; 0 unless it treats each row alone."""
+    count, is_enough = _count_many_tokens(member, features)
+    rows, widths = fake_weights.noise([count, features], "rows"), set()
     with suppress(Exception):
         module = copy_module(member)
         for training in (False, True):
@@ -258,8 +266,8 @@ def describe_members(trace: Trace, members: list[str]) -> ExpertCall | None:
                 expected = module(rows.clone())
                 found = torch.cat([module(part.clone()) for part in rows.split([2, count - 2])])
             widths.add(expected.shape[-1] if is_close(found, expected) else 0)
-        examples = [Example(dict.fromkeys(calls[0].arguments, rows[:5]), t) for t in (False, True)]
+        examples = [Example(dict.fromkeys(arguments, rows[:5]), t) for t in (False, True)]
         is_rowwise = expected.shape[:-1] == (count,) and widths == {expected.shape[-1]}
         if is_enough and is_rowwise and not _keeps_values(module, examples):
-            return ExpertCall("members", tuple(calls[0].arguments), (len(shape),), widths.pop())
-    return None
+            return widths.pop()
+    return 0

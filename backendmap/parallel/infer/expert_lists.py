@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from enum import Enum
 from itertools import pairwise
 
 from torch import nn
 
+from backendmap._compat.pytree import tree_leaves
 from backendmap.core import fqn
 from backendmap.core.fqn import PlanError
 from backendmap.parallel.context.op_rules import op_name
 from backendmap.parallel.expert.block import ExpertBlock
 from backendmap.parallel.expert.layer import ExpertLayer
-from backendmap.parallel.infer import expert_shapes, partial_sums
+from backendmap.parallel.infer import expert_shapes, partial_sums, user_code
 from backendmap.parallel.infer.expert_boundary import find_boundary
 from backendmap.parallel.infer.op_log import Event
 from backendmap.parallel.infer.tracer import ModuleCall, Trace
-from backendmap.parallel.infer.user_code import user_functions
 from backendmap.parallel.tensor.bound_plan import TPBlock
+from backendmap.parallel.tensor.model_info import tensor_attributes
 
 _CHOICES = {"topk", "sort", "argmax", "max", "nonzero", "multinomial"}
 _SCORES = {"_softmax", "sigmoid"}
+_SETTINGS = {bool, int, float, str, type(None), range, set, frozenset}
 
 
 def find_expert_lists(trace: Trace) -> list[ExpertLayer]:
@@ -100,25 +103,35 @@ def _has_tokens(trace: Trace, member: str) -> bool:
 
 
 def describe_structure(module: nn.Module) -> str:
-    """Return what decides the operations of a module: classes, shapes, settings and hooks."""
-    return repr(
-        [
-            (
-                name,
-                type(each),
-                [(own, p.shape, p.dtype) for own, p in each.named_parameters(recurse=False)],
-                [(own, b.shape, b.dtype) for own, b in each.named_buffers(recurse=False)],
-                [
-                    (own, value)
-                    for own, value in vars(each).items()
-                    if type(value) in (int, float, bool, str) or callable(value)
-                    if not ("layer" in own or own.endswith(("idx", "id")))
-                ],
-                user_functions(each),
-            )
-            for name, each in module.named_modules()
-        ]
-    )
+    """Return what decides the operations of a module: classes, shapes, settings and hooks.
+
+    Its index among the layers or the experts is left out, unless the user's code reads that.
+    """
+    modules = [
+        (
+            name,
+            type(each),
+            [(own, p.shape, p.dtype) for own, p in each.named_parameters(recurse=False)],
+            [
+                (own, b.shape, b.dtype, b.numel() == 1 and b.tolist())
+                for own, b in (*each.named_buffers(recurse=False), *tensor_attributes(each))
+            ],
+            [
+                (own, value)
+                for own, value in vars(each).items()
+                if (type(value) in _SETTINGS or callable(value)) and not is_index(own, value)
+            ],
+            user_code.user_functions(each),
+        )
+        for name, each in module.named_modules()
+    ]
+    named = tree_leaves(list(user_code.find_named_values(module)))
+    return repr([modules, [v for v in named if type(v) in _SETTINGS or isinstance(v, Enum)]])
+
+
+def is_index(name: str, value: object) -> bool:
+    """Whether an attribute looks like a module's position in a list."""
+    return type(value) is int and ("layer" in name or name.endswith(("idx", "id")))
 
 
 def join_members(

@@ -253,7 +253,8 @@ def _describe_layer(name: str, layer: nn.Module, sharded: ShardedModel) -> tuple
         (type(module), key, value)
         for module in layer.modules()
         for key, value in vars(module).items()
-        if isinstance(value, int | float | str | None) and not key.endswith(("idx", "id", "index"))
+        if isinstance(value, int | float | str | None)
+        if not (type(value) is int and key.endswith(("idx", "id", "index")))
     ]
     weights = [sharded.weights[path] for path, _ in layer.named_parameters(name)]
     return *settings, *weights

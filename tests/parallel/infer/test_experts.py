@@ -4,6 +4,7 @@ import json
 import re
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -77,6 +78,49 @@ def test_experts_whose_shards_could_give_other_numbers_stay_whole(method, functi
     report = verify(model, example(), plan={"layers.0": "experts"})
     KEPT.clear()
     assert (report.ok, report.module) == (False, "layers.0")
+
+
+class NormedByFlag(Einsum):
+    def __init__(self, index):
+        super().__init__()
+        self.use_layer_norm = index > 0
+
+    def activate(self, h):
+        return nn.functional.layer_norm(h, h.shape[-1:]) if self.use_layer_norm else h
+
+
+class NormedByIndex(Einsum):
+    def __init__(self, index):
+        super().__init__()
+        self.layer_idx = index
+
+    def activate(self, h):
+        return nn.functional.layer_norm(h, h.shape[-1:]) if self.layer_idx else h
+
+
+class NormedByConfig(Einsum):
+    def __init__(self, index):
+        super().__init__()
+        self.config = SimpleNamespace(steps=["norm"] * index)
+
+    def activate(self, h):
+        return nn.functional.layer_norm(h, h.shape[-1:]) if "norm" in self.config.steps else h
+
+
+class NormedByBuffer(NormedByFlag):
+    def __init__(self, index):
+        Einsum.__init__(self)
+        self.register_buffer("use_layer_norm", torch.tensor(index > 0))
+
+
+@pytest.mark.parametrize(
+    "cls", [NormedByFlag, *map(slow, (NormedByIndex, NormedByConfig, NormedByBuffer))]
+)
+def test_layers_of_experts_that_differ_in_a_setting_are_validated_apart(cls):
+    indices = iter(range(2))
+    plan = infer_plan(mixture(lambda: cls(next(indices))), example())
+    assert plan.tp_plan["layers.0"] == "experts"
+    assert "do not add up" in plan.replicated["layers.1"]
 
 
 class RoutedAside(Loop):
@@ -335,6 +379,22 @@ def test_only_experts_that_treat_each_token_alone_have_a_call(layer, forms):
     found = find_experts(mixture(*layer, depth=1).to("meta"), {"ids": torch.ones(2, 3).long()})
     assert [each.call and each.call.form for each in found] == forms
     assert all(each.count == EXPERTS for each in found)
+
+
+class CenteringMember(MLP):
+    def __init__(self, centers):
+        super().__init__()
+        self.centers = centers
+
+    def forward(self, x):
+        return super().forward(x - x.mean(0) if self.centers else x)
+
+
+def test_a_list_has_no_call_if_any_of_its_members_mixes_its_tokens():
+    centers = iter([False] * (EXPERTS - 1) + [True])
+    model = mixture(Loop, EXPERTS, lambda: CenteringMember(next(centers)), depth=1)
+    (layer,) = find_experts(model, example())
+    assert layer.call is None
 
 
 class SquashingLongBatches(Fused):
