@@ -50,6 +50,9 @@ class FakeWeights:
     def __contains__(self, address: int) -> bool:
         return address in self._bases
 
+    def __len__(self) -> int:
+        return len(self._bases)
+
 
 def storage_address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if has_storage(tensor) else 0
@@ -124,13 +127,11 @@ class FakeWeightMode(TorchDispatchMode):
     def _compute(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
         if func is _BERNOULLI:
             return args[0].fill_(1)
-        sizes = [
-            tensor.numel() for tensor in tensors if storage_address(tensor) in self._fake_weights
-        ]
+        fakes = self._fake_weights
+        sizes = [t.numel() for t in tensors if storage_address(t) in fakes] if fakes else []
         if not sizes:
-            return (
-                self._memory.run(func, *args, **kwargs) if self._memory else func(*args, **kwargs)
-            )
+            memory = self._memory
+            return memory.run(func, *args, **kwargs) if memory else func(*args, **kwargs)
         if func.is_view or max(sizes) <= _MAX_COMPUTED_ELEMENTS:
             try:
                 return func(*args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -67,8 +68,11 @@ class HeadProbe:
 
     def _reach(self, features: torch.Tensor) -> Reached:
         """Return the indices of each dimension that these input features of the row depend on."""
+        fakes = self._trace.proxy.fake_weights
+        # A small model needs the mode only where an activation checkpoint repeats a dropout.
+        needs_mode = fakes or self._trace.draws
         try:
-            with fake_weights.FakeWeightMode(self._trace.proxy.fake_weights):
+            with fake_weights.FakeWeightMode(fakes) if needs_mode else nullcontext():
                 gradients = torch.autograd.grad(
                     self._inputs,
                     [tensor for _, tensor, _ in self._targets],

@@ -30,6 +30,7 @@ from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
 from backendmap.parallel.tensor.styles import GatheredColwiseParallel
 
 
+@validate.suppress_logging()
 def infer_tp_plan(traces: list[Trace], ranks: int | None, has_ep: bool = False) -> BoundTPPlan:
     """Return all sharding that is valid for ``ranks``; with None, for a few numbers of ranks.
 
@@ -131,6 +132,7 @@ def add_blocks(
     bound_plan.blocks.sort(key=lambda block: order[block.row])
 
 
+@validate.suppress_logging()
 def check_given_plan(traces: list[Trace], bound_plan: BoundTPPlan, ranks: int) -> None:
     """Raise a ``PlanError`` for a plan that ``infer_tp_plan`` would not have accepted."""
     if (error := first_error(traces, bound_plan, ranks)) is not None:

@@ -30,6 +30,8 @@ from backendmap.parallel.tensor.model_info import ModelInfo, tensor_attributes
 SelectFeatures = Callable[[torch.Tensor], torch.Tensor]
 
 _SMALL, _FEW_BYTES = 1 << 16, 64 << 10
+# An output of up to this many elements is computed once for all runs.
+_FEW_OUTPUTS = 1 << 12
 # Linears of one width take their outputs from one buffer of noise, each this much further along.
 # It is a prime, so that no rearranging of tokens or heads makes one of another.
 _SHIFT = 4099
@@ -68,6 +70,7 @@ class ProxyModel:
                 if tensor is not None and name not in self.conditions:
                     _perturb_if_neutral(tensor)
         self._noises: dict[torch.Size, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._outputs: dict[tuple[str, torch.Size], torch.Tensor] = {}
         self._counts: Counter[int] = Counter()
         self._starts: dict[str, int] = {}
         for name, layer in self.model_info.layers.items():
@@ -118,6 +121,21 @@ class ProxyModel:
         """
         width = self.model_info.layers[name].shape[0]
         shape = torch.Size((*like.shape[:-1], width))
+        if shape.numel() > _FEW_OUTPUTS:
+            return self._compute_output(name, shape, select, memory).to(like.dtype)
+        if (values := self._outputs.get((name, shape))) is None:
+            values = self._outputs[name, shape] = self._compute_output(name, shape, None, None)
+        values = values if select is None else select(values)
+        return values.to(like.dtype, memory_format=torch.contiguous_format, copy=True)
+
+    def _compute_output(
+        self,
+        name: str,
+        shape: torch.Size,
+        select: SelectFeatures | None,
+        memory: ResultMemory | None,
+    ) -> torch.Tensor:
+        width = shape[-1]
         if shape not in self._noises:
             length = shape.numel() + min(_SHIFT * self._counts[width], _STARTS)
             # Features differ in scale, so that a statistic of some is not that of all.
@@ -132,7 +150,7 @@ class ProxyModel:
         values = memory.run(torch.ops.aten.mul.Tensor, noise, scales) if memory else noise * scales
         # Each feature passes a ReLU at least once.
         values.view(-1, values.shape[-1])[:1].abs_().add_(0.05)
-        return values.to(like.dtype)
+        return values
 
 
 @contextmanager

@@ -121,7 +121,7 @@ class Replay:
     def _compare(self, model: torch.nn.Module) -> None:
         trace = self._trace
         fake_mode = fake_weights.FakeWeightMode(trace.proxy.fake_weights, self._on_op)
-        with fake_weights.deterministic_cpu(), torch.no_grad(), _suppress_logging():
+        with fake_weights.deterministic_cpu(), torch.no_grad(), suppress_logging():
             self._prepare(model)
             if self._excerpt is None:
                 args, kwargs = (), prepare_inputs(trace.inputs)
@@ -266,10 +266,15 @@ def _do_nothing(*_: object) -> None:
 
 
 @contextmanager
-def _suppress_logging() -> Iterator[None]:
-    """Silence warnings in logs, which the model has already written during the trace."""
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING))
+def suppress_logging() -> Iterator[None]:
+    """Silence warnings in logs, which the model has already written during the trace.
+
+    The outermost use visits every logger, so one around all replays saves time.
+    """
+    if (before := logging.root.manager.disable) >= logging.WARNING:
+        yield
+        return
+    logging.disable(logging.WARNING)
     try:
         yield
     finally:
