@@ -173,22 +173,27 @@ class Pipeline:
         Returns:
             The functions' results on the ranks of the last stage, and else nothing.
         """
-        dims, key = self.dims, (len(functions), torch.is_grad_enabled())
         user_optimizers.finish_step()
+        with traversal.cached_traversal(self.model):
+            return self._run(functions, inputs)
+
+    def _run(self, functions: Sequence[Callable[[], Any]], inputs: object) -> list[Any]:
+        dims, key = self.dims, (len(functions), torch.is_grad_enabled())
         late = LateChecks()
         seed, shapes, error = self._compare_stages(inputs, len(functions), late)
-        with traversal.cached_traversal(self.model):
-            staged = StagedModel.of(
-                self.model, self.split, dims.device, self.sharding, pp_shards.get_absent_shape
-            )
-            refs = traversal.parameter_refs(self.model)
-            tied = TiedWeights(refs if key[1] else (), dims)
-            is_scaled = precision.find_scaler(self.model) is not None
-            may_split = "1F1B" not in self.schedule and self._may_split_backward(is_scaled)
+        staged = StagedModel.of(
+            self.model, self.split, dims.device, self.sharding, pp_shards.get_absent_shape
+        )
+        refs = traversal.parameter_refs(self.model)
+        tied = TiedWeights(refs if key[1] else (), dims)
+        is_scaled = precision.find_scaler(self.model) is not None
+        may_split = "1F1B" not in self.schedule and self._may_split_backward(is_scaled)
         self._steps += key[1]
-        if key[1] and self._steps.bit_count() == 1:
+        if compares_copies := key[1] and self._steps.bit_count() == 1:
             error = tied.compare_copies() or error
-        compare_calls([world_control_group()], CollectiveCall(_ACTION), _HINT, error)
+        # All ranks of a replica have judged its inputs alike, so a single one needs no message.
+        if compares_copies or error or dims.size("dp") > 1:
+            compare_calls([world_control_group()], CollectiveCall(_ACTION), _HINT, error)
         step = self._step = PipelineStep(
             staged, dims, functions, seed, is_scaled=is_scaled, may_split_backward=may_split
         )
