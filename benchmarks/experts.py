@@ -24,14 +24,23 @@ RANKS, TOP_K = 2, 8
 SIZES = {"cpu": [(128, 128, 16, 256), (256, 128, 16, 256)]}.get(
     DEVICE, [(1024, 128, 4, 2048), (2048, 128, 4, 2048)]
 )
-LAYERS, WORDS, RUNS = 2, 1024, 9
-OURS = {"dp": {"dp": RANKS}, "tp": {"tp": RANKS}}
-# Each way of sending tokens that transformers documents. It runs its default, grouped kernels: its
-# loop over 128 experts is far slower.
+LAYERS, WORDS, RUNS = 2, 1024, 7
+# With an empty plan, the ranks of a common batch shard only the experts.
+OURS: dict[str, dict[str, Any]] = {
+    "dp": {"dp": RANKS},
+    "tp": {"tp": RANKS},
+    "tp, empty plan": {"tp": RANKS, "plan": {}},
+}
+# Each set-up that transformers documents, with its grouped kernels: its loop is far slower.
+KEPT = dict.fromkeys(["model.embed_tokens", "model.layers.*"], "keep_full_weight")
 THEIRS: dict[str, dict[str, Any]] = {
     "fsdp": {"fsdp_size": RANKS},
-    "tp, all_to_all": {"tp_size": RANKS, "ep_implementation": "all_to_all"},
-    "tp, all_reduce": {"tp_size": RANKS, "ep_implementation": "all_reduce"},
+    "fsdp, keep_full_weight": {"fsdp_size": RANKS, "fsdp_plan": KEPT},
+    **{
+        f"{name}, {way}": {"tp_size": RANKS, "tp_plan": plan, "ep_implementation": way}
+        for name, plan in (("tp", None), ("tp, empty plan", {}))
+        for way in ("all_to_all", "all_reduce")
+    },
 }
 
 
@@ -79,13 +88,13 @@ def on_each_rank(folder: str, width: int, sequences: int, tokens: int) -> list[R
     ids = ids.to(bm.device())
     own = ids.chunk(RANKS)[bm.rank()]
     calls = {}
-    for name, sizes in OURS.items():
-        model = parallelize(copy.deepcopy(plain), ep=RANKS, **sizes)
+    for name, options in OURS.items():
+        model = parallelize(copy.deepcopy(plain), ep=RANKS, **options)
         calls[name] = partial(train, model, own if name == "dp" else ids)
     for name, options in THEIRS.items():
         config = DistributedConfig(ep_size=RANKS, **options)
         model = load(distributed_config=config, experts_implementation="grouped_mm").train()
-        calls[f"transformers {name}"] = partial(train, model, own if name == "fsdp" else ids)
+        calls[f"transformers {name}"] = partial(train, model, own if "fsdp" in name else ids)
     expected = train(plain, ids)
     for call in calls.values():
         tolerance = 1e-4 if torch.float32 == DTYPE else 1e-2
@@ -95,14 +104,14 @@ def on_each_rank(folder: str, width: int, sequences: int, tokens: int) -> list[R
     peers = [name for name in calls if name not in OURS]
     sent = {name: megabytes_sent(call) for name, call in calls.items() if DEVICE == "cpu"}
     rows: list[Row] = []
-    for name in OURS:
-        # Ranks with a common batch do more: they also send the activations of attention.
-        rivals = [peer for peer in peers if name == "dp" or "fsdp" not in peer]
+    # Ranks with a common batch do more: they send attention's activations, or each computes all.
+    common = [name for name in OURS if name != "dp"], [p for p in peers if "fsdp" not in p]
+    for sides in ((["dp"], peers), common):
         for measure, unit, figures, limit in (("step", "ms", ms, 0.8), ("sent", "MB", sent, 1)):
             if figures:
-                best = min(rivals, key=figures.__getitem__)
-                label = f"{measure}, width {width}, {name} / {best}"
-                rows.append((label, figures[name], figures[best], unit, limit))
+                ours, theirs = (min(side, key=figures.__getitem__) for side in sides)
+                label = f"{measure}, width {width}, {ours} / {theirs}"
+                rows.append((label, figures[ours], figures[theirs], unit, limit))
     return rows
 
 

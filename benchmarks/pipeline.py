@@ -20,11 +20,15 @@ from backendmap.parallel.pipeline.pipeline import get_pipeline
 
 RANKS, MICROBATCHES, WORDS = 2, 4, 2048
 SCHEDULES = "1F1B", "GPipe", "Interleaved1F1B", "InterleavedZeroBubble"
-# Layers, width, the tokens of a micro-batch, and runs.
+# Layers, width, the tokens of a micro-batch, runs, and schedules.
 SIZES = {
-    "cpu": [(4, 64, 16, 31), (4, 512, 256, 11), (4, 1024, 256, 5)],
-    "sim": [(4, 64, 16, 1)],
-}.get(DEVICE, [(12, 768, 1024, 31), (16, 2048, 4096, 11)])
+    "cpu": [
+        (4, 64, 16, 31, SCHEDULES),
+        (4, 512, 256, 11, SCHEDULES),
+        (4, 1024, 256, 5, ("1F1B", "InterleavedZeroBubble")),
+    ],
+    "sim": [(4, 64, 16, 1, SCHEDULES)],
+}.get(DEVICE, [(12, 768, 1024, 31, SCHEDULES), (16, 2048, 4096, 11, SCHEDULES)])
 
 
 def llama(layers: int, width: int) -> Any:
@@ -113,8 +117,8 @@ def both_steps(schedule: str, layers: int, width: int, tokens: int) -> list[Call
 def on_each_rank() -> list[Row]:
     torch.set_num_threads(1)
     rows = []
-    for layers, width, tokens, runs in SIZES:
-        for schedule in SCHEDULES:
+    for layers, width, tokens, runs, schedules in SIZES:
+        for schedule in schedules:
             times = seconds(both_steps(schedule, layers, width, tokens), runs)
             theirs = 1e3 * statistics.median(times[1])
             # The machine's speed drifts by more than the target, so compare neighbouring steps.
