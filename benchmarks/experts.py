@@ -31,15 +31,18 @@ OURS: dict[str, dict[str, Any]] = {
     "tp": {"tp": RANKS},
     "tp, empty plan": {"tp": RANKS, "plan": {}},
 }
-# Each set-up that transformers documents, with its grouped kernels: its loop is far slower.
+# For each layout, the set-ups that transformers documents. They run its grouped kernels: its loop
+# over 128 experts is far slower.
 KEPT = dict.fromkeys(["model.embed_tokens", "model.layers.*"], "keep_full_weight")
-THEIRS: dict[str, dict[str, Any]] = {
-    "fsdp": {"fsdp_size": RANKS},
-    "fsdp, keep_full_weight": {"fsdp_size": RANKS, "fsdp_plan": KEPT},
-    **{
-        f"{name}, {way}": {"tp_size": RANKS, "tp_plan": plan, "ep_implementation": way}
-        for name, plan in (("tp", None), ("tp, empty plan", {}))
-        for way in ("all_to_all", "all_reduce")
+WAYS = "all_to_all", "all_reduce"
+THEIRS: dict[str, dict[str, dict[str, Any]]] = {
+    "dp": {
+        "fsdp": {"fsdp_size": RANKS},
+        "keep_full_weight": {"fsdp_size": RANKS, "fsdp_plan": KEPT},
+    },
+    "tp": {way: {"tp_size": RANKS, "ep_implementation": way} for way in WAYS},
+    "tp, empty plan": {
+        way: {"tp_size": RANKS, "tp_plan": {}, "ep_implementation": way} for way in WAYS
     },
 }
 
@@ -86,32 +89,24 @@ def on_each_rank(folder: str, width: int, sequences: int, tokens: int) -> list[R
     plain = load().to(bm.device()).train()
     ids = torch.randint(WORDS, (sequences, tokens), generator=torch.Generator().manual_seed(0))
     ids = ids.to(bm.device())
-    own = ids.chunk(RANKS)[bm.rank()]
-    calls = {}
-    for name, options in OURS.items():
-        model = parallelize(copy.deepcopy(plain), ep=RANKS, **options)
-        calls[name] = partial(train, model, own if name == "dp" else ids)
-    for name, options in THEIRS.items():
-        config = DistributedConfig(ep_size=RANKS, **options)
-        model = load(distributed_config=config, experts_implementation="grouped_mm").train()
-        calls[f"transformers {name}"] = partial(train, model, own if "fsdp" in name else ids)
-    expected = train(plain, ids)
-    for call in calls.values():
-        tolerance = 1e-4 if torch.float32 == DTYPE else 1e-2
-        torch.testing.assert_close(bm.average(call()), expected, rtol=tolerance, atol=0)
-    times = median_seconds(list(calls.values()), RUNS)
-    ms = {name: 1e3 * seconds for name, seconds in zip(calls, times, strict=True)}
-    peers = [name for name in calls if name not in OURS]
-    sent = {name: megabytes_sent(call) for name, call in calls.items() if DEVICE == "cpu"}
-    rows: list[Row] = []
-    # Ranks with a common batch do more: they send attention's activations, or each computes all.
-    common = [name for name in OURS if name != "dp"], [p for p in peers if "fsdp" not in p]
-    for sides in ((["dp"], peers), common):
-        for measure, unit, figures, limit in (("step", "ms", ms, 0.8), ("sent", "MB", sent, 1)):
-            if figures:
-                ours, theirs = (min(side, key=figures.__getitem__) for side in sides)
-                label = f"{measure}, width {width}, {ours} / {theirs}"
-                rows.append((label, figures[ours], figures[theirs], unit, limit))
+    expected, rows = train(plain, ids), list[Row]()
+    for layout, options in OURS.items():
+        models = [parallelize(copy.deepcopy(plain), ep=RANKS, **options)]
+        for setup in THEIRS[layout].values():
+            config = DistributedConfig(ep_size=RANKS, **setup)
+            models.append(load(distributed_config=config, experts_implementation="grouped_mm"))
+        batch = ids.chunk(RANKS)[bm.rank()] if layout == "dp" else ids
+        calls = [partial(train, model.train(), batch) for model in models]
+        for call in calls:
+            tolerance = 1e-4 if torch.float32 == DTYPE else 1e-2
+            torch.testing.assert_close(bm.average(call()), expected, rtol=tolerance, atol=0)
+        measures = [("step", "ms", [1e3 * each for each in median_seconds(calls, RUNS)], 0.8)]
+        if DEVICE == "cpu":
+            measures.append(("sent", "MB", list(map(megabytes_sent, calls)), 1))
+        for measure, unit, (ours, *theirs), limit in measures:
+            best, name = min(zip(theirs, THEIRS[layout], strict=True))
+            label = f"{measure}, width {width}, {layout} / transformers {name}"
+            rows.append((label, ours, best, unit, limit))
     return rows
 
 
