@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -67,8 +68,11 @@ class HeadProbe:
 
     def _reach(self, features: torch.Tensor) -> Reached:
         """Return the indices of each dimension that these input features of the row depend on."""
+        fakes = self._trace.proxy.fake_weights
+        # A small model needs the mode only where an activation checkpoint repeats a dropout.
+        needs_mode = fakes or self._trace.draws
         try:
-            with fake_weights.FakeWeightMode(self._trace.proxy.fake_weights):
+            with fake_weights.FakeWeightMode(fakes) if needs_mode else nullcontext():
                 gradients = torch.autograd.grad(
                     self._inputs,
                     [tensor for _, tensor, _ in self._targets],
@@ -113,10 +117,8 @@ class HeadProbe:
         slice_index = torch.arange(self._width) // (self._width // count)
         owners = {feature_dim: mask.long() - 1 for feature_dim, mask in self._reached.items()}
         for bit in range((count - 1).bit_length()):
-            ones, zeros = (
-                self._reach(slice_index >> bit & 1 == 1),
-                self._reach(slice_index >> bit & 1 == 0),
-            )
+            has_bit = slice_index >> bit & 1 == 1
+            ones, zeros = self._reach(has_bit), self._reach(~has_bit)
             for feature_dim, owner in owners.items():
                 is_unique = (owner >= 0) & (ones[feature_dim] != zeros[feature_dim])
                 owners[feature_dim] = torch.where(
