@@ -69,7 +69,7 @@ def linear_map(value: torch.Tensor, fwd: LinearMap, bwd: LinearMap) -> torch.Ten
     return _call_map(fwd, value)
 
 
-def _identity(value: torch.Tensor) -> torch.Tensor:
+def identity(value: torch.Tensor) -> torch.Tensor:
     return value
 
 
@@ -86,14 +86,14 @@ def copy_to_tp_region(x: torch.Tensor, group: Group) -> torch.Tensor:
         return linear_map(x, *maps)
     if _is_traced(group):
         return custom_ops.traced_linear_map(x, "identity", "all_reduce", group)
-    return linear_map(x, _identity, partial(collectives.all_reduce, group=group))
+    return linear_map(x, identity, partial(collectives.all_reduce, group=group))
 
 
 def reduce_from_tp_region(x: torch.Tensor, group: Group) -> torch.Tensor:
     """Collective: all-reduce the ranks' partial sums. The gradient passes unchanged."""
     if _is_traced(group):
         return custom_ops.traced_linear_map(x, "all_reduce", "identity", group)
-    return linear_map(x, partial(collectives.all_reduce, group=group), _identity)
+    return linear_map(x, partial(collectives.all_reduce, group=group), identity)
 
 
 def gather_from_tp_region(x: torch.Tensor, partition: DimPartition, group: Group) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Tensor, context and data parallelism for a model, from a declarative plan."""
+"""Tensor, context, data, expert and pipeline parallelism for a model, from a declarative plan."""
 
 from backendmap.parallel.api import infer_plan, parallelize
 from backendmap.parallel.context.attention.registry import AttentionConfig, AttentionRegistry

@@ -36,11 +36,12 @@ from backendmap.model import (
 from backendmap.model.ddp_guard import guard_against_ddp
 from backendmap.model.integration import get_integrations, without_wrappers
 from backendmap.optim.precision import MixedPrecision, check_precision
-from backendmap.parallel import consistency, diagnostics, guards, quantized
+from backendmap.parallel import consistency, diagnostics, quantized
 from backendmap.parallel.context import apply as context
 from backendmap.parallel.context.state import CPState, ranks_per_node
 from backendmap.parallel.escapes import guard_escapes
 from backendmap.parallel.expert import apply as expert
+from backendmap.parallel.load_guard import guard_load_state_dict
 from backendmap.parallel.loss.head import apply_loss_parallel
 from backendmap.parallel.pipeline import apply as pipeline
 from backendmap.parallel.pipeline.schedules import check_schedule
@@ -193,7 +194,7 @@ def parallelize(
         quantized_digest = quantized.check_quantized(model, dims)
         is_data_parallel = _is_data_parallel(model)
         _check_options(runtime, find_unused_parameters and dp > 1, dp_replicate > 1, precision, ep)
-        if dp_replicate * ep > 1:
+        if dp_replicate * ep * cp * pp > 1:
             state.shared_store()  # Raises now if the groups could not be formed.
         if precision and is_data_parallel:
             raise NotImplementedError(
@@ -202,8 +203,6 @@ def parallelize(
             )
         context.check_attention(attention, cp)
         entries = context.bind_cp_plan(model, get_cp_plan(plan, model)) if cp > 1 else []
-        if entries:
-            state.shared_store()  # Raises now if the groups could not be formed.
         resolved = resolve_plan(model, plan, example_inputs, tp, ep) if tp > 1 else None
         experts = expert.select_layers(model, resolved, example_inputs) if ep > 1 else []
         entries += expert.tokenwise_entries(experts, entries)
@@ -228,12 +227,10 @@ def parallelize(
         )
         diagnostics.warn_about_sharding(model, dims, resolved, experts)
     if dims.size() == 1 and precision is None and not loss_parallel:
+        if quantized.sharding_backends(model):
+            return model
         # So that a script has its model on the GPU with one rank too.
-        return (
-            model
-            if quantized.sharding_backends(model)
-            else state.get_runtime(NATIVE_BACKEND).adopt(model)
-        )
+        return state.get_runtime(NATIVE_BACKEND).adopt(model)
 
     model = quantized.to_native(model)
     recorded = param_state.record_params(model)
@@ -281,11 +278,10 @@ def parallelize(
     if tp * cp > 1:
         consistency.install_replica_check(traversal.unwrap(model), dims, check_inputs=check_inputs)
     if tp * dp * ep * pp > 1 or dims.backend != NATIVE_BACKEND:
-        guards.guard_load_state_dict(traversal.unwrap(model), dims)
-    for integration in (
-        get_integrations() if dims.size() > 1 or dims.backend != NATIVE_BACKEND else ()
-    ):
-        integration.after_parallelize(model, dims)
+        guard_load_state_dict(traversal.unwrap(model), dims)
+    if dims.size() > 1 or dims.backend != NATIVE_BACKEND:
+        for integration in get_integrations():
+            integration.after_parallelize(model, dims)
     for _, module in traversal.named_modules(model):
         adapter_state.adapt_parameters_last(module)
         # Also where it is unchanged: a backend may wrap it, and that too is to be undone.
@@ -322,7 +318,6 @@ def _check_can_send(model: nn.Module, runtime: Runtime) -> None:
             f"pp cannot place the layers of {traversal.backends_in(model)[0]!r}, such as quantised "
             'ones. Leave out pp, or use convert(model, to="hf") first.'
         )
-    state.shared_store()  # Raises now if the groups could not be formed.
 
 
 def _check_torch(tp: int, cp: int, dp: int, pp: int, precision: str | None) -> None:
@@ -337,7 +332,7 @@ def _check_torch(tp: int, cp: int, dp: int, pp: int, precision: str | None) -> N
 def _check_options(
     runtime: Runtime, may_differ: bool, has_copies: bool, precision: object, ep: int
 ) -> None:
-    """Raise for an option that needs a hand in the backend's gathers, which a plugin hides."""
+    """Raise for an option that must control the backend's gathers, which a plugin hides."""
     options = {
         "find_unused_parameters": ("let replicas take different paths", may_differ),
         "dp_replicate": ("keep several copies of the weights", has_copies),
@@ -353,14 +348,8 @@ def _check_options(
 
 
 def _check_sizes(tp: int, cp: int, dp: int, pp: int, dp_replicate: int, ep: int) -> None:
-    for name, value in {
-        "tp": tp,
-        "cp": cp,
-        "dp": dp,
-        "pp": pp,
-        "dp_replicate": dp_replicate,
-        "ep": ep,
-    }.items():
+    degrees = {"tp": tp, "cp": cp, "dp": dp, "pp": pp, "dp_replicate": dp_replicate, "ep": ep}
+    for name, value in degrees.items():
         check_degree(name, value)
     if dp % dp_replicate:
         raise ValueError(

@@ -12,12 +12,12 @@ from torch import nn
 
 from backendmap._compat.compile import dynamo_disable
 from backendmap.core import fqn
-from backendmap.distributed import collectives, exec_order, rng
+from backendmap.distributed import exec_order, rng
 from backendmap.distributed.consensus import CollectiveCall, compare_calls, hash_repr
 from backendmap.distributed.device_mesh import control_group
 from backendmap.distributed.late_checks import Judge, LateChecks
 from backendmap.distributed.parallel_dims import ParallelDims
-from backendmap.distributed.process_group import Group, is_fake_world
+from backendmap.distributed.process_group import is_fake_world
 from backendmap.model import expert_shards, module_state, sharded_param, signature, traversal
 from backendmap.model.ddp_guard import TRAINERS_HINT
 from backendmap.model.integration import get_integrations, is_library_model
@@ -137,7 +137,7 @@ class ReplicaCheck:
         except ValueError:
             self._late.clear()  # Here the same verdict may not have arrived yet.
             raise
-        rows = [message] if is_same else self._all_gather(message)
+        rows = [message] if is_same else digests.all_gather_values(message, self._control)
         seeds, is_new, is_due = ({row[column] for row in rows} for column in range(3))
         _raise_if(self._judge_inputs([row[3:] for row in rows]))
         self._compare_on_device(on_device, self._judge_inputs)
@@ -160,7 +160,8 @@ class ReplicaCheck:
     def _check_weights(self) -> None:
         replicated, shards = self._sample_weights()
         checksum = digests.shards_checksum(shards)
-        rows = self._all_gather([checksum, *digests.input_digest([("", replicated)])])
+        digest = digests.input_digest([("", replicated)])
+        rows = digests.all_gather_values([checksum, *digest], self._control)
         _raise_if(self._judge_weights([row[1:] for row in rows]))
         if self._dims.size("dp") == 1:  # Otherwise the experts' copies are in other replicas too.
             _raise_if(expert_shards.compare_copies(self._model))
@@ -188,11 +189,7 @@ class ReplicaCheck:
     def _compare_on_device(self, digest: torch.Tensor | None, judge: Judge) -> None:
         """Collective: give each rank all digests, so that each comes to the verdict alone."""
         if digest is not None:
-            self._late.add(_stack_ranks(digest, self._group), judge)
-
-    def _all_gather(self, values: list[float]) -> list[list[float]]:
-        sent = torch.tensor(values, dtype=torch.float64, device=self._control.device)
-        return _stack_ranks(sent, self._control).tolist()
+            self._late.add(digests.all_gather_rows(digest, self._group), judge)
 
     def _find_differing_ranks(self, rows: list[list[float]]) -> str | None:
         ranks = self._dims.ranks("cp", "tp")
@@ -202,10 +199,6 @@ class ReplicaCheck:
             if index and not digests.digests_match(rows[0], row)
         )
         return next((f"Ranks {ranks[0]} and {ranks[index]}" for index in others), None)
-
-
-def _stack_ranks(row: torch.Tensor, group: Group) -> torch.Tensor:
-    return torch.stack(list(collectives.all_gather_uneven(row, [len(row)] * group.size, group)))
 
 
 def _raise_if(error: Exception | None) -> None:

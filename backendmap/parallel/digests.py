@@ -14,8 +14,9 @@ from torch.nn import functional
 
 from backendmap._compat.pytree import tree_leaves
 from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.distributed import collectives
 from backendmap.distributed.consensus import tensor_checksum
-from backendmap.distributed.process_group import as_bytes
+from backendmap.distributed.process_group import Group, as_bytes
 from backendmap.model import signature, storage, traversal
 
 _SAMPLES, _ROWS, _SUMS = 4096, 4, 16
@@ -89,6 +90,18 @@ def digests_match(one: list[float], other: list[float]) -> bool:
         <= max(one[start], other[start])
         for start in range(1, len(one), 1 + _SUMS)
     )
+
+
+def all_gather_rows(digest: torch.Tensor, group: Group) -> torch.Tensor:
+    """Collective: return a matrix with each rank's digest as a row."""
+    counts = [len(digest)] * group.size
+    return collectives.all_gather_flat(digest, counts, group).view(group.size, -1)
+
+
+def all_gather_values(digest: list[float], group: Group) -> list[list[float]]:
+    """Collective: return each rank's digest, between the hosts."""
+    sent = torch.tensor(digest, dtype=torch.float64, device=group.device)
+    return all_gather_rows(sent, group).tolist()
 
 
 def _float_rows(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:

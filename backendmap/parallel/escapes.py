@@ -1,4 +1,7 @@
-"""Guarding the ways to a rank's own features that no trace has: later hooks, and other methods."""
+"""Guarding against code that no trace has seen, and that would get only a rank's own features.
+
+That is a hook that is registered after ``parallelize``, or a method that runs half of a block.
+"""
 
 from __future__ import annotations
 

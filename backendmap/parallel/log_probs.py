@@ -126,10 +126,8 @@ def token_log_probs(
     if seq_dim := get_seq_dim(hidden):
         cp_state = seq_dim.layout.cp_state
         hidden, targets = to_local(hidden), seq_collectives.split_sequence(targets, seq_dim)
-        weight, bias = (
-            replicate(weight, cp_state),
-            bias if bias is None else replicate(bias, cp_state),
-        )
+        weight = replicate(weight, cp_state)
+        bias = bias if bias is None else replicate(bias, cp_state)
     if hidden.shape[:-1] != targets.shape:
         raise ValueError(
             f"Expected a target for each token, found the shape {tuple(targets.shape)} for hidden "

@@ -22,10 +22,10 @@ from backendmap._compat.autograd import in_custom_function
 from backendmap.model import signature
 from backendmap.model.integration import get_integration
 from backendmap.parallel.pipeline import shards
+from backendmap.parallel.vocab_statistics import IGNORE_INDEX
 
 Batch = dict[str, Any]
 
-_IGNORED = -100
 _LABELS = re.compile(r"label|target|^y$")
 _DIVISIONS = frozenset(("__truediv__", "__itruediv__", "div", "div_", "divide", "true_divide"))
 _LINEAR = re.compile(r"_*[ir]?(add|sub|mul|neg)_*")
@@ -86,10 +86,10 @@ def _index_keys(batch: Batch) -> list[str]:
 
 def with_some_labels(batch: Batch, items: Items) -> Batch:
     """Give class 0 to labels that are all ignored, and so have no weight, but may give NaN."""
-    if items.ignored != _IGNORED or items.key not in _label_keys(batch):
+    if items.ignored != IGNORE_INDEX or items.key not in _label_keys(batch):
         return batch
     labels = batch[items.key]
-    return batch | {items.key: labels * (labels != _IGNORED).any()}
+    return batch | {items.key: labels * (labels != IGNORE_INDEX).any()}
 
 
 class LossObserver(TorchFunctionMode):
@@ -164,14 +164,14 @@ class LossObserver(TorchFunctionMode):
             return [Items(is_sum=True)]
         if not keys:
             return [Items()]
-        return [Items(keys[0], int(is_causal and keys[0] != "shift_labels"), _IGNORED)]
+        return [Items(keys[0], int(is_causal and keys[0] != "shift_labels"), IGNORE_INDEX)]
 
     def _match_class_mean(
         self, batch: Batch, loss: dict[str, Any], items: Items | None
     ) -> list[Items]:
         """Return the items of a mean over classes; none if each of its other targets counts."""
         target = shards.full_tensor(loss["target"])
-        count = int((target != loss.get("ignore_index", _IGNORED)).sum())
+        count = int((target != loss.get("ignore_index", IGNORE_INDEX)).sum())
         masks = _match_masks(batch, count) if loss.get("weight") is None else []
         if items is not None:
             # A mask may apply to the targets, and just have left them all in.
@@ -244,10 +244,8 @@ def _is_selection(name: str, args: Sequence[Any]) -> bool:
 
 def _match_target(batch: Batch, loss: dict[str, Any], *, is_causal: bool) -> Items | None:
     """Return which of the batch's elements a loss has had for its targets, if that shows."""
-    target, ignored = (
-        shards.full_tensor(loss["target"]).flatten(),
-        loss.get("ignore_index", _IGNORED),
-    )
+    target = shards.full_tensor(loss["target"]).flatten()
+    ignored = loss.get("ignore_index", IGNORE_INDEX)
     labels = _label_keys(batch)
     for key in (*labels, *(key for key in _index_keys(batch) if key not in labels)):
         values = batch[key].to(target.device)
@@ -272,7 +270,7 @@ def _match_target(batch: Batch, loss: dict[str, Any], *, is_causal: bool) -> Ite
 def _list_options(batch: Batch) -> Iterator[Items]:
     """Yield what a loss may be divided by, the likeliest first."""
     tensors = {k: v for k, v in batch.items() if torch.is_tensor(v) and v.dim()}
-    counted = [(key, _IGNORED) for key in _label_keys(batch)]
+    counted = [(key, IGNORE_INDEX) for key in _label_keys(batch)]
     masks = [key for key, values in tensors.items() if "mask" in key or values.dtype == torch.bool]
     counted += [(key, 0) for key in sorted(masks, key=lambda key: "loss" not in key)]
     for key, ignored in counted:

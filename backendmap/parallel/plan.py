@@ -26,8 +26,8 @@ from backendmap.parallel.context import plan as context
 from backendmap.parallel.context.plan import cp_plan_from_json, cp_plan_to_json
 from backendmap.parallel.tensor import schema
 
-# The second added the cp_plan, and the third the styles of experts and of MultiheadAttention. A
-# plan is written in the first that fits it.
+# Format 2 has a cp_plan, and format 3 the styles of experts and of MultiheadAttention. A plan is
+# written in the lowest that fits it.
 FORMATS = (1, 2, 3)
 MAX_FILE_MIB = 4
 
@@ -100,7 +100,7 @@ class TransformerMetadata:
             raise ValueError(f"{file}: {error}") from None
 
 
-# The class ParallelPlan keeps its released name, which reprs and pickles show.
+# An alias, because reprs and pickles show the name under which the class was released.
 ParallelPlan = TransformerMetadata
 
 

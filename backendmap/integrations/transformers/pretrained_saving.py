@@ -35,7 +35,7 @@ from backendmap.layout.boxes import Box, ShardMetadata
 from backendmap.model import full_tensor, module_state, state_dict, traversal
 from backendmap.model.integration import Export
 from backendmap.model.piece import Piece
-from backendmap.parallel.guards import iter_is_full
+from backendmap.parallel.load_guard import iter_is_full
 from backendmap.parallel.quantized import sharding_backends
 
 _ACTION = "save_pretrained()"

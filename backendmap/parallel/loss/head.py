@@ -41,12 +41,8 @@ class LazyHead(GatheredColwiseParallel):
         x = self.copy_to_region(x)
         factors, bias = [(x, self.weight)], self.bias
         state = adapter_state.get_adapter_state(self.layer)
-        select, rows = partial(self._partition.select, position=self._rank), self.local_range
-        shard = adapter_state.FeatureShard(
-            self.group, False, select, rows.start, self._partition.size
-        )
         for adapter in state.active_on_output() if state else ():
-            products, added = adapter.terms(self.layer, x, shard, self.weight)
+            products, added = adapter.terms(self.layer, x, self._feature_shard(), self.weight)
             factors += products
             if added is not None:
                 bias = added if bias is None else bias + added

@@ -39,7 +39,7 @@ def reduce_tokens(x: torch.Tensor, layer: nn.Module) -> torch.Tensor:
     state.gathered = None
     if not state.shards(_count_tokens(x)):
         return autograd.reduce_from_tp_region(x, state.group)
-    return autograd.linear_map(x, partial(_reduce_scatter, state), _identity)
+    return autograd.linear_map(x, partial(_reduce_scatter, state), autograd.identity)
 
 
 def scatter_tokens(x: torch.Tensor, layer: nn.Module) -> torch.Tensor:
@@ -79,10 +79,6 @@ def _count_tokens(x: torch.Tensor) -> int:
     # Under context parallelism, the shape would count the tokens of its other ranks too.
     with no_torch_function_subclass():
         return prod(x.shape[:-1]) if x.numel() else 0
-
-
-def _identity(x: torch.Tensor) -> torch.Tensor:
-    return x
 
 
 def _enter(x: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from backendmap._compat.autograd import in_backward
-from backendmap.distributed import collectives
 from backendmap.distributed.consensus import CollectiveCall, compare_calls
 from backendmap.model import module_state
 from backendmap.parallel import digests
@@ -84,10 +83,9 @@ class SPState:
         if self.calls != 1 or not whole or in_backward():
             return
         self._compare(_READ, str(operation))
-        digest, group = digests.input_digest([("", whole)]), self.control
-        sent = torch.tensor(digest, dtype=torch.float64, device=group.device)
-        first, *others = collectives.all_gather_uneven(sent, [len(sent)] * group.size, group)
-        if not all(digests.digests_match(first.tolist(), other.tolist()) for other in others):
+        digest = digests.input_digest([("", whole)])
+        first, *others = digests.all_gather_values(digest, self.control)
+        if not all(digests.digests_match(first, other) for other in others):
             raise ValueError(
                 f"Between tensor-parallel blocks, {operation} mixes an activation with values that "
                 "differ between the ranks, but under sequence_parallel each rank computes its "

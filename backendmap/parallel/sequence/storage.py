@@ -14,20 +14,20 @@ from backendmap.parallel.sequence.state import SPState
 
 
 @lru_cache(maxsize=256)
-def token_ranges(tokens: int, ranks: int) -> list[range]:
+def _token_ranges(tokens: int, ranks: int) -> list[range]:
     """Return the tokens that each rank holds."""
     return balanced_split(range(tokens), ranks)
 
 
 def own_tokens(tokens: int, group: Group) -> slice:
     """Return the tokens that this rank holds."""
-    own = token_ranges(tokens, group.size)[group.rank]
+    own = _token_ranges(tokens, group.size)[group.rank]
     return slice(own.start, own.stop)
 
 
 def element_counts(tokens: int, width: int, group: Group) -> list[int]:
     """Return how many elements of the matrix each rank holds."""
-    return [len(each) * width for each in token_ranges(tokens, group.size)]
+    return [len(each) * width for each in _token_ranges(tokens, group.size)]
 
 
 class TokenStorage:

@@ -22,7 +22,7 @@ from backendmap.parallel.multihead.attention import ParallelAttention, attention
 from backendmap.parallel.multihead.encoder import patch_encoders
 from backendmap.parallel.tensor import styles
 from backendmap.parallel.tensor.bound_plan import BoundTPPlan
-from backendmap.parallel.tensor.head_partition import even_partition, get_segments
+from backendmap.parallel.tensor.head_partition import even_partition
 from backendmap.parallel.tensor.model_info import ModelInfo
 from backendmap.parallel.tensor.tp_region import TPRegion
 
@@ -41,15 +41,10 @@ def layer_partitions(
         size = model_info.layers[name].shape[style.shard_dim]
         found[name] = style.shard_dim, even_partition(size, ranks)
     for block in bound_plan.blocks:
-        head_partition = block.partition_heads(ranks)
+        heads = block.partition_heads(ranks)
         for name, shard_by in zip(block.columns, block.spec.columns.values(), strict=True):
-            found[name] = (
-                0,
-                head_partition.partition_dim(
-                    get_segments(shard_by, model_info.layers[name].shape[0])
-                ),
-            )
-        found[block.row] = 1, head_partition.partition_dim(get_segments("heads", block.width))
+            found[name] = 0, heads.partition_by(shard_by, model_info.layers[name].shape[0])
+        found[block.row] = 1, heads.partition_by("heads", block.width)
     return found
 
 
@@ -58,28 +53,20 @@ def tensor_partitions(
 ) -> Iterator[tuple[str, int, DimPartition]]:
     """Yield each sharded tensor's name, its sharded dimension as stored, and the partition."""
     for name, (dim, partition) in layer_partitions(bound_plan, model_info, ranks).items():
-        yield (
-            traversal.join_name(name, "weight"),
-            1 - dim if model_info.layers[name].transposed else dim,
-            partition,
-        )
+        stored_dim = 1 - dim if model_info.layers[name].transposed else dim
+        yield traversal.join_name(name, "weight"), stored_dim, partition
         if dim == 0 and (bias := traversal.join_name(name, "bias")) in model_info.shapes:
             yield bias, 0, partition
     for block in bound_plan.blocks:
+        heads = block.partition_heads(ranks)
         for relative, (dim, shard_by) in block.spec.tensors.items():
             name = block.path(relative)
-            yield (
-                name,
-                dim,
-                block.partition_heads(ranks).partition_dim(
-                    get_segments(shard_by, model_info.shapes[name][dim])
-                ),
-            )
+            yield name, dim, heads.partition_by(shard_by, model_info.shapes[name][dim])
     for experts in bound_plan.expert_blocks:
-        for relative in experts.layout.tensors if experts.layout else ():
-            assert experts.layout is not None
-            name, parts = experts.path(relative), experts.layout.split(ranks)
-            yield name, *experts.layout.partition(relative, model_info.shapes[name], parts)
+        if (layout := experts.layout) is not None:
+            for relative in layout.tensors:
+                name, parts = experts.path(relative), layout.split(ranks)
+                yield name, *layout.partition(relative, model_info.shapes[name], parts)
     for name in bound_plan.attention:
         for relative, dim, partition in attention_partitions(model_info.modules[name], ranks):
             yield traversal.join_name(name, relative), dim, partition
@@ -151,10 +138,8 @@ def apply_tp(
         for name in block.layers if block.row in members else ():
             vars(modules[name])["forward"].experts = members[block.row]
         for relative, segments in block.spec.gathered.items():
-            name, partition = (
-                block.path(relative),
-                block.partition_heads(group.size).partition_dim(tuple(segments)),
-            )
+            name = block.path(relative)
+            partition = block.partition_heads(group.size).partition_dim(tuple(segments))
             styles.ReplicatedNorm._apply(styles.ShardedLayer(name, modules[name], partition, dims))
     for name in bound_plan.attention:
         ParallelAttention(name, modules[name], dims, rng_tracker)

@@ -72,6 +72,10 @@ class HeadPartition:
         """Return the partition of a dimension that is made of these segments."""
         return _partition_dim(self, segments)
 
+    def partition_by(self, shard_by: str | Sequence[tuple[int, str]], size: int) -> DimPartition:
+        """Return the partition of a dimension of this size, as a plan describes it."""
+        return _partition_dim(self, get_segments(shard_by, size))
+
     def scale_size(self, value: int, by: str, group_rank: int) -> int:
         """Return one rank's local value of a size that is proportional to ``by``."""
         local = self.local_heads[group_rank]

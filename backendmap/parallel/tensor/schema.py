@@ -116,7 +116,7 @@ def may_be_style(value: object) -> bool:
 
 
 def has_style(tp_plan: Mapping[str, Any], style: str) -> bool:
-    """Whether a plan has `EXPERTS` or `ATTENTION`, under that name and not under a library's."""
+    """Whether a plan names this style, not by an alias, and no registered style has its name."""
     tables = (v if isinstance(v, Mapping) else {"style": v} for v in tp_plan.values())
     names = (value for t in tables for key, value in t.items() if _normalize_word(key) == "style")
     return style not in STYLES and style in map(_normalize_word, names)

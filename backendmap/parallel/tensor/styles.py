@@ -302,13 +302,14 @@ class _LinearStyle(ParallelStyle):
         output = functional.linear(x, weight, bias)
         if not adapter_state.adapter_parameter_names(self.layer):
             return output
-        partition = self._partition
+        call = adapter_state.LayerCall(output, bias, weight)
+        return adapter_state.add_adapter_deltas(self.layer, x, self._feature_shard(), call)
+
+    def _feature_shard(self) -> adapter_state.FeatureShard:
+        partition, is_row = self._partition, self.shard_dim == 1
         select = partial(partition.select, position=self._rank)
         first = min(indices.start for indices in partition.ranges[self._rank])
-        is_row = self.shard_dim == 1
-        shard = adapter_state.FeatureShard(self.group, is_row, select, first, partition.size)
-        call = adapter_state.LayerCall(output, bias, weight)
-        return adapter_state.add_adapter_deltas(self.layer, x, shard, call)
+        return adapter_state.FeatureShard(self.group, is_row, select, first, partition.size)
 
 
 @register_style("column")

@@ -23,7 +23,6 @@ from backendmap.model.shard_info import unmarked
 from backendmap.parallel.sequence.tensor import is_sharded
 from backendmap.parallel.tensor import attr_patch, rng_usage
 from backendmap.parallel.tensor.bound_plan import TPBlock
-from backendmap.parallel.tensor.head_partition import get_segments
 from backendmap.parallel.tensor.reshape_mode import ReshapeMode
 
 
@@ -71,7 +70,7 @@ class TPRegion:
         if spec.reshapes or learn:
             ratios = [
                 (len(head_partition.local_heads[group_rank][by]), head_partition.count(by))
-                for by in _COUNTS
+                for by in ("heads", "kv_heads")
             ]
             segmented = (s for s in spec.columns.values() if not isinstance(s, str))
             fused = [
@@ -293,11 +292,8 @@ class TPRegion:
             return self._shard_tensor(unflattened, dim + 1, "heads").flatten(dim, dim + 1)
         if shard_by == "shared" or tensor.dim() <= dim:
             return autograd.copy_to_tp_region(tensor, group)
-        partition = head_partition.partition_dim(
-            get_segments(
-                shard_by, head_partition.count(shard_by) if isinstance(shard_by, str) else 0
-            )
-        )
+        units = head_partition.count(shard_by) if isinstance(shard_by, str) else 0
+        partition = head_partition.partition_by(shard_by, units)
         if tensor.shape[dim] == partition.size:
             return autograd.scatter_to_tp_region(tensor, partition, dim, group)
         if tensor.shape[dim] == 1 < min(map(partition.length, range(group.size))):
@@ -310,6 +306,3 @@ def _has_replicas(module: nn.Module, name: str) -> bool:
     """Whether ``name`` is a parameter that is replicated, fully or in some of its ranges."""
     partition = module_state.get_partition(module, name)
     return name in module._parameters and (partition is None or bool(partition[1].replicated))
-
-
-_COUNTS = ("heads", "kv_heads")
