@@ -216,7 +216,7 @@ class TorchGroup(Group):
             self._start_all_to_all(gathered, tensor.expand_as(gathered), counts, counts)()
             torch.amax(gathered, 0, out=tensor)
             return
-        _wait(self.handle.allreduce([tensor], _REDUCTIONS[op]))
+        _wait(self.handle.allreduce([tensor], _all_reduce_options(op)))
 
     def _start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], None]:
         return partial(_wait, self.handle.allreduce([tensor], dist.ReduceOp.SUM))
@@ -280,6 +280,14 @@ def is_fake_world() -> bool:
 
 
 @cache
+def _all_reduce_options(op: Reduction) -> dist.AllreduceOptions:
+    """Given a bare ``ReduceOp``, torch takes longer to pick an overload than to make the call."""
+    options = dist.AllreduceOptions()
+    options.reduceOp = _REDUCTIONS[op]  # type: ignore[assignment]
+    return options
+
+
+@cache
 def _has_own_core() -> bool:
     """Whether each rank has a core. If not, a spin-wait starves the rank that it waits for."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= cpu_count()
@@ -292,7 +300,7 @@ def cpu_count() -> int:
 
 def _wait(work: Any, *, spin: bool = False) -> None:
     # On gloo, waking an idle core takes longer than a small collective.
-    deadline = time.perf_counter() + _SPIN_SECONDS
+    deadline = time.perf_counter() + _SPIN_SECONDS if spin else 0
     while spin and not work.is_completed() and time.perf_counter() < deadline:
         os.sched_yield()
     try:
