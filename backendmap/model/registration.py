@@ -44,7 +44,8 @@ class RegistrationHook:
 
 
 def _run_callbacks(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    # A forward pass that slices a ModuleList registers its layers again, and must stay one graph.
-    if child is not None and not is_dynamo_compiling():
+    # A forward pass that slices a ModuleList appends its layers to a new one, which wraps nothing.
+    is_appended = type(parent) is nn.ModuleList and name not in parent._modules
+    if not (is_appended or child is None or is_dynamo_compiling()):
         for callback in list(_subscriptions):
             callback(parent, name, child)
