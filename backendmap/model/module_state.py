@@ -14,6 +14,8 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from backendmap._compat.compile import compiled_call
+from backendmap._compat.nn import CALL_METHOD, COMPILED_CALL
 from backendmap.core.imports import ABSENT
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.partition import DimPartition
@@ -43,6 +45,16 @@ class _AttrPatch:
         vars(self.module).pop(self.name, None)
         if self.original:
             vars(self.module)[self.name] = self.original[0]
+
+
+class _CompiledCallPatch(_AttrPatch):
+    """The patch of what ``module.compile()`` runs in place of a wrapped call.
+
+    Removing it also undoes a later ``compile()``, whose result would go on calling the wrapper.
+    """
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "original": ()}  # As in torch, a copy is not compiled.
 
 
 @dataclass(frozen=True)
@@ -164,7 +176,15 @@ def wrap_method(
 ) -> None:
     """Patch a method so that it calls ``wrapper(method, *args, **kwargs)``."""
     method = getattr(module, name)
-    patch_attr(module, name, update_wrapper(partial(wrapper, method), method), owner)
+    patch_attr(module, name, wrapped := update_wrapper(partial(wrapper, method), method), owner)
+    if name == CALL_METHOD:
+        # torch.compile takes anything of that name for a function.
+        vars(wrapped)["__name__"] = "call"
+        compiled = compiled_call(module)
+        original = () if compiled is None else (compiled,)
+        track(module, _CompiledCallPatch(module, COMPILED_CALL, original), owner=owner)
+        if compiled is not None:
+            vars(module)[COMPILED_CALL] = update_wrapper(partial(wrapper, compiled), compiled)
 
 
 def get_original_attr(module: nn.Module, name: str) -> Any:

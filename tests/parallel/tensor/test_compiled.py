@@ -102,3 +102,35 @@ def test_a_block_that_needs_its_hooks_gives_the_same_gradients(name):
     for each in (torch.compile(model, backend="aot_eager"), plain):
         models.net_loss(each, models.batch(0)).backward()
     assert_same_gradients(model, plain)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.parametrize("is_early", [pytest.param(True, marks=pytest.mark.thorough), False])
+@pytest.mark.parametrize(
+    "options",
+    [{"dp": 2}, pytest.param({"tp": 2, "precision": "bf16-mixed"}, marks=pytest.mark.thorough)],
+    ids=["dp", "precision"],
+)
+def test_a_model_can_be_compiled_in_place_before_or_after_parallelize(options, is_early):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    plain, graphs = nn.Sequential(nn.Linear(4, 7), nn.GELU(), nn.Linear(7, 4)).to(bm.device()), []
+    model, x = copy.deepcopy(plain), torch.ones(3, 4, device=bm.device())
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    if is_early:
+        model.compile(backend=counting)
+    model = parallelize(model, **options)
+    if not is_early:
+        model.compile(backend=counting)
+    found, uncompiled = model(x), parallelize(copy.deepcopy(plain), **options)
+    assert graphs
+    assert_close(found, uncompiled(x), rtol=0, atol=0)
+    if "dp" in options:
+        for output in (found, plain(x)):
+            output.square().sum().backward()
+        assert_close(model[0].weight.grad.full_tensor(), plain[0].weight.grad)
+    assert_close(bm.convert(model, to="hf")(x), plain(x))
