@@ -9,6 +9,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from backendmap._compat.features import COMPILE, require
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING or hasattr(torch, "_disable_dynamo"):
     dynamo_disable = torch._disable_dynamo
 else:
     dynamo_disable = torch.compiler.disable
+
+_get_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
 
 
 def dynamo_skip(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,10 +35,7 @@ def running_eagerly() -> AbstractContextManager[Any]:
 
 def is_in_compiled_call() -> bool:
     """Whether a compiled function is running, even if this frame is one that it left uncompiled."""
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    get_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
-    return get_callback is None or get_callback() is not None
+    return is_dynamo_compiling() or _get_callback is None or _get_callback() is not None
 
 
 def is_in_subgraph() -> bool:

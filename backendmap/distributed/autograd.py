@@ -16,9 +16,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from backendmap._compat.autograd import saved_tensors_hooks
 from backendmap.distributed import collectives, custom_ops
 from backendmap.distributed.partition import MAPS, DimPartition
-from backendmap.distributed.process_group import Group
+from backendmap.distributed.process_group import Group, TorchGroup
 
 LinearMap = Callable[[torch.Tensor], torch.Tensor]
 
@@ -129,6 +130,16 @@ def all_reduce(x: torch.Tensor, group: Group) -> torch.Tensor:
     """Collective: return the sum over the ranks. The gradient is all-reduced too."""
     reduce = partial(collectives.all_reduce, group=group)
     return linear_map(x, reduce, reduce)
+
+
+def all_reduce_(x: torch.Tensor, group: Group) -> torch.Tensor:
+    """Collective: return the sum over the ranks, without a gradient. It may overwrite ``x``."""
+    is_gloo = type(group) is TorchGroup and not collectives.is_accelerator_group(group)
+    # A selective activation checkpoint may have kept ``x`` for its second run.
+    if is_gloo or saved_tensors_hooks() or not (x.is_contiguous() and x.numel()):
+        return collectives.all_reduce(x, group)
+    group.all_reduce(x)
+    return x
 
 
 class _AllToAll(torch.autograd.Function):

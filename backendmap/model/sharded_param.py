@@ -36,6 +36,7 @@ from backendmap.model.shard_info import (
     Form,
     Marked,
     ShardInfo,
+    _marked_class,
     get_info,
     lift_marks,
     mark,
@@ -75,6 +76,10 @@ class ShardedTensor(Marked):
         if is_dynamo_compiling():
             return _dispatch_untraced(func, args, kwargs or {}, None)
         return _dispatch(func, args, kwargs or {}, sys._getframe(1))
+
+
+# The classes of a parameter that is an ordinary one, but for its mark.
+PLAIN_PARAMETERS = _marked_class(ShardedTensor, nn.Parameter), nn.Parameter
 
 
 def _refuse_fsdp(tensor: torch.Tensor) -> NoReturn:

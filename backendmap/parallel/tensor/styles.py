@@ -17,7 +17,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from backendmap._compat.compile import dynamo_disable
+from backendmap._compat.compile import dynamo_disable, is_in_compiled_call
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap.distributed import autograd, custom_ops
 from backendmap.distributed.parallel_dims import ParallelDims
@@ -25,7 +25,7 @@ from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.process_group import Group
 from backendmap.model import adapter_state, module_state
 from backendmap.model.integration import get_integrations
-from backendmap.model.sharded_param import own_call
+from backendmap.model.sharded_param import PLAIN_PARAMETERS, own_call
 from backendmap.parallel.sequence import regions
 from backendmap.parallel.sequence.tensor import is_sharded, with_whole_gradient
 
@@ -36,6 +36,8 @@ StyleT = TypeVar("StyleT", bound="type[ParallelStyle]")
 
 REPLICATED = "replicated"
 STYLES: dict[str, type[ParallelStyle]] = {}
+# The attributes by which a layer computes with more than its own two parameters.
+_OVERRIDES = "weight", "bias", adapter_state._STATE
 
 
 @dataclass(frozen=True, eq=False)
@@ -312,8 +314,47 @@ class _LinearStyle(ParallelStyle):
         return adapter_state.FeatureShard(self.group, is_row, select, first, partition.size)
 
 
+class _BlockStyle(_LinearStyle):
+    """A column or a row layer. Its call has a short path for inference.
+
+    A decoded token's product takes less time than the host needs for the general path.
+    """
+
+    def _bind(self, sharded: ShardedLayer) -> None:
+        super()._bind(sharded)
+        cls = type(self.layer)
+        is_native = cls.__getattr__ is nn.Module.__getattr__ and "bias" in self.layer._parameters
+        is_built_in = type(self).__module__ == __name__ and self._region is not None
+        # A backend that gathers on access gives the layer another class.
+        self._native_class = cls if is_native and is_built_in else None
+        self._is_row, self._width = self.shard_dim == 1, self._partition.length(self._rank)
+
+    def __call__(self, x: Any = None, /, **kwargs: Any) -> torch.Tensor:
+        if torch.is_grad_enabled() or is_in_compiled_call() or type(x) is not torch.Tensor:
+            return super().__call__(**kwargs) if x is None else super().__call__(x, **kwargs)
+        layer = self.layer
+        parameters = layer._parameters
+        weight, bias = parameters.get("weight"), parameters.get("bias")
+        is_plain = (
+            type(layer) is self._native_class
+            and type(weight) in PLAIN_PARAMETERS
+            and (bias is None or type(bias) in PLAIN_PARAMETERS)
+            and layer.__dict__.keys().isdisjoint(_OVERRIDES)
+            and self._region.can_stay_closed()  # type: ignore[union-attr]
+        )
+        if not is_plain or kwargs or (self._is_row and x.shape[-1] != self._width):
+            return super().__call__(x, **kwargs)
+        with no_torch_function_subclass():
+            if self._transposed:
+                weight = weight.T
+            if not self._is_row:
+                return functional.linear(x, weight, bias)
+            total = autograd.all_reduce_(functional.linear(x, weight), self.group)
+            return total if bias is None else total + bias.to(total.dtype)
+
+
 @register_style("column")
-class ColwiseParallel(_LinearStyle):
+class ColwiseParallel(_BlockStyle):
     """Shards the output features, and returns this rank's. A row layer ends its block."""
 
     _is_column = True
@@ -341,7 +382,7 @@ class InterleavedColwiseParallel(ColwiseParallel):
 
 
 @register_style("row")
-class RowwiseParallel(_LinearStyle):
+class RowwiseParallel(_BlockStyle):
     """Shards the input features. Takes this rank's or all of them, and returns the full output."""
 
     shard_dim = 1
@@ -381,11 +422,12 @@ class VocabParallelEmbedding(ParallelStyle):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = self.local_range
-        ids = x - rows.start
+        nearest = x.clamp(rows.start, rows.stop - 1)
+        is_remote, is_unknown = nearest != x, x.clamp(0, self._partition.size - 1) != x
         # An id outside the vocabulary stays out of range, so that every rank raises.
-        remote = ((ids < 0) & (x >= 0)) | ((x >= rows.stop) & (x < self._partition.size))
-        found = type(self.layer).forward(self.layer, ids.masked_fill_(remote, 0))
-        return self._reduce_tokens(found.masked_fill(remote.unsqueeze(-1), 0))
+        ids = (nearest - rows.start).masked_fill_(is_unknown, rows.stop - rows.start)
+        found = type(self.layer).forward(self.layer, ids)
+        return self._reduce_tokens(found.masked_fill(is_remote.unsqueeze(-1), 0))
 
     @classmethod
     def traffic(cls, shape: tuple[int, int]) -> tuple[int, int]:

@@ -107,6 +107,15 @@ class TPRegion:
             getattr(m, name) for m, name in self._dropout_rates
         )
 
+    def can_stay_closed(self) -> bool:
+        """Whether, without autograd, the layers need neither `open` nor `leave`."""
+        for module in self._train_mode_modules:
+            if module.training:
+                return False
+        is_prepared = self._called and self._reshapes is None
+        is_idle = not self.is_open and self._attached.sequence is None
+        return is_idle and (is_prepared or not self._needs_call)
+
     def open(self, device: torch.device) -> None:
         """Begin the region at a column layer: fork the RNG state, and start correcting reshapes."""
         if is_dynamo_compiling():
@@ -144,7 +153,8 @@ class TPRegion:
 
     def leave(self, features: torch.Tensor) -> None:
         """Close at the row layer. Reentrant checkpointing reruns what precedes it in backward."""
-        self._forget_traced()
+        if self._traced:
+            self._traced = ()
         if self._params_wrapped and features.requires_grad:
             features.register_hook(self._wrap_for_backward)
         elif self._params_wrapped and self._grad_was_enabled and not torch.is_grad_enabled():
@@ -219,10 +229,6 @@ class TPRegion:
             self._traced += ((full, entered),)
         return entered
 
-    def _forget_traced(self) -> None:
-        if self._traced:
-            self._traced = ()
-
     @dynamo_disable
     def _before(self, owner: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         self._called = True
@@ -235,7 +241,8 @@ class TPRegion:
         return args, {name: self._shard_argument(name, value) for name, value in kwargs.items()}
 
     def _after(self, *_: object) -> None:
-        self._forget_traced()
+        if self._traced:
+            self._traced = ()
         if self._needs_call or self.is_open:
             self._finish_untraced()
 
