@@ -88,7 +88,8 @@ def _copy_unmarked(tensor: torch.Tensor, copy: Any) -> Any:
 
 
 @cache
-def _marked_class(mixin: type, base: type) -> type:
+def marked_class(mixin: type, base: type) -> type:
+    """Return the class that `mark` gives to a tensor of the class ``base``."""
     name = base.__name__ if base is torch.Tensor else base.__name__.removeprefix("Distributed")
     cls = type(base)(f"Sharded{name}", (mixin, base), {"__slots__": ()})
     register_foreach_type(cls)
@@ -97,7 +98,7 @@ def _marked_class(mixin: type, base: type) -> type:
 
 def mark(tensor: torch.Tensor, mixin: type, info: ShardInfo) -> None:
     """Mix a subclass of `Marked` into the tensor's class, and record what the tensor is."""
-    tensor.__class__ = _marked_class(mixin, unmarked_class(tensor))
+    tensor.__class__ = marked_class(mixin, unmarked_class(tensor))
     vars(tensor)[_INFO] = info
 
 

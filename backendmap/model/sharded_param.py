@@ -36,10 +36,10 @@ from backendmap.model.shard_info import (
     Form,
     Marked,
     ShardInfo,
-    _marked_class,
     get_info,
     lift_marks,
     mark,
+    marked_class,
     restore_marks,
     unmarked,
 )
@@ -78,8 +78,9 @@ class ShardedTensor(Marked):
         return _dispatch(func, args, kwargs or {}, sys._getframe(1))
 
 
-# The classes of a parameter that is an ordinary one, but for its mark.
-PLAIN_PARAMETERS = _marked_class(ShardedTensor, nn.Parameter), nn.Parameter
+def plain_parameter_classes() -> tuple[type, ...]:
+    """Return the classes of a parameter that is an ordinary one, but for its mark."""
+    return marked_class(ShardedTensor, nn.Parameter), nn.Parameter
 
 
 def _refuse_fsdp(tensor: torch.Tensor) -> NoReturn:

@@ -25,7 +25,7 @@ from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.process_group import Group
 from backendmap.model import adapter_state, module_state
 from backendmap.model.integration import get_integrations
-from backendmap.model.sharded_param import PLAIN_PARAMETERS, own_call
+from backendmap.model.sharded_param import own_call, plain_parameter_classes
 from backendmap.parallel.sequence import regions
 from backendmap.parallel.sequence.tensor import is_sharded, with_whole_gradient
 
@@ -36,8 +36,6 @@ StyleT = TypeVar("StyleT", bound="type[ParallelStyle]")
 
 REPLICATED = "replicated"
 STYLES: dict[str, type[ParallelStyle]] = {}
-# The attributes by which a layer computes with more than its own two parameters.
-_OVERRIDES = "weight", "bias", adapter_state._STATE
 
 
 @dataclass(frozen=True, eq=False)
@@ -327,6 +325,7 @@ class _BlockStyle(_LinearStyle):
         is_built_in = type(self).__module__ == __name__ and self._region is not None
         # A backend that gathers on access gives the layer another class.
         self._native_class = cls if is_native and is_built_in else None
+        self._plain_classes = plain_parameter_classes()
         self._is_row, self._width = self.shard_dim == 1, self._partition.length(self._rank)
 
     def __call__(self, x: Any = None, /, **kwargs: Any) -> torch.Tensor:
@@ -337,9 +336,11 @@ class _BlockStyle(_LinearStyle):
         weight, bias = parameters.get("weight"), parameters.get("bias")
         is_plain = (
             type(layer) is self._native_class
-            and type(weight) in PLAIN_PARAMETERS
-            and (bias is None or type(bias) in PLAIN_PARAMETERS)
-            and layer.__dict__.keys().isdisjoint(_OVERRIDES)
+            and type(weight) in self._plain_classes
+            and (bias is None or type(bias) in self._plain_classes)
+            and "weight" not in layer.__dict__
+            and "bias" not in layer.__dict__
+            and adapter_state.get_adapter_state(layer) is None
             and self._region.can_stay_closed()  # type: ignore[union-attr]
         )
         if not is_plain or kwargs or (self._is_row and x.shape[-1] != self._width):
