@@ -121,16 +121,20 @@ def measure_each(*prepares: Callable[..., Any]) -> list[tuple[float, float, floa
     return [measure(prepare) for prepare in prepares]
 
 
-def largest(ranks: int, *prepares: Callable[..., Any]) -> list[list[float]]:
-    found = bm.launch(measure_each, ranks, args=prepares, device="sim")
-    return [list(map(max, zip(*each, strict=True))) for each in zip(*found, strict=True)]
-
-
-def activations() -> Iterator[Row]:
+def launch_simulated(function: Callable[..., Any], ranks: int, *args: Any) -> list[Any]:
     # Each new process gets the device from the tests' start-up file.
     paths = [str(ROOT / "tests/support/startup"), os.environ.get("PYTHONPATH", "")]
     os.environ.update({"PYTHONPATH": os.pathsep.join(paths), accelerator.VARIABLE: "sim"})
     accelerator.add_simulated_device()
+    return bm.launch(function, ranks, args=args, device="sim")
+
+
+def largest(ranks: int, *prepares: Callable[..., Any]) -> list[list[float]]:
+    found = launch_simulated(measure_each, ranks, *prepares)
+    return [list(map(max, zip(*each, strict=True))) for each in zip(*found, strict=True)]
+
+
+def activations() -> Iterator[Row]:
     ((peak, layers, loss),) = largest(1, by_one_process)
     for ranks, target in TARGETS.items():
         ours, theirs = largest(ranks, by_us, by_torch)
