@@ -39,6 +39,7 @@ from backendmap.model.shard_info import (
     get_info,
     lift_marks,
     mark,
+    marked_class,
     restore_marks,
     unmarked,
 )
@@ -75,6 +76,11 @@ class ShardedTensor(Marked):
         if is_dynamo_compiling():
             return _dispatch_untraced(func, args, kwargs or {}, None)
         return _dispatch(func, args, kwargs or {}, sys._getframe(1))
+
+
+def plain_parameter_classes() -> tuple[type, ...]:
+    """Return the classes of a parameter that is an ordinary one, but for its mark."""
+    return marked_class(ShardedTensor, nn.Parameter), nn.Parameter
 
 
 def _refuse_fsdp(tensor: torch.Tensor) -> NoReturn:

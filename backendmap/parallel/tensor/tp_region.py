@@ -23,7 +23,6 @@ from backendmap.model.shard_info import unmarked
 from backendmap.parallel.sequence.tensor import is_sharded
 from backendmap.parallel.tensor import attr_patch, rng_usage
 from backendmap.parallel.tensor.bound_plan import TPBlock
-from backendmap.parallel.tensor.head_partition import get_segments
 from backendmap.parallel.tensor.reshape_mode import ReshapeMode
 
 
@@ -71,7 +70,7 @@ class TPRegion:
         if spec.reshapes or learn:
             ratios = [
                 (len(head_partition.local_heads[group_rank][by]), head_partition.count(by))
-                for by in _COUNTS
+                for by in ("heads", "kv_heads")
             ]
             segmented = (s for s in spec.columns.values() if not isinstance(s, str))
             fused = [
@@ -107,6 +106,15 @@ class TPRegion:
         return self._dropout_rates is not None and not any(
             getattr(m, name) for m, name in self._dropout_rates
         )
+
+    def can_stay_closed(self) -> bool:
+        """Whether, without autograd, the layers need neither `open` nor `leave`."""
+        for module in self._train_mode_modules:
+            if module.training:
+                return False
+        is_prepared = self._called and self._reshapes is None
+        is_idle = not self.is_open and self._attached.sequence is None
+        return is_idle and (is_prepared or not self._needs_call)
 
     def open(self, device: torch.device) -> None:
         """Begin the region at a column layer: fork the RNG state, and start correcting reshapes."""
@@ -145,7 +153,8 @@ class TPRegion:
 
     def leave(self, features: torch.Tensor) -> None:
         """Close at the row layer. Reentrant checkpointing reruns what precedes it in backward."""
-        self._forget_traced()
+        if self._traced:
+            self._traced = ()
         if self._params_wrapped and features.requires_grad:
             features.register_hook(self._wrap_for_backward)
         elif self._params_wrapped and self._grad_was_enabled and not torch.is_grad_enabled():
@@ -220,10 +229,6 @@ class TPRegion:
             self._traced += ((full, entered),)
         return entered
 
-    def _forget_traced(self) -> None:
-        if self._traced:
-            self._traced = ()
-
     @dynamo_disable
     def _before(self, owner: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         self._called = True
@@ -236,7 +241,8 @@ class TPRegion:
         return args, {name: self._shard_argument(name, value) for name, value in kwargs.items()}
 
     def _after(self, *_: object) -> None:
-        self._forget_traced()
+        if self._traced:
+            self._traced = ()
         if self._needs_call or self.is_open:
             self._finish_untraced()
 
@@ -293,11 +299,8 @@ class TPRegion:
             return self._shard_tensor(unflattened, dim + 1, "heads").flatten(dim, dim + 1)
         if shard_by == "shared" or tensor.dim() <= dim:
             return autograd.copy_to_tp_region(tensor, group)
-        partition = head_partition.partition_dim(
-            get_segments(
-                shard_by, head_partition.count(shard_by) if isinstance(shard_by, str) else 0
-            )
-        )
+        units = head_partition.count(shard_by) if isinstance(shard_by, str) else 0
+        partition = head_partition.partition_by(shard_by, units)
         if tensor.shape[dim] == partition.size:
             return autograd.scatter_to_tp_region(tensor, partition, dim, group)
         if tensor.shape[dim] == 1 < min(map(partition.length, range(group.size))):
@@ -310,6 +313,3 @@ def _has_replicas(module: nn.Module, name: str) -> bool:
     """Whether ``name`` is a parameter that is replicated, fully or in some of its ranges."""
     partition = module_state.get_partition(module, name)
     return name in module._parameters and (partition is None or bool(partition[1].replicated))
-
-
-_COUNTS = ("heads", "kv_heads")
