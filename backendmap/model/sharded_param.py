@@ -21,6 +21,7 @@ from backendmap._compat.autograd import in_custom_function
 from backendmap._compat.compile import dynamo_disable, is_in_compiled_graph
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap._compat.dtensor import is_dtensor
+from backendmap._compat.frames import skip_modes
 from backendmap._compat.fsdp import FIRST_QUERY, is_sharding_param
 from backendmap.distributed import exec_order
 from backendmap.distributed.parallel_dims import EXPERT_DP
@@ -75,7 +76,7 @@ class ShardedTensor(Marked):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return _dispatch_untraced(func, args, kwargs or {}, None)
-        return _dispatch(func, args, kwargs or {}, sys._getframe(1))
+        return _dispatch(func, args, kwargs or {}, skip_modes(sys._getframe(1)))
 
 
 def plain_parameter_classes() -> tuple[type, ...]:
