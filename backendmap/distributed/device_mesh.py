@@ -65,23 +65,14 @@ def get_group(ranks: tuple[int, ...], device: torch.device) -> TorchGroup:
     backend starts. This needs neither.
     """
     world = _require_world(ranks)
-    key = world, ranks, device.type
-    if key not in _groups:
-        if isinstance(world, TorchGroup) and (len(ranks), device) == (world.size, world.device):
-            return world
-        _groups[key] = TorchGroup(_new_process_group(ranks, world.rank, device), device)
-    return _groups[key]
+    if isinstance(world, TorchGroup) and (len(ranks), device) == (world.size, world.device):
+        return world
+    return _get_own_group(ranks, device, device.type)
 
 
 def async_cpu_group() -> TorchGroup:
     """Collective the first time: return a CPU group of all ranks, for a background thread."""
-    world, cpu = _require_world((0,)), torch.device("cpu")
-    key = world, (), cpu.type
-    if key not in _groups:
-        _groups[key] = TorchGroup(
-            _new_process_group(tuple(range(world.size)), world.rank, cpu), cpu
-        )
-    return _groups[key]
+    return _get_own_group(tuple(range(state.world_size())), torch.device("cpu"), "async")
 
 
 def control_group(fallback: Group, ranks: tuple[int, ...]) -> Group:
@@ -95,17 +86,21 @@ def control_group(fallback: Group, ranks: tuple[int, ...]) -> Group:
     """
     if len(ranks) == 1 or not state.has_shared_store():
         return fallback
-    world, cpu = _require_world(ranks), torch.device("cpu")
-    key = world, ranks, "control"
-    if key not in _groups:
-        _groups[key] = TorchGroup(_new_process_group(ranks, world.rank, cpu), cpu)
-    return _groups[key]
+    return _get_own_group(ranks, torch.device("cpu"), "control")
 
 
 def world_control_group() -> Group:
     """Collective the first time: return the `control_group` of all ranks."""
     world = _require_world((0,))
     return control_group(world, tuple(range(world.size)))
+
+
+def _get_own_group(ranks: tuple[int, ...], device: torch.device, purpose: str) -> TorchGroup:
+    """Collective over ``ranks``, the first time: return the group that they keep for a purpose."""
+    world = _require_world(ranks)
+    if (key := (world, ranks, purpose)) not in _groups:
+        _groups[key] = TorchGroup(_new_process_group(ranks, world.rank, device), device)
+    return _groups[key]
 
 
 def _new_process_group(ranks: tuple[int, ...], rank: int, device: torch.device) -> Any:

@@ -76,16 +76,28 @@ class _Round(NamedTuple):
     kept: Sequence[tuple[Segment, Segment]] = ()
 
 
-def reshard(tensors: Sequence[Resharding], group: Group, bucket_bytes: int = BUCKET_BYTES) -> None:
-    """Collective: fill each tensor's targets from its sources, with two buckets of extra memory."""
+def reshard(
+    tensors: Sequence[Resharding],
+    group: Group,
+    bucket_bytes: int = BUCKET_BYTES,
+    plans: dict[object, Any] | None = None,
+) -> None:
+    """Collective: fill each tensor's targets from its sources, with two buckets of extra memory.
+
+    Args:
+        plans: keeps the plan for a caller who knows that no rank's boxes change. That saves the
+            wait for the device in which the ranks check it.
+    """
+    plans = {} if plans is None else plans
     for dtype in dict.fromkeys(each.dtype for each in tensors):
         alike = [each for each in tensors if each.dtype == dtype]
         layouts = [(t.shape, _boxes(t.sources), _boxes(t.targets), t.from_first) for t in alike]
         # Transforms get one of the two buckets.
         share = 2 if any(each.transform for each in alike) else 1
         limit = max(bucket_bytes // dtype.itemsize // share, 1)
-        rounds = _get_plan(_plan_resharding, group, tuple(layouts), limit)
-        _run_rounds(alike, rounds, group, bucket_bytes)
+        if (key := (dtype, group, tuple(layouts), limit)) not in plans:
+            plans[key] = _get_plan(_plan_resharding, *key[1:])
+        _run_rounds(alike, plans[key], group, bucket_bytes)
 
 
 def all_gather_boxes(
@@ -99,8 +111,7 @@ def all_gather_boxes(
 
     Args:
         held: the boxes of each tensor that are filled on this rank.
-        plans: keeps the plan for a caller who knows that no rank's boxes change. That saves the
-            wait for the device in which the ranks check it.
+        plans: as for `reshard`.
 
     Returns:
         Those that are filled afterwards.

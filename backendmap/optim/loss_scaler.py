@@ -16,6 +16,7 @@ from backendmap._compat import amp
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap._compat.dtensor import is_dtensor, local_tensor
 from backendmap.distributed import state
+from backendmap.optim.step_arguments import list_params
 
 _INITIAL_SCALE, _GROWTH, _BACKOFF, _GROWTH_INTERVAL = 2.0**16, 2.0, 0.5, 2000
 _SMALLEST_SCALE = 2.0**-24
@@ -92,7 +93,7 @@ def skip_if_overflowed(instance: optim.Optimizer, scalers: list[LossScaler]) -> 
     scalers = [*scalers, *(each for each in upstream if each.awaits_step)]
     for scaler in scalers:
         found_inf = found_inf.maximum(scaler.found_inf)
-    params = [param for group in instance.param_groups for param in group["params"]]
+    params = list_params(instance)
     with no_torch_function_subclass():
         _check_finite((param.grad for param in params if param.grad is not None), found_inf)
     for group in state.world_groups():

@@ -10,6 +10,8 @@ import json
 import weakref
 from collections.abc import Callable
 from functools import cache
+from itertools import compress
+from math import prod
 from typing import Any
 
 import torch
@@ -20,15 +22,17 @@ from torch.utils.hooks import RemovableHandle
 from backendmap.distributed import state
 from backendmap.distributed.collectives import all_gather_bytes
 from backendmap.distributed.consensus import all_reduce_max, collective_check
-from backendmap.distributed.device_mesh import world_control_group
-from backendmap.distributed.process_group import Group
+from backendmap.distributed.device_mesh import get_group, world_control_group
+from backendmap.distributed.process_group import Group, SingleRankGroup
+from backendmap.distributed.resharding import Parts, Resharding, reshard
+from backendmap.layout.boxes import Box
 from backendmap.model import full_tensor, pp_shards, shard_info, traversal
 from backendmap.model.integration import get_integrations
 from backendmap.model.piece import Piece
 from backendmap.model.sharded_param import ShardedTensor
 from backendmap.model.storage import ParamRef
 from backendmap.optim import owner_plan, per_parameter
-from backendmap.optim.owner_plan import Round, Transfer
+from backendmap.optim.step_arguments import get_closure, list_params, replace_closure
 
 Step = Callable[[optim.Optimizer], object]
 
@@ -44,9 +48,8 @@ def assign_owners(instance: optim.Optimizer, model: nn.Module | None = None) -> 
     shard. Returns None if the optimizer has no use for owners.
     """
     if instance not in _owners:
-        is_needed = model is not None or any(
-            isinstance(p, ShardedTensor) for p in _params(instance)
-        )
+        is_marked = (isinstance(param, ShardedTensor) for param in list_params(instance))
+        is_needed = model is not None or any(is_marked)
         if not (is_needed and per_parameter.is_per_parameter(instance)):
             return None
         _owners[instance] = Owners(instance)
@@ -70,10 +73,6 @@ def keep_hooks_last() -> None:
     register_optimizer_step_pre_hook(register_again)
 
 
-def _params(instance: optim.Optimizer) -> list[torch.Tensor]:
-    return [param for group in instance.param_groups for param in group["params"]]
-
-
 def _control_groups() -> list[Group]:
     return [world_control_group()] if state.world_groups() else []
 
@@ -89,7 +88,7 @@ class Owners:
         self._ranks: dict[int, int] = {}
         # Frozen parameters are balanced apart, since they may or may not be thawed.
         self._loads = {is_trained: [0] * state.world_size() for is_trained in (True, False)}
-        self._plan: tuple[object, list[Round]] = None, []
+        self._plan: tuple[object, list[_Round]] = None, []
         self._hook: RemovableHandle = instance.register_step_pre_hook(self._before_step)
 
     def rank_of(self, param: torch.Tensor) -> int | None:
@@ -103,7 +102,7 @@ class Owners:
     def assign(self, instance: optim.Optimizer, model: nn.Module | None = None) -> None:
         if model is not None:
             self._model, self._seen = model, {key: self._seen[key] for key in self._ranks}
-        new = {id(param): param for param in _params(instance) if id(param) not in self._seen}
+        new = {id(p): p for p in list_params(instance) if id(p) not in self._seen}
         self._seen |= new
         marked = (param for param in new.values() if isinstance(param, ShardedTensor))
         refs = [shard_info.get_info(param).ref for param in marked]
@@ -136,7 +135,7 @@ class Owners:
     def check_state(self, instance: optim.Optimizer) -> None:
         """Raise if this rank was given another rank's ``state_dict()``, and not a complete one."""
         for foreign in self._with_foreign_state(instance)[:1]:
-            for param in _params(instance):
+            for param in list_params(instance):
                 is_own = self.rank_of(param) == state.rank() and param.grad is not None
                 if is_own and not instance.state.get(param):
                     raise ValueError(
@@ -148,47 +147,39 @@ class Owners:
 
     def _before_step(self, instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         """Collective: take the step, and leave to ``step`` itself a copy with no parameters."""
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        closure = get_closure(args, kwargs)
         with torch.enable_grad():
             loss = None if closure is None else closure()
 
-        def with_closure(target: optim.Optimizer, closure: Any) -> tuple[Any, dict[str, Any]]:
-            if len(args) > 1:
-                return (target, closure, *args[2:]), kwargs
-            return (target,), kwargs | {"closure": closure} if "closure" in kwargs else kwargs
-
         def step(target: optim.Optimizer) -> None:
-            step_args, step_kwargs = with_closure(target, None)
+            step_args, step_kwargs = replace_closure((target, *args[1:]), kwargs, None)
             # Without torch's wrapper, which runs the global hooks.
             vars(type(instance).step)["__wrapped__"](*step_args, **step_kwargs)
 
         with torch.no_grad():
             self._step(instance, step)
         idle = per_parameter.copy_with_params(instance, {})
-        return with_closure(idle, closure and (lambda: loss))
+        return replace_closure((idle, *args[1:]), kwargs, closure and (lambda: loss))
 
     def _step(self, instance: optim.Optimizer, step: Step) -> None:
         groups = _control_groups()
         with collective_check(groups, _ACTION, _HINT) as check:
             self.assign(instance)
             self.check_state(instance)
-            params = {id(param): param for param in _params(instance)}
+            params = {id(param): param for param in list_params(instance)}
             owned = [key for key in params if key in self._ranks]
             check.must_match = [(self._refs[key].path, self._ranks[key]) for key in owned]
+            pieces = {key: self._refs[key].piece() for key in owned}
             # An empty shard does not tell whether its parameter was used.
-            has_grad = [
-                params[key].grad is not None
-                and bool(owner_plan.local_views(self._refs[key].piece()))
-                for key in owned
-            ]
+            has_grad = [params[k].grad is not None and bool(_held_parts(pieces[k])) for k in owned]
         self.drop_foreign_state(instance)
         is_used = all_reduce_max(groups, [*map(int, has_grad), 0])
-        pieces = {k: self._refs[k].piece() for k, used in zip(owned, is_used, strict=False) if used}
+        pieces = dict(compress(pieces.items(), is_used))
         layout = [(key, piece.dtype, piece.axes) for key, piece in pieces.items()]
         if layout != self._plan[0]:
-            with collective_check(groups, _ACTION, _HINT):
-                rounds = owner_plan.plan_rounds(pieces, self._ranks)
-            self._plan = layout, rounds
+            sizes = {key: prod(each.shape) * each.dtype.itemsize for key, each in pieces.items()}
+            rounds = owner_plan.plan_rounds(sizes, self._ranks)
+            self._plan = layout, [_Round({k: self._ranks[k] for k in keys}) for keys in rounds]
 
         errors: list[Exception] = []
 
@@ -200,7 +191,7 @@ class Owners:
                 errors.append(error)
 
         for each in self._plan[1]:
-            _run_round(each, pieces, update)
+            each.run(pieces, update)
         update({key: p for key, p in params.items() if key not in self._ranks}, is_last=True)
         with collective_check(groups, _ACTION, _HINT):
             for error in errors:
@@ -226,33 +217,58 @@ class Owners:
                     instance.state[param] = json.loads(by_rank[owner])[index]
 
 
-def _run_round(
-    plan: Round, pieces: dict[int, Piece], update: Callable[[dict[int, torch.Tensor]], None]
-) -> None:
-    """Collective: gather this rank's matrices of a round, update them, and return their shards."""
-    full: dict[int, Any] = {}
-    for key in plan.owned:
-        full[key] = per_parameter.new_full_param(pieces[key], pieces[key].tensor.device)
-        full[key].grad = torch.empty_like(full[key])
+class _Round:
+    """The matrices that their owners, given by each one's key, update at the same time."""
 
-    def in_full(transfer: Transfer) -> torch.Tensor:
-        param = full[transfer.matrix]
-        return transfer.box.select(param.grad if transfer.is_grad else param)
+    def __init__(self, owners: dict[int, int]) -> None:
+        self._owners = owners
+        self._gather_plans: dict[object, Any] = {}
+        self._scatter_plans: dict[object, Any] = {}
 
-    @cache
-    def views(key: int, is_grad: bool) -> dict[Any, torch.Tensor]:
-        piece = pieces[key]
-        if is_grad:
+    def run(
+        self, pieces: dict[int, Piece], update: Callable[[dict[int, torch.Tensor]], None]
+    ) -> None:
+        """Collective: gather this rank's matrices, update them, and return their shards."""
+        full: dict[int, Any] = {
+            key: per_parameter.new_full_param(pieces[key], pieces[key].tensor.device)
+            for key, owner in self._owners.items()
+            if owner == state.rank()
+        }
+        _exchange(self._describe_gathers(pieces, full), self._gather_plans)
+        update(full)
+        for param in full.values():
+            param.grad = None
+        scatters = [
+            Resharding(piece.shape, piece.dtype, _as_full(full.get(key)), _held_parts(piece))
+            for key, piece in ((key, pieces[key]) for key in self._owners)
+        ]
+        _exchange(scatters, self._scatter_plans)
+
+    def _describe_gathers(self, pieces: dict[int, Piece], full: dict[int, Any]) -> list[Resharding]:
+        gathers = []
+        for key in self._owners:
+            piece, param = pieces[key], full.get(key)
             grad = piece.tensor.grad
-            values = torch.zeros_like(piece.tensor) if grad is None else grad
-            piece = full_tensor.piece_like(piece, values.to_dense() if values.is_sparse else values)
-        return owner_plan.local_views(piece)
+            grad = torch.zeros_like(piece.tensor) if grad is None else grad
+            gradient = full_tensor.piece_like(piece, grad.to_dense() if grad.is_sparse else grad)
+            if param is not None:
+                param.grad = torch.empty_like(param)
+            for source, target in ((piece, param), (gradient, getattr(param, "grad", None))):
+                sources = full_tensor.as_parts(source.parts)
+                gathers.append(Resharding(piece.shape, piece.dtype, sources, _as_full(target)))
+        return gathers
 
-    def in_shard(transfer: Transfer) -> torch.Tensor:
-        return views(transfer.matrix, transfer.is_grad)[transfer.box]
 
-    plan.gather.run(in_shard, in_full)
-    update(full)
-    for param in full.values():
-        param.grad = None
-    plan.scatter.run(in_full, in_shard)
+def _held_parts(piece: Piece) -> Parts:
+    return full_tensor.as_parts((*piece.parts, *piece._copies))
+
+
+def _as_full(tensor: torch.Tensor | None) -> Parts:
+    return [] if tensor is None else [(Box.full(tensor.shape), tensor.detach())]
+
+
+def _exchange(tensors: list[Resharding], plans: dict[object, Any]) -> None:
+    """Collective: copy the tensors in all-to-alls of all ranks."""
+    ranks, device = tuple(range(state.world_size())), state.device()
+    group = get_group(ranks, device) if len(ranks) > 1 else SingleRankGroup(device)
+    reshard(tensors, group, 2 * owner_plan.BUCKET_BYTES, plans)

@@ -22,6 +22,7 @@ from backendmap.model.param_dtypes import HALF_DTYPES, to_float32
 from backendmap.optim import loss_scaler, scaled_call
 from backendmap.optim.loss_scaler import LossScaler
 from backendmap.optim.loss_scaler import step_was_skipped as step_was_skipped
+from backendmap.optim.step_arguments import get_closure, list_params, replace_closure
 
 _DTYPES = {"bf16-mixed": torch.bfloat16, "fp16-mixed": torch.float16}
 FULL_PRECISION = "32-true"
@@ -180,11 +181,10 @@ def _watch_steps() -> None:
 
 
 def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-    optimized = {id(param) for group in instance.param_groups for param in group["params"]}
+    optimized = set(map(id, list_params(instance)))
     owners = [each for each in _called if each.check_master_weights(optimized)]
     scalers = [each.scaler for each in owners if each.scaler is not None]
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
+    if not callable(closure := get_closure(args, kwargs)):
         return loss_scaler.skip_if_overflowed(instance, scalers)
 
     def checked_closure() -> Any:
@@ -192,6 +192,4 @@ def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -
         _before_step(instance, (), {})
         return loss
 
-    if len(args) > 1:
-        return (args[0], checked_closure, *args[2:]), kwargs
-    return args, {**kwargs, "closure": checked_closure}
+    return replace_closure(args, kwargs, checked_closure)
