@@ -351,6 +351,12 @@ def finishing_first(finish: Callable[[], None] | None) -> Iterator[None]:
         _passes.unfinished = outer
 
 
+def drop_copies() -> None:
+    """Free the gathered weights of all sharded models, which an optimizer's step makes stale."""
+    for unit in list(_units.values()):
+        unit.drop_copies()
+
+
 def check_edits(units: Sequence[ShardedUnit], late: LateChecks, *, wait: bool) -> None:
     """Send the units' ``edits`` to the host, and fail the pass for those that have arrived."""
     flags = {path: unit.edits.pop(path) for unit in units for path in list(unit.edits)}

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from backendmap._compat.autograd import get_grad_hooks
+from backendmap._compat.nn import hook_module
 from backendmap.core import dispatch
-from backendmap.core.discovery import NATIVE_BACKEND
+from backendmap.core.discovery import NATIVE_BACKEND, get_backend
 from backendmap.model import traversal
 from backendmap.model.storage import ParamRef
 
@@ -35,14 +37,50 @@ class GradHooks:
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()  # As in torch, a copy of a parameter has no hooks.
 
+    def extend(self, later: GradHooks) -> None:
+        """Append the hooks that `ParamState` has recorded from a shard that is no longer used."""
+        self.before = _extend_table(self.before, later.before)
+        self.after = _extend_table(self.after, later.after)
+
+
+class _LinkedHook(NamedTuple):
+    """An entry in the table of another parameter, from which its handle may still remove it."""
+
+    table: dict[int, Any]
+    key: int
+
+    @property
+    def hook(self) -> Any:
+        return self.table.get(self.key)
+
+    def __call__(self, tensor: torch.Tensor) -> Any:
+        return None if self.hook is None else self.hook(tensor)
+
+
+def _extend_table(table: Any, links: dict[int, _LinkedHook] | None) -> Any:
+    if not links:
+        return table
+    linked = next(iter(links.values())).table
+    for key in linked.keys() - links.keys():
+        del linked[key]  # A backend's hook would keep its shards alive.
+    table = OrderedDict() if table is None else table
+    table.update(links)
+    return table
+
 
 @dataclass(frozen=True)
 class ParamState:
-    """One parameter before a conversion. It keeps only a quantised one's memory alive."""
+    """One parameter before a conversion. It keeps only a quantised one's memory alive.
+
+    Attributes:
+        hooks: those that the user had registered on the native parameter.
+        later_hooks: those that the user has registered since it was sharded or converted.
+    """
 
     tensor: Callable[[], torch.Tensor | None]
     attributes: dict[str, Any]
     hooks: GradHooks
+    later_hooks: GradHooks
     device: torch.device
 
 
@@ -54,9 +92,29 @@ def record_params(model: nn.Module) -> dict[str, ParamState]:
         is_native = dispatch.backend_of(ref.layer) == NATIVE_BACKEND and not is_sharded
         # On a parameter that a framework has made, the user's cannot be told from its own.
         own = user_attributes(ref.raw) if is_native or _BACKEND_ATTRIBUTES in vars(ref.raw) else {}
-        hooks = get_moved_hooks(ref) or GradHooks(*(get_grad_hooks(ref.raw) if is_native else ()))
-        found[ref.path] = ParamState(_refer_to(ref), own, hooks, ref.raw.device)
+        if is_native and not get_moved_hooks(ref):
+            hooks = GradHooks(*get_grad_hooks(ref.raw)), GradHooks()
+        else:
+            hooks = get_moved_hooks(ref) or GradHooks(), _link_user_hooks(ref)
+        found[ref.path] = ParamState(_refer_to(ref), own, *hooks, ref.raw.device)
     return found
+
+
+def _link_user_hooks(ref: ParamRef) -> GradHooks:
+    """Return links to a stored parameter's hooks, but for those that serve its backend."""
+    name, piece = ref.backend_and_piece(tp_local=True)
+    packages = ["backendmap", "torch.distributed"]
+    for each in {name, dispatch.backend_of(ref.layer) or name} - {NATIVE_BACKEND}:
+        backend = get_backend(each)
+        packages += [*backend._packages, *(path.split(".")[0] for path in backend._parts.values())]
+    prefixes = tuple(f"{package}." for package in packages)
+
+    def link(table: Any) -> dict[int, _LinkedHook]:
+        own = (k for k, hook in table.items() if not f"{hook_module(hook)}.".startswith(prefixes))
+        return {key: _LinkedHook(table, key) for key in own}
+
+    tables = get_grad_hooks(piece.tensor if piece else ref.raw)
+    return GradHooks(*(table and link(table) for table in tables))
 
 
 def _refer_to(ref: ParamRef) -> Callable[[], torch.Tensor | None]:

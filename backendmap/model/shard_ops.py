@@ -79,6 +79,10 @@ class Operation:
 
     def run(self) -> Any:
         """Collective if it gathers: return the result. The marks must have been lifted."""
+        by_form = {info.form: info for info in map(get_info, self.shards)}
+        if by_form.keys() >= {Form.DTENSOR, Form.UNKNOWN} and not self.first.dim():
+            # A local read, such as the sum of frozen experts, meets a sum over all ranks.
+            _refuse(by_form[Form.UNKNOWN], f"{self.name}()")
         result = (
             self._run_on_dtensors() if self.info.form is Form.DTENSOR else self._run_on_shards()
         )
@@ -374,5 +378,6 @@ def _refuse(info: ShardInfo, use: str) -> NoReturn:
     raise NotImplementedError(
         f"{info.ref.path} is sharded, and {use} outside its layer would take this rank's shard for "
         "the full tensor. Call the layer instead, or leave it out of the plan. For a penalty, use "
-        "the optimizer's weight_decay. To look at the values, use read() or detach()."
+        "the optimizer's weight_decay, and leave out frozen weights. To look at the values, use "
+        "read() or detach()."
     )

@@ -68,12 +68,11 @@ def shard_model(
 
 def defer_added_hooks(model: nn.Module, refs: list[ParamRef]) -> None:
     """Collective: run the hooks of replicated parameters, added since, on their mean gradients."""
-    logs = module_state.ensure_state(traversal.unwrap(model)).undo_log.values()
-    sharded = next((each for log in logs for each in log if isinstance(each, ShardedModel)), None)
+    sharded = ShardedModel.find(model)
     has_units = sharded is not None and bool(sharded.units)
     hooked = grad_hooks.restore_hooks(refs, param_state.record_params(model), has_units=has_units)
     if sharded is not None:
-        sharded._hooked = [*sharded._hooked, *hooked]
+        sharded.add_hooked(hooked)
     elif hooked:
         ShardedModel(model, (), hooked)
 

@@ -21,6 +21,7 @@ from backendmap.optim.grad_hooks import HookedShard
 
 # Before any model's, so that the gradients are complete when that runs the user's hooks.
 _keys = count(-1, -1)
+_REDUCER = "_backendmap_expert_reducer"
 
 
 def install_reducer(model: nn.Module) -> None:
@@ -33,13 +34,13 @@ def install_reducer(model: nn.Module) -> None:
     for layer in layers:
         hook = layer.register_forward_hook(reducer.after_call)
         module_state.track(layer, reducer, hook, owner=CONVERSION)
+        module_state.patch_attr(layer, _REDUCER, reducer, CONVERSION)
 
 
 def find_reducer(model: nn.Module) -> ExpertGradReducer | None:
     """Return what `install_reducer` has hooked into the model."""
-    states = map(module_state.ensure_state, expert_shards.find_expert_layers(model))
-    entries = (entry for state in states for entry in state.undo_log.get(CONVERSION, ()))
-    return next((entry for entry in entries if isinstance(entry, ExpertGradReducer)), None)
+    layers = expert_shards.find_expert_layers(model)
+    return vars(layers[0]).get(_REDUCER) if layers else None
 
 
 class ExpertGradReducer:
@@ -47,10 +48,6 @@ class ExpertGradReducer:
 
     As each backward pass ends, an expert that got a gradient on any rank has one on all, which is
     empty where the expert lives elsewhere. So the ranks clip, step and save the same parameters.
-
-    Attributes:
-        model: what joins each pass with it, if anything does. That then finishes ``hooked``.
-        hooked: in a pass, the hooks that were registered on the experts after they were placed.
     """
 
     units: Sequence[exec_order.ShardedUnit] = ()
@@ -62,15 +59,18 @@ class ExpertGradReducer:
         self._replicas, self._buckets = Replicas(groups, (self.group,)), GradBuckets()
         # For each layer, all of its parameters, and those that are reduced here.
         self._layers: dict[nn.Module, tuple[list[nn.Parameter], list[ParamRef]]] = {}
-        self.model: exec_order.Participant | None = None
-        self.hooked: list[HookedShard] = []
+        self._model: exec_order.Participant | None = None
+        self._hooked: list[HookedShard] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ExpertGradReducer, (self._dims,)  # A copy finds its layers as they are called.
 
     def attach(self, model: exec_order.Participant, module: nn.Module) -> None:
-        """Join each of a model's passes, with all layers: replicas may call different ones."""
-        self.model = model
+        """Join each of a model's passes, with all layers: replicas may call different ones.
+
+        The model then runs the user's hooks on the experts, in order with its others.
+        """
+        self._model = model
         self._layers = {layer: ([], []) for layer in expert_shards.find_expert_layers(module)}
 
     def remove(self) -> None:
@@ -87,21 +87,21 @@ class ExpertGradReducer:
                     tensor.register_hook(self._join_backward)
 
     def _join_backward(self, _: object) -> None:
-        exec_order.join_backward(self.model or self)
+        exec_order.join_backward(self._model or self)
 
-    def find_trained(self) -> list[ParamRef]:
+    def find_trained(self) -> list[tuple[ParamRef, torch.Tensor]]:
         """Return the parameters whose gradients are reduced here."""
         refs = (ref for layer in self._layers for ref in self._find_params(layer))
-        return [ref for ref in refs if ref.raw.requires_grad]
+        return [(ref, ref.raw) for ref in refs if ref.raw.requires_grad]
 
     def start_backward(self) -> None:
         """Called before the first gradient of a backward pass reaches an expert."""
         with no_torch_function_subclass():
             trained = self.find_trained()
-            self.hooked = list(filter(None, (HookedShard.find(r, r.raw) for r in trained)))
+            self._hooked = HookedShard.find_all(() if self._model else trained)
         self._buckets.reset()
-        self._buckets.watch([ref.raw for ref in trained], self._replicas)
-        for hooked in self.hooked:
+        self._buckets.watch([param for _, param in trained], self._replicas)
+        for hooked in self._hooked:
             hooked.start_backward()
 
     def take_turn(self, turn: int) -> None:
@@ -111,13 +111,13 @@ class ExpertGradReducer:
     def finish_backward(self) -> None:
         """Collective: average the gradients over the replicas, and run the user's hooks."""
         self._buckets.finish()
-        for hooked in () if self.model else reversed(self.hooked):
+        for hooked in reversed(self._hooked):
             hooked.finish_backward()
 
     def abandon_backward(self) -> None:
         """Forget a backward pass that has raised."""
         self._buckets.reset()
-        for hooked in self.hooked:
+        for hooked in self._hooked:
             hooked.abandon_backward()
 
     def _find_params(self, layer: nn.Module) -> list[ParamRef]:

@@ -97,11 +97,15 @@ class HookedShard(HookedParam):
     """
 
     @classmethod
-    def find(cls, ref: ParamRef, param: torch.Tensor) -> HookedShard | None:
-        """Return the user's hooks on a parameter, if there are any."""
-        tables = [table or {} for table in get_grad_hooks(param)]
-        own = [{k: h for k, h in table.items() if not is_ours(h)} for table in tables]
-        return cls(ref, tables, own) if any(own) else None
+    def find_all(cls, params: Iterable[tuple[ParamRef, torch.Tensor]]) -> list[HookedShard]:
+        """Return the user's hooks on each parameter that has any."""
+        found = []
+        for ref, param in params:
+            if _has_user_hooks(param):
+                tables = [table or {} for table in get_grad_hooks(param)]
+                own = [{k: h for k, h in table.items() if not is_ours(h)} for table in tables]
+                found.append(cls(ref, tables, own))
+        return found
 
     def __init__(self, ref: ParamRef, tables: list[Any], own: list[dict[int, Any]]) -> None:
         super().__init__(ref, GradHooks(*own))
@@ -155,8 +159,7 @@ class MutedHooks:
         """Mute the user's hooks on these parameters, and on no others."""
         self.remove()
         for param in params:
-            hooks = (hook for table in get_grad_hooks(param) if table for hook in table.values())
-            if not all(map(is_ours, hooks)) and param.requires_grad:
+            if _has_user_hooks(param) and param.requires_grad:
                 handle = param.register_hook(partial(_notify, self._on_grad))
                 table = get_grad_hooks(param)[0]
                 table.update({k: _Muted(hook) for k, hook in table.items() if not is_ours(hook)})
@@ -173,6 +176,10 @@ class MutedHooks:
 def is_ours(hook: object) -> bool:
     """Whether backendmap defines a hook."""
     return hook_module(hook).startswith("backendmap.")
+
+
+def _has_user_hooks(param: torch.Tensor) -> bool:
+    return not all(all(map(is_ours, table.values())) for table in get_grad_hooks(param) if table)
 
 
 def _notify(on_grad: Callable[[], None], _: object) -> None:
@@ -199,7 +206,11 @@ def restore_hooks(
                 stacklevel=1,
             )
         is_averaged = has_units or (dims is not None and dims.size("dp", "cp") > 1)
-        if is_averaged or piece.flat or piece._is_sharded:
+        is_deferred = is_averaged or piece.flat or piece._is_sharded
+        # Otherwise the later hooks stay in the parameter's own tables.
+        if recorded[ref.path].tensor() is not ref.raw or (hooks and not is_deferred):
+            hooks.extend(recorded[ref.path].later_hooks)
+        if is_deferred:
             deferred.append((ref, hooks))
         elif hooks:
             param_state.set_moved_hooks(ref, None)

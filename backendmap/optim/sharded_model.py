@@ -30,8 +30,10 @@ from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim import expert_grads, user_optimizers
 from backendmap.optim.grad_buckets import GradBuckets, Replicas
 from backendmap.optim.grad_hooks import HookedParam, HookedShard, MutedHooks
+from backendmap.optim.model_snapshot import ModelSnapshot
 
 _keys = count(1)
+_SHARDED_MODEL = "_backendmap_sharded_model"
 
 
 class ShardedModel:
@@ -64,10 +66,13 @@ class ShardedModel:
             self._experts.attach(self, module)
         self._edits, self._buckets = LateChecks(), GradBuckets()
         self._replicated: list[ParamRef] = []
+        self._snapshot: ModelSnapshot | None = None
         self._unmanaged_ids: list[int] = []
         self._owners: dict[nn.Module, ShardedUnit] = {}
         self._root_unit = next((unit for unit in units if unit.module is module), None)
-        module_state.track(traversal.unwrap(module), self, owner=SHARDING if units else CONVERSION)
+        owner = SHARDING if units else CONVERSION
+        module_state.track(traversal.unwrap(module), self, owner=owner)
+        module_state.patch_attr(traversal.unwrap(module), _SHARDED_MODEL, self, owner)
         if units:
             self._wrap_calls()
         else:
@@ -75,8 +80,16 @@ class ShardedModel:
             handle = module.register_forward_pre_hook(self._watch_hooked_params)
             module_state.track(traversal.unwrap(module), handle, owner=CONVERSION)
 
+    @staticmethod
+    def find(module: nn.Module) -> ShardedModel | None:
+        """Return the one that was made for a model, if any."""
+        return vars(traversal.unwrap(module)).get(_SHARDED_MODEL)
+
+    def add_hooked(self, hooked: Sequence[HookedParam]) -> None:
+        """Run the hooks of further parameters as each backward pass ends."""
+        self._hooked = [*self._hooked, *hooked]
+
     def _wrap_calls(self) -> None:
-        user_optimizers.live_units.update(self.units)
         owners = self._owners
         for index, unit in enumerate(self.units):
             unit.register(self, index)
@@ -201,10 +214,8 @@ class ShardedModel:
         self._calls += 1
         if not torch.is_grad_enabled():
             return
-        params = [param for _, param in self._find_averaged_params()]
         with no_torch_function_subclass():
-            experts = self._experts.find_trained() if self._experts else ()
-            self._muted.mute([*params, *(ref.raw for ref in experts)])
+            self._muted.mute(param for _, param in self._find_averaged_params())
             for tensor in signature.tensors_in(output):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(self._join_backward)
@@ -212,7 +223,8 @@ class ShardedModel:
     def _find_averaged_params(self) -> list[tuple[ParamRef, torch.Tensor]]:
         """Return the parameters of the units, and those that are whole on each replica."""
         self._find_replicated_params()
-        return [*_iter_params(self.units), *((ref, ref.raw) for ref in self._replicated)]
+        experts = self._experts.find_trained() if self._experts else ()
+        return [*experts, *_iter_params(self.units), *((ref, ref.raw) for ref in self._replicated)]
 
     def _join_backward(self, *_: object) -> None:
         exec_order.join_backward(self)
@@ -220,19 +232,17 @@ class ShardedModel:
     def start_backward(self) -> None:
         """Called before the first gradient of a backward pass reaches a parameter."""
         self._muted.remove()
-        pairs = self._find_averaged_params()
+        with no_torch_function_subclass():
+            on_shards = HookedShard.find_all(self._find_averaged_params())
         self._buckets.reset()
         if any(group.size > 1 for group in self._replicas.groups):
             trained = [ref.raw for ref in self._replicated if ref.raw.requires_grad]
             self._buckets.watch(trained, self._replicas)
-        with no_torch_function_subclass():
-            on_shards = list(filter(None, (HookedShard.find(*pair) for pair in pairs)))
-        # They finish in reverse order, so the later hooks run last.
-        own = [*on_shards, *self._hooked]
         if self._experts is not None:
             exec_order.join_backward(self._experts)
-        self._running_hooks = [*(self._experts.hooked if self._experts else ()), *own]
-        for hooked in own:
+        # They finish in reverse order, so the later hooks run last.
+        self._running_hooks = [*on_shards, *self._hooked]
+        for hooked in self._running_hooks:
             hooked.start_backward()
 
     def take_turn(self, turn: int) -> None:
@@ -263,6 +273,9 @@ class ShardedModel:
 
     def _find_replicated_params(self) -> None:
         """List the parameters that are whole on each replica, such as adapters."""
+        if not self.units or (self._snapshot is not None and self._snapshot.is_current()):
+            return
+        self._snapshot = ModelSnapshot(self.module)
         managed = {id(param) for unit in self.units for param in unit.parameters()}
         others = (
             [id(p) for p in self.module.parameters() if id(p) not in managed] if managed else []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import warnings
 import weakref
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, NoReturn
@@ -24,7 +23,6 @@ from backendmap._compat.foreach import allow_masked_fill, allow_mixed_lists
 from backendmap._compat.nn import hook_module, step_pre_hooks
 from backendmap.core import dispatch
 from backendmap.distributed import exec_order
-from backendmap.distributed.exec_order import ShardedUnit
 from backendmap.model import full_tensor, pp_shards, shard_info, traversal
 from backendmap.model.param_state import ParamState, get_copied_path
 from backendmap.model.shard_info import Form, Marked, ShardInfo
@@ -33,10 +31,9 @@ from backendmap.model.storage import ParamRef
 from backendmap.optim import optimizer as own
 from backendmap.optim.owners import assign_owners, has_owners, keep_hooks_last
 from backendmap.optim.per_parameter import is_per_parameter
+from backendmap.optim.step_arguments import list_params
 
 _NEED_FULL_TENSORS = ("Adafactor", "LBFGS", "Muon")
-# The units of the sharded models, whose gathered copies a step makes stale.
-live_units: weakref.WeakSet[ShardedUnit] = weakref.WeakSet()
 _step = ExitStack()
 _checked: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
 
@@ -78,8 +75,10 @@ def move_optimizers(model: nn.Module, recorded: dict[str, ParamState], *, can_mo
     is_moved = False
     # A parameter has no link to its optimizers.
     objects = gc.get_objects() if can_move or old_devices else ()
-    for instance in [each for each in objects if issubclass(type(each), optim.Optimizer)]:
-        held = [replaced[id(p)] for p in _iter_params(instance) if id(p) in replaced]
+    found = [each for each in objects if issubclass(type(each), optim.Optimizer)]
+    # A wrapper has no groups of its own, and nor has one whose constructor has failed.
+    for instance in (each for each in found if "param_groups" in vars(each)):
+        held = [replaced[id(p)] for p in list_params(instance) if id(p) in replaced]
         if can_move and held and all(_can_move(instance, old, ref) for old, ref in held):
             _move(instance, replaced)
             own.update_runtimes(instance, model)
@@ -100,10 +99,6 @@ def _refuse_gradient(path: str, _: object) -> NoReturn:
         f"The loss uses the tensor that {path} was before the model was sharded or converted, "
         "which no longer trains. Take the parameter from the model again, or detach() the old one."
     )
-
-
-def _iter_params(instance: optim.Optimizer) -> Iterator[torch.Tensor]:
-    return (p for group in vars(instance).get("param_groups", ()) for p in group["params"])
 
 
 def _can_move(instance: optim.Optimizer, old: torch.Tensor, ref: ParamRef) -> bool:
@@ -135,7 +130,7 @@ def _move(instance: optim.Optimizer, replaced: dict[int, tuple[torch.Tensor, Par
 
 def _follow_devices(instance: optim.Optimizer, old_devices: dict[int, torch.device]) -> None:
     """Move the state that was on a parameter's old device, by the id of the parameter."""
-    for group in vars(instance).get("param_groups", ()):
+    for group in instance.param_groups:
         for param in (p for p in group["params"] if id(p) in old_devices):
             state = instance.state.get(param, {})
             for key, value in state.items():
@@ -166,9 +161,8 @@ def _before_step(instance: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -
     finish_step()
     if not in_backward():
         exec_order.abandon_failed_backward()
-        for unit in live_units:
-            unit.drop_copies()
-    params = list(_iter_params(instance))
+        exec_order.drop_copies()
+    params = list_params(instance)
     for param in params:
         if isinstance(param, ReplacedParam) and _is_trained(shard_info.get_info(param).ref):
             _refuse_replaced(instance, shard_info.get_info(param).ref.path)

@@ -1,15 +1,19 @@
 """What a user has put on a model, or made from it, survives its sharding."""
 
 import copy
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
+from torch.optim import SGD
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 from transformers import T5ForConditionalGeneration
 
 import backendmap as bm
+from backendmap.model import traversal
 from backendmap.parallel import parallelize
 from tests.support import models
 from tests.support.habits import (
@@ -17,6 +21,7 @@ from tests.support.habits import (
     backward_alike,
     llama,
     lm_loss,
+    next_token_loss,
     on_layouts,
     sgd,
     sharded,
@@ -71,6 +76,47 @@ def test_a_hook_that_is_added_later_runs(layout):
         for weight in (each.lm_head.weight, each.model.layers[0].mlp.up_proj.weight):
             weight.register_hook(lambda grad: grad.clamp(-1e-3, 1e-3))
     assert_steps_alike(model, plain)
+
+
+@on_layouts("dp", "tp", "cp")
+def test_hooks_that_are_added_later_survive_a_conversion_and_can_still_be_removed(layout):
+    model, plain = with_hooks(llama())[0], with_hooks(llama())[0]
+    model = parallelize(model, **layout)
+    calls, handles = {model: [], plain: []}, []
+    for each, seen in calls.items():
+        for param in each.parameters():
+            param.register_hook(partial(torch.mul, other=3))
+            param.register_post_accumulate_grad_hook(lambda _, seen=seen: seen.append(1))
+            handles.append(param.register_hook(torch.neg))
+    lm_loss(model, batch(1))  # Until its backward pass, the hooks are muted.
+    model = bm.convert(model, to="hf")
+    for _ in range(2):
+        for each in calls:
+            lm_loss(each, batch(0)).backward()
+        assert_close(*([param.grad for param in each.parameters()] for each in calls))
+        for handle in handles:
+            handle.remove()
+    assert calls[model] == calls[plain] == [1] * 2 * len(handles[::2])
+
+
+@on_layouts("dp")
+def test_a_step_walks_the_model_only_once_it_has_changed(layout):
+    def loss(each, ids, replica):
+        return next_token_loss(each(ids).logits * getattr(each.model, "gain", 1), ids)
+
+    model = sharded(plain := llama(), **layout)
+    optimizers = [bm.optimizer(model, SGD, lr=0.1), SGD(plain.parameters(), lr=0.1)]
+    assert_steps_alike(model, plain, loss, optimizers, steps=1)
+    with patch.object(traversal, "parameter_refs", wraps=traversal.parameter_refs) as walk:
+        backward_alike(model, plain)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert not walk.called
+    for each, optimizer in zip((model, plain), optimizers, strict=True):
+        each.model.gain = gain = nn.Parameter(torch.ones((), device=bm.device()))
+        optimizer.add_param_group({"params": [gain]})
+    assert_steps_alike(model, plain, loss, optimizers, steps=1)
 
 
 @on_layouts("tp", "dp", "cp")

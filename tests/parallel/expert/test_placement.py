@@ -245,6 +245,17 @@ def test_a_penalty_on_the_experts_has_the_full_value_and_gradient(layout):
     assert_steps_alike(model, plain, loss, steps=1)
 
 
+@on_layouts([SHARDED])
+def test_a_penalty_on_frozen_experts_names_them_and_the_cure(layout):
+    params = dict(sharded(mixture(), **layout).named_parameters())
+    trained = params["lm_head.weight"].square().sum()
+    for name in (FUSED, LISTED):
+        frozen = params[name].requires_grad_(False).square().sum()
+        for terms in ([trained, frozen], [frozen, trained]):
+            with pytest.raises(NotImplementedError, match=f"{name} is sharded.*leave out frozen"):
+                sum(terms)
+
+
 @on_layouts([SHARDED], [SHARDED])
 def test_replicas_on_different_paths_around_the_experts_train_as_one_process(layout):
     def loss(model, ids, replica):
