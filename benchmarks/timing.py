@@ -15,7 +15,9 @@ def median_seconds(calls: list[Callable[[], object]], runs: int) -> list[float]:
     return [statistics.median(own) for own in seconds(calls, runs)]
 
 
-def seconds(calls: list[Callable[[], object]], runs: int) -> list[list[float]]:
+def seconds(
+    calls: list[Callable[[], object]], runs: int, clock: Callable[[], float] = time.perf_counter
+) -> list[list[float]]:
     """Time the calls in turns. A run lasts as long as its slowest rank."""
     warm_ups, runs = (0, 1) if IS_SIMULATED else (3, runs)
     world, times = state.world(), torch.zeros(warm_ups + runs, len(calls))
@@ -24,9 +26,9 @@ def seconds(calls: list[Callable[[], object]], runs: int) -> list[list[float]]:
         for which in sorted(range(len(calls)), reverse=run % 2 == 1):
             world.all_reduce(barrier := torch.zeros(1, device=bm.device()))
             barrier.item()
-            start = time.perf_counter()
+            start = clock()
             calls[which]()
             synchronize()
-            times[run, which] = time.perf_counter() - start
+            times[run, which] = clock() - start
     world.all_reduce(times := times.to(bm.device()), "max")
     return times[warm_ups:].T.tolist()

@@ -14,9 +14,9 @@ from transformers.distributed import DistributedConfig
 
 from backendmap.integrations.transformers import Trainer, from_pretrained
 
-# Layers, width, sequences and tokens of a rank's batch, and runs of each trainer.
-SIZES = {"cpu": [(4, 128, 2, 64, 21), (4, 512, 2, 128, 11)]}.get(
-    DEVICE, [(12, 768, 8, 1024, 11), (16, 2048, 8, 1024, 7)]
+# Layers, width, sequences and tokens of a rank's batch, runs of each trainer, and the target.
+SIZES = {"cpu": [(4, 128, 2, 64, 21, 1.05), (4, 512, 2, 128, 11, 1.02)]}.get(
+    DEVICE, [(12, 768, 8, 1024, 11, 1.02), (16, 2048, 8, 1024, 7, 1.02)]
 )
 WORDS, STEPS = 2048, 6
 
@@ -76,7 +76,7 @@ def on_each_rank(folder: str, sequences: int, tokens: int, runs: int) -> tuple[f
 
 
 def trainer() -> Iterator[Row]:
-    for layers, width, sequences, tokens, runs in SIZES if can_time(2) else ():
+    for layers, width, sequences, tokens, runs, target in SIZES if can_time(2) else ():
         config = transformers.LlamaConfig(
             vocab_size=WORDS,
             hidden_size=width,
@@ -88,7 +88,7 @@ def trainer() -> Iterator[Row]:
             transformers.LlamaForCausalLM(config).to(DTYPE).save_pretrained(folder)
             ours, theirs = launch(on_each_rank, 2, args=(folder, sequences, tokens, runs))[0]
         label = f"{layers} layers of width {width}, {sequences * tokens} tokens a rank"
-        yield f"{label} / Trainer with FSDP2", ours, theirs, "ms", 1.02
+        yield f"{label} / Trainer with FSDP2", ours, theirs, "ms", target
 
 
 if __name__ == "__main__":

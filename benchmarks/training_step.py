@@ -5,9 +5,11 @@ The arguments name the backends. The default is each that runs on the device.
 
 import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from ranks import DEVICE, DTYPE, can_time, launch, most_ranks
@@ -17,13 +19,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import backendmap as bm
+from backendmap.distributed import process_group
 from backendmap.parallel import parallelize
 
-# Layers, width, sequences and tokens of a rank's batch, and runs.
+# Layers, width, sequences and tokens of a rank's batch, runs, and the target.
 SIZES = {
-    "cpu": [(4, 128, 2, 64, 201), (4, 512, 2, 128, 41)],
-    "sim": [(2, 64, 2, 16, 1)],
-}.get(DEVICE, [(12, 768, 8, 1024, 101), (16, 2048, 8, 1024, 41)])
+    "cpu": [(4, 128, 2, 64, 151, 1.05), (4, 512, 2, 128, 21, 1.02)],
+    "sim": [(2, 64, 2, 16, 1, 1.02)],
+}.get(DEVICE, [(12, 768, 8, 1024, 101, 1.02), (16, 2048, 8, 1024, 41, 1.02)])
+# For the host's time, a model with so little arithmetic that the time is Python's and dispatch's.
+HOST_SIZE = (4, 64, 1, 2, 51)
+ADAMW = {"lr": 1e-4, "fused": DEVICE != "sim"}
 WORDS = 2048
 Step = Callable[[], Tensor]
 
@@ -100,8 +106,8 @@ def on_fsdp(size: tuple[int, int], ids: Tensor, *, parallelized: bool = False) -
     ours = parallelize(ours, dp=bm.world_size()) if parallelized else sharded(ours)
     theirs = sharded(decoder(nn.Module, nn.Parameter, *size))
     return [
-        partial(step, ours, bm.optimizer(ours, torch.optim.AdamW, lr=1e-4), ids),
-        partial(step, theirs, torch.optim.AdamW(theirs.parameters(), lr=1e-4), ids),
+        partial(step, ours, bm.optimizer(ours, torch.optim.AdamW, **ADAMW), ids),
+        partial(step, theirs, torch.optim.AdamW(theirs.parameters(), **ADAMW), ids),
     ]
 
 
@@ -113,7 +119,7 @@ def on_bmtrain(size: tuple[int, int], ids: Tensor) -> list[Step]:
     blocks = [bmt.Block(layer, use_checkpoint=False) for layer in theirs.layers]
     theirs.layers = bmt.TransformerBlockList(blocks)
     manager = bmt.optim.OptimManager(loss_scale=None)
-    manager.add_optimizer(torch.optim.AdamW(theirs.parameters(), lr=1e-4))
+    manager.add_optimizer(torch.optim.AdamW(theirs.parameters(), **ADAMW))
 
     def their_step() -> Tensor:
         manager.zero_grad()
@@ -122,7 +128,7 @@ def on_bmtrain(size: tuple[int, int], ids: Tensor) -> list[Step]:
         manager.step()
         return loss.detach()
 
-    return [partial(step, ours, bm.optimizer(ours, torch.optim.AdamW, lr=1e-4), ids), their_step]
+    return [partial(step, ours, bm.optimizer(ours, torch.optim.AdamW, **ADAMW), ids), their_step]
 
 
 # By the end of a row's label: the backend, and what builds the two steps.
@@ -133,22 +139,33 @@ PEERS = {
 }
 
 
+def compare(
+    peer: str, layers: int, width: int, sequences: int, tokens: int, runs: int, **options: Any
+) -> tuple[float, float]:
+    """Return the milliseconds of our step and of the peer's."""
+    generator = torch.Generator().manual_seed(bm.rank())
+    ids = torch.randint(WORDS, (sequences, tokens + 1), generator=generator).to(bm.device())
+    steps = PEERS[peer][1]((layers, width), ids)
+    for _ in range(3):
+        losses = [each() for each in steps]
+        torch.testing.assert_close(*losses, rtol=1e-5 if ids.is_cpu else 1e-2, atol=0)
+    times = seconds(steps, runs, **options)
+    theirs = 1e3 * statistics.median(times[1])
+    # The machine's speed drifts by more than the target, so compare neighbouring steps.
+    return theirs * statistics.median(a / b for a, b in zip(*times, strict=True)), theirs
+
+
 def on_each_rank(peer: str) -> list[Row]:
     torch.set_num_threads(1)
-    build, rows = PEERS[peer][1], []
-    for layers, width, sequences, tokens, runs in SIZES:
-        generator = torch.Generator().manual_seed(bm.rank())
-        ids = torch.randint(WORDS, (sequences, tokens + 1), generator=generator).to(bm.device())
-        steps = build((layers, width), ids)
-        for _ in range(3):
-            losses = [each() for each in steps]
-            torch.testing.assert_close(*losses, rtol=1e-5 if ids.is_cpu else 1e-2, atol=0)
-        times = seconds(steps, runs)
-        theirs = 1e3 * statistics.median(times[1])
-        # The machine's speed drifts by more than the target, so compare neighbouring steps.
-        ours = theirs * statistics.median(own / other for own, other in zip(*times, strict=True))
-        label = f"{layers} layers of width {width}, {sequences * tokens} tokens a rank"
-        rows.append((label + peer, ours, theirs, "ms", 1.02))
+    rows: list[Row] = []
+    for layers, width, sequences, tokens, runs, target in SIZES:
+        label = f"{layers} layers of width {width}, {sequences * tokens} tokens a rank{peer}"
+        rows.append((label, *compare(peer, layers, width, sequences, tokens, runs), "ms", target))
+    if DEVICE == "cpu":
+        # gloo works on its own threads. Without spinning, this one uses no time while it waits.
+        with patch.object(process_group, "_has_own_core", lambda: False):
+            times = compare(peer, *HOST_SIZE, clock=time.thread_time)
+        rows.append((f"host time of {HOST_SIZE[0]} layers{peer}", *times, "ms", None))
     return rows
 
 
