@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap._compat.features import DATA_PARALLEL, find, require
 from backendmap._compat.fsdp import param_groups
 
@@ -38,7 +39,10 @@ class Observer(Protocol):
 
 
 class ObservedGroup(FSDPParamGroup):
-    """Takes the place of one group's class. It also accepts parameters of several dtypes."""
+    """Takes the place of one group's class. It also accepts parameters of several dtypes.
+
+    FSDP2's own work is local, so it skips the ``__torch_function__`` of marked parameters.
+    """
 
     observer: Observer
     state: Any
@@ -136,7 +140,11 @@ class ObservedGroup(FSDPParamGroup):
         if self._all_gather_result is not None:
             # The gathered parameters are made once, and must not be inference tensors.
             is_enabled = torch.is_grad_enabled()
-            with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
+            with (
+                torch.inference_mode(False),
+                torch.set_grad_enabled(is_enabled),
+                no_torch_function_subclass(),
+            ):
                 super().wait_for_unshard()
             for param in self.fsdp_params:
                 if param.param_dtype is not None:
@@ -155,7 +163,7 @@ class ObservedGroup(FSDPParamGroup):
                 by_dtype.setdefault(param.orig_dtype, []).append(param)
                 if param.unsharded_param.grad is None:
                     param.unsharded_param.grad = self._zeros(param)
-        with self.observer.communicating():
+        with self.observer.communicating(), no_torch_function_subclass():
             for params in list(by_dtype.values())[:-1]:
                 self._reduce(params)
             return super().post_backward()
@@ -226,7 +234,8 @@ class ObservedGroup(FSDPParamGroup):
 
     def _to_sharded(self) -> None:
         self.observer.before_reshard()
-        super()._to_sharded()
+        with no_torch_function_subclass():
+            super()._to_sharded()
 
     def _init_mp_dtypes(self) -> None:
         for param in self.fsdp_params:

@@ -147,9 +147,7 @@ def sample_checksum(tensors: Iterable[torch.Tensor]) -> int:
 def all_reduce_max(groups: list[Group], values: list[int]) -> list[int]:
     """Collective: return the largest value that any rank of the groups has at each position."""
     for group in (group for group in groups if group.size > 1):
-        tensor = torch.tensor(values, dtype=torch.int64, device=group.device)
-        group.all_reduce(tensor, "max")
-        values = tensor.tolist()
+        values = group._max_of_integers(values)
     return values
 
 

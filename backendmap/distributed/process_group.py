@@ -126,6 +126,12 @@ class Group(ABC):
                 if peer == self.rank:
                     received.split(recv_counts)[root].copy_(part)
 
+    def _max_of_integers(self, values: list[int]) -> list[int]:
+        """Collective: return the largest value that any rank has at each position."""
+        tensor = torch.tensor(values, dtype=torch.int64, device=self.device)
+        self.all_reduce(tensor, "max")
+        return tensor.tolist()
+
     def _start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], None]:
         """Collective: start a sum, and return a function that waits for it."""
         self.all_reduce(tensor)
@@ -217,6 +223,16 @@ class TorchGroup(Group):
             torch.amax(gathered, 0, out=tensor)
             return
         _wait(self.handle.allreduce([tensor], _REDUCTIONS[op]))
+
+    def _max_of_integers(self, values: list[int]) -> list[int]:
+        size, is_small = self.size, 0 < 8 * len(values) <= _SMALL_BYTES
+        if self.device.type != "cpu" or not is_small or size > _SMALL_GROUP or is_fake_world():
+            return super()._max_of_integers(values)
+        # As in `all_reduce`, whose further operations on tensors take longer than the message.
+        sent = torch.tensor([values] * size, dtype=torch.int64, device=self.device)
+        received = torch.empty_like(sent)
+        _wait(self.handle.alltoall_base(received, sent, [], []), spin=_has_own_core())
+        return list(map(max, zip(*received.tolist(), strict=True)))
 
     def _start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], None]:
         return partial(_wait, self.handle.allreduce([tensor], dist.ReduceOp.SUM))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from backendmap._compat.autograd import graph_task_id, queue_callback, requiring_grad
+from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap._compat.dtensor import is_dtensor
 from backendmap.distributed import state
 from backendmap.distributed.consensus import CollectiveCall, compare_calls
@@ -23,10 +25,12 @@ from backendmap.model.shard_info import Form, Marked, ShardInfo, get_info, mark,
 from backendmap.model.sharded_grad import ShardedGrad
 from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim.grad_buckets import Replicas, average_gradients, mark_averaged
+from backendmap.optim.model_snapshot import ModelSnapshot
 
 if TYPE_CHECKING:
     from backendmap.plugin import Runtime
 
+_CONFIGURED = "_backendmap_grad_sync"
 _CLIP_HINT = (
     "Clip on every rank. If a parameter has a gradient on only some of them, use "
     "backendmap.clip_grad_norm_."
@@ -40,6 +44,17 @@ class SyncedParam:
     ref: ParamRef
     parameter: torch.Tensor
     replica_groups: tuple[Group, ...]
+
+
+@dataclass
+class _Configured:
+    """The last result of `configure_grad_sync`, and the model as it was then."""
+
+    snapshot: ModelSnapshot | None = None
+    params: list[SyncedParam] = field(default_factory=list)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Configured, ()
 
 
 def configure_grad_sync(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedParam]:
@@ -69,15 +84,28 @@ def _get_replica_groups(
     return tuple(group for group in groups if group not in others and group.size > 1)
 
 
+def _configure_if_changed(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedParam]:
+    """As `configure_grad_sync`, for a model whose units need nothing from one step to the next."""
+    if _CONFIGURED not in vars(model):
+        module_state.patch_attr(model, _CONFIGURED, _Configured(), module_state.SHARDING)
+    known: _Configured = vars(model)[_CONFIGURED]
+    if known.snapshot is None or not known.snapshot.is_current():
+        known.params, known.snapshot = configure_grad_sync(model, runtimes), ModelSnapshot(model)
+    return known.params
+
+
 def sync_gradients(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedParam]:
     """Collective: leave in each ``.grad`` the gradient of the mean loss. Safe to repeat."""
-    with traversal.cached_traversal(model):
-        params = configure_grad_sync(model, runtimes)
+    has_units = module_state.is_in_sharded_model(model) and all(r._has_units for r in runtimes)
+    with nullcontext() if has_units else traversal.cached_traversal(model):
+        params = (_configure_if_changed if has_units else configure_grad_sync)(model, runtimes)
         for runtime in runtimes:
             runtime.finish_backward(model)
             runtime.expose(model)
-    for param in params:
-        if isinstance(grad := param.parameter.grad, Marked) and (info := get_info(grad)).sync:
+    with no_torch_function_subclass():
+        grads = [param.parameter.grad for param in params]
+    for param, grad in zip(params, grads, strict=True):
+        if isinstance(grad, Marked) and (info := get_info(grad)).sync:
             unmark(grad)
             if param.ref.stored_piece() is not None:
                 mark(grad, ShardedGrad, replace(info, sync=None))

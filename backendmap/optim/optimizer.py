@@ -15,7 +15,7 @@ from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.foreach import allow_mixed_lists
 from backendmap.core import dispatch
 from backendmap.core.messages import format_names
-from backendmap.distributed import state
+from backendmap.distributed import exec_order, state
 from backendmap.distributed.consensus import collective_check, tensor_checksum
 from backendmap.distributed.process_group import Group, broadcast_
 from backendmap.model import adapter_state, full_tensor, module_state, pp_shards, traversal
@@ -28,6 +28,7 @@ from backendmap.optim.per_parameter import (
     is_per_parameter,
     is_per_parameter_class,
 )
+from backendmap.optim.step_arguments import get_closure, list_params, replace_closure
 
 if TYPE_CHECKING:
     from backendmap.plugin import Runtime
@@ -140,7 +141,7 @@ def adopt_optimizer(model: nn.Module, instance: OptimizerT) -> OptimizerT:
 
 def find_model(instance: optim.Optimizer, models: Iterable[nn.Module]) -> nn.Module:
     """Return the model that an optimizer trains, or a ``ModuleList`` if it trains several."""
-    trained = {id(param) for group in instance.param_groups for param in group["params"]}
+    trained = set(map(id, list_params(instance)))
     found = [
         model
         for model in models
@@ -245,7 +246,7 @@ def _check_is_class(given: object) -> None:
 
 def _get_optimized_ids(instance: optim.Optimizer, parameters: Iterable[torch.Tensor]) -> set[int]:
     """Return the ids of the optimizer's parameters, or raise if one is not in ``parameters``."""
-    optimized_ids = {id(p) for group in instance.param_groups for p in group["params"]}
+    optimized_ids = set(map(id, list_params(instance)))
     foreign_ids = optimized_ids - {id(p) for p in parameters}
     if foreign_ids:
         raise ValueError(
@@ -344,20 +345,18 @@ def _register_step_hooks(
             _warn_untracked_params(synced, optimized_ids)
 
     def before(_: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
+        if (closure := get_closure(args, kwargs)) is None:
             finish_backward()
             return None
 
         def mean_closure() -> Any:
             loss = closure()
+            exec_order.drop_copies()
             finish_backward()
             # A line search must take the same branches on every rank.
             return None if loss is None else state.average(loss)
 
-        if len(args) > 1:
-            return (args[0], mean_closure, *args[2:]), kwargs
-        return args, {**kwargs, "closure": mean_closure}
+        return replace_closure(args, kwargs, mean_closure)
 
     def after(*_: Any) -> None:
         for runtime in runtimes:

@@ -34,8 +34,12 @@ BLOCK = "_backendmap_block"
 PackedTensor = tuple[Callable[[Any], torch.Tensor], Any]
 
 
+def _outside_autograd() -> AbstractContextManager[None]:
+    return _outside_inference() if torch.is_inference_mode_enabled() else torch.no_grad()
+
+
 @contextmanager
-def _outside_autograd() -> Iterator[None]:
+def _outside_inference() -> Iterator[None]:
     # Under inference mode, the parameters would be left pointing at inference tensors.
     with torch.inference_mode(False), torch.no_grad():
         yield

@@ -24,11 +24,9 @@ from backendmap.plugin import (
     undo,
 )
 
-# For each model, the hooks of the parameters whose local shard is empty, as of the end of its
-# backward pass. This saves the step a second traversal.
-_cached_hooks: WeakKeyDictionary[nn.Module, list[param_hooks.GatherHook]] = WeakKeyDictionary()
-
-
+# For each model, the hooks in Blocks whose local shard is empty. Its next step resets their
+# ``used`` flags, since they have no ``.grad`` that would show that the gradient was cleared.
+_empty_shards: WeakKeyDictionary[nn.Module, list[param_hooks.GatherHook]] = WeakKeyDictionary()
 _OWNER = "bmt"
 
 
@@ -116,22 +114,26 @@ def _layer_batch_style(layer: Any) -> str | None:
     return None
 
 
-def finish_backward(model: nn.Module) -> None:
+def finish_backward(model: nn.Module, *, has_units: bool) -> None:
     """Collective: close the Blocks, and check that the ranks gathered the same weights."""
     LayerBlock.abandon_backward()
-    blocks = _find_blocks(model)
-    for block in blocks:
+    order = param_hooks.pop_gather_checksum()
+    # Units compare their own gathers. Without tensor parallelism, any other needs all ranks.
+    if has_units and order is None and bmt.config["tp_size"] == 1:
+        communicator.compute_wait_load_stream()
+        return
+    for block in _find_blocks(model):
         # In a TransformerBlockList whose first layers are frozen, nothing closes the next one.
         if block._ready:
             block.release(2 if block._zero_level == 2 else 0)
     communicator.compute_wait_load_stream()
 
-    parameters = _block_parameters(model)
-    _cached_hooks[model] = _empty_shard_hooks(parameters)
-    flags = [p.requires_grad and param_hooks.get_gather_hook(p).used for p in parameters]
-    world, order = communicator.get_communicator("comm"), param_hooks.pop_gather_checksum()
+    hooks = {param: param_hooks.get_gather_hook(param) for param in _block_parameters(model)}
+    _empty_shards[model] = [hook for param, hook in hooks.items() if not param.numel()]
+    flags = [param.requires_grad and hook.used for param, hook in hooks.items()]
     local_flags = torch.tensor(flags, dtype=torch.int64, device="cpu")
-    is_same_order, used = compare_and_max(world, order, local_flags)
+    world = communicator.get_communicator("comm")
+    is_same_order, used = compare_and_max(world, order or 0, local_flags)
     if not is_same_order:
         raise RuntimeError(
             "The ranks gathered different weights since the last step, so their outputs and "
@@ -139,24 +141,16 @@ def finish_backward(model: nn.Module) -> None:
             "order, except inside one Block."
         )
     # A Block gives zeros to a weight that no rank used, and weight decay would then move it.
-    for parameter, is_used in zip(parameters, used.tolist(), strict=True):
+    for parameter, is_used in zip(hooks, used.tolist(), strict=True):
         if not is_used:
             parameter.grad = None
 
 
 def finish_step(model: nn.Module) -> None:
     """Reset the ``used`` flags of empty local shards, and order the next gather after the step."""
-    # An empty local shard has no `.grad` that would show that the gradient was cleared.
-    cached = _cached_hooks.pop(model, None)
-    for hook in _empty_shard_hooks(_block_parameters(model)) if cached is None else cached:
+    for hook in _empty_shards.pop(model, ()):
         hook.used = False
     communicator.load_stream_wait_compute()
-
-
-def _empty_shard_hooks(parameters: list[torch.Tensor]) -> list[param_hooks.GatherHook]:
-    return [
-        param_hooks.get_gather_hook(parameter) for parameter in parameters if not parameter.numel()
-    ]
 
 
 def after_params_change(model: nn.Module) -> None:

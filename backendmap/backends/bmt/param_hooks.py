@@ -13,19 +13,19 @@ from backendmap._compat.autograd import requiring_grad
 from backendmap.backends.bmt import communicator
 
 _GATHER_ATTR = "gather"
-_gather_checksum = 0
+_gather_checksum: int | None = None
 
 
 def record_gather(name: str) -> None:
     """Record that this rank gathered the weight or Block called ``name``."""
     global _gather_checksum
-    _gather_checksum = zlib.crc32(name.encode(), _gather_checksum)
+    _gather_checksum = zlib.crc32(name.encode(), _gather_checksum or 0)
 
 
-def pop_gather_checksum() -> int:
-    """Return a checksum of this rank's gathers since the last call."""
+def pop_gather_checksum() -> int | None:
+    """Return a checksum of the gathers recorded since the last call, or None if there were none."""
     global _gather_checksum
-    checksum, _gather_checksum = _gather_checksum, 0
+    checksum, _gather_checksum = _gather_checksum, None
     return checksum
 
 

@@ -27,7 +27,7 @@ from backendmap.backends.bmt import (
     topology,
     units,
 )
-from backendmap.model.module_state import get_dims
+from backendmap.model.module_state import get_dims, is_in_sharded_model
 from backendmap.plugin import Group, Runtime
 
 
@@ -99,7 +99,7 @@ class BMTrainRuntime(Runtime):
         return gradients.configure_grad_sync(model)
 
     def finish_backward(self, model: nn.Module) -> None:
-        gradients.finish_backward(model)
+        gradients.finish_backward(model, has_units=is_in_sharded_model(model))
 
     def finish_step(self, model: nn.Module) -> None:
         gradients.finish_step(model)

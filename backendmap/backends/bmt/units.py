@@ -17,7 +17,7 @@ from backendmap.backends.bmt.block import LayerBlock
 from backendmap.backends.bmt.grad_accumulation import sync_grad_buffers, sync_requires_grad
 from backendmap.distributed.exec_order import ShardedUnit, in_pass
 from backendmap.model import param_dtypes, param_state, shard_info, sharded_param
-from backendmap.model.shard_info import Form
+from backendmap.model.shard_info import Form, ShardInfo
 from backendmap.plugin import ParamRef, named_wrapper_chains, parameter_refs
 
 
@@ -125,6 +125,8 @@ class BlockUnit(ShardedUnit):
         removed = ParamRef(name, block._module, "")
         super().__init__(name, [refs.get(id(param), removed) for param in self._params])
         self._has_grad = [False] * len(self._params)
+        self._infos = [ShardInfo(ref, Form.UNKNOWN) for ref in self.refs]
+        self._tp_shards = [index for index, ref in enumerate(self.refs) if ref.is_tp_sharded]
 
     def register(self, model: Any, index: int) -> None:
         super().register(model, index)
@@ -196,11 +198,12 @@ class BlockUnit(ShardedUnit):
                 param.grad = torch.empty_like(param)
 
     def _mark(self) -> None:
-        for ref, param in zip(self.refs, self._params, strict=True):
-            if self._block._ready:
-                sharded_param.mark_gathered(ref, param)
-            else:
-                sharded_param.mark_stored(ref, param, Form.UNKNOWN)
+        if self._block._ready:
+            for index in self._tp_shards:
+                sharded_param.mark_gathered(self.refs[index], self._params[index])
+        else:
+            for param, info in zip(self._params, self._infos, strict=True):
+                shard_info.mark(param, sharded_param.ShardedTensor, info)
 
     @torch.no_grad()
     @communicator.between_streams()

@@ -16,6 +16,7 @@ from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.fsdp import data_parallel_ndim, is_managed, true_mesh
 from backendmap.backends.hf import fsdp
 from backendmap.layout import Mesh
+from backendmap.model.module_state import is_in_sharded_model
 from backendmap.plugin import (
     Group,
     Runtime,
@@ -146,6 +147,8 @@ class TorchRuntime(Runtime):
         return fsdp_unit.make_units(model, has_tp_or_pp=parallel_dims(model).size("pp", "tp") > 1)
 
     def finish_backward(self, model: nn.Module) -> None:
+        if is_in_sharded_model(model):
+            return
         for parameter in (ref.raw for ref in parameter_refs(model)):
             gradient = parameter.grad
             # Each operation of the optimizer would reduce a Partial gradient again.

@@ -2,6 +2,7 @@
 
 import pickle
 import weakref
+from unittest.mock import patch
 
 import bmtrain as bmt
 import pytest
@@ -309,6 +310,22 @@ def test_ranks_that_gathered_different_weights_of_bmtrains_own_layers_do_not_ste
     with pytest.raises(RuntimeError, match="gathered different weights"):
         optimizer.step()
     assert_close(bm.full_state_dict(heads), before, **contract.EXACT)
+
+
+@on_ranks("bmt", 2)
+def test_a_step_sends_nothing_unless_bmtrains_own_layers_ran_beside_the_model():
+    heads = nn.ModuleList(bmt.nn.Linear(2, 2, dtype=torch.float32) for _ in range(2))
+    bmt.init_parameters(heads)
+    bm.optimizer(heads, torch.optim.SGD).step()
+    model = bm.convert(nn.Linear(2, 2), to="bmt")
+    optimizer, x = bm.optimizer(model, torch.optim.SGD), torch.ones(2, device=bm.device())
+    model(x).sum().backward()
+    with patch.object(bmt.nccl, "allReduce", wraps=bmt.nccl.allReduce) as all_reduce:
+        optimizer.step()
+    assert not all_reduce.called
+    model(heads[bm.rank()](x).detach()).sum().backward()
+    with pytest.raises(RuntimeError, match="gathered different weights"):
+        optimizer.step()
 
 
 @on_ranks("bmt", 2)
