@@ -58,6 +58,8 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
     _storage_info: dict[str, dict[str, Any]]
     init_param_storage: Callable[[], None]
     release: Callable[[int], None]
+    # BMTrain's runs Python for every attribute, only to forward ``_parameters``.
+    __getattribute__ = object.__getattribute__
 
     def __init__(self, layer: nn.Module) -> None:
         dtypes = {id(ref.raw): _assign_buffer(ref) for ref in parameter_refs(layer)}
@@ -78,6 +80,14 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
         self._unit: Any = None
         self._used: list[bool] = []
         self._start_proxying()
+
+    @property
+    def _parameters(self) -> Any:
+        return self._module._parameters
+
+    @_parameters.setter
+    def _parameters(self, unused: Any) -> None:
+        vars(self)["_parameters"] = unused
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(self._module, args, kwargs)
