@@ -87,7 +87,7 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
 
     @_parameters.setter
     def _parameters(self, unused: Any) -> None:
-        vars(self)["_parameters"] = unused
+        self.__dict__["_parameters"] = unused
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(self._module, args, kwargs)
