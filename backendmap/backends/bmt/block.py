@@ -34,8 +34,12 @@ BLOCK = "_backendmap_block"
 PackedTensor = tuple[Callable[[Any], torch.Tensor], Any]
 
 
+def _outside_autograd() -> AbstractContextManager[None]:
+    return _outside_inference() if torch.is_inference_mode_enabled() else torch.no_grad()
+
+
 @contextmanager
-def _outside_autograd() -> Iterator[None]:
+def _outside_inference() -> Iterator[None]:
     # Under inference mode, the parameters would be left pointing at inference tensors.
     with torch.inference_mode(False), torch.no_grad():
         yield
@@ -54,6 +58,8 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
     _storage_info: dict[str, dict[str, Any]]
     init_param_storage: Callable[[], None]
     release: Callable[[int], None]
+    # BMTrain's runs Python for every attribute, only to forward ``_parameters``.
+    __getattribute__ = object.__getattribute__
 
     def __init__(self, layer: nn.Module) -> None:
         dtypes = {id(ref.raw): _assign_buffer(ref) for ref in parameter_refs(layer)}
@@ -74,6 +80,14 @@ class LayerBlock(LayerProxy, GuardedModuleMixin, TrackedBlock):
         self._unit: Any = None
         self._used: list[bool] = []
         self._start_proxying()
+
+    @property
+    def _parameters(self) -> Any:
+        return self._module._parameters
+
+    @_parameters.setter
+    def _parameters(self, unused: Any) -> None:
+        self.__dict__["_parameters"] = unused
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(self._module, args, kwargs)
