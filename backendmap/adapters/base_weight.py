@@ -74,10 +74,8 @@ def read(layer: Any, shard: FeatureShard | None, dim: int, *, needs_grad: bool) 
     if weight is not None and sharding is not None:
         dims, last = module_state.get_dims(layer), int(sharding[0] != is_flipped)
         assert dims is not None
-        shards = weight.transpose(last, 1)
-        return autograd.gather_from_tp_region(shards, sharding[1], dims.group("tp")).transpose(
-            last, 1
-        )
+        shards, group = weight.transpose(last, 1), dims.group("tp")
+        return autograd.gather_from_tp_region(shards, sharding[1], group).transpose(last, 1)
     piece = ParamRef("weight", layer, "weight")._piece_in_stage()
     if needs_grad and piece.tensor.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError(

@@ -26,10 +26,9 @@ def choose_loras(
     layers: ModuleIndex, targets: Targets, target_parameters: Targets | None, like: Lora
 ) -> dict[str, list[AnyLora]]:
     """Return the LoRAs to add, by the name of their module."""
-    is_none = target_parameters is None or target_parameters in ([], ())
-    refs = (
-        [] if target_parameters is None or is_none else layers.match_parameters(target_parameters)
-    )
+    refs = []
+    if target_parameters is not None and target_parameters not in ([], ()):
+        refs = layers.match_parameters(target_parameters)
     targets = [] if refs and targets in ([], ()) else list_targets(targets)
     named = layers.match(targets, layers.unsupported_reason) if targets else {}
     named |= {fqn.parent_name(ref.path): ref.layer for ref in refs if layers.is_linear_weight(ref)}

@@ -68,10 +68,7 @@ class Lora(OutputAdapter):
     def _local_weights(self, layer: Any, shard: FeatureShard | None) -> tuple[Any, Any]:
         a, b = getattr(layer, self.names[0]), getattr(layer, self.names[1])
         if shard is not None:
-            a, b = (
-                autograd.copy_to_tp_region(a, shard.group),
-                autograd.copy_to_tp_region(b, shard.group),
-            )
+            a, b = (autograd.copy_to_tp_region(each, shard.group) for each in (a, b))
         if self.is_tied:
             a, b = b.T, a.T
         if shard is not None:

@@ -85,7 +85,7 @@ class AdapterLoadPlan:
             if path not in named:
                 raise KeyError(
                     f"{self._where} has {key!r:.200}, and the model has no such layer."
-                    f"{suggest(path, list(named))} Use the model that it was made for."
+                    f"{suggest(path, list(named))} {_OTHER_MODEL}."
                 )
             if is_embedding is not None:
                 factors[path, is_embedding].setdefault(depth, {})[name] = value
@@ -115,7 +115,7 @@ class AdapterLoadPlan:
         if value.shape != shape or not value.is_floating_point():
             raise ValueError(
                 f"{self._where}: the model and the config give {name} the shape {shape}, but it "
-                f"is {value.dtype} of {tuple(value.shape)}. Use the model that it was made for."
+                f"is {value.dtype} of {tuple(value.shape)}. {_OTHER_MODEL}."
             )
 
     def _plan_tensor(self, ref: ParamRef, value: torch.Tensor) -> None:
@@ -127,8 +127,8 @@ class AdapterLoadPlan:
         is_bitfit = ref.name == "bias" and self._config.is_bitfit
         if not is_bitfit or inject.bias_unsupported_reason(self._layers, layer):
             raise KeyError(
-                f"{self._where} has {ref.path!r:.200}, and the model has no such tensor. Use the "
-                "model that it was made for."
+                f"{self._where} has {ref.path!r:.200}, and the model has no such tensor. "
+                f"{_OTHER_MODEL}."
             )
         if self._name != DEFAULT:
             raise NotImplementedError(
@@ -188,10 +188,8 @@ class AdapterLoadPlan:
                         self._refuse("an embedding", cause, "Use the config that it was saved with")
                 elif head.values[0].equal(b.T) and head.values[1].equal(a.T):
                     assert isinstance(head.adapter, Lora)
-                    head.adapter, head.values = (
-                        replace(head.adapter, is_tied=True),
-                        [a, b, *head.values[2:]],
-                    )
+                    head.adapter = replace(head.adapter, is_tied=True)
+                    head.values = [a, b, *head.values[2:]]
                 elif self._config.ties_loras:
                     warnings.warn(
                         f"{self._where} has ensure_weight_tying, but other factors for {ref.path} "
@@ -217,7 +215,7 @@ class AdapterLoadPlan:
             self._find_parameters(path, own, pairs[::-1]), pairs[::-1], strict=True
         ):
             shape = ref.piece().shape
-            if not _fits(ref, pair):
+            if not _factors_fit(ref, pair):
                 found = " and ".join(str(tuple(pair[name].shape)) for name in FACTORS)
                 self._refuse(ref.path, f"its factors of {found} do not fit the shape {shape}")
             factors = {
@@ -239,12 +237,12 @@ class AdapterLoadPlan:
             ref
             for ref in own
             if ref in named or (not is_layer and config.may_convert(ref.path, self._linears))
-            if any(_fits(ref, pair) for pair in pairs)
+            if any(_factors_fit(ref, pair) for pair in pairs)
         ]
         choices = [
             refs
             for refs in combinations(possible[:_MAX_CHOICES], len(pairs))
-            if set(named) <= set(refs) and all(map(_fits, refs, pairs))
+            if set(named) <= set(refs) and all(map(_factors_fit, refs, pairs))
         ]
         if len(choices) != 1 or possible[_MAX_CHOICES:]:
             if reason := not named and is_layer and self._layers.unsupported_reason(layer):
@@ -331,9 +329,9 @@ class AdapterLoadPlan:
         if exists:
             self._check_replaces_existing()
         self._new = [each for each in self._additions if _get_existing(each) is None]
-        if self._new or not exists:
-            trainable.before_params_change(self._model)
         self._is_new = bool(self._new) or not exists
+        if self._is_new:
+            trainable.before_params_change(self._model)
 
     def _check_replaces_existing(self) -> None:
         """Raise unless the adapter of this name is replaced entirely: the two must not mix."""
@@ -400,7 +398,7 @@ def _form(adapter: Adapter) -> tuple[object, ...]:
     return adapter.names, *(getattr(adapter, own, None) for own in ("rank", "is_tied", "indices"))
 
 
-def _fits(ref: ParamRef, pair: Factors) -> bool:
+def _factors_fit(ref: ParamRef, pair: Factors) -> bool:
     """Whether two matrices of PEFT's are factors for the parameter, of any rank."""
     shape, a, b = ref.piece().shape, pair["lora_A"], pair["lora_B"]
     if len(shape) not in (2, 3) or not all(shape) or a.dim() != 2 or b.dim() != 2:

@@ -45,12 +45,8 @@ class WeightLoadPlan:
         trained: set[str],
         adapter_name: str,
     ) -> None:
-        self._layers, self._config, self._trained, self._name = (
-            layers,
-            config,
-            trained,
-            adapter_name,
-        )
+        self._layers, self._config = layers, config
+        self._trained, self._name = trained, adapter_name
         self._given = {(ref.layer, ref.name) for ref, _ in stored}
         self._is_in_place = trained_weights.is_in_place(model, adapter_name)
         by_tensor: dict[int, Stored] = {}

@@ -70,9 +70,8 @@ def check_mergeable(model: nn.Module, refs: list[ParamRef]) -> None:
                     f"The class of {ref.path} computes more than a linear map, so a merge would "
                     "change its output. Keep the adapter unmerged."
                 )
-            lacks_bias = ref.layer._parameters.get(BIAS) is None or Bias() in get_adapters(
-                ref.layer
-            )
+            is_added = Bias() in get_adapters(ref.layer)
+            lacks_bias = is_added or ref.layer._parameters.get(BIAS) is None
             if _has_bias(adapter) and lacks_bias:
                 raise ValueError(
                     f"The LoRA of {ref.path} has a lora_bias, and its layer has no bias to merge "

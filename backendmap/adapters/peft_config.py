@@ -14,6 +14,7 @@ from torch import nn
 from backendmap.adapters import tokens
 from backendmap.adapters.inject_planner import check_lora
 from backendmap.adapters.layers import Lora, get_loras
+from backendmap.adapters.targets import has_suffix
 from backendmap.core import config_files
 from backendmap.core.messages import point_out_misspelling
 from backendmap.core.paths import AnyPath
@@ -67,12 +68,8 @@ class PeftConfig:
             given = config_files.normalize_keys(given, _KNOWN_KEYS)
             # PEFT has a default for a number that is missing, but none for a null.
             kept = {k: v for k, v in given.items() if v is not None or k in ("r", "lora_alpha")}
-            if "r" in kept:
-                kept["r"] = config_files.as_integer(kept["r"])
-            if isinstance(ranks := kept.get("rank_pattern"), dict):
-                kept["rank_pattern"] = {k: config_files.as_integer(r) for k, r in ranks.items()}
-            if tokens.OPTION in kept:
-                kept[tokens.OPTION] = _as_integers(kept[tokens.OPTION])
+            for key in kept.keys() & {"r", "rank_pattern", tokens.OPTION}:
+                kept[key] = _as_integers(kept[key])
             config = cls(path, kept)
             config._check()
         except (NotImplementedError, ValueError) as error:
@@ -101,7 +98,7 @@ class PeftConfig:
         return list(dict.fromkeys([name, self.old_names.get(name, name)]))
 
     def _is_listed(self, name: str, suffixes: Iterable[str]) -> bool:
-        return any(f".{own}".endswith(f".{end}") for end in suffixes for own in self._names(name))
+        return any(has_suffix(own, end) for end in suffixes for own in self._names(name))
 
     @property
     def token_indices(self) -> Any:
@@ -109,13 +106,11 @@ class PeftConfig:
         given = self.table.get(tokens.OPTION)
         if not isinstance(given, dict):
             return given
-        renamed = {old: new for new, old in self.old_names.items()}
-        return {
-            next(
-                (new for old, new in renamed.items() if f".{old}".endswith(f".{end}")), end
-            ): indices
-            for end, indices in given.items()
-        }
+
+        def rename(end: str) -> str:
+            return next((new for new, old in self.old_names.items() if has_suffix(old, end)), end)
+
+        return {rename(end): indices for end, indices in given.items()}
 
     @property
     def ties_loras(self) -> bool:
@@ -222,8 +217,7 @@ class PeftConfig:
         """
         targets = self.table.get("target_modules", [])
         return not _is_list_of_str(targets) or any(
-            f".{parameter}".endswith(f".{end}")
-            or not any(f".{n}".endswith(f".{end}") for n in layers)
+            has_suffix(parameter, end) or not any(has_suffix(n, end) for n in layers)
             for end in targets
         )
 

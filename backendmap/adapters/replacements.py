@@ -95,10 +95,8 @@ class TrainableTokens(ParameterAdapter):
             shape = list(adapter_state.ensure_adapter_state(layer).shape)
             if dims and sharding and sharding[1].axis == "tp":
                 (dim, ranges), group = sharding, dims.group("tp")
-                rows, shape[dim] = (
-                    autograd.copy_to_tp_region(rows, group),
-                    ranges.length(group.rank),
-                )
+                rows = autograd.copy_to_tp_region(rows, group)
+                shape[dim] = ranges.length(group.rank)
                 if dim == 0:
                     first = ranges.ranges[group.rank][0].start
                 else:

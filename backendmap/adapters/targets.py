@@ -70,10 +70,7 @@ class ModuleIndex:
             return "it returns more than one tensor"
         if kind == "embedding" and not _is_simple_embedding(layer):
             return "it computes more than an embedding lookup"
-        tensor = ParamRef("", layer, "weight").piece().tensor
-        if hasattr(tensor, "device_mesh") and not fsdp.is_managed(layer):
-            return "it was sharded with DTensor, not with parallelize()"
-        return None
+        return _call_unsupported_reason(ParamRef("", layer, "weight"))
 
     def match(
         self, targets: Targets, unsupported_reason: Callable[[nn.Module], str | None]
@@ -159,11 +156,7 @@ class ModuleIndex:
             return "its layer is an embedding or a transposed linear, which belongs in the targets"
         if layer in self._unhooked:
             return f"{self._unhooked[layer]} calls its forward(), which bypasses an adapter"
-        if type(layer).forward is nn.Module.forward:
-            return "its module has no forward pass"
-        if hasattr(piece.tensor, "device_mesh") and not fsdp.is_managed(layer):
-            return "it was sharded with DTensor, not with parallelize()"
-        return None
+        return _call_unsupported_reason(ref)
 
     def copy_unsupported_reason(self, ref: ParamRef) -> str | None:
         """Return why a module cannot compute with other values in a tensor's place, or None."""
@@ -176,11 +169,7 @@ class ModuleIndex:
             return f"{reader} uses it without a call of its layer"
         if reader := self.parameter_reader(ref):
             return f"{reader} reads it directly"
-        if type(layer).forward is nn.Module.forward:
-            return "its module has no forward pass"
-        if hasattr(ref.piece().tensor, "device_mesh") and not fsdp.is_managed(layer):
-            return "it was sharded with DTensor, not with parallelize()"
-        return None
+        return _call_unsupported_reason(ref)
 
     def ties(self, ref: ParamRef) -> list[ParamRef]:
         """Return the tensor under each layer that has it, this one included."""
@@ -296,6 +285,11 @@ def is_bias(name: str) -> bool:
     return (own == "bias" or own.endswith("_bias")) and not own.startswith(("lora_A_", "lora_B_"))
 
 
+def has_suffix(name: str, suffix: str) -> bool:
+    """Whether a name is ``suffix``, or ends in it after a dot, as PEFT matches its targets."""
+    return f".{name}".endswith(f".{suffix}")
+
+
 def _is_name(target: Target) -> bool:
     return isinstance(target, str) and not set(target) & set("*?[")
 
@@ -304,7 +298,7 @@ def _filter_names(target: Target, names: Iterable[str]) -> list[str]:
     if isinstance(target, re.Pattern):
         return list(filter(target.fullmatch, names))
     if _is_name(target):
-        return [name for name in names if name == target or name.endswith(f".{target}")]
+        return [name for name in names if has_suffix(name, target)]
     return [n for n in names if fnmatchcase(n, target) or fnmatchcase(n, f"*.{target}")]
 
 
@@ -318,6 +312,15 @@ def _is_bare(ref: ParamRef) -> bool:
     kind = dispatch.kind_of(ref.layer)
     is_layer = kind in ("linear", "embedding") and not linearity.returns_multiple_outputs(ref.layer)
     return len(ref.piece().shape) in (2, 3) and not (is_layer or is_bias(ref.name))
+
+
+def _call_unsupported_reason(ref: ParamRef) -> str | None:
+    """Return why no hook on a parameter's module can adapt that parameter, or None."""
+    if type(ref.layer).forward is nn.Module.forward:
+        return "its module has no forward pass"
+    if hasattr(ref.piece().tensor, "device_mesh") and not fsdp.is_managed(ref.layer):
+        return "it was sharded with DTensor, not with parallelize()"
+    return None
 
 
 def _has_matrix(layer: nn.Module) -> bool:

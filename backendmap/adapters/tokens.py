@@ -12,7 +12,7 @@ from torch import nn
 
 from backendmap.adapters import trainable
 from backendmap.adapters.replacements import TrainableTokens
-from backendmap.adapters.targets import ModuleIndex
+from backendmap.adapters.targets import ModuleIndex, has_suffix
 from backendmap.core import dispatch
 from backendmap.core.messages import suggest
 from backendmap.model import traversal
@@ -62,7 +62,7 @@ def find_input_embeddings(layers: ModuleIndex) -> str | None:
         found = traversal.unwrap(model.get_input_embeddings())
         return next((name for name, layer in layers.unique.items() if layer is found), None)
     names = [name for name, m in layers.unique.items() if dispatch.kind_of(m) == "embedding"]
-    names = [name for name in names if f".{name}".endswith(".embed_tokens")] or names
+    names = [name for name in names if has_suffix(name, "embed_tokens")] or names
     return names[0] if len(names) == 1 else None
 
 
@@ -84,7 +84,7 @@ def _find_layers(layers: ModuleIndex, given: TokenIndices) -> dict[nn.Module, tu
         return {layers.named[name]: tuple(given)}
     found: dict[nn.Module, tuple[int, ...]] = {}
     for end, indices in given.items():
-        matches = [m for name, m in layers.named.items() if f".{name}".endswith(f".{end}")]
+        matches = [m for name, m in layers.named.items() if has_suffix(name, end)]
         if not matches:
             known = [name.rpartition(".")[2] for name in layers.named]
             raise ValueError(f"{end!r:.100} in {OPTION} matches no layer.{suggest(end, known)}")

@@ -168,10 +168,8 @@ def attach_adapters(additions: Sequence[Addition]) -> None:
             device = piece.tensor.device if is_local else state.device()
             layer_state = adapter_state.ensure_adapter_state(layer)
             layer_state.additions[adapter.kind] = adapter
-            if isinstance(adapter, OutputAdapter) or (target.name, len(piece.shape)) == (
-                "weight",
-                2,
-            ):
+            is_matrix = target.name == "weight" and len(piece.shape) == 2
+            if is_matrix or isinstance(adapter, OutputAdapter):
                 layer_state.shape = weight_shape(layer)
             for name, value in zip(adapter.names, addition.values, strict=True):
                 refs = shared.setdefault(id(value), [])

@@ -40,11 +40,8 @@ def _output_feature_index(sample: Sample, output: object, width: int) -> Any:
 def the_output_is_torchs_on_what_read_gives(suite: Conformance) -> None:
     for sample in iter_samples(suite):
         description = bm.describe(sample.layer)
-        x, previous, tolerance = (
-            reference.sample_input(description, 2, 3),
-            None,
-            reference.tolerance(suite, description),
-        )
+        x, previous = reference.sample_input(description, 2, 3), None
+        tolerance = reference.tolerance(suite, description)
         # The first pass also fills any cache, which the later writes must invalidate.
         for name in (None, *description.shapes):
             if name is not None:
@@ -83,15 +80,11 @@ def the_input_gets_torchs_gradient(suite: Conformance) -> None:
     for sample in (sample for sample in iter_built(suite) if sample.kind != "embedding"):
         description = bm.describe(sample.layer)
         reference.randomize_weights(sample, *description.shapes)
-        x, tolerance = (
-            reference.sample_input(description, 5),
-            reference.tolerance(suite, description),
-        )
+        x = reference.sample_input(description, 5)
+        tolerance = reference.tolerance(suite, description)
         ours, theirs = x.clone().requires_grad_(), x.clone().requires_grad_()
-        found, expected = (
-            sample.layer(ours),
-            reference.reference_output(sample, reference.read_all(sample), theirs),
-        )
+        found = sample.layer(ours)
+        expected = reference.reference_output(sample, reference.read_all(sample), theirs)
         message = f"{sample.label}: with one batch dimension, the output is not torch's."
         require_close(found, expected, tolerance, message)
         grad_output = torch.randn(expected.shape).to(expected)

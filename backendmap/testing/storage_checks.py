@@ -69,10 +69,8 @@ def a_builder_leaves_torchs_layer_its_parameters(suite: Conformance) -> None:
 def read_gives_what_was_written(suite: Conformance) -> None:
     for sample in iter_samples(suite):
         for name, before in reference.read_all(sample).items():
-            where, error = (
-                f"{sample.label}, {name}",
-                reference.allowed_error(suite, sample.layer, name),
-            )
+            where = f"{sample.label}, {name}"
+            error = reference.allowed_error(suite, sample.layer, name)
             value = reference.random_weight(sample, name)
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")

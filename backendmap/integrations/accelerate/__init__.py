@@ -2,15 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from backendmap.integrations.accelerate.accelerator import Accelerator
+from backendmap.integrations import _export_lazily
 
 __all__ = ["Accelerator"]
 
-
-def __getattr__(name: str) -> object:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
     from backendmap.integrations.accelerate.accelerator import Accelerator
-
-    return Accelerator
+else:
+    __getattr__, __dir__ = _export_lazily(__name__, {"Accelerator": "accelerator"})

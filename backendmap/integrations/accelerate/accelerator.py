@@ -399,11 +399,11 @@ class Accelerator(accelerate.Accelerator):
         return full_state_dict(model) if is_placed(model) else super().get_state_dict(model, unwrap)
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        with checkpointing.saving(self):
+        with checkpointing.intercept_save(self):
             return super().save_state(output_dir, *args, **kwargs)
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        with checkpointing.loading(self):
+        with checkpointing.intercept_load(self):
             super().load_state(input_dir, *args, **kwargs)
 
 

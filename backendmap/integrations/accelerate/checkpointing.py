@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def _hidden(accelerator: Accelerator) -> Iterator[list[tuple[str, nn.Module, Any]]]:
+def _hide_prepared(accelerator: Accelerator) -> Iterator[list[tuple[str, nn.Module, Any]]]:
     """Hide the optimizers and the loaders. Yield each checkpoint's name, model and optimizer."""
     optimizers, loaders = accelerator._optimizers, accelerator._dataloaders
     pairs = [(find_model(each, accelerator._models), each.optimizer) for each in optimizers]
@@ -47,7 +47,7 @@ def _loader_state(loader: Any) -> dict[str, Any] | None:
 
 
 @contextmanager
-def saving(accelerator: Accelerator) -> Iterator[None]:
+def intercept_save(accelerator: Accelerator) -> Iterator[None]:
     """Collective: have Accelerate's ``save_state``, in the body, write the checkpoints."""
     extra = {
         "step": accelerator.step,
@@ -59,7 +59,7 @@ def saving(accelerator: Accelerator) -> Iterator[None]:
         for name, model, optimizer in pairs:
             checkpoint.save(Path(folder, name), model, optimizer, extra=extra)
 
-    with _hidden(accelerator) as pairs, accelerator.register_save_state_pre_hook(save):
+    with _hide_prepared(accelerator) as pairs, accelerator.register_save_state_pre_hook(save):
         accelerator._is_saving_state = True
         try:
             yield
@@ -69,7 +69,7 @@ def saving(accelerator: Accelerator) -> Iterator[None]:
 
 
 @contextmanager
-def loading(accelerator: Accelerator) -> Iterator[None]:
+def intercept_load(accelerator: Accelerator) -> Iterator[None]:
     """Collective: have Accelerate's ``load_state``, in the body, read the checkpoints."""
     loaders = accelerator._dataloaders
     loaded: list[tuple[Path, nn.Module, Any]] = []
@@ -85,7 +85,7 @@ def loading(accelerator: Accelerator) -> Iterator[None]:
             loaded.append((path, model, checkpoint.load(path, model, optimizer)))
         models.clear()
 
-    with _hidden(accelerator) as pairs, accelerator.register_load_state_pre_hook(load):
+    with _hide_prepared(accelerator) as pairs, accelerator.register_load_state_pre_hook(load):
         yield
     for path, model, extra in loaded[:1]:
         accelerator.step = extra["step"]

@@ -2,15 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from backendmap.integrations.lightning.strategy import BackendMapStrategy
+from backendmap.integrations import _export_lazily
 
 __all__ = ["BackendMapStrategy"]
 
-
-def __getattr__(name: str) -> object:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
     from backendmap.integrations.lightning.strategy import BackendMapStrategy
-
-    return BackendMapStrategy
+else:
+    __getattr__, __dir__ = _export_lazily(__name__, {"BackendMapStrategy": "strategy"})

@@ -36,7 +36,7 @@ def gather_over_all_ranks() -> None:
 
 
 @contextmanager
-def uncounted(find_modules: Callable[[], Iterable[object]]) -> Iterator[None]:
+def discard_updates(find_modules: Callable[[], Iterable[object]]) -> Iterator[None]:
     """Take back what the body of a ``with`` statement adds to metrics, also to new ones."""
     before = {
         id(each): copy.deepcopy(each.metric_state)
@@ -46,8 +46,5 @@ def uncounted(find_modules: Callable[[], Iterable[object]]) -> Iterator[None]:
     yield
     for metric in (each for each in find_modules() if isinstance(each, Metric)):
         for name, value in before.get(id(metric), metric._defaults).items():
-            setattr(
-                metric,
-                name,
-                [*value] if isinstance(value, list) else value.to(metric.device, copy=True),
-            )
+            own = [*value] if isinstance(value, list) else value.to(metric.device, copy=True)
+            setattr(metric, name, own)

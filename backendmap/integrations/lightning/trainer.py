@@ -138,8 +138,8 @@ class TrainerStrategy(ReplicaStrategy, ParallelStrategy):
         module = self.lightning_module
         loop = module.trainer._evaluation_loop
         is_padding = self._epochs.is_padding and loop._combined_loader._mode == "sequential"
-        uncounted = metrics.uncounted(lambda: [*module.modules(), *loop._results.values()])
-        with uncounted if is_padding else nullcontext():
+        discard = metrics.discard_updates(lambda: [*module.modules(), *loop._results.values()])
+        with discard if is_padding else nullcontext():
             return step(*args, **kwargs)
 
     def on_predict_start(self) -> None:

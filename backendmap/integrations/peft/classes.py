@@ -74,6 +74,19 @@ def base_model(module: Any) -> Any:
     return module
 
 
+def get_active_adapters(wrapper: Any) -> list[str]:
+    return [] if wrapper.disable_adapters else list(wrapper.active_adapters)
+
+
+def get_active_module(module: Any) -> nn.Module:
+    """Return the copy or the original that one of ``modules_to_save`` runs; any other as it is."""
+    if not is_copy_wrapper(module):
+        return module
+    copies = module.modules_to_save
+    active = (copies[name] for name in get_active_adapters(module) if name in copies)
+    return next(active, module.original_module)
+
+
 def wrapped(module: nn.Module) -> Any:
     """Return the base model's module inside any wrappers."""
     while is_wrapper(module):

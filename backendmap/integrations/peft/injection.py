@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from backendmap.adapters import trainable
+from backendmap.adapters.targets import has_suffix
 from backendmap.core import fqn
 from backendmap.core.discovery import NATIVE_BACKEND
 from backendmap.core.imports import get_if_imported
@@ -43,7 +44,7 @@ def on_registration(parent: nn.Module, child: nn.Module) -> None:
     is_container = classes.is_tuner(parent) or classes.is_peft_model(parent)
     if not (is_container or classes.is_wrapper(parent)) or (dims := _find_dims(child)) is None:
         return
-    if classes.is_tuner(parent) and not _can_start(parent, child):
+    if classes.is_tuner(parent) and not _can_inject(parent, child):
         raise NotImplementedError(
             f"PEFT's {type(parent).__name__} cannot be added to {type(child).__name__}, which is "
             f"sharded. {_BEFORE}"
@@ -59,7 +60,7 @@ def on_registration(parent: nn.Module, child: nn.Module) -> None:
         )
 
 
-def _can_start(tuner: Any, model: nn.Module) -> bool:
+def _can_inject(tuner: Any, model: nn.Module) -> bool:
     # A tuner that sizes shared matrices beforehand takes a Conv1D's features from its weight.
     default = get_if_imported("peft.tuners.tuners_utils.BaseTuner._pre_injection_hook")
     reads_shapes = getattr(type(tuner), "_pre_injection_hook", default) is not default
@@ -219,7 +220,7 @@ def _check_targets(model: nn.Module, config: Any) -> None:
     roles = Roles(model)
 
     def is_listed(name: str, option: str) -> bool:
-        return any(f".{name}".endswith(f".{each}") for each in vars(config).get(option) or ())
+        return any(has_suffix(name, each) for each in vars(config).get(option) or ())
 
     for name, module in traversal.named_modules(model, aliases=True):
         name = name.replace(".base_layer", "")

@@ -41,9 +41,7 @@ def merged_weights(model: nn.Module) -> dict[str, Source] | None:
 def _iter_sources(name: str, outer: nn.Module) -> Iterator[tuple[str, Source]]:
     module: Any = traversal.unwrap(classes.base_model(traversal.unwrap(outer)))
     if classes.is_copy_wrapper(module):
-        active = [each for each in _get_active(module) if each in module.modules_to_save]
-        inner = module.modules_to_save[active[0]] if active else module.original_module
-        yield from _iter_sources(name, inner)
+        yield from _iter_sources(name, classes.get_active_module(module))
     elif classes.is_wrapper(module):
         yield from _iter_merged(name, module)
     elif classes.get_tuner_name(module):
@@ -59,10 +57,6 @@ def _iter_sources(name: str, outer: nn.Module) -> Iterator[tuple[str, Source]]:
                 yield from _iter_sources(traversal.join_name(name, key), child)
 
 
-def _get_active(wrapper: Any) -> list[str]:
-    return [] if wrapper.disable_adapters else list(wrapper.active_adapters)
-
-
 def _iter_merged(name: str, wrapper: Any) -> Iterator[tuple[str, Source]]:
     layer = wrapper._modules.get("token_adapter", wrapper)
     sources = dict(_iter_sources(name, layer.get_base_layer()))
@@ -71,7 +65,7 @@ def _iter_merged(name: str, wrapper: Any) -> Iterator[tuple[str, Source]]:
             f"The adapter at {name} is disabled, but still merged. Call unmerge_adapter() first."
         )
     # A layer that has merged any adapter computes with its base layer alone.
-    active = [] if layer.merged else _get_active(layer)
+    active = [] if layer.merged else classes.get_active_adapters(layer)
     active = [each for each in active if each in layer._all_available_adapter_names()]
     is_nested = classes.is_wrapper(layer.base_layer)
     if not active and not is_nested:
@@ -148,11 +142,11 @@ def _merge_copy(
         layer = copy_unsharded(wrapper, {})
         with torch.autocast(next(layer.parameters()).device.type, enabled=False):
             layer = _unload(layer)
-        merged |= {ref.path: ref.raw for ref in _refs_under(name, layer)}
+        merged |= {ref.path: ref.raw for ref in _iter_refs(name, layer)}
     return merged.pop(path)
 
 
-def _refs_under(name: str, module: nn.Module) -> Iterator[ParamRef]:
+def _iter_refs(name: str, module: nn.Module) -> Iterator[ParamRef]:
     for own, layer in traversal.named_modules(module, aliases=True):
         yield from traversal.own_tensors(traversal.join_name(name, own) if own else name, layer)
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from backendmap.adapters import trainable
 from backendmap.distributed.barrier import monitored_barrier
 from backendmap.distributed.consensus import collective_check
 from backendmap.integrations.peft.full_params import copy_unsharded
+from backendmap.integrations.staging import stage_files
 from backendmap.model import full_tensor, traversal
 from backendmap.model.storage import ParamRef
 from backendmap.parallel.pipeline.pipeline import get_pipeline
@@ -36,17 +36,21 @@ def save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) 
     """Collective if it saves a sharded tensor: run PEFT's method on the full tensors."""
     names = ("safe_serialization", "selected_adapters", "save_embedding_layers", "is_main_process")
     options = dict(zip(names, args, strict=False)) | kwargs
-    with _full_prompts(model):
+    with _summon_prompt_encoder(model):
         kwargs["state_dict"] = _gather_saved_tensors(model, options)
         save = partial(type(model).save_pretrained, model)
         if not options.get("is_main_process", True) or os.path.isfile(save_directory):
             save(save_directory, *args, **kwargs)
-        else:
-            _save_atomically(Path(save_directory), lambda staged: save(staged, *args, **kwargs))
+            return
+        # Several ranks may write to one folder, while another reads what it has written.
+        with stage_files(folder := Path(save_directory)) as staged:
+            if (folder / _MODEL_CARD).exists():
+                shutil.copy(folder / _MODEL_CARD, staged)
+            save(str(staged), *args, **kwargs)
 
 
 @contextmanager
-def _full_prompts(model: Any) -> Iterator[None]:
+def _summon_prompt_encoder(model: Any) -> Iterator[None]:
     """Collective in a pipeline: give each rank the prompt's encoder, which PEFT calls to save."""
     encoder = model._modules.get("prompt_encoder")
     if encoder is None or get_pipeline(model) is None:
@@ -58,19 +62,6 @@ def _full_prompts(model: Any) -> Iterator[None]:
         yield
     finally:
         model._modules["prompt_encoder"] = encoder
-
-
-def _save_atomically(folder: Path, save: Callable[[str], None]) -> None:
-    # Several ranks may write to one folder, while another reads what it has written.
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".saving-", dir=folder) as staged:
-        if (folder / _MODEL_CARD).exists():
-            shutil.copy(folder / _MODEL_CARD, staged)
-        save(staged)
-        for path in [path for path in Path(staged).rglob("*") if path.is_file()]:
-            target = folder / path.relative_to(staged)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            path.replace(target)
 
 
 def _gather_saved_tensors(model: Any, options: dict[str, Any]) -> dict[str, Any]:

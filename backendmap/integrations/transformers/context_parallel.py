@@ -225,12 +225,8 @@ class _ModelHook:
             return None
         shards_inputs = call.shards_inputs
         if model is self._outer:
-            self._call, self._outer, self._arguments, call.shards_inputs = (
-                None,
-                None,
-                {},
-                self._was_sharding,
-            )
+            self._call, self._outer, self._arguments = None, None, {}
+            call.shards_inputs = self._was_sharding
             masks.stop_lazy_masks()
         if not (shards_inputs and any(layout.is_sharded for layout in call.layouts)):
             return None

@@ -12,15 +12,19 @@ from backendmap.model import signature
 from backendmap.model.integration import EXAMPLE_BATCH
 
 
+def keyword_names(model: nn.Module) -> list[str]:
+    """Return the names of the parameters of the model's ``forward``."""
+    return [parameter.name for parameter in signature.forward_parameters(model)]
+
+
 def example_inputs(model: Any, length: int) -> dict[str, Any] | None:
     """Return small inputs for the model's main task, if its config says enough."""
     config, main = model.config, model.main_input_name
-    accepted = {parameter.name for parameter in signature.forward_parameters(model)}
+    accepted = keyword_names(model)
     text = config.get_text_config(decoder=True)
     vocab_size = getattr(text, "vocab_size", None) or 4
-    ids = 3 + torch.arange(EXAMPLE_BATCH * length).view(EXAMPLE_BATCH, length) % max(
-        vocab_size - 3, 1
-    )
+    positions = torch.arange(EXAMPLE_BATCH * length).view(EXAMPLE_BATCH, length)
+    ids = 3 + positions % max(vocab_size - 3, 1)
     inputs: dict[str, Any]
     if main == "input_ids" and main in accepted:
         inputs = {main: ids}
@@ -48,7 +52,7 @@ def training_batch(model: Any, length: int) -> dict[str, Any]:
             f"The inputs of {type(model).__name__} cannot be guessed. Pass a batch to "
             "backendmap.parallel.suggest() instead."
         )
-    names = {parameter.name for parameter in signature.forward_parameters(model)}
+    names = keyword_names(model)
     if "labels" in names and "input_ids" in inputs and model.get_output_embeddings() is not None:
         inputs["labels"] = inputs["input_ids"].clone()
     if "decoder_input_ids" in inputs and "input_ids" in inputs:
@@ -59,9 +63,7 @@ def training_batch(model: Any, length: int) -> dict[str, Any]:
 def with_padding_mask(model: nn.Module, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the inputs with a padding mask, if they have none: attention takes another path."""
     ids = inputs.get("input_ids")
-    accepts_mask = any(
-        parameter.name == "attention_mask" for parameter in signature.forward_parameters(model)
-    )
+    accepts_mask = "attention_mask" in keyword_names(model)
     if accepts_mask and inputs.get("attention_mask") is None and ids is not None:
         mask = torch.ones(ids.shape, dtype=torch.long)
         mask[0, -1] = ids.shape[-1] < 3
@@ -81,6 +83,6 @@ def with_optional_inputs(model: Any, inputs: dict[str, Any]) -> Iterator[dict[st
     first = (torch.arange(ids.shape[1]) == 0).long().expand(ids.shape)
     extras = {"encoder_hidden_states": encoded, "global_attention_mask": first}
     extras |= {} if config.is_encoder_decoder else {"encoder_outputs": (encoded,)}  # type: ignore[dict-item]
-    for parameter in signature.forward_parameters(model):
-        if parameter.name in extras and inputs.get(parameter.name) is None:
-            yield {**inputs, parameter.name: extras[parameter.name]}
+    for name in keyword_names(model):
+        if name in extras and inputs.get(name) is None:
+            yield {**inputs, name: extras[name]}

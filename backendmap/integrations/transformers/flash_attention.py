@@ -79,7 +79,7 @@ def _attend(
         return _attend_with_mask(module, query, key, value, attention_mask, **options)
     shape = len(query), int(query.shape[2]), int(key.shape[2])
     arguments = [attention_mask, *map(kwargs.get, _DOCUMENT_ARGUMENTS)]
-    bounds = _once(
+    bounds = _compute_once(
         query, arguments, shape, partial(_find_documents, module, shape, attention_mask, kwargs)
     )
     if bounds is not None and shape[0] == 1 and not isinstance(query, tensor.SeqShardedTensor):
@@ -100,7 +100,7 @@ def _attend(
         before, after = window or (-1, -1)
         reach = before, 0 if causal else after
         make = partial(_lazy_mask, shape, query.device, attention_mask, bounds, reach)
-        mask = _once(query, arguments, (shape, reach), make)
+        mask = _compute_once(query, arguments, (shape, reach), make)
     return _attend_with_mask(module, query, key, value, mask, **options)
 
 
@@ -112,7 +112,9 @@ def _attend_with_mask(module: nn.Module, *given: Any, **options: Any) -> tuple[T
     return attend_in_tiles(*given, **options)
 
 
-def _once(query: Tensor, arguments: list[Any], settings: object, compute: Callable[[], Any]) -> Any:
+def _compute_once(
+    query: Tensor, arguments: list[Any], settings: object, compute: Callable[[], Any]
+) -> Any:
     """Compute something once for the layers of a sharded call, since it waits for the device."""
     if (seq_dim := tensor.get_seq_dim(query)) is None:
         return compute()

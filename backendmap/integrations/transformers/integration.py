@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from backendmap.core.imports import isinstance_by_name
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.integrations.transformers import example_inputs, models
-from backendmap.model import signature
 from backendmap.model.integration import EXAMPLE_LENGTH, Export, Inputs, Integration
 from backendmap.model.module_state import CONVERSION
 
@@ -101,20 +100,19 @@ class TransformersIntegration(Integration):
     def adapter_config(self, model: Any) -> dict[str, Any]:
         cls = models.architecture_of(model)
         fields = {"base_model_name_or_path": model.name_or_path or None}
-        if cls.__name__.endswith(("ForCausalLM", "LMHeadModel")):
+        if models.is_causal_lm(model):
             return fields | {"task_type": "CAUSAL_LM"}
         mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
         return fields | {"auto_mapping": mapping}
 
     def without_cache(self, model: Any, inputs: Inputs) -> Inputs:
-        accepted = (parameter.name for parameter in signature.forward_parameters(model))
+        accepted = example_inputs.keyword_names(model)
         is_open = inputs.get("use_cache") is None and "use_cache" in accepted
         return inputs | {"use_cache": False} if is_open else inputs
 
     def shifts_labels(self, model: Any) -> bool:
-        return models.architecture_of(model).__name__.endswith(("ForCausalLM", "LMHeadModel")) or (
-            model.can_generate() and not model.config.is_encoder_decoder
-        )
+        is_decoder = model.can_generate() and not model.config.is_encoder_decoder
+        return is_decoder or models.is_causal_lm(model)
 
     def use_eager_kernels(self, clone: nn.Module) -> None:
         for module in clone.modules():

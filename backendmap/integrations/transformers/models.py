@@ -21,6 +21,10 @@ def architecture_of(model: object) -> type:
     return next(cls for cls in type(model).__mro__ if not cls.__module__.startswith("torch."))
 
 
+def is_causal_lm(model: object) -> bool:
+    return architecture_of(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+
+
 def model_configs(model: Any) -> dict[str, Any]:
     """Return the configs with which transformers could build the model again."""
     try:

@@ -12,7 +12,6 @@ from functools import partial
 from itertools import groupby
 from math import prod
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +28,7 @@ from backendmap.core.paths import as_path
 from backendmap.distributed import background, state
 from backendmap.distributed.barrier import after_first_rank, monitored_barrier
 from backendmap.distributed.consensus import collective_check
+from backendmap.integrations.staging import stage_files
 from backendmap.integrations.transformers import key_mapping
 from backendmap.integrations.transformers.key_mapping import Source
 from backendmap.layout.boxes import Box, ShardMetadata
@@ -292,11 +292,11 @@ class _SavePlan:
     def write(self, folder: Path, gathered: Iterator[dict[str, torch.Tensor]]) -> None:
         """Write the folder, given the result of each of ``gathers`` in turn."""
         self._gathered = gathered
-        atomic.make_folder(folder)
-        # An earlier model in the folder stays until the new one is complete.
-        with TemporaryDirectory(prefix=".saving-", dir=folder) as name:
-            staged = Path(name)
-            type(self._model).save_pretrained(self._model, name, state_dict={})
+        variant = re.escape(self._variant)
+        # transformers would prefer an earlier single file to the new index.
+        weights = rf"model({variant}(-\d+-of-\d+)?.safetensors|.safetensors.index{variant}.json)"
+        with stage_files(folder, re.compile(weights).fullmatch) as staged:
+            type(self._model).save_pretrained(self._model, str(staged), state_dict={})
             try:
                 for file, entries in self._files.items():
                     atomic.write_file(staged / file, self._iter_bytes(entries))
@@ -305,7 +305,6 @@ class _SavePlan:
             if self._split.is_sharded:
                 index = f"model.safetensors.index{self._variant}.json"
                 atomic.write_file(staged / index, [self._index_text().encode()])
-            self._move_files(staged, folder)
 
     def _index_text(self) -> str:
         refs = traversal.unique_refs(traversal.parameter_refs(self._model))
@@ -313,16 +312,3 @@ class _SavePlan:
         metadata = {"total_parameters": total, **self._split.metadata}
         index = {"metadata": metadata, "weight_map": self._split.tensor_to_filename}
         return f"{json.dumps(index, indent=2, sort_keys=True)}\n"
-
-    def _move_files(self, staged: Path, folder: Path) -> None:
-        variant = re.escape(self._variant)
-        weights = rf"model({variant}(-\d+-of-\d+)?.safetensors|.safetensors.index{variant}.json)"
-        # transformers would prefer an earlier single file to the new index.
-        stale = {path for path in folder.iterdir() if re.fullmatch(weights, path.name)}
-        for path in sorted(path for path in staged.rglob("*") if path.is_file()):
-            target = folder / path.relative_to(staged)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            stale.discard(path.replace(target))
-        for path in stale:
-            path.unlink()
-        atomic.fsync(folder)

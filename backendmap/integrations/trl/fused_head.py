@@ -9,39 +9,30 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional
 from trl.trainer import utils
 
 from backendmap._compat.compile import dynamo_disable, dynamo_skip
 from backendmap._compat.nn import COMPILED_CALL
 from backendmap.adapters.trainable import adapted_layers
 from backendmap.integrations.accelerate.accelerator import is_placed
-from backendmap.integrations.peft.classes import is_copy_wrapper
+from backendmap.integrations.peft.classes import get_active_module
 from backendmap.integrations.trl.patches import replaced_globals
-from backendmap.integrations.trl.reference import BaseModel
+from backendmap.integrations.trl.reference import AdapterDisabled
+from backendmap.integrations.trl.single_call import shift_labels
 from backendmap.model import module_state
-from backendmap.parallel.log_probs import IGNORE_INDEX, VocabShard, check_head, token_log_probs
+from backendmap.parallel.log_probs import VocabShard, check_head, token_log_probs
 from backendmap.parallel.pipeline.pipeline import get_pipeline
 
 
 def add_fused_lm_head(model: Any, *args: Any, **kwargs: Any) -> None:
     """Do what TRL's function of this name does, for a plain or a sharded model."""
-    if isinstance(model, BaseModel):
+    if isinstance(model, AdapterDisabled):
         return  # It calls the policy, which has one.
-    check_head(_active_layer(model.get_output_embeddings()))
+    check_head(get_active_module(model.get_output_embeddings()))
     utils.add_fused_lm_head(model, *args, **kwargs)
     # TRL itself would read the head's weight past an adapter.
     if is_placed(model) or adapted_layers(model):
         module_state.wrap_method(model, "forward", partial(_forward, model))
-
-
-def _active_layer(head: Any) -> nn.Module:
-    """Return the layer that computes now, if the head is among PEFT's ``modules_to_save``."""
-    if not is_copy_wrapper(head):
-        return head
-    names = [] if head.disable_adapters else head.active_adapters
-    copies = (head.modules_to_save[name] for name in names if name in head.modules_to_save)
-    return next(copies, head.original_module)
 
 
 def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -81,9 +72,7 @@ def _fused_forward(model: Any, forward: Any, args: Any, kwargs: dict[str, Any]) 
         is_shifted = kwargs.get("shift_labels") is not None
         if not is_shifted:
             # Or TRL would cut the last position off a sequence that no rank has in one piece.
-            kwargs["shift_labels"] = functional.pad(
-                kwargs["labels"][:, 1:], (0, 1), value=IGNORE_INDEX
-            )
+            kwargs["shift_labels"] = shift_labels(kwargs["labels"])
         kernel.targets = kwargs["shift_labels"].flatten()
         # With Triton, TRL would pick the labelled positions out of that sequence.
         with replaced_globals(utils, _ChunkedLogProbFunction=kernel, _use_triton=lambda _: False):
@@ -103,7 +92,7 @@ class _Kernel:
 
     @dynamo_disable
     def get_head(self) -> VocabShard:
-        self.head = VocabShard.of(_active_layer(self.layer))
+        self.head = VocabShard.of(get_active_module(self.layer))
         return self.head
 
     @dynamo_disable

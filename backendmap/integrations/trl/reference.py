@@ -16,7 +16,7 @@ from backendmap.model import adapter_state, full_tensor, traversal
 from backendmap.model.storage import ParamRef
 
 
-class BaseModel(nn.Module):
+class AdapterDisabled(nn.Module):
     """Calls a model with its adapter disabled."""
 
     policy: nn.Module
@@ -34,7 +34,7 @@ class BaseModel(nn.Module):
 def make_reference(policy: nn.Module, *, is_updated: bool) -> nn.Module:
     """Collective: return the policy's base model if that will do, or else a copy, sharded alike."""
     if not is_updated and _equals_its_base(policy):
-        return BaseModel(policy)
+        return AdapterDisabled(policy)
     return copy.deepcopy(policy).eval()
 
 

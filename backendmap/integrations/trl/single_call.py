@@ -13,6 +13,11 @@ from backendmap.parallel.loss.logits import gather_logits
 from backendmap.parallel.pipeline import shards
 
 
+def shift_labels(labels: torch.Tensor) -> torch.Tensor:
+    """Return the label that each position predicts. The last has none."""
+    return functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+
+
 class SingleCall:
     """Stands for the model in one call of TRL's ``compute_loss``.
 
@@ -29,7 +34,7 @@ class SingleCall:
             return self._output
         targets = inputs.get("shift_labels")
         if targets is None:
-            targets = functional.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)
+            targets = shift_labels(inputs["labels"])
         entropy, guesses = [], []
         for index in range(len(targets)):
             logits = shards.full_tensor(gather_logits(self._output.logits[index])).float()
