@@ -24,6 +24,8 @@ ALLOWED_ATTRIBUTES = {
     *("_asdict", "_getframe", "_initializing", "_make", "_replace"),
     # Any model may ship its plan under this name.
     "_cp_plan",
+    # PEFT asks any model for its tied weights under this name.
+    "_tied_weights_keys",
 }
 
 

@@ -106,8 +106,9 @@ class AdapterLoadPlan:
                 f"{self._where} has {name} for {path}, which {_OPTIONS.get(name, tokens.OPTION)} "
                 "in its config does not account for. Use the config that it was saved with."
             )
+        with_tokens = {each.layer for each in self._additions if each.adapter.indices}
         self.weights = WeightLoadPlan(
-            model, self._layers, config, self._stored, trained, self._name
+            model, self._layers, config, self._stored, trained, with_tokens, self._name
         )
         trained_weights.check_beside_default(model, self._layers, adapter_name)
 
@@ -168,10 +169,12 @@ class AdapterLoadPlan:
                     )
             shared = [first]
             for ref in others:
+                if (ref.layer, TOKENS) not in self._vectors and not tokens.peft_ties(self._model):
+                    continue
                 _, own = self._vectors.pop((ref.layer, TOKENS), ("", value))
                 if own.equal(value):
                     shared.append(ref)
-                else:  # PEFT ties them only if the model's config does.
+                else:
                     self._check_shape(f"{ref.path}'s tokens", own, tuple(value.shape))
                     self._additions += replace(rows, refs=[ref]).additions(self._name, own)
             self._additions += replace(rows, refs=shared).additions(self._name, value)

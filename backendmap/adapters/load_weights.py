@@ -34,7 +34,11 @@ class _Write:
 
 
 class WeightLoadPlan:
-    """Where the stored tensors go. The constructor changes nothing, and never communicates."""
+    """Where the stored tensors go. The constructor changes nothing, and never communicates.
+
+    Args:
+        with_tokens: the layers that get trainable tokens.
+    """
 
     def __init__(
         self,
@@ -43,10 +47,11 @@ class WeightLoadPlan:
         config: PeftConfig,
         stored: Stored,
         trained: set[str],
+        with_tokens: set[nn.Module],
         adapter_name: str,
     ) -> None:
         self._layers, self._config = layers, config
-        self._trained, self._name = trained, adapter_name
+        self._trained, self._with_tokens, self._name = trained, with_tokens, adapter_name
         self._given = {(ref.layer, ref.name) for ref, _ in stored}
         self._is_in_place = trained_weights.is_in_place(model, adapter_name)
         by_tensor: dict[int, Stored] = {}
@@ -67,7 +72,9 @@ class WeightLoadPlan:
         tied = self._layers.ties(given[0][0])
         modules = {(r.layer, r.name): self._config.copied_module(r.path) for r in tied}
         modules |= {(r.layer, r.name): self._config.copied_module(r.path) for r, _ in given}
-        if self._stays_tied(tied, given):
+        # PEFT trains tokens on a frozen weight, and never on the copy of a layer tied to it.
+        has_tokens = any(ref.layer in self._with_tokens for ref in tied)
+        if not has_tokens and self._stays_tied(tied, given):
             modules = dict.fromkeys(modules)
         groups: dict[str | None, Stored] = {}
         for ref, value in given:

@@ -147,7 +147,7 @@ class AdapterSavePlan:
     def _follows_embeddings(self, ref: ParamRef) -> bool:
         """Whether PEFT takes a layer's trained tokens from the input embeddings."""
         name = tokens.find_input_embeddings(self._layers)
-        if name is None or not tokens.declares_tie(self._layers.unique[""]):
+        if name is None or not tokens.peft_ties(self._layers.unique[""]):
             return False
         first = self._layers.named[name]
         return first is not ref.layer and first._parameters.get(ref.name) is ref.raw
@@ -164,7 +164,7 @@ class AdapterSavePlan:
             alike = [full.get(own) for own in self._layers.named if own.endswith(end)]
             table[end if len(alike) > 1 and all(e == indices for e in alike) else name] = indices
         first = tokens.find_input_embeddings(self._layers)
-        if full and first and first not in full and tokens.declares_tie(self._layers.unique[""]):
+        if full and first and first not in full and tokens.peft_ties(self._layers.unique[""]):
             tied = self._layers.ties(trainable.weight_ref(self._layers.named[first]))
             keys = [k for k in table if any(parent_name(ref.path).endswith(k) for ref in tied)]
             if len(keys) > 1 and all(table[key] == table[keys[0]] for key in keys):

@@ -51,8 +51,17 @@ def check_indices(given: Any) -> None:
 
 
 def declares_tie(model: nn.Module) -> bool:
-    """Whether the model's config ties its embeddings, for which PEFT ties their trained rows."""
+    """Whether the model's config ties its embeddings."""
     return getattr(getattr(model, "config", None), "tie_word_embeddings", False) is True
+
+
+def peft_ties(model: nn.Module) -> bool:
+    """Whether PEFT gives the input embeddings' trained rows to the layers tied to them.
+
+    It overlooks the ties of a model's parts if the model lists none, as a BART classifier does.
+    """
+    root = traversal.unwrap(model)
+    return declares_tie(root) and getattr(root, "_tied_weights_keys", None) is not None
 
 
 def find_input_embeddings(layers: ModuleIndex) -> str | None:

@@ -62,6 +62,44 @@ def test_peft_reads_the_tokens_of_an_encoder_and_a_decoder(tmp_path):
         adapters.save(adapters.add_lora(base, "q", trainable_token_indices=both), tmp_path)
 
 
+def assert_train_alike(model, expected):
+    ids = torch.tensor([[*TOKENS, 3, model.config.eos_token_id]], device=bm.device())
+    found = []
+    for each in (model, expected):
+        found.append([before := each(input_ids=ids).logits])
+        before.square().mean().backward()
+        torch.optim.SGD(each.parameters(), lr=0.1).step()
+        found[-1].append(each(input_ids=ids).logits)
+    assert_close(*found)
+
+
+@pytest.mark.thorough
+def test_tokens_beside_a_copy_of_their_tied_weight_leave_that_weight_frozen(tmp_path):
+    """PEFT copies BART's unused `shared` in place of the head, and loads that copy untied."""
+    options = {"modules_to_save": ["lm_head"], "ensure_weight_tying": True, "bias": "all"}
+    options |= {"target_modules": ["q_proj"], "trainable_token_indices": {"embed_tokens": TOKENS}}
+    with_peft.make(base := build(BART), tmp_path, **options)
+    expected = with_peft.load(base, tmp_path)
+    assert_train_alike(adapters.load(base, tmp_path), expected)
+
+
+@pytest.mark.thorough
+def test_tokens_of_a_model_whose_ties_peft_overlooks_mean_the_same_to_both(tmp_path):
+    base = with_peft.stirred(transformers.BartForSequenceClassification, build(BART).config)
+    plain = with_peft.make(
+        base, tmp_path, target_modules=["q_proj"], trainable_token_indices=TOKENS
+    )
+    assert_train_alike(adapters.load(copy.deepcopy(base), tmp_path), plain)
+
+    ours = adapters.add_lora(copy.deepcopy(base), "q_proj", trainable_token_indices=TOKENS)
+    ours.model.shared.trainable_tokens_delta.data += torch.arange(8, device=bm.device())
+    adapters.save(ours, tmp_path / "ours")
+    ids = torch.tensor([[*TOKENS, base.config.eos_token_id]], device=bm.device())
+    assert not ours(ids).logits.allclose(base(ids).logits)
+    assert_close(with_peft.load(base, tmp_path / "ours")(input_ids=ids).logits, ours(ids).logits)
+    assert_train_alike(adapters.load(base, tmp_path / "ours"), ours)
+
+
 def test_equal_copies_of_a_tied_weight_leave_it_tied_as_in_released_checkpoints(tmp_path):
     with_peft.make(llama(), tmp_path, **CASES["untied"])
     tensors = with_peft.read(tmp_path)

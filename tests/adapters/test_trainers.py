@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap import adapters
-from backendmap.integrations.trl.reference import BaseModel, make_reference
+from backendmap.integrations.trl.reference import AdapterDisabled, make_reference
 from tests.adapters import with_peft
 from tests.adapters.test_sharded_options import by_peft
 from tests.adapters.with_peft import CASES, LINEARS, TOKENS, llama
@@ -49,13 +49,15 @@ def add_three(model):
 @pytest.mark.parametrize("name", ["default", "b", "c"])
 def test_a_new_adapter_needs_no_copy_of_the_model_for_a_reference(name):
     model = adapters.set_adapter(add_three(llama()), name)
-    assert isinstance(make_reference(model, is_updated=False), BaseModel)
+    assert isinstance(make_reference(model, is_updated=False), AdapterDisabled)
     before = with_peft.logits(model)
     for layer in (model.lm_head, model.model.layers[0].self_attn.q_proj):
         for parameter in (p for p in layer.parameters() if p.requires_grad):
             kept, parameter.data = parameter.data, parameter.data + 0.01
             has_changed = not with_peft.logits(model).equal(before)
-            assert isinstance(make_reference(model, is_updated=False), BaseModel) != has_changed
+            assert (
+                isinstance(make_reference(model, is_updated=False), AdapterDisabled) != has_changed
+            )
             parameter.data = kept
 
 
