@@ -118,6 +118,40 @@ def test_a_recomputation_with_another_adapter_is_refused(is_reentrant):
         loss.backward()
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_compiled_code_refuses_it_too_and_allows_a_switch_back(is_reentrant, backend):
+    torch.compiler.reset()
+    (model, x), (plain, y) = two_adapters(), two_adapters()
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    run = partial(checkpoint, compiled, x, use_reentrant=is_reentrant)
+    loss = run().sum()
+    adapters.set_adapter(model, "b")
+    adapters.set_adapter(model, "a")
+    (loss + plain(y).sum()).backward()
+    assert_close(gradients_of(model, x), gradients_of(plain, y))
+    loss = run().sum()
+    adapters.set_adapter(model, "b")
+    with pytest.raises(RuntimeError, match="recomputed with another adapter"):
+        loss.backward()
+
+
+@pytest.mark.thorough
+def test_a_checkpoint_inside_compiled_code_keeps_the_adapter_of_its_forward_pass():
+    torch.compiler.reset()
+    (model, x), (plain, y) = two_adapters(), two_adapters()
+    run = partial(checkpoint, adapters.set_adapter(model, "b"), use_reentrant=False)
+    loss = torch.compile(lambda x: run(x), backend="aot_eager", fullgraph=True)(x).sum()
+    adapters.set_adapter(model, "a")
+    (loss + adapters.set_adapter(plain, "b")(y).sum()).backward()
+    assert_close(gradients_of(model, x), gradients_of(plain, y))
+
+
+def gradients_of(model, x):
+    return [x.grad, *(p.grad for p in model.parameters())]
+
+
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_switches_that_a_recomputation_does_not_see_or_repeats_are_allowed(is_reentrant):
     def gradients(run):
