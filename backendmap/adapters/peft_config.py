@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,10 +27,14 @@ from backendmap.model.storage import ParamRef
 BITFIT_TYPE, BITFIT_VERSION = "BITFIT", 1
 
 _FLAGS = ("use_rslora", "use_dora", "lora_bias", "ensure_weight_tying")
+_NUMBERS = (
+    *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern"),
+    *("bitfit_version", tokens.OPTION),
+)
 _USED_KEYS = {
-    *("peft_type", "r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern"),
-    *("bias", "modules_to_save", "init_lora_weights", "bitfit_version"),
-    *("target_parameters", tokens.OPTION, *_FLAGS),
+    *("peft_type", "bias", "modules_to_save", "init_lora_weights", "target_parameters"),
+    *_FLAGS,
+    *_NUMBERS,
 }
 # The tensors show which layers were chosen. The rest does not bear on a trained adapter's output.
 _IGNORED_KEYS = {
@@ -68,8 +73,7 @@ class PeftConfig:
             given = config_files.normalize_keys(given, _KNOWN_KEYS)
             # PEFT has a default for a number that is missing, but none for a null.
             kept = {k: v for k, v in given.items() if v is not None or k in ("r", "lora_alpha")}
-            for key in kept.keys() & {"r", "rank_pattern", tokens.OPTION}:
-                kept[key] = _as_integers(kept[key])
+            kept |= {key: _as_numbers(kept[key]) for key in _NUMBERS if key in kept}
             config = cls(path, kept)
             config._check()
         except (NotImplementedError, ValueError) as error:
@@ -256,10 +260,15 @@ class PeftConfig:
         return min(found, key=len, default=None)
 
 
-def _as_integers(value: Any) -> Any:
+def _as_numbers(value: Any) -> Any:
+    """Return a JSON value with 2 for each 2.0 or "2". What is no number stays as it is."""
     if isinstance(value, dict):
-        return {key: _as_integers(each) for key, each in value.items()}
-    return list(map(config_files.as_integer, value)) if isinstance(value, list) else value
+        return {key: _as_numbers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_numbers, value))
+    with suppress(ValueError):
+        value = float(value) if isinstance(value, str) else value
+    return config_files.as_integer(value)
 
 
 def _is_list_of_str(value: object) -> bool:

@@ -155,7 +155,9 @@ UNKNOWN = ["use_qalora", "layer_replication", "next"]
         ({"r": 3}, ValueError, r"layers\.0\.up\.lora_A the shape \(3, 7\)"),
         ({"lora_alpha": None}, ValueError, "Expected alpha"),
         ({"target_modules": ["0.up"]}, ValueError, r"layers\.1\.up, but its config"),
-        ({"lora_alpha": "3"}, ValueError, "Expected alpha"),
+        ({"lora_alpha": "three"}, ValueError, "Expected alpha"),
+        ({"r": "2.5"}, ValueError, "Expected the rank r"),
+        ({"lora_alpha": "nan"}, ValueError, "Expected alpha"),
         ({"rank_pattern": {"(a+)+b": 1}}, ValueError, "repeats too much"),
         ({"alpha_pattern": {"(": 1}}, ValueError, "is no pattern"),
     ],
@@ -183,6 +185,13 @@ def test_the_keys_of_a_config_may_have_any_case_and_spaces(folder):
     path = folder / "adapter_config.json"
     typed = {f" {key.upper()}": value for key, value in json.loads(path.read_text()).items()}
     path.write_text(json.dumps(typed, indent=2), encoding="utf-8-sig", newline="\r\n")
+    assert torch.equal(adapters.load(models.net(), folder)(models.batch(0)), expected)
+
+
+@pytest.mark.parametrize("form", [str, float, " {}.0".format])
+def test_a_number_in_a_config_may_be_text_or_a_float(folder, form):
+    expected = adapters.load(models.net(), folder)(models.batch(0))
+    edit(folder, r=form(5), lora_alpha=form(3), rank_pattern={"up": form(2)})
     assert torch.equal(adapters.load(models.net(), folder)(models.batch(0)), expected)
 
 
