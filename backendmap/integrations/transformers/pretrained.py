@@ -25,6 +25,7 @@ from backendmap.parallel import parallelize
 _ACTION = "from_pretrained()"
 _HINT = "Give every rank the same files and options."
 _BACKENDS = (NATIVE_BACKEND, "bmt")
+_QUANTIZERS = ("bitsandbytes", "torchao")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 _PLACEMENT = "Each rank's shards go to its own device; tp=, cp=, dp=, ep= and pp= choose them."
@@ -64,7 +65,7 @@ def from_pretrained(
         device: the type of device, as `init` takes it. BMTrain runs on CPUs only with "cpu".
         **options: the keywords of `parallelize`, where ``dp`` defaults to the remaining ranks.
             All others go to transformers, as ``revision``, ``attn_implementation``, a config's
-            field, or a ``quantization_config`` of bitsandbytes do.
+            field, or a ``quantization_config`` of bitsandbytes or torchao do.
 
     Returns:
         The sharded model in evaluation mode; with ``output_loading_info``, also that dict.
@@ -105,7 +106,7 @@ def from_pretrained(
         config = _read_config(source, options)
         options["dtype"] = _choose_dtype(dtype or options.pop("torch_dtype", None), layout)
         options["use_kernels"] = False
-        if _check_quantization(config, options, backend, tp, cp, pp):
+        if _check_quantization(config, options, backend, layout):
             options["device_map"] = {"": state.device()}
         cls = model_class or _find_class(config, options)
         with weights.deferring():
@@ -169,7 +170,7 @@ def _choose_dtype(dtype: Any, layout: dict[str, Any]) -> Any:
 
 
 def _check_quantization(
-    config: dict[str, Any], options: dict[str, Any], backend: str, tp: int, cp: int, pp: int
+    config: dict[str, Any], options: dict[str, Any], backend: str, layout: dict[str, Any]
 ) -> bool:
     """Raise if a quantizer is not supported. Return whether layers will stay quantised."""
     stored, wanted = quantization.find_settings(config), options.get(quantization.FIELD)
@@ -178,18 +179,18 @@ def _check_quantization(
     if are_float8 and (not wanted or (stored and quantization.as_fields(wanted).get("dequantize"))):
         return False
     for method in methods:
-        if method != "bitsandbytes":
+        if method not in _QUANTIZERS:
             raise NotImplementedError(
-                f"{_ACTION} cannot load a model that is quantised with {method}. Use bitsandbytes, "
-                "the unquantised model, or a float8 folder with no quantization_config passed, "
-                "which is dequantised."
+                f"{_ACTION} cannot load a model that is quantised with {method}. Use "
+                f"{', '.join(_QUANTIZERS)}, the unquantised model, or a float8 folder with no "
+                "quantization_config passed, which is dequantised."
             )
     # parallelize() refuses these too, but only after the weights have been read.
-    sizes = ("tp", tp, 1), ("cp", cp, 1), ("pp", pp, 1)
+    sizes = [(axis, layout.get(axis, 1), 1) for axis in ("tp", "cp", "ep", "pp")]
     for name, value, usable in (*sizes, ("backend", backend, NATIVE_BACKEND)):
         if value != usable:
             raise NotImplementedError(
-                f"A model that bitsandbytes has quantised cannot take {name}={value!r}. Use dp on "
+                f"A model that {methods[0]} has quantised cannot take {name}={value!r}. Use dp on "
                 'the backend "hf".'
             )
     return True

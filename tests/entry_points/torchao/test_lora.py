@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap import adapters, checkpoint
+from backendmap.integrations.transformers import from_pretrained
 from backendmap.parallel import parallelize
 from tests.entry_points.torchao.layers import WEIGHT_ONLY, for_tests, quantized
 from tests.support import models
@@ -76,6 +77,23 @@ def test_a_lora_trains_under_dp_and_is_saved_and_merged(tmp_path, config, whose,
         expected = quantized(adapters.merge(plain).get_submodule(name), WEIGHT_ONLY[config])
         merged = bm.convert(adapters.merge(model), to="hf").get_submodule(name)
         assert_close(merged.weight, expected.weight.dequantize())
+
+
+@pytest.mark.thorough
+@on_ranks("hf", 3)
+@pytest.mark.parametrize("config", ["int8", "float8"])
+def test_from_pretrained_quantises_as_transformers_does(tmp_path, config):
+    theirs, plain = load(tmp_path / "base", config)
+    wanted = {"quantization_config": theirs.config.quantization_config}
+    model = add_lora(from_pretrained(tmp_path / "base", **wanted).train(), "ours")
+    assert (bm.detect(model), bm.parallel_dims(model).size("dp")) == ("torchao", 3)
+    on_first_rank(lambda: theirs.save_pretrained(tmp_path / "quantised"))
+    stored = from_pretrained(tmp_path / "quantised")
+    assert bm.detect(stored) == "torchao"
+    assert_close(stored(models.batch(0)).logits, plain(models.batch(0)).logits)
+    assert_steps_alike(model, add_lora(plain, "ours"), steps=2)
+    with pytest.raises(NotImplementedError, match="torchao has quantised cannot take tp=3"):
+        from_pretrained(tmp_path / "base", tp=3, **wanted)
 
 
 @pytest.mark.thorough
