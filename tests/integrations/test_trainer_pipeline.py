@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -92,7 +93,7 @@ class Watching(transformers.Trainer):
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         self.keep(outputs.logits.detach().amax((1, 2)))
         if model.training and self.accelerator.sync_gradients:
-            self.log({"total": self.total})
+            self.log({"total": self.total, "scale": numpy.float32(0.5)})
         loss = loss + outputs.logits.square().mean()
         return (loss, outputs) if return_outputs else loss
 
@@ -120,6 +121,19 @@ def test_every_stage_logs_what_a_subclass_finds_in_its_loss(layout, tmp_path):
         tmp_path, layout, tiny(), options, classes, train_dataset=rows(24)
     )
     assert [len({"total", "peak"} & log.keys()) for log in ours.state.log_history[:4]] == [1] * 4
+
+
+class LoggingAnObject(Trainer):
+    def compute_loss(self, *args, **kwargs):
+        loss = super().compute_loss(*args, **kwargs)
+        self.log({"rows": range(3)})
+        return loss
+
+
+@on_layouts([], ["pp2"])
+def test_an_object_that_is_logged_in_the_loss_is_refused_on_every_stage(layout, tmp_path):
+    with pytest.raises(TypeError, match=r"With pp, log\(\).*'rows'\] is a builtins.range"):
+        trainer_for(tmp_path, parallelize(tiny(), **layout), LoggingAnObject).train()
 
 
 class Halving(transformers.Trainer):

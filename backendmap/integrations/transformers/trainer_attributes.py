@@ -6,18 +6,19 @@ TRL's trainers and users' subclasses collect their metrics in attributes, for ra
 from __future__ import annotations
 
 import inspect
-import pickle
+import json
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from numbers import Number
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
+from backendmap.checkpoint import serialization
 from backendmap.distributed import collectives
 from backendmap.integrations.transformers.trainer_loss import is_library
 from backendmap.parallel.pipeline import shards
@@ -25,37 +26,41 @@ from backendmap.parallel.pipeline.pipeline import Pipeline
 
 # A larger tensor is no metric, and stays on the stage that uses it.
 _MAX_NUMEL = 1024
+# The only key of a dict that stands for a tensor on the rank's device.
+_ON_DEVICE = "$on_device"
 
 
-class _Tensor(NamedTuple):
-    values: Any
-    dtype: torch.dtype
-    is_on_host: bool
-
-
-def encode_attributes(trainer: Any) -> dict[str, bytes]:
+def encode_attributes(trainer: Any) -> dict[str, str]:
     """Return the trainer's attributes that ``compute_loss`` names, if they are plain values."""
     found = {}
     cls: Any = type(trainer)
     for name in sorted(_find_names(cls) & vars(trainer).keys()):
-        with suppress(TypeError):
-            found[name] = pickle.dumps(_to_plain(vars(trainer)[name]))
+        with suppress(TypeError, ValueError):
+            found[name] = _encode(vars(trainer)[name], is_strict=True)
     return found
 
 
 def copy_from_last_stage(
-    trainer: Any, pipeline: Pipeline, before: dict[str, bytes], results: Any
+    trainer: Any, pipeline: Pipeline, before: dict[str, str], results: Any
 ) -> Any:
     """Collective: set the attributes that the last stage has changed, and return its results."""
-    data, dims = b"", pipeline.dims
+    sent, dims = {}, pipeline.dims
     if pipeline.has_last_stage:
         changed = dict(encode_attributes(trainer).items() - before.items())
-        data = pickle.dumps((changed, _to_plain(results, is_strict=False)))
-    data = collectives.all_gather_bytes(data, dims._control_group("pp"))[pipeline.ranks[-1]]
-    changed, results = pickle.loads(data)
-    for name, value in () if pipeline.has_last_stage else changed.items():
-        setattr(trainer, name, _restore(pickle.loads(value), vars(trainer).get(name), dims.device))
-    return _restore(results, None, dims.device)
+        try:
+            sent = {"attributes": changed, "results": _encode(results, is_strict=False)}
+        except (TypeError, ValueError) as error:
+            sent = {"error": str(error).partition(". ")[0]}
+    by_stage = collectives.all_gather_bytes(json.dumps(sent).encode(), dims._control_group("pp"))
+    found = json.loads(by_stage[pipeline.ranks[-1]])
+    if "error" in found:
+        raise TypeError(
+            "With pp, log() in compute_loss takes only numbers, text, tensors and containers of "
+            f"them, and {found['error']}. Convert it, or log it from a callback."
+        )
+    for name, text in () if pipeline.has_last_stage else found["attributes"].items():
+        setattr(trainer, name, _decode(text, vars(trainer).get(name), dims.device))
+    return _decode(found["results"], None, dims.device)
 
 
 @cache
@@ -80,27 +85,36 @@ def _iter_names(code: CodeType) -> Iterator[str]:
             yield constant
 
 
-def _to_plain(value: Any, *, is_strict: bool = True) -> Any:
-    """Return a value without devices and graphs. If strict, raise a TypeError for any object."""
+def _encode(value: Any, is_strict: bool) -> str:
+    """Return a value as JSON. Raise a TypeError for an object; if strict, also for a weight."""
+    return json.dumps(serialization.encode(_to_plain(value, is_strict), "the value at "))
+
+
+def _decode(text: str, own: Any, device: torch.device) -> Any:
+    return _restore(serialization.decode(json.loads(text), {}), own, device)
+
+
+def _to_plain(value: Any, is_strict: bool) -> Any:
+    """Return a value with built-in containers and numbers, and with its tensors on the host."""
     if isinstance(value, torch.Tensor):
         if is_strict and (isinstance(value, nn.Parameter) or value.numel() > _MAX_NUMEL):
             raise TypeError(type(value).__name__)
-        return _Tensor(shards.full_tensor(value.detach()).tolist(), value.dtype, value.is_cpu)
+        on_host = shards.full_tensor(value.detach()).cpu()
+        return on_host if value.is_cpu else {_ON_DEVICE: on_host}
+    if isinstance(value, numpy.generic):
+        return value.item()
     if isinstance(value, dict):
-        return {key: _to_plain(item, is_strict=is_strict) for key, item in value.items()}
+        return {_to_plain(k, is_strict): _to_plain(item, is_strict) for k, item in value.items()}
     if isinstance(value, list | deque | tuple):
-        items = [_to_plain(item, is_strict=is_strict) for item in value]
+        items = [_to_plain(item, is_strict) for item in value]
         return tuple(items) if isinstance(value, tuple) else items
-    if is_strict and not (value is None or isinstance(value, Number | str)):
-        raise TypeError(type(value).__name__)
     return value
 
 
 def _restore(value: Any, own: Any, device: torch.device) -> Any:
     """Undo `_to_plain`. The containers of this rank's ``own`` value are filled in place."""
-    if isinstance(value, _Tensor):
-        place = "cpu" if value.is_on_host else device
-        return torch.tensor(value.values, dtype=value.dtype, device=place)
+    if isinstance(value, dict) and _ON_DEVICE in value:
+        return value[_ON_DEVICE].to(device)
     if isinstance(value, dict):
         own = own if isinstance(own, dict) else {}
         get = own.__getitem__ if isinstance(own, defaultdict) else own.get
