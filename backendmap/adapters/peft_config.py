@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import nn
 from backendmap.adapters import tokens
 from backendmap.adapters.inject_planner import check_lora
 from backendmap.adapters.layers import Lora, get_loras
+from backendmap.adapters.targets import has_suffix
 from backendmap.core import config_files
 from backendmap.core.messages import point_out_misspelling
 from backendmap.core.paths import AnyPath
@@ -25,10 +27,14 @@ from backendmap.model.storage import ParamRef
 BITFIT_TYPE, BITFIT_VERSION = "BITFIT", 1
 
 _FLAGS = ("use_rslora", "use_dora", "lora_bias", "ensure_weight_tying")
+_NUMBERS = (
+    *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern"),
+    *("bitfit_version", tokens.OPTION),
+)
 _USED_KEYS = {
-    *("peft_type", "r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern"),
-    *("bias", "modules_to_save", "init_lora_weights", "bitfit_version"),
-    *("target_parameters", tokens.OPTION, *_FLAGS),
+    *("peft_type", "bias", "modules_to_save", "init_lora_weights", "target_parameters"),
+    *_FLAGS,
+    *_NUMBERS,
 }
 # The tensors show which layers were chosen. The rest does not bear on a trained adapter's output.
 _IGNORED_KEYS = {
@@ -67,12 +73,7 @@ class PeftConfig:
             given = config_files.normalize_keys(given, _KNOWN_KEYS)
             # PEFT has a default for a number that is missing, but none for a null.
             kept = {k: v for k, v in given.items() if v is not None or k in ("r", "lora_alpha")}
-            if "r" in kept:
-                kept["r"] = config_files.as_integer(kept["r"])
-            if isinstance(ranks := kept.get("rank_pattern"), dict):
-                kept["rank_pattern"] = {k: config_files.as_integer(r) for k, r in ranks.items()}
-            if tokens.OPTION in kept:
-                kept[tokens.OPTION] = _as_integers(kept[tokens.OPTION])
+            kept |= {key: _as_numbers(kept[key]) for key in _NUMBERS if key in kept}
             config = cls(path, kept)
             config._check()
         except (NotImplementedError, ValueError) as error:
@@ -101,7 +102,7 @@ class PeftConfig:
         return list(dict.fromkeys([name, self.old_names.get(name, name)]))
 
     def _is_listed(self, name: str, suffixes: Iterable[str]) -> bool:
-        return any(f".{own}".endswith(f".{end}") for end in suffixes for own in self._names(name))
+        return any(has_suffix(own, end) for end in suffixes for own in self._names(name))
 
     @property
     def token_indices(self) -> Any:
@@ -109,13 +110,11 @@ class PeftConfig:
         given = self.table.get(tokens.OPTION)
         if not isinstance(given, dict):
             return given
-        renamed = {old: new for new, old in self.old_names.items()}
-        return {
-            next(
-                (new for old, new in renamed.items() if f".{old}".endswith(f".{end}")), end
-            ): indices
-            for end, indices in given.items()
-        }
+
+        def rename(end: str) -> str:
+            return next((new for new, old in self.old_names.items() if has_suffix(old, end)), end)
+
+        return {rename(end): indices for end, indices in given.items()}
 
     @property
     def ties_loras(self) -> bool:
@@ -222,8 +221,7 @@ class PeftConfig:
         """
         targets = self.table.get("target_modules", [])
         return not _is_list_of_str(targets) or any(
-            f".{parameter}".endswith(f".{end}")
-            or not any(f".{n}".endswith(f".{end}") for n in layers)
+            has_suffix(parameter, end) or not any(has_suffix(n, end) for n in layers)
             for end in targets
         )
 
@@ -262,10 +260,15 @@ class PeftConfig:
         return min(found, key=len, default=None)
 
 
-def _as_integers(value: Any) -> Any:
+def _as_numbers(value: Any) -> Any:
+    """Return a JSON value with 2 for each 2.0 or "2". What is no number stays as it is."""
     if isinstance(value, dict):
-        return {key: _as_integers(each) for key, each in value.items()}
-    return list(map(config_files.as_integer, value)) if isinstance(value, list) else value
+        return {key: _as_numbers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_numbers, value))
+    with suppress(ValueError):
+        value = float(value) if isinstance(value, str) else value
+    return config_files.as_integer(value)
 
 
 def _is_list_of_str(value: object) -> bool:

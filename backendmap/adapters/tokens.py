@@ -12,7 +12,7 @@ from torch import nn
 
 from backendmap.adapters import trainable
 from backendmap.adapters.replacements import TrainableTokens
-from backendmap.adapters.targets import ModuleIndex
+from backendmap.adapters.targets import ModuleIndex, has_suffix
 from backendmap.core import dispatch
 from backendmap.core.messages import suggest
 from backendmap.model import traversal
@@ -51,8 +51,17 @@ def check_indices(given: Any) -> None:
 
 
 def declares_tie(model: nn.Module) -> bool:
-    """Whether the model's config ties its embeddings, for which PEFT ties their trained rows."""
+    """Whether the model's config ties its embeddings."""
     return getattr(getattr(model, "config", None), "tie_word_embeddings", False) is True
+
+
+def peft_ties(model: nn.Module) -> bool:
+    """Whether PEFT gives the input embeddings' trained rows to the layers tied to them.
+
+    It overlooks the ties of a model's parts if the model lists none, as a BART classifier does.
+    """
+    root = traversal.unwrap(model)
+    return declares_tie(root) and getattr(root, "_tied_weights_keys", None) is not None
 
 
 def find_input_embeddings(layers: ModuleIndex) -> str | None:
@@ -62,7 +71,7 @@ def find_input_embeddings(layers: ModuleIndex) -> str | None:
         found = traversal.unwrap(model.get_input_embeddings())
         return next((name for name, layer in layers.unique.items() if layer is found), None)
     names = [name for name, m in layers.unique.items() if dispatch.kind_of(m) == "embedding"]
-    names = [name for name in names if f".{name}".endswith(".embed_tokens")] or names
+    names = [name for name in names if has_suffix(name, "embed_tokens")] or names
     return names[0] if len(names) == 1 else None
 
 
@@ -84,7 +93,7 @@ def _find_layers(layers: ModuleIndex, given: TokenIndices) -> dict[nn.Module, tu
         return {layers.named[name]: tuple(given)}
     found: dict[nn.Module, tuple[int, ...]] = {}
     for end, indices in given.items():
-        matches = [m for name, m in layers.named.items() if f".{name}".endswith(f".{end}")]
+        matches = [m for name, m in layers.named.items() if has_suffix(name, end)]
         if not matches:
             known = [name.rpartition(".")[2] for name in layers.named]
             raise ValueError(f"{end!r:.100} in {OPTION} matches no layer.{suggest(end, known)}")
