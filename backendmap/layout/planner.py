@@ -88,16 +88,11 @@ def plan_copies(
     shape, source = as_sizes(shape, "the shape"), as_shards(source)
     with error_context("The source"):
         validate_shards(source, shape, replicas=True)
-    source_shards, target_shards = (
-        nonempty_shards(source, shape),
-        nonempty_shards(target, shape, "Target shard"),
-    )
-    replicas = {indices[0]: indices for indices in group_replicas(source_shards)}
-    sources = [
-        _Bounds(source_shards[index].shard_offsets, ends(source_shards[index]), index)
-        for index in replicas
-    ]
+    target_shards = nonempty_shards(target, shape, "Target shard")
     targets = [_Bounds(box.shard_offsets, ends(box), index) for index, box in target_shards.items()]
+    source_shards = _select_near(source, targets)
+    replicas = {indices[0]: indices for indices in group_replicas(source_shards)}
+    sources = [_Bounds(source[at].shard_offsets, ends(source[at]), at) for at in replicas]
     copies = []
     for src, overlapping in _find_intersections(sources, targets):
         picked = _pick_sources(
@@ -138,6 +133,20 @@ class _Bounds(NamedTuple):
     lows: tuple[int, ...]
     highs: tuple[int, ...]
     position: int
+
+
+def _select_near(shards: list[ShardMetadata], targets: list[_Bounds]) -> dict[int, ShardMetadata]:
+    """Return the non-empty shards that reach the targets' bounding box, by index."""
+    near: Iterable[tuple[int, ShardMetadata]] = enumerate(shards) if targets else ()
+    lows = map(min, zip(*(box.lows for box in targets), strict=True))
+    highs = map(max, zip(*(box.highs for box in targets), strict=True))
+    for dim, (low, high) in enumerate(zip(lows, highs, strict=True)):
+        near = [
+            (index, shard)
+            for index, shard in near
+            if low - shard.shard_sizes[dim] < shard.shard_offsets[dim] < high
+        ]
+    return {index: shard for index, shard in near if all(shard.shard_sizes)}
 
 
 def _find_intersections(

@@ -1,23 +1,25 @@
 """Checking that shards tile a tensor, in time linear in their number, however they are arranged.
 
-Give each coordinate of each dimension a random number, and a box the product, over the dimensions,
-of the number at its end less that at its start. Splitting a box in two keeps the sum of such
+Give each coordinate of each dimension a 64-bit hash, and a box the product, over the dimensions,
+of the hash at its end less that at its start. Splitting a box in two keeps the sum of such
 weights, so the shards of a tiling weigh exactly as much as the full tensor. For any other shards,
-the difference is a nonzero polynomial of degree ndim, which vanishes with a probability below
-ndim / 2**64.
+the difference is a nonzero polynomial of degree ndim in the hashes, which for random ones vanishes
+with a probability below ndim / 2**64.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
 from math import prod
-from operator import add, gt, le, lt, sub
-from random import Random
+from operator import add, gt, le, lt, mul, sub
 
 from backendmap.layout.boxes import ShardMetadata, as_shards, as_sizes, ends
 from backendmap.layout.errors import LayoutError
+
+# Shards are weighed this many at a time, so that each is read from memory once.
+_BATCH = 512
 
 
 def validate_shards(
@@ -34,13 +36,13 @@ def validate_shards(
         LayoutError: two shards overlap, one is out of bounds or has the wrong number of
             dimensions, or no shard covers some region. The message names the shards or the region.
     """
-    shape = as_sizes(shape, "the shape")
+    shape, shards = as_sizes(shape, "the shape"), as_shards(shards)
+    if _is_tiling(shards, shape, replicas):
+        return
     nonempty = nonempty_shards(shards, shape)
     if replicas:
         nonempty = {indices[0]: nonempty[indices[0]] for indices in group_replicas(nonempty)}
     element = _find_bad_element(list(nonempty.values()), shape)
-    if element is None:
-        return
     covering = [
         (index, shard)
         for index, shard in nonempty.items()
@@ -89,20 +91,48 @@ def group_replicas(shards: dict[int, ShardMetadata]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _find_bad_element(shards: list[ShardMetadata], shape: tuple[int, ...]) -> list[int] | None:
+def _is_tiling(shards: list[ShardMetadata], shape: tuple[int, ...], replicas: bool) -> bool:
+    """Whether the shards weigh as much as the tensor, as they do not if one is out of bounds."""
+    if replicas:
+        shards = list({(s.shard_offsets, s.shard_sizes): s for s in shards}.values())
+    total = 0
+    for start in range(0, len(shards), _BATCH):
+        batch = shards[start : start + _BATCH]
+        offsets, sizes = [s.shard_offsets for s in batch], [s.shard_sizes for s in batch]
+        if set(map(len, sizes)) != {len(shape)}:
+            return False
+        total += _weigh_boxes(offsets, sizes)
+    return total == _weigh_boxes([(0,) * len(shape)], [shape])
+
+
+def _weigh_boxes(offsets: list[tuple[int, ...]], sizes: list[tuple[int, ...]]) -> int:
+    shared, factors = 1, []
+    by_dim = zip(zip(*offsets, strict=True), zip(*sizes, strict=True), strict=True)
+    for dim, (lows, lengths) in enumerate(by_dim):
+        if lows.count(lows[0]) == len(lows) == lengths.count(lengths[0]):
+            shared *= next(_weigh_ranges(dim, lows[:1], lengths[:1]))
+        else:
+            factors.append(_weigh_ranges(dim, lows, lengths))
+    return shared * (sum(reduce(partial(map, mul), factors)) if factors else len(sizes))
+
+
+def _weigh_ranges(dim: int, lows: Sequence[int], lengths: Sequence[int]) -> Iterator[int]:
+    # Text is hashed by SipHash. A table of random numbers would outgrow the processor's cache.
+    text = (b"%d:%%x" % dim).__mod__
+    highs = map(add, lows, lengths)
+    return map(sub, map(hash, map(text, highs)), map(hash, map(text, lows)))
+
+
+def _find_bad_element(shards: list[ShardMetadata], shape: tuple[int, ...]) -> list[int]:
     """Return the first element, in row-major order, that is not held exactly once."""
     boxes = [*shards, ShardMetadata([0] * len(shape), shape)]
-    random_number = partial(Random().getrandbits, 64)
     bounds, factors = [], []
     for dim in range(len(shape)):
         lows = [box.shard_offsets[dim] for box in boxes]
-        highs = [box.shard_offsets[dim] + box.shard_sizes[dim] for box in boxes]
-        at = defaultdict[int, int](random_number).__getitem__
-        bounds.append((lows, highs))
-        factors.append(list(map(sub, map(at, highs), map(at, lows))))
+        lengths = [box.shard_sizes[dim] for box in boxes]
+        bounds.append((lows, list(map(add, lows, lengths))))
+        factors.append(list(_weigh_ranges(dim, lows, lengths)))
     factors.append([*[1] * len(shards), -1])
-    if sum(map(prod, zip(*factors, strict=True))) == 0:
-        return None
 
     # Along each dimension in turn, find the first cross-section whose weights do not cancel.
     element = []

@@ -1,11 +1,14 @@
 import random
 import re
+from collections import Counter
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backendmap.layout import LayoutError, ShardMetadata, validate_shards
+from backendmap.layout import LayoutError, ShardMetadata, validate_shards, validation
 from backendmap.layout.boxes import flat_range_boxes
 from tests.support.tilings import boxes, cells, cells_of, coverage, shapes, tilings
 
@@ -43,6 +46,22 @@ def test_the_verdict_and_its_reason_agree_with_a_grid(shape, replicas, data):
 @given(shapes, st.data())
 def test_every_tiling_is_valid(shape, data):
     validate_shards(data.draw(tilings(shape)), shape)
+
+
+@given(shapes.filter(len), st.integers(1, 4), st.data())
+def test_shards_that_are_read_in_batches_agree_with_a_grid(shape, batch, data):
+    larger = [size + data.draw(st.integers(0, 1)) for size in shape]
+    shards = data.draw(tilings(larger)) + data.draw(st.lists(boxes(larger), max_size=1))
+    is_valid = coverage(shards) == Counter(cells([0] * len(shape), shape))
+    expectation = nullcontext() if is_valid else pytest.raises(LayoutError)
+    with patch.object(validation, "_BATCH", batch), expectation:
+        validate_shards(shards, shape)
+
+
+def test_a_block_does_not_stand_in_for_its_mirror_image():
+    corners = (0, 0), (0, 1), (0, 1), (1, 1)
+    with pytest.raises(LayoutError, match="Shards 1 and 2 overlap"):
+        validate_shards([ShardMetadata(corner, [1, 1]) for corner in corners], [2, 2])
 
 
 def test_an_empty_shard_is_legal_inside_another_or_past_the_end():
