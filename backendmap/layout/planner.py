@@ -90,14 +90,13 @@ def plan_copies(
         validate_shards(source, shape, replicas=True)
     target_shards = nonempty_shards(target, shape, "Target shard")
     targets = [_Bounds(box.shard_offsets, ends(box), index) for index, box in target_shards.items()]
-    source_shards = _select_near(source, targets)
-    replicas = {indices[0]: indices for indices in group_replicas(source_shards)}
+    replicas = {indices[0]: indices for indices in group_replicas(_select_near(source, targets))}
     sources = [_Bounds(source[at].shard_offsets, ends(source[at]), at) for at in replicas]
     copies = []
     for src, overlapping in _find_intersections(sources, targets):
         picked = _pick_sources(
             replicas[src.position],
-            source_shards,
+            source,
             [target_shards[dst.position] for dst in overlapping],
         )
         for replica, dst in zip(picked, overlapping, strict=True):
@@ -109,7 +108,7 @@ def plan_copies(
 
 
 def _pick_sources(
-    replicas: list[int], sources: dict[int, ShardMetadata], targets: list[ShardMetadata]
+    replicas: list[int], sources: list[ShardMetadata], targets: list[ShardMetadata]
 ) -> list[int]:
     """Pick one of ``replicas``, which index ``sources``, for each target; a local one if any."""
     if len(replicas) == 1:

@@ -20,7 +20,7 @@ from backendmap.distributed.collectives import run_redistribute_plan
 from backendmap.layout.errors import LayoutError
 from backendmap.layout.placement import PARTIAL, Placement, placement_of_grad
 from backendmap.layout.redistribute_plan import plan_redistribute
-from backendmap.layout.shape_check import ShardingSpec, replicated_spec
+from backendmap.layout.sharding_spec import ShardingSpec, replicated_spec
 from backendmap.spmd.spec import get_spec, normalize_placements, to_local
 
 if TYPE_CHECKING:
@@ -99,12 +99,12 @@ def _wrap_as_dtensor(
             f"{local.device}. Move it with .to(backendmap.device())."
         )
     # Not from_local, which is slower than a small collective. A copy, as torch may edit a spec.
-    spec = copy(_spec(target.mesh, id(target.mesh), shape, local.dtype, target.placement))
+    spec = copy(_get_torch_spec(target.mesh, id(target.mesh), shape, local.dtype, target.placement))
     return DTensor(local.detach().contiguous(), spec, requires_grad=False)
 
 
 @lru_cache(maxsize=1024)
-def _spec(
+def _get_torch_spec(
     mesh: DeviceMesh,
     _identity: int,
     shape: tuple[int, ...],
@@ -117,7 +117,7 @@ def _spec(
 
 
 # The meshes hold groups, which must end before the interpreter does.
-atexit.register(_spec.cache_clear)
+atexit.register(_get_torch_spec.cache_clear)
 
 
 class _Redistribute(torch.autograd.Function):
@@ -151,10 +151,5 @@ class _Redistribute(torch.autograd.Function):
             arrived = replicated_spec(source.shape, source.mesh)
         assert arrived is not None
         gradient = gradient.to_dense() if gradient.is_sparse else gradient
-        return (
-            redistribute_to(
-                gradient, arrived, TargetSpec(placement_of_grad(source.placement), ctx.mesh)
-            ),
-            None,
-            None,
-        )
+        wanted = TargetSpec(placement_of_grad(source.placement), ctx.mesh)
+        return redistribute_to(gradient, arrived, wanted), None, None

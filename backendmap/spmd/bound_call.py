@@ -1,4 +1,4 @@
-"""What the two views share: one call of a kernel, its types, and the tensors in its arguments."""
+"""A kernel's call in the local or global view, with the DTensor type of each argument."""
 
 from __future__ import annotations
 
@@ -38,14 +38,14 @@ class BoundCall:
     ) -> None:
         if not callable(kernel):
             raise TypeError(f"Expected a function to call, found {type(kernel).__name__}.")
-        self.kernel, self.name = kernel, checks.function_name(kernel)
+        self.kernel, self.name = kernel, getattr(kernel, "__name__", None) or type(kernel).__name__
         self.checker = checks.TypeChecker(
             self.name, collective=config.check_level() == config.COLLECTIVE
         )
         function = kernel.forward if isinstance(kernel, nn.Module) else kernel
-        signature, patterns = _read(function, caller)
+        signature, patterns = _read_signature(function, caller)
         self.annotated = patterns[RESULT]
-        self.arguments = _by_position(self.name, signature, patterns, args, kwargs)
+        self.arguments = _bind_subjects(self.name, signature, patterns, args, kwargs)
         self._keywords = list(kwargs)
         if in_types is not None:
             self._declare(in_types, len(args))
@@ -67,21 +67,23 @@ class BoundCall:
         return self.kernel(*arguments[:count], **keywords)
 
 
-def _read(function: Any, caller: FrameType) -> tuple[inspect.Signature, dict[str, Pattern]]:
-    out_of_place = inspect.isfunction(function)
-    if out_of_place and function in _functions:
+def _read_signature(
+    function: Any, caller: FrameType
+) -> tuple[inspect.Signature, dict[str, Pattern]]:
+    is_function = inspect.isfunction(function)
+    if is_function and function in _functions:
         return _functions[function]
-    if out_of_place:
+    if is_function:
         signatures.remember_locals(function, caller)
     try:
         signature = inspect.signature(function)
     except ValueError:  # torch's own operations have none.
         signature = _ANY_ARGUMENTS
     found = signature, signatures.patterns_of(function, signature)
-    return _functions.setdefault(function, found) if out_of_place else found
+    return _functions.setdefault(function, found) if is_function else found
 
 
-def _by_position(
+def _bind_subjects(
     name: str,
     signature: inspect.Signature,
     patterns: dict[str, Pattern],

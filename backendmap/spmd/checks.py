@@ -20,7 +20,8 @@ from backendmap.layout.dtensor import DTensorType, dtype_name
 from backendmap.layout.errors import error_context
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.scope import as_mesh
-from backendmap.layout.shape_check import ShardingSpec, TypedValue, check_types, replicated_spec
+from backendmap.layout.shape_check import TypedValue, check_types
+from backendmap.layout.sharding_spec import ShardingSpec, replicated_spec
 from backendmap.layout.symbolic import ShapeEnv
 from backendmap.spmd import config, consistency, global_mode, signatures, spec
 from backendmap.spmd.signatures import RESULT, Pattern
@@ -111,16 +112,6 @@ def _compare_ranks(typed: TypedValue, tensor: torch.Tensor) -> TypedValue:
     return replace(typed, shape=shape, sharding=ShardingSpec(shape, mesh, placement))
 
 
-def argument_subjects(
-    name: str, bound: inspect.BoundArguments, patterns: dict[str, Pattern]
-) -> list[Subject]:
-    return [(f"{name}: argument {key}", patterns[key], v) for key, v in bound.arguments.items()]
-
-
-def function_name(function: Any) -> str:
-    return getattr(function, "__name__", None) or type(function).__name__
-
-
 @overload
 def checked(function: Function, /) -> Function: ...
 @overload
@@ -197,7 +188,8 @@ def _add_checks(function: Function, collective: bool) -> Function:
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         checker = TypeChecker(name, collective=collective)
-        checker.check(argument_subjects(name, signature.bind(*args, **kwargs), patterns()))
+        given = signature.bind(*args, **kwargs).arguments.items()
+        checker.check([(f"{name}: argument {key}", patterns()[key], value) for key, value in given])
         result = function(*args, **kwargs)
         if patterns()[RESULT] is not None:
             checker.check([(f"{name}: result", patterns()[RESULT], result)])

@@ -16,7 +16,7 @@ from backendmap.layout.dtensor import dtype_name
 from backendmap.layout.errors import LayoutError
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.placement import REPLICATED, Placement, placement_of_grad
-from backendmap.layout.shape_check import ShardingSpec
+from backendmap.layout.sharding_spec import ShardingSpec
 from backendmap.spmd import config, spec
 
 ShardSummary = dict[str, Any]

@@ -20,7 +20,7 @@ from backendmap.distributed import device_mesh
 from backendmap.layout.errors import LayoutError
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.scope import as_mesh
-from backendmap.layout.shape_check import replicated_spec
+from backendmap.layout.sharding_spec import replicated_spec
 from backendmap.spmd import config, consistency, normalize_args, spec
 from backendmap.spmd.autograd import TargetSpec, redistribute_to
 from backendmap.spmd.dtensor_fixes import fallback, inplace

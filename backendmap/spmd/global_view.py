@@ -15,7 +15,7 @@ from backendmap.distributed import device_mesh
 from backendmap.layout.dtensor import DTensorType
 from backendmap.layout.errors import LayoutError, error_context
 from backendmap.layout.scope import as_mesh
-from backendmap.layout.shape_check import replicated_spec
+from backendmap.layout.sharding_spec import replicated_spec
 from backendmap.spmd import bound_call, consistency, global_mode, signatures, spec
 from backendmap.spmd.autograd import redistribute_from_spec
 from backendmap.spmd.dtensor_fixes import partial
@@ -115,11 +115,11 @@ def _to_expected_placement(where: str, expected: DTensorType | None, value: Any)
     mesh = (expected and expected.device_mesh) or spec.get_mesh(tensor)
     if mesh is None:
         return tensor
-    full = global_mode.to_dtensor(tensor, as_mesh(mesh))
+    dtensor = global_mode.to_dtensor(tensor, as_mesh(mesh))
     if expected is None or not expected.placement:
-        return full
+        return dtensor
     with error_context(where):
-        return redistribute(full, mesh, expected.placement)
+        return redistribute(dtensor, mesh, expected.placement)
 
 
 def _reduce_undeclared_partial(_where: str, expected: DTensorType | None, value: Any) -> Any:

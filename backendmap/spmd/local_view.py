@@ -17,7 +17,8 @@ from backendmap.layout.errors import LayoutError, error_context
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.placement import PARTIAL, REPLICATED, Placement, placement_of_grad
 from backendmap.layout.scope import as_mesh
-from backendmap.layout.shape_check import TypedValue, check_layout, infer_spec, replicated_spec
+from backendmap.layout.shape_check import TypedValue, infer_spec
+from backendmap.layout.sharding_spec import check_layout, replicated_spec
 from backendmap.layout.symbolic import ShapeEnv
 from backendmap.spmd import bound_call, consistency, global_mode, signatures
 from backendmap.spmd.autograd import TargetSpec, redistribute_to
@@ -64,12 +65,12 @@ def call_local_view(
         with error_context(typed.where):
             _check_argument(typed, mesh, varying)
 
-    wrappers: list[Any] = []
+    dtensors: list[Any] = []
     entered: list[torch.Tensor] = []
 
     def enter(_where: str, _expected: DTensorType | None, tensor: torch.Tensor) -> torch.Tensor:
         if is_dtensor(tensor):
-            wrappers.append(tensor)
+            dtensors.append(tensor)
         entered.append(
             _to_local_shard(typed_values[len(entered)], tensor, call.checker.symbols, varying)
         )
@@ -77,7 +78,7 @@ def call_local_view(
 
     with global_mode.local_view():
         arguments = [signatures.walk(*subject, enter) for subject in call.arguments]
-    known = [tensor.device_mesh for tensor in wrappers]
+    known = [tensor.device_mesh for tensor in dtensors]
     torch_mesh = (
         global_mode.torch_mesh_for(mesh, known) if known or global_mode.in_global_view() else None
     )
@@ -93,7 +94,7 @@ def call_local_view(
         sharding = infer_spec(next(results), call.checker.symbols)
         here = mesh.coordinate(state.rank())
         drop_grad = any(here[axis] for axis in varying if sharding.placement[axis] == REPLICATED)
-        tensor = finalize_output(tensor, wrappers, entered, drop_grad=drop_grad)
+        tensor = finalize_output(tensor, dtensors, entered, drop_grad=drop_grad)
         if torch_mesh is None:
             return consistency.mark_local(tensor, sharding)
         return redistribute_to(tensor, sharding, TargetSpec(sharding.placement, torch_mesh))

@@ -17,14 +17,8 @@ from backendmap.layout.errors import LayoutError, short_repr
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.placement import REPLICATED, Placement, as_placement, placement_of_grad
 from backendmap.layout.scope import as_mesh
-from backendmap.layout.shape_check import (
-    ShardingSpec,
-    TypedValue,
-    check_layout,
-    check_types,
-    infer_spec,
-    replicated_spec,
-)
+from backendmap.layout.shape_check import TypedValue, check_types, infer_spec
+from backendmap.layout.sharding_spec import ShardingSpec, check_layout, replicated_spec
 from backendmap.layout.symbolic import ShapeEnv
 from backendmap.spmd import checks, config, consistency, global_mode, spec
 from backendmap.spmd.autograd import TargetSpec, redistribute_to

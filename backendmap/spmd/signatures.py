@@ -42,12 +42,12 @@ def pattern_of(annotation: Any) -> Pattern:
     if isinstance(annotation, DTensorType):
         return annotation
     if isinstance(annotation, dict):
-        return {key: pattern_of(shard) for key, shard in annotation.items()}
+        return {key: pattern_of(item) for key, item in annotation.items()}
     origin, arguments = get_origin(annotation), get_args(annotation)
     if isinstance(annotation, list | tuple):
         origin, arguments = tuple, tuple(annotation)
     parts = [pattern_of(argument) for argument in arguments]
-    found = [shard for shard in parts if shard is not None]
+    found = [part for part in parts if part is not None]
     if not found or origin is Callable:
         return None
     if origin is Annotated:
@@ -68,8 +68,8 @@ def types_in(pattern: Pattern) -> Iterator[DTensorType]:
     if isinstance(pattern, DTensorType):
         yield pattern
     elif isinstance(pattern, tuple):
-        for shard in pattern:
-            yield from types_in(shard)
+        for part in pattern:
+            yield from types_in(part)
     elif pattern is not None:
         yield from types_in(
             tuple((pattern if isinstance(pattern, dict) else vars(pattern)).values())
@@ -131,9 +131,9 @@ def remember_locals(function: Callable[..., Any], frame: FrameType | None) -> No
 
 def patterns_of(function: Callable[..., Any], signature: inspect.Signature) -> dict[str, Pattern]:
     """Return the pattern of each parameter, and under RESULT that of the result."""
-    patterns = {RESULT: pattern_of(_resolved(function, signature.return_annotation))}
+    patterns = {RESULT: pattern_of(_resolve(function, signature.return_annotation))}
     for name, parameter in signature.parameters.items():
-        pattern = pattern_of(_resolved(function, parameter.annotation))
+        pattern = pattern_of(_resolve(function, parameter.annotation))
         if pattern is not None and parameter.default is None:
             pattern = Maybe(pattern)
         elif pattern is not None and parameter.kind.name.startswith("VAR_"):
@@ -142,7 +142,7 @@ def patterns_of(function: Callable[..., Any], signature: inspect.Signature) -> d
     return patterns
 
 
-def _resolved(function: Any, annotation: Any) -> Any:
+def _resolve(function: Any, annotation: Any) -> Any:
     """Return what an annotation in the function's own source means, if Python postponed it."""
     if not isinstance(annotation, str):
         return annotation
@@ -163,4 +163,4 @@ def _resolved(function: Any, annotation: Any) -> Any:
             f"Cannot resolve the annotation {annotation} of {function.__qualname__}: {error}. "
             'Define its names at the top of the module, or refer to a mesh as "mesh[0]".'
         ) from error
-    return None if meaning["it"] == annotation else _resolved(function, meaning["it"])
+    return None if meaning["it"] == annotation else _resolve(function, meaning["it"])

@@ -15,7 +15,7 @@ from backendmap.layout.errors import LayoutError
 from backendmap.layout.mesh import Mesh
 from backendmap.layout.placement import PARTIAL, Placement, from_torch_placement
 from backendmap.layout.scope import as_mesh
-from backendmap.layout.shape_check import ShardingSpec
+from backendmap.layout.sharding_spec import ShardingSpec
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor as TorchDTensor

@@ -99,10 +99,10 @@ def mean(
         return None
     values, shape = input.to(dtype or input.dtype), global_shape(input, seq_dim)
     total = _global_sum(values, seq_dim, dims, keepdim)
-    return _like((total / prod(shape[each] for each in dims)).to(values.dtype), total)
+    return _keep_local_sum((total / prod(shape[each] for each in dims)).to(values.dtype), total)
 
 
-def _like(result: Tensor, total: Tensor) -> Tensor:
+def _keep_local_sum(result: Tensor, total: Tensor) -> Tensor:
     """Keep the class of a ``LocalSum``, which operations here drop."""
     return result.as_subclass(LocalSum) if isinstance(total, LocalSum) else result
 
@@ -118,7 +118,8 @@ def _sharded_loss(name: str, *args: Any, **kwargs: Any) -> Tensor | None:
     tensors = {key: value for key, value in arguments.items() if isinstance(value, Tensor)}
     dims = max(tensor.dim() for tensor in tensors.values())
     shard, seq_dim = operands.first_shard([t for t in tensors.values() if t.dim() == dims])
-    class_dim = None if _CLASS_DIMS[name] is None else (_CLASS_DIMS[name] or 0) % dims
+    if (class_dim := _CLASS_DIMS[name]) is not None:
+        class_dim %= dims
     known = ("none", "sum", "mean", *["batchmean"] * (name == "kl_div"))
     if seq_dim is None or seq_dim.dim == class_dim or reduction not in known:
         return None
@@ -139,7 +140,7 @@ def _sharded_loss(name: str, *args: Any, **kwargs: Any) -> Tensor | None:
     if reduction == "mean" and (weights := _mean_weights(name, arguments)) is not None:
         count = _global_sum(weights, loss_seq_dim)
     total = _global_sum(losses, loss_seq_dim)
-    return _like((total / count).to(losses.dtype), total)
+    return _keep_local_sum((total / count).to(losses.dtype), total)
 
 
 def _pop_reduction(arguments: dict[str, Any]) -> str:

@@ -18,7 +18,7 @@ from backendmap._compat.versions import release
 from backendmap.layout.chunking import chunk_range
 from backendmap.layout.placement import REPLICATED, Placement, from_torch_placement
 from backendmap.layout.scope import as_mesh
-from backendmap.layout.shape_check import replicated_spec
+from backendmap.layout.sharding_spec import replicated_spec
 from backendmap.spmd import spec
 from backendmap.spmd.autograd import TargetSpec, redistribute_from_spec, redistribute_to
 from backendmap.spmd.dtensor_fixes import partial
@@ -152,8 +152,7 @@ def _distribute_like(tensor: torch.Tensor, like: Any) -> torch.Tensor:
 def _reduce_loss(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """DTensor takes the mean of the ranks' means, however many elements each one counted."""
     given: Any = inspect.signature(func).bind(*args, **kwargs).arguments
-    legacy = given.get("size_average") is not None or given.get("reduce") is not None
-    if legacy:
+    if given.get("size_average") is not None or given.get("reduce") is not None:
         return run_replicated(func, args, kwargs)
     losses = call_op(func, args, {**kwargs, "reduction": "none"})
     total, target, weight = losses.sum(), given.get("target"), given.get("weight")
@@ -172,15 +171,15 @@ def run_replicated(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if is_dtensor(leaf)]
     replicated = Placement([REPLICATED] * operands[0].device_mesh.ndim)
 
-    def gathered(leaf: Any) -> Any:
+    def gather(leaf: Any) -> Any:
         if not is_dtensor(leaf):
             return leaf
         return redistribute_from_spec(
             spec.normalize_placements(leaf), None, replicated, may_alias=False
         )
 
-    full_tensors = tree_map(gathered, (args, kwargs))
-    result = func(*full_tensors[0], **full_tensors[1])
+    full_args, full_kwargs = tree_map(gather, (args, kwargs))
+    result = func(*full_args, **full_kwargs)
     if func.__name__ in _READS:
         return result
     if any(p.is_shard() for operand in operands for p in operand.placements):

@@ -62,8 +62,8 @@ def run_updating_op(
 ) -> Any:
     """Collective. Call ``func``, and update its operands: DTensor would update only copies."""
 
-    def on_each_rank(*full_tensors: Any, **options: Any) -> tuple[Any, list[torch.Tensor]]:
-        return func(*full_tensors, **options), updated_operands(func, full_tensors, options)
+    def on_each_rank(*full_args: Any, **options: Any) -> tuple[Any, list[torch.Tensor]]:
+        return func(*full_args, **options), updated_operands(func, full_args, options)
 
     on_each_rank.__name__ = func.__name__
     result, new_values = fallback.run_replicated(on_each_rank, args, kwargs)

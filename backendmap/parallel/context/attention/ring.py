@@ -73,18 +73,11 @@ class _Ring:
         num_rounds = _ROUNDS if len(self._owners) > 1 else 1
         for index in range(num_rounds):
             # A slice of each range, so that every step is as balanced as the full sequence.
-            yield [
-                tuple(
-                    filter(
-                        None,
-                        (
-                            balanced_split(chunk, num_rounds)[index]
-                            for chunk in self.args.keys[owner]
-                        ),
-                    )
-                )
+            slices = (
+                [balanced_split(chunk, num_rounds)[index] for chunk in self.args.keys[owner]]
                 for owner in self._owners
-            ]
+            )
+            yield [tuple(filter(None, ranges)) for ranges in slices]
 
     def numel(self, ranges: Ranges) -> int:
         """Return the number of elements in the block for these positions."""
