@@ -137,8 +137,8 @@ def step_traffic(tp=1, cp=1, dp=1):
         expected += calls("all_reduce", 4 * LAYERS + 2, (4 * LAYERS + 1 + cp) * own * WIDTH)
         expected += calls("all_gather", 1, own * VOCABULARY // tp)
     if cp > 1:
-        # Queries, keys, values and the result, in each direction.
-        expected += calls("all_to_all", 8 * LAYERS, 4 * LAYERS * own * (WIDTH + KV_WIDTH) // tp)
+        # Queries, keys and values together, and the result, in each direction.
+        expected += calls("all_to_all", 4 * LAYERS, 4 * LAYERS * own * (WIDTH + KV_WIDTH) // tp)
         # The count of labels, the loss and its gradient, and the gradient of the embeddings.
         expected += calls("all_reduce", 4, 3 * FLOAT + cp * own * WIDTH)
     if dp > 1:

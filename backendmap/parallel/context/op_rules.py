@@ -164,6 +164,7 @@ _RULES: dict[str, Rule] = {
 }
 
 
+@cache
 def op_name(operation: Any) -> str:
     """Return an operation's name, which is the same for its in-place variant."""
     name = operation.overloadpacket.__name__

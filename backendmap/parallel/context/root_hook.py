@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ class RootHook:
         if torch.is_grad_enabled():
             self.grad_reducer.refresh_hooks()
         self._cp_state.memo.clear()
-        self._cp_state.grad_reducer = self.grad_reducer
+        self._cp_state.grad_reducer = weakref.ref(self.grad_reducer)
         self._cp_state.call = ForwardState(name, torch.is_grad_enabled())
         return containers.map_tensors(self._average_grad_in_backward, (args, kwargs))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from dataclasses import dataclass, field
 from math import gcd
 from typing import Any
@@ -67,7 +68,7 @@ class CPState:
         num_operations: how many operations have run on sharded tensors.
         no_grad_mean_sites: the call sites in the model that have taken a mean with autograd off.
         memo: what the layers of the latest call share, such as a mask; also for a recomputation.
-        grad_reducer: the model's ``CPGradReducer``.
+        grad_reducer: a weak reference to the ``CPGradReducer``, or each shard would hold the model.
     """
 
     def __init__(self, dims: ParallelDims, attention: str, ranks_per_node: int) -> None:
@@ -77,12 +78,12 @@ class CPState:
         self.num_operations = 0
         self.no_grad_mean_sites: set[object] = set()
         self.memo: dict[object, Any] = {}
-        self.grad_reducer: Any = None
+        self.grad_reducer: weakref.ref[Any] | None = None
         self.group = dims.group("cp")
         self.rng_tracker = RNGTracker(self.group.rank)
 
     def __getstate__(self) -> dict[str, Any]:
-        # Each call sets these. Through the reducer, a copy of one layer would copy the model.
+        # Each call sets these.
         return vars(self) | {"memo": {}, "grad_reducer": None}
 
     @property

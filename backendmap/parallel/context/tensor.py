@@ -18,6 +18,7 @@ from backendmap.distributed import autograd
 from backendmap.model.shard_info import Marked
 from backendmap.parallel.context import (
     convolution,
+    fast_path,
     gradients,
     graph,
     lengths,
@@ -118,6 +119,8 @@ class SeqShardedTensor(torch.Tensor):
                     return _export(func, args, kwargs)
                 if LocalSum in types:
                     raise ContextParallelError(LOCAL_SUM_ERROR)
+                if seq_dim := fast_path.infer_seq_dim(func, args, kwargs, SeqShardedTensor):
+                    return _run_fast(func, args, kwargs, seq_dim)
                 return _run(func, name, args, losses.add_dropped_arguments(func, kwargs))
             except ContextParallelError as error:
                 raise ContextParallelError(_error_message(name, error, args)) from None
@@ -284,6 +287,19 @@ def _call_hook(hook: Callable[[Any], Any], seq_dim: SeqDim, gradient: Any) -> An
         return gradients.keep_owned(graph.as_plain(result), seq_dim)
 
 
+def _run_fast(func: Any, args: Any, kwargs: dict[str, Any], seq_dim: SeqDim) -> torch.Tensor:
+    """As ``_run``, for a call whose result has this sequence dimension."""
+    cp_state, local_args = seq_dim.layout.cp_state, list(args)
+    graph.guard_checkpoint(cp_state, wrap_sharded)
+    for at, value in enumerate(args):
+        if type(value) is SeqShardedTensor:
+            graph.mark_operand(value, wrap_sharded)
+        elif isinstance(value, torch.Tensor):
+            local_args[at] = replicate(value, cp_state)
+    result = func(*local_args, **kwargs)
+    return result if result is args[0] else wrap_result(set_seq_dim(result, seq_dim))
+
+
 def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a torch function, and give its results their class and their gradients their scale."""
     if name in _RUN_ON_LOCAL:
@@ -325,12 +341,18 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             *map(to_local, args), **{k: to_local(v) for k, v in kwargs.items()}
         )
         if result is not None:
-            if func in _ATTENTIONS and cp_state.grad_reducer:
-                cp_state.grad_reducer.hook_output(result, is_attention=True)
+            reducer = cp_state.grad_reducer and cp_state.grad_reducer()
+            if func in _ATTENTIONS and reducer:
+                reducer.hook_output(result, is_attention=True)
             return wrap_result(result)
+    has_summed = False
     try:
-        with SeqPropagationMode() as mode:
+        if fast_path.makes_views(func, args):
             result = func(*args, **kwargs)
+        else:
+            with SeqPropagationMode() as mode:
+                result = func(*args, **kwargs)
+            has_summed = mode.has_summed
     except MixesError:
         if not in_backward() or torch.is_grad_enabled() or "out" in kwargs:
             raise
@@ -339,14 +361,14 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(target, torch.Tensor):
         for written in _iter_tensors((target, view_base(target))):
             wrap_result(written)
-        if mode.has_summed:
+        if has_summed:
             mark_local_sum(target)
         return result
 
     def finish(tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(wrap_result(tensor), SeqShardedTensor):
             return tensor
-        if mode.has_summed:
+        if has_summed:
             return tensor.as_subclass(LocalSum)
         if is_mixed and tensor.requires_grad:
             return gradients.count_on_first_rank(tensor, cp_state.group)

@@ -1,9 +1,12 @@
 """What a model may do to a sharded sequence, and what is refused."""
 
 import copy
+import gc
 import math
+import weakref
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
 from backendmap.parallel import CPInput, CPOutput, ParamId, TransformerMetadata, verify
+from backendmap.parallel.context import tensor
 from tests.support.pairs import assert_parallel_alike
 from tests.support.ranks import on_cpu_ranks
 from tests.support.sequences import Call, sdpa, split, splitting, values
@@ -69,6 +73,12 @@ class Scaled(torch.autograd.Function):
 
 EXACT = {
     "products": lambda x: F.linear(x, SQUARE, SQUARE[0]) + x @ SQUARE + x.flip(-1),
+    "pointwise": lambda x: [
+        F.silu(2 - x.mT).pow(2) / (3 + F.gelu(x[0].mT)) * SQUARE[0, :, None],
+        F.relu(x.to(torch.complex128).real.contiguous() + 1, inplace=True) * x[:, None],
+        F.linear(x.transpose(0, 1), SQUARE * x.mean()) * F.linear(x, SQUARE[0]).T[..., None],
+    ],
+    "indices that copy": lambda x: x[..., range(6)] * x[True] * x.transpose(0, 1).flatten(2)[:, 0],
     "einsum": lambda x: torch.einsum("bsd,de->ebs", x, SQUARE),
     "each token with itself": lambda x: torch.einsum("bsd,bse->bsde", x, x),
     "norms": lambda x: F.layer_norm(x, [6]) + F.rms_norm(x, [6]) + F.normalize(x, dim=-1),
@@ -142,6 +152,9 @@ REFUSED = {
     "a softmax over the queries": (lambda x: (x @ x.mT).softmax(-2) @ x, "mixes"),
     "linear attention": (lambda x: x @ (x.mT @ x), "mixes"),
     "a strided convolution": (lambda x: F.conv1d(x.mT, KERNEL, None, 2, 1, 1, 3), "mixes"),
+    "a linear over the tokens": (lambda x: F.linear(x.mT, TABLE.T), "mixes"),
+    "tokens as a weight": (lambda x: F.linear(x, x[0]), "mixes"),
+    "all pairs of tokens": (lambda x: x[:, None] * x[:, :, None], "mixes"),
     "a scan": (lambda x: x.cumsum(1), "mixes"),
     "a sum": (lambda x: x.sum(1) / x.shape[1], "mixes"),
     "a maximum": (lambda x: x / x.max(), "mixes"),
@@ -218,6 +231,49 @@ def test_a_model_counts_all_tokens_and_a_hook_those_of_its_rank():
     model[0].register_forward_hook(lambda *call: call[2] / call[2].shape[1])
     assert_close(model(X), X / 13)
     assert (counts, shapes) == ([13, 26], [(2, 7 - bm.rank(), 6)])
+
+
+@on_cpu_ranks("hf", 2)
+def test_a_table_that_happens_to_have_the_local_length_is_refused():
+    model = split(nn.Sequential(Call(lambda x: x + TABLE[:6])), splitting(input=1))
+    with pytest.raises(NotImplementedError, match="6 of 12 tokens with a tensor"):
+        model(X[:, :12])
+
+
+@on_cpu_ranks("hf", 2)
+def test_common_operations_enter_no_dispatch_mode():
+    def function(x):
+        y = F.silu(F.linear(x, SQUARE)).view(2, 13, 2, 3).transpose(1, 2)
+        return (y * 2 + y[..., :1]).cumsum(-1)
+
+    model = split(nn.Sequential(Call(function)), splitting(input=1))
+    with patch.object(tensor, "SeqPropagationMode", wraps=tensor.SeqPropagationMode) as mode:
+        assert_close(model(X), function(X))
+    assert mode.call_count == 1  # For the scan.
+
+
+@on_cpu_ranks("hf", 2)
+def test_a_dropped_model_frees_its_weights_though_a_shard_is_kept():
+    model = split(nn.Sequential(nn.Linear(6, 6).double(), Call(sdpa)), splitting(input=1))
+    kept, weight = [], weakref.ref(model[0].weight.untyped_storage())
+    model[1].register_forward_hook(lambda *call: kept.append(call[2].detach()))
+    model(X).sum().backward()
+    del model
+    gc.collect()
+    assert (len(kept), weight()) == (1, None)
+
+
+@on_cpu_ranks("hf", 2)
+def test_a_model_that_is_dropped_before_its_backward_pass_still_averages_its_gradients():
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(6, 6).double(), Call(sdpa))
+    model = split(copy.deepcopy(plain), splitting(input=1))
+    weight, loss = model[0].weight, model(X).square().sum()
+    del model
+    gc.collect()
+    loss.backward()
+    plain(X).square().sum().backward()
+    assert_close(weight.grad, plain[0].weight.grad)
 
 
 @on_cpu_ranks("hf", 2)

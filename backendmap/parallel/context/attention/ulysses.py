@@ -15,6 +15,9 @@ from backendmap.parallel.context.attention import masks, ring
 from backendmap.parallel.context.attention.args import AttentionArgs, Mask
 from backendmap.parallel.context.seq_layout import Ranges, merge_ranges, num_tokens
 
+# A tensor, and the heads of it that each rank gets.
+_Operand = tuple[Tensor, list[range]]
+
 
 def ulysses_attention(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, degree: int) -> Tensor:
     """Collective: run Ulysses in subgroups of ``degree`` ranks, and a ring across the subgroups."""
@@ -27,28 +30,30 @@ def ulysses_attention(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, degr
         range(own.start // repeats, -(-own.stop // repeats)) if own else own for own in heads
     ]
 
-    def tokens_to_heads(tensor: Tensor, head_ranges: list[range], held: Sequence[Ranges]) -> Tensor:
-        if num_tokens(head_ranges) == tensor.shape[1]:
-            sends: Sequence[Tensor] = tensor.split(list(map(len, head_ranges)), 1)
-        else:
-            sends = [tensor[:, own.start : own.stop] for own in head_ranges]
-        sizes = {
-            peer: {1: len(head_ranges[ulysses_rank]), 2: num_tokens(held[peer])} for peer in peers
-        }
-        shapes = {peer: seq_collectives.replace_sizes(tensor.shape, sizes[peer]) for peer in peers}
-        return seq_collectives.cat_in_sequence_order(
-            autograd.all_to_all(sends, shapes, group), held[first:][:degree], 2
-        )
+    def tokens_to_heads(held: Sequence[Ranges], *operands: _Operand) -> Sequence[Tensor]:
+        """Exchange tensors that differ only in their heads, in one all-to-all."""
+        by_peer = zip(*(_split_heads(*each) for each in operands), strict=True)
+        sends = [torch.cat(own, 1) if len(own) > 1 else own[0] for own in by_peer]
+        counts = [len(head_ranges[ulysses_rank]) for _, head_ranges in operands]
+        batch, _, _, width = sends[0].shape
+        shapes = {peer: (batch, sum(counts), num_tokens(held[peer]), width) for peer in peers}
+        received = autograd.all_to_all(sends, shapes, group)
+        joined = seq_collectives.cat_in_sequence_order(received, held[first:][:degree], 2)
+        return joined.split(counts, 1) if len(counts) > 1 else [joined]
 
     def for_local_heads(mask: Mask) -> Mask:
         values, is_sharded = mask
         if not is_sharded:
             return Mask(masks.narrow_mask(values, 1, local_heads))
         own = heads if values.shape[1] > 1 else [range(1)] * degree
-        return Mask(tokens_to_heads(values, own, args.queries), is_sharded=True)
+        return Mask(tokens_to_heads(args.queries, (values, own))[0], is_sharded=True)
 
     local_heads = heads[ulysses_rank]
-    ks, vs = tokens_to_heads(k, kv_heads, args.keys), tokens_to_heads(v, kv_heads, args.keys)
+    operands = (q, heads), (k, kv_heads), (v, kv_heads)
+    if args.queries == args.keys and len({(x.shape[3], x.dtype) for x in (q, k, v)}) == 1:
+        qs, ks, vs = tokens_to_heads(args.queries, *operands)
+    else:
+        (qs,), (ks,), (vs,) = map(tokens_to_heads, (args.queries, args.keys, args.keys), operands)
     if len(kv_heads[ulysses_rank]) > 1 and (
         local_heads.start % repeats or local_heads.stop % repeats
     ):
@@ -62,13 +67,7 @@ def ulysses_attention(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, degr
         masks=list(map(for_local_heads, args.masks)),
         sinks=None if args.sinks is None else args.sinks[local_heads.start : local_heads.stop],
     )
-    out = ring.ring_attention(
-        tokens_to_heads(q, heads, args.queries),
-        ks,
-        vs,
-        inner,
-        range(ulysses_rank, group.size, degree),
-    )
+    out = ring.ring_attention(qs, ks, vs, inner, range(ulysses_rank, group.size, degree))
 
     ranges = sorted(
         ((s, peer) for peer in peers for s in args.queries[peer]), key=lambda p: p[0].start
@@ -85,6 +84,13 @@ def ulysses_attention(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, degr
     if q.stride(1) < q.stride(2):
         return torch.cat(list(received), 2).transpose(1, 2)
     return torch.cat([shard.transpose(1, 2) for shard in received], 1).contiguous()
+
+
+def _split_heads(tensor: Tensor, head_ranges: list[range]) -> Sequence[Tensor]:
+    # The backward pass of a split is one copy, and that of slices one for each.
+    if num_tokens(head_ranges) == tensor.shape[1]:
+        return tensor.split(list(map(len, head_ranges)), 1)
+    return [tensor[:, own.start : own.stop] for own in head_ranges]
 
 
 def _positions_after_all_to_all(held: Sequence[Ranges], degree: int) -> list[Ranges]:
