@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import accumulate, cycle
 from operator import attrgetter, sub
 from typing import NamedTuple
 
@@ -86,8 +86,9 @@ def plan_copies(
             "Copies cannot create or reduce a partial sum. Redistribute it to R or S."
         )
     shape, source = as_sizes(shape, "the shape"), as_shards(source)
-    with error_context("The source"):
-        validate_shards(source, shape, replicas=True)
+    if not _is_grid(source, shape):
+        with error_context("The source"):
+            validate_shards(source, shape, replicas=True)
     target_shards = nonempty_shards(target, shape, "Target shard")
     targets = [_Bounds(box.shard_offsets, ends(box), index) for index, box in target_shards.items()]
     replicas = {indices[0]: indices for indices in group_replicas(_select_near(source, targets))}
@@ -105,6 +106,24 @@ def plan_copies(
             sizes = tuple(map(sub, map(min, src.highs, dst.highs), start))
             copies.append(Copy(replica, dst.position, *offsets, sizes))
     return sorted(copies, key=attrgetter("target"))
+
+
+def _is_grid(shards: list[ShardMetadata], shape: tuple[int, ...]) -> bool:
+    """Whether the shards are all cells of a grid, as on a mesh, which is quicker to check."""
+    offsets, sizes = [s.shard_offsets for s in shards], [s.shard_sizes for s in shards]
+    if set(map(len, sizes)) != {len(shape)}:
+        return False
+    cells = 1
+    for dim, size in enumerate(shape):
+        lows, lengths = [each[dim] for each in offsets], [each[dim] for each in sizes]
+        length_at = dict(zip(lows, lengths, strict=True))
+        starts = sorted(length_at)
+        if len(starts) < len(lows) and list(map(length_at.get, lows)) != lengths:
+            return False
+        if list(accumulate(map(length_at.__getitem__, starts), initial=0)) != [*starts, size]:
+            return False
+        cells *= len(starts)
+    return len(set(offsets)) == cells
 
 
 def _pick_sources(

@@ -1,4 +1,5 @@
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from backendmap.layout import (
     plan_copies,
     shards_of,
 )
-from tests.support.tilings import boxes, cells, cells_of, shapes, tilings
+from tests.support.tilings import boxes, cells, cells_of, coverage, shapes, tilings
 
 
 def absolute(shard, offsets, sizes):
@@ -34,6 +35,19 @@ def test_each_element_of_each_target_comes_once_from_the_same_place(shape, data)
         filled.update((copy.target, cell) for cell in taken)
     assert filled == Counter((at, cell) for at, box in enumerate(target) for cell in cells_of(box))
     assert len({(source[copy.source], copy.target) for copy in copies}) == len(copies)
+
+
+@settings(max_examples=200)
+@given(shapes.filter(len), st.data())
+def test_a_damaged_grid_is_refused_unless_it_still_tiles_the_tensor(shape, data):
+    mesh = device_mesh([data.draw(st.integers(1, 3)) for _ in shape])
+    source = data.draw(st.permutations(shards_of(shape, mesh, list(range(len(shape))))))
+    source = source[data.draw(st.integers(0, 1)) :]
+    source += data.draw(st.lists(boxes([size + 1 for size in shape]), max_size=1))
+    distinct = {ShardMetadata(shard.shard_offsets, shard.shard_sizes) for shard in source}
+    is_valid = coverage(distinct) == Counter(cells([0] * len(shape), shape))
+    with nullcontext() if is_valid else pytest.raises(LayoutError, match="The source"):
+        plan_copies(source, [], shape)
 
 
 def test_the_indices_of_a_copy_slice_the_two_shards():
