@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
+from itertools import accumulate, starmap
 from math import prod
 from operator import add, gt, le, lt, mul, sub
 
@@ -106,13 +107,18 @@ def _is_tiling(shards: list[ShardMetadata], shape: tuple[int, ...], replicas: bo
 
 
 def _weigh_boxes(offsets: list[tuple[int, ...]], sizes: list[tuple[int, ...]]) -> int:
-    shared, factors = 1, []
+    shared, sharded = 1, []
     by_dim = zip(zip(*offsets, strict=True), zip(*sizes, strict=True), strict=True)
     for dim, (lows, lengths) in enumerate(by_dim):
         if lows.count(lows[0]) == len(lows) == lengths.count(lengths[0]):
             shared *= next(_weigh_ranges(dim, lows[:1], lengths[:1]))
         else:
-            factors.append(_weigh_ranges(dim, lows, lengths))
+            sharded.append((dim, lows, lengths))
+    if len(sharded) == 1:
+        dim, lows, lengths = sharded[0]
+        if tuple(accumulate(lengths[:-1], initial=lows[0])) == lows:  # They form one box.
+            return shared * next(_weigh_ranges(dim, lows[:1], [sum(lengths)]))
+    factors = list(starmap(_weigh_ranges, sharded))
     return shared * (sum(reduce(partial(map, mul), factors)) if factors else len(sizes))
 
 

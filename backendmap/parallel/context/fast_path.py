@@ -55,7 +55,8 @@ def infer_seq_dim(func: Any, args: Any, kwargs: dict[str, Any], cls: type) -> Se
     """
     if func not in _FUNCTIONS or kwargs.get("inplace"):
         return None
-    shards, replicated = [], []
+    shards: list[Any] = []
+    replicated = []
     for value in args:
         if type(value) is cls:
             shards.append(value)
