@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import accumulate, cycle
 from operator import attrgetter, sub
 from typing import NamedTuple
 
@@ -86,23 +86,18 @@ def plan_copies(
             "Copies cannot create or reduce a partial sum. Redistribute it to R or S."
         )
     shape, source = as_sizes(shape, "the shape"), as_shards(source)
-    with error_context("The source"):
-        validate_shards(source, shape, replicas=True)
-    source_shards, target_shards = (
-        nonempty_shards(source, shape),
-        nonempty_shards(target, shape, "Target shard"),
-    )
-    replicas = {indices[0]: indices for indices in group_replicas(source_shards)}
-    sources = [
-        _Bounds(source_shards[index].shard_offsets, ends(source_shards[index]), index)
-        for index in replicas
-    ]
+    if not _is_grid(source, shape):
+        with error_context("The source"):
+            validate_shards(source, shape, replicas=True)
+    target_shards = nonempty_shards(target, shape, "Target shard")
     targets = [_Bounds(box.shard_offsets, ends(box), index) for index, box in target_shards.items()]
+    replicas = {indices[0]: indices for indices in group_replicas(_select_near(source, targets))}
+    sources = [_Bounds(source[at].shard_offsets, ends(source[at]), at) for at in replicas]
     copies = []
     for src, overlapping in _find_intersections(sources, targets):
         picked = _pick_sources(
             replicas[src.position],
-            source_shards,
+            source,
             [target_shards[dst.position] for dst in overlapping],
         )
         for replica, dst in zip(picked, overlapping, strict=True):
@@ -113,8 +108,26 @@ def plan_copies(
     return sorted(copies, key=attrgetter("target"))
 
 
+def _is_grid(shards: list[ShardMetadata], shape: tuple[int, ...]) -> bool:
+    """Whether the shards are all cells of a grid, as on a mesh, which is quicker to check."""
+    offsets, sizes = [s.shard_offsets for s in shards], [s.shard_sizes for s in shards]
+    if set(map(len, sizes)) != {len(shape)}:
+        return False
+    cells = 1
+    for dim, size in enumerate(shape):
+        lows, lengths = [each[dim] for each in offsets], [each[dim] for each in sizes]
+        length_at = dict(zip(lows, lengths, strict=True))
+        starts = sorted(length_at)
+        if len(starts) < len(lows) and list(map(length_at.get, lows)) != lengths:
+            return False
+        if list(accumulate(map(length_at.__getitem__, starts), initial=0)) != [*starts, size]:
+            return False
+        cells *= len(starts)
+    return len(set(offsets)) == cells
+
+
 def _pick_sources(
-    replicas: list[int], sources: dict[int, ShardMetadata], targets: list[ShardMetadata]
+    replicas: list[int], sources: list[ShardMetadata], targets: list[ShardMetadata]
 ) -> list[int]:
     """Pick one of ``replicas``, which index ``sources``, for each target; a local one if any."""
     if len(replicas) == 1:
@@ -138,6 +151,20 @@ class _Bounds(NamedTuple):
     lows: tuple[int, ...]
     highs: tuple[int, ...]
     position: int
+
+
+def _select_near(shards: list[ShardMetadata], targets: list[_Bounds]) -> dict[int, ShardMetadata]:
+    """Return the non-empty shards that reach the targets' bounding box, by index."""
+    near: Iterable[tuple[int, ShardMetadata]] = enumerate(shards) if targets else ()
+    lows = map(min, zip(*(box.lows for box in targets), strict=True))
+    highs = map(max, zip(*(box.highs for box in targets), strict=True))
+    for dim, (low, high) in enumerate(zip(lows, highs, strict=True)):
+        near = [
+            (index, shard)
+            for index, shard in near
+            if low - shard.shard_sizes[dim] < shard.shard_offsets[dim] < high
+        ]
+    return {index: shard for index, shard in near if all(shard.shard_sizes)}
 
 
 def _find_intersections(
