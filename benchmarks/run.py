@@ -19,9 +19,23 @@ from ranks import VARIABLE
 from report import HEAD, ROWS_FILE, Row, is_missed, line
 
 HERE = Path(__file__).parent
-PAGE = HERE.parent / "docs/performance.md"
+PAGE, SUMMARY = HERE.parent / "docs/benchmarks.md", HERE.parent / "docs/performance.md"
 # A benchmark's results stand between its name and the end mark. The page says which to run.
 SECTION = re.compile(r"<!-- benchmark: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+HEADLINE_TABLE = re.compile(r"(?<=<!-- headline -->\n).*?(?=<!-- end -->)", re.DOTALL)
+# The rows that stand in the headline table, and not in their own benchmark's.
+HEADLINE = {
+    "tensor_parallel": "1024 / (torch|transformers)",
+    "tp_overhead": "token / the plain|(time of a|(sent|memory) in a step).* / torch's",
+    "activations": "peak, `tp=2` / torch's",
+    "context_parallel": "activations, auto, 4|causal attention, ring / torch's|step on 512",
+    "experts": "256, dp /",
+    "pipeline": "^1F1B, width (64|1024)",
+    "training_step": "a rank(, `parallelize` / FSDP2| / BMTrain)",
+    "checkpoints": "^(save|resharding load), 1 GB / torch(, from safetensors)?$",
+    "memory": "`dp=2` /",
+    "transfer": "`tp=2`, into float32",
+}
 
 
 def hardware() -> str:
@@ -40,11 +54,30 @@ def measure(name: str) -> list[Row]:
         return json.loads(rows.read_text())
 
 
+def link_to(name: str) -> str:
+    title = re.findall(r"^## (.+)", PAGE.read_text().split(f"benchmark: {name} ")[0], re.M)[-1]
+    return f"[{title}]({PAGE.name}#{title.lower().replace(' ', '-')})"
+
+
+def publish_headline(name: str, rows: list[Row]) -> None:
+    """Replace one benchmark's rows of the headline table."""
+    page = SUMMARY.read_text()
+    titles, rule = HEAD.splitlines()
+    lines = [f"| Benchmark {titles}", f"|---{rule}"]
+    for each in HEADLINE:
+        start = f"| {link_to(each)} "
+        kept = [old for old in page.splitlines() if old.startswith(start)]
+        lines += [start + line(row) for row in rows] if each == name else kept
+    SUMMARY.write_text(HEADLINE_TABLE.sub(lambda _: "\n".join(lines) + "\n", page))
+
+
 def publish(name: str, rows: list[Row]) -> None:
     picture = f"plots/{name}-cpu.svg"
     (draw_against if name == "estimates" else draw)(rows, PAGE.parent / picture)
-    table = "\n".join([HEAD, *map(line, rows)])
-    body = f"![The table's ratios]({picture})\n\n{table}\n\nOn {hardware()}."
+    first = [row for row in rows if name in HEADLINE and re.search(HEADLINE[name], row[0])]
+    publish_headline(name, first)
+    table = "\n".join([HEAD, *(line(row) for row in rows if row not in first)])
+    body = f"![The benchmark's ratios]({picture})\n\n{table}\n\nOn {hardware()}."
     section = f"<!-- benchmark: {name} -->\n{body}\n<!-- end -->"
     PAGE.write_text(SECTION.sub(lambda m: section if m[1] == name else m[0], PAGE.read_text()))
 

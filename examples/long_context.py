@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 2 examples/long_context.py --cp 2
 
-The tokens are random, so it shows what fits and how fast it runs. docs/scaling.md has the command
-for several nodes.
+The tokens are random, so it shows what fits and how fast it runs. docs/how-to/nodes.md has the
+command for several nodes.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Runs the `gpu` tests and the benchmarks on a machine with no network. See docs/gpu.md."""
+"""Runs the `gpu` tests and the benchmarks on a machine with no network.
+
+See docs/internals/gpu.md.
+"""
 
 from pathlib import Path
 

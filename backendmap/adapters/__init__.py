@@ -1,4 +1,7 @@
-"""LoRA, DoRA and BitFit on any backend, before or after any sharding. See docs/adapters.md."""
+"""LoRA, DoRA and BitFit on any backend, before or after any sharding.
+
+See docs/reference/adapters.md.
+"""
 
 from backendmap.adapters.inject import add_bitfit, add_lora
 from backendmap.adapters.save_and_load import load, save

@@ -1,4 +1,4 @@
-"""Checkpoints that load on any backend and number of ranks. See docs/checkpoints.md."""
+"""Checkpoints that load on any backend and number of ranks. See docs/reference/checkpoints.md."""
 
 from backendmap.checkpoint.loading import load
 from backendmap.checkpoint.reading import read

@@ -1,4 +1,7 @@
-"""Reading and writing index.json, whose contents are untrusted. See docs/checkpoint-format.md."""
+"""Reading and writing index.json, whose contents are untrusted.
+
+See docs/reference/checkpoint-format.md.
+"""
 
 from __future__ import annotations
 

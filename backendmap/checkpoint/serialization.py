@@ -1,4 +1,7 @@
-"""Encoding Python values as JSON, and decoding the same types. See docs/checkpoint-format.md."""
+"""Encoding Python values as JSON, and decoding the same types.
+
+See docs/reference/checkpoint-format.md.
+"""
 
 from __future__ import annotations
 

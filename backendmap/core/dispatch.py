@@ -109,7 +109,7 @@ def kind_of(obj: object) -> str | None:
     """Return the kind of ``obj`` in the most specific backend that knows it, or None.
 
     No framework is imported. A plugin is, if it serves the package that defines the object's
-    class: see docs/backends.md.
+    class: see docs/reference/plugins.md.
 
     Args:
         obj: any object, usually a module or a parameter.

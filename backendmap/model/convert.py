@@ -36,7 +36,7 @@ def convert(model: nn.Module, to: str, **options: Any) -> nn.Module:
     Args:
         model: a model on any backend that has a runtime.
         to: the target backend's name. "hf" gives the native model, unsharded on each rank.
-        **options: the target's own. See docs/bmtrain.md and docs/frameworks.md.
+        **options: the target's own. See docs/reference/bmtrain.md and docs/reference/frameworks.md.
 
     Returns:
         The converted model, without the source backend's wrappers.

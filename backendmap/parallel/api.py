@@ -132,15 +132,16 @@ def parallelize(
             divides `dp`. Each copy is sharded over ``dp * cp / dp_replicate`` neighbours.
         precision: "bf16-mixed" or "fp16-mixed" computes in that dtype with float32 master weights,
             on "hf" and "bmt"; the latter scales the loss by itself. None and "32-true" leave the
-            dtypes as they are. See docs/precision.md.
+            dtypes as they are. See docs/reference/precision.md.
         ep: the expert-parallel size: how many neighbouring ranks share out each layer's experts.
-            It divides ``tp * cp * dp``. See docs/experts.md.
+            It divides ``tp * cp * dp``. See docs/reference/expert-parallel.md.
         sequence_parallel: whether the activations between tensor-parallel blocks are sharded along
-            the sequence, over the `tp` ranks. See docs/sequence.md.
+            the sequence, over the `tp` ranks. See docs/reference/sequence-parallel.md.
         loss_parallel: whether the loss is computed from the `tp` ranks' shards of the vocabulary,
             without the full logits.
         pp: the pipeline-parallel size: over how many groups of ``tp * cp * dp`` ranks the layers
-            are split, on "hf". Such a model trains with `forward_backward`. See docs/pipeline.md.
+            are split, on "hf". Such a model trains with `forward_backward`.
+            See docs/reference/pipeline-parallel.md.
         schedule: the pipeline's schedule, as ``torch.distributed.pipelining`` names it. The default
             is "1F1B", which runs as "GPipe" with fewer micro-batches than stages.
 

@@ -48,7 +48,7 @@ def forward_backward(
             gets only the inputs that it names. By default the loss is the output's ``loss``, its
             first item, or the output itself.
         num_items: takes a micro-batch, and returns the number by which its loss was divided. By
-            default that is found from the loss: see docs/pipeline.md.
+            default that is found from the loss: see docs/reference/pipeline-parallel.md.
 
     Returns:
         The loss, without a graph, the same on every rank; float32 unless a parameter is float64.

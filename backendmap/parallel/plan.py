@@ -42,7 +42,8 @@ class TransformerMetadata:
     Attributes:
         cp_plan: maps patterns of module names to the tensors that context parallelism shards or
             gathers there.
-        tp_plan: maps patterns of module names to tensor-parallel styles, which docs/plans.md lists.
+        tp_plan: maps patterns of module names to tensor-parallel styles, which
+            docs/reference/plans.md lists.
         replicated: maps patterns to the reason why `infer_plan` left those layers replicated.
 
     Raises:

@@ -1,7 +1,7 @@
 """The interfaces and tools for a backend that does more than name its classes.
 
-See docs/backends.md. Importing this imports torch. The built-in backends use this, the other public
-names and ``_compat``; pyproject.toml lists the few private modules that they need besides.
+See docs/reference/plugins.md. Importing this imports torch. The built-in backends use this, the
+other public names and ``_compat``; pyproject.toml lists the few private modules that they need too.
 """
 
 from backendmap.core.imports import get_if_imported, isinstance_by_name

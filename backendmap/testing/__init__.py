@@ -1,4 +1,4 @@
-"""The conformance kit: a backend's full contract as pytest tests. See docs/backends.md."""
+"""The conformance kit: a backend's full contract as pytest tests. See docs/reference/plugins.md."""
 
 from backendmap.testing.suite import Conformance
 

@@ -1,4 +1,4 @@
-"""What sequence parallelism keeps and sends, as docs/sequence.md says."""
+"""What sequence parallelism keeps and sends, as docs/reference/sequence-parallel.md says."""
 
 import gc
 

@@ -41,7 +41,9 @@ EXPLAINED = {
         "training.md#the-optimizer": "clip_grad_norm_ optimizer",
         "pipeline-parallel.md#forward_backward": "forward_backward",
         "checkpoints.md#exact-resume": "DistributedSampler",
-        "sharded-tensors.md": "annotate_sharding const redistribute redistribute_replica_to_shard type_of",
+        "sharded-tensors.md": (
+            "annotate_sharding const redistribute redistribute_replica_to_shard type_of"
+        ),
         "sharded-tensors.md#checking": "check_across_ranks checked",
         "sharded-tensors.md#the-global-and-the-local-view": "call_global_view call_local_view",
         "sharded-tensors.md#groups-and-backends": "torch_mesh",

@@ -41,7 +41,8 @@ def raise_if_plugin_missing(layer: nn.Module, name: str, tensor: torch.Tensor) -
         return
     raise NotImplementedError(
         f"{type(layer).__name__}.{name} is {state}, and no installed backend describes it. "
-        f"Install the plugin backendmap-{plugin}; docs/frameworks.md says which layers it knows."
+        f"Install the plugin backendmap-{plugin}; docs/reference/frameworks.md says which layers "
+        "it knows."
     )
 
 

@@ -1,4 +1,4 @@
-"""Hugging Face Accelerate, which is imported on first use. See docs/trainers.md."""
+"""Hugging Face Accelerate, which is imported on first use. See docs/reference/trainers.md."""
 
 from typing import TYPE_CHECKING
 

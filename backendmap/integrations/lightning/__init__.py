@@ -1,4 +1,7 @@
-"""Lightning's Trainer and Fabric, which are imported on first use. See docs/lightning.md."""
+"""Lightning's Trainer and Fabric, which are imported on first use.
+
+See docs/reference/lightning.md.
+"""
 
 from typing import TYPE_CHECKING
 

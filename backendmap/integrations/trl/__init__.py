@@ -1,4 +1,7 @@
-"""TRL's trainers for a parallelized model. Each is imported on first use. See docs/trl.md."""
+"""TRL's trainers for a parallelized model. Each is imported on first use.
+
+See docs/reference/trl.md.
+"""
 
 from typing import TYPE_CHECKING
 

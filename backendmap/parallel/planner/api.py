@@ -56,7 +56,7 @@ def estimate(
     """Return the peak memory of a layout's fullest rank in a training step, and its traffic.
 
     It runs a clone on tensors without memory, so the model may be on the meta device, and the
-    batch of any size. The model is not changed. Never communicates. See docs/planner.md.
+    batch of any size. The model is not changed. Never communicates. See docs/reference/planner.md.
 
     Args:
         model: the unsharded model.
@@ -139,8 +139,8 @@ def suggest(
 ) -> list[Suggestion]:
     """Return the layouts that fit in a rank's memory, those with the most rows a second first.
 
-    The time is by a model that is not calibrated on GPUs; docs/planner.md states it. The model is
-    not changed, and may be on the meta device. Never communicates.
+    The time is by a model that is not calibrated on GPUs; docs/reference/planner.md states it.
+    The model is not changed, and may be on the meta device. Never communicates.
 
     Args:
         model: the unsharded model.

@@ -64,7 +64,8 @@ class FusedSpec(StyleSpec):
 class BlockSpec(StyleSpec):
     """A row-parallel layer, and what its block needs. Names are relative to the block's module.
 
-    With no ``columns``, the other fields are still to be inferred. docs/plans.md describes each.
+    With no ``columns``, the other fields are still to be inferred.
+    docs/reference/plans.md describes each.
     """
 
     up: Count = 1
