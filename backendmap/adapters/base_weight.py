@@ -12,7 +12,7 @@ from backendmap.distributed import autograd
 from backendmap.model import adapter_state, full_tensor, module_state, traversal
 from backendmap.model.adapter_state import FeatureShard
 from backendmap.model.description import describe, is_transposed
-from backendmap.model.sharded_param import own_call
+from backendmap.model.sharded_param import local_shards
 from backendmap.model.storage import ParamRef
 
 
@@ -50,7 +50,7 @@ def read_local(layer: Any) -> torch.Tensor | None:
     is_readable, is_flipped, scale = get_form(layer)
     if not is_readable:
         return None
-    with own_call(layer):
+    with local_shards(layer):
         # A view, which stays plain when the parameter is marked as a shard again.
         weight = layer.weight[:]
     weight = weight.T if is_flipped else weight
@@ -59,7 +59,7 @@ def read_local(layer: Any) -> torch.Tensor | None:
 
 def read_bias(layer: Any) -> torch.Tensor | None:
     """Collective if the backend gathers: return this rank's bias, if the layer has one."""
-    with own_call(layer):
+    with local_shards(layer):
         bias = getattr(layer, "bias", None)
         return bias[:] if isinstance(bias, torch.Tensor) else None
 

@@ -15,7 +15,7 @@ from torch import nn
 from backendmap.distributed import autograd
 from backendmap.model import module_state
 from backendmap.model.adapter_state import DEFAULT, ParameterAdapter
-from backendmap.model.sharded_param import own_call
+from backendmap.model.sharded_param import local_shards
 
 
 @dataclass
@@ -57,7 +57,7 @@ class ParameterLora(ParameterAdapter):
 
     def add_to(self, layer: nn.Module, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         """Collective in backward: return this rank's part of the parameter, plus its delta."""
-        with own_call(layer):
+        with local_shards(layer):
             weight = getattr(layer, self.target)
             left, right = self._local_factors(layer, a, b)
             add = torch.baddbmm if weight.dim() == 3 else torch.addmm

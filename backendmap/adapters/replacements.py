@@ -15,7 +15,7 @@ from backendmap.adapters import base_weight
 from backendmap.distributed import autograd, partition
 from backendmap.model import adapter_state, module_state
 from backendmap.model.adapter_state import DEFAULT, ParameterAdapter
-from backendmap.model.sharded_param import own_call
+from backendmap.model.sharded_param import local_shards
 
 TOKENS = "trainable_tokens_delta"
 
@@ -45,7 +45,7 @@ class WeightCopy(ParameterAdapter):
         return self.names[0]
 
     def adapt(self, layer: Any) -> torch.Tensor:
-        with own_call(layer):
+        with local_shards(layer):
             weight = getattr(layer, self.target)
             local = self._select(layer, getattr(layer, self.names[0])[...])
             _check_form(layer, "modules_to_save", is_whole=local.shape == weight.shape)
@@ -90,7 +90,7 @@ class TrainableTokens(ParameterAdapter):
 
     def adapt(self, layer: Any) -> torch.Tensor:
         sharding, dims = module_state.get_partition(layer, "weight"), module_state.get_dims(layer)
-        with own_call(layer):
+        with local_shards(layer):
             weight, rows, first = layer.weight, getattr(layer, self.names[0]), 0
             shape = list(adapter_state.ensure_adapter_state(layer).shape)
             if dims and sharding and sharding[1].axis == "tp":

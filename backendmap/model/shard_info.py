@@ -67,7 +67,7 @@ class Marked:
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         info, mixin = get_info(self), type(self).__bases__[0]
         result = _copy_unmarked(self, lambda: self.__deepcopy__(memo))
-        if (layer := memo.get(id(info.ref.layer))) is not None and isinstance(self, nn.Parameter):
+        if isinstance(self, nn.Parameter) and (layer := memo.get(id(info.ref.layer))) is not None:
             ref = ParamRef(info.ref.path, layer, info.ref.name)
             mark(result, mixin, ShardInfo(ref, info.form, info.dim))
         return result

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any, cast
 
 import torch
+from torch import nn
 
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap._compat.dtensor import is_dtensor, local_tensor
@@ -16,8 +19,8 @@ from backendmap.distributed.process_group import Group
 from backendmap.model import pp_shards
 from backendmap.model.full_tensor import piece_like
 from backendmap.model.piece import Piece
-from backendmap.model.shard_info import Marked, check_same_call, get_info
-from backendmap.model.storage import to_local
+from backendmap.model.shard_info import Marked, ShardInfo, check_same_call, get_info, mark
+from backendmap.model.storage import ParamRef, to_local
 
 _CLIPPING_MODULE = torch.nn.utils.clip_grad.__name__
 _NORMS = ("linalg_vector_norm", "_foreach_norm")
@@ -40,6 +43,30 @@ class ShardedGrad(Marked):
             return (
                 run_clipping_op(func, args, kwargs or {}) if is_clipping else _unscale(func, *args)
             )
+
+
+class _WeakParamRef(ParamRef):
+    """A `ParamRef` that does not keep its layer alive."""
+
+    _layer: weakref.ref[nn.Module]
+
+    def __init__(self, ref: ParamRef) -> None:
+        vars(self).update(path=ref.path, name=ref.name, _layer=weakref.ref(ref.layer))
+
+    @property
+    def layer(self) -> nn.Module:
+        if (layer := self._layer()) is None:
+            raise RuntimeError(
+                f"The gradient of {self.path} is a shard, and its model has been freed. Keep the "
+                "model for as long as you clip or unscale its gradients."
+            )
+        return layer
+
+
+def mark_grad(grad: torch.Tensor, info: ShardInfo) -> None:
+    """Mark a gradient as a `ShardedGrad`."""
+    # The garbage collector cannot see through ``.grad``, so a cycle would keep the model for ever.
+    mark(grad, ShardedGrad, replace(info, ref=_WeakParamRef(info.ref), regather=None))
 
 
 def is_in_clipping(frame: FrameType | None) -> bool:

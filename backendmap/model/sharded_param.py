@@ -91,7 +91,7 @@ def _refuse_fsdp(tensor: torch.Tensor) -> NoReturn:
     )
 
 
-class own_call:
+class local_shards:
     """A context in which a tensor-parallel layer's weights are plain local tensors.
 
     Attributes:
@@ -104,13 +104,13 @@ class own_call:
         self._layer = layer
 
     def __enter__(self) -> None:
-        own_call.depth += 1
+        local_shards.depth += 1
         # An attribute of the instance hides the parameter.
         attributes = vars(self._layer)
         self._lifted = lift_marks(attributes.get(n, p) for n, p in self._layer._parameters.items())
 
     def __exit__(self, *_: object) -> None:
-        own_call.depth -= 1
+        local_shards.depth -= 1
         restore_marks(self._lifted)
 
 
@@ -204,7 +204,7 @@ def _query(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
     is_unmarked_grad = name == "grad" and result is not None and not isinstance(result, Marked)
     if is_unmarked_grad and (info := get_info(args[0])).form is not Form.DTENSOR:
-        mark(result, sharded_grad.ShardedGrad, info)
+        sharded_grad.mark_grad(result, info)
     return result
 
 

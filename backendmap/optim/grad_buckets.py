@@ -9,10 +9,11 @@ that have changed since on any rank, and those are averaged again.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -108,7 +109,7 @@ class GradBuckets:
             self.parameters = parameters
             for parameter in parameters:
                 with requiring_grad(parameter):
-                    hook = partial(self._note_grad, id(parameter))
+                    hook = weak_hook(self._note_grad, id(parameter))
                     self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
 
     def remove(self) -> None:
@@ -204,6 +205,19 @@ class GradBuckets:
                 size += parameter.nbytes
             if size >= enough:
                 self._planned[turn + 1], waiting, size = list(_iter_buckets(waiting)), [], 0
+
+
+def weak_hook(method: Any, *args: object) -> Callable[[torch.Tensor], None]:
+    """Return a hook that calls a method for as long as its object lives.
+
+    The garbage collector cannot see through the hooks that run after a gradient is accumulated.
+    """
+    return partial(_call_if_alive, weakref.ref(method.__self__), method.__func__, *args)
+
+
+def _call_if_alive(owner: weakref.ref[Any], function: Callable[..., None], *args: object) -> None:
+    if (instance := owner()) is not None:
+        function(instance, *args)
 
 
 def mark_averaged(parameter: torch.Tensor) -> None:

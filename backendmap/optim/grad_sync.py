@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,10 +21,10 @@ from backendmap.distributed.device_mesh import world_control_group
 from backendmap.distributed.parallel_dims import EXPERT_DP
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, pp_shards, traversal
-from backendmap.model.shard_info import Form, Marked, ShardInfo, get_info, mark, unmark
-from backendmap.model.sharded_grad import ShardedGrad
+from backendmap.model.shard_info import Form, Marked, ShardInfo, get_info, unmark
+from backendmap.model.sharded_grad import mark_grad
 from backendmap.model.storage import ParamRef, to_local
-from backendmap.optim.grad_buckets import Replicas, average_gradients, mark_averaged
+from backendmap.optim.grad_buckets import Replicas, average_gradients, mark_averaged, weak_hook
 from backendmap.optim.model_snapshot import ModelSnapshot
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def sync_gradients(model: nn.Module, runtimes: list[Runtime]) -> list[SyncedPara
         if isinstance(grad, Marked) and (info := get_info(grad)).sync:
             unmark(grad)
             if param.ref.stored_piece() is not None:
-                mark(grad, ShardedGrad, replace(info, sync=None))
+                mark_grad(grad, replace(info, sync=None))
     by_groups: dict[tuple[Group, ...], list[SyncedParam]] = {}
     for param in params:
         if param.replica_groups:
@@ -161,7 +161,7 @@ def remove_marking_hooks(table: dict[int, Any]) -> None:
 
 def _mark_grad(info: ShardInfo, parameter: torch.Tensor) -> None:
     if parameter.grad is not None:
-        mark(parameter.grad, ShardedGrad, info)
+        mark_grad(parameter.grad, info)
 
 
 def scale_gradient(parameter: torch.Tensor, factor: torch.Tensor) -> None:
@@ -198,13 +198,20 @@ class GradReducer:
                 until they are unfrozen. A backward pass must reach one of them on all ranks or
                 on none.
         """
+        self._watch(parameters, self._queue)
+
+    def _watch_while_alive(self, parameters: Iterable[torch.Tensor]) -> None:
+        """As `watch`, for a reducer that the model holds, and that must not hold it for ever."""
+        self._watch(parameters, weak_hook(self._queue))
+
+    def _watch(self, parameters: Iterable[torch.Tensor], hook: Callable[..., None]) -> None:
         weights = list(parameters) if self._groups else []
         if list(map(id, weights)) != [id(weight) for weight, _ in self._hooked]:
             self.remove()
             for weight in weights:
                 with requiring_grad(weight):
-                    hook = weight.register_post_accumulate_grad_hook(self._queue)
-                self._hooked.append((weight, hook))
+                    handle = weight.register_post_accumulate_grad_hook(hook)
+                self._hooked.append((weight, handle))
 
     def remove(self) -> None:
         """Remove the reducer's hooks from all parameters."""

@@ -24,8 +24,8 @@ from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.model import expert_shards, module_state, signature, traversal
 from backendmap.model.module_state import CONVERSION, SHARDING
-from backendmap.model.shard_info import Form, Marked, ShardInfo, mark
-from backendmap.model.sharded_grad import ShardedGrad
+from backendmap.model.shard_info import Form, Marked, ShardInfo
+from backendmap.model.sharded_grad import mark_grad
 from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim import expert_grads, user_optimizers
 from backendmap.optim.grad_buckets import GradBuckets, Replicas
@@ -263,7 +263,7 @@ class ShardedModel:
         # torch cannot clip DTensors together with plain tensors, or with those of another mesh.
         for ref, param in _iter_params(self.units) if has_others else ():
             if is_dtensor(grad := param.grad) and not isinstance(grad, Marked):
-                mark(grad, ShardedGrad, ShardInfo(ref, Form.DTENSOR))
+                mark_grad(grad, ShardInfo(ref, Form.DTENSOR))
 
     def abandon_backward(self) -> None:
         """Forget a backward pass that has raised."""

@@ -18,6 +18,7 @@ from backendmap.model.storage import ParamRef
 from backendmap.parallel.expert.layer import ExpertLayer
 from backendmap.parallel.resolve import LEFT_OUT, ResolvedPlan
 from backendmap.parallel.tensor.apply import tensor_partitions
+from backendmap.parallel.tensor.bound_plan import is_too_few
 
 _MAX_WHOLE_SHARE, _MIN_SHOWN_SHARE = 0.2, 0.01
 _SHOWN_REASONS, _SHOWN_NAMES = 4, 3
@@ -119,7 +120,7 @@ def _describe_linears(resolved: ResolvedPlan, said: str) -> str:
     linears = [
         name
         for name, reason in bound_plan.replicated.items()
-        if (report_all or "too few" in reason) and not resolved.model_info.is_a(name, "embedding")
+        if (report_all or is_too_few(reason)) and not resolved.model_info.is_a(name, "embedding")
     ]
     if not linears or bound_plan.replicated[linears[0]] in said:
         return ""

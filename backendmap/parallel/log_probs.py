@@ -13,7 +13,7 @@ from backendmap._compat.compile import dynamo_disable
 from backendmap.distributed import autograd
 from backendmap.distributed.process_group import Group
 from backendmap.model import adapter_shadows, adapter_state, module_state
-from backendmap.model.sharded_param import own_call
+from backendmap.model.sharded_param import local_shards
 from backendmap.parallel.context import gradients, seq_collectives
 from backendmap.parallel.context.tensor import get_seq_dim, replicate, to_local
 from backendmap.parallel.loss.head import LazyHead
@@ -75,7 +75,7 @@ class VocabShard:
         style = vars(head).get("forward")
         if not isinstance(style, GatheredColwiseParallel):
             return cls(weight := head.weight, head.bias, 0, len(weight), None)
-        with own_call(head):
+        with local_shards(head):
             # Views, which stay plain when the parameters are marked as shards again.
             weight, bias = style.weight[:], style.bias
             bias = None if bias is None else bias[:]

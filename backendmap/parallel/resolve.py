@@ -19,7 +19,7 @@ from backendmap.parallel.infer.tracer import Trace
 from backendmap.parallel.multihead.plan import add_attention, attention_outputs, find_attention
 from backendmap.parallel.plan import ParallelPlan, get_tp_plan
 from backendmap.parallel.tensor import bind, schema
-from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock
+from backendmap.parallel.tensor.bound_plan import BoundTPPlan, TPBlock, is_too_few
 from backendmap.parallel.tensor.model_info import ModelInfo
 from backendmap.parallel.tensor.schema import BlockSpec, StyleSpec
 from backendmap.parallel.tensor.styles import GatheredColwiseParallel
@@ -155,7 +155,7 @@ def _bind_given_plan(
     bound_plan.experts = layers
     failed = experts.add_blocks(bound_plan, ranks, owners) if owners else {}
     for name, cause in add_attention(attention, model_info, traces, bound_plan, ranks).items():
-        if "too few" not in cause:
+        if not is_too_few(cause):
             raise PlanError(name, f"{cause}. Leave it out of the plan.")
         failed[name] = cause
     planned = {name for name, _ in bound_plan.styles()} | attention_outputs(bound_plan)
@@ -164,7 +164,7 @@ def _bind_given_plan(
         for name in sorted(owners - planned):
             inside = (why for n, why in bound_plan.replicated.items() if fqn.is_within(n, name))
             cause = failed.get(name) or next(inside, "it runs no experts on the example inputs")
-            if "too few" not in cause:
+            if not is_too_few(cause):
                 raise PlanError(name, f"{cause}. {_HINT}")
     reasons = {
         n: r for p, r in given.replicated.items() for n in fqn.match_pattern(p, model_info.modules)

@@ -68,9 +68,8 @@ def test_each_benchmark_that_starts_ranks_has_a_part():
 
 
 def test_the_docs_list_the_parts_by_their_numbers():
-    page = (
-        (ROOT / "docs/internals/gpu.md").read_text().partition("### Parts")[2].partition("\n#")[0]
-    )
+    text = (ROOT / "docs/internals/gpu.md").read_text()
+    page = text.partition("### Parts")[2].partition("\n#")[0]
     listed = re.findall(r"(\d+) `([\w-]+)`", page)
     assert listed == [(str(number), part.name) for number, part in enumerate(PARTS, 1)]
 

@@ -79,7 +79,7 @@ class ParamUnit(ShardedUnit):
 
     def mark_copy(self, full: torch.Tensor) -> None:
         """Mark the result of ``gather``, so that a write to it is not lost in silence."""
-        if not sharded_param.own_call.depth:
+        if not sharded_param.local_shards.depth:
             vars(full).update(param_state.user_attributes(self._param))
             sharded_param.mark_gathered(self.refs[0], full, is_copy=True)
 

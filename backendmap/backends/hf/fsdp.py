@@ -144,7 +144,7 @@ def after_params_change(model: nn.Module) -> None:
         if is_managed_adapter and _groups[ref.layer].setdefault(ref.name) is None:
             track(ref.layer, reducer, owner=_OWNER)
             added.append(ref.raw)
-    reducer.watch(added)
+    reducer._watch_while_alive(added)
 
 
 def remove_fsdp(module: nn.Module) -> None:

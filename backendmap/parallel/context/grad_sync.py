@@ -25,9 +25,7 @@ class CPGradReducer:
 
     def __init__(self, model: nn.Module, dims: ParallelDims) -> None:
         self._model, self._dims = model, dims
-        # The garbage collector cannot see through a parameter's hooks, which hold the buckets.
-        self._buckets, self._turns = GradBuckets(partial(_join_if_alive, weakref.ref(self))), 0
-        weakref.finalize(self, self._buckets.remove)
+        self._buckets, self._turns = GradBuckets(self._join_backward), 0
         # What ends the running pass. Only autograd holds it, so it is freed if the pass raises.
         self._callback: Callable[[], object] = lambda: None
 
@@ -101,8 +99,3 @@ class CPGradReducer:
                 f"{what} spans {ranks} ranks, but gradients must be averaged over all "
                 f"{expected} of dp and cp together. Give it all of them."
             )
-
-
-def _join_if_alive(reference: weakref.ref[CPGradReducer]) -> None:
-    if reducer := reference():
-        reducer._join_backward()

@@ -19,7 +19,7 @@ from backendmap.distributed.handshake import Handshake
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
-from backendmap.model.sharded_param import own_call
+from backendmap.model.sharded_param import local_shards
 from backendmap.parallel.context.plan import TOKENWISE
 from backendmap.parallel.expert import hooks, placement
 from backendmap.parallel.expert.dispatch import Dispatcher, FusedDispatcher
@@ -149,5 +149,5 @@ def _call_with_local_weights(
 ) -> Any:
     with ExitStack() as stack:
         for holder in (each for each in module.modules() if each._parameters):
-            stack.enter_context(own_call(holder))
+            stack.enter_context(local_shards(holder))
         return call(*args, **kwargs)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from backendmap.core import fqn
 from backendmap.model import module_state, signature
 from backendmap.model.integration import get_integrations
-from backendmap.model.sharded_param import own_call
+from backendmap.model.sharded_param import local_shards
 from backendmap.parallel.expert.layer import ExpertCall, ExpertLayer
 from backendmap.parallel.tensor.attr_patch import locate_attr
 
@@ -93,7 +93,7 @@ def local_weights(
     located = [locate_attr(module, name) for name in names]
     with ExitStack() as stack:
         for holder in dict.fromkeys(holder for holder, _ in located):
-            stack.enter_context(own_call(holder))
+            stack.enter_context(local_shards(holder))
         # BMTrain gathers on each access, and a loop over experts would not do so equally often.
         weights = [getattr(holder, leaf) for holder, (leaf,) in located]
         weights = list(map(convert, names, weights)) if convert else weights

@@ -22,7 +22,7 @@ from backendmap.parallel.infer.expert_shard import Example, FusedExperts
 from backendmap.parallel.infer.fused_experts import FusedSearch
 from backendmap.parallel.infer.proxy_model import ProxyModel
 from backendmap.parallel.infer.tracer import Trace
-from backendmap.parallel.tensor.bound_plan import BoundTPPlan
+from backendmap.parallel.tensor.bound_plan import BoundTPPlan, too_few_reason
 
 _NOT_RUN = "the example inputs do not run it on tensors and numbers alone"
 
@@ -182,8 +182,7 @@ class ExpertFinder:
         tensors = list(map(block.path, block.layout.tensors))
         if block.layout.features < ranks:
             unit = "experts" if block.layer else "features"
-            cause = f"it has {block.layout.features} {unit}, which is too few for {ranks} ranks"
-            raise PlanError(owner, cause)
+            raise PlanError(owner, too_few_reason(block.layout.features, unit, ranks))
         if tied := [name for name in tensors if len(self._model_info.ties[name]) > 1]:
             raise PlanError(owner, f"{fqn.relative_name(tied[0], owner)} is tied to another tensor")
         if block.layer or not any(owner in trace.calls_of for trace in self._traces):

@@ -14,9 +14,21 @@ from backendmap.parallel.tensor.model_info import ModelInfo
 from backendmap.parallel.tensor.schema import ATTENTION, EXPERTS, BlockSpec
 from backendmap.parallel.tensor.styles import ParallelStyle
 
+_TOO_FEW = "which is too few for"
+
+
+def too_few_reason(count: int, unit: str, ranks: int, subject: str = "it") -> str:
+    """Return the reason to replicate what has fewer heads, features or experts than ranks."""
+    return f"{subject} has {count} {unit}, {_TOO_FEW} {ranks} ranks"
+
 
 def too_few_heads_reason(heads: int, ranks: int) -> str:
-    return f"its block has {heads} heads, which is too few for {ranks} ranks"
+    return too_few_reason(heads, "heads", ranks, "its block")
+
+
+def is_too_few(reason: str) -> bool:
+    """Whether a reason is, or quotes, one of `too_few_reason`. A plan's file has only its text."""
+    return _TOO_FEW in reason
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +116,7 @@ class BoundTPPlan:
         }
         for name, style in self.standalone.items():
             if (size := model_info.layers[name].shape[style.shard_dim]) < ranks:
-                reasons[name] = f"it has {size} features, which is too few for {ranks} ranks"
+                reasons[name] = too_few_reason(size, "features", ranks)
         self.blocks = [block for block in self.blocks if block.row not in reasons]
         self.standalone = {
             name: style for name, style in self.standalone.items() if name not in reasons

@@ -25,7 +25,7 @@ from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.process_group import Group
 from backendmap.model import adapter_state, module_state
 from backendmap.model.integration import get_integrations
-from backendmap.model.sharded_param import own_call, plain_parameter_classes
+from backendmap.model.sharded_param import local_shards, plain_parameter_classes
 from backendmap.parallel.sequence import regions
 from backendmap.parallel.sequence.tensor import is_sharded, with_whole_gradient
 
@@ -232,7 +232,7 @@ class ParallelStyle:
 
     @dynamo_disable
     def _run_untraced(self, x: torch.Tensor) -> torch.Tensor:
-        with own_call(self.layer):
+        with local_shards(self.layer):
             if self._takes_token_shards or self._attached.sequence is None:
                 return self._run(x)
             output = self._run(regions.full_tensor(x))

@@ -22,7 +22,7 @@ from backendmap.distributed import autograd, partition
 from backendmap.distributed.partition import DimPartition
 from backendmap.distributed.process_group import Group
 from backendmap.model import module_state, traversal
-from backendmap.model.sharded_param import own_call
+from backendmap.model.sharded_param import local_shards
 from backendmap.parallel.multihead.attention import ParallelAttention
 from backendmap.parallel.sequence.tensor import full_tensor
 from backendmap.parallel.tensor.styles import ParallelStyle, ReplicatedNorm
@@ -187,7 +187,7 @@ class FullForward:
         found, group = {}, self.role.group
         for name in (name for name in names if module._parameters[name] is not None):
             # The block's own alias would sum a gradient that is complete already.
-            with module_state.replaced_attrs(module, {name: ABSENT}), own_call(module):
+            with module_state.replaced_attrs(module, {name: ABSENT}), local_shards(module):
                 value = getattr(module, name)
                 if sharding := module_state.get_partition(module, name):
                     maps = (partition.all_gather, partition.split)
