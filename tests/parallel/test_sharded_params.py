@@ -26,7 +26,7 @@ from tests.support.habits import (
     sharded,
 )
 from tests.support.models import batch
-from tests.support.oracle import assert_same_state
+from tests.support.oracle import assert_descends_alike, assert_same_state
 from tests.support.pairs import of_all
 from tests.support.ranks import on_ranks
 
@@ -328,6 +328,16 @@ def test_a_data_parallel_weight_is_a_dtensor_that_names_itself():
     assert_same_state(model, plain)
     with pytest.raises(NotImplementedError, match=r"layers\.0\.mlp\.up_proj\.weight is sharded"):
         torch.ones(24, dtype=torch.float64, device=bm.device()) @ weight.T
+
+
+@on_ranks("hf", 2)
+def test_a_weight_that_only_a_penalty_reaches_counts_once_in_the_norm():
+    def loss(model, ids):
+        penalty = model.layers[1].spare.weight.T.sum()
+        return models.net_loss(model, ids) + getattr(penalty, "full_tensor", penalty.clone)()
+
+    plain = models.net()
+    assert_descends_alike(sharded(plain, dp=2), plain, loss, clip=(0.01,))
 
 
 @on_layouts("tp", "dp")

@@ -12,11 +12,11 @@ from backendmap._compat import features
 from backendmap._compat import nn as nn_compat
 from backendmap._compat.c10d import ddp_parameters, ddp_reduced_count
 from backendmap._compat.class_paths import COMPOSABLE_DDP
+from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap._compat.dtensor import is_dtensor
 from backendmap._compat.fsdp import data_parallel_ndim, is_managed, true_mesh
 from backendmap.backends.hf import fsdp
 from backendmap.layout import Mesh
-from backendmap.model.module_state import is_in_sharded_model
 from backendmap.plugin import (
     Group,
     Runtime,
@@ -147,17 +147,30 @@ class TorchRuntime(Runtime):
         return fsdp_unit.make_units(model, has_tp_or_pp=parallel_dims(model).size("pp", "tp") > 1)
 
     def finish_backward(self, model: nn.Module) -> None:
-        if is_in_sharded_model(model):
-            return
-        for parameter in (ref.raw for ref in parameter_refs(model)):
-            gradient = parameter.grad
-            # Each operation of the optimizer would reduce a Partial gradient again.
-            if (
-                is_dtensor(parameter)
-                and is_dtensor(gradient)
+        # A penalty may leave a gradient replicated, which clipping would take for a shard. And
+        # each operation of the optimizer would reduce a Partial gradient again.
+        with no_torch_function_subclass():
+            misplaced = [
+                (parameter, gradient)
+                for parameter in _find_dtensors(model)
+                if is_dtensor(gradient := parameter.grad)
                 and gradient.placements != parameter.placements
-            ):
-                parameter.grad = gradient.redistribute(placements=parameter.placements)
+            ]
+        for parameter, gradient in misplaced:
+            parameter.grad = gradient.redistribute(placements=parameter.placements)
+
+
+def _find_dtensors(model: nn.Module) -> list[Any]:
+    """Return each parameter that is a DTensor, faster than by a walk under the logical names."""
+    found: dict[int, Any] = {}
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        found |= {id(param): param for param in module._parameters.values() if is_dtensor(param)}
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return list(found.values())
 
 
 def _device_mesh(dims: ParallelDims) -> Any:
