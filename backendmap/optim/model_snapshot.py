@@ -21,7 +21,7 @@ class ModelSnapshot:
     def _list_members(self) -> list[tuple[int, str, int]]:
         return [
             (index, name, id(member))
-            for index, attributes in enumerate(map(vars, self._modules))
-            for table in ("_modules", "_parameters")
-            for name, member in attributes[table].items()
+            for index, module in enumerate(self._modules)
+            for table in (module._modules, module._parameters)
+            for name, member in table.items()
         ]

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
+from backendmap.parallel import parallelize
 from tests.support import models
 from tests.support.habits import (
     assert_steps_alike,
@@ -338,6 +339,17 @@ def test_a_weight_that_only_a_penalty_reaches_counts_once_in_the_norm():
 
     plain = models.net()
     assert_descends_alike(sharded(plain, dp=2), plain, loss, clip=(0.01,))
+
+
+@on_ranks("hf", 2)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_data_parallel_model_may_have_a_traced_module():
+    def build():
+        torch.manual_seed(0)
+        traced = torch.jit.trace(nn.Tanh(), torch.ones(2))
+        return nn.Sequential(nn.Embedding(13, 7), traced, nn.Linear(7, 13)).to(bm.device()).double()
+
+    assert_descends_alike(parallelize(build(), dp=2), build())
 
 
 @on_layouts("tp", "dp")
