@@ -88,7 +88,9 @@ def read_active_adapters(
         if "adapters" not in value or value["adapters"]["names"] != names:
             return []
         active, states = dict(value["adapters"]["active"]), traversal.named_adapter_states(model)
-        return [(each, str(active[name])) for name, each in states if name in active]
+        # A layer that the saved model lacked must not go on with another adapter than the rest.
+        first = next(iter(active.values()), None)
+        return [(each, str(active.get(name, first))) for name, each in states if active]
 
 
 class RankLoadPlan:

@@ -66,3 +66,10 @@ def test_a_model_with_a_further_adapter_keeps_its_own_choice(tmp_path):
     before = model(X)
     checkpoint.load(tmp_path, model, strict=False)
     assert_close(model(X), before)
+
+
+def test_a_further_layer_follows_the_saved_ones(tmp_path):
+    checkpoint.save(tmp_path, adapters.set_adapter(adapted("a", "b")[:2], "b"))
+    model = adapted("a", "b")
+    checkpoint.load(tmp_path, model, strict=False)
+    assert_close(model(X), adapters.set_adapter(adapted("a", "b"), "b")(X))
