@@ -143,3 +143,20 @@ def test_mixed_precision_keeps_small_gradients_across_the_stages(layout, precisi
     largest = max(param.grad.abs().max().item() for param in plain.parameters())
     eps = torch.finfo(torch.bfloat16 if precision == "bf16-mixed" else torch.float16).eps
     assert_same_grads(model, plain, rtol=0, atol=4 * eps * largest)
+
+
+@on_ranks("hf", 2)
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_whole", [False, True], ids=["layers", "model"])
+def test_only_a_layer_that_is_compiled_by_itself_runs_compiled(is_whole):
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    plain, graphs = llama(), []
+    model = sharded(plain, PP2)
+    for module in [model] if is_whole else model.model.layers:
+        module.compile(backend=counting)
+    assert_step_alike(model, plain, lm_batch())
+    assert bool(graphs) != is_whole
