@@ -160,7 +160,7 @@ def test_weights_that_were_only_cast_to_float8_are_cast_back(tmp_path):
     assert_all_give(tmp_path, Auto.from_pretrained(tmp_path, dtype=torch.float32))
 
 
-def assert_all_refuse(folder, model, message):
+def assert_all_refuse(folder, model, message, *, but_from_pretrained=False):
     before = saved.snapshot(model)
     for strict in (True, False):
         with pytest.raises(CheckpointError, match=message):
@@ -168,8 +168,9 @@ def assert_all_refuse(folder, model, message):
     saved.assert_unchanged(before, model)
     with pytest.raises(CheckpointError, match=message):
         dict(checkpoint.read(folder))
-    with pytest.raises((CheckpointError, NotImplementedError), match=message):
-        from_pretrained(folder)
+    if not but_from_pretrained:
+        with pytest.raises((CheckpointError, NotImplementedError), match=message):
+            from_pretrained(folder)
     assert message in cli("convert", folder, folder / "out", fails=True)
     assert not (folder / "out").exists()
 
@@ -217,7 +218,8 @@ def test_another_method_is_refused_by_its_name(tmp_path, method):
     folders.edit_weights(tmp_path, change)
     assert_all_refuse(tmp_path, model, method if is_told else "a method that no config names")
     folders.edit_json(tmp_path / "config.json", quantization_config={"quant_method": method})
-    assert_all_refuse(tmp_path, model, f"quantised with {method}")
+    is_loaded = method == "torchao"  # tests/entry_points/torchao loads a real one.
+    assert_all_refuse(tmp_path, model, f"quantised with {method}", but_from_pretrained=is_loaded)
     assert json.loads(cli("inspect", tmp_path / "model.safetensors", "--json"))["elements"]
 
 

@@ -269,6 +269,7 @@ def test_each_block_has_one_reduction_in_each_direction():
         counted("all_reduce"),
         counted("all_gather"),
         counted("_broadcast_each"),
+        counted("_max_of_integers"),
     ):
         model(ids), model(ids)  # These compare the weights too.
         count.clear()
