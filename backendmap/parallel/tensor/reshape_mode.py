@@ -60,7 +60,8 @@ class ReshapeMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _RESHAPES and len(args) > 1:
             sizes = args[1] if isinstance(args[1], tuple | list) else args[1:]
-            if all(type(size) is int and size > 0 for size in sizes):
+            # Under context parallelism, the length of the sequence is a subclass of int.
+            if all(isinstance(size, int) and size > 0 for size in sizes):
                 args = args[0], self._correct_reshape(args[0], list(sizes))
         elif func in _SPLITS and len(args) > 1:
             dim = args[2] if len(args) > 2 else kwargs.get("dim", 0)

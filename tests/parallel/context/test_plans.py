@@ -21,7 +21,7 @@ from backendmap.parallel import (
     verify,
 )
 from backendmap.registry import ConfigBundle
-from tests.support import models
+from tests.support import handwritten, models
 from tests.support.pairs import assert_parallel_alike
 from tests.support.sequences import Call, splitting, values
 
@@ -135,6 +135,13 @@ def test_verify_sees_a_number_that_the_model_takes_from_its_local_shard():
 def test_verify_does_not_pass_a_sequence_that_it_did_not_split():
     with pytest.raises(ValueError, match=r"Nothing was split.*4 tokens"):
         verify(Call(torch.sin, 2), {"x": values(1, 3, 2)}, plan=splitting(x=1))
+
+
+def test_tp_corrects_a_reshape_that_names_the_length_of_a_split_sequence():
+    model, inputs = handwritten.FromInputShape(heads=3), {"x": torch.randn(2, 9, handwritten.WIDTH)}
+    report = verify(model, inputs, tp=2, cp=2, plan=splitting(x=1))
+    assert report.ok
+    assert report.sharded_share > 0.9
 
 
 def test_the_command_verifies_cp(tmp_path):
