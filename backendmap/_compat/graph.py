@@ -33,6 +33,12 @@ def saved_total_weight(node: Any) -> torch.Tensor | None:
     return getattr(node, "_saved_total_weight", None) if is_mean else None
 
 
+def saved_divisor(node: Any) -> torch.Tensor | None:
+    """Return the divisor of a node that divides two scalars; None for any other."""
+    is_division = node.name() == "DivBackward0" and not output_shape(node, 0)
+    return getattr(node, "_saved_other", None) if is_division else None
+
+
 def node_hooks(node: Any) -> list[Any]:
     """Return the Python hooks of ``register_prehook`` and ``register_hook`` on a node."""
     hooks = []

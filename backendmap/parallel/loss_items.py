@@ -8,10 +8,10 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from math import isclose
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -42,6 +42,8 @@ class Items:
         ignored: the value that does not count, if any.
         class_weights: what each value counts for, if not 1.
         is_sum: whether the loss is no mean at all.
+        counted_by: where the loss has a count of its own, which the data may change: in its
+            divisor, or in the size of the selection that it is the mean of.
     """
 
     key: str | None = None
@@ -49,6 +51,7 @@ class Items:
     ignored: int | None = None
     class_weights: torch.Tensor | None = field(default=None, compare=False)
     is_sum: bool = False
+    counted_by: Literal["divisor", "selection"] | None = field(default=None, compare=False)
 
     def count(self, batch: Batch) -> Any:
         if self.key is None:
@@ -157,7 +160,8 @@ class LossObserver(TorchFunctionMode):
         is_sum = any(torch.equal(total.to(loss), loss) for _, total in self._sums)
         if is_mean and not (is_sum and loss):
             return self._match_mean(batch, shape)
-        if not is_sum and any(2 * each.abs() >= loss.abs() > 0 for each in self._quotients):
+        is_divided = any(2 * each.abs() >= loss.abs() > 0 for each in self._quotients)
+        if (is_divided and not is_sum) or any(_counts_none(each, loss) for each in self._divisors):
             raise _unknown_items("is divided by a number that counts nothing in the batch")
         has_sum = any(2 * total.abs() >= loss.abs() for _, total in self._sums)
         if is_sum or (has_sum and (losses or not keys)):
@@ -188,11 +192,12 @@ class LossObserver(TorchFunctionMode):
     def _match_divisor(self, batch: Batch, options: list[Items], loss: torch.Tensor) -> list[Items]:
         """Return those that are as many as a divisor, which more likely is a tensor than not."""
         for divisor in [*sorted(self._divisors, key=torch.is_tensor)[::-1], *self._reciprocals]:
-            count = float(divisor)
-            if torch.is_tensor(divisor) and count <= 1 and is_empty(loss):
-                count = 0  # It may have been clamped.
+            count = 0 if _counts_none(divisor, loss) else float(divisor)
             if found := [o for o in options if isclose(o.count(batch), count, rel_tol=1e-5)]:
-                return found
+                # A constant beside a mean, or beside another divisor, may match by chance.
+                is_alone = not self._means and len(self._divisors) == 1 and not self._reciprocals
+                is_count = torch.is_tensor(divisor) or is_alone
+                return [replace(o, counted_by="divisor") for o in found] if is_count else found
         return []
 
     def _match_mean(self, batch: Batch, shape: Sequence[int]) -> list[Items]:
@@ -201,11 +206,16 @@ class LossObserver(TorchFunctionMode):
             return [Items()]
         whole, masks = _match_shape(batch, shape), _match_masks(batch, shape[0])
         is_selected = shape[0] in self._selections
-        if masks and (is_selected or whole is None):
-            return masks
-        if whole is None and is_selected:
+        if not is_selected:
+            return [whole] if whole else masks or [Items()]
+        if not (found := masks or ([whole] if whole else [])):
             raise _unknown_items("is a mean over elements that none of the batch's masks selects")
-        return [whole or Items()]
+        return [replace(each, counted_by="selection") for each in found]
+
+
+def _counts_none(divisor: Any, loss: torch.Tensor) -> bool:
+    """Whether a divisor may be a count of no items, which may have been clamped."""
+    return torch.is_tensor(divisor) and float(divisor) <= 1 and is_empty(loss)
 
 
 def _unknown_items(cause: str) -> ValueError:

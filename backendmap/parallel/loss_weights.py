@@ -1,7 +1,7 @@
 """Weighting the micro-batches' losses, so that they add up to the loss of the whole batch.
 
 A mean needs the weight of its share of the items. What the model counts as an item is seen in its
-first loss. Each later cross-entropy is held to that, by the count that autograd has saved.
+first loss. Each later loss is held to that, by the count that autograd has saved.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from backendmap._compat.compile import running_eagerly
-from backendmap._compat.graph import saved_total_weight
+from backendmap._compat.graph import output_shape, saved_divisor, saved_total_weight
 from backendmap.distributed import collectives
 from backendmap.distributed.late_checks import LateChecks
 from backendmap.distributed.parallel_dims import ParallelDims
@@ -33,7 +33,7 @@ class _Findings:
 
     Attributes:
         options: what the items may be.
-        counted: the kinds of call whose cross-entropy has had just as many targets.
+        counted: the kinds of call whose loss has counted just as many items.
     """
 
     options: dict[object, list[Items]] = field(default_factory=dict)
@@ -116,7 +116,8 @@ class LossWeights:
         self._has_weighted |= not has_none
         nodes = _find_last_nodes(loss)
         if is_observed or (self._may_observe and self._kind in self._findings.counted):
-            self._check_count(_has_count(nodes, self._counts[index]), is_observed=is_observed)
+            is_right = _has_count(nodes, self._items, self._counts[index])
+            self._check_count(is_right, is_observed=is_observed)
         return _apply_weight(loss, nodes, self._weights[index])
 
     def _check_count(self, is_right: torch.Tensor | None, *, is_observed: bool) -> None:
@@ -164,7 +165,7 @@ def _judge_count(is_right: bool) -> ValueError | None:
     if is_right:
         return None
     return ValueError(
-        "A micro-batch's cross-entropy has left out targets that the first one counted, so its "
+        "A micro-batch's loss has left out targets that the first one counted, so its "
         f"gradients have a wrong weight. {_CURE}, or mask the labels in the batch itself."
     )
 
@@ -179,16 +180,33 @@ def _find_last_nodes(loss: torch.Tensor) -> list[Any]:
     return list(found)
 
 
-def _has_count(nodes: list[Any], count: torch.Tensor) -> torch.Tensor | None:
-    """Return whether some mean over classes has had a multiple of so many targets, if any has."""
+def _has_count(nodes: list[Any], items: Items, count: torch.Tensor) -> torch.Tensor | None:
+    """Return whether the loss has counted a multiple of so many items, if it has counted any."""
     found = None
-    for total in filter(torch.is_tensor, map(saved_total_weight, nodes)):
-        times = total.to(count) / count
+    # A divisor often has an epsilon added.
+    slack = 0.5 / count if items.counted_by == "divisor" else 1e-6
+    for total in filter(torch.is_tensor, (_read_count(node, items) for node in nodes)):
+        eps = torch.finfo(total.dtype if total.is_floating_point() else count.dtype).eps
+        # A scalar on the CPU stays there, since its copy would wait for the device.
+        times = total.detach().to(count.dtype) / count
         error = (times - times.round().clamp(min=1)).abs()
         # No items, or a count beyond float16, give NaN.
-        is_right = ~(error > 2 * torch.finfo(total.dtype).eps * times + 1e-6) | (count == 0)
+        is_right = ~(error > 2 * eps * times + slack) | (count == 0)
         found = is_right if found is None else found | is_right
     return found
+
+
+def _read_count(node: Any, items: Items) -> torch.Tensor | None:
+    """Return the number of items that one of a loss's last operations has had, if it shows."""
+    if items.counted_by == "divisor":
+        return saved_divisor(node)
+    total = saved_total_weight(node)
+    if total is not None or items.counted_by is None or output_shape(node, 0):
+        return total
+    # A reduction to a scalar has the selection as its input.
+    source, index = next(iter(node.next_functions), (None, 0))
+    shape = [] if source is None else output_shape(source, index)
+    return torch.tensor(shape[0], device="cpu") if shape else None
 
 
 def _apply_weight(loss: torch.Tensor, nodes: list[Any], weight: torch.Tensor) -> torch.Tensor:

@@ -45,8 +45,8 @@ def forward_backward(
         microbatches: into how many parts the batch's rows are split; by default 1. They may be
             uneven. A tensor with another number of rows goes whole to each.
         loss_fn: takes the model's output and a micro-batch, and returns its loss. The model then
-            gets only the inputs that it names. By default the loss is the output's ``loss``, its
-            first item, or the output itself.
+            gets only the inputs that it names. By default the loss is the output's ``loss``, a
+            tuple's first scalar, or the output itself.
         num_items: takes a micro-batch, and returns the number by which its loss was divided. By
             default that is found from the loss: see docs/reference/pipeline-parallel.md.
 

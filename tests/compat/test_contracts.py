@@ -192,6 +192,13 @@ def test_a_mean_over_classes_tells_its_number_of_targets():
     assert graph.saved_total_weight(total.grad_fn) is None
 
 
+def test_a_division_of_scalars_tells_its_divisor():
+    x = leaf(3, 2)
+    assert graph.saved_divisor((x.sum() / torch.tensor(5)).grad_fn) == 5
+    assert graph.saved_divisor((x.sum() / 5).grad_fn) == 5
+    assert graph.saved_divisor((x / 5).grad_fn) is None
+
+
 def test_a_node_tells_its_outputs_and_its_function():
     outputs = Double.apply(leaf(2, 3))
     node = outputs[0].grad_fn

@@ -35,7 +35,7 @@ OPTIONAL = {
     # FSDP2 reads each in some versions only.
     *("_orig_dtype", "_reduce_scatter_param_indices"),
     # Without them, the number of a micro-batch's targets is not checked.
-    *("_saved_reduction", "_saved_total_weight"),
+    *("_saved_other", "_saved_reduction", "_saved_total_weight"),
     # Only older versions of a pipeline's stage have it.
     "_get_init_p2p_neighbors_ops",
     # These only tell a class or a frame that is there.

@@ -188,6 +188,50 @@ def test_targets_that_one_replica_s_loss_masks_by_itself_raise_on_all(is_first):
         bm.forward_backward(model, {"input_ids": ids, "labels": ids}, 2, loss_fn=loss_fn)
 
 
+# Each leaves out the positions of a pad id, which no mask in the batch shows.
+UNPADDED_MEANS = {
+    "divided": lambda losses, mask: (losses * mask).sum() / mask.sum(),
+    "clamped": lambda losses, mask: (losses * mask).sum() / mask.sum().clamp(min=1),
+    "with an epsilon": lambda losses, mask: (losses * mask).sum() / (mask.sum() + 1e-5),
+    "by a number": lambda losses, mask: (losses * mask).sum() / max(mask.sum().item(), 1),
+    "selected": lambda losses, mask: losses[mask].mean(),
+    "selected for a loss": lambda losses, mask: functional.l1_loss(losses[mask], 0 * losses[mask]),
+}
+
+
+def without_padding(name):
+    def loss_fn(logits, batch):
+        losses = functional.cross_entropy(logits.mT, batch["labels"], reduction="none")
+        return UNPADDED_MEANS[name](losses, batch["labels"] != 0)
+
+    return {"loss_fn": loss_fn}
+
+
+@pytest.mark.parametrize("name", UNPADDED_MEANS)
+def test_padding_that_only_a_later_microbatch_has_needs_a_count(name):
+    plain, ids = bigram(), lm_batch()["input_ids"].clamp(min=1)
+    model, options = copy.deepcopy(plain), without_padding(name)
+    for length in (8, 2):
+        batch = {"input_ids": ids[:, :length], "labels": ids[:, :length]}
+        assert_step_alike(model, plain, batch, 3, tolerance={"atol": 1e-4, "rtol": 0}, **options)
+    ids[-1, -1] = 0
+    with pytest.raises(ValueError, match="has left out targets"):
+        bm.forward_backward(model, {"input_ids": ids, "labels": ids}, 3, **options)
+
+
+@pytest.mark.parametrize("name", ["divided", "clamped", "with an epsilon", "selected"])
+def test_a_first_microbatch_of_nothing_but_padding_needs_a_count(name):
+    ids = lm_batch()["input_ids"].clamp(min=1)
+    ids[:2] = 0
+    with pytest.raises(ValueError, match="pass num_items"):
+        bm.forward_backward(bigram(), {"input_ids": ids, "labels": ids}, 3, **without_padding(name))
+
+
+def test_a_constant_that_is_as_many_as_the_first_microbatch_s_rows_is_no_count():
+    plain, options = bigram(), {"loss_fn": lambda y, _: y.square().mean() / 3}
+    assert_step_alike(copy.deepcopy(plain), plain, lm_batch(), 2, tolerance={}, **options)
+
+
 def test_a_list_of_microbatches_and_a_given_number_of_items_are_taken_as_they_are():
     plain, batch = llama(1), lm_batch()
     model = copy.deepcopy(plain)
