@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -413,6 +414,14 @@ def _is_in_call(*values: Any) -> bool:
         return any(layout.cp_state.call is not None for _, layout in tagged)
 
 
+def _running_module(frame: FrameType) -> torch.nn.Module | None:
+    """Return the module whose ``forward`` a frame runs; an autograd Function's has none."""
+    code = frame.f_code
+    is_method = code.co_name == "forward" and code.co_argcount
+    first = frame.f_locals.get(code.co_varnames[0]) if is_method else None
+    return first if isinstance(first, torch.nn.Module) else None
+
+
 def _error_message(name: str, error: ContextParallelError, args: Any) -> str:
     if not (_is_in_call(*args) or in_backward()):
         return (
@@ -421,7 +430,7 @@ def _error_message(name: str, error: ContextParallelError, args: Any) -> str:
             "the local shard, use tensor.as_subclass(torch.Tensor)."
         )
     frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "forward":
+    while frame is not None and (module := _running_module(frame)) is None:
         frame = frame.f_back
-    where = f" in {type(frame.f_locals.get('self')).__name__}.forward" if frame else ""
+    where = f" in {type(module).__name__}.forward" if frame else ""
     return f"Context parallelism cannot run {name}(){where}: {error}"

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import backendmap as bm
-from backendmap.parallel import CPInput, CPOutput, ParamId, TransformerMetadata, parallelize
+from backendmap.parallel import CPInput, CPOutput, ParamId, TransformerMetadata, parallelize, verify
 from tests.support.oracle import assert_same_gradients
 from tests.support.pairs import of_all
 from tests.support.ranks import on_ranks
@@ -178,6 +178,16 @@ def test_dropout_differs_between_tokens_and_what_is_drawn_for_a_sample_does_not(
     assert torch.equal(*of_all(first))
     assert len(first.unique()) == 2
     assert len(torch.cat([first[0], second[0]]).bool().unique(dim=0)) == 16
+
+
+def test_an_error_inside_a_function_names_the_module_that_applies_it():
+    class Scan(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.cumsum(1)
+
+    report = verify(Call(Scan.apply), {"x": values(2, 7)}, plan=splitting(x=1))
+    assert "cumsum() in Call.forward" in str(report)
 
 
 @on_ranks("hf", 2)
