@@ -6,8 +6,9 @@ backward pass. That exists only once the pass has ended, so the hook runs then.
 
 from __future__ import annotations
 
+import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,9 +21,12 @@ from backendmap._compat.autograd import (
     requiring_grad,
     set_grad_hooks,
 )
+from backendmap._compat.dispatch import no_torch_function_subclass
+from backendmap._compat.graph import current_node, will_accumulate
 from backendmap._compat.nn import hook_module
-from backendmap.distributed import state
+from backendmap.distributed import exec_order, state
 from backendmap.distributed.consensus import all_reduce_max
+from backendmap.distributed.process_group import Group
 from backendmap.model import full_tensor, module_state, param_state
 from backendmap.model.module_state import get_stage_placement
 from backendmap.model.param_state import GradHooks, ParamState
@@ -140,8 +144,13 @@ class HookedShard(HookedParam):
 class _Muted(NamedTuple):
     hook: Callable[..., Any]
 
-    def __call__(self, _: object) -> None:
-        return None
+    def __call__(self, gradient: torch.Tensor) -> Any:
+        return None if _is_accumulating() else self.hook(gradient)
+
+
+def _is_accumulating() -> bool:
+    """In a parameter's hook: whether ``.grad`` gets the gradient, as not in ``autograd.grad``."""
+    return will_accumulate(current_node())
 
 
 class MutedHooks:
@@ -160,10 +169,17 @@ class MutedHooks:
         self.remove()
         for param in params:
             if _has_user_hooks(param) and param.requires_grad:
-                handle = param.register_hook(partial(_notify, self._on_grad))
+                handle = param.register_hook(self._begin_pass)
                 table = get_grad_hooks(param)[0]
                 table.update({k: _Muted(hook) for k, hook in table.items() if not is_ours(hook)})
                 self._muted.append((table, handle))
+
+    def __bool__(self) -> bool:
+        return bool(self._muted)
+
+    def _begin_pass(self, _: object) -> None:
+        if _is_accumulating():
+            self._on_grad()
 
     def remove(self) -> None:
         """Put the hooks back."""
@@ -171,6 +187,57 @@ class MutedHooks:
             table, handle = self._muted.pop()
             handle.remove()
             table.update({k: each.hook for k, each in table.items() if isinstance(each, _Muted)})
+
+
+class HookedShards:
+    """Runs the hooks of `HookedShard` where no sharded model does, as under cp alone.
+
+    It joins only a pass in which there are such hooks, and does not communicate.
+    """
+
+    key = sys.maxsize  # It finishes last, so it has to start before a model that has earlier hooks.
+    units: Sequence[exec_order.ShardedUnit] = ()
+    find_unused_parameters = False
+
+    def __init__(self, group: Group) -> None:
+        self.group, self._muted = group, MutedHooks(self.join_backward)
+        self._params: list[tuple[ParamRef, torch.Tensor]] = []
+        self._hooked: list[HookedShard] = []
+
+    def watch(self, refs: Iterable[ParamRef]) -> None:
+        """Call before each forward pass, with the parameters that its backward pass averages."""
+        if self._hooked:
+            exec_order.abandon_failed_backward()
+        self._params = [(ref, ref.raw) for ref in refs]
+        if not self._hooked:  # Otherwise an activation checkpoint is being recomputed.
+            with no_torch_function_subclass():
+                self._muted.mute(param for _, param in self._params)
+
+    def join_backward(self) -> None:
+        """Note that a backward pass has begun."""
+        with no_torch_function_subclass():
+            has_hooks = self._muted or any(_has_user_hooks(param) for _, param in self._params)
+        if has_hooks:
+            exec_order.join_backward(self)
+
+    def start_backward(self) -> None:
+        self._muted.remove()
+        with no_torch_function_subclass():
+            self._hooked = HookedShard.find_all(self._params)
+        for hooked in self._hooked:
+            hooked.start_backward()
+
+    def take_turn(self, turn: int) -> None:
+        """It has no collective."""
+
+    def finish_backward(self) -> None:
+        while self._hooked:
+            self._hooked.pop().finish_backward()
+        self.watch([ref for ref, _ in self._params])  # For another pass through the same calls.
+
+    def abandon_backward(self) -> None:
+        while self._hooked:
+            self._hooked.pop().abandon_backward()
 
 
 def is_ours(hook: object) -> bool:

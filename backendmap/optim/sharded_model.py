@@ -29,7 +29,7 @@ from backendmap.model.sharded_grad import mark_grad
 from backendmap.model.storage import ParamRef, to_local
 from backendmap.optim import expert_grads, user_optimizers
 from backendmap.optim.grad_buckets import GradBuckets, Replicas
-from backendmap.optim.grad_hooks import HookedParam, HookedShard, MutedHooks
+from backendmap.optim.grad_hooks import HookedParam, HookedShard, HookedShards, MutedHooks
 from backendmap.optim.model_snapshot import ModelSnapshot
 
 _keys = count(1)
@@ -46,6 +46,7 @@ class ShardedModel:
 
     Attributes:
         key: a number for the model, which is the same on all ranks.
+        later_hooks: without units, what runs the hooks that were registered after the sharding.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class ShardedModel:
         self._copies = _get_copies_group(root.dims) if root.dims and units else None
         self._hooked, self._running_hooks = hooked, hooked
         self._muted = MutedHooks(self._join_backward)
+        self.later_hooks: HookedShards | None = None
         self._is_running, self._calls = False, 0
         self._experts = expert_grads.find_reducer(module)
         if self._experts is not None:
@@ -231,6 +233,8 @@ class ShardedModel:
 
     def start_backward(self) -> None:
         """Called before the first gradient of a backward pass reaches a parameter."""
+        if self.later_hooks is not None:
+            self.later_hooks.join_backward()
         self._muted.remove()
         with no_torch_function_subclass():
             on_shards = HookedShard.find_all(self._find_averaged_params())

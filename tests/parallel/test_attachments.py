@@ -67,7 +67,7 @@ def test_a_hook_on_one_rank_sees_the_full_gradient(layout):
     assert_close(seen, [plain.lm_head.weight.grad] * bm.rank())
 
 
-@on_layouts("tp", "dp")
+@on_layouts("tp", "dp", "cp")
 def test_a_hook_that_is_added_later_runs(layout):
     plain = llama()
     model = sharded(plain, **layout)
@@ -76,6 +76,28 @@ def test_a_hook_that_is_added_later_runs(layout):
         for weight in (each.lm_head.weight, each.model.layers[0].mlp.up_proj.weight):
             weight.register_hook(lambda grad: grad.clamp(-1e-3, 1e-3))
     assert_steps_alike(model, plain)
+
+
+@on_layouts("cp", {"cp": 2, "tp": 2}, backends=["hf"])
+def test_later_hooks_follow_the_earlier_ones_in_each_kind_of_backward_pass(layout):
+    def backward(each, step, **options):
+        penalty = each.model.layers[0].input_layernorm.weight.square().sum()
+        (lm_loss(each, batch(step)) + penalty).backward(**options)
+
+    model, plain = with_hooks(llama())[0], with_hooks(llama())[0]
+    model, found = parallelize(model, **layout), []
+    for each in (model, plain):
+        weights, seen = [each.model.layers[0].input_layernorm.weight, each.model.norm.weight], []
+        for weight in weights:
+            weight.register_hook(lambda grad: (grad * 300).tanh())
+            weight.register_post_accumulate_grad_hook(lambda p, s=seen: s.append(p.grad.clone()))
+        backward(each, 0)
+        backward(each, 1)
+        backward(each, 2, inputs=weights)
+        returned = torch.autograd.grad(lm_loss(each, batch(3)), weights[1])
+        seen.sort(key=lambda grad: grad.sum().item())  # The parameters' order is autograd's.
+        found.append((returned, [weight.grad for weight in weights], seen))
+    assert_close(*found)
 
 
 @on_layouts("dp", "tp", "cp")

@@ -14,7 +14,10 @@ from backendmap._compat.autograd import in_backward, is_partial_backward, queue_
 from backendmap._compat.c10d import active_ddp
 from backendmap.distributed.parallel_dims import ParallelDims
 from backendmap.model import module_state, traversal
+from backendmap.model.storage import ParamRef
 from backendmap.optim.grad_buckets import GradBuckets, Replicas
+from backendmap.optim.grad_hooks import HookedShards
+from backendmap.optim.sharded_model import ShardedModel
 
 
 class CPGradReducer:
@@ -26,6 +29,7 @@ class CPGradReducer:
     def __init__(self, model: nn.Module, dims: ParallelDims) -> None:
         self._model, self._dims = model, dims
         self._buckets, self._turns = GradBuckets(self._join_backward), 0
+        self._later_hooks = HookedShards(dims.group("cp"))
         # What ends the running pass. Only autograd holds it, so it is freed if the pass raises.
         self._callback: Callable[[], object] = lambda: None
 
@@ -37,12 +41,16 @@ class CPGradReducer:
         """Call before each forward pass: weights may have been replaced, unfrozen or sharded."""
         if not in_backward():
             self._reset()
-        params, group = self._unreduced_params(), self._dims.group("dp", "cp")
-        is_needed = not module_state.is_in_sharded_model(self._model)
-        self._buckets.watch(params if is_needed else [], Replicas.of(self._model, (group,)))
+        refs, group = self._unreduced_params(), self._dims.group("dp", "cp")
+        refs = [] if module_state.is_in_sharded_model(self._model) else refs
+        self._buckets.watch([ref.raw for ref in refs], Replicas.of(self._model, (group,)))
+        self._later_hooks.watch(refs)
+        if (sharded := ShardedModel.find(self._model)) is not None:
+            sharded.later_hooks = self._later_hooks
 
     def remove(self) -> None:
         self._buckets.remove()
+        self._later_hooks.watch(())
 
     def hook_output(self, output: torch.Tensor, *, is_attention: bool) -> None:
         """Watch for the gradient of attention's result, or of one of the model's.
@@ -55,6 +63,8 @@ class CPGradReducer:
     def _reach_output(self, is_attention: bool, _: object) -> None:
         if not is_partial_backward():
             self._join_backward()
+            if not is_attention:
+                self._later_hooks.join_backward()
             # Another replica may have a sequence that is too short to shard, or skip a layer.
             if is_attention and self._dims.size("dp") == 1:
                 self._turns += 1
@@ -75,7 +85,7 @@ class CPGradReducer:
         self._callback, self._turns = lambda: None, 0
         self._buckets.reset()
 
-    def _unreduced_params(self) -> list[torch.Tensor]:
+    def _unreduced_params(self) -> list[ParamRef]:
         ddp = active_ddp()
         if ddp is not None:
             self._check_group_size("DDP", ddp.process_group.size())
@@ -90,7 +100,7 @@ class CPGradReducer:
             # As with dp alone, the scalars that FSDP2 refuses are left to optimizer().
             is_left_to_optimizer = self._dims.size("dp") > 1 and not ref.raw.dim()
             if piece is None and ref.raw.requires_grad and not is_left_to_optimizer:
-                params.append(ref.raw)
+                params.append(ref)
         return params
 
     def _check_group_size(self, what: str, ranks: int) -> None:
