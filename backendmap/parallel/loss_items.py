@@ -43,7 +43,8 @@ class Items:
         class_weights: what each value counts for, if not 1.
         is_sum: whether the loss is no mean at all.
         counted_by: where the loss has a count of its own, which the data may change: in its
-            divisor, or in the size of the selection that it is the mean of.
+            divisor, in that of each of its terms, or in the size of the selection that it is the
+            mean of.
     """
 
     key: str | None = None
@@ -51,7 +52,7 @@ class Items:
     ignored: int | None = None
     class_weights: torch.Tensor | None = field(default=None, compare=False)
     is_sum: bool = False
-    counted_by: Literal["divisor", "selection"] | None = field(default=None, compare=False)
+    counted_by: Literal["divisor", "terms", "selection"] | None = field(default=None, compare=False)
 
     def count(self, batch: Batch) -> Any:
         if self.key is None:
@@ -108,6 +109,9 @@ class LossObserver(TorchFunctionMode):
         self._quotients: list[torch.Tensor] = []
         self._reciprocals: list[float] = []
         self._selections: set[int] = set()
+        # The scalars that come from a sum without a gradient, and those that divide a whole tensor.
+        self._counts: dict[int, torch.Tensor] = {}
+        self._term_divisors: list[torch.Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -116,6 +120,8 @@ class LossObserver(TorchFunctionMode):
             self._losses.append({"target": args[1], **kwargs})
         if _is_selection(name, args) and result.dim():
             self._selections.add(len(result))
+        if isinstance(result, torch.Tensor) and not in_custom_function():
+            self._note_count(name, args, result)
         # The sum in a fused kernel's Function is of terms that the kernel has divided.
         if not (args and _is_scalar(result)) or (name == "sum" and in_custom_function()):
             return result
@@ -136,6 +142,15 @@ class LossObserver(TorchFunctionMode):
             if {id(each) for each in args if torch.is_tensor(each)} <= sums:
                 self._sums.append((result, result.detach().clone()))
         return result
+
+    def _note_count(self, name: str, args: Sequence[Any], result: torch.Tensor) -> None:
+        has_count = any(id(each) in self._counts for each in args)
+        if not (has_count or name in ("sum", "count_nonzero")):
+            return
+        if not result.dim() and not result.requires_grad:
+            self._counts[id(result)] = result
+        elif result.dim() and name in _DIVISIONS and len(args) > 1 and id(args[1]) in self._counts:
+            self._term_divisors.append(args[1])
 
     def find_items(self, model: nn.Module, batch: Batch, loss: torch.Tensor) -> list[Items]:
         """Return what the loss may be a mean over, the likeliest first."""
@@ -163,6 +178,8 @@ class LossObserver(TorchFunctionMode):
         is_divided = any(2 * each.abs() >= loss.abs() > 0 for each in self._quotients)
         if (is_divided and not is_sum) or any(_counts_none(each, loss) for each in self._divisors):
             raise _unknown_items("is divided by a number that counts nothing in the batch")
+        if found := self._match_terms(batch, options, loss):
+            return found
         has_sum = any(2 * total.abs() >= loss.abs() for _, total in self._sums)
         if is_sum or (has_sum and (losses or not keys)):
             return [Items(is_sum=True)]
@@ -198,6 +215,19 @@ class LossObserver(TorchFunctionMode):
                 is_alone = not self._means and len(self._divisors) == 1 and not self._reciprocals
                 is_count = torch.is_tensor(divisor) or is_alone
                 return [replace(o, counted_by="divisor") for o in found] if is_count else found
+        return []
+
+    def _match_terms(self, batch: Batch, options: list[Items], loss: torch.Tensor) -> list[Items]:
+        """Return the items of a sum whose terms were divided by their count; none if by none."""
+        counts = [
+            each for each in self._term_divisors if abs(float(each) - round(float(each))) < 0.01
+        ]
+        for divisor in reversed(counts):
+            count = 0 if _counts_none(divisor, loss) else round(float(divisor))
+            if found := [option for option in options if option.count(batch) == count]:
+                return [replace(option, counted_by="terms") for option in found]
+        if counts:
+            raise _unknown_items("has terms that are divided by a count of nothing in the batch")
         return []
 
     def _match_mean(self, batch: Batch, shape: Sequence[int]) -> list[Items]:

@@ -86,7 +86,7 @@ class LossWeights:
         if len(self._batches) * self._dims.size("dp") == 1:
             return compute_loss(self._batches[0])
         batch, options, has_none = self._batches[index], self._known.get(self._kind, []), False
-        if is_observed := self._may_observe and (not options or self._differ(options)):
+        if is_observed := self._may_observe and self._is_open(options):
             with LossObserver() as observer, running_eagerly():
                 loss = compute_loss(batch)
             try:
@@ -118,7 +118,13 @@ class LossWeights:
         if is_observed or (self._may_observe and self._kind in self._findings.counted):
             is_right = _has_count(nodes, self._items, self._counts[index])
             self._check_count(is_right, is_observed=is_observed)
-        return _apply_weight(loss, nodes, self._weights[index])
+        return _apply_weight(loss, nodes, self._items, self._weights[index])
+
+    def _is_open(self, options: list[Items]) -> bool:
+        """Whether the items are unknown, or autograd does not show the loss's own count."""
+        if not options or self._differ(options):
+            return True
+        return options[0].counted_by is not None and self._kind not in self._findings.counted
 
     def _check_count(self, is_right: torch.Tensor | None, *, is_observed: bool) -> None:
         counted = self._findings.counted
@@ -200,6 +206,8 @@ def _read_count(node: Any, items: Items) -> torch.Tensor | None:
     """Return the number of items that one of a loss's last operations has had, if it shows."""
     if items.counted_by == "divisor":
         return saved_divisor(node)
+    if items.counted_by == "terms":
+        return None
     total = saved_total_weight(node)
     if total is not None or items.counted_by is None or output_shape(node, 0):
         return total
@@ -209,15 +217,20 @@ def _read_count(node: Any, items: Items) -> torch.Tensor | None:
     return torch.tensor(shape[0], device="cpu") if shape else None
 
 
-def _apply_weight(loss: torch.Tensor, nodes: list[Any], weight: torch.Tensor) -> torch.Tensor:
+def _apply_weight(
+    loss: torch.Tensor, nodes: list[Any], items: Items, weight: torch.Tensor
+) -> torch.Tensor:
     """Return their product. A mean over no items is 0 / 0, whose value and gradient become 0."""
-    has_items = weight > 0
+    has_items, by_terms = weight > 0, items.counted_by == "terms"
 
     def drop_gradients(gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
-        return tuple(g if g is None or g.dim() else torch.where(has_items, g, 0) for g in gradients)
+        return tuple(
+            torch.where(has_items, g, 0) if g is not None and (by_terms or not g.dim()) else g
+            for g in gradients
+        )
 
     for node in nodes:
-        if node.name().startswith("DivBackward"):
+        if node.name().startswith(("DivBackward", "MulBackward")):
             node.register_hook(drop_gradients)
     return torch.where(has_items, loss * weight, 0)
 

@@ -1,6 +1,8 @@
 """`forward_backward` gives the whole batch's loss and gradients, however the loss is normalised."""
 
 import copy
+from functools import reduce
+from operator import add
 
 import pytest
 import torch
@@ -57,6 +59,10 @@ def selected(logits, batch):
     return cross_entropy(logits[mask], batch["input_ids"][mask])
 
 
+def normalised(mask):
+    return mask / mask.double().sum()
+
+
 class FusedLoss(torch.autograd.Function):
     """As in Liger, its kernel divides each token's loss, and Python adds them."""
 
@@ -98,6 +104,10 @@ LOSSES = {
     "a clamped count": lambda y, b: (
         cross_entropy(y, b["labels"], reduction="sum") / (b["labels"] != -100).sum().clamp(min=1)
     ),
+    "divided terms": lambda y, b: (
+        (y.square() / (b["labels"] != -100).sum()).sum(-1)[b["labels"] != -100].sum()
+    ),
+    "normalised weights": lambda y, b: (y.square().sum(-1) * normalised(b["labels"] != -100)).sum(),
     "fused": lambda y, b: FusedLoss.apply(y, b["labels"]),
 }
 
@@ -197,12 +207,20 @@ UNPADDED_MEANS = {
     "selected": lambda losses, mask: losses[mask].mean(),
     "selected for a loss": lambda losses, mask: functional.l1_loss(losses[mask], 0 * losses[mask]),
 }
+WATCHED_MEANS = {
+    "a reciprocal": lambda losses, mask: (losses * mask).sum() * (1 / mask.double().sum()),
+    "divided terms": lambda losses, mask: (losses * mask / mask.sum()).sum(),
+    "normalised weights": lambda losses, mask: (losses * normalised(mask)).sum(),
+    "far from the end": lambda losses, mask: reduce(
+        add, [0] * 9, (losses * mask).sum() / mask.sum()
+    ),
+}
 
 
 def without_padding(name):
     def loss_fn(logits, batch):
         losses = functional.cross_entropy(logits.mT, batch["labels"], reduction="none")
-        return UNPADDED_MEANS[name](losses, batch["labels"] != 0)
+        return (UNPADDED_MEANS | WATCHED_MEANS)[name](losses, batch["labels"] != 0)
 
     return {"loss_fn": loss_fn}
 
@@ -216,6 +234,16 @@ def test_padding_that_only_a_later_microbatch_has_needs_a_count(name):
         assert_step_alike(model, plain, batch, 3, tolerance={"atol": 1e-4, "rtol": 0}, **options)
     ids[-1, -1] = 0
     with pytest.raises(ValueError, match="has left out targets"):
+        bm.forward_backward(model, {"input_ids": ids, "labels": ids}, 3, **options)
+
+
+@pytest.mark.parametrize("name", WATCHED_MEANS)
+def test_a_count_that_autograd_does_not_show_is_checked_too(name):
+    plain, ids = bigram(), lm_batch()["input_ids"].clamp(min=1)
+    model, options = copy.deepcopy(plain), without_padding(name)
+    assert_step_alike(model, plain, {"input_ids": ids, "labels": ids}, 3, tolerance={}, **options)
+    ids[-1, -1] = 0
+    with pytest.raises(ValueError, match="num_items"):
         bm.forward_backward(model, {"input_ids": ids, "labels": ids}, 3, **options)
 
 
