@@ -32,7 +32,13 @@ def test_the_calls_of_each_kernel_fit_torchs_signatures(cls):
     q, k = (torch.empty(2, heads, 9, 16, dtype=torch.half, device="meta") for heads in (4, 2))
     tile = Tile((), (), (0, 0), True, q.new_empty(2, 1, 1, 9) if cls.takes_bias else None)
     out, lse = cls(0.25).forward(q, k, k, tile)
-    gradients = cls(0.25).backward((out, q, k, k, out, lse), tile)
+    backward = partial(cls(0.25).backward, (out, q, k, k, out, lse), tile)
+    if cls is kernels.Overrideable and torch.__version__ < "2.12":
+        # It has no meta kernel there. The dispatcher says so only if the arguments fit.
+        with pytest.raises(NotImplementedError, match="operator for privateuse1 backends"):
+            backward()
+        return
+    gradients = backward()
     assert [each.shape for each in (out, lse, *gradients)] == [
         *(q.shape, q.shape[:3], q.shape, k.shape, k.shape)
     ]

@@ -106,6 +106,7 @@ def test_a_replaced_nccl_passes_if_another_is_loaded_instead(install, libraries)
     assert describe(site, site / LIBRARY).endswith(CURE)
 
 
+@pytest.mark.skipif(bool(torch.version.cuda), reason="this build has loaded the real NCCL first")
 def test_a_torch_that_runs_on_a_replaced_nccl_is_refused(install):
     site = install(OWN, OLD)
     code = f"""

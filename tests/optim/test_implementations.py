@@ -165,6 +165,7 @@ class Clamping(optim.Optimizer):
 
 
 @on_layouts("dp", backends=["hf"])
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="DTensor itself lacks this operator")
 def test_a_users_optimizer_may_use_any_foreach_operator(layout):
     plain = llama()
     each = with_lora(sharded(plain, **layout), plain)
