@@ -2,9 +2,12 @@ import gc
 
 import pytest
 
+from backendmap._compat.malloc import trim_heap
+
 
 def collect():
     gc.collect()
+    trim_heap()
 
 
 @pytest.fixture(autouse=True)
