@@ -210,8 +210,11 @@ class HookedShards:
             exec_order.abandon_failed_backward()
         self._params = [(ref, ref.raw) for ref in refs]
         if not self._hooked:  # Otherwise an activation checkpoint is being recomputed.
-            with no_torch_function_subclass():
-                self._muted.mute(param for _, param in self._params)
+            self._mute()
+
+    def _mute(self) -> None:
+        with no_torch_function_subclass():
+            self._muted.mute(param for _, param in self._params)
 
     def join_backward(self) -> None:
         """Note that a backward pass has begun."""
@@ -233,7 +236,7 @@ class HookedShards:
     def finish_backward(self) -> None:
         while self._hooked:
             self._hooked.pop().finish_backward()
-        self.watch([ref for ref, _ in self._params])  # For another pass through the same calls.
+        self._mute()  # For another pass through the same calls.
 
     def abandon_backward(self) -> None:
         while self._hooked:
