@@ -35,15 +35,19 @@ def run(options: argparse.Namespace) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: INTERRUPTED.set())
     end, outcomes = time.monotonic() + options.total, []
+    earlier = report.read_results(folder) if options.resume else {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         runner = Runner(Path(scratch), wheelhouse, options.device, options.workers, options.hang)
         for part in parts:
-            deadline = min(end, time.monotonic() + options.limit)
-            result = runner.run(part, folder / "log.txt", deadline)
-            report.add(folder, part.name, result)
+            result = earlier.get(part.name, report.Result("not run"))
+            if result.outcome != "passed":
+                passed = [test for test, (found, _) in result.tests.items() if found == "passed"]
+                deadline = min(end, time.monotonic() + options.limit)
+                result = runner.run(part, folder / "log.txt", deadline, passed)
+                report.add(folder, part.name, result)
             outcomes.append(result.outcome)
             print(f"{part.name}: {report.summary(result)[0]}, {result.seconds:.0f} s", flush=True)
-            if not runner.machine or INTERRUPTED.is_set() or time.monotonic() >= end:
+            if not result.machine or INTERRUPTED.is_set() or time.monotonic() >= end:
                 break
     print(report.details_first((folder / "report.md").read_text()))
     print(f"The report and the log are in {folder}.")
@@ -73,6 +77,7 @@ def main() -> None:
     # A test has up to 4 ranks. A worker keeps 10 or more alive, each with memory on the device.
     workers = min(4, max(1, len(os.sched_getaffinity(0)) // 4))
     there.add_argument("--workers", type=int, default=workers, help="tests at once (%(default)s)")
+    there.add_argument("--resume", action="store_true", help="leave out what the report has passed")
     there.add_argument("--installed", action="store_true", help="use no wheels: all is installed")
     for command in (here, there):
         command.add_argument("--wheels", type=Path, default=ROOT / "wheelhouse", help="a folder")

@@ -4,6 +4,7 @@ pytest writes its own JUnit file at the end, which a part that is stopped does n
 """
 
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from gpu_kit.parts import find_part, framework_of, part_of
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--part", type=find_part, help="run only the tests of this part")
+    parser.addoption("--passed", type=Path, help="leave out the tests in this list of JSON")
     parser.addoption("--record", type=Path, help="append a line of JSON for each result")
 
 
@@ -38,6 +40,24 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             (item for item in items if part_of(item.nodeid) == part),
             key=lambda item: [not item.nodeid.startswith(path) for path in part.paths],
         )
+    passed = set(json.loads(config.option.passed.read_text())) if config.option.passed else ()
+    items[:] = [item for item in _interleave_cases(items) if item.nodeid not in passed]
+
+
+def _interleave_cases(items: list[pytest.Item]) -> list[pytest.Item]:
+    """Put a case of each test before the second of any, so that a short run tells the most.
+
+    Each test starts at another of its cases, or all would start on the same layout.
+    """
+    tests = defaultdict(list)
+    for item in items:
+        tests[item.nodeid.partition("[")[0]].append(item)
+    turns = {
+        item: (index - start) % len(cases)
+        for start, cases in enumerate(tests.values())
+        for index, item in enumerate(cases)
+    }
+    return sorted(items, key=turns.__getitem__)
 
 
 class Recorder:

@@ -40,12 +40,17 @@ def read_tests(record: Path) -> dict[str, list[str]]:
     return tests
 
 
+def read_results(folder: Path) -> dict[str, Result]:
+    file = folder / "results.json"
+    kept = json.loads(file.read_text()) if file.exists() else {}
+    return {name: Result(**fields) for name, fields in kept.items()}
+
+
 def add(folder: Path, name: str, result: Result) -> None:
     """Put a part's result into the report, in place of an earlier one."""
-    file = folder / "results.json"
-    kept = (json.loads(file.read_text()) if file.exists() else {}) | {name: asdict(result)}
-    file.write_text(json.dumps(kept, indent=1))
-    (folder / "report.md").write_text(render({key: Result(**own) for key, own in kept.items()}))
+    results = read_results(folder) | {name: result}
+    (folder / "results.json").write_text(json.dumps(results, default=asdict, indent=1))
+    (folder / "report.md").write_text(render(results))
 
 
 def summary(result: Result) -> list[str]:

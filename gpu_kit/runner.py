@@ -1,9 +1,10 @@
 """Runs parts, each until its deadline."""
 
+import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,7 +41,8 @@ class Runner:
     def site(self) -> Path:
         return self.scratch / "site"
 
-    def run(self, part: Part, log: Path, deadline: float) -> Result:
+    def run(self, part: Part, log: Path, deadline: float, passed: Sequence[str] = ()) -> Result:
+        """Run a part, without the tests that have ``passed`` already."""
         start, shell = time.monotonic(), Shell(self._environment(), log, deadline)
         with log.open("a") as file:
             print(f"\n# {part.name}, {time.asctime()}", file=file)
@@ -56,8 +58,12 @@ class Runner:
                 arguments = [f"--part={part.name}", "-m", "gpu", *part.paths]
                 arguments += [] if self.can_fork else ["--no-fork"]
                 record = self.scratch / f"{part.name}.jsonl"
+                left_out = self.scratch / "passed.json"
+                left_out.write_text(json.dumps(passed))
+                arguments += [f"--passed={left_out}"]
                 result = run_tests(shell, arguments, record, self.workers, self.test_seconds)
-        return replace(result, seconds=time.monotonic() - start, machine=self.machine)
+        tests = {test: ["passed", ""] for test in passed} | result.tests
+        return replace(result, tests=tests, seconds=time.monotonic() - start, machine=self.machine)
 
     def _environment(self) -> dict[str, str]:
         environment = {**_DEFAULTS, **os.environ}
