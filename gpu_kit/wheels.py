@@ -22,19 +22,18 @@ WITH_DEPENDENCIES = (
     *("setuptools>=77,<82", "ninja"),
     # What the next two lists require, beyond torch and transformers.
     *("einops", "hjson", "msgpack", "py-cpuinfo", "pillow", "psutil", "requests"),
-    "lightning-utilities",
+    *("lightning-utilities", "dill<0.4.2", "multiprocess<0.70.20"),
 )
-# These require torch.
+# These require torch, or what is too large to bring.
 WITHOUT_DEPENDENCIES = (
     *("accelerate", "peft", "diffusers", "megatron-core", "bitsandbytes", "torchao", "torchdata"),
-    # TRL also needs datasets, which is too large to bring.
-    *("lightning", "torchmetrics", "trl"),
+    *("lightning", "torchmetrics", "trl", "datasets"),
 )
 # Pure Python, but published only as source.
 BUILT_HERE = ("deepspeed", "model-center")
 # BMTrain's NCCL would replace torch's. Only ModelCenter's tokenizers use jieba, which has 19 MB.
 # Lightning does not import pytorch-lightning. The rest is for TRL's datasets.
-LEFT_OUT = ("nvidia-nccl-cu11", "jieba", "pytorch-lightning", "datasets", "pandas", "pyarrow")
+LEFT_OUT = ("nvidia-nccl-cu11", "jieba", "pytorch-lightning", "pandas", "pyarrow")
 
 
 def gather(folder: Path, python: str, cuda: str) -> None:

@@ -21,6 +21,7 @@ from functools import cache
 from multiprocessing.connection import Client, Connection, wait
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
+from unittest.mock import patch
 
 from tests.support.accelerator import add_simulated_device
 
@@ -150,6 +151,7 @@ def _skip_teardown(succeeded):
 
 def _preload():
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _load_torchao()
     for name in PRELOADED:
         if importlib.util.find_spec(name.partition(".")[0]):
             importlib.import_module(name)
@@ -157,6 +159,18 @@ def _preload():
         importlib.import_module("transformers.trainer")
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+
+def _load_torchao():
+    """transformers imports torchao's MX kernels, which start CUDA. No fork could use it then."""
+    import torch
+    from torch.utils._triton import has_triton
+
+    if "torchao" not in sys.modules and torch.version.cuda and importlib.util.find_spec("torchao"):
+        importlib.import_module("torchao")
+        with patch.object(torch.cuda, "is_available", lambda: False):
+            importlib.import_module("torchao.prototype.mx_formats")
+        has_triton.cache_clear()
 
 
 def _fork_and_report(line):
