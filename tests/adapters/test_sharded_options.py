@@ -48,7 +48,8 @@ def assert_steps_alike(model, plain, optimizer):
     batch = batch_for(model, 1)
     bm.forward_backward(model, own_rows(model, batch), 2)
     plain(**batch).loss.backward()
-    for each in (optimizer, torch.optim.SGD(plain.parameters(), lr=0.5)):
+    # PEFT ties factors as two parameters on one memory, which CUDA's `foreach` updates in a race.
+    for each in (optimizer, torch.optim.SGD(plain.parameters(), lr=0.5, foreach=False)):
         each.step()
         each.zero_grad()
     assert_same_logits(model, plain)

@@ -225,7 +225,9 @@ class OpLog:
             sources |= self._sources.get(view.storage, 0)
         for view in op.outputs:
             self._sources[view.storage] = sources | self._sources.get(view.storage, 0)
-            self._written.add(view.storage)
+            # A new empty tensor holds nothing. torch 2.11's activation checkpoints keep some.
+            if op.inputs or 0 not in view.shape:
+                self._written.add(view.storage)
         self.ops.append(op)
 
     def _add_read(self, tensors: list[torch.Tensor], name: str) -> None:
