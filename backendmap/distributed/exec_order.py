@@ -27,6 +27,7 @@ from torch import nn
 from backendmap._compat.autograd import in_backward, queue_callback
 from backendmap._compat.compile import dynamo_disable
 from backendmap.core.messages import format_names
+from backendmap.distributed.accelerator import started_device_index
 from backendmap.distributed.consensus import (
     CollectiveCall,
     all_reduce_max,
@@ -404,6 +405,15 @@ def abandon_failed_backward() -> None:
     if not in_backward() or _passes.callback() is None:
         while _passes.participants:
             _passes.participants.popitem()[1].abandon_backward()
+
+
+def wait_for_failed_backward() -> None:
+    """Let the reductions of a backward pass that has raised end, before a gradient is used.
+
+    They run on other streams, and would add to a gradient after ``zero_grad`` has cleared it.
+    """
+    if _passes.participants and not in_backward() and started_device_index() is not None:
+        torch.accelerator.synchronize()
 
 
 def _abandon_at_once(_: object) -> None:

@@ -200,6 +200,8 @@ def _query(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     is_setting = name in _SETTINGS and func.__name__ != "__get__"
     if is_setting and (info := get_info(args[0])).is_copy and not exec_order.in_pass():
         return func(info.ref.raw, *args[1:], **kwargs)
+    if name == "grad":
+        exec_order.wait_for_failed_backward()
     with no_torch_function_subclass():
         result = func(*args, **kwargs)
     is_unmarked_grad = name == "grad" and result is not None and not isinstance(result, Marked)

@@ -29,7 +29,7 @@ def test_the_trainers_own_loss_uses_loss_parallel_by_itself(layout, tmp_path):
         ours, _ = assert_trains_alike(tmp_path, layout, plain, SMOOTHED, **DATA)
         assert made.called
         made.reset_mock()
-        ours.model(**collate(rows(4)))
+        ours.model(**{name: value.to(bm.device()) for name, value in collate(rows(4)).items()})
         assert not made.called
 
 

@@ -22,6 +22,7 @@ from backendmap.optim.optimizer import adopt_optimizer
 from backendmap.optim.precision import step_was_skipped
 from backendmap.parallel import parallelize
 from tests.support import models, saved
+from tests.support.eight_bit import bitsandbytes_optim
 from tests.support.habits import backward_alike, llama, lm_loss, on_layouts, sharded
 from tests.support.oracle import assert_same_state, assert_trains_alike
 from tests.support.ranks import on_ranks
@@ -33,10 +34,8 @@ TransformersAdafactor = partial(transformers.Adafactor, relative_step=False, bet
 
 
 def adamw_8bit(params, name="AdamW8bit", **options):
-    import bitsandbytes  # Slow, and most ranks can do without it.
-
     # The tiny model's matrices would otherwise keep 32-bit state.
-    return getattr(bitsandbytes.optim, name)(params, min_8bit_size=300, **options)
+    return getattr(bitsandbytes_optim(), name)(params, min_8bit_size=300, **options)
 
 
 CLASSES = Muon, Adafactor, TransformersAdafactor, adamw_8bit

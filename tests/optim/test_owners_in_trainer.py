@@ -7,14 +7,15 @@ from torch.testing import assert_close
 import backendmap as bm
 from backendmap.parallel import parallelize
 from tests.support import trainers
+from tests.support.eight_bit import bitsandbytes_optim
 
 
 @trainers.on_layouts(thorough=["tp2", "dp2", "bmt-dp2"])
 @pytest.mark.parametrize("optim", ["adafactor", "adamw_8bit"])
 def test_a_resumed_trainer_equals_the_stock_one(layout, optim, tmp_path):
-    from bitsandbytes.optim import GlobalOptimManager
-
     from backendmap.integrations.transformers import Trainer
+
+    manager = bitsandbytes_optim().GlobalOptimManager
 
     def tiny():
         # Large enough for 8 bits, which Trainer gives to the MLP and not to the embedding.
@@ -27,7 +28,7 @@ def test_a_resumed_trainer_equals_the_stock_one(layout, optim, tmp_path):
         try:
             trainer.train(resume)
         finally:
-            GlobalOptimManager.get_instance().initialize()
+            manager.get_instance().initialize()
         return trainer
 
     own_folder = tmp_path / f"stock{bm.rank()}"

@@ -91,6 +91,22 @@ def test_a_static_cache_is_filled_in_chunks():
     assert torch.equal(*(each.generate(batch(0), pad_token_id=0, **options) for each in pairs))
 
 
+@on_ranks("hf", 2, devices=["cpu"])
+def test_only_the_steps_after_the_chunks_are_compiled():
+    model, _ = pair(zoo.build(zoo.ZOO["llama"]))
+    config, lengths = transformers.CompileConfig(), []
+    config._compile_all_devices = True
+
+    def compiled(**inputs):
+        lengths.append(inputs["input_ids"].shape[1])
+        return model(**inputs)
+
+    options = {"cache_implementation": "static", "prefill_chunk_size": 2, "compile_config": config}
+    with mock.patch.object(torch, "compile", return_value=compiled):
+        model.generate(batch(0), pad_token_id=0, min_new_tokens=3, max_new_tokens=3, **options)
+    assert lengths == [1, 1]
+
+
 @on_ranks("hf", 4)
 @pytest.mark.parametrize(("name", "tp"), [("llama", 2), ("t5", 2), ("t5", 1)])
 def test_replicas_generate_sequences_of_different_lengths(name, tp):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from contextlib import ExitStack, contextmanager
 from math import prod
 from typing import NamedTuple
@@ -18,6 +19,8 @@ VOCABULARY = 53
 PAD, EOS = 0, 1
 _TIMINGS = ("runtime", "per_second", "preparation_time", "total_flos", "step_time")
 _OPTIONS = {"sp": "sequence_parallel", "lp": "loss_parallel"}
+# Within `alone`, backendmap would give the CPU.
+_DEVICE = bm.device().type
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
@@ -35,7 +38,7 @@ def _show_accelerate_the_simulated_device():
     torch.accelerator.empty_cache = lambda: None  # Its allocator has no cache.
 
 
-if bm.device().type == "sim":
+if _DEVICE == "sim":
     _show_accelerate_the_simulated_device()
 
 
@@ -121,7 +124,7 @@ def collate(samples):
 def arguments(cls, folder, dp=1, batch=4, **options):
     """Quiet arguments of the class `cls`, in float32, for a global batch of `batch` rows."""
     defaults = {
-        "use_cpu": bm.device().type == "cpu",
+        "use_cpu": _DEVICE == "cpu",
         "per_device_train_batch_size": batch // dp,
         "per_device_eval_batch_size": batch // dp,
         "learning_rate": 1e-2,
@@ -135,6 +138,8 @@ def arguments(cls, folder, dp=1, batch=4, **options):
         "disable_tqdm": True,
         "dataloader_pin_memory": False,
     }
+    if not hasattr(cls, "activation_checkpointing"):  # Its name in an older transformers.
+        options = {re.sub("^activation(?=_check)", "gradient", k): v for k, v in options.items()}
     return cls(output_dir=str(folder), **defaults | options)
 
 

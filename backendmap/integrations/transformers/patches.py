@@ -51,6 +51,8 @@ def patch_methods(model: nn.Module, dims: ParallelDims) -> None:
             continue
         # The config counts all heads, so a static cache must take its shape from its keys.
         module_state.patch_attr(module, "_get_static_cache_init_shape", lambda: None)
+        if hasattr(module, "_prefill"):
+            module_state.wrap_method(module, "_prefill", _prefill_uncompiled)
         if dims.size("cp", "tp") > 1 and hasattr(module, "_get_stopping_criteria"):
             module_state.wrap_method(module, "_get_stopping_criteria", partial(_share_clock, dims))
         # A replica that is done must run on if its experts serve the others.
@@ -72,6 +74,19 @@ def patch_saving(model: nn.Module, owner: str) -> None:
             module_state.patch_attr(
                 module, "save_pretrained", partial(save_pretrained, module), owner
             )
+
+
+def _prefill_uncompiled(
+    prefill: Callable[..., Any],
+    /,
+    input_ids: torch.Tensor,
+    generation_config: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """A static cache that is allocated within a CUDA graph is overwritten by the next chunk."""
+    with module_state.replaced_attrs(generation_config, {"disable_compile": True}):
+        return prefill(input_ids, generation_config, *args, **kwargs)
 
 
 def _share_clock(dims: ParallelDims, method: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:

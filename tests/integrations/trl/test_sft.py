@@ -48,7 +48,8 @@ def test_packed_documents_stay_apart_under_a_sliding_window(layout, tmp_path):
 )
 @pytest.mark.filterwarnings("ignore:`label_smoothing_factor`")
 def test_other_batches_and_losses_match(layout, config, tmp_path):
-    Run("SFT", config, WINDOW).assert_matches_stock(tmp_path, layout)
+    # On some GPUs each replica would pad to 128 tokens, which TRL counts.
+    Run("SFT", config | {"pad_to_multiple_of": None}, WINDOW).assert_matches_stock(tmp_path, layout)
 
 
 @on_layouts([], ["tp2-cp2"])

@@ -218,9 +218,10 @@ def test_half_precision_is_as_close_to_the_truth_as_torchs():
 @on_ranks("hf", 2, 3)
 def test_the_fused_kernel_gives_gradients_as_close_to_the_truth_as_torchs():
     halves = [values(2, heads, 101, 16, seed=i).half() for i, heads in enumerate((6, 2, 2))]
-    kernel = {"cpu": kernels.FlashOnCpu, "cuda": kernels.Flash}.get(
-        bm.device().type, kernels.Kernel
-    )
+    without_and_with_mask = {
+        "cpu": [kernels.FlashOnCpu] * 2,
+        "cuda": [kernels.Flash, kernels.MemoryEfficient],
+    }.get(bm.device().type, [kernels.Kernel] * 2)
 
     def results(call, dtype, mask):
         leaves = [x.to(dtype, copy=True).requires_grad_() for x in halves]
@@ -229,6 +230,7 @@ def test_the_fused_kernel_gives_gradients_as_close_to_the_truth_as_torchs():
 
     for causal, mask in ((False, None), (True, None), (False, mask_of("left padding", 101))):
         plain = Call(partial(attend, is_causal=causal))
+        kernel = without_and_with_mask[mask is not None]
         truths, theirs = (results(plain, dtype, mask) for dtype in (torch.float64, torch.half))
         with patch.object(kernel, "backward", autospec=True, side_effect=kernel.backward) as fused:
             ours = results(split(plain, QKV, attention="ring"), torch.half, mask)
