@@ -70,6 +70,7 @@ PARTS = (
     Part("bench-experts", benchmark="experts.py"),
     Part("bench-pipeline", benchmark="pipeline.py"),
     Part("bench-transfer", benchmark="transfer.py"),
+    Part("bench-estimates", benchmark="estimates.py"),
 )
 
 

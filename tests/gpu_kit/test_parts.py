@@ -63,7 +63,7 @@ def test_a_part_is_found_by_name_or_number():
 
 def test_each_benchmark_that_starts_ranks_has_a_part():
     scripts = {file.name for file in ROOT.glob("benchmarks/*.py") if "launch(" in file.read_text()}
-    scripts -= {"activations.py", "estimates.py"}  # They count on the simulated device.
+    scripts -= {"activations.py"}  # It counts on the simulated device.
     assert scripts == {part.benchmark.split()[0] for part in PARTS if part.benchmark}
 
 
@@ -76,6 +76,7 @@ def test_the_docs_list_the_parts_by_their_numbers():
 
 # Their peers, transformers' own parallelism and FSDP2, refuse the simulated device.
 NEED_CUDA = ("bench-tensor", "bench-trainer", "bench-experts")
+NEED_CUDA += ("bench-estimates",)  # Its other pairs are those of `test_peaks.py`.
 
 
 @pytest.mark.thorough

@@ -1,6 +1,7 @@
 """Pairs of a model and a layout, and the peak memory that a rank counts while it trains on one."""
 
 import gc
+import time
 from math import prod
 from typing import NamedTuple
 
@@ -26,7 +27,11 @@ _DECODER = {
 _WIDE = _DECODER | {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 5}
 _MIXTURE = _DECODER | {"intermediate_size": 96, "num_hidden_layers": 4, "num_local_experts": 4}
 _SIZES = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 400}
+_LARGE = _DECODER | {"hidden_size": 1024, "intermediate_size": 2816, "vocab_size": 32_000}
 _LIBRARY_MODELS = {
+    "large llama": ("LlamaForCausalLM", _LARGE),
+    "large mixtral": ("MixtralForCausalLM", _LARGE | {"intermediate_size": 512}),
+    "large gpt2": ("GPT2LMHeadModel", {}),
     "llama": ("LlamaForCausalLM", _DECODER),
     "wide llama": ("LlamaForCausalLM", _WIDE),
     "tied qwen3": (
@@ -140,11 +145,22 @@ def _release_last_model():
     optimizer.step()
     for _ in range(2):  # The first frees only what weak tables refer to.
         gc.collect()
-    return simdevice.counts()["bytes_held"]
+    return _count()["bytes_held"]
+
+
+def _count(*, reset=False):
+    """Return the simulated device's counts, or what CUDA's allocator has of them."""
+    if bm.device().type == "sim":
+        return simdevice.reset() if reset else simdevice.counts()
+    if reset:
+        torch.cuda.reset_peak_memory_stats()
+    torch.cuda.synchronize()
+    held, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+    return {"bytes_held": held, "peak_bytes": peak}
 
 
 def train(pair):
-    """Collective: return what the simulated device counts in this rank's second step."""
+    """Collective: return what the device counts in this rank's second step."""
     options = dict(pair.options)
     microbatches = options.pop("microbatches", 1)
     optimizer_class = options.pop("optimizer", torch.optim.AdamW)
@@ -158,12 +174,14 @@ def train(pair):
     batch = {name: value.to(bm.device()) for name, value in batch.items()}
     for _ in range(2):
         gc.collect()
-        simdevice.reset()
+        _count(reset=True)
+        start = time.perf_counter()
         bm.forward_backward(model, batch, microbatches)
         optimizer.step()
         optimizer.zero_grad()
-    counts = simdevice.counts()
+    counts = _count()
     counts["peak_bytes"] -= before
+    counts["seconds"] = time.perf_counter() - start
     _trained.append((model, optimizer))
     return counts
 
@@ -235,4 +253,17 @@ HELD_OUT = [
     Pair("opt", (6, 70), {"pp": 2, "microbatches": 6}),
     Pair("gemma3 bf16", (8, 50), {"pp": 2, "microbatches": 4, "schedule": "Interleaved1F1B"}),
     Pair("gemma3", (2, 200), {"tp": 2, "cp": 2} | _SP | _CHECKPOINTS),
+]
+# So large that the workspaces of CUDA's kernels count for little.
+ON_CUDA = [
+    Pair("large llama", (4, 2048), _MIXED),
+    Pair("large llama bf16", (8, 2048), _CHECKPOINTS),
+    Pair("large gpt2", (8, 1024), _MIXED),
+    Pair("large mixtral bf16", (4, 1024), {}),
+    Pair("large llama", (2, 2048), {"tp": 2} | _MIXED),
+    Pair("large llama", (2, 2048), {"tp": 2} | _SP | _MIXED | _CHECKPOINTS),
+    Pair("large llama", (2, 2048), {"dp": 2} | _MIXED),
+    Pair("large llama bf16", (1, 8192), {"cp": 2}),
+    Pair("large llama", (8, 1024), {"pp": 2, "microbatches": 4} | _MIXED),
+    Pair("large mixtral bf16", (2, 1024), {"dp": 2, "ep": 2}),
 ]
