@@ -42,7 +42,8 @@ def llama(width: int = WIDTH) -> nn.Module:
         num_attention_heads=HEADS,
         num_key_value_heads=HEADS // 2,
     )
-    return transformers.LlamaForCausalLM(config).to(bm.device())
+    # In float32, CUDA has no fused attention for shared KV heads, and the peer would hold scores.
+    return transformers.LlamaForCausalLM(config).to(bm.device(), DTYPE)
 
 
 def peak_bytes(*, reset: bool = False) -> int:

@@ -23,7 +23,7 @@ Auto = transformers.AutoModelForCausalLM
 TARGETS = ["q_proj", "down_proj"]
 
 
-def load(folder, config):
+def load(folder, config, **options):
     """Return the quantised model, and a plain one with the values that torchao dequantises."""
     sizes = {"hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 2, "vocab_size": 53}
     torch.manual_seed(0)
@@ -32,7 +32,7 @@ def load(folder, config):
     )
     on_first_rank(lambda: plain.save_pretrained(folder))
     config = transformers.TorchAoConfig(for_tests(WEIGHT_ONLY[config]))
-    model = Auto.from_pretrained(folder, quantization_config=config).train()
+    model = Auto.from_pretrained(folder, quantization_config=config, **options).train()
     plain.load_state_dict({name: value.dequantize() for name, value in model.state_dict().items()})
     return model, plain.to(bm.device())
 
@@ -83,7 +83,9 @@ def test_a_lora_trains_under_dp_and_is_saved_and_merged(tmp_path, config, whose,
 @on_ranks("hf", 3)
 @pytest.mark.parametrize("config", ["int8", "float8"])
 def test_from_pretrained_quantises_as_transformers_does(tmp_path, config):
-    theirs, plain = load(tmp_path / "base", config)
+    # CUDA rounds some weights the other way than the CPU does.
+    device_map = bm.device() if bm.device().type == "cuda" else None
+    theirs, plain = load(tmp_path / "base", config, device_map=device_map)
     wanted = {"quantization_config": theirs.config.quantization_config}
     model = add_lora(from_pretrained(tmp_path / "base", **wanted).train(), "ours")
     assert (bm.detect(model), bm.parallel_dims(model).size("dp")) == ("torchao", 3)
