@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> None:
     (folder := options.report.resolve()).mkdir(parents=True, exist_ok=True)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: INTERRUPTED.set())
-    end, outcomes = time.monotonic() + options.total, []
+    end, outcomes, log = time.monotonic() + options.total, [], folder / "log.txt"
     earlier = report.read_results(folder) if options.resume else {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         runner = Runner(Path(scratch), wheelhouse, options.device, options.workers, options.hang)
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
             if result.outcome != "passed":
                 passed = [test for test, (found, _) in result.tests.items() if found == "passed"]
                 deadline = min(end, time.monotonic() + options.limit)
-                result = runner.run(part, folder / "log.txt", deadline, passed)
+                result = report.merge(result, runner.run(part, log, deadline, passed))
                 report.add(folder, part.name, result)
             outcomes.append(result.outcome)
             print(f"{part.name}: {report.summary(result)[0]}, {result.seconds:.0f} s", flush=True)

@@ -40,8 +40,19 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             (item for item in items if part_of(item.nodeid) == part),
             key=lambda item: [not item.nodeid.startswith(path) for path in part.paths],
         )
-    passed = set(json.loads(config.option.passed.read_text())) if config.option.passed else ()
+    passed = _read_passed(config.option.passed) if config.option.passed else ()
     items[:] = [item for item in _interleave_cases(items) if item.nodeid not in passed]
+
+
+def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
+    """An earlier run may have been stopped after its last test."""
+    passed = session.config.option.passed
+    if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and passed and _read_passed(passed):
+        session.exitstatus = pytest.ExitCode.OK
+
+
+def _read_passed(file: Path) -> set[str]:
+    return set(json.loads(file.read_text()))
 
 
 def _interleave_cases(items: list[pytest.Item]) -> list[pytest.Item]:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from gpu_kit.parts import PARTS
@@ -38,6 +38,13 @@ def read_tests(record: Path) -> dict[str, list[str]]:
         if tests.get(test, [""])[0] != "failed":
             tests[test] = result
     return tests
+
+
+def merge(earlier: Result, later: Result) -> Result:
+    """Return the later result, with the earlier outcome of each test that it has not run."""
+    ran = {test: found for test, found in later.tests.items() if found[0] != "not run"}
+    kept = {test: found for test, found in earlier.tests.items() if found[0] != "not run"}
+    return replace(later, tests=later.tests | kept | ran)
 
 
 def read_results(folder: Path) -> dict[str, Result]:

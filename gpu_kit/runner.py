@@ -58,12 +58,9 @@ class Runner:
                 arguments = [f"--part={part.name}", "-m", "gpu", *part.paths]
                 arguments += [] if self.can_fork else ["--no-fork"]
                 record = self.scratch / f"{part.name}.jsonl"
-                left_out = self.scratch / "passed.json"
-                left_out.write_text(json.dumps(passed))
-                arguments += [f"--passed={left_out}"]
-                result = run_tests(shell, arguments, record, self.workers, self.test_seconds)
-        tests = {test: ["passed", ""] for test in passed} | result.tests
-        return replace(result, tests=tests, seconds=time.monotonic() - start, machine=self.machine)
+                options = self.workers, self.test_seconds, passed
+                result = run_tests(shell, arguments, record, *options)
+        return replace(result, seconds=time.monotonic() - start, machine=self.machine)
 
     def _environment(self) -> dict[str, str]:
         environment = {**_DEFAULTS, **os.environ}
@@ -120,9 +117,15 @@ def _explained(context: str) -> Iterator[None]:
 
 
 def run_tests(
-    shell: Shell, arguments: list[str], record: Path, workers: int, test_seconds: float
+    shell: Shell,
+    arguments: list[str],
+    record: Path,
+    workers: int,
+    test_seconds: float,
+    passed: Sequence[str] = (),
 ) -> Result:
     record.write_text("")
+    (left_out := record.with_suffix(".passed")).write_text(json.dumps(passed))
     result = _attempt(
         shell,
         # The machine's own plugins may not suit the gathered pytest.
@@ -133,13 +136,13 @@ def run_tests(
         # A test that hangs fails. If it cannot be interrupted, its worker is replaced.
         *(f"--timeout={test_seconds}", "-o", f"faulthandler_timeout={1.25 * test_seconds}"),
         *("-o", "faulthandler_exit_on_timeout=true", "--continue-on-collection-errors"),
-        *("--durations=10", "--disable-warnings", *arguments),
+        *("--durations=10", "--disable-warnings", f"--passed={left_out}", *arguments),
     )
     tests = read_tests(record)
     outcomes = {outcome for outcome, _ in tests.values()}
     if "failed" in outcomes and result.outcome == "failed":
         result = Result("failed")
-    elif "passed" not in outcomes and result.outcome == "passed":
+    elif not passed and "passed" not in outcomes and result.outcome == "passed":
         result = Result("not run", "all its tests were skipped")
     return replace(result, tests=tests)
 

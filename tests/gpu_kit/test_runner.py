@@ -49,10 +49,11 @@ def shell_in(folder, seconds=300):
     )
 
 
-def run_file(folder, source, seconds=300, test_seconds=300):
+def run_file(folder, source, seconds=300, test_seconds=300, passed=()):
     (folder / "pytest.ini").touch()
     (folder / "test_a.py").write_text(source)
-    return run_tests(shell_in(folder, seconds), [folder], folder / "record", 1, test_seconds)
+    shell = shell_in(folder, seconds)
+    return run_tests(shell, [folder], folder / "record", 1, test_seconds, passed)
 
 
 def outcomes(result):
@@ -106,6 +107,29 @@ def test_a_signal_ends_the_run_with_a_report(tmp_path):
     assert "| 1 | `layouts` | not run: the run was interrupted |" in output
     assert "so not run: `attention`, " in output
     assert sorted(os.listdir(tmp_path)) == ["log.txt", "report.md", "results.json"]
+
+
+def test_a_case_of_each_test_comes_before_the_second_of_any(tmp_path):
+    cases = "@pytest.mark.parametrize('n', range({}))\ndef test_{}(n): pass\n"
+    result = run_file(tmp_path, "import pytest\n" + cases.format(3, "a") + cases.format(2, "b"))
+    assert list(outcomes(result)) == ["a[0]", "b[1]", "a[1]", "b[0]", "a[2]"]
+
+
+@pytest.mark.parametrize(("passed", "left"), [("a", {"b": "passed"}), ("ab", {})])
+def test_the_tests_that_have_passed_are_left_out(tmp_path, passed, left):
+    source = "def test_a(): 1 / 0\ndef test_b(): pass"
+    result = run_file(tmp_path, source, passed=[f"test_a.py::test_{name}" for name in passed])
+    assert (result.outcome, outcomes(result)) == ("passed", left)
+
+
+def test_a_resumed_run_keeps_the_outcomes_that_it_does_not_replace(tmp_path):
+    tests = {"a": ["passed", ""], "b": ["failed", "why"]}
+    report.add(tmp_path, "layouts", done := report.Result("passed", machine="described"))
+    report.add(tmp_path, "attention", report.Result("failed", tests=tests))
+    options = "--installed", "--resume", "--limit=0.001", f"--report={tmp_path}"
+    assert run("-m", "gpu_kit", "run", "1", "2", *options, cwd=ROOT, check=False).returncode
+    results = report.read_results(tmp_path)
+    assert (results["layouts"], results["attention"].tests) == (done, tests)
 
 
 def test_a_part_that_only_skips_has_not_passed(tmp_path):
