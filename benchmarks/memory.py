@@ -131,7 +131,7 @@ def memory() -> Iterator[Row]:
         size, largest = store(root / "large", LARGE)
         limit = 1.2 * size / RANKS + largest
         ours = {}
-        # BMTrain's ranks cannot share a GPU.
+        # The GPU kit builds BMTrain only for the parts that are named after it.
         for backend, axis in product(("hf", "bmt") if DEVICE == "cpu" else ("hf",), AXES):
             options = {"tp_size": RANKS} if (backend, axis) == ("bmt", "tp") else {}
             load = partial(load_ours, backend, axis)
