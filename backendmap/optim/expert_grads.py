@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backendmap._compat.autograd import in_custom_function
 from backendmap._compat.compile import dynamo_disable
 from backendmap._compat.dispatch import no_torch_function_subclass
 from backendmap.distributed import exec_order
@@ -17,7 +18,7 @@ from backendmap.model import expert_shards, module_state, signature, traversal
 from backendmap.model.module_state import CONVERSION
 from backendmap.model.storage import ParamRef
 from backendmap.optim.grad_buckets import GradBuckets, Replicas
-from backendmap.optim.grad_hooks import HookedShard
+from backendmap.optim.grad_hooks import HookedShards
 
 # Before any model's, so that the gradients are complete when that runs the user's hooks.
 _keys = count(-1, -1)
@@ -60,7 +61,8 @@ class ExpertGradReducer:
         # For each layer, all of its parameters, and those that are reduced here.
         self._layers: dict[nn.Module, tuple[list[nn.Parameter], list[ParamRef]]] = {}
         self._model: exec_order.Participant | None = None
-        self._hooked: list[HookedShard] = []
+        # For each layer, what runs the user's hooks, unless a model does.
+        self._later_hooks: dict[nn.Module, HookedShards] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ExpertGradReducer, (self._dims,)  # A copy finds its layers as they are called.
@@ -71,17 +73,29 @@ class ExpertGradReducer:
         The model then runs the user's hooks on the experts, in order with its others.
         """
         self._model = model
+        self._remove_later_hooks()
         self._layers = {layer: ([], []) for layer in expert_shards.find_expert_layers(module)}
 
     def remove(self) -> None:
         self._layers = {}
         self._buckets.remove()
+        self._remove_later_hooks()
+
+    def _remove_later_hooks(self) -> None:
+        while self._later_hooks:
+            self._later_hooks.popitem()[1].watch(())
 
     @dynamo_disable
     def after_call(self, layer: nn.Module, args: Any, output: Any) -> None:
         """The forward hook. A rank whose experts get no token has to join the others too."""
         self._layers.setdefault(layer, ([], []))
         with no_torch_function_subclass():
+            # A reentrant activation checkpoint runs without autograd at first.
+            if self._model is None and (torch.is_grad_enabled() or in_custom_function()):
+                if layer not in self._later_hooks:
+                    self._later_hooks[layer] = HookedShards(self.group)
+                trained = (ref for ref in self._find_params(layer) if ref.raw.requires_grad)
+                self._later_hooks[layer].watch(trained)
             for tensor in signature.tensors_in(output) if torch.is_grad_enabled() else ():
                 if tensor.grad_fn is not None:
                     tensor.register_hook(self._join_backward)
@@ -98,27 +112,22 @@ class ExpertGradReducer:
         """Called before the first gradient of a backward pass reaches an expert."""
         with no_torch_function_subclass():
             trained = self.find_trained()
-            self._hooked = HookedShard.find_all(() if self._model else trained)
         self._buckets.reset()
         self._buckets.watch([param for _, param in trained], self._replicas)
-        for hooked in self._hooked:
-            hooked.start_backward()
+        for hooks in self._later_hooks.values():
+            hooks.join_backward()
 
     def take_turn(self, turn: int) -> None:
         """Collective: called before each collective of the model's units in a backward pass."""
         self._buckets.take_turn(turn)
 
     def finish_backward(self) -> None:
-        """Collective: average the gradients over the replicas, and run the user's hooks."""
+        """Collective: average the gradients over the replicas."""
         self._buckets.finish()
-        for hooked in reversed(self._hooked):
-            hooked.finish_backward()
 
     def abandon_backward(self) -> None:
         """Forget a backward pass that has raised."""
         self._buckets.reset()
-        for hooked in self._hooked:
-            hooked.abandon_backward()
 
     def _find_params(self, layer: nn.Module) -> list[ParamRef]:
         """Return a layer's whole experts. Adapters may have been added, or parameters replaced."""

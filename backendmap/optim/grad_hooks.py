@@ -190,7 +190,7 @@ class MutedHooks:
 
 
 class HookedShards:
-    """Runs the hooks of `HookedShard` where no sharded model does, as under cp alone.
+    """Runs the hooks of `HookedShard` where no sharded model does, as under cp or ep without dp.
 
     It joins only a pass in which there are such hooks, and does not communicate.
     """

@@ -245,6 +245,24 @@ def test_a_penalty_on_the_experts_has_the_full_value_and_gradient(layout):
     assert_steps_alike(model, plain, loss, steps=1)
 
 
+@on_layouts(["cp=2 ep=2", "cp=4 ep=2", TP_ALONE, COPIED])
+@pytest.mark.parametrize("case", ["no hook", "hook", "hook and reentrant checkpoints"])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_a_late_hook_gets_the_whole_gradient_of_a_penalty_on_an_idle_expert(layout, case):
+    def loss(model, ids, replica):
+        weights = [p for name, p in model.named_parameters() if ".experts." in name]
+        return lm_loss(model, ids[:1, :2]) + sum(p.square().sum() for p in weights) / 100
+
+    model = sharded(plain := mixture().train(), **layout)
+    if "reentrant" in case:  # The plain model would run a hook on each part of the gradient.
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+    for each in (model, plain) if case != "no hook" else ():
+        for name, param in each.named_parameters():
+            if ".experts." in name:
+                param.register_hook(lambda grad: grad.clamp(-1e-3, 1e-3))
+    assert_steps_alike(model, plain, loss)
+
+
 @on_layouts([SHARDED])
 def test_a_penalty_on_frozen_experts_names_them_and_the_cure(layout):
     params = dict(sharded(mixture(), **layout).named_parameters())
