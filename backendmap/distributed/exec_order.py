@@ -343,6 +343,16 @@ def forget_passes() -> None:
 
 
 @contextmanager
+def uncounted_passes() -> Iterator[None]:
+    """Enclose passes whose number differs between pipeline stages, so all ranks count alike."""
+    count = _passes.count
+    try:
+        yield
+    finally:
+        _passes.count = count
+
+
+@contextmanager
 def finishing_first(finish: Callable[[], None] | None) -> Iterator[None]:
     """Call ``finish`` before each request, to end collectives whose number varies by rank."""
     outer, _passes.unfinished = _passes.unfinished, finish

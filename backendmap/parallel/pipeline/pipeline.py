@@ -200,7 +200,7 @@ class Pipeline:
         schedule = self._schedules.pop(key)
         try:
             tied.start_step()
-            with sharded_param.stage_calls(refs):
+            with sharded_param.stage_calls(refs), exec_order.uncounted_passes():
                 schedule.run(step, shapes)
             step.finish()
         finally:

@@ -160,3 +160,12 @@ def test_only_a_layer_that_is_compiled_by_itself_runs_compiled(is_whole):
         module.compile(backend=counting)
     assert_step_alike(model, plain, lm_batch())
     assert bool(graphs) != is_whole
+
+
+@on_layouts(["pp2-dp2"])
+def test_a_model_on_all_ranks_runs_after_stages_that_made_different_passes(layout):
+    plain = llama().requires_grad_(False)
+    plain.model.norm.requires_grad_()  # So the first stage has no backward pass.
+    assert_step_alike(sharded(plain, layout), plain, lm_batch(replicas=2))
+    plain = llama()
+    assert_step_alike(sharded(plain, {"dp": 4}), plain, lm_batch(replicas=4))
