@@ -52,9 +52,9 @@ def add_lora(model, targets="q_proj", parameters=EXPERTS, **options):
     )
 
 
-def by_peft(folder, name="mixtral", **options):
+def by_peft(folder, name="mixtral", dtype=torch.float32, **options):
     config = peft.LoraConfig(**{"r": 2, "lora_alpha": 3, "init_lora_weights": False, **options})
-    model = peft.get_peft_model(mixture(name), config).eval()
+    model = peft.get_peft_model(mixture(name).to(dtype), config).eval()
     model.save_pretrained(folder)
     return model
 
@@ -104,8 +104,10 @@ def test_peft_loads_ours_and_a_merge_keeps_the_logits(tmp_path, name, add):
     ids=str,
 )
 def test_we_load_pefts_train_alike_and_hand_it_back(tmp_path, options):
-    theirs, name = by_peft(tmp_path / "a", **options), options.get("name", "mixtral")
-    ours = adapters.load(mixture(name), tmp_path / "a")
+    # In float32, two steps magnify the rounding beyond the tolerance.
+    theirs = by_peft(tmp_path / "a", dtype=torch.float64, **options)
+    base = mixture(options.get("name", "mixtral")).double()
+    ours = adapters.load(copy.deepcopy(base), tmp_path / "a")
     assert trainable(ours) == trainable(theirs)
     for _ in range(2):
         assert_close(logits(ours), logits(theirs))
@@ -114,9 +116,9 @@ def test_we_load_pefts_train_alike_and_hand_it_back(tmp_path, options):
             models.transformer_loss(model, models.batch(0)).backward()
             optimizer.step()
     adapters.save(ours, tmp_path / "b")
-    again = peft.PeftModel.from_pretrained(mixture(name), tmp_path / "b")
+    again = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "b")
     assert_close(logits(again), logits(theirs))
-    assert torch.equal(logits(adapters.remove(ours)), logits(mixture(name)))
+    assert torch.equal(logits(adapters.remove(ours)), logits(base))
 
 
 @pytest.mark.parametrize("targets", ["all-linear", ["w1", "w3"], ["w2", "gate"], r".*\.w[123]"])
