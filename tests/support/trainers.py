@@ -19,8 +19,8 @@ VOCABULARY = 53
 PAD, EOS = 0, 1
 _TIMINGS = ("runtime", "per_second", "preparation_time", "total_flos", "step_time")
 _OPTIONS = {"sp": "sequence_parallel", "lp": "loss_parallel"}
-# Within `alone`, backendmap would give the CPU.
-_DEVICE = bm.device().type
+# Within `alone`, backendmap gives the CPU. The stock trainers can have CUDA there, but not "sim".
+_IS_CUDA = bm.device().type == "cuda"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
@@ -38,7 +38,7 @@ def _show_accelerate_the_simulated_device():
     torch.accelerator.empty_cache = lambda: None  # Its allocator has no cache.
 
 
-if _DEVICE == "sim":
+if bm.device().type == "sim":
     _show_accelerate_the_simulated_device()
 
 
@@ -124,7 +124,7 @@ def collate(samples):
 def arguments(cls, folder, dp=1, batch=4, **options):
     """Quiet arguments of the class `cls`, in float32, for a global batch of `batch` rows."""
     defaults = {
-        "use_cpu": _DEVICE == "cpu",
+        "use_cpu": bm.device().type == "cpu" and not _IS_CUDA,
         "per_device_train_batch_size": batch // dp,
         "per_device_eval_batch_size": batch // dp,
         "learning_rate": 1e-2,
