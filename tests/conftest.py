@@ -18,6 +18,9 @@ settings.load_profile("seeded")
 # Many tests damage a checkpoint that is new enough for its files to be waited for.
 os.environ.setdefault("BACKENDMAP_FILE_WAIT", "0")
 
+_PLUGINS = ("bitsandbytes", "deepspeed", "megatron", "torchao")
+_QUICK_FOR_PLUGINS = ("test_conformance", "test_examples")
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-fork", action="store_true", help="start each process anew")
@@ -40,6 +43,9 @@ def pytest_collection_modifyitems(items):
         if item.originalname == "test_ability" and (size := item.callspec.params["world_size"]):
             for mark in marks_of(size, item.cls.world_sizes):
                 item.add_marker(mark)
+        # Each plugin has an environment of its own, which runs the rest.
+        if item.path.parent.name in _PLUGINS and item.path.stem not in _QUICK_FOR_PLUGINS:
+            item.add_marker(pytest.mark.thorough)
         if not item.get_closest_marker("gpu"):
             continue
         if item.path.parent.name in CUDA_ONLY or any(part in item.name for part in CUDA_ONLY_TESTS):
@@ -51,21 +57,29 @@ def pytest_collection_modifyitems(items):
 
 
 def _repeated_combinations(items):
-    """Yield the cases on ranks that a test can spare, and still have each parameter's values."""
+    """Yield the cases on ranks that a test can spare, and still have each backend and value.
+
+    The layouts do not count as values: the cases that stay take them in turn.
+    """
     tests = defaultdict(dict)
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         is_default = not any(map(item.get_closest_marker, ("gpu", "thorough")))
         if "ranks" in params and is_default and "sweeps" not in item.path.parts:
             values = {(name, id(value)) for name, value in params.items()}
+            values |= {("backend", params["ranks"].backend), ("device", params["ranks"].device)}
             tests[item.parent, item.originalname][item] = values
     for cases in tests.values():
         uses = Counter()
-        while useful := [item for item, values in cases.items() if not values <= uses.keys()]:
+        while useful := [item for item, values in cases.items() if _adds_value(values, uses)]:
             uses.update(
                 cases.pop(min(useful, key=lambda item: sum(map(uses.__getitem__, cases[item]))))
             )
         yield from cases
+
+
+def _adds_value(values, uses):
+    return any(name not in ("ranks", "layout") for name, _ in values - uses.keys())
 
 
 @pytest.fixture(scope="module", autouse=True)

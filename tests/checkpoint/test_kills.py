@@ -2,9 +2,12 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.support.processes import run
 
 
+@pytest.mark.thorough
 def test_a_killed_writer_leaves_the_old_checkpoint_or_the_new(tmp_path):
     done = run(Path(__file__).with_name("killing.py"), tmp_path)
     report = json.loads(done.stdout)

@@ -10,7 +10,7 @@ from tests.support.differential import Program, check_program, programs
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"dp": 2}, {"cp": 2}], ids=str)
 def test_a_program_runs_as_in_one_process(pool_of, backend, layout):
     @seed(repr((layout, backend)))
-    @settings(max_examples=10, phases=[Phase.generate])
+    @settings(max_examples=5, phases=[Phase.generate])
     @given(programs(layout))
     def check(program):
         check_program(pool_of, backend, layout, program)

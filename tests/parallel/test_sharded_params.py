@@ -342,6 +342,7 @@ def test_a_weight_that_only_a_penalty_reaches_counts_once_in_the_norm():
 
 
 @on_ranks("hf", 2)
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has removed it")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_a_data_parallel_model_may_have_a_traced_module():
     def build():

@@ -45,6 +45,7 @@ def test_the_collectives_that_gpus_use_give_the_same():
         check_every_pair(world_mesh(), (12, 6), "local")
 
 
+@pytest.mark.thorough
 @on_ranks("hf", 4)
 @pytest.mark.parametrize(
     "mesh", [device_mesh((2, 2), [3, 0, 1, 2]), device_mesh((2, 1, 2))], ids=repr

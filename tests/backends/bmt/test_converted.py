@@ -242,6 +242,7 @@ def test_bmtrains_own_save_and_load_work_on_it(tmp_path):
     assert_same_state(model, plain)
 
 
+@pytest.mark.thorough
 @on_ranks("bmt", 2)
 def test_back_on_hf_it_loads_where_bmtrain_is_absent(tmp_path):
     back, ids = bm.convert(bm.convert(models.transformer("llama"), "bmt"), "hf"), models.batch(0)

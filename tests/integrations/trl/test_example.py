@@ -40,7 +40,8 @@ def train_alone(name, folder):
     return trainer.state.log_history, model
 
 
-@pytest.mark.parametrize("name", ["tiny", pytest.param(SMOL, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["tiny", SMOL])
 def test_a_run_that_is_killed_goes_on_in_another_layout_and_matches_one_process(tmp_path, name):
     if name == "tiny":
         name, tokenizer = str(tmp_path / name), transformers.AutoTokenizer.from_pretrained(SMOL)

@@ -23,6 +23,7 @@ BACKENDS = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.thorough
 @on_ranks("hf", 3)
 @BACKENDS
 def test_a_llama_with_adapters_is_one_graph_behind_the_check_of_its_inputs(backend):
