@@ -22,6 +22,11 @@ CLOSE = {"rtol": 1e-5, "atol": 1e-6}
 ROUTERS = {"mixtral": "gate.weight", "gpt_oss": "router.weight"}
 
 
+def load_by_peft(base, folder, **options):
+    # safetensors does not know the simulated device.
+    return peft.PeftModel.from_pretrained(base, folder, torch_device="cpu", **options)
+
+
 def build(layout):
     return mixture("gpt_oss" if "gpt_oss" in layout else "mixtral").double()
 
@@ -89,9 +94,7 @@ def test_fused_experts_train_save_and_unload_as_under_peft(layout, tmp_path):
     parameters = [*EXPERTS, ROUTERS[base.config.model_type]]
     model = made(base, lambda each: add_lora(each, "q_proj", parameters), layout)
     model.save_pretrained(tmp_path / "start")
-    plain = peft.PeftModel.from_pretrained(
-        copy.deepcopy(base), tmp_path / "start", is_trainable=True
-    )
+    plain = load_by_peft(copy.deepcopy(base), tmp_path / "start", is_trainable=True)
     if "ep" in layout:
         assert len(model.model.layers[0].mlp.experts._parameters["lora_A_down_proj"]) < 5
     assert_trains_alike(model, plain)
@@ -160,7 +163,7 @@ def test_a_list_of_experts_takes_a_lora_on_each_linear(layout, tmp_path):
     adapted.assert_trains_alike(model, plain, share=replica_share(layout.get("tp", 1)))
     adapters.save(model, tmp_path)
     expected = plain(ids := models.batch(0))
-    assert_close(peft.PeftModel.from_pretrained(listed(), tmp_path)(ids), expected)
+    assert_close(load_by_peft(listed(), tmp_path)(ids), expected)
     assert_close(adapters.remove(model)(ids), listed()(ids))
     assert_close(adapters.load(model, tmp_path)(ids), expected)
     assert_close(adapters.merge(model)(ids), expected)
@@ -182,7 +185,7 @@ def test_pefts_own_lora_follows_a_list_of_experts(layout, tmp_path):
     theirs.assert_trains_alike(model, plain)
     theirs.assert_saves_alike(model, plain, tmp_path)
     for each in (model, plain):
-        each.load_adapter(tmp_path / str(bm.rank()), "second")
+        each.load_adapter(tmp_path / str(bm.rank()), "second", torch_device="cpu")
         each.set_adapter("second")
     theirs.assert_trains_alike(model, plain)
     theirs.assert_merges_alike(model, plain)

@@ -17,7 +17,6 @@ CUDA_ONLY_TESTS = (
     "zeros_only_where_torch_leaves_them[Pooling",
     # transformers and safetensors have lists of the devices that they know.
     "test_transformers_own_tensor_parallelism",
-    "test_pefts_own_lora_follows_a_list_of_experts",
     "test_several_adapters_are_loaded_added_and_mixed",
     "test_save_model_writes_what_one_process_loads[ours",
     "test_save_model_writes_what_one_process_loads[peft",

@@ -24,9 +24,11 @@ _IS_CUDA = bm.device().type == "cuda"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
-def _show_accelerate_the_simulated_device():
-    """Accelerate has a list of the devices that it runs several processes on."""
+def _show_the_simulated_device():
+    """Accelerate, transformers and safetensors have lists of the devices that they know."""
     from accelerate import DistributedType, PartialState
+    from peft import peft_model
+    from transformers import training_args
 
     def prepare_backend(state, *_):
         if "LOCAL_RANK" not in os.environ:
@@ -35,11 +37,13 @@ def _show_accelerate_the_simulated_device():
         return "gloo", DistributedType.MULTI_CPU
 
     PartialState._prepare_backend = prepare_backend
+    training_args.is_torch_bf16_gpu_available = lambda: True
+    peft_model.infer_device = lambda: "cpu"  # Where it reads an adapter's file to.
     torch.accelerator.empty_cache = lambda: None  # Its allocator has no cache.
 
 
 if bm.device().type == "sim":
-    _show_accelerate_the_simulated_device()
+    _show_the_simulated_device()
 
 
 def on_layouts(quick=(), thorough=(), devices=("cpu", "gpu")):
