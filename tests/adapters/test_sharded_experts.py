@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import backendmap as bm
 from backendmap import adapters, checkpoint
+from tests.adapters import with_peft
 from tests.adapters.test_experts import EXPERTS, add_lora, mixture
 from tests.integrations import test_peft as theirs
 from tests.support import adapted, mixtures, models
@@ -20,11 +21,6 @@ from tests.support.ranks import on_ranks
 
 CLOSE = {"rtol": 1e-5, "atol": 1e-6}
 ROUTERS = {"mixtral": "gate.weight", "gpt_oss": "router.weight"}
-
-
-def load_by_peft(base, folder, **options):
-    # safetensors does not know the simulated device.
-    return peft.PeftModel.from_pretrained(base, folder, torch_device="cpu", **options)
 
 
 def build(layout):
@@ -94,7 +90,7 @@ def test_fused_experts_train_save_and_unload_as_under_peft(layout, tmp_path):
     parameters = [*EXPERTS, ROUTERS[base.config.model_type]]
     model = made(base, lambda each: add_lora(each, "q_proj", parameters), layout)
     model.save_pretrained(tmp_path / "start")
-    plain = load_by_peft(copy.deepcopy(base), tmp_path / "start", is_trainable=True)
+    plain = with_peft.load(base, tmp_path / "start")
     if "ep" in layout:
         assert len(model.model.layers[0].mlp.experts._parameters["lora_A_down_proj"]) < 5
     assert_trains_alike(model, plain)
@@ -163,7 +159,7 @@ def test_a_list_of_experts_takes_a_lora_on_each_linear(layout, tmp_path):
     adapted.assert_trains_alike(model, plain, share=replica_share(layout.get("tp", 1)))
     adapters.save(model, tmp_path)
     expected = plain(ids := models.batch(0))
-    assert_close(load_by_peft(listed(), tmp_path)(ids), expected)
+    assert_close(with_peft.load(listed(), tmp_path)(ids), expected)
     assert_close(adapters.remove(model)(ids), listed()(ids))
     assert_close(adapters.load(model, tmp_path)(ids), expected)
     assert_close(adapters.merge(model)(ids), expected)
