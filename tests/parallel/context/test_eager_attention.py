@@ -3,6 +3,7 @@
 import warnings
 from contextlib import contextmanager
 from functools import partial
+from importlib.metadata import version
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import backendmap as bm
+from backendmap._compat import versions
 from backendmap.parallel import verify
 from backendmap.parallel.context.attention.masks import LazyMask
 from backendmap.parallel.context.attention.scores import LazyScores
@@ -154,11 +156,11 @@ def test_the_routers_balancing_loss_has_its_value_and_gradients(name):
 def test_packed_documents_generate_and_flash_attention_keep_the_cap_and_the_sinks(name):
     plain, ids = build(name), ids_of(1)
     packed = {"position_ids": flash.positions(flash.LENGTHS), "use_cache": False}
-    for model, expected in (
-        # In an older transformers, gpt-oss itself parts documents only under flash attention.
-        (split(plain), plain(ids, **packed).logits),
-        (flash.with_flash(plain), flash.each_alone(plain, ids, flash.LENGTHS)),
-    ):
+    alone = flash.each_alone(plain, ids, flash.LENGTHS)
+    # In an older transformers, gpt-oss itself parts documents only under flash attention.
+    is_unparted = name == "gpt_oss" and versions.release(version("transformers")) < (5, 27)
+    eager = plain(ids, **packed).logits if is_unparted else alone
+    for model, expected in ((split(plain), eager), (flash.with_flash(plain), alone)):
         with without_pairs():
             assert_close(model(ids, **packed).logits, expected)
         caches = [each(ids[:, :-1], use_cache=True).past_key_values for each in (model, plain)]
