@@ -6,6 +6,7 @@ first loss. Each later loss is held to that, by the count that autograd has save
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -34,10 +35,12 @@ class _Findings:
     Attributes:
         options: what the items may be.
         counted: the kinds of call whose loss has counted just as many items.
+        others: the items of the loss's further terms, such as a z-loss, where they are others.
     """
 
     options: dict[object, list[Items]] = field(default_factory=dict)
     counted: set[object] = field(default_factory=set)
+    others: dict[object, list[Items]] = field(default_factory=dict)
     late: LateChecks = field(default_factory=LateChecks)
 
 
@@ -92,14 +95,16 @@ class LossWeights:
             try:
                 with torch.no_grad():
                     found = observer.find_items(self._model, batch, loss)
+                    others = observer.find_other_items(self._model, batch, loss, found)
             except ValueError as error:
                 self._fail(error)
-                found = []
+                found, others = [], []
             # A loss over no items allows only a guess.
             if has_none := is_empty(loss):
                 options = options or found
             else:
                 options = self._known[self._kind] = [o for o in options if o in found] or found
+                self._findings.others[self._kind] = others
         else:
             loss = compute_loss(with_some_labels(batch, options[0]) if options else batch)
         if self._weights is None or not (self._has_weighted or self._dims.size("dp") > 1):
@@ -159,12 +164,35 @@ class LossWeights:
         counts = self._counts = torch.stack(
             [_to_tensor(count(batch), dtype, loss.device) for batch in self._batches]
         )
-        total = counts.sum()
+        others = self._findings.others.get(self._kind, []) if self._may_observe else []
+        other_counts = counts
+        if others:
+            sums = (sum(each.count(batch) for each in others) for batch in self._batches)
+            other_counts = torch.stack([_to_tensor(each, dtype, loss.device) for each in sums])
+        both = torch.stack([counts, other_counts])
+        totals = both.sum(1, keepdim=True)
         if dims.size("dp") > 1:
-            total = collectives.all_reduce(total.to(dims.device), dims.group("dp")).to(loss.device)
+            totals = collectives.all_reduce(totals.to(dims.device), dims.group("dp"))
+        shares, other_shares = both / totals.to(loss.device).clamp(min=torch.finfo(dtype).tiny)
+        if any(each.is_sum != items.is_sum for each in others):
+            _warn_of_terms(are_alike=False)
+        elif others and counts.is_cpu:
+            _warn_of_terms(torch.allclose(shares, other_shares))
+        elif others:
+            self._findings.late.add(torch.isclose(shares, other_shares).all(), _warn_of_terms)
         if self._num_items is None and items.is_sum:
             return torch.full_like(counts, dims.size("dp"))
-        return counts * dims.size("dp") / total.clamp(min=torch.finfo(dtype).tiny)
+        return shares * dims.size("dp")
+
+
+def _warn_of_terms(are_alike: bool) -> None:
+    if not are_alike:
+        warnings.warn(
+            "The loss has a term, such as a z-loss, that is no mean over the same items as the "
+            "rest. A micro-batch's loss has one weight, so that term differs from the whole "
+            f"batch's. Average all terms over the same items. Or {_CURE.lower()}, to accept it.",
+            stacklevel=1,
+        )
 
 
 def _judge_count(is_right: bool) -> ValueError | None:

@@ -1,6 +1,7 @@
 """`forward_backward` gives the whole batch's loss and gradients, however the loss is normalised."""
 
 import copy
+import warnings
 from functools import reduce
 from operator import add
 
@@ -96,6 +97,10 @@ LOSSES = {
     "after a prompt": lambda y, b: cross_entropy(y[:, 1:-1], b["labels"][:, 2:]),
     "two heads": lambda y, b: cross_entropy(torch.cat([y, -y]), b["labels"].repeat(2, 1)),
     "squares": lambda y, b: y.square().mean(),
+    "squares, scaled up": lambda y, b: 10 * y.square().mean(),
+    "two means, scaled up": lambda y, b: (y.square().mean() + y.exp().mean()) * 3,
+    "a sum, scaled down": lambda y, b: 0.01 * y.square().sum(),
+    "a mask, scaled up": lambda y, b: 10 * by_hand(y, b),
     "selected targets": selected,
     "selected squares": lambda y, b: y[b["labels"] != -100].square().mean(),
     "two sums": lambda y, b: y.square().sum() - 0.5 * y.exp().sum(),
@@ -163,8 +168,8 @@ def test_a_count_that_only_a_later_microbatch_shows_to_be_wrong_raises_once():
     assert_step_alike(model, plain, batch, tolerance={}, loss_fn=by_hand)
 
 
-@pytest.mark.parametrize("is_by_hand", [False, True])
-def test_targets_that_are_not_in_the_batch_need_a_count(is_by_hand):
+@pytest.mark.parametrize(("is_by_hand", "factor"), [(False, 1), (True, 1), (True, 10)])
+def test_targets_that_are_not_in_the_batch_need_a_count(is_by_hand, factor):
     plain, batch = bigram(), lm_batch()
     model = copy.deepcopy(plain)
 
@@ -173,7 +178,7 @@ def test_targets_that_are_not_in_the_batch_need_a_count(is_by_hand):
 
     def loss_fn(y, b):
         total = cross_entropy(y, odd(b), reduction="sum" if is_by_hand else "mean")
-        return total / (odd(b) != -100).sum() if is_by_hand else total
+        return factor * (total / (odd(b) != -100).sum() if is_by_hand else total)
 
     options = {"loss_fn": loss_fn}
     with pytest.raises(ValueError, match="pass num_items"):
@@ -258,6 +263,92 @@ def test_a_first_microbatch_of_nothing_but_padding_needs_a_count(name):
 def test_a_constant_that_is_as_many_as_the_first_microbatch_s_rows_is_no_count():
     plain, options = bigram(), {"loss_fn": lambda y, _: y.square().mean() / 3}
     assert_step_alike(copy.deepcopy(plain), plain, lm_batch(), 2, tolerance={}, **options)
+
+
+def z_loss(logits):
+    return logits.logsumexp(-1).square()
+
+
+def add_in_place(loss, term):
+    loss += term
+    return loss
+
+
+def labelled(batch):
+    return (batch["labels"] != -100).double()
+
+
+def masked_mean(values, batch):
+    return (values * labelled(batch)).sum() / labelled(batch).sum()
+
+
+main, main_sum = LOSSES["unshifted"], LOSSES["a sum"]
+# Each takes the logits, the batch and a parameter.
+UNLIKE_TERMS = {
+    "a z-loss": lambda y, b, _: main(y, b) + 1e-2 * z_loss(y).mean(),
+    "in place": lambda y, b, _: add_in_place(main(y, b), z_loss(y).mean().double() / 50),
+    "stacked": lambda y, b, _: torch.stack([main(y, b), z_loss(y).mean()]).sum(),
+    "a tensor's factor": lambda y, b, _: main(y, b) + y.new_tensor(0.3) * z_loss(y).mean(),
+    "a head for rows": lambda y, b, _: main(y, b) + LOSSES["one label a row"](y, b),
+    "other labels": lambda y, b, _: main(y, b) - LOSSES["after a prompt"](y, b),
+    "beside a fused loss": lambda y, b, _: LOSSES["fused"](y, b) + 1e-3 * z_loss(y).mean(),
+    "a sum beside a mean": lambda y, b, _: main(y, b) + 1e-3 * z_loss(y).sum(),
+    "a mean beside a sum": lambda y, b, _: main_sum(y, b) + z_loss(y).mean(),
+    "a penalty beside a sum": lambda y, b, w: main_sum(y, b) + 0.1 * w.square().sum(),
+}
+LIKE_TERMS = {
+    "a masked z-loss": lambda y, b, _: main(y, b) + 1e-2 * masked_mean(z_loss(y), b),
+    "a selected z-loss": lambda y, b, _: main(y, b) + z_loss(y)[b["labels"] != -100].mean(),
+    "a reciprocal": lambda y, b, _: main(y, b) + main_sum(-y, b) * (1 / labelled(b).sum()),
+    "divided terms": lambda y, b, _: main(y, b) + LOSSES["normalised weights"](y, b),
+    "two heads": lambda y, b, _: (main(y, b) + main(-y, b)) / 2,
+    "rows and positions": lambda y, b, _: LOSSES["one label a row"](y, b) + z_loss(y).mean(),
+    "a metric": lambda y, b, _: (main(y, b) + main(-y, b), z_loss(y).mean())[0],
+    "a penalty of the batch's shape": lambda y, b, w: main(y, b) + w[:2].square().mean(),
+}
+
+
+def build_loss(name, model):
+    weight = model.head.weight
+    return lambda logits, batch: (UNLIKE_TERMS | LIKE_TERMS)[name](logits, batch, weight)
+
+
+def compare_with_whole_batch(name, model, plain, batch, microbatches):
+    """Return whether the loss is the whole batch's, and whether there was a warning."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):  # An accelerator's counts are read in a following call.
+            found = bm.forward_backward(
+                model, own_rows(model, batch), microbatches, loss_fn=build_loss(name, model)
+            ).item()
+    expected = build_loss(name, plain)(plain(batch["input_ids"]), batch).item()
+    has_warned = any("no mean over the same items" in str(each.message) for each in caught)
+    return found == pytest.approx(expected, rel=1e-12), has_warned
+
+
+@pytest.mark.parametrize("name", UNLIKE_TERMS | LIKE_TERMS)
+def test_a_loss_of_several_terms_is_the_whole_batch_s_or_warns(name):
+    found = compare_with_whole_batch(name, bigram(), bigram(), lm_batch(), 3)
+    assert found == (name in LIKE_TERMS, name in UNLIKE_TERMS)
+
+
+@on_ranks("hf", 2)
+def test_a_z_loss_warns_once_the_replicas_differ_in_their_padding():
+    plain, batch = bigram(), lm_batch(rows=4)
+    model, unpadded = sharded(plain, {"dp": 2}), batch | {"labels": batch["input_ids"]}
+    assert compare_with_whole_batch("a z-loss", model, plain, unpadded, 1) == (True, False)
+    assert compare_with_whole_batch("a z-loss", model, plain, batch, 1) == (False, True)
+
+
+@pytest.mark.filterwarnings("error:The loss has a term")
+def test_a_given_count_is_the_weight_of_all_terms():
+    plain, parts = bigram(), [lm_batch(0, 4, 2), lm_batch(1, 9, 3)]
+    model = copy.deepcopy(plain)
+    first, second = (build_loss("a z-loss", plain)(plain(p["input_ids"]), p) for p in parts)
+    ((2 * first + 3 * second) / 5).backward()
+    options = {"loss_fn": build_loss("a z-loss", model), "num_items": lambda b: len(b["labels"])}
+    bm.forward_backward(model, parts, **options)
+    assert_same_grads(model, plain)
 
 
 def test_a_list_of_microbatches_and_a_given_number_of_items_are_taken_as_they_are():
