@@ -17,20 +17,17 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from backendmap._compat.autograd import in_custom_function
 from backendmap.model import signature
 from backendmap.model.integration import get_integration
+from backendmap.parallel.loss_terms import DIVISIONS, LINEAR, RECIPROCALS, Term, TermTracker
 from backendmap.parallel.pipeline import shards
 from backendmap.parallel.vocab_statistics import IGNORE_INDEX
 
 Batch = dict[str, Any]
 
 _LABELS = re.compile(r"label|target|^y$")
-_DIVISIONS = frozenset(("__truediv__", "__itruediv__", "div", "div_", "divide", "true_divide"))
-_LINEAR = re.compile(r"_*[ir]?(add|sub|mul|neg)_*")
-_CASTS = frozenset(("to", "float", "double", "type_as", "clone", "squeeze", "reshape", "view"))
 _CLASS_LOSSES = (functional.cross_entropy, functional.nll_loss)
 
 
@@ -66,32 +63,6 @@ class Items:
         if self.class_weights is not None:
             counts = self.class_weights.to(values.device)[values * counts] * counts
         return counts.sum()
-
-
-@dataclass(frozen=True, eq=False)
-class _Term:
-    """One of the scalars that a loss adds up.
-
-    Attributes:
-        value: what it adds, with its factors and divisors.
-        shape: that of the tensor which it is the sum or the mean of; empty if that is unknown.
-        class_loss: the arguments, if it is a loss over classes.
-        is_penalty: whether it depends on parameters alone.
-    """
-
-    value: torch.Tensor
-    shape: Sequence[int] = ()
-    is_sum: bool = False
-    class_loss: dict[str, Any] | None = None
-    factors: tuple[Any, ...] = ()
-    divisors: tuple[Any, ...] = ()
-    is_penalty: bool = False
-
-    def multiply(self, factor: Any) -> _Term:
-        return replace(self, value=self.value * factor, factors=(*self.factors, factor))
-
-    def divide(self, divisor: Any) -> _Term:
-        return replace(self, value=self.value / divisor, divisors=(*self.divisors, divisor))
 
 
 def count_rows(batch: Mapping[str, Any]) -> int:
@@ -140,8 +111,7 @@ class LossObserver(TorchFunctionMode):
         # The scalars that come from a sum without a gradient, and those that divide a whole tensor.
         self._counts: dict[int, torch.Tensor] = {}
         self._term_divisors: list[torch.Tensor] = []
-        # For each scalar, what it adds up; and the tensors that come from parameters alone.
-        self._terms, self._from_params = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._tracker = TermTracker()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -152,7 +122,8 @@ class LossObserver(TorchFunctionMode):
             self._selections.add(len(result))
         if isinstance(result, torch.Tensor) and not in_custom_function():
             self._note_count(name, args, result)
-            self._note_terms(func, args, kwargs, result)
+            class_loss = self._losses[-1] if func in _CLASS_LOSSES else None
+            self._tracker.note(name, args, kwargs, result, class_loss)
         # The sum in a fused kernel's Function is of terms that the kernel has divided.
         if not (args and _is_scalar(result)) or (name == "sum" and in_custom_function()):
             return result
@@ -160,13 +131,13 @@ class LossObserver(TorchFunctionMode):
             self._sums.append((result, result.detach().clone()))
         elif name == "mean" or name.endswith("_loss") or kwargs.get("reduction"):
             self._means.append((result.detach(), args[0].shape))
-        elif name in _DIVISIONS and len(args) > 1:
+        elif name in DIVISIONS and len(args) > 1:
             self._divisors.append(args[1].detach() if torch.is_tensor(args[1]) else args[1])
             self._sums = [each for each in self._sums if each[0] is not result]
             self._quotients.append(result.detach())
-        elif name in ("__rdiv__", "__rtruediv__", "reciprocal"):
+        elif name in RECIPROCALS:
             self._divisors.append(args[0].detach())
-        elif _LINEAR.fullmatch(name):
+        elif LINEAR.fullmatch(name):
             factors = [each for each in args if "mul" in name and isinstance(each, float)]
             self._reciprocals += [1 / factor for factor in factors if 0 < factor < 0.5]
             sums = {id(total) for total, _ in self._sums}
@@ -180,52 +151,23 @@ class LossObserver(TorchFunctionMode):
             return
         if not result.dim() and not result.requires_grad:
             self._counts[id(result)] = result
-        elif result.dim() and name in _DIVISIONS and len(args) > 1 and id(args[1]) in self._counts:
+        elif result.dim() and name in DIVISIONS and len(args) > 1 and id(args[1]) in self._counts:
             self._term_divisors.append(args[1])
-
-    def _note_terms(self, func: Any, args: Any, kwargs: Any, result: torch.Tensor) -> None:
-        name, operands = getattr(func, "__name__", ""), signature.tensors_in(args)
-        from_params = [isinstance(t, nn.Parameter) or t in self._from_params for t in operands]
-        if operands and all(from_params):
-            self._from_params[result] = True
-        else:
-            self._from_params.pop(result, None)
-        if not (operands and (_is_scalar(result) or (name == "stack" and result.dim() == 1))):
-            return
-        value = result.detach().clone()
-        terms = [self._terms.get(each) or [_Term(value)] for each in operands]
-        scalars = [each.detach() if torch.is_tensor(each) else each for each in args]
-        is_sum = name == "sum" or kwargs.get("reduction") == "sum"
-        if result in self._from_params:
-            found = [_Term(value, is_penalty=True)]
-        elif name in _DIVISIONS and len(args) > 1:
-            found = [term.divide(scalars[1]) for term in terms[0]]
-        elif _LINEAR.fullmatch(name) and "mul" in name and len(args) > 1:
-            index = int(len(terms) > 1 and not any(term.shape for term in terms[0]))
-            found = [term.multiply(scalars[1 - index]) for term in terms[index]]
-        elif _LINEAR.fullmatch(name) or name == "stack" or name in _CASTS:
-            found = [term for each in (terms[:1] if name in _CASTS else terms) for term in each]
-        elif is_sum or name == "mean" or name.endswith("_loss") or func in _CLASS_LOSSES:
-            class_loss = self._losses[-1] if func in _CLASS_LOSSES else None
-            own = _Term(value, operands[0].shape, is_sum, class_loss)
-            found = self._terms.get(operands[0], [own])
-        else:
-            found = [_Term(value)]
-        self._terms[result] = found
 
     def find_other_items(
         self, model: nn.Module, batch: Batch, loss: torch.Tensor, options: list[Items]
     ) -> list[Items]:
         """Return the items of each term of the loss that has none of these options."""
-        terms = self._terms.get(loss, [])
-        if len(terms) < 2 or not options:
+        terms, is_causal = self._tracker.get_terms(loss), _is_causal(model)
+        if not options:
             return []
-        if options[0].is_sum and any(term.is_penalty for term in terms):
-            return [Items()]  # Each micro-batch adds it once more.
-        matches = (self._match_term(batch, term, is_causal=_is_causal(model)) for term in terms)
+        # Each micro-batch adds a penalty once more to a sum.
+        if any(term.is_nonlinear or (term.is_penalty and options[0].is_sum) for term in terms):
+            return [Items(is_sum=not options[0].is_sum)]
+        matches = (self._match_term(batch, t, is_causal=is_causal) for t in terms if len(terms) > 1)
         return [found[0] for found in matches if found and set(found).isdisjoint(options)]
 
-    def _match_term(self, batch: Batch, term: _Term, *, is_causal: bool) -> list[Items]:
+    def _match_term(self, batch: Batch, term: Term, *, is_causal: bool) -> list[Items]:
         """Return what a term may be a mean over; none if it has no value for each item."""
         if not term.shape:
             return []
@@ -245,7 +187,7 @@ class LossObserver(TorchFunctionMode):
         if not divided and self._term_divisors:
             return []
         # A constant may match a count by chance.
-        is_count = divided and any(map(torch.is_tensor, term.divisors + term.factors))
+        is_count = divided and any(map(torch.is_tensor, term.divisors))
         return divided if is_count else [*divided, Items(is_sum=True)]
 
     def find_items(self, model: nn.Module, batch: Batch, loss: torch.Tensor) -> list[Items]:
@@ -264,16 +206,21 @@ class LossObserver(TorchFunctionMode):
         options = list(dict.fromkeys([*filter(None, by_target), *_list_options(batch)]))
         if not any(means) and (found := self._match_divisor(batch, options, loss)):
             return found
-        terms = [term for term in self._terms.get(loss, []) if term.shape]
+        terms = [term for term in self._tracker.get_terms(loss) if not term.is_penalty]
+        size = min(loss.abs(), max((term.value.abs() for term in terms), default=loss.abs()))
         # The largest mean is the loss, and not a penalty beside a fused kernel's.
-        scaled = [(term.value, term.shape) for term in terms if not term.is_sum] or self._means
+        scaled = [(term.value, term.shape) for term in terms if term.is_mean] or self._means
         value, shape = max(scaled, key=lambda mean: mean[0].abs(), default=(0 * loss, ()))
-        is_mean = bool(self._means) and not 2 * value.abs() < loss.abs()
+        is_mean = bool(scaled) and not 2 * value.abs() < size
         keys, is_mean = _label_keys(batch), is_mean or any(means)
         is_sum = any(torch.equal(total.to(loss), loss) for _, total in self._sums)
+        is_sum |= bool(terms) and all(term.is_sum and not term.divisors for term in terms)
         if is_mean and not (is_sum and loss):
             return self._match_mean(batch, shape)
-        quotients = [*self._quotients, *(term.value for term in terms if term.divisors)]
+        quotients = [
+            *self._quotients,
+            *(term.value for term in terms if term.is_sum and term.divisors),
+        ]
         is_divided = any(2 * each.abs() >= loss.abs() > 0 for each in quotients)
         if (is_divided and not is_sum) or any(_counts_none(each, loss) for each in self._divisors):
             raise _unknown_items("is divided by a number that counts nothing in the batch")

@@ -188,9 +188,9 @@ class LossWeights:
 def _warn_of_terms(are_alike: bool) -> None:
     if not are_alike:
         warnings.warn(
-            "The loss has a term, such as a z-loss, that is no mean over the same items as the "
-            "rest. A micro-batch's loss has one weight, so that term differs from the whole "
-            f"batch's. Average all terms over the same items. Or {_CURE.lower()}, to accept it.",
+            "The micro-batches' losses do not add up to the whole batch's: a term of the loss, "
+            "such as a z-loss or a root, is no mean over the same items as the rest. Average all "
+            f"terms over the same items. Or {_CURE.lower()}, to weight all terms by those.",
             stacklevel=1,
         )
 

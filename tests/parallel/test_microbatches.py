@@ -25,6 +25,8 @@ from tests.support.pipelines import (
 from tests.support.ranks import on_ranks
 from tests.support.trainers import VOCABULARY, on_layouts
 
+pytestmark = pytest.mark.filterwarnings("error:The micro-batches' losses do not add up")
+
 
 class Bigram(nn.Module):
     def __init__(self):
@@ -58,6 +60,14 @@ def weighted(logits, batch):
 def selected(logits, batch):
     mask = batch["labels"] != -100
     return cross_entropy(logits[mask], batch["input_ids"][mask])
+
+
+def binary_cross_entropy(logits):
+    return functional.binary_cross_entropy_with_logits(logits, torch.zeros_like(logits))
+
+
+def divergence(logits):
+    return functional.kl_div(logits.log_softmax(-1), torch.ones_like(logits), reduction="batchmean")
 
 
 def normalised(mask):
@@ -99,6 +109,13 @@ LOSSES = {
     "squares": lambda y, b: y.square().mean(),
     "squares, scaled up": lambda y, b: 10 * y.square().mean(),
     "two means, scaled up": lambda y, b: (y.square().mean() + y.exp().mean()) * 3,
+    "one minus a mean": lambda y, b: 1 - 0.1 * y.tanh().mean(),
+    "a named mean, scaled up": lambda y, b: 4 * binary_cross_entropy(y),
+    "a mean over rows, scaled up": lambda y, b: 4 * divergence(y),
+    "a mean of one element": lambda y, b: 10 * y.square().flatten().mean(0, keepdim=True)[0],
+    "a sum of one element": lambda y, b: y.square().view(-1, 1).sum(0)[0],
+    "a dot product": lambda y, b: y.flatten() @ y.flatten(),
+    "a stack of sums": lambda y, b: torch.stack([y.square().sum(), y.exp().sum()]).mean(),
     "a sum, scaled down": lambda y, b: 0.01 * y.square().sum(),
     "a mask, scaled up": lambda y, b: 10 * by_hand(y, b),
     "selected targets": selected,
@@ -138,6 +155,13 @@ def test_a_microbatch_without_labels_gives_no_nan_and_no_loss(name, rows):
     batch["labels"][rows], batch["attention_mask"][rows] = -100, 0
     for _ in range(2):
         assert_step_alike(model, plain, batch, 3, tolerance={}, loss_fn=LOSSES[name])
+
+
+def test_a_sum_times_the_reciprocal_of_another_count_needs_that_count():
+    with pytest.raises(ValueError, match="divided by a number that counts nothing"):
+        bm.forward_backward(
+            bigram(), lm_batch(), 2, loss_fn=lambda y, _: y.relu().sum() * (1 / (y > 0).sum())
+        )
 
 
 def test_a_mean_over_a_selection_that_is_not_in_the_batch_needs_a_count():
@@ -292,6 +316,10 @@ UNLIKE_TERMS = {
     "a head for rows": lambda y, b, _: main(y, b) + LOSSES["one label a row"](y, b),
     "other labels": lambda y, b, _: main(y, b) - LOSSES["after a prompt"](y, b),
     "beside a fused loss": lambda y, b, _: LOSSES["fused"](y, b) + 1e-3 * z_loss(y).mean(),
+    "distillation": lambda y, b, _: main(y, b) + divergence(y),
+    "a root": lambda y, b, _: y.square().mean().sqrt(),
+    "a norm": lambda y, b, _: y.norm(p=1),
+    "a ratio of means": lambda y, b, _: (z_loss(y) * labelled(b)).mean() / labelled(b).mean(),
     "a sum beside a mean": lambda y, b, _: main(y, b) + 1e-3 * z_loss(y).sum(),
     "a mean beside a sum": lambda y, b, _: main_sum(y, b) + z_loss(y).mean(),
     "a penalty beside a sum": lambda y, b, w: main_sum(y, b) + 0.1 * w.square().sum(),
@@ -304,6 +332,8 @@ LIKE_TERMS = {
     "two heads": lambda y, b, _: (main(y, b) + main(-y, b)) / 2,
     "rows and positions": lambda y, b, _: LOSSES["one label a row"](y, b) + z_loss(y).mean(),
     "a metric": lambda y, b, _: (main(y, b) + main(-y, b), z_loss(y).mean())[0],
+    "a guard": lambda y, b, _: torch.nan_to_num(10 * y.square().mean()),
+    "a large penalty": lambda y, b, w: y.square().mean() + w.norm(),
     "a penalty of the batch's shape": lambda y, b, w: main(y, b) + w[:2].square().mean(),
 }
 
@@ -322,14 +352,22 @@ def compare_with_whole_batch(name, model, plain, batch, microbatches):
                 model, own_rows(model, batch), microbatches, loss_fn=build_loss(name, model)
             ).item()
     expected = build_loss(name, plain)(plain(batch["input_ids"]), batch).item()
-    has_warned = any("no mean over the same items" in str(each.message) for each in caught)
+    has_warned = any("do not add up" in str(each.message) for each in caught)
     return found == pytest.approx(expected, rel=1e-12), has_warned
 
 
 @pytest.mark.parametrize("name", UNLIKE_TERMS | LIKE_TERMS)
-def test_a_loss_of_several_terms_is_the_whole_batch_s_or_warns(name):
+def test_a_loss_is_the_whole_batch_s_or_warns(name):
     found = compare_with_whole_batch(name, bigram(), bigram(), lm_batch(), 3)
     assert found == (name in LIKE_TERMS, name in UNLIKE_TERMS)
+
+
+@pytest.mark.parametrize("squeeze", [torch.squeeze, torch.clone])
+def test_the_value_of_a_lone_row_is_no_sum_of_the_batch(squeeze):
+    def loss_fn(logits, _):
+        return squeeze(logits[:, -1] @ logits.new_ones(VOCABULARY, 1)).square().mean()
+
+    assert_step_alike(bigram(), bigram(), lm_batch(), 5, tolerance={}, loss_fn=loss_fn)
 
 
 @on_ranks("hf", 2)
@@ -340,7 +378,6 @@ def test_a_z_loss_warns_once_the_replicas_differ_in_their_padding():
     assert compare_with_whole_batch("a z-loss", model, plain, batch, 1) == (False, True)
 
 
-@pytest.mark.filterwarnings("error:The loss has a term")
 def test_a_given_count_is_the_weight_of_all_terms():
     plain, parts = bigram(), [lm_batch(0, 4, 2), lm_batch(1, 9, 3)]
     model = copy.deepcopy(plain)
