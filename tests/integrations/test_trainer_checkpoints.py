@@ -14,6 +14,7 @@ import backendmap as bm
 from backendmap import adapters
 from backendmap.integrations.transformers import Trainer
 from tests.integrations.test_trainer import Noise, assert_trains_alike
+from tests.support.models import on_device
 from tests.support.planning import parallelize
 from tests.support.trainers import (
     alone,
@@ -160,9 +161,8 @@ def test_save_model_writes_what_one_process_loads(layout, adapter, tmp_path):
     options = {"eval_strategy": "no", "max_steps": 2}
     trainer = run(tmp_path / "run", model, rows(8), **options)
     trainer.save_model(tmp_path / "saved")
-    batch = {
-        key: value.to(bm.device()) for key, value in collate(rows(2)).items() if key != "labels"
-    }
+    batch = on_device(collate(rows(2)))
+    del batch["labels"]
     logits = model.eval()(**batch).logits.detach().cpu()
     with alone():
         if adapter:

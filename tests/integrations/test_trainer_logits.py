@@ -12,6 +12,7 @@ from backendmap.integrations.transformers import Trainer
 from backendmap.parallel.loss.logits import LazyLogits
 from tests.integrations.test_trainer import assert_trains_alike
 from tests.integrations.test_trainer_options import DATA, SMOOTHED
+from tests.support.models import on_device
 from tests.support.planning import parallelize
 from tests.support.trainers import arguments, collate, on_layouts, rows, tiny
 from tests.support.trl_runs import Run
@@ -29,7 +30,7 @@ def test_the_trainers_own_loss_uses_loss_parallel_by_itself(layout, tmp_path):
         ours, _ = assert_trains_alike(tmp_path, layout, plain, SMOOTHED, **DATA)
         assert made.called
         made.reset_mock()
-        ours.model(**{name: value.to(bm.device()) for name, value in collate(rows(4)).items()})
+        ours.model(**on_device(collate(rows(4))))
         assert not made.called
 
 

@@ -42,7 +42,7 @@ def test_metrics_get_the_full_logits_with_loss_parallel(layout, tmp_path):
     ours, _ = assert_trains_alike(
         tmp_path, layout, tiny(), options, **DATA, compute_metrics=accuracy
     )
-    batch = {name: value.to(bm.device()) for name, value in collate(rows(4)).items()}
+    batch = models.on_device(collate(rows(4)))
     logits = ours.model(**batch).logits.detach()
     assert type(ours.accelerator.gather(logits)) is torch.Tensor
 

@@ -38,7 +38,7 @@ class LoraParametrization(nn.Module):
 
 def follow(model, reference):
     """Give ``reference`` the model's values and adapters. Return what should train, by name."""
-    state = {key: value.to(bm.device()) for key, value in bm.full_state_dict(model).items()}
+    state = models.on_device(bm.full_state_dict(model))
     for name, layer in reference.named_modules():
         if f"{name}.bias" in state and layer.bias is None:
             layer.bias = nn.Parameter(state[f"{name}.bias"])

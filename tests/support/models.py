@@ -56,6 +56,11 @@ def batch(step, vocabulary=13):
     return torch.randint(vocabulary, (BATCH, 5), generator=generator).to(bm.device())
 
 
+def on_device(tensors):
+    """A batch or a state dict, on this rank's device."""
+    return {name: tensor.to(bm.device()) for name, tensor in tensors.items()}
+
+
 def mine(rows):
     """This rank's share of a batch."""
     return rows.chunk(bm.world_size())[bm.rank()]

@@ -15,6 +15,7 @@ from backendmap import adapters
 from backendmap.integrations.transformers.models import checkpointing_method
 from backendmap.parallel import parallelize
 from tests.support import simdevice
+from tests.support.models import on_device
 
 _DECODER = {
     "hidden_size": 64,
@@ -171,7 +172,7 @@ def train(pair):
     model = parallelize(model, **options)
     optimizer = bm.optimizer(model, optimizer_class, lr=1e-5)
     batch = make_batch(pair.shape, bm.parallel_dims(model).rank("dp"))
-    batch = {name: value.to(bm.device()) for name, value in batch.items()}
+    batch = on_device(batch)
     for _ in range(2):
         gc.collect()
         _count(reset=True)

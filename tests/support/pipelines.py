@@ -9,6 +9,7 @@ import backendmap as bm
 from backendmap.model import module_state, traversal
 from backendmap.model.piece import same_views
 from backendmap.parallel import parallelize
+from tests.support.models import on_device
 from tests.support.placements import local
 from tests.support.trainers import VOCABULARY, tiny
 
@@ -32,7 +33,7 @@ def lm_batch(seed=0, length=8, rows=ROWS, replicas=1):
     lengths = torch.randint(3, length + 1, (len(ids), 1), generator=generator)
     mask = (torch.arange(length) < lengths).long()
     batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
-    return {name: value.to(bm.device()) for name, value in batch.items()}
+    return on_device(batch)
 
 
 def own_rows(model, batch):

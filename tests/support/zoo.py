@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 import backendmap as bm
+from tests.support.models import on_device
 
 FOLDER = Path(__file__).parent
 ZOO, OTHERS = (
@@ -38,7 +39,7 @@ def inputs_for(entry):
         inputs = {"input_ids": torch.randint(5, 200, (2, 13), generator=generator)}
     if "Seq2Seq" in entry["auto_class"]:
         inputs["decoder_input_ids"] = torch.randint(5, 200, (2, 7), generator=generator)
-    return {name: value.to(bm.device()) for name, value in inputs.items()}
+    return on_device(inputs)
 
 
 def block_linears(model):
