@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -125,15 +126,9 @@ def mark_local_grads(model: nn.Module, runtimes: list[Runtime]) -> list[Removabl
 
     Those are the gradients that are averaged only at the step, and those of a plugin's shards.
     """
-    params = configure_grad_sync(model, runtimes)
-
-    def sync() -> None:
-        # torch has listed the gradients already, and would miss one that the averaging adds.
-        call = CollectiveCall("torch's clipping", [p.parameter.grad is None for p in params])
-        compare_calls([world_control_group()], call, _CLIP_HINT, order_hint=_CLIP_HINT)
-        sync_gradients(model, runtimes)
-
-    handles = []
+    params, handles = configure_grad_sync(model, runtimes), []
+    # The garbage collector cannot see through ``.grad``, so a cycle would keep the model for ever.
+    sync = partial(_sync_for_clipping, weakref.ref(model), runtimes)
     for param in params:
         raw, piece = param.parameter, param.ref.piece()
         is_local = param.replica_groups or piece._is_sharded
@@ -151,6 +146,19 @@ def mark_local_grads(model: nn.Module, runtimes: list[Runtime]) -> list[Removabl
             with requiring_grad(raw):
                 handles.append(raw.register_post_accumulate_grad_hook(hook))
     return handles
+
+
+def _sync_for_clipping(weak_model: weakref.ref[nn.Module], runtimes: list[Runtime]) -> None:
+    if (model := weak_model()) is None:
+        raise RuntimeError(
+            "A gradient is not averaged over the ranks yet, and its model has been freed. Keep the "
+            "model for as long as you clip or unscale its gradients."
+        )
+    # torch has listed the gradients already, and would miss one that the averaging adds.
+    has_none = [param.parameter.grad is None for param in configure_grad_sync(model, runtimes)]
+    call = CollectiveCall("torch's clipping", has_none)
+    compare_calls([world_control_group()], call, _CLIP_HINT, order_hint=_CLIP_HINT)
+    sync_gradients(model, runtimes)
 
 
 def remove_marking_hooks(table: dict[int, Any]) -> None:

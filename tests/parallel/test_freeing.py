@@ -11,6 +11,7 @@ import backendmap as bm
 from backendmap import adapters
 from backendmap.parallel import parallelize
 from tests.support import mixtures, models
+from tests.support.ranks import on_ranks
 
 OTHERS = ["hf dp=2", "hf cp=2", "hf pp=2", "hf dp=2 ep=2", "hf tp=2 ep=2", "hf tp=2 dp=2"]
 
@@ -41,5 +42,20 @@ def test_gradients_outlive_their_model_but_cannot_be_clipped_then(layout):
     del model
     gc.collect()
     assert copy.deepcopy(grad).tolist() == values
+    with pytest.raises(RuntimeError, match="its model has been freed"):
+        torch.nn.utils.get_total_norm([grad])
+
+
+@on_ranks("hf", 2)
+def test_a_model_whose_gradients_await_their_averaging_is_freed():
+    model = models.net()
+    optimizer = bm.optimizer(model, torch.optim.SGD, lr=0.1)
+    models.net_loss(model, models.mine(models.batch(0))).backward()
+    parameters = [weakref.ref(each) for each in model.parameters()]
+    grad = parameters[0]().grad
+    del model, optimizer
+    for _ in range(2):  # The optimizer goes first, and takes its hooks off the model.
+        gc.collect()
+    assert [ref() for ref in parameters] == [None] * len(parameters)
     with pytest.raises(RuntimeError, match="its model has been freed"):
         torch.nn.utils.get_total_norm([grad])
