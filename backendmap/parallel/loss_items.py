@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
-from math import isclose
+from math import isclose, prod
 from typing import Any, Literal
 
 import torch
@@ -21,7 +21,14 @@ from torch.overrides import TorchFunctionMode
 from backendmap._compat.autograd import in_custom_function
 from backendmap.model import signature
 from backendmap.model.integration import get_integration
-from backendmap.parallel.loss_terms import DIVISIONS, LINEAR, RECIPROCALS, Term, TermTracker
+from backendmap.parallel.loss_terms import (
+    ADDITIONS,
+    DIVISIONS,
+    PRODUCTS,
+    RECIPROCALS,
+    Term,
+    TermTracker,
+)
 from backendmap.parallel.pipeline import shards
 from backendmap.parallel.vocab_statistics import IGNORE_INDEX
 
@@ -116,6 +123,10 @@ class LossObserver(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         result = func(*args, **kwargs)
+        # Under vmap a scalar stands for many, and cannot be read afterwards.
+        if torch.is_tensor(result) and torch.func.debug_unwrap(result).dim() != result.dim():
+            return result
+        args = [*args, *(kwargs[key] for key in ("input", "other") if key in kwargs)]
         if func in _CLASS_LOSSES:
             self._losses.append({"target": args[1], **kwargs})
         if _is_selection(name, args) and result.dim():
@@ -123,7 +134,7 @@ class LossObserver(TorchFunctionMode):
         if isinstance(result, torch.Tensor) and not in_custom_function():
             self._note_count(name, args, result)
             class_loss = self._losses[-1] if func in _CLASS_LOSSES else None
-            self._tracker.note(name, args, kwargs, result, class_loss)
+            self._tracker.note(name, args, kwargs.get("reduction"), result, class_loss)
         # The sum in a fused kernel's Function is of terms that the kernel has divided.
         if not (args and _is_scalar(result)) or (name == "sum" and in_custom_function()):
             return result
@@ -137,7 +148,7 @@ class LossObserver(TorchFunctionMode):
             self._quotients.append(result.detach())
         elif name in RECIPROCALS:
             self._divisors.append(args[0].detach())
-        elif LINEAR.fullmatch(name):
+        elif ADDITIONS.fullmatch(name) or PRODUCTS.fullmatch(name):
             factors = [each for each in args if "mul" in name and isinstance(each, float)]
             self._reciprocals += [1 / factor for factor in factors if 0 < factor < 0.5]
             sums = {id(total) for total, _ in self._sums}
@@ -156,16 +167,21 @@ class LossObserver(TorchFunctionMode):
 
     def find_other_items(
         self, model: nn.Module, batch: Batch, loss: torch.Tensor, options: list[Items]
-    ) -> list[Items]:
-        """Return the items of each term of the loss that has none of these options."""
-        terms, is_causal = self._tracker.get_terms(loss), _is_causal(model)
-        if not options:
-            return []
-        # Each micro-batch adds a penalty once more to a sum.
-        if any(term.is_nonlinear or (term.is_penalty and options[0].is_sum) for term in terms):
-            return [Items(is_sum=not options[0].is_sum)]
-        matches = (self._match_term(batch, t, is_causal=is_causal) for t in terms if len(terms) > 1)
-        return [found[0] for found in matches if found and set(found).isdisjoint(options)]
+    ) -> list[Items | None]:
+        """Return the items of each term that has none of these options; None if no weight fits."""
+        terms = [term for term in self._tracker.get_terms(loss) if term.value != 0]
+        is_causal, is_sum = _is_causal(model), options[0].is_sum
+        found: list[Items | None] = []
+        for term in terms:
+            is_nonlinear = term.nonlinear_in and _match_shape(batch, term.nonlinear_in)
+            # Each micro-batch adds a penalty once more to a sum.
+            if is_nonlinear or (term.is_penalty and is_sum):
+                found.append(None)
+            elif len(terms) > 1:
+                items = self._match_term(batch, term, is_causal=is_causal)
+                if items and set(items).isdisjoint(options):
+                    found.append(items[0] if items[0].is_sum == is_sum else None)
+        return found
 
     def _match_term(self, batch: Batch, term: Term, *, is_causal: bool) -> list[Items]:
         """Return what a term may be a mean over; none if it has no value for each item."""
@@ -179,6 +195,8 @@ class LossObserver(TorchFunctionMode):
         if not (found and term.is_sum):
             return found
         counts = [*map(float, term.divisors), *(1 / float(f) for f in term.factors if f)]
+        # Each item may have several features.
+        counts += [count / prod(term.shape[2:]) for count in counts]
         divided = [
             option
             for option in (*found, *_list_options(batch))
@@ -207,20 +225,20 @@ class LossObserver(TorchFunctionMode):
         if not any(means) and (found := self._match_divisor(batch, options, loss)):
             return found
         terms = [term for term in self._tracker.get_terms(loss) if not term.is_penalty]
-        size = min(loss.abs(), max((term.value.abs() for term in terms), default=loss.abs()))
+        largest = min(loss.abs(), max((term.value.abs() for term in terms), default=loss.abs()))
         # The largest mean is the loss, and not a penalty beside a fused kernel's.
         scaled = [(term.value, term.shape) for term in terms if term.is_mean] or self._means
         value, shape = max(scaled, key=lambda mean: mean[0].abs(), default=(0 * loss, ()))
-        is_mean = bool(scaled) and not 2 * value.abs() < size
+        is_mean = bool(scaled) and not 2 * value.abs() < largest
         keys, is_mean = _label_keys(batch), is_mean or any(means)
         is_sum = any(torch.equal(total.to(loss), loss) for _, total in self._sums)
-        is_sum |= bool(terms) and all(term.is_sum and not term.divisors for term in terms)
+        # A cast changes the value.
+        is_sum |= len(terms) == 1 and terms[0].is_sum and not terms[0].divisors + terms[0].factors
+        # The mean over a lone row equals that row's sum.
+        is_sum &= [tuple(term.shape) for term in terms if term.is_mean] != [(1,)]
         if is_mean and not (is_sum and loss):
             return self._match_mean(batch, shape)
-        quotients = [
-            *self._quotients,
-            *(term.value for term in terms if term.is_sum and term.divisors),
-        ]
+        quotients = self._quotients + [t.value for t in terms if t.is_sum and t.divisors]
         is_divided = any(2 * each.abs() >= loss.abs() > 0 for each in quotients)
         if (is_divided and not is_sum) or any(_counts_none(each, loss) for each in self._divisors):
             raise _unknown_items("is divided by a number that counts nothing in the batch")
@@ -254,7 +272,12 @@ class LossObserver(TorchFunctionMode):
 
     def _match_divisor(self, batch: Batch, options: list[Items], loss: torch.Tensor) -> list[Items]:
         """Return those that are as many as a divisor, which more likely is a tensor than not."""
-        for divisor in [*sorted(self._divisors, key=torch.is_tensor)[::-1], *self._reciprocals]:
+        divisors = [*sorted(self._divisors, key=torch.is_tensor)[::-1], *self._reciprocals]
+        terms = self._tracker.get_terms(loss)
+        # A loss that has its own count is no mean over a constant, such as its channels.
+        if len(terms) == 1 and terms[0].is_sum and any(map(torch.is_tensor, terms[0].divisors)):
+            divisors = [each for each in divisors if torch.is_tensor(each)]
+        for divisor in divisors:
             count = 0 if _counts_none(divisor, loss) else float(divisor)
             if found := [o for o in options if isclose(o.count(batch), count, rel_tol=1e-5)]:
                 # A constant beside a mean, or beside another divisor, may match by chance.
@@ -315,7 +338,8 @@ def _match_shape(batch: Batch, shape: Sequence[int]) -> Items | None:
     for key, values in batch.items():
         for start in (0, 1) if torch.is_tensor(values) and values.dim() > 1 else ():
             rows, length = len(values), values.shape[1] - start
-            if tuple(shape[:2]) == (rows, length) or tuple(shape[:1]) == (rows * length,):
+            is_grid = tuple(shape[:2]) in ((rows, length), (length, rows))
+            if is_grid or tuple(shape[:1]) == (rows * length,):
                 return Items(key, start * (values.dim() == 2))
     return Items() if shape[0] == count_rows(batch) else None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,13 +15,22 @@ from backendmap.model import signature
 
 DIVISIONS = frozenset(("__truediv__", "__itruediv__", "div", "div_", "divide", "true_divide"))
 RECIPROCALS = frozenset(("__rdiv__", "__rtruediv__", "reciprocal"))
-LINEAR = re.compile(r"_*[ir]?(add|sub|mul|neg)_*")
+ADDITIONS = re.compile(r"_*[ir]?(add|sub|neg)_*")
+PRODUCTS = re.compile(r"_*[ir]?mul(tiply)?_*")
 
-_SUMS = re.compile(r"(nan|ein)?sum|dot|inner|_*matmul_*")
+_STACKS = frozenset(("stack", "cat"))
+_DOTS = frozenset(("dot", "matmul", "__matmul__"))
+# These leave a scalar's value as it is.
+_CASTS = re.compile(
+    r"to|float|double|type_as|clone|(un)?squeeze|reshape|view|__getitem__|nan_to_num|sum|mean"
+    r"|detach"
+)
 _NONLINEAR = re.compile(
-    r"_*(r?sqrt|exp|log|log1p|log10|r?pow|square|sigmoid|tanh|a?max|a?min|median|prod|var|std"
+    r"_*(r?sqrt|exp|log(1p|2|10)?|r?pow|square|sigmoid|tanh|a?max|a?min|median|prod|var|std"
     r"|logsumexp|(linalg_(vector_)?)?norm)_*"
 )
+# A recurrence on scalars may double the terms at each step.
+_MAX_TERMS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +43,7 @@ class Term:
             term, such as a fused kernel's.
         class_loss: the arguments, if it is a loss over classes.
         is_penalty: whether it depends on parameters alone.
-        is_nonlinear: whether it is a maximum, the root of a mean, or the like.
+        nonlinear_in: the shape of the tensor whose maximum it is, the root of whose mean, or so.
     """
 
     value: torch.Tensor
@@ -44,7 +53,7 @@ class Term:
     factors: tuple[Any, ...] = ()
     divisors: tuple[Any, ...] = ()
     is_penalty: bool = False
-    is_nonlinear: bool = False
+    nonlinear_in: Sequence[int] = ()
 
     @property
     def is_mean(self) -> bool:
@@ -61,8 +70,10 @@ class TermTracker:
     """Knows the terms of each scalar that the operations which it is told of have made."""
 
     def __init__(self) -> None:
+        # A stack of scalars has the terms of all of them.
         self._terms, self._from_params = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self._reciprocals = WeakIdKeyDictionary()
+        # For the result of ``1 / count``, that count.
+        self._denominators = WeakIdKeyDictionary()
 
     def get_terms(self, scalar: torch.Tensor) -> list[Term]:
         """Return a scalar's terms; itself, if its origin is unknown."""
@@ -72,71 +83,104 @@ class TermTracker:
         self,
         name: str,
         args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        reduction: object,
         result: torch.Tensor,
         class_loss: dict[str, Any] | None,
     ) -> None:
         """Note one operation."""
         if not (operands := signature.tensors_in(args)):
             return
-        if all(map(self._is_from_params, operands)):
+        if all(map(self._is_from_params, operands)) and not re.search("^new_|_like$", name):
             self._from_params[result] = True
         else:
             self._from_params.pop(result, None)
-        if not (result.is_floating_point() and self._is_scalar(name, operands[0], result)):
+        if not result.is_floating_point():
             return
-        if name in RECIPROCALS:
-            self._reciprocals[result] = operands[0].detach()
-        term = Term(result.detach().clone(), class_loss=class_loss)
-        if name == "stack":
-            self._terms[result] = [term for each in operands for term in self.get_terms(each)]
-        elif self._is_from_params(result):
-            self._terms[result] = [replace(term, is_penalty=True)]
-        elif all(not each.dim() or each in self._terms for each in operands):
-            self._terms[result] = self._combine(name, args, operands) or [term]
-        else:
-            self._terms[result] = [_reduce(term, name, kwargs.get("reduction"), operands[0].shape)]
+        if result.dim() == 1 and (found := self._stack(name, operands)):
+            self._terms[result] = found
+        elif self._is_scalar(name, operands[0], result):
+            term = Term(result.detach().clone(), class_loss=class_loss)
+            found = self._find_terms(term, name, args, reduction, operands, result)
+            self._terms[result] = found if 0 < len(found) <= _MAX_TERMS else [term]
+            if name in RECIPROCALS:
+                self._denominators[result] = operands[0].detach()
 
     def _is_from_params(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, nn.Parameter) or tensor in self._from_params
 
     def _is_scalar(self, name: str, operand: torch.Tensor, result: torch.Tensor) -> bool:
-        """Whether a result is a scalar or a stack of them, and not the one value of a lone row."""
-        if name == "stack" or not result.dim():
-            return result.dim() <= 1
-        is_reduced = name in ("sum", "mean") and len(operand) > 1
-        return result.numel() == 1 and (is_reduced or operand in self._terms)
+        """Whether a result is a scalar, and not the one value of a lone row."""
+        if not result.dim():
+            return True
+        is_reduced = name in ("sum", "mean") and operand.dim() and len(operand) > 1
+        is_cast = operand in self._terms and name not in _STACKS
+        return result.numel() == 1 and bool(is_reduced or is_cast)
 
-    def _combine(self, name: str, args: Sequence[Any], operands: list[torch.Tensor]) -> list[Term]:
-        """Return the terms of an operation on scalars, if they follow from those of its inputs."""
-        terms = [self.get_terms(each) for each in operands]
-        scalars = [each.detach() if torch.is_tensor(each) else each for each in args]
-        has_mean = [any(term.is_mean for term in each) for each in terms]
-        is_known = [any(term.shape or term.is_nonlinear for term in each) for each in terms]
-        # The operand with the loss, and not a count or a factor.
-        index = is_known.index(True) if any(is_known) else 0
-        is_nonlinear = bool(_NONLINEAR.fullmatch(name))
-        if name in DIVISIONS and len(args) > 1:
-            found, is_nonlinear = [term.divide(scalars[1]) for term in terms[0]], any(has_mean[1:])
-        elif LINEAR.fullmatch(name) and "mul" in name and len(args) > 1:
-            factor, is_nonlinear = args[1 - index], sum(has_mean) > 1
-            if torch.is_tensor(factor) and factor in self._reciprocals:
-                found = [term.divide(self._reciprocals[factor]) for term in terms[index]]
-            else:
-                found = [term.multiply(scalars[1 - index]) for term in terms[index]]
-        elif LINEAR.fullmatch(name):
-            found = [term for each in terms for term in each]
-        elif name == "mean":
-            found = [term.multiply(1 / operands[0].numel()) for term in terms[0]]
-        else:  # A cast, the sum of a stack, or a guard against NaN.
-            found = terms[index] if any(is_known) and name not in RECIPROCALS else []
-        return [replace(term, is_nonlinear=True) for term in found] if is_nonlinear else found
+    def _stack(self, name: str, operands: list[torch.Tensor]) -> list[Term]:
+        """Return the terms of a stack of means, which may be weighted. Sums may be one a row."""
+        known = [self._terms.get(each, []) for each in operands]
+        if name in _STACKS:
+            has_means = all(any(term.is_mean for term in terms) for terms in known)
+            return [term for terms in known for term in terms] if has_means else []
+        stacks = [terms for terms, each in zip(known, operands, strict=True) if each.numel() > 1]
+        return max(stacks, key=len, default=[]) if PRODUCTS.fullmatch(name) else []
 
+    def _find_terms(
+        self,
+        term: Term,
+        name: str,
+        args: Sequence[Any],
+        reduction: object,
+        operands: list[torch.Tensor],
+        result: torch.Tensor,
+    ) -> list[Term]:
+        """Return the terms of a scalar result, which is this term if nothing more is known."""
+        first, shape = operands[0], operands[0].shape
+        if self._is_from_params(result):
+            return [replace(term, is_penalty=True)]
+        if first in self._terms and first.numel() == 1 and _CASTS.fullmatch(name):
+            return self.get_terms(first)
+        if first in self._terms and name in ("sum", "mean"):
+            factor = 1 / len(first) if name == "mean" else 1
+            return [each.multiply(factor) for each in self.get_terms(first)]
+        if name in _DOTS and (stacks := [each for each in operands if each in self._terms]):
+            return self.get_terms(stacks[0])
+        if all(not t.dim() or (t.numel() == 1 and t in self._terms) for t in operands):
+            return self._combine(term, name, args, operands)
+        if name == "sum" or reduction == "sum":
+            return [replace(term, shape=shape, is_sum=True)]
+        if name == "mean" or name.endswith("_loss") or reduction:
+            return [replace(term, shape=shape[:1] if reduction == "batchmean" else shape)]
+        return [replace(term, nonlinear_in=shape)] if _NONLINEAR.fullmatch(name) else []
 
-def _reduce(term: Term, name: str, reduction: object, shape: Sequence[int]) -> Term:
-    """Describe the scalar that an operation has made of a tensor of this shape."""
-    if _SUMS.fullmatch(name) or reduction == "sum":
-        return replace(term, shape=shape, is_sum=True)
-    if name == "mean" or name.endswith("_loss") or reduction:
-        return replace(term, shape=shape[:1] if reduction == "batchmean" else shape)
-    return replace(term, is_nonlinear=bool(_NONLINEAR.fullmatch(name)))
+    def _combine(
+        self, term: Term, name: str, args: Sequence[Any], operands: list[torch.Tensor]
+    ) -> list[Term]:
+        """Return the terms of an operation on scalars."""
+        terms = [each for operand in operands for each in self.get_terms(operand)]
+        if _NONLINEAR.fullmatch(name):
+            return [
+                replace(term, nonlinear_in=max(tuple(t.nonlinear_in or t.shape) for t in terms))
+            ]
+        is_product = PRODUCTS.fullmatch(name)
+        if not ((is_product or name in DIVISIONS) and len(args) > 1):
+            return terms if ADDITIONS.fullmatch(name) else []
+        loss, other = sorted(args[:2], key=self._rank_as_factor) if is_product else args[:2]
+        if not torch.is_tensor(loss):
+            return []
+        found = self.get_terms(loss)
+        if not torch.is_tensor(other):
+            return [each.multiply(other) if is_product else each.divide(other) for each in found]
+        if is_product and other in self._denominators:
+            return [each.divide(self._denominators[other]) for each in found]
+        if means := [each.shape for each in self.get_terms(other) if each.is_mean]:
+            found = [replace(each, nonlinear_in=means[0]) for each in found]
+        other = other.detach()
+        return [each.multiply(other) if is_product else each.divide(other) for each in found]
+
+    def _rank_as_factor(self, operand: Any) -> tuple[bool, ...]:
+        """Order the operands of a product, so that the loss comes before its factor."""
+        if not torch.is_tensor(operand):
+            return (True,)
+        has_shape = any(term.shape for term in self.get_terms(operand))
+        return False, self._is_from_params(operand), not operand.requires_grad, not has_shape

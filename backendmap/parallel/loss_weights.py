@@ -35,12 +35,13 @@ class _Findings:
     Attributes:
         options: what the items may be.
         counted: the kinds of call whose loss has counted just as many items.
-        others: the items of the loss's further terms, such as a z-loss, where they are others.
+        others: the items of the loss's further terms, such as a z-loss, where they are others;
+            None for a term that no weight fits.
     """
 
     options: dict[object, list[Items]] = field(default_factory=dict)
     counted: set[object] = field(default_factory=set)
-    others: dict[object, list[Items]] = field(default_factory=dict)
+    others: dict[object, list[Items | None]] = field(default_factory=dict)
     late: LateChecks = field(default_factory=LateChecks)
 
 
@@ -164,29 +165,27 @@ class LossWeights:
         counts = self._counts = torch.stack(
             [_to_tensor(count(batch), dtype, loss.device) for batch in self._batches]
         )
-        others = self._findings.others.get(self._kind, []) if self._may_observe else []
-        other_counts = counts
+        terms = self._findings.others.get(self._kind, []) if self._may_observe else []
+        others, other_counts = list(filter(None, terms)), counts
         if others:
             sums = (sum(each.count(batch) for each in others) for batch in self._batches)
             other_counts = torch.stack([_to_tensor(each, dtype, loss.device) for each in sums])
-        both = torch.stack([counts, other_counts])
-        totals = both.sum(1, keepdim=True)
+        stacked = torch.stack([counts, other_counts])
+        totals = stacked.sum(1, keepdim=True)
         if dims.size("dp") > 1:
             totals = collectives.all_reduce(totals.to(dims.device), dims.group("dp"))
-        shares, other_shares = both / totals.to(loss.device).clamp(min=torch.finfo(dtype).tiny)
-        if any(each.is_sum != items.is_sum for each in others):
-            _warn_of_terms(are_alike=False)
-        elif others and counts.is_cpu:
-            _warn_of_terms(torch.allclose(shares, other_shares))
+        shares, other_shares = stacked / totals.to(loss.device).clamp(min=torch.finfo(dtype).tiny)
+        if None in terms or (others and counts.is_cpu):
+            _judge_terms(None not in terms and torch.allclose(shares, other_shares))
         elif others:
-            self._findings.late.add(torch.isclose(shares, other_shares).all(), _warn_of_terms)
+            self._findings.late.add(torch.isclose(shares, other_shares).all(), _judge_terms)
         if self._num_items is None and items.is_sum:
             return torch.full_like(counts, dims.size("dp"))
         return shares * dims.size("dp")
 
 
-def _warn_of_terms(are_alike: bool) -> None:
-    if not are_alike:
+def _judge_terms(has_one_weight: bool) -> None:
+    if not has_one_weight:
         warnings.warn(
             "The micro-batches' losses do not add up to the whole batch's: a term of the loss, "
             "such as a z-loss or a root, is no mean over the same items as the rest. Average all "

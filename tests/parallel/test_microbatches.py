@@ -114,8 +114,12 @@ LOSSES = {
     "a mean over rows, scaled up": lambda y, b: 4 * divergence(y),
     "a mean of one element": lambda y, b: 10 * y.square().flatten().mean(0, keepdim=True)[0],
     "a sum of one element": lambda y, b: y.square().view(-1, 1).sum(0)[0],
-    "a dot product": lambda y, b: y.flatten() @ y.flatten(),
-    "a stack of sums": lambda y, b: torch.stack([y.square().sum(), y.exp().sum()]).mean(),
+    "a mean of each row's sum": lambda y, b: torch.stack([row.exp().sum() for row in y]).mean(),
+    "a root for each row": lambda y, b: torch.stack([row.exp().sum().sqrt() for row in y]).mean(),
+    "weighted means": lambda y, b: y.new_tensor([1, 2]) @ torch.stack([y.mean(), y.exp().mean()]),
+    "under vmap": lambda y, b: torch.vmap(lambda row: row.exp().sum())(y).mean(),
+    "keywords": lambda y, b: torch.div(torch.sum(input=y.exp()), other=len(y)),
+    "a running mean": lambda y, b: reduce(lambda m, _: m + (y.exp().mean() - m) / 2, range(40), 0),
     "a sum, scaled down": lambda y, b: 0.01 * y.square().sum(),
     "a mask, scaled up": lambda y, b: 10 * by_hand(y, b),
     "selected targets": selected,
@@ -157,11 +161,17 @@ def test_a_microbatch_without_labels_gives_no_nan_and_no_loss(name, rows):
         assert_step_alike(model, plain, batch, 3, tolerance={}, loss_fn=LOSSES[name])
 
 
-def test_a_sum_times_the_reciprocal_of_another_count_needs_that_count():
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda y, _: y.relu().sum() * (1 / (y > 0).sum()),
+        # As masked image modelling does, with as many channels as the micro-batch has rows.
+        lambda y, _: y.relu().sum() / (y > 0).sum() / 3,
+    ],
+)
+def test_a_sum_that_is_divided_by_a_count_of_its_own_needs_that_count(loss_fn):
     with pytest.raises(ValueError, match="divided by a number that counts nothing"):
-        bm.forward_backward(
-            bigram(), lm_batch(), 2, loss_fn=lambda y, _: y.relu().sum() * (1 / (y > 0).sum())
-        )
+        bm.forward_backward(bigram(), lm_batch(), 2, loss_fn=loss_fn)
 
 
 def test_a_mean_over_a_selection_that_is_not_in_the_batch_needs_a_count():
@@ -316,7 +326,9 @@ UNLIKE_TERMS = {
     "a head for rows": lambda y, b, _: main(y, b) + LOSSES["one label a row"](y, b),
     "other labels": lambda y, b, _: main(y, b) - LOSSES["after a prompt"](y, b),
     "beside a fused loss": lambda y, b, _: LOSSES["fused"](y, b) + 1e-3 * z_loss(y).mean(),
+    "the sequence first": lambda y, b, _: main(y, b) + z_loss(y).T.mean(),
     "distillation": lambda y, b, _: main(y, b) + divergence(y),
+    "a weighted stack": lambda y, b, _: (2 * torch.stack([y.mean(), y.exp().mean()])).sum(),
     "a root": lambda y, b, _: y.square().mean().sqrt(),
     "a norm": lambda y, b, _: y.norm(p=1),
     "a ratio of means": lambda y, b, _: (z_loss(y) * labelled(b)).mean() / labelled(b).mean(),
@@ -332,6 +344,11 @@ LIKE_TERMS = {
     "two heads": lambda y, b, _: (main(y, b) + main(-y, b)) / 2,
     "rows and positions": lambda y, b, _: LOSSES["one label a row"](y, b) + z_loss(y).mean(),
     "a metric": lambda y, b, _: (main(y, b) + main(-y, b), z_loss(y).mean())[0],
+    "a term that is off": lambda y, b, _: main(y, b) + 0 * y.sum(),
+    "a constant's maximum": lambda y, b, _: y.new_ones(9).max() * main(y, b),
+    "masked features": lambda y, b, _: (
+        main(y, b) + (y.exp() * labelled(b)[..., None]).sum() / (labelled(b).sum() * VOCABULARY)
+    ),
     "a guard": lambda y, b, _: torch.nan_to_num(10 * y.square().mean()),
     "a large penalty": lambda y, b, w: y.square().mean() + w.norm(),
     "a penalty of the batch's shape": lambda y, b, w: main(y, b) + w[:2].square().mean(),
@@ -362,11 +379,15 @@ def test_a_loss_is_the_whole_batch_s_or_warns(name):
     assert found == (name in LIKE_TERMS, name in UNLIKE_TERMS)
 
 
-@pytest.mark.parametrize("squeeze", [torch.squeeze, torch.clone])
-def test_the_value_of_a_lone_row_is_no_sum_of_the_batch(squeeze):
-    def loss_fn(logits, _):
-        return squeeze(logits[:, -1] @ logits.new_ones(VOCABULARY, 1)).square().mean()
-
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda y, _: (y[:, -1] @ y.new_ones(VOCABULARY, 1)).square().mean(),
+        lambda y, _: (y[:, -1] @ y.new_ones(VOCABULARY, 1)).squeeze().square().mean(),
+        LOSSES["a mean of each row's sum"],
+    ],
+)
+def test_the_value_of_a_lone_row_is_no_sum_of_the_batch(loss_fn):
     assert_step_alike(bigram(), bigram(), lm_batch(), 5, tolerance={}, loss_fn=loss_fn)
 
 
