@@ -21,8 +21,6 @@ CUDA_ONLY_TESTS = (
     "test_save_model_writes_what_one_process_loads[ours",
     "test_save_model_writes_what_one_process_loads[peft",
     "test_the_models_precision_wins_over_the_arguments",
-    # torch's attention for an out-of-tree device takes no symbolic sizes.
-    "test_they_train_compiled_and_under_activation_checkpointing[compile",
     # The stock Trainer, alone, takes the CPU and its generator.
     "test_one_replica_samples_what_one_process_does",
 )
