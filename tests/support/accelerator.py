@@ -10,16 +10,17 @@ CUDA_ONLY = ("bmt", "megatron", "deepspeed", "bitsandbytes", "lightning")
 CUDA_ONLY_TESTS = (
     "inductor",
     # Sparse tensors.
-    "-shira-",
+    "shira-",
     "test_a_weight_that_one_rank_used_moves_on_all[True",
     # Nested tensors, which the plain model makes.
     "test_a_transformer_trains_evaluates_and_converts_back",
     "zeros_only_where_torch_leaves_them[Pooling",
-    # transformers and safetensors have lists of the devices that they know.
+    # transformers, PEFT and safetensors have lists of the devices that they know.
     "test_transformers_own_tensor_parallelism",
     "test_several_adapters_are_loaded_added_and_mixed",
     "test_save_model_writes_what_one_process_loads[ours",
     "test_save_model_writes_what_one_process_loads[peft",
+    "test_pefts_files_are_loaded_and_adapters_are_switched[True",
     "test_the_models_precision_wins_over_the_arguments",
     # The stock Trainer, alone, takes the CPU and its generator.
     "test_one_replica_samples_what_one_process_does",
