@@ -421,9 +421,14 @@ def wait_for_failed_backward() -> None:
     """Let the reductions of a backward pass that has raised end, before a gradient is used.
 
     They run on other streams, and would add to a gradient after ``zero_grad`` has cleared it.
+    If a device's thread has dropped the pass, this also cleans up, so the modules hold shards.
     """
-    if _passes.participants and not in_backward() and started_device_index() is not None:
+    if not _passes.participants or in_backward():
+        return
+    if started_device_index() is not None:
         torch.accelerator.synchronize()
+    if _passes.callback() is None:
+        abandon_failed_backward()
 
 
 def _abandon_at_once(_: object) -> None:

@@ -1,5 +1,6 @@
 """Replicas that take different paths through a sharded model, and passes that fail."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -254,6 +255,24 @@ def test_the_ranks_may_run_out_of_memory_in_different_layers(layout, in_backward
     handle = model.layers[2 * bm.rank()].up.register_forward_hook(hook)
     with handle, pytest.raises(torch.OutOfMemoryError):
         model(batch(0)).sum().backward()
+    model.zero_grad()
+    assert_steps_alike(model, plain, on_paths({}, {}))
+
+
+@on_layouts("dp")
+def test_zero_grad_reshards_after_a_failed_pass_that_another_thread_has_dropped(layout):
+    def fail(_):
+        # A device's thread may hold the pass for longer than the one that gets the error.
+        held.append(exec_order._passes.callback())
+        raise torch.OutOfMemoryError
+
+    plain, held = routed(), []
+    model = sharded(plain, **layout)
+    hook = model.layers[2].up.register_forward_hook(lambda *a: a[2].register_hook(fail) and None)
+    with hook, pytest.raises(torch.OutOfMemoryError):
+        model(batch(0)).sum().backward()
+    with ThreadPoolExecutor() as thread:
+        thread.submit(held.clear)
     model.zero_grad()
     assert_steps_alike(model, plain, on_paths({}, {}))
 
