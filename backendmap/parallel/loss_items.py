@@ -215,7 +215,8 @@ class LossObserver(TorchFunctionMode):
             if any(float(divisor) == given for divisor in self._divisors):
                 return [Items(is_sum=True)]
         is_causal = _is_causal(model)
-        losses = [each for each in self._losses if not each["target"].is_floating_point()]
+        terms = [term for term in self._tracker.get_terms(loss) if not term.is_penalty]
+        losses = self._select_losses(batch, terms)
         by_target = [_match_target(batch, each, is_causal=is_causal) for each in losses]
         means = [each.get("reduction", "mean") == "mean" for each in losses]
         for each, items, is_mean in zip(losses, by_target, means, strict=True):
@@ -224,7 +225,6 @@ class LossObserver(TorchFunctionMode):
         options = list(dict.fromkeys([*filter(None, by_target), *_list_options(batch)]))
         if not any(means) and (found := self._match_divisor(batch, options, loss)):
             return found
-        terms = [term for term in self._tracker.get_terms(loss) if not term.is_penalty]
         largest = min(loss.abs(), max((term.value.abs() for term in terms), default=loss.abs()))
         # The largest mean is the loss, and not a penalty beside a fused kernel's.
         scaled = [(term.value, term.shape) for term in terms if term.is_mean] or self._means
@@ -250,6 +250,18 @@ class LossObserver(TorchFunctionMode):
         if not keys:
             return [Items()]
         return [Items(keys[0], int(is_causal and keys[0] != "shift_labels"), IGNORE_INDEX)]
+
+    def _select_losses(self, batch: Batch, terms: list[Term]) -> list[dict[str, Any]]:
+        """Return the losses over classes, without those that the loss is known not to add."""
+        # A sum over a short vector may hold any of them.
+        is_known = all(t.class_loss is not None or _has_positions(batch, t.shape) for t in terms)
+        added = {id(term.class_loss) for term in terms}
+        return [
+            each
+            for each in self._losses
+            if not each["target"].is_floating_point()
+            if not is_known or id(each) in added or each.get("reduction") == "none"
+        ]
 
     def _match_class_mean(
         self, batch: Batch, loss: dict[str, Any], items: Items | None
@@ -342,6 +354,10 @@ def _match_shape(batch: Batch, shape: Sequence[int]) -> Items | None:
             if is_grid or tuple(shape[:1]) == (rows * length,):
                 return Items(key, start * (values.dim() == 2))
     return Items() if shape[0] == count_rows(batch) else None
+
+
+def _has_positions(batch: Batch, shape: Sequence[int]) -> bool:
+    return bool(shape) and _match_shape(batch, shape) not in (None, Items())
 
 
 def _is_scalar(value: Any) -> bool:

@@ -117,6 +117,7 @@ LOSSES = {
     "a mean of each row's sum": lambda y, b: torch.stack([row.exp().sum() for row in y]).mean(),
     "a root for each row": lambda y, b: torch.stack([row.exp().sum().sqrt() for row in y]).mean(),
     "weighted means": lambda y, b: y.new_tensor([1, 2]) @ torch.stack([y.mean(), y.exp().mean()]),
+    "a vector of losses": lambda y, b: (torch.stack([main(y, b), main(-y, b)]) / 2 + 1).sum(),
     "under vmap": lambda y, b: torch.vmap(lambda row: row.exp().sum())(y).mean(),
     "keywords": lambda y, b: torch.div(torch.sum(input=y.exp()), other=len(y)),
     "a running mean": lambda y, b: reduce(lambda m, _: m + (y.exp().mean() - m) / 2, range(40), 0),
@@ -360,6 +361,10 @@ def build_loss(name, model):
     return lambda logits, batch: (UNLIKE_TERMS | LIKE_TERMS)[name](logits, batch, weight)
 
 
+def has_warned(caught):
+    return any("do not add up" in str(each.message) for each in caught)
+
+
 def compare_with_whole_batch(name, model, plain, batch, microbatches):
     """Return whether the loss is the whole batch's, and whether there was a warning."""
     with warnings.catch_warnings(record=True) as caught:
@@ -369,8 +374,7 @@ def compare_with_whole_batch(name, model, plain, batch, microbatches):
                 model, own_rows(model, batch), microbatches, loss_fn=build_loss(name, model)
             ).item()
     expected = build_loss(name, plain)(plain(batch["input_ids"]), batch).item()
-    has_warned = any("do not add up" in str(each.message) for each in caught)
-    return found == pytest.approx(expected, rel=1e-12), has_warned
+    return found == pytest.approx(expected, rel=1e-12), has_warned(caught)
 
 
 @pytest.mark.parametrize("name", UNLIKE_TERMS | LIKE_TERMS)
@@ -407,6 +411,14 @@ def test_a_given_count_is_the_weight_of_all_terms():
     options = {"loss_fn": build_loss("a z-loss", model), "num_items": lambda b: len(b["labels"])}
     bm.forward_backward(model, parts, **options)
     assert_same_grads(model, plain)
+
+
+@pytest.mark.parametrize("name", ["unshifted", "a sum", "a clamped count", "squares"])
+def test_the_model_s_own_loss_does_not_weight_one_that_takes_its_place(name):
+    def loss_fn(output, batch):
+        return LOSSES[name](output.logits, batch)
+
+    assert_step_alike(llama(1), llama(1), lm_batch(), 3, loss_fn=loss_fn)
 
 
 def test_a_list_of_microbatches_and_a_given_number_of_items_are_taken_as_they_are():
@@ -466,6 +478,29 @@ def test_a_replica_without_labels_agrees_with_one_that_has_more_rows(name):
 def test_each_layout_steps_as_one_process_also_if_a_replica_has_no_label(layout):
     plain = llama(2)
     assert_steps_alike(sharded(plain, layout), plain)
+
+
+@on_layouts(["cp2"], ["tp2-lp", "tp2-sp", "pp2", "pp2-cp2", "dp2-cp2"])
+def test_each_layout_tells_a_masked_z_loss_from_one_over_the_padding(layout):
+    def loss_fn(output, batch, mean=masked_mean):
+        batch = {"labels": batch["targets"]}
+        return main(output.logits, batch) + 0.1 * mean(z_loss(output.logits), batch)
+
+    def over_the_padding(output, batch):
+        return loss_fn(output, batch, lambda values, _: values.mean())
+
+    plain = llama(2)
+    model = sharded(plain, layout)
+    dims = bm.parallel_dims(model)
+    batch = lm_batch(replicas=dims.size("dp"))
+    batch["targets"] = batch.pop("labels")  # Given labels, a model leaves its logits sharded.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_step_alike(model, plain, batch, loss_fn=loss_fn)
+        assert not has_warned(caught)
+        for _ in range(2):
+            bm.forward_backward(model, own_rows(model, batch), 2, loss_fn=over_the_padding).item()
+    assert has_warned(caught) == (dims.rank("pp") == dims.size("pp") - 1)
 
 
 @on_ranks("hf", 2)
