@@ -155,8 +155,8 @@ def _sync_for_clipping(weak_model: weakref.ref[nn.Module], runtimes: list[Runtim
             "model for as long as you clip or unscale its gradients."
         )
     # torch has listed the gradients already, and would miss one that the averaging adds.
-    has_none = [param.parameter.grad is None for param in configure_grad_sync(model, runtimes)]
-    call = CollectiveCall("torch's clipping", has_none)
+    refs = traversal.unique_refs(traversal.parameter_refs(model))
+    call = CollectiveCall("torch's clipping", [ref.raw.grad is None for ref in refs])
     compare_calls([world_control_group()], call, _CLIP_HINT, order_hint=_CLIP_HINT)
     sync_gradients(model, runtimes)
 

@@ -28,6 +28,7 @@ from backendmap.parallel.loss_terms import (
     RECIPROCALS,
     Term,
     TermTracker,
+    get_reduction,
 )
 from backendmap.parallel.pipeline import shards
 from backendmap.parallel.vocab_statistics import IGNORE_INDEX
@@ -105,8 +106,9 @@ def with_some_labels(batch: Batch, items: Items) -> Batch:
 class LossObserver(TorchFunctionMode):
     """Notes the losses over classes, and the sums, means and divisions that give a scalar."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
+        self._is_causal = any(get_integration(m).shifts_labels(m) for m in model.modules())
         self._losses: list[dict[str, Any]] = []
         # Each with a copy, since the code may go on in place.
         self._sums: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -127,20 +129,20 @@ class LossObserver(TorchFunctionMode):
         if torch.is_tensor(result) and torch.func.debug_unwrap(result).dim() != result.dim():
             return result
         args = [*args, *(kwargs[key] for key in ("input", "other") if key in kwargs)]
+        reduction, class_loss = get_reduction(name, kwargs.get("reduction")), None
         if func in _CLASS_LOSSES:
-            self._losses.append({"target": args[1], **kwargs})
+            self._losses.append(class_loss := {"target": args[1], **kwargs})
         if _is_selection(name, args) and result.dim():
             self._selections.add(len(result))
         if isinstance(result, torch.Tensor) and not in_custom_function():
             self._note_count(name, args, result)
-            class_loss = self._losses[-1] if func in _CLASS_LOSSES else None
-            self._tracker.note(name, args, kwargs.get("reduction"), result, class_loss)
+            self._tracker.note(name, args, reduction, result, class_loss)
         # The sum in a fused kernel's Function is of terms that the kernel has divided.
         if not (args and _is_scalar(result)) or (name == "sum" and in_custom_function()):
             return result
-        if name == "sum" or kwargs.get("reduction") == "sum":
+        if reduction == "sum":
             self._sums.append((result, result.detach().clone()))
-        elif name == "mean" or name.endswith("_loss") or kwargs.get("reduction"):
+        elif reduction:
             self._means.append((result.detach(), args[0].shape))
         elif name in DIVISIONS and len(args) > 1:
             self._divisors.append(args[1].detach() if torch.is_tensor(args[1]) else args[1])
@@ -166,11 +168,11 @@ class LossObserver(TorchFunctionMode):
             self._term_divisors.append(args[1])
 
     def find_other_items(
-        self, model: nn.Module, batch: Batch, loss: torch.Tensor, options: list[Items]
+        self, batch: Batch, loss: torch.Tensor, options: list[Items]
     ) -> list[Items | None]:
         """Return the items of each term that has none of these options; None if no weight fits."""
         terms = [term for term in self._tracker.get_terms(loss) if term.value != 0]
-        is_causal, is_sum = _is_causal(model), options[0].is_sum
+        is_sum = options[0].is_sum
         found: list[Items | None] = []
         for term in terms:
             is_nonlinear = term.nonlinear_in and _match_shape(batch, term.nonlinear_in)
@@ -178,18 +180,18 @@ class LossObserver(TorchFunctionMode):
             if is_nonlinear or (term.is_penalty and is_sum):
                 found.append(None)
             elif len(terms) > 1:
-                items = self._match_term(batch, term, is_causal=is_causal)
+                items = self._match_term(batch, term)
                 if items and set(items).isdisjoint(options):
                     found.append(items[0] if items[0].is_sum == is_sum else None)
         return found
 
-    def _match_term(self, batch: Batch, term: Term, *, is_causal: bool) -> list[Items]:
+    def _match_term(self, batch: Batch, term: Term) -> list[Items]:
         """Return what a term may be a mean over; none if it has no value for each item."""
         if not term.shape:
             return []
         loss, whole = term.class_loss, _match_shape(batch, term.shape)
         if loss is not None and not loss["target"].is_floating_point():
-            whole = _match_target(batch, loss, is_causal=is_causal) or whole
+            whole = _match_target(batch, loss, is_causal=self._is_causal) or whole
         masks = _match_masks(batch, term.shape[0]) if term.shape[0] in self._selections else []
         found = [*masks, *filter(None, [whole])]
         if not (found and term.is_sum):
@@ -208,16 +210,15 @@ class LossObserver(TorchFunctionMode):
         is_count = divided and any(map(torch.is_tensor, term.divisors))
         return divided if is_count else [*divided, Items(is_sum=True)]
 
-    def find_items(self, model: nn.Module, batch: Batch, loss: torch.Tensor) -> list[Items]:
+    def find_items(self, batch: Batch, loss: torch.Tensor) -> list[Items]:
         """Return what the loss may be a mean over, the likeliest first."""
         if "num_items_in_batch" in batch:
             given = float(batch["num_items_in_batch"])
             if any(float(divisor) == given for divisor in self._divisors):
                 return [Items(is_sum=True)]
-        is_causal = _is_causal(model)
         terms = [term for term in self._tracker.get_terms(loss) if not term.is_penalty]
         losses = self._select_losses(batch, terms)
-        by_target = [_match_target(batch, each, is_causal=is_causal) for each in losses]
+        by_target = [_match_target(batch, each, is_causal=self._is_causal) for each in losses]
         means = [each.get("reduction", "mean") == "mean" for each in losses]
         for each, items, is_mean in zip(losses, by_target, means, strict=True):
             if is_mean and (found := self._match_class_mean(batch, each, items)):
@@ -249,7 +250,7 @@ class LossObserver(TorchFunctionMode):
             return [Items(is_sum=True)]
         if not keys:
             return [Items()]
-        return [Items(keys[0], int(is_causal and keys[0] != "shift_labels"), IGNORE_INDEX)]
+        return [Items(keys[0], int(self._is_causal and keys[0] != "shift_labels"), IGNORE_INDEX)]
 
     def _select_losses(self, batch: Batch, terms: list[Term]) -> list[dict[str, Any]]:
         """Return the losses over classes, without those that the loss is known not to add."""
@@ -322,10 +323,6 @@ class LossObserver(TorchFunctionMode):
         if not (found := masks or ([whole] if whole else [])):
             raise _unknown_items("is a mean over elements that none of the batch's masks selects")
         return [replace(each, counted_by="selection") for each in found]
-
-
-def _is_causal(model: nn.Module) -> bool:
-    return any(get_integration(module).shifts_labels(module) for module in model.modules())
 
 
 def _counts_none(divisor: Any, loss: torch.Tensor) -> bool:

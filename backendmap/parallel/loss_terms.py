@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +31,13 @@ _NONLINEAR = re.compile(
 )
 # A recurrence on scalars may double the terms at each step.
 _MAX_TERMS = 32
+
+
+def get_reduction(name: str, reduction: str | None) -> str | None:
+    """Return "sum", "mean" or another ``reduction`` of torch's, for an operation that has one."""
+    if name == "sum":
+        return name
+    return reduction or ("mean" if name == "mean" or name.endswith("_loss") else None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,11 +90,11 @@ class TermTracker:
         self,
         name: str,
         args: Sequence[Any],
-        reduction: object,
+        reduction: str | None,
         result: torch.Tensor,
         class_loss: dict[str, Any] | None,
     ) -> None:
-        """Note one operation."""
+        """Note one operation, with what `get_reduction` says of it."""
         if not (operands := signature.tensors_in(args)):
             return
         if all(map(self._is_from_params, operands)) and not re.search("^new_|_like$", name):
@@ -100,7 +107,10 @@ class TermTracker:
             self._terms[result] = found
         elif self._is_scalar(name, operands[0], result):
             term = Term(result.detach().clone(), class_loss=class_loss)
-            found = self._find_terms(term, name, args, reduction, operands, result)
+            if self._is_from_params(result):
+                found = [replace(term, is_penalty=True)]
+            else:
+                found = self._find_terms(term, name, args, reduction, operands)
             self._terms[result] = found if 0 < len(found) <= _MAX_TERMS else [term]
             if name in RECIPROCALS:
                 self._denominators[result] = operands[0].detach()
@@ -130,14 +140,11 @@ class TermTracker:
         term: Term,
         name: str,
         args: Sequence[Any],
-        reduction: object,
+        reduction: str | None,
         operands: list[torch.Tensor],
-        result: torch.Tensor,
     ) -> list[Term]:
         """Return the terms of a scalar result, which is this term if nothing more is known."""
         first, shape = operands[0], operands[0].shape
-        if self._is_from_params(result):
-            return [replace(term, is_penalty=True)]
         if first in self._terms and first.numel() == 1 and _CASTS.fullmatch(name):
             return self.get_terms(first)
         if first in self._terms and name in ("sum", "mean"):
@@ -147,9 +154,9 @@ class TermTracker:
             return self.get_terms(stacks[0])
         if all(not t.dim() or (t.numel() == 1 and t in self._terms) for t in operands):
             return self._combine(term, name, args, operands)
-        if name == "sum" or reduction == "sum":
+        if reduction == "sum":
             return [replace(term, shape=shape, is_sum=True)]
-        if name == "mean" or name.endswith("_loss") or reduction:
+        if reduction:
             return [replace(term, shape=shape[:1] if reduction == "batchmean" else shape)]
         return [replace(term, nonlinear_in=shape)] if _NONLINEAR.fullmatch(name) else []
 
@@ -157,26 +164,29 @@ class TermTracker:
         self, term: Term, name: str, args: Sequence[Any], operands: list[torch.Tensor]
     ) -> list[Term]:
         """Return the terms of an operation on scalars."""
+        if len(args) > 1 and PRODUCTS.fullmatch(name):
+            loss, factor = sorted(args[:2], key=self._rank_as_factor)
+            if torch.is_tensor(factor) and factor in self._denominators:
+                return [each.divide(self._denominators[factor]) for each in self.get_terms(loss)]
+            return self._scale(Term.multiply, loss, factor)
+        if len(args) > 1 and name in DIVISIONS:
+            return self._scale(Term.divide, *args[:2]) if torch.is_tensor(args[0]) else []
         terms = [each for operand in operands for each in self.get_terms(operand)]
         if _NONLINEAR.fullmatch(name):
-            return [
-                replace(term, nonlinear_in=max(tuple(t.nonlinear_in or t.shape) for t in terms))
-            ]
-        is_product = PRODUCTS.fullmatch(name)
-        if not ((is_product or name in DIVISIONS) and len(args) > 1):
-            return terms if ADDITIONS.fullmatch(name) else []
-        loss, other = sorted(args[:2], key=self._rank_as_factor) if is_product else args[:2]
-        if not torch.is_tensor(loss):
-            return []
-        found = self.get_terms(loss)
-        if not torch.is_tensor(other):
-            return [each.multiply(other) if is_product else each.divide(other) for each in found]
-        if is_product and other in self._denominators:
-            return [each.divide(self._denominators[other]) for each in found]
-        if means := [each.shape for each in self.get_terms(other) if each.is_mean]:
-            found = [replace(each, nonlinear_in=means[0]) for each in found]
-        other = other.detach()
-        return [each.multiply(other) if is_product else each.divide(other) for each in found]
+            shape = max(tuple(each.nonlinear_in or each.shape) for each in terms)
+            return [replace(term, nonlinear_in=shape)]
+        return terms if ADDITIONS.fullmatch(name) else []
+
+    def _scale(
+        self, apply: Callable[[Term, Any], Term], loss: torch.Tensor, other: Any
+    ) -> list[Term]:
+        """Multiply or divide a scalar's terms. By a mean, that is not linear."""
+        terms = self.get_terms(loss)
+        if torch.is_tensor(other):
+            if means := [each.shape for each in self.get_terms(other) if each.is_mean]:
+                terms = [replace(each, nonlinear_in=means[0]) for each in terms]
+            other = other.detach()
+        return [apply(each, other) for each in terms]
 
     def _rank_as_factor(self, operand: Any) -> tuple[bool, ...]:
         """Order the operands of a product, so that the loss comes before its factor."""

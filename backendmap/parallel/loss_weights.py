@@ -91,12 +91,12 @@ class LossWeights:
             return compute_loss(self._batches[0])
         batch, options, has_none = self._batches[index], self._known.get(self._kind, []), False
         if is_observed := self._may_observe and self._is_open(options):
-            with LossObserver() as observer, running_eagerly():
+            with LossObserver(self._model) as observer, running_eagerly():
                 loss = compute_loss(batch)
             try:
                 with torch.no_grad():
-                    found = observer.find_items(self._model, batch, loss)
-                    others = observer.find_other_items(self._model, batch, loss, found)
+                    found = observer.find_items(batch, loss)
+                    others = observer.find_other_items(batch, loss, found)
             except ValueError as error:
                 self._fail(error)
                 found, others = [], []
@@ -161,15 +161,15 @@ class LossWeights:
 
     def _compute_weights(self, items: Items, loss: torch.Tensor) -> torch.Tensor:
         dims, dtype = self._dims, torch.promote_types(loss.dtype, torch.float32)
-        count = self._num_items or items.count
-        counts = self._counts = torch.stack(
-            [_to_tensor(count(batch), dtype, loss.device) for batch in self._batches]
-        )
+
+        def count_each(count: Callable[[Batch], Any]) -> torch.Tensor:
+            return torch.stack([_to_tensor(count(b), dtype, loss.device) for b in self._batches])
+
+        counts = self._counts = count_each(self._num_items or items.count)
         terms = self._findings.others.get(self._kind, []) if self._may_observe else []
         others, other_counts = list(filter(None, terms)), counts
         if others:
-            sums = (sum(each.count(batch) for each in others) for batch in self._batches)
-            other_counts = torch.stack([_to_tensor(each, dtype, loss.device) for each in sums])
+            other_counts = count_each(lambda batch: sum(each.count(batch) for each in others))
         stacked = torch.stack([counts, other_counts])
         totals = stacked.sum(1, keepdim=True)
         if dims.size("dp") > 1:
